@@ -1,0 +1,89 @@
+// A task works on a band: a few whole images, or some rows of one. It first copies the input
+// that the band needs into scratch, with its zero padding, so that the kernel checks no bounds
+// and reads from cache. The copy costs a few percent of the arithmetic that follows.
+struct Images {
+  Index count, height, width, channels;
+
+  static Images read(Arguments& a) { return {a.integer(), a.integer(), a.integer(), a.integer()}; }
+  Index at(Index n, Index y, Index x) const { return ((n * height + y) * width + x) * channels; }
+};
+
+struct Sliding {
+  Index kernel, stride, padding, dilation;
+
+  static Sliding read(Arguments& a) { return {a.integer(), a.integer(), a.integer(), a.integer()}; }
+};
+
+// Along one axis, cell i of a grid reads the input from i * step + low to i * step + high.
+struct Reach {
+  Index cells, step, low, high;
+
+  Index extent(Index count) const { return (count - 1) * step + high - low + 1; }
+};
+
+struct Band {
+  Index image, images, row, rows;
+};
+
+class Bands {
+ public:
+  Bands() = default;
+
+  // Cuts the grid into bands of about `cells` cells.
+  Bands(Images input, Reach down, Reach across, Index cells)
+      : input_(input), down_(down), across_(across) {
+    Index rows = std::clamp<Index>(cells / across.cells, 1, down.cells);
+    per_image_ = ceil_div(down.cells, rows);
+    rows_ = ceil_div(down.cells, per_image_);
+    per_image_ = ceil_div(down.cells, rows_);
+    images_ = std::clamp<Index>(cells / (down.cells * across.cells), 1, input.count);
+    row_stride = across.extent(across.cells) * input.channels;
+    image_stride = down.extent(rows_) * row_stride;
+    if (scratch() > INT32_MAX) throw std::length_error("the images are too wide");
+  }
+
+  Index row_stride = 0, image_stride = 0;  // Within the copy.
+
+  Index count() const { return ceil_div(input_.count, images_) * per_image_; }
+  Index scratch() const { return round_up(images_ * image_stride, 16); }
+  Index most_cells() const { return images_ * rows_ * across_.cells; }
+
+  Band operator[](Index i) const {
+    Index image = i / per_image_ * images_, row = i % per_image_ * rows_;
+    return {image, std::min(images_, input_.count - image), row,
+            std::min(rows_, down_.cells - row)};
+  }
+
+  // Where a cell's reach starts in the copy, and where an input offset lies from there.
+  int cell(Index image, Index row, Index column) const {
+    return int(image * image_stride + row * down_.step * row_stride +
+               column * across_.step * input_.channels);
+  }
+  int offset(Index y, Index x) const {
+    return int((y - down_.low) * row_stride + (x - across_.low) * input_.channels);
+  }
+
+  void copy(const Band& band, const float* input, float* to) const {
+    Index c = input_.channels, width = row_stride / c;
+    Index left = std::clamp<Index>(-across_.low, 0, width);
+    Index inside = std::clamp<Index>(input_.width - across_.low - left, 0, width - left);
+    for (Index n = 0; n < band.images; ++n)
+      for (Index r = 0; r < down_.extent(band.rows); ++r) {
+        float* row = to + n * image_stride + r * row_stride;
+        Index y = band.row * down_.step + down_.low + r;
+        if (y < 0 || y >= input_.height || inside == 0) {
+          zero_floats(row, row_stride);
+          continue;
+        }
+        zero_floats(row, left * c);
+        copy_floats(row + left * c, input + input_.at(band.image + n, y, across_.low + left),
+                    inside * c);
+        zero_floats(row + (left + inside) * c, (width - left - inside) * c);
+      }
+  }
+
+ private:
+  Images input_{};
+  Reach down_{}, across_{};
+  Index images_ = 1, rows_ = 1, per_image_ = 1;
+};

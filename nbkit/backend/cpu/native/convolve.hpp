@@ -1,0 +1,212 @@
+// Convolution and transposed convolution, with bias, activation and gate applied in cache.
+
+// What happens to a finished sum on its way out.
+struct Finish {
+  int curve, gate_curve;
+  float slope, gate_slope;
+
+  bool leaky() const { return curve == LEAKY && gate_curve == LEAKY; }
+
+  template <bool GATED>
+  void write_leaky(float* out, const float* sums, const float* gates, int count) const {
+    const float below = GATED ? gate_slope : slope;
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) {
+      Vec v = load(sums + i), test = GATED ? load(gates + i) : v;
+      store(out + i, test > 0.f ? v : v * below);
+    }
+    if (int left = count - i) {
+      Vec v = load(sums + i), test = GATED ? load(gates + i, left) : v;
+      store(out + i, test > 0.f ? v : v * below, left);
+    }
+  }
+
+  void write_any(float* __restrict out, const float* sums, const float* gates, int count) const {
+    const Finish f = *this;
+    for (int i = 0; i < count; ++i) out[i] = activate(f.curve, f.slope, sums[i]);
+    if (gates)
+      for (int i = 0; i < count; ++i) out[i] = gate(f.gate_curve, f.gate_slope, out[i], gates[i]);
+  }
+};
+
+enum class Ending { LEAKY, GATED, ANY };
+
+struct Pass {
+  Axis down, across;
+  std::vector<int> steps;
+  // A row of biases and then a row of weights for each step, one panel after another.
+  float* packed;
+
+  float* panel(Panel p) const { return packed + p.first * Index(steps.size() + 1); }
+};
+
+struct Convolution {
+  Images in, out;
+  Sliding sliding;
+  bool transposed;
+  Finish finish;
+  const float *x, *weight, *bias, *gates;
+  float* y;
+  Bands bands;
+  std::vector<Pass> passes;
+  std::vector<Panel> panels;
+
+  // Lays out the weights of one input offset. Places that no tap reaches stay zero.
+  void pack(const Pass& pass, Index offset) const {
+    const Axis &down = pass.down, &across = pass.across;
+    const Index ci = in.channels, co = out.channels, per_row = across.offsets.size();
+    for (Index place = 0; place < down.block * across.block; ++place)
+      for (Panel panel : panels) {
+        Index first = std::max<Index>(panel.first, place * co), width = panel.width();
+        Index count = std::min(panel.first + width, (place + 1) * co) - first;
+        if (count <= 0) continue;
+        Index channel = first - place * co;
+        float* to = pass.panel(panel) + first - panel.first;
+        if (offset == 0 && bias) copy_floats(to, bias + channel, count);
+        if (pass.steps.empty()) continue;
+        int i = down.taps[offset / per_row * down.block + place / across.block];
+        int j = across.taps[offset % per_row * across.block + place % across.block];
+        if (i < 0 || j < 0) continue;
+        const float* from = weight + (i * sliding.kernel + j) * ci * co;
+        to += (1 + offset * ci) * width;
+        if (transposed) pack_transposed(to, width, from + channel * ci, count);
+        else
+          for (Index k = 0; k < ci; ++k) copy_floats(to + k * width, from + k * co + channel, count);
+      }
+  }
+
+  void pack_transposed(float* to, Index width, const float* from, Index count) const {
+    const Index ci = in.channels, whole = ci / LANES * LANES, squares = count / LANES * LANES;
+    for (Index n = 0; n < squares; n += LANES)
+      for (Index k = 0; k < whole; k += LANES)
+        transpose(to + k * width + n, width, from + n * ci + k, ci);
+    for (Index n = 0; n < count; ++n)
+      for (Index k = n < squares ? whole : 0; k < ci; ++k) to[k * width + n] = from[n * ci + k];
+  }
+
+  // The cells of a band in one pass: where each reads, and the first output pixel of its block.
+  struct Cells {
+    int *reads, *writes, *ys, *xs;
+    Index count;
+  };
+
+  Index scratch() const { return bands.scratch() + 4 * bands.most_cells(); }
+
+  Cells list(const Band& band, const Pass& pass, float* scratch) const {
+    int* table = reinterpret_cast<int*>(scratch + bands.scratch());
+    const Index most = bands.most_cells();
+    Cells cells{table, table + most, table + 2 * most, table + 3 * most, 0};
+    const Axis &down = pass.down, &across = pass.across;
+    const int columns = int(across.cells), left = int(across.first), step = int(across.out_step);
+    const int read_step = bands.cell(0, 0, 1), write_step = int(step * out.channels);
+    const bool blocks = down.block * across.block > 1;
+    for (Index n = 0; n < band.images; ++n)
+      for (Index r = 0; r < std::min(band.rows, down.cells - band.row); ++r) {
+        const int read = bands.cell(n, r, 0), write = int(out.at(n, r * down.out_step, 0));
+        const int top = int(down.first + (band.row + r) * down.out_step);
+        const Index at = cells.count;
+        for (int i = 0; i < columns; ++i) cells.reads[at + i] = read + i * read_step;
+        for (int i = 0; i < columns; ++i) cells.writes[at + i] = write + i * write_step;
+        if (blocks)
+          for (int i = 0; i < columns; ++i) cells.ys[at + i] = top, cells.xs[at + i] = left + i * step;
+        cells.count += columns;
+      }
+    return cells;
+  }
+
+  template <Ending ENDING>
+  inline __attribute__((always_inline)) void write(Index at, const float* sums, int count) const {
+    if constexpr (ENDING == Ending::LEAKY) finish.write_leaky<false>(y + at, sums, nullptr, count);
+    else if constexpr (ENDING == Ending::GATED) finish.write_leaky<true>(y + at, sums, gates + at, count);
+    else finish.write_any(y + at, sums, gates ? gates + at : nullptr, count);
+  }
+
+  // A block may hang over the image's edge.
+  template <Ending ENDING>
+  void write_block(const Pass& pass, Index at, Index top, Index left, const float* sums) const {
+    const Index co = out.channels, skip = std::max<Index>(-left, 0);
+    const Index count = (std::min(pass.across.block, out.width - left) - skip) * co;
+    const Index rows = std::min(pass.down.block, out.height - top);
+    for (Index r = std::max<Index>(-top, 0); r < rows; ++r)
+      write<ENDING>(at + out.at(0, r, skip), sums + (r * pass.across.block + skip) * co, int(count));
+  }
+
+  // Computes panels [first, last) of a band.
+  template <Ending ENDING>
+  void run(const Band& band, Index first, Index last, float* scratch) const {
+    alignas(64) float sums[(MOST_ROWS * MOST_VECS + 1) * LANES];
+    bands.copy(band, x, scratch);
+    for (const Pass& pass : passes) {
+      const Cells cells = list(band, pass, scratch);
+      const bool blocks = pass.down.block * pass.across.block > 1;
+      const Index origin =
+          out.at(band.image, pass.down.first + band.row * pass.down.out_step, pass.across.first);
+      for (Index p = first; p < last; ++p) {
+        const Panel panel = panels[p];
+        const int width = panel.width();
+        const int count = int(std::min<Index>(width, out.channels - panel.first));
+        const float* biases = pass.panel(panel);
+        const Product product{scratch, pass.steps.data(), int(pass.steps.size()), biases + width, width};
+        for (Index cell = 0; cell < cells.count;) {
+          const int rows = next_rows(cells.count - cell, panel.vecs);
+          pick_tile(rows, panel.vecs)(product, cells.reads + cell, biases, 0, sums, width);
+          for (int m = 0; m < rows; ++m, ++cell) {
+            const Index at = origin + cells.writes[cell];
+            if (blocks) write_block<ENDING>(pass, at, cells.ys[cell], cells.xs[cell], sums + m * width);
+            else write<ENDING>(at + panel.first, sums + m * width, count);
+          }
+        }
+      }
+    }
+  }
+};
+
+void build_convolve(Program& program, Arguments a) {
+  auto c = std::make_shared<Convolution>();
+  c->in = Images::read(a), c->out = Images::read(a), c->sliding = Sliding::read(a);
+  c->transposed = a.integer();
+  c->finish = {int(a.integer()), int(a.integer()), a.real(), a.real()};
+  Span x = a.span(), weight = a.span(), bias = a.span(), gates = a.span(), y = a.span();
+  c->x = x.data, c->weight = weight.data, c->bias = bias.data, c->gates = gates.data, c->y = y.data;
+
+  auto [downs, acrosses] = choose_covers(c->sliding, c->transposed, c->in, c->out);
+  Reach down = reach_of(downs), across = reach_of(acrosses);
+  // Enough tasks to even out the threads, and a band's input small enough to stay in cache.
+  Index tasks = program.threads == 1 ? 1 : 8 * program.threads;
+  Index cells = c->in.count * down.cells * across.cells;
+  Index fitting = 32768 / (c->in.channels * down.step * across.step);
+  Index wanted = std::clamp<Index>(std::min(cells / tasks, fitting), 24, 1024);
+  c->bands = Bands(c->in, down, across, wanted);
+  program.need_scratch(c->scratch());
+
+  Index columns = downs[0].block * acrosses[0].block * c->out.channels;
+  c->panels = cut_panels(columns);
+  std::vector<Span> packed;
+  std::vector<std::pair<Index, Index>> packing;  // Pass and offset.
+  for (const Axis& ys : downs)
+    for (const Axis& xs : acrosses) {
+      Pass pass{ys, xs, {}, nullptr};
+      for (Index dy : ys.offsets)
+        for (Index dx : xs.offsets)
+          for (int k = 0; k < c->in.channels; ++k) pass.steps.push_back(c->bands.offset(dy, dx) + k);
+      packed.push_back(program.allocate((pass.steps.size() + 1) * round_up(columns, LANES)));
+      pass.packed = packed.back().data;
+      for (Index i = 0; i < std::max<Index>(ys.offsets.size() * xs.offsets.size(), 1); ++i)
+        packing.emplace_back(c->passes.size(), i);
+      c->passes.push_back(std::move(pass));
+    }
+  program.add(packing.size(), {weight, bias}, packed, [c, packing](Index task, float*) {
+    c->pack(c->passes[packing[task].first], packing[task].second);
+  });
+
+  auto run = &Convolution::run<Ending::ANY>;
+  if (c->finish.leaky() && !c->gates) run = &Convolution::run<Ending::LEAKY>;
+  else if (c->finish.leaky() && c->finish.slope == 1.f) run = &Convolution::run<Ending::GATED>;
+  Index panels = c->panels.size();
+  Index cuts = std::min(ceil_div(tasks, c->bands.count()), panels);
+  packed.insert(packed.end(), {x, gates});
+  program.add(c->bands.count() * cuts, packed, {y}, [=](Index task, float* scratch) {
+    Index cut = task % cuts;
+    ((*c).*run)(c->bands[task / cuts], panels * cut / cuts, panels * (cut + 1) / cuts, scratch);
+  });
+}

@@ -1,0 +1,97 @@
+#include "program.hpp"
+
+#include <thread>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace nbkit {
+namespace {
+
+// Denormal numbers can cost a hundred cycles each, and decaying optimizer state is full of them.
+class FlushDenormals {
+#if defined(__x86_64__)
+  unsigned saved_ = _mm_getcsr();
+
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+#endif
+};
+
+bool overlap(const std::vector<Span>& these, const std::vector<Span>& those) {
+  std::less<const float*> before;
+  for (Span a : these)
+    for (Span b : those)
+      if (before(a.data, b.data + b.size) && before(b.data, a.data + a.size)) return true;
+  return false;
+}
+
+void await(const Phase& phase) {
+  for (int spins = 0; phase.finished->value.load(std::memory_order_acquire) < phase.tasks;)
+    relax(spins);
+}
+
+}  // namespace
+
+void relax(int& spins) {
+  if (spins >= 64) return std::this_thread::yield();
+  ++spins;
+#if defined(__x86_64__)
+  _mm_pause();
+#endif
+}
+
+void Program::add(Index tasks, std::vector<Span> reads, std::vector<Span> writes, Task run) {
+  if (tasks == 0) return;
+  Phase phase{tasks, std::move(run), std::move(reads), std::move(writes), {},
+              std::make_unique<Counter[]>(threads), std::make_unique<Counter>()};
+  for (int i = 0; i < int(phases_.size()); ++i) {
+    const Phase& earlier = phases_[i];
+    if (overlap(phase.reads, earlier.writes) || overlap(phase.writes, earlier.writes) ||
+        overlap(phase.writes, earlier.reads))
+      phase.after.push_back(i);
+  }
+  phases_.push_back(std::move(phase));
+}
+
+Span Program::allocate(Index size) {
+  memory_.emplace_back(ceil_div(size + 1, 16), Line{});
+  return {reinterpret_cast<float*>(memory_.back().data()), size};
+}
+
+void Program::reset() {
+  scratch_.resize(threads * scratch_size_ / 16);  // Allocates before the first run only.
+  for (Phase& phase : phases_) {
+    for (int t = 0; t < threads; ++t) phase.taken[t].value.store(0, std::memory_order_relaxed);
+    phase.finished->value.store(0, std::memory_order_relaxed);
+  }
+}
+
+void Program::work(int thread) {
+  [[maybe_unused]] FlushDenormals flush;
+  float* scratch = reinterpret_cast<float*>(scratch_.data()) + thread * scratch_size_;
+  for (Phase& phase : phases_) {
+    for (int earlier : phase.after) await(phases_[earlier]);
+    Index done = 0;
+    for (int turn = 0; turn < threads; ++turn) {
+      int owner = (thread + turn) % threads;
+      Index first = phase.tasks * owner / threads, last = phase.tasks * (owner + 1) / threads;
+      std::atomic<Index>& taken = phase.taken[owner].value;
+      while (first + taken.load(std::memory_order_relaxed) < last) {
+        Index task = first + taken.fetch_add(1, std::memory_order_relaxed);
+        if (task >= last) break;
+        phase.run(task, scratch);
+        ++done;
+      }
+    }
+    if (done) phase.finished->value.fetch_add(done, std::memory_order_release);
+  }
+}
+
+void Program::wait() {
+  for (const Phase& phase : phases_) await(phase);
+}
+
+}  // namespace nbkit

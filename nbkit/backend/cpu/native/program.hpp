@@ -1,0 +1,91 @@
+// A segment of a plan, as phases of independent tasks.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace nbkit {
+
+using Index = std::int64_t;
+
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+struct Span {
+  float* data;
+  Index size;
+};
+
+// Hands out an operation's arguments in the order in which encode.py lists them.
+struct Arguments {
+  const Index* ints;
+  const float* reals;
+  float* const* buffers;
+  const Index* sizes;
+
+  Index integer() { return *ints++; }
+  float real() { return *reals++; }
+  Span span() { return {*buffers++, *sizes++}; }
+};
+
+struct alignas(64) Counter {
+  std::atomic<Index> value{0};
+};
+
+struct alignas(64) Line {
+  float values[16];
+};
+
+// `scratch` belongs to the calling thread, and holds what an earlier task left there.
+using Task = std::function<void(Index task, float* scratch)>;
+
+struct Phase {
+  Index tasks;
+  Task run;
+  std::vector<Span> reads, writes;
+  std::vector<int> after;  // The earlier phases that touch the same memory.
+  // Each thread has a share of the tasks. It takes those first, so that it meets the images that
+  // are still in its cache, and then helps the others.
+  std::unique_ptr<Counter[]> taken;
+  std::unique_ptr<Counter> finished;
+};
+
+class Program {
+ public:
+  explicit Program(int threads) : threads(threads) {}
+
+  // Tasks may be cut by this, but never a sum: results must not depend on it.
+  const int threads;
+
+  void add(Index tasks, std::vector<Span> reads, std::vector<Span> writes, Task run);
+  Span allocate(Index size);  // Zeroed, aligned, and freed with the program.
+  void need_scratch(Index size) { scratch_size_ = std::max(scratch_size_, round_up(size, 16)); }
+
+  void reset();           // Before each run.
+  void work(int thread);  // Returns when no task is left to take.
+  void wait();            // Returns when every task is finished.
+
+ private:
+  std::vector<Phase> phases_;
+  std::vector<std::vector<Line>> memory_;
+  std::vector<Line> scratch_;
+  Index scratch_size_ = 0;
+};
+
+using Builder = void (*)(Program&, const std::string& operation, Arguments);
+
+// Runs the program on the calling thread and the pool's. Callers take turns, in order of arrival.
+void run(Program& program);
+
+// Call in a loop while waiting for another thread.
+void relax(int& spins);
+
+}  // namespace nbkit

@@ -1,0 +1,106 @@
+// One SIMD register of floats, for the instruction set being compiled.
+#define NB_INLINE static inline __attribute__((always_inline))
+
+constexpr int LANES = NB_LANES;
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+NB_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+NB_INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
+NB_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Spelt out, so that every tile shape rounds alike whatever the compiler would contract.
+NB_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if NB_LANES == 16
+  return _mm512_fmadd_ps(a, b, c);
+#elif NB_LANES == 8
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// The first `count` lanes, touching no memory beyond them. The others load as zero.
+#if NB_LANES == 16
+NB_INLINE Vec load(const float* from, int count) {
+  return _mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), from);
+}
+NB_INLINE void store(float* to, Vec v, int count) {
+  _mm512_mask_storeu_ps(to, __mmask16((1u << count) - 1), v);
+}
+#else
+NB_INLINE Vec load(const float* from, int count) {
+#if NB_LANES == 8
+  __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  return _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), lanes));
+#else
+  Vec v = {};
+  for (int i = 0; i < LANES; ++i)
+    if (i < count) v[i] = from[i];
+  return v;
+#endif
+}
+NB_INLINE void store(float* to, Vec v, int count) {  // AVX2's masked store is slow on AMD.
+  for (int i = 0; i < LANES; ++i)
+    if (i < count) to[i] = v[i];
+}
+#endif
+
+NB_INLINE void copy_floats(float* to, const float* from, Index count) {
+  Index i = 0;
+  for (; i + LANES <= count; i += LANES) store(to + i, load(from + i));
+  if (i < count) store(to + i, load(from + i, int(count - i)), int(count - i));
+}
+
+NB_INLINE void zero_floats(float* to, Index count) {
+  Index i = 0;
+  for (; i + LANES <= count; i += LANES) store(to + i, Vec{});
+  if (i < count) store(to + i, Vec{}, int(count - i));
+}
+
+// Interleaves the lower (HALF = 0) or upper halves of two registers.
+template <int HALF, int... I>
+NB_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (I / 2 + HALF * LANES / 2 + I % 2 * LANES)...);
+#else
+  typedef int Lanes __attribute__((vector_size(4 * LANES)));
+  return __builtin_shuffle(a, b, Lanes{(I / 2 + HALF * LANES / 2 + I % 2 * LANES)...});
+#endif
+}
+
+// to[j][i] = from[i][j] for a square of LANES.
+NB_INLINE void transpose(float* to, Index to_stride, const float* from, Index from_stride) {
+  constexpr auto lanes = std::make_integer_sequence<int, LANES>();
+  Vec rows[LANES], next[LANES];
+  for (int i = 0; i < LANES; ++i) rows[i] = load(from + i * from_stride);
+#pragma GCC unroll 4
+  for (int round = 1; round < LANES; round *= 2) {
+    for (int i = 0; i < LANES / 2; ++i) {
+      next[2 * i] = zip<0>(rows[i], rows[i + LANES / 2], lanes);
+      next[2 * i + 1] = zip<1>(rows[i], rows[i + LANES / 2], lanes);
+    }
+    for (int i = 0; i < LANES; ++i) rows[i] = next[i];
+  }
+  for (int i = 0; i < LANES; ++i) store(to + i * to_stride, rows[i]);
+}
+
+// e^x to two units in the last place, in a form that compilers vectorise, unlike expf:
+// x = n ln 2 + r, with 2^n built from bits and e^r from its series.
+NB_INLINE float exponential(float x) {
+  x = x > 88.f ? 88.f : x;
+  x = x < -87.f ? -87.f : x;
+  float shifted = x * 1.44269504f + 12582912.f;  // Adding 1.5 * 2^23 rounds to a whole number.
+  float n = shifted - 12582912.f;
+  float r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+  float series = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)));
+  std::uint32_t bits;
+  __builtin_memcpy(&bits, &shifted, 4);
+  bits = (bits + 127) << 23;
+  float power;
+  __builtin_memcpy(&power, &bits, 4);
+  return series * power;
+}

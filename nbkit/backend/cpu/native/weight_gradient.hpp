@@ -1,0 +1,94 @@
+// The gradient of a convolution's weight: a sum over every pixel of the batch.
+//
+// The pixels are cut into slices by shape alone. Each slice has its own partial result, and these
+// are added in order. Threads share out slices and, within one, rows of the result.
+struct Correlation {
+  Images image, features;
+  const float *x, *dy;
+  Bands bands;
+  std::vector<int> rows, steps;
+  std::vector<Panel> panels;
+  Index width;  // The feature channels, rounded up to whole registers.
+
+  Index scratch() const { return bands.scratch() + bands.most_cells() * width; }
+
+  void add_band(Index index, bool first_band, Index first, Index last, float* out,
+                float* scratch) const {
+    const Band band = bands[index];
+    const Index pixels = band.images * band.rows * features.width, c = features.channels;
+    bands.copy(band, x, scratch);
+    const float* b = dy + features.at(band.image, band.row, 0);
+    for (Panel panel : panels) {
+      Product product{scratch, steps.data(), int(pixels), b + panel.first, c};
+      if (panels.size() > 1 || width != c) {  // Make the panel contiguous and whole.
+        float* copy = scratch + bands.scratch();
+        for (int n = 0; n < panel.width(); n += LANES) {
+          const int count = int(std::min<Index>(LANES, c - panel.first - n));
+          for (Index p = 0; p < pixels; ++p)
+            store(copy + p * panel.width() + n, load(b + p * c + panel.first + n, count));
+        }
+        product.b = copy, product.b_stride = panel.width();
+      }
+      for (Index row = first; row < last;) {
+        const int count = next_rows(last - row, panel.vecs);
+        float* sums = out + row * width + panel.first;
+        pick_tile(count, panel.vecs)(product, rows.data() + row, first_band ? ZEROS : sums,
+                                     first_band ? 0 : width, sums, width);
+        row += count;
+      }
+    }
+  }
+};
+
+void build_weight_gradient(Program& program, Arguments a) {
+  auto c = std::make_shared<Correlation>();
+  const Images image = c->image = Images::read(a), features = c->features = Images::read(a);
+  const Sliding s = Sliding::read(a);
+  Span x = a.span(), dy = a.span(), out = a.span();
+  c->x = x.data, c->dy = dy.data;
+  c->width = round_up(features.channels, LANES);
+  c->panels = cut_panels(features.channels);
+
+  // A band's share of a panel stays in the first-level cache while the rows go by.
+  Index high = (s.kernel - 1) * s.dilation - s.padding;
+  c->bands = Bands(image, {features.height, s.stride, -s.padding, high},
+                   {features.width, s.stride, -s.padding, high},
+                   std::min<Index>(256, 4096 / c->panels.back().width()));
+  program.need_scratch(c->scratch());
+  for (Index i = 0; i < s.kernel; ++i)
+    for (Index j = 0; j < s.kernel; ++j)
+      for (int k = 0; k < image.channels; ++k)
+        c->rows.push_back(c->bands.offset(i * s.dilation - s.padding, j * s.dilation - s.padding) + k);
+  const Band largest = c->bands[0];
+  for (Index n = 0; n < largest.images; ++n)
+    for (Index r = 0; r < largest.rows; ++r)
+      for (Index i = 0; i < features.width; ++i) c->steps.push_back(c->bands.cell(n, r, i));
+
+  // A slice must earn the memory traffic of its partial result.
+  const Index rows = c->rows.size(), size = rows * c->width, bands = c->bands.count();
+  const Index pixels = dy.size / features.channels;
+  const Index slices = std::clamp<Index>(pixels / (size > 8192 ? 2048 : 512), 1, std::min<Index>(bands, 32));
+  const Index wanted = program.threads == 1 ? 1 : ceil_div(2 * program.threads, slices);
+  const Index cuts = std::min(wanted, ceil_div(rows, 24));
+  const bool direct = slices == 1 && c->width == features.channels;
+  const Span partial = direct ? out : program.allocate(slices * size);
+  program.add(slices * cuts, {x, dy}, {partial}, [=](Index task, float* scratch) {
+    Index slice = task / cuts, cut = task % cuts, first = bands * slice / slices;
+    for (Index band = first; band < bands * (slice + 1) / slices; ++band)
+      c->add_band(band, band == first, rows * cut / cuts, rows * (cut + 1) / cuts,
+                  partial.data + slice * size, scratch);
+  });
+  if (direct) return;
+
+  const Index chunk = ceil_div(16384, slices * c->width), width = c->width;
+  program.add(ceil_div(rows, chunk), {partial}, {out}, [=](Index task, float*) {
+    for (Index row = task * chunk; row < std::min(rows, (task + 1) * chunk); ++row)
+      for (Index n = 0; n < width; n += LANES) {
+        Vec sum = {};
+        for (Index slice = 0; slice < slices; ++slice)
+          sum += load(partial.data + slice * size + row * width + n);
+        store(out.data + row * features.channels + n, sum,
+              int(std::min<Index>(LANES, features.channels - n)));
+      }
+  });
+}

@@ -1,0 +1,106 @@
+"""What the rest of nbkit may ask of a back end.
+
+Work on a device may be asynchronous, and is done in the order in which it was asked for. Only
+`download`, `Ring.wait` and `Link.collect` wait for it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from nbkit.backend.buffer import Array
+from nbkit.backend.ops import Op
+
+
+class Ring(ABC):
+    """The memory of a loader's slots. One thread fills slots while another empties them."""
+
+    @abstractmethod
+    def host(self, slot: int) -> np.ndarray:
+        """The bytes of a slot's host side."""
+
+    @abstractmethod
+    def claim(self, slot: int) -> None:
+        """Returns once the host side may be overwritten."""
+
+    @abstractmethod
+    def submit(self, slot: int, nbytes: int) -> None:
+        """Says that the host side is filled."""
+
+    @abstractmethod
+    def deliver(self, slot: int, dest: Array) -> None:
+        """Starts to copy the slot into `dest`, ahead of any work asked for later."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Waits for every copy."""
+
+    def device_state(self, slot: int) -> str | None:
+        """What the slot's device side is doing, if it has one."""
+        return None
+
+
+class Link(ABC):
+    """Carries a few numbers to each step and a few back, without making either side wait."""
+
+    @abstractmethod
+    def send(self, settings: Sequence[float]) -> None:
+        """Fills the settings array before the next step."""
+
+    @abstractmethod
+    def request(self) -> None:
+        """Asks for the report array as the step just started will leave it."""
+
+    @abstractmethod
+    def collect(self, wait: bool) -> list[list[float]]:
+        """The requested reports that have arrived, or with `wait` all of them, oldest first."""
+
+
+class Device(ABC):
+    name: str
+    """What `device=` takes to get this device again."""
+    description: str
+    arithmetic: str
+    """Results are bit-identical between devices on which this is the same."""
+    xp: Any
+    """NumPy or CuPy."""
+
+    def active(self) -> AbstractContextManager[Any]:
+        """A thread uses the device, and its arrays, only inside this context."""
+        return nullcontext()
+
+    def memory(self) -> tuple[int, int] | None:
+        """Bytes used and bytes in all, for a device with memory of its own."""
+        return None
+
+    @abstractmethod
+    def zeros(self, size: int) -> Array:
+        """A flat, aligned float32 array."""
+
+    @abstractmethod
+    def upload(self, dest: Array, host: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def download(self, array: Array) -> np.ndarray:
+        """A NumPy copy."""
+
+    @abstractmethod
+    def compile(self, operations: list[Op]) -> Callable[[], None]:
+        """One segment of a plan, as a function that neither allocates nor waits."""
+
+    @abstractmethod
+    def ring(self, slots: int, nbytes: int) -> Ring: ...
+
+    @abstractmethod
+    def link(self, settings: Array, report: Array) -> Link: ...
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name}: {self.description}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Device:
+        return self

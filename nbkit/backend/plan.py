@@ -1,0 +1,111 @@
+"""A computation recorded once, as operations on buffers, and then replayed."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from nbkit.backend import ops
+from nbkit.backend.buffer import Buffer, Shape, Storage, aligned
+from nbkit.backend.device import Device
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled plan. It holds the operations so that their memory outlives every replay."""
+
+    operations: list[ops.Op]
+    segments: list[Callable[[], None]]
+    nbytes: int
+
+    def run(self) -> None:
+        for segment in self.segments:
+            segment()
+
+
+class Plan:
+    def __init__(self) -> None:
+        self.operations: list[ops.Op] = []
+
+    def buffer(self, shape: Shape) -> Buffer:
+        """Working memory, which is given to others once its last reader has run."""
+        return Buffer(Storage(math.prod(shape)), tuple(shape))
+
+    def add(self, op: ops.Op) -> None:
+        self.operations.append(op)
+
+    def compile(self, device: Device, keep: tuple[Buffer, ...] = ()) -> Program:
+        """Fuses and allocates. Only the working buffers in `keep` can be read after a run."""
+        kept = {buffer.storage for buffer in keep}
+        operations = _fuse(self.operations, kept)
+        offsets, size = _place(operations, kept)
+        arena = device.zeros(size)
+        for storage, offset in offsets.items():
+            storage.array = arena[offset : offset + storage.size]
+        segments: list[Callable[[], None]] = []
+        for is_call, run in itertools.groupby(operations, lambda op: isinstance(op, ops.Call)):
+            if is_call:
+                segments += [_bind(op) for op in run if isinstance(op, ops.Call)]
+            else:
+                segments.append(device.compile(list(run)))
+        return Program(operations, segments, 4 * size)
+
+
+def _bind(call: ops.Call) -> Callable[[], None]:
+    return partial(call.function, *(buffer.array for buffer in call.arguments))
+
+
+def _fuse(operations: list[ops.Op], kept: set[Storage]) -> list[ops.Op]:
+    """Folds an activation, or its backward pass, into the convolution that feeds only it."""
+    uses = Counter(buffer.storage for op in operations for buffer in op.buffers())
+    fused: list[ops.Op] = []
+    for op in operations:
+        last = fused[-1] if fused else None
+        if (
+            isinstance(op, ops.Activate | ops.Gate)
+            and isinstance(last, ops.Convolve)
+            and last.gate is None
+            and last.activation == ops.IDENTITY
+            and op.x.storage is last.out.storage
+            and uses[op.x.storage] == 2
+            and op.x.storage.array is None
+            and op.x.storage not in kept
+        ):
+            out = op.out.reshape(*last.out.shape)
+            if isinstance(op, ops.Gate):
+                gate = op.gate.reshape(*out.shape)
+                fused[-1] = replace(last, out=out, gate=gate, gate_activation=op.activation)
+            else:
+                fused[-1] = replace(last, out=out, activation=op.activation)
+        else:
+            fused.append(op)
+    return fused
+
+
+def _place(operations: list[ops.Op], kept: set[Storage]) -> tuple[dict[Storage, int], int]:
+    """Offsets in one arena, at which buffers overlap only if their lifetimes do not."""
+    lives: dict[Storage, tuple[int, int]] = {}
+    for index, op in enumerate(operations):
+        for storage in (buffer.storage for buffer in op.buffers()):
+            if storage.array is None:
+                first = lives.get(storage, (index, index))[0]
+                lives[storage] = first, len(operations) if storage in kept else index
+    offsets: dict[Storage, int] = {}
+    for storage in sorted(lives, key=lambda storage: -storage.size):
+        first, last = lives[storage]
+        taken = sorted(
+            (offset, offset + aligned(other.size))
+            for other, offset in offsets.items()
+            if lives[other][0] <= last and first <= lives[other][1]
+        )
+        place = 0
+        for start, end in taken:
+            if start - place >= storage.size:
+                break
+            place = max(place, end)
+        offsets[storage] = place
+    return offsets, max((offset + s.size for s, offset in offsets.items()), default=0)

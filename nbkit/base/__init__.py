@@ -1,0 +1,1 @@
+"""What every other part stands on: argument checks, declared arguments and randomness."""

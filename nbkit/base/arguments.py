@@ -1,0 +1,236 @@
+"""Classes that declare their arguments once.
+
+The declaration gives a class its constructor, its validation, its JSON form, its repr and its
+controls in a panel.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import numpy as np
+
+from nbkit.base import checks
+
+REQUIRED: Any = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One declared argument. `kind` is its annotation as text, without `| None`."""
+
+    default: Any = REQUIRED
+    bounds: Mapping[str, float] = field(default_factory=dict)
+    check: Callable[[str, Any], Any] | None = None
+    kw_only: bool = False
+    example: Any = None
+    kind: str = ""
+    optional: bool = False
+
+    def validate(self, label: str, value: Any) -> Any:
+        if value is None and self.optional:
+            return None
+        if self.check is not None:
+            return self.check(label, value)
+        if self.kind == "float":
+            return checks.number(label, value, **self.bounds)
+        if self.kind == "int":
+            return checks.integer(label, value, **self.bounds)
+        if self.kind == "bool":
+            return checks.flag(label, value)
+        if self.kind == "str" and not isinstance(value, str):
+            raise TypeError(f"{label} must be text, but got {value!r}.")
+        return value
+
+
+def argument(
+    *,
+    default: Any = REQUIRED,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+    check: Callable[[str, Any], Any] | None = None,
+    kw_only: bool = False,
+    example: Any = None,
+) -> Any:
+    """Declares an argument of a schedule, optimizer or layer, with its range.
+
+    The annotation gives the type: `float`, `int`, `bool` or `str`, each with or without
+    `| None`. For any other type, `check(label, value)` returns the value to keep or raises.
+    `example` is what a panel starts a required argument with: a value, or a function of the
+    number of epochs planned.
+    """
+    bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
+    given = {word: bound for word, bound in bounds.items() if bound is not None}
+    return Argument(default, given, check, kw_only, example)
+
+
+@dataclass_transform(field_specifiers=(argument,), eq_default=False)
+class Configurable:
+    """Base of everything that is described by a class name and arguments."""
+
+    declared: ClassVar[dict[str, Argument]] = {}
+    __signature__: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls) -> None:
+        declared = dict(cls.declared)
+        for name, annotation in inspect.get_annotations(cls).items():
+            text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+            if name.startswith("_") or "ClassVar" in text:
+                continue
+            given = cls.__dict__.get(name, REQUIRED)
+            if not isinstance(given, Argument):  # A bare default keeps an inherited range.
+                given = replace(declared.get(name, Argument()), default=given)
+            kind = text.removesuffix(" | None")
+            declared[name] = replace(given, kind=kind, optional=kind != text)
+        cls.declared = dict(sorted(declared.items(), key=lambda item: item[1].kw_only))
+        cls.__signature__ = _signature(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        for name, declared in cls.declared.items():
+            if declared.default is not REQUIRED:
+                setattr(self, name, declared.default)
+        # A class with a constructor of its own is described by what that was given.
+        self.__dict__["_given"] = (args, kwargs) if _has_own_constructor(cls) else None
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        owner = type(self).__name__
+        self.check_names(kwargs)
+        signature = _declared_signature(type(self))
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{owner}: {error}. It takes {owner}{signature}.") from None
+        for name, value in bound.arguments.items():
+            setattr(self, name, value)
+        self.check_together()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.declared:
+            value = self.declared[name].validate(f"{type(self).__name__}: {name}", value)
+        super().__setattr__(name, value)
+
+    @classmethod
+    def check_names(cls, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in cls.declared:
+                hint = checks.suggest(_ALIASES.get(name, name), cls.declared)
+                raise TypeError(f"{cls.__name__} has no argument {name!r}. {hint}")
+
+    def check_together(self) -> None:
+        """Raises if arguments that are each valid do not fit one another."""
+
+    def arguments(self) -> dict[str, Any]:
+        """What to give the constructor, by keyword, to make this object again."""
+        values = {name: getattr(self, name) for name in self.declared}
+        if self.__dict__["_given"] is None:
+            return values
+        args, kwargs = self.__dict__["_given"]
+        given = {}
+        for name, value in self.__signature__.bind(*args, **kwargs).arguments.items():
+            gathered = self.__signature__.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            given.update(value if gathered else {name: value})
+        return {name: values.get(name, value) for name, value in given.items()}
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """The inverse of `arguments`."""
+        return cls(**arguments)
+
+    def config(self) -> dict[str, Any]:
+        """This object as JSON: `{"type": class name, **arguments}`."""
+        return {"type": type(self).__name__, **to_json(self.arguments())}
+
+    def __repr__(self) -> str:
+        parts: list[str] = []
+        arguments = self.arguments()
+        by_position = True
+        for name, value in arguments.items():
+            parameter = self.__signature__.parameters.get(name)
+            default = parameter.default if parameter else REQUIRED
+            if parameter and parameter.kind is parameter.VAR_POSITIONAL:
+                parts += map(repr, value)
+            elif default is not REQUIRED and to_json(value) == to_json(default):
+                by_position = False
+            else:
+                positional = parameter is not None and parameter.kind is not parameter.KEYWORD_ONLY
+                by_position &= positional and (default is REQUIRED or not parts)
+                parts.append(repr(value) if by_position else f"{name}={value!r}")
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+
+# What people who come from PyTorch or Keras are likely to type.
+_ALIASES = {"lr": "learning_rate", "weight_decay": "wdecay", "kernel_size": "kernel"}
+
+
+def _has_own_constructor(cls: type[Configurable]) -> bool:
+    return cls.__init__ is not Configurable.__init__
+
+
+def _signature(cls: type[Configurable]) -> inspect.Signature:
+    if _has_own_constructor(cls):
+        return inspect.Signature(list(inspect.signature(cls.__init__).parameters.values())[1:])
+    return _declared_signature(cls)
+
+
+def _declared_signature(cls: type[Configurable]) -> inspect.Signature:
+    parameters = []
+    after_default = False
+    for name, declared in cls.declared.items():
+        required = declared.default is REQUIRED
+        keyword = declared.kw_only or (required and after_default)
+        after_default |= not required
+        kinds = inspect.Parameter
+        kind = kinds.KEYWORD_ONLY if keyword else kinds.POSITIONAL_OR_KEYWORD
+        parameters.append(inspect.Parameter(name, kind, default=declared.default))
+    return inspect.Signature(sorted(parameters, key=lambda parameter: parameter.kind))
+
+
+def to_json(value: Any) -> Any:
+    if isinstance(value, Configurable):
+        return value.config()
+    if isinstance(value, Mapping):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [to_json(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return value
+
+
+T = TypeVar("T", bound=Configurable)
+
+
+def subclasses(base: type[T]) -> dict[str, type[T]]:
+    """The public classes under `base` by name. Of two with one name, the newer is taken."""
+    found: dict[str, type[T]] = {}
+    for cls in base.__subclasses__():
+        if not cls.__name__.startswith("_"):
+            found[cls.__name__] = cls
+        found.update(subclasses(cls))
+    return found
+
+
+def from_config(base: type[T], config: Any, label: str) -> T:
+    """`config` itself if it is a `base`, or else the one that it describes."""
+    if isinstance(config, base):
+        return config
+    what = base.__name__.lower()
+    if isinstance(config, type) and issubclass(config, base):
+        raise TypeError(f"{label} is the class {config.__name__}: call it to make the {what}.")
+    if isinstance(config, str):
+        config = {"type": config}
+    if not isinstance(config, Mapping) or "type" not in config:
+        raise TypeError(
+            f"{label} must be an nbkit {what}, or a dict with its 'type' and arguments, "
+            f"but got {config!r}."
+        )
+    known = subclasses(base)
+    cls = known[checks.choice(f"{label}: the type", config["type"], known)]
+    return cls.from_arguments({name: value for name, value in config.items() if name != "type"})

@@ -1,0 +1,103 @@
+"""Checks of what users pass in. Each error names the argument, the value and the fix."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the near miss among `known`, or else lists them."""
+    names = list(dict.fromkeys(known))
+    lowered = {name.lower(): name for name in names}
+    close = difflib.get_close_matches(str(word).lower(), lowered, n=1, cutoff=0.6)
+    if close:
+        return f"Did you mean {lowered[close[0]]!r}?"
+    return f"Choose from {', '.join(map(repr, names))}." if names else "There are none."
+
+
+def choice(label: str, value: Any, known: Iterable[str]) -> str:
+    names = list(known)
+    if not isinstance(value, str) or value not in names:
+        raise ValueError(f"{label} cannot be {value!r}. {suggest(value, names)}")
+    return value
+
+
+def number(
+    label: str,
+    value: Any,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> float:
+    """`value` as a finite float within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{label} must be a number, but got {value!r}.")
+    result = float(value)
+    if not math.isfinite(result):
+        raise ValueError(f"{label} must be a finite number, but got {result}.")
+    bounds = {
+        "at least": (at_least, at_least is None or result >= at_least),
+        "above": (above, above is None or result > above),
+        "at most": (at_most, at_most is None or result <= at_most),
+        "below": (below, below is None or result < below),
+    }
+    if not all(holds for _, holds in bounds.values()):
+        wanted = [f"{word} {bound:g}" for word, (bound, _) in bounds.items() if bound is not None]
+        raise ValueError(f"{label} must be {' and '.join(wanted)}, but got {value}.")
+    return result
+
+
+def integer(label: str, value: Any, **bounds: float | None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{label} must be a whole number, but got {value!r}.")
+    number(label, value, **bounds)
+    return int(value)
+
+
+def flag(label: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{label} must be True or False, but got {value!r}.")
+    return bool(value)
+
+
+def sequence(label: str, value: Any, example: str) -> tuple[Any, ...]:
+    if isinstance(value, str | bytes | dict) or not isinstance(value, Iterable):
+        raise TypeError(f"{label} must be a list such as {example}, but got {value!r}.")
+    return tuple(value)
+
+
+def sides(label: str, value: Any) -> tuple[int, int]:
+    """An int or a pair, as (height, width)."""
+    if isinstance(value, tuple | list):
+        if len(value) != 2:
+            raise ValueError(f"{label} must be a number or (height, width), but got {value!r}.")
+        return integer(label, value[0], at_least=1), integer(label, value[1], at_least=1)
+    side = integer(label, value, at_least=1)
+    return side, side
+
+
+def seed(label: str, value: Any) -> int:
+    return integer(label, value, at_least=0, below=2**63)
+
+
+def warn(message: str) -> None:
+    """Warns, pointing at the nearest line that is not nbkit's own."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

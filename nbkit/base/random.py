@@ -1,0 +1,51 @@
+"""Counter-based randomness: every number is a pure function of a seed, a purpose and a position.
+
+Only Philox's raw bits are used. NumPy promises to keep those the same in every version, which
+it does not promise for its distributions.
+"""
+
+from __future__ import annotations
+
+import functools
+from enum import IntEnum
+from statistics import NormalDist
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    """Keeps the streams of one seed apart. Stored runs depend on these values."""
+
+    WEIGHTS = 1
+    SPLIT = 2
+    ORDER = 3
+    WINDOWS = 4
+    NOISE = 5
+
+
+def bits(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
+    """`count` 64-bit words. A longer request starts with the words of a shorter one."""
+    key = np.array([seed, purpose], np.uint64)
+    counter = np.array([0, position, 0, 0], np.uint64)
+    return np.random.Philox(key=key, counter=counter).random_raw(count)
+
+
+def uniform(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
+    """Doubles in [0, 1)."""
+    return (bits(seed, purpose, position, count) >> np.uint64(11)) * 2.0**-53
+
+
+def permutation(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
+    return np.argsort(bits(seed, purpose, position, count), kind="stable")
+
+
+def normal(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
+    """Standard normal float32, drawn from 65,536 evenly spaced quantiles (to 4.3 sigma)."""
+    words = bits(seed, purpose, position, -(-count // 4))
+    return _quantiles().take(words.view(np.uint16)[:count], mode="wrap")
+
+
+@functools.cache
+def _quantiles() -> np.ndarray:
+    inverse = NormalDist().inv_cdf
+    return np.array([inverse((i + 0.5) / 65536) for i in range(65536)], np.float32)
