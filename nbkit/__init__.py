@@ -1,0 +1,128 @@
+"""Train image networks in Jupyter, and watch and steer them while they run.
+
+The names here are nbkit's public interface. Panels load their libraries when first used.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from nbkit.backend.cpu.threads import set_threads
+from nbkit.base.arguments import argument
+from nbkit.data import (
+    Arrays,
+    Crops,
+    GPULoader,
+    ImageSet,
+    create_rand_crop_batch,
+    get_images,
+    get_pairs,
+    sample_images,
+)
+from nbkit.nn import (
+    Autoencoder,
+    Conv,
+    ConvTranspose,
+    Decoder,
+    Dense,
+    Encoder,
+    Layer,
+    LeakyReLU,
+    PixelShuffle,
+    ReLU,
+    Sequential,
+    Sigmoid,
+    Tanh,
+)
+from nbkit.optim import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    CosineSchedule,
+    DefaultSchedule,
+    ExpSchedule,
+    GradientDescentMomentum,
+    MultiOptimizer,
+    OneCycleSchedule,
+    Optimizer,
+    PiecewiseSchedule,
+    PolySchedule,
+    PowerSchedule,
+    RMSProp,
+    Schedule,
+    StepSchedule,
+    WarmupSchedule,
+    to_optimizer,
+    to_schedule,
+)
+from nbkit.run import Run
+
+if TYPE_CHECKING:
+    from nbkit.panels import Dashboard, LoaderPanel, LossPanel, ReconstructionPanel, SchedulePanel
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Arrays",
+    "Autoencoder",
+    "Conv",
+    "ConvTranspose",
+    "CosineSchedule",
+    "Crops",
+    "Dashboard",
+    "Decoder",
+    "DefaultSchedule",
+    "Dense",
+    "Encoder",
+    "ExpSchedule",
+    "GPULoader",
+    "GradientDescentMomentum",
+    "ImageSet",
+    "Layer",
+    "LeakyReLU",
+    "LoaderPanel",
+    "LossPanel",
+    "MultiOptimizer",
+    "OneCycleSchedule",
+    "Optimizer",
+    "PiecewiseSchedule",
+    "PixelShuffle",
+    "PolySchedule",
+    "PowerSchedule",
+    "RMSProp",
+    "ReLU",
+    "ReconstructionPanel",
+    "Run",
+    "Schedule",
+    "SchedulePanel",
+    "Sequential",
+    "Sigmoid",
+    "StepSchedule",
+    "Tanh",
+    "WarmupSchedule",
+    "argument",
+    "create_rand_crop_batch",
+    "get_images",
+    "get_pairs",
+    "sample_images",
+    "set_threads",
+    "to_optimizer",
+    "to_schedule",
+]
+
+
+def __getattr__(name: str) -> Any:
+    from nbkit.base.checks import suggest
+
+    if name not in __all__:
+        raise AttributeError(f"nbkit has no {name!r}. {suggest(name, __all__)}")
+    import nbkit.panels
+
+    return getattr(nbkit.panels, name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import math
 import numbers
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -92,6 +93,14 @@ def sides(label: str, value: Any) -> tuple[int, int]:
 
 def seed(label: str, value: Any) -> int:
     return integer(label, value, at_least=0, below=2**63)
+
+
+def no_other_arguments(function: Callable[..., Any], unknown: Iterable[str]) -> None:
+    """For a function that gathers `**unknown` only to offer the near miss."""
+    for name in unknown:
+        known = [p for p in inspect.signature(function).parameters if p not in ("self", "unknown")]
+        owner = function.__qualname__.removesuffix(".__init__")
+        raise TypeError(f"{owner} has no argument {name!r}. {suggest(name, known)}")
 
 
 def warn(message: str) -> None:

@@ -1,8 +1,6 @@
 // The C interface that library.py loads. Functions that can fail return null or the reason.
 #include "program.hpp"
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace nbkit {
 namespace baseline { void build(Program&, const std::string&, Arguments); }
 namespace avx2 { void build(Program&, const std::string&, Arguments); }

@@ -10,7 +10,10 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace nbkit {
 

@@ -1,0 +1,72 @@
+"""Cuts windows out of images in host memory, natively where the kernels were built."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nbkit.backend.cpu.library import KernelsMissingError, load
+
+FLIP_ACROSS, FLIP_DOWN, SWAP_AXES = 1, 2, 4
+"""The bits of a turn. Together they give the eight flips and rotations of a square."""
+
+Window = tuple[np.ndarray, int, int, int]
+"""A contiguous HWC image of uint8, uint16 or float32; the window's top, its left, and its turn."""
+
+
+def to_float(pixels: np.ndarray) -> np.ndarray:
+    """A float32 copy, with the whole range of an unsigned type mapped to 0..1."""
+    result = pixels.astype(np.float32)
+    if pixels.dtype.kind == "u":
+        result /= np.float32(np.iinfo(pixels.dtype).max)
+    return result
+
+
+def cut_windows(out: np.ndarray, windows: Sequence[Window]) -> None:
+    """Fills `out`, a contiguous float32 batch. Only square windows may swap their axes."""
+    native = _native()
+    if native is None:
+        return cut_windows_plainly(out, windows)
+    _, height, width, channels = out.shape
+    table = array.array("q")
+    for image, top, left, turn in windows:
+        rows, columns, depth = image.shape
+        if depth != channels or not (0 <= top <= rows - height and 0 <= left <= columns - width):
+            raise ValueError(f"A window of {out.shape[1:]} does not fit an image of {image.shape}.")
+        across = channels * image.itemsize
+        down = columns * across
+        address = image.ctypes.data + top * down + left * across
+        if turn & FLIP_ACROSS:
+            address, across = address + (width - 1) * across, -across
+        if turn & FLIP_DOWN:
+            address, down = address + (height - 1) * down, -down
+        if turn & SWAP_AXES:
+            down, across = across, down
+        table.extend((address, down, across, image.itemsize))
+    # Beside a busy cell it takes 5 ms to get the GIL back, so a short copy keeps it.
+    cut = native[out.size > 2**20]
+    cut(out.ctypes.data, table.buffer_info()[0], len(windows), height, width, channels)
+
+
+def cut_windows_plainly(out: np.ndarray, windows: Sequence[Window]) -> None:
+    _, height, width, _ = out.shape
+    for sample, (image, top, left, turn) in zip(out, windows, strict=True):
+        window = image[top : top + height, left : left + width]
+        window = window[:: -1 if turn & FLIP_DOWN else 1, :: -1 if turn & FLIP_ACROSS else 1]
+        sample[...] = to_float(window.swapaxes(0, 1) if turn & SWAP_AXES else window)
+
+
+@functools.cache
+def _native() -> list[Callable[..., None]] | None:
+    """The native function twice: keeping the GIL, and releasing it."""
+    try:
+        library = load()
+    except KernelsMissingError:
+        return None
+    signature = (None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 4)
+    kinds = ctypes.PYFUNCTYPE(*signature), ctypes.CFUNCTYPE(*signature)
+    return [kind(("nbkit_cut_windows", library)) for kind in kinds]

@@ -1,0 +1,113 @@
+"""Endless batches from arrays that are already cut to size."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nbkit.backend import Shape
+from nbkit.backend.windows import to_float
+from nbkit.base import checks, random
+from nbkit.data.source import Batches, Examples
+
+VALIDATION_SAMPLES = 1024
+VALIDATION_VALUES = 2**21
+
+
+class Arrays(Batches):
+    """Batches of the rows of `x` and `y`, which defaults to `x`.
+
+    Samples are images, with or without a channel axis, or vectors. uint8 and uint16 are scaled to
+    0..1. The arrays are not copied, so they may be memory maps. Batches are always full: the last
+    of one pass goes on into the next.
+    """
+
+    def __init__(self, x: Any, y: Any = None, *, batch_size: int, shuffle: bool = True) -> None:
+        self.x = _samples("Arrays: x", x)
+        self.y = self.x if y is None else _samples("Arrays: y", y)
+        if len(self.x) != len(self.y):
+            raise ValueError(
+                f"Arrays: x has {len(self.x)} samples but y has {len(self.y)}. They must match."
+            )
+        self.batch_size = checks.integer("Arrays: batch_size", batch_size, at_least=1)
+        self.shuffle = checks.flag("Arrays: shuffle", shuffle)
+        self.x_shape, self.y_shape = _sample_shape(self.x), _sample_shape(self.y)
+        self.steps_per_epoch = math.ceil(len(self.x) / self.batch_size)
+        self._order = functools.lru_cache(4)(random.permutation)
+
+    def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
+        passes, rows = np.divmod(n * len(x) + np.arange(len(x)), len(self.x))
+        if self.shuffle:
+            for number in range(passes[0], passes[-1] + 1):
+                order = self._order(seed, random.Purpose.ORDER, number, len(self.x))
+                rows[passes == number] = order[rows[passes == number]]
+        x[...], y[...] = self._rows(rows)
+
+    def _rows(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+        x = _floats(self.x[rows]).reshape(-1, *self.x_shape)
+        return x, x if self.y is self.x else _floats(self.y[rows]).reshape(-1, *self.y_shape)
+
+    def applied_to(self, held_out: Any, label: str) -> Batches:
+        if isinstance(held_out, Batches):
+            return held_out
+        if self.y is self.x and isinstance(held_out, np.ndarray):
+            return Arrays(held_out, batch_size=self.batch_size)
+        raise TypeError(
+            f"{label} must be nk.Arrays(x, y, batch_size=...), as the training data is, but got "
+            f"{type(held_out).__name__}."
+        )
+
+    def examples(self) -> Examples:
+        fitting = max(VALIDATION_VALUES // math.prod(self.x_shape), self.batch_size)
+        return self.previews(min(fitting, VALIDATION_SAMPLES), None)
+
+    def previews(self, count: int, side: int | None) -> Examples:
+        count = min(count, len(self.x))
+        rows = np.arange(count) * len(self.x) // count
+        return Examples(*self._rows(rows), tuple(f"sample {row}" for row in rows))
+
+    def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for row in range(len(self.x)):
+            x, y = self._rows([row])
+            yield x[0], y[0]
+
+    def __repr__(self) -> str:
+        return (
+            f"<Arrays: batches of {self.batch_size} × {self.x_shape} → {self.y_shape} from "
+            f"{len(self.x)} samples>"
+        )
+
+
+def _floats(values: np.ndarray) -> np.ndarray:
+    values = np.asarray(values)
+    return to_float(values) if values.itemsize <= 2 else values.astype(np.float32, copy=False)
+
+
+def _samples(label: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asanyarray(values)
+    except ValueError:
+        raise ValueError(
+            f"{label} has samples of different shapes. For images of mixed sizes, use nk.Crops."
+        ) from None
+    if array.dtype.kind not in "buif" or not 1 <= array.ndim <= 4 or array.size == 0:
+        raise ValueError(
+            f"{label} must be numbers shaped (samples, height, width, channels) or (samples, "
+            f"features), but is {array.dtype} of shape {array.shape}."
+        )
+    if array.dtype.kind == "f" and not isinstance(array, np.memmap):
+        finite = np.isfinite(array).reshape(len(array), -1).all(axis=1)
+        if not finite.all():
+            raise ValueError(
+                f"{label} has NaN or infinite values, first in sample {finite.argmin()}. "
+                "Replace or remove them."
+            )
+    return array
+
+
+def _sample_shape(array: np.ndarray) -> Shape:
+    return (*array.shape[1:], 1) if array.ndim in (1, 3) else array.shape[1:]

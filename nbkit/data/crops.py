@@ -1,0 +1,208 @@
+"""Endless batches of random windows on a set of images."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbkit.backend.windows import Window, cut_windows, to_float
+from nbkit.base import checks, random
+from nbkit.data.arrays import Arrays
+from nbkit.data.find import as_images
+from nbkit.data.images import ImageSet, leave_out
+from nbkit.data.sampler import Draw, Sampler
+from nbkit.data.source import Batches, Examples
+from nbkit.data.task import Task
+
+VALIDATION_BATCHES = 8
+VALIDATION_IMAGES = 32
+_FIXED = 2**63
+"""The seed of held-out windows and noise. No run can have it."""
+
+
+class Crops(Batches):
+    """Random crops of `size` (a number or `(height, width)`), as inputs and targets.
+
+    By default the target is the input. `noise` is the standard deviation of Gaussian noise
+    added to the input. With `scale` the target is that many times larger, and an input that is
+    not given is made by bicubic shrinking. `targets` holds one target for each image, in the same
+    order. `augment` flips and rotates. An epoch is enough crops to cover the pixels once.
+    """
+
+    def __init__(
+        self,
+        images: Any,
+        size: int | tuple[int, int],
+        batch_size: int,
+        *,
+        targets: Any = None,
+        noise: float = 0,
+        scale: int = 1,
+        augment: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        self.size = height, width = checks.sides("Crops: size", size)
+        self.batch_size = checks.integer("Crops: batch_size", batch_size, at_least=1)
+        self.noise = checks.number("Crops: noise", noise, at_least=0)
+        self.scale = checks.integer("Crops: scale", scale, at_least=1)
+        self.augment = checks.flag("Crops: augment", augment)
+        self.images = _paired(as_images(images), targets)
+        self._task, self._too_small = self._usable(self.images)
+        self.x_shape = height, width, _channels(self._task.images)
+        self.y_shape = height * self.scale, width * self.scale, _channels(self._task.targets)
+        areas = [rows * columns for rows, columns in self._task.sizes]
+        if steps_per_epoch is None:
+            steps_per_epoch = math.ceil(sum(areas) / (height * width * self.batch_size))
+        self.steps_per_epoch = checks.integer("Crops: steps_per_epoch", steps_per_epoch, at_least=1)
+        self._sampler = Sampler(areas, height * width)
+        self._turns = (7 if height == width else 3) if self.augment else 0
+        self._reported = 0
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The images that are not trained on, with the reasons."""
+        return self.images.skipped | self._task.targets.skipped | self._too_small
+
+    def _usable(self, images: ImageSet) -> tuple[Task, dict[str, str]]:
+        height, width = self.size
+        sizes = Task(images, self.scale).sizes
+        fits = [rows >= height and columns >= width for rows, columns in sizes]
+        if not any(fits):
+            side, index = max((min(size), index) for index, size in enumerate(sizes))
+            largest = images.entries[index]
+            at_scale = f" at scale={self.scale}" if self.scale > 1 else ""
+            raise ValueError(
+                f"A crop of size {height}×{width}{at_scale} is larger than every image. The "
+                f"largest, {largest.name}, is {largest.height}×{largest.width}: use size={side} "
+                "or less."
+            )
+        too_small = {
+            entry.name: f"at {entry.height}×{entry.width} it is smaller than the crop"
+            for entry, fit in zip(images.entries, fits, strict=True)
+            if not fit
+        }
+        leave_out(too_small, images.strict)
+        return Task(images.subset(i for i, fit in enumerate(fits) if fit), self.scale), too_small
+
+    def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
+        self._cut(self._sampler.draws(seed, n * len(x), len(x)), x, y)
+        self._add_noise(x, seed, n)
+
+    def _cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
+        """Fills `x` and `y`, and says which image each crop is from."""
+        task, scale = self._task, self.scale
+        pairs = {image: task.readable(image) for image in {draw[0] for draw in draws}}
+        inputs: list[Window] = []
+        targets: list[Window] = []
+        for image, down, across, turn in draws:
+            index, source, target = pairs[image]
+            rows, columns = task.sizes[index]
+            top, left = int(down * (rows - x.shape[1] + 1)), int(across * (columns - x.shape[2] + 1))
+            inputs.append((source, top, left, turn & self._turns))
+            targets.append((target, top * scale, left * scale, turn & self._turns))
+        cut_windows(x, inputs)
+        if scale == 1 and task.targets is task.images:
+            y.data.cast("B")[:] = x.data.cast("B")  # Unlike NumPy's copy, this keeps the GIL.
+        else:
+            cut_windows(y, targets)
+        return [pairs[draw[0]][0] for draw in draws]
+
+    def _add_noise(self, x: np.ndarray, seed: int, position: int) -> None:
+        if self.noise:
+            noise = random.normal(seed, random.Purpose.NOISE, position, x.size)
+            noise *= self.noise
+            x += noise.reshape(x.shape)
+
+    def applied_to(self, held_out: Any, label: str) -> Batches:
+        if isinstance(held_out, Arrays):
+            return held_out
+        images = held_out.images if isinstance(held_out, Crops) else held_out
+        images = as_images(images, self.images.mode)
+        if self.images.targets is not None and images.targets is None:
+            raise ValueError(
+                f"{label} has no targets, but the training images have. Make it with "
+                "nk.get_pairs(inputs, targets), or split the pairs."
+            )
+        try:
+            return Crops(images, self.size, self.batch_size, noise=self.noise, scale=self.scale)
+        except ValueError as error:
+            raise ValueError(f"{label}: {error}") from None
+
+    def examples(self) -> Examples:
+        return self._fixed(VALIDATION_BATCHES * self.batch_size, VALIDATION_IMAGES, self.size)
+
+    def previews(self, count: int, side: int | None) -> Examples:
+        size = self.size
+        if side is not None:
+            smallest = min(min(size) for size in self._task.sizes)
+            size = (min(max(side // self.scale, 1), smallest),) * 2
+        return self._fixed(count, count, size, central=True)
+
+    def _fixed(
+        self, count: int, most_images: int, size: tuple[int, int], central: bool = False
+    ) -> Examples:
+        """Windows that are spread evenly over at most `most_images` images."""
+        total = len(self._task.sizes)
+        used = min(total, most_images)
+        places = random.uniform(_FIXED, random.Purpose.WINDOWS, 0, 2 * count).reshape(count, 2)
+        if central:
+            places = 0.15 + 0.7 * places
+            places[:used] = 0.5
+        x = np.empty((count, *size, self.x_shape[2]), np.float32)
+        y = np.empty((count, *(side * self.scale for side in size), self.y_shape[2]), np.float32)
+        names = []
+        for i, (down, across) in enumerate(places.tolist()):  # One image in memory at a time.
+            draw = i * used // count * total // used, down, across, 0
+            if central:
+                draw = i % used * total // used, down, across, 0
+            (index,) = self._cut([draw], x[i : i + 1], y[i : i + 1])
+            names.append(self._task.images.entries[index].name)
+        self._add_noise(x, _FIXED, 0)
+        return Examples(x, y, tuple(names))
+
+    def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for index, (rows, columns) in enumerate(self._task.sizes):
+            readable, source, target = self._task.readable(index)
+            if readable == index:
+                x = to_float(source[:rows, :columns])
+                self._add_noise(x, _FIXED, index)
+                yield x, to_float(target[: rows * self.scale, : columns * self.scale])
+
+    def take_warnings(self) -> list[str]:
+        failures = list(self._task.failed.values())
+        new, self._reported = failures[self._reported :], len(failures)
+        return [f"{failure} The next image is used in its place." for failure in new]
+
+    def __repr__(self) -> str:
+        return (
+            f"<Crops: batches of {self.batch_size} × {self.x_shape} → {self.y_shape} from "
+            f"{len(self._task.sizes)} images, {self.steps_per_epoch} steps an epoch>"
+        )
+
+
+def _paired(images: ImageSet, targets: Any) -> ImageSet:
+    if len(images) == 0:
+        raise ValueError("Crops: images is empty. Give a set with at least one image.")
+    if targets is None:
+        return images
+    targets = as_images(targets, images.mode)
+    if len(targets) != len(images):
+        raise ValueError(
+            f"Crops: there are {len(images)} images but {len(targets)} targets. Give one for "
+            "each, or match them by name with nk.get_pairs."
+        )
+    return images.with_targets(targets)
+
+
+def _channels(images: ImageSet) -> int:
+    first = images.entries[0]
+    for entry in images.entries:
+        if entry.channels != first.channels:
+            raise ValueError(
+                f"{first.name} has {first.channels} channels but {entry.name} has "
+                f"{entry.channels}. Read them with mode='RGB' or mode='L'."
+            )
+    return first.channels

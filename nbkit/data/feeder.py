@@ -1,0 +1,80 @@
+"""The thread that keeps a run's ring full."""
+
+from __future__ import annotations
+
+import threading
+
+from nbkit.backend import Device
+from nbkit.data.loader import GPULoader, LoaderClosedError, pack
+from nbkit.data.source import Batches
+
+BUFFERS = 8
+MOST_BYTES = 256 * 2**20
+"""Large batches get fewer buffers, down to two."""
+
+
+class Feeder:
+    """Puts batches into the ring in order. Its thread ends when it has nothing to do."""
+
+    def __init__(self, data: Batches, seed: int, device: Device) -> None:
+        self._data = data
+        self._seed = seed
+        self._shapes = [(data.batch_size, *data.x_shape), (data.batch_size, *data.y_shape)]
+        nbytes = 4 * pack(self._shapes)[1]
+        self.loader = GPULoader(device, min(max(MOST_BYTES // nbytes, 2), BUFFERS), nbytes)
+        self._next = 0
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._wanted = False
+        self._cancelled = False
+
+    def feed(self) -> None:
+        """The reader calls this before each read."""
+        with self._changed:
+            self._wanted = True
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, name="nbkit-loader", daemon=True)
+                self._thread.start()
+            self._changed.notify()
+
+    def rest(self) -> None:
+        """Lets the thread fill the ring and then end."""
+        with self._changed:
+            self._wanted = False
+            self._changed.notify()
+
+    def seek(self, batch: int) -> None:
+        """Ends the thread and empties the ring. The next batch will be `batch`."""
+        with self._changed:
+            self._cancelled = True
+            thread = self._thread
+            self._changed.notify()
+        if thread is not None:
+            thread.join()
+        self.loader.clear()
+        self._next, self._cancelled, self._thread = batch, False, None
+
+    def close(self) -> None:
+        self.seek(0)
+        self.loader.close()
+
+    def _has_room(self) -> bool:
+        with self._changed:
+            while self.loader.full and self._wanted and not self._cancelled:
+                self._changed.wait()
+            if self.loader.full or self._cancelled:
+                self._thread = None
+                return False
+            return True
+
+    def _work(self) -> None:
+        try:
+            with self.loader.device.active():
+                while self._has_room():
+                    with self.loader.filling(self._shapes, batch=self._next) as (x, y):
+                        self._data.fill(self._next, self._seed, x, y)
+                    self._next += 1
+        except LoaderClosedError:
+            pass  # The reader gets the same error from the loader.
+        except BaseException as error:
+            self.loader.fail(error)

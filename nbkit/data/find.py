@@ -1,0 +1,189 @@
+"""Finds images in folders, globs, zips and lists, and indexes them from their headers."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import unicodedata
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from nbkit.base import checks
+from nbkit.data import formats, origins
+from nbkit.data.cache import DEFAULT_BYTES, Cache
+from nbkit.data.images import Entry, ImageSet, describe, leave_out, list_skipped
+from nbkit.data.pixels import MODES, stored
+
+SUFFIXES = frozenset(
+    [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif"]
+    + [".avif", ".heic", ".heif", ".ppm", ".pgm"]
+)
+
+Found = tuple[str, origins.Origin, bool]
+"""A name, where the image is, and whether it is worth a warning if it turns out not to be one."""
+
+
+def get_images(
+    source: Any, mode: str = "RGB", *, strict: bool = False, cache_bytes: int = DEFAULT_BYTES
+) -> ImageSet:
+    """Indexes images. They are decoded when they are used, and come out upright.
+
+    `source` is a folder (searched to any depth), a glob, a zip, a file, or a list of paths, open
+    files, bytes, PIL images or arrays. `mode` is "RGB", "L" for one channel, or "native" for the
+    file's own. Files that cannot be read are left out with a warning, or raise if `strict`.
+    """
+    mode = checks.choice("get_images: mode", mode, MODES)
+    cache = Cache(int(checks.number("get_images: cache_bytes", cache_bytes, at_least=0)))
+    entries: list[Entry] = []
+    skipped: dict[str, str] = {}
+    seen: Counter[str] = Counter()
+    for name, origin, expected in _find(source):
+        seen[name] += 1
+        name = name if seen[name] == 1 else f"{name} ({seen[name]})"
+        try:
+            entries += _index(name, origin, mode)
+        except Exception as error:  # Decoders raise all kinds of errors on damaged files.
+            if expected:
+                skipped[name] = describe(error)
+    if not entries:
+        where = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the source"
+        detail = f" Could not read {list_skipped(skipped)}." if skipped else ""
+        raise ValueError(
+            f"No images in {where}.{detail} Give a folder with JPEG, PNG, TIFF or WebP files, "
+            "or try nk.sample_images()."
+        )
+    leave_out(skipped, strict)
+    return ImageSet(entries, mode, cache, skipped, strict=strict)
+
+
+def as_images(source: Any, mode: str = "RGB") -> ImageSet:
+    return source if isinstance(source, ImageSet) else get_images(source, mode)
+
+
+def mode_for(channels: int) -> str:
+    return {1: "L", 3: "RGB"}.get(channels, "native")
+
+
+def _index(name: str, origin: origins.Origin, mode: str) -> list[Entry]:
+    headers = origin.headers()
+    entries = []
+    for page, (height, width, channels) in enumerate(headers):
+        if channels > 4 and mode != "native":
+            raise ValueError(f"it has {channels} channels: use mode='native', channels last")
+        label = name if len(headers) == 1 else f"{name}[{page}]"
+        entries.append(Entry(label, origin, page, height, width, MODES[mode] or channels))
+    return entries
+
+
+def _find(source: Any, position: int = 0) -> Iterator[Found]:
+    unnamed = f"image {position}"
+    if isinstance(source, str | os.PathLike):
+        yield from _find_on_disk(Path(source).expanduser())
+    elif isinstance(source, bytes | bytearray | memoryview):
+        yield unnamed, origins.Bytes(bytes(source)), True
+    elif isinstance(source, Image.Image):
+        name = Path(getattr(source, "filename", "")).name or unnamed
+        yield name, origins.Decoded(formats.pixels_of(source)), True
+    elif isinstance(source, np.ndarray) and source.ndim != 4:
+        yield unnamed, origins.Decoded(stored(source, unnamed).copy()), True
+    elif hasattr(source, "read"):
+        yield _read_open_file(source, unnamed)
+    elif isinstance(source, Iterable):
+        for index, item in enumerate(source):
+            yield from _find(item, index)
+    else:
+        raise TypeError(
+            "get_images takes a folder, glob, zip, file, or a list of paths, open files, bytes, "
+            f"PIL images or arrays, but got {source!r}."
+        )
+
+
+def _read_open_file(file: Any, unnamed: str) -> Found:
+    path = getattr(file, "name", None)
+    name = Path(path).name if isinstance(path, str) else unnamed
+    if hasattr(file, "encoding"):
+        raise TypeError(f"{name} is open as text. Open it with mode 'rb'.")
+    start = file.tell() if file.seekable() else None
+    if start:
+        file.seek(0)
+    data = file.read()
+    if start is not None:
+        file.seek(start)
+    return name, origins.Bytes(data), True
+
+
+def _find_on_disk(path: Path) -> Iterator[Found]:
+    if path.is_dir():
+        yield from _in_order(_files(_walk(path), path))
+    elif path.is_file() and path.suffix.lower() == ".zip":
+        yield from _in_order(_members(path))
+    elif path.exists():
+        yield _tidy(path.name), origins.File(path.absolute()), True
+    elif re.search(r"[*?[]", str(path)):
+        root = next(parent for parent in path.parents if not re.search(r"[*?[]", str(parent)))
+        yield from _in_order(_files(map(Path, glob.glob(str(path), recursive=True)), root))
+    else:
+        beside = os.listdir(path.parent) if path.parent.is_dir() else []
+        hint = checks.suggest(path.name, beside)
+        raise FileNotFoundError(
+            f"There is no file or folder {str(path)!r} (the working folder is {os.getcwd()}). "
+            + (hint if hint.startswith("Did") else "Check the path.")
+        )
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    visited = set()
+    for folder, folders, files in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:  # Links can form a loop.
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not _hidden(name))
+        yield from (Path(folder, name) for name in files)
+
+
+def _files(paths: Iterable[Path], root: Path) -> Iterator[tuple[str, origins.Origin]]:
+    for path in paths:
+        if path.is_file() or not path.exists():  # A broken link is reported, a pipe is not opened.
+            yield path.relative_to(root).as_posix(), origins.File(path.absolute())
+
+
+def _members(path: Path) -> Iterator[tuple[str, origins.Origin]]:
+    try:
+        archive = zipfile.ZipFile(path.absolute())
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is not a whole zip file. Copy or download it again.") from error
+    for member in archive.infolist():
+        if not member.is_dir():
+            yield member.filename, origins.Member(archive, member.filename)
+
+
+def _hidden(name: str) -> bool:
+    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+
+
+def _tidy(name: str) -> str:
+    """The same text on every system: macOS stores accents apart, and names may not be UTF-8."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="replace"))
+
+
+def _in_order(files: Iterable[tuple[str, origins.Origin]]) -> list[Found]:
+    """Sorted as a person would, with 2 before 10, and not by the machine's locale."""
+
+    def key(found: Found) -> tuple[list[Any], str]:
+        parts = re.split(r"([0-9]+)", found[0].casefold())
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], found[0]
+
+    found = [
+        (_tidy(name), origin, PurePosixPath(name).suffix.lower() in SUFFIXES)
+        for name, origin in files
+        if not _hidden(name)
+    ]
+    return sorted(found, key=key)

@@ -1,0 +1,159 @@
+"""A fixed, ordered set of images that are decoded on demand."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+
+from nbkit.backend.windows import to_float
+from nbkit.base import checks, random
+from nbkit.data.cache import Cache
+from nbkit.data.origins import Origin
+from nbkit.data.pixels import in_mode
+
+
+class UnreadableImageError(ValueError):
+    """A file whose header was fine, but whose pixels cannot be read."""
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """What the headers say of one image. `page` counts the images of one file."""
+
+    name: str
+    origin: Origin
+    page: int
+    height: int
+    width: int
+    channels: int
+
+
+class ImageSet(Sequence[np.ndarray]):
+    """Made by `get_images`, `get_pairs` and `sample_images`.
+
+    `images[i]` is a float32 array shaped (height, width, channels); a slice is a smaller set.
+    `skipped` maps the name of each file that was left out to the reason.
+    """
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        mode: str,
+        cache: Cache,
+        skipped: dict[str, str],
+        *,
+        strict: bool = False,
+        targets: ImageSet | None = None,
+    ) -> None:
+        self.entries = tuple(entries)
+        self.mode = mode
+        self.cache = cache
+        self.skipped = skipped
+        self.strict = strict
+        self.targets = targets
+
+    @property
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.entries]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @overload
+    def __getitem__(self, index: int) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, index: slice) -> ImageSet: ...
+    def __getitem__(self, index: int | slice) -> np.ndarray | ImageSet:
+        if isinstance(index, slice):
+            return self.subset(range(len(self))[index])
+        return to_float(self.stored(operator.index(index)))
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[i] for i in range(len(self)))
+
+    def stored(self, index: int) -> np.ndarray:
+        """An image at its file's bit depth. It is the cache's own array: do not change it."""
+        entry = self.entries[index]
+        return self.cache.get(entry, lambda: self._decode(entry))
+
+    def _decode(self, entry: Entry) -> np.ndarray:
+        try:
+            pixels = in_mode(entry.origin.pixels(entry.page), self.mode)
+            if pixels.shape != (entry.height, entry.width, entry.channels):
+                raise ValueError("its size is no longer what its header said")
+        except MemoryError:
+            raise
+        except Exception as error:  # Decoders raise all kinds of errors on damaged files.
+            self.skipped[entry.name] = reason = describe(error)
+            raise UnreadableImageError(
+                f"{entry.name} cannot be read: {reason}. Repair or remove the file."
+            ) from error
+        return np.ascontiguousarray(pixels)
+
+    def subset(self, indices: Iterable[int]) -> ImageSet:
+        chosen = list(indices)
+        targets = None if self.targets is None else self.targets.subset(chosen)
+        entries = [self.entries[i] for i in chosen]
+        return ImageSet(
+            entries, self.mode, self.cache, self.skipped, strict=self.strict, targets=targets
+        )
+
+    def with_targets(self, targets: ImageSet | None) -> ImageSet:
+        paired = self[:]
+        paired.targets = targets
+        return paired
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[ImageSet, ImageSet]:
+        """`(train, held_out)`, with about `fraction` of the files, and at least one, held out."""
+        fraction = checks.number("split: fraction", fraction, above=0, below=1)
+        files = list(dict.fromkeys(entry.origin for entry in self.entries))
+        if len(files) < 2:
+            raise ValueError(
+                "split needs at least two files, so that no part of a held-out file is trained "
+                "on. To divide one stack, slice the set: images[:40], images[40:]."
+            )
+        count = min(max(round(fraction * len(files)), 1), len(files) - 1)
+        seed = checks.seed("split: seed", seed)
+        order = random.permutation(seed, random.Purpose.SPLIT, 0, len(files))
+        held = {files[i] for i in order[:count]}
+        return (
+            self.subset(i for i, entry in enumerate(self.entries) if entry.origin not in held),
+            self.subset(i for i, entry in enumerate(self.entries) if entry.origin in held),
+        )
+
+    def __repr__(self) -> str:
+        what = "image" if self.targets is None else "pair"
+        skipped = f", {len(self.skipped)} skipped" if self.skipped else ""
+        return f"<ImageSet: {len(self)} {what}{'s' * (len(self) != 1)}, {self.mode}{skipped}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ImageSet:
+        return self
+
+
+def describe(error: BaseException) -> str:
+    """Why a file could not be read, without the path or address that libraries put in."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    if "cannot identify" in str(error):
+        return "it is damaged, or not in a format that nbkit reads"
+    return str(error).rstrip(".") or type(error).__name__
+
+
+def list_skipped(skipped: Mapping[str, str], most: int = 5) -> str:
+    shown = [f"{name} ({reason})" for name, reason in list(skipped.items())[:most]]
+    return "; ".join(shown) + (f"; and {len(skipped) - most} more" if len(skipped) > most else "")
+
+
+def leave_out(skipped: Mapping[str, str], strict: bool) -> None:
+    """The one warning for files that are left out, or with `strict` the error."""
+    if skipped and strict:
+        raise ValueError(
+            f"Cannot use {list_skipped(skipped)}. Remove them, or leave out strict=True."
+        )
+    if skipped:
+        count = f"{len(skipped)} image{'s' * (len(skipped) != 1)}"
+        checks.warn(f"Left out {count}: {list_skipped(skipped)}. `.skipped` lists them all.")

@@ -1,0 +1,234 @@
+"""A ring of buffers between a thread that makes batches and one that trains on them."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from nbkit.backend import Array, Device, Shape, get_device
+from nbkit.backend.buffer import aligned
+from nbkit.base import checks
+
+
+class LoaderClosedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("This loader is closed. Make a new GPULoader.")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One buffer, as `GPULoader.inspect` saw it.
+
+    `state` is "empty", "filling", "ready", or "used" (read, and free to be filled again).
+    `samples` holds copies of the first few samples of each array in the slot.
+    """
+
+    index: int
+    state: str = "empty"
+    batch: int | None = None
+    nbytes: int = 0
+    shapes: tuple[Shape, ...] = ()
+    dtype: str = "float32"
+    device_state: str | None = None
+    samples: tuple[np.ndarray, ...] = ()
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How the ring has fared. `fullness` is the number of ready slots at each recent read."""
+
+    slots: int
+    reads: int
+    fullness: tuple[int, ...]
+    waited: float
+    memory: tuple[int, int] | None
+
+
+def pack(shapes: Sequence[Shape]) -> tuple[list[slice], int]:
+    """Where arrays lie when they share a buffer, and the buffer's length, in elements."""
+    places, end = [], 0
+    for shape in shapes:
+        start = aligned(end)
+        end = start + math.prod(shape)
+        places.append(slice(start, end))
+    return places, end
+
+
+class GPULoader:
+    """`n_buffers` slots of `bytes_per_buffer` each, filled and read in order.
+
+    On a GPU a slot is pinned host memory and device memory, and copies overlap training.
+    """
+
+    def __init__(self, device: str | Device, n_buffers: int, bytes_per_buffer: int) -> None:
+        self.n_buffers = checks.integer("GPULoader: n_buffers", n_buffers, at_least=1)
+        self.bytes_per_buffer = checks.integer(
+            "GPULoader: bytes_per_buffer", bytes_per_buffer, at_least=1
+        )
+        self.device = get_device(device)
+        with self.device.active():
+            self._ring = self.device.ring(self.n_buffers, self.bytes_per_buffer)
+        self._slots = [Slot(index) for index in range(self.n_buffers)]
+        self._written = self._read = 0
+        self._changed = threading.Condition()
+        self._writing = threading.Lock()
+        self._error: BaseException | None = None
+        self._closed = False
+        self._fullness: deque[int] = deque(maxlen=256)
+        self._reads = 0
+        self._waited = 0.0
+
+    def load_buffer(self, array: Any) -> None:
+        """Copies a batch into the ring, waiting while it is full."""
+        array = np.asarray(array)
+        if array.dtype.kind not in "buif":
+            raise TypeError(f"load_buffer takes an array of numbers, but got {array.dtype}.")
+        with self.filling([array.shape], array.dtype) as (slot,):
+            slot[...] = array
+
+    @contextmanager
+    def filling(
+        self, shapes: Sequence[Shape], dtype: Any = np.float32, batch: int | None = None
+    ) -> Iterator[list[np.ndarray]]:
+        """Lends the next slot as arrays of `shapes`, so that a batch can be made in place."""
+        dtype = np.dtype(dtype)
+        nbytes = pack(shapes)[1] * dtype.itemsize
+        if nbytes > self.bytes_per_buffer:
+            raise ValueError(
+                f"This batch needs {nbytes:,} bytes, but a buffer holds {self.bytes_per_buffer:,}."
+                f" Use a smaller batch, or bytes_per_buffer={nbytes}."
+            )
+        with self._writing:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or not self.full)
+                if self._closed:
+                    raise LoaderClosedError
+                index = self._written % self.n_buffers
+                batch = self._written if batch is None else batch
+                slot = Slot(index, "filling", batch, nbytes, tuple(shapes), dtype.str)
+                self._slots[index] = slot
+            try:
+                self._ring.claim(index)
+                yield self._arrays(slot)
+                self._ring.submit(index, nbytes)
+            except BaseException:
+                self._slots[index] = Slot(index)
+                raise
+            with self._changed:
+                self._slots[index] = _in_state(slot, "ready")
+                self._written += 1
+                self._changed.notify_all()
+
+    def _arrays(self, slot: Slot) -> list[np.ndarray]:
+        flat = self._ring.host(slot.index)[: slot.nbytes].view(slot.dtype)
+        places = zip(pack(slot.shapes)[0], slot.shapes, strict=True)
+        return [flat[place].reshape(shape) for place, shape in places]
+
+    def fail(self, error: BaseException) -> None:
+        """For the producer: has the reader raise `error` once it has read what is ready."""
+        with self._changed:
+            self._error = error
+            self._changed.notify_all()
+
+    @property
+    def full(self) -> bool:
+        return self._written - self._read >= self.n_buffers
+
+    def wait_ready(self, timeout: float | None = None) -> bool:
+        """Whether a read would now return, or raise, without waiting."""
+        if self._written > self._read:
+            return True
+        start = time.perf_counter()
+        with self._changed:
+            ready = self._changed.wait_for(
+                lambda: self._written > self._read or self._closed or self._error is not None,
+                timeout,
+            )
+            self._waited += time.perf_counter() - start
+        return ready
+
+    def async_load_mem(self, dest: Array) -> None:
+        """Starts copying the oldest batch into `dest`, waiting while the ring is empty."""
+        with self._changed:
+            self.wait_ready()
+            if self._closed:
+                raise LoaderClosedError
+            if self._written == self._read:
+                assert self._error is not None
+                raise self._error
+            slot = self._slots[self._read % self.n_buffers]
+            _check_destination(dest, slot)
+            self._ring.deliver(slot.index, dest)
+            self._slots[slot.index] = _in_state(slot, "used")
+            self._fullness.append(self._written - self._read)
+            self._read += 1
+            self._reads += 1
+            self._changed.notify_all()
+
+    def sync_stream(self) -> None:
+        """Waits for the copies that have been started."""
+        self._ring.wait()
+
+    def clear(self) -> None:
+        """Forgets the batches that are ready, and any error."""
+        with self._changed:
+            for number in range(self._read, self._written):
+                self._slots[number % self.n_buffers] = Slot(number % self.n_buffers)
+            self._read = self._written
+            self._error = None
+            self._changed.notify_all()
+
+    def inspect(self, samples: int = 0) -> list[Slot]:
+        """Describes each slot, with copies of its first `samples` samples. Changes nothing."""
+        with self._changed:
+            described = []
+            for slot in self._slots:
+                readable = samples and slot.state in ("ready", "used")
+                arrays = self._arrays(slot) if readable else []
+                copies = tuple(np.atleast_1d(array)[:samples].copy() for array in arrays)
+                side = self._ring.device_state(slot.index)
+                described.append(replace(slot, samples=copies, device_state=side))
+            return described
+
+    def usage(self) -> Usage:
+        memory = self.device.memory()
+        with self._changed:
+            return Usage(self.n_buffers, self._reads, tuple(self._fullness), self._waited, memory)
+
+    def close(self) -> None:
+        """Wakes every waiting thread with an error."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._ring.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<GPULoader: {self.n_buffers} buffers of {self.bytes_per_buffer:,} bytes>"
+
+
+def _in_state(slot: Slot, state: str) -> Slot:
+    return Slot(slot.index, state, slot.batch, slot.nbytes, slot.shapes, slot.dtype)
+
+
+def _check_destination(dest: Array, slot: Slot) -> None:
+    if not hasattr(dest, "flags") or not dest.flags.c_contiguous:
+        raise TypeError("dest must be a contiguous array. Make one with empty(shape, dtype).")
+    if dest.nbytes != slot.nbytes or dest.dtype != slot.dtype:
+        raise ValueError(
+            f"dest is {dest.dtype} of shape {dest.shape}, but the next batch is "
+            f"{np.dtype(slot.dtype)} of shape {slot.shapes[0]}. The batch is still in the ring."
+        )

@@ -1,0 +1,70 @@
+"""Chooses the image and the window of every crop, from the seed and the crop's number alone.
+
+An image is chosen in proportion to its area. A set too large for memory is walked in a shuffled
+order, anew on each pass, and a crop is drawn from a moving window on that walk: each image is
+decoded once a visit, and serves many crops while it is in the window.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbkit.base import random
+from nbkit.base.random import Purpose
+
+VERSION = 1
+"""Stored with a run. Any change to what this module draws needs a new one."""
+
+WINDOW_PIXELS = 2**28
+"""Fixed, so that batches do not depend on the cache. As 8-bit RGB it is 768 MB."""
+FEWEST_IN_WINDOW = 8
+MOST_CROPS_A_VISIT = 1024
+"""For an image of average size. It keeps the window moving through a set of large photos."""
+BLOCK = 1024
+"""Crops are drawn this many at a time, as a call to NumPy costs more than a draw."""
+
+Draw = tuple[int, float, float, int]
+"""An image's index, how far down and across it the window lies (0 to 1), and a turn (0 to 7)."""
+
+
+class Sampler:
+    def __init__(self, areas: Sequence[int], crop_area: int) -> None:
+        area = np.asarray(areas, np.float64)
+        mean = sum(areas) / len(areas)
+        self._weights = np.maximum(np.rint(area / max(crop_area, mean / MOST_CROPS_A_VISIT)), 1)
+        self._total = int(self._weights.sum())
+        in_window = max(WINDOW_PIXELS / mean, FEWEST_IN_WINDOW)
+        self._window = self._total * in_window / len(areas)
+        self._block = functools.lru_cache(8)(self._draw_block)
+        self._walk = functools.lru_cache(4)(self._shuffle)
+
+    def draws(self, seed: int, first: int, count: int) -> list[Draw]:
+        drawn: list[Draw] = []
+        while len(drawn) < count:
+            block, start = divmod(first + len(drawn), BLOCK)
+            drawn += self._block(seed, block)[start : start + count - len(drawn)]
+        return drawn
+
+    def _draw_block(self, seed: int, block: int) -> list[Draw]:
+        numbers = random.uniform(seed, Purpose.WINDOWS, block, 4 * BLOCK)
+        which, down, across, turn = numbers.reshape(4, BLOCK)
+        if self._window >= self._total:
+            images = np.searchsorted(self._weights.cumsum(), which * self._total, "right")
+        else:
+            places = block * BLOCK + np.arange(BLOCK) + (which * self._window).astype(np.int64)
+            passes, within = np.divmod(places, self._total)
+            images = np.empty(BLOCK, np.int64)
+            for number in np.unique(passes).tolist():
+                order, ends = self._walk(seed, number)
+                here = passes == number
+                images[here] = order[np.searchsorted(ends, within[here], "right")]
+        turns = (8 * turn).astype(int)
+        columns = images.tolist(), down.tolist(), across.tolist(), turns.tolist()
+        return list(zip(*columns, strict=True))
+
+    def _shuffle(self, seed: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+        order = random.permutation(seed, Purpose.ORDER, number, len(self._weights))
+        return order, self._weights[order].cumsum()

@@ -1,0 +1,64 @@
+"""What a run asks of its data."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.backend import Shape
+from nbkit.base import checks
+
+
+class Examples(NamedTuple):
+    """Fixed inputs and targets, each with the name of the image that it is from."""
+
+    x: np.ndarray
+    y: np.ndarray
+    names: tuple[str, ...]
+
+
+class Batches(ABC):
+    """An endless series of batches, in which batch n depends only on the seed and n."""
+
+    batch_size: int
+    steps_per_epoch: int
+    x_shape: Shape
+    """Of one sample, as `y_shape` is."""
+    y_shape: Shape
+
+    def batch(self, n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """`(x, y)`, as a run with this seed trains on them at step `n`."""
+        n, seed = checks.integer("batch: n", n, at_least=0), checks.seed("batch: seed", seed)
+        x = np.empty((self.batch_size, *self.x_shape), np.float32)
+        y = np.empty((self.batch_size, *self.y_shape), np.float32)
+        self.fill(n, seed, x, y)
+        for message in self.take_warnings():
+            checks.warn(message)
+        return x, y
+
+    @abstractmethod
+    def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
+        """Writes batch `n` into contiguous float32 arrays. Several threads may call this."""
+
+    @abstractmethod
+    def applied_to(self, held_out: Any, label: str) -> Batches:
+        """The same task on other data. `label` names the argument in errors."""
+
+    @abstractmethod
+    def examples(self) -> Examples:
+        """A fixed sample of bounded size, for validation."""
+
+    @abstractmethod
+    def previews(self, count: int, side: int | None) -> Examples:
+        """A few fixed examples to look at, up to `side` pixels across if that is given."""
+
+    @abstractmethod
+    def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each input in full, with its target."""
+
+    def take_warnings(self) -> list[str]:
+        """What went wrong since the last call. `fill` runs on threads that must not print."""
+        return []

@@ -1,0 +1,57 @@
+"""Which pixels are the input and which the target."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbkit.backend.windows import to_float
+from nbkit.data.images import ImageSet, UnreadableImageError
+from nbkit.data.pairs import check_sizes
+from nbkit.data.pixels import resize
+
+
+class Task:
+    """Whole inputs and their targets, `scale` times as large and aligned at the top left.
+
+    Without targets an image is its own, and its input is shrunk from it if there is a scale.
+    """
+
+    def __init__(self, images: ImageSet, scale: int) -> None:
+        self.images = images
+        self.targets = images if images.targets is None else images.targets
+        self.scale = scale
+        self.failed: dict[int, str] = {}
+        if images.targets is not None:
+            check_sizes(images, scale)
+        self.sizes = [
+            (min(x.height, y.height // scale), min(x.width, y.width // scale))
+            for x, y in zip(images.entries, self.targets.entries, strict=True)
+        ]
+
+    def pair(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Stored pixels."""
+        target = self.targets.stored(index)
+        if self.targets is not self.images:
+            return self.images.stored(index), target
+        if self.scale == 1:
+            return target, target
+        key = self.images.entries[index], self.scale
+        return self.images.cache.get(key, lambda: self._shrink(index, target)), target
+
+    def _shrink(self, index: int, target: np.ndarray) -> np.ndarray:
+        height, width = self.sizes[index]
+        whole = to_float(target[: height * self.scale, : width * self.scale])
+        return resize(whole, (height, width)).clip(min(whole.min(), 0), max(whole.max(), 1))
+
+    def readable(self, index: int) -> tuple[int, np.ndarray, np.ndarray]:
+        """The pair at `index`, or if that fails to decode, the next one that does not."""
+        for step in range(len(self.sizes)):
+            candidate = (index + step) % len(self.sizes)
+            if candidate not in self.failed:
+                try:
+                    return candidate, *self.pair(candidate)
+                except UnreadableImageError as error:
+                    if self.images.strict:
+                        raise
+                    self.failed[candidate] = str(error)
+        raise UnreadableImageError(f"None of the images can be read. {self.failed[index]}")

@@ -1,0 +1,192 @@
+"""The base of every layer and model."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from nbkit.backend import Buffer, Device, Shape
+from nbkit.base import checks, random
+from nbkit.base.arguments import Configurable, argument
+from nbkit.nn import inference, summary
+from nbkit.nn.footprint import Footprint
+from nbkit.nn.parameter import Parameter
+from nbkit.nn.recording import Backward, Recording
+
+Uniform = Callable[[Shape], np.ndarray]
+"""Gives seeded random numbers between -1 and 1."""
+
+
+class ShapeError(ValueError):
+    """An input that a layer cannot take."""
+
+
+class Place(NamedTuple):
+    """A layer in a model: its `state_dict` path, and the names it answers to, nearest first."""
+
+    path: str
+    layer: Layer
+    names: tuple[str, ...]
+
+    def key(self, parameter: str) -> str:
+        return f"{self.path}.{parameter}" if self.path else parameter
+
+
+class Layer(Configurable):
+    """Shapes here are those of one sample: (height, width, channels) or (features,)."""
+
+    name: str | None = argument(default=None, kw_only=True)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls, *args, **kwargs)
+        self._unbuild()
+        return self
+
+    def _unbuild(self) -> None:
+        self.params: dict[str, Parameter] = {}
+        self.input_shape: Shape | None = None
+
+    # What a kind of layer defines.
+
+    def output_shape(self, shape: Shape) -> Shape:
+        """Raises ShapeError for an input that does not fit."""
+        return shape
+
+    def make_params(self, shape: Shape, uniform: Uniform) -> Mapping[str, Any]:
+        """The starting value of each parameter, for inputs of `shape`."""
+        return {}
+
+    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+        """Adds the forward pass to a plan. Gives its output, and what adds the backward pass."""
+        raise NotImplementedError
+
+    def footprint(self) -> Footprint | None:
+        """None for a layer that takes only one size of image."""
+        return Footprint()
+
+    def children(self) -> dict[str, Layer]:
+        return {}
+
+    def trace(self, shape: Shape, visit: Callable[[Layer, Shape, Shape], None]) -> Shape:
+        """Calls `visit(layer, input shape, output shape)` for every layer, innermost first."""
+        result = self.output_shape(shape)
+        visit(self, shape, result)
+        return result
+
+    # What every layer can do.
+
+    def build(self, shape: Shape, seed: int = 0) -> Self:
+        """Makes the parameters, for samples of `shape`."""
+        sides = checks.sequence("build: shape", shape, "(32, 32, 3)")
+        shape = tuple(checks.integer("build: each side", side, at_least=1) for side in sides)
+        seed = checks.seed("build: seed", seed)
+        places = list(self.walk())
+        for i, place in enumerate(places):
+            if any(place.layer is other.layer for other in places[:i]) and _has_weights(place):
+                raise ValueError(
+                    f"The same {place.layer!r} is in the model twice, the second time at "
+                    f"{place.path}. Make a new layer for each place."
+                )
+        for place in places:
+            place.layer._unbuild()
+        self.trace(shape, lambda *_: None)  # An input that does not fit leaves no half-built model.
+        draws = itertools.count()
+
+        def uniform(size: Shape) -> np.ndarray:
+            numbers = random.uniform(seed, random.Purpose.WEIGHTS, next(draws), int(np.prod(size)))
+            return 2 * numbers.reshape(size) - 1
+
+        def make(layer: Layer, given: Shape, result: Shape) -> None:
+            layer.params = {
+                name: value if isinstance(value, Parameter) else Parameter(value)
+                for name, value in layer.make_params(given, uniform).items()
+            }
+            layer.input_shape = given
+
+        self.trace(shape, make)
+        return self
+
+    @property
+    def built(self) -> bool:
+        return all(place.layer.input_shape is not None for place in self.walk())
+
+    def check_built(self) -> Shape:
+        if self.input_shape is None or not self.built:
+            raise RuntimeError(
+                f"This {type(self).__name__} has no weights yet. A Run trains its own copy of a "
+                "model: use run.model for the trained one, or call build((h, w, c)) on this one."
+            )
+        return self.input_shape
+
+    def walk(self, path: str = "", names: tuple[str, ...] = ()) -> Iterator[Place]:
+        """This layer and all those inside it."""
+        names = (self.name, *names) if self.name else names
+        yield Place(path, self, names)
+        for key, child in self.children().items():
+            inherited = names if key.isdigit() else (key, *names)
+            yield from child.walk(f"{path}.{key}" if path else key, inherited)
+
+    def parameters(self) -> dict[str, Parameter]:
+        """Every parameter, under its key in `state_dict`."""
+        return {
+            place.key(name): parameter
+            for place in self.walk()
+            for name, parameter in place.layer.params.items()
+        }
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """NumPy copies, with the keys and layouts of the same `torch.nn` model."""
+        self.check_built()
+        return {key: p.value.transpose(p.axes).copy() for key, p in self.parameters().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes arrays or PyTorch tensors. If anything does not fit, nothing is changed."""
+        self.check_built()
+        parameters = self.parameters()
+        for key in state:
+            if key not in parameters:
+                raise KeyError(f"The model has no {key!r}. {checks.suggest(key, parameters)}")
+        values = {}
+        for key, parameter in parameters.items():
+            if key not in state:
+                raise KeyError(f"The state has no {key!r}. Is it from a different model?")
+            value = state[key].detach().cpu() if hasattr(state[key], "detach") else state[key]
+            values[key] = np.asarray(value)
+            wanted = parameter.value.transpose(parameter.axes).shape
+            if values[key].shape != wanted:
+                raise ValueError(f"{key} should have shape {wanted}, but has {values[key].shape}.")
+        for key, parameter in parameters.items():
+            parameter.value.transpose(parameter.axes)[...] = values[key]
+
+    def __call__(self, batch: Any, *, device: str | Device = "auto") -> np.ndarray:
+        """The output for a batch, or for one sample, exactly as the layers give it."""
+        return inference.forward(self, batch, device)
+
+    def predict(self, image: Any, *, device: str | Device = "auto") -> np.ndarray:
+        """The output for one image (an array, a PIL image or a file), as float32 HWC.
+
+        A convolutional model takes any size. The result is not clipped.
+        """
+        return inference.predict(self, image, device)
+
+    def summary(self, shape: Shape | None = None) -> summary.Summary:
+        """A table of the layers, their output shapes and their parameters."""
+        return summary.summarise(self, shape)
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def _has_weights(place: Place) -> bool:
+    return type(place.layer).make_params is not Layer.make_params
+
+
+def image_shape(layer: Layer, shape: Shape) -> tuple[int, int, int]:
+    if len(shape) != 3:
+        raise ShapeError(
+            f"{layer!r} takes images shaped (height, width, channels), but gets {shape}."
+        )
+    return shape[0], shape[1], shape[2]

@@ -1,0 +1,82 @@
+"""A model as a table."""
+
+from __future__ import annotations
+
+import copy
+import html
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from nbkit.backend import Shape
+
+if TYPE_CHECKING:
+    from nbkit.nn.layer import Layer
+
+
+class Row(NamedTuple):
+    depth: int
+    path: str
+    layer: str
+    output: str
+    parameters: str
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    title: str
+    rows: tuple[Row, ...]
+
+    def __repr__(self) -> str:
+        table = [("", "Layer", "Output", "Parameters")]
+        table += [(r.path, "  " * r.depth + r.layer, r.output, r.parameters) for r in self.rows]
+        a, b, c, d = (max(map(len, column)) for column in zip(*table, strict=True))
+        lines = [f"{p:<{a}}  {name:<{b}}  {out:>{c}}  {n:>{d}}" for p, name, out, n in table]
+        return "\n".join([self.title, *(line.rstrip() for line in lines)])
+
+    def _repr_html_(self) -> str:
+        left = "text-align:left"
+        body = "".join(
+            f'<tr><td style="{left};opacity:.65">{html.escape(row.path)}</td>'
+            f'<td style="{left};padding-left:{0.5 + 1.2 * row.depth}em">{html.escape(row.layer)}'
+            f"</td><td>{row.output}</td><td>{row.parameters}</td></tr>"
+            for row in self.rows
+        )
+        return (
+            f'<table class="tex2jax_ignore mathjax_ignore"><caption style="{left};caption-side:top'
+            f';color:inherit">{html.escape(self.title)}</caption><thead><tr><th></th>'
+            f'<th style="{left}">Layer</th><th>Output</th><th>Parameters</th></tr></thead>'
+            f"<tbody>{body}</tbody></table>"
+        )
+
+
+def _size(shape: Shape) -> str:
+    return "×".join(map(str, shape))
+
+
+def _count(layer: Layer) -> int:
+    return sum(parameter.value.size for parameter in layer.parameters().values())
+
+
+def summarise(model: Layer, shape: Shape | None) -> Summary:
+    if shape is not None:
+        model = copy.deepcopy(model).build(shape)
+    outputs: dict[int, list[Shape]] = {}  # A layer without weights may stand in several places.
+    title = f"{type(model).__name__}, not built yet. For sizes, call .summary((h, w, c))."
+    if model.input_shape is not None:
+        result = model.trace(
+            model.input_shape, lambda layer, _, out: outputs.setdefault(id(layer), []).append(out)
+        )
+        title = (
+            f"{type(model).__name__}: {_size(model.input_shape)} → {_size(result)}, "
+            f"{_count(model):,} parameters"
+        )
+    rows = []
+    for path, layer, _ in model.walk():
+        if path or not layer.children():
+            label = repr(layer)
+            if layer.children():
+                label = type(layer).__name__ + (f" {layer.name!r}" if layer.name else "")
+            output = _size(outputs[id(layer)].pop(0)) if outputs else ""
+            count = f"{_count(layer):,}" if _count(layer) else ""
+            rows.append(Row(path.count("."), path, label, output, count))
+    return Summary(title, tuple(rows))

@@ -1,0 +1,42 @@
+"""Gradient descent with momentum, in its two common forms."""
+
+from __future__ import annotations
+
+from nbkit.backend.ops import Rule, Settings
+from nbkit.base.arguments import argument
+from nbkit.optim.optimizer import _WithMomentum
+
+
+class _Descent(_WithMomentum):
+    momentum_coef: float = argument(at_least=0, below=1, example=0.9)
+    nesterov: bool = argument(default=False, kw_only=True)
+
+    state_names = ("velocity",)
+
+    def settings(self, epoch: float, count: int) -> Settings:
+        momentum = self._scheduled(self.momentum_coef, epoch)
+        return super().settings(epoch, count)._replace(momentum=momentum, nesterov=self.nesterov)
+
+
+class GradientDescentMomentum(_Descent):
+    """Momentum as in Intel's neon, with the rate inside the velocity.
+
+        v = momentum_coef * v - rate * g
+        w += momentum_coef * v - rate * g if nesterov else v
+
+    A change of rate therefore takes effect gradually. At a constant rate it equals `SGD`.
+    """
+
+    rule = Rule.MOMENTUM
+
+
+class SGD(_Descent):
+    """As `torch.optim.SGD`.
+
+        v = momentum_coef * v + g
+        w -= rate * (momentum_coef * v + g if nesterov else v)
+    """
+
+    momentum_coef: float = 0.0
+
+    rule = Rule.SGD

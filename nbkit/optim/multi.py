@@ -1,0 +1,93 @@
+"""Different optimizers for different layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from nbkit.base import checks
+from nbkit.base.arguments import Configurable, argument, from_config
+from nbkit.nn import Layer
+from nbkit.nn.layer import Place
+from nbkit.optim.optimizer import Optimizer
+
+DEFAULT = "default"
+
+
+def _mapping(label: str, value: Any) -> dict[str, Optimizer]:
+    if not isinstance(value, Mapping) or not value or not all(isinstance(k, str) for k in value):
+        raise TypeError(
+            f"{label} must map names to optimizers, as in {{'encoder': nk.SGD(0.1), "
+            f"'default': nk.Adam(1e-3)}}, but got {value!r}."
+        )
+    return {key: from_config(Optimizer, item, f"{label}[{key!r}]") for key, item in value.items()}
+
+
+class MultiOptimizer(Configurable):
+    """Gives each layer the optimizer under the first key that matches it.
+
+    In order, a layer answers to: its name or path (such as "encoder.0"), the names of its
+    containers from the nearest outwards, its class name, and "default".
+    """
+
+    mapping: Mapping[str, Optimizer] = argument(check=_mapping)
+
+    clip_gradient_norm = staticmethod(Optimizer.clip_gradient_norm)
+
+    def assign(self, layers: Layer | Iterable[Layer]) -> dict[str, list[Layer]]:
+        """The layers with parameters, by key. A "default" that no layer needs is left out."""
+        roots = [layers] if isinstance(layers, Layer) else list(layers)
+        for root in roots:
+            root.check_built()
+        places = [place for root in roots for place in root.walk() if place.layer.params]
+        known = [key for place in places for key in _keys(place)]
+        for key in self.mapping:
+            if key not in known and key != DEFAULT:
+                raise ValueError(
+                    f"MultiOptimizer: the key {key!r} matches no layer with parameters. "
+                    + checks.suggest(key, known)
+                )
+        groups: dict[str, list[Layer]] = {key: [] for key in self.mapping}
+        for place in places:
+            match = next((key for key in _keys(place) if key in groups), None)
+            if match is None:
+                raise ValueError(
+                    f"MultiOptimizer: no key covers {place.layer!r} at {place.path or 'the top'}. "
+                    f"Add one of {', '.join(map(repr, _keys(place)))}."
+                )
+            groups[match].append(place.layer)
+        for key, members in groups.items():
+            if not members and key != DEFAULT:
+                raise ValueError(
+                    f"MultiOptimizer: every layer that {key!r} matches has a nearer key. Remove it."
+                )
+        return {key: members for key, members in groups.items() if members}
+
+    def optimize(self, layers: Layer | Iterable[Layer], epoch: float) -> None:
+        for key, members in self.assign(layers).items():
+            self.mapping[key].optimize(members, epoch)
+
+    def reset(self, layers: Layer | Iterable[Layer]) -> None:
+        roots = [layers] if isinstance(layers, Layer) else list(layers)
+        for optimizer in self.mapping.values():
+            optimizer.reset(roots)
+
+
+def _keys(place: Place) -> list[str]:
+    keys = [place.layer.name, place.path, *place.names, type(place.layer).__name__, DEFAULT]
+    return list(dict.fromkeys(key for key in keys if key))
+
+
+def to_optimizer(config: Any) -> Optimizer | MultiOptimizer:
+    """The optimizer that `config` describes: the inverse of `.config()`."""
+    if isinstance(config, MultiOptimizer):
+        return config
+    if isinstance(config, Mapping) and config.get("type") == MultiOptimizer.__name__:
+        return MultiOptimizer(**{key: value for key, value in config.items() if key != "type"})
+    return from_config(Optimizer, config, "optimizer")
+
+
+def as_multi(optimizer: Any) -> MultiOptimizer:
+    """A lone optimizer is the one group "default"."""
+    chosen = to_optimizer(optimizer)
+    return chosen if isinstance(chosen, MultiOptimizer) else MultiOptimizer({DEFAULT: chosen})

@@ -1,0 +1,144 @@
+"""What every optimizer shares: the rate and its schedule, decay and clipping."""
+
+from __future__ import annotations
+
+import copy
+import math
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from nbkit.backend import Array
+from nbkit.backend.ops import Rule, Settings
+from nbkit.backend.reference import rules
+from nbkit.base import checks
+from nbkit.base.arguments import Configurable, argument
+from nbkit.nn import Layer, Parameter
+from nbkit.optim.schedules import Schedule, check_schedule
+
+MOST_MOMENTUM = 0.9999
+
+
+@dataclass
+class _Memory:
+    state: np.ndarray
+    count: int = 0
+
+
+class Optimizer(Configurable):
+    """The rate at an epoch is `rate_scale * schedule.get_learning_rate(learning_rate, epoch)`.
+
+    Before the optimizer's own rule, the gradient `g` of a weight `w` becomes
+    `s * clip(g, gradient_clip_value) + wdecay * w + l1 * sign(w)`, where `s` brings the norm of
+    all its unclipped gradients down to `gradient_clip_norm`. After it, `w` is clipped to
+    `param_clip_value`.
+    """
+
+    learning_rate: float = argument(at_least=0, example=1e-3)
+    wdecay: float = argument(default=0.0, at_least=0, kw_only=True)
+    l1: float = argument(default=0.0, at_least=0, kw_only=True)
+    gradient_clip_norm: float | None = argument(default=None, above=0, kw_only=True)
+    gradient_clip_value: float | None = argument(default=None, above=0, kw_only=True)
+    param_clip_value: float | None = argument(default=None, above=0, kw_only=True)
+    schedule: Schedule = argument(default=None, check=check_schedule, kw_only=True)
+    rate_scale: float = argument(default=1.0, at_least=0, kw_only=True)
+
+    rule: ClassVar[Rule]
+    state_names: ClassVar[tuple[str, ...]] = ()
+    """The running quantities that are kept for each weight. They start at zero."""
+
+    def rate(self, epoch: float) -> float:
+        rate = self.rate_scale * self.schedule.get_learning_rate(self.learning_rate, epoch)
+        if not rate >= 0:
+            raise ValueError(
+                f"{self.schedule!r} gave the rate {rate} at epoch {epoch:g}. "
+                "A schedule must give a number that is at least 0."
+            )
+        return float(rate)
+
+    def settings(self, epoch: float, count: int) -> Settings:
+        """The numbers for this optimizer's `count`-th update, counted from 1."""
+        return Settings(
+            rate=self.rate(epoch),
+            wdecay=self.wdecay,
+            l1=self.l1,
+            clip_norm=self.gradient_clip_norm or math.inf,
+            clip_value=self.gradient_clip_value or math.inf,
+            clip_param=self.param_clip_value or math.inf,
+        )
+
+    def step(self, value: Array, grad: Array, state: Array, settings: Settings) -> None:
+        rules.RULES[self.rule](value, grad, state, settings)
+
+    def changed(self, arguments: Mapping[str, Any]) -> Self:
+        """A copy with other values for some arguments, and no state."""
+        self.check_names(arguments)
+        result = copy.deepcopy(self)
+        for name, value in arguments.items():
+            setattr(result, name, copy.deepcopy(value))
+        result.check_together()
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_memory"}
+
+    # Use outside a run, on NumPy arrays. A run keeps the state itself, on its device.
+
+    def optimize(self, layers: Layer | Iterable[Layer], epoch: float) -> None:
+        """Updates the layers' parameters from their `grad`."""
+        parameters = parameters_of(layers)
+        squared_norm = _squared_norm(parameters)
+        if not math.isfinite(squared_norm):
+            return checks.warn("The gradients are not finite, so this update was skipped.")
+        memory = self.__dict__.setdefault("_memory", weakref.WeakKeyDictionary())
+        for p in parameters:
+            if p not in memory:
+                memory[p] = _Memory(np.zeros((len(self.state_names), *p.value.shape), np.float32))
+            memory[p].count += 1
+            settings = self.settings(epoch, memory[p].count)
+            rules.apply(self.step, p.value, p.grad, memory[p].state, settings, squared_norm)
+
+    def reset(self, layers: Layer | Iterable[Layer]) -> None:
+        """Sets the layers' state, such as velocity, back to zero."""
+        for parameter in parameters_of(layers):
+            self.__dict__.get("_memory", {}).pop(parameter, None)
+
+    @staticmethod
+    def clip_gradient_norm(params: Iterable[Any], clip_norm: float | None) -> float:
+        """The factor that brings the joint norm of the gradients down to `clip_norm`, or 1."""
+        if clip_norm is None:
+            return 1.0
+        limit = checks.number("clip_norm", clip_norm, above=0)
+        return rules.norm_scale(_squared_norm(parameters_of(params)), limit)
+
+
+class _WithMomentum(Optimizer):
+    momentum_schedule: Schedule | None = argument(default=None, check=check_schedule, kw_only=True)
+
+    def _scheduled(self, momentum: float, epoch: float) -> float:
+        if self.momentum_schedule is None:
+            return momentum
+        scheduled = self.momentum_schedule.get_learning_rate(momentum, epoch)
+        return min(max(scheduled, 0.0), MOST_MOMENTUM)
+
+
+def parameters_of(things: Any) -> list[Parameter]:
+    """The parameters in a layer, a parameter, or any nesting of lists and dicts of them."""
+    if isinstance(things, Layer):
+        if not things.parameters():
+            things.check_built()
+        return list(things.parameters().values())
+    if hasattr(things, "grad"):
+        return [things]
+    inner = getattr(things, "params", things)
+    if isinstance(inner, str) or not isinstance(inner, Iterable):
+        raise TypeError(f"Expected layers or their parameters, but got {things!r}.")
+    items = inner.values() if isinstance(inner, Mapping) else inner
+    return list(dict.fromkeys(p for item in items for p in parameters_of(item)))
+
+
+def _squared_norm(parameters: Iterable[Parameter]) -> float:
+    return sum(float(np.square(p.grad, dtype=np.float64).sum()) for p in parameters)

@@ -1,0 +1,219 @@
+"""Schedules: pure functions from a base rate and a fractional epoch to a rate."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from nbkit.base import checks
+from nbkit.base.arguments import Configurable, argument, from_config
+
+
+class Schedule(Configurable):
+    """Subclass this, declare the arguments and write `get_learning_rate`."""
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        raise NotImplementedError(f"{type(self).__name__} needs a get_learning_rate method.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self.config() == other.config()
+
+    def __hash__(self) -> int:
+        return hash(type(self).__name__)
+
+
+def check_schedule(label: str, value: Any) -> Schedule:
+    return DefaultSchedule() if value is None else from_config(Schedule, value, label)
+
+
+def to_schedule(config: Any) -> Schedule:
+    """The schedule that `config` describes: the inverse of `.config()`. None is constant."""
+    return check_schedule("schedule", config)
+
+
+def _numbers(label: str, value: Any) -> tuple[float, ...]:
+    given = [value] if isinstance(value, numbers.Real) else value
+    items = checks.sequence(label, given, "[5, 10]")
+    return tuple(checks.number(f"{label}: each entry", item, at_least=0) for item in items)
+
+
+def _rising(label: str, value: Any) -> tuple[float, ...]:
+    epochs = _numbers(label, value)
+    if any(a > b for a, b in itertools.pairwise(epochs)):
+        raise ValueError(f"{label} must list its epochs in rising order, but got {value!r}.")
+    return epochs
+
+
+def _points(label: str, value: Any) -> tuple[tuple[float, float], ...]:
+    points = [_numbers(label, point) for point in checks.sequence(label, value, "[(0, 1), (5, 0)]")]
+    if not points or any(len(point) != 2 for point in points):
+        raise ValueError(f"{label} must be one or more (epoch, factor) pairs, but got {value!r}.")
+    _rising(label, [point[0] for point in points])
+    return tuple((point[0], point[1]) for point in points)
+
+
+def _whole(epochs: float) -> float:
+    return epochs
+
+
+def _thirds(epochs: float) -> list[float]:
+    return [float(f"{epochs * share:.2g}") for share in (1 / 3, 2 / 3)]
+
+
+def _progress(epoch: float, total: float) -> float:
+    return min(max(epoch / total, 0.0), 1.0)
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _power(base: float, exponent: float) -> float:
+    try:
+        return base**exponent
+    except OverflowError:
+        return math.inf
+
+
+class DefaultSchedule(Schedule):
+    """Multiplies the rate by `change` at each epoch in `step_config`. Bare, it is constant.
+
+    >>> DefaultSchedule([2, 4], 0.5).get_learning_rate(0.1, 3)
+    0.05
+    """
+
+    step_config: Sequence[float] | None = argument(default=None, check=_rising)
+    change: float = argument(default=1.0, at_least=0)
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        return learning_rate * _power(self.change, bisect.bisect(self.step_config or (), epoch))
+
+
+class StepSchedule(Schedule):
+    """From epoch `step_config[i]` on, the rate is `change[i]`, whatever the base rate.
+
+    >>> StepSchedule([2, 4], [0.03, 0.01]).get_learning_rate(0.1, 3)
+    0.03
+    """
+
+    step_config: Sequence[float] = argument(check=_rising, example=_thirds)
+    change: Sequence[float] = argument(check=_numbers, example=[1e-3, 1e-4])
+
+    def check_together(self) -> None:
+        if len(self.step_config) != len(self.change):
+            raise ValueError(
+                f"StepSchedule: step_config has {len(self.step_config)} epochs but change has "
+                f"{len(self.change)} rates. Give one rate for each epoch."
+            )
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        passed = bisect.bisect(self.step_config, epoch)
+        return self.change[passed - 1] if passed else learning_rate
+
+
+class PowerSchedule(Schedule):
+    """`rate * change ** floor(epoch / step_config)`
+
+    >>> PowerSchedule(5, 0.5).get_learning_rate(0.1, 12)
+    0.025
+    """
+
+    step_config: float = argument(above=0, example=lambda epochs: epochs / 4)
+    change: float = argument(at_least=0, example=0.5)
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        return learning_rate * _power(self.change, math.floor(epoch / self.step_config))
+
+
+class ExpSchedule(Schedule):
+    """`rate / (1 + decay * epoch)`
+
+    >>> ExpSchedule(0.5).get_learning_rate(0.1, 2)
+    0.05
+    """
+
+    decay: float = argument(at_least=0, example=lambda epochs: 10 / epochs)
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        return learning_rate / (1 + self.decay * epoch)
+
+
+class PolySchedule(Schedule):
+    """`rate * (1 - epoch / total_epochs) ** power`
+
+    >>> PolySchedule(10, 2).get_learning_rate(0.1, 5)
+    0.025
+    """
+
+    total_epochs: float = argument(above=0, example=_whole)
+    power: float = argument(at_least=0, example=1.0)
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        return learning_rate * (1 - _progress(epoch, self.total_epochs)) ** self.power
+
+
+class CosineSchedule(Schedule):
+    """Half a cosine, from the rate down to zero at `total_epochs`.
+
+    >>> CosineSchedule(10).get_learning_rate(0.1, 5)
+    0.05
+    """
+
+    total_epochs: float = argument(above=0, example=_whole)
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        return _cosine(learning_rate, 0.0, _progress(epoch, self.total_epochs))
+
+
+class OneCycleSchedule(Schedule):
+    """PyTorch's one cycle: cosines from rate / 25 up to the rate at 30%, then to rate / 250,000.
+
+    >>> OneCycleSchedule(10).get_learning_rate(0.1, 3)
+    0.1
+    """
+
+    total_epochs: float = argument(above=0, example=_whole)
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        progress = _progress(epoch, self.total_epochs)
+        if progress <= 0.3:
+            return _cosine(learning_rate / 25, learning_rate, progress / 0.3)
+        return _cosine(learning_rate, learning_rate / 250_000, (progress - 0.3) / 0.7)
+
+
+class WarmupSchedule(Schedule):
+    """Rises in a line from zero for `epochs`; `then` takes over from its own epoch 0.
+
+    >>> WarmupSchedule(2, CosineSchedule(10)).get_learning_rate(0.1, 7)
+    0.05
+    """
+
+    epochs: float = argument(at_least=0, example=lambda epochs: epochs / 10)
+    then: Schedule = argument(default=None, check=check_schedule)
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        rate = self.then.get_learning_rate(learning_rate, max(epoch - self.epochs, 0.0))
+        return rate * epoch / self.epochs if epoch < self.epochs else rate
+
+
+class PiecewiseSchedule(Schedule):
+    """The rate times a factor that runs in lines through `(epoch, factor)` points.
+
+    >>> PiecewiseSchedule([(0, 1), (10, 0)]).get_learning_rate(0.1, 5)
+    0.05
+    """
+
+    points: Sequence[tuple[float, float]] = argument(
+        check=_points, example=lambda epochs: [(0, 1), (epochs / 2, 1), (epochs, 0.1)]
+    )
+
+    def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        passed = bisect.bisect(self.points, epoch, key=lambda point: point[0])
+        if passed in (0, len(self.points)):
+            return learning_rate * self.points[max(passed - 1, 0)][1]
+        (start, first), (end, last) = self.points[passed - 1 : passed + 1]
+        return learning_rate * (first + (last - first) * (epoch - start) / (end - start))

@@ -1,0 +1,166 @@
+"""The model, its optimizers and their plan on a device, behind the few calls that the loop needs."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkit.backend import Array, Buffer, Device, Plan, Program, ops
+from nbkit.data.loader import pack
+from nbkit.nn import Parameter
+from nbkit.nn.inference import Predictor
+from nbkit.nn.parameter import Weights
+from nbkit.nn.recording import Recording
+from nbkit.optim import Optimizer
+from nbkit.run.recipe import Recipe
+
+_SETTINGS = len(ops.Settings._fields)
+_HALTED, _LOSS, _NORMS = 0, 1, 2
+"""Places in the report that each step sends back. Each group has a squared gradient norm."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """An optimizer in use. `count` is its number of updates since its state was zero."""
+
+    optimizer: Optimizer
+    count: int = 0
+    frozen: bool = False
+
+
+@dataclass(frozen=True)
+class State:
+    """All that training changes, in PyTorch's layouts. Nothing writes to these arrays."""
+
+    weights: dict[str, np.ndarray]
+    moments: dict[str, np.ndarray]
+    """The optimizers' state, under "<weight's key>/<state's name>"."""
+    groups: dict[str, Group]
+
+
+class Result(NamedTuple):
+    """A finished step. If it is not `finite`, it changed nothing."""
+
+    finite: bool
+    loss: float
+    rates: list[float]
+    squared_norms: list[float]
+
+
+class Engine:
+    def __init__(self, recipe: Recipe, device: Device) -> None:
+        self._recipe = recipe
+        self._device = device
+        self._model = copy.deepcopy(recipe.model)
+        self._keys = {parameter: key for key, parameter in self._model.parameters().items()}
+        self._members: dict[str, list[Parameter]] = {
+            name: [parameter for layer in layers for parameter in layer.params.values()]
+            for name, layers in recipe.optimizer.assign(self._model).items()
+        }
+        # Group by group, so that each optimizer updates one stretch of memory.
+        self._weights = Weights([p for ps in self._members.values() for p in ps], device)
+        self._spans = {name: self._weights.span(ps) for name, ps in self._members.items()}
+        self.optimizers = dict(recipe.optimizer.mapping)
+        self.frozen: frozenset[str] = frozenset()
+        self._counts = dict.fromkeys(self._members, 0)
+        self._moments = {name: self._new_moments(name) for name in self._members}
+
+        data = recipe.data
+        shapes = [(data.batch_size, *data.x_shape), (data.batch_size, *data.y_shape)]
+        places, size = pack(shapes)
+        self.batch = device.zeros(size)
+        """The loader copies each batch here."""
+        self._x, self._y = (
+            Buffer.of(self.batch[place].reshape(shape))
+            for place, shape in zip(places, shapes, strict=True)
+        )
+        self._settings = device.zeros(_SETTINGS * len(self._members))
+        self._report = device.zeros(_NORMS + len(self._members))
+        self._link = device.link(self._settings, self._report)
+        self._launched: deque[list[float]] = deque()
+        self.predictor = Predictor(self._model, device)
+        self._program = self._record()
+
+    def _new_moments(self, group: str) -> Array:
+        span, rows = self._spans[group], len(self.optimizers[group].state_names)
+        size = span.stop - span.start
+        return self._device.zeros(rows * size).reshape(rows, size)
+
+    def _reported(self, index: int) -> Buffer:
+        return Buffer.of(self._report[index : index + 1])
+
+    def _record(self) -> Program:
+        plan = Plan()
+        output, backward = self._model.record(Recording(plan, training=True), self._x)
+        backward(self._recipe.loss.record(plan, output, self._y, self._reported(_LOSS)), False)
+        grads = {name: Buffer.of(self._weights.grads[span]) for name, span in self._spans.items()}
+        for index, grad in enumerate(grads.values()):
+            plan.add(ops.SquaredNorm(grad, self._reported(_NORMS + index)))
+        halted = self._reported(_HALTED)
+        plan.add(ops.Guard(Buffer.of(self._report[_LOSS:]), halted))
+        for index, (name, span) in enumerate(self._spans.items()):
+            plan.add(
+                ops.Update(
+                    Buffer.of(self._weights.values[span]),
+                    grads[name],
+                    Buffer.of(self._moments[name]),
+                    Buffer.of(self._settings[index * _SETTINGS : (index + 1) * _SETTINGS]),
+                    self._reported(_NORMS + index),
+                    halted,
+                    self.optimizers[name].rule,
+                )
+            )
+        return plan.compile(self._device)
+
+    @property
+    def pending(self) -> int:
+        """Steps that have been started, whose results have not been taken."""
+        return len(self._launched)
+
+    def step(self, epoch: float) -> None:
+        """Starts a step on `batch`."""
+        settings = [
+            ops.Settings(active=0.0)
+            if name in self.frozen
+            else optimizer.settings(epoch, self._counts[name] + 1)
+            for name, optimizer in self.optimizers.items()
+        ]
+        self._link.send([value for group in settings for value in group])
+        self._program.run()
+        self._link.request()
+        self._count(1)
+        self._launched.append([group.rate for group in settings])
+
+    def _count(self, steps: int) -> None:
+        for name in self._counts.keys() - self.frozen:
+            self._counts[name] += steps
+
+    def results(self, wait: bool) -> list[Result]:
+        """The steps that have finished. One that is not finite is last: later ones are void."""
+        results = []
+        for report in self._link.collect(wait):
+            rates = self._launched.popleft()
+            results.append(Result(not report[_HALTED], report[_LOSS], rates, report[_NORMS:]))
+            if report[_HALTED]:
+                self._link.collect(wait=True)
+                self._count(-1 - len(self._launched))
+                self._launched.clear()
+                self._device.upload(self._report, np.zeros(self._report.shape, np.float32))
+                break
+        return results
+
+    def use(self, group: str, optimizer: Optimizer) -> None:
+        """Changes a group's optimizer. One of another class starts from zero state."""
+        earlier = self.optimizers[group]
+        self.optimizers = self.optimizers | {group: optimizer}
+        if type(optimizer) is not type(earlier):
+            self._moments[group], self._counts[group] = self._new_moments(group), 0
+            self._program = self._record()
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        values = self._device.download(self._weights.values)
+        return {key: self._weights.part(values, p).transpose(p.axes) for p, key in self._keys.items()}

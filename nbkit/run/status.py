@@ -1,0 +1,39 @@
+"""What other threads may know of a run without asking its loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nbkit.optim import Optimizer
+from nbkit.run.edits import Edit
+
+ENDLESS = 2**62
+"""The target of a run that goes on until it is stopped."""
+
+
+class Status(NamedTuple):
+    """Immutable, and all from one moment between two steps."""
+
+    state: str
+    steps_done: int
+    steps_per_epoch: int
+    target: int | None
+    speed: float
+    """Steps a second, lately."""
+    device: str
+    optimizers: Mapping[str, Optimizer]
+    edits: tuple[Edit, ...]
+    notes: tuple[str, ...]
+    """Warnings so far. Background threads never print."""
+    error: BaseException | None
+    closed: bool
+
+    @property
+    def epoch(self) -> float:
+        return self.steps_done / self.steps_per_epoch
+
+    @property
+    def end(self) -> int | None:
+        """The step at which training will stop by itself, if there is one."""
+        return None if self.target == ENDLESS else self.target

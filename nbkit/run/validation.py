@@ -1,0 +1,58 @@
+"""Measures the live model on fixed, held-out examples."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkit.data.source import Examples
+from nbkit.nn.inference import Predictor
+from nbkit.run import metrics
+from nbkit.run.recipe import Recipe
+
+PREVIEW_SIDE = 128
+
+
+class Preview(NamedTuple):
+    """What the model makes of a few examples at one step."""
+
+    step: int
+    held_out: bool
+    names: tuple[str, ...]
+    inputs: np.ndarray
+    outputs: np.ndarray
+    targets: np.ndarray
+
+
+class Validator:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._source = recipe.validation or recipe.data
+        self._previews: dict[int, Examples] = {}
+
+    @functools.cached_property
+    def _examples(self) -> Examples:
+        return self._source.examples()
+
+    def measure(self, predictor: Predictor) -> dict[str, float]:
+        """The loss over all examples, and the PSNR as a mean over the images they are from."""
+        x, y, names = self._examples
+        size = self._recipe.data.batch_size
+        outputs = np.concatenate([predictor.forward(x[i : i + size]) for i in range(0, len(x), size)])
+        measured = {"loss": self._recipe.loss(outputs, y)}
+        if y.ndim == 4:
+            starts = [i for i, name in enumerate(names) if i and name != names[i - 1]]
+            images = zip(np.split(outputs, starts), np.split(y, starts), strict=True)
+            measured["psnr"] = float(np.mean([metrics.psnr(*image) for image in images]))
+        return measured
+
+    def preview(self, predictor: Predictor, step: int, count: int) -> Preview:
+        if count not in self._previews:
+            footprint = self._recipe.model.footprint()
+            any_size = footprint is not None and len(self._source.x_shape) == 3
+            self._previews[count] = self._source.previews(count, PREVIEW_SIDE if any_size else None)
+        x, y, names = self._previews[count]
+        outputs = np.stack([predictor.image(sample) for sample in x])
+        return Preview(step, self._recipe.validation is not None, names, x, outputs, y)

@@ -1,0 +1,61 @@
+"""The same model in PyTorch, the oracle of the tests and the peer of the benchmarks."""
+
+from collections import OrderedDict
+
+import numpy as np
+import torch
+from torch import nn
+
+import nbkit as nk
+
+
+class ChannelsLastLinear(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class Trimmed(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)[..., : x.shape[2], : x.shape[3]]
+
+
+def _module(layer):
+    channels = layer.input_shape[-1]
+    match layer:
+        case nk.Autoencoder():
+            parts = OrderedDict(encoder=_module(layer.encoder), decoder=_module(layer.decoder))
+            return Trimmed(parts)
+        case nk.Sequential():
+            return nn.Sequential(*map(_module, layer))
+        case nk.Conv():
+            same = layer.dilation * (layer.kernel - 1) // 2
+            padding = same if layer.padding == "same" else layer.padding
+            return nn.Conv2d(
+                channels, layer.out_channels, layer.kernel, layer.stride, padding, layer.dilation
+            )
+        case nk.ConvTranspose():
+            return nn.ConvTranspose2d(
+                channels, layer.out_channels, layer.kernel, layer.stride, layer.padding
+            )
+        case nk.Dense():
+            return ChannelsLastLinear(channels, layer.units)
+        case nk.LeakyReLU():
+            return nn.LeakyReLU(layer.slope)
+        case nk.PixelShuffle():
+            return nn.PixelShuffle(layer.factor)
+    return getattr(nn, type(layer).__name__)()
+
+
+def twin(model, dtype=torch.float64):
+    """Loading is strict, so this also checks the keys and layouts of `state_dict`."""
+    module = _module(model)
+    module.load_state_dict({k: torch.from_numpy(v) for k, v in model.state_dict().items()})
+    return module.to(dtype)
+
+
+def to_torch(batch, dtype=torch.float64):
+    return torch.from_numpy(np.array(batch)).movedim(-1, 1).to(dtype)
+
+
+def from_torch(batch):
+    return batch.detach().movedim(1, -1).cpu().numpy()
