@@ -66,6 +66,11 @@ class Crops(Batches):
         """The images that are not trained on, with the reasons."""
         return self.images.skipped | self._task.targets.skipped | self._too_small
 
+    @property
+    def usable(self) -> ImageSet:
+        """The images that are large enough for a crop."""
+        return self._task.images
+
     def _usable(self, images: ImageSet) -> tuple[Task, dict[str, str]]:
         height, width = self.size
         sizes = Task(images, self.scale).sizes

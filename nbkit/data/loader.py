@@ -139,6 +139,11 @@ class GPULoader:
             self._changed.notify_all()
 
     @property
+    def revision(self) -> tuple[int, int]:
+        """Changes whenever a slot has been filled or read."""
+        return self._written, self._read
+
+    @property
     def full(self) -> bool:
         return self._written - self._read >= self.n_buffers
 

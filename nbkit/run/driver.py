@@ -30,10 +30,10 @@ class ThreadDriver:
     def status(self) -> Status:
         return self._published[0]
 
-    @property
-    def history(self) -> History:
+    def snapshot(self) -> tuple[Status, History]:
+        """Both from the same moment."""
         status, log = self._published
-        return log.until(status.steps_done)
+        return status, log.until(status.steps_done)
 
     @property
     def loader(self) -> GPULoader:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,13 @@ class History(Mapping[str, np.ndarray]):
             raise KeyError(f"The history has no {key!r}. {checks.suggest(key, self._values)}")
         return self._values[key]
 
-    def steps(self, key: str) -> np.ndarray:
-        """For each value, how many steps were done when it was measured."""
+    def steps(self, key: str, first: int = 0) -> np.ndarray:
+        """For each value from the `first` on, how many steps were done when it was measured."""
         values = self[key]
-        return self._steps[key] if key in self._steps else np.arange(len(values))
+        return self._steps[key][first:] if key in self._steps else np.arange(first, len(values))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._values.get(key, default)
 
     def __contains__(self, key: object) -> bool:
         return key in self._values

@@ -41,6 +41,8 @@ class Loop:
         self._notes: tuple[str, ...] = ()
         self._error: BaseException | None = None
         self._closed = False
+        self._notice = ""
+        self._branch = 0
         self._marks: deque[tuple[float, int]] = deque(maxlen=8)
         self._speed = 0.0
 
@@ -55,8 +57,10 @@ class Loop:
             self.engine.optimizers,
             self._edits,
             self._notes,
+            self._notice,
             self._error,
             self._closed,
+            self._branch,
         )
 
     # Training.
@@ -125,7 +129,8 @@ class Loop:
         self._note(*self.recipe.data.take_warnings())
 
     def _note(self, *messages: str) -> None:
-        self._notes += messages
+        if messages:
+            self._notes, self._notice = self._notes + messages, messages[-1]
 
     def _check_open(self) -> None:
         if self._closed:
@@ -133,7 +138,7 @@ class Loop:
 
     def _go(self, halt_at: int) -> None:
         self._check_open()
-        self.state, self._halt_at, self._error = "running", halt_at, None
+        self.state, self._halt_at, self._error, self._notice = "running", halt_at, None, ""
         self._marks.clear()
 
     # Commands. Their arguments and results can all be serialised.

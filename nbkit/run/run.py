@@ -60,17 +60,21 @@ class Run:
     # Reading.
 
     @property
+    def _status(self) -> Status:
+        return self._driver.status
+
+    @property
     def state(self) -> str:
         """One of "idle", "running", "paused", "diverged" and "failed"."""
-        return self._driver.status.state
+        return self._status.state
 
     @property
     def steps_done(self) -> int:
-        return self._driver.status.steps_done
+        return self._status.steps_done
 
     @property
     def epoch(self) -> float:
-        return self._driver.status.epoch
+        return self._status.epoch
 
     @property
     def device(self) -> str:
@@ -78,17 +82,17 @@ class Run:
 
     @property
     def history(self) -> History:
-        return self._driver.history
+        return self._driver.snapshot()[1]
 
     @property
     def edits(self) -> list[Edit]:
         """Every change so far, with the step from which it holds."""
-        return copy.deepcopy(list(self._driver.status.edits))
+        return copy.deepcopy(list(self._status.edits))
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
         """Copies of each group's optimizer, as it is set now. Change the run's with `set`."""
-        return copy.deepcopy(dict(self._driver.status.optimizers))
+        return copy.deepcopy(dict(self._status.optimizers))
 
     @property
     def loader(self) -> GPULoader:
@@ -145,7 +149,7 @@ class Run:
         if epochs is not None:
             steps = self._steps_in("epochs", epochs)
         until = None if until_epoch is None else self._steps_in("until_epoch", until_epoch)
-        before = self._driver.status
+        before = self._status
         self._driver.call("start", steps, until)
         _warn_of_zero_rates(before, until if steps is None else before.steps_done + steps)
 
@@ -164,12 +168,12 @@ class Run:
     ) -> None:
         """As `start`, but waits, with a progress bar. Interrupting it pauses between two steps."""
         checks.no_other_arguments(Run.fit, unknown)
-        before = self._driver.status
+        before = self._status
         if steps is None and epochs is None and until_epoch is None and before.end is None:
             raise ValueError("Say how long to train, as in fit(epochs=10) or fit(steps=1000).")
         try:
             self.start(steps, epochs, until_epoch=until_epoch)
-            end = self._driver.status.end or self.steps_done
+            end = self._status.end or self.steps_done
             with waiting.progress_bar(before._replace(target=end), progress) as show:
                 self._wait(math.inf, show)
         except KeyboardInterrupt:
@@ -214,11 +218,11 @@ class Run:
             done = self._driver.wait(max(min(waiting.TICK, left), 0))
             if not done and left <= 0:
                 raise TimeoutError(f"The run is still training after {timeout:g} s. It goes on.")
-            show(self._driver.status, self.history)
+            show(*self._driver.snapshot())
             if threading.current_thread() is threading.main_thread():
                 for hook in waiting.while_waiting:
                     hook()
-        status = self._driver.status
+        status = self._status
         new, self._notes_told = status.notes[self._notes_told :], len(status.notes)
         for note in new:
             checks.warn(note)
@@ -231,7 +235,7 @@ class Run:
         With several groups, only `rate_scale` may be set without naming one.
         """
         self._driver.call("edit", "set", group, arguments)
-        status = self._driver.status
+        status = self._status
         if status.target is not None:
             _warn_of_zero_rates(status, status.end)
 
@@ -246,7 +250,7 @@ class Run:
         self.close()
 
     def __repr__(self) -> str:
-        status = self._driver.status
+        status = self._status
         name = f" {self.name!r}" if self.name else ""
         return f"<Run{name}: {status.state} at step {status.steps_done:,}>"
 

@@ -26,8 +26,16 @@ class Status(NamedTuple):
     edits: tuple[Edit, ...]
     notes: tuple[str, ...]
     """Warnings so far. Background threads never print."""
+    notice: str
+    """The latest of them, until training starts again."""
     error: BaseException | None
     closed: bool
+    branch: int
+    """Changes when the history stops being an extension of what it was."""
+
+    @property
+    def revision(self) -> tuple[int, int, int, bool]:
+        return self.branch, len(self.edits), len(self.notes), self.closed
 
     @property
     def epoch(self) -> float:

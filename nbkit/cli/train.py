@@ -1,0 +1,53 @@
+"""Train an autoencoder on a folder of images, and write a picture of its reconstructions."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import nbkit as nk
+from nbkit.base import checks
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", metavar="FOLDER", help="a folder, glob or zip of images")
+    add("--steps", type=int, default=2000, help="default: %(default)s")
+    add("--size", type=int, default=32, help="a crop's side (default: %(default)s)")
+    add("--batch-size", type=int, default=16, help="default: %(default)s")
+    add("--learning-rate", type=float, default=2e-3, help="Adam's (default: %(default)s)")
+    add("--noise", type=float, default=0.0, help="learn to remove this much noise, such as 0.1")
+    add("--mode", default="RGB", help="RGB, L or native (default: %(default)s)")
+    add("--device", default="auto", help="auto, cuda, cpu or reference (default: %(default)s)")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    add("--out", type=Path, default=Path("reconstructions.png"), help="default: %(default)s")
+
+
+def main(options: argparse.Namespace) -> int:
+    from nbkit.plots.drawing import still
+    from nbkit.plots.reconstruction import ReconstructionData, ReconstructionDrawing
+    from nbkit.plots.sheet import Box
+
+    steps = checks.integer("--steps", options.steps, at_least=1)
+    checks.choice("The ending of --out", options.out.suffix.lower(), [".png", ".jpg", ".pdf", ".svg"])
+    if not options.out.parent.is_dir():
+        raise FileNotFoundError(f"--out: there is no folder {options.out.parent}. Make it first.")
+    images = nk.get_images(options.folder, options.mode)
+    usable = nk.Crops(images, options.size, options.batch_size).usable
+    files = len({entry.origin for entry in usable.entries})
+    train, held_out = usable.split(0.1) if files > 1 else (usable, None)
+    data = nk.Crops(train, options.size, options.batch_size, noise=options.noise)
+    model = nk.Autoencoder(nk.Encoder([32, 64], 16), nk.Decoder([64, 32], data.y_shape[-1]))
+    optimizer = nk.Adam(options.learning_rate, schedule=nk.CosineSchedule(steps / data.steps_per_epoch))
+    run = nk.Run(model, data, optimizer, validation=held_out, device=options.device, seed=options.seed)
+    print(f"Training on {len(train)} of {len(images)} images ({run._status.device}).", flush=True)
+    run.fit(steps)
+    if run.state == "diverged":
+        return 1
+
+    shown = ReconstructionData.of(run._driver.call("preview", 4))
+    still([(ReconstructionDrawing, shown, Box(0, 0, 560, 625))]).savefig(options.out, dpi=192)
+    scores = run.evaluate((train if held_out is None else held_out)[:16])
+    which = "Training image" if held_out is None else "Held out"
+    print(f"{which}: PSNR {scores['psnr']:.1f} dB, SSIM {scores['ssim']:.3f}. Wrote {options.out}.")
+    return 0

@@ -1,0 +1,9 @@
+"""Live views of a run, as ipywidgets."""
+
+from nbkit.panels.dashboard import Dashboard
+from nbkit.panels.loader import LoaderPanel
+from nbkit.panels.loss import LossPanel
+from nbkit.panels.reconstruction import ReconstructionPanel
+from nbkit.panels.schedule import SchedulePanel
+
+__all__ = ["Dashboard", "LoaderPanel", "LossPanel", "ReconstructionPanel", "SchedulePanel"]

@@ -1,0 +1,200 @@
+"""Controls for optimizers and schedules, made from the arguments that they declare."""
+
+from __future__ import annotations
+
+import ast
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+from nbkit.base.arguments import REQUIRED, Argument, subclasses, to_json
+from nbkit.optim import Optimizer, Schedule
+from nbkit.panels.view import Message, close_all
+
+Change = Callable[[Any], None]
+"""Applies a new value, or raises."""
+
+_LABELS = {"learning_rate": "rate", "rate_scale": "rate ×", "momentum_coef": "momentum"}
+_DECADES = {"learning_rate": (-6, 0), "rate_scale": (-2, 2)}
+
+
+class _Showing(threading.local):
+    """Set while this thread makes controls show a value, which is not a person's change."""
+
+    active = False
+
+
+_showing = _Showing()
+
+
+class Control(widgets.VBox):
+    """One argument: a field, and under it what was wrong with the last entry."""
+
+    def __init__(self, field: Any, change: Change, width: str) -> None:
+        self.field, self.message, self._change = field, Message(), change
+        field.layout.width = "auto"
+        super().__init__([field, self.message], layout={"flex": f"1 1 {width}", "min_width": "0"})
+        field.observe(self._entered, "value")
+
+    def _entered(self, event: Any) -> None:
+        if not _showing.active:
+            self.message.attempt(lambda: self._change(self._read(event["new"])))
+
+    def _read(self, entry: Any) -> Any:
+        return entry
+
+    def show(self, value: Any) -> None:
+        earlier, _showing.active = _showing.active, True
+        try:
+            self._write(value)
+        finally:
+            _showing.active = earlier
+
+    def _write(self, value: Any) -> None:
+        self.field.value = value
+
+
+class _LogSlider(Control):
+    def _read(self, entry: float) -> float:
+        return float(f"{entry:.3g}")
+
+    def _write(self, value: float) -> None:
+        if value > 0:
+            self.field.min = min(self.field.min, math.floor(math.log10(value)))
+            self.field.max = max(self.field.max, math.ceil(math.log10(value)))
+        self.field.value = max(value, 10.0**self.field.min)
+
+
+class _Entry(Control):
+    """A Python literal, so that lists and "none" can be typed as well as numbers."""
+
+    def _read(self, entry: str) -> Any:
+        if entry.strip().lower() in ("", "none"):
+            return None
+        try:
+            return ast.literal_eval(entry.strip())
+        except (ValueError, SyntaxError):
+            return entry  # The argument's own check says what it wants instead.
+
+    def _write(self, value: Any) -> None:
+        self.field.value = "" if value is None else _literal(to_json(value), outermost=True)
+
+
+def _literal(value: Any, outermost: bool = False) -> str:
+    if isinstance(value, list):
+        items = ", ".join(map(_literal, value))
+        return items if outermost and len(value) > 1 else f"[{items}]"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+class ScheduleControl(Control):
+    """A schedule's type, and controls for the arguments of that type."""
+
+    def __init__(self, label: str, optional: bool, change: Change, epochs: Callable[[], float]) -> None:
+        self._optional, self._epochs = optional, epochs
+        self._schedule: Schedule | None = None
+        self.controls: dict[str, Control] = {}
+        super().__init__(widgets.Dropdown(description=label), change, "100%")
+        self.field.layout.flex = "0 1 170px"
+        self._row = widgets.Box([self.field], layout={"flex_flow": "row wrap"})
+        self.children = self._row, self.message
+
+    def _read(self, name: str) -> Schedule | None:
+        if name == "none":
+            return None
+        cls, epochs = subclasses(Schedule)[name], float(f"{self._epochs():.3g}")
+        examples = {
+            name: _example(declared, epochs)
+            for name, declared in cls.declared.items()
+            if declared.default is REQUIRED
+        }
+        return cls(**examples)
+
+    def _write(self, schedule: Schedule | None) -> None:
+        if not self.field.options or type(schedule) is not type(self._schedule):
+            self._rebuild(schedule)
+        self._schedule = schedule
+        self.field.value = "none" if schedule is None else type(schedule).__name__
+        for name, control in self.controls.items():
+            control.show(getattr(schedule, name))
+
+    def _rebuild(self, schedule: Schedule | None) -> None:
+        names = ["none"] * self._optional + list(subclasses(Schedule))
+        options = tuple((name.removesuffix("Schedule") or name, name) for name in names)
+        if options != self.field.options:
+            self.field.options = options
+        earlier = self.controls
+        self.controls = {
+            name: control_for(name, declared, self._changer(name), self._epochs)
+            for name, declared in (schedule.declared if schedule else {}).items()
+        }
+        self._row.children = self.field, *self.controls.values()
+        for control in earlier.values():
+            close_all(control)
+
+    def _changer(self, name: str) -> Change:
+        def change(value: Any) -> None:
+            assert self._schedule is not None
+            arguments = self._schedule.arguments() | {name: value}
+            try:
+                schedule = type(self._schedule).from_arguments(arguments)
+            except ValueError:
+                # Arguments that must fit each other are typed one by one: try all that is typed.
+                typed = {k: c for k, c in self.controls.items() if isinstance(c, _Entry)}
+                arguments |= {k: c._read(c.field.value) for k, c in typed.items()}
+                schedule = type(self._schedule).from_arguments(arguments | {name: value})
+            self._change(schedule)
+            for control in self.controls.values():
+                control.message.say("")
+
+        return change
+
+
+def _example(declared: Argument, epochs: float) -> Any:
+    if declared.example is not None:
+        return declared.example(epochs) if callable(declared.example) else declared.example
+    low = declared.bounds.get("at_least", declared.bounds.get("above", 0))
+    high = declared.bounds.get("at_most", declared.bounds.get("below", low + 2))
+    return int((low + high) / 2) if declared.kind == "int" else (low + high) / 2
+
+
+def control_for(name: str, declared: Argument, change: Change, epochs: Callable[[], float]) -> Control:
+    label = _LABELS.get(name, name)
+    shared = {"description": label, "tooltip": name, "continuous_update": False}
+    if declared.kind == "Schedule":
+        return ScheduleControl(label, declared.optional, change, epochs)
+    if declared.kind == "bool":
+        return Control(widgets.Checkbox(description=label, indent=False), change, "130px")
+    if name in _DECADES:
+        low, high = _DECADES[name]
+        slider = widgets.FloatLogSlider(1, min=low, max=high, step=0.05, readout_format=".3g", **shared)
+        return _LogSlider(slider, change, "100%")
+    if name in ("momentum_coef", "beta1"):
+        slider = widgets.FloatSlider(min=0, max=0.999, step=0.005, readout_format=".3f", **shared)
+        return Control(slider, change, "100%")
+    return _Entry(widgets.Text(placeholder="none" * declared.optional, **shared), change, f"{60 + 7 * len(label)}px")
+
+
+class OptimizerControls(widgets.VBox):
+    """The sliders and the schedule, and the other arguments behind a button."""
+
+    def __init__(
+        self, optimizer: Optimizer, change: Callable[[str, Any], None], epochs: Callable[[], float]
+    ) -> None:
+        self.kind = type(optimizer)
+        self.controls = {
+            name: control_for(name, declared, lambda value, name=name: change(name, value), epochs)
+            for name, declared in optimizer.declared.items()
+        }
+        order = ["learning_rate", "rate_scale", "momentum_coef", "beta1", "schedule"]
+        main = [self.controls[name] for name in order if name in self.controls]
+        rest = [control for name, control in self.controls.items() if name not in order]
+        self.rest = widgets.Box(rest, layout={"flex_flow": "row wrap", "display": "none"})
+        super().__init__([widgets.Box(main, layout={"flex_flow": "row wrap"}), self.rest])
+
+    def show(self, optimizer: Optimizer) -> None:
+        for name, control in self.controls.items():
+            control.show(getattr(optimizer, name))

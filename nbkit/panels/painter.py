@@ -1,0 +1,93 @@
+"""One thread draws for every open panel, within a small share of the time while a run trains."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Protocol
+
+from nbkit.run import waiting
+
+SHARE = 0.07
+"""Of the wall-clock time. The rest is left to training."""
+FASTEST = 0.08
+"""The shortest time between two frames of one panel."""
+
+
+class Live(Protocol):
+    priority: float
+    """How often it is drawn, relative to the others."""
+    drawn_at: float
+    urgent: bool
+    """Somebody has just acted on it and is waiting for the effect."""
+
+    def is_due(self) -> bool: ...
+    def is_training(self) -> bool: ...
+    def paint(self) -> None: ...
+
+
+class Painter:
+    def __init__(self) -> None:
+        self._views: tuple[Live, ...] = ()
+        self._changing = threading.Lock()
+        self._painting = threading.Lock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._rest_until = 0.0
+        self._main_thread_until = 0.0
+
+    def add(self, view: Live) -> None:
+        with self._changing:
+            self._views += (view,)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, name="nbkit-panels", daemon=True)
+                self._thread.start()
+
+    def remove(self, view: Live) -> None:
+        with self._changing:
+            self._views = tuple(other for other in self._views if other is not view)
+        self.wake()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def paint_here(self) -> None:
+        """Takes over from the thread for a moment: Colab shows only the main thread's updates."""
+        self._main_thread_until = time.monotonic() + 4 * waiting.TICK
+        self._paint()
+
+    def _work(self) -> None:
+        while True:
+            self._wake.wait(0.04)
+            self._wake.clear()
+            with self._changing:
+                if not self._views:
+                    self._thread = None
+                    return
+            if time.monotonic() > self._main_thread_until and self._paint():
+                self.wake()
+
+    def _paint(self) -> bool:
+        """Draws the view that has waited longest, if any may be drawn."""
+        with self._painting:
+            now = time.monotonic()
+            resting = now < self._rest_until and any(view.is_training() for view in self._views)
+            due = [
+                view
+                for view in self._views
+                if (view.urgent or (not resting and now - view.drawn_at > FASTEST))
+                and view.is_due()
+            ]
+            if not due:
+                return False
+            view = max(due, key=lambda view: (view.urgent, view.priority * (now - view.drawn_at)))
+            before = time.thread_time()
+            view.paint()
+            # One slow frame, such as a new layout, must not freeze the panels for seconds.
+            rest = min((time.thread_time() - before) / SHARE, 1.0)
+            self._rest_until = now + rest
+            return True
+
+
+painter = Painter()
+waiting.while_waiting.append(painter.paint_here)

@@ -1,0 +1,63 @@
+// Shows the kernel's frames, and answers each one while somebody can see it.
+
+function isDark(element) {
+  const [red, green, blue] = getComputedStyle(element).color.match(/[\d.]+/g) ?? [0, 0, 0];
+  return 0.299 * red + 0.587 * green + 0.114 * blue > 128; // Light text means a dark page.
+}
+
+function render({ model, el }) {
+  const image = document.createElement("img");
+  image.draggable = false;
+  el.classList.add("nbkit-surface");
+  el.append(image);
+  let inView = false;
+  let answered = "";
+
+  function answer() {
+    if (!inView || document.hidden || el.clientWidth === 0) return;
+    const message = {
+      kind: "seen",
+      serial: model.get("frame").serial,
+      width: el.clientWidth,
+      ratio: window.devicePixelRatio,
+      dark: isDark(el),
+    };
+    if (JSON.stringify(message) === answered) return;
+    answered = JSON.stringify(message);
+    model.send(message);
+  }
+
+  function show() {
+    const { png, serial, height, text } = model.get("frame");
+    el.style.height = `${height}px`;
+    if (!png) return answer();
+    const earlier = image.src;
+    image.src = URL.createObjectURL(new Blob([png], { type: "image/png" }));
+    image.alt = text;
+    image.dataset.serial = serial;
+    if (earlier) URL.revokeObjectURL(earlier);
+  }
+
+  image.addEventListener("load", answer);
+  model.on("change:frame", show);
+  const sight = new IntersectionObserver((entries) => {
+    inView = entries.at(-1).isIntersecting;
+    answer();
+  });
+  sight.observe(el);
+  const size = new ResizeObserver(answer);
+  size.observe(el);
+  // A change of theme or of screen has no event that every front end sends.
+  const timer = setInterval(answer, 500);
+  show();
+
+  return () => {
+    model.off("change:frame", show);
+    sight.disconnect();
+    size.disconnect();
+    clearInterval(timer);
+    URL.revokeObjectURL(image.src);
+  };
+}
+
+export default { render };

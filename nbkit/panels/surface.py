@@ -1,0 +1,75 @@
+"""The one widget that shows frames, and knows whether anybody is looking."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from nbkit.base.cells import cells
+from nbkit.plots.drawing import Viewport
+from nbkit.plots.theme import DARK, LIGHT
+
+ANSWER_SECONDS = 2.0
+"""A viewer that has not answered after the kernel was idle this long has gone."""
+BLIND_SECONDS = 0.4
+MOST_BLIND_FRAMES = 500
+
+
+class Surface(anywidget.AnyWidget):
+    """Takes a frame only when the last was answered, as the server buffers all that nobody reads.
+
+    Answers queue behind a running cell. During one, frames go unanswered, ever more slowly and
+    up to a limit.
+    """
+
+    _esm = (Path(__file__).parent / "surface.js").read_text()
+    _css = (Path(__file__).parent / "surface.css").read_text()
+    frame = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, width: int, height: int, resized: Callable[[], None]) -> None:
+        super().__init__(frame={"serial": 0, "height": height, "png": None, "text": ""})
+        self.viewport = Viewport(width, height)
+        self._resized = resized
+        self._answered = 0
+        self._sent_at = self._unanswered_since = time.monotonic()
+        self._unanswered_idle = cells().idle_seconds()
+        self.on_msg(self._receive)
+
+    def show(self, png: bytes, text: str) -> None:
+        serial = self.frame["serial"]
+        self._sent_at = time.monotonic()
+        if self._answered == serial:
+            self._unanswered_since, self._unanswered_idle = self._sent_at, cells().idle_seconds()
+        height = self.viewport.height
+        self.frame = {"serial": serial + 1, "height": height, "png": png, "text": text}
+
+    @property
+    def watched(self) -> bool:
+        unanswered = self.frame["serial"] - self._answered
+        waited = cells().idle_seconds() - self._unanswered_idle
+        return unanswered == 0 or (waited < ANSWER_SECONDS and unanswered < MOST_BLIND_FRAMES)
+
+    def wants_frame(self) -> bool:
+        if self._answered == self.frame["serial"]:
+            return True
+        now = time.monotonic()
+        pause = max(BLIND_SECONDS, (now - self._unanswered_since) / 60)
+        return cells().busy and self.watched and now - self._sent_at > pause
+
+    def _receive(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
+        if message.get("kind") == "seen":
+            earlier = self.viewport
+            self.viewport = earlier._replace(
+                width=min(max(int(message["width"]), 280), 2400),
+                ratio=min(max(float(message["ratio"]), 1.0), 2.0),
+                theme=DARK if message["dark"] else LIGHT,
+            )
+            self._answered = max(self._answered, int(message["serial"]))
+            self._unanswered_since, self._unanswered_idle = time.monotonic(), cells().idle_seconds()
+            if self.viewport != earlier:
+                self._resized()

@@ -1,0 +1,175 @@
+"""The bases of the widgets: one that keeps itself up to date, and one that also has a drawing."""
+
+from __future__ import annotations
+
+import html
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar
+
+import ipywidgets as widgets
+from matplotlib.figure import Figure
+
+from nbkit.panels.painter import painter
+from nbkit.panels.surface import Surface
+from nbkit.plots.drawing import Drawing, Film, still
+from nbkit.plots.sheet import Box
+from nbkit.run import Run
+
+
+def close_all(widget: Any) -> None:
+    """ipywidgets' own `close` leaves children, layouts and styles open."""
+    for child in getattr(widget, "children", ()):
+        close_all(child)
+    for name in "layout", "style":
+        if widget.has_trait(name) and widget.trait_has_value(name):
+            getattr(widget, name).close()
+    widget.close()
+
+
+class Message(widgets.HTML):
+    """Shows text as text, and takes no room while there is none."""
+
+    def __init__(self, kind: str = "problem") -> None:
+        super().__init__()
+        self.add_class(f"nbkit-{kind}")
+
+    def say(self, text: str) -> None:
+        self.value = f'<span role="alert">{html.escape(text)}</span>' if text else ""
+
+    def attempt(self, action: Callable[[], object]) -> bool:
+        """Does what a control asks for. An error is shown here, since nobody would see it raised."""
+        try:
+            action()
+        except Exception as error:
+            self.say(str(error))
+            return False
+        self.say("")
+        return True
+
+
+def check_run(owner: object, run: Any) -> Run:
+    if not isinstance(run, Run):
+        raise TypeError(f"{type(owner).__name__} takes an nk.Run, but got {run!r}.")
+    return run
+
+
+class View(widgets.VBox):
+    """A subclass makes its children and then calls `_open`."""
+
+    priority = 1.0
+
+    def __init__(self, run: Run | None) -> None:
+        self._is_open = False
+        super().__init__()
+        self.add_class("nbkit-view")
+        self.run = run
+        self.drawn_at = 0.0
+        self.urgent = False
+        self._drawn: Hashable = None
+        self._lock = threading.RLock()
+        self._problem = Message()
+
+    def _open(self, *children: Any) -> None:
+        self.children = (*children, self._problem)
+        self._is_open = True
+        try:
+            self._prepare()
+        except BaseException:
+            self.close()
+            raise
+        painter.add(self)
+        self._hurry()
+
+    def _prepare(self) -> None:
+        """What must be done before the widget is first displayed."""
+        self._update()
+
+    def _version(self) -> Hashable:
+        """Changes whenever there is something new to show."""
+        if self.run is None:
+            return None
+        status = self.run._status
+        return status.state, status.steps_done, status.target, status.revision
+
+    def _update(self) -> None:
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        """Shows the present state now, whether or not anybody is looking."""
+        with self._lock:
+            if self._is_open:
+                self.urgent, self._drawn, self.drawn_at = False, self._version(), time.monotonic()
+                self._update()
+
+    def _hurry(self) -> None:
+        self.urgent, self._drawn = True, None
+        painter.wake()
+
+    def is_due(self) -> bool:
+        return self._version() != self._drawn
+
+    def is_training(self) -> bool:
+        return self.run is not None and self.run.state == "running"
+
+    def paint(self) -> None:
+        self._problem.attempt(self.refresh)
+
+    def close(self) -> None:
+        """Removes the widget and lets go of the run, which goes on."""
+        if getattr(self, "_is_open", False):
+            painter.remove(self)
+            with self._lock:
+                self._is_open, self.run = False, None
+                self._release()
+            close_all(self)
+        super().close()
+
+    def _release(self) -> None:
+        """Drops what a closed view need not keep, as the notebook's `Out` may hold on to it."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+class Panel(View):
+    """`shown` is the plain data of the latest frame."""
+
+    drawing: ClassVar[type[Drawing[Any]]]
+    alt_text: ClassVar[str]
+
+    def __init__(self, run: Run | None, height: int) -> None:
+        super().__init__(run)
+        self.layout.max_width = "900px"
+        self.surface = Surface(640, height, self._hurry)
+        self.shown: Any = None
+        self._film = Film(self.drawing)
+
+    def _data(self) -> Any:
+        raise NotImplementedError
+
+    def _version(self) -> Hashable:
+        return super()._version(), self.surface.viewport
+
+    def is_due(self) -> bool:
+        return self.surface.wants_frame() and super().is_due()
+
+    def _prepare(self) -> None:
+        self.shown = self._data()  # The first frame is drawn while the browser sets up the page.
+
+    def _update(self) -> None:
+        self.shown = self._data()
+        self.surface.show(self._film.frame(self.shown, self.surface.viewport), self.alt_text)
+
+    def _release(self) -> None:
+        self._film = Film(self.drawing)
+
+    def part(self, box: Box) -> tuple[type[Drawing[Any]], Any, Box]:
+        """This panel's share of a still figure."""
+        with self._lock:
+            return self.drawing, self._data() if self._is_open else self.shown, box
+
+    def figure(self) -> Figure:
+        """The present state as a matplotlib figure, for a paper or a saved notebook."""
+        return still([self.part(Box(0, 0, 640, self.surface.viewport.height))])

@@ -1,0 +1,103 @@
+"""One drawing, two uses: a still figure, or frames that redraw only what moves."""
+
+from __future__ import annotations
+
+import io
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+from nbkit.plots.sheet import DPI, Box, Sheet
+from nbkit.plots.theme import LIGHT, Theme
+
+Data = TypeVar("Data")
+
+
+class Drawing(Generic[Data]):
+    """The constructor makes the artists, and `update` sets those that `sheet.moves`."""
+
+    def __init__(self, sheet: Sheet, data: Data) -> None:
+        self.sheet = sheet
+
+    @staticmethod
+    def layout(data: Data) -> Hashable:
+        """All that the constructor takes from `data`. While it stays the same, frames are cheap."""
+        raise NotImplementedError
+
+    def update(self, data: Data) -> None:
+        raise NotImplementedError
+
+
+class Viewport(NamedTuple):
+    """The size of a frame in CSS pixels, and the screen's pixels to each of those."""
+
+    width: int
+    height: int
+    ratio: float = 1.0
+    theme: Theme = LIGHT
+
+
+class NotebookFigure(Figure):
+    """Shows in a notebook whether or not pyplot has been imported."""
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        file = io.BytesIO()
+        self.savefig(file, format="png", dpi=1.5 * DPI)
+        return file.getvalue(), {"width": round(self.get_figwidth() * DPI)}
+
+
+def _blank(view: Viewport) -> Figure:
+    size = view.width / DPI, view.height / DPI
+    figure = NotebookFigure(size, DPI * view.ratio, facecolor=view.theme.paper, layout="none")
+    FigureCanvasAgg(figure)
+    return figure
+
+
+def still(parts: Sequence[tuple[type[Drawing[Any]], Any, Box]]) -> Figure:
+    """A figure with each drawing, of its data, in its box."""
+    width = max(box.left + box.width for _, _, box in parts)
+    height = max(box.top + box.height for _, _, box in parts)
+    figure = _blank(Viewport(round(width), round(height)))
+    for kind, data, box in parts:
+        kind(Sheet(figure, box, LIGHT), data).update(data)
+    return figure
+
+
+class Film(Generic[Data]):
+    """Renders frames of one drawing as PNG."""
+
+    def __init__(self, kind: type[Drawing[Data]]) -> None:
+        self._kind = kind
+        self._layout: Hashable = None
+        self.drawing: Drawing[Data] | None = None
+        self._background: Any = None
+
+    def frame(self, data: Data, view: Viewport) -> bytes:
+        layout = self._kind.layout(data), view
+        if self.drawing is None or layout != self._layout:
+            self.drawing, self._layout = self._begin(data, view), layout
+        sheet = self.drawing.sheet
+        canvas: Any = sheet.figure.canvas
+        canvas.restore_region(self._background)
+        self.drawing.update(data)
+        for artist in sheet.moving:
+            sheet.figure.draw_artist(artist)
+        file = io.BytesIO()
+        image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+        image.save(file, "png", compress_level=1, compress_type=zlib.Z_RLE)
+        return file.getvalue()
+
+    def _begin(self, data: Data, view: Viewport) -> Drawing[Data]:
+        sheet = Sheet(_blank(view), Box(0, 0, view.width, view.height), view.theme)
+        drawing = self._kind(sheet, data)
+        for artist in sheet.moving:
+            artist.set_animated(True)
+        canvas: Any = sheet.figure.canvas
+        canvas.draw()
+        self._background = canvas.copy_from_bbox(sheet.figure.bbox)
+        return drawing

@@ -1,0 +1,110 @@
+"""The loader's ring: what each slot holds, and how full it has been."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.patches import Wedge
+
+from nbkit.data.loader import Slot, Usage
+from nbkit.plots.drawing import Drawing
+from nbkit.plots.sheet import SMALL, Box, Sheet, byte_size, displayable
+
+THUMBNAILS = 5
+MOST_ROWS = 12
+_LEFT = 170
+"""Where the list of slots starts."""
+
+
+class LoaderData(NamedTuple):
+    slots: tuple[Slot, ...]
+    usage: Usage
+
+
+def describe(slot: Slot) -> str:
+    if slot.batch is None:
+        return slot.state
+    device = f", {slot.device_state}" if slot.device_state else ""
+    return f"batch {slot.batch:,} · {byte_size(slot.nbytes)} · {slot.state}{device}"
+
+
+def thumbnails(slot: Slot) -> np.ndarray | None:
+    """The first inputs of a slot, side by side."""
+    if not slot.samples or slot.samples[0].size == 0:
+        return None
+    samples = slot.samples[0]
+    if samples.ndim == 4:  # No need to convert more pixels than will be seen.
+        every = max(max(samples.shape[1:3]) // 64, 1)
+        samples = samples[:, ::every, ::every]
+    return np.concatenate([displayable(np.asarray(sample)) for sample in samples], axis=1)
+
+
+class LoaderDrawing(Drawing[LoaderData]):
+    @staticmethod
+    def layout(data: LoaderData) -> Hashable:
+        return len(data.slots)
+
+    def __init__(self, sheet: Sheet, data: LoaderData) -> None:
+        super().__init__(sheet, data)
+        sheet.title("Loader")
+        self._memory = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
+        self._make_ring(len(data.slots))
+        self._make_rows(len(data.slots))
+        colour = sheet.theme.colour(0)
+        axes = sheet.axes(Box(20, sheet.height - 50, _LEFT - 40, 32))
+        axes.set(xlim=(-256, 0), ylim=(0, 1.08 * len(data.slots)), xticks=[])
+        axes.set_yticks([0, len(data.slots)])
+        self._fullness = sheet.moves(axes.plot([], [], color=colour, lw=1)[0])
+        label = "ready at each recent read"
+        sheet.text(20, sheet.height - 9, label, size=SMALL, color=sheet.theme.faint)
+
+    def _make_ring(self, count: int) -> None:
+        sheet = self.sheet
+        radius = min((sheet.height - 84) / 2, _LEFT / 2 - 14)
+        x, y, turn = _LEFT / 2, 26 + radius, 360 / count
+        self._wedges = []
+        for index in range(count):
+            start = index * turn - 90
+            wedge = Wedge((x, y), radius, start, start + turn, width=radius * 0.36)
+            wedge.set(edgecolor=sheet.theme.paper, linewidth=1.5)
+            self._wedges.append(sheet.moves(sheet.add(wedge)))
+            if count <= MOST_ROWS:
+                angle, inner = math.radians(start + turn / 2), radius * 0.52
+                place = x + inner * math.cos(angle), y + inner * math.sin(angle)
+                sheet.text(*place, str(index), ha="center", size=6, color=sheet.theme.faint)
+        self._ready = sheet.moves(sheet.text(x, y, ha="center", weight="bold"))
+
+    def _make_rows(self, count: int) -> None:
+        sheet, shown = self.sheet, min(count, MOST_ROWS)
+        pitch = min((sheet.height - 28) / (shown + (count > shown)), 40)
+        strip = min(THUMBNAILS * (pitch - 2), max(sheet.width - _LEFT - 215, pitch))
+        self._rows = []
+        for index in range(shown):
+            top = 24 + index * pitch
+            middle = top + pitch / 2 - 1
+            sheet.text(_LEFT, middle, str(index), size=SMALL, color=sheet.theme.faint)
+            picture = sheet.picture(Box(_LEFT + 16, top, strip, pitch - 2))
+            label = sheet.text(_LEFT + 24 + strip, middle, size=SMALL)
+            self._rows.append((sheet.moves(picture), sheet.moves(label)))
+        if count > shown:
+            more = f"and {count - shown} more"
+            sheet.text(_LEFT, 24 + (shown + 0.5) * pitch, more, size=SMALL, color=sheet.theme.faint)
+
+    def update(self, data: LoaderData) -> None:
+        theme = self.sheet.theme
+        colours = {"ready": theme.colour(0), "filling": theme.colour(1)}
+        for wedge, slot in zip(self._wedges, data.slots, strict=True):
+            wedge.set_facecolor(colours.get(slot.state, theme.grid))
+        for (picture, label), slot in zip(self._rows, data.slots, strict=False):
+            picture.pixels = thumbnails(slot)
+            label.set(text=describe(slot), color=theme.ink if slot.state in colours else theme.faint)
+        ready = sum(slot.state == "ready" for slot in data.slots)
+        self._ready.set_text(f"{ready}/{len(data.slots)}")
+        fullness = data.usage.fullness
+        self._fullness.set_data(np.arange(-len(fullness), 0) + 1, fullness)
+        if data.usage.memory:
+            used, total = map(byte_size, data.usage.memory)
+            self._memory.set_text(f"GPU memory: {used} of {total}")

@@ -1,0 +1,161 @@
+"""A rectangle of a figure, with helpers that place things in pixels from its top left.
+
+Fixed positions cost nothing, where matplotlib's layout engines cost more than the drawing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import Affine2D, Transform
+from PIL import Image
+
+from nbkit.plots.readout import FONT, Readout, printable
+from nbkit.plots.theme import Theme
+
+DPI = 96
+"""At this resolution one of the figure's pixels is a CSS pixel."""
+SMALL, NORMAL = 7.5, 8.5
+
+A = TypeVar("A", bound=Artist)
+
+
+class Box(NamedTuple):
+    left: float
+    top: float
+    width: float
+    height: float
+
+    def contains(self, x: float, y: float) -> bool:
+        return 0 <= x - self.left <= self.width and 0 <= y - self.top <= self.height
+
+
+class Sheet:
+    def __init__(self, figure: Figure, box: Box, theme: Theme) -> None:
+        self.figure = figure
+        self.width, self.height = box.width, box.height
+        self.theme = theme
+        self.moving: list[Artist] = []
+        """The artists that change from frame to frame."""
+        width, height = figure.get_size_inches() * DPI
+        to_figure = Affine2D().translate(box.left, box.top).scale(1 / width, -1 / height)
+        self._to_figure = to_figure.translate(0, 1)
+        self.transform = self._to_figure + figure.transFigure
+
+    def moves(self, artist: A) -> A:
+        self.moving.append(artist)
+        return artist
+
+    def add(self, artist: A) -> A:
+        artist.set_transform(self.transform)
+        self.figure.add_artist(artist)
+        return artist
+
+    def text(self, x: float, y: float, text: str = "", **style: Any) -> Text:
+        style = {"color": self.theme.ink, "size": NORMAL, "va": "center"} | style
+        return self.add(Readout(x, y, printable(text), family=FONT, parse_math=False, usetex=False, **style))
+
+    def title(self, text: str) -> float:
+        """Gives the x at which the title ends."""
+        self.text(4, 11, text, weight="bold", size=9)
+        return 4 + 7.7 * len(text)
+
+    def message(self, text: str) -> None:
+        self.text(self.width / 2, self.height / 2, text, ha="center", color=self.theme.faint)
+
+    def legend(self, left: float, entries: Sequence[tuple[str, str]], right: float) -> None:
+        """Labels and their colours, on the title's line."""
+        room = max(int(((right - left) / max(len(entries), 1) - 30) / 6), 4)
+        for label, colour in entries:
+            shown = shorten(label, room)
+            self.add(Line2D([left + 10, left + 22], [11, 11], color=colour, linewidth=2))
+            self.text(left + 27, 11, shown, size=SMALL, color=self.theme.faint)
+            left += 27 + 5.9 * len(shown)
+
+    def axes(self, box: Box, log: bool = False) -> Axes:
+        corners = [(box.left, box.top + box.height), (box.left + box.width, box.top)]
+        (left, bottom), (right, top) = self._to_figure.transform(corners)
+        axes = self.figure.add_axes((left, bottom, right - left, top - bottom), facecolor="none")
+        for spine in axes.spines.values():
+            spine.set_visible(False)
+        if log:
+            axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(numticks=5) if log else MaxNLocator(4))
+        axes.xaxis.set_major_locator(MaxNLocator(max(int(box.width / 60), 2), steps=[1, 2, 5, 10]))
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_formatter(FuncFormatter(lambda value, _: number(value, 6)))
+            axis.set_minor_locator(NullLocator())
+        axes.tick_params(length=0, labelsize=SMALL, colors=self.theme.faint, labelfontfamily=FONT)
+        axes.grid(True, color=self.theme.grid, linewidth=0.75)
+        axes.set_axisbelow(True)
+        axes.set_autoscale_on(False)
+        return axes
+
+    def picture(self, box: Box) -> Picture:
+        return self.add(Picture(box))
+
+
+class Picture(Artist):
+    """8-bit pixels in a box, enlarged without smoothing. It draws in a tenth of imshow's time."""
+
+    def __init__(self, box: Box) -> None:
+        super().__init__()
+        self.box = box
+        self.pixels: np.ndarray | None = None
+
+    def draw(self, renderer: Any) -> None:
+        if self.pixels is None:
+            return
+        box, transform = self.box, self.get_transform()
+        assert isinstance(transform, Transform)
+        corners = [(box.left, box.top + box.height), (box.left + box.width, box.top)]
+        (left, bottom), (right, top) = transform.transform(corners)
+        rows, columns = self.pixels.shape[:2]
+        zoom = min((right - left) / columns, (top - bottom) / rows)
+        density = zoom * renderer.get_image_magnification()
+        size = max(round(columns * density), 1), max(round(rows * density), 1)
+        method = Image.Resampling.NEAREST if density >= 2 else Image.Resampling.BILINEAR
+        image = Image.fromarray(self.pixels[::-1]).resize(size, method).convert("RGBA")
+        context = renderer.new_gc()
+        renderer.draw_image(context, round(left), round(top - rows * zoom), np.array(image))
+        context.restore()
+
+
+def displayable(values: np.ndarray) -> np.ndarray:
+    """Any sample as 8-bit RGB: up to three channels of an image, or a vector folded to a square."""
+    if values.dtype != np.uint8:
+        values = (np.nan_to_num(values.astype(np.float32)).clip(0, 1) * 255 + 0.5).astype(np.uint8)
+    if values.ndim not in (2, 3):
+        side = max(int(np.ceil(np.sqrt(values.size))), 1)
+        values = np.pad(values.ravel(), (0, side * side - values.size)).reshape(side, side)
+    if values.ndim == 2:
+        values = values[..., None]
+    channels = {1: [0, 0, 0], 2: [0, 1, 0]}.get(values.shape[2], [0, 1, 2])
+    return values[..., channels]
+
+
+def number(value: float, digits: int = 3) -> str:
+    if value and not 1e-3 <= abs(value) < 1e6 and np.isfinite(value):
+        mantissa, exponent = f"{value:.{min(digits, 3) - 1}e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{value:.{digits}g}"
+
+
+def byte_size(count: float) -> str:
+    for unit in "B", "kB", "MB":
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: max(most - 1, 1)] + "…"
