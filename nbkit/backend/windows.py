@@ -6,6 +6,7 @@ import array
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -67,6 +68,6 @@ def _native() -> list[Callable[..., None]] | None:
         library = load()
     except KernelsMissingError:
         return None
-    signature = (None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 4)
+    signature: tuple[Any, ...] = (None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 4)
     kinds = ctypes.PYFUNCTYPE(*signature), ctypes.CFUNCTYPE(*signature)
     return [kind(("nbkit_cut_windows", library)) for kind in kinds]

@@ -76,7 +76,8 @@ class Configurable:
     declared: ClassVar[dict[str, Argument]] = {}
     __signature__: ClassVar[inspect.Signature]
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, init: bool = True) -> None:
+        """`init=False` only tells type checkers that the class inherits its constructor."""
         declared = dict(cls.declared)
         for name, annotation in inspect.get_annotations(cls).items():
             text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
@@ -132,7 +133,7 @@ class Configurable:
         if self.__dict__["_given"] is None:
             return values
         args, kwargs = self.__dict__["_given"]
-        given = {}
+        given: dict[str, Any] = {}
         for name, value in self.__signature__.bind(*args, **kwargs).arguments.items():
             gathered = self.__signature__.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             given.update(value if gathered else {name: value})

@@ -26,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.passed_on = given[ours + 1 :]
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             return options.command(options)
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:

@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def packaged_notebooks() -> list[Path]:
     """From inside an installed wheel, or from beside the package in a checkout."""
     package = Path(nbkit.__file__).parent
-    folder = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    folder = (
+        package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    )
     return sorted(folder.glob("*.ipynb"))
 
 

@@ -29,7 +29,9 @@ def main(options: argparse.Namespace) -> int:
     from nbkit.plots.sheet import Box
 
     steps = checks.integer("--steps", options.steps, at_least=1)
-    checks.choice("The ending of --out", options.out.suffix.lower(), [".png", ".jpg", ".pdf", ".svg"])
+    checks.choice(
+        "The ending of --out", options.out.suffix.lower(), [".png", ".jpg", ".pdf", ".svg"]
+    )
     if not options.out.parent.is_dir():
         raise FileNotFoundError(f"--out: there is no folder {options.out.parent}. Make it first.")
     images = nk.get_images(options.folder, options.mode)
@@ -38,8 +40,12 @@ def main(options: argparse.Namespace) -> int:
     train, held_out = usable.split(0.1) if files > 1 else (usable, None)
     data = nk.Crops(train, options.size, options.batch_size, noise=options.noise)
     model = nk.Autoencoder(nk.Encoder([32, 64], 16), nk.Decoder([64, 32], data.y_shape[-1]))
-    optimizer = nk.Adam(options.learning_rate, schedule=nk.CosineSchedule(steps / data.steps_per_epoch))
-    run = nk.Run(model, data, optimizer, validation=held_out, device=options.device, seed=options.seed)
+    optimizer = nk.Adam(
+        options.learning_rate, schedule=nk.CosineSchedule(steps / data.steps_per_epoch)
+    )
+    run = nk.Run(
+        model, data, optimizer, validation=held_out, device=options.device, seed=options.seed
+    )
     print(f"Training on {len(train)} of {len(images)} images ({run._status.device}).", flush=True)
     run.fit(steps)
     if run.state == "diverged":

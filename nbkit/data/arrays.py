@@ -26,7 +26,10 @@ class Arrays(Batches):
     of one pass goes on into the next.
     """
 
-    def __init__(self, x: Any, y: Any = None, *, batch_size: int, shuffle: bool = True) -> None:
+    def __init__(
+        self, x: Any, y: Any = None, *, batch_size: int, shuffle: bool = True, **unknown: Any
+    ) -> None:
+        checks.no_other_arguments(Arrays.__init__, unknown)
         self.x = _samples("Arrays: x", x)
         self.y = self.x if y is None else _samples("Arrays: y", y)
         if len(self.x) != len(self.y):

@@ -43,7 +43,9 @@ class Crops(Batches):
         scale: int = 1,
         augment: bool = True,
         steps_per_epoch: int | None = None,
+        **unknown: Any,
     ) -> None:
+        checks.no_other_arguments(Crops.__init__, unknown)
         self.size = height, width = checks.sides("Crops: size", size)
         self.batch_size = checks.integer("Crops: batch_size", batch_size, at_least=1)
         self.noise = checks.number("Crops: noise", noise, at_least=0)
@@ -105,7 +107,10 @@ class Crops(Batches):
         for image, down, across, turn in draws:
             index, source, target = pairs[image]
             rows, columns = task.sizes[index]
-            top, left = int(down * (rows - x.shape[1] + 1)), int(across * (columns - x.shape[2] + 1))
+            top, left = (
+                int(down * (rows - x.shape[1] + 1)),
+                int(across * (columns - x.shape[2] + 1)),
+            )
             inputs.append((source, top, left, turn & self._turns))
             targets.append((target, top * scale, left * scale, turn & self._turns))
         cut_windows(x, inputs)

@@ -9,7 +9,7 @@ import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,7 @@ from nbkit.data.cache import DEFAULT_BYTES, Cache
 from nbkit.data.images import Entry, ImageSet, describe, leave_out, list_skipped
 from nbkit.data.pixels import MODES, stored
 
-SUFFIXES = frozenset(
-    [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".gif"]
-    + [".avif", ".heic", ".heif", ".ppm", ".pgm"]
-)
+SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|tiff?|webp|bmp|gif|avif|hei[cf]|p[pg]m)$", re.I)
 
 Found = tuple[str, origins.Origin, bool]
 """A name, where the image is, and whether it is worth a warning if it turns out not to be one."""
@@ -182,7 +179,7 @@ def _in_order(files: Iterable[tuple[str, origins.Origin]]) -> list[Found]:
         return [int(part) if i % 2 else part for i, part in enumerate(parts)], found[0]
 
     found = [
-        (_tidy(name), origin, PurePosixPath(name).suffix.lower() in SUFFIXES)
+        (_tidy(name), origin, bool(SUFFIX.search(name)))
         for name, origin in files
         if not _hidden(name)
     ]

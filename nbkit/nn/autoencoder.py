@@ -49,7 +49,7 @@ class _Half(Sequential):
         return half
 
 
-class Encoder(_Half):
+class Encoder(_Half, init=False):
     """Halves the side for each entry of `hidden`, then maps to `out_channels`."""
 
     def _expand(self) -> list[Layer]:
@@ -59,7 +59,7 @@ class Encoder(_Half):
         return [*layers, Conv(self.out_channels, 3)]
 
 
-class Decoder(_Half):
+class Decoder(_Half, init=False):
     """Maps to the first entry of `hidden`, then doubles the side once for each entry."""
 
     def _expand(self) -> list[Layer]:

@@ -51,7 +51,7 @@ class _Container(Layer):
         raise NotImplementedError
 
 
-class Sequential(_Container):
+class Sequential(_Container, init=False):
     """A chain of layers."""
 
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:

@@ -59,7 +59,9 @@ class Predictor:
                 tile = pixels.take(rows[down], axis=0).take(columns[across], axis=1)
                 result = self.forward(to_float(tile)[None])[0]
                 out[put_down, put_across] = result[keep_down, keep_across]
-        spare = [int(extra * footprint.scale) for extra in (len(rows) - height, len(columns) - width)]
+        spare = [
+            int(extra * footprint.scale) for extra in (len(rows) - height, len(columns) - width)
+        ]
         return out[: full[0] - spare[0], : full[1] - spare[1]]
 
 

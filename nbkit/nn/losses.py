@@ -16,7 +16,7 @@ class Loss(Configurable):
         if output == target:
             return
         if output[:-1] == target[:-1]:
-            fix = f"Give the last layer out_channels={target[-1]}, or read the images in another mode."
+            fix = f"Give the last layer out_channels={target[-1]}, or change the images' mode."
         else:
             fix = "The model must enlarge its input by the data's scale: check strides and padding."
         raise ValueError(

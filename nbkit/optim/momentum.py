@@ -33,8 +33,8 @@ class GradientDescentMomentum(_Descent):
 class SGD(_Descent):
     """As `torch.optim.SGD`.
 
-        v = momentum_coef * v + g
-        w -= rate * (momentum_coef * v + g if nesterov else v)
+    v = momentum_coef * v + g
+    w -= rate * (momentum_coef * v + g if nesterov else v)
     """
 
     momentum_coef: float = 0.0

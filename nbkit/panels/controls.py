@@ -6,6 +6,7 @@ import ast
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -93,7 +94,9 @@ def _literal(value: Any, outermost: bool = False) -> str:
 class ScheduleControl(Control):
     """A schedule's type, and controls for the arguments of that type."""
 
-    def __init__(self, label: str, optional: bool, change: Change, epochs: Callable[[], float]) -> None:
+    def __init__(
+        self, label: str, optional: bool, change: Change, epochs: Callable[[], float]
+    ) -> None:
         self._optional, self._epochs = optional, epochs
         self._schedule: Schedule | None = None
         self.controls: dict[str, Control] = {}
@@ -161,7 +164,9 @@ def _example(declared: Argument, epochs: float) -> Any:
     return int((low + high) / 2) if declared.kind == "int" else (low + high) / 2
 
 
-def control_for(name: str, declared: Argument, change: Change, epochs: Callable[[], float]) -> Control:
+def control_for(
+    name: str, declared: Argument, change: Change, epochs: Callable[[], float]
+) -> Control:
     label = _LABELS.get(name, name)
     shared = {"description": label, "tooltip": name, "continuous_update": False}
     if declared.kind == "Schedule":
@@ -170,12 +175,18 @@ def control_for(name: str, declared: Argument, change: Change, epochs: Callable[
         return Control(widgets.Checkbox(description=label, indent=False), change, "130px")
     if name in _DECADES:
         low, high = _DECADES[name]
-        slider = widgets.FloatLogSlider(1, min=low, max=high, step=0.05, readout_format=".3g", **shared)
+        slider = widgets.FloatLogSlider(
+            1, min=low, max=high, step=0.05, readout_format=".3g", **shared
+        )
         return _LogSlider(slider, change, "100%")
     if name in ("momentum_coef", "beta1"):
         slider = widgets.FloatSlider(min=0, max=0.999, step=0.005, readout_format=".3f", **shared)
         return Control(slider, change, "100%")
-    return _Entry(widgets.Text(placeholder="none" * declared.optional, **shared), change, f"{60 + 7 * len(label)}px")
+    return _Entry(
+        widgets.Text(placeholder="none" * declared.optional, **shared),
+        change,
+        f"{60 + 7 * len(label)}px",
+    )
 
 
 class OptimizerControls(widgets.VBox):
@@ -186,7 +197,7 @@ class OptimizerControls(widgets.VBox):
     ) -> None:
         self.kind = type(optimizer)
         self.controls = {
-            name: control_for(name, declared, lambda value, name=name: change(name, value), epochs)
+            name: control_for(name, declared, partial(change, name), epochs)
             for name, declared in optimizer.declared.items()
         }
         order = ["learning_rate", "rate_scale", "momentum_coef", "beta1", "schedule"]

@@ -24,7 +24,7 @@ class Dashboard(widgets.VBox):
     def __init__(self, run: Run) -> None:
         self._panels: tuple[Panel, ...] = ()
         check_run(self, run)
-        self.reconstructions = ReconstructionPanel(run, count=2, height=310)
+        self.reconstructions = ReconstructionPanel(run, count=2, height=296)
         self.loss = LossPanel(run, height=185)
         self.schedule = SchedulePanel(run, height=185)
         self.loader = LoaderPanel(run, height=215)

@@ -117,16 +117,22 @@ class SchedulePanel(Panel):
         edits: tuple[float, ...] = ()
         if self.run is not None:
             status, history = self.run._driver.snapshot()
-            applied = {name: series.curve(history, status) for name, series in self._applied.items()}
+            applied = {
+                name: series.curve(history, status) for name, series in self._applied.items()
+            }
             optimizers, now, end = status.optimizers, status.epoch, horizon(status)
             edits = edit_epochs(status)
         future = np.linspace(now, end, PLANNED_POINTS)
         groups = {
-            name: Rates(applied[name], Curve(future, np.array([o.rate(e) for e in future.tolist()])))
+            name: Rates(
+                applied[name], Curve(future, np.array([o.rate(e) for e in future.tolist()]))
+            )
             for name, o in optimizers.items()
         }
         return ScheduleData(groups, self.group.value, now, end, self.log_axis.value, edits)
 
 
 def _toggle(label: str, value: bool) -> Any:
-    return widgets.Checkbox(value, description=label, indent=False, layout={"width": "auto", "flex": "none"})
+    return widgets.Checkbox(
+        value, description=label, indent=False, layout={"width": "auto", "flex": "none"}
+    )

@@ -46,7 +46,7 @@ class Thinned:
             self._sums, self._width = self._sums[:, ::2] + self._sums[:, 1::2], 2 * self._width
         bins = (self._read % self._width + np.arange(new.shape[1])) // self._width
         full = total // self._width - self._sums.shape[1]
-        sums = np.stack([np.bincount(bins, row, full + 1) for row in new])
+        sums: np.ndarray = np.stack([np.bincount(bins, row, full + 1) for row in new])
         sums[:, 0] += self._rest
         self._sums, self._rest = np.hstack([self._sums, sums[:, :full]]), sums[:, full]
         self._read = total

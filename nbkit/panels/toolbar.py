@@ -44,7 +44,9 @@ class Toolbar(View):
 
     def is_due(self) -> bool:
         run = self.run
-        return run is not None and super().is_due() and (run.state != self._state or self._watched())
+        return (
+            run is not None and super().is_due() and (run.state != self._state or self._watched())
+        )
 
     def _update(self) -> None:
         assert self.run is not None
@@ -57,7 +59,9 @@ class Toolbar(View):
         self.progress.bar_style = "danger" if status.state in ("failed", "diverged") else ""
         self.status.value = _describe(status, self.run.name)
         problem = "".join(traceback.format_exception_only(status.error)) if status.error else ""
-        self.error.say(problem and f"{problem.strip()} (run.wait() raises this with its traceback.)")
+        self.error.say(
+            problem and f"{problem.strip()} (run.wait() raises this with its traceback.)"
+        )
         self.notice.say(" ".join(filter(None, [status.notice, _zero_rate(status)])))
 
 

@@ -39,7 +39,7 @@ class Message(widgets.HTML):
         self.value = f'<span role="alert">{html.escape(text)}</span>' if text else ""
 
     def attempt(self, action: Callable[[], object]) -> bool:
-        """Does what a control asks for. An error is shown here, since nobody would see it raised."""
+        """Does what a control asks for. Errors show here, as nobody would see them raised."""
         try:
             action()
         except Exception as error:

@@ -53,7 +53,8 @@ class NotebookFigure(Figure):
 
 def _blank(view: Viewport) -> Figure:
     size = view.width / DPI, view.height / DPI
-    figure = NotebookFigure(size, DPI * view.ratio, facecolor=view.theme.paper, layout="none")
+    figure = NotebookFigure(size, DPI * view.ratio, facecolor=view.theme.paper)
+    figure.set_layout_engine("none")
     FigureCanvasAgg(figure)
     return figure
 

@@ -100,7 +100,9 @@ class LoaderDrawing(Drawing[LoaderData]):
             wedge.set_facecolor(colours.get(slot.state, theme.grid))
         for (picture, label), slot in zip(self._rows, data.slots, strict=False):
             picture.pixels = thumbnails(slot)
-            label.set(text=describe(slot), color=theme.ink if slot.state in colours else theme.faint)
+            label.set(
+                text=describe(slot), color=theme.ink if slot.state in colours else theme.faint
+            )
         ready = sum(slot.state == "ready" for slot in data.slots)
         self._ready.set_text(f"{ready}/{len(data.slots)}")
         fullness = data.usage.fullness

@@ -39,7 +39,9 @@ class Readout(Text):
 
 
 def _path(bold: bool) -> str:
-    return font_manager.findfont(font_manager.FontProperties(FONT, weight="bold" if bold else "normal"))
+    return font_manager.findfont(
+        font_manager.FontProperties(family=FONT, weight="bold" if bold else "normal")
+    )
 
 
 @functools.lru_cache(2048)

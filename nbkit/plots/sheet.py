@@ -60,8 +60,10 @@ class Sheet:
         return artist
 
     def text(self, x: float, y: float, text: str = "", **style: Any) -> Text:
-        style = {"color": self.theme.ink, "size": NORMAL, "va": "center"} | style
-        return self.add(Readout(x, y, printable(text), family=FONT, parse_math=False, usetex=False, **style))
+        style = {"color": self.theme.ink, "size": NORMAL, "va": "center", **style}
+        return self.add(
+            Readout(x, y, printable(text), family=FONT, parse_math=False, usetex=False, **style)
+        )
 
     def title(self, text: str) -> float:
         """Gives the x at which the title ends."""
@@ -88,7 +90,9 @@ class Sheet:
             spine.set_visible(False)
         if log:
             axes.set_yscale("log")
-        axes.yaxis.set_major_locator(LogLocator(numticks=5) if log else MaxNLocator(4))
+        axes.yaxis.set_major_locator(
+            LogLocator(numticks=5) if log else MaxNLocator(4, steps=[1, 2, 5, 10])
+        )
         axes.xaxis.set_major_locator(MaxNLocator(max(int(box.width / 60), 2), steps=[1, 2, 5, 10]))
         for axis in axes.xaxis, axes.yaxis:
             axis.set_major_formatter(FuncFormatter(lambda value, _: number(value, 6)))

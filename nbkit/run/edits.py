@@ -26,7 +26,7 @@ class Edit:
 
 
 def apply(edit: Edit, engine: Engine) -> Edit:
-    """Makes the change and gives it back with its arguments checked, or raises and changes nothing."""
+    """Makes the change and gives it back with checked arguments, or raises and changes nothing."""
     names = list(engine.optimizers)
     groups = names if edit.group is None else [checks.choice("group", edit.group, names)]
     if not edit.arguments:

@@ -1,10 +1,10 @@
-"""The model, its optimizers and their plan on a device, behind the few calls that the loop needs."""
+"""The model, its optimizers and their plan on a device, behind the few calls the loop needs."""
 
 from __future__ import annotations
 
 import copy
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -163,4 +163,6 @@ class Engine:
 
     def get_weights(self) -> dict[str, np.ndarray]:
         values = self._device.download(self._weights.values)
-        return {key: self._weights.part(values, p).transpose(p.axes) for p, key in self._keys.items()}
+        return {
+            key: self._weights.part(values, p).transpose(p.axes) for p, key in self._keys.items()
+        }

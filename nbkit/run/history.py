@@ -70,7 +70,10 @@ class Log:
     """The loop's side of the history. It only ever appends, so views of it never change."""
 
     def __init__(self, groups: list[str]) -> None:
-        keys = ["loss", *(f"{k}/{group}" for k in ("learning_rate", "gradient_norm") for group in groups)]
+        keys = [
+            "loss",
+            *(f"{k}/{group}" for k in ("learning_rate", "gradient_norm") for group in groups),
+        ]
         self._dense = {key: _Column(np.empty(0)) for key in keys}
         self._sparse: dict[str, tuple[_Column, _Column]] = {}
 

@@ -12,7 +12,7 @@ MOST_PSNR = 100.0
 
 
 def squared_error(output: np.ndarray, target: np.ndarray) -> float:
-    """The mean, with the output clipped to 0..1 as a saved image would be, if the target is there."""
+    """The mean. The output is clipped as a saved image would be: to 0..1, or the target's range."""
     low, high = min(float(target.min()), 0.0), max(float(target.max()), 1.0)
     return float(np.square(output.clip(low, high) - target).mean(dtype=np.float64))
 
@@ -43,6 +43,8 @@ def score(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
             raise ValueError(
                 f"The model's output has shape {output.shape}, but its target {target.shape}."
             )
-        scores.append((psnr(output, target), ssim(output, target) if target.ndim == 3 else math.nan))
+        scores.append(
+            (psnr(output, target), ssim(output, target) if target.ndim == 3 else math.nan)
+        )
     means = np.mean(scores, axis=0).tolist()
     return {"psnr": means[0], "ssim": means[1]}

@@ -40,7 +40,9 @@ class Validator:
         """The loss over all examples, and the PSNR as a mean over the images they are from."""
         x, y, names = self._examples
         size = self._recipe.data.batch_size
-        outputs = np.concatenate([predictor.forward(x[i : i + size]) for i in range(0, len(x), size)])
+        outputs = np.concatenate(
+            [predictor.forward(x[i : i + size]) for i in range(0, len(x), size)]
+        )
         measured = {"loss": self._recipe.loss(outputs, y)}
         if y.ndim == 4:
             starts = [i for i, name in enumerate(names) if i and name != names[i - 1]]

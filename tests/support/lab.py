@@ -1,4 +1,4 @@
-"""A JupyterLab on loopback and a real Chromium to drive it, for tests, benchmarks and screenshots."""
+"""JupyterLab on loopback and Chromium to drive it, for tests, benchmarks and screenshots."""
 
 import contextlib
 import json
@@ -174,7 +174,8 @@ class Notebook:
         image = self.surface(alt)
         target = int(image.get_attribute("data-serial")) + count
         self.page.wait_for_function(
-            "([image, target]) => image.dataset.serial >= target", arg=[image.element_handle(), target]
+            "([image, target]) => image.dataset.serial >= target",
+            arg=[image.element_handle(), target],
         )
 
     def show_dashboard(self):

@@ -1,0 +1,53 @@
+# Each target sets up what it needs in .venv, given Python 3.11+ and a C++ compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD := pyproject.toml setup.py nbkit/backend/arithmetic.h $(wildcard nbkit/backend/cpu/native/*)
+
+.PHONY: lab test test-full lint browser benchmarks notebooks screenshots clean
+
+lab: $(VENV)/.lab
+	$(BIN)/nbkit lab -- $(JUPYTER)
+
+test: lint browser
+	$(BIN)/pytest --timeout=600 --nbval-lax --nbval-current-env tests notebooks --doctest-modules nbkit/optim
+
+test-full: test
+	$(BIN)/pytest --timeout=1800 -m slow tests
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: browser
+	$(BIN)/python -m benchmarks
+
+notebooks: $(VENV)/.test
+	$(BIN)/python -m scripts.run_notebooks
+
+screenshots: browser
+	$(BIN)/python -m scripts.screenshots
+
+# A Chromium on PATH, else Debian's where it can be installed, else Playwright's own.
+browser: $(VENV)/.test
+	@command -v chromium || command -v chromium-browser || command -v google-chrome \
+	  || test -n "$$NBKIT_CHROMIUM" \
+	  || { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -y -qq chromium; } \
+	  || $(BIN)/playwright install chromium
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nbkit needs Python 3.11 or later: make PYTHON=/path/to/python3")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.lab: $(BUILD) | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+$(VENV)/.test: $(BUILD) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[test]'
+	touch $@
+
+clean:
+	rm -rf $(VENV) build nbkit.egg-info nbkit/backend/cpu/*.so

@@ -1,0 +1,8 @@
+"""Runs every CPU benchmark, each in a process of its own."""
+
+import subprocess
+import sys
+
+for name in ["steps", "quality", "first_frame"]:
+    print(f"\n== python -m benchmarks.{name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,20 @@
+# From this folder: conda env create -f environment.yml && conda activate nbkit && nbkit lab
+name: nbkit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - anywidget>=0.9.13
+  - cxx-compiler
+  - ipykernel>=6.29,!=7.0.0,!=7.0.1
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.8
+  - numpy>=2.0
+  - pillow>=11
+  - scikit-image>=0.24
+  - tqdm>=4.66
+  - pip
+  - pip:
+      - .

@@ -1,0 +1,61 @@
+"""Runs the notebooks and saves them with a still picture in place of each live panel.
+
+A saved widget shows nothing without its kernel, and its state makes the file huge.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+STILLS = """
+import base64, json
+from ipywidgets.widgets.widget import _instances
+for run in [value for value in globals().values() if isinstance(value, nk.Run)]:
+    run.wait()
+stills = {key: _instances[key].figure()._repr_png_() for key in %r}
+print(json.dumps({k: (base64.b64encode(png).decode(), size) for k, (png, size) in stills.items()}))
+"""
+
+
+def run(path: Path) -> None:
+    notebook = nbformat.read(path, 4)
+    client = NotebookClient(notebook, record_timing=False, store_widget_state=False)
+    with client.setup_kernel():
+        for index, cell in enumerate(notebook.cells):
+            client.execute_cell(cell, index)
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        live = {o.data[WIDGET]["model_id"]: o for o in outputs if WIDGET in o.get("data", {})}
+        notebook.cells.append(nbformat.v4.new_code_cell(STILLS % list(live)))
+        client.execute_cell(notebook.cells[-1], len(notebook.cells) - 1)
+        printed = [o.text for o in notebook.cells.pop().outputs if o.get("name") == "stdout"]
+    for key, (png, size) in json.loads("".join(printed)).items():
+        live[key].data = {"image/png": png, "text/plain": live[key].data["text/plain"]}
+        live[key].metadata = {"image/png": size}
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = merged(cell.outputs)
+    nbformat.write(notebook, path)
+
+
+def merged(outputs: list) -> list:
+    """With printed text joined up, and only the last state of a progress bar."""
+    result: list = []
+    for output in outputs:
+        if result and output.output_type == "stream" and output.name == result[-1].get("name"):
+            result[-1].text += output.text
+        else:
+            result.append(output)
+    for output in result:
+        if output.output_type == "stream":
+            output.text = "\n".join(line.split("\r")[-1] for line in output.text.split("\n"))
+    return result
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or sorted(Path("notebooks").glob("*.ipynb")):
+        run(Path(name))
+        print("ran", name)

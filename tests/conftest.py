@@ -1,0 +1,40 @@
+import os
+
+import numpy as np
+import pytest
+
+import nbkit as nk
+from tests.support import devices
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI") and "needs a GPU" not in str(report.longrepr):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(params=devices.BACK_ENDS)
+def device(request):
+    """Each back end at its best, and active on this thread."""
+    with devices.use(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(params=devices.VARIANTS)
+def variant(request):
+    """Every set of kernels that this machine can run."""
+    with devices.use(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def threads():
+    yield nk.set_threads
+    nk.set_threads(None)

@@ -1,0 +1,63 @@
+"""Small images, models and runs."""
+
+import threading
+import time
+
+import numpy as np
+
+import nbkit as nk
+
+
+def pictures(count=4, height=24, width=28, seed=0):
+    """Smooth colour gradients with a little noise, as uint8."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:height, :width]
+    waves = [
+        np.sin(x[..., None] * rng.random(3) / 3 + y[..., None] * rng.random(3) / 3 + rng.random(3))
+        for _ in range(count)
+    ]
+    return [(127 + 110 * w + rng.integers(0, 9, w.shape)).astype(np.uint8) for w in waves]
+
+
+def crops(**changes):
+    arguments = {"size": 8, "batch_size": 4, "noise": 0.05, "steps_per_epoch": 5} | changes
+    return nk.Crops(nk.get_images(pictures()), **arguments)
+
+
+def model():
+    return nk.Autoencoder(nk.Encoder([6], 4), nk.Decoder([6], 3))
+
+
+def two_groups():
+    return nk.MultiOptimizer(
+        {
+            "encoder": nk.GradientDescentMomentum(0.05, 0.9, schedule=nk.PowerSchedule(2, 0.5)),
+            "default": nk.Adam(2e-3, schedule=nk.ExpSchedule(0.1)),
+        }
+    )
+
+
+def run(optimizer=None, data=None, **arguments):
+    return nk.Run(model(), data or crops(), optimizer or nk.Adam(2e-3), **arguments)
+
+
+def held_out():
+    return nk.get_images(pictures(2, seed=1))
+
+
+def assert_same_weights(a, b):
+    first, second = (getattr(item, "model", item).state_dict() for item in (a, b))
+    assert first.keys() == second.keys()
+    for key in first:
+        np.testing.assert_array_equal(first[key], second[key], err_msg=key)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never became true"
+        time.sleep(0.005)
+
+
+def our_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("nbkit")]
