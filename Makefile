@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD := pyproject.toml setup.py nbkit/backend/arithmetic.h $(wildcard nbkit/backend/cpu/native/*)
 
-.PHONY: lab test test-full lint browser benchmarks notebooks screenshots clean
+.PHONY: lab test test-full lint browser gpu benchmarks notebooks screenshots clean
 
 lab: $(VENV)/.lab
 	$(BIN)/nbkit lab -- $(JUPYTER)
@@ -20,6 +20,10 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs no set-up, so that it also runs on a server with no network.
+gpu:
+	$(PYTHON) -m scripts.gpu_checks
 
 benchmarks: browser
 	$(BIN)/python -m benchmarks
@@ -43,6 +47,7 @@ $(BIN)/python:
 
 $(VENV)/.lab: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install -e .
+	@extra=$$($(BIN)/nbkit doctor --extra); test -z "$$extra" || $(BIN)/python -m pip install -e ".[$$extra]"
 	touch $@
 
 $(VENV)/.test: $(BUILD) | $(BIN)/python

@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - anywidget>=0.9.13
+  - cupy>=14  # Harmless without a GPU. On macOS, remove this line.
   - cxx-compiler
   - ipykernel>=6.29,!=7.0.0,!=7.0.1
   - ipywidgets>=8.1

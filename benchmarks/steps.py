@@ -6,21 +6,18 @@ channels-last tensors and the fused optimizer. The two take turns, and medians a
 
 import argparse
 import itertools
-import statistics
-import time
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
 import nbkit as nk
+from benchmarks.timing import Train, race
 from benchmarks.workloads import WORKLOADS, Workload
 from nbkit.backend.cpu.threads import get_threads
 from tests.support.twins import to_torch, twin
 
 RATE, MOMENTUM, CHECKED_STEPS = 0.01, 0.9, 10
-
-Train = Callable[[int], object]
 
 
 def torch_trainer(model: nk.Layer, data: nk.Crops, compiled: bool) -> Callable[[int], list[float]]:
@@ -45,20 +42,6 @@ def torch_trainer(model: nk.Layer, data: nk.Crops, compiled: bool) -> Callable[[
         return losses
 
     return train
-
-
-def race(trainers: dict[str, Train], rounds: int = 7, seconds: float = 0.6) -> dict[str, float]:
-    """Median milliseconds a step."""
-
-    def timed(train: Train, steps: int) -> float:
-        time.sleep(0.05)  # The other side's threads stop spinning.
-        start = time.perf_counter()
-        train(steps)
-        return (time.perf_counter() - start) / steps
-
-    steps = {name: max(int(seconds / timed(train, 5)), 3) for name, train in trainers.items()}
-    times = [[timed(train, steps[name]) for name, train in trainers.items()] for _ in range(rounds)]
-    return {name: 1e3 * statistics.median(t[i] for t in times) for i, name in enumerate(trainers)}
 
 
 def compare(workload: Workload, compiled: bool) -> dict[str, float]:

@@ -6,6 +6,7 @@ The names here are nbkit's public interface. Panels load their libraries when fi
 from typing import TYPE_CHECKING, Any
 
 from nbkit.backend.cpu.threads import set_threads
+from nbkit.backend.cuda import set_tf32
 from nbkit.base.arguments import argument
 from nbkit.data import (
     Arrays,
@@ -108,6 +109,7 @@ __all__ = [
     "get_images",
     "get_pairs",
     "sample_images",
+    "set_tf32",
     "set_threads",
     "to_optimizer",
     "to_schedule",

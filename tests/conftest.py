@@ -15,6 +15,15 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@pytest.fixture(autouse=True, scope="session")
+def auto_means_the_cpu():
+    """Tests that want a GPU name one, so the rest behave alike on every machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "cuda" not in os.environ.get("NBKIT_TEST_DEVICES", ""):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
 @pytest.fixture(params=devices.BACK_ENDS)
 def device(request):
     """Each back end at its best, and active on this thread."""

@@ -6,6 +6,7 @@ import functools
 import re
 
 from nbkit.backend.cpu import CpuDevice, KernelsMissingError
+from nbkit.backend.cuda import NoGpuError, open_gpu
 from nbkit.backend.device import Device
 from nbkit.backend.reference import ReferenceDevice
 from nbkit.base import checks
@@ -14,10 +15,26 @@ from nbkit.base import checks
 def get_device(device: str | Device = "auto") -> Device:
     if isinstance(device, Device):
         return device
-    if isinstance(device, str) and re.fullmatch(r"cuda(:\d+)?", device):
-        raise RuntimeError(f"device={device!r} needs a GPU, and none was found. Use 'cpu'.")
+    if isinstance(device, str) and (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
+        try:
+            return open_gpu(int(match[1] or 0))
+        except NoGpuError as error:
+            raise RuntimeError(
+                f"device={device!r} needs a working GPU. {error} Or use device='cpu'."
+            ) from None
     name = checks.choice("device", device, ["auto", "cpu", "cuda", "reference"])
+    if name == "auto":
+        try:
+            return open_gpu(0)
+        except NoGpuError as error:
+            if not error.expected:
+                _warn_once(f"Using the CPU. {error} `nbkit doctor` tells more.")
     return ReferenceDevice() if name == "reference" else _best_cpu()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    checks.warn(message)
 
 
 @functools.cache

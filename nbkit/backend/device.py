@@ -89,6 +89,11 @@ class Device(ABC):
     def download(self, array: Array) -> np.ndarray:
         """A NumPy copy."""
 
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        """Starts a download without waiting. Any thread may call the result to get it."""
+        host = self.download(array)
+        return lambda: host
+
     @abstractmethod
     def compile(self, operations: list[Op]) -> Callable[[], None]:
         """One segment of a plan, as a function that neither allocates nor waits."""

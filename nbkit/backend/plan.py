@@ -38,6 +38,11 @@ class Plan:
     def add(self, op: ops.Op) -> None:
         self.operations.append(op)
 
+    def working_bytes(self, keep: tuple[Buffer, ...] = ()) -> int:
+        """What `compile` would allocate."""
+        kept = {buffer.storage for buffer in keep}
+        return 4 * _place(_fuse(self.operations, kept), kept)[1]
+
     def compile(self, device: Device, keep: tuple[Buffer, ...] = ()) -> Program:
         """Fuses and allocates. Only the working buffers in `keep` can be read after a run."""
         kept = {buffer.storage for buffer in keep}

@@ -155,6 +155,8 @@ class Configurable:
         for name, value in arguments.items():
             parameter = self.__signature__.parameters.get(name)
             default = parameter.default if parameter else REQUIRED
+            if default is None and name in self.declared:
+                default = self.declared[name].validate(name, None)
             if parameter and parameter.kind is parameter.VAR_POSITIONAL:
                 parts += map(repr, value)
             elif default is not REQUIRED and to_json(value) == to_json(default):

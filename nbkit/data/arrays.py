@@ -48,7 +48,11 @@ class Arrays(Batches):
             for number in range(passes[0], passes[-1] + 1):
                 order = self._order(seed, random.Purpose.ORDER, number, len(self.x))
                 rows[passes == number] = order[rows[passes == number]]
-        x[...], y[...] = self._rows(rows)
+        for source, out in (self.x, x), (self.y, y):
+            if source.dtype == np.float32 and source.flags.c_contiguous:  # Straight into the slot.
+                source.take(rows, axis=0, out=out.reshape(-1, *source.shape[1:]), mode="clip")
+            else:
+                out[...] = _floats(source[rows]).reshape(out.shape)
 
     def _rows(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         x = _floats(self.x[rows]).reshape(-1, *self.x_shape)
@@ -68,7 +72,7 @@ class Arrays(Batches):
         fitting = max(VALIDATION_VALUES // math.prod(self.x_shape), self.batch_size)
         return self.previews(min(fitting, VALIDATION_SAMPLES), None)
 
-    def previews(self, count: int, side: int | None) -> Examples:
+    def previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         count = min(count, len(self.x))
         rows = np.arange(count) * len(self.x) // count
         return Examples(*self._rows(rows), tuple(f"sample {row}" for row in rows))
@@ -92,7 +96,7 @@ def _floats(values: np.ndarray) -> np.ndarray:
 
 def _samples(label: str, values: Any) -> np.ndarray:
     try:
-        array = np.asanyarray(values)
+        array = values if isinstance(values, np.memmap) else np.asarray(values)
     except ValueError:
         raise ValueError(
             f"{label} has samples of different shapes. For images of mixed sizes, use nk.Crops."

@@ -144,11 +144,12 @@ class Crops(Batches):
     def examples(self) -> Examples:
         return self._fixed(VALIDATION_BATCHES * self.batch_size, VALIDATION_IMAGES, self.size)
 
-    def previews(self, count: int, side: int | None) -> Examples:
+    def previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         size = self.size
         if side is not None:
             smallest = min(min(size) for size in self._task.sizes)
-            size = (min(max(side // self.scale, 1), smallest),) * 2
+            fitting = min(side // self.scale, smallest) // multiple * multiple
+            size = (fitting, fitting) if fitting > min(size) else size
         return self._fixed(count, count, size, central=True)
 
     def _fixed(

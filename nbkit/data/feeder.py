@@ -13,6 +13,11 @@ MOST_BYTES = 256 * 2**20
 """Large batches get fewer buffers, down to two."""
 
 
+def ring_size(nbytes: int) -> tuple[int, int]:
+    """The number and size of the buffers for batches of `nbytes`."""
+    return min(max(MOST_BYTES // nbytes, 2), BUFFERS), nbytes
+
+
 class Feeder:
     """Puts batches into the ring in order. Its thread ends when it has nothing to do."""
 
@@ -21,7 +26,7 @@ class Feeder:
         self._seed = seed
         self._shapes = [(data.batch_size, *data.x_shape), (data.batch_size, *data.y_shape)]
         nbytes = 4 * pack(self._shapes)[1]
-        self.loader = GPULoader(device, min(max(MOST_BYTES // nbytes, 2), BUFFERS), nbytes)
+        self.loader = GPULoader(device, *ring_size(nbytes))
         self._next = 0
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None

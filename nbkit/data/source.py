@@ -52,8 +52,8 @@ class Batches(ABC):
         """A fixed sample of bounded size, for validation."""
 
     @abstractmethod
-    def previews(self, count: int, side: int | None) -> Examples:
-        """A few fixed examples to look at, up to `side` pixels across if that is given."""
+    def previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
+        """A few fixed examples to look at, up to `side` pixels across in steps of `multiple`."""
 
     @abstractmethod
     def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:

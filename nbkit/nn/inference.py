@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 TILE = 384
 """The side of a tile without its overlap, in input pixels."""
+
+Resident = Callable[[], Callable[[], np.ndarray]]
+"""Starts a forward pass, and gives the function that waits for its output."""
 
 
 class Predictor:
@@ -44,6 +47,17 @@ class Predictor:
         self._device.upload(x.array, batch)
         program.run()
         return self._device.download(y.array)
+
+    def resident(self, batch: np.ndarray) -> Resident:
+        """For a batch that is looked at again and again: it stays on the device."""
+        program, x, y = _compile(self._model, self._device, batch.shape)
+        self._device.upload(x.array, batch)
+
+        def start() -> Callable[[], np.ndarray]:
+            program.run()
+            return self._device.download_later(y.array)
+
+        return start
 
     def image(self, pixels: np.ndarray) -> np.ndarray:
         """The output for stored pixels."""

@@ -27,15 +27,15 @@ class LoaderData(NamedTuple):
 def describe(slot: Slot) -> str:
     if slot.batch is None:
         return slot.state
-    device = f", {slot.device_state}" if slot.device_state else ""
+    device = f", GPU {slot.device_state}" if slot.device_state else ""
     return f"batch {slot.batch:,} · {byte_size(slot.nbytes)} · {slot.state}{device}"
 
 
-def thumbnails(slot: Slot) -> np.ndarray | None:
+def thumbnails(slot: Slot, count: int) -> np.ndarray | None:
     """The first inputs of a slot, side by side."""
     if not slot.samples or slot.samples[0].size == 0:
         return None
-    samples = slot.samples[0]
+    samples = slot.samples[0][:count]
     if samples.ndim == 4:  # No need to convert more pixels than will be seen.
         every = max(max(samples.shape[1:3]) // 64, 1)
         samples = samples[:, ::every, ::every]
@@ -49,10 +49,14 @@ class LoaderDrawing(Drawing[LoaderData]):
 
     def __init__(self, sheet: Sheet, data: LoaderData) -> None:
         super().__init__(sheet, data)
-        sheet.title("Loader")
+        end = sheet.title("Loader")
         self._memory = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
-        self._make_ring(len(data.slots))
-        self._make_rows(len(data.slots))
+        on_gpu = data.slots[0].device_state is not None
+        self._make_ring(len(data.slots), on_gpu)
+        self._make_rows(len(data.slots), 270 if on_gpu else 215)
+        if on_gpu:
+            sides = [("host", sheet.theme.colour(0)), ("GPU", sheet.theme.colour(2))]
+            sheet.legend(end, sides, end + 160)
         colour = sheet.theme.colour(0)
         axes = sheet.axes(Box(20, sheet.height - 50, _LEFT - 40, 32))
         axes.set(xlim=(-256, 0), ylim=(0, 1.08 * len(data.slots)), xticks=[])
@@ -61,26 +65,31 @@ class LoaderDrawing(Drawing[LoaderData]):
         label = "ready at each recent read"
         sheet.text(20, sheet.height - 9, label, size=SMALL, color=sheet.theme.faint)
 
-    def _make_ring(self, count: int) -> None:
+    def _make_ring(self, count: int, on_gpu: bool) -> None:
         sheet = self.sheet
         radius = min((sheet.height - 84) / 2, _LEFT / 2 - 14)
         x, y, turn = _LEFT / 2, 26 + radius, 360 / count
-        self._wedges = []
+        self._wedges, self._device_wedges = [], []
         for index in range(count):
             start = index * turn - 90
             wedge = Wedge((x, y), radius, start, start + turn, width=radius * 0.36)
             wedge.set(edgecolor=sheet.theme.paper, linewidth=1.5)
             self._wedges.append(sheet.moves(sheet.add(wedge)))
+            if on_gpu:  # The outer ring is the host side, and this the device side.
+                wedge.set_width(radius * 0.18)
+                side = Wedge((x, y), radius * 0.82, start, start + turn, width=radius * 0.18)
+                side.set(edgecolor=sheet.theme.paper, linewidth=1.5)
+                self._device_wedges.append(sheet.moves(sheet.add(side)))
             if count <= MOST_ROWS:
                 angle, inner = math.radians(start + turn / 2), radius * 0.52
                 place = x + inner * math.cos(angle), y + inner * math.sin(angle)
                 sheet.text(*place, str(index), ha="center", size=6, color=sheet.theme.faint)
         self._ready = sheet.moves(sheet.text(x, y, ha="center", weight="bold"))
 
-    def _make_rows(self, count: int) -> None:
+    def _make_rows(self, count: int, text_width: int) -> None:
         sheet, shown = self.sheet, min(count, MOST_ROWS)
         pitch = min((sheet.height - 28) / (shown + (count > shown)), 40)
-        strip = min(THUMBNAILS * (pitch - 2), max(sheet.width - _LEFT - 215, pitch))
+        strip = min(THUMBNAILS * (pitch - 2), max(sheet.width - _LEFT - text_width, pitch))
         self._rows = []
         for index in range(shown):
             top = 24 + index * pitch
@@ -98,8 +107,11 @@ class LoaderDrawing(Drawing[LoaderData]):
         colours = {"ready": theme.colour(0), "filling": theme.colour(1)}
         for wedge, slot in zip(self._wedges, data.slots, strict=True):
             wedge.set_facecolor(colours.get(slot.state, theme.grid))
+        sides = {"holding": theme.colour(2), "copying": theme.colour(1)}
+        for wedge, slot in zip(self._device_wedges, data.slots, strict=False):
+            wedge.set_facecolor(sides.get(slot.device_state or "", theme.grid))
         for (picture, label), slot in zip(self._rows, data.slots, strict=False):
-            picture.pixels = thumbnails(slot)
+            picture.pixels = thumbnails(slot, max(int(picture.box.width // picture.box.height), 1))
             label.set(
                 text=describe(slot), color=theme.ink if slot.state in colours else theme.faint
             )

@@ -41,6 +41,10 @@ class ThreadDriver:
 
     def call(self, command: str, *arguments: Any) -> Any:
         """Has the loop carry out a command between two steps. Gives its result, or raises."""
+        result = self._send(command, arguments)
+        return result() if command in Loop.UNHURRIED else result
+
+    def _send(self, command: str, arguments: tuple[Any, ...]) -> Any:
         if threading.current_thread() is self._thread:
             return self._execute(command, arguments)
         future: Future[Any] = Future()
@@ -80,7 +84,8 @@ class ThreadDriver:
             return bool(self._commands)
 
     def _execute(self, command: str, arguments: tuple[Any, ...]) -> Any:
-        self._guarded(self._loop.settle)
+        if command not in Loop.UNHURRIED:
+            self._guarded(self._loop.settle)
         try:
             with self._loop.device.active():
                 return getattr(self._loop, command)(*arguments)

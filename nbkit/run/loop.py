@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from nbkit.backend import Device
 from nbkit.data.feeder import Feeder
-from nbkit.run import edits
+from nbkit.run import edits, memory
 from nbkit.run.edits import Edit
 from nbkit.run.engine import Engine
 from nbkit.run.history import Log
@@ -26,6 +28,9 @@ PATIENCE = 0.02
 
 
 class Loop:
+    UNHURRIED = frozenset({"preview"})
+    """Commands that need not wait for the steps that a GPU is still working on."""
+
     def __init__(self, recipe: Recipe, device: Device) -> None:
         self.recipe = recipe
         self.device = device
@@ -188,5 +193,13 @@ class Loop:
     def weights(self) -> dict[str, np.ndarray]:
         return self.engine.get_weights()
 
-    def preview(self, count: int) -> Preview:
-        return self._validator.preview(self.engine.predictor, self.steps_done, count)
+    def preview(self, count: int) -> Callable[[], Preview]:
+        """The driver calls the result on the asking thread, so training does not wait for it."""
+        step = self.steps_done + self.engine.pending
+        return self._validator.preview(self.engine.predictor, step, count)
+
+
+def new_loop(recipe: Recipe, device: Device) -> Loop:
+    with suppress(MemoryError), device.active():
+        return Loop(recipe, device)
+    raise memory.out_of_memory(recipe, device)

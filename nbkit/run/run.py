@@ -21,7 +21,7 @@ from nbkit.run import metrics, waiting
 from nbkit.run.driver import ThreadDriver
 from nbkit.run.edits import Edit
 from nbkit.run.history import History
-from nbkit.run.loop import Loop
+from nbkit.run.loop import new_loop
 from nbkit.run.recipe import Recipe
 from nbkit.run.status import Status
 
@@ -53,8 +53,7 @@ class Run:
         self.name = name
         self._device = get_device(device)
         self._recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
-        with self._device.active():
-            self._driver = ThreadDriver(Loop(self._recipe, self._device))
+        self._driver = ThreadDriver(new_loop(self._recipe, self._device))
         self._notes_told = 0
 
     # Reading.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from nbkit.data.source import Examples
-from nbkit.nn.inference import Predictor
+from nbkit.nn.inference import Predictor, Resident
 from nbkit.run import metrics
 from nbkit.run.recipe import Recipe
 
@@ -30,7 +31,7 @@ class Validator:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._source = recipe.validation or recipe.data
-        self._previews: dict[int, Examples] = {}
+        self._previews: dict[int, tuple[Examples, Resident]] = {}
 
     @functools.cached_property
     def _examples(self) -> Examples:
@@ -50,11 +51,14 @@ class Validator:
             measured["psnr"] = float(np.mean([metrics.psnr(*image) for image in images]))
         return measured
 
-    def preview(self, predictor: Predictor, step: int, count: int) -> Preview:
+    def preview(self, predictor: Predictor, step: int, count: int) -> Callable[[], Preview]:
+        """Starts the work. The function that it gives waits for the pictures."""
         if count not in self._previews:
             footprint = self._recipe.model.footprint()
             any_size = footprint is not None and len(self._source.x_shape) == 3
-            self._previews[count] = self._source.previews(count, PREVIEW_SIDE if any_size else None)
-        x, y, names = self._previews[count]
-        outputs = np.stack([predictor.image(sample) for sample in x])
-        return Preview(step, self._recipe.validation is not None, names, x, outputs, y)
+            multiple = footprint.multiple if footprint else 1
+            examples = self._source.previews(count, PREVIEW_SIDE if any_size else None, multiple)
+            self._previews[count] = examples, predictor.resident(examples.x)
+        (x, y, names), start = self._previews[count]
+        outputs, held_out = start(), self._recipe.validation is not None
+        return lambda: Preview(step, held_out, names, x, outputs(), y)

@@ -30,6 +30,9 @@ CHOSEN = [
     (3, 7, 5, 4, 5, 1, 3, 0, 1),  # The stride skips pixels.
     (1, 2, 3, 2, 3, 2, 2, 4, 1),  # Some outputs see only padding.
     (1, 3, 300, 3, 4, 3, 1, 1, 1),
+    (1, 64, 65, 4, 68, 1, 1, 0, 1),  # Enough pixels for a GPU's widest tiles, each way.
+    (1, 64, 65, 68, 4, 1, 1, 0, 1),
+    (1, 80, 80, 43, 43, 1, 1, 0, 1),
     (6, 30, 26, 2, 3, 3, 1, 1, 1),  # Its weight gradient is summed in several parts.
 ]
 

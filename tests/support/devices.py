@@ -1,22 +1,60 @@
-"""The devices that tests run on. NBKIT_TEST_DEVICES narrows them to a comma-separated list."""
+"""The devices that tests run on. NBKIT_TEST_DEVICES replaces them with a comma-separated list.
+
+A name is a kind and its options. "cuda" is real hardware, and "emulated" the same code on a
+stand-in for CuPy. Both take "fma" (no tensor cores) and "reference"; the stand-in also takes
+"falling", for the other order of warps.
+"""
 
 import contextlib
 import os
+import sys
 
 from nbkit.backend import get_device
 from nbkit.backend.cpu import CpuDevice
-from nbkit.backend.cpu.library import instruction_sets
+from nbkit.backend.cpu.library import KernelsMissingError, instruction_sets
+from nbkit.backend.cuda.devices import CudaDevice, CupyReferenceDevice
+from nbkit.backend.cuda.runtime import Gpu
+from tests.cuda.emulation.standin import make_cupy
 
 if chosen := os.environ.get("NBKIT_TEST_DEVICES"):
     BACK_ENDS = VARIANTS = chosen.split(",")
 else:
-    BACK_ENDS = ["reference", "cpu"]
-    VARIANTS = ["reference", *(f"cpu-{name}" for name in instruction_sets())]
+    BACK_ENDS = ["reference", "cpu", "emulated-fma", "emulated-falling", "emulated-reference"]
+    VARIANTS = [name for name in BACK_ENDS if name != "cpu"] + ["emulated", "emulated-fma-falling"]
+    with contextlib.suppress(KernelsMissingError):  # The tests of "cpu" then fail, and say why.
+        VARIANTS += [f"cpu-{name}" for name in instruction_sets()]
+
+
+@contextlib.contextmanager
+def standing_in(**options):
+    """While this lasts, `import cupy` gives a new stand-in."""
+    real = sys.modules.get("cupy")
+    sys.modules["cupy"] = make_cupy(**options)
+    try:
+        yield sys.modules["cupy"]
+    finally:
+        del sys.modules["cupy"]
+        sys.modules.update({"cupy": real} if real else {})
+
+
+def make(name, **machine):
+    kind, *options = name.split("-")
+    if kind == "cpu":
+        return CpuDevice(*options)
+    if kind == "reference":
+        return get_device(kind)
+    emulation = standing_in(falling="falling" in options, **machine)
+    with emulation if kind == "emulated" else contextlib.nullcontext():
+        gpu = Gpu(0)
+    return (
+        CupyReferenceDevice(gpu)
+        if "reference" in options
+        else CudaDevice(gpu, "fma" not in options)
+    )
 
 
 @contextlib.contextmanager
 def use(name):
-    kind, _, detail = name.partition("-")
-    device = CpuDevice(detail or None) if kind == "cpu" else get_device(kind)
+    device = make(name)
     with device.active():
         yield device

@@ -1,0 +1,21 @@
+"""Times several sides in turns, so that a drifting machine affects them alike."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+Train = Callable[[int], object]
+
+
+def race(trainers: dict[str, Train], rounds: int = 7, seconds: float = 0.6) -> dict[str, float]:
+    """Median milliseconds a step."""
+
+    def timed(train: Train, steps: int) -> float:
+        time.sleep(0.05)  # The other side's threads stop spinning.
+        start = time.perf_counter()
+        train(steps)
+        return (time.perf_counter() - start) / steps
+
+    steps = {name: max(int(seconds / timed(train, 5)), 3) for name, train in trainers.items()}
+    times = [[timed(train, steps[name]) for name, train in trainers.items()] for _ in range(rounds)]
+    return {name: 1e3 * statistics.median(t[i] for t in times) for i, name in enumerate(trainers)}

@@ -1,0 +1,66 @@
+"""The CUDA back end: our own kernels, compiled by CuPy and replayed as a graph."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+
+from nbkit.backend.cuda import probe
+from nbkit.backend.cuda.devices import CudaDevice, CupyReferenceDevice
+from nbkit.backend.cuda.runtime import Gpu
+from nbkit.backend.cuda.self_check import find_fault
+from nbkit.backend.device import Device
+from nbkit.base import checks
+
+_tf32 = os.environ.get("NBKIT_TF32") != "0"
+_opening = threading.Lock()
+
+
+class NoGpuError(RuntimeError):
+    def __init__(self, text: str, expected: bool = False) -> None:
+        super().__init__(text)
+        self.expected = expected
+        """Whether the machine simply has no GPU to offer, as against one that fails."""
+
+
+def set_tf32(allowed: bool) -> None:
+    """Whether runs made from now on may use tensor cores, which round their inputs to 11 bits.
+
+    They may by default, as in PyTorch's convolutions, unless NBKIT_TF32 is 0.
+    """
+    global _tf32
+    _tf32 = checks.flag("allowed", allowed)
+
+
+def open_gpu(index: int) -> Device:
+    with _opening:
+        opened = _checked(index, _tf32)
+    if isinstance(opened, NoGpuError):
+        raise NoGpuError(str(opened), opened.expected)
+    return opened
+
+
+@functools.cache
+def _checked(index: int, tf32: bool) -> Device | NoGpuError:
+    found = probe.probe()
+    if found.gpus == 0:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        return NoGpuError(f"{found.text} {found.fix}", expected=found.driver is None or hidden)
+    if index >= found.gpus:
+        return NoGpuError(f"There is no GPU {index}: the last is 'cuda:{found.gpus - 1}'.")
+    try:
+        gpu = Gpu(index)
+        device: Device = CudaDevice(gpu, tf32)
+        if (fault := find_fault(device)) is None:
+            return device
+        device = CupyReferenceDevice(gpu)
+        if find_fault(device) is not None:
+            return NoGpuError(f"{gpu.name} failed its self-check ({fault}).")
+    except Exception as error:  # Such as a card that is full, or held by another process.
+        raise NoGpuError(f"GPU {index} cannot be opened: {error}") from error
+    checks.warn(
+        f"nbkit's kernels failed their self-check on {gpu.name} ({fault}). It will use the much "
+        "slower CuPy reference instead. Please report this, with the output of `nbkit doctor`."
+    )
+    return device

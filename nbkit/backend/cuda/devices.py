@@ -1,0 +1,88 @@
+"""The two back ends that run on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from nbkit.backend.buffer import Array
+from nbkit.backend.cuda.launches import Launches
+from nbkit.backend.cuda.runtime import Gpu
+from nbkit.backend.cuda.transfers import CudaLink, CudaRing, Download
+from nbkit.backend.device import Device, Link, Ring
+from nbkit.backend.ops import Op
+from nbkit.backend.reference.operations import run_all
+
+
+class _GpuDevice(Device):
+    def __init__(self, gpu: Gpu, method: str) -> None:
+        self.gpu = gpu
+        self.xp = gpu.xp
+        self.name = f"cuda:{gpu.index}"
+        self.description = f"{gpu.name}, {method}"
+        self.arithmetic = f"cuda sm_{gpu.capability} {method.lower()}"
+
+    def active(self) -> AbstractContextManager[Any]:
+        return self.gpu.active()
+
+    def memory(self) -> tuple[int, int]:
+        return self.gpu.memory()
+
+    def zeros(self, size: int) -> Array:
+        return self.gpu.zeros(size)
+
+    def upload(self, dest: Array, host: np.ndarray) -> None:
+        source = np.ascontiguousarray(np.broadcast_to(host, dest.shape), dest.dtype)
+        self.gpu.copy(dest, source, self.gpu.stream)
+        self.gpu.wait(self.gpu.stream)
+
+    def download(self, array: Array) -> np.ndarray:
+        host = np.empty(array.shape, array.dtype)
+        self.gpu.copy(host, array, self.gpu.stream)
+        self.gpu.wait(self.gpu.stream)
+        return host
+
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        return Download(self.gpu, array)
+
+    def ring(self, slots: int, nbytes: int) -> Ring:
+        return CudaRing(self.gpu, slots, nbytes)
+
+    def link(self, settings: Array, report: Array) -> Link:
+        return CudaLink(self.gpu, settings, report)
+
+
+class CudaDevice(_GpuDevice):
+    """Our own kernels, with each segment of a plan as one CUDA graph."""
+
+    def __init__(self, gpu: Gpu, tf32: bool) -> None:
+        self._tf32 = tf32 and gpu.capability >= 80
+        super().__init__(gpu, "TF32" if self._tf32 else "float32")
+
+    def compile(self, operations: list[Op]) -> Callable[[], None]:
+        launches = Launches(self.gpu, self._tf32)
+        for op in operations:
+            launches.add(op)
+        return _Graph(launches, self.gpu.capture(launches))
+
+
+class _Graph:
+    def __init__(self, launches: Launches, replay: Callable[[], None]) -> None:
+        self._launches = launches  # They hold the memory that the graph points into.
+        self._replay = replay
+
+    def __call__(self) -> None:
+        self._replay()
+
+
+class CupyReferenceDevice(_GpuDevice):
+    """The reference definitions on CuPy arrays: slow, and independent of our kernels."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu, "CuPy reference")
+
+    def compile(self, operations: list[Op]) -> Callable[[], None]:
+        return lambda: run_all(operations, self.xp)

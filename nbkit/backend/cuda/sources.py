@@ -1,0 +1,64 @@
+"""The kernels' source text, in each variant that ships."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+FOLDER = Path(__file__).parent / "kernels"
+OPTIONS = ("-std=c++17",)
+COLUMNS = (16, 32, 64)
+
+
+class Mode(IntEnum):
+    """As in product.cu."""
+
+    FORWARD = 0
+    TRANSPOSED = 1
+    WEIGHTS = 2
+
+
+class Module(NamedTuple):
+    """A file, and the macros that pick its variant. Each is compiled when first needed."""
+
+    file: str
+    macros: tuple[tuple[str, int], ...] = ()
+
+    def source(self) -> str:
+        defined = "".join(f"#define {name} {value:d}\n" for name, value in self.macros)
+        return defined + _expanded(FOLDER / self.file)
+
+
+ELEMENTWISE, SUMS = Module("elementwise.cu"), Module("sums.cu")
+
+
+def product(mode: Mode, columns: int, vector: int, tf32: bool) -> Module:
+    macros = ("MODE", mode), ("COLUMNS", columns), ("VECTOR", vector), ("TF32", tf32)
+    return Module("product.cu", macros)
+
+
+def every_module(tensor_cores: bool) -> list[Module]:
+    precisions = [False, True] if tensor_cores else [False]
+    variants = itertools.product(Mode, COLUMNS, (1, 4), precisions)
+    return [ELEMENTWISE, SUMS, *itertools.starmap(product, variants)]
+
+
+@functools.cache
+def _expanded(path: Path) -> str:
+    """With its includes pasted in, since CuPy's cache does not notice a changed header."""
+    include = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+    return include.sub(lambda match: _expanded(path.parent / match[1]), path.read_text())
+
+
+@functools.cache
+def parameters(file: str, kernel: str) -> list[tuple[str, str]]:
+    """The type and name of each of a kernel's parameters, without `const`."""
+    pattern = rf"__global__ void (?:__launch_bounds__\(\w+\) )?{kernel}\(([^)]*)\)"
+    match = re.search(pattern, _expanded(FOLDER / file))
+    if match is None:
+        raise KeyError(f"{file} has no kernel {kernel!r}.")
+    return [(words[-2], words[-1]) for words in map(str.split, match[1].split(","))]

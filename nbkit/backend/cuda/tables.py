@@ -1,0 +1,96 @@
+"""The geometry of a convolution, as the tables that product.cu walks.
+
+A row of a table is (offset in the image, pixel row, pixel column, offset elsewhere). The first
+three of a *row* and a *step* add up to one value of the image. The last is where a row's results
+go, or where a step's weights are.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkit.backend import ops
+from nbkit.backend.buffer import Shape
+
+TILE_ROWS, TILE_DEPTH = 64, 32
+WANTED_BLOCKS = 256
+"""Enough to fill a large GPU. Fixed, so that the order of a sum is the same on every card."""
+
+
+class Tables(NamedTuple):
+    jobs: np.ndarray
+    rows: np.ndarray
+    steps: np.ndarray
+
+
+def _table(image: Shape, n: object, y: object, x: object, c: object, last: object) -> np.ndarray:
+    _, height, width, channels = image
+    n, y, x, c, last = np.broadcast_arrays(*map(np.asarray, (n, y, x, c, last)))
+    columns = ((n * height + y) * width + x) * channels + c, y, x, last
+    return np.stack(columns, axis=-1).reshape(-1, 4).astype(np.int32)
+
+
+def _joined(parts: list[tuple[np.ndarray, np.ndarray]]) -> Tables:
+    rows, steps = zip(*parts, strict=True)
+    sizes = np.array([(len(r), len(s)) for r, s in parts])
+    starts = sizes.cumsum(axis=0) - sizes
+    jobs = np.stack([starts[:, 0], sizes[:, 0], starts[:, 1], sizes[:, 1]], axis=1)
+    return Tables(jobs.astype(np.int32), np.concatenate(rows), np.concatenate(steps))
+
+
+def _pixels_and_taps(
+    image: Shape, features: Shape, kernel: int, window: ops.Window
+) -> tuple[np.ndarray, np.ndarray]:
+    """Both end with their own index times the feature channels."""
+    stride, padding, dilation = window
+    n, y, x = np.ix_(*map(np.arange, features[:3]))
+    place = ((n * features[1] + y) * features[2] + x) * features[3]
+    pixels = _table(image, n, y * stride - padding, x * stride - padding, 0, place)
+    i, j, c = np.ix_(*map(np.arange, (kernel, kernel, image[3])))
+    weights = ((i * kernel + j) * image[3] + c) * features[3]
+    return pixels, _table(image, 0, i * dilation, j * dilation, c, weights)
+
+
+def forward(op: ops.Convolve) -> Tables:
+    return _joined([_pixels_and_taps(op.x.shape, op.out.shape, op.weight.shape[0], op.window)])
+
+
+def transposed(op: ops.Convolve) -> Tables:
+    """A job for each phase of the stride, with only the taps that reach it."""
+    stride, padding, dilation = op.window
+    count, height, width, channels = op.out.shape
+    kernel, depth = op.weight.shape[0], op.x.shape[3]
+
+    def phases(size: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Each one's outputs, its taps, and how far from `output // stride` those read."""
+        found = []
+        for phase in range(min(stride, size)):
+            shifts = phase + padding - dilation * np.arange(kernel)
+            (taps,) = np.nonzero(shifts % stride == 0)
+            found.append((np.arange(phase, size, stride), taps, shifts[taps] // stride))
+        return found
+
+    parts = []
+    for (ys, i, dy), (xs, j, dx) in itertools.product(phases(height), phases(width)):
+        n, y, x = np.ix_(np.arange(count), ys, xs)
+        place = ((n * height + y) * width + x) * channels
+        rows = _table(op.x.shape, n, y // stride, x // stride, 0, place)
+        i, j, c = np.ix_(i, j, np.arange(depth))
+        weights = (i * kernel + j) * channels * depth + c
+        parts.append((rows, _table(op.x.shape, 0, dy[:, None, None], dx[:, None], c, weights)))
+    return _joined(parts)
+
+
+def weight_gradient(op: ops.WeightGradient, tile_columns: int) -> Tables:
+    """The rows are the taps. A job for each slice of the pixels, whose results are added later."""
+    pixels, taps = _pixels_and_taps(op.image.shape, op.features.shape, op.out.shape[0], op.window)
+    blocks = -(-len(taps) // TILE_ROWS) * -(-op.features.shape[3] // tile_columns)
+    tiles = -(-len(pixels) // TILE_DEPTH)
+    length = TILE_DEPTH * max(-(-tiles // max(WANTED_BLOCKS // blocks, 1)), 4)
+    jobs = [
+        (0, len(taps), at, min(length, len(pixels) - at)) for at in range(0, len(pixels), length)
+    ]
+    return Tables(np.array(jobs, np.int32), taps, pixels)

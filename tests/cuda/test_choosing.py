@@ -1,0 +1,94 @@
+"""Which device a user gets, and what they are told."""
+
+import pytest
+
+import nbkit as nk
+from nbkit.backend import get_device
+from nbkit.backend.cuda import sources
+from nbkit.cli import main
+from tests.support import small
+
+
+def test_auto_takes_a_working_gpu_and_tf32_can_be_turned_off(computer):
+    computer()
+    assert get_device("auto").description == "Emulated GPU, TF32"
+    nk.set_tf32(False)
+    try:
+        assert get_device("cuda").description == "Emulated GPU, float32"
+    finally:
+        nk.set_tf32(True)
+
+
+def test_a_second_gpu_is_selected_on_every_thread(computer):
+    computer(gpus=2)
+    first, second = small.run(device="cuda"), small.run(device="cuda:1")
+    for run in first, second:
+        run.start(steps=10)
+    for run in first, second:
+        run.wait()
+    assert second.device == "cuda:1"
+    small.assert_same_weights(first, second)
+    assert second.predict(small.pictures()[0]).shape == (24, 28, 3)
+    with pytest.raises(RuntimeError, match="no GPU 2: the last is 'cuda:1'"):
+        get_device("cuda:2")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "fault"),
+    [
+        ("value + offset", "value", "wrong values for the"),
+        ("s.rate * g;\n    w +=", "g;\n    w +=", "wrong values for the"),
+        ("constexpr int THREADS", "nonsense THREADS", "does not compile"),
+    ],
+)
+def test_wrong_kernels_fall_back_to_the_reference_with_a_warning(
+    computer, monkeypatch, right, wrong, fault
+):
+    computer()
+    source = sources.Module.source
+    monkeypatch.setattr(sources.Module, "source", lambda self: source(self).replace(right, wrong))
+    with pytest.warns(UserWarning, match=f"failed their self-check.*{fault}"):
+        run = small.run()
+    run.step(3)
+    expected = small.run(device="reference")
+    expected.step(3)
+    assert run._status.device == "Emulated GPU, CuPy reference"
+    assert run.history["loss"] == pytest.approx(expected.history["loss"], rel=1e-5)
+
+
+def test_a_gpu_on_which_nothing_works_leaves_the_cpu(computer):
+    computer().cuda.runtime.memcpyAsync = lambda *arguments: None
+    with pytest.warns(UserWarning, match="Using the CPU. Emulated GPU failed its self-check"):
+        assert get_device("auto").name == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("machine", "said", "extra"),
+    [
+        ({"driver": None}, "No NVIDIA driver was found", ""),
+        ({"driver": 11080}, "CUDA 11.8, and nbkit needs 12. Update", ""),
+        ({"driver": 12040, "packages": []}, "not installed. Run pip install '.[cuda12]'", "cuda12"),
+        ({"driver": 12040}, "is for CUDA 13.0. Run pip uninstall cupy-cuda13x, then", "cuda12"),
+        ({"packages": ["cupy", "cupy-cuda13x"]}, "Several builds of CuPy", "cuda13"),
+        ({"gpus": 0}, "shows no GPU", "cuda13"),
+    ],
+)
+def test_the_doctor_and_the_error_name_the_cause_and_the_fix(
+    computer, capsys, machine, said, extra
+):
+    computer(**machine)
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert said in printed
+    assert "device='auto' will use 'cpu'" in printed
+    with pytest.raises(RuntimeError, match="device='cuda' needs a working GPU") as caught:
+        small.run(device="cuda")
+    assert said in str(caught.value)
+    main(["doctor", "--extra"])
+    assert capsys.readouterr().out.strip() == extra
+
+
+def test_the_doctor_on_a_healthy_machine(computer, capsys):
+    computer()
+    main(["doctor"])
+    assert "will use 'cuda:0' (Emulated GPU, TF32)" in capsys.readouterr().out

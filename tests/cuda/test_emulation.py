@@ -1,0 +1,80 @@
+"""The emulator finds planted faults, reaches every variant, and is clean under AddressSanitizer."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from nbkit.backend import ops
+from nbkit.backend.cuda import sources
+from tests.backend import test_operations
+from tests.support import devices
+from tests.support.harness import Bench
+
+
+def test_the_operation_tests_reach_every_variant():
+    reached = set()
+    for name in "emulated", "emulated-fma":
+        with devices.use(name) as device:
+            for case in [*test_operations.CHOSEN, *test_operations.drawn(40)]:
+                test_operations.test_convolution_and_both_gradients(
+                    Bench(device), np.random.default_rng(0), case
+                )
+            reached |= set(device.gpu._modules)
+    assert set(sources.every_module(tensor_cores=True)) - reached == {sources.ELEMENTWISE}
+
+
+def plant(monkeypatch, right, wrong):
+    source = sources.Module.source
+    assert right in source(sources.product(sources.Mode.FORWARD, 16, 4, True))
+    monkeypatch.setattr(sources.Module, "source", lambda self: source(self).replace(right, wrong))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("__syncthreads();  // This tile", "// This tile"),
+        ("await_copies<STAGES - 2>();", "await_copies<STAGES - 1>();"),
+        ("m + 16 * i + e % 2 * 8, k + e / 2 * 4", "m + 16 * i + e / 2 * 8, k + e % 2 * 4"),
+    ],
+    ids=["no barrier", "too short a wait", "a wrong lane layout"],
+)
+@pytest.mark.parametrize("name", ["emulated", "emulated-falling"])
+def test_a_planted_fault_is_found(monkeypatch, rng, name, right, wrong):
+    plant(monkeypatch, right, wrong)
+    with devices.use(name) as device, pytest.raises(AssertionError):
+        test_operations.test_convolution_and_both_gradients(
+            Bench(device), rng, (2, 8, 8, 32, 64, 3, 2, 1, 1)
+        )
+
+
+def under_asan(*arguments):
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "NBKIT_EMULATION_ASAN": "1",
+        "NBKIT_TEST_DEVICES": "emulated,emulated-fma-falling",
+    }
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def overrun():
+    with devices.use("emulated") as device:
+        bench = Bench(device)
+        x, out = bench.blank(400), bench.blank(300)
+        bench.run(ops.Activate(x, out, ops.IDENTITY))
+        bench.get(out)
+
+
+def test_address_sanitizer_sees_an_overrun_and_none_in_the_operation_tests():
+    planted = under_asan("-c", "from tests.cuda.test_emulation import overrun; overrun()")
+    assert "heap-buffer-overflow" in planted.stderr
+    done = under_asan("-m", "pytest", "-qsx", "-p", "no:cacheprovider", test_operations.__file__)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:5000]
