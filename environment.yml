@@ -8,12 +8,14 @@ dependencies:
   - anywidget>=0.9.13
   - cupy>=14  # Harmless without a GPU. On macOS, remove this line.
   - cxx-compiler
+  - filelock>=3.12
   - ipykernel>=6.29,!=7.0.0,!=7.0.1
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - numpy>=2.0
   - pillow>=11
+  - safetensors>=0.4
   - scikit-image>=0.24
   - tqdm>=4.66
   - pip

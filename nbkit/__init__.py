@@ -5,6 +5,7 @@ The names here are nbkit's public interface. Panels load their libraries when fi
 
 from typing import TYPE_CHECKING, Any
 
+from nbkit import displays
 from nbkit.backend.cpu.threads import set_threads
 from nbkit.backend.cuda import set_tf32
 from nbkit.base.arguments import argument
@@ -55,10 +56,19 @@ from nbkit.optim import (
     to_optimizer,
     to_schedule,
 )
-from nbkit.run import Run
+from nbkit.run import Run, early_stopping, every, load_model, reduce_on_plateau, runs
 
 if TYPE_CHECKING:
-    from nbkit.panels import Dashboard, LoaderPanel, LossPanel, ReconstructionPanel, SchedulePanel
+    from nbkit.panels import (
+        Dashboard,
+        LoaderPanel,
+        LossPanel,
+        ReconstructionPanel,
+        SchedulePanel,
+        compare,
+    )
+
+displays.install()
 
 __version__ = "0.1.0"
 
@@ -105,9 +115,15 @@ __all__ = [
     "Tanh",
     "WarmupSchedule",
     "argument",
+    "compare",
     "create_rand_crop_batch",
+    "early_stopping",
+    "every",
     "get_images",
     "get_pairs",
+    "load_model",
+    "reduce_on_plateau",
+    "runs",
     "sample_images",
     "set_tf32",
     "set_threads",

@@ -7,13 +7,16 @@ controls in a panel.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
 
 from nbkit.base import checks
+from nbkit.base.code import is_ours
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -149,6 +152,10 @@ class Configurable:
         return {"type": type(self).__name__, **to_json(self.arguments())}
 
     def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self.written_arguments(repr))})"
+
+    def written_arguments(self, write: Callable[[Any], str]) -> list[str]:
+        """As a person would type them: defaults left out, and `write` for each value."""
         parts: list[str] = []
         arguments = self.arguments()
         by_position = True
@@ -158,14 +165,14 @@ class Configurable:
             if default is None and name in self.declared:
                 default = self.declared[name].validate(name, None)
             if parameter and parameter.kind is parameter.VAR_POSITIONAL:
-                parts += map(repr, value)
+                parts += map(write, value)
             elif default is not REQUIRED and to_json(value) == to_json(default):
                 by_position = False
             else:
                 positional = parameter is not None and parameter.kind is not parameter.KEYWORD_ONLY
                 by_position &= positional and (default is REQUIRED or not parts)
-                parts.append(repr(value) if by_position else f"{name}={value!r}")
-        return f"{type(self).__name__}({', '.join(parts)})"
+                parts.append(write(value) if by_position else f"{name}={write(value)}")
+        return parts
 
 
 # What people who come from PyTorch or Keras are likely to type.
@@ -210,14 +217,50 @@ def to_json(value: Any) -> Any:
 T = TypeVar("T", bound=Configurable)
 
 
-def subclasses(base: type[T]) -> dict[str, type[T]]:
+def subclasses(base: type[T], ours_only: bool = False) -> dict[str, type[T]]:
     """The public classes under `base` by name. Of two with one name, the newer is taken."""
     found: dict[str, type[T]] = {}
     for cls in base.__subclasses__():
-        if not cls.__name__.startswith("_"):
+        if not cls.__name__.startswith("_") and (is_ours(cls) or not ours_only):
             found[cls.__name__] = cls
-        found.update(subclasses(cls))
+        found.update(subclasses(cls, ours_only))
     return found
+
+
+def types_in(value: Any) -> Iterator[type[Configurable]]:
+    """The class of every object in a nesting of objects, lists and dicts."""
+    if isinstance(value, Configurable):
+        yield type(value)
+        value = value.arguments()
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from types_in(item)
+
+
+_allowed: ContextVar[Mapping[str, Any] | None] = ContextVar("allowed", default=None)
+
+
+@contextmanager
+def only_types(own: Mapping[str, Any]) -> Iterator[None]:
+    """While a file is read, it may name nbkit's classes and these. None is a missing one."""
+    token = _allowed.set(own)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
+def _find(base: type[T], name: Any, label: str) -> type[T]:
+    own = _allowed.get()
+    known = subclasses(base, ours_only=own is not None)
+    if own is not None and name in own:
+        if not (isinstance(own[name], type) and issubclass(own[name], base)):
+            raise TypeError(
+                f"The file needs your own class {name}. Define it as it was, and when loading "
+                f"pass types=[{', '.join(own)}]."
+            )
+        return own[name]
+    return known[checks.choice(f"{label}: the type", name, known)]
 
 
 def from_config(base: type[T], config: Any, label: str) -> T:
@@ -234,6 +277,5 @@ def from_config(base: type[T], config: Any, label: str) -> T:
             f"{label} must be an nbkit {what}, or a dict with its 'type' and arguments, "
             f"but got {config!r}."
         )
-    known = subclasses(base)
-    cls = known[checks.choice(f"{label}: the type", config["type"], known)]
+    cls = _find(base, config["type"], label)
     return cls.from_arguments({name: value for name, value in config.items() if name != "type"})

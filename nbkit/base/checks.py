@@ -7,6 +7,7 @@ import inspect
 import math
 import numbers
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -99,12 +100,14 @@ def no_other_arguments(function: Callable[..., Any], unknown: Iterable[str]) -> 
     """For a function that gathers `**unknown` only to offer the near miss."""
     for name in unknown:
         known = [p for p in inspect.signature(function).parameters if p not in ("self", "unknown")]
-        owner = function.__qualname__.removesuffix(".__init__")
+        owner = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
         raise TypeError(f"{owner} has no argument {name!r}. {suggest(name, known)}")
 
 
 def warn(message: str) -> None:
     """Warns, pointing at the nearest line that is not nbkit's own."""
+    if threading.current_thread().name.startswith("nbkit-"):
+        return  # From one of our own threads it would land under whichever cell ran last.
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):

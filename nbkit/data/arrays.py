@@ -42,6 +42,9 @@ class Arrays(Batches):
         self.steps_per_epoch = math.ceil(len(self.x) / self.batch_size)
         self._order = functools.lru_cache(4)(random.permutation)
 
+    def settings(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "shuffle": self.shuffle}
+
     def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
         passes, rows = np.divmod(n * len(x) + np.arange(len(x)), len(self.x))
         if self.shuffle:

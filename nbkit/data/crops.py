@@ -94,6 +94,11 @@ class Crops(Batches):
         leave_out(too_small, images.strict)
         return Task(images.subset(i for i, fit in enumerate(fits) if fit), self.scale), too_small
 
+    def settings(self) -> dict[str, Any]:
+        names = "batch_size", "noise", "scale", "augment", "steps_per_epoch"
+        size = self.size[0] if self.size[0] == self.size[1] else list(self.size)
+        return {"size": size} | {name: getattr(self, name) for name in names}
+
     def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
         self._cut(self._sampler.draws(seed, n * len(x), len(x)), x, y)
         self._add_noise(x, seed, n)

@@ -19,6 +19,7 @@ from nbkit.base import checks
 from nbkit.data import formats, origins
 from nbkit.data.cache import DEFAULT_BYTES, Cache
 from nbkit.data.images import Entry, ImageSet, describe, leave_out, list_skipped
+from nbkit.data.making import Making
 from nbkit.data.pixels import MODES, stored
 
 SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|tiff?|webp|bmp|gif|avif|hei[cf]|p[pg]m)$", re.I)
@@ -57,7 +58,16 @@ def get_images(
             "or try nk.sample_images()."
         )
     leave_out(skipped, strict)
-    return ImageSet(entries, mode, cache, skipped, strict=strict)
+    making = _making(source, {} if mode == "RGB" else {"mode": mode})
+    return ImageSet(entries, mode, cache, skipped, strict=strict, making=making)
+
+
+def _making(source: Any, options: dict[str, Any]) -> Making | None:
+    sources = source if isinstance(source, list | tuple) else [source]
+    if not all(isinstance(item, str | os.PathLike) for item in sources):
+        return None
+    paths = [str(Path(item).expanduser().absolute()) for item in sources]
+    return ["files", paths if sources is source else paths[0], options]
 
 
 def as_images(source: Any, mode: str = "RGB") -> ImageSet:

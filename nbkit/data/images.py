@@ -12,6 +12,7 @@ import numpy as np
 from nbkit.backend.windows import to_float
 from nbkit.base import checks, random
 from nbkit.data.cache import Cache
+from nbkit.data.making import Making, derived
 from nbkit.data.origins import Origin
 from nbkit.data.pixels import in_mode
 
@@ -48,7 +49,9 @@ class ImageSet(Sequence[np.ndarray]):
         *,
         strict: bool = False,
         targets: ImageSet | None = None,
+        making: Making | None = None,
     ) -> None:
+        self.making = making
         self.entries = tuple(entries)
         self.mode = mode
         self.cache = cache
@@ -69,7 +72,9 @@ class ImageSet(Sequence[np.ndarray]):
     def __getitem__(self, index: slice) -> ImageSet: ...
     def __getitem__(self, index: int | slice) -> np.ndarray | ImageSet:
         if isinstance(index, slice):
-            return self.subset(range(len(self))[index])
+            bounds = (index.start, index.stop, index.step)
+            limits = [None if bound is None else operator.index(bound) for bound in bounds]
+            return self.subset(range(len(self))[index], derived("slice", [self.making], *limits))
         return to_float(self.stored(operator.index(index)))
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -94,16 +99,23 @@ class ImageSet(Sequence[np.ndarray]):
             ) from error
         return np.ascontiguousarray(pixels)
 
-    def subset(self, indices: Iterable[int]) -> ImageSet:
+    def subset(self, indices: Iterable[int], making: Making | None = None) -> ImageSet:
         chosen = list(indices)
         targets = None if self.targets is None else self.targets.subset(chosen)
         entries = [self.entries[i] for i in chosen]
         return ImageSet(
-            entries, self.mode, self.cache, self.skipped, strict=self.strict, targets=targets
+            entries,
+            self.mode,
+            self.cache,
+            self.skipped,
+            strict=self.strict,
+            targets=targets,
+            making=making,
         )
 
-    def with_targets(self, targets: ImageSet | None) -> ImageSet:
-        paired = self[:]
+    def with_targets(self, targets: ImageSet) -> ImageSet:
+        """Pairs each image with the one at the same place in `targets`."""
+        paired = self.subset(range(len(self)), derived("targets", [self.making, targets.making]))
         paired.targets = targets
         return paired
 
@@ -120,10 +132,14 @@ class ImageSet(Sequence[np.ndarray]):
         seed = checks.seed("split: seed", seed)
         order = random.permutation(seed, random.Purpose.SPLIT, 0, len(files))
         held = {files[i] for i in order[:count]}
-        return (
-            self.subset(i for i, entry in enumerate(self.entries) if entry.origin not in held),
-            self.subset(i for i, entry in enumerate(self.entries) if entry.origin in held),
+        train, held_out = (
+            self.subset(
+                (i for i, entry in enumerate(self.entries) if (entry.origin in held) == part),
+                derived("split", [self.making], fraction, seed, part),
+            )
+            for part in (0, 1)
         )
+        return train, held_out
 
     def __repr__(self) -> str:
         what = "image" if self.targets is None else "pair"

@@ -13,7 +13,17 @@ import numpy as np
 from nbkit.data import formats
 
 
-class Encoded:
+class _Origin:
+    def location(self) -> tuple[Path, str | None] | None:
+        """The file on disk, and the member if that is a zip."""
+        return None
+
+    def nbytes(self) -> int:
+        """How much must be read from disk to see all of it."""
+        return 0
+
+
+class Encoded(_Origin):
     """An image file, wherever it is."""
 
     def open(self) -> IO[bytes]:
@@ -35,6 +45,12 @@ class File(Encoded):
     def open(self) -> IO[bytes]:
         return self.path.open("rb")
 
+    def location(self) -> tuple[Path, None]:
+        return self.path, None
+
+    def nbytes(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
 
 @dataclass(frozen=True, eq=False)
 class Member(Encoded):
@@ -46,6 +62,9 @@ class Member(Encoded):
     def open(self) -> IO[bytes]:
         return io.BytesIO(self.archive.read(self.member))
 
+    def location(self) -> tuple[Path, str]:
+        return Path(str(self.archive.filename)), self.member
+
 
 @dataclass(frozen=True, eq=False)
 class Bytes(Encoded):
@@ -56,7 +75,7 @@ class Bytes(Encoded):
 
 
 @dataclass(frozen=True, eq=False)
-class Decoded:
+class Decoded(_Origin):
     array: np.ndarray
 
     def headers(self) -> list[formats.Header]:

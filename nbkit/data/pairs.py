@@ -7,6 +7,7 @@ from typing import Any
 
 from nbkit.data.find import as_images
 from nbkit.data.images import ImageSet
+from nbkit.data.making import derived
 
 
 def get_pairs(inputs: Any, targets: Any, mode: str = "RGB") -> ImageSet:
@@ -25,6 +26,7 @@ def get_pairs(inputs: Any, targets: Any, mode: str = "RGB") -> ImageSet:
                 "name apart from the extension: add, rename or remove files."
             )
     pairs = left.with_targets(right.subset(outs[stem] for stem in ins))
+    pairs.making = derived("pairs", [left.making, right.making])
     check_sizes(pairs, scale_of(pairs))
     return pairs
 

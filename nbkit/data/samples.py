@@ -24,10 +24,23 @@ NAMES = (
 )
 
 
+def _find_folder() -> Path | None:
+    spec = importlib.util.find_spec("skimage")  # Finds the files without the slow import.
+    return Path(spec.origin).parent / "data" if spec and spec.origin else None
+
+
+def folder() -> Path:
+    if (found := _find_folder()) is None:
+        raise ImportError("The sample photos come with scikit-image: pip install scikit-image")
+    return found
+
+
+def is_folder(path: Path) -> bool:
+    return path == _find_folder()
+
+
 def sample_images(mode: str = "RGB") -> ImageSet:
     """Ten photos, CC0 or in the public domain."""
-    spec = importlib.util.find_spec("skimage")  # Finds the files without the slow import.
-    if spec is None or spec.origin is None:
-        raise ImportError("The sample photos come with scikit-image: pip install scikit-image")
-    folder = Path(spec.origin).parent / "data"
-    return get_images([folder / name for name in NAMES], mode)
+    images = get_images([folder() / name for name in NAMES], mode)
+    images.making = ["samples", mode]
+    return images

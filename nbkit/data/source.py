@@ -32,12 +32,20 @@ class Batches(ABC):
     def batch(self, n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """`(x, y)`, as a run with this seed trains on them at step `n`."""
         n, seed = checks.integer("batch: n", n, at_least=0), checks.seed("batch: seed", seed)
+        batch = self.make(n, seed)
+        for message in self.take_warnings():
+            checks.warn(message)
+        return batch
+
+    def make(self, n: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         x = np.empty((self.batch_size, *self.x_shape), np.float32)
         y = np.empty((self.batch_size, *self.y_shape), np.float32)
         self.fill(n, seed, x, y)
-        for message in self.take_warnings():
-            checks.warn(message)
         return x, y
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, but for the data itself."""
 
     @abstractmethod
     def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:

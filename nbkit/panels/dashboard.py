@@ -2,73 +2,188 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
 from matplotlib.figure import Figure
 
+from nbkit.panels.compare import ComparePanel, labelled
 from nbkit.panels.loader import LoaderPanel
 from nbkit.panels.loss import LossPanel
 from nbkit.panels.reconstruction import ReconstructionPanel
 from nbkit.panels.schedule import SchedulePanel
+from nbkit.panels.timeline import TimelinePanel
 from nbkit.panels.toolbar import Toolbar
-from nbkit.panels.view import Panel, check_run, close_all
+from nbkit.panels.view import Panel, View, check_run, close_all
 from nbkit.plots.drawing import still
 from nbkit.plots.sheet import Box
-from nbkit.run import Run
+from nbkit.run import Run, runs
+
+COLUMN = 465
+"""A guess at a column's width, until the browser says."""
+MOST_COMPARED = 6
+TAB_HEIGHT = 215
 
 
-class Dashboard(widgets.VBox):
-    """Reconstructions, loss, schedule and loader, under play, pause and step buttons."""
+class Dashboard(View):
+    """Reconstructions, loss, schedule and loader, under the transport buttons and the timeline.
+
+    `run` is the run being steered: after a fork or a choice in the menu, not the one it was given.
+    """
 
     def __init__(self, run: Run) -> None:
-        self._panels: tuple[Panel, ...] = ()
-        check_run(self, run)
-        self.reconstructions = ReconstructionPanel(run, count=2, height=296)
-        self.loss = LossPanel(run, height=185)
-        self.schedule = SchedulePanel(run, height=185)
-        self.loader = LoaderPanel(run, height=215)
-        self._panels = self.reconstructions, self.loss, self.schedule, self.loader
-        for panel in self._panels:  # A guess, until the browser says.
-            panel.surface.viewport = panel.surface.viewport._replace(width=465)
-        self.toolbar = Toolbar(run, self._watched, self._acted)
-        columns = [_column(self.reconstructions, self.loader), _column(self.loss, self.schedule)]
-        body = widgets.Box(columns, layout={"flex_flow": "row wrap"})
-        super().__init__([self.toolbar, body], layout={"max_width": "1300px"})
-        self.add_class("nbkit-view")
+        super().__init__(check_run("Dashboard", run))
+        self.layout.max_width = "1300px"
+        self._family = [run]
+        self._views: list[View] = []
+        self.tabs = widgets.ToggleButtons(options=["Loader", "Branches"])
+        self.tabs.add_class("nbkit-tabs")
+        self.tabs.observe(lambda _: self._show_tab(), "value")
+        self.steering = widgets.Dropdown(description="steering", layout={"flex": "0 1 220px"})
+        self.steering.observe(self._steer, "value")
+        self._top, self._left, self._right, self._tab = (widgets.VBox() for _ in range(4))
+        menu = widgets.HBox([self.tabs, self.steering], layout={"justify_content": "space-between"})
+        columns = [_column(self._left, menu, self._tab), _column(self._right)]
+        self._fill()
+        self._open(self._top, widgets.Box(columns, layout={"flex_flow": "row wrap"}))
+
+    def _fill(self) -> None:
+        """Makes the panels for the run being steered."""
+        run, earlier = self._live, self._views
+        self._views = []
+        self.reconstructions = self._keep(ReconstructionPanel(run, count=2, height=292))
+        self.loss = self._keep(LossPanel(run, height=180))
+        self.schedule = self._keep(SchedulePanel(run, height=180))
+        self.timeline = self._keep(TimelinePanel(run, self._forked, self._acted), 620)
+        self.toolbar = self._keep(Toolbar(run, self._watched, self._acted))
+        self._makers: dict[str, Callable[[], Panel]] = {
+            "Loader": lambda: LoaderPanel(run, height=TAB_HEIGHT),
+            "Branches": lambda: ComparePanel(self._compared, TAB_HEIGHT),
+        }
+        self._made: dict[str, Any] = {}
+        self._top.children = self.toolbar, self.timeline
+        self._left.children = (self.reconstructions,)
+        self._right.children = self.loss, self.schedule
+        self._tab.children = ()
+        self._show_tab()
+        for view in earlier:
+            view.close()
+
+    def _keep(self, view: Any, width: int = COLUMN) -> Any:
+        if isinstance(view, Panel):
+            view.surface.viewport = view.surface.viewport._replace(width=width)
+        view.owned = True
+        self._views.append(view)
+        return view
+
+    def _panel(self, tab: str) -> Any:
+        """A tab's panel is made when it is first needed."""
+        with self._lock:
+            if tab not in self._made:
+                self._made[tab] = panel = self._keep(self._makers[tab]())
+                panel.set_visible(tab == self.tabs.value)
+                self._tab.children += (panel,)
+            return self._made[tab]
+
+    def _show_tab(self) -> None:
+        chosen = self._panel(self.tabs.value)
+        for panel in self._made.values():
+            panel.set_visible(panel is chosen)
+
+    @property
+    def loader(self) -> LoaderPanel:
+        return self._panel("Loader")
+
+    @property
+    def branches(self) -> ComparePanel:
+        return self._panel("Branches")
+
+    @property
+    def _panels(self) -> list[Panel]:
+        return [view for view in self._views if isinstance(view, Panel)]
+
+    # The run's relatives.
+
+    def _relatives(self) -> list[Run]:
+        listed = [run for run in runs() if run._family is self._live._family]
+        return list(dict.fromkeys([*self._family, *listed]))
+
+    def _compared(self) -> dict[str, Run]:
+        run = self._live
+        count = run._status.abandoned
+        abandoned = [run._branch(index) for index in range(max(count - 2, 0), count)]
+        others = [other for other in self._relatives() if other is not run]
+        return labelled([run, *[*abandoned, *others][1 - MOST_COMPARED :]])
+
+    def _version(self) -> Any:
+        return tuple(map(id, self._relatives())), self.run, self.run and self.run._status.abandoned
+
+    def is_due(self) -> bool:
+        return self._is_open and super().is_due()
+
+    def _update(self) -> None:
+        choices = labelled(self._relatives())
+        self.steering.unobserve(self._steer, "value")
+        self.steering.options = list(choices)
+        self.steering.value = next(label for label, run in choices.items() if run is self.run)
+        self.steering.observe(self._steer, "value")
+        self.steering.layout.display = None if len(choices) > 1 else "none"
+        if "Branches" in self._made:
+            self.branches._hurry()
+
+    def _steer(self, event: Any) -> None:
+        self._problem.attempt(lambda: self._switch(labelled(self._relatives())[event["new"]]))
+
+    def _switch(self, run: Run) -> None:
+        with self._lock:
+            if run not in self._family:
+                self._family.append(run)
+            self.run = run
+            self._fill()
+            self._update()
+
+    def _forked(self, fork: Run) -> None:
+        self._switch(fork)
+        self.tabs.value = "Branches"
+
+    def shows(self, run: Run) -> bool:
+        return run is self._family[0] or run is self.run
+
+    def forget(self, run: Run) -> None:
+        self._family = [member for member in self._family if member is not run]
 
     def _watched(self) -> bool:
         return any(panel.surface.watched for panel in self._panels)
 
     def _acted(self) -> None:
-        for view in self.toolbar, *self._panels:
+        for view in self._views:
             view._hurry()
 
     def refresh(self) -> None:
-        """Shows the present state now, whether or not anybody is looking."""
-        for view in self.toolbar, *self._panels:
+        for view in self._views:
             view.refresh()
+        super().refresh()
+
+    def paint(self) -> None:
+        self._problem.attempt(super().refresh)
 
     def figure(self) -> Figure:
         """The panels as one matplotlib figure."""
         return still(
             [
                 self.reconstructions.part(Box(0, 0, 500, 310)),
-                self.loader.part(Box(0, 315, 500, 215)),
+                self._made[self.tabs.value].part(Box(0, 315, 500, TAB_HEIGHT)),
                 self.loss.part(Box(500, 0, 480, 310)),
-                self.schedule.part(Box(500, 315, 480, 215)),
+                self.schedule.part(Box(500, 315, 480, TAB_HEIGHT)),
             ]
         )
 
-    def close(self) -> None:
-        """Removes the dashboard and lets go of the run, which goes on."""
-        if getattr(self, "comm", None) is not None:
-            super().close()
-            close_all(self)
-
-    def __repr__(self) -> str:
-        return "<Dashboard>"
+    def _release(self) -> None:
+        self._family, self._makers = [], {}
+        for view in self._views:
+            close_all(view)
 
 
-def _column(*panels: Panel) -> Any:
-    return widgets.VBox(panels, layout={"flex": "1 1 400px", "min_width": "0"})
+def _column(*parts: Any) -> Any:
+    return widgets.VBox(parts, layout={"flex": "1 1 400px", "min_width": "0"})

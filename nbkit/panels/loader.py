@@ -18,7 +18,7 @@ class LoaderPanel(Panel):
     priority = 0.4
 
     def __init__(self, source: Run | GPULoader, *, height: int = 260) -> None:
-        run = None if isinstance(source, GPULoader) else check_run(self, source)
+        run = None if isinstance(source, GPULoader) else check_run(type(self).__name__, source)
         super().__init__(run, height)
         self._loader: GPULoader | None = source if isinstance(source, GPULoader) else source.loader
         if run is not None:

@@ -26,9 +26,16 @@ class Live(Protocol):
     def paint(self) -> None: ...
 
 
+def _is_due(view: Live) -> bool:
+    try:
+        return view.is_due()
+    except Exception:  # Such as a view that is being closed. Painting shows any lasting error.
+        return True
+
+
 class Painter:
     def __init__(self) -> None:
-        self._views: tuple[Live, ...] = ()
+        self.views: tuple[Live, ...] = ()
         self._changing = threading.Lock()
         self._painting = threading.Lock()
         self._wake = threading.Event()
@@ -38,14 +45,14 @@ class Painter:
 
     def add(self, view: Live) -> None:
         with self._changing:
-            self._views += (view,)
+            self.views += (view,)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._work, name="nbkit-panels", daemon=True)
                 self._thread.start()
 
     def remove(self, view: Live) -> None:
         with self._changing:
-            self._views = tuple(other for other in self._views if other is not view)
+            self.views = tuple(other for other in self.views if other is not view)
         self.wake()
 
     def wake(self) -> None:
@@ -61,7 +68,7 @@ class Painter:
             self._wake.wait(0.04)
             self._wake.clear()
             with self._changing:
-                if not self._views:
+                if not self.views:
                     self._thread = None
                     return
             if time.monotonic() > self._main_thread_until and self._paint():
@@ -71,12 +78,12 @@ class Painter:
         """Draws the view that has waited longest, if any may be drawn."""
         with self._painting:
             now = time.monotonic()
-            resting = now < self._rest_until and any(view.is_training() for view in self._views)
+            resting = now < self._rest_until and any(view.is_training() for view in self.views)
             due = [
                 view
-                for view in self._views
+                for view in self.views
                 if (view.urgent or (not resting and now - view.drawn_at > FASTEST))
-                and view.is_due()
+                and _is_due(view)
             ]
             if not due:
                 return False

@@ -20,10 +20,9 @@ class ReconstructionPanel(Panel):
 
     def __init__(self, run: Run, *, count: int = 3, height: int | None = None) -> None:
         count = checks.integer("ReconstructionPanel: count", count, at_least=1, at_most=16)
-        super().__init__(check_run(self, run), height or 40 + 145 * count)
+        super().__init__(check_run(type(self).__name__, run), height or 40 + 145 * count)
         self._count = count
         self._open(self.surface)
 
     def _data(self) -> ReconstructionData:
-        assert self.run is not None
-        return ReconstructionData.of(self.run._driver.call("preview", self._count))
+        return ReconstructionData.of(self._live._driver.call("preview", self._count))

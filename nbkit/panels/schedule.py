@@ -11,7 +11,7 @@ import numpy as np
 from nbkit.optim import MultiOptimizer, Optimizer
 from nbkit.optim.multi import as_multi
 from nbkit.panels.controls import OptimizerControls
-from nbkit.panels.timeline import Thinned, edit_epochs, horizon, natural_length
+from nbkit.panels.series import Thinned, edit_epochs, horizon, natural_length
 from nbkit.panels.view import Panel, close_all
 from nbkit.plots.curves import NOTHING, Curve
 from nbkit.plots.schedule import Rates, ScheduleData, ScheduleDrawing
@@ -115,20 +115,19 @@ class SchedulePanel(Panel):
         applied = dict.fromkeys(self._applied, NOTHING)
         optimizers, now, end = self._bare, 0.0, self._epochs
         edits: tuple[float, ...] = ()
+        frozen: frozenset[str] = frozenset()
         if self.run is not None:
             status, history = self.run._driver.snapshot()
             applied = {
                 name: series.curve(history, status) for name, series in self._applied.items()
             }
             optimizers, now, end = status.optimizers, status.epoch, horizon(status)
-            edits = edit_epochs(status)
+            edits, frozen = edit_epochs(status), status.frozen
         future = np.linspace(now, end, PLANNED_POINTS)
-        groups = {
-            name: Rates(
-                applied[name], Curve(future, np.array([o.rate(e) for e in future.tolist()]))
-            )
-            for name, o in optimizers.items()
-        }
+        groups = {}
+        for name, optimizer in optimizers.items():
+            planned = [0.0 if name in frozen else optimizer.rate(e) for e in future.tolist()]
+            groups[name] = Rates(applied[name], Curve(future, np.array(planned)))
         return ScheduleData(groups, self.group.value, now, end, self.log_axis.value, edits)
 
 

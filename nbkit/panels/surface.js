@@ -1,8 +1,40 @@
-// Shows the kernel's frames, and answers each one while somebody can see it.
+// Shows the kernel's frames, answers each one while somebody can see it, and reports the pointer.
 
 function isDark(element) {
   const [red, green, blue] = getComputedStyle(element).color.match(/[\d.]+/g) ?? [0, 0, 0];
   return 0.299 * red + 0.587 * green + 0.114 * blue > 128; // Light text means a dark page.
+}
+
+// Reports the pointer in the frame's own pixels, with at most 30 moves a second.
+function followPointer(model, el) {
+  let waiting = null;
+  const send = (phase, event) => {
+    const box = el.getBoundingClientRect();
+    const shrink = Math.max((model.get("frame").width ?? 0) / box.width, 1);
+    const [x, y] = [event.clientX - box.left, event.clientY - box.top];
+    model.send({ kind: "pointer", phase, x: x * shrink, y: y * shrink });
+  };
+  const atOnce = (phase) => (event) => {
+    if (model.get("reports") === "nothing" || event.button > 0) return;
+    waiting = null;
+    if (phase === "down") el.setPointerCapture(event.pointerId);
+    send(phase, event);
+  };
+  el.addEventListener("pointerdown", atOnce("down"));
+  el.addEventListener("pointerup", atOnce("up"));
+  el.addEventListener("pointerleave", atOnce("leave"));
+  el.addEventListener("pointermove", (event) => {
+    const phase = el.hasPointerCapture(event.pointerId) ? "drag" : "move";
+    if (phase === "move" && model.get("reports") !== "moves") return;
+    if (!waiting) {
+      setTimeout(() => {
+        if (waiting) send(...waiting);
+        waiting = null;
+      }, 33);
+    }
+    waiting = [phase, event];
+  });
+  el.dataset.reports = model.get("reports");
 }
 
 function render({ model, el }) {
@@ -10,6 +42,7 @@ function render({ model, el }) {
   image.draggable = false;
   el.classList.add("nbkit-surface");
   el.append(image);
+  followPointer(model, el);
   let inView = false;
   let answered = "";
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anywidget
 import traitlets
@@ -20,6 +20,14 @@ BLIND_SECONDS = 0.4
 MOST_BLIND_FRAMES = 500
 
 
+class Pointer(NamedTuple):
+    """`phase` is "down", "drag", "up", "move" or "leave". The place is in CSS pixels."""
+
+    phase: str
+    x: float
+    y: float
+
+
 class Surface(anywidget.AnyWidget):
     """Takes a frame only when the last was answered, as the server buffers all that nobody reads.
 
@@ -30,6 +38,7 @@ class Surface(anywidget.AnyWidget):
     _esm = (Path(__file__).parent / "surface.js").read_text()
     _css = (Path(__file__).parent / "surface.css").read_text()
     frame = traitlets.Dict().tag(sync=True)
+    reports = traitlets.Unicode("nothing").tag(sync=True)
 
     def __init__(self, width: int, height: int, resized: Callable[[], None]) -> None:
         super().__init__(frame={"serial": 0, "height": height, "png": None, "text": ""})
@@ -38,15 +47,26 @@ class Surface(anywidget.AnyWidget):
         self._answered = 0
         self._sent_at = self._unanswered_since = time.monotonic()
         self._unanswered_idle = cells().idle_seconds()
+        self._pointed: Callable[[Pointer], None] = lambda pointer: None
         self.on_msg(self._receive)
+
+    def listen(self, pointed: Callable[[Pointer], None], reports: str) -> None:
+        """`reports` is "drags", which includes clicks, or "moves", which includes both."""
+        self._pointed, self.reports = pointed, reports
 
     def show(self, png: bytes, text: str) -> None:
         serial = self.frame["serial"]
         self._sent_at = time.monotonic()
         if self._answered == serial:
             self._unanswered_since, self._unanswered_idle = self._sent_at, cells().idle_seconds()
-        height = self.viewport.height
-        self.frame = {"serial": serial + 1, "height": height, "png": png, "text": text}
+        width, height = self.viewport[:2]
+        self.frame = {
+            "serial": serial + 1,
+            "width": width,
+            "height": height,
+            "png": png,
+            "text": text,
+        }
 
     @property
     def watched(self) -> bool:
@@ -62,7 +82,9 @@ class Surface(anywidget.AnyWidget):
         return cells().busy and self.watched and now - self._sent_at > pause
 
     def _receive(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
-        if message.get("kind") == "seen":
+        if message.get("kind") == "pointer":
+            self._pointed(Pointer(message["phase"], float(message["x"]), float(message["y"])))
+        elif message.get("kind") == "seen":
             earlier = self.viewport
             self.viewport = earlier._replace(
                 width=min(max(int(message["width"]), 280), 2400),

@@ -1,75 +1,80 @@
-"""From a run's history to curves of a bounded number of points."""
+"""The dashboard's timeline, from which a run is rewound and forked."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import ipywidgets as widgets
 import numpy as np
 
-from nbkit.optim import Schedule
-from nbkit.plots.curves import Curve, round_up
-from nbkit.run import History
-from nbkit.run.status import Status
+from nbkit.panels.series import horizon
+from nbkit.panels.surface import Pointer
+from nbkit.panels.view import Panel, button
+from nbkit.plots.timeline import MARGIN, TimelineData, TimelineDrawing
+from nbkit.run import Run
 
-MOST_POINTS = 512
-
-
-class Thinned:
-    """Follows one series of a history as means over bins, whose width doubles as it grows.
-
-    It reads each value once, so a frame costs the same however long the run is.
-    """
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-        self._restart(0)
-
-    def _restart(self, branch: int) -> None:
-        self._branch, self._width, self._read = branch, 1, 0
-        self._sums = np.empty((2, 0))  # Of steps and of values, in each full bin.
-        self._rest = np.zeros(2)
-
-    def curve(self, history: History, status: Status) -> Curve:
-        values = history.get(self._key, np.empty(0))
-        if status.branch != self._branch or len(values) < self._read:
-            self._restart(status.branch)
-        if len(values) > self._read:
-            self._add(np.stack([history.steps(self._key, self._read), values[self._read :]]))
-        means = self._sums / self._width
-        if left := self._read % self._width:
-            means = np.column_stack([means, self._rest / left])
-        return Curve(means[0] / status.steps_per_epoch, means[1])
-
-    def _add(self, new: np.ndarray) -> None:
-        total = self._read + new.shape[1]
-        while total > MOST_POINTS * self._width:
-            if self._sums.shape[1] % 2:
-                self._rest, self._sums = self._rest + self._sums[:, -1], self._sums[:, :-1]
-            self._sums, self._width = self._sums[:, ::2] + self._sums[:, 1::2], 2 * self._width
-        bins = (self._read % self._width + np.arange(new.shape[1])) // self._width
-        full = total // self._width - self._sums.shape[1]
-        sums: np.ndarray = np.stack([np.bincount(bins, row, full + 1) for row in new])
-        sums[:, 0] += self._rest
-        self._sums, self._rest = np.hstack([self._sums, sums[:, :full]]), sums[:, full]
-        self._read = total
+SNAP = 5
+"""A click within this many pixels of a mark chooses the mark's step."""
 
 
-def horizon(status: Status) -> float:
-    """The last epoch on a time axis."""
-    if status.end:
-        return max(status.end, status.steps_done) / status.steps_per_epoch
-    if status.steps_done:
-        return round_up(status.epoch * (1.0 if status.target is None else 1.2), (1, 2, 5))
-    return max(natural_length(optimizer.schedule) for optimizer in status.optimizers.values())
+class TimelinePanel(Panel):
+    drawing = TimelineDrawing
+    alt_text = "The run's timeline, with its edits marked"
+    priority = 0.7
 
+    def __init__(self, run: Run, forked: Callable[[Run], None], acted: Callable[[], None]) -> None:
+        super().__init__(run, 34)
+        self.layout.max_width = None
+        self._forked, self._acted = forked, acted
+        self.step = widgets.Text(description="step", placeholder="now", continuous_update=False)
+        self.step.layout.flex = "0 0 125px"
+        self.step.observe(lambda _: self._hurry(), "value")
+        self.rewind = button("Rewind", "undo", lambda: self._in_background(self._rewind))
+        self.fork = button("Fork", "code-fork", lambda: self._in_background(self._fork))
+        self.surface.listen(self._pointed, "drags")
+        self.surface.layout.flex, self.surface.layout.min_width = "1 1 0", "0"
+        row = widgets.HBox([self.surface, self.step, self.rewind, self.fork])
+        row.layout.align_items = "center"
+        self._open(row)
 
-def natural_length(schedule: Schedule) -> float:
-    """Enough epochs to show a schedule's shape."""
-    if hasattr(schedule, "then"):
-        return getattr(schedule, "epochs", 0) + natural_length(schedule.then)
-    marks = [point[0] for point in getattr(schedule, "points", ())]
-    steps = getattr(schedule, "step_config", None) or ()
-    marks += [3 * steps] if isinstance(steps, float) else list(steps)
-    return getattr(schedule, "total_epochs", None) or 1.25 * max(marks, default=0) or 10.0
+    def _chosen(self) -> int | None:
+        text = self.step.value.strip().replace(",", "")
+        if text and not text.isdecimal():
+            raise ValueError(f"The step must be a whole number, but is {text!r}.")
+        return int(text) if text else None
 
+    def _pointed(self, pointer: Pointer) -> None:
+        if pointer.phase in ("down", "drag"):
+            shown: TimelineData = self.shown
+            per_pixel = shown.end / (self.surface.viewport.width - 2 * MARGIN)
+            step = round((pointer.x - MARGIN) * per_pixel)
+            marks = [step for step, _ in shown.edits] + [shown.best or 0]
+            nearest = min(marks, key=lambda mark: abs(mark - step))
+            step = nearest if abs(nearest - step) <= SNAP * per_pixel else step
+            self.step.value = str(min(max(step, 0), shown.steps_done))
 
-def edit_epochs(status: Status) -> tuple[float, ...]:
-    return tuple(edit.step / status.steps_per_epoch for edit in status.edits[-200:])
+    def _rewind(self) -> None:
+        if (step := self._chosen()) is None:
+            raise ValueError("Click the timeline, or type a step, to say where to go back to.")
+        self._live.rewind(step)
+        self._acted()
+
+    def _fork(self) -> None:
+        self._forked(self._live.fork(self._chosen()))
+
+    def _version(self) -> Hashable:
+        return super()._version(), self.step.value
+
+    def _data(self) -> TimelineData:
+        status, history = self._live._driver.snapshot()
+        losses: Any = history.get("validation/loss", np.empty(0))
+        best = None
+        if status.steps_done and np.isfinite(losses).any():
+            best = int(history.steps("validation/loss")[np.nanargmin(losses)])
+        end = max(round(horizon(status) * status.steps_per_epoch), 1)
+        edits = tuple((edit.step, str(edit)) for edit in status.edits[-200:])
+        text = self.step.value.strip().replace(",", "")
+        return TimelineData(
+            status.steps_done, end, edits, best, int(text) if text.isdecimal() else None
+        )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import html
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import ipywidgets as widgets
 
-from nbkit.panels.view import Message, View
+from nbkit.panels.view import Message, View, button
 from nbkit.run import Run
+from nbkit.run.recovery import plan_recovery
 from nbkit.run.status import Status
 
 
@@ -30,17 +31,32 @@ class Toolbar(View):
         self.error, self.notice = Message(), Message("notice")
         row = widgets.HBox([self.play, self.pause, self.step, self.progress, self.status])
         row.layout.align_items = "center"
-        self._open(row, self.error, self.notice)
+        self.recover = button("", "undo", lambda: self._in_background(self._recover))
+        self.recover.layout.flex, self.recover.layout.width = "none", "auto"
+        self.recover.button_style = "warning"
+        self.notice.layout.flex = "1 1 0"
+        self._open(row, self.error, widgets.HBox([self.notice, self.recover]))
 
     def _button(self, label: str, icon: str, *command: Any) -> Any:
-        def clicked(button: Any) -> None:
-            if (run := self.run) is not None:
-                self._problem.attempt(lambda: run._driver.call(*command))
-                self._acted()
+        def clicked() -> None:
+            self._problem.attempt(lambda: self._live._driver.call(*command))
+            self._acted()
 
-        button = widgets.Button(description=label, icon=icon, layout={"flex": "0 0 76px"})
-        button.on_click(clicked)
-        return button
+        return button(label, icon, clicked)
+
+    def _recover(self) -> None:
+        run = self._live
+        step, most = plan_recovery(*run._driver.snapshot())
+        run.rewind(step)
+        for group, optimizer in run.optimizers.items():
+            if (rate := optimizer.rate(run.epoch)) > most[group] > 0:
+                run.set(group, rate_scale=float(f"{optimizer.rate_scale * most[group] / rate:.3g}"))
+        run._driver.call("resume")
+        self._acted()
+
+    def _version(self) -> Hashable:
+        run = self.run
+        return super()._version(), run and run._driver.progress
 
     def is_due(self) -> bool:
         run = self.run
@@ -49,15 +65,20 @@ class Toolbar(View):
         )
 
     def _update(self) -> None:
-        assert self.run is not None
-        status = self.run._status
+        status = self._live._status
         self._state, running = status.state, status.state == "running"
         self.play.disabled = self.step.disabled = running or status.closed
         self.pause.disabled = not running
         finished = float(status.target is None and status.steps_done > 0)
         self.progress.value = status.steps_done / status.end if status.end else finished
         self.progress.bar_style = "danger" if status.state in ("failed", "diverged") else ""
-        self.status.value = _describe(status, self.run.name)
+        self.status.value = _describe(status, self._live.name)
+        if progress := self._live._driver.progress:
+            self.status.value = "<b>computing</b> · step {:,} of {:,}".format(*progress)
+        self.recover.layout.display = None if status.state == "diverged" else "none"
+        if status.state == "diverged":
+            step = plan_recovery(*self._live._driver.snapshot()).step
+            self.recover.description = f"Go back to step {step:,} with a lower rate"
         problem = "".join(traceback.format_exception_only(status.error)) if status.error else ""
         self.error.say(
             problem and f"{problem.strip()} (run.wait() raises this with its traceback.)"

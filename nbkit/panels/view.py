@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 import ipywidgets as widgets
 from matplotlib.figure import Figure
 
+from nbkit.base.cells import cells
 from nbkit.panels.painter import painter
 from nbkit.panels.surface import Surface
 from nbkit.plots.drawing import Drawing, Film, still
 from nbkit.plots.sheet import Box
-from nbkit.run import Run
+from nbkit.run import Run, registry
 
 
 def close_all(widget: Any) -> None:
@@ -49,9 +50,21 @@ class Message(widgets.HTML):
         return True
 
 
-def check_run(owner: object, run: Any) -> Run:
+def button(label: str, icon: str, clicked: Callable[[], object]) -> Any:
+    width = f"0 0 {48 + 6.5 * len(label):.0f}px"
+    made = widgets.Button(description=label, icon=icon, layout={"flex": width})
+    made.on_click(lambda _: clicked())
+    return made
+
+
+def version_of(run: Run) -> Hashable:
+    status = run._status
+    return status.state, status.steps_done, status.target, status.revision
+
+
+def check_run(owner: str, run: Any) -> Run:
     if not isinstance(run, Run):
-        raise TypeError(f"{type(owner).__name__} takes an nk.Run, but got {run!r}.")
+        raise TypeError(f"{owner} takes an nk.Run, but got {run!r}.")
     return run
 
 
@@ -69,7 +82,31 @@ class View(widgets.VBox):
         self.urgent = False
         self._drawn: Hashable = None
         self._lock = threading.RLock()
+        self._worker: threading.Thread | None = None
         self._problem = Message()
+        self._execution = cells().execution()
+        self.owned = False
+        """Whether it is part of a dashboard, which decides when it closes."""
+
+    @property
+    def _live(self) -> Run:
+        if self.run is None:
+            raise RuntimeError(f"This {type(self).__name__} is closed.")
+        return self.run
+
+    def shows(self, run: Run) -> bool:
+        return run is self.run
+
+    def forget(self, run: Run) -> None:
+        """Lets go of a run that has been replaced, and that this view can do without."""
+
+    def _in_background(self, action: Callable[[], object]) -> None:
+        """For what may take long: the kernel stays free, and a second click is ignored."""
+        if self._worker is None or not self._worker.is_alive():
+            self._worker = threading.Thread(
+                target=self._problem.attempt, args=[action], name="nbkit-action", daemon=True
+            )
+            self._worker.start()
 
     def _open(self, *children: Any) -> None:
         self.children = (*children, self._problem)
@@ -79,6 +116,9 @@ class View(widgets.VBox):
         except BaseException:
             self.close()
             raise
+        for view in _views():  # Running a cell again has removed their output.
+            if self._execution and self._execution.repeats(view._execution) and not view.owned:
+                view.close()
         painter.add(self)
         self._hurry()
 
@@ -88,10 +128,8 @@ class View(widgets.VBox):
 
     def _version(self) -> Hashable:
         """Changes whenever there is something new to show."""
-        if self.run is None:
-            return None
-        status = self.run._status
-        return status.state, status.steps_done, status.target, status.revision
+        run = self.run
+        return None if run is None else version_of(run)
 
     def _update(self) -> None:
         raise NotImplementedError
@@ -144,6 +182,7 @@ class Panel(View):
         self.layout.max_width = "900px"
         self.surface = Surface(640, height, self._hurry)
         self.shown: Any = None
+        self._visible = True
         self._film = Film(self.drawing)
 
     def _data(self) -> Any:
@@ -153,7 +192,13 @@ class Panel(View):
         return super()._version(), self.surface.viewport
 
     def is_due(self) -> bool:
-        return self.surface.wants_frame() and super().is_due()
+        run = self.run
+        busy = run is not None and run._driver.progress is not None
+        return self._visible and not busy and self.surface.wants_frame() and super().is_due()
+
+    def set_visible(self, visible: bool) -> None:
+        self._visible, self.layout.display = visible, None if visible else "none"
+        self._hurry()
 
     def _prepare(self) -> None:
         self.shown = self._data()  # The first frame is drawn while the browser sets up the page.
@@ -173,3 +218,18 @@ class Panel(View):
     def figure(self) -> Figure:
         """The present state as a matplotlib figure, for a paper or a saved notebook."""
         return still([self.part(Box(0, 0, 640, self.surface.viewport.height))])
+
+
+def _views() -> list[View]:
+    return [view for view in painter.views if isinstance(view, View)]
+
+
+def _close_views_of(run: Run) -> None:
+    for view in _views():
+        if not view.owned and view._is_open and view.shows(run):
+            view.close()
+        else:
+            view.forget(run)
+
+
+registry.when_retired.append(_close_views_of)

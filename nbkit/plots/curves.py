@@ -39,9 +39,11 @@ def limits(curves: Iterable[Curve], log: bool) -> tuple[float, float]:
     return 1 / round_up(1.05 / max(low, high * 1e-8), (1, 10 / 3)), round_up(high * 1.05, (1, 3))
 
 
-def time_axes(sheet: Sheet, horizon: float, span: tuple[float, float], log: bool) -> Axes:
+def time_axes(
+    sheet: Sheet, horizon: float, span: tuple[float, float], log: bool, width: float | None = None
+) -> Axes:
     """Axes under a title, with epochs across. All such plots line up when they are stacked."""
-    axes = sheet.axes(Box(52, 26, sheet.width - 66, sheet.height - 46), log)
+    axes = sheet.axes(Box(52, 26, (width or sheet.width) - 66, sheet.height - 46), log)
     axes.set(xlim=(0, horizon), ylim=span)
     if log and span[1] / span[0] < 50:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=8))

@@ -6,6 +6,7 @@ import atexit
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -16,14 +17,19 @@ from nbkit.run.status import Status
 
 
 class ThreadDriver:
-    """The thread exists only while there is work, so a run that is not training holds none."""
+    """The thread exists only while there is work, so a run that is not training holds none.
 
-    def __init__(self, loop: Loop) -> None:
+    It keeps `owner` alive meanwhile, so that a run in progress can always be found again.
+    """
+
+    def __init__(self, loop: Loop, owner: object) -> None:
         self._loop = loop
+        self._owner = weakref.ref(owner)
         self._commands: deque[tuple[str, tuple[Any, ...], Future[Any]]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
-        self._published = loop.status(), loop.log
+        self._current: Future[Any] | None = None
+        self._published = loop.status(), loop.journal.log
         _drivers.add(self)
 
     @property
@@ -36,44 +42,69 @@ class ThreadDriver:
         return status, log.until(status.steps_done)
 
     @property
+    def progress(self) -> tuple[int, int] | None:
+        """Of a command that takes many steps, such as a rewind, while it is carried out."""
+        return self._loop.stepper.progress
+
+    @property
     def loader(self) -> GPULoader:
         return self._loop.feeder.loader
 
+    @property
+    def on_own_thread(self) -> bool:
+        """Whether the caller is a callback."""
+        return threading.current_thread() is self._thread
+
     def call(self, command: str, *arguments: Any) -> Any:
         """Has the loop carry out a command between two steps. Gives its result, or raises."""
-        result = self._send(command, arguments)
+        if self.on_own_thread:
+            result = self._execute(command, arguments)
+        else:
+            result = self.submit(command, *arguments).result()
         return result() if command in Loop.UNHURRIED else result
 
-    def _send(self, command: str, arguments: tuple[Any, ...]) -> Any:
-        if threading.current_thread() is self._thread:
-            return self._execute(command, arguments)
+    def submit(self, command: str, *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
         with self._changed:
             self._commands.append((command, arguments, future))
             if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="nbkit-run", daemon=True)
-                thread.start()
-                self._thread = thread
-        return future.result()
+                self._thread = threading.Thread(
+                    target=self._serve, args=[self._owner()], name="nbkit-run", daemon=True
+                )
+                self._thread.start()
+        return future
+
+    def cancel(self, future: Future[Any]) -> None:
+        """Drops a command, or has a long one give up and leave the run as it was."""
+        with self._changed:
+            if not future.cancel() and future is self._current:
+                self._loop.stepper.cancelled.set()
 
     def wait(self, timeout: float) -> bool:
         """Whether the loop stopped running in time."""
         with self._changed:
             return self._changed.wait_for(lambda: self.status.state != "running", timeout)
 
-    def _serve(self) -> None:
-        with self._changed:  # Until `call` has noted this thread.
-            pass
+    def _serve(self, owner: object) -> None:
         while self._has_work():
             # Only those that are waiting now, so that a stream of commands cannot starve training.
             for _ in range(len(self._commands)):
-                command, arguments, future = self._commands.popleft()
-                try:
-                    future.set_result(self._execute(command, arguments))
-                except BaseException as error:
-                    future.set_exception(error)
+                self._answer(*self._commands.popleft())
             if self._loop.state == "running":
                 self._guarded(self._loop.advance)
+
+    def _answer(self, command: str, arguments: tuple[Any, ...], future: Future[Any]) -> None:
+        with self._changed:
+            if not future.set_running_or_notify_cancel():
+                return
+            self._current = future
+        try:
+            future.set_result(self._execute(command, arguments))
+        except BaseException as error:
+            future.set_exception(error)
+        with self._changed:
+            self._current = None
+            self._loop.stepper.cancelled.clear()
 
     def _has_work(self) -> bool:
         if self._commands or self._loop.state == "running":
@@ -92,17 +123,21 @@ class ThreadDriver:
         finally:
             self._publish()
 
-    def _guarded(self, work: Any) -> None:
+    def _guarded(self, work: Callable[[], None]) -> None:
+        loop = self._loop
         try:
-            with self._loop.device.active():
-                work()
-        except BaseException as error:
-            self._loop.fail(error)
+            with loop.device.active():
+                try:
+                    work()
+                except BaseException as error:
+                    loop.fail(error)
+        except BaseException as error:  # Not even that worked. Nobody may be left waiting.
+            loop.give_up(error)
         self._publish()
 
     def _publish(self) -> None:
         earlier = self.status.state
-        self._published = self._loop.status(), self._loop.log
+        self._published = self._loop.status(), self._loop.journal.log
         if self.status.state != earlier:
             with self._changed:
                 self._changed.notify_all()
@@ -113,7 +148,7 @@ _drivers: weakref.WeakSet[ThreadDriver] = weakref.WeakSet()
 
 @atexit.register
 def _pause_all() -> None:
-    """No thread may be inside a kernel while Python frees the memory that it works on."""
+    """Saves, and gets every thread out of the kernels before Python frees their memory."""
     for driver in list(_drivers):
         if driver.status.state == "running":
             driver.call("pause")

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbkit.base import checks
+from nbkit.base.arguments import from_config
+from nbkit.optim import Optimizer
 from nbkit.run.engine import Engine
+
+ACTIONS = ("set", "freeze", "unfreeze", "reset", "swap", "stop")
+"""Each is a method of Run. "stop" only notes that a callback ended training."""
 
 
 @dataclass(frozen=True)
@@ -20,8 +26,14 @@ class Edit:
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
+        return self.call(repr)
+
+    def call(self, write: Any) -> str:
+        """As a call of the run's method, with `write` for the values."""
         parts = [] if self.group is None else [repr(self.group)]
-        parts += [f"{name}={value!r}" for name, value in self.arguments.items()]
+        if self.action == "swap":
+            return f"swap({', '.join([write(self.arguments['optimizer']), *parts])})"
+        parts += [f"{name}={write(value)}" for name, value in self.arguments.items()]
         return f"{self.action}({', '.join(parts)})"
 
 
@@ -29,15 +41,31 @@ def apply(edit: Edit, engine: Engine) -> Edit:
     """Makes the change and gives it back with checked arguments, or raises and changes nothing."""
     names = list(engine.optimizers)
     groups = names if edit.group is None else [checks.choice("group", edit.group, names)]
-    if not edit.arguments:
-        raise TypeError("set needs something to change, as in set(learning_rate=1e-3).")
-    if len(groups) > 1 and set(edit.arguments) != {"rate_scale"}:
+    for_all = edit.action != "swap" and set(edit.arguments) <= {"rate_scale"}
+    if len(groups) > 1 and not for_all:
         raise ValueError(
-            f"This run has several groups: say which, as in set({names[0]!r}, ...). Choose from "
+            f"This run has several groups: say which, with group={names[0]!r}. Choose from "
             f"{', '.join(map(repr, names))}. Only rate_scale can be set for all at once."
         )
-    changed = {group: engine.optimizers[group].changed(edit.arguments) for group in groups}
-    for group, optimizer in changed.items():
-        engine.use(group, optimizer)
-    checked = {name: getattr(changed[groups[0]], name) for name in edit.arguments}
-    return Edit(edit.step, edit.action, edit.group, checked)
+    match checks.choice("An edit's action", edit.action, ACTIONS):
+        case "set":
+            if not edit.arguments:
+                raise TypeError("set needs something to change, as in set(learning_rate=1e-3).")
+            changed = {group: engine.optimizers[group].changed(edit.arguments) for group in groups}
+            for group, optimizer in changed.items():
+                engine.use(group, optimizer)
+            return replace(edit, arguments={n: getattr(optimizer, n) for n in edit.arguments})
+        case "swap":
+            given = from_config(Optimizer, edit.arguments["optimizer"], "swap: optimizer")
+            optimizer = copy.deepcopy(given)
+            engine.use(groups[0], optimizer)
+            engine.reset(groups[0])
+            return replace(edit, arguments={"optimizer": optimizer})
+        case "freeze":
+            engine.frozen = engine.frozen.union(groups)
+        case "unfreeze":
+            engine.frozen = engine.frozen.difference(groups)
+        case "reset":
+            for group in groups:
+                engine.reset(group)
+    return edit

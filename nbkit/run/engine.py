@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,10 @@ class State:
     moments: dict[str, np.ndarray]
     """The optimizers' state, under "<weight's key>/<state's name>"."""
     groups: dict[str, Group]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for part in (self.weights, self.moments) for array in part.values())
 
 
 class Result(NamedTuple):
@@ -161,8 +166,50 @@ class Engine:
             self._moments[group], self._counts[group] = self._new_moments(group), 0
             self._program = self._record()
 
-    def get_weights(self) -> dict[str, np.ndarray]:
-        values = self._device.download(self._weights.values)
+    def reset(self, group: str) -> None:
+        self._device.upload(self._moments[group], np.zeros(1, np.float32))
+        self._counts[group] = 0
+
+    def _moment_views(self, group: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Views, in PyTorch's layouts, of a host array that is shaped like a group's state."""
+        origin, part = self._spans[group].start, self._weights.part
         return {
-            key: self._weights.part(values, p).transpose(p.axes) for p, key in self._keys.items()
+            f"{self._keys[p]}/{name}": part(row, p, origin).transpose(p.axes)
+            for name, row in zip(self.optimizers[group].state_names, rows, strict=True)
+            for p in self._members[group]
         }
+
+    def _weight_views(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        part = self._weights.part
+        return {key: part(values, p).transpose(p.axes) for p, key in self._keys.items()}
+
+    def initial_state(self) -> State:
+        groups = {
+            name: Group(optimizer) for name, optimizer in self._recipe.optimizer.mapping.items()
+        }
+        return State(self._recipe.model.state_dict(), {}, groups)
+
+    def get_state(self) -> State:
+        moments: dict[str, np.ndarray] = {}
+        groups = {}
+        for name, optimizer in self.optimizers.items():
+            moments |= self._moment_views(name, self._device.download(self._moments[name]))
+            groups[name] = Group(optimizer, self._counts[name], name in self.frozen)
+        return State(self.get_weights(), moments, groups)
+
+    def set_state(self, state: State) -> None:
+        values = np.zeros(self._weights.values.shape, np.float32)
+        for key, view in self._weight_views(values).items():
+            view[...] = state.weights[key]
+        self._device.upload(self._weights.values, values)
+        for name, group in state.groups.items():
+            self.use(name, group.optimizer)
+            rows = np.zeros(self._moments[name].shape, np.float32)
+            for key, view in self._moment_views(name, rows).items():
+                view[...] = state.moments[key] if state.moments else 0
+            self._device.upload(self._moments[name], rows)
+            self._counts[name] = group.count
+        self.frozen = frozenset(name for name, group in state.groups.items() if group.frozen)
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        return self._weight_views(self._device.download(self._weights.values))

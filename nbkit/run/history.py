@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import csv
+import io
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from nbkit.base import checks
+from nbkit.base import checks, files
 
 
 class History(Mapping[str, np.ndarray]):
@@ -33,6 +36,45 @@ class History(Mapping[str, np.ndarray]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)
+
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """Columns of one length, as `pandas.DataFrame` takes them: "step", and NaN in the gaps."""
+        length = max([len(self["loss"]), *(int(steps[-1]) + 1 for steps in self._steps.values())])
+        columns = {"step": np.arange(length)}
+        for key, values in self.items():
+            columns[key] = np.full(length, np.nan)
+            columns[key][self.steps(key)] = values
+        return columns
+
+    def to_csv(self, path: files.PathLike) -> None:
+        """Writes `to_dict`, with the gaps left empty."""
+        columns, text = self.to_dict(), io.StringIO()
+        writer = csv.writer(text)
+        # A spreadsheet would take such a name for a formula.
+        writer.writerow("'" * key.startswith(tuple("=+-@\t\r")) + key for key in columns)
+        for row in zip(*(column.tolist() for column in columns.values()), strict=True):
+            writer.writerow("" if math.isnan(value) else value for value in row)
+        with files.replacing(files.as_path("path", path)) as file:
+            file.write(text.getvalue().encode())
+
+    def before(self, step: int) -> History:
+        """As it was on reaching `step`: validated there, but before any callback."""
+        values, steps = {}, {}
+        for key, series in self.items():
+            if key not in self._steps:
+                values[key] = series[:step]
+                continue
+            last = step if key.startswith("validation/") else step - 1
+            if count := int(np.searchsorted(self._steps[key], last, "right")):
+                values[key], steps[key] = series[:count], self._steps[key][:count]
+        return History(values, steps)
+
+    def validation_at(self, step: int) -> dict[str, float]:
+        return {
+            key.removeprefix("validation/"): float(self[key][steps == step][0])
+            for key, steps in self._steps.items()
+            if key.startswith("validation/") and step in steps
+        }
 
     def __contains__(self, key: object) -> bool:
         return key in self._values
@@ -69,13 +111,20 @@ class _Column:
 class Log:
     """The loop's side of the history. It only ever appends, so views of it never change."""
 
-    def __init__(self, groups: list[str]) -> None:
+    def __init__(self, history: History) -> None:
+        sparse = history._steps
+        self._dense = {key: _Column(history[key]) for key in history if key not in sparse}
+        self._sparse = {
+            key: (_Column(sparse[key]), _Column(history[key])) for key in history if key in sparse
+        }
+
+    @staticmethod
+    def blank(groups: list[str]) -> History:
+        """Its keys are in the order in which `add_step` takes their values."""
         keys = [
-            "loss",
-            *(f"{k}/{group}" for k in ("learning_rate", "gradient_norm") for group in groups),
+            f"{kind}/{group}" for kind in ("learning_rate", "gradient_norm") for group in groups
         ]
-        self._dense = {key: _Column(np.empty(0)) for key in keys}
-        self._sparse: dict[str, tuple[_Column, _Column]] = {}
+        return History({key: np.empty(0) for key in ["loss", *keys]}, {})
 
     def add_step(self, loss: float, rates: list[float], squared_norms: list[float]) -> None:
         values = loss, *rates, *(square**0.5 for square in squared_norms)

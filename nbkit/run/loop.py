@@ -7,46 +7,51 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from nbkit.backend import Device
 from nbkit.data.feeder import Feeder
-from nbkit.run import edits, memory
+from nbkit.run import edits, memory, rate_search
+from nbkit.run.autosave import Autosave
+from nbkit.run.callbacks import Callback
 from nbkit.run.edits import Edit
 from nbkit.run.engine import Engine
-from nbkit.run.history import Log
+from nbkit.run.journal import Journal, shelve
 from nbkit.run.recipe import Recipe
+from nbkit.run.record import Best, Record
 from nbkit.run.status import ENDLESS, Status
+from nbkit.run.stepper import Stepper
 from nbkit.run.validation import Preview, Validator
-
-VALIDATE_EVERY = 100
-PATIENCE = 0.02
-"""Seconds to wait for a batch before looking for commands again."""
 
 
 class Loop:
     UNHURRIED = frozenset({"preview"})
     """Commands that need not wait for the steps that a GPU is still working on."""
 
-    def __init__(self, recipe: Recipe, device: Device) -> None:
+    def __init__(self, recipe: Recipe, device: Device, callbacks: tuple[Callback, ...]) -> None:
         self.recipe = recipe
         self.device = device
         self.engine = Engine(recipe, device)
         self.feeder = Feeder(recipe.data, recipe.seed, device)
-        self.log = Log(list(self.engine.optimizers))
+        self.stepper = Stepper(self.engine, self.feeder, recipe.data.steps_per_epoch)
+        self.journal = Journal.blank(recipe)
+        self.autosave: Autosave | None = None
         self.state = "idle"
-        self.steps_done = 0
+        self._callbacks = callbacks
+        self._intervals = {recipe.validate_every, *(c.every for c in callbacks if c.every)}
         self._validator = Validator(recipe)
         self._target: int | None = None
         self._halt_at = 0
-        self._edits: tuple[Edit, ...] = ()
         self._notes: tuple[str, ...] = ()
+        self._notice = ""
         self._error: BaseException | None = None
         self._closed = False
-        self._notice = ""
+        self._branches: tuple[Record, ...] = ()
         self._branch = 0
         self._marks: deque[tuple[float, int]] = deque(maxlen=8)
         self._speed = 0.0
@@ -54,38 +59,57 @@ class Loop:
     def status(self) -> Status:
         return Status(
             self.state,
-            self.steps_done,
+            self.journal.step,
             self.recipe.data.steps_per_epoch,
             self._target,
+            self.journal.goal,
             self._speed,
             self.device.description,
             self.engine.optimizers,
-            self._edits,
+            self.engine.frozen,
+            self.journal.edits,
             self._notes,
             self._notice,
             self._error,
             self._closed,
             self._branch,
+            len(self._branches),
         )
 
     # Training.
 
     def advance(self) -> None:
         """Takes one step, if a batch comes in time."""
-        self.feeder.feed()
-        step = self.steps_done + self.engine.pending
-        if step % VALIDATE_EVERY == 0 or step == self._halt_at:
+        step = self.journal.step + self.engine.pending
+        if (
+            step == self._halt_at
+            or any(step % interval == 0 for interval in self._intervals)
+            or self.journal.snapshots.due()
+            or (self.autosave is not None and self.autosave.due())
+        ):
             self.settle()
+            if self.state == "running":
+                self._between_steps(step)
             if self.state != "running":
                 return
-            if step % VALIDATE_EVERY == 0 or step == self._target:
-                self._validate()
-            if step == self._halt_at:
-                return self._leave("paused" if step < (self._target or 0) else "idle")
-        if self.feeder.loader.wait_ready(PATIENCE):
-            self.feeder.loader.async_load_mem(self.engine.batch)
-            self.engine.step(step / self.recipe.data.steps_per_epoch)
+        if self.stepper.try_step(step):
             self._absorb(wait=False)
+
+    def _between_steps(self, step: int) -> None:
+        journal, regular = self.journal, step % self.recipe.validate_every == 0
+        if journal.snapshots.due():
+            journal.snapshots.take(lambda: journal.snapshot(self.engine))
+        if regular or step == self._target:
+            self._validate()
+        if step > max(journal.called_at, 0):
+            journal.called_at = step
+            for callback in self._callbacks:
+                if step % callback.every == 0 if callback.every else regular:
+                    callback.call(self)
+        if self.state == "running" and step == self._halt_at:
+            self._leave("paused" if step < (self._target or 0) else "idle")
+        elif self.autosave is not None and self.autosave.due():
+            self._save()
 
     def settle(self) -> None:
         """Waits for the steps that a GPU is still working on."""
@@ -93,38 +117,49 @@ class Loop:
             self._absorb(wait=True)
 
     def _absorb(self, wait: bool) -> None:
+        journal = self.journal
         for result in self.engine.results(wait):
             if not result.finite:
                 return self._diverge(result.loss)
-            self.log.add_step(result.loss, result.rates, result.squared_norms)
-            self.steps_done += 1
+            journal.log.add_step(result.loss, result.rates, result.squared_norms)
+            journal.step += 1
         now = time.perf_counter()
         if not self._marks or now - self._marks[-1][0] > 0.25:
-            self._marks.append((now, self.steps_done))
+            self._marks.append((now, journal.step))
             then, earlier = self._marks[0]
-            self._speed = (self.steps_done - earlier) / (now - then) if now > then else self._speed
+            self._speed = (journal.step - earlier) / (now - then) if now > then else self._speed
             self._note(*self.recipe.data.take_warnings())
 
     def _validate(self) -> None:
-        validation = self.recipe.validation
-        if validation is not None and self.log.last_step("validation/loss") != self.steps_done:
-            for name, value in self._validator.measure(self.engine.predictor).items():
-                self.log.add(f"validation/{name}", self.steps_done, value)
+        validation, journal = self.recipe.validation, self.journal
+        if validation is not None and journal.log.last_step("validation/loss") != journal.step:
+            journal.validated(self._validator.measure(self.engine.predictor), self.engine)
             self._note(*validation.take_warnings())
 
     def _diverge(self, loss: float) -> None:
+        step = self.journal.step
+        self.feeder.seek(step)
+        if step and not all(np.isfinite(values).all() for values in self.weights().values()):
+            # The last update itself overflowed, so the last good state is the one before.
+            record = self.record()
+            kept = tuple(edit for edit in record.edits if edit.step < step)
+            self._restore(replace(record.at(step - 1), edits=kept))
         what = "gradients are" if np.isfinite(loss) else "loss is"
         self._note(
-            f"Training diverged at step {self.steps_done}: the {what} not finite. That step "
-            "changed nothing. Try a lower learning rate."
+            f"Training diverged at step {step}: the {what} not finite. The last finite state is "
+            "kept. Rewind, and lower the learning rate."
         )
-        self.feeder.seek(self.steps_done)
         self._leave("diverged")
 
     def fail(self, error: BaseException) -> None:
+        with suppress(Exception):  # The device itself may be what failed.
+            self.settle()
         self._error = error
-        self.feeder.seek(self.steps_done)
+        self.feeder.seek(self.journal.step)
         self._leave("failed")
+
+    def give_up(self, error: BaseException) -> None:
+        self.state, self._error = "failed", self._error or error
 
     def _leave(self, state: str) -> None:
         self.state = state
@@ -132,6 +167,11 @@ class Loop:
             self._target = None
         self.feeder.rest()
         self._note(*self.recipe.data.take_warnings())
+        self._save()
+
+    def _save(self) -> None:
+        if self.autosave is not None:
+            self._note(*self.autosave.save(self.record))
 
     def _note(self, *messages: str) -> None:
         if messages:
@@ -139,27 +179,49 @@ class Loop:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise RuntimeError("This run is closed. To go on, make a new Run from run.model.")
+            raise RuntimeError("This run is closed. To go on from it, use run.fork().")
 
     def _go(self, halt_at: int) -> None:
         self._check_open()
         self.state, self._halt_at, self._error, self._notice = "running", halt_at, None, ""
         self._marks.clear()
+        if halt_at > self.journal.step and self.device.arithmetic not in self.journal.arithmetics:
+            self.journal.arithmetics += (self.device.arithmetic,)
+
+    @contextmanager
+    def _detour(self) -> Iterator[Record]:
+        """For work that moves the engine elsewhere. If it fails, the engine is put back."""
+        here = self.record()
+        try:
+            yield here
+        except BaseException:
+            self.stepper.jump(here.snapshots[-1])
+            raise
+        finally:
+            self.stepper.progress = None
+            self.feeder.rest()
+
+    def _restore(self, record: Record) -> None:
+        with self._detour():
+            self.journal = Journal(self.stepper.reach(record))
+        self._branch += 1
 
     # Commands. Their arguments and results can all be serialised.
 
     def start(self, steps: int | None, until: int | None) -> None:
+        done = self.journal.step
         if steps is not None:
-            target = self.steps_done + steps
+            target = done + steps
         elif until is not None:
-            target = max(until, self.steps_done)
+            target = max(until, done)
         else:
-            target = max(ENDLESS if self._target is None else self._target, self.steps_done)
+            target = max(ENDLESS if self._target is None else self._target, done)
         self._go(target)
-        self._target = target
+        self._target = self.journal.goal = target
+        self._save()
 
     def step(self, steps: int) -> None:
-        self._go(self.steps_done + steps)
+        self._go(self.journal.step + steps)
 
     def resume(self) -> None:
         self._check_open()
@@ -171,18 +233,62 @@ class Loop:
             self._leave("idle" if self._target is None else "paused")
 
     def stop(self) -> None:
-        self._target = None
+        if self._target is not None:
+            self._target = self.journal.goal = None
         if self.state in ("running", "paused"):
             self._leave("idle")
 
-    def close(self) -> None:
+    def retire(self) -> None:
+        """Stops, but leaves the target in the autosave for whoever takes that over."""
+        goal, autosave, self.autosave = self.journal.goal, self.autosave, None
         self.stop()
+        if autosave is not None:
+            self._note(*autosave.save(lambda: replace(self.record(), goal=goal)))
+            autosave.release()
+
+    def close(self) -> None:
+        self.retire()
         self._closed = True
         self.feeder.close()
 
-    def edit(self, action: str, group: str | None, arguments: dict[str, object]) -> None:
+    def edit(self, action: str, group: str | None, arguments: dict[str, Any]) -> None:
         self._check_open()
-        self._edits += (edits.apply(Edit(self.steps_done, action, group, arguments), self.engine),)
+        journal = self.journal
+        journal.edits += (edits.apply(Edit(journal.step, action, group, arguments), self.engine),)
+        if action == "stop":
+            journal.goal = journal.step
+            self._leave("idle")
+        elif self.state != "running":
+            self._save()
+
+    def record(self) -> Record:
+        return self.journal.record(self.engine)
+
+    def restore(self, record: Record) -> None:
+        """Becomes that run, halted, and with its target if that lies ahead."""
+        self._check_open()
+        self._restore(record)
+        ahead = record.goal is not None and record.goal > record.step
+        self._target, self._error, self._notice = record.goal if ahead else None, None, ""
+        self._leave("paused" if ahead else "idle")
+
+    def rewind(self, step: int) -> None:
+        here = self.record()
+        there = here.at(step)
+        self.restore(there)
+        if (there.step, len(there.edits)) != (here.step, len(here.edits)):
+            self._branches = shelve(self._branches, here)
+
+    def branch(self, index: int) -> Record:
+        record = self._branches[index]
+        return replace(record, snapshots=self.journal.snapshots.kept + record.snapshots, goal=None)
+
+    def find_learning_rate(self, group: str | None, rates: np.ndarray) -> rate_search.RateSearch:
+        self._check_open()
+        with self._detour() as here:
+            found = rate_search.search(self.stepper, self.recipe, here.snapshots[-1], group, rates)
+            self.stepper.jump(here.snapshots[-1])
+        return found
 
     def prefetch(self) -> None:
         """Fills the ring of a run that is not training, so that there is something to look at."""
@@ -193,13 +299,16 @@ class Loop:
     def weights(self) -> dict[str, np.ndarray]:
         return self.engine.get_weights()
 
+    def best(self) -> Best | None:
+        return self.journal.best
+
     def preview(self, count: int) -> Callable[[], Preview]:
         """The driver calls the result on the asking thread, so training does not wait for it."""
-        step = self.steps_done + self.engine.pending
+        step = self.journal.step + self.engine.pending
         return self._validator.preview(self.engine.predictor, step, count)
 
 
-def new_loop(recipe: Recipe, device: Device) -> Loop:
+def new_loop(recipe: Recipe, device: Device, callbacks: tuple[Callback, ...]) -> Loop:
     with suppress(MemoryError), device.active():
-        return Loop(recipe, device)
+        return Loop(recipe, device, callbacks)
     raise memory.out_of_memory(recipe, device)

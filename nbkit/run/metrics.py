@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -35,16 +36,28 @@ def ssim(output: np.ndarray, target: np.ndarray) -> float:
     return float(structural_similarity(output.clip(0, 1), target, **settings, **window))
 
 
-def score(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
+def measure(
+    name: str, function: Callable[..., Any], output: np.ndarray, target: np.ndarray
+) -> float:
+    """One of the user's metrics. It gets copies, so that it cannot spoil the next measurement."""
+    value = function(output.copy(), target.copy())
+    if np.size(value) != 1 or np.asarray(value).dtype.kind not in "buif":
+        raise TypeError(f"The metric {name!r} must return one number, but returned {value!r}.")
+    return float(np.asarray(value).item())
+
+
+def score(
+    pairs: Iterable[tuple[np.ndarray, np.ndarray]], own: Mapping[str, Callable[..., Any]]
+) -> dict[str, float]:
     """Means over (output, target) pairs."""
-    scores = []
+    rows = []
     for output, target in pairs:
         if output.shape != target.shape:
             raise ValueError(
                 f"The model's output has shape {output.shape}, but its target {target.shape}."
             )
-        scores.append(
-            (psnr(output, target), ssim(output, target) if target.ndim == 3 else math.nan)
-        )
-    means = np.mean(scores, axis=0).tolist()
-    return {"psnr": means[0], "ssim": means[1]}
+        row = {"psnr": psnr(output, target)}
+        if target.ndim == 3:
+            row["ssim"] = ssim(output, target)
+        rows.append(row | {name: measure(name, f, output, target) for name, f in own.items()})
+    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from nbkit.base import checks
 from nbkit.data import Batches
@@ -24,6 +27,35 @@ class Recipe:
     loss: Loss
     validation: Batches | None
     seed: int
+    validate_every: int = 100
+    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+
+    def model_with(self, weights: Mapping[str, np.ndarray]) -> Layer:
+        model = copy.deepcopy(self.model)
+        model.load_state_dict(weights)
+        return model
+
+    def measured(self, every: Any, metrics: Any) -> Recipe:
+        """With the user's settings for validation, which affect no weight."""
+        metrics = {} if metrics is None else metrics
+        if not isinstance(metrics, Mapping) or not all(
+            isinstance(name, str) and callable(function) for name, function in metrics.items()
+        ):
+            raise TypeError(
+                f"metrics must map names to functions of (output, target), not {metrics!r}."
+            )
+        if taken := {"loss", "psnr", "ssim"} & set(metrics):
+            raise ValueError(f"metrics cannot use the name {taken.pop()!r}, which is built in.")
+        if metrics and self.validation is None:
+            raise ValueError("metrics are measured on held-out data: give the run validation=.")
+        every = checks.integer("validate_every", every, at_least=1)
+        return replace(self, validate_every=every, metrics=dict(metrics))
+
+    def validation_keys(self) -> list[str]:
+        if self.validation is None:
+            return []
+        names = ["loss", *["psnr"] * (len(self.validation.y_shape) == 3), *self.metrics]
+        return [f"validation/{name}" for name in names]
 
     @classmethod
     def checked(

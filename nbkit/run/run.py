@@ -1,37 +1,42 @@
-"""A user's handle on training."""
+"""A user's handle on training: how a run is made, read, kept and taken back."""
 
 from __future__ import annotations
 
 import copy
-import math
-import threading
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from nbkit.backend import Device, get_device
-from nbkit.base import checks
+from nbkit.base import checks, files
 from nbkit.data import Batches, GPULoader
 from nbkit.nn import Layer, Loss
 from nbkit.nn.inference import Predictor
 from nbkit.optim import MultiOptimizer, Optimizer
-from nbkit.run import metrics, waiting
+from nbkit.run import checkpoint, metrics, registry, script, storage, waiting
+from nbkit.run.autosave import Autosave
+from nbkit.run.callbacks import Callback, checked_callbacks
 from nbkit.run.driver import ThreadDriver
 from nbkit.run.edits import Edit
 from nbkit.run.history import History
 from nbkit.run.loop import new_loop
+from nbkit.run.rate_search import RateSearch
 from nbkit.run.recipe import Recipe
-from nbkit.run.status import Status
+from nbkit.run.record import Best, Record
+from nbkit.run.steering import Steering
+
+Metrics = Mapping[str, Callable[[np.ndarray, np.ndarray], float]]
 
 
-class Run:
+class Run(Steering):
     """Trains a copy of `model` on `data`, with a copy of `optimizer`.
 
-    `validation` holds images, which get the training task, or `Arrays`. `device` is "auto",
-    "cuda", "cuda:1", "cpu" or "reference". Every method may be called from any thread, and
-    returns once it has taken effect.
+    `validation` holds images, which get the training task, or `Arrays`. It is measured every
+    `validate_every` steps, also with each `metrics[name](output, target)`. `device` is "auto",
+    "cuda", "cuda:1", "cpu" or "reference". With a `directory` the run saves itself there, and
+    goes on from what it finds there. Every method may be called from any thread, and returns once
+    it has taken effect.
     """
 
     def __init__(
@@ -42,38 +47,67 @@ class Run:
         *,
         loss: str | Loss = "mse",
         validation: Any = None,
+        validate_every: int = 100,
+        metrics: Metrics | None = None,
+        callbacks: Iterable[Callback] = (),
         device: str | Device = "auto",
         seed: int = 0,
         name: str | None = None,
+        directory: files.PathLike | None = None,
         **unknown: Any,
     ) -> None:
         checks.no_other_arguments(Run.__init__, unknown)
+        chosen = get_device(device)
+        recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
+        recipe = recipe.measured(validate_every, metrics)
+        self._begin(recipe, chosen, callbacks, name, directory)
+
+    def _begin(
+        self,
+        recipe: Recipe,
+        device: Device,
+        callbacks: Iterable[Callback],
+        name: str | None,
+        directory: files.PathLike | None,
+        record: Record | None = None,
+        parent: Run | None = None,
+        listed: bool = True,
+    ) -> Self:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be text, but got {name!r}.")
         self.name = name
-        self._device = get_device(device)
-        self._recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
-        self._driver = ThreadDriver(new_loop(self._recipe, self._device))
-        self._notes_told = 0
+        self.directory = (
+            None if directory is None else files.as_path("directory", directory).resolve()
+        )
+        self._recipe, self._device = recipe, device
+        self._callbacks = checked_callbacks(callbacks, recipe.validation_keys())
+        self._family: object = object() if parent is None else parent._family
+        self._label = "main" if parent is None else "replay"
+        self._branches: dict[int, Run] = {}
+        if listed:
+            registry.make_way(name, self.directory, spare=parent)
+        loop = new_loop(recipe, device, self._callbacks)
+        Steering.__init__(self, ThreadDriver(loop, self))
+        autosave = None if self.directory is None else Autosave(self.directory, name)
+        try:
+            saved = autosave.saved(recipe) if autosave else None
+            if saved is not None and record is not None:
+                raise FileExistsError(f"{self.directory} holds a run already. Use a new directory.")
+            if (start := saved or record) is not None:
+                waiting.long_call(self._driver, "recomputing", "restore", start)
+        except BaseException:
+            if autosave:
+                autosave.release()
+            raise
+        loop.autosave = autosave
+        if saved is not None:
+            self._saved_goal = saved.goal
+            print(f"nbkit: going on from step {saved.step:,}, as saved in {directory}.")
+        if listed:
+            registry.add(self)
+        return self
 
     # Reading.
-
-    @property
-    def _status(self) -> Status:
-        return self._driver.status
-
-    @property
-    def state(self) -> str:
-        """One of "idle", "running", "paused", "diverged" and "failed"."""
-        return self._status.state
-
-    @property
-    def steps_done(self) -> int:
-        return self._status.steps_done
-
-    @property
-    def epoch(self) -> float:
-        return self._status.epoch
 
     @property
     def device(self) -> str:
@@ -100,9 +134,12 @@ class Run:
     @property
     def model(self) -> Layer:
         """A copy at the present step, safe to use while training goes on."""
-        model = copy.deepcopy(self._recipe.model)
-        model.load_state_dict(self._driver.call("weights"))
-        return model
+        return self._recipe.model_with(self._driver.call("weights"))
+
+    @property
+    def best(self) -> Best | None:
+        """The `step`, `metrics` and `model` with the lowest validation loss so far."""
+        return self._driver.call("best")
 
     def predict(self, image: Any) -> np.ndarray:
         """The present model's output for an array, a PIL image or a file, of any size."""
@@ -121,126 +158,141 @@ class Run:
         model = self.model
         with self._device.active():
             predictor = Predictor.for_copy(model, self._device)
-            scores = metrics.score((predictor.image(x), y) for x, y in source.whole())
+            pairs = ((predictor.image(x), y) for x, y in source.whole())
+            scores = metrics.score(pairs, self._recipe.metrics)
         for message in source.take_warnings():
             checks.warn(message)
         return scores
 
-    # Steering.
+    def find_learning_rate(
+        self, group: str | None = None, *, low: float = 1e-6, high: float = 10.0, steps: int = 100
+    ) -> RateSearch:
+        """Tries rates from `low` to `high` from the present state, for each group or the one named.
 
-    def start(
+        The result shows as a plot and has a `suggestion`. The run is left exactly as it was.
+        """
+        low = checks.number("low", low, above=0)
+        high = checks.number("high", high, above=low)
+        rates = np.geomspace(low, high, checks.integer("steps", steps, at_least=5))
+        return waiting.long_call(self._driver, "trying rates", "find_learning_rate", group, rates)
+
+    # Going back.
+
+    def _record(self, to_recompute: bool = False) -> Record:
+        record = self._driver.call("record")
+        if to_recompute and (others := set(record.arithmetics) - {self._device.arithmetic}):
+            checks.warn(
+                f"Part of this run was computed with {', '.join(sorted(others))}. Computed again "
+                f"with {self._device.arithmetic}, it will differ by rounding."
+            )
+        return record
+
+    def rewind(self, step: int) -> None:
+        """Goes back to any earlier step, as it was before any edit made there, and halts.
+
+        What came after stays available in `branches`.
+        """
+        self._record(to_recompute=True)
+        waiting.long_call(self._driver, "recomputing", "rewind", step)
+
+    @property
+    def branches(self) -> list[Run]:
+        """The runs that rewinds have left behind, oldest first."""
+        return [self._branch(index) for index in range(self._status.abandoned)]
+
+    def _branch(self, index: int) -> Run:
+        if index not in self._branches:
+            record = self._driver.call("branch", index)
+            branch = self._relative(record, self._callbacks, None, None, listed=False)
+            branch._label = f"abandoned at {record.step:,}"
+            self._branches.setdefault(index, branch)
+        return self._branches[index]
+
+    def _relative(
+        self, record: Record | None, callbacks: Any, name: Any, directory: Any, listed: bool = True
+    ) -> Run:
+        run = object.__new__(Run)
+        return run._begin(
+            self._recipe, self._device, callbacks, name, directory, record, self, listed
+        )
+
+    def fork(
         self,
-        steps: int | None = None,
-        epochs: float | None = None,
+        step: int | None = None,
         *,
-        until_epoch: float | None = None,
-        **unknown: Any,
-    ) -> None:
-        """Trains that many more steps or epochs, or up to `until_epoch`, in the background.
+        name: str | None = None,
+        directory: files.PathLike | None = None,
+    ) -> Run:
+        """A new, halted run that is this one as it is now, or as `rewind(step)` would leave it."""
+        record = self._record(to_recompute=step is not None)
+        record = record if step is None else record.at(step)
+        fork = self._relative(record, self._callbacks, name, directory)
+        fork._label = f"fork at {record.step:,}"
+        return fork
 
-        With none of them it goes on to the target it has, or else until it is stopped.
+    def replay(self, *, name: str | None = None, progress: bool = True) -> Run:
+        """Trains a new run from the start to this one's step, with its edits and no callbacks."""
+        record = self._record(to_recompute=True)
+        replay = self._relative(None, (), name, None)
+        with waiting.progress_bar(0, record.step, progress) as show:
+            for edit in record.edits:
+                replay._halting("step", edit.step - replay.steps_done, show=show)
+                replay._driver.call("edit", edit.action, edit.group, edit.arguments)
+            replay._halting("start", None, record.step, show=show)
+        return replay
+
+    # Keeping.
+
+    def to_script(self, path: files.PathLike | None = None) -> str:
+        """A Python program that repeats the run and its edits. With `path`, it is written there.
+
+        Data and starting weights that are not in files need a `path`, and are saved beside it.
         """
-        checks.no_other_arguments(Run.start, unknown)
-        if sum(amount is not None for amount in (steps, epochs, until_epoch)) > 1:
-            raise ValueError("Give only one of steps, epochs and until_epoch.")
-        if steps is not None:
-            steps = checks.integer("steps", steps, at_least=0, below=2**53)
-        if epochs is not None:
-            steps = self._steps_in("epochs", epochs)
-        until = None if until_epoch is None else self._steps_in("until_epoch", until_epoch)
-        before = self._status
-        self._driver.call("start", steps, until)
-        _warn_of_zero_rates(before, until if steps is None else before.steps_done + steps)
+        target = None if path is None else files.as_path("path", path)
+        return script.to_script(self._record(), self.device, target)
 
-    def _steps_in(self, label: str, epochs: float) -> int:
-        epochs = checks.number(label, epochs, at_least=0, below=2**40)
-        return math.ceil(round(epochs * self._recipe.data.steps_per_epoch, 6))
+    def save(self, path: files.PathLike) -> None:
+        """Writes a checkpoint: all of it or, if that fails, nothing."""
+        target = files.as_path("path", path)
+        if target.name == checkpoint.AUTOSAVE and target.parent.resolve() != self.directory:
+            Autosave.check_free(target.parent)
+        checkpoint.save(target, self._record(), self.name)
 
-    def fit(
-        self,
-        steps: int | None = None,
-        epochs: float | None = None,
+    def save_weights(self, path: files.PathLike) -> None:
+        """Writes a safetensors file that the same `torch.nn` model loads."""
+        storage.write_tensors(files.as_path("path", path), self._driver.call("weights"))
+
+    @classmethod
+    def load(
+        cls,
+        path: files.PathLike,
+        data: Batches | None = None,
+        types: Iterable[type] = (),
         *,
-        until_epoch: float | None = None,
-        progress: bool = True,
-        **unknown: Any,
-    ) -> None:
-        """As `start`, but waits, with a progress bar. Interrupting it pauses between two steps."""
-        checks.no_other_arguments(Run.fit, unknown)
-        before = self._status
-        if steps is None and epochs is None and until_epoch is None and before.end is None:
-            raise ValueError("Say how long to train, as in fit(epochs=10) or fit(steps=1000).")
-        try:
-            self.start(steps, epochs, until_epoch=until_epoch)
-            end = self._status.end or self.steps_done
-            with waiting.progress_bar(before._replace(target=end), progress) as show:
-                self._wait(math.inf, show)
-        except KeyboardInterrupt:
-            self.pause()
-            raise
+        validation: Any = None,
+        metrics: Metrics | None = None,
+        callbacks: Iterable[Callback] = (),
+        device: str | Device = "auto",
+    ) -> Self:
+        """The run in a checkpoint or an autosave directory, halted. No code in the file is run.
 
-    def step(self, n: int = 1) -> None:
-        """Takes `n` steps and then halts, keeping the target."""
-        n = checks.integer("step: n", n, at_least=0, below=2**53)
-        try:
-            self._driver.call("step", n)
-            self.wait()
-        except KeyboardInterrupt:
-            self.pause()
-            raise
-
-    def pause(self) -> None:
-        """Halts, keeping the target."""
-        self._driver.call("pause")
-
-    def resume(self) -> None:
-        """Goes on to the target, if there is one."""
-        self._driver.call("resume")
-
-    def stop(self) -> None:
-        """Halts and drops the target."""
-        self._driver.call("stop")
-
-    def wait(self, timeout: float | None = None) -> None:
-        """Returns when the run is no longer running, and raises what its loop raised.
-
-        After `timeout` seconds it raises TimeoutError, and the run goes on.
+        `data` and `validation` are needed where they did not come from files, or have moved.
+        `types` lists your own classes. Functions are not stored, so pass any again.
         """
-        limit = math.inf if timeout is None else checks.number("timeout", timeout, at_least=0)
-        self._wait(limit, lambda status, history: None)
-
-    def _wait(self, timeout: float, show: waiting.Show) -> None:
-        deadline = time.monotonic() + timeout
-        done = False
-        while not done:
-            left = deadline - time.monotonic()
-            done = self._driver.wait(max(min(waiting.TICK, left), 0))
-            if not done and left <= 0:
-                raise TimeoutError(f"The run is still training after {timeout:g} s. It goes on.")
-            show(*self._driver.snapshot())
-            if threading.current_thread() is threading.main_thread():
-                for hook in waiting.while_waiting:
-                    hook()
-        status = self._status
-        new, self._notes_told = status.notes[self._notes_told :], len(status.notes)
-        for note in new:
-            checks.warn(note)
-        if status.error is not None:
-            raise status.error
-
-    def set(self, group: str | None = None, **arguments: Any) -> None:
-        """Changes optimizer arguments from the next step on, as in `set(learning_rate=1e-3)`.
-
-        With several groups, only `rate_scale` may be set without naming one.
-        """
-        self._driver.call("edit", "set", group, arguments)
-        status = self._status
-        if status.target is not None:
-            _warn_of_zero_rates(status, status.end)
+        stored = checkpoint.Checkpoint(path)
+        own = stored.types(types)
+        recipe = stored.recipe(own, data, validation)
+        recipe = recipe.measured(recipe.validate_every, metrics)
+        record = stored.record(recipe, own)
+        run = object.__new__(cls)._begin(recipe, get_device(device), callbacks, None, None, record)
+        run.name = stored.document["name"]
+        return run
 
     def close(self) -> None:
-        """Ends training for good. The model and the history can still be read."""
+        """Ends training for good and frees the directory. The run can still be read and forked."""
         self._driver.call("close")
+        registry.remove(self)
+        self._tell_notes()
 
     def __enter__(self) -> Self:
         return self
@@ -252,17 +304,3 @@ class Run:
         status = self._status
         name = f" {self.name!r}" if self.name else ""
         return f"<Run{name}: {status.state} at step {status.steps_done:,}>"
-
-
-def _warn_of_zero_rates(status: Status, end: int | None) -> None:
-    """Warns if the steps up to `end` finish at rate zero. One such step is just a curve's end."""
-    end = status.steps_done + 2 if end is None else end
-    last = range(max(end - 2, status.steps_done), end)
-    for group, optimizer in status.optimizers.items():
-        if last and not any(optimizer.rate(step / status.steps_per_epoch) for step in last):
-            whose = "The learning rate" if len(status.optimizers) == 1 else f"{group!r}'s rate"
-            checks.warn(
-                f"{whose} is zero by epoch {last[0] / status.steps_per_epoch:.3g}, so training "
-                f"changes nothing there. It comes from {optimizer!r}: lengthen the schedule or "
-                "raise the rate with run.set(...)."
-            )

@@ -19,10 +19,13 @@ class Status(NamedTuple):
     steps_done: int
     steps_per_epoch: int
     target: int | None
+    goal: int | None
+    """The latest target, also once it has been reached."""
     speed: float
     """Steps a second, lately."""
     device: str
     optimizers: Mapping[str, Optimizer]
+    frozen: frozenset[str]
     edits: tuple[Edit, ...]
     notes: tuple[str, ...]
     """Warnings so far. Background threads never print."""
@@ -32,6 +35,8 @@ class Status(NamedTuple):
     closed: bool
     branch: int
     """Changes when the history stops being an extension of what it was."""
+    abandoned: int
+    """How many branches rewinds have left."""
 
     @property
     def revision(self) -> tuple[int, int, int, bool]:

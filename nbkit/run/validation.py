@@ -49,6 +49,11 @@ class Validator:
             starts = [i for i, name in enumerate(names) if i and name != names[i - 1]]
             images = zip(np.split(outputs, starts), np.split(y, starts), strict=True)
             measured["psnr"] = float(np.mean([metrics.psnr(*image) for image in images]))
+        for name, function in self._recipe.metrics.items():
+            values = [
+                metrics.measure(name, function, *pair) for pair in zip(outputs, y, strict=True)
+            ]
+            measured[name] = float(np.mean(values))
         return measured
 
     def preview(self, predictor: Predictor, step: int, count: int) -> Callable[[], Preview]:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent import futures
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from nbkit.run.driver import ThreadDriver
 from nbkit.run.history import History
 from nbkit.run.status import Status
 
 TICK = 0.05
+QUIET_TICKS = 40
+"""A long command shows a progress bar only after this many."""
 
 while_waiting: list[Callable[[], None]] = []
 """Called at every tick. Panels draw here, as some front ends ignore other threads."""
@@ -18,23 +23,43 @@ while_waiting: list[Callable[[], None]] = []
 Show = Callable[[Status, History], None]
 
 
-@contextmanager
-def progress_bar(start: Status, wanted: bool) -> Iterator[Show]:
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def tick() -> None:
+    for hook in while_waiting if _in_main_thread() else ():
+        hook()
+
+
+def refuse_on_own_thread(driver: ThreadDriver) -> None:
+    if driver.on_own_thread:
+        raise RuntimeError(
+            "A callback cannot wait for, step, rewind or search its own run, as training stands "
+            "still until it returns. Use the moment that it is given."
+        )
+
+
+def bar(total: int, initial: int = 0, **options: Any) -> Any:
     """A text bar, which unlike a widget is still there in a saved notebook."""
-    if not wanted or start.end is None:
-        yield lambda status, history: None
-        return
     from tqdm import tqdm
 
     quiet: Any = type("Bar", (tqdm,), {"monitor_interval": 0})  # No watchdog thread.
     stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
-    with quiet(
-        total=start.end, initial=start.steps_done, unit="step", file=stream, mininterval=0.25
-    ) as bar:
+    options = {"unit": "step", "file": stream, "mininterval": 0.25} | options
+    return quiet(total=total, initial=initial, **options)
+
+
+@contextmanager
+def progress_bar(start: int, end: int, wanted: bool) -> Iterator[Show]:
+    if not wanted:
+        yield lambda status, history: None
+        return
+    with bar(end, start) as shown:
 
         def show(status: Status, history: History) -> None:
-            bar.set_postfix_str(headline(history), refresh=False)
-            bar.update(status.steps_done - bar.n)
+            shown.set_postfix_str(headline(history), refresh=False)
+            shown.update(status.steps_done - shown.n)
 
         yield show
 
@@ -44,3 +69,22 @@ def headline(history: History) -> str:
     if "validation/psnr" in history:
         parts.append(f"held out {history['validation/psnr'][-1]:.1f} dB")
     return ", ".join(parts)
+
+
+def long_call(driver: ThreadDriver, label: str, command: str, *arguments: Any) -> Any:
+    """A command that may take many steps. Interrupting it leaves the run as it was."""
+    refuse_on_own_thread(driver)
+    future, ticks, shown = driver.submit(command, *arguments), 0, None
+    try:
+        with ExitStack() as stack:
+            while not futures.wait([future], TICK).done:
+                ticks += 1
+                tick()
+                if ticks > QUIET_TICKS and _in_main_thread() and (progress := driver.progress):
+                    shown = stack.enter_context(bar(1, desc=label)) if shown is None else shown
+                    shown.total = progress[1]
+                    shown.update(progress[0] - shown.n)
+    except KeyboardInterrupt:
+        driver.cancel(future)
+        raise
+    return future.result()

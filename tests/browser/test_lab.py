@@ -57,3 +57,25 @@ def test_panels_stay_live_during_a_blocking_fit_which_can_be_interrupted(lab):
         notebook.command("notebook:interrupt-kernel")
         notebook.page.get_by_text("KeyboardInterrupt").first.wait_for()
         notebook.until("run.state == 'paused'")
+
+
+def test_the_timeline_rewinds_and_forks(lab):
+    steered = "run.step(200); run.set(learning_rate=0.05); run.fit(200, progress=False)"
+    with lab.open(lab.write(SETUP + steered)) as notebook:
+        page = notebook.page
+        notebook.run("run.fit")
+        notebook.until("globals().get('run') and dashboard.timeline.shown.steps_done == 400")
+        timeline = notebook.surface("timeline")
+        notebook.show_dashboard()
+        notebook.until(
+            f"dashboard.timeline.surface.viewport.width == {timeline.bounding_box()['width']:.0f}"
+        )
+        timeline.click(position={"x": timeline.bounding_box()["width"] / 2 + 2, "y": 22})
+        notebook.until("dashboard.timeline.step.value == '200'")
+        page.get_by_role("button", name="Rewind").click()
+        notebook.until("run.steps_done == 200 and not run.edits")
+        page.get_by_role("button", name="Fork").click()
+        notebook.surface("several runs").wait_for()
+        page.get_by_role("button", name="Play").click()
+        notebook.until("dashboard.run is not run and dashboard.run.steps_done == 400")
+        assert notebook.errors() == []

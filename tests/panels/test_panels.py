@@ -10,7 +10,7 @@ import nbkit as nk
 from nbkit.base.arguments import subclasses
 from nbkit.base.cells import cells
 from nbkit.panels import surface
-from nbkit.panels.timeline import MOST_POINTS, Thinned
+from nbkit.panels.series import MOST_POINTS, Thinned
 from nbkit.run.history import History
 from tests.support import small, viewer
 

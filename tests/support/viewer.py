@@ -25,3 +25,7 @@ def pixels(panel):
 
 def texts(figure):
     return [artist.get_text() for artist in figure.findobj(lambda a: hasattr(a, "get_text"))]
+
+
+def point(surface, phase, x, y):
+    surface._handle_custom_msg({"kind": "pointer", "phase": phase, "x": x, "y": y}, [])

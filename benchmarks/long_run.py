@@ -1,0 +1,46 @@
+"""What snapshots cost, and what grows over 100,000 steps."""
+
+import gc
+import time
+from pathlib import Path
+
+import nbkit as nk
+from benchmarks.workloads import WORKLOADS
+
+
+def resident_mb() -> float:
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
+
+
+def snapshot_share() -> None:
+    workload = WORKLOADS["small"]
+    run = nk.Run(workload.model(), workload.data(), nk.Adam(), device="cpu")
+    start = time.perf_counter()
+    run.fit(8000, progress=False)
+    seconds, snapshots = time.perf_counter() - start, run._driver._loop.journal.snapshots
+    held = sum(shot.state.nbytes for shot in snapshots.kept) / 2**20
+    print(
+        f"small with Adam: snapshots took {snapshots.seconds / seconds:.2%} of {seconds:.0f} s; "
+        f"{len(snapshots.kept)} are kept, in {held:.0f} MiB"
+    )
+
+
+def growth() -> None:
+    train, held_out = nk.sample_images().split(0.2)
+    model = nk.Autoencoder(nk.Encoder([16], 8), nk.Decoder([16], 3))
+    run = nk.Run(model, nk.Crops(train, 16, 4), nk.Adam(), validation=held_out, device="cpu")
+    while len(run._driver._loop.journal.snapshots.kept) < 64:  # Until their number is at its cap.
+        run.fit(10_000, progress=False)
+    before, history = resident_mb(), sum(values.nbytes for values in run.history.values())
+    run.fit(100_000, progress=False)
+    history = sum(values.nbytes for values in run.history.values()) - history
+    print(
+        f"over 100,000 more steps memory grew by {resident_mb() - before:.1f} MB; "
+        f"the history's values by {history / 1e6:.1f} MB"
+    )
+
+
+if __name__ == "__main__":
+    growth()
+    snapshot_share()

@@ -1,0 +1,183 @@
+"""A run's data as JSON: enough to notice that it has changed, and to find its files again.
+
+Under "content" is all that the batches depend on. Under "place" is where the files were.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbkit.data import origins, sampler, samples
+from nbkit.data.arrays import Arrays
+from nbkit.data.cache import Cache
+from nbkit.data.crops import Crops
+from nbkit.data.images import Entry, ImageSet
+from nbkit.data.source import Batches
+
+Json = dict[str, Any]
+
+WHOLE_BYTES = 2**30
+"""A larger set is hashed from samples of each file, which takes seconds and not hours."""
+
+
+class DataNeededError(ValueError):
+    pass
+
+
+def describe(data: Batches) -> Json:
+    if "_manifest" not in vars(data):
+        vars(data)["_manifest"] = _describe(data)
+    return vars(data)["_manifest"]
+
+
+def _describe(data: Batches) -> Json:
+    content: Json = {"type": type(data).__name__, **data.settings()}
+    if isinstance(data, Arrays):
+        content |= {"x": _array_hash(data.x), "y": _array_hash(data.y)}
+    if not isinstance(data, Crops):
+        return {"content": content, "place": None}
+    sets = {"images": data.images, "targets": data.images.targets}
+    present = {role: images for role, images in sets.items() if images is not None}
+    content |= {"sampler": sampler.VERSION} | {r: _content(images) for r, images in present.items()}
+    places = {role: _place(images) for role, images in present.items()}
+    return {
+        "content": content,
+        "place": places if type(data) is Crops and all(places.values()) else None,
+    }
+
+
+def _array_hash(array: np.ndarray) -> str:
+    digest = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
+    every = -(-array.nbytes // WHOLE_BYTES)
+    rows = max(2**24 * len(array) // array.nbytes, 1) * every
+    for start in range(0, len(array), rows):
+        digest.update(np.ascontiguousarray(array[start : start + rows : every]).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _origin_hash(origin: origins.Origin, whole: bool) -> str:
+    if isinstance(origin, origins.Decoded):
+        return _array_hash(origin.array)
+    if isinstance(origin, origins.Member):  # The archive has a checksum already.
+        member = origin.archive.NameToInfo.get(origin.member)
+        return f"{member.CRC:08x}{member.file_size:x}" if member else "unreadable"
+    try:
+        with origin.open() as file:
+            size = file.seek(0, os.SEEK_END)
+            digest = hashlib.sha256(str(size).encode())
+            for start in [0] if whole else [0, size // 2, max(size - 8192, 0)]:
+                file.seek(start)
+                digest.update(file.read(-1 if whole else 8192))
+    except OSError:
+        return "unreadable"
+    return digest.hexdigest()[:16]
+
+
+def _content(images: ImageSet) -> Json:
+    files = list(dict.fromkeys(entry.origin for entry in images.entries))
+    whole = sum(origin.nbytes() for origin in files) <= WHOLE_BYTES
+    hashes = {origin: _origin_hash(origin, whole) for origin in files}
+    entries = [
+        [e.name, hashes[e.origin], e.page, e.height, e.width, e.channels] for e in images.entries
+    ]
+    return {"mode": images.mode, "entries": entries}
+
+
+def _place(images: ImageSet) -> Json | None:
+    files = [entry.origin.location() for entry in images.entries]
+    known = [file for file in files if file is not None]
+    if len(known) < len(files):
+        return None
+    root = Path(os.path.commonpath([path.parent for path, _ in known]))
+    return {
+        "root": None if samples.is_folder(root) else str(root),
+        "files": [[path.relative_to(root).as_posix(), member] for path, member in known],
+        "making": images.making,
+        "strict": images.strict,
+        "cache_bytes": images.cache.budget,
+    }
+
+
+def rebuild(manifest: Json, label: str) -> Crops:
+    """The data, from the files that it was read from."""
+    content, place = manifest["content"], manifest["place"]
+    if place is None:
+        raise DataNeededError(
+            f"This run's {label} ({content['type']}) did not come from files alone. Make it again "
+            f"and pass it: Run.load(path, {label}=...)."
+        )
+    sets = {role: _images(content[role], place[role], label) for role in place}
+    images = sets["images"]
+    images.targets = sets.get("targets")
+    settings = {k: v for k, v in content.items() if k not in ("type", "sampler", *sets)}
+    return Crops(images, **settings)
+
+
+def _images(content: Json, place: Json, label: str) -> ImageSet:
+    root = samples.folder() if place["root"] is None else Path(place["root"])
+    archive = functools.cache(zipfile.ZipFile)
+
+    @functools.cache
+    def origin(name: str, member: str | None) -> origins.Origin:
+        if not (root / name).is_file():
+            raise FileNotFoundError(
+                f"This run's image {root / name} is missing. If the images have moved, read them "
+                f"from their new place and pass Run.load(path, {label}=...)."
+            )
+        return (
+            origins.File(root / name)
+            if member is None
+            else origins.Member(archive(root / name), member)
+        )
+
+    entries = [
+        Entry(name, origin(*file), *numbers)
+        for (name, _, *numbers), file in zip(content["entries"], place["files"], strict=True)
+    ]
+    cache = Cache(place["cache_bytes"])
+    return ImageSet(
+        entries, content["mode"], cache, {}, strict=place["strict"], making=place["making"]
+    )
+
+
+def differences(stored: Json | None, now: Json | None, label: str) -> list[str]:
+    """How two descriptions differ, in words. A file's name and place do not matter."""
+    if stored is None or now is None:
+        return [] if stored is now else [f"{label} was {'not ' * (stored is None)}given before"]
+    found = []
+    before, after = stored["content"], now["content"]
+    for key in dict.fromkeys([*before, *after]):
+        old, new = before.get(key), after.get(key)
+        if key in ("images", "targets") and old and new:
+            found += _image_differences(old, new, f"{label}'s {key}")
+        elif old != new and key in ("x", "y", "targets", "images"):
+            found.append(f"{label}'s {key} changed")
+        elif old != new:
+            found.append(f"{label}'s {key} was {old!r} and is now {new!r}")
+    return found
+
+
+def _image_differences(old: Json, new: Json, label: str) -> list[str]:
+    if old["mode"] != new["mode"]:
+        return [f"{label} were read as {old['mode']!r} and are now {new['mode']!r}"]
+    if [entry[1:] for entry in old["entries"]] == [entry[1:] for entry in new["entries"]]:
+        return []
+    before, after = ({name: rest for name, *rest in side["entries"]} for side in (old, new))
+    changes = {
+        "changed": [name for name in before if name in after and before[name] != after[name]],
+        "gone": [name for name in before if name not in after],
+        "new": [name for name in after if name not in before],
+    }
+    listed = [
+        f"{what}: {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if names[3:] else "")
+        for what, names in changes.items()
+        if names
+    ]
+    return [f"{label} differ ({'; '.join(listed) or 'in their order'})"]

@@ -1,0 +1,19 @@
+"""Gives results their pictures. matplotlib loads only when one is asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbkit.run.rate_search import RateSearch
+
+
+def _draw_rate_search(search: RateSearch) -> Any:
+    from nbkit.plots.drawing import still
+    from nbkit.plots.rate_search import RateSearchDrawing
+    from nbkit.plots.sheet import Box
+
+    return still([(RateSearchDrawing, search, Box(0, 0, 640, 260))])
+
+
+def install() -> None:
+    RateSearch.draw = _draw_rate_search

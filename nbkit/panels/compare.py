@@ -1,0 +1,78 @@
+"""The panel that compares runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+from nbkit.panels.series import Thinned, horizon
+from nbkit.panels.view import Panel, check_run, version_of
+from nbkit.plots.compare import CompareData, CompareDrawing, Contender
+from nbkit.run import Run, metrics
+
+
+def labelled(runs: Iterable[Run]) -> dict[str, Run]:
+    seen: Counter[str] = Counter()
+    result = {}
+    for run in runs:
+        label = run.name or run._label
+        seen[label] += 1
+        result[label if seen[label] == 1 else f"{label} ({seen[label]})"] = run
+    return result
+
+
+class ComparePanel(Panel):
+    drawing = CompareDrawing
+    alt_text = "The loss curves and reconstructions of several runs"
+
+    def __init__(self, runs: Callable[[], Mapping[str, Run]], height: int) -> None:
+        super().__init__(None, height)
+        self._runs = runs
+        self._drawn_runs: Mapping[str, Run] = {}
+        self._series: dict[tuple[int, str], Thinned] = {}
+        self._open(self.surface)
+
+    def shows(self, run: Run) -> bool:
+        return run in self._drawn_runs.values()
+
+    def is_training(self) -> bool:
+        return any(run.state == "running" for run in self._drawn_runs.values())
+
+    def is_due(self) -> bool:
+        waiting = any(run._driver.progress for run in self._drawn_runs.values())
+        return not waiting and super().is_due()
+
+    def _version(self) -> Hashable:
+        return super()._version(), tuple(map(version_of, self._drawn_runs.values()))
+
+    def _data(self) -> CompareData:
+        self._drawn_runs = runs = self._runs()
+        moments = [run._driver.snapshot() for run in runs.values()]
+        held_out = all("validation/loss" in history for _, history in moments)
+        key = "validation/loss" if held_out else "loss"
+        slots = [(id(run), key) for run in runs.values()]
+        self._series = {slot: self._series.get(slot) or Thinned(key) for slot in slots}
+        contenders = []
+        for (label, run), slot, (status, history) in zip(runs.items(), slots, moments, strict=True):
+            preview = run._driver.call("preview", 1)
+            score = metrics.psnr(preview.outputs[0], preview.targets[0])
+            curve = self._series[slot].curve(history, status)
+            contenders.append(Contender(label, curve, preview.outputs[0], score))
+        return CompareData(tuple(contenders), held_out, max(horizon(s) for s, _ in moments))
+
+    def _release(self) -> None:
+        super()._release()
+        self._runs, self._drawn_runs = dict, {}
+
+
+def compare(runs: Iterable[Run] | Mapping[str, Run], *, height: int = 300) -> ComparePanel:
+    """A live panel of the runs' loss curves and reconstructions. A dict's keys are labels."""
+    if isinstance(runs, Run) or not isinstance(runs, Iterable):
+        raise TypeError(f"compare takes a list or a dict of runs, but got {runs!r}.")
+    if isinstance(runs, Mapping):
+        chosen = {str(label): check_run("compare", run) for label, run in runs.items()}
+    else:
+        chosen = labelled(check_run("compare", run) for run in runs)
+    if not chosen:
+        raise ValueError("compare needs at least one run.")
+    return ComparePanel(lambda: chosen, height)

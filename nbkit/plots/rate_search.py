@@ -1,0 +1,35 @@
+"""The loss against the learning rate."""
+
+from __future__ import annotations
+
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from nbkit.plots.curves import Curve, limits
+from nbkit.plots.drawing import Drawing
+from nbkit.plots.sheet import SMALL, Box, Sheet, number
+from nbkit.run.rate_search import RateSearch
+
+
+class RateSearchDrawing(Drawing[RateSearch]):
+    def __init__(self, sheet: Sheet, data: RateSearch) -> None:
+        super().__init__(sheet, data)
+        theme, sweeps = sheet.theme, list(data.groups.values())
+        log = all((sweep.losses > 0).all() for sweep in sweeps)
+        axes = sheet.axes(Box(52, 26, sheet.width - 66, sheet.height - 46), log)
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(numticks=8))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+        span = limits([Curve(sweep.rates, sweep.losses) for sweep in sweeps], log)
+        axes.set(xlim=(sweeps[0].rates[0], max(sweep.rates[-1] for sweep in sweeps)), ylim=span)
+        entries = []
+        for index, (group, sweep) in enumerate(data.groups.items()):
+            axes.plot(sweep.rates, sweep.losses, color=theme.colour(index), lw=1.6)
+            axes.axvline(sweep.suggestion, color=theme.colour(index), lw=1, dashes=(3, 2))
+            whose = f"{group}: " if len(sweeps) > 1 else ""
+            entries.append((f"{whose}try {number(sweep.suggestion)}", theme.colour(index)))
+        sheet.legend(sheet.title("Loss by rate"), entries, sheet.width)
+        sheet.text(4, sheet.height - 10, "rate", size=SMALL, color=theme.faint)
+
+    def update(self, data: RateSearch) -> None:
+        pass

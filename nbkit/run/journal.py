@@ -1,0 +1,66 @@
+"""What a run remembers of its past."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nbkit.run.edits import Edit
+from nbkit.run.engine import Engine
+from nbkit.run.history import Log
+from nbkit.run.recipe import Recipe
+from nbkit.run.record import Best, Record
+from nbkit.run.snapshots import Snapshot, Snapshots
+
+
+class Journal:
+    """The growing counterpart of a Record. A rewind replaces it with a new one."""
+
+    def __init__(self, record: Record) -> None:
+        self.recipe = record.recipe
+        self.step = record.step
+        self.edits: tuple[Edit, ...] = record.edits
+        self.log = Log(record.history)
+        self.snapshots = Snapshots(record.snapshots)
+        self.best = record.best
+        self.goal = record.goal
+        self.called_at = record.called_at
+        self.arithmetics = record.arithmetics
+
+    @classmethod
+    def blank(cls, recipe: Recipe) -> Journal:
+        history = Log.blank(list(recipe.optimizer.mapping))
+        return cls(Record(recipe, 0, (), history, (), None, None, 0, ()))
+
+    def snapshot(self, engine: Engine) -> Snapshot:
+        return Snapshot(self.step, self.edits, engine.get_state())
+
+    def record(self, engine: Engine) -> Record:
+        """Its last snapshot is the present."""
+        return Record(
+            self.recipe,
+            self.step,
+            self.edits,
+            self.log.until(self.step),
+            (*self.snapshots.kept, self.snapshot(engine)),
+            self.best,
+            self.goal,
+            self.called_at,
+            self.arithmetics,
+        )
+
+    def validated(self, metrics: Mapping[str, float], engine: Engine) -> None:
+        for name, value in metrics.items():
+            self.log.add(f"validation/{name}", self.step, value)
+        if metrics["loss"] < (self.best.metrics["loss"] if self.best else float("inf")):
+            self.best = Best(self.step, dict(metrics), engine.get_weights(), self.recipe)
+
+
+BRANCHES_WITH_STATE = 4
+
+
+def shelve(branches: tuple[Record, ...], record: Record) -> tuple[Record, ...]:
+    """Adds an abandoned branch. Only the latest keep their last state; the rest recompute it."""
+    shelved = (*branches, replace(record, snapshots=record.snapshots[-1:]))
+    older = [replace(branch, snapshots=(), best=None) for branch in shelved[:-BRANCHES_WITH_STATE]]
+    return (*older, *shelved[-BRANCHES_WITH_STATE:])

@@ -1,0 +1,63 @@
+"""A run at one moment, as plain data. Rewinding, forking and loading all restore one of these."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from nbkit.base import checks
+from nbkit.nn import Layer
+from nbkit.run.edits import Edit
+from nbkit.run.history import History
+from nbkit.run.recipe import Recipe
+from nbkit.run.snapshots import Snapshot
+
+
+@dataclass(frozen=True)
+class Best:
+    """The validated step with the lowest loss."""
+
+    step: int
+    metrics: Mapping[str, float]
+    _weights: Mapping[str, np.ndarray] = field(repr=False)
+    _recipe: Recipe = field(repr=False)
+
+    @property
+    def model(self) -> Layer:
+        """A copy with that step's weights."""
+        return self._recipe.model_with(self._weights)
+
+
+@dataclass(frozen=True)
+class Record:
+    recipe: Recipe
+    step: int
+    edits: tuple[Edit, ...]
+    history: History
+    snapshots: tuple[Snapshot, ...]
+    """Shortcuts only: the recipe and the edits decide the state."""
+    best: Best | None
+    goal: int | None
+    """The latest target, also once it has been reached."""
+    called_at: int
+    """The last step at which the callbacks were called."""
+    arithmetics: tuple[str, ...]
+    """Those of the devices that it has been trained on."""
+
+    def at(self, step: int) -> Record:
+        """As it was on reaching `step`, before any edit made there."""
+        checks.integer("step", step, at_least=0)
+        if step > self.step:
+            raise ValueError(f"step must be at most {self.step}, where the run is, but got {step}.")
+        edits = tuple(edit for edit in self.edits if edit.step < step)
+        return replace(
+            self,
+            step=int(step),
+            edits=edits,
+            history=self.history.before(step),
+            snapshots=tuple(shot for shot in self.snapshots if shot.leads_to(edits, step)),
+            best=self.best if self.best and self.best.step <= step else None,
+            called_at=min(self.called_at, step - 1),
+        )

@@ -1,0 +1,308 @@
+import errno
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+from PIL import Image
+
+import nbkit as nk
+from nbkit.run import autosave, storage
+from tests.support import devices, small
+from tests.support.twins import twin
+
+FILES = Path(__file__).parents[1] / "files"
+
+
+@pytest.fixture
+def photos(tmp_path):
+    folder = tmp_path / 'it\'s "photos"'
+    folder.mkdir()
+    for i, pixels in enumerate(small.pictures(5)):
+        Image.fromarray(pixels).save(folder / f"{i}.bmp")
+    return folder
+
+
+def from_folder(photos, rate=2e-3, **arguments):
+    train, held_out = nk.get_images(photos).split(0.2)
+    data = nk.Crops(train, 8, 4, noise=0.05, steps_per_epoch=5)
+    return small.run(nk.Adam(rate), data, validation=held_out, validate_every=4, **arguments)
+
+
+def steered(run):
+    run.fit(steps=6, progress=False)
+    run.set(schedule=nk.WarmupSchedule(2, nk.PiecewiseSchedule([(0, 1), (9, 0.5)])))
+    run.step(3)
+    run.swap(nk.GradientDescentMomentum(0.05, 0.9))
+    run.step(2)
+    return run
+
+
+def test_a_loaded_run_has_everything_and_goes_on_identically(photos, tmp_path):
+    run = steered(from_folder(photos, name="a"))
+    run.save(tmp_path / "new/a.nbkit")
+    loaded = nk.Run.load(tmp_path / "new/a.nbkit")
+    assert (loaded.name, list(map(str, loaded.edits))) == ("a", list(map(str, run.edits)))
+    small.assert_same_weights(nk.load_model(tmp_path / "new/a.nbkit"), run)
+    small.assert_same_weights(nk.load_model(tmp_path / "new/a.nbkit", best=True), run.best)
+    for each in run, loaded:
+        each.step(6)
+    small.assert_same_weights(loaded, run)
+    np.testing.assert_equal(loaded.history.to_dict(), run.history.to_dict())
+
+
+def test_a_file_moves_between_back_ends(photos, tmp_path):
+    run = steered(from_folder(photos, device=devices.make("emulated-fma")))
+    run.save(tmp_path / "a")
+    moved = nk.Run.load(tmp_path / "a", device="reference")
+    small.assert_same_weights(moved, run)
+    for each in run, moved:
+        each.step(5)
+    np.testing.assert_allclose(moved.history["loss"], run.history["loss"], rtol=1e-5)
+    with pytest.warns(UserWarning, match="computed with cuda.*differ by rounding"):
+        moved.rewind(3)
+
+
+def test_moved_images_can_be_given_but_changed_ones_are_refused(photos, tmp_path):
+    from_folder(photos).save(tmp_path / "a")
+    moved = photos.rename(tmp_path / "moved")
+    with pytest.raises(FileNotFoundError, match=r"\.bmp is missing.*data="):
+        nk.Run.load(tmp_path / "a")
+    recipe = from_folder(moved)._recipe
+    assert nk.Run.load(tmp_path / "a", recipe.data, validation=recipe.validation).steps_done == 0
+
+    changed = moved.rename(photos) / recipe.data.images.names[1]
+    content = bytearray(changed.read_bytes())
+    content[1000] ^= 1
+    changed.write_bytes(content)
+    with pytest.raises(ValueError, match=f"images differ \\(changed: {changed.name}\\)"):
+        nk.Run.load(tmp_path / "a")
+
+
+def test_data_from_memory_must_be_given_again_and_be_the_same(tmp_path):
+    small.run(validation=small.held_out()).save(tmp_path / "a")
+    with pytest.raises(ValueError, match=r"did not come from files.*data=\.\.\."):
+        nk.Run.load(tmp_path / "a")
+    with pytest.raises(ValueError, match=r"data's noise was 0\.05 and is now 0\.1"):
+        nk.Run.load(tmp_path / "a", small.crops(noise=0.1))
+    with pytest.warns(UserWarning, match="not validated"):
+        nk.Run.load(tmp_path / "a", small.crops())
+
+
+class Sawtooth(nk.Schedule):
+    period: float = 2.0
+
+    def get_learning_rate(self, learning_rate, epoch):
+        return learning_rate * (1 - np.fmod(epoch, self.period) / self.period / DEPTH)
+
+
+DEPTH = 2
+
+
+def test_a_users_class_is_stored_by_name_and_must_be_handed_in(photos, tmp_path):
+    run = from_folder(photos)
+    run.set(schedule=Sawtooth(3))
+    run.save(tmp_path / "a")
+    with pytest.raises(TypeError, match=r"your own class Sawtooth.*types=\[Sawtooth\]"):
+        nk.Run.load(tmp_path / "a")
+    assert nk.Run.load(tmp_path / "a", types=[Sawtooth]).optimizers["default"].schedule.period == 3
+    assert nk.load_model(tmp_path / "a").built  # The model has no need of it.
+    edited = type("Sawtooth", (Sawtooth,), {"get_learning_rate": lambda self, rate, epoch: rate})
+    with pytest.warns(UserWarning, match="source of Sawtooth is not what it was"):
+        nk.Run.load(tmp_path / "a", types=[edited])
+
+
+def test_a_wrong_file_is_told_apart(tmp_path, monkeypatch):
+    good, path = tmp_path / "good", tmp_path / "bad"
+    small.run().save(good)
+    whole = good.read_bytes()
+    monkeypatch.setattr(storage, "VERSION", 2)
+    small.run().save(path)
+    monkeypatch.undo()
+    torch.save({"a": torch.zeros(3)}, tmp_path / "torch.pt")
+    weights = {"a": np.zeros(3)}
+    cases = [
+        (path.read_bytes(), "from a newer nbkit"),
+        *((whole[:size], "is truncated") for size in (0, 5, 20, 900, len(whole) - 1)),
+        *((data, "not an nbkit checkpoint") for data in (b"hello, world", b"\0" * 99)),
+        ((tmp_path / "torch.pt").read_bytes(), "not an nbkit checkpoint"),
+        (safetensors.numpy.save(weights), "not an nbkit checkpoint"),
+        (safetensors.numpy.save(weights, {"format": "pt"}), "not an nbkit checkpoint"),
+        (whole[:-9] + bytes([whole[-9] ^ 4]) + whole[-8:], "is damaged"),
+        (whole.replace(b'\\"seed\\":0', b'\\"seed\\":1'), "is damaged"),
+    ]
+    for content, message in cases:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=f"bad .*{message}"):
+            nk.load_model(path)
+
+
+def stored_recipe():
+    """What made tests/files/version-1.nbkit."""
+    train, held_out = nk.sample_images().split(0.1)
+    data = nk.Crops(train, 8, 4, noise=0.05, steps_per_epoch=5)
+    run = small.run(small.two_groups(), data, validation=held_out, validate_every=4, seed=7)
+    run.fit(steps=6, progress=False)
+    run.set("encoder", schedule=nk.CosineSchedule(9), nesterov=True)
+    run.freeze("default")
+    run.step(2)
+    run.unfreeze()
+    run.reset("encoder")
+    run.swap(nk.RMSProp(1e-3, eps=1e-3), "default")
+    run.step(3)
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:Part of this run was computed")
+def test_a_version_1_file_opens_whole_and_still_replays():
+    loaded, expected = nk.Run.load(FILES / "version-1.nbkit"), stored_recipe()
+    assert list(map(str, loaded.edits)) == list(map(str, expected.edits))
+    assert loaded.best.step == expected.best.step
+    for run in loaded, expected:
+        run.step(4)
+    for run in loaded.replay(progress=False), expected:
+        for key in "loss", "learning_rate/encoder":
+            np.testing.assert_allclose(run.history[key], loaded.history[key], rtol=1e-4)
+
+
+def test_the_weights_file_loads_into_the_same_pytorch_model(tmp_path):
+    run = small.run()
+    module = twin(run.model, torch.float32)
+    run.step(5)
+    run.save_weights(tmp_path / "weights.safetensors")
+    safetensors.torch.load_model(module, tmp_path / "weights.safetensors")
+    x = torch.rand(1, 3, 8, 8)
+    expected = module(x)[0].permute(1, 2, 0).detach()
+    np.testing.assert_allclose(run.predict(x[0].permute(1, 2, 0).numpy()), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("source", ["folder", "arrays", "images"])
+def test_the_script_repeats_the_run_in_a_new_process(photos, tmp_path, source):
+    run = from_folder(photos)
+    if source == "arrays":
+        data = nk.Arrays(np.stack(small.pictures(6, 8, 8)), batch_size=4)
+        run = nk.Run(steered(run).model, data, nk.Adam(), loss="l1", validation=data, seed=3)
+    elif source == "images":
+        model = nk.Sequential(nk.Conv(12, 3, name='"""\nraise'), nk.PixelShuffle(2))
+        run = nk.Run(model, small.crops(scale=2), nk.Adam(), validation=small.held_out())
+    steered(run).set(schedule=Sawtooth())
+    run.step(4)
+    if source == "folder":
+        assert len(run.to_script().splitlines()) < 45
+    else:
+        with pytest.raises(ValueError, match=r"to_script\(path\)"):
+            run.to_script()
+    script = tmp_path / "again.py"
+    script.write_text(run.to_script(script) + "run.save('result')")
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr + script.read_text()
+    small.assert_same_weights(nk.load_model(tmp_path / "result"), run)
+
+
+def test_running_the_same_cell_again_finishes_the_saved_target(photos, tmp_path, capsys):
+    def cell():
+        run = from_folder(photos, directory=tmp_path / "saves")
+        run.fit(steps=30, progress=False)
+        return run
+
+    first = from_folder(
+        photos, directory=tmp_path / "saves", callbacks=nk.every(11, lambda _: first.pause())
+    )
+    first.fit(steps=30, progress=False)
+    shutil.copytree(tmp_path / "saves", tmp_path / "as killed")
+    first.close()
+    shutil.copy(tmp_path / "as killed/run.nbkit", tmp_path / "saves")
+    straight = from_folder(photos)
+    straight.step(30)
+    for said in "going on from step 11", "has reached its target":
+        run = cell()
+        assert said in capsys.readouterr().out
+        small.assert_same_weights(run, straight)
+    run.fit(steps=2, progress=False)
+    assert nk.Run.load(tmp_path / "saves").steps_done == 32
+
+
+def test_a_different_recipe_is_reported_and_nothing_is_overwritten(photos, tmp_path):
+    with from_folder(photos, directory=tmp_path / "saves") as run:
+        run.step(3)
+    saved = (tmp_path / "saves/run.nbkit").read_bytes()
+    with pytest.raises(ValueError, match=r"learning_rate was 0\.002 and is now 0\.01; seed was 0"):
+        from_folder(photos, 0.01, seed=1, directory=tmp_path / "saves")
+    recipe, options = run._recipe, {"directory": tmp_path / "saves"}
+    with pytest.raises(ValueError, match="the starting weights differ"):
+        nk.Run(run.model, recipe.data, nk.Adam(2e-3), validation=recipe.validation, **options)
+    with pytest.raises(FileExistsError, match="holds a run already"):
+        run.fork(**options)
+    (photos / "2.bmp").unlink()
+    with pytest.raises(ValueError, match=r"images differ \(gone: .*2\.bmp"):
+        from_folder(photos, **options)
+    assert (tmp_path / "saves/run.nbkit").read_bytes() == saved
+
+
+def keep_saving(directory, ready):
+    autosave.INTERVAL, autosave.SHARE = 0, 1
+    run = small.run(directory=directory)
+    run.step(1)
+    ready.send(run.steps_done)
+    run.start()
+    time.sleep(60)
+
+
+def test_fifty_kills_each_leave_a_checkpoint_and_a_live_process_holds_the_lock(tmp_path):
+    context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
+    context.set_forkserver_preload(["nbkit", "filelock", "torch", "safetensors.torch", "pytest"])
+    done = torn = 0
+    for kill in range(50):
+        receiver, sender = context.Pipe(duplex=False)
+        process = context.Process(target=keep_saving, args=(tmp_path, sender))
+        process.start()
+        assert receiver.poll(60)
+        assert receiver.recv() == done + 1
+        if kill == 0:
+            with pytest.raises(RuntimeError, match="perhaps in another kernel"):
+                small.run(directory=tmp_path)
+            with pytest.raises(RuntimeError, match="perhaps in another kernel"):
+                small.run().save(tmp_path / "run.nbkit")
+        time.sleep(rng.uniform(0, 0.03))
+        process.kill()
+        process.join()
+        torn += any(tmp_path.glob("*.partial"))
+        loaded = nk.Run.load(tmp_path, small.crops())
+        assert loaded.steps_done > done
+        done = loaded.steps_done
+    assert torn > 0, "no kill came in the middle of a save"
+    small.assert_same_weights(loaded, loaded.replay(progress=False))
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint_whole_and_the_run_alive(tmp_path):
+    run = small.run(directory=tmp_path)
+    run.step(3)
+    limits, handler = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))  # Writes really fail halfway.
+    try:
+        with pytest.warns(UserWarning, match="Could not save.*run goes on") as caught:
+            run.fit(steps=5, progress=False)
+        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
+            run.save(tmp_path / "run.nbkit")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert (len(caught), run.state, run.steps_done) == (1, "idle", 8)
+    assert nk.Run.load(tmp_path, small.crops()).steps_done == 3
+    assert not any(tmp_path.glob("*.partial"))
+    run.step(1)
+    assert nk.Run.load(tmp_path, small.crops()).steps_done == 9
