@@ -2,7 +2,10 @@
 
 import gc
 import time
+import tracemalloc
 from pathlib import Path
+
+import numpy as np
 
 import nbkit as nk
 from benchmarks.workloads import WORKLOADS
@@ -11,6 +14,17 @@ from benchmarks.workloads import WORKLOADS
 def resident_mb() -> float:
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
+
+
+def traced_mb() -> np.ndarray:
+    """Of the history, and of everything else but the snapshots, which have their budget."""
+    gc.collect()
+    sizes = {"history.py": 0, "host.py": 0}
+    files = tracemalloc.take_snapshot().statistics("filename")
+    for file in files:
+        sizes[Path(file.traceback[0].filename).name] = file.size
+    rest = sum(file.size for file in files) - sizes["history.py"] - sizes["host.py"]
+    return np.array([sizes["history.py"], rest]) / 1e6
 
 
 def snapshot_share() -> None:
@@ -32,12 +46,15 @@ def growth() -> None:
     run = nk.Run(model, nk.Crops(train, 16, 4), nk.Adam(), validation=held_out, device="cpu")
     while len(run._driver._loop.journal.snapshots.kept) < 64:  # Until their number is at its cap.
         run.fit(10_000, progress=False)
-    before, history = resident_mb(), sum(values.nbytes for values in run.history.values())
+    tracemalloc.start()
+    run.fit(20_000, progress=False)  # What is replaced in the ordinary course is now traced too.
+    before, resident = traced_mb(), resident_mb()
     run.fit(100_000, progress=False)
-    history = sum(values.nbytes for values in run.history.values()) - history
+    history, rest = traced_mb() - before
+    tracemalloc.stop()
     print(
-        f"over 100,000 more steps memory grew by {resident_mb() - before:.1f} MB; "
-        f"the history's values by {history / 1e6:.1f} MB"
+        f"over 100,000 more steps the history grew by {history:.2f} MB and all else by "
+        f"{rest:.2f} MB; resident memory by {resident_mb() - resident:.1f} MB"
     )
 
 

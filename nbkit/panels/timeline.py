@@ -28,7 +28,7 @@ class TimelinePanel(Panel):
         self.layout.max_width = None
         self._forked, self._acted = forked, acted
         self.step = widgets.Text(description="step", placeholder="now", continuous_update=False)
-        self.step.layout.flex = "0 0 125px"
+        self.step.layout.flex, self.step.layout.width = "none", "125px"
         self.step.observe(lambda _: self._hurry(), "value")
         self.rewind = button("Rewind", "undo", lambda: self._in_background(self._rewind))
         self.fork = button("Fork", "code-fork", lambda: self._in_background(self._fork))

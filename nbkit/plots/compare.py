@@ -29,9 +29,7 @@ class CompareData(NamedTuple):
 
 
 def _span(data: CompareData) -> tuple[float, float]:
-    """A run that blew up may leave the top, or it would flatten the others."""
-    low, high = limits((run.curve for run in data.runs), log=True)
-    return low, min(high, 1e4 * low)
+    return limits((run.curve for run in data.runs), log=True, most=300)
 
 
 class CompareDrawing(Drawing[CompareData]):

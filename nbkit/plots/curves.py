@@ -28,7 +28,8 @@ def round_up(value: float, steps: Sequence[float] = (1, 1.5, 2, 3, 4, 5, 6, 8)) 
     return next(step * decade for step in (*steps, 10, 20) if step * decade >= value * (1 - 1e-9))
 
 
-def limits(curves: Iterable[Curve], log: bool) -> tuple[float, float]:
+def limits(curves: Iterable[Curve], log: bool, most: float = math.inf) -> tuple[float, float]:
+    """The top is at `most` times the bottom: a loss that blew up must not flatten all the rest."""
     values = np.concatenate([np.empty(0), *(curve.values for curve in curves)])
     values = values[(values > 1e-30) & (values < 1e30)]
     if len(values) == 0:
@@ -36,7 +37,7 @@ def limits(curves: Iterable[Curve], log: bool) -> tuple[float, float]:
     low, high = float(values.min()), float(values.max())
     if not log:
         return 0.0, round_up(high * 1.05)
-    return 1 / round_up(1.05 / max(low, high * 1e-8), (1, 10 / 3)), round_up(high * 1.05, (1, 3))
+    return 1 / round_up(1.05 / low, (1, 10 / 3)), round_up(min(high * 1.05, low * most), (1, 3))
 
 
 def time_axes(

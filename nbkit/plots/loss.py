@@ -26,7 +26,7 @@ class LossDrawing(Drawing[LossData]):
     @staticmethod
     def layout(data: LossData) -> Hashable:
         log = _is_log(data)
-        return data.horizon, limits(data[:2], log), log, len(data.validation.values) > 0
+        return data.horizon, limits(data[:2], log, 1e5), log, len(data.validation.values) > 0
 
     def __init__(self, sheet: Sheet, data: LossData) -> None:
         super().__init__(sheet, data)
@@ -34,7 +34,7 @@ class LossDrawing(Drawing[LossData]):
         entries = [("training", theme.colour(0)), ("held out", theme.colour(1))]
         shown = entries if len(data.validation.values) else entries[:1]
         sheet.legend(sheet.title("Loss"), shown, sheet.width - 100)
-        axes = time_axes(sheet, data.horizon, limits(data[:2], log), log)
+        axes = time_axes(sheet, data.horizon, limits(data[:2], log, 1e5), log)
         self._training = sheet.moves(axes.plot([], [], color=theme.colour(0), lw=1)[0])
         self._validation = sheet.moves(axes.plot([], [], color=theme.colour(1), lw=1.6)[0])
         self._edits = EditMarks(sheet, axes)

@@ -22,6 +22,8 @@ class RateSearchDrawing(Drawing[RateSearch]):
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
         span = limits([Curve(sweep.rates, sweep.losses) for sweep in sweeps], log)
         axes.set(xlim=(sweeps[0].rates[0], max(sweep.rates[-1] for sweep in sweeps)), ylim=span)
+        if log and span[1] / span[0] < 50:
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=8))
         entries = []
         for index, (group, sweep) in enumerate(data.groups.items()):
             axes.plot(sweep.rates, sweep.losses, color=theme.colour(index), lw=1.6)

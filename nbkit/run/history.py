@@ -98,7 +98,9 @@ class _Column:
 
     def append(self, value: float) -> None:
         if self.length == len(self._array):
-            self._array = np.concatenate([self._array, np.empty_like(self._array)])
+            larger = np.empty(2 * self.length, self._array.dtype)
+            larger[: self.length] = self._array
+            self._array = larger
         self._array[self.length] = value
         self.length += 1
 

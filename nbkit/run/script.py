@@ -20,6 +20,7 @@ from nbkit.run import checkpoint, storage
 from nbkit.run.record import Record
 
 WIDTH = 100
+_DEFAULTS = "loss='mse'", "seed=0", "validate_every=100"
 
 
 def to_script(record: Record, device: str, path: Path | None) -> str:
@@ -46,6 +47,7 @@ def to_script(record: Record, device: str, path: Path | None) -> str:
         given = _images(held_out.images, "validation", arrays) if type(held_out) is Crops else None
         lines.append(f"validation = {given or _data(held_out, 'validation', arrays)}")
         options += ["validation=validation", f"validate_every={recipe.validate_every!r}"]
+    options = [option for option in options if option not in _DEFAULTS]
     lines += [
         "",
         _call("run = nk.Run", ["model", "data", "optimizer", *options]),
