@@ -9,14 +9,16 @@ dependencies:
   - cupy>=14  # Harmless without a GPU. On macOS, remove this line.
   - cxx-compiler
   - filelock>=3.12
+  - imagecodecs>=2024.9
   - ipykernel>=6.29,!=7.0.0,!=7.0.1
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - numpy>=2.0
-  - pillow>=11
+  - pillow>=11.3
   - safetensors>=0.4
   - scikit-image>=0.24
+  - tifffile>=2024.8
   - tqdm>=4.66
   - pip
   - pip:

@@ -12,7 +12,7 @@ import time
 
 OPERATIONS = "tests/backend/test_operations.py"
 TESTS = [OPERATIONS, "tests/backend/test_plan.py", "tests/nn/test_layers.py"]
-TESTS += ["tests/data/test_loader.py", "tests/run/test_training.py"]
+TESTS += ["tests/data/test_loader.py", "tests/run/test_training.py", "tests/nn/test_own_code.py"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
 

@@ -14,7 +14,10 @@ def main(kind: str = "cuda") -> None:
             device.xp.cuda.set_allocator(None)
         assert find_fault(device) is None
         model = nk.Sequential(
-            nk.Autoencoder(nk.Encoder([12, 68], 5), nk.Decoder([68, 12], 12)),
+            nk.Autoencoder(
+                nk.Encoder([12, 68], 5, batch_norm=True), nk.Decoder([68, 12], 12), skips=True
+            ),
+            nk.Residual(nk.Dropout(0.1), nk.Conv(12, 1, stride=2), nk.Upsample(2)),
             nk.Conv(12, 3, stride=2),
             nk.PixelShuffle(2),
             nk.Sigmoid(),

@@ -5,7 +5,7 @@
 // Enumerations and Settings mirror ops.py.
 
 enum Curve { LEAKY, TANH, SIGMOID };
-enum Distance { SQUARED, ABSOLUTE };
+enum Distance { SQUARED, ABSOLUTE, CHARBONNIER, BINARY };
 enum Rule { MOMENTUM, SGD, ADAM, RMSPROP, ADAGRAD };
 
 struct Settings {
@@ -42,12 +42,49 @@ NB_INLINE float gate(int curve, float slope, float x, float y) {
   return y > 0.f ? x : slope * x;
 }
 
-NB_INLINE float distance_term(int distance, float error) {
-  return distance == SQUARED ? error * error : fabsf(error);
+NB_INLINE float distance_term(int distance, float x, float target) {
+  const float error = x - target;
+  if (distance == SQUARED) return error * error;
+  if (distance == ABSOLUTE) return fabsf(error);
+  if (distance == CHARBONNIER) return sqrtf(error * error + 1e-6f);
+  return (x > 0.f ? x : 0.f) - x * target + log1pf(exponential(-fabsf(x)));
 }
 
-NB_INLINE float distance_slope(int distance, float error) {
-  return distance == SQUARED ? 2.f * error : sign(error);
+NB_INLINE float distance_slope(int distance, float x, float target) {
+  const float error = x - target;
+  if (distance == SQUARED) return 2.f * error;
+  if (distance == ABSOLUTE) return sign(error);
+  if (distance == CHARBONNIER) return error / sqrtf(error * error + 1e-6f);
+  return activate(SIGMOID, 0.f, x) - target;
+}
+
+// One pixel's cross-entropy. `target` is its class number if `numbered`, or else a probability for
+// each class. Writes `scale` times the gradient.
+NB_INLINE float softmax_term(const float* x, const float* target, bool numbered, int classes,
+                             float scale, float* gradient) {
+  float top = x[0], total = 0.f, mass = 0.f, term = 0.f;
+  for (int c = 1; c < classes; ++c) top = x[c] > top ? x[c] : top;
+  for (int c = 0; c < classes; ++c) {
+    total += gradient[c] = exponential(x[c] - top);
+    mass += numbered ? float(*target == float(c)) : target[c];
+  }
+  const float log_total = logf(total);
+  for (int c = 0; c < classes; ++c) {
+    const float wanted = numbered ? float(*target == float(c)) : target[c];
+    term += wanted * (log_total - (x[c] - top));
+    gradient[c] = scale * (gradient[c] / total * mass - wanted);
+  }
+  return term;
+}
+
+NB_INLINE unsigned scramble(unsigned bits) {
+  bits = (bits ^ (bits >> 16)) * 0x7feb352du;
+  bits = (bits ^ (bits >> 15)) * 0x846ca68bu;
+  return bits ^ (bits >> 16);
+}
+
+NB_INLINE bool is_kept(unsigned place, unsigned first, unsigned second, unsigned salt, int threshold) {
+  return int(scramble(scramble(scramble(place ^ first) + salt) ^ second) >> 8) >= threshold;
 }
 
 NB_INLINE float norm_scale(float squared_norm, float clip_norm) {

@@ -26,6 +26,8 @@ class Curve(IntEnum):
 class Distance(IntEnum):
     SQUARED = 0
     ABSOLUTE = 1
+    CHARBONNIER = 2
+    BINARY = 3
 
 
 class Rule(IntEnum):
@@ -121,10 +123,80 @@ class WeightGradient(Op):
 
 @dataclass(frozen=True)
 class ChannelSum(Op):
-    """Sums over every axis but the last."""
+    """`scale` times the sum over every axis but the last.
+
+    With a `centre` it sums (x - centre) * other, or without `other` the square of (x - centre).
+    """
 
     x: Buffer
     out: Buffer
+    scale: float = 1.0
+    centre: Buffer | None = None
+    other: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """out = (x - mean) / sqrt(variance + eps) * weight + bias, by channel."""
+
+    x: Buffer
+    mean: Buffer
+    variance: Buffer
+    weight: Buffer
+    bias: Buffer
+    out: Buffer
+    eps: float
+
+
+@dataclass(frozen=True)
+class NormalizeGradient(Op):
+    """The gradients of Normalize, where the mean and the variance are those of `x` itself.
+
+    `dy_sum` is the ChannelSum of `dy`, and `dy_product` that of (x - mean) * dy.
+    """
+
+    x: Buffer
+    dy: Buffer
+    mean: Buffer
+    variance: Buffer
+    weight: Buffer
+    dy_sum: Buffer
+    dy_product: Buffer
+    out: Buffer
+    weight_gradient: Buffer
+    eps: float
+
+
+@dataclass(frozen=True)
+class Mix(Op):
+    """out = a * x + b * y + c, unless `halted`. `out` may be `x`."""
+
+    x: Buffer
+    y: Buffer
+    out: Buffer
+    a: float = 1.0
+    b: float = 1.0
+    c: float = 0.0
+    halted: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class Drop(Op):
+    """Zeroes a share `rate` of `x` and scales up the rest.
+
+    Which is a hash of each element's place, of `salt`, and of the two 24-bit numbers in `key`.
+    """
+
+    x: Buffer
+    key: Buffer
+    out: Buffer
+    rate: float
+    salt: int
+
+    @property
+    def threshold(self) -> int:
+        """An element is kept if 24 bits of its hash are at least this."""
+        return round(self.rate * 2**24)
 
 
 @dataclass(frozen=True)
@@ -153,6 +225,8 @@ class Copy(Op):
     shape: Shape
     source: Layout
     target: Layout
+    add: bool = False
+    """Whether to add to what `out` holds."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +243,19 @@ class Loss(Op):
     out: Buffer
     gradient: Buffer
     distance: Distance
+
+
+@dataclass(frozen=True)
+class SoftmaxLoss(Op):
+    """The mean cross-entropy of the softmax over the last axis, and its gradient.
+
+    `target` holds a probability for each class, or else one class number for each pixel.
+    """
+
+    x: Buffer
+    target: Buffer
+    out: Buffer
+    gradient: Buffer
 
 
 @dataclass(frozen=True)

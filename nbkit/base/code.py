@@ -14,7 +14,11 @@ from typing import Any
 
 
 def is_ours(thing: Any) -> bool:
-    return getattr(thing, "__module__", "").partition(".")[0] == "nbkit"
+    return (getattr(thing, "__module__", None) or "").partition(".")[0] == "nbkit"
+
+
+def name_of(thing: Any) -> str:
+    return getattr(thing, "__name__", type(thing).__name__)
 
 
 def functions_of(thing: Any) -> list[FunctionType]:
@@ -53,6 +57,8 @@ def globals_read(source: str) -> list[str]:
 
 def fingerprint(thing: Any) -> str:
     """A hash of the source of a function, or of a class and its bases up to nbkit's own."""
+    if not isinstance(thing, type | FunctionType):
+        thing = type(thing)
     parts = thing.__mro__[:-1] if isinstance(thing, type) else [thing]
     texts = [
         source_of(part) or repr([list(_compiled(f.__code__)) for f in functions_of(part)])

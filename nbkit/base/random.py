@@ -21,6 +21,8 @@ class Purpose(IntEnum):
     ORDER = 3
     WINDOWS = 4
     NOISE = 5
+    DROPOUT = 6
+    TRANSFORM = 7
 
 
 def bits(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
@@ -28,6 +30,13 @@ def bits(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
     key = np.array([seed, purpose], np.uint64)
     counter = np.array([0, position, 0, 0], np.uint64)
     return np.random.Philox(key=key, counter=counter).random_raw(count)
+
+
+def generator(seed: int, position: int, sample: int) -> np.random.Generator:
+    """For a user's transform."""
+    key = np.array([seed, Purpose.TRANSFORM], np.uint64)
+    counter = np.array([0, position, sample, 0], np.uint64)
+    return np.random.Generator(np.random.Philox(key=key, counter=counter))
 
 
 def uniform(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:

@@ -12,7 +12,8 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.backend.windows import to_float
 from nbkit.base import checks, random
-from nbkit.data.source import Batches, Examples
+from nbkit.data.finishing import UNIT, Finishing, Range, Transform, ranges, spread
+from nbkit.data.source import FIXED_SEED, Batches, Examples
 
 VALIDATION_SAMPLES = 1024
 VALIDATION_VALUES = 2**21
@@ -23,11 +24,19 @@ class Arrays(Batches):
 
     Samples are images, with or without a channel axis, or vectors. uint8 and uint16 are scaled to
     0..1. The arrays are not copied, so they may be memory maps. Batches are always full: the last
-    of one pass goes on into the next.
+    of one pass goes on into the next. `normalize` and `transform` are as for `Crops`.
     """
 
     def __init__(
-        self, x: Any, y: Any = None, *, batch_size: int, shuffle: bool = True, **unknown: Any
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        batch_size: int,
+        shuffle: bool = True,
+        normalize: Any = None,
+        transform: Transform | None = None,
+        **unknown: Any,
     ) -> None:
         checks.no_other_arguments(Arrays.__init__, unknown)
         self.x = _samples("Arrays: x", x)
@@ -38,12 +47,30 @@ class Arrays(Batches):
             )
         self.batch_size = checks.integer("Arrays: batch_size", batch_size, at_least=1)
         self.shuffle = checks.flag("Arrays: shuffle", shuffle)
-        self.x_shape, self.y_shape = _sample_shape(self.x), _sample_shape(self.y)
+        self.finishing = Finishing(*ranges("Arrays: normalize", normalize, self._fit), 0, transform)
+        self.x_shape, self.y_shape = self.finishing.shapes(
+            _sample_shape(self.x), _sample_shape(self.y)
+        )
         self.steps_per_epoch = math.ceil(len(self.x) / self.batch_size)
         self._order = functools.lru_cache(4)(random.permutation)
 
+    def _fit(self) -> tuple[Range, Range]:
+        rows = spread(len(self.x)) if isinstance(self.x, np.memmap) else slice(None)
+        x, y = (Range.of([_floats(array[rows])]) for array in (self.x, self.y))
+        labels = self.y is not self.x and self.y.dtype.kind in "iu" and not _is_scaled(self.y)
+        return x, UNIT if labels else y
+
     def settings(self) -> dict[str, Any]:
-        return {"batch_size": self.batch_size, "shuffle": self.shuffle}
+        return {"batch_size": self.batch_size, "shuffle": self.shuffle} | self.finishing.settings()
+
+    def scaled_like(self, training: Batches) -> Arrays:
+        """Held-out data gets the training data's scaling and transform, and never its own."""
+        settings = self.settings() | training.finishing.settings()
+        return (
+            self
+            if settings == self.settings()
+            else Arrays(self.x, None if self.y is self.x else self.y, **settings)
+        )
 
     def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
         passes, rows = np.divmod(n * len(x) + np.arange(len(x)), len(self.x))
@@ -51,21 +78,27 @@ class Arrays(Batches):
             for number in range(passes[0], passes[-1] + 1):
                 order = self._order(seed, random.Purpose.ORDER, number, len(self.x))
                 rows[passes == number] = order[rows[passes == number]]
+        if self.finishing.transform is not None:
+            x[...], y[...] = self._rows(rows, seed, n)
+            return
         for source, out in (self.x, x), (self.y, y):
             if source.dtype == np.float32 and source.flags.c_contiguous:  # Straight into the slot.
                 source.take(rows, axis=0, out=out.reshape(-1, *source.shape[1:]), mode="clip")
             else:
                 out[...] = _floats(source[rows]).reshape(out.shape)
+        self.finishing.apply(x, y, seed, n)
 
-    def _rows(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
-        x = _floats(self.x[rows]).reshape(-1, *self.x_shape)
-        return x, x if self.y is self.x else _floats(self.y[rows]).reshape(-1, *self.y_shape)
+    def _rows(
+        self, rows: Any, seed: int = FIXED_SEED, position: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        x, y = (_floats(a[rows]).reshape(-1, *_sample_shape(a)) for a in (self.x, self.y))
+        return self.finishing.apply(x, y, seed, position)
 
     def applied_to(self, held_out: Any, label: str) -> Batches:
-        if isinstance(held_out, Batches):
-            return held_out
+        if isinstance(held_out, Arrays):
+            return held_out.scaled_like(self)
         if self.y is self.x and isinstance(held_out, np.ndarray):
-            return Arrays(held_out, batch_size=self.batch_size)
+            return Arrays(held_out, batch_size=self.batch_size).scaled_like(self)
         raise TypeError(
             f"{label} must be nk.Arrays(x, y, batch_size=...), as the training data is, but got "
             f"{type(held_out).__name__}."
@@ -82,7 +115,7 @@ class Arrays(Batches):
 
     def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for row in range(len(self.x)):
-            x, y = self._rows([row])
+            x, y = self._rows([row], position=row)
             yield x[0], y[0]
 
     def __repr__(self) -> str:
@@ -92,9 +125,13 @@ class Arrays(Batches):
         )
 
 
+def _is_scaled(values: np.ndarray) -> bool:
+    """One integer for each sample is a class number, whatever its type."""
+    return values.dtype.kind == "u" and values.itemsize <= 2 and values.ndim > 1
+
+
 def _floats(values: np.ndarray) -> np.ndarray:
-    values = np.asarray(values)
-    return to_float(values) if values.itemsize <= 2 else values.astype(np.float32, copy=False)
+    return to_float(np.asarray(values)) if _is_scaled(values) else np.array(values, np.float32)
 
 
 def _samples(label: str, values: Any) -> np.ndarray:

@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from nbkit.backend import Shape
+from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.windows import Window, cut_windows, to_float
 from nbkit.base import checks, random
 from nbkit.data.arrays import Arrays
 from nbkit.data.find import as_images
+from nbkit.data.finishing import UNIT, Finishing, Range, Transform, range_hint, ranges, spread
 from nbkit.data.images import ImageSet, leave_out
 from nbkit.data.sampler import Draw, Sampler
-from nbkit.data.source import Batches, Examples
+from nbkit.data.source import FIXED_SEED, Batches, Examples
 from nbkit.data.task import Task
 
 VALIDATION_BATCHES = 8
 VALIDATION_IMAGES = 32
-_FIXED = 2**63
-"""The seed of held-out windows and noise. No run can have it."""
 
 
 class Crops(Batches):
@@ -30,6 +31,9 @@ class Crops(Batches):
     added to the input. With `scale` the target is that many times larger, and an input that is
     not given is made by bicubic shrinking. `targets` holds one target for each image, in the same
     order. `augment` flips and rotates. An epoch is enough crops to cover the pixels once.
+
+    `normalize=True` maps the range of these images to 0..1, and `(low, high)` a range of your own;
+    predictions are mapped back. `transform(x, y, rng)` gives a changed `(x, y)` for each sample.
     """
 
     def __init__(
@@ -43,6 +47,8 @@ class Crops(Batches):
         scale: int = 1,
         augment: bool = True,
         steps_per_epoch: int | None = None,
+        normalize: Any = None,
+        transform: Transform | None = None,
         **unknown: Any,
     ) -> None:
         checks.no_other_arguments(Crops.__init__, unknown)
@@ -53,8 +59,18 @@ class Crops(Batches):
         self.augment = checks.flag("Crops: augment", augment)
         self.images = _paired(as_images(images), targets)
         self._task, self._too_small = self._usable(self.images)
-        self.x_shape = height, width, _channels(self._task.images)
-        self.y_shape = height * self.scale, width * self.scale, _channels(self._task.targets)
+        self._x_shape: Shape = height, width, _channels(self._task.images)
+        self._y_shape: Shape = (
+            height * self.scale,
+            width * self.scale,
+            _channels(self._task.targets),
+        )
+        scaling = ranges("Crops: normalize", normalize, self._fit)
+        self.finishing = Finishing(*scaling, self.noise, transform)
+        self.x_shape, self.y_shape = self.finishing.shapes(self._x_shape, self._y_shape)
+        self.workers = get_threads()
+        """Threads that decode. It may be changed at any time, and affects no result."""
+        self._hints: list[str] | None = None if normalize is None else []
         areas = [rows * columns for rows, columns in self._task.sizes]
         if steps_per_epoch is None:
             steps_per_epoch = math.ceil(sum(areas) / (height * width * self.batch_size))
@@ -97,16 +113,39 @@ class Crops(Batches):
     def settings(self) -> dict[str, Any]:
         names = "batch_size", "noise", "scale", "augment", "steps_per_epoch"
         size = self.size[0] if self.size[0] == self.size[1] else list(self.size)
-        return {"size": size} | {name: getattr(self, name) for name in names}
+        return (
+            {"size": size}
+            | {name: getattr(self, name) for name in names}
+            | self.finishing.settings()
+        )
+
+    def _fit(self) -> tuple[Range, Range]:
+        task, inputs, targets = self._task, list[np.ndarray](), list[np.ndarray]()
+        for index in spread(len(task.sizes)):
+            _, *pair = task.readable(index)
+            for seen, pixels in zip((inputs, targets), pair, strict=True):
+                seen.append(to_float(np.array([pixels.min(), pixels.max()])))
+        if task.targets is task.images:
+            return Range.of(targets), Range.of(targets)
+        return Range.of(inputs), UNIT if task.targets.mode == "labels" else Range.of(targets)
 
     def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
-        self._cut(self._sampler.draws(seed, n * len(x), len(x)), x, y)
-        self._add_noise(x, seed, n)
+        draws = self._sampler.draws(seed, n * len(x), len(x))
+        if self.finishing.transform is None:
+            self._cut(draws, x, y)
+            self.finishing.apply(x, y, seed, n)
+            return
+        cut = [np.empty((len(x), *shape), np.float32) for shape in (self._x_shape, self._y_shape)]
+        self._cut(draws, cut[0], cut[1])
+        x[...], y[...] = self.finishing.apply(cut[0], cut[1], seed, n)
 
     def _cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """Fills `x` and `y`, and says which image each crop is from."""
         task, scale = self._task, self.scale
-        pairs = {image: task.readable(image) for image in {draw[0] for draw in draws}}
+        pairs = task.fetch({draw[0] for draw in draws}, self.workers)
+        if self._hints is None:
+            index, pixels, _ = pairs[draws[0][0]]
+            self._hints = list(filter(None, [range_hint(task.images.entries[index].name, pixels)]))
         inputs: list[Window] = []
         targets: list[Window] = []
         for image, down, across, turn in draws:
@@ -125,15 +164,9 @@ class Crops(Batches):
             cut_windows(y, targets)
         return [pairs[draw[0]][0] for draw in draws]
 
-    def _add_noise(self, x: np.ndarray, seed: int, position: int) -> None:
-        if self.noise:
-            noise = random.normal(seed, random.Purpose.NOISE, position, x.size)
-            noise *= self.noise
-            x += noise.reshape(x.shape)
-
     def applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):
-            return held_out
+            return held_out.scaled_like(self)
         images = held_out.images if isinstance(held_out, Crops) else held_out
         images = as_images(images, self.images.mode)
         if self.images.targets is not None and images.targets is None:
@@ -141,8 +174,12 @@ class Crops(Batches):
                 f"{label} has no targets, but the training images have. Make it with "
                 "nk.get_pairs(inputs, targets), or split the pairs."
             )
+        task: dict[str, Any] = {
+            "noise": self.noise,
+            "scale": self.scale,
+        } | self.finishing.settings()
         try:
-            return Crops(images, self.size, self.batch_size, noise=self.noise, scale=self.scale)
+            return Crops(images, self.size, self.batch_size, **task)
         except ValueError as error:
             raise ValueError(f"{label}: {error}") from None
 
@@ -163,12 +200,12 @@ class Crops(Batches):
         """Windows that are spread evenly over at most `most_images` images."""
         total = len(self._task.sizes)
         used = min(total, most_images)
-        places = random.uniform(_FIXED, random.Purpose.WINDOWS, 0, 2 * count).reshape(count, 2)
+        places = random.uniform(FIXED_SEED, random.Purpose.WINDOWS, 0, 2 * count).reshape(count, 2)
         if central:
             places = 0.15 + 0.7 * places
             places[:used] = 0.5
-        x = np.empty((count, *size, self.x_shape[2]), np.float32)
-        y = np.empty((count, *(side * self.scale for side in size), self.y_shape[2]), np.float32)
+        x = np.empty((count, *size, self._x_shape[2]), np.float32)
+        y = np.empty((count, *(side * self.scale for side in size), self._y_shape[2]), np.float32)
         names = []
         for i, (down, across) in enumerate(places.tolist()):  # One image in memory at a time.
             draw = i * used // count * total // used, down, across, 0
@@ -176,21 +213,22 @@ class Crops(Batches):
                 draw = i % used * total // used, down, across, 0
             (index,) = self._cut([draw], x[i : i + 1], y[i : i + 1])
             names.append(self._task.images.entries[index].name)
-        self._add_noise(x, _FIXED, 0)
-        return Examples(x, y, tuple(names))
+        return Examples(*self.finishing.apply(x, y, FIXED_SEED, 0), tuple(names))
 
     def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for index, (rows, columns) in enumerate(self._task.sizes):
             readable, source, target = self._task.readable(index)
             if readable == index:
-                x = to_float(source[:rows, :columns])
-                self._add_noise(x, _FIXED, index)
-                yield x, to_float(target[: rows * self.scale, : columns * self.scale])
+                x = to_float(source[None, :rows, :columns])
+                y = to_float(target[None, : rows * self.scale, : columns * self.scale])
+                x, y = self.finishing.apply(x, y, FIXED_SEED, index)
+                yield x[0], y[0]
 
     def take_warnings(self) -> list[str]:
         failures = list(self._task.failed.values())
         new, self._reported = failures[self._reported :], len(failures)
-        return [f"{failure} The next image is used in its place." for failure in new]
+        hints, self._hints = self._hints or [], None if self._hints is None else []
+        return hints + [f"{failure} The next image is used in its place." for failure in new]
 
     def __repr__(self) -> str:
         return (

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
+
+import numpy as np
 
 from nbkit.backend import Device
 from nbkit.data.loader import GPULoader, LoaderClosedError, pack
@@ -21,7 +24,10 @@ def ring_size(nbytes: int) -> tuple[int, int]:
 class Feeder:
     """Puts batches into the ring in order. Its thread ends when it has nothing to do."""
 
-    def __init__(self, data: Batches, seed: int, device: Device) -> None:
+    def __init__(
+        self, data: Batches, seed: int, device: Device, check: Callable[[np.ndarray], None]
+    ) -> None:
+        self._check_targets = check
         self._data = data
         self._seed = seed
         self._shapes = [(data.batch_size, *data.x_shape), (data.batch_size, *data.y_shape)]
@@ -78,6 +84,7 @@ class Feeder:
                 while self._has_room():
                     with self.loader.filling(self._shapes, batch=self._next) as (x, y):
                         self._data.fill(self._next, self._seed, x, y)
+                        self._check_targets(y)
                     self._next += 1
         except LoaderClosedError:
             pass  # The reader gets the same error from the loader.

@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nbkit.base import checks
-from nbkit.data import formats, origins
+from nbkit.base import checks, progress
+from nbkit.data import origins
 from nbkit.data.cache import DEFAULT_BYTES, Cache
+from nbkit.data.formats.common import UnknownFormatError
+from nbkit.data.formats.pillow import pixels_of
 from nbkit.data.images import Entry, ImageSet, describe, leave_out, list_skipped
 from nbkit.data.making import Making
 from nbkit.data.pixels import MODES, stored
@@ -34,21 +36,30 @@ def get_images(
     """Indexes images. They are decoded when they are used, and come out upright.
 
     `source` is a folder (searched to any depth), a glob, a zip, a file, or a list of paths, open
-    files, bytes, PIL images or arrays. `mode` is "RGB", "L" for one channel, or "native" for the
-    file's own. Files that cannot be read are left out with a warning, or raise if `strict`.
+    files, bytes, PIL images or arrays. `mode` is "RGB", "L" for one channel, "native" for the
+    file's own, or "labels" for masks whose values are class numbers.
+    Files that cannot be read are left out with a warning, or raise if `strict`.
     """
-    mode = checks.choice("get_images: mode", mode, MODES)
+    images = index(source, checks.choice("get_images: mode", mode, MODES), cache_bytes)
+    images.strict = checks.flag("get_images: strict", strict)
+    leave_out(images.skipped, strict)
+    return images
+
+
+def index(source: Any, mode: str, cache_bytes: int) -> ImageSet:
+    """As `get_images`, but silent about what it skips."""
     cache = Cache(int(checks.number("get_images: cache_bytes", cache_bytes, at_least=0)))
     entries: list[Entry] = []
     skipped: dict[str, str] = {}
     seen: Counter[str] = Counter()
-    for name, origin, expected in _find(source):
+    for name, origin, expected in _with_progress(list(_find(source, mode == "labels"))):
         seen[name] += 1
-        name = name if seen[name] == 1 else f"{name} ({seen[name]})"
+        if seen[name] > 1:
+            name = re.sub(r"(\.\w+)?$", lambda end: f" ({seen[end.string]}){end[0]}", name, count=1)
         try:
             entries += _index(name, origin, mode)
         except Exception as error:  # Decoders raise all kinds of errors on damaged files.
-            if expected:
+            if expected or not isinstance(error, UnknownFormatError | OSError):
                 skipped[name] = describe(error)
     if not entries:
         where = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the source"
@@ -57,9 +68,14 @@ def get_images(
             f"No images in {where}.{detail} Give a folder with JPEG, PNG, TIFF or WebP files, "
             "or try nk.sample_images()."
         )
-    leave_out(skipped, strict)
     making = _making(source, {} if mode == "RGB" else {"mode": mode})
-    return ImageSet(entries, mode, cache, skipped, strict=strict, making=making)
+    return ImageSet(entries, mode, cache, skipped, making=making)
+
+
+def _with_progress(found: list[Found]) -> Iterable[Found]:
+    if len(found) < 200:  # Not worth loading tqdm for.
+        return found
+    return progress.bar(len(found), iterable=found, desc="reading headers", unit="file", delay=1.5)
 
 
 def _making(source: Any, options: dict[str, Any]) -> Making | None:
@@ -79,17 +95,19 @@ def mode_for(channels: int) -> str:
 
 
 def _index(name: str, origin: origins.Origin, mode: str) -> list[Entry]:
-    headers = origin.headers()
+    sizes = origin.sizes()
+    # A file's opacity is dealt with when it is read; an array's last channel may still be that.
+    usual = (1, 2, 3, 4) if isinstance(origin, origins.Decoded) else (1, 3)
     entries = []
-    for page, (height, width, channels) in enumerate(headers):
-        if channels > 4 and mode != "native":
+    for page, (height, width, channels) in enumerate(sizes):
+        if channels not in usual and mode != "native":
             raise ValueError(f"it has {channels} channels: use mode='native', channels last")
-        label = name if len(headers) == 1 else f"{name}[{page}]"
+        label = name if len(sizes) == 1 else f"{name}[{page}]"
         entries.append(Entry(label, origin, page, height, width, MODES[mode] or channels))
     return entries
 
 
-def _find(source: Any, position: int = 0) -> Iterator[Found]:
+def _find(source: Any, labels: bool, position: int = 0) -> Iterator[Found]:
     unnamed = f"image {position}"
     if isinstance(source, str | os.PathLike):
         yield from _find_on_disk(Path(source).expanduser())
@@ -97,14 +115,14 @@ def _find(source: Any, position: int = 0) -> Iterator[Found]:
         yield unnamed, origins.Bytes(bytes(source)), True
     elif isinstance(source, Image.Image):
         name = Path(getattr(source, "filename", "")).name or unnamed
-        yield name, origins.Decoded(formats.pixels_of(source)), True
+        yield name, origins.Decoded(np.ascontiguousarray(pixels_of(source, labels))), True
     elif isinstance(source, np.ndarray) and source.ndim != 4:
         yield unnamed, origins.Decoded(stored(source, unnamed).copy()), True
     elif hasattr(source, "read"):
         yield _read_open_file(source, unnamed)
     elif isinstance(source, Iterable):
-        for index, item in enumerate(source):
-            yield from _find(item, index)
+        for place, item in enumerate(source):
+            yield from _find(item, labels, place)
     else:
         raise TypeError(
             "get_images takes a folder, glob, zip, file, or a list of paths, open files, bytes, "
@@ -128,7 +146,7 @@ def _read_open_file(file: Any, unnamed: str) -> Found:
 
 def _find_on_disk(path: Path) -> Iterator[Found]:
     if path.is_dir():
-        yield from _in_order(_files(_walk(path), path))
+        yield from _in_order(_walk(path.absolute()))
     elif path.is_file() and path.suffix.lower() == ".zip":
         yield from _in_order(_members(path))
     elif path.exists():
@@ -145,7 +163,7 @@ def _find_on_disk(path: Path) -> Iterator[Found]:
         )
 
 
-def _walk(root: Path) -> Iterator[Path]:
+def _walk(root: Path) -> Iterator[tuple[str, origins.Origin]]:
     visited = set()
     for folder, folders, files in os.walk(root, followlinks=True):
         if (real := os.path.realpath(folder)) in visited:  # Links can form a loop.
@@ -153,12 +171,23 @@ def _walk(root: Path) -> Iterator[Path]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not _hidden(name))
-        yield from (Path(folder, name) for name in files)
+        here = Path(folder)
+        prefix = "" if here == root else f"{here.relative_to(root).as_posix()}/"
+        yield from (
+            (prefix + name, origins.File(here / name))
+            for name in files
+            if _is_file(f"{folder}/{name}")
+        )
+
+
+def _is_file(path: str | Path) -> bool:
+    """A broken link counts, so that it is reported. A pipe does not, as opening it would hang."""
+    return os.path.isfile(path) or not os.path.exists(path)
 
 
 def _files(paths: Iterable[Path], root: Path) -> Iterator[tuple[str, origins.Origin]]:
     for path in paths:
-        if path.is_file() or not path.exists():  # A broken link is reported, a pipe is not opened.
+        if _is_file(path):
             yield path.relative_to(root).as_posix(), origins.File(path.absolute())
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 
+from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.windows import to_float
-from nbkit.base import checks, random
+from nbkit.base import checks, progress, random
 from nbkit.data.cache import Cache
 from nbkit.data.making import Making, derived
 from nbkit.data.origins import Origin
@@ -85,9 +88,28 @@ class ImageSet(Sequence[np.ndarray]):
         entry = self.entries[index]
         return self.cache.get(entry, lambda: self._decode(entry))
 
+    def preload(self) -> None:
+        """Decodes now, in parallel and with a progress bar, as many images as the cache holds."""
+
+        def attempt(index: int) -> int:
+            with suppress(UnreadableImageError):  # It is reported when it is used.
+                return self.stored(index).nbytes
+            return 0
+
+        with (
+            ThreadPoolExecutor(get_threads(), "nbkit-decoder") as pool,
+            progress.bar(len(self), unit="image", delay=0.5) as bar,
+        ):
+            total = 0
+            for nbytes in pool.map(attempt, range(len(self))):
+                bar.update()
+                if (total := total + nbytes) >= self.cache.budget:
+                    pool.shutdown(cancel_futures=True)
+                    break
+
     def _decode(self, entry: Entry) -> np.ndarray:
         try:
-            pixels = in_mode(entry.origin.pixels(entry.page), self.mode)
+            pixels = in_mode(entry.origin.pixels(entry.page, self.mode == "labels"), self.mode)
             if pixels.shape != (entry.height, entry.width, entry.channels):
                 raise ValueError("its size is no longer what its header said")
         except MemoryError:
@@ -154,8 +176,6 @@ def describe(error: BaseException) -> str:
     """Why a file could not be read, without the path or address that libraries put in."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
-    if "cannot identify" in str(error):
-        return "it is damaged, or not in a format that nbkit reads"
     return str(error).rstrip(".") or type(error).__name__
 
 

@@ -8,12 +8,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import weakref
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nbkit.base import checks, code
 from nbkit.data import origins, sampler, samples
 from nbkit.data.arrays import Arrays
 from nbkit.data.cache import Cache
@@ -31,14 +34,22 @@ class DataNeededError(ValueError):
     pass
 
 
+_described: weakref.WeakKeyDictionary[Batches, Json] = weakref.WeakKeyDictionary()
+
+
 def describe(data: Batches) -> Json:
-    if "_manifest" not in vars(data):
-        vars(data)["_manifest"] = _describe(data)
-    return vars(data)["_manifest"]
+    """Hashed once for each object, unless a file could not be read."""
+    described = _described.get(data) or _describe(data)
+    sets = [described["content"].get(role) or {"entries": []} for role in ("images", "targets")]
+    if all(entry[1] is not None for images in sets for entry in images["entries"]):
+        _described[data] = described
+    return described
 
 
 def _describe(data: Batches) -> Json:
     content: Json = {"type": type(data).__name__, **data.settings()}
+    if (transform := data.finishing.transform) is not None:
+        content["transform"] = code.name_of(transform)
     if isinstance(data, Arrays):
         content |= {"x": _array_hash(data.x), "y": _array_hash(data.y)}
     if not isinstance(data, Crops):
@@ -62,12 +73,12 @@ def _array_hash(array: np.ndarray) -> str:
     return digest.hexdigest()[:16]
 
 
-def _origin_hash(origin: origins.Origin, whole: bool) -> str:
+def _origin_hash(origin: origins.Origin, whole: bool) -> str | None:
     if isinstance(origin, origins.Decoded):
         return _array_hash(origin.array)
     if isinstance(origin, origins.Member):  # The archive has a checksum already.
         member = origin.archive.NameToInfo.get(origin.member)
-        return f"{member.CRC:08x}{member.file_size:x}" if member else "unreadable"
+        return f"{member.CRC:08x}{member.file_size:x}" if member else None
     try:
         with origin.open() as file:
             size = file.seek(0, os.SEEK_END)
@@ -76,13 +87,18 @@ def _origin_hash(origin: origins.Origin, whole: bool) -> str:
                 file.seek(start)
                 digest.update(file.read(-1 if whole else 8192))
     except OSError:
-        return "unreadable"
+        return None
     return digest.hexdigest()[:16]
 
 
 def _content(images: ImageSet) -> Json:
     files = list(dict.fromkeys(entry.origin for entry in images.entries))
     whole = sum(origin.nbytes() for origin in files) <= WHOLE_BYTES
+    if changed := [e.name for e in images.entries if e.origin.has_changed()]:
+        checks.warn(
+            f"{changed[0]} and {len(changed) - 1} other files have been written to since they were "
+            "read. If their pixels changed, this run cannot be replayed exactly."
+        )
     hashes = {origin: _origin_hash(origin, whole) for origin in files}
     entries = [
         [e.name, hashes[e.origin], e.page, e.height, e.width, e.channels] for e in images.entries
@@ -105,7 +121,7 @@ def _place(images: ImageSet) -> Json | None:
     }
 
 
-def rebuild(manifest: Json, label: str) -> Crops:
+def rebuild(manifest: Json, label: str, types: Mapping[str, Any]) -> Crops:
     """The data, from the files that it was read from."""
     content, place = manifest["content"], manifest["place"]
     if place is None:
@@ -117,6 +133,12 @@ def rebuild(manifest: Json, label: str) -> Crops:
     images = sets["images"]
     images.targets = sets.get("targets")
     settings = {k: v for k, v in content.items() if k not in ("type", "sampler", *sets)}
+    if (name := settings.get("transform")) is not None:
+        if types.get(name) is None:
+            raise TypeError(
+                f"The file needs your transform {name}: pass types=[{', '.join(types)}]."
+            )
+        settings["transform"] = types[name]
     return Crops(images, **settings)
 
 
@@ -167,7 +189,11 @@ def differences(stored: Json | None, now: Json | None, label: str) -> list[str]:
 def _image_differences(old: Json, new: Json, label: str) -> list[str]:
     if old["mode"] != new["mode"]:
         return [f"{label} were read as {old['mode']!r} and are now {new['mode']!r}"]
-    if [entry[1:] for entry in old["entries"]] == [entry[1:] for entry in new["entries"]]:
+    # No hash means that the file was out of reach when the run was saved.
+    if len(old["entries"]) == len(new["entries"]) and all(
+        a[1] in (None, b[1]) and a[2:] == b[2:]
+        for a, b in zip(old["entries"], new["entries"], strict=True)
+    ):
         return []
     before, after = ({name: rest for name, *rest in side["entries"]} for side in (old, new))
     changes = {

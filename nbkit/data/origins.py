@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import io
+import time
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -18,6 +20,14 @@ class _Origin:
         """The file on disk, and the member if that is a zip."""
         return None
 
+    def has_changed(self) -> bool:
+        """Whether the file was written to after it was indexed."""
+        return False
+
+    def dtype(self, page: int) -> str | None:
+        """The file's own type, if that may differ from the stored pixels'."""
+        return None
+
     def nbytes(self) -> int:
         """How much must be read from disk to see all of it."""
         return 0
@@ -29,18 +39,31 @@ class Encoded(_Origin):
     def open(self) -> IO[bytes]:
         raise NotImplementedError
 
-    def headers(self) -> list[formats.Header]:
+    @functools.cached_property
+    def _headers(self) -> list[formats.Header]:
         with self.open() as file:
             return formats.read_headers(file)
 
-    def pixels(self, page: int) -> np.ndarray:
+    def sizes(self) -> list[tuple[int, int, int]]:
+        """Of each image in the file."""
+        return [(header.height, header.width, header.channels) for header in self._headers]
+
+    def dtype(self, page: int) -> str | None:
+        return self._headers[page].dtype
+
+    def pixels(self, page: int, labels: bool) -> np.ndarray:
+        header = self._headers[page]
         with self.open() as file:
-            return formats.read_pixels(file, page)
+            return header.decode(file, labels)
 
 
 @dataclass(frozen=True)
 class File(Encoded):
     path: Path
+    found_at: float = field(default_factory=time.time, compare=False)
+
+    def has_changed(self) -> bool:
+        return self.path.exists() and self.found_at < self.path.stat().st_mtime <= time.time()
 
     def open(self) -> IO[bytes]:
         return self.path.open("rb")
@@ -78,10 +101,11 @@ class Bytes(Encoded):
 class Decoded(_Origin):
     array: np.ndarray
 
-    def headers(self) -> list[formats.Header]:
-        return [formats.Header(*self.array.shape)]
+    def sizes(self) -> list[tuple[int, int, int]]:
+        height, width, channels = self.array.shape
+        return [(height, width, channels)]
 
-    def pixels(self, page: int) -> np.ndarray:
+    def pixels(self, page: int, labels: bool) -> np.ndarray:
         return self.array
 
 

@@ -10,13 +10,16 @@ from nbkit.data.images import ImageSet
 from nbkit.data.making import derived
 
 
-def get_pairs(inputs: Any, targets: Any, mode: str = "RGB") -> ImageSet:
+def get_pairs(
+    inputs: Any, targets: Any, mode: str = "RGB", *, target_mode: str | None = None
+) -> ImageSet:
     """Matches inputs with targets by name, whatever their extensions.
 
     Each side is an `ImageSet`, or anything that `get_images` takes. The result holds the inputs,
-    and its `.targets` the targets, in the same order.
+    and its `.targets` the targets, in the same order. `target_mode` is `mode` unless it is given:
+    "L" suits black-and-white masks, and "labels" masks of class numbers.
     """
-    left, right = as_images(inputs, mode), as_images(targets, mode)
+    left, right = as_images(inputs, mode), as_images(targets, target_mode or mode)
     ins, outs = _by_stem(left), _by_stem(right)
     for images, own, other, side in (left, ins, outs, "target"), (right, outs, ins, "input"):
         if lonely := [images.entries[i].name for stem, i in own.items() if stem not in other]:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from nbkit.backend.windows import to_float
 
-MODES = {"RGB": 3, "L": 1, "native": None}
+MODES = {"RGB": 3, "L": 1, "native": None, "labels": 1}
 """Each mode's number of channels."""
 
 RESAMPLING = {
@@ -51,7 +51,9 @@ def _like(values: np.ndarray, original: np.ndarray) -> np.ndarray:
 
 def to_integers(values: np.ndarray, dtype: Any = np.uint8) -> np.ndarray:
     """Floats in 0..1 as the whole range of an unsigned type: clipped, never wrapped."""
-    return np.rint(np.nan_to_num(values).clip(0, 1) * np.iinfo(dtype).max).astype(dtype)
+    scaled = np.nan_to_num(values.clip(0, 1), copy=False)
+    scaled *= np.iinfo(dtype).max
+    return np.rint(scaled, out=scaled).astype(dtype)
 
 
 def onto_white(pixels: np.ndarray) -> np.ndarray:
@@ -65,6 +67,10 @@ def in_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
     """Grey or colour pixels, with or without opacity, in one of MODES."""
     if mode == "native":
         return pixels
+    if mode == "labels":
+        if (pixels != pixels[..., :1]).any():
+            raise ValueError("it is in colour, and labels need a grey or a palette image")
+        return pixels[..., :1].astype(np.float32)
     if pixels.shape[2] in (2, 4):
         pixels = onto_white(pixels)
     if pixels.shape[2] == MODES[mode]:

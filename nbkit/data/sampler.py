@@ -18,9 +18,9 @@ from nbkit.base.random import Purpose
 VERSION = 1
 """Stored with a run. Any change to what this module draws needs a new one."""
 
-WINDOW_PIXELS = 2**28
-"""Fixed, so that batches do not depend on the cache. As 8-bit RGB it is 768 MB."""
-FEWEST_IN_WINDOW = 8
+WINDOW_PIXELS = 2**26
+"""Fixed, so that batches do not depend on the cache. As 8-bit RGB it is 200 MB."""
+FEWEST_IN_WINDOW = 16
 MOST_CROPS_A_VISIT = 1024
 """For an image of average size. It keeps the window moving through a set of large photos."""
 BLOCK = 1024

@@ -10,6 +10,10 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.base import checks
+from nbkit.data.finishing import Finishing
+
+FIXED_SEED = 2**63
+"""That of held-out windows and noise. No run can have it."""
 
 
 class Examples(NamedTuple):
@@ -28,6 +32,7 @@ class Batches(ABC):
     x_shape: Shape
     """Of one sample, as `y_shape` is."""
     y_shape: Shape
+    finishing: Finishing
 
     def batch(self, n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """`(x, y)`, as a run with this seed trains on them at step `n`."""

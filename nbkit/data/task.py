@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from nbkit.backend.windows import to_float
@@ -37,6 +39,18 @@ class Task:
             return target, target
         key = self.images.entries[index], self.scale
         return self.images.cache.get(key, lambda: self._shrink(index, target)), target
+
+    def fetch(
+        self, indices: set[int], workers: int
+    ) -> dict[int, tuple[int, np.ndarray, np.ndarray]]:
+        """`readable` for each, with those that are not in the cache decoded in parallel."""
+        entries, cache = self.images.entries, self.images.cache
+        missing = [index for index in indices if entries[index] not in cache]
+        found = {index: self.readable(index) for index in indices.difference(missing)}
+        if len(missing) < 2 or workers == 1:
+            return found | {index: self.readable(index) for index in missing}
+        with ThreadPoolExecutor(workers, "nbkit-decoder") as pool:
+            return found | dict(zip(missing, pool.map(self.readable, missing), strict=True))
 
     def _shrink(self, index: int, target: np.ndarray) -> np.ndarray:
         height, width = self.sizes[index]

@@ -1,83 +1,36 @@
-"""Ready-made encoders and decoders. docs/models.md gives their exact expansion."""
+"""An encoder and a decoder as one model."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from nbkit.backend import Buffer, Shape
-from nbkit.backend.ops import Layout
 from nbkit.base import checks
-from nbkit.base.arguments import to_json
-from nbkit.nn.activations import LeakyReLU
-from nbkit.nn.containers import Sequential, Visit, as_layers, chain
-from nbkit.nn.convolution import Conv, ConvTranspose
-from nbkit.nn.layer import Layer
-from nbkit.nn.rearrange import gather
-from nbkit.nn.recording import Backward, Recording
-
-SLOPE = 0.1
-
-
-class _Half(Sequential):
-    def __init__(
-        self, hidden: Sequence[int], out_channels: int, *, name: str | None = None
-    ) -> None:
-        owner = type(self).__name__
-        entries = checks.sequence(f"{owner}: hidden", hidden, "[32, 64]")
-        self.hidden = [checks.integer(f"{owner}: each of hidden", c, at_least=1) for c in entries]
-        self.out_channels = checks.integer(f"{owner}: out_channels", out_channels, at_least=1)
-        super().__init__(*self._expand(), name=name)
-
-    def _expand(self) -> list[Layer]:
-        raise NotImplementedError
-
-    def arguments(self) -> dict[str, Any]:
-        return {"hidden": self.hidden, "out_channels": self.out_channels, "name": self.name}
-
-    def config(self) -> dict[str, Any]:
-        """With the expansion, so that a stored model does not depend on how it was expanded."""
-        return super().config() | {"layers": to_json(self.layers)}
-
-    @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        half = cls(**{name: value for name, value in arguments.items() if name != "layers"})
-        half.layers = as_layers(cls.__name__, arguments.get("layers", half.layers))
-        return half
-
-
-class Encoder(_Half, init=False):
-    """Halves the side for each entry of `hidden`, then maps to `out_channels`."""
-
-    def _expand(self) -> list[Layer]:
-        layers: list[Layer] = []
-        for channels in self.hidden:
-            layers += [Conv(channels, 3, stride=2), LeakyReLU(SLOPE)]
-        return [*layers, Conv(self.out_channels, 3)]
-
-
-class Decoder(_Half, init=False):
-    """Maps to the first entry of `hidden`, then doubles the side once for each entry."""
-
-    def _expand(self) -> list[Layer]:
-        first, *later = *self.hidden, self.out_channels
-        layers: list[Layer] = [Conv(first, 3)]
-        for channels in later:
-            layers += [LeakyReLU(SLOPE), ConvTranspose(channels, 4, stride=2, padding=1)]
-        return layers
+from nbkit.nn.containers import Sequential, Visit
+from nbkit.nn.halves import Decoder, Encoder
+from nbkit.nn.layer import Layer, ShapeError
+from nbkit.nn.rearrange import add, join, trim
+from nbkit.nn.recording import Backward, Recording, chain
 
 
 class Autoencoder(Sequential):
     """An encoder and then a decoder, which answer to the names "encoder" and "decoder".
 
+    With `skips`, the encoder's features at each size are joined to the decoder's, as in a U-Net.
     Halving an odd side rounds it up, so the decoder's output is trimmed to fit the input.
     """
 
-    def __init__(self, encoder: Layer, decoder: Layer, *, name: str | None = None) -> None:
+    def __init__(
+        self, encoder: Layer, decoder: Layer, *, skips: bool = False, name: str | None = None
+    ) -> None:
         super().__init__(encoder, decoder, name=name)
+        self.skips = checks.flag("Autoencoder: skips", skips)
+        if self.skips:
+            self._levels()
 
     @property
     def encoder(self) -> Layer:
@@ -95,6 +48,8 @@ class Autoencoder(Sequential):
     def decode(self, code: Any, size: int | tuple[int, int] | None = None) -> np.ndarray:
         """The images for a batch of codes, or for one. `size` trims them to an odd size."""
         self.check_built()
+        if self.skips:
+            raise ValueError("With skips=True the decoder needs more than a code. Call the model.")
         images = self.decoder(code)
         if size is None:
             return images
@@ -105,30 +60,80 @@ class Autoencoder(Sequential):
         return {"encoder": self.encoder, "decoder": self.decoder}
 
     def arguments(self) -> dict[str, Any]:
-        return {**self.children(), "name": self.name}
+        return {**self.children(), **({"skips": True} if self.skips else {}), "name": self.name}
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         return cls(**arguments)
 
+    def _levels(self) -> tuple[list[Sequential], list[Sequential]]:
+        """Each half, cut where a skip leaves or arrives."""
+        encoder, decoder = self.layers
+        if not (isinstance(encoder, Encoder) and isinstance(decoder, Decoder)):
+            raise TypeError("skips=True needs an nk.Encoder and an nk.Decoder.")
+        if len(encoder.hidden) != len(decoder.hidden):
+            raise ValueError(
+                f"skips=True needs as many hidden entries in the decoder as in the encoder, but "
+                f"they have {len(decoder.hidden)} and {len(encoder.hidden)}."
+            )
+        return encoder.levels(), decoder.levels()
+
     def _trimmed(self, given: Shape, result: Shape) -> Shape:
-        footprint = self.footprint()
-        if footprint is None or len(given) != 3 or len(result) != 3:
+        if len(given) != 3 or len(result) != 3:
             return result
+        if (footprint := self.footprint()) is None:
+            return (*(getattr(self.decoder, "size", None) or result[:2]), result[2])
         sides = []
         for side, out in zip(given[:2], result, strict=False):
             rounded = math.ceil(side / footprint.multiple) * footprint.multiple
-            overshot = out == rounded * footprint.scale
-            sides.append(math.ceil(side * footprint.scale) if overshot else out)
+            fitting = math.ceil(side * footprint.scale)
+            sides.append(fitting if fitting <= out <= rounded * footprint.scale else out)
         return (*sides, result[2])
 
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
-        return self._trimmed(shape, super()._trace_inside(shape, visit))
+        if not self.skips:
+            return self._trimmed(shape, super()._trace_inside(shape, visit))
+        (down, up), shapes = self._levels(), [shape]
+        for level in down:
+            shapes.append(level._trace_inside(shapes[-1], visit))
+        code = result = shapes.pop()
+        visit(self.encoder, shape, code)
+        for level in up[:-1]:
+            result, skip = level._trace_inside(result, visit), shapes.pop()
+            if result[0] < skip[0] or result[1] < skip[1]:
+                raise ShapeError(f"A skip of shape {skip} does not fit the decoder's {result}.")
+            result = (*skip[:2], result[2] + skip[2])
+        result = up[-1]._trace_inside(result, visit)
+        visit(self.decoder, code, result)
+        return self._trimmed(shape, result)
 
     def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        y, backward = super().record(recording, x)
-        shape = (x.shape[0], *self._trimmed(x.shape[1:], y.shape[1:]))
-        if shape == y.shape:
+        if self.skips:
+            y, backward = _record_u(recording, x, *self._levels())
+        else:
+            y, backward = super().record(recording, x)
+        if len(y.shape) != 4:
             return y, backward
-        trimmed, untrim = gather(recording.plan, y, shape, Layout.dense(y.shape), shape)
-        return trimmed, chain([backward, untrim], [True, False])
+        y, untrim = trim(recording.plan, y, *self._trimmed(x.shape[1:], y.shape[1:])[:2])
+        return y, chain([backward, untrim], [True, False])
+
+
+def _record_u(
+    recording: Recording, x: Buffer, down: list[Sequential], up: list[Sequential]
+) -> tuple[Buffer, Backward]:
+    """The outermost level down, all that is inside with a skip around it, and the last level up."""
+    plan = recording.plan
+    skip, first = down[0].record(recording, x)
+    if len(down) == 1:
+        y, last = up[0].record(recording, skip)
+        return y, chain([first, last], [True, True])
+    inner, middle = _record_u(recording, skip, down[1:], up[:-1])
+    inner, untrim = trim(plan, inner, *skip.shape[1:3])
+    joined, share = join(plan, [inner, skip])
+    y, last = up[-1].record(recording, joined)
+
+    def around(dy: Buffer, wanted: bool) -> Buffer | None:
+        through = chain([middle, untrim], [True, False])(share(dy, 0), True)
+        return add(plan, through, share(dy, 1))
+
+    return y, chain([first, around, last], [True, True, True])

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from nbkit.backend import Buffer, Shape
 from nbkit.base.arguments import from_config
 from nbkit.nn.footprint import Footprint
-from nbkit.nn.layer import Layer
-from nbkit.nn.recording import Backward, Recording
+from nbkit.nn.layer import Layer, ShapeError
+from nbkit.nn.rearrange import add, join
+from nbkit.nn.recording import Backward, Recording, chain
 
 Visit = Callable[[Layer, Shape, Shape], None]
 
@@ -50,6 +51,11 @@ class _Container(Layer):
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
         raise NotImplementedError
 
+    def _combined(self, combine: Callable[[Footprint, Footprint], Footprint]) -> Footprint | None:
+        parts = [layer.footprint() for layer in self.layers]
+        known = [part for part in parts if part is not None]
+        return functools.reduce(combine, known) if len(known) == len(parts) else None
+
 
 class Sequential(_Container, init=False):
     """A chain of layers."""
@@ -67,22 +73,55 @@ class Sequential(_Container, init=False):
         return x, chain(backwards, [bool(layer.parameters()) for layer in self.layers])
 
     def footprint(self) -> Footprint | None:
-        parts = [layer.footprint() for layer in self.layers]
-        known = [part for part in parts if part is not None]
-        return functools.reduce(Footprint.then, known) if len(known) == len(parts) else None
+        return self._combined(Footprint.then)
 
 
-def chain(backwards: Sequence[Backward], learns: Sequence[bool]) -> Backward:
-    """The backward pass of a chain. It stops where nothing earlier has anything to learn."""
+class Residual(Sequential, init=False):
+    """A chain of layers, plus its input."""
 
-    def backward(dy: Buffer, wanted: bool) -> Buffer | None:
-        gradient: Buffer | None = dy
-        for index in reversed(range(len(backwards))):
-            if gradient is not None:
-                gradient = backwards[index](gradient, wanted or any(learns[:index]))
-        return gradient
+    def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
+        if (result := super()._trace_inside(shape, visit)) != shape:
+            raise ShapeError(
+                f"Residual adds its input to its output, but they have shapes {shape} and "
+                f"{result}. End it with a layer that has {shape[-1]} channels, and keep the size."
+            )
+        return shape
 
-    return backward
+    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+        inner, backward = super().record(recording, x)
+        y = add(recording.plan, inner, x)
+        assert y is not None
+        return y, lambda dy, wanted: add(
+            recording.plan, backward(dy, wanted), dy if wanted else None
+        )
+
+
+class Parallel(_Container, init=False):
+    """Branches that each get the input, with their outputs joined along the channels."""
+
+    def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
+        results = [branch.trace(shape, visit) for branch in self.layers]
+        if len({result[:-1] for result in results}) > 1:
+            raise ShapeError(
+                f"The branches of Parallel give the shapes {results}, which differ in more than "
+                "their channels. Give them the same strides, and padding='same'."
+            )
+        return (*results[0][:-1], sum(result[-1] for result in results))
+
+    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+        recorded = [branch.record(recording, x) for branch in self.layers]
+        y, share = join(recording.plan, [output for output, _ in recorded])
+
+        def backward(dy: Buffer, wanted: bool) -> Buffer | None:
+            parts = [back(share(dy, index), wanted) for index, (_, back) in enumerate(recorded)]
+            return (
+                functools.reduce(functools.partial(add, recording.plan), parts) if wanted else None
+            )
+
+        return y, backward
+
+    def footprint(self) -> Footprint | None:
+        return self._combined(Footprint.beside)
 
 
 def as_layers(owner: str, layers: Iterable[Any]) -> tuple[Layer, ...]:

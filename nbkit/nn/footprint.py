@@ -22,3 +22,12 @@ class Footprint:
             math.lcm(self.multiple, (other.multiple / self.scale).numerator),
             self.halo + other.halo / self.scale,
         )
+
+    def beside(self, other: Footprint) -> Footprint:
+        """For two branches whose outputs are joined."""
+        multiple = math.lcm(self.multiple, other.multiple)
+        return Footprint(self.scale, multiple, max(self.halo, other.halo))
+
+
+EVERYWHERE = Fraction(2**40)
+"""The halo of a layer that may look at any pixel, so that its images are never tiled."""

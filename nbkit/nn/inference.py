@@ -14,6 +14,7 @@ from nbkit.backend import Buffer, Device, Plan, Program, Shape, get_device
 from nbkit.backend.windows import to_float
 from nbkit.data.find import get_images, mode_for
 from nbkit.data.pixels import stored
+from nbkit.nn.encoding import Encoding
 from nbkit.nn.footprint import Footprint
 from nbkit.nn.parameter import Weights
 from nbkit.nn.recording import Recording
@@ -21,6 +22,7 @@ from nbkit.nn.recording import Recording
 if TYPE_CHECKING:
     from nbkit.nn.layer import Layer
 
+_PLAIN = Encoding()
 TILE = 384
 """The side of a tile without its overlap, in input pixels."""
 
@@ -59,20 +61,26 @@ class Predictor:
 
         return start
 
-    def image(self, pixels: np.ndarray) -> np.ndarray:
+    def image(self, pixels: np.ndarray, encoding: Encoding = _PLAIN) -> np.ndarray:
         """The output for stored pixels."""
+
+        def through(tile: np.ndarray) -> np.ndarray:
+            return encoding.decode(self.forward(encoding.inputs.apply(to_float(tile))[None])[0])
+
         footprint = self._model.footprint()
         if footprint is None or pixels.ndim != 3:
-            return self.forward(to_float(pixels)[None])[0]
+            return through(pixels)
         height, width, channels = pixels.shape
         rows, columns = (_padded(side, footprint.multiple) for side in (height, width))
         full = self._model.output_shape((len(rows), len(columns), channels))
         out = np.empty(full, np.float32)
         for down, keep_down, put_down in _tiles(len(rows), full[0], footprint):
             for across, keep_across, put_across in _tiles(len(columns), full[1], footprint):
-                tile = pixels.take(rows[down], axis=0).take(columns[across], axis=1)
-                result = self.forward(to_float(tile)[None])[0]
-                out[put_down, put_across] = result[keep_down, keep_across]
+                inside = (
+                    pixels[down, across] if (len(rows), len(columns)) == (height, width) else None
+                )
+                tile = pixels[np.ix_(rows[down], columns[across])] if inside is None else inside
+                out[put_down, put_across] = through(tile)[keep_down, keep_across]
         spare = [
             int(extra * footprint.scale) for extra in (len(rows) - height, len(columns) - width)
         ]
@@ -99,6 +107,9 @@ def _tiles(side: int, out_side: int, footprint: Footprint) -> Iterator[tuple[sli
     """
     unit, scale = footprint.multiple, footprint.scale
     halo = math.ceil(footprint.halo / unit) * unit
+    if side <= TILE + 2 * halo:
+        yield slice(0, side), slice(0, out_side), slice(0, out_side)
+        return
     count = max(math.ceil((side - 2 * halo) / max(TILE, 4 * halo)), 1)
     core = math.ceil((side - 2 * halo) / count / unit) * unit
     size, done = min(core + 2 * halo, side), 0
@@ -126,7 +137,7 @@ def predict(model: Layer, image: Any, device: str | Device) -> np.ndarray:
     pixels = as_pixels(image, model.check_built())
     chosen = get_device(device)
     with chosen.active():
-        return Predictor.for_copy(model, chosen).image(pixels)
+        return Predictor.for_copy(model, chosen).image(pixels, model.encoding)
 
 
 def forward(model: Layer, batch: Any, device: str | Device) -> np.ndarray:

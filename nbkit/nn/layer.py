@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from nbkit.backend import Buffer, Device, Shape
+from nbkit.backend import Array, Buffer, Device, Shape
 from nbkit.base import checks, random
 from nbkit.base.arguments import Configurable, argument
-from nbkit.nn import inference, summary
+from nbkit.base.files import PathLike
+from nbkit.nn import array_code, inference, restoring, summary
+from nbkit.nn.encoding import Encoding
 from nbkit.nn.footprint import Footprint
 from nbkit.nn.parameter import Parameter
 from nbkit.nn.recording import Backward, Recording
+from nbkit.nn.restoring import Restored
 
 Uniform = Callable[[Shape], np.ndarray]
 """Gives seeded random numbers between -1 and 1."""
@@ -36,7 +39,14 @@ class Place(NamedTuple):
 
 
 class Layer(Configurable):
-    """Shapes here are those of one sample: (height, width, channels) or (features,)."""
+    """The base of every layer. For one of your own, write `forward` and `backward`.
+
+    Add `make_params` if it has weights, and `output_shape` if it changes the shape. Shapes are
+    those of one sample, (height, width, channels) or (features,); arrays are whole batches.
+    """
+
+    halo: ClassVar[int | None] = None
+    """How many pixels away `forward` looks, if you know. It lets `predict` work in tiles."""
 
     name: str | None = argument(default=None, kw_only=True)
 
@@ -47,7 +57,10 @@ class Layer(Configurable):
 
     def _unbuild(self) -> None:
         self.params: dict[str, Parameter] = {}
+        self.statistics: dict[str, Parameter] = {}
+        """Kept and saved like parameters, but by the layer and not by an optimizer."""
         self.input_shape: Shape | None = None
+        self.encoding = Encoding()
 
     # What a kind of layer defines.
 
@@ -61,11 +74,21 @@ class Layer(Configurable):
 
     def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         """Adds the forward pass to a plan. Gives its output, and what adds the backward pass."""
-        raise NotImplementedError
+        return array_code.record_layer(self, recording, x)
+
+    def forward(self, x: Array) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} needs a method forward(self, x).")
+
+    def backward(self, x: Array, dy: Array) -> Array:
+        """Gives the gradient of `x` from that of the output, and sets each parameter's `grad`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method backward(self, x, dy).")
+
+    def make_statistics(self, shape: Shape) -> dict[str, Parameter]:
+        return {}
 
     def footprint(self) -> Footprint | None:
         """None for a layer that takes only one size of image."""
-        return Footprint()
+        return array_code.footprint(self) if array_code.is_used_by(self) else Footprint()
 
     def children(self) -> dict[str, Layer]:
         return {}
@@ -104,7 +127,7 @@ class Layer(Configurable):
                 name: value if isinstance(value, Parameter) else Parameter(value)
                 for name, value in layer.make_params(given, uniform).items()
             }
-            layer.input_shape = given
+            layer.statistics, layer.input_shape = layer.make_statistics(given), given
 
         self.trace(shape, make)
         return self
@@ -130,17 +153,20 @@ class Layer(Configurable):
             yield from child.walk(f"{path}.{key}" if path else key, inherited)
 
     def parameters(self) -> dict[str, Parameter]:
-        """Every parameter, under its key in `state_dict`."""
+        """Every parameter and running statistic, under its key in `state_dict`."""
         return {
             place.key(name): parameter
             for place in self.walk()
-            for name, parameter in place.layer.params.items()
+            for name, parameter in (place.layer.params | place.layer.statistics).items()
         }
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """NumPy copies, with the keys and layouts of the same `torch.nn` model."""
         self.check_built()
-        return {key: p.value.transpose(p.axes).copy() for key, p in self.parameters().items()}
+        return {
+            key: np.array(p.value.transpose(p.axes), p.dtype, order="C")
+            for key, p in self.parameters().items()
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes arrays or PyTorch tensors. If anything does not fit, nothing is changed."""
@@ -168,9 +194,18 @@ class Layer(Configurable):
     def predict(self, image: Any, *, device: str | Device = "auto") -> np.ndarray:
         """The output for one image (an array, a PIL image or a file), as float32 HWC.
 
-        A convolutional model takes any size. The result is not clipped.
+        A convolutional model takes any size. The result is not clipped. It is in the units of
+        the training targets, or probabilities after training with a cross-entropy.
         """
         return inference.predict(self, image, device)
+
+    def restore(self, source: Any, out: PathLike, *, device: str | Device = "auto") -> Restored:
+        """Predicts every image in `source`, and writes the results to the folder `out`.
+
+        Names, stacks and bit depths are kept. Files that are in `out` already are skipped, and
+        those that fail are listed in the result's `failed`.
+        """
+        return restoring.restore(self, source, out, device)
 
     def summary(self, shape: Shape | None = None) -> summary.Summary:
         """A table of the layers, their output shapes and their parameters."""

@@ -2,47 +2,73 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from nbkit.backend import Buffer, Plan, Shape, get_device, ops
+from nbkit.backend import Array, Buffer, Plan, Shape, get_device, ops
 from nbkit.base import checks
-from nbkit.base.arguments import Configurable, from_config
+from nbkit.base.arguments import Configurable, argument, from_config
+from nbkit.nn import array_code
 
 
 class Loss(Configurable):
+    """For a loss of your own, write `forward` and `backward` on whole batches."""
+
+    def forward(self, output: Array, target: Array) -> Array:
+        """One number: the batch's mean loss."""
+        raise NotImplementedError(f"{type(self).__name__} needs forward(self, output, target).")
+
+    def backward(self, output: Array, target: Array) -> Array:
+        """The gradient of that number with respect to `output`."""
+        raise NotImplementedError(f"{type(self).__name__} needs backward(self, output, target).")
+
+    def head(self) -> str | None:
+        """What turns the output into probabilities, if this loss takes logits."""
+        return None
+
+    def term_names(self) -> list[str]:
+        """The parts of a sum, each of which is logged."""
+        return []
+
     def check_shapes(self, output: Shape, target: Shape) -> None:
-        if output == target:
+        if output == target or array_code.is_used_by(self):
             return
+        fix = "The model must enlarge its input by the data's scale: check strides and padding."
         if output[:-1] == target[:-1]:
             fix = f"Give the last layer out_channels={target[-1]}, or change the images' mode."
-        else:
-            fix = "The model must enlarge its input by the data's scale: check strides and padding."
         raise ValueError(
             f"The model's output has shape {output}, but the targets have {target}. {fix}"
         )
 
-    def record(self, plan: Plan, output: Buffer, target: Buffer, value: Buffer) -> Buffer:
-        """Adds what writes the batch's mean loss to `value`. Gives the output's gradient."""
-        raise NotImplementedError
+    def check_targets(self, targets: np.ndarray, outputs: int) -> None:
+        """Raises for values that make no sense to this loss, with that many output channels."""
+
+    def record(
+        self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
+    ) -> Buffer:
+        """Adds what writes the loss and each term to `values`. Gives the output's gradient."""
+        return array_code.record_loss(self, plan, output, target, values[0])
 
     def __call__(self, output: Any, target: Any) -> float:
         """The mean loss of a batch of NumPy arrays."""
         arrays = [np.ascontiguousarray(array, np.float32) for array in (output, target)]
         self.check_shapes(arrays[0].shape[1:], arrays[1].shape[1:])
-        plan, value = Plan(), np.zeros(1, np.float32)
-        self.record(plan, *map(Buffer.of, (*arrays, value)))
+        plan, values = Plan(), np.zeros((1 + len(self.term_names()), 1), np.float32)
+        self.record(plan, Buffer.of(arrays[0]), Buffer.of(arrays[1]), list(map(Buffer.of, values)))
         plan.compile(get_device("reference")).run()
-        return float(value[0])
+        return float(values[0, 0])
 
 
 class _Distance(Loss):
     distance: ClassVar[ops.Distance]
 
-    def record(self, plan: Plan, output: Buffer, target: Buffer, value: Buffer) -> Buffer:
+    def record(
+        self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
+    ) -> Buffer:
         gradient = plan.buffer(output.shape)
-        plan.add(ops.Loss(output, target, value, gradient, self.distance))
+        plan.add(ops.Loss(output, target, values[0], gradient, self.distance))
         return gradient
 
 
@@ -58,10 +84,114 @@ class L1(_Distance):
     distance = ops.Distance.ABSOLUTE
 
 
-NAMES: dict[str, type[Loss]] = {"mse": MSE, "l1": L1}
+class Charbonnier(_Distance):
+    """The mean of sqrt(error² + 0.001²): L1 with a smooth bottom."""
+
+    distance = ops.Distance.CHARBONNIER
+
+
+class BinaryCrossEntropy(_Distance):
+    """Of logits, as `torch.nn.BCEWithLogitsLoss`."""
+
+    distance = ops.Distance.BINARY
+
+    def head(self) -> str:
+        return "sigmoid"
+
+    def check_targets(self, targets: np.ndarray, outputs: int) -> None:
+        if targets.min() < 0 or targets.max() > 1:
+            raise ValueError(
+                f"loss='bce' needs targets from 0 to 1, but they reach from {targets.min():g} to "
+                f"{targets.max():g}. Read black-and-white masks with mode='L'."
+            )
+
+
+class CrossEntropy(Loss):
+    """Of logits along the channels, as `torch.nn.CrossEntropyLoss`.
+
+    A target is a class number, or a probability for each class.
+    """
+
+    def head(self) -> str:
+        return "softmax"
+
+    def check_shapes(self, output: Shape, target: Shape) -> None:
+        if output[-1] < 2:
+            raise ValueError(
+                "loss='cross_entropy' needs an output for each class. For one, use 'bce'."
+            )
+        super().check_shapes(output, (*target[:-1], output[-1]) if target[-1] == 1 else target)
+
+    def check_targets(self, targets: np.ndarray, outputs: int) -> None:
+        wrong = targets[(targets % 1 != 0) | (targets < 0) | (targets >= outputs)]
+        if targets.shape[-1] == 1 and wrong.size:
+            raise ValueError(
+                f"With {outputs} outputs targets must be class numbers from 0 to {outputs - 1}, "
+                f"but one is {wrong[0]:g}. Read masks with mode='labels', and give arrays as int."
+            )
+
+    def record(
+        self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
+    ) -> Buffer:
+        gradient = plan.buffer(output.shape)
+        plan.add(ops.SoftmaxLoss(output, target, values[0], gradient))
+        return gradient
+
+
+def _terms(label: str, value: Any) -> tuple[tuple[Loss, float], ...]:
+    terms = tuple(
+        (to_loss(loss), checks.number("loss: each weight", weight, at_least=0))
+        for loss, weight in value
+    )
+    if not terms or any(loss.term_names() for loss, _ in terms):
+        raise ValueError("A sum of losses maps each to its weight, as in {'mse': 1, 'l1': 0.1}.")
+    return terms
+
+
+class WeightedSum(Loss):
+    terms: Sequence[tuple[Loss, float]] = argument(check=_terms)
+
+    def head(self) -> str | None:
+        return next((head for loss, _ in self.terms if (head := loss.head())), None)
+
+    def term_names(self) -> list[str]:
+        short = {cls: name for name, cls in NAMES.items()}
+        names = [short.get(type(loss), type(loss).__name__) for loss, _ in self.terms]
+        return [
+            f"{name} {names[:i].count(name) + 1}".removesuffix(" 1") for i, name in enumerate(names)
+        ]
+
+    def check_shapes(self, output: Shape, target: Shape) -> None:
+        for loss, _ in self.terms:
+            loss.check_shapes(output, target)
+
+    def check_targets(self, targets: np.ndarray, outputs: int) -> None:
+        for loss, _ in self.terms:
+            loss.check_targets(targets, outputs)
+
+    def record(
+        self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
+    ) -> Buffer:
+        total, gradient = values[0], plan.buffer(output.shape)
+        for index, ((loss, weight), value) in enumerate(zip(self.terms, values[1:], strict=True)):
+            part = loss.record(plan, output, target, [value])
+            for whole, term in (total, value), (gradient, part):  # The first term starts the sum.
+                plan.add(ops.Mix(whole if index else term, term, whole, float(index > 0), weight))
+        return gradient
+
+
+NAMES: dict[str, type[Loss]] = {
+    "mse": MSE,
+    "l1": L1,
+    "charbonnier": Charbonnier,
+    "bce": BinaryCrossEntropy,
+    "cross_entropy": CrossEntropy,
+}
 
 
 def to_loss(loss: Any) -> Loss:
     if isinstance(loss, str):
         return NAMES[checks.choice("loss", loss.lower(), NAMES)]()
+    if isinstance(loss, Mapping) and "type" not in loss:
+        return WeightedSum(list(loss.items()))
     return from_config(Loss, loss, "loss")

@@ -18,7 +18,11 @@ class Parameter:
     transposition that gives PyTorch's layout.
     """
 
-    def __init__(self, value: Any, axes: tuple[int, ...] | None = None) -> None:
+    def __init__(
+        self, value: Any, axes: tuple[int, ...] | None = None, dtype: Any = np.float32
+    ) -> None:
+        self.dtype = dtype
+        """What `state_dict` gives."""
         self._value: Array = np.array(value, np.float32, order="C")
         self._grad: Array = np.zeros_like(self._value)
         self.axes = tuple(range(self._value.ndim)) if axes is None else axes

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from nbkit.backend import Buffer, Plan
+from nbkit.backend import Buffer, Plan, ops
 
 Backward = Callable[[Buffer, bool], Buffer | None]
 """Takes the output's gradient, and whether the input's is wanted. Gives that, if so.
@@ -18,3 +19,22 @@ It records the gradients of the layer's parameters either way.
 class Recording:
     plan: Plan
     training: bool = False
+    key: Buffer | None = None
+    """Two random numbers that change with each training step."""
+    salts: Iterator[int] = field(default_factory=itertools.count)
+    """One for each layer that uses the key."""
+    afterwards: list[ops.Mix] = field(default_factory=list)
+    """Changes to running statistics, which are made only if the step turns out finite."""
+
+
+def chain(backwards: Sequence[Backward], learns: Sequence[bool]) -> Backward:
+    """The backward pass of a chain. It stops where nothing earlier has anything to learn."""
+
+    def backward(dy: Buffer, wanted: bool) -> Buffer | None:
+        gradient: Buffer | None = dy
+        for index in reversed(range(len(backwards))):
+            if gradient is not None:
+                gradient = backwards[index](gradient, wanted or any(learns[:index]))
+        return gradient
+
+    return backward

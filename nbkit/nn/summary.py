@@ -54,7 +54,9 @@ def _size(shape: Shape) -> str:
 
 
 def _count(layer: Layer) -> int:
-    return sum(parameter.value.size for parameter in layer.parameters().values())
+    return sum(
+        parameter.value.size for place in layer.walk() for parameter in place.layer.params.values()
+    )
 
 
 def summarise(model: Layer, shape: Shape | None) -> Summary:

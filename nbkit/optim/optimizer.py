@@ -70,8 +70,30 @@ class Optimizer(Configurable):
             clip_param=self.param_clip_value or math.inf,
         )
 
+    def update(self, value: Array, grad: Array, state: dict[str, Array], rate: float) -> None:
+        """For an optimizer of your own: changes one parameter's `value` and `state` in place.
+
+        `grad` has been clipped and decayed, and `state` has an array for each of `state_names`.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} needs update(self, value, grad, state, rate)."
+        )
+
+    @property
+    def has_own_update(self) -> bool:
+        return type(self).update is not Optimizer.update or not hasattr(self, "rule")
+
     def step(self, value: Array, grad: Array, state: Array, settings: Settings) -> None:
-        rules.RULES[self.rule](value, grad, state, settings)
+        if not self.has_own_update:
+            return rules.RULES[self.rule](value, grad, state, settings)
+        arrays = dict(zip(self.state_names, state, strict=True))
+        given = dict(arrays)
+        update: Any = self.update
+        if (returned := update(value, grad, given, settings.rate)) is not None:
+            value[...] = returned
+        for name, array in arrays.items():  # `state[name] = ...` works as well as `-=` does.
+            if given[name] is not array:
+                array[...] = given[name]
 
     def changed(self, arguments: Mapping[str, Any]) -> Self:
         """A copy with other values for some arguments, and no state."""
@@ -130,7 +152,7 @@ def parameters_of(things: Any) -> list[Parameter]:
     if isinstance(things, Layer):
         if not things.parameters():
             things.check_built()
-        return list(things.parameters().values())
+        return [p for place in things.walk() for p in place.layer.params.values()]
     if hasattr(things, "grad"):
         return [things]
     inner = getattr(things, "params", things)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from nbkit.panels.series import Thinned, horizon
 from nbkit.panels.view import Panel, check_run, version_of
 from nbkit.plots.compare import CompareData, CompareDrawing, Contender
-from nbkit.run import Run, metrics
+from nbkit.run import Run
 
 
 def labelled(runs: Iterable[Run]) -> dict[str, Run]:
@@ -55,9 +55,10 @@ class ComparePanel(Panel):
         contenders = []
         for (label, run), slot, (status, history) in zip(runs.items(), slots, moments, strict=True):
             preview = run._driver.call("preview", 1)
-            score = metrics.psnr(preview.outputs[0], preview.targets[0])
             curve = self._series[slot].curve(history, status)
-            contenders.append(Contender(label, curve, preview.outputs[0], score))
+            contenders.append(
+                Contender(label, curve, preview.pictures()[0][0], preview.score(0), preview.unit)
+            )
         return CompareData(tuple(contenders), held_out, max(horizon(s) for s, _ in moments))
 
     def _release(self) -> None:

@@ -117,7 +117,11 @@ class Dashboard(View):
         return labelled([run, *[*abandoned, *others][1 - MOST_COMPARED :]])
 
     def _version(self) -> Any:
-        return tuple(map(id, self._relatives())), self.run, self.run and self.run._status.abandoned
+        return (
+            tuple(map(id, self._relatives())),
+            id(self.run),
+            self.run and self.run._status.abandoned,
+        )
 
     def is_due(self) -> bool:
         return self._is_open and super().is_due()

@@ -19,6 +19,7 @@ class Contender(NamedTuple):
     curve: Curve
     output: np.ndarray
     psnr: float
+    unit: str
 
 
 class CompareData(NamedTuple):
@@ -71,4 +72,4 @@ class CompareDrawing(Drawing[CompareData]):
         for (line, picture, score), run in zip(self._parts, data.runs, strict=True):
             line.set_data(*run.curve)
             picture.pixels = displayable(run.output)
-            score.set_text(f"{run.psnr:.1f} dB")
+            score.set_text(f"{run.psnr:.1f}{run.unit}")

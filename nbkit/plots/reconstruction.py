@@ -29,10 +29,29 @@ class ReconstructionData(NamedTuple):
     outputs: np.ndarray
     targets: np.ndarray
     psnr: tuple[float, ...]
+    baselines: tuple[float | None, ...]
+    unit: str
 
     @classmethod
     def of(cls, preview: Preview) -> ReconstructionData:
-        return cls(*preview, tuple(map(metrics.psnr, preview.outputs, preview.targets)))
+        outputs, targets = preview.pictures()
+        plain = [
+            None if preview.head else metrics.baseline(*p)
+            for p in zip(preview.inputs, targets, strict=True)
+        ]
+        return cls(
+            preview.step,
+            preview.held_out,
+            preview.names,
+            preview.inputs,
+            outputs,
+            targets,
+            tuple(map(preview.score, range(len(outputs)))),
+            tuple(
+                p if p is None else metrics.psnr(p, t) for p, t in zip(plain, targets, strict=True)
+            ),
+            preview.unit,
+        )
 
 
 @functools.cache
@@ -68,7 +87,10 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
             source, output, target, error = (sheet.picture(Box(x, top, side, side)) for x in lefts)
             source.pixels = displayable(data.inputs[row])
             target.pixels = displayable(data.targets[row])
-            sheet.text(lefts[0], top + side + 8, shorten(name, side // 6), **faint)
+            sheet.text(lefts[2], top + side + 8, shorten(name, side // 3), **faint)
+            if (baseline := data.baselines[row]) is not None:
+                how = "as it is" if data.inputs.shape == data.targets.shape else "bicubic"
+                sheet.text(lefts[0], top + side + 8, f"{baseline:.1f} dB {how}", **faint)
             score = sheet.text(lefts[1], top + side + 8, size=SMALL)
             self._rows.append((sheet.moves(output), sheet.moves(error), sheet.moves(score)))
 
@@ -77,4 +99,4 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         for row, (output, error, score) in enumerate(self._rows):
             output.pixels = displayable(data.outputs[row])
             error.pixels = error_map(data.outputs[row], data.targets[row])
-            score.set_text(f"PSNR {data.psnr[row]:.1f} dB")
+            score.set_text(f"{'PSNR ' * ('dB' in data.unit)}{data.psnr[row]:.1f}{data.unit}")

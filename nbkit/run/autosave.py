@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.base import files
+from nbkit.base import code, files
 from nbkit.base.arguments import Configurable, subclasses
 from nbkit.data import manifest
 from nbkit.run import checkpoint
@@ -52,27 +52,6 @@ class Autosave:
         if (directory / LOCK).exists():
             cls(directory, None).release()
 
-    def saved(self, recipe: Recipe) -> Record | None:
-        """What is there already. Raises if that is a different run."""
-        now = checkpoint.describe(recipe)
-        if not self.path.exists():
-            return None
-        stored = checkpoint.Checkpoint(self.path)
-        # Classes that only edits use are not in the recipe, so they are looked up by name.
-        defined = subclasses(Configurable) | {t.__name__: t for t in checkpoint.own_types(recipe)}
-        types = {name: defined.get(name) for name in stored.document["types"]}
-        changed = stored.changed_types({name: cls for name, cls in types.items() if cls})
-        found = [
-            *_differences(stored, now, recipe),
-            *(f"the source of {n} changed" for n in changed),
-        ]
-        if found:
-            raise ValueError(
-                f"{self.path.parent} holds a different run: {'; '.join(found[:6])}. Nothing was "
-                "changed. Use another directory, or open that run with Run.load(path)."
-            )
-        return stored.record(recipe, types)
-
     def due(self) -> bool:
         return time.monotonic() >= self._next
 
@@ -94,6 +73,28 @@ class Autosave:
 
     def release(self) -> None:
         self._lock.release(force=True)
+
+
+def saved_in(directory: Path, recipe: Recipe) -> Record | None:
+    """What is there already. Raises if that is a different run."""
+    now, path = checkpoint.describe(recipe), directory / checkpoint.AUTOSAVE
+    if not path.exists():
+        return None
+    stored = checkpoint.Checkpoint(path)
+    # Classes that only edits use are not in the recipe, so they are looked up by name.
+    defined = subclasses(Configurable) | {code.name_of(t): t for t in checkpoint.own_types(recipe)}
+    types = {name: defined.get(name) for name in stored.document["types"]}
+    changed = stored.changed_types({name: cls for name, cls in types.items() if cls})
+    found = [
+        *_differences(stored, now, recipe),
+        *(f"the source of {n} changed" for n in changed),
+    ]
+    if found:
+        raise ValueError(
+            f"{directory} holds a different run: {'; '.join(found[:6])}. Nothing was "
+            "changed. Use another directory, or open that run with Run.load(path)."
+        )
+    return stored.record(recipe, types)
 
 
 def _differences(

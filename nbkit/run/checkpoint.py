@@ -13,7 +13,9 @@ import numpy as np
 from nbkit.base import checks, code, files
 from nbkit.base.arguments import from_config, only_types, to_json, types_in
 from nbkit.data import Batches, manifest
+from nbkit.data.finishing import Range
 from nbkit.nn import Layer
+from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
 from nbkit.optim import Optimizer
 from nbkit.optim.multi import as_multi
@@ -30,7 +32,7 @@ Json = dict[str, Any]
 
 
 def own_types(recipe: Recipe, edits: Iterable[Edit] = ()) -> list[Any]:
-    """The user's own classes that a run is made of."""
+    """The user's own classes and functions that a run is made of."""
     parts = [recipe.model, recipe.optimizer, recipe.loss, [edit.arguments for edit in edits]]
     used: dict[str, Any] = {}
     for cls in types_in(parts):
@@ -40,13 +42,15 @@ def own_types(recipe: Recipe, edits: Iterable[Edit] = ()) -> list[Any]:
                 f"This run uses two different classes called {cls.__name__}, so it cannot be "
                 "stored. Give each version of a class its own name."
             )
-    return [cls for cls in used.values() if not code.is_ours(cls)]
+    own = [cls for cls in used.values() if not code.is_ours(cls)]
+    return own + [transform for transform in [recipe.data.finishing.transform] if transform]
 
 
 def describe(recipe: Recipe) -> Json:
     document = {
         "model": recipe.model.config(),
         "input_shape": recipe.model.input_shape,
+        "encoding": list(vars(recipe.model.encoding).values()),
         "optimizer": recipe.optimizer.config(),
         "loss": recipe.loss.config(),
         "seed": recipe.seed,
@@ -72,11 +76,14 @@ def save(path: Path, record: Record, name: str | None) -> None:
     document = {
         "name": name,
         "recipe": describe(record.recipe),
-        "types": {t.__name__: code.fingerprint(t) for t in own_types(record.recipe, record.edits)},
+        "types": {
+            code.name_of(t): code.fingerprint(t) for t in own_types(record.recipe, record.edits)
+        },
         "step": record.step,
         "goal": record.goal,
         "called_at": record.called_at,
         "arithmetics": record.arithmetics,
+        "amounts": record.amounts,
         "edits": _as_json([to_json(vars(edit)) for edit in record.edits]),
         "groups": _as_json({name: to_json(vars(group)) for name, group in state.groups.items()}),
         "history": list(history),
@@ -115,10 +122,8 @@ class Checkpoint:
 
     def types(self, given: Iterable[Any]) -> dict[str, Any]:
         """The user's classes by name, for `only_types`. One that is missing is None."""
-        listed = (
-            [given] if isinstance(given, type) else checks.sequence("types", given, "[MyLayer]")
-        )
-        named = {getattr(cls, "__name__", ""): cls for cls in listed}
+        listed = [given] if callable(given) else checks.sequence("types", given, "[MyLayer]")
+        named = {code.name_of(cls): cls for cls in listed}
         if changed := self.changed_types(named):
             checks.warn(
                 f"The source of {', '.join(changed)} is not what it was when {self.path.name} was "
@@ -132,6 +137,8 @@ class Checkpoint:
             model = from_config(Layer, stored["model"], "model")
         model.build(stored["input_shape"])
         model.load_state_dict(self.arrays(part))
+        inputs, targets, head = stored["encoding"]
+        model.encoding = Encoding(Range(*inputs), Range(*targets), head)
         return model
 
     def recipe(self, types: Mapping[str, Any], data: Any, validation: Any) -> Recipe:
@@ -141,13 +148,13 @@ class Checkpoint:
         with only_types(types):
             optimizer, loss = as_multi(stored["optimizer"]), to_loss(stored["loss"])
         if data is None:
-            data = manifest.rebuild(stored["data"], "data")
+            data = manifest.rebuild(stored["data"], "data", types)
         if not isinstance(data, Batches):
             raise TypeError(f"data must be nk.Crops or nk.Arrays, but got {type(data).__name__}.")
         self._check_data("data", data)
         if validation is None and stored["validation"] is not None:
             try:
-                validation = manifest.rebuild(stored["validation"], "validation")
+                validation = manifest.rebuild(stored["validation"], "validation", types)
             except (manifest.DataNeededError, FileNotFoundError) as error:
                 checks.warn(f"{error} Until then it is not validated.")
         recipe = Recipe.checked(model, data, optimizer, loss, validation, stored["seed"])
@@ -185,6 +192,7 @@ class Checkpoint:
             document["goal"],
             document["called_at"],
             tuple(document["arithmetics"]),
+            tuple(map(tuple, document["amounts"])),
         )
 
 

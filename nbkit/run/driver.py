@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
@@ -60,7 +61,13 @@ class ThreadDriver:
         if self.on_own_thread:
             result = self._execute(command, arguments)
         else:
-            result = self.submit(command, *arguments).result()
+            future = self.submit(command, *arguments)
+            # A callback of another run keeps that run answering, or two could wait for each other.
+            while (caller := getattr(_serving, "driver", None)) and not futures.wait(
+                [future], 0.001
+            ).done:
+                caller._answer_quick_ones()
+            result = future.result()
         return result() if command in Loop.UNHURRIED else result
 
     def submit(self, command: str, *arguments: Any) -> Future[Any]:
@@ -85,7 +92,16 @@ class ThreadDriver:
         with self._changed:
             return self._changed.wait_for(lambda: self.status.state != "running", timeout)
 
+    def _answer_quick_ones(self) -> None:
+        for _ in range(len(self._commands)):
+            waiting = self._commands.popleft()
+            if waiting[0] in Loop.LONG:  # Those would move the run from under its callback.
+                self._commands.append(waiting)
+            else:
+                self._answer(*waiting)
+
     def _serve(self, owner: object) -> None:
+        _serving.driver = self
         while self._has_work():
             # Only those that are waiting now, so that a stream of commands cannot starve training.
             for _ in range(len(self._commands)):
@@ -143,6 +159,7 @@ class ThreadDriver:
                 self._changed.notify_all()
 
 
+_serving = threading.local()
 _drivers: weakref.WeakSet[ThreadDriver] = weakref.WeakSet()
 
 

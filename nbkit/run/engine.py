@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from nbkit.backend import Array, Buffer, Device, Plan, Program, ops
+from nbkit.backend.reference import rules
+from nbkit.base import random
 from nbkit.data.loader import pack
-from nbkit.nn import Parameter
+from nbkit.nn import Dropout, Parameter
 from nbkit.nn.inference import Predictor
 from nbkit.nn.parameter import Weights
 from nbkit.nn.recording import Recording
@@ -21,7 +23,7 @@ from nbkit.run.recipe import Recipe
 
 _SETTINGS = len(ops.Settings._fields)
 _HALTED, _LOSS, _NORMS = 0, 1, 2
-"""Places in the report that each step sends back. Each group has a squared gradient norm."""
+"""Places in the report that each step sends back. Groups' squared norms, then the loss's terms."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Result(NamedTuple):
     loss: float
     rates: list[float]
     squared_norms: list[float]
+    terms: list[float]
 
 
 class Engine:
@@ -67,7 +70,8 @@ class Engine:
             for name, layers in recipe.optimizer.assign(self._model).items()
         }
         # Group by group, so that each optimizer updates one stretch of memory.
-        self._weights = Weights([p for ps in self._members.values() for p in ps], device)
+        trained = [p for ps in self._members.values() for p in ps]
+        self._weights = Weights(list(dict.fromkeys([*trained, *self._keys])), device)
         self._spans = {name: self._weights.span(ps) for name, ps in self._members.items()}
         self.optimizers = dict(recipe.optimizer.mapping)
         self.frozen: frozenset[str] = frozenset()
@@ -83,9 +87,12 @@ class Engine:
             Buffer.of(self.batch[place].reshape(shape))
             for place, shape in zip(places, shapes, strict=True)
         )
-        self._settings = device.zeros(_SETTINGS * len(self._members))
-        self._report = device.zeros(_NORMS + len(self._members))
+        self._settings = device.zeros(_SETTINGS * len(self._members) + 2)  # And a random key.
+        self._random = any(isinstance(place.layer, Dropout) for place in self._model.walk())
+        self._terms = _NORMS + len(self._members)
+        self._report = device.zeros(self._terms + len(recipe.loss.term_names()))
         self._link = device.link(self._settings, self._report)
+        self._sent: list[ops.Settings] = []
         self._launched: deque[list[float]] = deque()
         self.predictor = Predictor(self._model, device)
         self._program = self._record()
@@ -100,14 +107,22 @@ class Engine:
 
     def _record(self) -> Program:
         plan = Plan()
-        output, backward = self._model.record(Recording(plan, training=True), self._x)
-        backward(self._recipe.loss.record(plan, output, self._y, self._reported(_LOSS)), False)
+        recording = Recording(plan, True, Buffer.of(self._settings[-2:]))
+        output, backward = self._model.record(recording, self._x)
+        values = [self._reported(i) for i in (_LOSS, *range(self._terms, self._report.size))]
+        backward(self._recipe.loss.record(plan, output, self._y, values), False)
         grads = {name: Buffer.of(self._weights.grads[span]) for name, span in self._spans.items()}
         for index, grad in enumerate(grads.values()):
             plan.add(ops.SquaredNorm(grad, self._reported(_NORMS + index)))
         halted = self._reported(_HALTED)
         plan.add(ops.Guard(Buffer.of(self._report[_LOSS:]), halted))
+        if any(optimizer.has_own_update for optimizer in self.optimizers.values()):
+            plan.add(ops.Call(self._own_updates, ()))
+        for change in recording.afterwards:
+            plan.add(replace(change, halted=halted))
         for index, (name, span) in enumerate(self._spans.items()):
+            if self.optimizers[name].has_own_update:
+                continue
             plan.add(
                 ops.Update(
                     Buffer.of(self._weights.values[span]),
@@ -121,20 +136,39 @@ class Engine:
             )
         return plan.compile(self._device)
 
+    def _own_updates(self) -> None:
+        """Those that users wrote. They work on copies, so that an error in one changes nothing."""
+        report, changed = self._device.download(self._report).tolist(), []
+        for index, (name, optimizer) in enumerate(self.optimizers.items()):
+            settings, span = self._sent[index], self._spans[name]
+            if report[_HALTED] or not settings.active or not optimizer.has_own_update:
+                continue
+            values, moments = self._weights.values[span].copy(), self._moments[name].copy()
+            for p in self._members[name]:
+                value, *state = (self._weights.part(a, p, span.start) for a in (values, *moments))
+                rules.apply(optimizer.step, value, p.grad, state, settings, report[_NORMS + index])
+            changed += [(self._weights.values[span], values), (self._moments[name], moments)]
+        for array, new in changed:
+            array[...] = new
+
     @property
     def pending(self) -> int:
         """Steps that have been started, whose results have not been taken."""
         return len(self._launched)
 
-    def step(self, epoch: float) -> None:
-        """Starts a step on `batch`."""
-        settings = [
+    def step(self, step: int) -> None:
+        """Starts step number `step`, on `batch`."""
+        epoch, key = step / self._recipe.data.steps_per_epoch, [0, 0]
+        if self._random:
+            bits = random.bits(self._recipe.seed, random.Purpose.DROPOUT, step, 2)
+            key = [word % 2**24 for word in bits.tolist()]  # A float32 holds 24 bits.
+        self._sent = settings = [
             ops.Settings(active=0.0)
             if name in self.frozen
             else optimizer.settings(epoch, self._counts[name] + 1)
             for name, optimizer in self.optimizers.items()
         ]
-        self._link.send([value for group in settings for value in group])
+        self._link.send([value for group in settings for value in group] + key)
         self._program.run()
         self._link.request()
         self._count(1)
@@ -149,7 +183,8 @@ class Engine:
         results = []
         for report in self._link.collect(wait):
             rates = self._launched.popleft()
-            results.append(Result(not report[_HALTED], report[_LOSS], rates, report[_NORMS:]))
+            norms, terms = report[_NORMS : self._terms], report[self._terms :]
+            results.append(Result(not report[_HALTED], report[_LOSS], rates, norms, terms))
             if report[_HALTED]:
                 self._link.collect(wait=True)
                 self._count(-1 - len(self._launched))

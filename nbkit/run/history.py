@@ -121,15 +121,19 @@ class Log:
         }
 
     @staticmethod
-    def blank(groups: list[str]) -> History:
+    def blank(groups: list[str], terms: list[str]) -> History:
         """Its keys are in the order in which `add_step` takes their values."""
         keys = [
             f"{kind}/{group}" for kind in ("learning_rate", "gradient_norm") for group in groups
         ]
-        return History({key: np.empty(0) for key in ["loss", *keys]}, {})
+        return History(
+            {key: np.empty(0) for key in ["loss", *keys, *(f"loss/{term}" for term in terms)]}, {}
+        )
 
-    def add_step(self, loss: float, rates: list[float], squared_norms: list[float]) -> None:
-        values = loss, *rates, *(square**0.5 for square in squared_norms)
+    def add_step(
+        self, loss: float, rates: list[float], squared_norms: list[float], terms: list[float]
+    ) -> None:
+        values = loss, *rates, *(square**0.5 for square in squared_norms), *terms
         for column, value in zip(self._dense.values(), values, strict=True):
             column.append(value)
 

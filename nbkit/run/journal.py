@@ -26,10 +26,11 @@ class Journal:
         self.goal = record.goal
         self.called_at = record.called_at
         self.arithmetics = record.arithmetics
+        self.amounts = record.amounts
 
     @classmethod
     def blank(cls, recipe: Recipe) -> Journal:
-        history = Log.blank(list(recipe.optimizer.mapping))
+        history = Log.blank(list(recipe.optimizer.mapping), recipe.loss.term_names())
         return cls(Record(recipe, 0, (), history, (), None, None, 0, ()))
 
     def snapshot(self, engine: Engine) -> Snapshot:
@@ -47,6 +48,7 @@ class Journal:
             self.goal,
             self.called_at,
             self.arithmetics,
+            self.amounts,
         )
 
     def validated(self, metrics: Mapping[str, float], engine: Engine) -> None:

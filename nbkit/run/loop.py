@@ -5,6 +5,7 @@ A driver calls `advance` again and again, and between two calls any of the comma
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -28,21 +29,25 @@ from nbkit.run.status import ENDLESS, Status
 from nbkit.run.stepper import Stepper
 from nbkit.run.validation import Preview, Validator
 
+MOST_AMOUNTS = 1000
+
 
 class Loop:
     UNHURRIED = frozenset({"preview"})
     """Commands that need not wait for the steps that a GPU is still working on."""
+    LONG = frozenset({"restore", "rewind", "find_learning_rate"})
 
     def __init__(self, recipe: Recipe, device: Device, callbacks: tuple[Callback, ...]) -> None:
         self.recipe = recipe
         self.device = device
         self.engine = Engine(recipe, device)
-        self.feeder = Feeder(recipe.data, recipe.seed, device)
-        self.stepper = Stepper(self.engine, self.feeder, recipe.data.steps_per_epoch)
+        self.feeder = Feeder(recipe.data, recipe.seed, device, recipe.target_check())
+        self.stepper = Stepper(self.engine, self.feeder)
         self.journal = Journal.blank(recipe)
         self.autosave: Autosave | None = None
         self.state = "idle"
         self._callbacks = callbacks
+        self._uncalled: deque[Callback] = deque()
         self._intervals = {recipe.validate_every, *(c.every for c in callbacks if c.every)}
         self._validator = Validator(recipe)
         self._target: int | None = None
@@ -97,15 +102,18 @@ class Loop:
 
     def _between_steps(self, step: int) -> None:
         journal, regular = self.journal, step % self.recipe.validate_every == 0
+        if step == self._halt_at and not self._is_finite():
+            return self._diverge(math.nan)
         if journal.snapshots.due():
             journal.snapshots.take(lambda: journal.snapshot(self.engine))
         if regular or step == self._target:
             self._validate()
         if step > max(journal.called_at, 0):
             journal.called_at = step
-            for callback in self._callbacks:
-                if step % callback.every == 0 if callback.every else regular:
-                    callback.call(self)
+            due = (c for c in self._callbacks if (step % c.every == 0 if c.every else regular))
+            self._uncalled = deque(due)
+        while self._uncalled:  # If one raises, the rest are called when the run goes on.
+            self._uncalled.popleft().call(self)
         if self.state == "running" and step == self._halt_at:
             self._leave("paused" if step < (self._target or 0) else "idle")
         elif self.autosave is not None and self.autosave.due():
@@ -121,7 +129,7 @@ class Loop:
         for result in self.engine.results(wait):
             if not result.finite:
                 return self._diverge(result.loss)
-            journal.log.add_step(result.loss, result.rates, result.squared_norms)
+            journal.log.add_step(result.loss, result.rates, result.squared_norms, result.terms)
             journal.step += 1
         now = time.perf_counter()
         if not self._marks or now - self._marks[-1][0] > 0.25:
@@ -136,13 +144,16 @@ class Loop:
             journal.validated(self._validator.measure(self.engine.predictor), self.engine)
             self._note(*validation.take_warnings())
 
+    def _is_finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in self.weights().values())
+
     def _diverge(self, loss: float) -> None:
         step = self.journal.step
         self.feeder.seek(step)
-        if step and not all(np.isfinite(values).all() for values in self.weights().values()):
+        if step and not self._is_finite():
             # The last update itself overflowed, so the last good state is the one before.
             record = self.record()
-            kept = tuple(edit for edit in record.edits if edit.step < step)
+            kept = tuple(replace(edit, step=min(edit.step, step - 1)) for edit in record.edits)
             self._restore(replace(record.at(step - 1), edits=kept))
         what = "gradients are" if np.isfinite(loss) else "loss is"
         self._note(
@@ -204,11 +215,12 @@ class Loop:
     def _restore(self, record: Record) -> None:
         with self._detour():
             self.journal = Journal(self.stepper.reach(record))
+        self._uncalled.clear()
         self._branch += 1
 
     # Commands. Their arguments and results can all be serialised.
 
-    def start(self, steps: int | None, until: int | None) -> None:
+    def start(self, steps: int | None, until: int | None, repeated: bool = False) -> None:
         done = self.journal.step
         if steps is not None:
             target = done + steps
@@ -218,6 +230,8 @@ class Loop:
             target = max(ENDLESS if self._target is None else self._target, done)
         self._go(target)
         self._target = self.journal.goal = target
+        if not repeated and (steps, until) != (None, None):
+            self.journal.amounts = (*self.journal.amounts[-MOST_AMOUNTS:], (steps, until))
         self._save()
 
     def step(self, steps: int) -> None:
@@ -227,6 +241,8 @@ class Loop:
         self._check_open()
         if self.state != "running" and self._target is not None:
             self.start(None, None)
+        elif self.state == "failed":
+            self._go(max(self._halt_at, self.journal.step))
 
     def pause(self) -> None:
         if self.state == "running":
@@ -256,7 +272,6 @@ class Loop:
         journal = self.journal
         journal.edits += (edits.apply(Edit(journal.step, action, group, arguments), self.engine),)
         if action == "stop":
-            journal.goal = journal.step
             self._leave("idle")
         elif self.state != "running":
             self._save()
@@ -268,7 +283,7 @@ class Loop:
         """Becomes that run, halted, and with its target if that lies ahead."""
         self._check_open()
         self._restore(record)
-        ahead = record.goal is not None and record.goal > record.step
+        ahead = record.goal is not None and record.goal > record.step and not record.stopped
         self._target, self._error, self._notice = record.goal if ahead else None, None, ""
         self._leave("paused" if ahead else "idle")
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+
+from nbkit.data.pixels import resize
 
 MOST_PSNR = 100.0
 """For identical images, so that one of them does not make a mean infinite."""
@@ -36,6 +39,30 @@ def ssim(output: np.ndarray, target: np.ndarray) -> float:
     return float(structural_similarity(output.clip(0, 1), target, **settings, **window))
 
 
+def baseline(x: np.ndarray, target: np.ndarray) -> np.ndarray | None:
+    """What doing nothing gives: the input, enlarged with a bicubic filter if need be."""
+    if (
+        x.ndim != 3
+        or target.ndim != 3
+        or x.shape[2] != target.shape[2]
+        or np.array_equal(x, target)
+    ):
+        return None
+    return x if x.shape == target.shape else resize(x, (target.shape[0], target.shape[1]))
+
+
+def classes(output: np.ndarray, target: np.ndarray, head: str) -> tuple[np.ndarray, np.ndarray]:
+    """The predicted and the true class of each pixel or sample, from logits."""
+    if head == "sigmoid":
+        return output > 0, target > 0.5
+    truth = target if target.shape[-1] == 1 else target.argmax(axis=-1, keepdims=True)
+    return output.argmax(axis=-1, keepdims=True), truth
+
+
+def accuracy(output: np.ndarray, target: np.ndarray, head: str) -> float:
+    return float(np.equal(*classes(output, target, head)).mean())
+
+
 def measure(
     name: str, function: Callable[..., Any], output: np.ndarray, target: np.ndarray
 ) -> float:
@@ -47,17 +74,25 @@ def measure(
 
 
 def score(
-    pairs: Iterable[tuple[np.ndarray, np.ndarray]], own: Mapping[str, Callable[..., Any]]
+    triples: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
+    head: str | None,
+    own: Mapping[str, Callable[..., Any]],
 ) -> dict[str, float]:
-    """Means over (output, target) pairs."""
-    rows = []
-    for output, target in pairs:
-        if output.shape != target.shape:
+    """Means over (input, output, target)."""
+    values = defaultdict(list)
+    for x, output, target in triples:
+        if output.shape[:-1] != target.shape[:-1]:
             raise ValueError(
                 f"The model's output has shape {output.shape}, but its target {target.shape}."
             )
-        row = {"psnr": psnr(output, target)}
-        if target.ndim == 3:
-            row["ssim"] = ssim(output, target)
-        rows.append(row | {name: measure(name, f, output, target) for name, f in own.items()})
-    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
+        if head is not None:
+            values["accuracy"].append(accuracy(output, target, head))
+        elif output.shape == target.shape:
+            for prefix, result in ("", output), ("baseline_", baseline(x, target)):
+                if result is not None:
+                    values[f"{prefix}psnr"].append(psnr(result, target))
+                if result is not None and target.ndim == 3:
+                    values[f"{prefix}ssim"].append(ssim(result, target))
+        for name, function in own.items():
+            values[name].append(measure(name, function, output, target))
+    return {name: float(np.mean(series)) for name, series in values.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 
 from nbkit.base import checks
 from nbkit.data import Batches
-from nbkit.nn import Layer, Loss
+from nbkit.nn import Layer, Loss, Sigmoid
+from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
 from nbkit.optim import MultiOptimizer
 from nbkit.optim.multi import as_multi
@@ -44,7 +46,7 @@ class Recipe:
             raise TypeError(
                 f"metrics must map names to functions of (output, target), not {metrics!r}."
             )
-        if taken := {"loss", "psnr", "ssim"} & set(metrics):
+        if taken := {"loss", "psnr", "ssim", "accuracy", "baseline_psnr"} & set(metrics):
             raise ValueError(f"metrics cannot use the name {taken.pop()!r}, which is built in.")
         if metrics and self.validation is None:
             raise ValueError("metrics are measured on held-out data: give the run validation=.")
@@ -54,8 +56,12 @@ class Recipe:
     def validation_keys(self) -> list[str]:
         if self.validation is None:
             return []
-        names = ["loss", *["psnr"] * (len(self.validation.y_shape) == 3), *self.metrics]
-        return [f"validation/{name}" for name in names]
+        usual = ["accuracy"] if self.loss.head() else ["psnr"] * (len(self.validation.y_shape) == 3)
+        return [f"validation/{name}" for name in ("loss", *usual, *self.metrics)]
+
+    def target_check(self) -> Callable[[np.ndarray], None]:
+        outputs = self.model.output_shape(self.data.x_shape)[-1]
+        return functools.partial(self.loss.check_targets, outputs=outputs)
 
     @classmethod
     def checked(
@@ -72,14 +78,18 @@ class Recipe:
                 f"but got {type(data).__name__}."
             )
         seed = checks.seed("seed", seed)
+        data = copy.copy(data)  # Its settings are now the run's own. The pixels are shared.
         model, loss = copy.deepcopy(model), copy.deepcopy(to_loss(loss))
         if not model.built:
             _build(model, data, seed)
         if not model.parameters():
             raise ValueError("model has no parameters to train. Add a Conv or Dense layer.")
         loss.check_shapes(model.output_shape(data.x_shape), data.y_shape)
+        model.encoding = Encoding(data.finishing.inputs, data.finishing.targets, loss.head())
+        if loss.head() and isinstance(list(model.walk())[-1].layer, Sigmoid):
+            raise ValueError("A cross-entropy takes logits: remove the Sigmoid at the model's end.")
         if validation is not None:
-            validation = data.applied_to(validation, "validation")
+            validation = copy.copy(data.applied_to(validation, "validation"))
             try:
                 loss.check_shapes(model.output_shape(validation.x_shape), validation.y_shape)
             except ValueError as error:
@@ -91,8 +101,9 @@ class Recipe:
 
 def _build(model: Layer, data: Batches, seed: int) -> None:
     """Parts that have weights already, such as a trained encoder, keep them."""
-    kept = [(place.layer, place.layer.params) for place in model.walk() if place.layer.params]
+    built = [place.layer for place in model.walk() if place.layer.params]
+    kept = [(layer, layer.params, layer.statistics) for layer in built]
     model.output_shape(data.x_shape)
     model.build(data.x_shape, seed)
-    for layer, params in kept:
-        layer.params = params
+    for layer, params, statistics in kept:
+        layer.params, layer.statistics = params, statistics

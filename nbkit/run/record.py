@@ -14,6 +14,9 @@ from nbkit.run.history import History
 from nbkit.run.recipe import Recipe
 from nbkit.run.snapshots import Snapshot
 
+Amount = tuple[int | None, int | None]
+"""How long to train: steps to add, or else a step to stop at."""
+
 
 @dataclass(frozen=True)
 class Best:
@@ -45,6 +48,13 @@ class Record:
     """The last step at which the callbacks were called."""
     arithmetics: tuple[str, ...]
     """Those of the devices that it has been trained on."""
+    amounts: tuple[Amount, ...] = ()
+    """What `start` and `fit` were asked for, in order."""
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a callback ended training at this step."""
+        return any(edit.action == "stop" and edit.step == self.step for edit in self.edits)
 
     def at(self, step: int) -> Record:
         """As it was on reaching `step`, before any edit made there."""

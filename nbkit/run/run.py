@@ -13,9 +13,10 @@ from nbkit.base import checks, files
 from nbkit.data import Batches, GPULoader
 from nbkit.nn import Layer, Loss
 from nbkit.nn.inference import Predictor
+from nbkit.nn.restoring import Restored
 from nbkit.optim import MultiOptimizer, Optimizer
 from nbkit.run import checkpoint, metrics, registry, script, storage, waiting
-from nbkit.run.autosave import Autosave
+from nbkit.run.autosave import Autosave, saved_in
 from nbkit.run.callbacks import Callback, checked_callbacks
 from nbkit.run.driver import ThreadDriver
 from nbkit.run.edits import Edit
@@ -24,6 +25,7 @@ from nbkit.run.loop import new_loop
 from nbkit.run.rate_search import RateSearch
 from nbkit.run.recipe import Recipe
 from nbkit.run.record import Best, Record
+from nbkit.run.resumption import Resumption
 from nbkit.run.steering import Steering
 
 Metrics = Mapping[str, Callable[[np.ndarray, np.ndarray], float]]
@@ -45,7 +47,7 @@ class Run(Steering):
         data: Batches,
         optimizer: Optimizer | MultiOptimizer | Mapping[str, Any],
         *,
-        loss: str | Loss = "mse",
+        loss: str | Loss | Mapping[Any, float] = "mse",
         validation: Any = None,
         validate_every: int = 100,
         metrics: Metrics | None = None,
@@ -84,16 +86,18 @@ class Run(Steering):
         self._family: object = object() if parent is None else parent._family
         self._label = "main" if parent is None else "replay"
         self._branches: dict[int, Run] = {}
+        if self.directory is not None:  # A run that will be refused must not stop another.
+            if record is not None and (self.directory / checkpoint.AUTOSAVE).exists():
+                raise FileExistsError(f"{self.directory} holds a run already. Use a new directory.")
+            saved_in(self.directory, recipe)
         if listed:
             registry.make_way(name, self.directory, spare=parent)
         loop = new_loop(recipe, device, self._callbacks)
         Steering.__init__(self, ThreadDriver(loop, self))
         autosave = None if self.directory is None else Autosave(self.directory, name)
         try:
-            saved = autosave.saved(recipe) if autosave else None
-            if saved is not None and record is not None:
-                raise FileExistsError(f"{self.directory} holds a run already. Use a new directory.")
-            if (start := saved or record) is not None:
+            saved = saved_in(self.directory, recipe) if self.directory else None
+            if (start := record or saved) is not None:
                 waiting.long_call(self._driver, "recomputing", "restore", start)
         except BaseException:
             if autosave:
@@ -101,11 +105,15 @@ class Run(Steering):
             raise
         loop.autosave = autosave
         if saved is not None:
-            self._saved_goal = saved.goal
+            self._resumption = Resumption(saved)
             print(f"nbkit: going on from step {saved.step:,}, as saved in {directory}.")
         if listed:
             registry.add(self)
         return self
+
+    def _activated(self) -> None:
+        if not self._status.closed:
+            registry.add(self)
 
     # Reading.
 
@@ -145,10 +153,15 @@ class Run(Steering):
         """The present model's output for an array, a PIL image or a file, of any size."""
         return self.model.predict(image, device=self._device)
 
+    def restore(self, source: Any, out: files.PathLike) -> Restored:
+        """Predicts every image in `source` with the present model, into the folder `out`."""
+        return self.model.restore(source, out, device=self._device)
+
     def evaluate(self, images: Any = None) -> dict[str, float]:
         """The PSNR and SSIM of the training task on whole images, as means over the images.
 
-        By default these are the validation images.
+        By default these are the validation images. "baseline_psnr" and "baseline_ssim" score the
+        input itself, enlarged if need be. With a cross-entropy the score is "accuracy".
         """
         source = self._recipe.validation
         if images is not None:
@@ -158,8 +171,8 @@ class Run(Steering):
         model = self.model
         with self._device.active():
             predictor = Predictor.for_copy(model, self._device)
-            pairs = ((predictor.image(x), y) for x, y in source.whole())
-            scores = metrics.score(pairs, self._recipe.metrics)
+            triples = ((x, predictor.image(x), y) for x, y in source.whole())
+            scores = metrics.score(triples, self._recipe.loss.head(), self._recipe.metrics)
         for message in source.take_warnings():
             checks.warn(message)
         return scores
@@ -193,6 +206,7 @@ class Run(Steering):
         What came after stays available in `branches`.
         """
         self._record(to_recompute=True)
+        self._resumption = None
         waiting.long_call(self._driver, "recomputing", "rewind", step)
 
     @property
@@ -260,7 +274,7 @@ class Run(Steering):
 
     def save_weights(self, path: files.PathLike) -> None:
         """Writes a safetensors file that the same `torch.nn` model loads."""
-        storage.write_tensors(files.as_path("path", path), self._driver.call("weights"))
+        storage.write_tensors(files.as_path("path", path), self.model.state_dict())
 
     @classmethod
     def load(

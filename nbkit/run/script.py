@@ -14,7 +14,7 @@ from nbkit.base import code, files
 from nbkit.base.arguments import Configurable
 from nbkit.data import Arrays, Batches, Crops, ImageSet, making
 from nbkit.nn import Loss
-from nbkit.nn.losses import NAMES
+from nbkit.nn.losses import NAMES, WeightedSum
 from nbkit.optim.multi import DEFAULT
 from nbkit.run import checkpoint, storage
 from nbkit.run.record import Record
@@ -65,9 +65,9 @@ def to_script(record: Record, device: str, path: Path | None) -> str:
                 "This run's data or starting weights are not in files. Call to_script(path), which "
                 "saves them beside the script."
             )
-        storage.write_tensors(path.with_suffix(".safetensors"), arrays)
+        storage.write_tensors(path.with_suffix(".inputs.safetensors"), arrays)
         imports += ["from pathlib import Path", "from safetensors.numpy import load_file"]
-        lines.insert(0, 'stored = load_file(Path(__file__).with_suffix(".safetensors"))')
+        lines.insert(0, 'stored = load_file(Path(__file__).with_suffix(".inputs.safetensors"))')
     head = f'"""Repeats an nbkit run of {record.step:,} steps, with its edits."""'
     ordered = sorted({"import nbkit as nk", *imports}, key=lambda line: (line[0] == "f", line))
     text = "\n\n".join(
@@ -132,12 +132,10 @@ def _wrapped(value: Any, used: int = 4) -> str:
 
 
 def _loss(loss: Loss) -> str:
+    if isinstance(loss, WeightedSum):
+        return "{" + ", ".join(f"{_loss(term)}: {weight!r}" for term, weight in loss.terms) + "}"
     short = {cls: name for name, cls in NAMES.items()}
-    return (
-        repr(short[type(loss)])
-        if type(loss) in short and not loss.written_arguments(repr)
-        else _value(loss)
-    )
+    return repr(short[type(loss)]) if type(loss) in short else _value(loss)
 
 
 def _images(images: ImageSet, role: str, arrays: dict[str, np.ndarray]) -> str:
@@ -203,5 +201,5 @@ def _definitions(things: list[Any]) -> tuple[list[str], list[str]]:
         sources[name] = source
 
     for thing in things:
-        define(thing.__name__, thing)
+        define(code.name_of(thing), thing)
     return imports, list(sources.values())

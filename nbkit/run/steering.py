@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 from nbkit.base import checks
 from nbkit.optim import Optimizer
 from nbkit.run import waiting
 from nbkit.run.driver import ThreadDriver
-from nbkit.run.status import ENDLESS, Status
+from nbkit.run.edits import Edit
+from nbkit.run.resumption import Resumption
+from nbkit.run.status import Status
 
 
 def _show_nothing(*_: object) -> None:
@@ -21,7 +24,22 @@ class Steering:
     def __init__(self, driver: ThreadDriver) -> None:
         self._driver = driver
         self._notes_told = 0
-        self._saved_goal: int | None = None
+        self._resumption: Resumption | None = None
+
+    def _activated(self) -> None:
+        """Called before the run is set going."""
+
+    def _edit(self, action: str, group: str | None, arguments: dict[str, Any]) -> None:
+        if self._resumption is not None:
+            status = self._status
+            optimizer = status.optimizers.get(group or next(iter(status.optimizers)))
+            with suppress(TypeError, ValueError):  # The loop will say what is wrong with it.
+                if action == "set" and optimizer is not None:
+                    changed = optimizer.changed(arguments)
+                    arguments = {name: getattr(changed, name) for name in arguments}
+            if self._resumption.has(edit := Edit(0, action, group, arguments)):
+                return print(f"nbkit: the saved run has had {edit} already.")
+        self._driver.call("edit", action, group, arguments)
 
     @property
     def _status(self) -> Status:
@@ -58,8 +76,8 @@ class Steering:
 
     def _amount(
         self, steps: int | None, epochs: float | None, until_epoch: float | None
-    ) -> tuple[int | None, int | None]:
-        """The steps to add, or the step to stop at."""
+    ) -> tuple[int | None, int | None, bool]:
+        """The steps to add, or the step to stop at, and whether a saved run was asked the same."""
         if sum(amount is not None for amount in (steps, epochs, until_epoch)) > 1:
             raise ValueError("Give only one of steps, epochs and until_epoch.")
         if steps is not None:
@@ -67,14 +85,18 @@ class Steering:
         if epochs is not None:
             steps = self._steps_in("epochs", epochs)
         until = None if until_epoch is None else self._steps_in("until_epoch", until_epoch)
-        status, (goal, self._saved_goal) = self._status, (self._saved_goal, None)
-        if steps is not None and goal not in (None, ENDLESS):
-            steps, until = None, goal
-            if status.target is None:
-                print("nbkit: the saved run has reached its target. For more, pass until_epoch=.")
+        status = self._status
+        instead = self._resumption.amount((steps, until)) if self._resumption else None
+        if instead is None:
+            self._resumption = None
+        else:
+            steps, until = instead
+            if (until or 0) <= status.steps_done:
+                print("nbkit: the saved run has reached this target. For more, call it again.")
+        self._activated()
         end = status.steps_done + steps if steps is not None else until
         _warn_of_zero_rates(status, status.end if end is None else end)
-        return steps, until
+        return steps, until, instead is not None
 
     def _steps_in(self, label: str, epochs: float) -> int:
         epochs = checks.number(label, epochs, at_least=0, below=2**40)
@@ -94,10 +116,10 @@ class Steering:
         before = self._status
         if steps is None and epochs is None and until_epoch is None and before.end is None:
             raise ValueError("Say how long to train, as in fit(epochs=10) or fit(steps=1000).")
-        more, until = self._amount(steps, epochs, until_epoch)
+        more, until, repeated = self._amount(steps, epochs, until_epoch)
         end = before.steps_done + more if more is not None else until or before.end or 0
         with waiting.progress_bar(before.steps_done, max(end, before.steps_done), progress) as show:
-            self._halting("start", more, until, show=show)
+            self._halting("start", more, until, repeated, show=show)
 
     def step(self, n: int = 1) -> None:
         """Takes `n` steps and then halts, keeping the target."""
@@ -106,6 +128,7 @@ class Steering:
     def _halting(self, *command: Any, show: waiting.Show = _show_nothing) -> None:
         """Sends a command that sets the run going, and waits until it halts."""
         waiting.refuse_on_own_thread(self._driver)
+        self._activated()
         try:
             self._driver.call(*command)
             self._wait(math.inf, show)
@@ -119,12 +142,13 @@ class Steering:
 
     def resume(self) -> None:
         """Goes on to the target, if there is one."""
-        self._saved_goal = None
+        self._resumption = None
+        self._activated()
         self._driver.call("resume")
 
     def stop(self) -> None:
         """Halts and drops the target."""
-        self._saved_goal = None
+        self._resumption = None
         self._driver.call("stop")
 
     def wait(self, timeout: float | None = None) -> None:
@@ -161,26 +185,26 @@ class Steering:
 
         With several groups, only `rate_scale` may be set without naming one.
         """
-        self._driver.call("edit", "set", group, arguments)
+        self._edit("set", group, arguments)
         if (status := self._status).state == "running":
             _warn_of_zero_rates(status, status.end)
 
     def freeze(self, group: str | None = None) -> None:
         """Holds a group's weights and optimizer state as they are."""
-        self._driver.call("edit", "freeze", group, {})
+        self._edit("freeze", group, {})
 
     def unfreeze(self, group: str | None = None) -> None:
-        self._driver.call("edit", "unfreeze", group, {})
+        self._edit("unfreeze", group, {})
 
     def reset(self, group: str | None = None) -> None:
         """Sets the state of a group's optimizer, such as its velocity, back to zero."""
-        self._driver.call("edit", "reset", group, {})
+        self._edit("reset", group, {})
 
     def swap(self, optimizer: Optimizer, group: str | None = None) -> None:
         """Gives a group a copy of another optimizer, which starts from zero state."""
         if isinstance(group, Optimizer):
             raise TypeError("swap takes the optimizer first: swap(optimizer, group).")
-        self._driver.call("edit", "swap", group, {"optimizer": optimizer})
+        self._edit("swap", group, {"optimizer": optimizer})
 
 
 def _warn_of_zero_rates(status: Status, end: int | None) -> None:

@@ -24,10 +24,9 @@ class CancelledError(Exception):
 
 
 class Stepper:
-    def __init__(self, engine: Engine, feeder: Feeder, steps_per_epoch: int) -> None:
+    def __init__(self, engine: Engine, feeder: Feeder) -> None:
         self.engine = engine
         self.feeder = feeder
-        self._steps_per_epoch = steps_per_epoch
         self.cancelled = threading.Event()
         self.progress: tuple[int, int] | None = None
         """Steps done and steps in all, during a long command."""
@@ -38,7 +37,7 @@ class Stepper:
         if not self.feeder.loader.wait_ready(PATIENCE):
             return False
         self.feeder.loader.async_load_mem(self.engine.batch)
-        self.engine.step(step / self._steps_per_epoch)
+        self.engine.step(step)
         return True
 
     def step(self, step: int, wait: bool) -> list[Result]:

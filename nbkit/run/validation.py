@@ -25,6 +25,29 @@ class Preview(NamedTuple):
     inputs: np.ndarray
     outputs: np.ndarray
     targets: np.ndarray
+    head: str | None = None
+
+    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        """Outputs and targets as values in 0..1 of one shape: for classes, shades of grey."""
+        if self.head == "sigmoid":
+            return 0.5 + 0.5 * np.tanh(0.5 * self.outputs), self.targets
+        if self.head == "softmax":
+            found, true = metrics.classes(self.outputs, self.targets, self.head)
+            return found / (self.outputs.shape[-1] - 1), true / (self.outputs.shape[-1] - 1)
+        return (
+            self.outputs,
+            self.targets if self.targets.shape == self.outputs.shape else self.outputs,
+        )
+
+    def score(self, index: int) -> float:
+        """PSNR, or for classes the percentage that is right."""
+        if self.head:
+            return 100 * metrics.accuracy(self.outputs[index], self.targets[index], self.head)
+        return metrics.psnr(*(side[index] for side in self.pictures()))
+
+    @property
+    def unit(self) -> str:
+        return "% right" if self.head else " dB"
 
 
 class Validator:
@@ -35,20 +58,40 @@ class Validator:
 
     @functools.cached_property
     def _examples(self) -> Examples:
-        return self._source.examples()
+        examples = self._source.examples()
+        self._recipe.target_check()(examples.y)
+        return examples
+
+    def _psnr(self, outputs: np.ndarray) -> float:
+        _, y, names = self._examples
+        starts = [i for i, name in enumerate(names) if i and name != names[i - 1]]
+        images = zip(np.split(outputs, starts), np.split(y, starts), strict=True)
+        return float(np.mean([metrics.psnr(*image) for image in images]))
+
+    @functools.cached_property
+    def _baseline(self) -> float | None:
+        x, y, _ = self._examples
+        results = [metrics.baseline(*pair) for pair in zip(x, y, strict=True)]
+        if all(result is None for result in results):
+            return None
+        return self._psnr(
+            np.stack([t if r is None else r for r, t in zip(results, y, strict=True)])
+        )
 
     def measure(self, predictor: Predictor) -> dict[str, float]:
         """The loss over all examples, and the PSNR as a mean over the images they are from."""
-        x, y, names = self._examples
+        x, y, _ = self._examples
         size = self._recipe.data.batch_size
         outputs = np.concatenate(
             [predictor.forward(x[i : i + size]) for i in range(0, len(x), size)]
         )
         measured = {"loss": self._recipe.loss(outputs, y)}
-        if y.ndim == 4:
-            starts = [i for i, name in enumerate(names) if i and name != names[i - 1]]
-            images = zip(np.split(outputs, starts), np.split(y, starts), strict=True)
-            measured["psnr"] = float(np.mean([metrics.psnr(*image) for image in images]))
+        if head := self._recipe.loss.head():
+            measured["accuracy"] = metrics.accuracy(outputs, y, head)
+        elif y.ndim == 4 and outputs.shape == y.shape:
+            measured["psnr"] = self._psnr(outputs)
+            if self._baseline is not None:
+                measured["baseline_psnr"] = self._baseline
         for name, function in self._recipe.metrics.items():
             values = [
                 metrics.measure(name, function, *pair) for pair in zip(outputs, y, strict=True)
@@ -66,4 +109,4 @@ class Validator:
             self._previews[count] = examples, predictor.resident(examples.x)
         (x, y, names), start = self._previews[count]
         outputs, held_out = start(), self._recipe.validation is not None
-        return lambda: Preview(step, held_out, names, x, outputs(), y)
+        return lambda: Preview(step, held_out, names, x, outputs(), y, self._recipe.loss.head())

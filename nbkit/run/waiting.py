@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from nbkit.base.progress import bar
 from nbkit.run.driver import ThreadDriver
 from nbkit.run.history import History
 from nbkit.run.status import Status
@@ -40,16 +40,6 @@ def refuse_on_own_thread(driver: ThreadDriver) -> None:
         )
 
 
-def bar(total: int, initial: int = 0, **options: Any) -> Any:
-    """A text bar, which unlike a widget is still there in a saved notebook."""
-    from tqdm import tqdm
-
-    quiet: Any = type("Bar", (tqdm,), {"monitor_interval": 0})  # No watchdog thread.
-    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
-    options = {"unit": "step", "file": stream, "mininterval": 0.25} | options
-    return quiet(total=total, initial=initial, **options)
-
-
 @contextmanager
 def progress_bar(start: int, end: int, wanted: bool) -> Iterator[Show]:
     if not wanted:
@@ -68,6 +58,10 @@ def headline(history: History) -> str:
     parts = [f"loss {history['loss'][-20:].mean():.3g}"] if len(history["loss"]) else []
     if "validation/psnr" in history:
         parts.append(f"held out {history['validation/psnr'][-1]:.1f} dB")
+    if "validation/baseline_psnr" in history:
+        parts[-1] += f" (doing nothing: {history['validation/baseline_psnr'][-1]:.1f})"
+    if "validation/accuracy" in history:
+        parts.append(f"held out {history['validation/accuracy'][-1]:.1%} right")
     return ", ".join(parts)
 
 

@@ -40,7 +40,7 @@ def test_a_step_is_one_call_that_allocates_no_arrays():
     engine = Engine(wide_run("cpu")._recipe, CpuDevice())
     assert len(engine._program.segments) == 1
     tracemalloc.start()
-    engine.step(0.0)
+    engine.step(0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20_000

@@ -141,18 +141,25 @@ def test_sums(bench, rng, shape):
 
 @pytest.mark.parametrize("size", [1, 77, 20_001])
 @pytest.mark.parametrize(
-    ("distance", "oracle"), [(ops.Distance.SQUARED, F.mse_loss), (ops.Distance.ABSOLUTE, F.l1_loss)]
+    ("distance", "oracle"),
+    [
+        (ops.Distance.SQUARED, F.mse_loss),
+        (ops.Distance.ABSOLUTE, F.l1_loss),
+        (ops.Distance.CHARBONNIER, lambda x, y: torch.hypot(x - y, torch.tensor(1e-3)).mean()),
+        (ops.Distance.BINARY, F.binary_cross_entropy_with_logits),
+    ],
 )
 def test_losses(bench, rng, size, distance, oracle):
     x, target = random(rng, size), random(rng, size)
     target[1::5] = x[1::5]
+    x[2::50] *= 100
     tx = torch.tensor(x, dtype=torch.float64, requires_grad=True)
     expected = oracle(tx, torch.tensor(target).double())
     expected.backward()
     value, gradient = bench.blank(1), bench.blank(size)
     bench.run(ops.Loss(bench.put(x), bench.put(target), value, gradient, distance))
     np.testing.assert_allclose(bench.get(value), expected.item(), rtol=1e-5)
-    np.testing.assert_allclose(bench.get(gradient), tx.grad, rtol=1e-5)
+    np.testing.assert_allclose(bench.get(gradient), tx.grad, rtol=1e-5, atol=1e-6 / size)
 
 
 @pytest.mark.parametrize("rank", range(1, 7))
@@ -194,3 +201,27 @@ def test_update_matches_its_definition_unless_halted_or_frozen(bench, rng, rule,
         rules.apply(rules.RULES[rule], w, g.astype(np.float64), state, s, np.square(g).sum())
     np.testing.assert_allclose(bench.get(buffers[0]), w, rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(bench.get(buffers[2]), state, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+@pytest.mark.parametrize("shape", [(1, 2), (7, 41), (3, 30, 20, 5)])
+def test_softmax_loss(bench, rng, shape, numbered):
+    x, pixels = 30 * random(rng, *shape), np.prod(shape[:-1])
+    target = rng.integers(0, shape[-1], (*shape[:-1], 1)) if numbered else rng.random(shape)
+    tx = torch.tensor(x.reshape(pixels, -1), dtype=torch.float64, requires_grad=True)
+    expected = F.cross_entropy(
+        tx, torch.tensor(target.reshape(-1) if numbered else target.reshape(pixels, -1))
+    )
+    expected.backward()
+    value, gradient = bench.blank(1), bench.blank(*shape)
+    bench.run(ops.SoftmaxLoss(bench.put(x), bench.put(target), value, gradient))
+    np.testing.assert_allclose(bench.get(value), expected.item(), rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(bench.get(gradient), tx.grad.reshape(shape), atol=1e-5 / pixels)
+
+
+@pytest.mark.parametrize("halted", [0, 1])
+def test_mix_in_place_unless_halted(bench, rng, halted):
+    x, y = random(rng, 8201), random(rng, 8201)
+    out = bench.put(x)
+    bench.run(ops.Mix(out, bench.put(y), out, 0.5, -2.0, 3.0, bench.put([halted])))
+    np.testing.assert_allclose(bench.get(out), x if halted else 0.5 * x - 2 * y + 3, atol=1e-5)

@@ -62,7 +62,7 @@ def test_neither_steps_nor_pictures_make_the_loop_wait():
     with device.active():
         for _ in range(transfers.STEPS_IN_FLIGHT - 1):
             loop.feeder.loader.async_load_mem(loop.engine.batch)
-            loop.engine.step(0.0)
+            loop.engine.step(loop.engine.pending)
             assert loop.engine.results(wait=False) == []
         fetch = loop.preview(1)
     assert "wait" not in calls(device, "MainThread")

@@ -76,5 +76,13 @@ def overrun():
 def test_address_sanitizer_sees_an_overrun_and_none_in_the_operation_tests():
     planted = under_asan("-c", "from tests.cuda.test_emulation import overrun; overrun()")
     assert "heap-buffer-overflow" in planted.stderr
-    done = under_asan("-m", "pytest", "-qsx", "-p", "no:cacheprovider", test_operations.__file__)
+    done = under_asan(
+        "-m",
+        "pytest",
+        "-qsx",
+        "-p",
+        "no:cacheprovider",
+        test_operations.__file__,
+        "tests/nn/test_layers.py",
+    )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:5000]

@@ -74,7 +74,7 @@ def test_a_set_larger_than_the_window_is_visited_evenly_and_a_few_images_at_a_ti
     counts = np.bincount(images)
     assert len(counts) == 200
     assert np.median(counts) == pytest.approx(2048, rel=0.03)
-    assert all(16 < len(set(stretch)) <= 26 for stretch in images.reshape(-1, 1024)[:150])
+    assert all(14 < len(set(stretch)) <= 19 for stretch in images.reshape(-1, 1024)[:150])
 
 
 def test_small_images_are_left_out_with_a_warning():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
+from nbkit.backend import get_device
 from tests.support.harness import Bench
 from tests.support.twins import from_torch, to_torch, twin
 
@@ -30,12 +31,26 @@ CASES = [
     (nk.Sequential(nk.Dense(9), nk.Tanh(), nk.Dense(3), nk.Sigmoid()), (5,)),
     (nk.Autoencoder(nk.Encoder([5, 9], 4), nk.Decoder([9, 5], 3)), (12, 8, 3)),
     (nk.Autoencoder(nk.Encoder([5, 9], 4), nk.Decoder([9, 5], 1)), (13, 10, 1)),
+    (nk.BatchNorm(), (5, 7, 3)),
+    (nk.BatchNorm(eps=0.1), (41, 53, 20)),
+    (nk.BatchNorm(), (70,)),
+    (nk.Upsample(3), (2, 5, 7)),
+    (nk.Sequential(nk.Flatten(), nk.Dense(24), nk.Reshape((2, 3, 4))), (3, 2, 5)),
+    (nk.Reshape((5, 2, 3)), (3, 2, 5)),
+    (nk.Residual(nk.Conv(9, 3), nk.Residual(nk.Tanh()), nk.Conv(4, 1)), (5, 6, 4)),
+    (nk.Parallel(nk.Conv(2, 3), nk.Tanh(), nk.Sequential(nk.Conv(17, 1), nk.ReLU())), (4, 5, 3)),
+    (nk.Autoencoder(nk.Encoder([(2, 3), 4], 4), nk.Decoder([(2, 2, 2), (3, 1)], 3)), (9, 12, 3)),
+    (nk.Autoencoder(nk.Encoder([5, 7], 2), nk.Decoder([6, 4], 3), skips=True), (11, 6, 3)),
+    (nk.Autoencoder(nk.Encoder([4], 2, latent=5), nk.Decoder([4], 1, size=(7, 6))), (7, 6, 1)),
 ]
 
 
 @pytest.mark.parametrize(("model", "shape"), CASES, ids=[repr(model) for model, _ in CASES])
-def test_output_and_gradients_match_pytorch(device, rng, model, shape):
-    bench, module = Bench(device), twin(model.build(shape, seed=1))
+def test_output_and_gradients_match_pytorch(variant, rng, model, shape):
+    device = variant
+    for parameter in model.build(shape, seed=1).parameters().values():
+        parameter.value += rng.uniform(0, 0.05, parameter.value.shape)
+    bench, module = Bench(device), twin(model)
     x = rng.standard_normal((3, *shape)).astype(np.float32)
     tx = to_torch(x).requires_grad_()
     ty = module(tx)
@@ -48,4 +63,18 @@ def test_output_and_gradients_match_pytorch(device, rng, model, shape):
     bench.close(dx, from_torch(tx.grad))
     for key, parameter in module.named_parameters():
         bench.close(grads[key], parameter.grad)
-    bench.close(model(x, device=device), from_torch(module.eval()(tx)))
+    bench.close(model(x, device=device), from_torch(twin(model).eval()(tx)))
+
+
+def test_dropout_keeps_the_mean_and_masks_its_gradient_alike_on_every_back_end(device):
+    model = nk.Parallel(nk.Dropout(0.25), nk.Dropout(0.25)).build((50, 40, 5))
+    x, dy = np.ones((4, 50, 40, 5)), np.ones((4, 50, 40, 10))
+    y, dx, _ = Bench(device).both_ways(model, x, dy)
+    np.testing.assert_allclose(np.unique(y), [0, 4 / 3], rtol=1e-6)
+    assert (y == 0).mean() == pytest.approx(0.25, abs=0.005)
+    np.testing.assert_allclose(dx, y[..., :5] + y[..., 5:], rtol=1e-6)
+    for a, b in (y[..., :5], y[..., 5:]), (y[0], y[1]), (y[..., 0], y[..., 1]):
+        assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.03
+    plain = Bench(get_device("reference")).both_ways(model, x, dy)[0]
+    np.testing.assert_array_equal(y == 0, plain == 0)
+    assert (model(x, device=device) == 1).all()

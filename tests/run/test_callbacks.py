@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -82,9 +84,9 @@ def test_metrics_are_means_over_examples_and_best_is_the_lowest_loss():
     run.set(learning_rate=0.5)
     run.step(10)
     np.testing.assert_allclose(run.history["validation/mae"], run.history["validation/loss"], 1e-5)
-    assert (run.best.step, sorted(run.best.metrics)) == (40, ["loss", "mae", "psnr"])
+    assert (run.best.step, list(run.best.metrics)) == (40, ["loss", "psnr", "baseline_psnr", "mae"])
     small.assert_same_weights(run.best, good)
-    assert sorted(run.evaluate()) == ["mae", "psnr", "ssim"]
+    assert {"mae", "psnr", "ssim"} < set(run.evaluate())
 
 
 def test_history_goes_to_pandas_and_csv_with_names_as_text(tmp_path):
@@ -116,3 +118,33 @@ def test_history_goes_to_pandas_and_csv_with_names_as_text(tmp_path):
 def test_mistakes_are_explained_before_any_training(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         small.run(**arguments)
+
+
+def test_after_one_callback_fails_the_others_of_that_step_still_run():
+    failing = nk.every(4, lambda moment: 1 / (moment.step - 4))
+    run = small.run(callbacks=[failing, nk.every(4, lambda moment: moment.set(wdecay=0.1))])
+    with pytest.raises(ZeroDivisionError):
+        run.step(9)
+    run.resume()
+    run.wait()
+    assert (run.steps_done, [edit.step for edit in run.edits]) == (9, [4, 8])
+
+
+def test_callbacks_of_two_runs_may_read_each_other():
+    both, runs = threading.Barrier(2), []
+    for other in 1, 0:
+        read = nk.every(5, lambda moment, other=other: (both.wait(30), runs[other].model))
+        runs.append(small.run(callbacks=[read]))
+    for run in runs:
+        run.start(steps=20)
+    for run in runs:
+        run.wait(60)
+    assert [run.steps_done for run in runs] == [20, 20]
+
+
+def test_rewinding_past_an_early_stop_brings_back_the_target():
+    run = small.run(callbacks=[nk.every(16, steer)])
+    run.fit(steps=100, progress=False)
+    assert run.fork().state == "idle"
+    run.rewind(4)
+    assert run._status.target == 100

@@ -82,5 +82,7 @@ def test_a_new_run_of_the_same_name_stops_the_old_even_if_nobody_holds_it(capsys
     new = small.run(name="twin")
     assert "stopped the run of the same name" in capsys.readouterr().out
     assert (old.state, old in nk.runs(), new in nk.runs()) == ("idle", False, True)
+    old.step(1)
+    assert old in nk.runs()
     new.close()
     assert new not in nk.runs()

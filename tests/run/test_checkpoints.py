@@ -225,7 +225,7 @@ def test_running_the_same_cell_again_finishes_the_saved_target(photos, tmp_path,
     shutil.copy(tmp_path / "as killed/run.nbkit", tmp_path / "saves")
     straight = from_folder(photos)
     straight.step(30)
-    for said in "going on from step 11", "has reached its target":
+    for said in "going on from step 11", "has reached this target":
         run = cell()
         assert said in capsys.readouterr().out
         small.assert_same_weights(run, straight)
@@ -306,3 +306,62 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole_and_the_run_alive(tmp_p
     assert not any(tmp_path.glob("*.partial"))
     run.step(1)
     assert nk.Run.load(tmp_path, small.crops()).steps_done == 9
+
+
+@pytest.mark.parametrize("killed_at", [3, 12, 30])
+def test_a_cell_with_several_phases_can_be_run_again(tmp_path, killed_at):
+    def cell(**options):
+        run = small.run(**options)
+        run.freeze()
+        run.fit(steps=6, progress=False)
+        run.unfreeze()
+        run.set(learning_rate=1, rate_scale=0.01)
+        run.fit(steps=24, progress=False)
+        return run
+
+    def kill(moment):
+        raise SystemError
+
+    with pytest.raises(SystemError):
+        cell(directory=tmp_path, callbacks=nk.every(killed_at, kill))
+    again, straight = cell(directory=tmp_path), cell()
+    small.assert_same_weights(again, straight)
+    assert (again.steps_done, again.edits) == (30, straight.edits)
+    again = small.run(directory=tmp_path)
+    again.rewind(8)
+    again.fit(steps=2, progress=False)
+    assert again.steps_done == 10
+
+
+def test_a_refused_run_leaves_the_one_in_its_directory_training(tmp_path):
+    with small.run(directory=tmp_path) as run:
+        run.start()
+        with pytest.raises(ValueError, match="holds a different run"):
+            small.run(seed=1, directory=tmp_path)
+        assert run.state == "running"
+
+
+def test_saving_copes_with_images_that_moved_or_changed_meanwhile(photos, tmp_path):
+    run = from_folder(photos)
+    moved = photos.rename(tmp_path / "moved")
+    run.save(tmp_path / "a")
+    moved.rename(photos)
+    assert nk.Run.load(tmp_path / "a").steps_done == 0
+    time.sleep(0.02)
+    Image.fromarray(small.pictures(1, seed=9)[0]).save(photos / run._recipe.data.images.names[0])
+    with pytest.warns(UserWarning, match="written to since they were read"):
+        run.save(tmp_path / "a")
+
+
+def test_a_run_keeps_its_own_data_settings_and_sees_changed_arrays(tmp_path):
+    data = small.crops()
+    run, straight = small.run(data=data), small.run()
+    data.batch_size, data.augment, data.steps_per_epoch = 1, False, 99
+    for each in run, straight:
+        each.step(12)
+    small.assert_same_weights(run, straight)
+    arrays = nk.Arrays(np.zeros((4, 8, 8, 3)), batch_size=2)
+    small.run(data=arrays, directory=tmp_path).step(1)
+    arrays.x[0] = 1
+    with pytest.raises(ValueError, match="data's x changed"):
+        small.run(data=arrays, directory=tmp_path)

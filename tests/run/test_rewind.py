@@ -189,7 +189,7 @@ def test_interrupting_a_long_rewind_leaves_the_run_as_it_was(monkeypatch):
     data = Slow(small.pictures(), 8, 4, noise=0.05, steps_per_epoch=5)
     run, straight = small.run(data=data), small.run()
     run.step(300)
-    data.delay = 0.05
+    monkeypatch.setattr(Slow, "delay", 0.05)
 
     def interrupt():
         small.eventually(lambda: (run._driver.progress or (0,))[0] > 2)
@@ -200,7 +200,7 @@ def test_interrupting_a_long_rewind_leaves_the_run_as_it_was(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         run.rewind(299)
     signal.signal(signal.SIGINT, earlier)
-    data.delay = 0
+    monkeypatch.setattr(Slow, "delay", 0)
     run.step(5)
     straight.step(305)
     small.assert_same_weights(run, straight)
@@ -270,3 +270,14 @@ def test_the_suggested_rate_beats_a_much_lower_and_a_much_higher_one(optimizer):
         losses[factor] = trial.history["loss"][-50:].mean() if trial.state == "idle" else np.inf
     assert min(losses, key=losses.get) == 1, (found, losses)
     assert found._repr_png_()[0].startswith(b"\x89PNG")
+
+
+def test_an_overflow_in_the_last_step_is_noticed():
+    run = small.run(nk.SGD(0.05))
+    run.step(10)
+    run.set(learning_rate=1e38, wdecay=1e5)
+    with pytest.warns(UserWarning, match="diverged"):
+        run.step(1)
+    run.set(learning_rate=0.05, wdecay=0)
+    run.step(5)
+    assert (run.state, run.steps_done) == ("idle", 15)

@@ -149,22 +149,22 @@ def test_interrupting_fit_pauses_between_steps_and_the_run_goes_on():
 
 
 class Failing(nk.Crops):
-    broken = True
+    broken = (7,)
 
     def fill(self, n, seed, x, y):
-        if n == 7 and self.broken:
+        if n in self.broken:
             raise OSError("the disk went away")
         super().fill(n, seed, x, y)
 
 
-def test_an_error_in_the_background_is_raised_by_wait_and_loses_nothing():
+def test_an_error_in_the_background_is_raised_by_wait_and_loses_nothing(monkeypatch):
     data = Failing(small.pictures(), 8, 4, noise=0.05, steps_per_epoch=5)
     run, straight = small.run(data=data), small.run()
     run.start(steps=12)
     with pytest.raises(OSError, match="the disk went away"):
         run.wait()
     assert (run.state, run.steps_done) == ("failed", 7)
-    data.broken = False
+    monkeypatch.setattr(Failing, "broken", ())
     run.resume()
     run.wait()
     straight.step(12)

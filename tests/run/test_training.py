@@ -139,3 +139,26 @@ def test_a_step_that_is_not_finite_changes_nothing(device):
     straight.step(9)
     run.step(4)
     small.assert_same_weights(run, straight)
+
+
+def test_a_u_net_with_batch_norm_and_a_sum_of_losses_matches_pytorch(device):
+    halves = nk.Encoder([5, 6], 4, batch_norm=True), nk.Decoder([6, 5], 3, batch_norm=True)
+    model, data = nk.Autoencoder(*halves, skips=True), small.crops(size=(10, 7))
+    run = nk.Run(model, data, nk.SGD(0.02, 0.9), loss={"mse": 2, "l1": 0.5}, device=device)
+    module = twin(run.model)
+    theirs, terms = optim.SGD(module.parameters(), 0.02, 0.9), []
+    for step in range(8):
+        x, y = map(to_torch, data.batch(step))
+        theirs.zero_grad()
+        output = module(x)
+        squared, absolute = F.mse_loss(output, y), F.l1_loss(output, y)
+        (2 * squared + 0.5 * absolute).backward()
+        theirs.step()
+        terms.append([squared.item(), absolute.item(), (2 * squared + 0.5 * absolute).item()])
+    run.step(8)
+    tolerance = 2e-2 if "tf32" in device.arithmetic else 2e-5
+    ours = [run.history[key] for key in ("loss/mse", "loss/l1", "loss")]
+    np.testing.assert_allclose(ours, np.transpose(terms), rtol=tolerance)
+    assert list(run.model.state_dict()) == list(module.state_dict())
+    for key, value in run.model.state_dict().items():
+        np.testing.assert_allclose(value, module.state_dict()[key], atol=tolerance, err_msg=key)

@@ -19,12 +19,56 @@ class Trimmed(nn.Sequential):
         return super().forward(x)[..., : x.shape[2], : x.shape[3]]
 
 
+class Added(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Joined(nn.Sequential):
+    def forward(self, x):
+        return torch.cat([branch(x) for branch in self], 1)
+
+
+class Reshaped(nn.Module):
+    def __init__(self, height, width, channels):
+        super().__init__()
+        self.shape = channels, height, width
+
+    def forward(self, x):
+        return x.reshape(-1, *self.shape)
+
+
+class UNet(nn.Sequential):
+    def forward(self, x):
+        y, skips = x, []
+        for module in self.encoder:
+            y = module(y)
+            skips += [y] if isinstance(module, nn.LeakyReLU) else []
+        for module in self.decoder:
+            if isinstance(module, nn.ConvTranspose2d):
+                skip = skips.pop()
+                y = torch.cat([y[..., : skip.shape[2], : skip.shape[3]], skip], 1)
+            y = module(y)
+        return y[..., : x.shape[2], : x.shape[3]]
+
+
 def _module(layer):
     channels = layer.input_shape[-1]
     match layer:
         case nk.Autoencoder():
             parts = OrderedDict(encoder=_module(layer.encoder), decoder=_module(layer.decoder))
-            return Trimmed(parts)
+            return UNet(parts) if layer.skips else Trimmed(parts)
+        case nk.Residual():
+            return Added(*map(_module, layer))
+        case nk.Parallel():
+            return Joined(*map(_module, layer))
+        case nk.Reshape():
+            return Reshaped(*layer.shape)
+        case nk.Upsample():
+            return nn.Upsample(scale_factor=layer.factor)
+        case nk.BatchNorm():
+            kind = nn.BatchNorm2d if len(layer.input_shape) == 3 else nn.BatchNorm1d
+            return kind(channels, layer.eps, layer.momentum)
         case nk.Sequential():
             return nn.Sequential(*map(_module, layer))
         case nk.Conv():

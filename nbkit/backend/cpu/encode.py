@@ -22,10 +22,20 @@ def encode(op: ops.Op) -> tuple[list[int], list[float], list[Buffer | None]]:
             return [op.activation.curve], [op.activation.slope], [*op.buffers()]
         case ops.Copy():
             axes = zip(op.shape, op.source.strides, op.target.strides, strict=True)
-            head = [len(op.shape), op.source.offset, op.target.offset]
+            head = [len(op.shape), op.source.offset, op.target.offset, op.add]
             return [*head, *(value for axis in axes for value in axis)], [], [op.x, op.out]
         case ops.Loss():
             return [op.distance], [], [*op.buffers()]
+        case ops.ChannelSum():
+            return [], [op.scale], [op.x, op.out, op.centre, op.other]
+        case ops.Normalize() | ops.NormalizeGradient():
+            return [], [op.eps], [*op.buffers()]
+        case ops.Mix():
+            return [], [op.a, op.b, op.c], [op.x, op.y, op.out, op.halted]
+        case ops.Drop():
+            return [op.salt, op.threshold], [1 / (1 - op.rate)], [*op.buffers()]
+        case ops.SoftmaxLoss():
+            return [op.x.shape[-1]], [], [*op.buffers()]
         case ops.Update():
             return [op.rule], [], [*op.buffers()]
     return [], [], [*op.buffers()]

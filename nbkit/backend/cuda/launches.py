@@ -34,7 +34,27 @@ class Launches(list[Launch]):
             case ops.WeightGradient():
                 self._weight_gradient(op)
             case ops.ChannelSum():
-                self._channel_sum(op.x.array, op.out.array)
+                self._channel_sum(op)
+            case ops.Normalize() | ops.NormalizeGradient():
+                name = (
+                    "normalize_all" if isinstance(op, ops.Normalize) else "normalize_gradient_all"
+                )
+                self._each(name, op.x.size, *op.buffers(), op.x.size, op.mean.size, op.eps)
+            case ops.Mix():
+                factors = map(float, (op.a, op.b, op.c))
+                self._each("mix_all", op.x.size, op.x, op.y, op.out, op.halted, op.x.size, *factors)
+            case ops.Drop():
+                numbers = op.x.size, op.salt, op.threshold, 1 / (1 - op.rate)
+                self._each("drop_all", op.x.size, *op.buffers(), *numbers)
+            case ops.SoftmaxLoss():
+                pixels = op.x.size // op.x.shape[-1]
+                parts, sizes = (
+                    self._parts(4 * pixels),
+                    (pixels, op.x.shape[-1], op.target.shape[-1]),
+                )
+                buffers = op.x, op.target, op.gradient, parts
+                self._launch(SUMS, "softmax_parts", (parts.size,), *buffers, *sizes, 1 / pixels)
+                self._total(parts, op.out.array, 1 / pixels)
             case ops.Activate():
                 self._each("activate_all", op.x.size, op.x, op.out, op.x.size, *op.activation)
             case ops.Gate():
@@ -79,7 +99,7 @@ class Launches(list[Launch]):
 
     def _copy(self, op: ops.Copy) -> None:
         axes = np.array([op.shape, op.source.strides, op.target.strides, op.shape]).T[::-1]
-        count, offsets = math.prod(op.shape), (op.source.offset, op.target.offset)
+        count, offsets = math.prod(op.shape), (op.source.offset, op.target.offset, op.add)
         self._each(
             "copy_block", count, self._upload(axes), op.x, op.out, count, len(axes), *offsets
         )
@@ -87,22 +107,30 @@ class Launches(list[Launch]):
     def _parts(self, count: int) -> Array:
         return self._gpu.zeros(_blocks(count, 4, 512))
 
-    def _total(self, x: Array, out: Array, scale: float = 1.0, parts: int = 1) -> None:
+    def _total(
+        self,
+        x: Array,
+        out: Array,
+        scale: float = 1.0,
+        parts: int = 1,
+        factors: tuple[Any, Any] = (None, None),
+    ) -> None:
         """Adds up the rows of `x`, into `parts` rows of `out`."""
         columns = out.size // parts
         rows = x.size // columns
         # A few rows are quickest with a thread for each column, and many with several.
         lanes = min(1 << (columns - 1).bit_length(), THREADS if rows <= 16 else 32)
         grid = -(-columns // lanes), parts
-        self._launch(SUMS, "total", grid, x, out, rows, columns, lanes, scale)
+        self._launch(SUMS, "total", grid, x, *factors, out, rows, columns, lanes, scale)
 
-    def _channel_sum(self, x: Array, out: Array) -> None:
+    def _channel_sum(self, op: ops.ChannelSum) -> None:
+        x, out, factors = op.x.array, op.out.array, (op.centre, op.other)
         count = min(x.size // max(out.size, 32) // 128, 128)
         if count > 1:
             parts = self._gpu.zeros(count * out.size)
-            self._total(x, parts, parts=count)
-            x = parts
-        self._total(x, out)
+            self._total(x, parts, parts=count, factors=factors)
+            x, factors = parts, (None, None)
+        self._total(x, out, op.scale, factors=factors)
 
     def _convolve(self, op: ops.Convolve) -> None:
         mode = Mode.TRANSPOSED if op.transposed else Mode.FORWARD

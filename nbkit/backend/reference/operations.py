@@ -91,7 +91,48 @@ def _weight_gradient(op: ops.WeightGradient, xp: Any) -> None:
 
 @run.register
 def _channel_sum(op: ops.ChannelSum, xp: Any) -> None:
-    op.out.array[...] = _rows(op.x.array).sum(axis=0, dtype="float64")
+    terms = op.x.array
+    if op.centre is not None:
+        terms = terms - op.centre.array
+        terms = terms * (op.other.array if op.other else terms)
+    op.out.array[...] = op.scale * _rows(terms).sum(axis=0, dtype="float64")
+
+
+@run.register
+def _normalize(op: ops.Normalize, xp: Any) -> None:
+    gain = op.weight.array / xp.sqrt(op.variance.array + op.eps)
+    op.out.array[...] = (op.x.array - op.mean.array) * gain + op.bias.array
+
+
+@run.register
+def _normalize_gradient(op: ops.NormalizeGradient, xp: Any) -> None:
+    count, inverse = op.x.size // op.mean.size, 1 / xp.sqrt(op.variance.array + op.eps)
+    along = (op.x.array - op.mean.array) * inverse * inverse * op.dy_product.array
+    op.out.array[...] = (
+        op.weight.array * inverse * (op.dy.array - (op.dy_sum.array + along) / count)
+    )
+    op.weight_gradient.array[...] = op.dy_product.array * inverse
+
+
+@run.register
+def _mix(op: ops.Mix, xp: Any) -> None:
+    if op.halted is None or not op.halted.array.item():
+        op.out.array[...] = op.a * op.x.array + op.b * op.y.array + op.c
+
+
+def _scramble(bits: Array) -> Array:
+    """Chris Wellons's "lowbias32" integer hash."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
+    return bits ^ (bits >> 16)
+
+
+@run.register
+def _drop(op: ops.Drop, xp: Any) -> None:
+    first, second = (np.uint32(part) for part in op.key.array.tolist())
+    places = xp.arange(op.x.size, dtype="uint32").reshape(op.x.shape)
+    bits = _scramble(_scramble(_scramble(places ^ first) + np.uint32(op.salt)) ^ second)
+    op.out.array[...] = xp.where(bits >> 8 >= op.threshold, op.x.array / (1 - op.rate), 0)
 
 
 @run.register
@@ -110,7 +151,8 @@ def _copy(op: ops.Copy, xp: Any) -> None:
         strides = tuple(4 * stride for stride in layout.strides)
         return xp.lib.stride_tricks.as_strided(flat[layout.offset :], op.shape, strides)
 
-    block(op.out.storage.array, op.target)[...] = block(op.x.storage.array, op.source)
+    source, target = block(op.x.storage.array, op.source), block(op.out.storage.array, op.target)
+    target[...] = target + source if op.add else source
 
 
 @run.register
@@ -120,13 +162,32 @@ def _zero(op: ops.Zero, xp: Any) -> None:
 
 @run.register
 def _loss(op: ops.Loss, xp: Any) -> None:
-    error = op.x.array - op.target.array
+    x, target = op.x.array, op.target.array
+    error = x - target
     if op.distance is ops.Distance.SQUARED:
         terms, slopes = error * error, 2 * error
-    else:
+    elif op.distance is ops.Distance.ABSOLUTE:
         terms, slopes = abs(error), xp.sign(error)
+    elif op.distance is ops.Distance.CHARBONNIER:
+        terms = xp.sqrt(error * error + 1e-6)
+        slopes = error / terms
+    else:
+        terms = xp.where(x > 0, x, 0) - x * target + xp.log1p(xp.exp(-abs(x)))
+        slopes = 1 / (1 + xp.exp(-x)) - target
     op.out.array[...] = terms.mean(dtype="float64")
     op.gradient.array[...] = slopes / error.size
+
+
+@run.register
+def _softmax_loss(op: ops.SoftmaxLoss, xp: Any) -> None:
+    x, target = _rows(op.x.array), _rows(op.target.array)
+    if target.shape != x.shape:
+        target = (target == xp.arange(x.shape[1], dtype="float32")).astype("float32")
+    x = x - x.max(axis=1, keepdims=True)
+    logs = x - xp.log(xp.exp(x).sum(axis=1, keepdims=True))
+    op.out.array[...] = -(target * logs).sum(dtype="float64") / len(x)
+    slopes = xp.exp(logs) * target.sum(axis=1, keepdims=True) - target
+    op.gradient.array[...] = (slopes / len(x)).reshape(op.x.shape)
 
 
 @run.register

@@ -47,7 +47,7 @@ def make_cupy(**options):
     cupy.empty, cupy.zeros = empty, zeros
     cupy.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=as_strided))
     cupy.get_default_memory_pool = lambda: SimpleNamespace(free_bytes=lambda: 0)
-    for name in "exp", "isfinite", "sign", "tanh", "where":
+    for name in "arange", "exp", "isfinite", "log", "log1p", "sign", "sqrt", "tanh", "where":
         setattr(cupy, name, computed(name))
     return cupy
 

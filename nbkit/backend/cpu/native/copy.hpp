@@ -5,6 +5,7 @@ void build_copy(Program& program, Arguments a) {
   Index rank = a.integer();
   const float* source = x.data + a.integer();
   float* target = out.data + a.integer();
+  const bool add = a.integer();
   std::vector<Stride> axes;
   for (Index i = 0; i < rank; ++i) {
     Stride axis{a.integer(), a.integer(), a.integer()};
@@ -31,7 +32,9 @@ void build_copy(Program& program, Arguments a) {
       for (auto axis = axes.rbegin(); axis != axes.rend(); rest /= axis->size, ++axis)
         from += rest % axis->size * axis->from, to += rest % axis->size * axis->to;
       for (Index j = 0; j < middle.size; ++j, from += middle.from, to += middle.to)
-        if (inner.from == 1 && inner.to == 1) copy_floats(to, from, inner.size);
+        if (add)
+          for (Index i = 0; i < inner.size; ++i) to[i * inner.to] += from[i * inner.from];
+        else if (inner.from == 1 && inner.to == 1) copy_floats(to, from, inner.size);
         else
           for (Index i = 0; i < inner.size; ++i) to[i * inner.to] = from[i * inner.from];
     }

@@ -55,6 +55,34 @@ void build_zero(Program& program, Arguments a) {
              [=](Index first, Index count) { zero_floats(out.data + first, count); });
 }
 
+void build_mix(Program& program, Arguments arguments) {
+  Span x = arguments.span(), y = arguments.span(), out = arguments.span(), halted = arguments.span();
+  const float a = arguments.real(), b = arguments.real(), c = arguments.real();
+  add_chunks(program, x.size, {x, y, halted}, {out}, [=](Index first, Index count) {
+    if (halted.data && *halted.data != 0.f) return;
+    for (Index i = first; i < first + count; i += LANES) {
+      const int n = int(std::min<Index>(LANES, first + count - i));
+      const Vec mixed = a * load(x.data + i, n) + b * load(y.data + i, n) + c;
+      n == LANES ? store(out.data + i, mixed) : store(out.data + i, mixed, n);
+    }
+  });
+}
+
+void build_drop(Program& program, Arguments a) {
+  Span x = a.span(), key = a.span(), out = a.span();
+  const int salt = int(a.integer()), threshold = int(a.integer());
+  const float gain = a.real();
+  add_chunks(program, x.size, {x, key}, {out}, [=](Index at, Index count) {
+    const unsigned first = unsigned(key.data[0]), second = unsigned(key.data[1]);
+    const float *__restrict from = x.data + at, scale = gain;
+    float* __restrict to = out.data + at;
+    for (int i = 0; i < int(count); ++i) {
+      const float scaled = from[i] * scale;
+      to[i] = is_kept(unsigned(at) + i, first, second, salt, threshold) ? scaled : 0.f;
+    }
+  });
+}
+
 void build_guard(Program& program, Arguments a) {
   Span x = a.span(), halted = a.span();
   program.add(1, {x}, {halted}, [=](Index, float*) {

@@ -13,6 +13,7 @@ namespace {
 #include "elementwise.hpp"
 #include "copy.hpp"
 #include "sums.hpp"
+#include "channels.hpp"
 
 }  // namespace
 
@@ -20,6 +21,11 @@ void build(Program& program, const std::string& operation, Arguments arguments) 
   if (operation == "Convolve") return build_convolve(program, arguments);
   if (operation == "WeightGradient") return build_weight_gradient(program, arguments);
   if (operation == "ChannelSum") return build_channel_sum(program, arguments);
+  if (operation == "Normalize") return build_normalize(program, arguments);
+  if (operation == "NormalizeGradient") return build_normalize_gradient(program, arguments);
+  if (operation == "Mix") return build_mix(program, arguments);
+  if (operation == "Drop") return build_drop(program, arguments);
+  if (operation == "SoftmaxLoss") return build_softmax_loss(program, arguments);
   if (operation == "Activate") return build_activate(program, arguments);
   if (operation == "Gate") return build_gate(program, arguments);
   if (operation == "Copy") return build_copy(program, arguments);

@@ -38,14 +38,14 @@ void build_squared_norm(Program& program, Arguments a) {
 template <int DISTANCE>
 float loss_of(float* __restrict gradient, const float* x, const float* target, float scale,
               Index count) {
-  for (Index i = 0; i < count; ++i) gradient[i] = scale * distance_slope(DISTANCE, x[i] - target[i]);
-  return sum_of(count, [=](Index i) { return distance_term(DISTANCE, x[i] - target[i]); });
+  for (Index i = 0; i < count; ++i) gradient[i] = scale * distance_slope(DISTANCE, x[i], target[i]);
+  return sum_of(count, [=](Index i) { return distance_term(DISTANCE, x[i], target[i]); });
 }
 
 void build_loss(Program& program, Arguments a) {
   Span x = a.span(), target = a.span(), out = a.span(), gradient = a.span();
   Span parts = program.allocate(ceil_div(x.size, CHUNK));
-  with_constant<ABSOLUTE>(a.integer(), [&](auto distance) {
+  with_constant<BINARY>(a.integer(), [&](auto distance) {
     add_chunks(program, x.size, {x, target}, {gradient, parts}, [=](Index at, Index count) {
       parts.data[at / CHUNK] = loss_of<decltype(distance)::value>(
           gradient.data + at, x.data + at, target.data + at, float(1.0 / x.size), count);
@@ -54,26 +54,17 @@ void build_loss(Program& program, Arguments a) {
   add_total(program, parts, out, 1.0 / x.size);
 }
 
-void build_channel_sum(Program& program, Arguments a) {
-  Span x = a.span(), out = a.span();
-  // Pixels are summed a stretch at a time: as many as fill whole registers, at any channel count.
-  const Index channels = out.size;
-  Index stretch = channels;
-  while (stretch % LANES || stretch < 4 * LANES) stretch *= 2;
-  const Index chunk = stretch * std::max(ceil_div(2 * CHUNK, stretch), ceil_div(x.size, 64 * stretch));
-  const Index tasks = ceil_div(x.size, chunk);
-  Span parts = program.allocate(tasks * channels);
-  program.need_scratch(stretch);
-  program.add(tasks, {x}, {parts}, [=](Index task, float* sums) {
-    const float* from = x.data + task * chunk;
-    Index left = std::min(chunk, x.size - task * chunk);
-    zero_floats(sums, stretch);
-    for (; left >= stretch; left -= stretch, from += stretch)
-      for (Index i = 0; i < stretch; i += LANES) store(sums + i, load(sums + i) + load(from + i));
-    for (Index i = 0; i < left; ++i) sums[i] += from[i];
-    for (Index i = channels; i < stretch; i += channels)
-      for (Index c = 0; c < channels; ++c) sums[c] += sums[i + c];
-    copy_floats(parts.data + task * channels, sums, channels);
+void build_softmax_loss(Program& program, Arguments a) {
+  Span x = a.span(), target = a.span(), out = a.span(), gradient = a.span();
+  const Index classes = a.integer(), pixels = x.size / classes, each = target.size / pixels;
+  const Index chunk = ceil_div(CHUNK / 4, classes);
+  Span parts = program.allocate(ceil_div(pixels, chunk));
+  program.add(parts.size, {x, target}, {gradient, parts}, [=](Index task, float*) {
+    double sum = 0;
+    for (Index p = task * chunk; p < std::min(pixels, (task + 1) * chunk); ++p)
+      sum += softmax_term(x.data + p * classes, target.data + p * each, each != classes, int(classes),
+                          float(1.0 / pixels), gradient.data + p * classes);
+    parts.data[task] = float(sum);
   });
-  add_total(program, parts, out, 1);
+  add_total(program, parts, out, 1.0 / pixels);
 }

@@ -15,7 +15,7 @@ extern "C" __global__ void zero_all(float* out, int count) { FOR_EACH(i, count) 
 
 // Each axis is (size, stride in x, stride in out, unused), innermost first.
 extern "C" __global__ void copy_block(const int4* axes, const float* x, float* out, int count,
-                                      int rank, int source, int target) {
+                                      int rank, int source, int target, int add) {
   FOR_EACH(i, count) {
     int rest = int(i), from = source, to = target;
     for (int a = 0; a < rank; ++a) {
@@ -25,7 +25,42 @@ extern "C" __global__ void copy_block(const int4* axes, const float* x, float* o
       from += index * axis.y;
       to += index * axis.z;
     }
-    out[to] = x[from];
+    out[to] = add ? out[to] + x[from] : x[from];
+  }
+}
+
+extern "C" __global__ void mix_all(const float* x, const float* y, float* out, const float* halted,
+                                   int count, float a, float b, float c) {
+  if (halted && *halted != 0.f) return;
+  FOR_EACH(i, count) out[i] = a * x[i] + b * y[i] + c;
+}
+
+extern "C" __global__ void drop_all(const float* x, const float* key, float* out, int count, int salt,
+                                    int threshold, float gain) {
+  const unsigned first = unsigned(key[0]), second = unsigned(key[1]);
+  FOR_EACH(i, count) out[i] = is_kept(unsigned(i), first, second, salt, threshold) ? x[i] * gain : 0.f;
+}
+
+extern "C" __global__ void normalize_all(const float* x, const float* mean, const float* variance,
+                                         const float* weight, const float* bias, float* out,
+                                         int count, int channels, float eps) {
+  FOR_EACH(i, count) {
+    const int c = int(i) % channels;
+    out[i] = (x[i] - mean[c]) * (weight[c] / sqrtf(variance[c] + eps)) + bias[c];
+  }
+}
+
+extern "C" __global__ void normalize_gradient_all(
+    const float* x, const float* dy, const float* mean, const float* variance, const float* weight,
+    const float* dy_sum, const float* dy_product, float* out, float* weight_gradient, int count,
+    int channels, float eps) {
+  const float share = 1.f / float(count / channels);
+  FOR_EACH(i, count) {
+    const int c = int(i) % channels;
+    const float inverse = 1.f / sqrtf(variance[c] + eps);
+    const float along = (x[i] - mean[c]) * inverse * inverse * dy_product[c];
+    out[i] = weight[c] * inverse * (dy[i] - (dy_sum[c] + along) * share);
+    if (i < channels) weight_gradient[c] = dy_product[c] * inverse;
   }
 }
 

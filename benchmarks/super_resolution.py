@@ -1,0 +1,75 @@
+"""ESPCN x3 (Shi et al., 2016): python -m benchmarks.super_resolution T91_FOLDER SET5_FOLDER
+
+Scored as the papers do: on rounded BT.601 luma, with three pixels trimmed from each border.
+Published on Set5: bicubic 30.39 dB, and ESPCN trained on T91 32.55 dB.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+import nbkit as nk
+from benchmarks.workloads import espcn
+from nbkit.backend.cpu.threads import get_threads
+from nbkit.data.pixels import resize
+from tests.support.twins import to_torch, twin
+
+SCALE = 3
+
+
+def lumas(folder: str) -> list[np.ndarray]:
+    images = (
+        rgb[: len(rgb) // SCALE * SCALE, : rgb.shape[1] // SCALE * SCALE]
+        for rgb in nk.get_images(folder)
+    )
+    weights = np.array([[65.481], [128.553], [24.966]])
+    return [(np.rint(16 + rgb @ weights) / 255).astype(np.float32) for rgb in images]
+
+
+def score(enlarge: Callable[[np.ndarray], np.ndarray], images: list[np.ndarray]) -> float:
+    scores = []
+    for image in images:
+        result = enlarge(resize(image, (len(image) // SCALE, image.shape[1] // SCALE)))
+        error = (np.rint(result.clip(0, 1) * 255) - image * 255)[SCALE:-SCALE, SCALE:-SCALE]
+        scores.append(10 * np.log10(255**2 / np.square(error).mean()))
+    return float(np.mean(scores))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train")
+    parser.add_argument("test")
+    parser.add_argument("--steps", type=int, default=15_000)
+    options = parser.parse_args()
+    steps, test = options.steps, lumas(options.test)
+    bicubic = score(lambda x: resize(x, (SCALE * len(x), SCALE * x.shape[1])), test)
+    print(f"bicubic {bicubic:.2f} dB", flush=True)
+    images = nk.get_images(lumas(options.train), "L")
+    data = nk.Crops(images, 24, 16, scale=SCALE, steps_per_epoch=steps)
+    model, adam = espcn().build(data.x_shape), nk.Adam(3e-3, schedule=nk.OneCycleSchedule(1))
+
+    start = time.perf_counter()
+    run = nk.Run(model, data, adam, device="cpu")
+    run.fit(steps, progress=False)
+    seconds = time.perf_counter() - start
+    print(f"nbkit   {score(run.predict, test):.2f} dB in {seconds:.0f} s", flush=True)
+
+    torch.set_num_threads(get_threads())
+    module = twin(model, torch.float32).to(memory_format=torch.channels_last)
+    optimizer, start = torch.optim.Adam(module.parameters(), fused=True), time.perf_counter()
+    for step in range(steps):
+        x, y = (to_torch(array, torch.float32) for array in data.batch(step))
+        optimizer.param_groups[0]["lr"] = adam.rate(step / steps)
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(module(x), y).backward()
+        optimizer.step()
+    seconds = time.perf_counter() - start
+    model.load_state_dict(module.state_dict())
+    print(f"PyTorch {score(model.predict, test):.2f} dB in {seconds:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
