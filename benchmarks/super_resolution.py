@@ -49,7 +49,10 @@ def main() -> None:
     print(f"bicubic {bicubic:.2f} dB", flush=True)
     images = nk.get_images(lumas(options.train), "L")
     data = nk.Crops(images, 24, 16, scale=SCALE, steps_per_epoch=steps)
-    model, adam = espcn().build(data.x_shape), nk.Adam(3e-3, schedule=nk.OneCycleSchedule(1))
+    # One cycle in full, as PyTorch's OneCycleLR has it: the momentum falls while the rate rises.
+    momentum = nk.PiecewiseSchedule([(0, 1), (0.3, 0.85 / 0.95), (1, 1)])
+    adam = nk.Adam(3e-3, 0.95, schedule=nk.OneCycleSchedule(1), momentum_schedule=momentum)
+    model = espcn().build(data.x_shape)
 
     start = time.perf_counter()
     run = nk.Run(model, data, adam, device="cpu")
@@ -62,7 +65,8 @@ def main() -> None:
     optimizer, start = torch.optim.Adam(module.parameters(), fused=True), time.perf_counter()
     for step in range(steps):
         x, y = (to_torch(array, torch.float32) for array in data.batch(step))
-        optimizer.param_groups[0]["lr"] = adam.rate(step / steps)
+        settings = adam.settings(step / steps, step + 1)
+        optimizer.param_groups[0].update(lr=settings.rate, betas=(settings.momentum, 0.999))
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(module(x), y).backward()
         optimizer.step()

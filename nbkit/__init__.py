@@ -70,6 +70,8 @@ from nbkit.run import Run, early_stopping, every, load_model, reduce_on_plateau,
 if TYPE_CHECKING:
     from nbkit.panels import (
         Dashboard,
+        LatentPanel,
+        LayerPanel,
         LoaderPanel,
         LossPanel,
         ReconstructionPanel,
@@ -104,7 +106,9 @@ __all__ = [
     "GPULoader",
     "GradientDescentMomentum",
     "ImageSet",
+    "LatentPanel",
     "Layer",
+    "LayerPanel",
     "LeakyReLU",
     "LoaderPanel",
     "Loss",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbkit.run import Run
 from nbkit.run.rate_search import RateSearch
 
 
@@ -15,5 +16,12 @@ def _draw_rate_search(search: RateSearch) -> Any:
     return still([(RateSearchDrawing, search, Box(0, 0, 640, 260))])
 
 
+def _report_page(run: Run) -> str:
+    from nbkit.panels.report import page
+
+    return page(run)
+
+
 def install() -> None:
+    Run._page = _report_page
     RateSearch.draw = _draw_rate_search

@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Sequence
 
 import nbkit
-from nbkit.cli import doctor, lab, train
+from nbkit.cli import dashboard, doctor, lab, train
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("nbkit", description=nbkit.__doc__.splitlines()[0])
     parser.add_argument("--version", action="version", version=f"nbkit {nbkit.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in lab, train, doctor:
+    for module in lab, train, dashboard, doctor:
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(command=module.main)

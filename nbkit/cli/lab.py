@@ -61,7 +61,10 @@ def main(options: argparse.Namespace) -> int:
     command.append(f"--LabApp.default_url=/lab/tree/{quote(FIRST)}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # As in most containers.
         command.append("--allow-root")
-    # The kernel must be this Python, which has nbkit, whatever other kernels the user has.
-    environment = {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ}
-    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
-    os.execve(sys.executable, [*command, *options.passed_on], environment)
+    os.execve(sys.executable, [*command, *options.passed_on], jupyter_environment())
+
+
+def jupyter_environment() -> dict[str, str]:
+    """The kernel must be this Python, which has nbkit, whatever other kernels the user has."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
+    return {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ, "PATH": path}

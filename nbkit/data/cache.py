@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
@@ -20,7 +19,6 @@ class Cache:
         self.nbytes = 0
         self.hits = 0
         self.misses = 0
-        self.seconds = 0.0
         self._arrays: OrderedDict[Hashable, np.ndarray] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -33,11 +31,9 @@ class Cache:
                 self._arrays.move_to_end(key)
                 self.hits += 1
                 return array
-        start = time.perf_counter()
         array = make()
         with self._lock:
             self.misses += 1
-            self.seconds += time.perf_counter() - start
             if key not in self._arrays and array.nbytes <= self.budget:
                 self._arrays[key] = array
                 self.nbytes += array.nbytes

@@ -17,7 +17,7 @@ from nbkit.data.find import as_images
 from nbkit.data.finishing import UNIT, Finishing, Range, Transform, range_hint, ranges, spread
 from nbkit.data.images import ImageSet, leave_out
 from nbkit.data.sampler import Draw, Sampler
-from nbkit.data.source import FIXED_SEED, Batches, Examples
+from nbkit.data.source import FIXED_SEED, Batches, Examples, Provenance
 from nbkit.data.task import Task
 
 VALIDATION_BATCHES = 8
@@ -150,11 +150,7 @@ class Crops(Batches):
         targets: list[Window] = []
         for image, down, across, turn in draws:
             index, source, target = pairs[image]
-            rows, columns = task.sizes[index]
-            top, left = (
-                int(down * (rows - x.shape[1] + 1)),
-                int(across * (columns - x.shape[2] + 1)),
-            )
+            top, left = self._corner(index, down, across, x.shape[1], x.shape[2])
             inputs.append((source, top, left, turn & self._turns))
             targets.append((target, top * scale, left * scale, turn & self._turns))
         cut_windows(x, inputs)
@@ -163,6 +159,23 @@ class Crops(Batches):
         else:
             cut_windows(y, targets)
         return [pairs[draw[0]][0] for draw in draws]
+
+    def _corner(
+        self, index: int, down: float, across: float, height: int, width: int
+    ) -> tuple[int, int]:
+        rows, columns = self._task.sizes[index]
+        return int(down * (rows - height + 1)), int(across * (columns - width + 1))
+
+    def provenance(self, n: int, seed: int, sample: int) -> Provenance:
+        ((image, down, across, _),) = self._sampler.draws(seed, n * self.batch_size + sample, 1)
+        index, pixels, _ = self._task.readable(image)
+        if pixels.dtype != np.uint8:
+            pixels = self.finishing.inputs.apply(to_float(pixels))
+        window = *self._corner(index, down, across, *self.size), *self.size
+        return Provenance(self._task.images.entries[index].name, pixels, window)
+
+    def decoding_seconds(self) -> float:
+        return self._task.seconds
 
     def applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -50,6 +51,7 @@ class Feeder:
 
     def rest(self) -> None:
         """Lets the thread fill the ring and then end."""
+        self.loader.note_pause()
         with self._changed:
             self._wanted = False
             self._changed.notify()
@@ -64,6 +66,14 @@ class Feeder:
             thread.join()
         self.loader.clear()
         self._next, self._cancelled, self._thread = batch, False, None
+
+    def resize(self, buffers: int, batch: int) -> None:
+        """Replaces the ring with one of another length, which starts at `batch`."""
+        earlier = self.loader
+        larger = GPULoader(earlier.device, buffers, earlier.bytes_per_buffer)
+        self.seek(batch)
+        self.loader = larger
+        earlier.close()
 
     def close(self) -> None:
         self.seek(0)
@@ -83,7 +93,11 @@ class Feeder:
             with self.loader.device.active():
                 while self._has_room():
                     with self.loader.filling(self._shapes, batch=self._next) as (x, y):
+                        start, decoded = time.perf_counter(), self._data.decoding_seconds()
                         self._data.fill(self._next, self._seed, x, y)
+                        decoded = self._data.decoding_seconds() - decoded
+                        self.loader.note("decoding", decoded)
+                        self.loader.note("cropping", max(time.perf_counter() - start - decoded, 0))
                         self._check_targets(y)
                     self._next += 1
         except LoaderClosedError:

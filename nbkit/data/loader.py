@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -48,8 +48,13 @@ class Usage:
     slots: int
     reads: int
     fullness: tuple[int, ...]
-    waited: float
     memory: tuple[int, int] | None
+    positions: tuple[int, int]
+    """The next slot to be read, and the next to be written."""
+    waiting: float
+    """The share of the reader's recent time that it waited for a batch."""
+    seconds: dict[str, float]
+    """For a recent batch: "decoding", "cropping", "copying" and "waiting"."""
 
 
 def pack(shapes: Sequence[Shape]) -> tuple[list[slice], int]:
@@ -85,6 +90,8 @@ class GPULoader:
         self._fullness: deque[int] = deque(maxlen=256)
         self._reads = 0
         self._waited = 0.0
+        self._last_read: float | None = None
+        self._times: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=128))
 
     def load_buffer(self, array: Any) -> None:
         """Copies a batch into the ring, waiting while it is full."""
@@ -118,7 +125,9 @@ class GPULoader:
             try:
                 self._ring.claim(index)
                 yield self._arrays(slot)
+                start = time.perf_counter()
                 self._ring.submit(index, nbytes)
+                self.note("submitting", time.perf_counter() - start)
             except BaseException:
                 self._slots[index] = Slot(index)
                 raise
@@ -131,6 +140,14 @@ class GPULoader:
         flat = self._ring.host(slot.index)[: slot.nbytes].view(slot.dtype)
         places = zip(pack(slot.shapes)[0], slot.shapes, strict=True)
         return [flat[place].reshape(shape) for place, shape in places]
+
+    def note(self, activity: str, seconds: float) -> None:
+        """Adds to the timings of recent batches."""
+        self._times[activity].append(seconds)
+
+    def note_pause(self) -> None:
+        """The time until the next read is not the reader's."""
+        self._last_read = None
 
     def fail(self, error: BaseException) -> None:
         """For the producer: has the reader raise `error` once it has read what is ready."""
@@ -171,7 +188,14 @@ class GPULoader:
                 raise self._error
             slot = self._slots[self._read % self.n_buffers]
             _check_destination(dest, slot)
+            start = time.perf_counter()
             self._ring.deliver(slot.index, dest)
+            self.note("delivering", time.perf_counter() - start)
+            self.note("waiting", self._waited)
+            self.note(
+                "reading", self._waited if self._last_read is None else start - self._last_read
+            )
+            self._waited, self._last_read = 0.0, start
             self._slots[slot.index] = _in_state(slot, "used")
             self._fullness.append(self._written - self._read)
             self._read += 1
@@ -191,12 +215,14 @@ class GPULoader:
             self._error = None
             self._changed.notify_all()
 
-    def inspect(self, samples: int = 0) -> list[Slot]:
+    def inspect(self, samples: int = 0, only: int | None = None) -> list[Slot]:
         """Describes each slot, with copies of its first `samples` samples. Changes nothing."""
         with self._changed:
             described = []
             for slot in self._slots:
-                readable = samples and slot.state in ("ready", "used")
+                readable = (
+                    samples and slot.state in ("ready", "used") and only in (None, slot.index)
+                )
                 arrays = self._arrays(slot) if readable else []
                 copies = tuple(np.atleast_1d(array)[:samples].copy() for array in arrays)
                 side = self._ring.device_state(slot.index)
@@ -204,9 +230,20 @@ class GPULoader:
             return described
 
     def usage(self) -> Usage:
-        memory = self.device.memory()
-        with self._changed:
-            return Usage(self.n_buffers, self._reads, tuple(self._fullness), self._waited, memory)
+        means = defaultdict(
+            float, {k: float(np.mean(v.copy() or 0)) for k, v in self._times.copy().items()}
+        )
+        seconds = {name: means[name] for name in ("decoding", "cropping")}
+        seconds |= {
+            "copying": means["submitting"] + means["delivering"],
+            "waiting": means["waiting"],
+        }
+        waiting = min(means["waiting"] / (means["reading"] or 1), 1.0)
+        positions = self._read % self.n_buffers, self._written % self.n_buffers
+        recent = tuple(self._fullness.copy())
+        return Usage(
+            self.n_buffers, self._reads, recent, self.device.memory(), positions, waiting, seconds
+        )
 
     def close(self) -> None:
         """Wakes every waiting thread with an error."""

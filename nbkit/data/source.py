@@ -24,6 +24,14 @@ class Examples(NamedTuple):
     names: tuple[str, ...]
 
 
+class Provenance(NamedTuple):
+    """Where a crop is from. `window` is its top, left, height and width."""
+
+    name: str
+    pixels: np.ndarray
+    window: tuple[int, int, int, int]
+
+
 class Batches(ABC):
     """An endless series of batches, in which batch n depends only on the seed and n."""
 
@@ -71,6 +79,13 @@ class Batches(ABC):
     @abstractmethod
     def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each input in full, with its target."""
+
+    def provenance(self, n: int, seed: int, sample: int) -> Provenance | None:
+        return None
+
+    def decoding_seconds(self) -> float:
+        """The wall-clock time that `fill` has spent on decoding so far."""
+        return 0.0
 
     def take_warnings(self) -> list[str]:
         """What went wrong since the last call. `fill` runs on threads that must not print."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,6 +23,7 @@ class Task:
         self.images = images
         self.targets = images if images.targets is None else images.targets
         self.scale = scale
+        self.seconds = 0.0
         self.failed: dict[int, str] = {}
         if images.targets is not None:
             check_sizes(images, scale)
@@ -47,10 +49,14 @@ class Task:
         entries, cache = self.images.entries, self.images.cache
         missing = [index for index in indices if entries[index] not in cache]
         found = {index: self.readable(index) for index in indices.difference(missing)}
+        start = time.perf_counter()
         if len(missing) < 2 or workers == 1:
-            return found | {index: self.readable(index) for index in missing}
-        with ThreadPoolExecutor(workers, "nbkit-decoder") as pool:
-            return found | dict(zip(missing, pool.map(self.readable, missing), strict=True))
+            found |= {index: self.readable(index) for index in missing}
+        else:
+            with ThreadPoolExecutor(workers, "nbkit-decoder") as pool:
+                found |= dict(zip(missing, pool.map(self.readable, missing), strict=True))
+        self.seconds += time.perf_counter() - start if missing else 0
+        return found
 
     def _shrink(self, index: int, target: np.ndarray) -> np.ndarray:
         height, width = self.sizes[index]

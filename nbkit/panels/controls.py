@@ -54,6 +54,12 @@ class Control(widgets.VBox):
         finally:
             _showing.active = earlier
 
+    def show_changed(self, value: Any) -> None:
+        """Leaves alone what somebody is typing, unless the value itself has changed."""
+        if value != getattr(self, "_last_shown", None):
+            self._last_shown = value
+            self.show(value)
+
     def _write(self, value: Any) -> None:
         self.field.value = value
 

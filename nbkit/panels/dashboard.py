@@ -9,6 +9,8 @@ import ipywidgets as widgets
 from matplotlib.figure import Figure
 
 from nbkit.panels.compare import ComparePanel, labelled
+from nbkit.panels.latent import LatentPanel
+from nbkit.panels.layers import LayerPanel
 from nbkit.panels.loader import LoaderPanel
 from nbkit.panels.loss import LossPanel
 from nbkit.panels.reconstruction import ReconstructionPanel
@@ -23,7 +25,7 @@ from nbkit.run import Run, runs
 COLUMN = 465
 """A guess at a column's width, until the browser says."""
 MOST_COMPARED = 6
-TAB_HEIGHT = 215
+TAB_HEIGHT = 208
 
 
 class Dashboard(View):
@@ -37,10 +39,10 @@ class Dashboard(View):
         self.layout.max_width = "1300px"
         self._family = [run]
         self._views: list[View] = []
-        self.tabs = widgets.ToggleButtons(options=["Loader", "Branches"])
+        self.tabs = widgets.ToggleButtons(options=["Loader", "Layers", "Latent", "Branches"])
         self.tabs.add_class("nbkit-tabs")
         self.tabs.observe(lambda _: self._show_tab(), "value")
-        self.steering = widgets.Dropdown(description="steering", layout={"flex": "0 1 220px"})
+        self.steering = widgets.Dropdown(description="steering", layout={"flex": "0 1 190px"})
         self.steering.observe(self._steer, "value")
         self._top, self._left, self._right, self._tab = (widgets.VBox() for _ in range(4))
         menu = widgets.HBox([self.tabs, self.steering], layout={"justify_content": "space-between"})
@@ -52,13 +54,15 @@ class Dashboard(View):
         """Makes the panels for the run being steered."""
         run, earlier = self._live, self._views
         self._views = []
-        self.reconstructions = self._keep(ReconstructionPanel(run, count=2, height=292))
-        self.loss = self._keep(LossPanel(run, height=180))
-        self.schedule = self._keep(SchedulePanel(run, height=180))
+        self.reconstructions = self._keep(ReconstructionPanel(run, count=2, height=276))
+        self.loss = self._keep(LossPanel(run, height=165))
+        self.schedule = self._keep(SchedulePanel(run, height=200, loss=False))
         self.timeline = self._keep(TimelinePanel(run, self._forked, self._acted), 620)
         self.toolbar = self._keep(Toolbar(run, self._watched, self._acted))
         self._makers: dict[str, Callable[[], Panel]] = {
             "Loader": lambda: LoaderPanel(run, height=TAB_HEIGHT),
+            "Layers": lambda: LayerPanel(run, height=TAB_HEIGHT),
+            "Latent": lambda: LatentPanel(run, height=TAB_HEIGHT),
             "Branches": lambda: ComparePanel(self._compared, TAB_HEIGHT),
         }
         self._made: dict[str, Any] = {}
@@ -94,6 +98,14 @@ class Dashboard(View):
     @property
     def loader(self) -> LoaderPanel:
         return self._panel("Loader")
+
+    @property
+    def layers(self) -> LayerPanel:
+        return self._panel("Layers")
+
+    @property
+    def latent(self) -> LatentPanel:
+        return self._panel("Latent")
 
     @property
     def branches(self) -> ComparePanel:

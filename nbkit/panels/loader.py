@@ -3,35 +3,119 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
+
+import ipywidgets as widgets
 
 from nbkit.data import GPULoader
+from nbkit.panels.controls import Control
+from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, check_run
+from nbkit.plots.drawing import Drawing
 from nbkit.plots.loader import THUMBNAILS, LoaderData, LoaderDrawing
+from nbkit.plots.slot import SlotData, SlotDrawing
 from nbkit.run import Run
 
 
 class LoaderPanel(Panel):
-    """Each slot of a run's loader, or of a bare `GPULoader`. Looking changes no batch."""
+    """Each slot of a run's loader, or of a bare `GPULoader`, and whether training waits for data.
+
+    Click a slot for its crops, and a crop for its source. Looking changes no batch.
+    """
 
     drawing = LoaderDrawing
     alt_text = "The loader's ring of buffers, with the state and first crops of each"
     priority = 0.4
 
-    def __init__(self, source: Run | GPULoader, *, height: int = 260) -> None:
-        run = None if isinstance(source, GPULoader) else check_run(type(self).__name__, source)
+    def __init__(self, source: Run | GPULoader, *, height: int = 290) -> None:
+        run = None if isinstance(source, GPULoader) else check_run("LoaderPanel", source)
         super().__init__(run, height)
-        self._loader: GPULoader | None = source if isinstance(source, GPULoader) else source.loader
+        self._bare = source if isinstance(source, GPULoader) else None
+        self._close_up: SlotData | None = None
+        self.slot = widgets.Dropdown(
+            options=["all"], description="slot", layout={"flex": "1 1 90px"}
+        )
+        self.slot.observe(lambda _: self._problem.attempt(self._look_at_slot), "value")
+        self.surface.listen(self._pointed, "drags")
+        self._settings = {name: self._setting(name) for name in ("buffers", "workers") if run}
+        self.controls = {name: control.field for name, control in self._settings.items()}
         if run is not None:
             run._driver.call("prefetch")
-        self._open(self.surface)
+        self._open(self.surface, widgets.HBox([self.slot, *self._settings.values()]))
+
+    def _setting(self, name: str) -> Control:
+        def change(value: int) -> None:
+            self._live.set_loader(**{name: value})
+            self._hurry()
+
+        return Control(widgets.IntText(description=name), change, "110px")
+
+    @property
+    def _loader(self) -> GPULoader:
+        return self._bare or self._live.loader
+
+    def _pointed(self, pointer: Pointer) -> None:
+        drawing: Any = self._film.drawing
+        if pointer.phase != "down" or drawing is None:
+            return
+        if isinstance(drawing, LoaderDrawing):
+            if (index := drawing.slot_at(pointer.x, pointer.y)) is not None:
+                self.slot.value = index
+        elif self._close_up is not None:
+            crop = next(
+                (i for i, box in enumerate(drawing.crops) if box.contains(*pointer[1:])), None
+            )
+            if crop is None:
+                self.slot.value = "all"
+            else:
+                self._problem.attempt(lambda: self._look_at_crop(crop))
+
+    def _look_at_slot(self) -> None:
+        """Keeps a copy, as the ring moves on."""
+        self._close_up = None
+        self._hurry()
+        if isinstance(self.slot.value, int):
+            slot = self._loader.inspect(2**31, only=self.slot.value)[self.slot.value]
+            if not slot.samples or slot.samples[0].size == 0:
+                self.slot.value = "all"
+                raise ValueError(f"Slot {slot.index} holds no batch just now.")
+            self._close_up = SlotData(slot, 0, None)
+            self._look_at_crop(0)
+
+    def _look_at_crop(self, crop: int) -> None:
+        assert self._close_up is not None
+        slot, source = self._close_up.slot, None
+        if self.run is not None and slot.batch is not None:
+            source = self.run._recipe.data.provenance(slot.batch, self.run._recipe.seed, crop)
+        self._close_up = SlotData(slot, crop, source)
+        self._hurry()
 
     def _version(self) -> Hashable:
-        return super()._version(), self._loader and self._loader.revision
+        if self._close_up is not None:
+            return SlotDrawing.layout(self._close_up), self.surface.viewport
+        return super()._version(), self._loader.revision
 
-    def _data(self) -> LoaderData:
-        assert self._loader is not None
-        return LoaderData(tuple(self._loader.inspect(THUMBNAILS)), self._loader.usage())
+    def _kind(self, data: Any) -> type[Drawing[Any]]:
+        return SlotDrawing if isinstance(data, SlotData) else LoaderDrawing
+
+    def _data(self) -> LoaderData | SlotData:
+        loader, data = self._loader, self.run and self.run._recipe.data
+        if len(self.slot.options) != loader.n_buffers + 1:
+            self.slot.options = ["all", *range(loader.n_buffers)]
+        values = {"buffers": loader.n_buffers, "workers": getattr(data, "workers", 1)}
+        for name, control in self._settings.items():
+            control.show_changed(values[name])
+        if (close_up := self._close_up) is not None:
+            return close_up
+        cache = getattr(getattr(data, "images", None), "cache", None)
+        hits = (
+            cache.hits / (cache.hits + cache.misses)
+            if cache and cache.hits + cache.misses
+            else None
+        )
+        skipped = tuple(getattr(data, "skipped", ()))
+        return LoaderData(tuple(loader.inspect(THUMBNAILS)), loader.usage(), hits, skipped)
 
     def _release(self) -> None:
         super()._release()
-        self._loader = None
+        self._bare = None

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+
 from nbkit.base import checks
-from nbkit.panels.view import Panel, check_run
-from nbkit.plots.reconstruction import ReconstructionData, ReconstructionDrawing
+from nbkit.data import Crops, get_images
+from nbkit.data.find import mode_for
+from nbkit.data.source import Examples
+from nbkit.nn.inference import Predictor
+from nbkit.panels.surface import Pointer
+from nbkit.panels.view import Panel, check_run, slider, toggle
+from nbkit.plots.reconstruction import Lens, ReconstructionData, ReconstructionDrawing
 from nbkit.run import Run
+from nbkit.run.validation import Preview, previews_of
+
+LIVE = 100
+"""The scrubber's last position."""
+CANDIDATES = 24
+"""The worst are chosen from this many windows."""
 
 
 class ReconstructionPanel(Panel):
     """Input, reconstruction, target and error for `count` held-out images, with their PSNR.
 
-    A run without validation shows training images.
+    A run without validation shows training images. Click a picture to zoom in there.
     """
 
     drawing = ReconstructionDrawing
@@ -20,9 +36,86 @@ class ReconstructionPanel(Panel):
 
     def __init__(self, run: Run, *, count: int = 3, height: int | None = None) -> None:
         count = checks.integer("ReconstructionPanel: count", count, at_least=1, at_most=16)
-        super().__init__(check_run(type(self).__name__, run), height or 40 + 145 * count)
+        super().__init__(check_run("ReconstructionPanel", run), height or 40 + 145 * count)
         self._count = count
-        self._open(self.surface)
+        self._worst: Examples | None = None
+        self._uploaded: Examples | None = None
+        self._centre, self._split = (0.5, 0.5), 0.5
+        self.scrub = slider("time", 0, LIVE, 1, LIVE)
+        self.worst, self.wipe = toggle("worst", False), toggle("wipe", False)
+        self.zoom = toggle("zoom", False)
+        self.upload = widgets.FileUpload(description="Upload", layout={"flex": "0 0 100px"})
+        self.upload.observe(lambda _: self._problem.attempt(self._take_upload), "value")
+        self.worst.observe(lambda _: setattr(self, "_worst", None), "value")
+        self._redraw_on(self.scrub, self.worst, self.wipe, self.zoom)
+        self.surface.listen(self._pointed, "drags")
+        controls = [self.scrub, self.worst, self.wipe, self.zoom, self.upload]
+        self._open(self.surface, widgets.HBox(controls))
+
+    def _take_upload(self) -> None:
+        if not self.upload.value:
+            return
+        file, recipe = self.upload.value[-1], self._live._recipe
+        try:
+            images = get_images(bytes(file["content"]), mode_for(recipe.data.x_shape[-1]))
+        except ValueError:
+            raise ValueError(f"{file['name']} is not an image that nbkit can read.") from None
+        if not isinstance(recipe.data, Crops) or recipe.data.images.targets is not None:
+            # No target can be made for it, so it is shown against itself.
+            side = recipe.data.x_shape[0], recipe.data.x_shape[1]
+            task: Any = Crops(images, side, 1, normalize=list(recipe.data.finishing.inputs))
+        else:
+            task = recipe.data.applied_to(images, file["name"])
+        self._uploaded = previews_of(recipe, task, 1)._replace(names=(file["name"],))
+        self._hurry()
+
+    def _pointed(self, pointer: Pointer) -> None:
+        drawing: Any = self._film.drawing
+        box = next(
+            (box for box in getattr(drawing, "boxes", ()) if box.contains(*pointer[1:])), None
+        )
+        if box is None or pointer.phase not in ("down", "drag"):
+            return
+        across, down = (pointer.x - box.left) / box.width, (pointer.y - box.top) / box.height
+        if self.wipe.value:
+            self._split = across
+            self._hurry()
+        elif pointer.phase == "down":
+            self._centre = self._centre if self.zoom.value else (down, across)
+            self.zoom.value = not self.zoom.value
 
     def _data(self) -> ReconstructionData:
-        return ReconstructionData.of(self._live._driver.call("preview", self._count))
+        run = self._live
+        if self.scrub.value == LIVE and not self.worst.value and self._uploaded is None:
+            preview = run._driver.call("preview", self._count)
+        else:
+            preview = self._own_preview(run)
+        lens = Lens(
+            8 if self.zoom.value else 1, self._centre, self._split if self.wipe.value else None
+        )
+        return ReconstructionData.of(preview, lens)
+
+    def _own_preview(self, run: Run) -> Preview:
+        """For other examples than the run's own, or for the weights of an earlier step."""
+        recipe, past = run._recipe, run._driver.call("past_weights")
+        wanted = (max(past) + 1) ** (self.scrub.value / LIVE) - 1  # Most happens early on.
+        step = min(past, key=lambda step: abs(step - wanted))
+        source, held_out = recipe.validation or recipe.data, recipe.validation is not None
+        with run._device.active():
+            predictor = Predictor.for_copy(recipe.model_with(past[step]), run._device)
+
+            def look(x: np.ndarray, y: np.ndarray, names: tuple[str, ...]) -> Preview:
+                return Preview(
+                    step, held_out, names, x, predictor.forward(x), y, recipe.loss.head()
+                )
+
+            if self._uploaded is not None and not self.worst.value:
+                return look(*self._uploaded)._replace(held_out=True)
+            if not self.worst.value:
+                return look(*previews_of(recipe, source, self._count))
+            if self._worst is None:  # Chosen once, so that the rows do not jump about.
+                pool = look(*previews_of(recipe, source, CANDIDATES))
+                order = sorted(range(len(pool.names)), key=pool.score)[: self._count]
+                names = tuple(pool.names[i] for i in order)
+                self._worst = Examples(pool.inputs[order], pool.targets[order], names)
+            return look(*self._worst)

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import html
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
 
-from nbkit.optim import MultiOptimizer, Optimizer
+from nbkit.optim import MultiOptimizer, Optimizer, Schedule
 from nbkit.optim.multi import as_multi
 from nbkit.panels.controls import OptimizerControls
+from nbkit.panels.dragging import dragged, handles
 from nbkit.panels.series import Thinned, edit_epochs, horizon, natural_length
-from nbkit.panels.view import Panel, close_all
+from nbkit.panels.surface import Pointer
+from nbkit.panels.view import Panel, button, close_all, toggle
 from nbkit.plots.curves import NOTHING, Curve
+from nbkit.plots.drawing import Drawing
+from nbkit.plots.rate_search import RateSearchDrawing
 from nbkit.plots.schedule import Rates, ScheduleData, ScheduleDrawing
 from nbkit.run import Run
+from nbkit.run.rate_search import RateSearch
+from nbkit.run.script import as_code
 
 PLANNED_POINTS = 200
+GRIP = 12
+"""How many pixels from a point a press still takes hold of it."""
 
 
 class SchedulePanel(Panel):
     """Each optimizer's rate, as applied and as planned, with controls for its arguments.
 
     The controls change a run from its next step on. Given a bare optimizer they change that, and
-    `epochs` says how far to draw.
+    `epochs` says how far to draw. Drag a point to reshape the curve ahead. `loss` draws that too.
     """
 
     drawing = ScheduleDrawing
@@ -36,6 +45,7 @@ class SchedulePanel(Panel):
         *,
         epochs: float | None = None,
         height: int = 240,
+        loss: bool = True,
     ) -> None:
         bare = {} if isinstance(source, Run) else as_multi(source).mapping
         super().__init__(source if isinstance(source, Run) else None, height)
@@ -48,16 +58,28 @@ class SchedulePanel(Panel):
             options=list(optimizers), description="group", layout={"flex": "0 1 160px"}
         )
         self.group.layout.display = None if len(optimizers) > 1 else "none"
-        self.log_axis = _toggle("log axis", max(rates) > 8 * min(rates) > 0)
-        self.more = _toggle("more", False)
-        self._kind = widgets.HTML(layout={"flex": "1 1 0", "min_width": "0", "overflow": "hidden"})
+        self.log_axis = toggle("log axis", max(rates) > 8 * min(rates) > 0)
+        self.more = toggle("more", False)
+        self._title = widgets.HTML(layout={"flex": "1 1 0", "min_width": "0", "overflow": "hidden"})
         self._editor: OptimizerControls | None = None
         self._holder = widgets.VBox()
         self._in_controls: Hashable = None
         for control in self.group, self.log_axis, self.more:
             control.observe(self._chosen, "value")
-        header = widgets.HBox([self.group, self._kind, self.log_axis, self.more])
-        self._open(self.surface, header, self._holder)
+        self._loss = Thinned("loss") if loss else None
+        self._hover: float | None = None
+        self._drag: tuple[float, float] | None = None
+        """The epoch of the point being dragged, and the rate that it has been dragged to."""
+        self._held: tuple[float, float] | None = None
+        self._gripped_at = 0.0
+        self._search: RateSearch | None = None
+        self.find = button("Find rate", "search", lambda: self._in_background(self._find))
+        self.find.layout.display = "none" if self.run is None else None
+        self.use = button("Use it", "check", lambda: self._problem.attempt(self._use))
+        self.code = widgets.HTML().add_class("nbkit-code")
+        self.surface.listen(self._pointed, "moves")
+        row = [self.group, self._title, self.use, self.find, self.log_axis, self.more]
+        self._open(self.surface, widgets.HBox(row), self._holder, self.code)
 
     @property
     def controls(self) -> dict[str, Any]:
@@ -73,6 +95,55 @@ class SchedulePanel(Panel):
 
     def _version(self) -> Hashable:
         return super()._version(), repr(self._bare)
+
+    def _find(self) -> None:
+        """The same button goes back to the schedule."""
+        self._search = None if self._search else self._live.find_learning_rate(self.group.value)
+        self._chosen(None)
+
+    def _use(self) -> None:
+        assert self._search is not None
+        ((group, rate),), run = self._search.suggestions.items(), self._live
+        optimizer = self._optimizers()[group]
+        scheduled = optimizer.schedule.get_learning_rate(optimizer.learning_rate, run.epoch)
+        if scheduled:
+            run.set(group, rate_scale=float(f"{rate / scheduled:.3g}"))
+        else:
+            run.set(group, learning_rate=rate, rate_scale=1, schedule=None)
+        self._search = None
+        self._chosen(None)
+
+    def _pointed(self, pointer: Pointer) -> None:
+        with self._lock:
+            drawing, shown = self._film.drawing, self.shown
+            if not isinstance(drawing, ScheduleDrawing) or not isinstance(shown, ScheduleData):
+                return
+            epoch, rate = drawing.to_data(pointer.x, pointer.y)
+            inside = pointer.phase != "leave" and 0 <= epoch <= shown.horizon
+            self._hover = epoch if inside else None
+            if pointer.phase == "down" and len(shown.handles.epochs):
+                distances = np.hypot(*(drawing.to_frame(shown.handles) - pointer[1:]).T)
+                if distances[nearest := int(np.nan_to_num(distances, nan=1e9).argmin())] <= GRIP:
+                    self._drag = (
+                        float(shown.handles.epochs[nearest]),
+                        float(shown.handles.values[nearest]),
+                    )
+                    self._held, self._gripped_at = drawing.axes.get_ylim(), pointer.y
+            elif self._drag is not None and pointer.phase in ("drag", "up"):
+                self._drag, self._hover = (self._drag[0], rate), self._drag[0]
+        if pointer.phase == "up" and self._drag is not None:
+            if abs(pointer.y - self._gripped_at) > 1:  # A mere click changes nothing.
+                self._problem.attempt(lambda: self._change("schedule", self._dragged()))
+            self._drag = self._held = None
+        self._hurry()
+
+    def _dragged(self) -> Schedule:
+        assert self._drag is not None
+        now = 0.0 if self.run is None else self.run.epoch
+        return dragged(self._optimizers()[self.group.value], now, self._horizon(), *self._drag)
+
+    def _kind(self, data: Any) -> type[Drawing[Any]]:
+        return RateSearchDrawing if isinstance(data, RateSearch) else ScheduleDrawing
 
     def _chosen(self, event: Any) -> None:
         self._show_controls()
@@ -94,7 +165,7 @@ class SchedulePanel(Panel):
                 earlier, self._in_controls = self._editor, None
                 self._editor = OptimizerControls(optimizer, self._change, self._horizon)
                 self._holder.children = (self._editor,)
-                self._kind.value = type(optimizer).__name__
+                self._title.value = type(optimizer).__name__
                 if earlier is not None:
                     close_all(earlier)
             self._editor.rest.layout.display = None if self.more.value else "none"
@@ -102,6 +173,11 @@ class SchedulePanel(Panel):
             if (described := (self.group.value, repr(optimizer))) != self._in_controls:
                 self._in_controls = described
                 self._editor.show(optimizer)
+                self.code.value = (
+                    f'<code title="Click to select">{html.escape(_code(optimizer))}</code>'
+                )
+            self.use.layout.display = None if self._search else "none"
+            self.find.description = "Back" if self._search else "Find rate"
 
     def _prepare(self) -> None:
         self._show_controls()
@@ -111,7 +187,10 @@ class SchedulePanel(Panel):
         self._show_controls()
         super()._update()
 
-    def _data(self) -> ScheduleData:
+    def _data(self) -> ScheduleData | RateSearch:
+        if (search := self._search) is not None:
+            return search
+        loss = NOTHING
         applied = dict.fromkeys(self._applied, NOTHING)
         optimizers, now, end = self._bare, 0.0, self._epochs
         edits: tuple[float, ...] = ()
@@ -122,16 +201,28 @@ class SchedulePanel(Panel):
                 name: series.curve(history, status) for name, series in self._applied.items()
             }
             optimizers, now, end = status.optimizers, status.epoch, horizon(status)
+            loss = self._loss.curve(history, status) if self._loss else NOTHING
             edits, frozen = edit_epochs(status), status.frozen
-        future = np.linspace(now, end, PLANNED_POINTS)
+        chosen, points = self.group.value, handles(now, end)
+        if self._drag is not None:
+            optimizers = {
+                **optimizers,
+                chosen: optimizers[chosen].changed({"schedule": self._dragged()}),
+            }
+        future = np.union1d(np.linspace(now, end, PLANNED_POINTS), points)
         groups = {}
         for name, optimizer in optimizers.items():
             planned = [0.0 if name in frozen else optimizer.rate(e) for e in future.tolist()]
             groups[name] = Rates(applied[name], Curve(future, np.array(planned)))
-        return ScheduleData(groups, self.group.value, now, end, self.log_axis.value, edits)
+        grips = Curve(np.array(points), np.array([optimizers[chosen].rate(at) for at in points]))
+        log = self.log_axis.value
+        return ScheduleData(
+            groups, chosen, now, end, log, edits, loss, grips, self._hover, self._held
+        )
 
 
-def _toggle(label: str, value: bool) -> Any:
-    return widgets.Checkbox(
-        value, description=label, indent=False, layout={"width": "auto", "flex": "none"}
-    )
+def _code(optimizer: Optimizer) -> str:
+    try:
+        return as_code(optimizer)
+    except TypeError:  # A user's class with an argument that has no literal.
+        return repr(optimizer)

@@ -57,6 +57,24 @@ def button(label: str, icon: str, clicked: Callable[[], object]) -> Any:
     return made
 
 
+def toggle(label: str, value: bool) -> Any:
+    layout = {"width": "auto", "flex": "none"}
+    return widgets.Checkbox(value, description=label, indent=False, layout=layout)
+
+
+def slider(label: str, low: float, high: float, step: float, value: float) -> Any:
+    made = widgets.FloatSlider(
+        value, min=low, max=high, step=step, description=label, readout=False
+    )
+    made.layout.flex, made.layout.min_width = "1 1 0", "0"
+    return made.add_class("nbkit-short")
+
+
+def plain(text: str) -> str:
+    """For a description, in which dollar signs or backslashes would be typeset as mathematics."""
+    return text.replace("$", "\N{FULLWIDTH DOLLAR SIGN}").replace("\\", "\N{SET MINUS}")
+
+
 def version_of(run: Run) -> Hashable:
     status = run._status
     return status.state, status.steps_done, status.target, status.revision
@@ -82,6 +100,7 @@ class View(widgets.VBox):
         self.urgent = False
         self._drawn: Hashable = None
         self._lock = threading.RLock()
+        self._failed = False
         self._worker: threading.Thread | None = None
         self._problem = Message()
         self._execution = cells().execution()
@@ -138,7 +157,8 @@ class View(widgets.VBox):
         """Shows the present state now, whether or not anybody is looking."""
         with self._lock:
             if self._is_open:
-                self.urgent, self._drawn, self.drawn_at = False, self._version(), time.monotonic()
+                self.urgent, self.drawn_at = False, time.monotonic()
+                self._drawn = self._version()
                 self._update()
 
     def _hurry(self) -> None:
@@ -152,7 +172,15 @@ class View(widgets.VBox):
         return self.run is not None and self.run.state == "running"
 
     def paint(self) -> None:
-        self._problem.attempt(self.refresh)
+        """An error from drawing shows until a frame succeeds. One from a control is left alone."""
+        failed, self._failed = self._failed, True
+        try:
+            self.refresh()
+        except Exception as error:
+            return self._problem.say(str(error))
+        self._failed = False
+        if failed:
+            self._problem.say("")
 
     def close(self) -> None:
         """Removes the widget and lets go of the run, which goes on."""
@@ -183,7 +211,7 @@ class Panel(View):
         self.surface = Surface(640, height, self._hurry)
         self.shown: Any = None
         self._visible = True
-        self._film = Film(self.drawing)
+        self._film = Film[Any]()
 
     def _data(self) -> Any:
         raise NotImplementedError
@@ -204,16 +232,25 @@ class Panel(View):
         self.shown = self._data()  # The first frame is drawn while the browser sets up the page.
 
     def _update(self) -> None:
-        self.shown = self._data()
-        self.surface.show(self._film.frame(self.shown, self.surface.viewport), self.alt_text)
+        self.shown = data = self._data()
+        frame = self._film.frame(self._kind(data), data, self.surface.viewport)
+        self.surface.show(frame, self.alt_text)
+
+    def _kind(self, data: Any) -> type[Drawing[Any]]:
+        return self.drawing
+
+    def _redraw_on(self, *controls: Any) -> None:
+        for control in controls:
+            control.observe(lambda _: self._hurry(), "value")
 
     def _release(self) -> None:
-        self._film = Film(self.drawing)
+        self._film = Film[Any]()
 
     def part(self, box: Box) -> tuple[type[Drawing[Any]], Any, Box]:
         """This panel's share of a still figure."""
         with self._lock:
-            return self.drawing, self._data() if self._is_open else self.shown, box
+            data = self._data() if self._is_open else self.shown
+            return self._kind(data), data, box
 
     def figure(self) -> Figure:
         """The present state as a matplotlib figure, for a paper or a saved notebook."""

@@ -70,18 +70,17 @@ def still(parts: Sequence[tuple[type[Drawing[Any]], Any, Box]]) -> Figure:
 
 
 class Film(Generic[Data]):
-    """Renders frames of one drawing as PNG."""
+    """Renders frames as PNG, keeping what does not move from one to the next."""
 
-    def __init__(self, kind: type[Drawing[Data]]) -> None:
-        self._kind = kind
-        self._layout: Hashable = None
+    def __init__(self) -> None:
+        self._layout: object = None
         self.drawing: Drawing[Data] | None = None
         self._background: Any = None
 
-    def frame(self, data: Data, view: Viewport) -> bytes:
-        layout = self._kind.layout(data), view
+    def frame(self, kind: type[Drawing[Data]], data: Data, view: Viewport) -> bytes:
+        layout = kind, kind.layout(data), view
         if self.drawing is None or layout != self._layout:
-            self.drawing, self._layout = self._begin(data, view), layout
+            self.drawing, self._layout = self._begin(kind, data, view), layout
         sheet = self.drawing.sheet
         canvas: Any = sheet.figure.canvas
         canvas.restore_region(self._background)
@@ -93,9 +92,9 @@ class Film(Generic[Data]):
         image.save(file, "png", compress_level=1, compress_type=zlib.Z_RLE)
         return file.getvalue()
 
-    def _begin(self, data: Data, view: Viewport) -> Drawing[Data]:
+    def _begin(self, kind: type[Drawing[Data]], data: Data, view: Viewport) -> Drawing[Data]:
         sheet = Sheet(_blank(view), Box(0, 0, view.width, view.height), view.theme)
-        drawing = self._kind(sheet, data)
+        drawing = kind(sheet, data)
         for artist in sheet.moving:
             artist.set_animated(True)
         canvas: Any = sheet.figure.canvas

@@ -11,10 +11,13 @@ from matplotlib.patches import Wedge
 
 from nbkit.data.loader import Slot, Usage
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.sheet import SMALL, Box, Sheet, byte_size, displayable
+from nbkit.plots.sheet import SMALL, Box, Sheet, byte_size, displayable, shorten
 
 THUMBNAILS = 5
 MOST_ROWS = 12
+STARVED = 0.1
+"""The share of its time that training may wait before the loader is blamed."""
+_FOOT = 44
 _LEFT = 170
 """Where the list of slots starts."""
 
@@ -22,6 +25,19 @@ _LEFT = 170
 class LoaderData(NamedTuple):
     slots: tuple[Slot, ...]
     usage: Usage
+    hit_rate: float | None = None
+    skipped: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> str:
+        usage = self.usage
+        if usage.reads == 0:
+            return "Nothing has been read yet."
+        if usage.waiting < STARVED:
+            return "The loader keeps up: training hardly waits for data."
+        cause = max(("decoding", "cropping", "copying"), key=usage.seconds.__getitem__)
+        blame = f": {cause} is the cause" if usage.seconds["cropping"] else ""
+        return f"Training waits for data {usage.waiting:.0%} of the time{blame}."
 
 
 def describe(slot: Slot) -> str:
@@ -58,17 +74,23 @@ class LoaderDrawing(Drawing[LoaderData]):
             sides = [("host", sheet.theme.colour(0)), ("GPU", sheet.theme.colour(2))]
             sheet.legend(end, sides, end + 160)
         colour = sheet.theme.colour(0)
-        axes = sheet.axes(Box(20, sheet.height - 50, _LEFT - 40, 32))
+        axes = sheet.axes(Box(20, sheet.height - _FOOT - 34, _LEFT - 40, 20))
         axes.set(xlim=(-256, 0), ylim=(0, 1.08 * len(data.slots)), xticks=[])
         axes.set_yticks([0, len(data.slots)])
         self._fullness = sheet.moves(axes.plot([], [], color=colour, lw=1)[0])
         label = "ready at each recent read"
-        sheet.text(20, sheet.height - 9, label, size=SMALL, color=sheet.theme.faint)
+        sheet.text(20, sheet.height - _FOOT - 7, label, size=SMALL, color=sheet.theme.faint)
+        self._footer = [
+            sheet.moves(sheet.text(4, sheet.height - _FOOT + 8 + 14 * line, size=SMALL, color=ink))
+            for line, ink in enumerate([sheet.theme.ink, sheet.theme.faint, sheet.theme.faint])
+        ]
 
     def _make_ring(self, count: int, on_gpu: bool) -> None:
         sheet = self.sheet
-        radius = min((sheet.height - 84) / 2, _LEFT / 2 - 14)
+        radius = min((sheet.height - _FOOT - 68) / 2, _LEFT / 2 - 36)
         x, y, turn = _LEFT / 2, 26 + radius, 360 / count
+        self._ring = x, y, radius
+        self._positions = [sheet.moves(sheet.text(x, y, size=SMALL, ha="center")) for _ in "rw"]
         self._wedges, self._device_wedges = [], []
         for index in range(count):
             start = index * turn - 90
@@ -80,7 +102,7 @@ class LoaderDrawing(Drawing[LoaderData]):
                 side = Wedge((x, y), radius * 0.82, start, start + turn, width=radius * 0.18)
                 side.set(edgecolor=sheet.theme.paper, linewidth=1.5)
                 self._device_wedges.append(sheet.moves(sheet.add(side)))
-            if count <= MOST_ROWS:
+            if count <= MOST_ROWS and radius > 45:
                 angle, inner = math.radians(start + turn / 2), radius * 0.52
                 place = x + inner * math.cos(angle), y + inner * math.sin(angle)
                 sheet.text(*place, str(index), ha="center", size=6, color=sheet.theme.faint)
@@ -88,9 +110,9 @@ class LoaderDrawing(Drawing[LoaderData]):
 
     def _make_rows(self, count: int, text_width: int) -> None:
         sheet, shown = self.sheet, min(count, MOST_ROWS)
-        pitch = min((sheet.height - 28) / (shown + (count > shown)), 40)
+        pitch = min((sheet.height - _FOOT - 24) / (shown + (count > shown)), 40)
         strip = min(THUMBNAILS * (pitch - 2), max(sheet.width - _LEFT - text_width, pitch))
-        self._rows = []
+        self._rows, self._pitch = [], pitch
         for index in range(shown):
             top = 24 + index * pitch
             middle = top + pitch / 2 - 1
@@ -102,7 +124,35 @@ class LoaderDrawing(Drawing[LoaderData]):
             more = f"and {count - shown} more"
             sheet.text(_LEFT, 24 + (shown + 0.5) * pitch, more, size=SMALL, color=sheet.theme.faint)
 
+    def slot_at(self, x: float, y: float) -> int | None:
+        """The slot whose wedge or row is there."""
+        across, down, radius = x - self._ring[0], y - self._ring[1], self._ring[2]
+        if 0.5 * radius < math.hypot(across, down) <= radius:
+            return int(math.atan2(across, -down) / math.tau % 1 * len(self._wedges))
+        row = int((y - 24) // self._pitch)
+        return row if x >= _LEFT and 0 <= row < len(self._rows) else None
+
+    def _update_notes(self, data: LoaderData) -> None:
+        (x, y, radius), (read, write) = self._ring, data.usage.positions
+        labels = ("r/w", "") if read == write else ("read", "write")
+        for text, label, slot in zip(self._positions, labels, (read, write), strict=True):
+            angle = (slot + 0.5) / len(data.slots) * math.tau
+            side = math.sin(angle)
+            text.set(x=x + (radius + 4) * side, y=y - (radius + 6) * math.cos(angle))
+            text.set(text=label, ha="left" if side > 0 else "right")
+        times = ", ".join(
+            f"{name} {1000 * value:.2f}" for name, value in data.usage.seconds.items()
+        )
+        facts = [] if data.hit_rate is None else [f"cache hits {data.hit_rate:.1%}"]
+        facts += [f"{len(data.skipped)} skipped: {', '.join(data.skipped[:9])}"] * bool(
+            data.skipped
+        )
+        lines = data.verdict, f"ms a batch: {times}", " · ".join(facts)
+        for text, line in zip(self._footer, lines, strict=True):
+            text.set_text(shorten(line, int(self.sheet.width / 5.4)))
+
     def update(self, data: LoaderData) -> None:
+        self._update_notes(data)
         theme = self.sheet.theme
         colours = {"ready": theme.colour(0), "filling": theme.colour(1)}
         for wedge, slot in zip(self._wedges, data.slots, strict=True):

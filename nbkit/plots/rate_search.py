@@ -11,6 +11,10 @@ from nbkit.run.rate_search import RateSearch
 
 
 class RateSearchDrawing(Drawing[RateSearch]):
+    @staticmethod
+    def layout(data: RateSearch) -> int:
+        return id(data)
+
     def __init__(self, sheet: Sheet, data: RateSearch) -> None:
         super().__init__(sheet, data)
         theme, sweeps = sheet.theme, list(data.groups.values())

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.text import Text
 
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.sheet import SMALL, Box, Sheet, displayable, shorten
+from nbkit.plots.sheet import SMALL, Box, Picture, Sheet, displayable, shorten
 from nbkit.run import metrics
 from nbkit.run.validation import Preview
 
@@ -19,6 +20,26 @@ FULL_ERROR = 0.25
 
 _COLUMNS = "input", "reconstruction", "target", f"error, 0 to {FULL_ERROR}"
 _TOP, _GAP, _CAPTION = 40, 4, 17
+
+
+class Lens(NamedTuple):
+    """How to look: enlarged about a centre (down, across), and wiped at `split`, all in 0..1."""
+
+    zoom: int = 1
+    centre: tuple[float, float] = (0.5, 0.5)
+    split: float | None = None
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        sides = pixels.shape[:2]
+        spans = [max(side // self.zoom, min(side, 8)) for side in sides]
+        top, left = (
+            min(max(round(at * side - span / 2), 0), side - span)
+            for at, side, span in zip(self.centre, sides, spans, strict=True)
+        )
+        return pixels[top : top + spans[0], left : left + spans[1]]
+
+
+_PLAIN = Lens()
 
 
 class ReconstructionData(NamedTuple):
@@ -31,9 +52,10 @@ class ReconstructionData(NamedTuple):
     psnr: tuple[float, ...]
     baselines: tuple[float | None, ...]
     unit: str
+    lens: Lens
 
     @classmethod
-    def of(cls, preview: Preview) -> ReconstructionData:
+    def of(cls, preview: Preview, lens: Lens = _PLAIN) -> ReconstructionData:
         outputs, targets = preview.pictures()
         plain = [
             None if preview.head else metrics.baseline(*p)
@@ -51,6 +73,7 @@ class ReconstructionData(NamedTuple):
                 p if p is None else metrics.psnr(p, t) for p, t in zip(plain, targets, strict=True)
             ),
             preview.unit,
+            lens,
         )
 
 
@@ -66,37 +89,78 @@ def error_map(output: np.ndarray, target: np.ndarray) -> np.ndarray:
     return _error_colours().take(displayable(error / FULL_ERROR)[..., 0], axis=0)
 
 
+def _input_of(data: ReconstructionData, row: int) -> np.ndarray:
+    """With its pixels repeated to the output's size, so that the two line up."""
+    pixels, (height, width) = (
+        displayable(data.inputs[row]),
+        displayable(data.outputs[row]).shape[:2],
+    )
+    if data.inputs.ndim != data.outputs.ndim:
+        return pixels
+    rows, columns = (
+        np.arange(new) * old // new for new, old in zip((height, width), pixels.shape, strict=False)
+    )
+    return pixels[np.ix_(rows, columns)]
+
+
 class ReconstructionDrawing(Drawing[ReconstructionData]):
     @staticmethod
     def layout(data: ReconstructionData) -> Hashable:
-        return data.names, data.held_out, data.inputs.shape
+        fixed = float(data.inputs[:, ::7].sum()), data.baselines
+        return data.names, data.held_out, fixed, data.lens[:2], data.lens.split is None
 
     def __init__(self, sheet: Sheet, data: ReconstructionData) -> None:
         super().__init__(sheet, data)
-        faint = {"size": SMALL, "color": sheet.theme.faint}
         sheet.title("Held-out images" if data.held_out else "Training images")
         self._step = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
+        self._inputs = [data.lens.apply(_input_of(data, row)) for row in range(len(data.names))]
+        self.boxes: list[Box] = []
+        self._rows: list[tuple[Picture, Picture | None, Text]] = []
+        (self._make_columns if data.lens.split is None else self._make_wipes)(data)
+
+    def _faint(self, x: float, y: float, text: str) -> None:
+        self.sheet.text(x, y, text, size=SMALL, color=self.sheet.theme.faint)
+
+    def _picture(self, left: float, top: float, side: float) -> Picture:
+        self.boxes.append(Box(left, top, side, side))
+        return self.sheet.picture(self.boxes[-1])
+
+    def _make_columns(self, data: ReconstructionData) -> None:
+        sheet = self.sheet
         tallest = (sheet.height - _TOP) / len(data.names) - _CAPTION
         side = max(int(min((sheet.width - 14) / 4 - _GAP, tallest)), 8)
         lefts = [4 + column * (side + _GAP) for column in range(4)]
         for left, label in zip(lefts, _COLUMNS, strict=True):
-            sheet.text(left, _TOP - 9, label, **faint)
-        self._rows = []
+            self._faint(left, _TOP - 9, label)
         for row, name in enumerate(data.names):
             top = _TOP + row * (side + _CAPTION)
-            source, output, target, error = (sheet.picture(Box(x, top, side, side)) for x in lefts)
-            source.pixels = displayable(data.inputs[row])
-            target.pixels = displayable(data.targets[row])
-            sheet.text(lefts[2], top + side + 8, shorten(name, side // 3), **faint)
+            source, output, target, error = (self._picture(left, top, side) for left in lefts)
+            source.pixels = self._inputs[row]
+            target.pixels = data.lens.apply(displayable(data.targets[row]))
+            self._faint(lefts[2], top + side + 8, shorten(name, side // 3))
             if (baseline := data.baselines[row]) is not None:
                 how = "as it is" if data.inputs.shape == data.targets.shape else "bicubic"
-                sheet.text(lefts[0], top + side + 8, f"{baseline:.1f} dB {how}", **faint)
+                self._faint(lefts[0], top + side + 8, f"{baseline:.1f} dB {how}")
             score = sheet.text(lefts[1], top + side + 8, size=SMALL)
             self._rows.append((sheet.moves(output), sheet.moves(error), sheet.moves(score)))
+
+    def _make_wipes(self, data: ReconstructionData) -> None:
+        sheet = self.sheet
+        side = min((sheet.width - 14) / len(data.names) - _GAP, sheet.height - _TOP - _CAPTION)
+        self._faint(4, _TOP - 9, "input | reconstruction: drag the line")
+        for row in range(len(data.names)):
+            picture = self._picture(4 + row * (side + _GAP), _TOP, side)
+            score = sheet.text(picture.box.left, _TOP + side + 8, size=SMALL)
+            self._rows.append((sheet.moves(picture), None, sheet.moves(score)))
 
     def update(self, data: ReconstructionData) -> None:
         self._step.set_text(f"step {data.step:,}")
         for row, (output, error, score) in enumerate(self._rows):
-            output.pixels = displayable(data.outputs[row])
-            error.pixels = error_map(data.outputs[row], data.targets[row])
+            pixels = data.lens.apply(displayable(data.outputs[row]))
+            if data.lens.split is not None and pixels.shape == self._inputs[row].shape:
+                edge = min(int(data.lens.split * pixels.shape[1]), pixels.shape[1] - 1)
+                pixels[:, :edge], pixels[:, edge] = self._inputs[row][:, :edge], 255
+            output.pixels = pixels
+            if error is not None:
+                error.pixels = data.lens.apply(error_map(data.outputs[row], data.targets[row]))
             score.set_text(f"{'PSNR ' * ('dB' in data.unit)}{data.psnr[row]:.1f}{data.unit}")

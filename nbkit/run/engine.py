@@ -246,5 +246,9 @@ class Engine:
             self._counts[name] = group.count
         self.frozen = frozenset(name for name, group in state.groups.items() if group.frozen)
 
+    def get_gradients(self) -> dict[str, np.ndarray]:
+        """Those of the last step."""
+        return self._weight_views(self._device.download(self._weights.grads))
+
     def get_weights(self) -> dict[str, np.ndarray]:
         return self._weight_views(self._device.download(self._weights.values))

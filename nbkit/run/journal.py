@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from nbkit.run.edits import Edit
 from nbkit.run.engine import Engine
 from nbkit.run.history import Log
 from nbkit.run.recipe import Recipe
 from nbkit.run.record import Best, Record
 from nbkit.run.snapshots import Snapshot, Snapshots
+
+KEYFRAME_BYTES = 64 * 2**20
 
 
 class Journal:
@@ -27,6 +31,8 @@ class Journal:
         self.called_at = record.called_at
         self.arithmetics = record.arithmetics
         self.amounts = record.amounts
+        self.keyframes = record.keyframes
+        self.next_keyframe = self._after(max(record.keyframes, default=record.step))
 
     @classmethod
     def blank(cls, recipe: Recipe) -> Journal:
@@ -49,6 +55,28 @@ class Journal:
             self.called_at,
             self.arithmetics,
             self.amounts,
+            self.keyframes,
+        )
+
+    def _after(self, step: int) -> int:
+        return max(step + 1, round(1.5 * step))
+
+    def keep_keyframe(self, engine: Engine) -> None:
+        weights = engine.get_weights()
+        kept = [*self.keyframes.items(), (self.step, weights)]
+        nbytes = sum(values.nbytes for values in weights.values())
+        while len(kept) * nbytes > KEYFRAME_BYTES:
+            kept = kept[1::2]
+        self.keyframes, self.next_keyframe = dict(kept), self._after(self.step)
+
+    def past_weights(self, engine: Engine) -> dict[int, Mapping[str, np.ndarray]]:
+        """Every step whose weights are at hand, from 0 to the present."""
+        usable = (shot for shot in self.snapshots.kept if shot.leads_to(self.edits, self.step))
+        past = {0: self.recipe.model.state_dict(), **self.keyframes}
+        return (
+            past
+            | {shot.step: shot.state.weights for shot in usable}
+            | {self.step: engine.get_weights()}
         )
 
     def validated(self, metrics: Mapping[str, float], engine: Engine) -> None:
@@ -63,6 +91,6 @@ BRANCHES_WITH_STATE = 4
 
 def shelve(branches: tuple[Record, ...], record: Record) -> tuple[Record, ...]:
     """Adds an abandoned branch. Only the latest keep their last state; the rest recompute it."""
-    shelved = (*branches, replace(record, snapshots=record.snapshots[-1:]))
+    shelved = (*branches, replace(record, snapshots=record.snapshots[-1:], keyframes={}))
     older = [replace(branch, snapshots=(), best=None) for branch in shelved[:-BRANCHES_WITH_STATE]]
     return (*older, *shelved[-BRANCHES_WITH_STATE:])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -60,6 +60,8 @@ class Loop:
         self._branch = 0
         self._marks: deque[tuple[float, int]] = deque(maxlen=8)
         self._speed = 0.0
+        self._measure_next = False
+        self._measured: tuple[int, dict[str, tuple[float, ...]]] | None = None
 
     def status(self) -> Status:
         return Status(
@@ -90,6 +92,8 @@ class Loop:
             step == self._halt_at
             or any(step % interval == 0 for interval in self._intervals)
             or self.journal.snapshots.due()
+            or step >= self.journal.next_keyframe
+            or self._measure_next
             or (self.autosave is not None and self.autosave.due())
         ):
             self.settle()
@@ -97,8 +101,19 @@ class Loop:
                 self._between_steps(step)
             if self.state != "running":
                 return
+        before = self.weights() if self._measure_next else None
         if self.stepper.try_step(step):
-            self._absorb(wait=False)
+            self._absorb(wait=before is not None)
+            if before is not None and self.journal.step > step:
+                self._measure_next, self._measured = False, (step + 1, self._squares(before))
+
+    def _squares(self, before: dict[str, np.ndarray]) -> dict[str, tuple[float, ...]]:
+        after, gradients = self.weights(), self.engine.get_gradients()
+        parts = {key: (gradients[key], after[key] - old, old) for key, old in before.items()}
+        return {
+            key: tuple(float(np.square(p, dtype=float).sum()) for p in three)
+            for key, three in parts.items()
+        }
 
     def _between_steps(self, step: int) -> None:
         journal, regular = self.journal, step % self.recipe.validate_every == 0
@@ -106,6 +121,8 @@ class Loop:
             return self._diverge(math.nan)
         if journal.snapshots.due():
             journal.snapshots.take(lambda: journal.snapshot(self.engine))
+        if step >= journal.next_keyframe:
+            journal.keep_keyframe(self.engine)
         if regular or step == self._target:
             self._validate()
         if step > max(journal.called_at, 0):
@@ -216,6 +233,7 @@ class Loop:
         with self._detour():
             self.journal = Journal(self.stepper.reach(record))
         self._uncalled.clear()
+        self._measured = None
         self._branch += 1
 
     # Commands. Their arguments and results can all be serialised.
@@ -313,6 +331,30 @@ class Loop:
 
     def weights(self) -> dict[str, np.ndarray]:
         return self.engine.get_weights()
+
+    def past_weights(self) -> dict[int, Mapping[str, np.ndarray]]:
+        return self.journal.past_weights(self.engine)
+
+    def measure_layers(self) -> tuple[int, dict[str, tuple[float, ...]]] | None:
+        """Has the next step measured, and gives the last that was.
+
+        For each parameter: the squared norms of its gradient, its update and itself.
+        """
+        self._measure_next = True
+        return self._measured
+
+    def set_loader(self, buffers: int | None, workers: int | None) -> None:
+        self._check_open()
+        if workers is not None:
+            vars(self.recipe.data)["workers"] = workers
+        if buffers is not None:
+            self.feeder.resize(buffers, self.journal.step)
+            self.prefetch()
+
+    def aim(self, target: int) -> None:
+        """Sets the target without starting."""
+        self._target = self.journal.goal = target
+        self._leave("paused")
 
     def best(self) -> Best | None:
         return self.journal.best

@@ -50,6 +50,8 @@ class Record:
     """Those of the devices that it has been trained on."""
     amounts: tuple[Amount, ...] = ()
     """What `start` and `fit` were asked for, in order."""
+    keyframes: Mapping[int, Mapping[str, np.ndarray]] = field(default_factory=dict)
+    """Weights by step, for looking back. Unlike snapshots they are dense at the start."""
 
     @property
     def stopped(self) -> bool:
@@ -69,5 +71,6 @@ class Record:
             history=self.history.before(step),
             snapshots=tuple(shot for shot in self.snapshots if shot.leads_to(edits, step)),
             best=self.best if self.best and self.best.step <= step else None,
+            keyframes={at: weights for at, weights in self.keyframes.items() if at <= step},
             called_at=min(self.called_at, step - 1),
         )

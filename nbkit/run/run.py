@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -40,6 +40,9 @@ class Run(Steering):
     goes on from what it finds there. Every method may be called from any thread, and returns once
     it has taken effect.
     """
+
+    _page: ClassVar[Callable[[Run], str]]
+    """Set by nbkit.displays, as the panels come later in the order of imports."""
 
     def __init__(
         self,
@@ -264,6 +267,12 @@ class Run(Steering):
         """
         target = None if path is None else files.as_path("path", path)
         return script.to_script(self._record(), self.device, target)
+
+    def report(self, path: files.PathLike) -> None:
+        """Writes one self-contained HTML page: the recipe, the edits, the curves and pictures."""
+        target, page = files.as_path("path", path), Run._page(self)
+        with files.replacing(target) as file:
+            file.write(page.encode())
 
     def save(self, path: files.PathLike) -> None:
         """Writes a checkpoint: all of it or, if that fails, nothing."""

@@ -84,7 +84,7 @@ def _training(record: Record) -> list[str]:
     for edit in record.edits:
         if edit.action != "stop":
             lines += [f"run.fit(steps={edit.step - done})"] * (edit.step > done)
-            lines.append(f"run.{edit.call(_value)}")
+            lines.append(f"run.{edit.call(as_code)}")
             done = edit.step
     lines += [f"run.fit(steps={record.step - done})"] * (record.step > done)
     return [*lines, '# To keep the result: run.save("result.nbkit")']
@@ -94,15 +94,15 @@ def _name(cls: type) -> str:
     return f"nk.{cls.__name__}" if code.is_ours(cls) else cls.__name__
 
 
-def _value(value: Any) -> str:
+def as_code(value: Any) -> str:
     if isinstance(value, Configurable):
-        return f"{_name(type(value))}({', '.join(value.written_arguments(_value))})"
+        return f"{_name(type(value))}({', '.join(value.written_arguments(as_code))})"
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key!r}: {_value(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key!r}: {as_code(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_value, value))}]"
+        return f"[{', '.join(map(as_code, value))}]"
     if isinstance(value, np.ndarray | np.generic):
-        return _value(value.tolist())
+        return as_code(value.tolist())
     if isinstance(value, float) and not np.isfinite(value):
         return f"float({str(value)!r})"
     if value is None or isinstance(value, str | int | float):
@@ -124,10 +124,10 @@ def _call(head: str, parts: list[str], used: int = 0) -> str:
 
 
 def _wrapped(value: Any, used: int = 4) -> str:
-    if isinstance(value, Mapping) and len(_value(value)) > WIDTH - 20:
-        return "{\n" + "".join(f"    {k!r}: {_value(item)},\n" for k, item in value.items()) + "}"
+    if isinstance(value, Mapping) and len(as_code(value)) > WIDTH - 20:
+        return "{\n" + "".join(f"    {k!r}: {as_code(item)},\n" for k, item in value.items()) + "}"
     if not isinstance(value, Configurable):
-        return _value(value)
+        return as_code(value)
     return _call(_name(type(value)), value.written_arguments(_wrapped), used)
 
 
@@ -135,7 +135,7 @@ def _loss(loss: Loss) -> str:
     if isinstance(loss, WeightedSum):
         return "{" + ", ".join(f"{_loss(term)}: {weight!r}" for term, weight in loss.terms) + "}"
     short = {cls: name for name, cls in NAMES.items()}
-    return repr(short[type(loss)]) if type(loss) in short else _value(loss)
+    return repr(short[type(loss)]) if type(loss) in short else as_code(loss)
 
 
 def _images(images: ImageSet, role: str, arrays: dict[str, np.ndarray]) -> str:
@@ -162,7 +162,7 @@ def _data(data: Batches, role: str, arrays: dict[str, np.ndarray]) -> str:
             f"{type(data).__name__} cannot be written as code. Use nk.Crops or nk.Arrays."
         )
     defaults = inspect.signature(Crops if isinstance(data, Crops) else Arrays).parameters
-    settings = [f"{k}={_value(v)}" for k, v in data.settings().items() if v != defaults[k].default]
+    settings = [f"{k}={as_code(v)}" for k, v in data.settings().items() if v != defaults[k].default]
     return _call(_name(type(data)), given + settings, 13)
 
 
@@ -179,7 +179,7 @@ def _definitions(things: list[Any]) -> tuple[list[str], list[str]]:
         if inspect.ismodule(thing):
             imports.append(f"import {thing.__name__}" + f" as {name}" * (name != thing.__name__))
         elif not callable(thing):
-            sources[name] = f"{name} = {_value(thing)}"
+            sources[name] = f"{name} = {as_code(thing)}"
         elif thing in things or thing.__module__ == "__main__":
             define_from_source(name, thing)
         else:

@@ -189,6 +189,13 @@ class Steering:
         if (status := self._status).state == "running":
             _warn_of_zero_rates(status, status.end)
 
+    def set_loader(self, *, buffers: int | None = None, workers: int | None = None) -> None:
+        """Changes the ring's length, or the decoding threads. No result depends on them."""
+        for label, value in ("buffers", buffers), ("workers", workers):
+            if value is not None:
+                checks.integer(label, value, at_least=1, at_most=256)
+        self._driver.call("set_loader", buffers, workers)
+
     def freeze(self, group: str | None = None) -> None:
         """Holds a group's weights and optimizer state as they are."""
         self._edit("freeze", group, {})

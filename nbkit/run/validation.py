@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.data.source import Examples
+from nbkit.data.source import Batches, Examples
 from nbkit.nn.inference import Predictor, Resident
 from nbkit.run import metrics
 from nbkit.run.recipe import Recipe
@@ -48,6 +48,14 @@ class Preview(NamedTuple):
     @property
     def unit(self) -> str:
         return "% right" if self.head else " dB"
+
+
+def previews_of(recipe: Recipe, source: Batches, count: int) -> Examples:
+    """Windows larger than the training crops, if the model takes any size."""
+    footprint = recipe.model.footprint()
+    if footprint is None or len(source.x_shape) != 3:
+        return source.previews(count, None)
+    return source.previews(count, PREVIEW_SIDE, footprint.multiple)
 
 
 class Validator:
@@ -102,10 +110,7 @@ class Validator:
     def preview(self, predictor: Predictor, step: int, count: int) -> Callable[[], Preview]:
         """Starts the work. The function that it gives waits for the pictures."""
         if count not in self._previews:
-            footprint = self._recipe.model.footprint()
-            any_size = footprint is not None and len(self._source.x_shape) == 3
-            multiple = footprint.multiple if footprint else 1
-            examples = self._source.previews(count, PREVIEW_SIDE if any_size else None, multiple)
+            examples = previews_of(self._recipe, self._source, count)
             self._previews[count] = examples, predictor.resident(examples.x)
         (x, y, names), start = self._previews[count]
         outputs, held_out = start(), self._recipe.validation is not None

@@ -1,5 +1,7 @@
 """JupyterLab in a real Chromium."""
 
+from PIL import Image
+
 from nbkit.cli.lab import FIRST
 
 SETUP = """
@@ -25,7 +27,7 @@ def test_the_quick_start_is_live_and_the_rate_slider_steers_it(lab):
             notebook.wait_for_frames(alt, 2)
         before = picture.screenshot()
 
-        slider = page.locator(".widget-hslider").first
+        slider = page.locator(".widget-hslider", has_text="rate").first
         handle = slider.locator(".noUi-handle").bounding_box()
         x, y = handle["x"] + handle["width"] / 2, handle["y"] + handle["height"] / 2
         page.mouse.move(x, y)
@@ -79,3 +81,86 @@ def test_the_timeline_rewinds_and_forks(lab):
         page.get_by_role("button", name="Play").click()
         notebook.until("dashboard.run is not run and dashboard.run.steps_done == 400")
         assert notebook.errors() == []
+
+
+def place(notebook, alt, expression):
+    """The page's coordinates of a point in a frame."""
+    notebook.surface(alt).scroll_into_view_if_needed()
+    box = notebook.surface(alt).bounding_box()
+    x, y = notebook.value(f"[float(value) for value in {expression}]")
+    return box["x"] + x, box["y"] + y
+
+
+def settled(notebook):
+    """Until every panel has drawn at the size that the browser gave it."""
+    notebook.surface("reconstructions").wait_for()
+    notebook.show_dashboard()
+    notebook.until(
+        "all(p.surface._answered == p.surface.frame['serial'] and not p.is_due() "
+        "and p.surface.frame['width'] == p.surface.viewport.width for p in dashboard._panels)"
+    )
+
+
+def test_dragging_a_slot_scrubbing_and_uploading(lab, tmp_path):
+    with lab.open(lab.write(SETUP + "run.fit(400, progress=False); run.rewind(150)")) as notebook:
+        page = notebook.page
+        notebook.run("run.fit")
+        settled(notebook)
+        assert notebook.show_dashboard().bounding_box()["height"] < 645  # What 1366×768 leaves.
+
+        handle = "dashboard.schedule._film.drawing.to_frame(dashboard.schedule.shown.handles)[2]"
+        x, y = place(notebook, "learning rate", handle)
+        page.mouse.move(x, y)
+        page.mouse.down()
+        page.mouse.move(x, y + 40, steps=8)
+        page.mouse.up()
+        notebook.until("run.edits")
+        page.get_by_role("button", name="Play").click()
+        notebook.until("run.steps_done == 400")
+        rates = notebook.value("run.history['learning_rate/default'][[150, 300, 399]].tolist()")
+        assert rates[1] < 0.8 * rates[0] == 0.8 * rates[2]
+        assert notebook.value("len(run.edits)") == 1
+
+        page.mouse.click(*place(notebook, "ring of buffers", "(300, 30)"))
+        notebook.until(
+            "dashboard.loader.shown.source.name if hasattr(dashboard.loader.shown, 'source') else 0"
+        )
+
+        page.locator(".widget-hslider", has_text="time").locator(".noUi-handle").press("Home")
+        notebook.until("dashboard.reconstructions.shown.step == 0")
+
+        Image.new("RGB", (70, 60), "teal").save(tmp_path / "<b>mine.png")
+        with page.expect_file_chooser() as chooser:
+            page.locator(".widget-upload").click()
+        chooser.value.set_files(tmp_path / "<b>mine.png")
+        notebook.until("dashboard.reconstructions.shown.names == ('<b>mine.png',)")
+        assert notebook.errors() == []
+
+
+def test_panels_are_live_after_a_reload_and_beside_the_users_own_plots(lab):
+    plots = """
+import matplotlib.pyplot as plt
+for _ in range(12):
+    plt.semilogy([1, 10, 100]); plt.title("$x^2$"); plt.gcf().canvas.draw(); plt.close()
+finished = True
+"""
+    with lab.open(lab.write(SETUP + "run.start()", plots)) as notebook:
+        notebook.run("run.start")
+        notebook.surface("reconstructions").wait_for()
+        notebook.run("pyplot")
+        notebook.show_dashboard()
+        notebook.wait_for_frames("reconstructions", 3)
+        notebook.until("globals().get('finished')")
+        notebook.page.evaluate(f"{notebook.PANEL}.context.save()")
+        notebook.page.reload()
+        notebook.wait_for_kernel()
+        notebook.surface("reconstructions").wait_for()
+        notebook.show_dashboard()
+        notebook.wait_for_frames("reconstructions", 3)
+        notebook.page.get_by_role("button", name="Pause").click()
+        notebook.until("run.state == 'paused'")
+        assert notebook.errors() == []
+        assert (
+            notebook.value("[p._problem.value for p in dashboard._panels if p._problem.value]")
+            == []
+        )

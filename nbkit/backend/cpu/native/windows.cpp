@@ -9,23 +9,36 @@ struct Window {
   Index address, down, across, item_size;
 };
 
+template <class T>
+void convert(float* __restrict to, const T* __restrict from, Index count, float full) {
+  for (Index i = 0; i < count; ++i) to[i] = from[i] / full;
+}
+
+// A turned window is first gathered in its own type, some pixels at a time, so that the
+// conversion always runs over contiguous values and vectorises.
 template <class T, int CHANNELS>
-void cut(float* __restrict out, const Window& window, Index height, Index width, Index channels,
-         float full) {
-  const Index c = CHANNELS ? CHANNELS : channels, count = height * width * c;
-  for (Index y = 0; y < height; ++y) {
+void cut(float* out, const Window& window, Index height, Index width, Index channels, float full) {
+  constexpr Index ROOM = 1024;
+  const Index c = CHANNELS ? CHANNELS : channels, across = window.across, most = ROOM / c;
+  T gathered[ROOM];
+  for (Index y = 0; y < height; ++y, out += width * c) {
     const char* row = reinterpret_cast<const char*>(window.address) + y * window.down;
-    float* to = out + y * width * c;
-    if (window.across == c * Index(sizeof(T))) {
-      for (Index i = 0; i < width * c; ++i) to[i] = reinterpret_cast<const T*>(row)[i];
-      continue;
+    if (across == c * Index(sizeof(T))) {
+      convert(out, reinterpret_cast<const T*>(row), width * c, full);
+    } else if (most == 0) {
+      for (Index x = 0; x < width; ++x)
+        convert(out + x * c, reinterpret_cast<const T*>(row + x * across), c, full);
+    } else {
+      for (Index first = 0; first < width; first += most) {
+        const Index count = std::min(most, width - first);
+        const char* from = row + first * across;
+#pragma GCC unroll 4
+        for (Index x = 0; x < count; ++x, from += across)
+          std::memcpy(gathered + x * c, from, c * sizeof(T));
+        convert(out + first * c, gathered, count * c, full);
+      }
     }
-    for (Index x = 0; x < width; ++x)
-      for (Index i = 0; i < c; ++i)
-        to[x * c + i] = reinterpret_cast<const T*>(row + x * window.across)[i];
   }
-  if (full != 1.f)
-    for (Index i = 0; i < count; ++i) out[i] /= full;
 }
 
 template <class T>

@@ -1,0 +1,99 @@
+"""The panel that looks at an autoencoder's code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+
+from nbkit.nn import Autoencoder
+from nbkit.panels.view import Panel, check_run, slider
+from nbkit.plots.gallery import GalleryData, GalleryDrawing, mosaic, scattered, stretched
+from nbkit.plots.sheet import displayable
+from nbkit.run import Run
+
+MOST_CROPS = 128
+
+
+class LatentPanel(Panel):
+    """An autoencoder's code: its channels, a blend of two, its main directions, and a map."""
+
+    drawing = GalleryDrawing
+    alt_text = "The latent space"
+    priority = 0.5
+
+    def __init__(self, run: Run, *, height: int = 260) -> None:
+        super().__init__(check_run("LatentPanel", run), height)
+        source = run._recipe.validation or run._recipe.data
+        self._crops = source.examples().x[:MOST_CROPS]
+        last = len(self._crops) - 1
+        self.view = widgets.Dropdown(
+            options=["channels", "blend", "directions", "map"], description="view"
+        )
+        self.view.layout.flex = "0 0 150px"
+        self.first, self.second = slider("crop", 0, last, 1, 0), slider("with", 0, last, 1, last)
+        self.blend = slider("blend", 0, 1, 0.02, 0.5)
+        self.directions = [slider(f"axis {n}", -3, 3, 0.1, 0) for n in (1, 2, 3)]
+        self._needed = {
+            "channels": [self.first],
+            "blend": [self.first, self.second, self.blend],
+            "directions": self.directions,
+            "map": [],
+        }
+        self._sliders = [self.first, self.second, self.blend, *self.directions]
+        self._redraw_on(self.view, *self._sliders)
+        self._open(self.surface, widgets.HBox([self.view, *self._sliders]))
+
+    def _data(self) -> GalleryData:
+        run, view = self._live, self.view.value
+        for control in self._sliders:
+            control.layout.display = None if control in self._needed[view] else "none"
+        model, crops = run.model, self._crops
+        if not isinstance(model, Autoencoder):
+            return GalleryData("Only an nk.Autoencoder has a latent space.", (), ())
+        if model.skips and view in ("blend", "directions"):
+            return GalleryData("With skip connections, a code alone cannot be decoded.", (), ())
+
+        def encode(x: np.ndarray) -> np.ndarray:
+            return np.nan_to_num(model.encoder(x, device=run._device))
+
+        def decode(code: np.ndarray) -> np.ndarray:
+            return displayable(model.decoder(code, device=run._device))
+
+        first, second = crops[int(self.first.value)], crops[int(self.second.value)]
+        if view == "channels":
+            code = encode(first)
+            maps = np.moveaxis(code, -1, 0)[:64] if code.ndim == 3 else [code]
+            pictures = displayable(first), mosaic([stretched(values) for values in maps], 1.4)
+            return GalleryData(
+                "The code's channels", ("crop", "each from its least to its most"), pictures
+            )
+        if view == "blend":
+            a, b = encode(np.stack([first, second]))
+            share = self.blend.value
+            blended = displayable(first), decode((1 - share) * a + share * b), displayable(second)
+            return GalleryData(
+                "A blend of two codes", ("crop", f"{share:.0%} of the way", "with"), blended
+            )
+        codes = encode(crops)
+        points, axes = main_directions(codes)
+        if view == "map":
+            label = "each crop at its place along the two main directions"
+            return GalleryData("A map of the codes", (label,), (scattered(list(crops), points),))
+        shift: Any = np.array([control.value for control in self.directions]) @ axes
+        start = codes[int(self.first.value)]
+        moved = decode(start), decode(start + shift.reshape(start.shape))
+        return GalleryData(
+            "Along the main directions", ("decoded", "moved, in standard deviations"), moved
+        )
+
+
+def main_directions(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each code's place along the three principal axes, and those axes one deviation long."""
+    centred = codes.reshape(len(codes), -1).astype(np.float64)
+    centred -= centred.mean(axis=0)
+    _, vectors = np.linalg.eigh(centred @ centred.T)
+    places = np.pad(vectors[:, ::-1][:, :3], [(0, 0), (0, max(3 - len(codes), 0))])
+    places *= np.where(places[0] < 0, -1, 1)  # Or the map would flip from frame to frame.
+    return places, places.T @ centred / np.sqrt(len(codes))

@@ -1,0 +1,100 @@
+"""The layer panel."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+
+from nbkit.nn import Conv, Layer
+from nbkit.nn.inspection import dead_shares
+from nbkit.panels.controls import Control
+from nbkit.panels.view import Panel, check_run, plain
+from nbkit.plots.gallery import mosaic, stretched
+from nbkit.plots.layers import LayerRow, LayersData, LayersDrawing
+from nbkit.run import Run
+
+MOST_SAMPLES = 120
+
+
+class LayerPanel(Panel):
+    """Each layer's optimizer, gradient norm, update-to-weight ratio and share of dead units.
+
+    It measures one step for each frame that it draws, so it costs nothing while it is not seen.
+    `frozen` has a switch for each optimizer group.
+    """
+
+    drawing = LayersDrawing
+    alt_text = "Each layer's gradient norm, update ratio and dead units over time"
+    priority = 0.5
+
+    def __init__(self, run: Run, *, height: int | None = None) -> None:
+        recipe = check_run("LayerPanel", run)._recipe
+        self._places = [place for place in recipe.model.walk() if place.layer.params]
+        super().__init__(run, height or 66 + 26 * len(self._places))
+        assigned = recipe.optimizer.assign(recipe.model)
+        self._groups = {id(layer): group for group, layers in assigned.items() for layer in layers}
+        self._batch = recipe.data.make(0, recipe.seed)[0]
+        self._samples: dict[int, np.ndarray] = {}
+        self._branch = run._status.branch
+        self._switches = {
+            group: Control(
+                widgets.Checkbox(description=f"freeze {plain(group)}", indent=False),
+                partial(self._freeze, group),
+                "120px",
+            )
+            for group in assigned
+        }
+        self.frozen = {group: switch.field for group, switch in self._switches.items()}
+        switches = widgets.Box(list(self._switches.values()), layout={"flex_flow": "row wrap"})
+        self._open(self.surface, switches)
+
+    def _freeze(self, group: str, frozen: bool) -> None:
+        self._live._driver.call("edit", "freeze" if frozen else "unfreeze", group, {})
+        self._hurry()
+
+    def _data(self) -> LayersData:
+        run = self._live
+        status, measured, model = run._status, run._driver.call("measure_layers"), run.model
+        for group, switch in self._switches.items():
+            switch.show(group in status.frozen)
+        if status.branch != self._branch:
+            self._branch, self._samples = status.branch, {}
+        step, norms = measured or (0, {})
+        if step not in self._samples:
+            dead = dead_shares(model, self._batch, run._device)
+            rows = [
+                [*_of_layer(place, norms), dead.get(place.path, math.nan)] for place in self._places
+            ]
+            self._samples[step] = np.array(rows)
+        if len(self._samples) > MOST_SAMPLES:
+            self._samples = dict(list(self._samples.items())[::-2][::-1])
+        series = np.stack(list(self._samples.values()), axis=1)
+        table = []
+        for place, values in zip(self._places, series, strict=True):
+            group = self._groups[id(place.layer)]
+            optimizer = (
+                "frozen" if group in status.frozen else type(status.optimizers[group]).__name__
+            )
+            table.append(LayerRow(place.layer.name or place.path or "model", optimizer, values))
+        return LayersData(tuple(table), _filters(model))
+
+
+def _of_layer(place: Any, squares: dict[str, tuple[float, float, float]]) -> tuple[float, float]:
+    if not squares:
+        return math.nan, math.nan
+    gradient, update, weight = np.sqrt(
+        np.sum([squares[place.key(n)] for n in place.layer.params], axis=0)
+    )
+    return gradient, update / weight if weight else math.nan
+
+
+def _filters(model: Layer) -> np.ndarray | None:
+    first = next(place.layer for place in model.walk() if place.layer.params)
+    if not isinstance(first, Conv):
+        return None
+    kernels = np.moveaxis(first.params["weight"].value, 3, 0)[:64]
+    return mosaic([stretched(kernel).repeat(3, 0).repeat(3, 1) for kernel in kernels], 10)

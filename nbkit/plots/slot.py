@@ -1,0 +1,75 @@
+"""One slot of the loader, close up."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.patches import Rectangle
+
+from nbkit.data.loader import Slot
+from nbkit.data.source import Provenance
+from nbkit.plots.drawing import Drawing
+from nbkit.plots.sheet import SMALL, Box, Sheet, displayable, number, shorten
+
+CROPS = 8
+
+
+class SlotData(NamedTuple):
+    slot: Slot
+    """With all its samples."""
+    crop: int
+    source: Provenance | None
+
+
+class SlotDrawing(Drawing[SlotData]):
+    @staticmethod
+    def layout(data: SlotData) -> Hashable:
+        return data.slot.index, data.slot.batch, data.crop
+
+    def __init__(self, sheet: Sheet, data: SlotData) -> None:
+        super().__init__(sheet, data)
+        slot, theme, half = data.slot, sheet.theme, 0.6 * sheet.width
+        faint = {"size": SMALL, "color": theme.faint}
+        sheet.title(f"Slot {slot.index}, batch {slot.batch:,}")
+        side = min((half - 50) / CROPS, (sheet.height - 90) / 2)
+        self.crops = [
+            Box(44 + i * side, 24, side - 2, 2 * side)
+            for i in range(min(CROPS, len(slot.samples[0])))
+        ]
+        axes = sheet.axes(Box(44, 44 + 2 * side, half - 54, sheet.height - 64 - 2 * side))
+        ranges = []
+        for row, (label, samples) in enumerate(
+            zip(("input", "target"), slot.samples, strict=False)
+        ):
+            sheet.text(4, 24 + (row + 0.5) * side, label, size=SMALL, color=theme.colour(row))
+            for box, sample in zip(self.crops, samples, strict=False):
+                place = Box(box.left, 24 + row * side, side - 2, side - 2)
+                sheet.picture(place).pixels = displayable(np.asarray(sample))
+            values = samples[np.isfinite(samples)].astype(np.float32)
+            low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
+            ranges.append(f"{label} {number(low)} to {number(high)}")
+            counts, edges = np.histogram(values, 48)
+            axes.stairs(counts / max(counts.max(), 1), edges, color=theme.colour(row))
+        axes.set(xlim=axes.dataLim.intervalx, ylim=(0, 1.05), yticks=[])
+        sheet.text(44, 34 + 2 * side, ", ".join(ranges), **faint)
+        if data.source is not None:
+            self._outline(self.crops[data.crop]._replace(height=2 * side - 2))
+            self._show_source(data.source, Box(half, 24, sheet.width - half - 6, sheet.height - 28))
+
+    def _outline(self, box: Box) -> None:
+        colour = self.sheet.theme.colour(4)
+        self.sheet.add(Rectangle(box[:2], box.width, box.height, fill=False, ec=colour, lw=1.5))
+
+    def _show_source(self, source: Provenance, box: Box) -> None:
+        self.sheet.text(box.left, 11, shorten(source.name, int(box.width / 5.6)), size=SMALL)
+        rows, columns = source.pixels.shape[:2]
+        every = max(max(rows, columns) // 400, 1)
+        self.sheet.picture(box).pixels = displayable(source.pixels[::every, ::every])
+        zoom = min(box.width / columns, box.height / rows)
+        top, left, height, width = (zoom * value for value in source.window)
+        self._outline(Box(box.left + left, box.top + top, width, height))
+
+    def update(self, data: SlotData) -> None:
+        pass
