@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 import nbkit as nk
+from benchmarks.timing import Train, race
 
 SIDE, BATCH, PHOTOS = 64, 32, 20_000
 
@@ -33,7 +34,7 @@ def crop_rates() -> None:
 
     class Windows(torch.utils.data.Dataset):
         def __len__(self) -> int:
-            return 1000 * BATCH
+            return 10**9
 
         def __getitem__(self, index: int) -> torch.Tensor:
             image = random.choice(tensors)
@@ -42,21 +43,23 @@ def crop_rates() -> None:
             window = window.flip(0) if random.random() < 0.5 else window
             return window.rot90(random.randrange(4)) / 255
 
-    rates = {}
-    for workers in 0, 1, 2:
-        start = time.perf_counter()
-        for batch in torch.utils.data.DataLoader(Windows(), BATCH, num_workers=workers):
-            assert batch.shape == (BATCH, SIDE, SIDE, 3)
-        rates[workers] = 1000 * BATCH / (time.perf_counter() - start)
     data = nk.Crops(images, SIDE, BATCH)
     x, y = data.batch(0)
-    start = time.perf_counter()
-    for n in range(2000):
-        data.fill(n, 0, x, y)
-    ours, best = 2000 * BATCH / (time.perf_counter() - start), max(rates, key=rates.__getitem__)
+
+    def ours(steps: int) -> None:
+        for n in range(steps):
+            data.fill(n, 0, x, y)
+
+    def loader(workers: int) -> Train:
+        batches = iter(torch.utils.data.DataLoader(Windows(), BATCH, num_workers=workers))
+        return lambda steps: [next(batches).shape for _ in range(steps)]
+
+    peers = {f"{workers} workers": loader(workers) for workers in (0, 1, 2)}
+    rates = {name: 1000 * BATCH / ms for name, ms in race({"nbkit": ours, **peers}).items()}
+    best = max(peers, key=rates.__getitem__)
     print(
-        f"crops/s: nbkit {ours:,.0f}, DataLoader {rates[best]:,.0f} ({best} workers): "
-        f"{ours / rates[best]:.1f}x"
+        f"crops/s: nbkit {rates['nbkit']:,.0f}, DataLoader {rates[best]:,.0f} ({best}): "
+        f"{rates['nbkit'] / rates[best]:.1f}x"
     )
 
 

@@ -5,26 +5,51 @@ import time
 from pathlib import Path
 
 from nbkit.cli.lab import FIRST
-from tests.support.lab import jupyterlab
+from tests.support.lab import Notebook, jupyterlab
 
 IMAGES = Path("docs/images")
 
 
-def main() -> None:
-    with (
-        tempfile.TemporaryDirectory() as home,
-        jupyterlab(Path(home)) as lab,
-        lab.open(FIRST, ratio=1.5) as notebook,
-    ):
-        notebook.command("notebook:run-all-cells")
-        notebook.surface("reconstructions").wait_for()
-        notebook.until("run.epoch > 14")
-        notebook.value("run.set(rate_scale=0.5)")
+def take(notebook: Notebook) -> None:
+    page = notebook.page
+
+    def shoot(name: str) -> None:
         dashboard = notebook.show_dashboard()
-        notebook.until("run.epoch > 24")
-        time.sleep(0.5)
-        dashboard.screenshot(path=IMAGES / "dashboard.png")
+        time.sleep(2.5)
+        dashboard.screenshot(path=IMAGES / f"{name}.png")
+
+    notebook.command("notebook:run-all-cells")
+    notebook.surface("reconstructions").wait_for()
+    notebook.until("run.epoch > 9")
+    notebook.value("run.set(rate_scale=0.5)")
+    notebook.until("run.epoch > 14")
+    shoot("dashboard")
+
+    notebook.command("apputils:change-theme", {"theme": "JupyterLab Dark"})
+    page.get_by_role("button", name="Layers").click()
+    page.get_by_label("wipe").check()
+    time.sleep(3)
+    shoot("layers")
+
+    notebook.command("apputils:change-theme", {"theme": "JupyterLab Light"})
+    page.get_by_role("button", name="Pause").click()
+    page.get_by_label("wipe").uncheck()
+    page.get_by_label("zoom").check()
+    page.get_by_role("button", name="Loader").click()
+    notebook.value("setattr(dashboard.loader.slot, 'value', 2)")
+    page.get_by_role("button", name="Find rate").click()
+    shoot("slot")
+
+    page.get_by_role("button", name="Latent").click()
+    page.get_by_label("view", exact=True).select_option(label="map")
+    time.sleep(2)
+    notebook.surface("latent").screenshot(path=IMAGES / "latent.png")
 
 
 if __name__ == "__main__":
-    main()
+    with (
+        tempfile.TemporaryDirectory() as home,
+        jupyterlab(Path(home)) as lab,
+        lab.open(FIRST, ratio=1.5) as opened,
+    ):
+        take(opened)

@@ -58,3 +58,16 @@ def test_the_wheel_trains_and_carries_the_notebooks(tmp_path, compiler):
         for p in ROOT.glob(f"nbkit/**/*.{kind}")
     }
     assert [path for path in wanted if not (site / path).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_panels_also_work_on_ipykernel_6(tmp_path):
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path]
+    subprocess.run([*install, "ipykernel<7", "nest-asyncio"], check=True)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    version = [sys.executable, "-c", "import ipykernel; print(ipykernel.__version__)"]
+    assert subprocess.check_output(version, env=environment, text=True).startswith("6.")
+    tests = ["tests/panels", "tests/run/test_cells.py", "tests/browser/test_lab.py"]
+    command = [sys.executable, "-m", "pytest", "-q", *tests]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:]

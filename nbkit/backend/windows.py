@@ -27,30 +27,39 @@ def to_float(pixels: np.ndarray) -> np.ndarray:
     return result
 
 
-def cut_windows(out: np.ndarray, windows: Sequence[Window]) -> None:
-    """Fills `out`, a contiguous float32 batch. Only square windows may swap their axes."""
+def cut_windows(out: np.ndarray, windows: Sequence[Window], twin: np.ndarray | None = None) -> None:
+    """Fills `out`, a contiguous float32 batch, and `twin` alike. Only squares may swap their axes."""
     native = _native()
     if native is None:
-        return cut_windows_plainly(out, windows)
-    _, height, width, channels = out.shape
-    table = array.array("q")
+        cut_windows_plainly(out, windows)
+        if twin is not None:
+            twin[...] = out
+        return
+    count, height, width, channels = out.shape
+    if len(windows) != count or (twin is not None and twin.shape != out.shape):
+        raise ValueError(f"{len(windows)} windows do not fill a batch of {out.shape}.")
+    images = {id(window[0]): window[0] for window in windows}
+    layouts = {key: (i.ctypes.data, i.itemsize, *i.shape) for key, i in images.items()}
+    table: list[int] = []
     for image, top, left, turn in windows:
-        rows, columns, depth = image.shape
+        address, itemsize, rows, columns, depth = layouts[id(image)]
         if depth != channels or not (0 <= top <= rows - height and 0 <= left <= columns - width):
             raise ValueError(f"A window of {out.shape[1:]} does not fit an image of {image.shape}.")
-        across = channels * image.itemsize
+        across = channels * itemsize
         down = columns * across
-        address = image.ctypes.data + top * down + left * across
+        address += top * down + left * across
         if turn & FLIP_ACROSS:
             address, across = address + (width - 1) * across, -across
         if turn & FLIP_DOWN:
             address, down = address + (height - 1) * down, -down
-        if turn & SWAP_AXES:
-            down, across = across, down
-        table.extend((address, down, across, image.itemsize))
+        table += (
+            (address, across, down, itemsize)
+            if turn & SWAP_AXES
+            else (address, down, across, itemsize)
+        )
     # Beside a busy cell it takes 5 ms to get the GIL back, so a short copy keeps it.
-    cut = native[out.size > 2**20]
-    cut(out.ctypes.data, table.buffer_info()[0], len(windows), height, width, channels)
+    cut, second = native[out.size > 2**20], None if twin is None else twin.ctypes.data
+    cut(out.ctypes.data, second, array.array("q", table).tobytes(), count, height, width, channels)
 
 
 def cut_windows_plainly(out: np.ndarray, windows: Sequence[Window]) -> None:
@@ -68,6 +77,6 @@ def _native() -> list[Callable[..., None]] | None:
         library = load()
     except KernelsMissingError:
         return None
-    signature: tuple[Any, ...] = (None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 4)
+    signature: tuple[Any, ...] = (None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
     kinds = ctypes.PYFUNCTYPE(*signature), ctypes.CFUNCTYPE(*signature)
     return [kind(("nbkit_cut_windows", library)) for kind in kinds]

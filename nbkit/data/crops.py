@@ -147,17 +147,17 @@ class Crops(Batches):
             index, pixels, _ = pairs[draws[0][0]]
             self._hints = list(filter(None, [range_hint(task.images.entries[index].name, pixels)]))
         inputs: list[Window] = []
-        targets: list[Window] = []
+        height, width = x.shape[1:3]
         for image, down, across, turn in draws:
-            index, source, target = pairs[image]
-            top, left = self._corner(index, down, across, x.shape[1], x.shape[2])
+            index, source, _ = pairs[image]
+            top, left = self._corner(index, down, across, height, width)
             inputs.append((source, top, left, turn & self._turns))
-            targets.append((target, top * scale, left * scale, turn & self._turns))
-        cut_windows(x, inputs)
         if scale == 1 and task.targets is task.images:
-            y.data.cast("B")[:] = x.data.cast("B")  # Unlike NumPy's copy, this keeps the GIL.
+            cut_windows(x, inputs, twin=y)
         else:
-            cut_windows(y, targets)
+            cut_windows(x, inputs)
+            places = zip(draws, inputs, strict=True)
+            cut_windows(y, [(pairs[d[0]][2], w[1] * scale, w[2] * scale, w[3]) for d, w in places])
         return [pairs[draw[0]][0] for draw in draws]
 
     def _corner(

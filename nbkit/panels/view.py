@@ -234,7 +234,7 @@ class Panel(View):
     def _update(self) -> None:
         self.shown = data = self._data()
         frame = self._film.frame(self._kind(data), data, self.surface.viewport)
-        self.surface.show(frame, self.alt_text)
+        self.surface.show(frame, self.alt_text + self._kind(data).detail)
 
     def _kind(self, data: Any) -> type[Drawing[Any]]:
         return self.drawing

@@ -21,6 +21,9 @@ Data = TypeVar("Data")
 class Drawing(Generic[Data]):
     """The constructor makes the artists, and `update` sets those that `sheet.moves`."""
 
+    detail = ""
+    """Added to the panel's description for screen readers."""
+
     def __init__(self, sheet: Sheet, data: Data) -> None:
         self.sheet = sheet
 

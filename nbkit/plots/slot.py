@@ -24,6 +24,8 @@ class SlotData(NamedTuple):
 
 
 class SlotDrawing(Drawing[SlotData]):
+    detail = ": one slot, close up"
+
     @staticmethod
     def layout(data: SlotData) -> Hashable:
         return data.slot.index, data.slot.batch, data.crop

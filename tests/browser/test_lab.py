@@ -164,3 +164,23 @@ finished = True
             notebook.value("[p._problem.value for p in dashboard._panels if p._problem.value]")
             == []
         )
+
+
+def test_names_show_as_text_on_the_page(lab):
+    cell = """
+import nbkit as nk
+name = '<script>window.hacked=1</script><i>"$x^2$"'
+model = nk.Sequential(nk.Conv(3, 1, name=name), nk.Conv(3, 1))
+optimizer = nk.MultiOptimizer({name: nk.Adam(), "default": nk.Adam()})
+run = nk.Run(model, nk.Crops(nk.sample_images(), 8, 2), optimizer, name=name)
+dashboard = nk.Dashboard(run)
+dashboard.tabs.value = "Layers"
+display(run.model, dashboard)
+"""
+    with lab.open(lab.write(cell)) as notebook:
+        notebook.run("hacked")
+        notebook.surface("dead units").wait_for()
+        output = notebook.page.locator(".jp-OutputArea")
+        assert output.inner_text().count("<script>window.hacked=1</script><i>") >= 3
+        assert output.locator("mjx-container, script").count() == 0
+        assert notebook.page.evaluate("window.hacked") is None

@@ -35,4 +35,3 @@ def test_somebody_who_writes_no_code_trains_and_downloads(tmp_path):
         with zipfile.ZipFile(download.value.path()) as archive:
             assert {"run.nbkit", "report.html"} < set(archive.namelist())
             assert Image.open(archive.open("images/0.png")).size == (180, 160)
-        page.screenshot(path="/tmp/b.png")

@@ -21,6 +21,8 @@ void cut(float* out, const Window& window, Index height, Index width, Index chan
   constexpr Index ROOM = 1024;
   const Index c = CHANNELS ? CHANNELS : channels, across = window.across, most = ROOM / c;
   T gathered[ROOM];
+  // Three values move faster as four. The fourth is in the image, except at a line's ends.
+  const Index wide = CHANNELS == 3 ? 4 : c;
   for (Index y = 0; y < height; ++y, out += width * c) {
     const char* row = reinterpret_cast<const char*>(window.address) + y * window.down;
     if (across == c * Index(sizeof(T))) {
@@ -32,9 +34,11 @@ void cut(float* out, const Window& window, Index height, Index width, Index chan
       for (Index first = 0; first < width; first += most) {
         const Index count = std::min(most, width - first);
         const char* from = row + first * across;
-#pragma GCC unroll 4
-        for (Index x = 0; x < count; ++x, from += across)
-          std::memcpy(gathered + x * c, from, c * sizeof(T));
+        std::memcpy(gathered, from, c * sizeof(T));
+#pragma GCC unroll 8
+        for (Index x = 1; x < count - 1; ++x)
+          std::memcpy(gathered + x * c, from + x * across, wide * sizeof(T));
+        std::memcpy(gathered + (count - 1) * c, from + (count - 1) * across, c * sizeof(T));
         convert(out + first * c, gathered, count * c, full);
       }
     }
@@ -48,16 +52,46 @@ void cut(float* out, const Window& window, Index height, Index width, Index chan
   else cut<T, 0>(out, window, height, width, channels, full);
 }
 
-}  // namespace
+// A window's rows lie far apart, which the processor does not foresee.
+void prefetch(const Window& window, Index height, Index width, Index channels) {
+  const bool swapped = std::abs(window.across) != channels * window.item_size;
+  const Index rows = swapped ? width : height, pixels = swapped ? height : width;
+  const Index apart = swapped ? window.across : window.down;
+  const Index reach = (pixels - 1) * (swapped ? window.down : window.across);
+  const char* first = reinterpret_cast<const char*>(window.address) + std::min<Index>(reach, 0);
+  for (Index row = 0; row < rows; ++row)
+    for (Index at = 0; at < std::abs(reach) + 64; at += 64) __builtin_prefetch(first + row * apart + at);
+}
 
-EXPORT void nbkit_cut_windows(float* out, const void* table, Index count, Index height, Index width,
-                              Index channels) {
+// `twin`, if there is one, gets a copy of each window while that is in the cache.
+void cut_all(float* out, float* twin, const Window* windows, Index count, Index height, Index width, Index channels) {
   for (Index n = 0; n < count; ++n, out += height * width * channels) {
-    const Window& window = static_cast<const Window*>(table)[n];
+    const Window& window = windows[n];
+    if (n + 1 < count) prefetch(windows[n + 1], height, width, channels);
     if (window.item_size == 1) cut<std::uint8_t>(out, window, height, width, channels, 255.f);
     else if (window.item_size == 2) cut<std::uint16_t>(out, window, height, width, channels, 65535.f);
     else cut<float>(out, window, height, width, channels, 1.f);
+    const Index size = height * width * channels;
+    if (twin) std::memcpy(twin + n * size, out, size * sizeof(float));
   }
+}
+
+#if defined(__x86_64__)
+__attribute__((target("avx2"), flatten)) void cut_all_avx2(float* out, float* twin, const Window* windows, Index count,
+                                                           Index height, Index width, Index channels) {
+  cut_all(out, twin, windows, count, height, width, channels);
+}
+#endif
+
+}  // namespace
+
+EXPORT void nbkit_cut_windows(float* out, float* twin, const void* table, Index count, Index height, Index width,
+                              Index channels) {
+  const Window* windows = static_cast<const Window*>(table);
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) return cut_all_avx2(out, twin, windows, count, height, width, channels);
+#endif
+  cut_all(out, twin, windows, count, height, width, channels);
 }
 
 }  // namespace nbkit

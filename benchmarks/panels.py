@@ -1,0 +1,119 @@
+"""What an open dashboard costs, and how quickly it answers a click."""
+
+import gc
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from ipywidgets.widgets import widget
+
+import nbkit as nk
+from benchmarks.long_run import resident_mb
+from tests.support import small, viewer
+from tests.support.lab import jupyterlab
+
+SETUP = """
+import nbkit as nk
+train, held_out = nk.sample_images().split(0.2)
+model = nk.Autoencoder(nk.Encoder([32, 64], 16), nk.Decoder([64, 32], 3))
+run = nk.Run(model, nk.Crops(train, 32, 16), nk.Adam(), validation=held_out, device="cpu")
+run.start(steps=10**6)
+dashboard = nk.Dashboard(run)
+dashboard
+"""
+
+# From the press on a slot's row, or on the close-up, until the new picture has loaded.
+CLICK = """async image => {
+    const box = image.getBoundingClientRect(), before = image.alt, start = performance.now();
+    const at = {clientX: box.left + 300, clientY: box.top + 30, bubbles: true, pointerId: 1};
+    image.parentElement.setPointerCapture = () => {};
+    image.dispatchEvent(new PointerEvent("pointerdown", at));
+    do await new Promise(done => image.addEventListener("load", done, {once: true}));
+    while (image.alt === before);
+    return performance.now() - start;
+}"""
+
+
+def cost() -> None:
+    """The viewer is a stand-in that answers at once, so that only the kernel's share counts."""
+    scope: dict = {}
+    exec(SETUP, scope)
+    run, dashboard = scope["run"], scope["dashboard"]
+    dashboard.close()
+    speeds: dict[str, list[float]] = {"none": [], "watched": [], "tab closed": []}
+    frames = dict.fromkeys(speeds, 0)
+    for _ in range(7):
+        for name, measured in speeds.items():
+            shown = [] if name == "none" else [nk.Dashboard(run)]
+            panels = shown[0]._panels if shown else []
+            viewer.watch(*panels * (name == "watched"))
+            time.sleep(2.2 if shown else 0)
+            sent, done = sum(p.surface.frame["serial"] for p in panels), run.steps_done
+            time.sleep(1.5)
+            measured.append((run.steps_done - done) / 1.5)
+            frames[name] += sum(p.surface.frame["serial"] for p in panels) - sent
+            for dashboard in shown:
+                dashboard.close()
+    run.close()
+    for name in "watched", "tab closed":
+        ratio = statistics.median(np.divide(speeds[name], speeds["none"]))
+        print(f"{name}: {ratio:.0%} of the speed without, {frames[name] / 10.5:.1f} frames/s")
+
+
+def long_history() -> None:
+    dashboards, times = {}, {1_000: [], 1_000_000: []}
+    for steps in times:
+        run = small.run()
+        loop = run._driver._loop
+        for loss in np.random.default_rng(0).uniform(0.1, 0.2, steps).tolist():
+            loop.journal.log.add_step(loss, [1e-3], [1.0], [])
+        loop.journal.step = steps
+        dashboards[steps] = nk.Dashboard(run)
+    for _ in range(40):
+        for steps, dashboard in dashboards.items():
+            dashboard.run.step(1)
+            start = time.perf_counter()
+            dashboard.refresh()
+            times[steps].append(time.perf_counter() - start)
+    for steps, dashboard in dashboards.items():
+        dashboard.close()
+        print(f"all panels at {steps:,} steps: {1000 * statistics.median(times[steps]):.1f} ms")
+
+
+def churn() -> None:
+    run = small.run()
+    for count in range(221):
+        if count in (20, 220):
+            time.sleep(0.2)
+            gc.collect()
+            counts = f"{len(widget._instances)} widgets, {threading.active_count()} threads"
+            print(f"after {count} dashboards: {counts}, {resident_mb():.0f} MB")
+        dashboard = nk.Dashboard(run)
+        dashboard.reconstructions.refresh()
+        dashboard.close()
+
+
+def latency() -> None:
+    with (
+        tempfile.TemporaryDirectory() as home,
+        jupyterlab(Path(home)) as lab,
+        lab.open(lab.write(SETUP)) as notebook,
+    ):
+        notebook.run("Dashboard")
+        notebook.surface("reconstructions").wait_for()
+        notebook.show_dashboard()
+        time.sleep(3)
+        image, times = notebook.surface("ring of buffers").element_handle(), []
+        for _ in range(40):
+            times.append(image.evaluate(CLICK))
+            time.sleep(0.3)
+    median, slow = np.percentile(times, [50, 95])
+    print(f"click to picture while training: median {median:.0f} ms, 95% {slow:.0f} ms")
+
+
+if __name__ == "__main__":
+    for part in latency, cost, long_history, churn:
+        part()
