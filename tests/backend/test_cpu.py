@@ -106,3 +106,12 @@ def test_native_windows_equal_the_plain_ones_bit_for_bit(rng, dtype, channels):
     np.testing.assert_array_equal(native, plain)
     with pytest.raises(ValueError, match="does not fit"):
         windows.cut_windows(native[:1], [(image, 7, 0, 0)])
+
+
+def test_every_byte_becomes_exactly_its_quotient():
+    image, out = (
+        np.arange(256, dtype=np.uint8).reshape(16, 16, 1),
+        np.empty((1, 16, 16, 1), np.float32),
+    )
+    windows.cut_windows(out, [(image, 0, 0, 0)])
+    np.testing.assert_array_equal(out[0], image.astype(np.float32) / np.float32(255))

@@ -11,7 +11,12 @@ struct Window {
 
 template <class T>
 void convert(float* __restrict to, const T* __restrict from, Index count, float full) {
-  for (Index i = 0; i < count; ++i) to[i] = from[i] / full;
+  // 1 / 255 in two parts gives every byte exactly what the slower division would.
+  constexpr float HIGH = 257.f / 65536, LOW = float(1.0 / 255 - 257.0 / 65536);
+  for (Index i = 0; i < count; ++i) {
+    const float value = from[i];
+    to[i] = sizeof(T) == 1 ? value * HIGH + value * LOW : sizeof(T) == 2 ? value / full : value;
+  }
 }
 
 // A turned window is first gathered in its own type, some pixels at a time, so that the
