@@ -13,6 +13,8 @@ test: lint browser
 	$(BIN)/pytest --timeout=600 --nbval-lax --nbval-current-env tests notebooks --doctest-modules nbkit/optim
 
 test-full: test
+	@command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && command -v clang++ \
+	  || { apt-get update -qq && apt-get install -y -qq qemu-user g++-aarch64-linux-gnu clang; }
 	$(BIN)/pytest --timeout=1800 -m slow tests
 
 lint: $(VENV)/.test

@@ -3,6 +3,15 @@
 import subprocess
 import sys
 
-for name in ["steps", "quality", "first_frame", "long_run", "loading", "panels"]:
+for name in [
+    "steps",
+    "sweep",
+    "sharing",
+    "quality",
+    "first_frame",
+    "long_run",
+    "loading",
+    "panels",
+]:
     print(f"\n== python -m benchmarks.{name}", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -93,7 +93,11 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     device = devices.make("emulated" if rehearse else "cuda")
     print(f"{device.description}, PyTorch {torch.__version__}; milliseconds a step")
-    workloads = {"tiny": Workload(small.model, 2, 8)} if rehearse else WORKLOADS
+    workloads = (
+        {"tiny": Workload(small.model, 2, 8)}
+        if rehearse
+        else {n: w for n, w in WORKLOADS.items() if not w.adam}
+    )
     for name, workload in workloads.items():
         times = compare(workload, device, "cpu" if rehearse else "cuda")
         listed = ", ".join(f"{side} {value:.3f}" for side, value in times.items())

@@ -1,7 +1,7 @@
-"""Whole training steps beside PyTorch's: python -m benchmarks.steps [workload ...]
+"""The CPU table of docs/performance.md: python -m benchmarks.steps [workload ...]
 
 nbkit is timed through `Run.fit`, cropping included. PyTorch gets its batches ready-made,
-channels-last tensors and the fused optimizer. The two take turns, and medians are compared.
+channels-last tensors and the fused optimizer. The sides take turns, and medians are compared.
 """
 
 import argparse
@@ -13,23 +13,34 @@ import torch
 
 import nbkit as nk
 from benchmarks.timing import Train, race
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload, autoencoder
 from nbkit.backend.cpu.threads import get_threads
+from nbkit.nn.inference import TILE
+from nbkit.run.profile import flop
 from tests.support.twins import to_torch, twin
 
 RATE, MOMENTUM, CHECKED_STEPS = 0.01, 0.9, 10
+ADAM = {"lr": 1e-3, "eps": 1e-5}
+SGEMM_SIDE = 1536
 
 
-def torch_trainer(model: nk.Layer, data: nk.Crops, compiled: bool) -> Callable[[int], list[float]]:
-    module = twin(model, torch.float32).to(memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(module.parameters(), RATE, MOMENTUM, fused=True)
-    ready = [[to_torch(a, torch.float32) for a in data.batch(n)] for n in range(CHECKED_STEPS)]
-    batches = itertools.cycle(ready)
+def torch_trainer(workload: Workload, model: nk.Layer, peer: str) -> Callable[[int], list[float]]:
+    layout = torch.contiguous_format if peer == "contiguous" else torch.channels_last
+    module, data = twin(model, torch.float32).to(memory_format=layout), workload.data()
+    optimizer: torch.optim.Optimizer = torch.optim.SGD(
+        module.parameters(), RATE, MOMENTUM, fused=True
+    )
+    if workload.adam:
+        optimizer = torch.optim.Adam(module.parameters(), **ADAM, fused=True)
+    batches = itertools.cycle(
+        [to_torch(array, torch.float32).contiguous(memory_format=layout) for array in data.batch(n)]
+        for n in range(CHECKED_STEPS)
+    )
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.mse_loss(module(x), y)
 
-    forward = torch.compile(loss_of, dynamic=False) if compiled else loss_of
+    forward = torch.compile(loss_of, dynamic=False) if peer == "compiled" else loss_of
 
     def train(steps: int) -> list[float]:
         losses = []
@@ -44,30 +55,81 @@ def torch_trainer(model: nk.Layer, data: nk.Crops, compiled: bool) -> Callable[[
     return train
 
 
-def compare(workload: Workload, compiled: bool) -> dict[str, float]:
-    data = workload.data()
-    model = workload.model().build(data.x_shape)
-    run = nk.Run(model, data, nk.SGD(RATE, MOMENTUM), device="cpu")
+def make_run(workload: Workload) -> nk.Run:
+    optimizer = nk.Adam(ADAM["lr"], eps=ADAM["eps"]) if workload.adam else nk.SGD(RATE, MOMENTUM)
+    return nk.Run(workload.model(), workload.data(), optimizer, device="cpu")
+
+
+def sgemm(steps: int) -> None:
+    square = np.ones((SGEMM_SIDE, SGEMM_SIDE), np.float32)
+    for _ in range(steps):
+        square @ square
+
+
+def compare(workload: Workload, peers: list[str], **options: float) -> dict[str, float]:
+    run = make_run(workload)
+    model = run.model
     run.step(CHECKED_STEPS)
     trainers: dict[str, Train] = {"nbkit": lambda steps: run.fit(steps, progress=False)}
-    for name in ["eager", "compiled"][: 1 + compiled]:
-        trainers[name] = train = torch_trainer(model, data, name == "compiled")
-        np.testing.assert_allclose(run.history["loss"], train(CHECKED_STEPS), rtol=1e-3)
-    return race(trainers)
+    for peer in peers:
+        trainers[peer] = sgemm if peer == "sgemm" else torch_trainer(workload, model, peer)
+        if peer != "sgemm":
+            np.testing.assert_allclose(
+                run.history["loss"], trainers[peer](CHECKED_STEPS), rtol=2e-3
+            )
+    return race(trainers, **options)
+
+
+def compare_predict(peers: list[str]) -> tuple[dict[str, float], float]:
+    """A 12-megapixel photo. PyTorch gets tiles of our size, with the same overlap."""
+    model, halo = autoencoder().build((32, 32, 3)), 40
+    photo = np.tile(nk.sample_images().stored(0), (6, 8, 1))[:3000, :4000].copy()
+    module = twin(model, torch.float32).to(memory_format=torch.channels_last).eval()
+
+    def tiled(forward: Callable[[torch.Tensor], torch.Tensor]) -> np.ndarray:
+        out, side = np.empty(photo.shape, np.float32), TILE + 2 * halo
+        for y, x in itertools.product(range(0, 3000, TILE), range(0, 4000, TILE)):
+            top, left = min(max(y - halo, 0), 3000 - side), min(max(x - halo, 0), 4000 - side)
+            tile = to_torch(photo[None, top : top + side, left : left + side], torch.float32) / 255
+            with torch.no_grad():
+                result = forward(tile)[0].permute(1, 2, 0).numpy()
+            out[y : y + TILE, x : x + TILE] = result[y - top :, x - left :][:TILE, :TILE]
+        return out
+
+    trainers: dict[str, Train] = {"sgemm": sgemm}
+    trainers["nbkit"] = lambda steps: [model.predict(photo, device="cpu") for _ in range(steps)]
+    for peer in peers:
+        forward = torch.compile(module, dynamic=False) if peer == "compiled" else module
+        np.testing.assert_allclose(tiled(forward), model.predict(photo, device="cpu"), atol=1e-4)
+        trainers[peer] = lambda steps, forward=forward: [tiled(forward) for _ in range(steps)]
+    operations = make_run(WORKLOADS["small"])._driver._loop.engine._program.operations
+    per_pixel = sum(flop(op) for op in operations if getattr(op, "bias", None)) / (16 * 32 * 32)
+    return race(trainers, rounds=3, fewest=1), per_pixel * 3000 * 4000
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, "predict"])
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
     arguments = parser.parse_args()
+    peers = ["eager"] if arguments.eager_only else ["eager", "compiled"]
     torch.set_num_threads(get_threads())
     print(f"{get_threads()} threads, PyTorch {torch.__version__}; milliseconds a step")
     for name in arguments.workloads:
-        times = compare(WORKLOADS[name], not arguments.eager_only)
-        ours = times.pop("nbkit")
-        peers = ", ".join(f"{peer} {value:.2f}" for peer, value in times.items())
-        print(f"{name:6} nbkit {ours:.2f}, {peers}: {min(times.values()) / ours:.2f}x")
+        if name == "predict":
+            times, work = compare_predict(peers)
+        else:
+            times = compare(WORKLOADS[name], [*peers, "sgemm"], rounds=5, seconds=0.4)
+            work = sum(
+                map(flop, make_run(WORKLOADS[name])._driver._loop.engine._program.operations)
+            )
+        ours, peak = times.pop("nbkit"), 2 * SGEMM_SIDE**3 / times.pop("sgemm")
+        listed = ", ".join(f"{peer} {value:.2f}" for peer, value in times.items())
+        share = f"{work / ours / peak:.0%} of SGEMM's {peak / 1e6:.0f} GFLOP/s"
+        print(
+            f"{name:7} nbkit {ours:.2f}, {listed}: {min(times.values()) / ours:.2f}x; {share}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ from collections.abc import Callable
 Train = Callable[[int], object]
 
 
-def race(trainers: dict[str, Train], rounds: int = 7, seconds: float = 0.6) -> dict[str, float]:
+def race(
+    trainers: dict[str, Train], rounds: int = 7, seconds: float = 0.6, fewest: int = 3
+) -> dict[str, float]:
     """Median milliseconds a step."""
 
     def timed(train: Train, steps: int) -> float:
@@ -16,6 +18,8 @@ def race(trainers: dict[str, Train], rounds: int = 7, seconds: float = 0.6) -> d
         train(steps)
         return (time.perf_counter() - start) / steps
 
-    steps = {name: max(int(seconds / timed(train, 5)), 3) for name, train in trainers.items()}
+    steps = {
+        name: max(int(seconds / timed(train, fewest)), fewest) for name, train in trainers.items()
+    }
     times = [[timed(train, steps[name]) for name, train in trainers.items()] for _ in range(rounds)]
     return {name: 1e3 * statistics.median(t[i] for t in times) for i, name in enumerate(trainers)}

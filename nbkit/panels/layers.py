@@ -12,7 +12,7 @@ import numpy as np
 from nbkit.nn import Conv, Layer
 from nbkit.nn.inspection import dead_shares
 from nbkit.panels.controls import Control
-from nbkit.panels.view import Panel, check_run, plain
+from nbkit.panels.view import Panel, button, check_run, plain
 from nbkit.plots.gallery import mosaic, stretched
 from nbkit.plots.layers import LayerRow, LayersData, LayersDrawing
 from nbkit.run import Run
@@ -49,8 +49,16 @@ class LayerPanel(Panel):
             for group in assigned
         }
         self.frozen = {group: switch.field for group, switch in self._switches.items()}
-        switches = widgets.Box(list(self._switches.values()), layout={"flex_flow": "row wrap"})
-        self._open(self.surface, switches)
+        self.timings = widgets.HTML().add_class("nbkit-timings")
+        self.profile = button("Profile", "clock-o", lambda: self._in_background(self._profile))
+        row = widgets.Box(
+            [*self._switches.values(), self.profile], layout={"flex_flow": "row wrap"}
+        )
+        self._open(self.surface, row, self.timings)
+
+    def _profile(self) -> None:
+        """The same button puts the table away."""
+        self.timings.value = "" if self.timings.value else self._live.profile()._repr_html_()
 
     def _freeze(self, group: str, frozen: bool) -> None:
         self._live._driver.call("edit", "freeze" if frozen else "unfreeze", group, {})

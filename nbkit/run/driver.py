@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from nbkit.data import GPULoader
+from nbkit.run.gil import quick_switching
 from nbkit.run.history import History
 from nbkit.run.loop import Loop
 from nbkit.run.status import Status
@@ -102,12 +103,13 @@ class ThreadDriver:
 
     def _serve(self, owner: object) -> None:
         _serving.driver = self
-        while self._has_work():
-            # Only those that are waiting now, so that a stream of commands cannot starve training.
-            for _ in range(len(self._commands)):
-                self._answer(*self._commands.popleft())
-            if self._loop.state == "running":
-                self._guarded(self._loop.advance)
+        with quick_switching():
+            while self._has_work():
+                # Only those that wait now, so that a stream of commands cannot starve training.
+                for _ in range(len(self._commands)):
+                    self._answer(*self._commands.popleft())
+                if self._loop.state == "running":
+                    self._guarded(self._loop.advance)
 
     def _answer(self, command: str, arguments: tuple[Any, ...], future: Future[Any]) -> None:
         with self._changed:

@@ -19,6 +19,7 @@ from nbkit.nn.inference import Predictor
 from nbkit.nn.parameter import Weights
 from nbkit.nn.recording import Recording
 from nbkit.optim import Optimizer
+from nbkit.run import profile
 from nbkit.run.recipe import Recipe
 
 _SETTINGS = len(ops.Settings._fields)
@@ -245,6 +246,21 @@ class Engine:
             self._device.upload(self._moments[name], rows)
             self._counts[name] = group.count
         self.frozen = frozenset(name for name, group in state.groups.items() if group.frozen)
+
+    def profile(self) -> profile.Profile:
+        """Leaves the state spoilt: the caller puts it back."""
+        owners = {
+            profile.address(array): place.layer.name or place.path or "model"
+            for place in self._model.walk()
+            for parameter in place.layer.params.values()
+            for array in (parameter.value, parameter.grad)
+        }
+        try:
+            return profile.measure(
+                self._program, self._device, owners, lambda: self._device.download(self._report)
+            )
+        finally:
+            self._device.upload(self._report, np.zeros(1, np.float32))
 
     def get_gradients(self) -> dict[str, np.ndarray]:
         """Those of the last step."""

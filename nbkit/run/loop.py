@@ -23,6 +23,7 @@ from nbkit.run.callbacks import Callback
 from nbkit.run.edits import Edit
 from nbkit.run.engine import Engine
 from nbkit.run.journal import Journal, shelve
+from nbkit.run.profile import Profile
 from nbkit.run.recipe import Recipe
 from nbkit.run.record import Best, Record
 from nbkit.run.status import ENDLESS, Status
@@ -35,7 +36,7 @@ MOST_AMOUNTS = 1000
 class Loop:
     UNHURRIED = frozenset({"preview"})
     """Commands that need not wait for the steps that a GPU is still working on."""
-    LONG = frozenset({"restore", "rewind", "find_learning_rate"})
+    LONG = frozenset({"restore", "rewind", "find_learning_rate", "profile"})
 
     def __init__(self, recipe: Recipe, device: Device, callbacks: tuple[Callback, ...]) -> None:
         self.recipe = recipe
@@ -322,6 +323,14 @@ class Loop:
             found = rate_search.search(self.stepper, self.recipe, here.snapshots[-1], group, rates)
             self.stepper.jump(here.snapshots[-1])
         return found
+
+    def profile(self) -> Profile:
+        self._check_open()
+        with self._detour() as here:
+            self.stepper.step(here.step, wait=True)  # So that the buffers hold real values.
+            measured = self.engine.profile()
+            self.stepper.jump(here.snapshots[-1])
+        return measured
 
     def prefetch(self) -> None:
         """Fills the ring of a run that is not training, so that there is something to look at."""

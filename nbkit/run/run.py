@@ -22,6 +22,7 @@ from nbkit.run.driver import ThreadDriver
 from nbkit.run.edits import Edit
 from nbkit.run.history import History
 from nbkit.run.loop import new_loop
+from nbkit.run.profile import Profile
 from nbkit.run.rate_search import RateSearch
 from nbkit.run.recipe import Recipe
 from nbkit.run.record import Best, Record
@@ -191,6 +192,10 @@ class Run(Steering):
         high = checks.number("high", high, above=low)
         rates = np.geomspace(low, high, checks.integer("steps", steps, at_least=5))
         return waiting.long_call(self._driver, "trying rates", "find_learning_rate", group, rates)
+
+    def profile(self) -> Profile:
+        """The time and GFLOP/s of each operation of a step. The run is left exactly as it was."""
+        return waiting.long_call(self._driver, "profiling", "profile")
 
     # Going back.
 

@@ -211,6 +211,8 @@ def test_layer_figures_are_right_and_the_switch_freezes(opened):
     run.unfreeze()
     panel.refresh()
     assert (panel.frozen["default"].value, len(run.edits)) == (False, 2)
+    panel.profile.click()
+    small.eventually(lambda: "&lt;i&gt;$a$  WeightGradient" in panel.timings.value)
     assert "$" not in panel.frozen["<i>$a$"].description
 
 

@@ -244,3 +244,23 @@ def mismatched(model):
 def test_mistakes_are_explained_before_any_training(mistake, message):
     with pytest.raises((ValueError, TypeError, RuntimeError, AttributeError), match=message):
         mistake()
+
+
+def test_profile_names_each_layers_work_and_leaves_the_run_as_it_was(device):
+    run, straight = small.run(device=device), small.run(device=device)
+    run.step(2)
+    rows = [row for row in run.profile().rows if row.layer == "encoder.2" and row.gflops]
+    assert [row.operation for row in rows] == ["Convolve", "WeightGradient", "InputGradient"]
+    for row in rows:  # 4 × 4 × 4 pixels, 3 × 3 × 6 inputs, 4 outputs.
+        assert row.gflops * row.milliseconds * 1e6 == pytest.approx(2 * 64 * 54 * 4)
+    run.step(2)
+    straight.step(4)
+    small.assert_same_weights(run, straight)
+
+
+def test_the_switch_interval_is_short_only_while_training():
+    small.eventually(lambda: "nbkit-run" not in small.our_threads())
+    usual, seen = sys.getswitchinterval(), []
+    small.run(callbacks=nk.every(1, lambda _: seen.append(sys.getswitchinterval()))).step()
+    small.eventually(lambda: sys.getswitchinterval() == usual)
+    assert seen[0] < usual

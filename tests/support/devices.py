@@ -2,7 +2,8 @@
 
 A name is a kind and its options. "cuda" is real hardware, and "emulated" the same code on a
 stand-in for CuPy. Both take "fma" (no tensor cores) and "reference"; the stand-in also takes
-"falling", for the other order of warps.
+"falling", for the other order of warps. "external-arm-neon" and the like are other builds of the
+CPU kernels.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from nbkit.backend.cpu import CpuDevice
 from nbkit.backend.cpu.library import KernelsMissingError, instruction_sets
 from nbkit.backend.cuda.devices import CudaDevice, CupyReferenceDevice
 from nbkit.backend.cuda.runtime import Gpu
+from tests.backend.external import ExternalDevice
 from tests.cuda.emulation.standin import make_cupy
 
 if chosen := os.environ.get("NBKIT_TEST_DEVICES"):
@@ -41,6 +43,8 @@ def make(name, **machine):
     kind, *options = name.split("-")
     if kind == "cpu":
         return CpuDevice(*options)
+    if kind == "external":
+        return ExternalDevice(*options)
     if kind == "reference":
         return get_device(kind)
     emulation = standing_in(falling="falling" in options, **machine)

@@ -18,6 +18,9 @@ void build_copy(Program& program, Arguments a) {
     axes.push_back(axis);
   }
   while (axes.size() < 2) axes.insert(axes.begin(), {1, 0, 0});
+  // A short innermost loop is mostly overhead: where a longer one is near, that goes innermost.
+  if (axes.back().size < 8 && axes[axes.size() - 2].size > axes.back().size)
+    std::swap(axes.back(), axes[axes.size() - 2]);
   const Stride inner = axes.back(), middle = axes[axes.size() - 2];
   axes.resize(axes.size() - 2);
   Index blocks = 1;

@@ -1,5 +1,6 @@
 // The worker threads, which all programs share.
 #include <pthread.h>
+#include <time.h>
 
 #include <chrono>
 #include <condition_variable>
@@ -14,6 +15,16 @@ namespace {
 
 // Long enough to bridge the Python between two steps; after that a worker sleeps.
 constexpr auto LINGER = std::chrono::microseconds(300);
+
+// A worker that keeps losing its processor to something else holds up the others with the task it
+// has taken. They are quicker without it, so it sits out for a while.
+constexpr auto SIT_OUT = std::chrono::milliseconds(40);
+
+std::chrono::nanoseconds processor_time() {
+  timespec now;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+}
 
 class Pool {
  public:
@@ -51,6 +62,7 @@ class Pool {
 
   void serve(int thread) {
     using Clock = std::chrono::steady_clock;
+    int strikes = 0;
     for (Index seen = 0;;) {
       std::unique_lock<std::mutex> lock(mutex_);
       wake_.wait(lock, [&] { return generation_ != seen; });
@@ -59,8 +71,14 @@ class Pool {
       if (!program || thread >= program->threads) continue;
       ++inside_;
       lock.unlock();
+      const auto start = Clock::now();
+      const auto used = processor_time();
       program->work(thread);
       inside_.fetch_sub(1, std::memory_order_release);
+      const auto took = Clock::now() - start;
+      const bool crowded = took > std::chrono::milliseconds(1) && 2 * (processor_time() - used) < took;
+      strikes = crowded ? strikes + 1 : 0;
+      if (strikes >= 2) std::this_thread::sleep_for(SIT_OUT);
       auto until = Clock::now() + LINGER;
       for (int spins = 0; generation_ == seen && Clock::now() < until;) relax(spins);
     }

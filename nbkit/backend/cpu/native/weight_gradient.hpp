@@ -42,9 +42,21 @@ struct Correlation {
 
 void build_weight_gradient(Program& program, Arguments a) {
   auto c = std::make_shared<Correlation>();
-  const Images image = c->image = Images::read(a), features = c->features = Images::read(a);
-  const Sliding s = Sliding::read(a);
+  Images image = Images::read(a), features = Images::read(a);
+  Sliding s = Sliding::read(a);
   Span x = a.span(), dy = a.span(), out = a.span();
+  // At stride 1 the two sides can trade places, which mirrors the kernel and transposes each tap.
+  // That pays when few feature channels would leave most lanes idle.
+  auto cost = [](Images rows, Images columns) {
+    double vecs = std::max<double>(ceil_div(columns.channels, LANES), 1.3);
+    return vecs * rows.channels * columns.height * columns.width;
+  };
+  const bool traded = s.stride == 1 && cost(features, image) < 0.85 * cost(image, features);
+  if (traded) {
+    std::swap(image, features), std::swap(x, dy);
+    s.padding = (s.kernel - 1) * s.dilation - s.padding;
+  }
+  c->image = image, c->features = features;
   c->x = x.data, c->dy = dy.data;
   c->width = round_up(features.channels, LANES);
   c->panels = cut_panels(features.channels);
@@ -70,7 +82,7 @@ void build_weight_gradient(Program& program, Arguments a) {
   const Index slices = std::clamp<Index>(pixels / (size > 8192 ? 2048 : 512), 1, std::min<Index>(bands, 32));
   const Index wanted = program.threads == 1 ? 1 : ceil_div(2 * program.threads, slices);
   const Index cuts = std::min(wanted, ceil_div(rows, 24));
-  const bool direct = slices == 1 && c->width == features.channels;
+  const bool direct = !traded && slices == 1 && c->width == features.channels;
   const Span partial = direct ? out : program.allocate(slices * size);
   program.add(slices * cuts, {x, dy}, {partial}, [=](Index task, float* scratch) {
     Index slice = task / cuts, cut = task % cuts, first = bands * slice / slices;
@@ -87,8 +99,14 @@ void build_weight_gradient(Program& program, Arguments a) {
         Vec sum = {};
         for (Index slice = 0; slice < slices; ++slice)
           sum += load(partial.data + slice * size + row * width + n);
-        store(out.data + row * features.channels + n, sum,
-              int(std::min<Index>(LANES, features.channels - n)));
+        const int count = int(std::min<Index>(LANES, features.channels - n));
+        if (!traded) {
+          store(out.data + row * features.channels + n, sum, count);
+          continue;
+        }
+        const Index tap = s.kernel * s.kernel - 1 - row / image.channels;
+        float* to = out.data + (tap * features.channels + n) * image.channels + row % image.channels;
+        for (int i = 0; i < count; ++i) to[i * image.channels] = sum[i];
       }
   });
 }

@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from nbkit.backend.cpu.library import instruction_sets
+
+TESTS = [
+    "tests/backend/test_operations.py",
+    "tests/nn/test_layers.py",
+    "tests/run/test_training.py",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["arm", "clang", "asan", "tsan"])
+def test_the_kernels_pass_in_another_build(kind):
+    names = {"arm": ["neon"], "tsan": instruction_sets()[:1]}.get(kind, instruction_sets())
+    environment = os.environ | {
+        "NBKIT_TEST_DEVICES": ",".join(f"external-{kind}-{n}" for n in names)
+    }
+    command = [sys.executable, "-m", "pytest", "-qx", *TESTS, "-k", "not twenty and not timing"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:]
