@@ -17,7 +17,7 @@ from tests.support import small
 
 
 def wide_run(device):
-    model = nk.Autoencoder(nk.Encoder([24, 72], 9), nk.Decoder([72, 24], 3))
+    model = nk.Autoencoder(nk.Encoder([24, 80], 32), nk.Decoder([72, 24], 3))
     data = nk.Crops(small.pictures(3, 50, 50), 30, 23, noise=0.1)
     return nk.Run(model, data, nk.Adam(gradient_clip_norm=0.1), device=device)
 

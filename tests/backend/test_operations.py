@@ -24,6 +24,9 @@ CHOSEN = [
     (2, 8, 8, 32, 64, 3, 2, 1, 1),
     (2, 16, 16, 3, 32, 4, 2, 1, 1),
     (2, 4, 4, 48, 128, 3, 1, 1, 1),
+    (3, 17, 21, 32, 80, 3, 1, 1, 1),  # Winograd on a CPU: odd sides, and then other paddings.
+    (1, 7, 6, 64, 32, 3, 1, 0, 1),
+    (2, 4, 5, 32, 32, 3, 1, 3, 1),
     (1, 13, 11, 32, 9, 3, 1, 1, 1),
     (1, 12, 12, 1, 64, 5, 1, 2, 1),
     (1, 9, 9, 16, 1, 3, 1, 1, 1),
@@ -90,23 +93,29 @@ def derivative(activation, at):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("channels", [3, 19])
+@pytest.mark.parametrize(("inputs", "channels", "stride"), [(7, 3, 2), (7, 19, 2), (32, 48, 1)])
 @pytest.mark.parametrize(
     ("first", "second"), [(1, None), (3, None), (4, 2), (0, 2), (0, 3), (2, 1)]
 )
-def test_fused_bias_activation_and_gate(bench, rng, transposed, channels, first, second):
-    x, bias = random(rng, 2, 5, 6, 7), random(rng, channels)
-    w = 0.2 * random(rng, 3, 3, *((channels, 7) if transposed else (7, channels)))
+def test_fused_bias_activation_and_gate(
+    bench, rng, transposed, inputs, channels, stride, first, second
+):
+    x, bias = random(rng, 2, 5, 6, inputs), random(rng, channels)
+    w = (
+        0.5
+        / inputs**0.5
+        * random(rng, 3, 3, *((channels, inputs) if transposed else (inputs, channels)))
+    )
     convolve = F.conv_transpose2d if transposed else F.conv2d
     tw, tb = torch.tensor(w.transpose(3, 2, 0, 1)).double(), torch.tensor(bias).double()
     activation = list(CURVES)[first]
-    expected = from_torch(CURVES[activation](convolve(to_torch(x), tw, tb, 2, 1)))
+    expected = from_torch(CURVES[activation](convolve(to_torch(x), tw, tb, stride, 1)))
     gated = {}
     if second is not None:
         gate, slope = derivative(list(CURVES)[second], random(rng, *expected.shape))
         gated = {"gate": bench.put(gate), "gate_activation": list(CURVES)[second]}
         expected = expected * slope
-    out, window = bench.blank(*expected.shape), ops.Window(2, 1)
+    out, window = bench.blank(*expected.shape), ops.Window(stride, 1)
     arguments = bench.put(x), bench.put(w), out, window, transposed, bench.put(bias), activation
     bench.run(ops.Convolve(*arguments, **gated))
     bench.close(out, expected)

@@ -169,6 +169,20 @@ void build_convolve(Program& program, Arguments a) {
   Span x = a.span(), weight = a.span(), bias = a.span(), gates = a.span(), y = a.span();
   c->x = x.data, c->weight = weight.data, c->bias = bias.data, c->gates = gates.data, c->y = y.data;
 
+  Ending ending = Ending::ANY;
+  if (c->finish.leaky() && !c->gates) ending = Ending::LEAKY;
+  else if (c->finish.leaky() && c->finish.slope == 1.f) ending = Ending::GATED;
+
+  if (suits_winograd(c->sliding, c->in, c->out)) {
+    auto finish = [c, ending](Index at, const float* sums, int count) {
+      if (ending == Ending::LEAKY) c->write<Ending::LEAKY>(at, sums, count);
+      else if (ending == Ending::GATED) c->write<Ending::GATED>(at, sums, count);
+      else c->write<Ending::ANY>(at, sums, count);
+    };
+    return add_winograd(program, c->in, c->out, c->sliding.padding, c->transposed, x, weight, bias,
+                        gates, y, finish);
+  }
+
   auto [downs, acrosses] = choose_covers(c->sliding, c->transposed, c->in, c->out);
   Reach down = reach_of(downs), across = reach_of(acrosses);
   // Enough tasks to even out the threads, and a band's input small enough to stay in cache.
@@ -200,8 +214,8 @@ void build_convolve(Program& program, Arguments a) {
   });
 
   auto run = &Convolution::run<Ending::ANY>;
-  if (c->finish.leaky() && !c->gates) run = &Convolution::run<Ending::LEAKY>;
-  else if (c->finish.leaky() && c->finish.slope == 1.f) run = &Convolution::run<Ending::GATED>;
+  if (ending == Ending::LEAKY) run = &Convolution::run<Ending::LEAKY>;
+  if (ending == Ending::GATED) run = &Convolution::run<Ending::GATED>;
   Index panels = c->panels.size();
   Index cuts = std::min(ceil_div(tasks, c->bands.count()), panels);
   packed.insert(packed.end(), {x, gates});

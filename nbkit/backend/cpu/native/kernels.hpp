@@ -8,6 +8,7 @@ namespace {
 #include "tile.hpp"
 #include "band.hpp"
 #include "passes.hpp"
+#include "winograd.hpp"
 #include "convolve.hpp"
 #include "weight_gradient.hpp"
 #include "elementwise.hpp"

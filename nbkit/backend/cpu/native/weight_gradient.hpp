@@ -45,6 +45,8 @@ void build_weight_gradient(Program& program, Arguments a) {
   Images image = Images::read(a), features = Images::read(a);
   Sliding s = Sliding::read(a);
   Span x = a.span(), dy = a.span(), out = a.span();
+  if (suits_winograd(s, image, features))
+    return add_winograd_gradient(program, image, features, s.padding, x, dy, out);
   // At stride 1 the two sides can trade places, which mirrors the kernel and transposes each tap.
   // That pays when few feature channels would leave most lanes idle.
   auto cost = [](Images rows, Images columns) {
