@@ -6,7 +6,6 @@ A driver calls `advance` again and again, and between two calls any of the comma
 from __future__ import annotations
 
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,6 +22,7 @@ from nbkit.run.callbacks import Callback
 from nbkit.run.edits import Edit
 from nbkit.run.engine import Engine
 from nbkit.run.journal import Journal, shelve
+from nbkit.run.meters import LayerSample, Speedometer, sample_layers
 from nbkit.run.profile import Profile
 from nbkit.run.recipe import Recipe
 from nbkit.run.record import Best, Record
@@ -59,10 +59,9 @@ class Loop:
         self._closed = False
         self._branches: tuple[Record, ...] = ()
         self._branch = 0
-        self._marks: deque[tuple[float, int]] = deque(maxlen=8)
-        self._speed = 0.0
+        self._speedometer = Speedometer()
         self._measure_next = False
-        self._measured: tuple[int, dict[str, tuple[float, ...]]] | None = None
+        self._measured: LayerSample | None = None
 
     def status(self) -> Status:
         return Status(
@@ -71,7 +70,7 @@ class Loop:
             self.recipe.data.steps_per_epoch,
             self._target,
             self.journal.goal,
-            self._speed,
+            self._speedometer.speed,
             self.device.description,
             self.engine.optimizers,
             self.engine.frozen,
@@ -106,15 +105,8 @@ class Loop:
         if self.stepper.try_step(step):
             self._absorb(wait=before is not None)
             if before is not None and self.journal.step > step:
-                self._measure_next, self._measured = False, (step + 1, self._squares(before))
-
-    def _squares(self, before: dict[str, np.ndarray]) -> dict[str, tuple[float, ...]]:
-        after, gradients = self.weights(), self.engine.get_gradients()
-        parts = {key: (gradients[key], after[key] - old, old) for key, old in before.items()}
-        return {
-            key: tuple(float(np.square(p, dtype=float).sum()) for p in three)
-            for key, three in parts.items()
-        }
+                self._measure_next = False
+                self._measured = sample_layers(self.engine, step + 1, before)
 
     def _between_steps(self, step: int) -> None:
         journal, regular = self.journal, step % self.recipe.validate_every == 0
@@ -149,11 +141,7 @@ class Loop:
                 return self._diverge(result.loss)
             journal.log.add_step(result.loss, result.rates, result.squared_norms, result.terms)
             journal.step += 1
-        now = time.perf_counter()
-        if not self._marks or now - self._marks[-1][0] > 0.25:
-            self._marks.append((now, journal.step))
-            then, earlier = self._marks[0]
-            self._speed = (journal.step - earlier) / (now - then) if now > then else self._speed
+        if self._speedometer.mark(journal.step):
             self._note(*self.recipe.data.take_warnings())
 
     def _validate(self) -> None:
@@ -213,7 +201,7 @@ class Loop:
     def _go(self, halt_at: int) -> None:
         self._check_open()
         self.state, self._halt_at, self._error, self._notice = "running", halt_at, None, ""
-        self._marks.clear()
+        self._speedometer.restart()
         if halt_at > self.journal.step and self.device.arithmetic not in self.journal.arithmetics:
             self.journal.arithmetics += (self.device.arithmetic,)
 
@@ -344,11 +332,8 @@ class Loop:
     def past_weights(self) -> dict[int, Mapping[str, np.ndarray]]:
         return self.journal.past_weights(self.engine)
 
-    def measure_layers(self) -> tuple[int, dict[str, tuple[float, ...]]] | None:
-        """Has the next step measured, and gives the last that was.
-
-        For each parameter: the squared norms of its gradient, its update and itself.
-        """
+    def measure_layers(self) -> LayerSample | None:
+        """Has the next step measured, and gives the last that was."""
         self._measure_next = True
         return self._measured
 

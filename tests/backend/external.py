@@ -17,7 +17,10 @@ BUILDS = {  # The compiler with its flags, and what runs the result.
     "arm": (["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]),
     "clang": (["clang++"], []),
     "asan": (["g++", "-O1", "-fsanitize=address"], []),
-    "tsan": (["g++", "-O1", "-fsanitize=thread"], ["setarch", "-R"]),
+    "tsan": (
+        ["g++", "-O1", "-fsanitize=thread"],
+        ["env", "TSAN_OPTIONS=atexit_sleep_ms=0", "setarch", "-R"],
+    ),
 }
 
 

@@ -107,7 +107,9 @@ def test_a_layer_that_may_look_anywhere_is_never_tiled(rng):
 
     image = rng.random((900, 8, 1), np.float32) * np.arange(900)[:, None, None]
     model = nk.Sequential(Centre()).build((4, 4, 1))
-    np.testing.assert_allclose(model.predict(image), image - image.mean(), atol=1e-3)
+    np.testing.assert_allclose(
+        model.predict(image, device="reference"), image - image.mean(), atol=1e-3
+    )
 
 
 def test_check_gradients_tells_right_from_wrong_and_says_where():
