@@ -96,11 +96,12 @@ def test_threads_can_be_set(monkeypatch, threads):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
-@pytest.mark.parametrize("channels", [1, 3, 5])
-def test_native_windows_equal_the_plain_ones_bit_for_bit(rng, dtype, channels):
-    image = rng.integers(0, 65536, (13, 17, channels)).astype(dtype)
+@pytest.mark.parametrize("channels", [1, 3, 5, 40])
+@pytest.mark.parametrize("side", [1, 7, 70])
+def test_native_windows_equal_the_plain_ones_bit_for_bit(rng, dtype, channels, side):
+    image = rng.integers(0, 65536, (side + 6, side + 10, channels)).astype(dtype)
     chosen = [(image, turn % 7, 10 - turn, turn) for turn in range(8)]
-    native, plain = np.full((2, 8, 7, 7, channels), np.nan, np.float32)
+    native, plain = np.full((2, 8, side, side, channels), np.nan, np.float32)
     windows.cut_windows(native, chosen)
     windows.cut_windows_plainly(plain, chosen)
     np.testing.assert_array_equal(native, plain)

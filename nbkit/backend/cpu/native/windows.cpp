@@ -19,33 +19,30 @@ void convert(float* __restrict to, const T* __restrict from, Index count, float 
   }
 }
 
-// A turned window is first gathered in its own type, some pixels at a time, so that the
-// conversion always runs over contiguous values and vectorises.
+// A turned window is first gathered in its own type, many lines at a time, so that the conversion
+// runs over contiguous values, and long after they were stored.
 template <class T, int CHANNELS>
 void cut(float* out, const Window& window, Index height, Index width, Index channels, float full) {
-  constexpr Index ROOM = 1024;
-  const Index c = CHANNELS ? CHANNELS : channels, across = window.across, most = ROOM / c;
-  T gathered[ROOM];
+  constexpr Index ROOM = 8192 / sizeof(T);
+  const Index c = CHANNELS ? CHANNELS : channels, across = window.across, line = width * c;
   // Three values move faster as four. The fourth is in the image, except at a line's ends.
   const Index wide = CHANNELS == 3 ? 4 : c;
-  for (Index y = 0; y < height; ++y, out += width * c) {
-    const char* row = reinterpret_cast<const char*>(window.address) + y * window.down;
+  T gathered[ROOM];
+  for (Index y = 0, held = 0; y < height; ++y, out += line) {
+    const char* from = reinterpret_cast<const char*>(window.address) + y * window.down;
     if (across == c * Index(sizeof(T))) {
-      convert(out, reinterpret_cast<const T*>(row), width * c, full);
-    } else if (most == 0) {
+      convert(out, reinterpret_cast<const T*>(from), line, full);
+    } else if (line > ROOM) {
       for (Index x = 0; x < width; ++x)
-        convert(out + x * c, reinterpret_cast<const T*>(row + x * across), c, full);
+        convert(out + x * c, reinterpret_cast<const T*>(from + x * across), c, full);
     } else {
-      for (Index first = 0; first < width; first += most) {
-        const Index count = std::min(most, width - first);
-        const char* from = row + first * across;
-        std::memcpy(gathered, from, c * sizeof(T));
+      T* to = gathered + held;
+      std::memcpy(to, from, c * sizeof(T));
 #pragma GCC unroll 8
-        for (Index x = 1; x < count - 1; ++x)
-          std::memcpy(gathered + x * c, from + x * across, wide * sizeof(T));
-        std::memcpy(gathered + (count - 1) * c, from + (count - 1) * across, c * sizeof(T));
-        convert(out + first * c, gathered, count * c, full);
-      }
+      for (Index x = 1; x < width - 1; ++x) std::memcpy(to + x * c, from + x * across, wide * sizeof(T));
+      std::memcpy(to + line - c, from + (width - 1) * across, c * sizeof(T));
+      held += line;
+      if (held + line > ROOM || y == height - 1) convert(out + line - held, gathered, held, full), held = 0;
     }
   }
 }
