@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.metadata
 import importlib.util
 import sys
 from typing import NamedTuple
@@ -38,7 +37,9 @@ def extra_for(driver: int | None) -> str | None:
 
 
 def cupy_packages() -> list[str]:
-    names = {package.name or "" for package in importlib.metadata.distributions()}
+    from importlib import metadata  # Slow to import, and not needed without a driver.
+
+    names = {package.name or "" for package in metadata.distributions()}
     found = sorted(name for name in names if name == "cupy" or name.startswith("cupy-cuda"))
     return found or ["cupy"] * (importlib.util.find_spec("cupy") is not None)
 
