@@ -6,8 +6,11 @@ channels:
 dependencies:
   - python>=3.11
   - anywidget>=0.9.13
+  - cloudpickle>=3
+  - cryptography>=42
   - cupy>=14  # Harmless without a GPU. On macOS, remove this line.
   - cxx-compiler
+  - distributed>=2025.9
   - filelock>=3.12
   - imagecodecs>=2024.9
   - ipykernel>=6.29,!=7.0.0,!=7.0.1

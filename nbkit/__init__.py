@@ -1,8 +1,10 @@
 """Train image networks in Jupyter, and watch and steer them while they run.
 
-The names here are nbkit's public interface. Panels load their libraries when first used.
+The names here are nbkit's public interface. Panels and clusters load their libraries when first
+used.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from nbkit import displays
@@ -68,6 +70,7 @@ from nbkit.optim import (
 from nbkit.run import Run, early_stopping, every, load_model, reduce_on_plateau, runs
 
 if TYPE_CHECKING:
+    from nbkit.cluster import Cluster, WorkerSession, connect
     from nbkit.panels import (
         Dashboard,
         LatentPanel,
@@ -78,6 +81,9 @@ if TYPE_CHECKING:
         SchedulePanel,
         compare,
     )
+    from nbkit.panels.cluster import ClusterPanel
+    from nbkit.panels.sweep import SweepPanel
+    from nbkit.sweeps import sweep
 
 displays.install()
 
@@ -91,6 +97,8 @@ __all__ = [
     "Arrays",
     "Autoencoder",
     "BatchNorm",
+    "Cluster",
+    "ClusterPanel",
     "Conv",
     "ConvTranspose",
     "CosineSchedule",
@@ -132,12 +140,15 @@ __all__ = [
     "Sequential",
     "Sigmoid",
     "StepSchedule",
+    "SweepPanel",
     "Tanh",
     "Upsample",
     "WarmupSchedule",
+    "WorkerSession",
     "argument",
     "check_gradients",
     "compare",
+    "connect",
     "create_rand_crop_batch",
     "early_stopping",
     "every",
@@ -149,9 +160,20 @@ __all__ = [
     "sample_images",
     "set_tf32",
     "set_threads",
+    "sweep",
     "to_optimizer",
     "to_schedule",
 ]
+
+_LATER = {
+    "Cluster": "cluster",
+    "WorkerSession": "cluster",
+    "connect": "cluster",
+    "sweep": "sweeps",
+    "ClusterPanel": "panels.cluster",
+    "SweepPanel": "panels.sweep",
+}
+"""Where the names that load on first use are, if not in `panels`."""
 
 
 def __getattr__(name: str) -> Any:
@@ -159,9 +181,7 @@ def __getattr__(name: str) -> Any:
 
     if name not in __all__:
         raise AttributeError(f"nbkit has no {name!r}. {suggest(name, __all__)}")
-    import nbkit.panels
-
-    return getattr(nbkit.panels, name)
+    return getattr(importlib.import_module(f"nbkit.{_LATER.get(name, 'panels')}"), name)
 
 
 def __dir__() -> list[str]:

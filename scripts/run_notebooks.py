@@ -16,8 +16,12 @@ import base64, json
 from ipywidgets.widgets.widget import _instances
 for run in [value for value in globals().values() if isinstance(value, nk.Run)]:
     run.wait()
-stills = {key: _instances[key].figure()._repr_png_() for key in %r}
-print(json.dumps({k: (base64.b64encode(png).decode(), size) for k, (png, size) in stills.items()}))
+def still(view):
+    if not hasattr(view, "figure"):
+        return {"text/html": view.workers.value + view.sessions.value}, {}
+    png, size = view.figure()._repr_png_()
+    return {"image/png": base64.b64encode(png).decode()}, {"image/png": size}
+print(json.dumps({key: still(_instances[key]) for key in %r}))
 """
 
 
@@ -32,9 +36,9 @@ def run(path: Path) -> None:
         notebook.cells.append(nbformat.v4.new_code_cell(STILLS % list(live)))
         client.execute_cell(notebook.cells[-1], len(notebook.cells) - 1)
         printed = [o.text for o in notebook.cells.pop().outputs if o.get("name") == "stdout"]
-    for key, (png, size) in json.loads("".join(printed)).items():
-        live[key].data = {"image/png": png, "text/plain": live[key].data["text/plain"]}
-        live[key].metadata = {"image/png": size}
+    for key, (data, metadata) in json.loads("".join(printed)).items():
+        live[key].data = data | {"text/plain": live[key].data["text/plain"]}
+        live[key].metadata = metadata
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = merged(cell.outputs)

@@ -1,10 +1,18 @@
 import os
+import tempfile
 
 import numpy as np
 import pytest
 
 import nbkit as nk
 from tests.support import devices
+
+
+def pytest_configure(config):
+    """Workers, also those that notebooks start, keep their files out of the user's home."""
+    state = tempfile.TemporaryDirectory(prefix="nbkit-state-", ignore_cleanup_errors=True)
+    os.environ["XDG_STATE_HOME"] = state.name
+    config.add_cleanup(state.cleanup)
 
 
 @pytest.hookimpl(wrapper=True)

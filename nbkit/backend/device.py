@@ -6,6 +6,7 @@ Work on a device may be asynchronous, and is done in the order in which it was a
 
 from __future__ import annotations
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -61,6 +62,21 @@ class Link(ABC):
         """The requested reports that have arrived, or with `wait` all of them, oldest first."""
 
 
+class Interconnect(ABC):
+    """Joins devices, one in each rank's process, so that they sum without the hosts."""
+
+    @abstractmethod
+    def summer(self, array: Array) -> Callable[[], None]:
+        """What starts to replace `array` with its sum over the ranks, added in their order.
+
+        Its length is the number of ranks times an aligned size.
+        """
+
+    @abstractmethod
+    def abort(self) -> None:
+        """From any thread: ends the sums under way, and leaves their arrays undefined."""
+
+
 class Device(ABC):
     name: str
     """What `device=` takes to get this device again."""
@@ -77,6 +93,25 @@ class Device(ABC):
     def memory(self) -> tuple[int, int] | None:
         """Bytes used and bytes in all, for a device with memory of its own."""
         return None
+
+    def release(self) -> None:
+        """Gives the memory that no array uses back to the system."""
+        gc.collect()
+
+    def address(self, array: Array) -> int:
+        return array.ctypes.data
+
+    def interconnect_id(self) -> str | None:
+        """What tells it from the others on its machine, if it can join an Interconnect."""
+        return None
+
+    def new_invitation(self) -> bytes:
+        """One rank makes this, and all pass it to `join`."""
+        raise NotImplementedError
+
+    def join(self, invitation: bytes, rank: int, ranks: int) -> Interconnect:
+        """Returns when every rank has called it."""
+        raise NotImplementedError
 
     @abstractmethod
     def zeros(self, size: int) -> Array:

@@ -192,6 +192,8 @@ class Drop(Op):
     out: Buffer
     rate: float
     salt: int
+    origin: int = 0
+    """The place of the first element, where `x` is a part of a batch."""
 
     @property
     def threshold(self) -> int:

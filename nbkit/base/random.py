@@ -25,11 +25,12 @@ class Purpose(IntEnum):
     TRANSFORM = 7
 
 
-def bits(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
-    """`count` 64-bit words. A longer request starts with the words of a shorter one."""
+def bits(seed: int, purpose: Purpose, position: int, count: int, first: int = 0) -> np.ndarray:
+    """`count` 64-bit words of one endless series, from its word number `first` on."""
+    block, skipped = divmod(first, 4)
     key = np.array([seed, purpose], np.uint64)
-    counter = np.array([0, position, 0, 0], np.uint64)
-    return np.random.Philox(key=key, counter=counter).random_raw(count)
+    counter = np.array([block, position, 0, 0], np.uint64)
+    return np.random.Philox(key=key, counter=counter).random_raw(skipped + count)[skipped:]
 
 
 def generator(seed: int, position: int, sample: int) -> np.random.Generator:
@@ -48,10 +49,11 @@ def permutation(seed: int, purpose: Purpose, position: int, count: int) -> np.nd
     return np.argsort(bits(seed, purpose, position, count), kind="stable")
 
 
-def normal(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
+def normal(seed: int, purpose: Purpose, position: int, count: int, first: int = 0) -> np.ndarray:
     """Standard normal float32, drawn from 65,536 evenly spaced quantiles (to 4.3 sigma)."""
-    words = bits(seed, purpose, position, -(-count // 4))
-    return _quantiles().take(words.view(np.uint16)[:count], mode="wrap")
+    word, skipped = divmod(first, 4)
+    words = bits(seed, purpose, position, -(-(skipped + count) // 4), word)
+    return _quantiles().take(words.view(np.uint16)[skipped : skipped + count], mode="wrap")
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,13 @@ class Arrays(Batches):
             _sample_shape(self.x), _sample_shape(self.y)
         )
         self.steps_per_epoch = math.ceil(len(self.x) / self.batch_size)
-        self._order = functools.lru_cache(4)(random.permutation)
+
+    @functools.cached_property
+    def _order(self) -> Callable[..., np.ndarray]:
+        return functools.lru_cache(4)(random.permutation)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_order"}
 
     def _fit(self) -> tuple[Range, Range]:
         rows = spread(len(self.x)) if isinstance(self.x, np.memmap) else slice(None)
@@ -72,27 +78,27 @@ class Arrays(Batches):
             else Arrays(self.x, None if self.y is self.x else self.y, **settings)
         )
 
-    def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
-        passes, rows = np.divmod(n * len(x) + np.arange(len(x)), len(self.x))
+    def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
+        passes, rows = np.divmod(n * self.batch_size + first + np.arange(len(x)), len(self.x))
         if self.shuffle:
             for number in range(passes[0], passes[-1] + 1):
                 order = self._order(seed, random.Purpose.ORDER, number, len(self.x))
                 rows[passes == number] = order[rows[passes == number]]
         if self.finishing.transform is not None:
-            x[...], y[...] = self._rows(rows, seed, n)
+            x[...], y[...] = self._rows(rows, seed, n, first)
             return
         for source, out in (self.x, x), (self.y, y):
             if source.dtype == np.float32 and source.flags.c_contiguous:  # Straight into the slot.
                 source.take(rows, axis=0, out=out.reshape(-1, *source.shape[1:]), mode="clip")
             else:
                 out[...] = _floats(source[rows]).reshape(out.shape)
-        self.finishing.apply(x, y, seed, n)
+        self.finishing.apply(x, y, seed, n, first)
 
     def _rows(
-        self, rows: Any, seed: int = FIXED_SEED, position: int = 0
+        self, rows: Any, seed: int = FIXED_SEED, position: int = 0, first: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
         x, y = (_floats(a[rows]).reshape(-1, *_sample_shape(a)) for a in (self.x, self.y))
-        return self.finishing.apply(x, y, seed, position)
+        return self.finishing.apply(x, y, seed, position, first)
 
     def applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):

@@ -17,7 +17,7 @@ from nbkit.data.find import as_images
 from nbkit.data.finishing import UNIT, Finishing, Range, Transform, range_hint, ranges, spread
 from nbkit.data.images import ImageSet, leave_out
 from nbkit.data.sampler import Draw, Sampler
-from nbkit.data.source import FIXED_SEED, Batches, Examples, Provenance
+from nbkit.data.source import FIXED_SEED, Batches, Examples, Provenance, Supply
 from nbkit.data.task import Task
 
 VALIDATION_BATCHES = 8
@@ -129,15 +129,15 @@ class Crops(Batches):
             return Range.of(targets), Range.of(targets)
         return Range.of(inputs), UNIT if task.targets.mode == "labels" else Range.of(targets)
 
-    def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
-        draws = self._sampler.draws(seed, n * len(x), len(x))
+    def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
+        draws = self._sampler.draws(seed, n * self.batch_size + first, len(x))
         if self.finishing.transform is None:
             self._cut(draws, x, y)
-            self.finishing.apply(x, y, seed, n)
+            self.finishing.apply(x, y, seed, n, first)
             return
         cut = [np.empty((len(x), *shape), np.float32) for shape in (self._x_shape, self._y_shape)]
         self._cut(draws, cut[0], cut[1])
-        x[...], y[...] = self.finishing.apply(cut[0], cut[1], seed, n)
+        x[...], y[...] = self.finishing.apply(cut[0], cut[1], seed, n, first)
 
     def _cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """Fills `x` and `y`, and says which image each crop is from."""
@@ -173,6 +173,11 @@ class Crops(Batches):
             pixels = self.finishing.inputs.apply(to_float(pixels))
         window = *self._corner(index, down, across, *self.size), *self.size
         return Provenance(self._task.images.entries[index].name, pixels, window)
+
+    def supply(self) -> Supply:
+        cache = self.images.cache
+        reads = cache.hits + cache.misses
+        return Supply(self.workers, cache.hits / reads if reads else None, tuple(self.skipped))
 
     def decoding_seconds(self) -> float:
         return self._task.seconds

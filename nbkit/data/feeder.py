@@ -23,15 +23,21 @@ def ring_size(nbytes: int) -> tuple[int, int]:
 
 
 class Feeder:
-    """Puts batches into the ring in order. Its thread ends when it has nothing to do."""
+    """Puts the `rows` of each batch into the ring. Its thread ends when it has nothing to do."""
 
     def __init__(
-        self, data: Batches, seed: int, device: Device, check: Callable[[np.ndarray], None]
+        self,
+        data: Batches,
+        seed: int,
+        rows: range,
+        device: Device,
+        check: Callable[[np.ndarray], None],
     ) -> None:
+        self._first = rows.start
         self._check_targets = check
         self._data = data
         self._seed = seed
-        self._shapes = [(data.batch_size, *data.x_shape), (data.batch_size, *data.y_shape)]
+        self._shapes = [(len(rows), *data.x_shape), (len(rows), *data.y_shape)]
         nbytes = 4 * pack(self._shapes)[1]
         self.loader = GPULoader(device, *ring_size(nbytes))
         self._next = 0
@@ -94,7 +100,7 @@ class Feeder:
                 while self._has_room():
                     with self.loader.filling(self._shapes, batch=self._next) as (x, y):
                         start, decoded = time.perf_counter(), self._data.decoding_seconds()
-                        self._data.fill(self._next, self._seed, x, y)
+                        self._data.fill_rows(self._next, self._seed, self._first, x, y)
                         decoded = self._data.decoding_seconds() - decoded
                         self.loader.note("decoding", decoded)
                         self.loader.note("cropping", max(time.perf_counter() - start - decoded, 0))

@@ -76,19 +76,19 @@ class Finishing:
         return {"normalize": normalize, "transform": self.transform}
 
     def apply(
-        self, x: np.ndarray, y: np.ndarray, seed: int, position: int
+        self, x: np.ndarray, y: np.ndarray, seed: int, position: int, first: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Changes the batches in place, or with a transform gives new ones."""
+        """Changes a batch's rows from `first` on in place, or with a transform gives new ones."""
         self.inputs.apply(x)
         self.targets.apply(y)
         if self.noise:
-            noise = random.normal(seed, random.Purpose.NOISE, position, x.size)
+            noise = random.normal(seed, random.Purpose.NOISE, position, x.size, first * x[0].size)
             noise *= self.noise
             x += noise.reshape(x.shape)
         if self.transform is None:
             return x, y
         pairs = []
-        for sample, pair in enumerate(zip(x, y, strict=True)):
+        for sample, pair in enumerate(zip(x, y, strict=True), first):
             result = self.transform(*pair, random.generator(seed, position, sample))
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(

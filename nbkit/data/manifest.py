@@ -73,12 +73,14 @@ def _array_hash(array: np.ndarray) -> str:
     return digest.hexdigest()[:16]
 
 
-def _origin_hash(origin: origins.Origin, whole: bool) -> str | None:
+def origin_hash(origin: origins.Origin, whole: bool) -> str | None:
     if isinstance(origin, origins.Decoded):
         return _array_hash(origin.array)
     if isinstance(origin, origins.Member):  # The archive has a checksum already.
         member = origin.archive.NameToInfo.get(origin.member)
         return f"{member.CRC:08x}{member.file_size:x}" if member else None
+    if isinstance(origin, origins.Copy) and origin.checksum is not None:
+        return origin.checksum
     try:
         with origin.open() as file:
             size = file.seek(0, os.SEEK_END)
@@ -99,7 +101,7 @@ def _content(images: ImageSet) -> Json:
             f"{changed[0]} and {len(changed) - 1} other files have been written to since they were "
             "read. If their pixels changed, this run cannot be replayed exactly."
         )
-    hashes = {origin: _origin_hash(origin, whole) for origin in files}
+    hashes = {origin: origin_hash(origin, whole) for origin in files}
     entries = [
         [e.name, hashes[e.origin], e.page, e.height, e.width, e.channels] for e in images.entries
     ]

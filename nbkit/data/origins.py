@@ -76,6 +76,27 @@ class File(Encoded):
 
 
 @dataclass(frozen=True, eq=False)
+class Copy(Encoded):
+    """A file from another machine, which checkpoints describe as the original."""
+
+    path: Path
+    original: tuple[Path, str | None] | None
+    checksum: str | None
+    """That of a zip's member."""
+    folder: object
+    """Whatever must live for the file to stay."""
+
+    def open(self) -> IO[bytes]:
+        return self.path.open("rb")
+
+    def location(self) -> tuple[Path, str | None] | None:
+        return self.original
+
+    def nbytes(self) -> int:
+        return self.path.stat().st_size if self.original and self.checksum is None else 0
+
+
+@dataclass(frozen=True, eq=False)
 class Member(Encoded):
     """A file in a zip. Members share the open archive, whose directory is slow to read."""
 
@@ -109,4 +130,4 @@ class Decoded(_Origin):
         return self.array
 
 
-Origin = File | Member | Bytes | Decoded
+Origin = File | Copy | Member | Bytes | Decoded

@@ -32,6 +32,7 @@ Draw = tuple[int, float, float, int]
 
 class Sampler:
     def __init__(self, areas: Sequence[int], crop_area: int) -> None:
+        self._given = areas, crop_area
         area = np.asarray(areas, np.float64)
         mean = sum(areas) / len(areas)
         self._weights = np.maximum(np.rint(area / max(crop_area, mean / MOST_CROPS_A_VISIT)), 1)
@@ -40,6 +41,9 @@ class Sampler:
         self._window = self._total * in_window / len(areas)
         self._block = functools.lru_cache(8)(self._draw_block)
         self._walk = functools.lru_cache(4)(self._shuffle)
+
+    def __reduce__(self) -> tuple[type[Sampler], tuple[Sequence[int], int]]:
+        return Sampler, self._given
 
     def draws(self, seed: int, first: int, count: int) -> list[Draw]:
         drawn: list[Draw] = []

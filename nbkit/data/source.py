@@ -32,6 +32,15 @@ class Provenance(NamedTuple):
     window: tuple[int, int, int, int]
 
 
+class Supply(NamedTuple):
+    """How reading the data has gone."""
+
+    workers: int = 1
+    hits: float | None = None
+    """The share of images that were in the cache."""
+    skipped: tuple[str, ...] = ()
+
+
 class Batches(ABC):
     """An endless series of batches, in which batch n depends only on the seed and n."""
 
@@ -60,9 +69,21 @@ class Batches(ABC):
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, but for the data itself."""
 
-    @abstractmethod
     def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
         """Writes batch `n` into contiguous float32 arrays. Several threads may call this."""
+        self._fill_rows(n, seed, 0, x, y)
+
+    def fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
+        """As `fill`, for as many rows as the arrays hold, from row `first` on."""
+        if len(x) == self.batch_size:
+            self.fill(n, seed, x, y)
+        elif type(self).fill is Batches.fill:
+            self._fill_rows(n, seed, first, x, y)
+        else:  # A subclass's own `fill` knows only whole batches.
+            x[...], y[...] = (whole[first : first + len(x)] for whole in self.make(n, seed))
+
+    @abstractmethod
+    def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None: ...
 
     @abstractmethod
     def applied_to(self, held_out: Any, label: str) -> Batches:
@@ -82,6 +103,9 @@ class Batches(ABC):
 
     def provenance(self, n: int, seed: int, sample: int) -> Provenance | None:
         return None
+
+    def supply(self) -> Supply:
+        return Supply()
 
     def decoding_seconds(self) -> float:
         """The wall-clock time that `fill` has spent on decoding so far."""

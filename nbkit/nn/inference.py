@@ -50,6 +50,15 @@ class Predictor:
         program.run()
         return self._device.download(y.array)
 
+    def samples(self, batch: Any) -> np.ndarray:
+        """As `forward`, for what a user passes: a batch or one sample, of any type."""
+        shape, values = self._model.check_built(), to_float(np.asarray(batch))
+        if values.ndim not in (len(shape), len(shape) + 1) or values.size == 0:
+            raise ValueError(
+                f"The model takes a sample like {shape} or a batch of them, but got {values.shape}."
+            )
+        return self.forward(values[None])[0] if values.ndim == len(shape) else self.forward(values)
+
     def resident(self, batch: np.ndarray) -> Resident:
         """For a batch that is looked at again and again: it stays on the device."""
         program, x, y = _compile(self._model, self._device, batch.shape)
@@ -141,12 +150,7 @@ def predict(model: Layer, image: Any, device: str | Device) -> np.ndarray:
 
 
 def forward(model: Layer, batch: Any, device: str | Device) -> np.ndarray:
-    shape, values = model.check_built(), to_float(np.asarray(batch))
-    if values.ndim not in (len(shape), len(shape) + 1) or values.size == 0:
-        raise ValueError(
-            f"The model takes a sample like {shape} or a batch of them, but got {values.shape}."
-        )
-    single, chosen = values.ndim == len(shape), get_device(device)
+    model.check_built()
+    chosen = get_device(device)
     with chosen.active():
-        result = Predictor.for_copy(model, chosen).forward(values[None] if single else values)
-    return result[0] if single else result
+        return Predictor.for_copy(model, chosen).samples(batch)

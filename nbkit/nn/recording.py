@@ -16,11 +16,26 @@ It records the gradients of the layer's parameters either way.
 
 
 @dataclass(frozen=True)
+class Part:
+    """The `rows` of a batch of `batch_size`, whose other rows other ranks work on."""
+
+    rows: range
+    batch_size: int
+    total: Callable[[Sequence[Buffer], float], object]
+    """Adds what replaces each buffer with its sum over the ranks, times a factor."""
+
+    @property
+    def share(self) -> float:
+        return len(self.rows) / self.batch_size
+
+
+@dataclass(frozen=True)
 class Recording:
     plan: Plan
     training: bool = False
     key: Buffer | None = None
     """Two random numbers that change with each training step."""
+    part: Part | None = None
     salts: Iterator[int] = field(default_factory=itertools.count)
     """One for each layer that uses the key."""
     afterwards: list[ops.Mix] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -16,7 +17,8 @@ from nbkit.nn.recording import Backward, Recording
 class BatchNorm(Layer):
     """Normalises each channel, as `torch.nn.BatchNorm2d`, or `BatchNorm1d` for vectors.
 
-    Training uses the batch's statistics. Validation and prediction use their running means.
+    Training uses the whole batch's statistics, also where workers share the batch. Validation
+    and prediction use their running means.
     """
 
     momentum: float = argument(default=0.1, above=0, at_most=1)
@@ -40,17 +42,20 @@ class BatchNorm(Layer):
         }
 
     def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        plan, channels = recording.plan, x.shape[-1:]
+        plan, part, channels = recording.plan, recording.part, x.shape[-1:]
         weight, bias = (Buffer.of(parameter.value) for parameter in self.params.values())
         mean, variance, batches = (Buffer.of(kept.value) for kept in self.statistics.values())
         if recording.training:
-            count, new = x.size // x.shape[-1], self.momentum
+            samples = part.batch_size if part else x.shape[0]
+            count, new = samples * math.prod(x.shape[1:-1]), self.momentum
             if count < 2:
                 raise ShapeError("BatchNorm needs two values for each channel: raise batch_size.")
             running_mean, running_variance = mean, variance
             mean, variance = plan.buffer(channels), plan.buffer(channels)
-            plan.add(ops.ChannelSum(x, mean, 1 / count))
-            plan.add(ops.ChannelSum(x, variance, 1 / count, centre=mean))
+            for statistic, centre in (mean, None), (variance, mean):
+                plan.add(ops.ChannelSum(x, statistic, 1 / count, centre=centre))
+                if part:
+                    part.total([statistic], 1.0)
             unbiased = new * count / (count - 1)
             recording.afterwards.append(ops.Mix(running_mean, mean, running_mean, 1 - new, new))
             recording.afterwards.append(
@@ -65,6 +70,8 @@ class BatchNorm(Layer):
             product, dx = plan.buffer(channels), plan.buffer(x.shape)
             plan.add(ops.ChannelSum(dy, dbias))
             plan.add(ops.ChannelSum(x, product, centre=mean, other=dy))
+            if part:  # Scaled, as the next operation takes means over this rank's rows alone.
+                part.total([dbias, product], part.share)
             plan.add(
                 ops.NormalizeGradient(
                     x, dy, mean, variance, weight, dbias, product, dx, dweight, self.eps
@@ -85,13 +92,15 @@ class Dropout(Layer):
 
     def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         key, salt = recording.key, next(recording.salts)
+        first = recording.part.rows.start if recording.part else 0
 
         def drop(values: Buffer, wanted: bool = True) -> Buffer:
             if not recording.training or not wanted:
                 return values
             assert key is not None
             out = recording.plan.buffer(values.shape)
-            recording.plan.add(ops.Drop(values, key, out, self.rate, salt))
+            origin = first * math.prod(values.shape[1:])
+            recording.plan.add(ops.Drop(values, key, out, self.rate, salt, origin))
             return out
 
         return drop(x), drop

@@ -39,7 +39,7 @@ class ComparePanel(Panel):
         return any(run.state == "running" for run in self._drawn_runs.values())
 
     def is_due(self) -> bool:
-        waiting = any(run._driver.progress for run in self._drawn_runs.values())
+        waiting = any(run._driver.busy for run in self._drawn_runs.values())
         return not waiting and super().is_due()
 
     def _version(self) -> Hashable:

@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbkit.data import GPULoader
+from nbkit.data.source import Supply
 from nbkit.panels.controls import Control
 from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, check_run
@@ -99,22 +100,17 @@ class LoaderPanel(Panel):
         return SlotDrawing if isinstance(data, SlotData) else LoaderDrawing
 
     def _data(self) -> LoaderData | SlotData:
-        loader, data = self._loader, self.run and self.run._recipe.data
+        loader = self._loader
+        supply = Supply() if self.run is None else self.run._driver.call("supply")
         if len(self.slot.options) != loader.n_buffers + 1:
             self.slot.options = ["all", *range(loader.n_buffers)]
-        values = {"buffers": loader.n_buffers, "workers": getattr(data, "workers", 1)}
+        values = {"buffers": loader.n_buffers, "workers": supply.workers}
         for name, control in self._settings.items():
             control.show_changed(values[name])
         if (close_up := self._close_up) is not None:
             return close_up
-        cache = getattr(getattr(data, "images", None), "cache", None)
-        hits = (
-            cache.hits / (cache.hits + cache.misses)
-            if cache and cache.hits + cache.misses
-            else None
-        )
-        skipped = tuple(getattr(data, "skipped", ()))
-        return LoaderData(tuple(loader.inspect(THUMBNAILS)), loader.usage(), hits, skipped)
+        slots = tuple(loader.inspect(THUMBNAILS))
+        return LoaderData(slots, loader.usage(), supply.hits, supply.skipped)
 
     def _release(self) -> None:
         super()._release()

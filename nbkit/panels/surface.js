@@ -63,7 +63,7 @@ function render({ model, el }) {
   function show() {
     const { png, serial, height, text } = model.get("frame");
     el.style.height = `${height}px`;
-    if (!png) return answer();
+    if (!png?.byteLength) return answer();
     const earlier = image.src;
     image.src = URL.createObjectURL(new Blob([png], { type: "image/png" }));
     image.alt = text;

@@ -221,7 +221,7 @@ class Panel(View):
 
     def is_due(self) -> bool:
         run = self.run
-        busy = run is not None and run._driver.progress is not None
+        busy = run is not None and run._driver.busy
         return self._visible and not busy and self.surface.wants_frame() and super().is_due()
 
     def set_visible(self, visible: bool) -> None:

@@ -41,14 +41,19 @@ def limits(curves: Iterable[Curve], log: bool, most: float = math.inf) -> tuple[
 
 
 def time_axes(
-    sheet: Sheet, horizon: float, span: tuple[float, float], log: bool, width: float | None = None
+    sheet: Sheet,
+    horizon: float,
+    span: tuple[float, float],
+    log: bool,
+    width: float | None = None,
+    unit: str = "epoch",
 ) -> Axes:
     """Axes under a title, with epochs across. All such plots line up when they are stacked."""
     axes = sheet.axes(Box(52, 26, (width or sheet.width) - 66, sheet.height - 46), log)
     axes.set(xlim=(0, horizon), ylim=span)
     if log and span[1] / span[0] < 50:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=8))
-    sheet.text(4, sheet.height - 10, "epoch", size=SMALL, color=sheet.theme.faint)
+    sheet.text(4, sheet.height - 10, unit, size=SMALL, color=sheet.theme.faint)
     return axes
 
 

@@ -85,6 +85,14 @@ def every(n: int, function: Callable[[Moment], object]) -> Callback:
     return Callback(function, checks.integer("every: n", n, at_least=1))
 
 
+def higher_is_better(metric: str, mode: str | None) -> bool:
+    if not isinstance(metric, str):
+        raise TypeError(f"metric must be a key such as 'validation/loss', but got {metric!r}.")
+    if mode is None:
+        return metric.endswith(("psnr", "ssim", "accuracy"))
+    return checks.choice("mode", mode, ["min", "max"]) == "max"
+
+
 @dataclass(frozen=True)
 class _Plateau:
     """It keeps no count of its own, so rewinding and loading cannot put it out of step."""
@@ -96,15 +104,11 @@ class _Plateau:
 
     @classmethod
     def checked(cls, metric: str, patience: int, threshold: float, mode: str | None) -> _Plateau:
-        if not isinstance(metric, str):
-            raise TypeError(f"metric must be a key such as 'validation/loss', but got {metric!r}.")
-        if mode is None:
-            mode = "max" if metric.endswith(("psnr", "ssim", "accuracy")) else "min"
         return cls(
             metric,
             checks.integer("patience", patience, at_least=1),
             checks.number("threshold", threshold, at_least=0, below=1),
-            checks.choice("mode", mode, ["min", "max"]) == "max",
+            higher_is_better(metric, mode),
         )
 
     def reached(self, moment: Moment, since: int) -> bool:

@@ -1,10 +1,11 @@
-"""Runs a loop on a thread, and carries commands to it."""
+"""What carries a run's commands to its loop, and the driver whose loop is on a thread here."""
 
 from __future__ import annotations
 
 import atexit
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
@@ -12,21 +13,77 @@ from concurrent.futures import Future
 from typing import Any
 
 from nbkit.data import GPULoader
+from nbkit.run.autosave import Autosave
 from nbkit.run.gil import quick_switching
 from nbkit.run.history import History
 from nbkit.run.loop import Loop
 from nbkit.run.status import Status
 
 
-class ThreadDriver:
-    """The thread exists only while there is work, so a run that is not training holds none.
+class Driver(ABC):
+    """It keeps `owner` alive while the loop trains, so that the run can always be found again."""
 
-    It keeps `owner` alive meanwhile, so that a run in progress can always be found again.
-    """
+    def __init__(self, owner: object) -> None:
+        self._owner = weakref.ref(owner)
+
+    @property
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    @abstractmethod
+    def snapshot(self) -> tuple[Status, History]:
+        """Both from the same moment."""
+
+    @property
+    @abstractmethod
+    def progress(self) -> tuple[int, int] | None:
+        """Of a command that takes many steps, such as a rewind, while it is carried out."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether a command might wait for long."""
+        return self.progress is not None
+
+    @property
+    @abstractmethod
+    def loader(self) -> Any:
+        """A GPULoader, or something with those of its members that only look."""
+
+    @property
+    def on_own_thread(self) -> bool:
+        """Whether the caller is a callback."""
+        return False
+
+    def park(self) -> None:
+        """Pauses and, if it can, frees the device until the run is next needed."""
+        self.call("pause")
+
+    @abstractmethod
+    def set_autosave(self, autosave: Autosave | None) -> None: ...
+
+    @abstractmethod
+    def call(self, command: str, *arguments: Any) -> Any:
+        """Has the loop carry out a command between two steps. Gives its result, or raises."""
+
+    @abstractmethod
+    def submit(self, command: str, *arguments: Any) -> Future[Any]:
+        """As `call`, without waiting."""
+
+    @abstractmethod
+    def cancel(self, future: Future[Any]) -> None:
+        """Drops a command, or has a long one give up and leave the run as it was."""
+
+    @abstractmethod
+    def wait(self, timeout: float) -> bool:
+        """Whether the loop stopped running in time."""
+
+
+class ThreadDriver(Driver):
+    """The thread exists only while there is work, so a run that is not training holds none."""
 
     def __init__(self, loop: Loop, owner: object) -> None:
+        super().__init__(owner)
         self._loop = loop
-        self._owner = weakref.ref(owner)
         self._commands: deque[tuple[str, tuple[Any, ...], Future[Any]]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -39,13 +96,11 @@ class ThreadDriver:
         return self._published[0]
 
     def snapshot(self) -> tuple[Status, History]:
-        """Both from the same moment."""
         status, log = self._published
         return status, log.until(status.steps_done)
 
     @property
     def progress(self) -> tuple[int, int] | None:
-        """Of a command that takes many steps, such as a rewind, while it is carried out."""
         return self._loop.stepper.progress
 
     @property
@@ -54,11 +109,14 @@ class ThreadDriver:
 
     @property
     def on_own_thread(self) -> bool:
-        """Whether the caller is a callback."""
         return threading.current_thread() is self._thread
 
+    def set_autosave(self, autosave: Autosave | None) -> None:
+        self._loop.autosave = autosave
+
     def call(self, command: str, *arguments: Any) -> Any:
-        """Has the loop carry out a command between two steps. Gives its result, or raises."""
+        if command in Loop.OFFHAND:
+            return getattr(self._loop, command)(*arguments)
         if self.on_own_thread:
             result = self._execute(command, arguments)
         else:
@@ -83,13 +141,11 @@ class ThreadDriver:
         return future
 
     def cancel(self, future: Future[Any]) -> None:
-        """Drops a command, or has a long one give up and leave the run as it was."""
         with self._changed:
             if not future.cancel() and future is self._current:
                 self._loop.stepper.cancelled.set()
 
     def wait(self, timeout: float) -> bool:
-        """Whether the loop stopped running in time."""
         with self._changed:
             return self._changed.wait_for(lambda: self.status.state != "running", timeout)
 
@@ -110,6 +166,8 @@ class ThreadDriver:
                     self._answer(*self._commands.popleft())
                 if self._loop.state == "running":
                     self._guarded(self._loop.advance)
+                if self._loop.state != "running":
+                    self._guarded(self._loop.engine.rest)
 
     def _answer(self, command: str, arguments: tuple[Any, ...], future: Future[Any]) -> None:
         with self._changed:

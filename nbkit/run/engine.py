@@ -61,7 +61,11 @@ class Result(NamedTuple):
 
 
 class Engine:
-    def __init__(self, recipe: Recipe, device: Device) -> None:
+    def __init__(self, recipe: Recipe, device: Device, rows: range | None = None) -> None:
+        self.rows = rows = rows or range(recipe.data.batch_size)
+        """Those of each batch that it works on."""
+        self.arithmetic = device.arithmetic
+        self.description = device.description
         self._recipe = recipe
         self._device = device
         self._model = copy.deepcopy(recipe.model)
@@ -80,7 +84,7 @@ class Engine:
         self._moments = {name: self._new_moments(name) for name in self._members}
 
         data = recipe.data
-        shapes = [(data.batch_size, *data.x_shape), (data.batch_size, *data.y_shape)]
+        shapes = [(len(rows), *data.x_shape), (len(rows), *data.y_shape)]
         places, size = pack(shapes)
         self.batch = device.zeros(size)
         """The loader copies each batch here."""
@@ -106,12 +110,16 @@ class Engine:
     def _reported(self, index: int) -> Buffer:
         return Buffer.of(self._report[index : index + 1])
 
+    def _record_gradients(self, recording: Recording, values: list[Buffer]) -> None:
+        """Adds what writes the gradients, and the loss and its terms to `values`."""
+        output, backward = self._model.record(recording, self._x)
+        backward(self._recipe.loss.record(recording.plan, output, self._y, values), False)
+
     def _record(self) -> Program:
         plan = Plan()
         recording = Recording(plan, True, Buffer.of(self._settings[-2:]))
-        output, backward = self._model.record(recording, self._x)
         values = [self._reported(i) for i in (_LOSS, *range(self._terms, self._report.size))]
-        backward(self._recipe.loss.record(plan, output, self._y, values), False)
+        self._record_gradients(recording, values)
         grads = {name: Buffer.of(self._weights.grads[span]) for name, span in self._spans.items()}
         for index, grad in enumerate(grads.values()):
             plan.add(ops.SquaredNorm(grad, self._reported(_NORMS + index)))
@@ -174,6 +182,9 @@ class Engine:
         self._link.request()
         self._count(1)
         self._launched.append([group.rate for group in settings])
+
+    def rest(self) -> None:
+        """Says that no step will follow for now."""
 
     def _count(self, steps: int) -> None:
         for name in self._counts.keys() - self.frozen:
@@ -250,7 +261,7 @@ class Engine:
     def profile(self) -> profile.Profile:
         """Leaves the state spoilt: the caller puts it back."""
         owners = {
-            profile.address(array): place.layer.name or place.path or "model"
+            self._device.address(array): place.layer.name or place.path or "model"
             for place in self._model.walk()
             for parameter in place.layer.params.values()
             for array in (parameter.value, parameter.grad)

@@ -69,6 +69,14 @@ class History(Mapping[str, np.ndarray]):
                 values[key], steps[key] = series[:count], self._steps[key][:count]
         return History(values, steps)
 
+    def without(self, counts: Mapping[str, int]) -> History:
+        """What is left after that many values of each key."""
+        values, steps = (
+            {key: series[counts.get(key, 0) :] for key, series in part.items()}
+            for part in (self._values, self._steps)
+        )
+        return History(values, steps)
+
     def validation_at(self, step: int) -> dict[str, float]:
         return {
             key.removeprefix("validation/"): float(self[key][steps == step][0])
@@ -98,11 +106,21 @@ class _Column:
 
     def append(self, value: float) -> None:
         if self.length == len(self._array):
-            larger = np.empty(2 * self.length, self._array.dtype)
-            larger[: self.length] = self._array
-            self._array = larger
+            self._grow(2 * self.length)
         self._array[self.length] = value
         self.length += 1
+
+    def extend(self, values: np.ndarray) -> None:
+        end = self.length + len(values)
+        if end > len(self._array):
+            self._grow(2 * end)
+        self._array[self.length : end] = values
+        self.length = end
+
+    def _grow(self, size: int) -> None:
+        larger = np.empty(size, self._array.dtype)
+        larger[: self.length] = self._array[: self.length]
+        self._array = larger
 
     def view(self, length: int) -> np.ndarray:
         view = self._array[:length]
@@ -137,13 +155,24 @@ class Log:
         for column, value in zip(self._dense.values(), values, strict=True):
             column.append(value)
 
-    def add(self, key: str, step: int, value: float) -> None:
+    def _series(self, key: str) -> tuple[_Column, _Column]:
         if key not in self._sparse:
             columns = _Column(np.empty(0, np.int64)), _Column(np.empty(0))
             self._sparse = self._sparse | {key: columns}
-        steps, values = self._sparse[key]
+        return self._sparse[key]
+
+    def add(self, key: str, step: int, value: float) -> None:
+        steps, values = self._series(key)
         steps.append(step)
         values.append(value)
+
+    def extend(self, tail: History) -> None:
+        for key, values in tail.items():
+            if key in self._dense:
+                self._dense[key].extend(values)
+            else:
+                for column, new in zip(self._series(key), (tail.steps(key), values), strict=True):
+                    column.extend(new)
 
     def last_step(self, key: str) -> int | None:
         if key not in self._sparse:

@@ -10,12 +10,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbkit.backend import Device
 from nbkit.data.feeder import Feeder
+from nbkit.data.loader import Slot, Usage
+from nbkit.data.source import Supply
 from nbkit.run import edits, memory, rate_search
 from nbkit.run.autosave import Autosave
 from nbkit.run.callbacks import Callback
@@ -24,25 +26,45 @@ from nbkit.run.engine import Engine
 from nbkit.run.journal import Journal, shelve
 from nbkit.run.meters import LayerSample, Speedometer, sample_layers
 from nbkit.run.profile import Profile
+from nbkit.run.ranks import Leader
 from nbkit.run.recipe import Recipe
 from nbkit.run.record import Best, Record
 from nbkit.run.status import ENDLESS, Status
 from nbkit.run.stepper import Stepper
+from nbkit.run.team import Team
 from nbkit.run.validation import Preview, Validator
 
 MOST_AMOUNTS = 1000
 
 
+class Handover(NamedTuple):
+    """All that another loop needs to stand in for one."""
+
+    status: Status
+    record: Record
+    branches: tuple[Record, ...]
+
+
 class Loop:
     UNHURRIED = frozenset({"preview"})
     """Commands that need not wait for the steps that a GPU is still working on."""
-    LONG = frozenset({"restore", "rewind", "find_learning_rate", "profile"})
+    LONG = frozenset({"restore", "rewind", "find_learning_rate", "profile", "take_over"})
+    OFFHAND = frozenset({"loader_slots", "loader_usage", "supply"})
+    """Commands that any thread may carry out at any time."""
 
-    def __init__(self, recipe: Recipe, device: Device, callbacks: tuple[Callback, ...]) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        device: Device,
+        callbacks: tuple[Callback, ...],
+        team: Team | None = None,
+    ) -> None:
         self.recipe = recipe
         self.device = device
-        self.engine = Engine(recipe, device)
-        self.feeder = Feeder(recipe.data, recipe.seed, device, recipe.target_check())
+        self.engine = Engine(recipe, device) if team is None else Leader(recipe, device, team)
+        self.feeder = Feeder(
+            recipe.data, recipe.seed, self.engine.rows, device, recipe.target_check()
+        )
         self.stepper = Stepper(self.engine, self.feeder)
         self.journal = Journal.blank(recipe)
         self.autosave: Autosave | None = None
@@ -71,7 +93,12 @@ class Loop:
             self._target,
             self.journal.goal,
             self._speedometer.speed,
-            self.device.description,
+            self.engine.description,
+            self.device.name,
+            self.engine.arithmetic,
+            self.journal.arithmetics,
+            self._halt_at,
+            self.journal.called_at,
             self.engine.optimizers,
             self.engine.frozen,
             self.journal.edits,
@@ -142,13 +169,13 @@ class Loop:
             journal.log.add_step(result.loss, result.rates, result.squared_norms, result.terms)
             journal.step += 1
         if self._speedometer.mark(journal.step):
-            self._note(*self.recipe.data.take_warnings())
+            self.note(*self.recipe.data.take_warnings())
 
     def _validate(self) -> None:
         validation, journal = self.recipe.validation, self.journal
         if validation is not None and journal.log.last_step("validation/loss") != journal.step:
             journal.validated(self._validator.measure(self.engine.predictor), self.engine)
-            self._note(*validation.take_warnings())
+            self.note(*validation.take_warnings())
 
     def _is_finite(self) -> bool:
         return all(np.isfinite(values).all() for values in self.weights().values())
@@ -162,7 +189,7 @@ class Loop:
             kept = tuple(replace(edit, step=min(edit.step, step - 1)) for edit in record.edits)
             self._restore(replace(record.at(step - 1), edits=kept))
         what = "gradients are" if np.isfinite(loss) else "loss is"
-        self._note(
+        self.note(
             f"Training diverged at step {step}: the {what} not finite. The last finite state is "
             "kept. Rewind, and lower the learning rate."
         )
@@ -183,14 +210,14 @@ class Loop:
         if state == "idle":
             self._target = None
         self.feeder.rest()
-        self._note(*self.recipe.data.take_warnings())
+        self.note(*self.recipe.data.take_warnings())
         self._save()
 
     def _save(self) -> None:
         if self.autosave is not None:
-            self._note(*self.autosave.save(self.record))
+            self.note(*self.autosave.save(self.record))
 
-    def _note(self, *messages: str) -> None:
+    def note(self, *messages: str) -> None:
         if messages:
             self._notes, self._notice = self._notes + messages, messages[-1]
 
@@ -202,8 +229,8 @@ class Loop:
         self._check_open()
         self.state, self._halt_at, self._error, self._notice = "running", halt_at, None, ""
         self._speedometer.restart()
-        if halt_at > self.journal.step and self.device.arithmetic not in self.journal.arithmetics:
-            self.journal.arithmetics += (self.device.arithmetic,)
+        if halt_at > self.journal.step and self.engine.arithmetic not in self.journal.arithmetics:
+            self.journal.arithmetics += (self.engine.arithmetic,)
 
     @contextmanager
     def _detour(self) -> Iterator[Record]:
@@ -266,7 +293,7 @@ class Loop:
         goal, autosave, self.autosave = self.journal.goal, self.autosave, None
         self.stop()
         if autosave is not None:
-            self._note(*autosave.save(lambda: replace(self.record(), goal=goal)))
+            self.note(*autosave.save(lambda: replace(self.record(), goal=goal)))
             autosave.release()
 
     def close(self) -> None:
@@ -283,8 +310,22 @@ class Loop:
         elif self.state != "running":
             self._save()
 
-    def record(self) -> Record:
-        return self.journal.record(self.engine)
+    def record(self, step: int | None = None) -> Record:
+        record = self.journal.record(self.engine)
+        return record if step is None else record.at(step)
+
+    def hand_over(self) -> Handover:
+        return Handover(self.status(), self.record(), self._branches)
+
+    def take_over(self, handover: Handover) -> None:
+        """Becomes that loop, and goes on training if it was."""
+        status, record, self._branches = handover
+        self._restore(record)
+        if status.state == "running":
+            self._go(status.halt_at)
+        self.state, self._target, self._halt_at = status.state, status.target, status.halt_at
+        self._notes, self._notice, self._error = status.notes, status.notice, status.error
+        self._branch, self._closed = status.branch + 1, status.closed
 
     def restore(self, record: Record) -> None:
         """Becomes that run, halted, and with its target if that lies ahead."""
@@ -345,6 +386,15 @@ class Loop:
             self.feeder.resize(buffers, self.journal.step)
             self.prefetch()
 
+    def loader_slots(self, samples: int, only: int | None) -> list[Slot]:
+        return self.feeder.loader.inspect(samples, only)
+
+    def loader_usage(self) -> Usage:
+        return self.feeder.loader.usage()
+
+    def supply(self) -> Supply:
+        return self.recipe.data.supply()
+
     def aim(self, target: int) -> None:
         """Sets the target without starting."""
         self._target = self.journal.goal = target
@@ -359,7 +409,9 @@ class Loop:
         return self._validator.preview(self.engine.predictor, step, count)
 
 
-def new_loop(recipe: Recipe, device: Device, callbacks: tuple[Callback, ...]) -> Loop:
+def new_loop(
+    recipe: Recipe, device: Device, callbacks: tuple[Callback, ...], team: Team | None = None
+) -> Loop:
     with suppress(MemoryError), device.active():
-        return Loop(recipe, device, callbacks)
+        return Loop(recipe, device, callbacks, team)
     raise memory.out_of_memory(recipe, device)

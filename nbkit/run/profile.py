@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbkit.backend import Device, Plan, Program, ops
 
@@ -57,10 +57,6 @@ def flop(op: ops.Op) -> int:
     return 0
 
 
-def address(array: Any) -> int:
-    return array.ctypes.data if hasattr(array, "ctypes") else array.data.ptr
-
-
 def measure(
     program: Program, device: Device, owners: Mapping[int, str], finish: Callable[[], object]
 ) -> Profile:
@@ -78,7 +74,7 @@ def measure(
         seconds = statistics.median(times)
         backward |= isinstance(op, ops.WeightGradient)
         whole = isinstance(op, ops.Update | ops.SquaredNorm)
-        found = (owners.get(address(buffer.array)) for buffer in op.buffers())
+        found = (owners.get(device.address(buffer.array)) for buffer in op.buffers())
         layer = "" if whole else next((owner for owner in found if owner), "")
         name = "InputGradient" if backward and isinstance(op, ops.Convolve) else type(op).__name__
         rows.append(Timing(layer, name, 1000 * seconds, flop(op) / seconds / 1e9 or None))

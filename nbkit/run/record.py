@@ -14,6 +14,9 @@ from nbkit.run.history import History
 from nbkit.run.recipe import Recipe
 from nbkit.run.snapshots import Snapshot
 
+SHORTCUT_BYTES = 16 * 2**20
+"""For a record that travels, or of which many are kept."""
+
 Amount = tuple[int | None, int | None]
 """How long to train: steps to add, or else a step to stop at."""
 
@@ -57,6 +60,22 @@ class Record:
     def stopped(self) -> bool:
         """Whether a callback ended training at this step."""
         return any(edit.action == "stop" and edit.step == self.step for edit in self.edits)
+
+    @property
+    def present(self) -> Snapshot | None:
+        """The state at its own step and edits, if that is at hand."""
+        here = self.step, len(self.edits)
+        return next((s for s in self.snapshots[-1:] if (s.step, len(s.edits)) == here), None)
+
+    def thinned(self, budget: int = SHORTCUT_BYTES) -> Record:
+        """With its last snapshot, and the others and the keyframes each cut to `budget` bytes."""
+        size = max((shot.state.nbytes for shot in self.snapshots), default=1)
+        snapshots, keyframes = self.snapshots, list(self.keyframes.items())
+        while len(snapshots) > 1 + budget // size:
+            snapshots = snapshots[::-2][::-1]
+        while len(keyframes) > budget // size:
+            keyframes = keyframes[1::2]
+        return replace(self, snapshots=snapshots, keyframes=dict(keyframes))
 
     def at(self, step: int) -> Record:
         """As it was on reaching `step`, before any edit made there."""

@@ -26,9 +26,10 @@ def runs() -> list[Run]:
         return list(_live)
 
 
-def add(run: Run) -> None:
+def add(run: Run, in_cell: bool = True) -> None:
+    """Running a cell again replaces the runs that were added `in_cell`."""
     with _lock:
-        _live.setdefault(run, cells().execution())
+        _live.setdefault(run, cells().execution() if in_cell else None)
 
 
 def remove(run: Run) -> None:

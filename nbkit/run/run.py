@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from nbkit.backend import Device, get_device
+from nbkit.backend import Device
 from nbkit.base import checks, files
 from nbkit.data import Batches, GPULoader
 from nbkit.nn import Layer, Loss
@@ -18,10 +18,9 @@ from nbkit.optim import MultiOptimizer, Optimizer
 from nbkit.run import checkpoint, metrics, registry, script, storage, waiting
 from nbkit.run.autosave import Autosave, saved_in
 from nbkit.run.callbacks import Callback, checked_callbacks
-from nbkit.run.driver import ThreadDriver
 from nbkit.run.edits import Edit
 from nbkit.run.history import History
-from nbkit.run.loop import new_loop
+from nbkit.run.placement import Placement, is_trial, place
 from nbkit.run.profile import Profile
 from nbkit.run.rate_search import RateSearch
 from nbkit.run.recipe import Recipe
@@ -38,8 +37,9 @@ class Run(Steering):
     `validation` holds images, which get the training task, or `Arrays`. It is measured every
     `validate_every` steps, also with each `metrics[name](output, target)`. `device` is "auto",
     "cuda", "cuda:1", "cpu" or "reference". With a `directory` the run saves itself there, and
-    goes on from what it finds there. Every method may be called from any thread, and returns once
-    it has taken effect.
+    goes on from what it finds there. `on` is a worker session to train in, or a list of them that
+    share each batch. Every method may be called from any thread, and returns once it has taken
+    effect.
     """
 
     _page: ClassVar[Callable[[Run], str]]
@@ -60,18 +60,19 @@ class Run(Steering):
         seed: int = 0,
         name: str | None = None,
         directory: files.PathLike | None = None,
+        on: Any = None,
         **unknown: Any,
     ) -> None:
         checks.no_other_arguments(Run.__init__, unknown)
-        chosen = get_device(device)
+        placement = place(device, on)
         recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
         recipe = recipe.measured(validate_every, metrics)
-        self._begin(recipe, chosen, callbacks, name, directory)
+        self._begin(recipe, placement, callbacks, name, directory)
 
     def _begin(
         self,
         recipe: Recipe,
-        device: Device,
+        placement: Placement,
         callbacks: Iterable[Callback],
         name: str | None,
         directory: files.PathLike | None,
@@ -79,25 +80,15 @@ class Run(Steering):
         parent: Run | None = None,
         listed: bool = True,
     ) -> Self:
-        if name is not None and not isinstance(name, str):
-            raise TypeError(f"name must be text, but got {name!r}.")
-        self.name = name
-        self.directory = (
-            None if directory is None else files.as_path("directory", directory).resolve()
-        )
-        self._recipe, self._device = recipe, device
-        self._callbacks = checked_callbacks(callbacks, recipe.validation_keys())
-        self._family: object = object() if parent is None else parent._family
-        self._label = "main" if parent is None else "replay"
-        self._branches: dict[int, Run] = {}
+        self._describe(recipe, placement, callbacks, name, directory, parent)
+        listed &= not is_trial()
         if self.directory is not None:  # A run that will be refused must not stop another.
             if record is not None and (self.directory / checkpoint.AUTOSAVE).exists():
                 raise FileExistsError(f"{self.directory} holds a run already. Use a new directory.")
             saved_in(self.directory, recipe)
         if listed:
             registry.make_way(name, self.directory, spare=parent)
-        loop = new_loop(recipe, device, self._callbacks)
-        Steering.__init__(self, ThreadDriver(loop, self))
+        Steering.__init__(self, placement.new_driver(self))
         autosave = None if self.directory is None else Autosave(self.directory, name)
         try:
             saved = saved_in(self.directory, recipe) if self.directory else None
@@ -107,13 +98,34 @@ class Run(Steering):
             if autosave:
                 autosave.release()
             raise
-        loop.autosave = autosave
+        self._driver.set_autosave(autosave)
         if saved is not None:
             self._resumption = Resumption(saved)
             print(f"nbkit: going on from step {saved.step:,}, as saved in {directory}.")
         if listed:
             registry.add(self)
         return self
+
+    def _describe(
+        self,
+        recipe: Recipe,
+        placement: Placement,
+        callbacks: Iterable[Callback],
+        name: str | None,
+        directory: files.PathLike | None,
+        parent: Run | None = None,
+    ) -> None:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be text, but got {name!r}.")
+        self.name = name
+        self.directory = (
+            None if directory is None else files.as_path("directory", directory).resolve()
+        )
+        self._recipe, self._placement, self._device = recipe, placement, placement.device
+        self._callbacks = checked_callbacks(callbacks, recipe.validation_keys())
+        self._family: object = object() if parent is None else parent._family
+        self._label = "main" if parent is None else "replay"
+        self._branches: dict[int, Run] = {}
 
     def _activated(self) -> None:
         if not self._status.closed:
@@ -123,7 +135,8 @@ class Run(Steering):
 
     @property
     def device(self) -> str:
-        return self._device.name
+        """The name of the device that it trains on, which with `on` is a worker's."""
+        return self._status.device_name
 
     @property
     def history(self) -> History:
@@ -199,21 +212,23 @@ class Run(Steering):
 
     # Going back.
 
-    def _record(self, to_recompute: bool = False) -> Record:
-        record = self._driver.call("record")
-        if to_recompute and (others := set(record.arithmetics) - {self._device.arithmetic}):
+    def _record(self, step: int | None = None) -> Record:
+        return self._driver.call("record", step)
+
+    def _check_arithmetic(self) -> None:
+        status = self._status
+        if others := set(status.arithmetics) - {status.arithmetic}:
             checks.warn(
                 f"Part of this run was computed with {', '.join(sorted(others))}. Computed again "
-                f"with {self._device.arithmetic}, it will differ by rounding."
+                f"with {status.arithmetic}, it will differ by rounding."
             )
-        return record
 
     def rewind(self, step: int) -> None:
         """Goes back to any earlier step, as it was before any edit made there, and halts.
 
         What came after stays available in `branches`.
         """
-        self._record(to_recompute=True)
+        self._check_arithmetic()
         self._resumption = None
         waiting.long_call(self._driver, "recomputing", "rewind", step)
 
@@ -231,11 +246,24 @@ class Run(Steering):
         return self._branches[index]
 
     def _relative(
-        self, record: Record | None, callbacks: Any, name: Any, directory: Any, listed: bool = True
+        self,
+        record: Record | None,
+        callbacks: Any,
+        name: Any,
+        directory: Any,
+        listed: bool = True,
+        placement: Placement | None = None,
     ) -> Run:
         run = object.__new__(Run)
         return run._begin(
-            self._recipe, self._device, callbacks, name, directory, record, self, listed
+            self._recipe,
+            placement or self._placement,
+            callbacks,
+            name,
+            directory,
+            record,
+            self,
+            listed,
         )
 
     def fork(
@@ -244,17 +272,24 @@ class Run(Steering):
         *,
         name: str | None = None,
         directory: files.PathLike | None = None,
+        on: Any = None,
     ) -> Run:
-        """A new, halted run that is this one as it is now, or as `rewind(step)` would leave it."""
-        record = self._record(to_recompute=step is not None)
-        record = record if step is None else record.at(step)
-        fork = self._relative(record, self._callbacks, name, directory)
+        """A new, halted run that is this one as it is now, or as `rewind(step)` would leave it.
+
+        It trains where this one does, or `on` the worker sessions given.
+        """
+        placement = None if on is None else place("auto", on)
+        if step is not None:
+            self._check_arithmetic()
+        record = self._record(step)
+        fork = self._relative(record, self._callbacks, name, directory, placement=placement)
         fork._label = f"fork at {record.step:,}"
         return fork
 
     def replay(self, *, name: str | None = None, progress: bool = True) -> Run:
         """Trains a new run from the start to this one's step, with its edits and no callbacks."""
-        record = self._record(to_recompute=True)
+        self._check_arithmetic()
+        record = self._record()
         replay = self._relative(None, (), name, None)
         with waiting.progress_bar(0, record.step, progress) as show:
             for edit in record.edits:
@@ -301,6 +336,7 @@ class Run(Steering):
         metrics: Metrics | None = None,
         callbacks: Iterable[Callback] = (),
         device: str | Device = "auto",
+        on: Any = None,
     ) -> Self:
         """The run in a checkpoint or an autosave directory, halted. No code in the file is run.
 
@@ -312,7 +348,7 @@ class Run(Steering):
         recipe = stored.recipe(own, data, validation)
         recipe = recipe.measured(recipe.validate_every, metrics)
         record = stored.record(recipe, own)
-        run = object.__new__(cls)._begin(recipe, get_device(device), callbacks, None, None, record)
+        run = object.__new__(cls)._begin(recipe, place(device, on), callbacks, None, None, record)
         run.name = stored.document["name"]
         return run
 

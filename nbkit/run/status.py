@@ -24,6 +24,13 @@ class Status(NamedTuple):
     speed: float
     """Steps a second, lately."""
     device: str
+    """Its description."""
+    device_name: str
+    arithmetic: str
+    arithmetics: tuple[str, ...]
+    """All that it has been trained with."""
+    halt_at: int
+    called_at: int
     optimizers: Mapping[str, Optimizer]
     frozen: frozenset[str]
     edits: tuple[Edit, ...]

@@ -10,7 +10,7 @@ from typing import Any
 from nbkit.base import checks
 from nbkit.optim import Optimizer
 from nbkit.run import waiting
-from nbkit.run.driver import ThreadDriver
+from nbkit.run.driver import Driver
 from nbkit.run.edits import Edit
 from nbkit.run.resumption import Resumption
 from nbkit.run.status import Status
@@ -21,7 +21,7 @@ def _show_nothing(*_: object) -> None:
 
 
 class Steering:
-    def __init__(self, driver: ThreadDriver) -> None:
+    def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._notes_told = 0
         self._resumption: Resumption | None = None

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from nbkit.base.progress import bar
-from nbkit.run.driver import ThreadDriver
+from nbkit.run.driver import Driver
 from nbkit.run.history import History
 from nbkit.run.status import Status
 
@@ -32,7 +32,7 @@ def tick() -> None:
         hook()
 
 
-def refuse_on_own_thread(driver: ThreadDriver) -> None:
+def refuse_on_own_thread(driver: Driver) -> None:
     if driver.on_own_thread:
         raise RuntimeError(
             "A callback cannot wait for, step, rewind or search its own run, as training stands "
@@ -65,7 +65,7 @@ def headline(history: History) -> str:
     return ", ".join(parts)
 
 
-def long_call(driver: ThreadDriver, label: str, command: str, *arguments: Any) -> Any:
+def long_call(driver: Driver, label: str, command: str, *arguments: Any) -> Any:
     """A command that may take many steps. Interrupting it leaves the run as it was."""
     refuse_on_own_thread(driver)
     future, ticks, shown = driver.submit(command, *arguments), 0, None

@@ -61,3 +61,17 @@ def eventually(condition, seconds=20):
 
 def our_threads():
     return [thread.name for thread in threading.enumerate() if thread.name.startswith("nbkit")]
+
+
+def assert_same_run(a, b):
+    assert_same_weights(a, b)
+    assert [(e.step, str(e)) for e in a.edits] == [(e.step, str(e)) for e in b.edits]
+    assert list(a.history) == list(b.history)
+    for key in a.history:
+        np.testing.assert_array_equal(a.history.steps(key), b.history.steps(key), err_msg=key)
+        np.testing.assert_array_equal(a.history[key], b.history[key], err_msg=key)
+
+
+def slowly(seconds=0.004):
+    """A callback that keeps a run going for long enough to do something to it."""
+    return nk.every(1, lambda moment: time.sleep(seconds))

@@ -33,7 +33,7 @@ def encode(op: ops.Op) -> tuple[list[int], list[float], list[Buffer | None]]:
         case ops.Mix():
             return [], [op.a, op.b, op.c], [op.x, op.y, op.out, op.halted]
         case ops.Drop():
-            return [op.salt, op.threshold], [1 / (1 - op.rate)], [*op.buffers()]
+            return [op.salt, op.threshold, op.origin], [1 / (1 - op.rate)], [*op.buffers()]
         case ops.SoftmaxLoss():
             return [op.x.shape[-1]], [], [*op.buffers()]
         case ops.Update():

@@ -33,9 +33,13 @@ def set_tf32(allowed: bool) -> None:
     _tf32 = checks.flag("allowed", allowed)
 
 
-def open_gpu(index: int) -> Device:
+def get_tf32() -> bool:
+    return _tf32
+
+
+def open_gpu(index: int, tf32: bool | None = None) -> Device:
     with _opening:
-        opened = _checked(index, _tf32)
+        opened = _checked(index, _tf32 if tf32 is None else tf32)
     if isinstance(opened, NoGpuError):
         raise NoGpuError(str(opened), opened.expected)
     return opened

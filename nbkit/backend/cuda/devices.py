@@ -10,9 +10,10 @@ import numpy as np
 
 from nbkit.backend.buffer import Array
 from nbkit.backend.cuda.launches import Launches
+from nbkit.backend.cuda.nccl import Nccl
 from nbkit.backend.cuda.runtime import Gpu
 from nbkit.backend.cuda.transfers import CudaLink, CudaRing, Download
-from nbkit.backend.device import Device, Link, Ring
+from nbkit.backend.device import Device, Interconnect, Link, Ring
 from nbkit.backend.ops import Op
 from nbkit.backend.reference.operations import run_all
 
@@ -30,6 +31,22 @@ class _GpuDevice(Device):
 
     def memory(self) -> tuple[int, int]:
         return self.gpu.memory()
+
+    def release(self) -> None:
+        super().release()
+        self.gpu.release()
+
+    def address(self, array: Array) -> int:
+        return self.gpu.address(array)
+
+    def interconnect_id(self) -> str | None:
+        return None if self.gpu.nccl is None else self.gpu.bus_id()
+
+    def new_invitation(self) -> bytes:
+        return self.gpu.nccl.get_unique_id()
+
+    def join(self, invitation: bytes, rank: int, ranks: int) -> Interconnect:
+        return Nccl(self, self.gpu, invitation, rank, ranks)
 
     def zeros(self, size: int) -> Array:
         return self.gpu.zeros(size)

@@ -44,7 +44,7 @@ class Launches(list[Launch]):
                 factors = map(float, (op.a, op.b, op.c))
                 self._each("mix_all", op.x.size, op.x, op.y, op.out, op.halted, op.x.size, *factors)
             case ops.Drop():
-                numbers = op.x.size, op.salt, op.threshold, 1 / (1 - op.rate)
+                numbers = op.x.size, op.salt, op.threshold, op.origin, 1 / (1 - op.rate)
                 self._each("drop_all", op.x.size, *op.buffers(), *numbers)
             case ops.SoftmaxLoss():
                 pixels = op.x.size // op.x.shape[-1]

@@ -1,4 +1,4 @@
-"""Every call that nbkit makes to CuPy. Nothing else imports it.
+"""Every call that nbkit makes to CuPy, but for those to NCCL. Nothing else imports it.
 
 All work on a GPU goes to one stream, whichever thread asks. That keeps it in order, and makes
 memory safe to reuse, as CuPy's pool keeps its free lists by stream.
@@ -6,6 +6,9 @@ memory safe to reuse, as CuPy's pool keeps its free lists by stream.
 
 from __future__ import annotations
 
+import functools
+import importlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +23,12 @@ def count_gpus() -> int:
     import cupy
 
     return cupy.cuda.runtime.getDeviceCount()
+
+
+def name_of(index: int) -> str:
+    import cupy
+
+    return cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
 
 
 def cupy_versions() -> tuple[str, int]:
@@ -39,7 +48,7 @@ class Gpu:
         self.index = index
         self._cuda: Any = cupy.cuda
         properties = self._cuda.runtime.getDeviceProperties(index)
-        self.name: str = properties["name"].decode()
+        self.name = name_of(index)
         self.capability: int = 10 * properties["major"] + properties["minor"]
         self.stream = self.new_stream()
         self._modules: dict[sources.Module, Any] = {}
@@ -52,6 +61,16 @@ class Gpu:
     def active(self) -> Iterator[None]:
         with self.selected(), self.stream:
             yield
+
+    def bus_id(self) -> str:
+        return self._cuda.runtime.deviceGetPCIBusId(self.index)
+
+    @functools.cached_property
+    def nccl(self) -> Any:
+        """CuPy's binding, or None where the library is not installed."""
+        with warnings.catch_warnings(action="ignore"):  # CuPy warns of that.
+            module = getattr(self._cuda, "nccl", None) or importlib.import_module("cupy.cuda.nccl")
+        return module if module.available else None
 
     # Memory.
 
@@ -76,6 +95,10 @@ class Gpu:
         with self.selected():
             free, total = self._cuda.runtime.memGetInfo()
             return total - free - self.xp.get_default_memory_pool().free_bytes(), total
+
+    def release(self) -> None:
+        with self.selected():
+            self.xp.get_default_memory_pool().free_all_blocks()
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, self.xp.ndarray) and array.device.id == self.index

@@ -130,7 +130,7 @@ def _scramble(bits: Array) -> Array:
 @run.register
 def _drop(op: ops.Drop, xp: Any) -> None:
     first, second = (np.uint32(part) for part in op.key.array.tolist())
-    places = xp.arange(op.x.size, dtype="uint32").reshape(op.x.shape)
+    places = xp.arange(op.x.size, dtype="uint32").reshape(op.x.shape) + np.uint32(op.origin)
     bits = _scramble(_scramble(_scramble(places ^ first) + np.uint32(op.salt)) ^ second)
     op.out.array[...] = xp.where(bits >> 8 >= op.threshold, op.x.array / (1 - op.rate), 0)
 

@@ -71,6 +71,7 @@ void build_mix(Program& program, Arguments arguments) {
 void build_drop(Program& program, Arguments a) {
   Span x = a.span(), key = a.span(), out = a.span();
   const int salt = int(a.integer()), threshold = int(a.integer());
+  const Index origin = a.integer();
   const float gain = a.real();
   add_chunks(program, x.size, {x, key}, {out}, [=](Index at, Index count) {
     const unsigned first = unsigned(key.data[0]), second = unsigned(key.data[1]);
@@ -78,7 +79,7 @@ void build_drop(Program& program, Arguments a) {
     float* __restrict to = out.data + at;
     for (int i = 0; i < int(count); ++i) {
       const float scaled = from[i] * scale;
-      to[i] = is_kept(unsigned(at) + i, first, second, salt, threshold) ? scaled : 0.f;
+      to[i] = is_kept(unsigned(origin + at) + i, first, second, salt, threshold) ? scaled : 0.f;
     }
   });
 }

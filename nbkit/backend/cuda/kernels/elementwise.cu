@@ -36,9 +36,11 @@ extern "C" __global__ void mix_all(const float* x, const float* y, float* out, c
 }
 
 extern "C" __global__ void drop_all(const float* x, const float* key, float* out, int count, int salt,
-                                    int threshold, float gain) {
+                                    int threshold, int origin, float gain) {
   const unsigned first = unsigned(key[0]), second = unsigned(key[1]);
-  FOR_EACH(i, count) out[i] = is_kept(unsigned(i), first, second, salt, threshold) ? x[i] * gain : 0.f;
+  FOR_EACH(i, count) {
+    out[i] = is_kept(unsigned(origin + i), first, second, salt, threshold) ? x[i] * gain : 0.f;
+  }
 }
 
 extern "C" __global__ void normalize_all(const float* x, const float* mean, const float* variance,

@@ -1,0 +1,27 @@
+"""A model that stays on a worker's device, with its plans, from one call to the next."""
+
+from __future__ import annotations
+
+import threading
+
+import numpy as np
+
+from nbkit.backend import Device
+from nbkit.nn import Layer
+from nbkit.nn.inference import Predictor
+
+
+class ResidentModel:
+    def __init__(self, model: Layer, device: Device) -> None:
+        self._encoding, self._device = model.encoding, device
+        self._using = threading.Lock()
+        with device.active():
+            self._predictor = Predictor.for_copy(model, device)
+
+    def forward(self, batch: object) -> np.ndarray:
+        with self._using, self._device.active():
+            return self._predictor.samples(batch)
+
+    def predict(self, pixels: np.ndarray) -> np.ndarray:
+        with self._using, self._device.active():
+            return self._predictor.image(pixels, self._encoding)

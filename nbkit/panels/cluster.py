@@ -1,0 +1,102 @@
+"""The cluster panel."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable
+
+import ipywidgets as widgets
+
+from nbkit.cluster import Cluster
+from nbkit.cluster.messages import RunInfo, SessionInfo
+from nbkit.cluster.roster import Member
+from nbkit.panels.surface import Surface
+from nbkit.panels.table import table
+from nbkit.panels.view import Message, View
+from nbkit.plots.sheet import byte_size
+
+
+class ClusterPanel(View):
+    """The workers with their devices, and every session on them with its lease and its runs."""
+
+    priority = 0.5
+
+    def __init__(self, cluster: Cluster) -> None:
+        if not isinstance(cluster, Cluster):
+            raise TypeError(f"ClusterPanel takes the result of nk.connect, but got {cluster!r}.")
+        super().__init__(None)
+        self.layout.max_width = "900px"
+        self._cluster = cluster
+        # It has no picture, but brings the style sheet, and says whether anybody is looking.
+        self._surface = Surface(640, 1, self._hurry)
+        self.notice = Message("notice")
+        self.workers, self.sessions = (widgets.HTML().add_class("nbkit-table") for _ in range(2))
+        self._open(self.notice, self.workers, self._surface, self.sessions)
+
+    def _version(self) -> Hashable:
+        return self._cluster._closed or int(time.monotonic())
+
+    def is_due(self) -> bool:
+        return self._surface.wants_frame() and super().is_due()
+
+    def refresh(self) -> None:
+        self._cluster._look_now()
+        super().refresh()
+
+    def paint(self) -> None:
+        self._problem.attempt(super().refresh)
+
+    def _update(self) -> None:
+        cluster = self._cluster
+        self._surface.show(b"", "")
+        members, trouble = cluster._roster.members, cluster._roster.trouble
+        self.notice.say("The scheduler does not answer." * bool(trouble and not cluster._closed))
+        self.workers.value = table(
+            ["worker", "host", "devices", "threads", "state"],
+            map(_worker_row, members),
+            "This cluster is closed." if cluster._closed else "No worker has joined.",
+        )
+        self.sessions.value = table(
+            ["session", "worker", "lease", "images", "runs"],
+            (self._session_row(member, info) for member in members for info in member.sessions),
+            "None is open.",
+        )
+
+    def _session_row(self, member: Member, info: SessionInfo) -> tuple[str, ...]:
+        name, master, generation = info.ticket
+        remarks = [f"generation {generation}"] * (generation > 1)
+        remarks += ["another notebook's"] * (master != self._cluster._master)
+        images = f"{byte_size(info.decoded)} decoded"
+        images += f", {byte_size(info.received)} sent" * bool(info.received)
+        return (
+            f"{name} ({', '.join(remarks)})" if remarks else name,
+            member.name,
+            _lease(info) if member.usable else "unknown",
+            f"shared: {images}" if info.terms.shared else images,
+            "; ".join(map(_run, info.runs)) or "none",
+        )
+
+
+def _worker_row(member: Member) -> tuple[object, ...]:
+    if (known := member.introduction) is None:
+        return member.name, member.address, "", "", member.problem or "starting"
+    devices = "; ".join(
+        f"{name}: {what}" if name != "cpu" else what for name, what in known.devices.items()
+    )
+    return member.name, known.host, devices, known.threads, "ready" if member.usable else "silent"
+
+
+def _lease(info: SessionInfo) -> str:
+    if info.lease is None:
+        return "detached"
+    minutes, seconds = divmod(max(round(info.lease), 0), 60)
+    return f"{minutes}:{seconds:02} left"
+
+
+def _run(run: RunInfo) -> str:
+    what = (
+        "shares its batches"
+        if run.state == "following"
+        else f"{run.state} at step {run.steps_done:,}"
+    )
+    return f"{run.name}: {what}" if run.name else what

@@ -1,0 +1,94 @@
+"""The sweep panel."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections import Counter
+from collections.abc import Hashable
+
+import ipywidgets as widgets
+
+from nbkit.panels.series import Thinned
+from nbkit.panels.table import table
+from nbkit.panels.view import Message, Panel, button
+from nbkit.plots.curves import NOTHING, Curve
+from nbkit.plots.sheet import number, shorten
+from nbkit.plots.sweep import Entrant, SweepData, SweepDrawing
+from nbkit.sweeps import Sweep, Trial
+from nbkit.sweeps.trial import written
+
+MOST_ROWS = 200
+
+
+class SweepPanel(Panel):
+    """Every trial's curve, and the ranking. A sweep that ends a cell shows as one of these."""
+
+    drawing = SweepDrawing
+    alt_text = "The curve of each trial of a sweep, with the best in colour"
+
+    def __init__(self, sweep: Sweep, *, height: int = 240) -> None:
+        if not isinstance(sweep, Sweep):
+            raise TypeError(f"SweepPanel takes the result of nk.sweep, but got {sweep!r}.")
+        super().__init__(None, height)
+        self._sweep = sweep
+        self._series: dict[int, Thinned] = {}
+        self.stop = button("Stop", "stop", lambda: self._in_background(sweep.stop))
+        self.status = widgets.HTML().add_class("nbkit-status")
+        self.notice = Message("notice")
+        self.ranking = widgets.HTML().add_class("nbkit-table")
+        self._open(widgets.HBox([self.stop, self.status]), self.notice, self.surface, self.ranking)
+
+    def is_training(self) -> bool:
+        return not self._sweep.done
+
+    def _version(self) -> Hashable:
+        sweep = self._sweep
+        trials = tuple((trial.state, trial._steps_done) for trial in sweep.trials)
+        return super()._version(), trials, sweep.done, sweep._conductor.notice
+
+    def _curve(self, trial: Trial, key: str) -> Curve:
+        if trial.run is None:
+            return NOTHING
+        status, history = trial.run._driver.snapshot()
+        curve = self._series.setdefault(trial.number, Thinned(key)).curve(history, status)
+        return Curve(curve.epochs * status.steps_per_epoch, curve.values)
+
+    def _data(self) -> SweepData:
+        sweep = self._sweep
+        ranking, key = sweep.ranking, sweep._measure.key
+        self._describe(ranking, key or "score")
+        entrants = tuple(
+            Entrant(t.number, t._describe(), t.score, self._curve(t, key) if key else NOTHING)
+            for t in ranking
+        )
+        return SweepData(entrants, key or "loss", sweep._steps)
+
+    def _describe(self, ranking: list[Trial], metric: str) -> None:
+        sweep = self._sweep
+        counts = (f"{n} {state}" for state, n in sorted(Counter(t.state for t in ranking).items()))
+        self.status.value = f"<b>{len(ranking)} trials</b> · {html.escape(' · '.join(counts))}"
+        self.stop.disabled = sweep.done
+        self.notice.say(sweep._conductor.notice)
+        names = list(dict.fromkeys(name for trial in sweep.trials for name in trial.settings))
+        rows = (
+            (
+                trial.number,
+                "" if math.isnan(score := trial.score) else number(score, 4),
+                *(
+                    shorten(written(trial.settings[n]), 40) if n in trial.settings else ""
+                    for n in names
+                ),
+                f"{trial._steps_done:,}",
+                _state(trial),
+            )
+            for trial in ranking[:MOST_ROWS]
+        )
+        self.ranking.value = table(["trial", metric, *names, "steps", "state"], rows)
+
+
+def _state(trial: Trial) -> str:
+    error = trial.error
+    return (
+        trial.state if error is None else shorten(f"failed: {type(error).__name__}: {error}", 160)
+    )

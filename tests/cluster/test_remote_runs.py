@@ -1,0 +1,328 @@
+"""A run on a worker does what the same run does here."""
+
+import gc
+import os
+import random
+import threading
+import time
+import traceback
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import nbkit as nk
+from nbkit.cluster.driver import QUESTIONS
+from nbkit.run.loop import Loop
+from tests.support import small
+
+
+def both(session, **options):
+    options = {"validation": small.held_out(), "validate_every": 10} | options
+    return [small.run(small.two_groups(), on=on, **options) for on in (None, session)]
+
+
+def test_edits_give_the_same_bits(session):
+    here, there = runs = both(session, callbacks=[nk.every(7, lambda m: m.log("mine", m.step))])
+    for run in runs:
+        run.fit(12, progress=False)
+        run.set("encoder", learning_rate=0.02, schedule=nk.CosineSchedule(30))
+        run.step(5)
+        run.freeze("default")
+        run.swap(nk.RMSProp(1e-3), "encoder")
+        run.fit(epochs=3, progress=False)
+        run.unfreeze("default")
+        run.reset("default")
+        run.fit(9, progress=False)
+    small.assert_same_run(here, there)
+    assert (there.state, there.device, there.best.step) == ("idle", "cpu", here.best.step)
+    small.assert_same_weights(here.best, there.best)
+    assert there.evaluate() == here.evaluate()
+    assert there.find_learning_rate(steps=8).suggestions == (
+        here.find_learning_rate(steps=8).suggestions
+    )
+    assert [row[:2] for row in there.profile().rows] == [row[:2] for row in here.profile().rows]
+    assert session.runs == [there]
+
+
+def test_edits_made_while_it_trains_replay_here(session, tmp_path):
+    run = small.run(on=session, callbacks=[small.slowly(0.001)])
+    run.start()
+    for rate in 1e-3, 5e-3, 2e-4:
+        before = run.steps_done
+        small.eventually(lambda before=before: run.steps_done > before)
+        run.set(learning_rate=rate)
+        assert run.optimizers["default"].learning_rate == rate
+    run.pause()
+    assert (run.state, len({edit.step for edit in run.edits})) == ("paused", 3)
+    run.save(tmp_path / "run.nbkit")
+    small.assert_same_run(
+        run, nk.Run.load(tmp_path / "run.nbkit", small.crops()).replay(progress=False)
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_series_of_commands_leaves_both_alike(session, seed):
+    runs, choose = both(session), random.Random(seed)
+    for _ in range(25):
+        n, at = choose.randrange(1, 15), choose.randrange(runs[0].steps_done + 1)
+        action = choose.choice(["fit", "fit", "step", "set", "rewind", "fork", "park", "stop"])
+        for index, run in enumerate(runs):
+            if action == "fit":
+                run.fit(n, progress=False)
+            elif action == "step":
+                run.step(n)
+            elif action == "set":
+                run.set("default", schedule=nk.ExpSchedule(n / 100))
+            elif action == "rewind":
+                run.rewind(at)
+            elif action == "fork":
+                runs[index] = run.fork(at)
+            elif action == "park":
+                run._driver.park()
+            else:
+                run.stop()
+        assert len({(run.state, run.steps_done, run._status.target) for run in runs}) == 1
+    small.assert_same_run(*runs)
+    for pair in zip(*(run.branches for run in runs), strict=True):
+        small.assert_same_run(*pair)
+
+
+def test_every_command_of_the_loop_is_a_question_or_a_change():
+    """A change that passed for a question would be lost while a run is parked."""
+    changes = {"start", "step", "resume", "pause", "stop", "retire", "close", "edit", "restore"}
+    changes |= {"rewind", "find_learning_rate", "profile", "set_loader", "aim", "note"}
+    drivers_own = {"status", "advance", "settle", "fail", "give_up", "hand_over", "take_over"}
+    public = {name for name, value in vars(Loop).items() if callable(value) and name[0] != "_"}
+    assert public == QUESTIONS | changes | drivers_own
+
+
+def test_autosave_is_on_this_machine_and_resumes_on_a_worker(session, tmp_path, capsys):
+    run = small.run(on=session, directory=tmp_path)
+    run.fit(10, progress=False)
+    run.set(learning_rate=1e-3)
+    small.assert_same_run(run, nk.Run.load(tmp_path, small.crops()))
+    again = small.run(on=session, directory=tmp_path)
+    assert "going on from step 10" in capsys.readouterr().out
+    with pytest.raises(RuntimeError, match="closed"):
+        run.step()
+    again.step(4)
+    again.close()
+    straight = small.run()
+    straight.step(10)
+    straight.set(learning_rate=1e-3)
+    straight.step(4)
+    small.assert_same_run(straight, nk.Run.load(tmp_path, small.crops(), on=session))
+
+
+def test_a_local_run_is_forked_onto_a_worker(session):
+    here = small.run()
+    here.step(6)
+    there = here.fork(on=session)
+    for run in here, there:
+        run.step(6)
+    small.assert_same_run(here, there)
+    assert session.runs == [there]
+
+
+def test_closing_the_session_brings_its_runs_home(session):
+    run, twin = small.run(on=session, callbacks=[small.slowly()]), small.run()
+    run.start(10_000)
+    small.eventually(lambda: run.steps_done > 5)
+    session.close()
+    assert (run.state, session.runs) == ("paused", [])
+    twin.step(run.steps_done + 3)
+    with pytest.warns(UserWarning, match="trains on this machine"):
+        run.step(3)
+    small.assert_same_run(twin, run)
+    small.assert_same_run(twin, run.fork())
+    with pytest.raises(RuntimeError, match="is closed"):
+        small.run(on=session)
+
+
+def test_a_run_that_is_closed_replaced_or_dropped_frees_the_worker(cluster, session):
+    def lodged():
+        return [run.name for _, info in cluster._all_sessions() for run in info.runs]
+
+    closed, replaced, dropped = (small.run(on=session, name=name) for name in "abc")
+    for run in closed, replaced, dropped:
+        run.step(2)
+    closed.close()
+    new = small.run(on=session, name="b")
+    del dropped, run
+    small.eventually(lambda: gc.collect() is not None and lodged() == ["b"])
+    assert session.runs == [new]
+    small.assert_same_weights(closed, replaced)
+    replaced.step(1)  # As one on this machine, it can still go on.
+    assert replaced.steps_done == 3
+
+
+CELL = """
+import numpy as np
+import nbkit as nk
+
+class Trouble(Exception):
+    pass
+
+class Scale(nk.Layer):
+    def make_params(self, shape, uniform):
+        return {"gain": np.ones(shape[-1])}
+
+    def forward(self, x):
+        if self.params["gain"].value.max() < LIMIT:
+            raise Trouble("the gain has sunk")
+        return x * self.params["gain"].value
+
+    def backward(self, x, dy):
+        self.params["gain"].grad = (x * dy).sum(axis=(0, 1, 2))
+        return dy * self.params["gain"].value
+
+class Wave(nk.Schedule):
+    def get_learning_rate(self, learning_rate, epoch):
+        return learning_rate * (1.5 + np.sin(epoch))
+"""
+
+
+def cell(limit):
+    import linecache
+
+    name, scope = f"<cell {limit}>", {"__name__": "__main__", "LIMIT": limit}
+    linecache.cache[name] = len(CELL), None, CELL.splitlines(True), name
+    exec(compile(CELL, name, "exec"), scope)
+    return scope
+
+
+def test_classes_from_a_cell_work_and_are_left_as_they_were(session, tmp_path):
+    scope = cell(limit=-9)
+    forward = scope["Scale"].forward
+    model = nk.Sequential(nk.Conv(3, 3), scope["Scale"]())
+    runs = [nk.Run(model, small.crops(), nk.Adam(1e-2), on=on) for on in (None, session)]
+    for run in runs:
+        run.step(5)
+        run.set(schedule=scope["Wave"]())
+        run.step(5)
+    small.assert_same_run(*runs)
+    assert type(runs[1].optimizers["default"].schedule) is scope["Wave"]
+    assert scope["Scale"].forward is forward
+    assert scope["Wave"].get_learning_rate.__globals__ is scope
+    runs[1].save(tmp_path / "run.nbkit")
+    types = [scope["Scale"], scope["Wave"]]
+    small.assert_same_run(runs[0], nk.Run.load(tmp_path / "run.nbkit", small.crops(), types))
+
+
+def test_a_remote_error_keeps_its_class_and_brings_its_traceback(session):
+    scope = cell(limit=0.9)
+    model = nk.Sequential(scope["Scale"]())
+    data = nk.Arrays(np.ones((4, 2, 2, 1)), np.zeros((4, 2, 2, 1)), batch_size=2)
+    run = nk.Run(model, data, nk.Adam(0.02), on=session)
+    with pytest.raises(scope["Trouble"], match="sunk") as raised:
+        run.fit(100, progress=False)
+    shown = "".join(traceback.format_exception(raised.value))
+    assert f"on worker {session.worker}" in shown
+    assert 'raise Trouble("the gain has sunk")' in shown
+    assert (run.state, run.steps_done) == ("failed", 6)
+    with pytest.raises(ValueError, match="learning_rate must be at least 0"):
+        run.set(learning_rate=-1)
+    assert run.edits == []
+
+
+def test_what_cannot_be_sent_or_placed_is_a_clear_error(cluster, session):
+    lock, run = threading.Lock(), small.run()
+    with pytest.raises(TypeError, match="cannot be sent to a worker.*lock"):
+        small.run(on=session, callbacks=[nk.every(1, lambda moment: lock)])
+    with pytest.raises(TypeError, match="a Run stays in its notebook"):
+        small.run(on=session, callbacks=[nk.every(1, lambda moment: run.pause())])
+    with pytest.raises(RuntimeError, match="needs a working GPU"):
+        small.run(on=session, device="cuda")
+    for wrong in cluster, [], "worker", [session, None]:
+        with pytest.raises(TypeError, match=r"on must be a worker session.*\.session\(name\)"):
+            small.run(on=wrong)
+    with pytest.raises(ValueError, match="twice"):
+        small.run(on=[session, session])
+    assert session.runs == []
+
+
+def test_a_long_command_shows_progress_and_can_be_given_up(session):
+    def slow(x, y, rng):
+        time.sleep(0.002)
+        return x, y
+
+    run = small.run(data=small.crops(transform=slow), on=session)
+    run.step(3)
+    weights = run.model
+    future = run._driver.submit("find_learning_rate", None, np.full(10_000, 1e-6))
+    small.eventually(lambda: (run._driver.progress or (0,))[0] > 2)
+    run._driver.cancel(future)
+    assert type(future.exception(20)).__name__ == "CancelledError"
+    assert not run._driver.busy
+    small.assert_same_weights(weights, run)
+
+
+def received(cluster, session):
+    cluster._look_now()
+    (info,) = (i for _, i in cluster._all_sessions() if i.ticket.session == session.name)
+    return info.received, info.decoded
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    """A folder with a zip in it. Under /proc/self/cwd only this process sees them."""
+    with zipfile.ZipFile(tmp_path / "more.zip", "w") as archive:
+        for index, pixels in enumerate(small.pictures(6)):
+            Image.fromarray(pixels).save(path := tmp_path / f"{index}.png")
+            if index >= 4:
+                archive.write(path, path.name)
+                path.unlink()
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def read(folder):
+    return nk.get_images([*(f"{folder}/{index}.png" for index in range(4)), f"{folder}/more.zip"])
+
+
+def train_both(session, data):
+    runs = [small.run(data=data, on=on) for on in (None, session)]
+    for run in runs:
+        run.step(20)
+    small.assert_same_run(*runs)
+
+
+def test_files_that_the_worker_sees_are_not_sent(cluster, session, photos):
+    train_both(session, nk.Crops(read(photos), 8, 4))
+    assert received(cluster, session) == (0, 6 * 24 * 28 * 3)
+
+
+def test_files_that_it_cannot_see_are_sent_once(cluster, session, photos):
+    with zipfile.ZipFile("more.zip") as archive:
+        size = sum(m.file_size for m in archive.infolist())
+    size += sum(path.stat().st_size for path in photos.glob("*.png"))
+    for _ in range(2):
+        train_both(session, nk.Crops(read("/proc/self/cwd"), 8, 4))
+        assert received(cluster, session) == (size, 6 * 24 * 28 * 3)
+    Image.fromarray(small.pictures(1, seed=9)[0]).save("0.png")
+    train_both(session, nk.Crops(read("/proc/self/cwd"), 8, 4))
+    assert received(cluster, session)[0] == size + os.path.getsize("0.png")
+
+
+def test_arrays_and_images_in_memory_are_sent_once(cluster, session, rng):
+    x = rng.random((12_000, 8, 3, 8), np.float32).transpose(0, 1, 3, 2)  # Two pieces, in no order.
+    for _ in range(2):
+        train_both(session, nk.Arrays(x, batch_size=4))
+        train_both(session, small.crops())
+        assert received(cluster, session)[0] == x.nbytes + 4 * 24 * 28 * 3
+
+
+def test_only_a_shared_state_serves_the_next_session(cluster, sessions):
+    def misses(images):
+        return images.stored(0) is not None and images.cache.misses
+
+    images, worker = nk.get_images(small.pictures(1, seed=5)), cluster.workers[0]
+    for shared, expected in (True, 24 * 28 * 3), (False, 0):
+        (first,) = sessions(1, worker=worker, shared=shared)
+        assert first.call(misses, images) == 1
+        first.close()
+        (second,) = sessions(1, worker=worker, shared=shared)
+        assert received(cluster, second) == (expected, expected)
+        assert second.call(misses, images) == 1
