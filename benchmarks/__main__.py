@@ -12,6 +12,7 @@ for name in [
     "long_run",
     "loading",
     "panels",
+    "workers",
 ]:
     print(f"\n== python -m benchmarks.{name}", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

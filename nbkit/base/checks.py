@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-_PACKAGE = str(Path(__file__).parents[1])
+PACKAGE = str(Path(__file__).parents[1])
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
@@ -110,6 +110,6 @@ def warn(message: str) -> None:
         return  # From one of our own threads it would land under whichever cell ran last.
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

@@ -87,9 +87,7 @@ class Cluster:
                 "notebook, in its list `runs`."
             )
         elif not found and berth.opened.saved:
-            print(
-                f"nbkit: worker {member.name} saved a run of {name!r} as {berth.opened.saved[-1]}."
-            )
+            print(f"nbkit: worker {member.name} saved a run of {name!r} as {berth.opened.saved}.")
         return session
 
     def _leased_session(self, name: str, worker: str) -> WorkerSession:

@@ -87,7 +87,7 @@ class Keeper:
                 local_directory=str(self._folder),
                 dashboard=False,
                 dashboard_address=f"{HOST}:0",
-                plugins=[_WithoutHttp()],
+                plugins=[_WithoutHttp(), wire.Plugin()],
                 silence_logs=logging.WARNING,
                 **self._options,
             )

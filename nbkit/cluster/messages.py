@@ -82,8 +82,8 @@ class Introduction(NamedTuple):
 
 class Opened(NamedTuple):
     info: SessionInfo
-    saved: tuple[Path, ...]
-    """The checkpoints that the worker has written for sessions of this name."""
+    saved: Path | None
+    """The latest checkpoint written for a session of this name, if no master has been told."""
 
 
 class Seat(NamedTuple):

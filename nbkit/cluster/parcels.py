@@ -12,18 +12,20 @@ from __future__ import annotations
 
 import io
 import linecache
+import marshal
 import pickle
 import secrets
 import sys
 import traceback
 import weakref
 from collections.abc import Mapping
-from types import FunctionType
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from nbkit.base import checks
 from nbkit.cluster.goods import Shipment
 from nbkit.cluster.messages import PROCESS
 from nbkit.cluster.store import Store
@@ -43,11 +45,9 @@ class Referable:
     _key: str
 
 
-def _is_from_a_cell(thing: Any) -> bool:
-    module = getattr(thing, "__module__", None)
-    if module == "builtins":
-        return False
-    return module == "__main__" or module not in sys.modules or "<" in thing.__qualname__
+def _is_from_a_cell(cls: type) -> bool:
+    module = cls.__module__
+    return module == "__main__" or module not in sys.modules or "<" in cls.__qualname__
 
 
 class _Packer(cloudpickle.Pickler):
@@ -88,9 +88,10 @@ class _Packer(cloudpickle.Pickler):
         elif isinstance(value, type) and _is_from_a_cell(value):
             self.marks[value] = _marks.setdefault(value, (PROCESS, secrets.token_hex(8)))
             _own[self.marks[value][1]] = value
-        elif isinstance(value, FunctionType) and _is_from_a_cell(value):
-            name = value.__code__.co_filename
-            self.sources[name] = linecache.getlines(name)
+        elif isinstance(value, CodeType):  # cloudpickle would drop the name of its file.
+            if not value.co_filename.startswith(checks.PACKAGE):
+                self.sources[value.co_filename] = linecache.getlines(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
@@ -145,7 +146,7 @@ class Raised:
         self._text = f"on {where}:\n{''.join(traceback.format_exception(error)).rstrip()}"
         try:
             unpack(pack(error).payload)
-        except Exception:  # Such as a class whose constructor takes other arguments.
+        except Exception:  # It holds something that cannot travel.
             error = RuntimeError("".join(traceback.format_exception_only(error)).strip())
         self._error = error
 
@@ -155,4 +156,4 @@ class Raised:
 
 def _with_cause(error: BaseException, text: str) -> BaseException:
     error.__cause__ = RemoteTraceback(text)
-    return error
+    return error.with_traceback(None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from nbkit.backend import Device, get_device
@@ -11,7 +12,7 @@ from nbkit.backend.cuda import get_tf32
 from nbkit.base import checks
 from nbkit.cluster.driver import RemoteDriver
 from nbkit.cluster.lodging import Lodging
-from nbkit.cluster.messages import Booking, Seat
+from nbkit.cluster.messages import Booking, LapsedError, Seat
 from nbkit.run import Run, registry
 from nbkit.run.autosave import LOCK, Autosave
 from nbkit.run.driver import Driver
@@ -65,6 +66,12 @@ class OnWorkers(Placement):
         return RemoteDriver(self, run, self.lodge(run))
 
     def lodge(self, run: Run) -> Lodging:
+        for _ in self.sessions:  # Each may turn out to have lapsed, and is then opened anew.
+            with suppress(LapsedError):
+                return self._lodge(run)
+        return self._lodge(run)
+
+    def _lodge(self, run: Run) -> Lodging:
         berths = [session._berth() for session in self.sessions]
         seats = tuple(Seat(berth.ticket.session, berth.member.address) for berth in berths)
         booking = Booking(secrets.token_hex(8), run.name, run.directory, *self._settings, seats)

@@ -60,9 +60,14 @@ class Wire:
     async def greet(self, worker: str) -> tuple[str, ...]:
         """Starts nbkit there, if its versions are ours. Gives those."""
         arguments = pickle.dumps((versions(),))
-        reply = await self._pass_on(
-            worker, op="run", function=pickle.dumps(greeted), args=arguments
-        )
+        try:
+            reply = await self._pass_on(
+                worker, op="run", function=pickle.dumps(greeted), args=arguments
+            )
+        except OSError:
+            raise
+        except Exception as error:  # The scheduler passes on only its text.
+            raise ImportError(str(error)) from None
         if reply["status"] != "OK":
             raise ImportError(reply["exception_text"])
         return tuple(reply["result"])
@@ -86,28 +91,25 @@ class Wire:
 
 async def count_sessions(scheduler: Any) -> int:
     """On all of a scheduler's workers, from within its process."""
-    message = {"op": "run", "function": pickle.dumps(_count_sessions)}
-    return sum(reply["result"] for reply in (await scheduler.broadcast(msg=message)).values())
-
-
-def _count_sessions(dask_worker: Any) -> int:
-    plugin = dask_worker.plugins.get("nbkit")
-    return len(plugin.service.held()) if plugin else 0
+    return sum((await scheduler.broadcast(msg={"op": "nbkit-count"})).values())
 
 
 async def greeted(wanted: tuple[str, str], dask_worker: Any) -> tuple[str, str]:
     """Runs on the worker. Every version of nbkit must keep this name and this result."""
     if tuple(wanted) == versions() and "nbkit" not in dask_worker.plugins:
-        await dask_worker.plugin_add(plugin=_Plugin(), name="nbkit", catch_errors=False)
+        await dask_worker.plugin_add(plugin=Plugin(), catch_errors=False)
     return versions()
 
 
-class _Plugin(WorkerPlugin):
+class Plugin(WorkerPlugin):
+    name = "nbkit"
+
     def setup(self, worker: Any) -> None:
         from nbkit.cluster.worker.service import Service
 
         self.service = service = Service(WorkerEnd(worker))
         worker.handlers["nbkit-ask"] = service.answer
+        worker.handlers["nbkit-count"] = lambda: len(service.held())
         worker.handlers["nbkit-post"] = service.post.deliver
 
     async def teardown(self, worker: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.collections import LineCollection
@@ -53,7 +53,7 @@ class SweepDrawing(Drawing[SweepData]):
         self._rest = LineCollection([], colors=theme.faint, linewidths=0.8, alpha=0.45)
         axes.add_collection(sheet.moves(self._rest), autolim=False)
         self._room = int((sheet.width - left - 22) / 5.8)
-        self._leaders = []
+        self._leaders: list[tuple[Any, ...]] = []
         pitch = min((sheet.height - 34) / LEADERS, 40)
         for place in reversed(range(LEADERS)):  # The best is drawn last, on top.
             colour, top = theme.colour(place), 36 + place * pitch

@@ -25,7 +25,7 @@ def assert_ranks_identical(run, sessions):
         found = engine.get_state()
         return {key: a.tobytes() for key, a in (found.weights | found.moments).items()}
 
-    run.model  # Answered only when the followers have come to rest.
+    run._driver.call("best")  # Answered only when the followers have come to rest.
     first, *others = (session.call(state, session.name) for session in sessions)
     assert all(other == first for other in others)
 
@@ -85,8 +85,9 @@ def test_edits_hold_from_one_step_on_every_rank(sessions):
     assert_close(alone, run, 1e-4)
     replay = run.replay(progress=False)
     small.assert_same_run(run, replay)
+    step = run.edits[2].step
     for each in run, replay:
-        each.rewind(run.edits[2].step)
+        each.rewind(step)
         each.step(4)
     small.assert_same_run(run, replay)
 
@@ -121,7 +122,7 @@ def test_an_error_on_one_rank_stops_all_and_loses_nothing(sessions, tmp_path, cu
             return dy
 
     class Plain(nk.Optimizer):
-        def step(self, value, grad, state, rate):
+        def update(self, value, grad, state, rate):
             trip("optimizer")
             value -= rate * grad
 

@@ -16,6 +16,11 @@ from tests.support.farm import python
 STEPS = 400
 
 
+@pytest.fixture(autouse=True)
+def own_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
 def options():
     callbacks = [small.slowly(0.008), nk.every(25, lambda moment: moment.log("mine", moment.step))]
     return {"validation": small.held_out(), "validate_every": 20, "callbacks": callbacks}
@@ -158,8 +163,7 @@ def end(process, kill=True):
 
 
 @pytest.mark.parametrize("autosave", [False, True])
-def test_a_killed_masters_lease_runs_out(farm, tmp_path, monkeypatch, capsys, autosave):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+def test_a_killed_masters_lease_runs_out(farm, tmp_path, capsys, autosave):
     farm.add("one")
     process = master(farm.address, 2, directory=tmp_path / "run" if autosave else None)
     with nk.connect(farm.address) as cluster:

@@ -229,7 +229,7 @@ def test_a_remote_error_keeps_its_class_and_brings_its_traceback(session):
 
 def test_what_cannot_be_sent_or_placed_is_a_clear_error(cluster, session):
     lock, run = threading.Lock(), small.run()
-    with pytest.raises(TypeError, match="cannot be sent to a worker.*lock"):
+    with pytest.raises(TypeError, match=r"cannot be sent to a worker.*lock"):
         small.run(on=session, callbacks=[nk.every(1, lambda moment: lock)])
     with pytest.raises(TypeError, match="a Run stays in its notebook"):
         small.run(on=session, callbacks=[nk.every(1, lambda moment: run.pause())])

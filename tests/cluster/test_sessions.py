@@ -75,6 +75,7 @@ def test_a_function_that_raises_brings_its_traceback(session):
     class Awkward(Exception):
         def __init__(self, *, code):
             super().__init__(f"code {code}")
+            self.lock = threading.Lock()
 
     def fail(error):
         raise error()
@@ -188,7 +189,7 @@ print(*(worker.pid for worker in cluster.workers))
 def test_off_loopback_it_requires_tls(address, monkeypatch):
     joined = []
     monkeypatch.setattr("nbkit.cluster.connecting._join", lambda *given: joined.append(given[0]))
-    with pytest.raises(ValueError, match="not encrypted.*allow_unencrypted=True"):
+    with pytest.raises(ValueError, match=r"not encrypted.*allow_unencrypted=True"):
         nk.connect(address)
     assert joined == []
     nk.connect(address, allow_unencrypted=True)

@@ -1,5 +1,6 @@
 """The stand-in offers nothing that the real CuPy lacks, and refuses what that refuses."""
 
+import importlib
 import inspect
 import re
 from types import SimpleNamespace
@@ -54,13 +55,17 @@ def compare(ours, real, path, checked):
 
 def test_names_and_signatures_are_those_of_the_installed_wheel():
     cupy, ours, checked = pytest.importorskip("cupy"), make_cupy(), []
+    assert importlib.import_module("cupy.cuda.nccl").available
     compare(ours, cupy, "cupy", checked)
     assert {"cupy.cuda.runtime.memcpyAsync", "cupy.cuda.Event.record", "cupy.RawModule"} < set(
         checked
     )
     assert list(real_parameters(cupy.RawKernel.__call__))[:4] == ["self", "grid", "block", "args"]
     assert isinstance(cupy.cuda.Stream.null.ptr, int)
-    assert hasattr(cupy.cuda.MemoryPool, "free_bytes")
+    assert {f"cupy.cuda.nccl.NcclCommunicator.{name}" for name in ("send", "allGather")} < set(
+        checked
+    )
+    assert all(hasattr(cupy.cuda.MemoryPool, name) for name in ("free_bytes", "free_all_blocks"))
     with pytest.raises(AssertionError):
         compare(lambda dst, src, size, stream: None, cupy.cuda.runtime.memcpyAsync, "", [])
 

@@ -52,14 +52,21 @@ def test_each_trial_is_the_run_that_it_would_be_alone(on):
 
 def test_halving_stops_the_worse_half_at_each_stage(on):
     rates = [1e-5, 1e-2, 3e-5, 3e-3, 1e-4, 1e-3, 3e-4]
-    sweep = nk.sweep(
-        make_run, {"rate": rates}, steps=40, halving=2, on=on, metric="validation/psnr"
-    )
+    sweep = nk.sweep(make_run, {"rate": rates}, steps=40, halving=2, on=on)
     sweep.wait()
     assert [trial.settings["rate"] for trial in sweep.ranking] == sorted(rates, reverse=True)
     assert [trial.run.steps_done for trial in sweep.ranking] == [40, 40, 20, 20, 10, 10, 10]
     assert [trial.state for trial in sweep.ranking] == ["done"] * 2 + ["stopped"] * 5
     small.assert_same_run(alone(sweep.best, 10, 20, 40), sweep.best.run)
+
+
+def test_the_metric_and_its_direction_can_be_chosen():
+    def winner(**options):
+        return nk.sweep(make_run, {"rate": [1e-3, 1e-2]}, steps=30, **options).best
+
+    best = winner(metric="validation/psnr")
+    assert (best.number, best.score) == (1, best.run.history["validation/psnr"][-1])
+    assert winner(metric="loss", mode="max").number == 0
 
 
 def test_trials_that_fail_do_not_end_it(on):

@@ -25,6 +25,17 @@ def saved_for(session: str) -> tuple[Path, ...]:
     return ()
 
 
+def untold(session: str) -> Path | None:
+    """The newest, the first time that it is asked for."""
+    with suppress(OSError):
+        for path in saved_for(session)[-1:]:
+            told = path.with_name(".told")
+            if not told.exists() or told.read_text() != path.name:
+                told.write_text(path.name)
+                return path
+    return None
+
+
 def file_name(booking: Booking) -> str:
     name = quote(booking.name or "run", safe="")[:100]
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{booking.key[:6]}.nbkit"

@@ -148,7 +148,7 @@ class Service:
                     self._pool.submit(session.vacate)
                 store = self._shared if terms.shared else Store(self._end.scratch)
                 self.sessions[name] = session = Tenancy(ticket, terms, store, self.post)
-        return Opened(session.info(), saving.saved_for(name))
+        return Opened(session.info(), saving.untold(name) if take_over else None)
 
     def close(self, ticket: Ticket, save: bool = True) -> list[str]:
         """With `save`, the runs that this master never took up are not lost."""

@@ -1,5 +1,6 @@
 """A pretend GPU: its memory, and streams whose work is put off until something waits for it."""
 
+import os
 import threading
 import weakref
 from collections import Counter, deque
@@ -39,6 +40,7 @@ class Queue:
 class Machine:
     def __init__(self, capability=90, memory=2**31, gpus=1, falling=False):
         self.capability, self.memory, self.gpus, self.falling = capability, memory, gpus, falling
+        self.bus_id = f"{os.getpid()}"
         self.lock = threading.RLock()
         self.calls = Counter()
         """How often each kind of thing was asked for, by (what, the thread's name)."""

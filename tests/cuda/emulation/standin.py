@@ -12,6 +12,7 @@ import numpy as np
 
 from tests.cuda.emulation import arrays, kernels
 from tests.cuda.emulation.machine import CUDARuntimeError, Machine, OutOfMemoryError, Queue
+from tests.cuda.emulation.nccl import make_nccl
 
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
 
@@ -46,7 +47,9 @@ def make_cupy(**options):
 
     cupy.empty, cupy.zeros = empty, zeros
     cupy.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=as_strided))
-    cupy.get_default_memory_pool = lambda: SimpleNamespace(free_bytes=lambda: 0)
+    cupy.get_default_memory_pool = lambda: SimpleNamespace(
+        free_bytes=lambda: 0, free_all_blocks=lambda: None
+    )
     for name in "arange", "exp", "isfinite", "log", "log1p", "sign", "sqrt", "tanh", "where":
         setattr(cupy, name, computed(name))
     return cupy
@@ -152,6 +155,7 @@ def _cuda(machine):
         alloc_pinned_memory=alloc_pinned_memory,
         get_current_stream=get_current_stream,
         memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+        nccl=make_nccl(machine),
         runtime=_runtime(machine),
     )
 
@@ -184,6 +188,7 @@ def _runtime(machine):
         return {"name": b"Emulated GPU", "major": major, "minor": minor}
 
     return SimpleNamespace(
+        deviceGetPCIBusId=lambda device: f"{machine.bus_id}:{device}",
         getDeviceCount=lambda: machine.gpus,
         getDeviceProperties=getDeviceProperties,
         memGetInfo=lambda: (machine.memory - machine.used(), machine.memory),

@@ -1,0 +1,87 @@
+"""Workers with the stand-in for CuPy, and its NCCL."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import nbkit as nk
+from nbkit.cluster import keeper
+from tests.support import devices, small
+
+WITH_A_GPU = """
+import os
+from nbkit.backend import cuda
+from tests.cuda.emulation.standin import make_cupy
+sys.modules["cupy"] = make_cupy()
+cuda.probe.driver_version, cuda.probe.cupy_packages = lambda: 13000, lambda: ["cupy-cuda13x"]
+cuda.find_fault = lambda device: None  # Slow under emulation, and tested elsewhere.
+"""
+
+
+def nccl_calls(session):
+    calls = session.call(lambda: dict(sys.modules["cupy"].machine.calls))
+    return sum(count for (what, _), count in calls.items() if what == "nccl")
+
+
+def make_run(**options):
+    model = nk.Sequential(nk.Conv(5, 3), nk.BatchNorm(), nk.Dropout(0.2), nk.Tanh(), nk.Conv(3, 1))
+    return nk.Run(model, small.crops(batch_size=5), nk.SGD(0.05, 0.9), **options)
+
+
+def steer(run):
+    run.step(6)
+    run.set(learning_rate=0.02)
+    run.start(until_epoch=4)
+    return run
+
+
+def test_gpus_sum_by_nccl_in_the_same_order_as_over_dask(farm):
+    farm.add("one", "two", "three", first=WITH_A_GPU)
+    with nk.connect(farm.address) as cluster:
+        assert ("two", "cuda:0", "Emulated GPU") in [
+            tuple(vars(d).values()) for d in cluster.devices()
+        ]
+        on = [cluster.session(name) for name in "abc"]
+        (direct := steer(make_run(on=on))).wait()
+        assert direct.device == "cuda:0"
+        calls = [nccl_calls(session) for session in on]
+        assert min(calls) > 20 * 4 * 12
+        # The cards are taken, so this one's sums go through the hosts.
+        (relayed := steer(make_run(on=on))).wait()
+        assert [nccl_calls(session) for session in on] == calls
+        small.assert_same_run(direct, relayed)
+
+        (alone := steer(make_run(device=devices.make("emulated")))).wait()
+        for key, expected in alone.model.state_dict().items():
+            np.testing.assert_allclose(direct.model.state_dict()[key], expected, atol=2e-4)
+        (remote := steer(make_run(on=on[0]))).wait()
+        small.assert_same_run(alone, remote)
+
+        direct.start(30)
+        small.eventually(lambda: direct.steps_done > 22)
+        farm.kill(on[2].worker)
+        with pytest.warns(UserWarning, match="stopped answering|goes on from"):
+            direct.wait(120)
+        relayed.fit(30, progress=False)
+        small.assert_same_run(direct, relayed)
+
+
+def test_ranks_that_compute_differently_are_refused(farm):
+    farm.add("gpu", first=WITH_A_GPU)
+    farm.add("cpu")
+    with nk.connect(farm.address) as cluster:
+        on = [cluster.session(name) for name in "ab"]
+        with pytest.raises(ValueError, match=r"must compute alike.*cpu .* and cuda sm_90"):
+            make_run(on=on)
+        make_run(on=on, device="cpu").step(2)
+
+
+def test_each_local_worker_sees_one_of_the_visible_gpus(monkeypatch):
+    def cards(workers, gpus):
+        return [keeper._environment(i, gpus, 1).get("CUDA_VISIBLE_DEVICES") for i in range(workers)]
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert (cards(3, 3), cards(2, 0)) == (["0", "1", "2"], [None, None])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-ab")
+    assert cards(3, 2) == ["5", "GPU-ab", "5"]
