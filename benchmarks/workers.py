@@ -7,14 +7,14 @@ import time
 import numpy as np
 
 import nbkit as nk
-from benchmarks.timing import race
+from benchmarks.timing import Train, race
 from benchmarks.workloads import WORKLOADS
 
 CHECKED_STEPS, COMMANDS = 20, 60
 
 
-def make_run(name: str, on: object) -> nk.Run:
-    workload = WORKLOADS[name]
+def make_run(name: str, on: object, share: int = 1) -> nk.Run:
+    workload = WORKLOADS[name]._replace(batch=WORKLOADS[name].batch // share)
     return nk.Run(workload.model(), workload.data(), nk.SGD(0.01, 0.9), device="cpu", on=on)
 
 
@@ -25,6 +25,19 @@ def check_agreement(runs: dict[str, nk.Run]) -> None:
     for other in others:
         for key in first:
             np.testing.assert_allclose(other[key], first[key], rtol=0, atol=1e-5)
+
+
+def unconnected(name: str, sessions: list[nk.WorkerSession]) -> Train:
+    """Half a batch on each worker, with nothing exchanged: all that this machine could give."""
+    runs = [make_run(name, session, len(sessions)) for session in sessions]
+
+    def train(steps: int) -> None:
+        for run in runs:
+            run.start(steps)
+        for run in runs:
+            run.wait()
+
+    return train
 
 
 def acknowledgements(run: nk.Run) -> list[float]:
@@ -48,9 +61,11 @@ def main() -> None:
             places = {"here": None, "one worker": sessions[0], "two workers": sessions}
             runs = {label: make_run(name, on) for label, on in places.items()}
             check_agreement(runs)
-            step = race({label: run.step for label, run in runs.items()}, 9, 2.0, 10)
+            trainers = {label: run.step for label, run in runs.items()}
+            step = race(trainers | {"unconnected": unconnected(name, sessions)}, 11, 1.5, 10)
             times = ", ".join(f"{label} {ms:.1f} ms" for label, ms in step.items())
-            print(f"{name}: {times}: {step['one worker'] / step['two workers']:.2f}x")
+            gain, most = (step["one worker"] / step[key] for key in ("two workers", "unconnected"))
+            print(f"{name}: {times}: {gain:.2f}x, of at most {most:.2f}x")
             for label in "one worker", "two workers":
                 took = acknowledgements(runs[label])
                 print(

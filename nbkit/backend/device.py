@@ -121,8 +121,8 @@ class Device(ABC):
     def upload(self, dest: Array, host: np.ndarray) -> None: ...
 
     @abstractmethod
-    def download(self, array: Array) -> np.ndarray:
-        """A NumPy copy."""
+    def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        """A NumPy copy, in `out` if that is given."""
 
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
         """Starts a download without waiting. Any thread may call the result to get it."""

@@ -21,8 +21,11 @@ class HostDevice(Device):
     def upload(self, dest: np.ndarray, host: np.ndarray) -> None:
         dest[...] = host
 
-    def download(self, array: np.ndarray) -> np.ndarray:
-        return array.copy()
+    def download(self, array: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            return array.copy()
+        out[...] = array
+        return out
 
     def ring(self, slots: int, nbytes: int) -> Ring:
         return _HostRing([self.zeros(-(-nbytes // 4)).view(np.uint8) for _ in range(slots)])

@@ -49,6 +49,7 @@ class Berth:
         self, roster: Roster, member: Member, wanted: Ticket, terms: Terms, take_over: bool
     ) -> None:
         self._roster, self.member = roster, member
+        roster.serve(terms.keep_alive)
         self.opened: Opened = self.ask_worker("open", wanted, terms, take_over)
         self.ticket = self.opened.info.ticket
         self.over = False

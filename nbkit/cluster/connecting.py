@@ -40,7 +40,7 @@ def connect(
     `distributed.Security` for an address. Off loopback TLS is required, unless `allow_unencrypted`.
     """
     if keep_alive is not None:
-        keep_alive = checks.number("keep_alive", keep_alive, at_least=2)
+        keep_alive = checks.number("keep_alive", keep_alive, at_least=1)
     if workers is not None:
         workers = checks.integer("workers", workers, at_least=1, at_most=256)
     checks.flag("allow_unencrypted", allow_unencrypted)

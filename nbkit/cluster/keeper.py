@@ -25,8 +25,8 @@ from nbkit.cluster import local, wire
 
 HOST = "127.0.0.1"
 WITHOUT_GPUS = 2
-TICK = 0.1
-TICKS_BETWEEN_CHECKS = 10
+TICK = 0.25
+TICKS_BETWEEN_CHECKS = 4
 SETTINGS = {
     # The nanny's MALLOC_TRIM_THRESHOLD_ makes NumPy code that allocates ten times slower.
     "distributed.nanny.pre-spawn-environ": {},

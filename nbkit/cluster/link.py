@@ -14,8 +14,9 @@ from nbkit.cluster.messages import LostError, SupersededError
 from nbkit.cluster.news import Cursor, Mirror, News
 from nbkit.run.loop import Handover
 
-POLL = 0.1
-KEEP_SECONDS = 2.0
+POLL = 0.25
+"""Seconds between news, where no command brings any. Each costs a busy machine about 3 ms."""
+KEEP_SECONDS = 5.0
 KEEP_SHARE = 0.05
 """The state is fetched every KEEP_SECONDS of training, unless that would take more than this."""
 MOST_STRIKES = 3

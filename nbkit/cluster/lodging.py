@@ -49,7 +49,7 @@ class Lodging:
     @property
     def is_doubtful(self) -> bool:
         """Whether a request might have to wait for a worker to be given up."""
-        return self.is_lost or any(berth.member.missed > 1 for berth in self.berths)
+        return self.is_lost or any(berth.member.missed > 0 for berth in self.berths)
 
     def ask(self, method: str, *arguments: Any) -> Any:
         leader = self.berths[0]

@@ -23,8 +23,9 @@ from nbkit.cluster.messages import PROCESS, Introduction, LostError, SessionInfo
 if TYPE_CHECKING:
     from nbkit.cluster.wire import Wire
 
-BEAT = 0.5
-SILENT_BEATS = 12
+BEAT = 1.0
+"""Seconds between heartbeats, unless a short lease needs more of them."""
+SILENCE = 6.0
 SCHEDULER_SECONDS = 15
 GREETING_SECONDS = 60
 
@@ -44,7 +45,8 @@ class Member:
     """Why it cannot be used at all."""
     sessions: tuple[SessionInfo, ...] = ()
     gone: bool = False
-    missed: int = 0
+    missed: float = 0
+    """Seconds' worth of beats, since it last answered."""
     answered: int = 0
     held: dict[Ticket, set[str]] = field(default_factory=dict)
     """This master's sessions there, each with the objects that it should forget."""
@@ -54,7 +56,7 @@ class Member:
 
     @property
     def silent(self) -> bool:
-        return self.missed >= SILENT_BEATS
+        return self.missed >= SILENCE
 
     @property
     def usable(self) -> bool:
@@ -72,16 +74,24 @@ class Roster:
         self.members: tuple[Member, ...] = ()
         self.trouble: BaseException | None = None
         """Why the scheduler did not answer last time."""
+        self._interval = BEAT
         self._closed = threading.Event()
         self._watching = wire.start(self._watch())
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(BEAT)
+            await asyncio.sleep(self._interval)
             await self._look()
             for member in self.members:
                 if self.trouble is None and not self._start_beat(member):
-                    member.missed += 1
+                    member.missed += self._interval
+
+    def serve(self, keep_alive: float | None) -> None:
+        """Beats often enough for a lease of this length."""
+        if keep_alive is not None and keep_alive / 4 < self._interval:
+            self._interval = keep_alive / 4
+            self._watching.cancel()
+            self._watching = self._wire.start(self._watch())
 
     async def _look(self) -> None:
         try:
@@ -112,7 +122,7 @@ class Roster:
             if member.problem is None:
                 member.sessions = await self._request(member, "beat", held, ended)
         except Exception:
-            member.missed += 1
+            member.missed += self._interval
             return
         member.missed, member.answered = 0, member.answered + 1
         member.ended.difference_update(ended)
@@ -155,7 +165,7 @@ class Roster:
                 await asyncio.gather(*map(hear_from, self.members))
 
         async def hear_from(member: Member) -> None:
-            seconds = GREETING_SECONDS if member.introduction is None else SILENT_BEATS * BEAT
+            seconds = GREETING_SECONDS if member.introduction is None else SILENCE
             while not member.silent or member.introduction is None:
                 fresh = self._start_beat(member)
                 if member.beating is None or (fresh and member.problem):
@@ -209,8 +219,9 @@ class Roster:
         """After a broken connection: whether it was the worker, or the way to it."""
         answered = member.answered
         while member.usable and member.answered < answered + 2:
+            time.sleep(0.05)
+            self._wire.start(self._look()).result()
             self._check_reachable()
-            time.sleep(0.02)
         if member.usable:
             return UnreachableError(f"The connection to worker {member.name} broke. Try again.")
         return LostError(f"Worker {member.name} has stopped answering.")

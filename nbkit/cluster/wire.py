@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import socket
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -130,6 +131,14 @@ class WorkerEnd:
         return Line(self._loop, address, self._worker.connection_args, broken)
 
 
+def _cork(comm: Any, on: bool) -> None:
+    """TLS writes 16 kB at a time, and without this each write wakes the receiver."""
+    if hasattr(socket, "TCP_CORK") and (
+        found := getattr(getattr(comm, "stream", None), "socket", None)
+    ):
+        found.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, on)
+
+
 class Line:
     """One way, to another worker. Messages arrive in order, and sending does not wait."""
 
@@ -151,7 +160,9 @@ class Line:
         try:
             comm = await connect(address, timeout=CONNECT_SECONDS, **arguments)
             while (message := await self._waiting.get()) is not None:
+                _cork(comm, True)
                 await comm.write(message)
+                _cork(comm, False)
             await comm.close()
         except OSError:
             broken()
@@ -160,7 +171,7 @@ class Line:
                 comm.abort()
 
     def send(self, box: tuple[Any, ...], content: Any) -> None:
-        """`content` is bytes, or an array that nothing will change."""
+        """`content` is bytes, or an array that stays as it is until it has arrived."""
         message = {"op": "nbkit-post", "reply": False, "box": box, "content": to_serialize(content)}
         self._loop.call_soon_threadsafe(self._waiting.put_nowait, message)
 

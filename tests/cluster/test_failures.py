@@ -19,6 +19,7 @@ STEPS = 400
 @pytest.fixture(autouse=True)
 def own_state(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr("nbkit.cluster.link.KEEP_SECONDS", 0.5)
 
 
 def options():

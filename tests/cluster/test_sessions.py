@@ -204,7 +204,7 @@ def test_off_loopback_it_requires_tls(address, monkeypatch):
 def test_wrong_arguments_are_named():
     for arguments, message in [
         ({"workers": 0}, "workers must be at least 1"),
-        ({"keep_alive": 0}, "keep_alive must be at least 2"),
+        ({"keep_alive": 0}, "keep_alive must be at least 1"),
         ({"client_or_address": 4}, r"connect\(workers=2\)"),
         ({"client_or_address": "tcp://127.0.0.1:1", "workers": 2}, "Leave it out"),
         ({"client_or_address": "tls://127.0.0.1:1"}, "needs credentials"),
@@ -254,6 +254,6 @@ def test_a_function_may_hold_the_gil_for_longer_than_a_worker_may_be_silent(sess
         ctypes.PyDLL(None).sleep(3)
         return "done"
 
-    monkeypatch.setattr("nbkit.cluster.roster.SILENT_BEATS", 2)
+    monkeypatch.setattr("nbkit.cluster.roster.SILENCE", 1)
     assert session.call(stand_still) == "done"
     small.eventually(lambda: session._is_settled)

@@ -56,8 +56,8 @@ class _GpuDevice(Device):
         self.gpu.copy(dest, source, self.gpu.stream)
         self.gpu.wait(self.gpu.stream)
 
-    def download(self, array: Array) -> np.ndarray:
-        host = np.empty(array.shape, array.dtype)
+    def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        host = np.empty(array.shape, array.dtype) if out is None else out
         self.gpu.copy(host, array, self.gpu.stream)
         self.gpu.wait(self.gpu.stream)
         return host

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import queue
 import socket
 import threading
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
 
 SMALL = 2**14
 """Floats. Up to this many, one round of whole arrays is quicker than two rounds of pieces."""
-_MESSAGES, _INVITATION, _GOODBYE = -1, -2, -3
-"""Boxes besides those of the sums, which have the sender's rank."""
+_MESSAGES, _INVITATION, _GOODBYE = "messages", "invitation", "goodbye"
 
 
 class Post:
@@ -34,13 +34,13 @@ class Post:
         self._claiming = threading.Lock()
 
     def deliver(self, box: Sequence[Any], content: Any) -> None:
-        key, rank, sender = box
+        key, rank, name = box
         if (team := self.teams.get((key, rank))) is None:
             return
-        if sender == _GOODBYE:
+        if name == _GOODBYE:
             team.close()
         else:
-            team.boxes[sender].put(content)
+            team.box(name).put(content)
 
     def new_team(self, booking: Booking, rank: int, device: Device) -> PostTeam:
         """A card serves one NCCL team at a time. Two could each wait for the other's stream."""
@@ -66,8 +66,7 @@ class PostTeam(Team):
         self.hardware = hardware
         self.everyone: Sequence[Hardware] = ()
         """The leader is told this."""
-        boxes = range(_INVITATION, self.size)
-        self.boxes: dict[int, queue.SimpleQueue[Any]] = {box: queue.SimpleQueue() for box in boxes}
+        self._boxes: dict[str, queue.SimpleQueue[Any]] = {}
         self.broken = False
         self._post, self._booking, self._device = post, booking, device
         self._others = [other for other in range(self.size) if other != rank]
@@ -75,7 +74,7 @@ class PostTeam(Team):
         self._joined = False
         self._interconnect: Interconnect | None = None
 
-    def _send(self, rank: int, box: int, content: Any) -> None:
+    def _send(self, rank: int, box: str, content: Any) -> None:
         if box != _GOODBYE:
             self.check()
         if rank not in self._lines:
@@ -84,9 +83,13 @@ class PostTeam(Team):
             )
         self._lines[rank].send((self._booking.key, rank, box), content)
 
-    def _receive(self, box: int) -> Any:
+    def box(self, name: str) -> queue.SimpleQueue[Any]:
+        return self._boxes.setdefault(name, queue.SimpleQueue())
+
+    def _receive(self, name: str) -> Any:
+        box = self.box(name)  # First, so that closing cannot miss it.
         self.check()
-        content = self.boxes[box].get()
+        content = box.get()
         self.check()
         return content
 
@@ -101,7 +104,7 @@ class PostTeam(Team):
         for rank in list(self._lines) if self.rank else self._others:
             self._send(rank, _GOODBYE, b"")
         self._post.teams.pop((self._booking.key, self.rank), None)
-        for box in self.boxes.values():
+        for box in list(self._boxes.values()):
             box.put(None)
         for line in list(self._lines.values()):
             line.close()
@@ -134,37 +137,50 @@ class PostTeam(Team):
 
     def summer(self, array: Array) -> Callable[[], None]:
         """Ranks join at their first sum, when all of them exist."""
-        direct: list[Callable[[], None]] = []
+        chosen: list[Callable[[], None]] = []
 
         def add_up() -> None:
             self.check()
             if not self._joined:
                 self._join()
-            if self._interconnect is None:
-                return self._device.upload(array, self._total(self._device.download(array)))
-            if not direct:
-                direct.append(self._interconnect.summer(array))
-            direct[0]()
+            if not chosen:
+                direct = self._interconnect
+                chosen.append(direct.summer(array) if direct else self._relaying_summer(array))
+            chosen[0]()
+
+        return add_up
+
+    def _relaying_summer(self, array: Array) -> Callable[[], None]:
+        """Through the hosts. A large array goes in pieces, as it does with NCCL."""
+        # Fresh memory costs page faults, so two sets of arrays take turns. By the time that one is
+        # used again every rank has sent its next values, and so has received what was in it.
+        turns = itertools.cycle(np.empty((2, 2, array.size), np.float32))
+
+        def add_up() -> None:
+            values, total = next(turns)
+            self._device.download(array, values)
+            if self.size == 2 or array.size <= SMALL:
+                _add_in_order(self._exchange([values] * self.size), total)
+            else:
+                pieces = np.split(total, self.size)
+                _add_in_order(self._exchange(np.split(values, self.size)), pieces[self.rank])
+                summed = self._exchange([pieces[self.rank]] * self.size)
+                for rank in self._others:
+                    pieces[rank][...] = summed[rank]
+            self._device.upload(array, total)
 
         return add_up
 
     def _exchange(self, for_each: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Gives what each rank has for this one."""
         for rank in self._others:
-            self._send(rank, self.rank, for_each[rank])
+            self._send(rank, f"sum {self.rank}", for_each[rank])
         ranks = range(self.size)
-        return [for_each[rank] if rank == self.rank else self._receive(rank) for rank in ranks]
-
-    def _total(self, values: np.ndarray) -> np.ndarray:
-        if self.size == 2 or values.size <= SMALL:
-            return _in_order(self._exchange([values] * self.size))
-        piece = _in_order(self._exchange(np.split(values, self.size)))
-        return np.concatenate(self._exchange([piece] * self.size))
+        return [for_each[r] if r == self.rank else self._receive(f"sum {r}") for r in ranks]
 
 
-def _in_order(parts: list[np.ndarray]) -> np.ndarray:
+def _add_in_order(parts: list[np.ndarray], total: np.ndarray) -> None:
     with np.errstate(all="ignore"):  # Overflow is reported as divergence.
-        total = parts[0] + parts[1]
+        np.add(parts[0], parts[1], out=total)
         for part in parts[2:]:
             total += part
-    return total
