@@ -48,7 +48,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.lab: $(BUILD) | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python -m pip install -e '.[cluster]'
 	@extra=$$($(BIN)/nbkit doctor --extra); test -z "$$extra" || $(BIN)/python -m pip install -e ".[$$extra]"
 	touch $@
 

@@ -46,10 +46,18 @@ def take(notebook: Notebook) -> None:
     notebook.surface("latent").screenshot(path=IMAGES / "latent.png")
 
 
+def take_workers(notebook: Notebook) -> None:
+    notebook.command("notebook:run-all-cells")
+    notebook.page.get_by_text("<Trial").wait_for(timeout=180_000)
+    for name, text in ("sweep", "12 trials"), ("cluster", "lease"):
+        view = notebook.page.locator(".nbkit-view", has_text=text)
+        view.evaluate("element => element.scrollIntoView({block: 'center'})")
+        time.sleep(2.5)
+        view.screenshot(path=IMAGES / f"{name}.png")
+
+
 if __name__ == "__main__":
-    with (
-        tempfile.TemporaryDirectory() as home,
-        jupyterlab(Path(home)) as lab,
-        lab.open(FIRST, ratio=1.5) as opened,
-    ):
-        take(opened)
+    with tempfile.TemporaryDirectory() as home, jupyterlab(Path(home)) as lab:
+        for name, taker in (FIRST, take), ("08-workers-and-sweeps.ipynb", take_workers):
+            with lab.open(name, ratio=1.5) as opened:
+                taker(opened)

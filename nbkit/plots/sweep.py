@@ -46,7 +46,7 @@ class SweepDrawing(Drawing[SweepData]):
 
     def __init__(self, sheet: Sheet, data: SweepData) -> None:
         super().__init__(sheet, data)
-        theme, left = sheet.theme, 0.62 * sheet.width
+        theme, left = sheet.theme, max(sheet.width - 250, 0.55 * sheet.width)
         sheet.title(shorten(data.metric, 40))
         sheet.text(left, 11, "Best so far", weight="bold", size=9)
         axes = time_axes(sheet, data.steps, _span(data), _is_log(data), left, "step")

@@ -65,7 +65,6 @@ class Engine:
         self.rows = rows = rows or range(recipe.data.batch_size)
         """Those of each batch that it works on."""
         self.arithmetic = device.arithmetic
-        self.description = device.description
         self._recipe = recipe
         self._device = device
         self._model = copy.deepcopy(recipe.model)

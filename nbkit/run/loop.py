@@ -93,7 +93,7 @@ class Loop:
             self._target,
             self.journal.goal,
             self._speedometer.speed,
-            self.engine.description,
+            self.device.description,
             self.device.name,
             self.engine.arithmetic,
             self.journal.arithmetics,

@@ -45,7 +45,6 @@ class _Rank(Engine):
         """How many of the present step's sums it has taken part in. None while it works alone."""
         super().__init__(recipe, device, team.rows(recipe.data.batch_size))
         self.arithmetic += f" on {team.size} ranks"
-        self.description = f"{team.size} × {device.description}"
 
     def _record_gradients(self, recording: Recording, values: list[Buffer]) -> None:
         plan, sums = recording.plan, list[Callable[[], None]]()

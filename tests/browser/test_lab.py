@@ -184,3 +184,46 @@ display(run.model, dashboard)
         assert output.inner_text().count("<script>window.hacked=1</script><i>") >= 3
         assert output.locator("mjx-container, script").count() == 0
         assert notebook.page.evaluate("window.hacked") is None
+
+
+def test_workers_and_a_sweep_are_live_and_a_restarted_kernel_finds_its_run(lab):
+    detached = SETUP.replace("held_out)", "held_out, name='<b>', on=session)").replace(
+        "model =", "session = nk.connect(keep_alive=None).session('night')\nmodel =", 1
+    )
+    attach = "import nbkit as nk\ncluster = nk.connect()\n(run,) = cluster.session('night').runs"
+    grid = "lambda rate: nk.Run(run.model, run._recipe.data, nk.Adam(rate)), {'rate': [1e-3, 1e-4]}"
+    cells = (
+        detached,
+        attach + "\nnk.ClusterPanel(cluster)",
+        f"sweep = nk.sweep({grid}, steps=10**8, on=cluster)\nsweep",
+    )
+    with lab.open(lab.write(*cells)) as notebook:
+        page = notebook.page
+        notebook.run("keep_alive=None")
+        notebook.surface("reconstructions").wait_for()
+        try:
+            page.get_by_role("button", name="Play").click()
+            notebook.show_dashboard()
+            for alt in "reconstructions", "loss", "ring of buffers":
+                notebook.wait_for_frames(alt, 2)
+            seen = notebook.value("run.history['loss'][:5].tolist()")
+            page.evaluate(f"{notebook.PANEL}.sessionContext.restartKernel()")
+            notebook.wait_for_kernel()
+
+            notebook.run("ClusterPanel")
+            row = page.locator(".nbkit-table tr", has_text="<b>: running at step")
+            before = row.inner_text()
+            assert "detached" in before
+            row.scroll_into_view_if_needed()
+            row.filter(has_not_text=before.split("step")[1].strip()).wait_for()
+            assert notebook.value("run.history['loss'][:5].tolist()") == seen
+
+            notebook.run("nk.sweep")
+            notebook.surface("each trial").scroll_into_view_if_needed()
+            notebook.wait_for_frames("each trial", 2)
+            page.get_by_text("2 running").wait_for()
+            page.locator(".nbkit-view").get_by_role("button", name="Stop").click()
+            page.get_by_text("2 stopped").wait_for()
+            assert notebook.errors() == []
+        finally:
+            notebook.value("__import__('nbkit').connect().session('night').close()")

@@ -58,7 +58,8 @@ class Lodger:
         worker: str,
     ) -> None:
         self.booking, self.recipe, self.callbacks, self.device = booking, recipe, callbacks, device
-        self._team, self._where = team, f"worker {worker}"
+        self._team, self._worker, self._where = team, worker, f"worker {worker}"
+        self._others = f" and {team.size - 1} more" if team else ""
         self.driver = ThreadDriver(new_loop(recipe, device, callbacks, team), self)
         self._serials = itertools.count()
         self._telling = threading.Lock()
@@ -84,6 +85,7 @@ class Lodger:
             status = status._replace(state=state, error=None)
         elif status.error is not None:
             status = status._replace(error=Raised(status.error, self._where))  # type: ignore[arg-type]
+        status = status._replace(device=f"{status.device} on {self._worker}{self._others}")
         loader = self.driver.loader
         ring = Ring(loader.n_buffers, loader.bytes_per_buffer, loader.revision)
         return News.after(since, serial, (status, history), self.driver.progress, ring)
