@@ -74,7 +74,7 @@ def long_history() -> None:
         dashboards[steps] = nk.Dashboard(run)
     for _ in range(40):
         for steps, dashboard in dashboards.items():
-            dashboard.run.step(1)
+            dashboard.run._step(1)
             start = time.perf_counter()
             dashboard.refresh()
             times[steps].append(time.perf_counter() - start)

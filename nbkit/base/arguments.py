@@ -76,12 +76,12 @@ def argument(
 class Configurable:
     """Base of everything that is described by a class name and arguments."""
 
-    declared: ClassVar[dict[str, Argument]] = {}
+    _declared: ClassVar[dict[str, Argument]] = {}
     __signature__: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls, init: bool = True) -> None:
         """`init=False` only tells type checkers that the class inherits its constructor."""
-        declared = dict(cls.declared)
+        declared = dict(cls._declared)
         for name, annotation in inspect.get_annotations(cls).items():
             text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
             if name.startswith("_") or "ClassVar" in text:
@@ -91,12 +91,12 @@ class Configurable:
                 given = replace(declared.get(name, Argument()), default=given)
             kind = text.removesuffix(" | None")
             declared[name] = replace(given, kind=kind, optional=kind != text)
-        cls.declared = dict(sorted(declared.items(), key=lambda item: item[1].kw_only))
+        cls._declared = dict(sorted(declared.items(), key=lambda item: item[1].kw_only))
         cls.__signature__ = _signature(cls)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        for name, declared in cls.declared.items():
+        for name, declared in cls._declared.items():
             if declared.default is not REQUIRED:
                 setattr(self, name, declared.default)
         # A class with a constructor of its own is described by what that was given.
@@ -105,7 +105,7 @@ class Configurable:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         owner = type(self).__name__
-        self.check_names(kwargs)
+        self._check_names(kwargs)
         signature = _declared_signature(type(self))
         try:
             bound = signature.bind(*args, **kwargs)
@@ -113,26 +113,26 @@ class Configurable:
             raise TypeError(f"{owner}: {error}. It takes {owner}{signature}.") from None
         for name, value in bound.arguments.items():
             setattr(self, name, value)
-        self.check_together()
+        self._check_together()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.declared:
-            value = self.declared[name].validate(f"{type(self).__name__}: {name}", value)
+        if name in self._declared:
+            value = self._declared[name].validate(f"{type(self).__name__}: {name}", value)
         super().__setattr__(name, value)
 
     @classmethod
-    def check_names(cls, names: Iterable[str]) -> None:
+    def _check_names(cls, names: Iterable[str]) -> None:
         for name in names:
-            if name not in cls.declared:
-                hint = checks.suggest(_ALIASES.get(name, name), cls.declared)
+            if name not in cls._declared:
+                hint = checks.suggest(_ALIASES.get(name, name), cls._declared)
                 raise TypeError(f"{cls.__name__} has no argument {name!r}. {hint}")
 
-    def check_together(self) -> None:
+    def _check_together(self) -> None:
         """Raises if arguments that are each valid do not fit one another."""
 
-    def arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, Any]:
         """What to give the constructor, by keyword, to make this object again."""
-        values = {name: getattr(self, name) for name in self.declared}
+        values = {name: getattr(self, name) for name in self._declared}
         if self.__dict__["_given"] is None:
             return values
         args, kwargs = self.__dict__["_given"]
@@ -143,27 +143,27 @@ class Configurable:
         return {name: values.get(name, value) for name, value in given.items()}
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """The inverse of `arguments`."""
         return cls(**arguments)
 
     def config(self) -> dict[str, Any]:
         """This object as JSON: `{"type": class name, **arguments}`."""
-        return {"type": type(self).__name__, **to_json(self.arguments())}
+        return {"type": type(self).__name__, **to_json(self._arguments())}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(self.written_arguments(repr))})"
+        return f"{type(self).__name__}({', '.join(self._written_arguments(repr))})"
 
-    def written_arguments(self, write: Callable[[Any], str]) -> list[str]:
+    def _written_arguments(self, write: Callable[[Any], str]) -> list[str]:
         """As a person would type them: defaults left out, and `write` for each value."""
         parts: list[str] = []
-        arguments = self.arguments()
+        arguments = self._arguments()
         by_position = True
         for name, value in arguments.items():
             parameter = self.__signature__.parameters.get(name)
             default = parameter.default if parameter else REQUIRED
-            if default is None and name in self.declared:
-                default = self.declared[name].validate(name, None)
+            if default is None and name in self._declared:
+                default = self._declared[name].validate(name, None)
             if parameter and parameter.kind is parameter.VAR_POSITIONAL:
                 parts += map(write, value)
             elif default is not REQUIRED and to_json(value) == to_json(default):
@@ -192,7 +192,7 @@ def _signature(cls: type[Configurable]) -> inspect.Signature:
 def _declared_signature(cls: type[Configurable]) -> inspect.Signature:
     parameters = []
     after_default = False
-    for name, declared in cls.declared.items():
+    for name, declared in cls._declared.items():
         required = declared.default is REQUIRED
         keyword = declared.kw_only or (required and after_default)
         after_default |= not required
@@ -231,7 +231,7 @@ def types_in(value: Any) -> Iterator[type[Configurable]]:
     """The class of every object in a nesting of objects, lists and dicts."""
     if isinstance(value, Configurable):
         yield type(value)
-        value = value.arguments()
+        value = value._arguments()
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from types_in(item)
@@ -278,4 +278,4 @@ def from_config(base: type[T], config: Any, label: str) -> T:
             f"but got {config!r}."
         )
     cls = _find(base, config["type"], label)
-    return cls.from_arguments({name: value for name, value in config.items() if name != "type"})
+    return cls._from_arguments({name: value for name, value in config.items() if name != "type"})

@@ -35,8 +35,8 @@ def main(options: argparse.Namespace) -> int:
     if not options.out.parent.is_dir():
         raise FileNotFoundError(f"--out: there is no folder {options.out.parent}. Make it first.")
     images = nk.get_images(options.folder, options.mode)
-    usable = nk.Crops(images, options.size, options.batch_size).usable
-    files = len({entry.origin for entry in usable.entries})
+    usable = nk.Crops(images, options.size, options.batch_size)._usable_images
+    files = len({entry.origin for entry in usable._entries})
     train, held_out = usable.split(0.1) if files > 1 else (usable, None)
     data = nk.Crops(train, options.size, options.batch_size, noise=options.noise)
     model = nk.Autoencoder(nk.Encoder([32, 64], 16), nk.Decoder([64, 32], data.y_shape[-1]))

@@ -48,7 +48,7 @@ class RemoteModel:
     """
 
     def __init__(self, session: WorkerSession, model: Layer, device: str) -> None:
-        self._shape = model.check_built()
+        self._shape = model._check_built()
         self._session = session
         self._made_of = copy.deepcopy(model), device, get_tf32()
         self._held: tuple[Berth | None, str] = None, ""

@@ -20,13 +20,13 @@ class LoaderView:
         return self._link.mirror.ring.bytes_per_buffer
 
     @property
-    def revision(self) -> tuple[int, int]:
+    def _revision(self) -> tuple[int, int]:
         return self._link.mirror.ring.revision
 
     def inspect(self, samples: int = 0, only: int | None = None) -> list[Slot]:
         return self._driver.call("loader_slots", samples, only)
 
-    def usage(self) -> Usage:
+    def _usage(self) -> Usage:
         return self._driver.call("loader_usage")
 
     def __repr__(self) -> str:

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from nbkit.run.history import History, Log
 from nbkit.run.loop import Handover
 from nbkit.run.status import Status
@@ -52,7 +50,7 @@ class News(NamedTuple):
         status = status._replace(
             edits=status.edits[since.edits :], notes=status.notes[since.notes :]
         )
-        return cls(serial, since, status, history.without(since.counts), progress, ring)
+        return cls(serial, since, status, history._without(since.counts), progress, ring)
 
 
 def position(status: Status) -> tuple[int, int, int]:
@@ -92,7 +90,7 @@ class Mirror:
             known, log = self._published
             have = self.cursor().counts
             log.extend(
-                news.history.without({k: n - since.counts.get(k, 0) for k, n in have.items()})
+                news.history._without({k: n - since.counts.get(k, 0) for k, n in have.items()})
             )
             status = status._replace(
                 edits=known.edits + status.edits[len(known.edits) - since.edits :],
@@ -109,7 +107,7 @@ class Mirror:
         """If the present step's callbacks will be called again, forgets what they have logged."""
         status, history = self.snapshot()
         if status.state == "running" and status.called_at < status.steps_done:
-            self._published = status, Log(history.before(status.steps_done))
+            self._published = status, Log(history._before(status.steps_done))
 
     def keep(self, handover: Handover) -> None:
         """Takes one without a history, and with only the branches that are new."""
@@ -134,8 +132,7 @@ class Mirror:
         status, history = self.snapshot()
         step, kept = status.steps_done, self.kept.record
         same_branch = self.kept.status.branch == status.branch
-        losses = history.get("validation/loss", np.empty(0))
-        is_best = same_branch and kept.best and not (losses < kept.best.metrics["loss"]).any()
+        is_best = same_branch and kept.best and kept.best.step == history._best_step()
         record = replace(
             kept,
             step=step,

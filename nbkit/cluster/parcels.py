@@ -82,9 +82,9 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(value, Arrays):
             self._data |= {id(value.x), id(value.y)}
         elif isinstance(value, ImageSet):
-            entries = [tuple(vars(entry).values()) for entry in value.entries]
-            rest = {k: v for k, v in vars(value).items() if k not in ("entries", "cache")}
-            return Store.images, (_STORE, entries, value.cache.budget, rest)
+            entries = [tuple(vars(entry).values()) for entry in value._entries]
+            rest = {k: v for k, v in vars(value).items() if k not in ("_entries", "_cache")}
+            return Store.images, (_STORE, entries, value._cache.budget, rest)
         elif isinstance(value, type) and _is_from_a_cell(value):
             self.marks[value] = _marks.setdefault(value, (PROCESS, secrets.token_hex(8)))
             _own[self.marks[value][1]] = value

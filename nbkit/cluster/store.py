@@ -43,7 +43,7 @@ class Store:
         self.cache.budget = max(self.cache.budget, budget)
         known = [self._entries.setdefault((rest["mode"], id(e[1]), *e), Entry(*e)) for e in entries]
         images = object.__new__(ImageSet)
-        vars(images).update(rest, entries=tuple(known), cache=self.cache)
+        vars(images).update(rest, _entries=tuple(known), _cache=self.cache)
         return images
 
     def lacking(self, keys: list[str]) -> list[str]:

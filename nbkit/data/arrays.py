@@ -47,8 +47,10 @@ class Arrays(Batches):
             )
         self.batch_size = checks.integer("Arrays: batch_size", batch_size, at_least=1)
         self.shuffle = checks.flag("Arrays: shuffle", shuffle)
-        self.finishing = Finishing(*ranges("Arrays: normalize", normalize, self._fit), 0, transform)
-        self.x_shape, self.y_shape = self.finishing.shapes(
+        self._finishing = Finishing(
+            *ranges("Arrays: normalize", normalize, self._fit), 0, transform
+        )
+        self.x_shape, self.y_shape = self._finishing.shapes(
             _sample_shape(self.x), _sample_shape(self.y)
         )
         self.steps_per_epoch = math.ceil(len(self.x) / self.batch_size)
@@ -66,15 +68,15 @@ class Arrays(Batches):
         labels = self.y is not self.x and self.y.dtype.kind in "iu" and not _is_scaled(self.y)
         return x, UNIT if labels else y
 
-    def settings(self) -> dict[str, Any]:
-        return {"batch_size": self.batch_size, "shuffle": self.shuffle} | self.finishing.settings()
+    def _settings(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "shuffle": self.shuffle} | self._finishing.settings()
 
-    def scaled_like(self, training: Batches) -> Arrays:
+    def _scaled_like(self, training: Batches) -> Arrays:
         """Held-out data gets the training data's scaling and transform, and never its own."""
-        settings = self.settings() | training.finishing.settings()
+        settings = self._settings() | training._finishing.settings()
         return (
             self
-            if settings == self.settings()
+            if settings == self._settings()
             else Arrays(self.x, None if self.y is self.x else self.y, **settings)
         )
 
@@ -84,7 +86,7 @@ class Arrays(Batches):
             for number in range(passes[0], passes[-1] + 1):
                 order = self._order(seed, random.Purpose.ORDER, number, len(self.x))
                 rows[passes == number] = order[rows[passes == number]]
-        if self.finishing.transform is not None:
+        if self._finishing.transform is not None:
             x[...], y[...] = self._rows(rows, seed, n, first)
             return
         for source, out in (self.x, x), (self.y, y):
@@ -92,34 +94,34 @@ class Arrays(Batches):
                 source.take(rows, axis=0, out=out.reshape(-1, *source.shape[1:]), mode="clip")
             else:
                 out[...] = _floats(source[rows]).reshape(out.shape)
-        self.finishing.apply(x, y, seed, n, first)
+        self._finishing.apply(x, y, seed, n, first)
 
     def _rows(
         self, rows: Any, seed: int = FIXED_SEED, position: int = 0, first: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
         x, y = (_floats(a[rows]).reshape(-1, *_sample_shape(a)) for a in (self.x, self.y))
-        return self.finishing.apply(x, y, seed, position, first)
+        return self._finishing.apply(x, y, seed, position, first)
 
-    def applied_to(self, held_out: Any, label: str) -> Batches:
+    def _applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):
-            return held_out.scaled_like(self)
+            return held_out._scaled_like(self)
         if self.y is self.x and isinstance(held_out, np.ndarray):
-            return Arrays(held_out, batch_size=self.batch_size).scaled_like(self)
+            return Arrays(held_out, batch_size=self.batch_size)._scaled_like(self)
         raise TypeError(
             f"{label} must be nk.Arrays(x, y, batch_size=...), as the training data is, but got "
             f"{type(held_out).__name__}."
         )
 
-    def examples(self) -> Examples:
+    def _examples(self) -> Examples:
         fitting = max(VALIDATION_VALUES // math.prod(self.x_shape), self.batch_size)
-        return self.previews(min(fitting, VALIDATION_SAMPLES), None)
+        return self._previews(min(fitting, VALIDATION_SAMPLES), None)
 
-    def previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
+    def _previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         count = min(count, len(self.x))
         rows = np.arange(count) * len(self.x) // count
         return Examples(*self._rows(rows), tuple(f"sample {row}" for row in rows))
 
-    def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for row in range(len(self.x)):
             x, y = self._rows([row], position=row)
             yield x[0], y[0]

@@ -66,8 +66,8 @@ class Crops(Batches):
             _channels(self._task.targets),
         )
         scaling = ranges("Crops: normalize", normalize, self._fit)
-        self.finishing = Finishing(*scaling, self.noise, transform)
-        self.x_shape, self.y_shape = self.finishing.shapes(self._x_shape, self._y_shape)
+        self._finishing = Finishing(*scaling, self.noise, transform)
+        self.x_shape, self.y_shape = self._finishing.shapes(self._x_shape, self._y_shape)
         self.workers = get_threads()
         """Threads that decode. It may be changed at any time, and affects no result."""
         self._hints: list[str] | None = None if normalize is None else []
@@ -85,7 +85,7 @@ class Crops(Batches):
         return self.images.skipped | self._task.targets.skipped | self._too_small
 
     @property
-    def usable(self) -> ImageSet:
+    def _usable_images(self) -> ImageSet:
         """The images that are large enough for a crop."""
         return self._task.images
 
@@ -95,7 +95,7 @@ class Crops(Batches):
         fits = [rows >= height and columns >= width for rows, columns in sizes]
         if not any(fits):
             side, index = max((min(size), index) for index, size in enumerate(sizes))
-            largest = images.entries[index]
+            largest = images._entries[index]
             at_scale = f" at scale={self.scale}" if self.scale > 1 else ""
             raise ValueError(
                 f"A crop of size {height}×{width}{at_scale} is larger than every image. The "
@@ -104,19 +104,19 @@ class Crops(Batches):
             )
         too_small = {
             entry.name: f"at {entry.height}×{entry.width} it is smaller than the crop"
-            for entry, fit in zip(images.entries, fits, strict=True)
+            for entry, fit in zip(images._entries, fits, strict=True)
             if not fit
         }
         leave_out(too_small, images.strict)
-        return Task(images.subset(i for i, fit in enumerate(fits) if fit), self.scale), too_small
+        return Task(images._subset(i for i, fit in enumerate(fits) if fit), self.scale), too_small
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         names = "batch_size", "noise", "scale", "augment", "steps_per_epoch"
         size = self.size[0] if self.size[0] == self.size[1] else list(self.size)
         return (
             {"size": size}
             | {name: getattr(self, name) for name in names}
-            | self.finishing.settings()
+            | self._finishing.settings()
         )
 
     def _fit(self) -> tuple[Range, Range]:
@@ -131,13 +131,13 @@ class Crops(Batches):
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
         draws = self._sampler.draws(seed, n * self.batch_size + first, len(x))
-        if self.finishing.transform is None:
+        if self._finishing.transform is None:
             self._cut(draws, x, y)
-            self.finishing.apply(x, y, seed, n, first)
+            self._finishing.apply(x, y, seed, n, first)
             return
         cut = [np.empty((len(x), *shape), np.float32) for shape in (self._x_shape, self._y_shape)]
         self._cut(draws, cut[0], cut[1])
-        x[...], y[...] = self.finishing.apply(cut[0], cut[1], seed, n, first)
+        x[...], y[...] = self._finishing.apply(cut[0], cut[1], seed, n, first)
 
     def _cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """Fills `x` and `y`, and says which image each crop is from."""
@@ -145,7 +145,7 @@ class Crops(Batches):
         pairs = task.fetch({draw[0] for draw in draws}, self.workers)
         if self._hints is None:
             index, pixels, _ = pairs[draws[0][0]]
-            self._hints = list(filter(None, [range_hint(task.images.entries[index].name, pixels)]))
+            self._hints = list(filter(None, [range_hint(task.images._entries[index].name, pixels)]))
         inputs: list[Window] = []
         height, width = x.shape[1:3]
         for image, down, across, turn in draws:
@@ -166,25 +166,25 @@ class Crops(Batches):
         rows, columns = self._task.sizes[index]
         return int(down * (rows - height + 1)), int(across * (columns - width + 1))
 
-    def provenance(self, n: int, seed: int, sample: int) -> Provenance:
+    def _provenance(self, n: int, seed: int, sample: int) -> Provenance:
         ((image, down, across, _),) = self._sampler.draws(seed, n * self.batch_size + sample, 1)
         index, pixels, _ = self._task.readable(image)
         if pixels.dtype != np.uint8:
-            pixels = self.finishing.inputs.apply(to_float(pixels))
+            pixels = self._finishing.inputs.apply(to_float(pixels))
         window = *self._corner(index, down, across, *self.size), *self.size
-        return Provenance(self._task.images.entries[index].name, pixels, window)
+        return Provenance(self._task.images._entries[index].name, pixels, window)
 
-    def supply(self) -> Supply:
-        cache = self.images.cache
+    def _supply(self) -> Supply:
+        cache = self.images._cache
         reads = cache.hits + cache.misses
         return Supply(self.workers, cache.hits / reads if reads else None, tuple(self.skipped))
 
-    def decoding_seconds(self) -> float:
+    def _decoding_seconds(self) -> float:
         return self._task.seconds
 
-    def applied_to(self, held_out: Any, label: str) -> Batches:
+    def _applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):
-            return held_out.scaled_like(self)
+            return held_out._scaled_like(self)
         images = held_out.images if isinstance(held_out, Crops) else held_out
         images = as_images(images, self.images.mode)
         if self.images.targets is not None and images.targets is None:
@@ -195,16 +195,16 @@ class Crops(Batches):
         task: dict[str, Any] = {
             "noise": self.noise,
             "scale": self.scale,
-        } | self.finishing.settings()
+        } | self._finishing.settings()
         try:
             return Crops(images, self.size, self.batch_size, **task)
         except ValueError as error:
             raise ValueError(f"{label}: {error}") from None
 
-    def examples(self) -> Examples:
+    def _examples(self) -> Examples:
         return self._fixed(VALIDATION_BATCHES * self.batch_size, VALIDATION_IMAGES, self.size)
 
-    def previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
+    def _previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         size = self.size
         if side is not None:
             smallest = min(min(size) for size in self._task.sizes)
@@ -230,19 +230,19 @@ class Crops(Batches):
             if central:
                 draw = i % used * total // used, down, across, 0
             (index,) = self._cut([draw], x[i : i + 1], y[i : i + 1])
-            names.append(self._task.images.entries[index].name)
-        return Examples(*self.finishing.apply(x, y, FIXED_SEED, 0), tuple(names))
+            names.append(self._task.images._entries[index].name)
+        return Examples(*self._finishing.apply(x, y, FIXED_SEED, 0), tuple(names))
 
-    def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for index, (rows, columns) in enumerate(self._task.sizes):
             readable, source, target = self._task.readable(index)
             if readable == index:
                 x = to_float(source[None, :rows, :columns])
                 y = to_float(target[None, : rows * self.scale, : columns * self.scale])
-                x, y = self.finishing.apply(x, y, FIXED_SEED, index)
+                x, y = self._finishing.apply(x, y, FIXED_SEED, index)
                 yield x[0], y[0]
 
-    def take_warnings(self) -> list[str]:
+    def _take_warnings(self) -> list[str]:
         failures = list(self._task.failed.values())
         new, self._reported = failures[self._reported :], len(failures)
         hints, self._hints = self._hints or [], None if self._hints is None else []
@@ -270,8 +270,8 @@ def _paired(images: ImageSet, targets: Any) -> ImageSet:
 
 
 def _channels(images: ImageSet) -> int:
-    first = images.entries[0]
-    for entry in images.entries:
+    first = images._entries[0]
+    for entry in images._entries:
         if entry.channels != first.channels:
             raise ValueError(
                 f"{first.name} has {first.channels} channels but {entry.name} has "

@@ -57,7 +57,7 @@ class Feeder:
 
     def rest(self) -> None:
         """Lets the thread fill the ring and then end."""
-        self.loader.note_pause()
+        self.loader._note_pause()
         with self._changed:
             self._wanted = False
             self._changed.notify()
@@ -70,7 +70,7 @@ class Feeder:
             self._changed.notify()
         if thread is not None:
             thread.join()
-        self.loader.clear()
+        self.loader._clear()
         self._next, self._cancelled, self._thread = batch, False, None
 
     def resize(self, buffers: int, batch: int) -> None:
@@ -87,9 +87,9 @@ class Feeder:
 
     def _has_room(self) -> bool:
         with self._changed:
-            while self.loader.full and self._wanted and not self._cancelled:
+            while self.loader._full and self._wanted and not self._cancelled:
                 self._changed.wait()
-            if self.loader.full or self._cancelled:
+            if self.loader._full or self._cancelled:
                 self._thread = None
                 return False
             return True
@@ -98,12 +98,12 @@ class Feeder:
         try:
             with self.loader.device.active():
                 while self._has_room():
-                    with self.loader.filling(self._shapes, batch=self._next) as (x, y):
-                        start, decoded = time.perf_counter(), self._data.decoding_seconds()
-                        self._data.fill_rows(self._next, self._seed, self._first, x, y)
-                        decoded = self._data.decoding_seconds() - decoded
-                        self.loader.note("decoding", decoded)
-                        self.loader.note("cropping", max(time.perf_counter() - start - decoded, 0))
+                    with self.loader._filling(self._shapes, batch=self._next) as (x, y):
+                        start, decoded = time.perf_counter(), self._data._decoding_seconds()
+                        self._data._fill_part(self._next, self._seed, self._first, x, y)
+                        decoded = self._data._decoding_seconds() - decoded
+                        self.loader._note("decoding", decoded)
+                        self.loader._note("cropping", max(time.perf_counter() - start - decoded, 0))
                         self._check_targets(y)
                     self._next += 1
         except LoaderClosedError:

@@ -54,20 +54,20 @@ class ImageSet(Sequence[np.ndarray]):
         targets: ImageSet | None = None,
         making: Making | None = None,
     ) -> None:
-        self.making = making
-        self.entries = tuple(entries)
+        self._making = making
+        self._entries = tuple(entries)
         self.mode = mode
-        self.cache = cache
+        self._cache = cache
         self.skipped = skipped
         self.strict = strict
         self.targets = targets
 
     @property
     def names(self) -> list[str]:
-        return [entry.name for entry in self.entries]
+        return [entry.name for entry in self._entries]
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return len(self._entries)
 
     @overload
     def __getitem__(self, index: int) -> np.ndarray: ...
@@ -77,23 +77,23 @@ class ImageSet(Sequence[np.ndarray]):
         if isinstance(index, slice):
             bounds = (index.start, index.stop, index.step)
             limits = [None if bound is None else operator.index(bound) for bound in bounds]
-            return self.subset(range(len(self))[index], derived("slice", [self.making], *limits))
-        return to_float(self.stored(operator.index(index)))
+            return self._subset(range(len(self))[index], derived("slice", [self._making], *limits))
+        return to_float(self._stored(operator.index(index)))
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[i] for i in range(len(self)))
 
-    def stored(self, index: int) -> np.ndarray:
+    def _stored(self, index: int) -> np.ndarray:
         """An image at its file's bit depth. It is the cache's own array: do not change it."""
-        entry = self.entries[index]
-        return self.cache.get(entry, lambda: self._decode(entry))
+        entry = self._entries[index]
+        return self._cache.get(entry, lambda: self._decode(entry))
 
     def preload(self) -> None:
         """Decodes now, in parallel and with a progress bar, as many images as the cache holds."""
 
         def attempt(index: int) -> int:
             with suppress(UnreadableImageError):  # It is reported when it is used.
-                return self.stored(index).nbytes
+                return self._stored(index).nbytes
             return 0
 
         with (
@@ -103,7 +103,7 @@ class ImageSet(Sequence[np.ndarray]):
             total = 0
             for nbytes in pool.map(attempt, range(len(self))):
                 bar.update()
-                if (total := total + nbytes) >= self.cache.budget:
+                if (total := total + nbytes) >= self._cache.budget:
                     pool.shutdown(cancel_futures=True)
                     break
 
@@ -121,14 +121,14 @@ class ImageSet(Sequence[np.ndarray]):
             ) from error
         return np.ascontiguousarray(pixels)
 
-    def subset(self, indices: Iterable[int], making: Making | None = None) -> ImageSet:
+    def _subset(self, indices: Iterable[int], making: Making | None = None) -> ImageSet:
         chosen = list(indices)
-        targets = None if self.targets is None else self.targets.subset(chosen)
-        entries = [self.entries[i] for i in chosen]
+        targets = None if self.targets is None else self.targets._subset(chosen)
+        entries = [self._entries[i] for i in chosen]
         return ImageSet(
             entries,
             self.mode,
-            self.cache,
+            self._cache,
             self.skipped,
             strict=self.strict,
             targets=targets,
@@ -137,14 +137,14 @@ class ImageSet(Sequence[np.ndarray]):
 
     def with_targets(self, targets: ImageSet) -> ImageSet:
         """Pairs each image with the one at the same place in `targets`."""
-        paired = self.subset(range(len(self)), derived("targets", [self.making, targets.making]))
+        paired = self._subset(range(len(self)), derived("targets", [self._making, targets._making]))
         paired.targets = targets
         return paired
 
     def split(self, fraction: float, seed: int = 0) -> tuple[ImageSet, ImageSet]:
         """`(train, held_out)`, with about `fraction` of the files, and at least one, held out."""
         fraction = checks.number("split: fraction", fraction, above=0, below=1)
-        files = list(dict.fromkeys(entry.origin for entry in self.entries))
+        files = list(dict.fromkeys(entry.origin for entry in self._entries))
         if len(files) < 2:
             raise ValueError(
                 "split needs at least two files, so that no part of a held-out file is trained "
@@ -155,9 +155,9 @@ class ImageSet(Sequence[np.ndarray]):
         order = random.permutation(seed, random.Purpose.SPLIT, 0, len(files))
         held = {files[i] for i in order[:count]}
         train, held_out = (
-            self.subset(
-                (i for i, entry in enumerate(self.entries) if (entry.origin in held) == part),
-                derived("split", [self.making], fraction, seed, part),
+            self._subset(
+                (i for i, entry in enumerate(self._entries) if (entry.origin in held) == part),
+                derived("split", [self._making], fraction, seed, part),
             )
             for part in (0, 1)
         )

@@ -98,11 +98,11 @@ class GPULoader:
         array = np.asarray(array)
         if array.dtype.kind not in "buif":
             raise TypeError(f"load_buffer takes an array of numbers, but got {array.dtype}.")
-        with self.filling([array.shape], array.dtype) as (slot,):
+        with self._filling([array.shape], array.dtype) as (slot,):
             slot[...] = array
 
     @contextmanager
-    def filling(
+    def _filling(
         self, shapes: Sequence[Shape], dtype: Any = np.float32, batch: int | None = None
     ) -> Iterator[list[np.ndarray]]:
         """Lends the next slot as arrays of `shapes`, so that a batch can be made in place."""
@@ -115,7 +115,7 @@ class GPULoader:
             )
         with self._writing:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or not self.full)
+                self._changed.wait_for(lambda: self._closed or not self._full)
                 if self._closed:
                     raise LoaderClosedError
                 index = self._written % self.n_buffers
@@ -127,7 +127,7 @@ class GPULoader:
                 yield self._arrays(slot)
                 start = time.perf_counter()
                 self._ring.submit(index, nbytes)
-                self.note("submitting", time.perf_counter() - start)
+                self._note("submitting", time.perf_counter() - start)
             except BaseException:
                 self._slots[index] = Slot(index)
                 raise
@@ -141,11 +141,11 @@ class GPULoader:
         places = zip(pack(slot.shapes)[0], slot.shapes, strict=True)
         return [flat[place].reshape(shape) for place, shape in places]
 
-    def note(self, activity: str, seconds: float) -> None:
+    def _note(self, activity: str, seconds: float) -> None:
         """Adds to the timings of recent batches."""
         self._times[activity].append(seconds)
 
-    def note_pause(self) -> None:
+    def _note_pause(self) -> None:
         """The time until the next read is not the reader's."""
         self._last_read = None
 
@@ -156,15 +156,15 @@ class GPULoader:
             self._changed.notify_all()
 
     @property
-    def revision(self) -> tuple[int, int]:
+    def _revision(self) -> tuple[int, int]:
         """Changes whenever a slot has been filled or read."""
         return self._written, self._read
 
     @property
-    def full(self) -> bool:
+    def _full(self) -> bool:
         return self._written - self._read >= self.n_buffers
 
-    def wait_ready(self, timeout: float | None = None) -> bool:
+    def _wait_ready(self, timeout: float | None = None) -> bool:
         """Whether a read would now return, or raise, without waiting."""
         if self._written > self._read:
             return True
@@ -180,7 +180,7 @@ class GPULoader:
     def async_load_mem(self, dest: Array) -> None:
         """Starts copying the oldest batch into `dest`, waiting while the ring is empty."""
         with self._changed:
-            self.wait_ready()
+            self._wait_ready()
             if self._closed:
                 raise LoaderClosedError
             if self._written == self._read:
@@ -190,9 +190,9 @@ class GPULoader:
             _check_destination(dest, slot)
             start = time.perf_counter()
             self._ring.deliver(slot.index, dest)
-            self.note("delivering", time.perf_counter() - start)
-            self.note("waiting", self._waited)
-            self.note(
+            self._note("delivering", time.perf_counter() - start)
+            self._note("waiting", self._waited)
+            self._note(
                 "reading", self._waited if self._last_read is None else start - self._last_read
             )
             self._waited, self._last_read = 0.0, start
@@ -206,7 +206,7 @@ class GPULoader:
         """Waits for the copies that have been started."""
         self._ring.wait()
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         """Forgets the batches that are ready, and any error."""
         with self._changed:
             for number in range(self._read, self._written):
@@ -229,7 +229,7 @@ class GPULoader:
                 described.append(replace(slot, samples=copies, device_state=side))
             return described
 
-    def usage(self) -> Usage:
+    def _usage(self) -> Usage:
         means = defaultdict(
             float, {k: float(np.mean(v.copy() or 0)) for k, v in self._times.copy().items()}
         )

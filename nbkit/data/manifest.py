@@ -47,8 +47,8 @@ def describe(data: Batches) -> Json:
 
 
 def _describe(data: Batches) -> Json:
-    content: Json = {"type": type(data).__name__, **data.settings()}
-    if (transform := data.finishing.transform) is not None:
+    content: Json = {"type": type(data).__name__, **data._settings()}
+    if (transform := data._finishing.transform) is not None:
         content["transform"] = code.name_of(transform)
     if isinstance(data, Arrays):
         content |= {"x": _array_hash(data.x), "y": _array_hash(data.y)}
@@ -94,22 +94,22 @@ def origin_hash(origin: origins.Origin, whole: bool) -> str | None:
 
 
 def _content(images: ImageSet) -> Json:
-    files = list(dict.fromkeys(entry.origin for entry in images.entries))
+    files = list(dict.fromkeys(entry.origin for entry in images._entries))
     whole = sum(origin.nbytes() for origin in files) <= WHOLE_BYTES
-    if changed := [e.name for e in images.entries if e.origin.has_changed()]:
+    if changed := [e.name for e in images._entries if e.origin.has_changed()]:
         checks.warn(
             f"{changed[0]} and {len(changed) - 1} other files have been written to since they were "
             "read. If their pixels changed, this run cannot be replayed exactly."
         )
     hashes = {origin: origin_hash(origin, whole) for origin in files}
     entries = [
-        [e.name, hashes[e.origin], e.page, e.height, e.width, e.channels] for e in images.entries
+        [e.name, hashes[e.origin], e.page, e.height, e.width, e.channels] for e in images._entries
     ]
     return {"mode": images.mode, "entries": entries}
 
 
 def _place(images: ImageSet) -> Json | None:
-    files = [entry.origin.location() for entry in images.entries]
+    files = [entry.origin.location() for entry in images._entries]
     known = [file for file in files if file is not None]
     if len(known) < len(files):
         return None
@@ -117,9 +117,9 @@ def _place(images: ImageSet) -> Json | None:
     return {
         "root": None if samples.is_folder(root) else str(root),
         "files": [[path.relative_to(root).as_posix(), member] for path, member in known],
-        "making": images.making,
+        "making": images._making,
         "strict": images.strict,
-        "cache_bytes": images.cache.budget,
+        "cache_bytes": images._cache.budget,
     }
 
 

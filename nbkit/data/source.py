@@ -49,68 +49,68 @@ class Batches(ABC):
     x_shape: Shape
     """Of one sample, as `y_shape` is."""
     y_shape: Shape
-    finishing: Finishing
+    _finishing: Finishing
 
     def batch(self, n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """`(x, y)`, as a run with this seed trains on them at step `n`."""
         n, seed = checks.integer("batch: n", n, at_least=0), checks.seed("batch: seed", seed)
-        batch = self.make(n, seed)
-        for message in self.take_warnings():
+        batch = self._make(n, seed)
+        for message in self._take_warnings():
             checks.warn(message)
         return batch
 
-    def make(self, n: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    def _make(self, n: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         x = np.empty((self.batch_size, *self.x_shape), np.float32)
         y = np.empty((self.batch_size, *self.y_shape), np.float32)
         self.fill(n, seed, x, y)
         return x, y
 
     @abstractmethod
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         """The constructor's arguments, but for the data itself."""
 
     def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
         """Writes batch `n` into contiguous float32 arrays. Several threads may call this."""
         self._fill_rows(n, seed, 0, x, y)
 
-    def fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
+    def _fill_part(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
         """As `fill`, for as many rows as the arrays hold, from row `first` on."""
         if len(x) == self.batch_size:
             self.fill(n, seed, x, y)
         elif type(self).fill is Batches.fill:
             self._fill_rows(n, seed, first, x, y)
         else:  # A subclass's own `fill` knows only whole batches.
-            x[...], y[...] = (whole[first : first + len(x)] for whole in self.make(n, seed))
+            x[...], y[...] = (whole[first : first + len(x)] for whole in self._make(n, seed))
 
     @abstractmethod
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None: ...
 
     @abstractmethod
-    def applied_to(self, held_out: Any, label: str) -> Batches:
+    def _applied_to(self, held_out: Any, label: str) -> Batches:
         """The same task on other data. `label` names the argument in errors."""
 
     @abstractmethod
-    def examples(self) -> Examples:
+    def _examples(self) -> Examples:
         """A fixed sample of bounded size, for validation."""
 
     @abstractmethod
-    def previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
+    def _previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         """A few fixed examples to look at, up to `side` pixels across in steps of `multiple`."""
 
     @abstractmethod
-    def whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each input in full, with its target."""
 
-    def provenance(self, n: int, seed: int, sample: int) -> Provenance | None:
+    def _provenance(self, n: int, seed: int, sample: int) -> Provenance | None:
         return None
 
-    def supply(self) -> Supply:
+    def _supply(self) -> Supply:
         return Supply()
 
-    def decoding_seconds(self) -> float:
+    def _decoding_seconds(self) -> float:
         """The wall-clock time that `fill` has spent on decoding so far."""
         return 0.0
 
-    def take_warnings(self) -> list[str]:
+    def _take_warnings(self) -> list[str]:
         """What went wrong since the last call. `fill` runs on threads that must not print."""
         return []

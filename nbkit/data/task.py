@@ -29,24 +29,24 @@ class Task:
             check_sizes(images, scale)
         self.sizes = [
             (min(x.height, y.height // scale), min(x.width, y.width // scale))
-            for x, y in zip(images.entries, self.targets.entries, strict=True)
+            for x, y in zip(images._entries, self.targets._entries, strict=True)
         ]
 
     def pair(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Stored pixels."""
-        target = self.targets.stored(index)
+        target = self.targets._stored(index)
         if self.targets is not self.images:
-            return self.images.stored(index), target
+            return self.images._stored(index), target
         if self.scale == 1:
             return target, target
-        key = self.images.entries[index], self.scale
-        return self.images.cache.get(key, lambda: self._shrink(index, target)), target
+        key = self.images._entries[index], self.scale
+        return self.images._cache.get(key, lambda: self._shrink(index, target)), target
 
     def fetch(
         self, indices: set[int], workers: int
     ) -> dict[int, tuple[int, np.ndarray, np.ndarray]]:
         """`readable` for each, with those that are not in the cache decoded in parallel."""
-        entries, cache = self.images.entries, self.images.cache
+        entries, cache = self.images._entries, self.images._cache
         missing = [index for index in indices if entries[index] not in cache]
         found = {index: self.readable(index) for index in indices.difference(missing)}
         start = time.perf_counter()

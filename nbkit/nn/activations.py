@@ -12,7 +12,7 @@ class _Activation(Layer):
     def _activation(self) -> ops.Activation:
         raise NotImplementedError
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         plan, activation = recording.plan, self._activation()
         y = plan.buffer(x.shape)
         plan.add(ops.Activate(x, y, activation))

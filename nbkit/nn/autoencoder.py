@@ -30,7 +30,7 @@ class Autoencoder(Sequential):
         super().__init__(encoder, decoder, name=name)
         self.skips = checks.flag("Autoencoder: skips", skips)
         if self.skips:
-            self._levels()
+            self._both_levels()
 
     @property
     def encoder(self) -> Layer:
@@ -42,12 +42,12 @@ class Autoencoder(Sequential):
 
     def encode(self, x: Any) -> np.ndarray:
         """The code of a batch, or of one image."""
-        self.check_built()
+        self._check_built()
         return self.encoder(x)
 
     def decode(self, code: Any, size: int | tuple[int, int] | None = None) -> np.ndarray:
         """The images for a batch of codes, or for one. `size` trims them to an odd size."""
-        self.check_built()
+        self._check_built()
         if self.skips:
             raise ValueError("With skips=True the decoder needs more than a code. Call the model.")
         images = self.decoder(code)
@@ -56,17 +56,17 @@ class Autoencoder(Sequential):
         height, width = checks.sides("decode: size", size)
         return images[..., :height, :width, :]
 
-    def children(self) -> dict[str, Layer]:
+    def _children(self) -> dict[str, Layer]:
         return {"encoder": self.encoder, "decoder": self.decoder}
 
-    def arguments(self) -> dict[str, Any]:
-        return {**self.children(), **({"skips": True} if self.skips else {}), "name": self.name}
+    def _arguments(self) -> dict[str, Any]:
+        return {**self._children(), **({"skips": True} if self.skips else {}), "name": self.name}
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         return cls(**arguments)
 
-    def _levels(self) -> tuple[list[Sequential], list[Sequential]]:
+    def _both_levels(self) -> tuple[list[Sequential], list[Sequential]]:
         """Each half, cut where a skip leaves or arrives."""
         encoder, decoder = self.layers
         if not (isinstance(encoder, Encoder) and isinstance(decoder, Decoder)):
@@ -76,12 +76,12 @@ class Autoencoder(Sequential):
                 f"skips=True needs as many hidden entries in the decoder as in the encoder, but "
                 f"they have {len(decoder.hidden)} and {len(encoder.hidden)}."
             )
-        return encoder.levels(), decoder.levels()
+        return encoder._levels(), decoder._levels()
 
     def _trimmed(self, given: Shape, result: Shape) -> Shape:
         if len(given) != 3 or len(result) != 3:
             return result
-        if (footprint := self.footprint()) is None:
+        if (footprint := self._footprint()) is None:
             return (*(getattr(self.decoder, "size", None) or result[:2]), result[2])
         sides = []
         for side, out in zip(given[:2], result, strict=False):
@@ -93,7 +93,7 @@ class Autoencoder(Sequential):
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
         if not self.skips:
             return self._trimmed(shape, super()._trace_inside(shape, visit))
-        (down, up), shapes = self._levels(), [shape]
+        (down, up), shapes = self._both_levels(), [shape]
         for level in down:
             shapes.append(level._trace_inside(shapes[-1], visit))
         code = result = shapes.pop()
@@ -107,11 +107,11 @@ class Autoencoder(Sequential):
         visit(self.decoder, code, result)
         return self._trimmed(shape, result)
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         if self.skips:
-            y, backward = _record_u(recording, x, *self._levels())
+            y, backward = _record_u(recording, x, *self._both_levels())
         else:
-            y, backward = super().record(recording, x)
+            y, backward = super()._record(recording, x)
         if len(y.shape) != 4:
             return y, backward
         y, untrim = trim(recording.plan, y, *self._trimmed(x.shape[1:], y.shape[1:])[:2])
@@ -123,14 +123,14 @@ def _record_u(
 ) -> tuple[Buffer, Backward]:
     """The outermost level down, all that is inside with a skip around it, and the last level up."""
     plan = recording.plan
-    skip, first = down[0].record(recording, x)
+    skip, first = down[0]._record(recording, x)
     if len(down) == 1:
-        y, last = up[0].record(recording, skip)
+        y, last = up[0]._record(recording, skip)
         return y, chain([first, last], [True, True])
     inner, middle = _record_u(recording, skip, down[1:], up[:-1])
     inner, untrim = trim(plan, inner, *skip.shape[1:3])
     joined, share = join(plan, [inner, skip])
-    y, last = up[-1].record(recording, joined)
+    y, last = up[-1]._record(recording, joined)
 
     def around(dy: Buffer, wanted: bool) -> Buffer | None:
         through = chain([middle, untrim], [True, False])(share(dy, 0), True)

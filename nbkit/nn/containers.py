@@ -21,14 +21,14 @@ class _Container(Layer):
         self.name = name
         self.layers = as_layers(type(self).__name__, layers)
 
-    def arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, Any]:
         return {"layers": self.layers, "name": self.name}
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         return cls(*arguments["layers"], name=arguments.get("name"))
 
-    def children(self) -> dict[str, Layer]:
+    def _children(self) -> dict[str, Layer]:
         return {str(index): layer for index, layer in enumerate(self.layers)}
 
     def __len__(self) -> int:
@@ -41,9 +41,9 @@ class _Container(Layer):
         return self.layers[index]
 
     def output_shape(self, shape: Shape) -> Shape:
-        return self.trace(shape, lambda *_: None)
+        return self._trace(shape, lambda *_: None)
 
-    def trace(self, shape: Shape, visit: Visit) -> Shape:
+    def _trace(self, shape: Shape, visit: Visit) -> Shape:
         result = self._trace_inside(shape, visit)
         visit(self, shape, result)
         return result
@@ -52,7 +52,7 @@ class _Container(Layer):
         raise NotImplementedError
 
     def _combined(self, combine: Callable[[Footprint, Footprint], Footprint]) -> Footprint | None:
-        parts = [layer.footprint() for layer in self.layers]
+        parts = [layer._footprint() for layer in self.layers]
         known = [part for part in parts if part is not None]
         return functools.reduce(combine, known) if len(known) == len(parts) else None
 
@@ -62,17 +62,17 @@ class Sequential(_Container, init=False):
 
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
         for layer in self.layers:
-            shape = layer.trace(shape, visit)
+            shape = layer._trace(shape, visit)
         return shape
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         backwards = []
         for layer in self.layers:
-            x, backward = layer.record(recording, x)
+            x, backward = layer._record(recording, x)
             backwards.append(backward)
         return x, chain(backwards, [bool(layer.parameters()) for layer in self.layers])
 
-    def footprint(self) -> Footprint | None:
+    def _footprint(self) -> Footprint | None:
         return self._combined(Footprint.then)
 
 
@@ -87,8 +87,8 @@ class Residual(Sequential, init=False):
             )
         return shape
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        inner, backward = super().record(recording, x)
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+        inner, backward = super()._record(recording, x)
         y = add(recording.plan, inner, x)
         assert y is not None
         return y, lambda dy, wanted: add(
@@ -100,7 +100,7 @@ class Parallel(_Container, init=False):
     """Branches that each get the input, with their outputs joined along the channels."""
 
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
-        results = [branch.trace(shape, visit) for branch in self.layers]
+        results = [branch._trace(shape, visit) for branch in self.layers]
         if len({result[:-1] for result in results}) > 1:
             raise ShapeError(
                 f"The branches of Parallel give the shapes {results}, which differ in more than "
@@ -108,8 +108,8 @@ class Parallel(_Container, init=False):
             )
         return (*results[0][:-1], sum(result[-1] for result in results))
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        recorded = [branch.record(recording, x) for branch in self.layers]
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+        recorded = [branch._record(recording, x) for branch in self.layers]
         y, share = join(recording.plan, [output for output, _ in recorded])
 
         def backward(dy: Buffer, wanted: bool) -> Buffer | None:
@@ -120,7 +120,7 @@ class Parallel(_Container, init=False):
 
         return y, backward
 
-    def footprint(self) -> Footprint | None:
+    def _footprint(self) -> Footprint | None:
         return self._combined(Footprint.beside)
 
 

@@ -17,7 +17,7 @@ from nbkit.nn.recording import Backward, Recording
 
 
 class _Weighted(Layer):
-    transposed: ClassVar[bool] = False
+    _transposed: ClassVar[bool] = False
 
     def _window(self) -> ops.Window:
         return ops.Window()
@@ -39,8 +39,8 @@ class _Weighted(Layer):
             "bias": Parameter(bound * uniform((outputs,))),
         }
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        plan, window, transposed = recording.plan, self._window(), self.transposed
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+        plan, window, transposed = recording.plan, self._window(), self._transposed
         weight, bias = self.params["weight"], self.params["bias"]
         kernel = _as_images(Buffer.of(weight.value), leading=True)
         y = plan.buffer((x.shape[0], *self.output_shape(x.shape[1:])))
@@ -115,7 +115,7 @@ class Conv(_Weighted):
         weight = self.kernel, self.kernel, shape[2], self.out_channels
         return self._initial(weight, self.out_channels, uniform)
 
-    def footprint(self) -> Footprint:
+    def _footprint(self) -> Footprint:
         padding = self._window().padding
         halo = max(padding, self._span() - padding)
         return Footprint(Fraction(1, self.stride), self.stride, Fraction(halo))
@@ -129,7 +129,7 @@ class ConvTranspose(_Weighted):
     stride: int = argument(default=1, at_least=1)
     padding: int = argument(default=0, at_least=0)
 
-    transposed = True
+    _transposed = True
 
     def _window(self) -> ops.Window:
         return ops.Window(self.stride, self.padding)
@@ -147,7 +147,7 @@ class ConvTranspose(_Weighted):
         weight = self.kernel, self.kernel, self.out_channels, shape[2]
         return self._initial(weight, self.out_channels, uniform)
 
-    def footprint(self) -> Footprint:
+    def _footprint(self) -> Footprint:
         halo = max(self.padding, self.kernel - 1 - self.padding)
         return Footprint(Fraction(self.stride), 1, Fraction(halo, self.stride))
 

@@ -39,7 +39,7 @@ def check_gradients(thing: Layer | Loss, shape: Shape = (5, 6, 3)) -> GradientRe
         raise TypeError(f"check_gradients takes a layer, a model or a loss, but got {thing!r}.")
     rng, errors = np.random.default_rng(0), dict[str, float]()
     if isinstance(thing, Layer):
-        for path, layer, _ in copy.deepcopy(thing).build(shape).walk():
+        for path, layer, _ in copy.deepcopy(thing).build(shape)._walk():
             if array_code.is_used_by(layer):
                 label = f"{path} {type(layer).__name__}".strip()
                 errors |= {f"{label}, {part}": e for part, e in _check_layer(layer, rng).items()}
@@ -63,7 +63,7 @@ def _result(owner: object, method: str, shape: Shape, *arrays: np.ndarray) -> np
 
 
 def _check_layer(layer: Layer, rng: np.random.Generator) -> dict[str, float]:
-    shape = layer.check_built()
+    shape = layer._check_built()
     for parameter in layer.params.values():  # Away from 0 and 1, where mistakes can hide.
         parameter._value = np.array(parameter.value + rng.uniform(0.1, 0.3, parameter.value.shape))
         parameter._grad = np.zeros_like(parameter.value)

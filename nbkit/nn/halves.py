@@ -51,7 +51,7 @@ class _Half(Sequential, init=False):
         edges = itertools.pairwise([0, *places, len(self.layers)])
         return [Sequential(*self.layers[start:end]) for start, end in edges]
 
-    def arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self.__signature__.parameters}
         return {k: v for k, v in values.items() if k == "name" or v not in (None, False)}
 
@@ -60,7 +60,7 @@ class _Half(Sequential, init=False):
         return super().config() | {"layers": to_json(self.layers)}
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         half = cls(**{name: value for name, value in arguments.items() if name != "layers"})
         half.layers = as_layers(cls.__name__, arguments.get("layers", half.layers))
         return half
@@ -92,7 +92,7 @@ class Encoder(_Half):
         vector = [Flatten(), Dense(self.latent)] if self.latent else []
         super().__init__(*layers, Conv(self.out_channels, 3), *vector, name=name)
 
-    def levels(self) -> list[Sequential]:
+    def _levels(self) -> list[Sequential]:
         """The layers, cut after each halving."""
         return self._cut_at([i + 1 for i, layer in enumerate(self) if isinstance(layer, LeakyReLU)])
 
@@ -136,6 +136,6 @@ class Decoder(_Half):
             )
         return super()._trace_inside(shape, visit)
 
-    def levels(self) -> list[Sequential]:
+    def _levels(self) -> list[Sequential]:
         """The layers, cut before each doubling."""
         return self._cut_at([i for i, layer in enumerate(self) if isinstance(layer, ConvTranspose)])

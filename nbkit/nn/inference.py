@@ -52,7 +52,7 @@ class Predictor:
 
     def samples(self, batch: Any) -> np.ndarray:
         """As `forward`, for what a user passes: a batch or one sample, of any type."""
-        shape, values = self._model.check_built(), to_float(np.asarray(batch))
+        shape, values = self._model._check_built(), to_float(np.asarray(batch))
         if values.ndim not in (len(shape), len(shape) + 1) or values.size == 0:
             raise ValueError(
                 f"The model takes a sample like {shape} or a batch of them, but got {values.shape}."
@@ -76,7 +76,7 @@ class Predictor:
         def through(tile: np.ndarray) -> np.ndarray:
             return encoding.decode(self.forward(encoding.inputs.apply(to_float(tile))[None])[0])
 
-        footprint = self._model.footprint()
+        footprint = self._model._footprint()
         if footprint is None or pixels.ndim != 3:
             return through(pixels)
         height, width, channels = pixels.shape
@@ -100,7 +100,7 @@ def _compile(model: Layer, device: Device, shape: Shape) -> tuple[Program, Buffe
     model.output_shape(shape[1:])
     plan = Plan()
     x = Buffer.of(device.zeros(math.prod(shape)).reshape(shape))
-    y, _ = model.record(Recording(plan), x)
+    y, _ = model._record(Recording(plan), x)
     return plan.compile(device, keep=(y,)), x, y
 
 
@@ -139,18 +139,18 @@ def as_pixels(image: Any, shape: Shape) -> np.ndarray:
     images = get_images(image, mode_for(shape[2]), strict=True)
     if len(images) != 1:
         raise ValueError(f"predict takes one image, but got {len(images)}. Call it for each.")
-    return images.stored(0)
+    return images._stored(0)
 
 
 def predict(model: Layer, image: Any, device: str | Device) -> np.ndarray:
-    pixels = as_pixels(image, model.check_built())
+    pixels = as_pixels(image, model._check_built())
     chosen = get_device(device)
     with chosen.active():
-        return Predictor.for_copy(model, chosen).image(pixels, model.encoding)
+        return Predictor.for_copy(model, chosen).image(pixels, model._encoding)
 
 
 def forward(model: Layer, batch: Any, device: str | Device) -> np.ndarray:
-    model.check_built()
+    model._check_built()
     chosen = get_device(device)
     with chosen.active():
         return Predictor.for_copy(model, chosen).samples(batch)

@@ -19,9 +19,9 @@ def dead_shares(model: Layer, batch: np.ndarray, device: Device) -> dict[str, fl
         Weights(list(model.parameters().values()), device)
         x = Buffer.of(device.zeros(batch.size).reshape(batch.shape))
         device.upload(x.array, batch)
-        model.record(Recording(plan), x)
+        model._record(Recording(plan), x)
         # Convolutions are recorded in the order in which their layers are walked.
-        paths = (place.path for place in model.walk() if hasattr(place.layer, "transposed"))
+        paths = (place.path for place in model._walk() if hasattr(place.layer, "_transposed"))
         feeding, watched = list[str](), dict[str, Buffer]()
         source = None
         for op in plan.operations:

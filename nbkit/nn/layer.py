@@ -57,10 +57,10 @@ class Layer(Configurable):
 
     def _unbuild(self) -> None:
         self.params: dict[str, Parameter] = {}
-        self.statistics: dict[str, Parameter] = {}
+        self._statistics: dict[str, Parameter] = {}
         """Kept and saved like parameters, but by the layer and not by an optimizer."""
         self.input_shape: Shape | None = None
-        self.encoding = Encoding()
+        self._encoding = Encoding()
 
     # What a kind of layer defines.
 
@@ -72,7 +72,7 @@ class Layer(Configurable):
         """The starting value of each parameter, for inputs of `shape`."""
         return {}
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         """Adds the forward pass to a plan. Gives its output, and what adds the backward pass."""
         return array_code.record_layer(self, recording, x)
 
@@ -83,17 +83,17 @@ class Layer(Configurable):
         """Gives the gradient of `x` from that of the output, and sets each parameter's `grad`."""
         raise NotImplementedError(f"{type(self).__name__} needs a method backward(self, x, dy).")
 
-    def make_statistics(self, shape: Shape) -> dict[str, Parameter]:
+    def _make_statistics(self, shape: Shape) -> dict[str, Parameter]:
         return {}
 
-    def footprint(self) -> Footprint | None:
+    def _footprint(self) -> Footprint | None:
         """None for a layer that takes only one size of image."""
         return array_code.footprint(self) if array_code.is_used_by(self) else Footprint()
 
-    def children(self) -> dict[str, Layer]:
+    def _children(self) -> dict[str, Layer]:
         return {}
 
-    def trace(self, shape: Shape, visit: Callable[[Layer, Shape, Shape], None]) -> Shape:
+    def _trace(self, shape: Shape, visit: Callable[[Layer, Shape, Shape], None]) -> Shape:
         """Calls `visit(layer, input shape, output shape)` for every layer, innermost first."""
         result = self.output_shape(shape)
         visit(self, shape, result)
@@ -106,7 +106,7 @@ class Layer(Configurable):
         sides = checks.sequence("build: shape", shape, "(32, 32, 3)")
         shape = tuple(checks.integer("build: each side", side, at_least=1) for side in sides)
         seed = checks.seed("build: seed", seed)
-        places = list(self.walk())
+        places = list(self._walk())
         for i, place in enumerate(places):
             if any(place.layer is other.layer for other in places[:i]) and _has_weights(place):
                 raise ValueError(
@@ -115,7 +115,9 @@ class Layer(Configurable):
                 )
         for place in places:
             place.layer._unbuild()
-        self.trace(shape, lambda *_: None)  # An input that does not fit leaves no half-built model.
+        self._trace(
+            shape, lambda *_: None
+        )  # An input that does not fit leaves no half-built model.
         draws = itertools.count()
 
         def uniform(size: Shape) -> np.ndarray:
@@ -127,16 +129,16 @@ class Layer(Configurable):
                 name: value if isinstance(value, Parameter) else Parameter(value)
                 for name, value in layer.make_params(given, uniform).items()
             }
-            layer.statistics, layer.input_shape = layer.make_statistics(given), given
+            layer._statistics, layer.input_shape = layer._make_statistics(given), given
 
-        self.trace(shape, make)
+        self._trace(shape, make)
         return self
 
     @property
     def built(self) -> bool:
-        return all(place.layer.input_shape is not None for place in self.walk())
+        return all(place.layer.input_shape is not None for place in self._walk())
 
-    def check_built(self) -> Shape:
+    def _check_built(self) -> Shape:
         if self.input_shape is None or not self.built:
             raise RuntimeError(
                 f"This {type(self).__name__} has no weights yet. A Run trains its own copy of a "
@@ -144,25 +146,25 @@ class Layer(Configurable):
             )
         return self.input_shape
 
-    def walk(self, path: str = "", names: tuple[str, ...] = ()) -> Iterator[Place]:
+    def _walk(self, path: str = "", names: tuple[str, ...] = ()) -> Iterator[Place]:
         """This layer and all those inside it."""
         names = (self.name, *names) if self.name else names
         yield Place(path, self, names)
-        for key, child in self.children().items():
+        for key, child in self._children().items():
             inherited = names if key.isdigit() else (key, *names)
-            yield from child.walk(f"{path}.{key}" if path else key, inherited)
+            yield from child._walk(f"{path}.{key}" if path else key, inherited)
 
     def parameters(self) -> dict[str, Parameter]:
         """Every parameter and running statistic, under its key in `state_dict`."""
         return {
             place.key(name): parameter
-            for place in self.walk()
-            for name, parameter in (place.layer.params | place.layer.statistics).items()
+            for place in self._walk()
+            for name, parameter in (place.layer.params | place.layer._statistics).items()
         }
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """NumPy copies, with the keys and layouts of the same `torch.nn` model."""
-        self.check_built()
+        self._check_built()
         return {
             key: np.array(p.value.transpose(p.axes), p.dtype, order="C")
             for key, p in self.parameters().items()
@@ -170,7 +172,7 @@ class Layer(Configurable):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes arrays or PyTorch tensors. If anything does not fit, nothing is changed."""
-        self.check_built()
+        self._check_built()
         parameters = self.parameters()
         for key in state:
             if key not in parameters:

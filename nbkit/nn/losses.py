@@ -24,15 +24,15 @@ class Loss(Configurable):
         """The gradient of that number with respect to `output`."""
         raise NotImplementedError(f"{type(self).__name__} needs backward(self, output, target).")
 
-    def head(self) -> str | None:
+    def _head(self) -> str | None:
         """What turns the output into probabilities, if this loss takes logits."""
         return None
 
-    def term_names(self) -> list[str]:
+    def _term_names(self) -> list[str]:
         """The parts of a sum, each of which is logged."""
         return []
 
-    def check_shapes(self, output: Shape, target: Shape) -> None:
+    def _check_shapes(self, output: Shape, target: Shape) -> None:
         if output == target or array_code.is_used_by(self):
             return
         fix = "The model must enlarge its input by the data's scale: check strides and padding."
@@ -42,10 +42,10 @@ class Loss(Configurable):
             f"The model's output has shape {output}, but the targets have {target}. {fix}"
         )
 
-    def check_targets(self, targets: np.ndarray, outputs: int) -> None:
+    def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
         """Raises for values that make no sense to this loss, with that many output channels."""
 
-    def record(
+    def _record(
         self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
     ) -> Buffer:
         """Adds what writes the loss and each term to `values`. Gives the output's gradient."""
@@ -54,51 +54,51 @@ class Loss(Configurable):
     def __call__(self, output: Any, target: Any) -> float:
         """The mean loss of a batch of NumPy arrays."""
         arrays = [np.ascontiguousarray(array, np.float32) for array in (output, target)]
-        self.check_shapes(arrays[0].shape[1:], arrays[1].shape[1:])
-        plan, values = Plan(), np.zeros((1 + len(self.term_names()), 1), np.float32)
-        self.record(plan, Buffer.of(arrays[0]), Buffer.of(arrays[1]), list(map(Buffer.of, values)))
+        self._check_shapes(arrays[0].shape[1:], arrays[1].shape[1:])
+        plan, values = Plan(), np.zeros((1 + len(self._term_names()), 1), np.float32)
+        self._record(plan, Buffer.of(arrays[0]), Buffer.of(arrays[1]), list(map(Buffer.of, values)))
         plan.compile(get_device("reference")).run()
         return float(values[0, 0])
 
 
 class _Distance(Loss):
-    distance: ClassVar[ops.Distance]
+    _distance: ClassVar[ops.Distance]
 
-    def record(
+    def _record(
         self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
     ) -> Buffer:
         gradient = plan.buffer(output.shape)
-        plan.add(ops.Loss(output, target, values[0], gradient, self.distance))
+        plan.add(ops.Loss(output, target, values[0], gradient, self._distance))
         return gradient
 
 
 class MSE(_Distance):
     """The mean squared error."""
 
-    distance = ops.Distance.SQUARED
+    _distance = ops.Distance.SQUARED
 
 
 class L1(_Distance):
     """The mean absolute error."""
 
-    distance = ops.Distance.ABSOLUTE
+    _distance = ops.Distance.ABSOLUTE
 
 
 class Charbonnier(_Distance):
     """The mean of sqrt(error² + 0.001²): L1 with a smooth bottom."""
 
-    distance = ops.Distance.CHARBONNIER
+    _distance = ops.Distance.CHARBONNIER
 
 
 class BinaryCrossEntropy(_Distance):
     """Of logits, as `torch.nn.BCEWithLogitsLoss`."""
 
-    distance = ops.Distance.BINARY
+    _distance = ops.Distance.BINARY
 
-    def head(self) -> str:
+    def _head(self) -> str:
         return "sigmoid"
 
-    def check_targets(self, targets: np.ndarray, outputs: int) -> None:
+    def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
         if targets.min() < 0 or targets.max() > 1:
             raise ValueError(
                 f"loss='bce' needs targets from 0 to 1, but they reach from {targets.min():g} to "
@@ -112,17 +112,17 @@ class CrossEntropy(Loss):
     A target is a class number, or a probability for each class.
     """
 
-    def head(self) -> str:
+    def _head(self) -> str:
         return "softmax"
 
-    def check_shapes(self, output: Shape, target: Shape) -> None:
+    def _check_shapes(self, output: Shape, target: Shape) -> None:
         if output[-1] < 2:
             raise ValueError(
                 "loss='cross_entropy' needs an output for each class. For one, use 'bce'."
             )
-        super().check_shapes(output, (*target[:-1], output[-1]) if target[-1] == 1 else target)
+        super()._check_shapes(output, (*target[:-1], output[-1]) if target[-1] == 1 else target)
 
-    def check_targets(self, targets: np.ndarray, outputs: int) -> None:
+    def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
         wrong = targets[(targets % 1 != 0) | (targets < 0) | (targets >= outputs)]
         if targets.shape[-1] == 1 and wrong.size:
             raise ValueError(
@@ -130,7 +130,7 @@ class CrossEntropy(Loss):
                 f"but one is {wrong[0]:g}. Read masks with mode='labels', and give arrays as int."
             )
 
-    def record(
+    def _record(
         self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
     ) -> Buffer:
         gradient = plan.buffer(output.shape)
@@ -143,7 +143,7 @@ def _terms(label: str, value: Any) -> tuple[tuple[Loss, float], ...]:
         (to_loss(loss), checks.number("loss: each weight", weight, at_least=0))
         for loss, weight in value
     )
-    if not terms or any(loss.term_names() for loss, _ in terms):
+    if not terms or any(loss._term_names() for loss, _ in terms):
         raise ValueError("A sum of losses maps each to its weight, as in {'mse': 1, 'l1': 0.1}.")
     return terms
 
@@ -151,30 +151,30 @@ def _terms(label: str, value: Any) -> tuple[tuple[Loss, float], ...]:
 class WeightedSum(Loss):
     terms: Sequence[tuple[Loss, float]] = argument(check=_terms)
 
-    def head(self) -> str | None:
-        return next((head for loss, _ in self.terms if (head := loss.head())), None)
+    def _head(self) -> str | None:
+        return next((head for loss, _ in self.terms if (head := loss._head())), None)
 
-    def term_names(self) -> list[str]:
+    def _term_names(self) -> list[str]:
         short = {cls: name for name, cls in NAMES.items()}
         names = [short.get(type(loss), type(loss).__name__) for loss, _ in self.terms]
         return [
             f"{name} {names[:i].count(name) + 1}".removesuffix(" 1") for i, name in enumerate(names)
         ]
 
-    def check_shapes(self, output: Shape, target: Shape) -> None:
+    def _check_shapes(self, output: Shape, target: Shape) -> None:
         for loss, _ in self.terms:
-            loss.check_shapes(output, target)
+            loss._check_shapes(output, target)
 
-    def check_targets(self, targets: np.ndarray, outputs: int) -> None:
+    def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
         for loss, _ in self.terms:
-            loss.check_targets(targets, outputs)
+            loss._check_targets(targets, outputs)
 
-    def record(
+    def _record(
         self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
     ) -> Buffer:
         total, gradient = values[0], plan.buffer(output.shape)
         for index, ((loss, weight), value) in enumerate(zip(self.terms, values[1:], strict=True)):
-            part = loss.record(plan, output, target, [value])
+            part = loss._record(plan, output, target, [value])
             for whole, term in (total, value), (gradient, part):  # The first term starts the sum.
                 plan.add(ops.Mix(whole if index else term, term, whole, float(index > 0), weight))
         return gradient

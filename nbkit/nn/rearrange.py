@@ -59,13 +59,13 @@ class PixelShuffle(Layer):
             )
         return height * self.factor, width * self.factor, channels // self.factor**2
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         n, height, width, _ = x.shape
         shape = self.output_shape(x.shape[1:])
         axes = n * height, width, shape[2], self.factor, self.factor
         return permute(recording.plan, x, axes, (0, 3, 1, 4, 2), (n, *shape))
 
-    def footprint(self) -> Footprint:
+    def _footprint(self) -> Footprint:
         return Footprint(Fraction(self.factor), 1, Fraction(1))
 
 
@@ -78,7 +78,7 @@ class Upsample(Layer):
         height, width, channels = image_shape(self, shape)
         return height * self.factor, width * self.factor, channels
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         plan, f, (n, height, width, c) = recording.plan, self.factor, x.shape
         y, block = plan.buffer((n, *self.output_shape(x.shape[1:]))), (n * height, f, width, f, c)
         plan.add(ops.Copy(x, y, block, Layout((width * c, 0, c, 0, 1)), Layout.dense(block)))
@@ -95,7 +95,7 @@ class Upsample(Layer):
 
         return y, backward
 
-    def footprint(self) -> Footprint:
+    def _footprint(self) -> Footprint:
         return Footprint(Fraction(self.factor), 1, Fraction(1))
 
 
@@ -105,12 +105,12 @@ class Flatten(Layer):
     def output_shape(self, shape: Shape) -> Shape:
         return (math.prod(shape),)
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         n, channels = x.shape[0], x.shape[-1]
         axes = n, x.size // n // channels, channels
         return permute(recording.plan, x, axes, (0, 2, 1), (n, x.size // n))
 
-    def footprint(self) -> None:
+    def _footprint(self) -> None:
         return None
 
 
@@ -134,14 +134,14 @@ class Reshape(Layer):
             )
         return self.shape
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         (height, width, channels), n = self.shape, x.shape[0]
-        flat, unflatten = Flatten().record(recording, x)
+        flat, unflatten = Flatten()._record(recording, x)
         axes = n, channels, height * width
         y, backward = permute(recording.plan, flat, axes, (0, 2, 1), (n, *self.shape))
         return y, chain([unflatten, backward], [False, False])
 
-    def footprint(self) -> None:
+    def _footprint(self) -> None:
         return None
 
 

@@ -34,17 +34,17 @@ class BatchNorm(Layer):
     def make_params(self, shape: Shape, uniform: Uniform) -> Mapping[str, np.ndarray]:
         return {"weight": np.ones(shape[-1]), "bias": np.zeros(shape[-1])}
 
-    def make_statistics(self, shape: Shape) -> dict[str, Parameter]:
+    def _make_statistics(self, shape: Shape) -> dict[str, Parameter]:
         return {
             "running_mean": Parameter(np.zeros(shape[-1])),
             "running_var": Parameter(np.ones(shape[-1])),
             "num_batches_tracked": Parameter(0, dtype=np.int64),
         }
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         plan, part, channels = recording.plan, recording.part, x.shape[-1:]
         weight, bias = (Buffer.of(parameter.value) for parameter in self.params.values())
-        mean, variance, batches = (Buffer.of(kept.value) for kept in self.statistics.values())
+        mean, variance, batches = (Buffer.of(kept.value) for kept in self._statistics.values())
         if recording.training:
             samples = part.batch_size if part else x.shape[0]
             count, new = samples * math.prod(x.shape[1:-1]), self.momentum
@@ -90,7 +90,7 @@ class Dropout(Layer):
 
     rate: float = argument(default=0.5, at_least=0, below=1)
 
-    def record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         key, salt = recording.key, next(recording.salts)
         first = recording.part.rows.start if recording.part else 0
 

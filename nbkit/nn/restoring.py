@@ -35,7 +35,7 @@ class Restored:
 
 
 def restore(model: Layer, source: Any, out: files.PathLike, device: str | Device) -> Restored:
-    shape, folder = model.check_built(), files.as_path("out", out).resolve()
+    shape, folder = model._check_built(), files.as_path("out", out).resolve()
     if len(shape) != 3 or len(model.output_shape(shape)) != 3:
         raise ValueError("restore needs a model from images to images. Use predict on each input.")
     if folder.exists() and not folder.is_dir():
@@ -70,7 +70,7 @@ def restore(model: Layer, source: Any, out: files.PathLike, device: str | Device
 def _jobs(images: ImageSet, folder: Path) -> dict[str, list[int]]:
     """The name of each file to write, and the images that go into it."""
     jobs, inputs = {}, {}
-    for origin, group in itertools.groupby(enumerate(images.entries), lambda item: item[1].origin):
+    for origin, group in itertools.groupby(enumerate(images._entries), lambda item: item[1].origin):
         indices, entries = zip(*group, strict=True)
         name = writing.name_for(entries[0].name, stack=len(indices) > 1)
         jobs[name] = list(indices)
@@ -91,14 +91,14 @@ def _results(
     model: Layer, predictor: Predictor, images: ImageSet, indices: list[int]
 ) -> Iterator[np.ndarray]:
     for index in indices:
-        entry, pixels = images.entries[index], images.stored(index)
-        result = predictor.image(pixels, model.encoding)
+        entry, pixels = images._entries[index], images._stored(index)
+        result = predictor.image(pixels, model._encoding)
         if not np.isfinite(result).all():
             raise ValueError("the model's output is not finite")
         dtype = np.dtype(entry.origin.dtype(entry.page) or pixels.dtype)
-        if model.encoding.head == "softmax":
+        if model._encoding.head == "softmax":
             yield result.argmax(axis=2)[..., None].astype(np.min_scalar_type(result.shape[2] - 1))
-        elif model.encoding.head == "sigmoid":
+        elif model._encoding.head == "sigmoid":
             yield to_integers(result, np.uint8)
         elif dtype.kind == "f":
             yield result.astype(dtype, copy=False)

@@ -55,7 +55,7 @@ def _size(shape: Shape) -> str:
 
 def _count(layer: Layer) -> int:
     return sum(
-        parameter.value.size for place in layer.walk() for parameter in place.layer.params.values()
+        parameter.value.size for place in layer._walk() for parameter in place.layer.params.values()
     )
 
 
@@ -65,7 +65,7 @@ def summarise(model: Layer, shape: Shape | None) -> Summary:
     outputs: dict[int, list[Shape]] = {}  # A layer without weights may stand in several places.
     title = f"{type(model).__name__}, not built yet. For sizes, call .summary((h, w, c))."
     if model.input_shape is not None:
-        result = model.trace(
+        result = model._trace(
             model.input_shape, lambda layer, _, out: outputs.setdefault(id(layer), []).append(out)
         )
         title = (
@@ -73,10 +73,10 @@ def summarise(model: Layer, shape: Shape | None) -> Summary:
             f"{_count(model):,} parameters"
         )
     rows = []
-    for path, layer, _ in model.walk():
-        if path or not layer.children():
+    for path, layer, _ in model._walk():
+        if path or not layer._children():
             label = repr(layer)
-            if layer.children():
+            if layer._children():
                 label = type(layer).__name__ + (f" {layer.name!r}" if layer.name else "")
             output = _size(outputs[id(layer)].pop(0)) if outputs else ""
             count = f"{_count(layer):,}" if _count(layer) else ""

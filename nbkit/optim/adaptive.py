@@ -20,12 +20,12 @@ class Adam(_WithMomentum):
     beta2: float = argument(default=0.999, at_least=0, below=1)
     eps: float = argument(default=1e-8, at_least=_SMALLEST_EPS)
 
-    rule = Rule.ADAM
+    _rule = Rule.ADAM
     state_names = ("mean", "square")
 
-    def settings(self, epoch: float, count: int) -> Settings:
+    def _settings(self, epoch: float, count: int) -> Settings:
         beta1 = self._scheduled(self.beta1, epoch)
-        shared = super().settings(epoch, count)
+        shared = super()._settings(epoch, count)
         return shared._replace(
             momentum=beta1,
             square_share=1 - self.beta2,
@@ -40,8 +40,8 @@ class AdamW(Adam):
 
     wdecay: float = 0.01
 
-    def settings(self, epoch: float, count: int) -> Settings:
-        adam = super().settings(epoch, count)
+    def _settings(self, epoch: float, count: int) -> Settings:
+        adam = super()._settings(epoch, count)
         return adam._replace(wdecay=0.0, shrink=1 - adam.rate * self.wdecay)
 
 
@@ -53,12 +53,12 @@ class RMSProp(_WithMomentum):
     eps: float = argument(default=1e-8, at_least=_SMALLEST_EPS)
     momentum_coef: float = argument(default=0.0, at_least=0, below=1)
 
-    rule = Rule.RMSPROP
+    _rule = Rule.RMSPROP
     state_names = ("velocity", "square")
 
-    def settings(self, epoch: float, count: int) -> Settings:
+    def _settings(self, epoch: float, count: int) -> Settings:
         momentum = self._scheduled(self.momentum_coef, epoch)
-        shared = super().settings(epoch, count)
+        shared = super()._settings(epoch, count)
         return shared._replace(momentum=momentum, square_share=1 - self.alpha, eps=self.eps)
 
 
@@ -68,8 +68,8 @@ class Adagrad(Optimizer):
     learning_rate: float = 1e-2
     eps: float = argument(default=1e-10, at_least=_SMALLEST_EPS)
 
-    rule = Rule.ADAGRAD
+    _rule = Rule.ADAGRAD
     state_names = ("total",)
 
-    def settings(self, epoch: float, count: int) -> Settings:
-        return super().settings(epoch, count)._replace(eps=self.eps)
+    def _settings(self, epoch: float, count: int) -> Settings:
+        return super()._settings(epoch, count)._replace(eps=self.eps)

@@ -13,9 +13,9 @@ class _Descent(_WithMomentum):
 
     state_names = ("velocity",)
 
-    def settings(self, epoch: float, count: int) -> Settings:
+    def _settings(self, epoch: float, count: int) -> Settings:
         momentum = self._scheduled(self.momentum_coef, epoch)
-        return super().settings(epoch, count)._replace(momentum=momentum, nesterov=self.nesterov)
+        return super()._settings(epoch, count)._replace(momentum=momentum, nesterov=self.nesterov)
 
 
 class GradientDescentMomentum(_Descent):
@@ -27,7 +27,7 @@ class GradientDescentMomentum(_Descent):
     A change of rate therefore takes effect gradually. At a constant rate it equals `SGD`.
     """
 
-    rule = Rule.MOMENTUM
+    _rule = Rule.MOMENTUM
 
 
 class SGD(_Descent):
@@ -39,4 +39,4 @@ class SGD(_Descent):
 
     momentum_coef: float = 0.0
 
-    rule = Rule.SGD
+    _rule = Rule.SGD

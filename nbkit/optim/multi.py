@@ -34,12 +34,12 @@ class MultiOptimizer(Configurable):
 
     clip_gradient_norm = staticmethod(Optimizer.clip_gradient_norm)
 
-    def assign(self, layers: Layer | Iterable[Layer]) -> dict[str, list[Layer]]:
+    def _assign(self, layers: Layer | Iterable[Layer]) -> dict[str, list[Layer]]:
         """The layers with parameters, by key. A "default" that no layer needs is left out."""
         roots = [layers] if isinstance(layers, Layer) else list(layers)
         for root in roots:
-            root.check_built()
-        places = [place for root in roots for place in root.walk() if place.layer.params]
+            root._check_built()
+        places = [place for root in roots for place in root._walk() if place.layer.params]
         known = [key for place in places for key in _keys(place)]
         for key in self.mapping:
             if key not in known and key != DEFAULT:
@@ -64,7 +64,7 @@ class MultiOptimizer(Configurable):
         return {key: members for key, members in groups.items() if members}
 
     def optimize(self, layers: Layer | Iterable[Layer], epoch: float) -> None:
-        for key, members in self.assign(layers).items():
+        for key, members in self._assign(layers).items():
             self.mapping[key].optimize(members, epoch)
 
     def reset(self, layers: Layer | Iterable[Layer]) -> None:

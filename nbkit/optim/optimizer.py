@@ -46,7 +46,7 @@ class Optimizer(Configurable):
     schedule: Schedule = argument(default=None, check=check_schedule, kw_only=True)
     rate_scale: float = argument(default=1.0, at_least=0, kw_only=True)
 
-    rule: ClassVar[Rule]
+    _rule: ClassVar[Rule]
     state_names: ClassVar[tuple[str, ...]] = ()
     """The running quantities that are kept for each weight. They start at zero."""
 
@@ -59,7 +59,7 @@ class Optimizer(Configurable):
             )
         return float(rate)
 
-    def settings(self, epoch: float, count: int) -> Settings:
+    def _settings(self, epoch: float, count: int) -> Settings:
         """The numbers for this optimizer's `count`-th update, counted from 1."""
         return Settings(
             rate=self.rate(epoch),
@@ -80,12 +80,12 @@ class Optimizer(Configurable):
         )
 
     @property
-    def has_own_update(self) -> bool:
-        return type(self).update is not Optimizer.update or not hasattr(self, "rule")
+    def _has_own_update(self) -> bool:
+        return type(self).update is not Optimizer.update or not hasattr(self, "_rule")
 
-    def step(self, value: Array, grad: Array, state: Array, settings: Settings) -> None:
-        if not self.has_own_update:
-            return rules.RULES[self.rule](value, grad, state, settings)
+    def _step(self, value: Array, grad: Array, state: Array, settings: Settings) -> None:
+        if not self._has_own_update:
+            return rules.RULES[self._rule](value, grad, state, settings)
         arrays = dict(zip(self.state_names, state, strict=True))
         given = dict(arrays)
         update: Any = self.update
@@ -95,13 +95,13 @@ class Optimizer(Configurable):
             if given[name] is not array:
                 array[...] = given[name]
 
-    def changed(self, arguments: Mapping[str, Any]) -> Self:
+    def _changed(self, arguments: Mapping[str, Any]) -> Self:
         """A copy with other values for some arguments, and no state."""
-        self.check_names(arguments)
+        self._check_names(arguments)
         result = copy.deepcopy(self)
         for name, value in arguments.items():
             setattr(result, name, copy.deepcopy(value))
-        result.check_together()
+        result._check_together()
         return result
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,8 +120,8 @@ class Optimizer(Configurable):
             if p not in memory:
                 memory[p] = _Memory(np.zeros((len(self.state_names), *p.value.shape), np.float32))
             memory[p].count += 1
-            settings = self.settings(epoch, memory[p].count)
-            rules.apply(self.step, p.value, p.grad, memory[p].state, settings, squared_norm)
+            settings = self._settings(epoch, memory[p].count)
+            rules.apply(self._step, p.value, p.grad, memory[p].state, settings, squared_norm)
 
     def reset(self, layers: Layer | Iterable[Layer]) -> None:
         """Sets the layers' state, such as velocity, back to zero."""
@@ -151,8 +151,8 @@ def parameters_of(things: Any) -> list[Parameter]:
     """The parameters in a layer, a parameter, or any nesting of lists and dicts of them."""
     if isinstance(things, Layer):
         if not things.parameters():
-            things.check_built()
-        return [p for place in things.walk() for p in place.layer.params.values()]
+            things._check_built()
+        return [p for place in things._walk() for p in place.layer.params.values()]
     if hasattr(things, "grad"):
         return [things]
     inner = getattr(things, "params", things)

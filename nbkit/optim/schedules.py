@@ -103,7 +103,7 @@ class StepSchedule(Schedule):
     step_config: Sequence[float] = argument(check=_rising, example=_thirds)
     change: Sequence[float] = argument(check=_numbers, example=[1e-3, 1e-4])
 
-    def check_together(self) -> None:
+    def _check_together(self) -> None:
         if len(self.step_config) != len(self.change):
             raise ValueError(
                 f"StepSchedule: step_config has {len(self.step_config)} epochs but change has "

@@ -26,8 +26,8 @@ MOST_DOWNLOAD_BYTES = 100 * 10**6
 
 def make_run(images: ImageSet, task: str) -> Run:
     scale, noise = 2 if task == "enlarge" else 1, 0.1 * (task == "denoise")
-    usable = Crops(images, 32, 16, scale=scale).usable
-    several = len({entry.origin for entry in usable.entries}) > 1
+    usable = Crops(images, 32, 16, scale=scale)._usable_images
+    several = len({entry.origin for entry in usable._entries}) > 1
     train, held_out = usable.split(0.2) if several else (usable, None)
     data = Crops(train, 32, 16, noise=noise, scale=scale, steps_per_epoch=STEPS_PER_EPOCH)
     model: Layer = Autoencoder(Encoder([32, 64], 16), Decoder([64, 32], 3), skips=task == "denoise")

@@ -19,7 +19,7 @@ from nbkit.plots.sheet import byte_size
 class ClusterPanel(View):
     """The workers with their devices, and every session on them with its lease and its runs."""
 
-    priority = 0.5
+    _priority = 0.5
 
     def __init__(self, cluster: Cluster) -> None:
         if not isinstance(cluster, Cluster):
@@ -36,14 +36,14 @@ class ClusterPanel(View):
     def _version(self) -> Hashable:
         return self._cluster._closed or int(time.monotonic())
 
-    def is_due(self) -> bool:
-        return self._surface.wants_frame() and super().is_due()
+    def _is_due(self) -> bool:
+        return self._surface.wants_frame() and super()._is_due()
 
     def refresh(self) -> None:
         self._cluster._look_now()
         super().refresh()
 
-    def paint(self) -> None:
+    def _paint(self) -> None:
         self._problem.attempt(super().refresh)
 
     def _update(self) -> None:

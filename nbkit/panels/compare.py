@@ -22,8 +22,8 @@ def labelled(runs: Iterable[Run]) -> dict[str, Run]:
 
 
 class ComparePanel(Panel):
-    drawing = CompareDrawing
-    alt_text = "The loss curves and reconstructions of several runs"
+    _drawing = CompareDrawing
+    _alt_text = "The loss curves and reconstructions of several runs"
 
     def __init__(self, runs: Callable[[], Mapping[str, Run]], height: int) -> None:
         super().__init__(None, height)
@@ -32,15 +32,15 @@ class ComparePanel(Panel):
         self._series: dict[tuple[int, str], Thinned] = {}
         self._open(self.surface)
 
-    def shows(self, run: Run) -> bool:
+    def _shows(self, run: Run) -> bool:
         return run in self._drawn_runs.values()
 
-    def is_training(self) -> bool:
+    def _is_training(self) -> bool:
         return any(run.state == "running" for run in self._drawn_runs.values())
 
-    def is_due(self) -> bool:
+    def _is_due(self) -> bool:
         waiting = any(run._driver.busy for run in self._drawn_runs.values())
-        return not waiting and super().is_due()
+        return not waiting and super()._is_due()
 
     def _version(self) -> Hashable:
         return super()._version(), tuple(map(version_of, self._drawn_runs.values()))

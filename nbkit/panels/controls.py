@@ -117,7 +117,7 @@ class ScheduleControl(Control):
         cls, epochs = subclasses(Schedule)[name], float(f"{self._epochs():.3g}")
         examples = {
             name: _example(declared, epochs)
-            for name, declared in cls.declared.items()
+            for name, declared in cls._declared.items()
             if declared.default is REQUIRED
         }
         return cls(**examples)
@@ -138,7 +138,7 @@ class ScheduleControl(Control):
         earlier = self.controls
         self.controls = {
             name: control_for(name, declared, self._changer(name), self._epochs)
-            for name, declared in (schedule.declared if schedule else {}).items()
+            for name, declared in (schedule._declared if schedule else {}).items()
         }
         self._row.children = self.field, *self.controls.values()
         for control in earlier.values():
@@ -147,14 +147,14 @@ class ScheduleControl(Control):
     def _changer(self, name: str) -> Change:
         def change(value: Any) -> None:
             assert self._schedule is not None
-            arguments = self._schedule.arguments() | {name: value}
+            arguments = self._schedule._arguments() | {name: value}
             try:
-                schedule = type(self._schedule).from_arguments(arguments)
+                schedule = type(self._schedule)._from_arguments(arguments)
             except ValueError:
                 # Arguments that must fit each other are typed one by one: try all that is typed.
                 typed = {k: c for k, c in self.controls.items() if isinstance(c, _Entry)}
                 arguments |= {k: c._read(c.field.value) for k, c in typed.items()}
-                schedule = type(self._schedule).from_arguments(arguments | {name: value})
+                schedule = type(self._schedule)._from_arguments(arguments | {name: value})
             self._change(schedule)
             for control in self.controls.values():
                 control.message.say("")
@@ -204,7 +204,7 @@ class OptimizerControls(widgets.VBox):
         self.kind = type(optimizer)
         self.controls = {
             name: control_for(name, declared, partial(change, name), epochs)
-            for name, declared in optimizer.declared.items()
+            for name, declared in optimizer._declared.items()
         }
         order = ["learning_rate", "rate_scale", "momentum_coef", "beta1", "schedule"]
         main = [self.controls[name] for name in order if name in self.controls]

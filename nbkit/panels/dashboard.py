@@ -77,7 +77,7 @@ class Dashboard(View):
     def _keep(self, view: Any, width: int = COLUMN) -> Any:
         if isinstance(view, Panel):
             view.surface.viewport = view.surface.viewport._replace(width=width)
-        view.owned = True
+        view._owned = True
         self._views.append(view)
         return view
 
@@ -86,14 +86,14 @@ class Dashboard(View):
         with self._lock:
             if tab not in self._made:
                 self._made[tab] = panel = self._keep(self._makers[tab]())
-                panel.set_visible(tab == self.tabs.value)
+                panel._set_visible(tab == self.tabs.value)
                 self._tab.children += (panel,)
             return self._made[tab]
 
     def _show_tab(self) -> None:
         chosen = self._panel(self.tabs.value)
         for panel in self._made.values():
-            panel.set_visible(panel is chosen)
+            panel._set_visible(panel is chosen)
 
     @property
     def loader(self) -> LoaderPanel:
@@ -135,8 +135,8 @@ class Dashboard(View):
             self.run and self.run._status.abandoned,
         )
 
-    def is_due(self) -> bool:
-        return self._is_open and super().is_due()
+    def _is_due(self) -> bool:
+        return self._is_open and super()._is_due()
 
     def _update(self) -> None:
         choices = labelled(self._relatives())
@@ -163,10 +163,10 @@ class Dashboard(View):
         self._switch(fork)
         self.tabs.value = "Branches"
 
-    def shows(self, run: Run) -> bool:
+    def _shows(self, run: Run) -> bool:
         return run is self._family[0] or run is self.run
 
-    def forget(self, run: Run) -> None:
+    def _forget(self, run: Run) -> None:
         self._family = [member for member in self._family if member is not run]
 
     def _watched(self) -> bool:
@@ -181,17 +181,17 @@ class Dashboard(View):
             view.refresh()
         super().refresh()
 
-    def paint(self) -> None:
+    def _paint(self) -> None:
         self._problem.attempt(super().refresh)
 
     def figure(self) -> Figure:
         """The panels as one matplotlib figure."""
         return still(
             [
-                self.reconstructions.part(Box(0, 0, 500, 310)),
-                self._made[self.tabs.value].part(Box(0, 315, 500, TAB_HEIGHT)),
-                self.loss.part(Box(500, 0, 480, 310)),
-                self.schedule.part(Box(500, 315, 480, TAB_HEIGHT)),
+                self.reconstructions._part(Box(0, 0, 500, 310)),
+                self._made[self.tabs.value]._part(Box(0, 315, 500, TAB_HEIGHT)),
+                self.loss._part(Box(500, 0, 480, 310)),
+                self.schedule._part(Box(500, 315, 480, TAB_HEIGHT)),
             ]
         )
 

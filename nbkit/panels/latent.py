@@ -19,14 +19,14 @@ MOST_CROPS = 128
 class LatentPanel(Panel):
     """An autoencoder's code: its channels, a blend of two, its main directions, and a map."""
 
-    drawing = GalleryDrawing
-    alt_text = "The latent space"
-    priority = 0.5
+    _drawing = GalleryDrawing
+    _alt_text = "The latent space"
+    _priority = 0.5
 
     def __init__(self, run: Run, *, height: int = 260) -> None:
         super().__init__(check_run("LatentPanel", run), height)
         source = run._recipe.validation or run._recipe.data
-        self._crops = source.examples().x[:MOST_CROPS]
+        self._crops = source._examples().x[:MOST_CROPS]
         last = len(self._crops) - 1
         self.view = widgets.Dropdown(
             options=["channels", "blend", "directions", "map"], description="view"

@@ -27,17 +27,17 @@ class LayerPanel(Panel):
     `frozen` has a switch for each optimizer group.
     """
 
-    drawing = LayersDrawing
-    alt_text = "Each layer's gradient norm, update ratio and dead units over time"
-    priority = 0.5
+    _drawing = LayersDrawing
+    _alt_text = "Each layer's gradient norm, update ratio and dead units over time"
+    _priority = 0.5
 
     def __init__(self, run: Run, *, height: int | None = None) -> None:
         recipe = check_run("LayerPanel", run)._recipe
-        self._places = [place for place in recipe.model.walk() if place.layer.params]
+        self._places = [place for place in recipe.model._walk() if place.layer.params]
         super().__init__(run, height or 66 + 26 * len(self._places))
-        assigned = recipe.optimizer.assign(recipe.model)
+        assigned = recipe.optimizer._assign(recipe.model)
         self._groups = {id(layer): group for group, layers in assigned.items() for layer in layers}
-        self._batch = recipe.data.make(0, recipe.seed)[0]
+        self._batch = recipe.data._make(0, recipe.seed)[0]
         self._samples: dict[int, np.ndarray] = {}
         self._branch = run._status.branch
         self._switches = {
@@ -101,7 +101,7 @@ def _of_layer(place: Any, squares: dict[str, tuple[float, float, float]]) -> tup
 
 
 def _filters(model: Layer) -> np.ndarray | None:
-    first = next(place.layer for place in model.walk() if place.layer.params)
+    first = next(place.layer for place in model._walk() if place.layer.params)
     if not isinstance(first, Conv):
         return None
     kernels = np.moveaxis(first.params["weight"].value, 3, 0)[:64]

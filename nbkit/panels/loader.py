@@ -24,9 +24,9 @@ class LoaderPanel(Panel):
     Click a slot for its crops, and a crop for its source. Looking changes no batch.
     """
 
-    drawing = LoaderDrawing
-    alt_text = "The loader's ring of buffers, with the state and first crops of each"
-    priority = 0.4
+    _drawing = LoaderDrawing
+    _alt_text = "The loader's ring of buffers, with the state and first crops of each"
+    _priority = 0.4
 
     def __init__(self, source: Run | GPULoader, *, height: int = 290) -> None:
         run = None if isinstance(source, GPULoader) else check_run("LoaderPanel", source)
@@ -87,14 +87,14 @@ class LoaderPanel(Panel):
         assert self._close_up is not None
         slot, source = self._close_up.slot, None
         if self.run is not None and slot.batch is not None:
-            source = self.run._recipe.data.provenance(slot.batch, self.run._recipe.seed, crop)
+            source = self.run._recipe.data._provenance(slot.batch, self.run._recipe.seed, crop)
         self._close_up = SlotData(slot, crop, source)
         self._hurry()
 
     def _version(self) -> Hashable:
         if self._close_up is not None:
             return SlotDrawing.layout(self._close_up), self.surface.viewport
-        return super()._version(), self._loader.revision
+        return super()._version(), self._loader._revision
 
     def _kind(self, data: Any) -> type[Drawing[Any]]:
         return SlotDrawing if isinstance(data, SlotData) else LoaderDrawing
@@ -110,7 +110,7 @@ class LoaderPanel(Panel):
         if (close_up := self._close_up) is not None:
             return close_up
         slots = tuple(loader.inspect(THUMBNAILS))
-        return LoaderData(slots, loader.usage(), supply.hits, supply.skipped)
+        return LoaderData(slots, loader._usage(), supply.hits, supply.skipped)
 
     def _release(self) -> None:
         super()._release()

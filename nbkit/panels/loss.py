@@ -11,8 +11,8 @@ from nbkit.run import Run
 class LossPanel(Panel):
     """The training and validation loss, with the edits marked."""
 
-    drawing = LossDrawing
-    alt_text = "Training and validation loss over the epochs"
+    _drawing = LossDrawing
+    _alt_text = "Training and validation loss over the epochs"
 
     def __init__(self, run: Run, *, height: int = 240) -> None:
         super().__init__(check_run(type(self).__name__, run), height)

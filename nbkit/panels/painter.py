@@ -15,20 +15,20 @@ FASTEST = 0.08
 
 
 class Live(Protocol):
-    priority: float
+    _priority: float
     """How often it is drawn, relative to the others."""
-    drawn_at: float
-    urgent: bool
+    _drawn_at: float
+    _urgent: bool
     """Somebody has just acted on it and is waiting for the effect."""
 
-    def is_due(self) -> bool: ...
-    def is_training(self) -> bool: ...
-    def paint(self) -> None: ...
+    def _is_due(self) -> bool: ...
+    def _is_training(self) -> bool: ...
+    def _paint(self) -> None: ...
 
 
 def _is_due(view: Live) -> bool:
     try:
-        return view.is_due()
+        return view._is_due()
     except Exception:  # Such as a view that is being closed. Painting shows any lasting error.
         return True
 
@@ -78,18 +78,20 @@ class Painter:
         """Draws the view that has waited longest, if any may be drawn."""
         with self._painting:
             now = time.monotonic()
-            resting = now < self._rest_until and any(view.is_training() for view in self.views)
+            resting = now < self._rest_until and any(view._is_training() for view in self.views)
             due = [
                 view
                 for view in self.views
-                if (view.urgent or (not resting and now - view.drawn_at > FASTEST))
+                if (view._urgent or (not resting and now - view._drawn_at > FASTEST))
                 and _is_due(view)
             ]
             if not due:
                 return False
-            view = max(due, key=lambda view: (view.urgent, view.priority * (now - view.drawn_at)))
+            view = max(
+                due, key=lambda view: (view._urgent, view._priority * (now - view._drawn_at))
+            )
             before = time.thread_time()
-            view.paint()
+            view._paint()
             # One slow frame, such as a new layout, must not freeze the panels for seconds.
             rest = min((time.thread_time() - before) / SHARE, 1.0)
             self._rest_until = now + rest

@@ -30,9 +30,9 @@ class ReconstructionPanel(Panel):
     A run without validation shows training images. Click a picture to zoom in there.
     """
 
-    drawing = ReconstructionDrawing
-    alt_text = "Images beside their reconstructions, targets and errors"
-    priority = 2.0
+    _drawing = ReconstructionDrawing
+    _alt_text = "Images beside their reconstructions, targets and errors"
+    _priority = 2.0
 
     def __init__(self, run: Run, *, count: int = 3, height: int | None = None) -> None:
         count = checks.integer("ReconstructionPanel: count", count, at_least=1, at_most=16)
@@ -63,9 +63,9 @@ class ReconstructionPanel(Panel):
         if not isinstance(recipe.data, Crops) or recipe.data.images.targets is not None:
             # No target can be made for it, so it is shown against itself.
             side = recipe.data.x_shape[0], recipe.data.x_shape[1]
-            task: Any = Crops(images, side, 1, normalize=list(recipe.data.finishing.inputs))
+            task: Any = Crops(images, side, 1, normalize=list(recipe.data._finishing.inputs))
         else:
-            task = recipe.data.applied_to(images, file["name"])
+            task = recipe.data._applied_to(images, file["name"])
         self._uploaded = previews_of(recipe, task, 1)._replace(names=(file["name"],))
         self._hurry()
 
@@ -106,7 +106,7 @@ class ReconstructionPanel(Panel):
 
             def look(x: np.ndarray, y: np.ndarray, names: tuple[str, ...]) -> Preview:
                 return Preview(
-                    step, held_out, names, x, predictor.forward(x), y, recipe.loss.head()
+                    step, held_out, names, x, predictor.forward(x), y, recipe.loss._head()
                 )
 
             if self._uploaded is not None and not self.worst.value:

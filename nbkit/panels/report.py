@@ -33,7 +33,7 @@ def _picture(kind: Any, run: Run) -> str:
         png = base64.b64encode(panel.figure()._repr_png_()[0]).decode()
     finally:
         panel.close()
-    return f'<img alt="{html.escape(kind.alt_text)}" src="data:image/png;base64,{png}">'
+    return f'<img alt="{html.escape(kind._alt_text)}" src="data:image/png;base64,{png}">'
 
 
 def page(run: Run) -> str:
@@ -45,7 +45,7 @@ def page(run: Run) -> str:
         for key, values in history.items()
         if len(values) and key.startswith(("loss", "validation"))
     ]
-    settings = {name: value for name, value in recipe.data.settings().items() if value is not None}
+    settings = {name: value for name, value in recipe.data._settings().items() if value is not None}
     ingredients = [
         ("model", repr(recipe.model)),
         ("data", f"{recipe.data!r}".strip("<>")),

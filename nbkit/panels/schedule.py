@@ -36,8 +36,8 @@ class SchedulePanel(Panel):
     `epochs` says how far to draw. Drag a point to reshape the curve ahead. `loss` draws that too.
     """
 
-    drawing = ScheduleDrawing
-    alt_text = "The learning rate over the epochs, as applied so far and as planned"
+    _drawing = ScheduleDrawing
+    _alt_text = "The learning rate over the epochs, as applied so far and as planned"
 
     def __init__(
         self,
@@ -152,7 +152,7 @@ class SchedulePanel(Panel):
     def _change(self, name: str, value: Any) -> None:
         if self.run is None:
             optimizer = self._bare[self.group.value]
-            setattr(optimizer, name, getattr(optimizer.changed({name: value}), name))
+            setattr(optimizer, name, getattr(optimizer._changed({name: value}), name))
         else:
             self.run._driver.call("edit", "set", self.group.value, {name: value})
         self._show_controls()
@@ -207,7 +207,7 @@ class SchedulePanel(Panel):
         if self._drag is not None:
             optimizers = {
                 **optimizers,
-                chosen: optimizers[chosen].changed({"schedule": self._dragged()}),
+                chosen: optimizers[chosen]._changed({"schedule": self._dragged()}),
             }
         future = np.union1d(np.linspace(now, end, PLANNED_POINTS), points)
         groups = {}

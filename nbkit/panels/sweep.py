@@ -24,8 +24,8 @@ MOST_ROWS = 200
 class SweepPanel(Panel):
     """Every trial's curve, and the ranking. A sweep that ends a cell shows as one of these."""
 
-    drawing = SweepDrawing
-    alt_text = "The curve of each trial of a sweep, with the best in colour"
+    _drawing = SweepDrawing
+    _alt_text = "The curve of each trial of a sweep, with the best in colour"
 
     def __init__(self, sweep: Sweep, *, height: int = 240) -> None:
         if not isinstance(sweep, Sweep):
@@ -39,7 +39,7 @@ class SweepPanel(Panel):
         self.ranking = widgets.HTML().add_class("nbkit-table")
         self._open(widgets.HBox([self.stop, self.status]), self.notice, self.surface, self.ranking)
 
-    def is_training(self) -> bool:
+    def _is_training(self) -> bool:
         return not self._sweep.done
 
     def _version(self) -> Hashable:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from contextlib import suppress
 
 import ipywidgets as widgets
-import numpy as np
 
 from nbkit.panels.series import horizon
 from nbkit.panels.surface import Pointer
@@ -19,9 +18,9 @@ SNAP = 5
 
 
 class TimelinePanel(Panel):
-    drawing = TimelineDrawing
-    alt_text = "The run's timeline, with its edits marked"
-    priority = 0.7
+    _drawing = TimelineDrawing
+    _alt_text = "The run's timeline, with its edits marked"
+    _priority = 0.7
 
     def __init__(self, run: Run, forked: Callable[[Run], None], acted: Callable[[], None]) -> None:
         super().__init__(run, 34)
@@ -68,13 +67,10 @@ class TimelinePanel(Panel):
 
     def _data(self) -> TimelineData:
         status, history = self._live._driver.snapshot()
-        losses: Any = history.get("validation/loss", np.empty(0))
-        best = None
-        if status.steps_done and np.isfinite(losses).any():
-            best = int(history.steps("validation/loss")[np.nanargmin(losses)])
+        best = history._best_step() if status.steps_done else None
         end = max(round(horizon(status) * status.steps_per_epoch), 1)
         edits = tuple((edit.step, str(edit)) for edit in status.edits[-200:])
-        text = self.step.value.strip().replace(",", "")
-        return TimelineData(
-            status.steps_done, end, edits, best, int(text) if text.isdecimal() else None
-        )
+        chosen = None
+        with suppress(ValueError):  # The buttons say what is wrong with it.
+            chosen = self._chosen()
+        return TimelineData(status.steps_done, end, edits, best, chosen)

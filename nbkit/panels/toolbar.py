@@ -16,7 +16,7 @@ from nbkit.run.status import Status
 
 
 class Toolbar(View):
-    priority = 3.0
+    _priority = 3.0
 
     def __init__(self, run: Run, watched: Callable[[], bool], acted: Callable[[], None]) -> None:
         super().__init__(run)
@@ -58,10 +58,10 @@ class Toolbar(View):
         run = self.run
         return super()._version(), run and run._driver.progress
 
-    def is_due(self) -> bool:
+    def _is_due(self) -> bool:
         run = self.run
         return (
-            run is not None and super().is_due() and (run.state != self._state or self._watched())
+            run is not None and super()._is_due() and (run.state != self._state or self._watched())
         )
 
     def _update(self) -> None:

@@ -89,22 +89,22 @@ def check_run(owner: str, run: Any) -> Run:
 class View(widgets.VBox):
     """A subclass makes its children and then calls `_open`."""
 
-    priority = 1.0
+    _priority = 1.0
 
     def __init__(self, run: Run | None) -> None:
         self._is_open = False
         super().__init__()
         self.add_class("nbkit-view")
         self.run = run
-        self.drawn_at = 0.0
-        self.urgent = False
+        self._drawn_at = 0.0
+        self._urgent = False
         self._drawn: Hashable = None
         self._lock = threading.RLock()
         self._failed = False
         self._worker: threading.Thread | None = None
         self._problem = Message()
         self._execution = cells().execution()
-        self.owned = False
+        self._owned = False
         """Whether it is part of a dashboard, which decides when it closes."""
 
     @property
@@ -113,10 +113,10 @@ class View(widgets.VBox):
             raise RuntimeError(f"This {type(self).__name__} is closed.")
         return self.run
 
-    def shows(self, run: Run) -> bool:
+    def _shows(self, run: Run) -> bool:
         return run is self.run
 
-    def forget(self, run: Run) -> None:
+    def _forget(self, run: Run) -> None:
         """Lets go of a run that has been replaced, and that this view can do without."""
 
     def _in_background(self, action: Callable[[], object]) -> None:
@@ -136,7 +136,7 @@ class View(widgets.VBox):
             self.close()
             raise
         for view in _views():  # Running a cell again has removed their output.
-            if self._execution and self._execution.repeats(view._execution) and not view.owned:
+            if self._execution and self._execution.repeats(view._execution) and not view._owned:
                 view.close()
         painter.add(self)
         self._hurry()
@@ -157,21 +157,21 @@ class View(widgets.VBox):
         """Shows the present state now, whether or not anybody is looking."""
         with self._lock:
             if self._is_open:
-                self.urgent, self.drawn_at = False, time.monotonic()
+                self._urgent, self._drawn_at = False, time.monotonic()
                 self._drawn = self._version()
                 self._update()
 
     def _hurry(self) -> None:
-        self.urgent, self._drawn = True, None
+        self._urgent, self._drawn = True, None
         painter.wake()
 
-    def is_due(self) -> bool:
+    def _is_due(self) -> bool:
         return self._version() != self._drawn
 
-    def is_training(self) -> bool:
+    def _is_training(self) -> bool:
         return self.run is not None and self.run.state == "running"
 
-    def paint(self) -> None:
+    def _paint(self) -> None:
         """An error from drawing shows until a frame succeeds. One from a control is left alone."""
         failed, self._failed = self._failed, True
         try:
@@ -202,8 +202,8 @@ class View(widgets.VBox):
 class Panel(View):
     """`shown` is the plain data of the latest frame."""
 
-    drawing: ClassVar[type[Drawing[Any]]]
-    alt_text: ClassVar[str]
+    _drawing: ClassVar[type[Drawing[Any]]]
+    _alt_text: ClassVar[str]
 
     def __init__(self, run: Run | None, height: int) -> None:
         super().__init__(run)
@@ -219,12 +219,12 @@ class Panel(View):
     def _version(self) -> Hashable:
         return super()._version(), self.surface.viewport
 
-    def is_due(self) -> bool:
+    def _is_due(self) -> bool:
         run = self.run
         busy = run is not None and run._driver.busy
-        return self._visible and not busy and self.surface.wants_frame() and super().is_due()
+        return self._visible and not busy and self.surface.wants_frame() and super()._is_due()
 
-    def set_visible(self, visible: bool) -> None:
+    def _set_visible(self, visible: bool) -> None:
         self._visible, self.layout.display = visible, None if visible else "none"
         self._hurry()
 
@@ -234,10 +234,10 @@ class Panel(View):
     def _update(self) -> None:
         self.shown = data = self._data()
         frame = self._film.frame(self._kind(data), data, self.surface.viewport)
-        self.surface.show(frame, self.alt_text + self._kind(data).detail)
+        self.surface.show(frame, self._alt_text + self._kind(data).detail)
 
     def _kind(self, data: Any) -> type[Drawing[Any]]:
-        return self.drawing
+        return self._drawing
 
     def _redraw_on(self, *controls: Any) -> None:
         for control in controls:
@@ -246,7 +246,7 @@ class Panel(View):
     def _release(self) -> None:
         self._film = Film[Any]()
 
-    def part(self, box: Box) -> tuple[type[Drawing[Any]], Any, Box]:
+    def _part(self, box: Box) -> tuple[type[Drawing[Any]], Any, Box]:
         """This panel's share of a still figure."""
         with self._lock:
             data = self._data() if self._is_open else self.shown
@@ -254,7 +254,7 @@ class Panel(View):
 
     def figure(self) -> Figure:
         """The present state as a matplotlib figure, for a paper or a saved notebook."""
-        return still([self.part(Box(0, 0, 640, self.surface.viewport.height))])
+        return still([self._part(Box(0, 0, 640, self.surface.viewport.height))])
 
 
 def _views() -> list[View]:
@@ -263,10 +263,10 @@ def _views() -> list[View]:
 
 def _close_views_of(run: Run) -> None:
     for view in _views():
-        if not view.owned and view._is_open and view.shows(run):
+        if not view._owned and view._is_open and view._shows(run):
             view.close()
         else:
-            view.forget(run)
+            view._forget(run)
 
 
 registry.when_retired.append(_close_views_of)

@@ -43,14 +43,14 @@ def own_types(recipe: Recipe, edits: Iterable[Edit] = ()) -> list[Any]:
                 "stored. Give each version of a class its own name."
             )
     own = [cls for cls in used.values() if not code.is_ours(cls)]
-    return own + [transform for transform in [recipe.data.finishing.transform] if transform]
+    return own + [transform for transform in [recipe.data._finishing.transform] if transform]
 
 
 def describe(recipe: Recipe) -> Json:
     document = {
         "model": recipe.model.config(),
         "input_shape": recipe.model.input_shape,
-        "encoding": list(vars(recipe.model.encoding).values()),
+        "encoding": list(vars(recipe.model._encoding).values()),
         "optimizer": recipe.optimizer.config(),
         "loss": recipe.loss.config(),
         "seed": recipe.seed,
@@ -138,7 +138,7 @@ class Checkpoint:
         model.build(stored["input_shape"])
         model.load_state_dict(self.arrays(part))
         inputs, targets, head = stored["encoding"]
-        model.encoding = Encoding(Range(*inputs), Range(*targets), head)
+        model._encoding = Encoding(Range(*inputs), Range(*targets), head)
         return model
 
     def recipe(self, types: Mapping[str, Any], data: Any, validation: Any) -> Recipe:
@@ -206,7 +206,7 @@ def _edits(stored: list[Json], recipe: Recipe) -> Iterable[Edit]:
             optimizers[group] = from_config(Optimizer, edit.arguments["optimizer"], "swap")
             arguments = {"optimizer": optimizers[group]}
         elif edit.action == "set":
-            optimizers[group] = optimizers[group].changed(edit.arguments)
+            optimizers[group] = optimizers[group]._changed(edit.arguments)
             arguments = {name: getattr(optimizers[group], name) for name in edit.arguments}
         yield replace(edit, step=int(edit.step), arguments=arguments)
 

@@ -51,7 +51,7 @@ def apply(edit: Edit, engine: Engine) -> Edit:
         case "set":
             if not edit.arguments:
                 raise TypeError("set needs something to change, as in set(learning_rate=1e-3).")
-            changed = {group: engine.optimizers[group].changed(edit.arguments) for group in groups}
+            changed = {group: engine.optimizers[group]._changed(edit.arguments) for group in groups}
             for group, optimizer in changed.items():
                 engine.use(group, optimizer)
             return replace(edit, arguments={n: getattr(optimizer, n) for n in edit.arguments})

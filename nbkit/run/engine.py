@@ -71,7 +71,7 @@ class Engine:
         self._keys = {parameter: key for key, parameter in self._model.parameters().items()}
         self._members: dict[str, list[Parameter]] = {
             name: [parameter for layer in layers for parameter in layer.params.values()]
-            for name, layers in recipe.optimizer.assign(self._model).items()
+            for name, layers in recipe.optimizer._assign(self._model).items()
         }
         # Group by group, so that each optimizer updates one stretch of memory.
         trained = [p for ps in self._members.values() for p in ps]
@@ -92,9 +92,9 @@ class Engine:
             for place, shape in zip(places, shapes, strict=True)
         )
         self._settings = device.zeros(_SETTINGS * len(self._members) + 2)  # And a random key.
-        self._random = any(isinstance(place.layer, Dropout) for place in self._model.walk())
+        self._random = any(isinstance(place.layer, Dropout) for place in self._model._walk())
         self._terms = _NORMS + len(self._members)
-        self._report = device.zeros(self._terms + len(recipe.loss.term_names()))
+        self._report = device.zeros(self._terms + len(recipe.loss._term_names()))
         self._link = device.link(self._settings, self._report)
         self._sent: list[ops.Settings] = []
         self._launched: deque[list[float]] = deque()
@@ -111,8 +111,8 @@ class Engine:
 
     def _record_gradients(self, recording: Recording, values: list[Buffer]) -> None:
         """Adds what writes the gradients, and the loss and its terms to `values`."""
-        output, backward = self._model.record(recording, self._x)
-        backward(self._recipe.loss.record(recording.plan, output, self._y, values), False)
+        output, backward = self._model._record(recording, self._x)
+        backward(self._recipe.loss._record(recording.plan, output, self._y, values), False)
 
     def _record(self) -> Program:
         plan = Plan()
@@ -124,12 +124,12 @@ class Engine:
             plan.add(ops.SquaredNorm(grad, self._reported(_NORMS + index)))
         halted = self._reported(_HALTED)
         plan.add(ops.Guard(Buffer.of(self._report[_LOSS:]), halted))
-        if any(optimizer.has_own_update for optimizer in self.optimizers.values()):
+        if any(optimizer._has_own_update for optimizer in self.optimizers.values()):
             plan.add(ops.Call(self._own_updates, ()))
         for change in recording.afterwards:
             plan.add(replace(change, halted=halted))
         for index, (name, span) in enumerate(self._spans.items()):
-            if self.optimizers[name].has_own_update:
+            if self.optimizers[name]._has_own_update:
                 continue
             plan.add(
                 ops.Update(
@@ -139,7 +139,7 @@ class Engine:
                     Buffer.of(self._settings[index * _SETTINGS : (index + 1) * _SETTINGS]),
                     self._reported(_NORMS + index),
                     halted,
-                    self.optimizers[name].rule,
+                    self.optimizers[name]._rule,
                 )
             )
         return plan.compile(self._device)
@@ -149,12 +149,12 @@ class Engine:
         report, changed = self._device.download(self._report).tolist(), []
         for index, (name, optimizer) in enumerate(self.optimizers.items()):
             settings, span = self._sent[index], self._spans[name]
-            if report[_HALTED] or not settings.active or not optimizer.has_own_update:
+            if report[_HALTED] or not settings.active or not optimizer._has_own_update:
                 continue
             values, moments = self._weights.values[span].copy(), self._moments[name].copy()
             for p in self._members[name]:
                 value, *state = (self._weights.part(a, p, span.start) for a in (values, *moments))
-                rules.apply(optimizer.step, value, p.grad, state, settings, report[_NORMS + index])
+                rules.apply(optimizer._step, value, p.grad, state, settings, report[_NORMS + index])
             changed += [(self._weights.values[span], values), (self._moments[name], moments)]
         for array, new in changed:
             array[...] = new
@@ -173,7 +173,7 @@ class Engine:
         self._sent = settings = [
             ops.Settings(active=0.0)
             if name in self.frozen
-            else optimizer.settings(epoch, self._counts[name] + 1)
+            else optimizer._settings(epoch, self._counts[name] + 1)
             for name, optimizer in self.optimizers.items()
         ]
         self._link.send([value for group in settings for value in group] + key)
@@ -261,7 +261,7 @@ class Engine:
         """Leaves the state spoilt: the caller puts it back."""
         owners = {
             self._device.address(array): place.layer.name or place.path or "model"
-            for place in self._model.walk()
+            for place in self._model._walk()
             for parameter in place.layer.params.values()
             for array in (parameter.value, parameter.grad)
         }

@@ -57,7 +57,7 @@ class History(Mapping[str, np.ndarray]):
         with files.replacing(files.as_path("path", path)) as file:
             file.write(text.getvalue().encode())
 
-    def before(self, step: int) -> History:
+    def _before(self, step: int) -> History:
         """As it was on reaching `step`: validated there, but before any callback."""
         values, steps = {}, {}
         for key, series in self.items():
@@ -69,7 +69,7 @@ class History(Mapping[str, np.ndarray]):
                 values[key], steps[key] = series[:count], self._steps[key][:count]
         return History(values, steps)
 
-    def without(self, counts: Mapping[str, int]) -> History:
+    def _without(self, counts: Mapping[str, int]) -> History:
         """What is left after that many values of each key."""
         values, steps = (
             {key: series[counts.get(key, 0) :] for key, series in part.items()}
@@ -77,7 +77,14 @@ class History(Mapping[str, np.ndarray]):
         )
         return History(values, steps)
 
-    def validation_at(self, step: int) -> dict[str, float]:
+    def _best_step(self) -> int | None:
+        """That with the lowest validation loss."""
+        losses = self.get("validation/loss", np.empty(0))
+        if not np.isfinite(losses).any():
+            return None
+        return int(self.steps("validation/loss")[np.nanargmin(losses)])
+
+    def _validation_at(self, step: int) -> dict[str, float]:
         return {
             key.removeprefix("validation/"): float(self[key][steps == step][0])
             for key, steps in self._steps.items()

@@ -36,7 +36,7 @@ class Journal:
 
     @classmethod
     def blank(cls, recipe: Recipe) -> Journal:
-        history = Log.blank(list(recipe.optimizer.mapping), recipe.loss.term_names())
+        history = Log.blank(list(recipe.optimizer.mapping), recipe.loss._term_names())
         return cls(Record(recipe, 0, (), history, (), None, None, 0, ()))
 
     def snapshot(self, engine: Engine) -> Snapshot:

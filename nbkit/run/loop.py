@@ -169,13 +169,13 @@ class Loop:
             journal.log.add_step(result.loss, result.rates, result.squared_norms, result.terms)
             journal.step += 1
         if self._speedometer.mark(journal.step):
-            self.note(*self.recipe.data.take_warnings())
+            self.note(*self.recipe.data._take_warnings())
 
     def _validate(self) -> None:
         validation, journal = self.recipe.validation, self.journal
         if validation is not None and journal.log.last_step("validation/loss") != journal.step:
             journal.validated(self._validator.measure(self.engine.predictor), self.engine)
-            self.note(*validation.take_warnings())
+            self.note(*validation._take_warnings())
 
     def _is_finite(self) -> bool:
         return all(np.isfinite(values).all() for values in self.weights().values())
@@ -210,7 +210,7 @@ class Loop:
         if state == "idle":
             self._target = None
         self.feeder.rest()
-        self.note(*self.recipe.data.take_warnings())
+        self.note(*self.recipe.data._take_warnings())
         self._save()
 
     def _save(self) -> None:
@@ -390,10 +390,10 @@ class Loop:
         return self.feeder.loader.inspect(samples, only)
 
     def loader_usage(self) -> Usage:
-        return self.feeder.loader.usage()
+        return self.feeder.loader._usage()
 
     def supply(self) -> Supply:
-        return self.recipe.data.supply()
+        return self.recipe.data._supply()
 
     def aim(self, target: int) -> None:
         """Sets the target without starting."""

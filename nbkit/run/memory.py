@@ -18,9 +18,9 @@ def needed(recipe: Recipe, batch_size: int) -> int:
     """About how many bytes training takes, found without allocating them."""
     data, plan = recipe.data, Plan()
     x, y = (plan.buffer((batch_size, *shape)) for shape in (data.x_shape, data.y_shape))
-    output, backward = recipe.model.record(Recording(plan, True, plan.buffer((2,))), x)
-    values = [plan.buffer((1,)) for _ in range(1 + len(recipe.loss.term_names()))]
-    backward(recipe.loss.record(plan, output, y, values), False)
+    output, backward = recipe.model._record(Recording(plan, True, plan.buffer((2,))), x)
+    values = [plan.buffer((1,)) for _ in range(1 + len(recipe.loss._term_names()))]
+    backward(recipe.loss._record(plan, output, y, values), False)
     states = max(len(optimizer.state_names) for optimizer in recipe.optimizer.mapping.values())
     weights = sum(parameter.value.nbytes for parameter in recipe.model.parameters().values())
     ring = math.prod(ring_size(4 * (x.size + y.size)))

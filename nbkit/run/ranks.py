@@ -53,8 +53,8 @@ class _Rank(Engine):
             return self._record_total(plan, sums, buffers, factor)
 
         part = Part(self.rows, self._recipe.data.batch_size, total)
-        output, backward = self._model.record(replace(recording, part=part), self._x)
-        gradient = self._recipe.loss.record(plan, output, self._y, values)
+        output, backward = self._model._record(replace(recording, part=part), self._x)
+        gradient = self._recipe.loss._record(plan, output, self._y, values)
         for mean in gradient, *values:  # From over these rows, to their part in the batch's mean.
             plan.add(ops.Mix(mean, mean, mean, part.share, 0.0))
         backward(gradient, False)

@@ -62,7 +62,7 @@ def search(
     groups = names if group is None else [checks.choice("group", group, names)]
     # Fixed batches, since the loss differs more from batch to batch than a good rate lowers it.
     probes = [
-        recipe.data.make(now.step + len(rates) + n, recipe.seed) for n in range(PROBE_BATCHES)
+        recipe.data._make(now.step + len(rates) + n, recipe.seed) for n in range(PROBE_BATCHES)
     ]
 
     def probe() -> float:
@@ -72,12 +72,12 @@ def search(
     for name in groups:
         stepper.jump(now)
         engine.frozen = frozenset(names) - {name}
-        plain = engine.optimizers[name].changed({"schedule": None, "rate_scale": 1})
+        plain = engine.optimizers[name]._changed({"schedule": None, "rate_scale": 1})
         start = probe()
         losses: list[float] = []
         for index, rate in enumerate(rates.tolist()):
             stepper.progress = len(sweeps) * len(rates) + index, len(groups) * len(rates)
-            engine.use(name, plain.changed({"learning_rate": rate}))
+            engine.use(name, plain._changed({"learning_rate": rate}))
             (result,) = stepper.step(now.step + index, wait=True)
             loss = probe() if result.finite else math.inf
             if not loss < 4 * abs(start):

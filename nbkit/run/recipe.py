@@ -56,12 +56,14 @@ class Recipe:
     def validation_keys(self) -> list[str]:
         if self.validation is None:
             return []
-        usual = ["accuracy"] if self.loss.head() else ["psnr"] * (len(self.validation.y_shape) == 3)
+        usual = (
+            ["accuracy"] if self.loss._head() else ["psnr"] * (len(self.validation.y_shape) == 3)
+        )
         return [f"validation/{name}" for name in ("loss", *usual, *self.metrics)]
 
     def target_check(self) -> Callable[[np.ndarray], None]:
         outputs = self.model.output_shape(self.data.x_shape)[-1]
-        return functools.partial(self.loss.check_targets, outputs=outputs)
+        return functools.partial(self.loss._check_targets, outputs=outputs)
 
     @classmethod
     def checked(
@@ -84,26 +86,26 @@ class Recipe:
             _build(model, data, seed)
         if not model.parameters():
             raise ValueError("model has no parameters to train. Add a Conv or Dense layer.")
-        loss.check_shapes(model.output_shape(data.x_shape), data.y_shape)
-        model.encoding = Encoding(data.finishing.inputs, data.finishing.targets, loss.head())
-        if loss.head() and isinstance(list(model.walk())[-1].layer, Sigmoid):
+        loss._check_shapes(model.output_shape(data.x_shape), data.y_shape)
+        model._encoding = Encoding(data._finishing.inputs, data._finishing.targets, loss._head())
+        if loss._head() and isinstance(list(model._walk())[-1].layer, Sigmoid):
             raise ValueError("A cross-entropy takes logits: remove the Sigmoid at the model's end.")
         if validation is not None:
-            validation = copy.copy(data.applied_to(validation, "validation"))
+            validation = copy.copy(data._applied_to(validation, "validation"))
             try:
-                loss.check_shapes(model.output_shape(validation.x_shape), validation.y_shape)
+                loss._check_shapes(model.output_shape(validation.x_shape), validation.y_shape)
             except ValueError as error:
                 raise ValueError(f"validation does not fit the model. {error}") from None
         multi = as_multi(optimizer)
-        groups = {name: copy.deepcopy(multi.mapping[name]) for name in multi.assign(model)}
+        groups = {name: copy.deepcopy(multi.mapping[name]) for name in multi._assign(model)}
         return cls(model, data, MultiOptimizer(groups), loss, validation, seed)
 
 
 def _build(model: Layer, data: Batches, seed: int) -> None:
     """Parts that have weights already, such as a trained encoder, keep them."""
-    built = [place.layer for place in model.walk() if place.layer.params]
-    kept = [(layer, layer.params, layer.statistics) for layer in built]
+    built = [place.layer for place in model._walk() if place.layer.params]
+    kept = [(layer, layer.params, layer._statistics) for layer in built]
     model.output_shape(data.x_shape)
     model.build(data.x_shape, seed)
     for layer, params, statistics in kept:
-        layer.params, layer.statistics = params, statistics
+        layer.params, layer._statistics = params, statistics

@@ -87,7 +87,7 @@ class Record:
             self,
             step=int(step),
             edits=edits,
-            history=self.history.before(step),
+            history=self.history._before(step),
             snapshots=tuple(shot for shot in self.snapshots if shot.leads_to(edits, step)),
             best=self.best if self.best and self.best.step <= step else None,
             keyframes={at: weights for at, weights in self.keyframes.items() if at <= step},

@@ -182,15 +182,15 @@ class Run(Steering):
         """
         source = self._recipe.validation
         if images is not None:
-            source = self._recipe.data.applied_to(images, "evaluate: images")
+            source = self._recipe.data._applied_to(images, "evaluate: images")
         if source is None:
             raise ValueError("This run has no validation images: call evaluate(images).")
         model = self.model
         with self._device.active():
             predictor = Predictor.for_copy(model, self._device)
-            triples = ((x, predictor.image(x), y) for x, y in source.whole())
-            scores = metrics.score(triples, self._recipe.loss.head(), self._recipe.metrics)
-        for message in source.take_warnings():
+            triples = ((x, predictor.image(x), y) for x, y in source._whole())
+            scores = metrics.score(triples, self._recipe.loss._head(), self._recipe.metrics)
+        for message in source._take_warnings():
             checks.warn(message)
         return scores
 

@@ -33,7 +33,7 @@ def to_script(record: Record, device: str, path: Path | None) -> str:
         f"optimizer = {_wrapped(optimizer, 12)}",
     ]
     initial = recipe.model.state_dict()
-    shape = recipe.model.check_built()
+    shape = recipe.model._check_built()
     fresh = copy.deepcopy(recipe.model).build(shape, recipe.seed).state_dict()
     if shape != recipe.data.x_shape or not all(np.array_equal(fresh[k], initial[k]) for k in fresh):
         arrays |= {f"initial/{key}": value for key, value in initial.items()}
@@ -96,7 +96,7 @@ def _name(cls: type) -> str:
 
 def as_code(value: Any) -> str:
     if isinstance(value, Configurable):
-        return f"{_name(type(value))}({', '.join(value.written_arguments(as_code))})"
+        return f"{_name(type(value))}({', '.join(value._written_arguments(as_code))})"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {as_code(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -128,7 +128,7 @@ def _wrapped(value: Any, used: int = 4) -> str:
         return "{\n" + "".join(f"    {k!r}: {as_code(item)},\n" for k, item in value.items()) + "}"
     if not isinstance(value, Configurable):
         return as_code(value)
-    return _call(_name(type(value)), value.written_arguments(_wrapped), used)
+    return _call(_name(type(value)), value._written_arguments(_wrapped), used)
 
 
 def _loss(loss: Loss) -> str:
@@ -139,9 +139,9 @@ def _loss(loss: Loss) -> str:
 
 
 def _images(images: ImageSet, role: str, arrays: dict[str, np.ndarray]) -> str:
-    if images.making is not None:
-        return making.as_code(images.making)
-    arrays |= {f"{role}/{i}": images.stored(i) for i in range(len(images))}
+    if images._making is not None:
+        return making.as_code(images._making)
+    arrays |= {f"{role}/{i}": images._stored(i) for i in range(len(images))}
     text = (
         f'nk.get_images([stored[f"{role}/{{i}}"] for i in range({len(images)})], {images.mode!r})'
     )
@@ -162,7 +162,9 @@ def _data(data: Batches, role: str, arrays: dict[str, np.ndarray]) -> str:
             f"{type(data).__name__} cannot be written as code. Use nk.Crops or nk.Arrays."
         )
     defaults = inspect.signature(Crops if isinstance(data, Crops) else Arrays).parameters
-    settings = [f"{k}={as_code(v)}" for k, v in data.settings().items() if v != defaults[k].default]
+    settings = [
+        f"{k}={as_code(v)}" for k, v in data._settings().items() if v != defaults[k].default
+    ]
     return _call(_name(type(data)), given + settings, 13)
 
 

@@ -35,7 +35,7 @@ class Steering:
             optimizer = status.optimizers.get(group or next(iter(status.optimizers)))
             with suppress(TypeError, ValueError):  # The loop will say what is wrong with it.
                 if action == "set" and optimizer is not None:
-                    changed = optimizer.changed(arguments)
+                    changed = optimizer._changed(arguments)
                     arguments = {name: getattr(changed, name) for name in arguments}
             if self._resumption.has(edit := Edit(0, action, group, arguments)):
                 return print(f"nbkit: the saved run has had {edit} already.")

@@ -7,8 +7,6 @@ from collections import deque
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from nbkit.data.feeder import Feeder
 from nbkit.run import edits
 from nbkit.run.engine import Engine, Result
@@ -34,7 +32,7 @@ class Stepper:
     def try_step(self, step: int) -> bool:
         """Starts step number `step`, if its batch comes in time."""
         self.feeder.feed()
-        if not self.feeder.loader.wait_ready(PATIENCE):
+        if not self.feeder.loader._wait_ready(PATIENCE):
             return False
         self.feeder.loader.async_load_mem(self.engine.batch)
         self.engine.step(step)
@@ -53,12 +51,9 @@ class Stepper:
 
     def reach(self, record: Record) -> Record:
         """Puts the engine in the record's state. Gives the record with what that turned up."""
-        losses = record.history.get("validation/loss", np.empty(0))
-        if record.best is None and np.isfinite(losses).any():
-            index = int(np.nanargmin(losses))
-            step = int(record.history.steps("validation/loss")[index])
+        if record.best is None and (step := record.history._best_step()) is not None:
             passed = self._recompute(record.at(step))
-            metrics = record.history.validation_at(step)
+            metrics = record.history._validation_at(step)
             best = Best(step, metrics, self.engine.get_weights(), record.recipe)
             record = replace(record, best=best, snapshots=_merged(record.snapshots, passed))
         return replace(record, snapshots=_merged(record.snapshots, self._recompute(record)))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.data.source import Batches, Examples
+from nbkit.nn.encoding import Encoding
 from nbkit.nn.inference import Predictor, Resident
 from nbkit.run import metrics
 from nbkit.run.recipe import Recipe
@@ -30,7 +31,7 @@ class Preview(NamedTuple):
     def pictures(self) -> tuple[np.ndarray, np.ndarray]:
         """Outputs and targets as values in 0..1 of one shape: for classes, shades of grey."""
         if self.head == "sigmoid":
-            return 0.5 + 0.5 * np.tanh(0.5 * self.outputs), self.targets
+            return Encoding(head=self.head).decode(self.outputs.copy()), self.targets
         if self.head == "softmax":
             found, true = metrics.classes(self.outputs, self.targets, self.head)
             return found / (self.outputs.shape[-1] - 1), true / (self.outputs.shape[-1] - 1)
@@ -52,10 +53,10 @@ class Preview(NamedTuple):
 
 def previews_of(recipe: Recipe, source: Batches, count: int) -> Examples:
     """Windows larger than the training crops, if the model takes any size."""
-    footprint = recipe.model.footprint()
+    footprint = recipe.model._footprint()
     if footprint is None or len(source.x_shape) != 3:
-        return source.previews(count, None)
-    return source.previews(count, PREVIEW_SIDE, footprint.multiple)
+        return source._previews(count, None)
+    return source._previews(count, PREVIEW_SIDE, footprint.multiple)
 
 
 class Validator:
@@ -66,7 +67,7 @@ class Validator:
 
     @functools.cached_property
     def _examples(self) -> Examples:
-        examples = self._source.examples()
+        examples = self._source._examples()
         self._recipe.target_check()(examples.y)
         return examples
 
@@ -94,7 +95,7 @@ class Validator:
             [predictor.forward(x[i : i + size]) for i in range(0, len(x), size)]
         )
         measured = {"loss": self._recipe.loss(outputs, y)}
-        if head := self._recipe.loss.head():
+        if head := self._recipe.loss._head():
             measured["accuracy"] = metrics.accuracy(outputs, y, head)
         elif y.ndim == 4 and outputs.shape == y.shape:
             measured["psnr"] = self._psnr(outputs)
@@ -114,4 +115,4 @@ class Validator:
             self._previews[count] = examples, predictor.resident(examples.x)
         (x, y, names), start = self._previews[count]
         outputs, held_out = start(), self._recipe.validation is not None
-        return lambda: Preview(step, held_out, names, x, outputs(), y, self._recipe.loss.head())
+        return lambda: Preview(step, held_out, names, x, outputs(), y, self._recipe.loss._head())

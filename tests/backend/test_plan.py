@@ -28,7 +28,7 @@ def test_working_memory_is_reused_but_not_that_which_is_kept(device):
 def test_activations_are_fused_both_ways():
     bench, plan = Bench(get_device("reference")), Plan()
     model = nk.Sequential(nk.Conv(4, 3), nk.ReLU(), nk.Conv(2, 3)).build((5, 5, 3))
-    y, backward = model.record(Recording(plan), bench.blank(1, 5, 5, 3))
+    y, backward = model._record(Recording(plan), bench.blank(1, 5, 5, 3))
     assert backward(bench.blank(*y.shape), False) is None
     kinds = [type(op) for op in plan.compile(bench.device).operations]
     assert kinds.count(ops.Convolve) == 3

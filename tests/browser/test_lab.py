@@ -96,7 +96,7 @@ def settled(notebook):
     notebook.surface("reconstructions").wait_for()
     notebook.show_dashboard()
     notebook.until(
-        "all(p.surface._answered == p.surface.frame['serial'] and not p.is_due() "
+        "all(p.surface._answered == p.surface.frame['serial'] and not p._is_due() "
         "and p.surface.frame['width'] == p.surface.viewport.width for p in dashboard._panels)"
     )
 

@@ -57,7 +57,7 @@ def test_neither_steps_nor_pictures_make_the_loop_wait():
     loop = small.run(device=device)._driver._loop
     loop.preview(1)()
     loop.prefetch()
-    small.eventually(lambda: loop.feeder.loader.full)
+    small.eventually(lambda: loop.feeder.loader._full)
     device.xp.machine.calls.clear()
     with device.active():
         for _ in range(transfers.STEPS_IN_FLIGHT - 1):

@@ -157,3 +157,26 @@ ONE = [addressed(8, 9)]
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mistake()
+
+
+class Doubled(nk.Crops):
+    def fill(self, n, seed, x, y):
+        super().fill(n, seed, x, y)
+        x *= 2
+
+
+def shaken(x, y, rng):
+    return x + rng.random(), y
+
+
+@pytest.mark.parametrize("transform", [None, shaken])
+@pytest.mark.parametrize("kind", [nk.Crops, Doubled, nk.Arrays])
+def test_some_rows_of_a_batch_are_those_of_the_whole(kind, transform):
+    options = {} if kind is nk.Arrays else {"size": (3, 5), "noise": 0.1}
+    data = kind(small.pictures(), batch_size=7, transform=transform, **options)
+    x, y = data.batch(3, seed=2)
+    for first, end in (0, 2), (1, 2), (3, 7), (0, 7):
+        part = np.empty_like(x[first:end]), np.empty_like(y[first:end])
+        data._fill_part(3, 2, first, *part)
+        np.testing.assert_array_equal(part[0], x[first:end])
+        np.testing.assert_array_equal(part[1], y[first:end])

@@ -43,9 +43,9 @@ def test_the_fused_update_reproduces_neon(device, case):
     for count, step in enumerate(case["steps"], 1):
         g, settings = (
             bench.put(flat(step["grads"])),
-            bench.put(optimizer.settings(step["epoch"], count)),
+            bench.put(optimizer._settings(step["epoch"], count)),
         )
-        update = ops.Update(w, g, velocity, settings, norm, halted, optimizer.rule)
+        update = ops.Update(w, g, velocity, settings, norm, halted, optimizer._rule)
         bench.run(ops.SquaredNorm(g, norm), update)
         np.testing.assert_allclose(bench.get(w), flat(step["params_after"]), rtol=0, atol=1e-5)
 
@@ -107,7 +107,7 @@ def test_rate_scale_and_the_momentum_schedule_apply_after_any_schedule():
         "schedule": nk.StepSchedule([1], [0.5]),
         "momentum_schedule": nk.PolySchedule(4, 1),
     }
-    settings = nk.SGD(0.1, 0.8, rate_scale=3, **schedules).settings(2, 1)
+    settings = nk.SGD(0.1, 0.8, rate_scale=3, **schedules)._settings(2, 1)
     assert (settings.rate, settings.momentum) == (1.5, 0.4)
 
 
@@ -131,7 +131,7 @@ def test_multi_optimizer_takes_name_then_nearest_container_then_class_then_defau
     model = nk.Sequential(outer, *layers[3:]).build((2, 2, 3))
     keys = ["own", "inner", "outer", "Conv", "2", "default"]
     multi = nk.MultiOptimizer({key: nk.SGD(i + 1) for i, key in enumerate(keys)})
-    assert multi.assign(model) == {key: [layer] for key, layer in zip(keys, layers, strict=True)}
+    assert multi._assign(model) == {key: [layer] for key, layer in zip(keys, layers, strict=True)}
     for layer in layers:
         layer.params["bias"].value, layer.params["bias"].grad = 0, 1
     nk.to_optimizer(json.loads(json.dumps(multi.config()))).optimize(model, 0)
@@ -139,7 +139,7 @@ def test_multi_optimizer_takes_name_then_nearest_container_then_class_then_defau
 
 
 def assign(*keys):
-    return nk.MultiOptimizer({key: nk.Adam() for key in keys}).assign(
+    return nk.MultiOptimizer({key: nk.Adam() for key in keys})._assign(
         small.model().build((8, 8, 3))
     )
 

@@ -67,7 +67,7 @@ def test_a_slot_shows_its_crops_and_each_crop_its_place_in_the_source(opened):
     data = small.crops(noise=0, augment=False)
     run, alone = small.run(data=data), small.run(data=data)
     panel = opened(nk.LoaderPanel(run))
-    small.eventually(lambda: run.loader.full)
+    small.eventually(lambda: run.loader._full)
     panel.refresh()
     x, y, radius = panel._film.drawing._ring
     viewer.point(panel.surface, "down", x + 0.75 * radius, y + 0.3 * radius)

@@ -119,7 +119,7 @@ def test_a_bad_entry_is_explained_beside_its_control_and_two_lists_can_grow(open
 def test_loader_panel_shows_the_coming_batches(opened):
     run = small.run(seed=3)
     panel = opened(nk.LoaderPanel(run))
-    small.eventually(lambda: run.loader.full)
+    small.eventually(lambda: run.loader._full)
     panel.refresh()
     np.testing.assert_array_equal(panel.shown.slots[2].samples, small.crops().batch(2, 3))
     assert "batch 2 · 6.14 kB · ready" in viewer.texts(panel.figure())

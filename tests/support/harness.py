@@ -46,7 +46,7 @@ class Bench:
         model, plan = copy.deepcopy(model), Plan()
         weights = Weights(list(model.parameters().values()), self.device)
         self.device.upload(weights.grads, np.full(weights.grads.shape, np.nan, np.float32))
-        y, backward = model.record(Recording(plan, True, self.put([12345, 678])), self.put(x))
+        y, backward = model._record(Recording(plan, True, self.put([12345, 678])), self.put(x))
         dx = backward(self.put(dy), True)
         program = plan.compile(self.device, keep=(y, dx))
         for _ in range(2):  # Whatever the first run leaves behind must not affect the second.

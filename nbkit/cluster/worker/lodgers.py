@@ -87,7 +87,7 @@ class Lodger:
             status = status._replace(error=Raised(status.error, self._where))  # type: ignore[arg-type]
         status = status._replace(device=f"{status.device} on {self._worker}{self._others}")
         loader = self.driver.loader
-        ring = Ring(loader.n_buffers, loader.bytes_per_buffer, loader.revision)
+        ring = Ring(loader.n_buffers, loader.bytes_per_buffer, loader._revision)
         return News.after(since, serial, (status, history), self.driver.progress, ring)
 
     def poll(self, since: Cursor, patience: float) -> News:

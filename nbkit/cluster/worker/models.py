@@ -13,7 +13,7 @@ from nbkit.nn.inference import Predictor
 
 class ResidentModel:
     def __init__(self, model: Layer, device: Device) -> None:
-        self._encoding, self._device = model.encoding, device
+        self._encoding, self._device = model._encoding, device
         self._using = threading.Lock()
         with device.active():
             self._predictor = Predictor.for_copy(model, device)

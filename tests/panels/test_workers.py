@@ -1,0 +1,95 @@
+"""Panels on a run that is on a worker, and those of the cluster and of a sweep."""
+
+import numpy as np
+import pytest
+
+import nbkit as nk
+from tests.support import small
+
+NASTY = "<b>$x$</b>"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with nk.connect(workers=2) as connected:
+        yield connected
+
+
+def pixels(panel):
+    figure = panel.figure()
+    figure.canvas.draw()
+    return np.asarray(figure.canvas.buffer_rgba())
+
+
+def test_every_panel_draws_what_it_would_for_a_local_run(cluster, opened):
+    with cluster.session("panels") as session:
+        boards = []
+        for on in None, session:
+            run = small.run(validation=small.held_out(), validate_every=5, on=on)
+            boards.append(board := opened(nk.Dashboard(run)))
+            run.step(12)
+            board.schedule.controls["learning_rate"].value = 1e-3
+            assert board.layers.shown.rows
+            run.step(8)
+            run.rewind(15)
+            board.layers.frozen["default"].value = True
+            board.reconstructions.scrub.value = 0
+            board.loader.controls["buffers"].value = 3
+            small.eventually(lambda run=run: run.loader.inspect()[-1].state == "ready")
+            board.loader.slot.value = 1
+        here, there = boards
+        small.assert_same_run(here.run, there.run)
+        assert len(there.run.edits) == 2
+        drawn = "reconstructions", "loss", "schedule", "timeline", "latent", "layers", "branches"
+        for name in drawn:
+            pair = (pixels(getattr(board, name)) for board in boards)
+            np.testing.assert_array_equal(*pair, err_msg=name)
+        here.refresh()
+        there.refresh()  # The loader's picture has timings, which differ.
+        slots = [board.loader.shown.slots for board in boards]
+        assert [[s.batch for s in ring] for ring in slots] == [[15, 16, 17]] * 2
+        assert f"on {session.worker}" in there.toolbar.status.value
+    there.loader.slot.value = "all"
+    there.refresh()  # The run has come home.
+    assert there.reconstructions.shown.step == 0
+
+
+def test_the_cluster_panel_shows_workers_sessions_and_leases(cluster, opened):
+    panel = opened(nk.ClusterPanel(cluster))
+    assert all(f"<td>{worker.name}</td>" in panel.workers.value for worker in cluster.workers)
+    with cluster.session(NASTY, shared=True) as session:
+        run = small.run(on=session, name=NASTY)
+        run.step(3)
+        panel.refresh()
+        shown = panel.sessions.value
+        assert "<b>" not in shown
+        assert "&lt;b&gt;$x$&lt;/b&gt;: idle at step 3" in shown
+        assert "10:00 left" in shown
+        assert "shared: 8.06 kB decoded, 8.06 kB sent" in shown
+    panel.refresh()
+    assert "None is open" in panel.sessions.value
+    with pytest.raises(TypeError, match=r"nk\.connect"):
+        nk.ClusterPanel(session)
+
+
+def test_the_sweep_panel_has_every_curve_and_the_ranking(opened):
+    def make_run(rate, note):
+        if rate is None:
+            raise ValueError(note)
+        return small.run(nk.Adam(rate))
+
+    rates = [None, *np.geomspace(1e-4, 1e-2, 7)]
+    sweep = nk.sweep(make_run, {"rate": rates, "note": [NASTY]}, steps=30)
+    panel = opened(nk.SweepPanel(sweep))
+    with pytest.warns(UserWarning, match="1 of 8 trials failed"):
+        sweep.wait()
+    panel.refresh()
+    assert [entrant.number for entrant in panel.shown.ranking] == [7, 6, 5, 4, 3, 2, 1, 0]
+    for entrant in panel.shown.ranking[:-1]:
+        history = sweep.trials[entrant.number].run.history
+        np.testing.assert_allclose(entrant.curve, [np.arange(30), history["loss"]])
+    assert "failed: ValueError: &lt;b&gt;" in panel.ranking.value
+    assert "<b>" not in panel.ranking.value
+    assert "7 done · 1 failed" in panel.status.value
+    (axes,) = panel.figure().axes
+    assert (len(axes.lines), len(axes.collections[0].get_segments())) == (5, 3)
