@@ -17,7 +17,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from nbkit.base import checks
+from nbkit.base import checks, threads
 from nbkit.cluster.berth import NoWorkerError
 from nbkit.cluster.link import POLL, Link
 from nbkit.cluster.loader_view import LoaderView
@@ -142,8 +142,12 @@ class RemoteDriver(Driver):
                     raise
             except (NoWorkerError, UnreachableError):
                 if not asks:
+                    self._stir()
                     raise
                 return self._stand_in().call(command, *arguments)
+            except KeyboardInterrupt:
+                self._stir()  # The worker may carry it out all the same.
+                raise
             else:
                 if not asks or command == "prefetch":
                     self._retired &= asks
@@ -216,7 +220,7 @@ class RemoteDriver(Driver):
             del self._tokens[future]
 
         self._stir()
-        threading.Thread(target=work, args=[self._owner()], name="nbkit-ask", daemon=True).start()
+        threads.start("ask", work, self._owner())
         return future
 
     def cancel(self, future: Future[Any]) -> None:
@@ -330,10 +334,7 @@ class RemoteDriver(Driver):
         with self._tending:
             self._stirred.set()
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._tend, args=[self._owner()], name="nbkit-mirror", daemon=True
-                )
-                self._thread.start()
+                self._thread = threads.start("mirror", self._tend, self._owner())
 
     def _needs_tending(self) -> bool:
         link = self._link

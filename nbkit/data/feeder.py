@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nbkit.backend import Device
+from nbkit.base import threads
 from nbkit.data.loader import GPULoader, LoaderClosedError, pack
 from nbkit.data.source import Batches
 
@@ -51,8 +52,7 @@ class Feeder:
         with self._changed:
             self._wanted = True
             if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="nbkit-loader", daemon=True)
-                self._thread.start()
+                self._thread = threads.start("loader", self._work)
             self._changed.notify()
 
     def rest(self) -> None:

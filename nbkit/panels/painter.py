@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Protocol
 
+from nbkit.base import threads
 from nbkit.run import waiting
 
 SHARE = 0.07
@@ -47,8 +48,7 @@ class Painter:
         with self._changing:
             self.views += (view,)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="nbkit-panels", daemon=True)
-                self._thread.start()
+                self._thread = threads.start("panels", self._work)
 
     def remove(self, view: Live) -> None:
         with self._changing:
@@ -68,7 +68,7 @@ class Painter:
             self._wake.wait(0.04)
             self._wake.clear()
             with self._changing:
-                if not self.views:
+                if not self.views or threads.ending.is_set():
                     self._thread = None
                     return
             if time.monotonic() > self._main_thread_until and self._paint():

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import ipywidgets as widgets
 from matplotlib.figure import Figure
 
+from nbkit.base import threads
 from nbkit.base.cells import cells
 from nbkit.panels.painter import painter
 from nbkit.panels.surface import Surface
@@ -122,10 +123,7 @@ class View(widgets.VBox):
     def _in_background(self, action: Callable[[], object]) -> None:
         """For what may take long: the kernel stays free, and a second click is ignored."""
         if self._worker is None or not self._worker.is_alive():
-            self._worker = threading.Thread(
-                target=self._problem.attempt, args=[action], name="nbkit-action", daemon=True
-            )
-            self._worker.start()
+            self._worker = threads.start("action", self._problem.attempt, action)
 
     def _open(self, *children: Any) -> None:
         self.children = (*children, self._problem)

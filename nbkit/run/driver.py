@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
+import math
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -12,6 +12,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
+from nbkit.base import threads
 from nbkit.data import GPULoader
 from nbkit.run.autosave import Autosave
 from nbkit.run.gil import quick_switching
@@ -89,7 +90,6 @@ class ThreadDriver(Driver):
         self._thread: threading.Thread | None = None
         self._current: Future[Any] | None = None
         self._published = loop.status(), loop.journal.log
-        _drivers.add(self)
 
     @property
     def status(self) -> Status:
@@ -134,10 +134,8 @@ class ThreadDriver(Driver):
         with self._changed:
             self._commands.append((command, arguments, future))
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._serve, args=[self._owner()], name="nbkit-run", daemon=True
-                )
-                self._thread.start()
+                # Exit waits for it however long it takes, as it may be saving.
+                self._thread = threads.start("run", self._serve, self._owner(), patience=math.inf)
         return future
 
     def cancel(self, future: Future[Any]) -> None:
@@ -164,6 +162,9 @@ class ThreadDriver(Driver):
                 # Only those that wait now, so that a stream of commands cannot starve training.
                 for _ in range(len(self._commands)):
                     self._answer(*self._commands.popleft())
+                if threads.ending.is_set():
+                    self._guarded(self._loop.settle)
+                    self._guarded(self._loop.pause)
                 if self._loop.state == "running":
                     self._guarded(self._loop.advance)
                 if self._loop.state != "running":
@@ -220,12 +221,3 @@ class ThreadDriver(Driver):
 
 
 _serving = threading.local()
-_drivers: weakref.WeakSet[ThreadDriver] = weakref.WeakSet()
-
-
-@atexit.register
-def _pause_all() -> None:
-    """Saves, and gets every thread out of the kernels before Python frees their memory."""
-    for driver in list(_drivers):
-        if driver.status.state == "running":
-            driver.call("pause")

@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import replace
 from functools import partial
 
+from nbkit.base import threads
 from nbkit.data.feeder import Feeder
 from nbkit.run import edits
 from nbkit.run.engine import Engine, Result
@@ -39,7 +40,7 @@ class Stepper:
         return True
 
     def step(self, step: int, wait: bool) -> list[Result]:
-        while not self.cancelled.is_set():
+        while not (self.cancelled.is_set() or threads.ending.is_set()):
             if self.try_step(step):
                 return self.engine.results(wait)
         raise CancelledError

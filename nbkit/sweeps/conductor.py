@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from nbkit.base import checks
+from nbkit.base import checks, threads
 from nbkit.cluster.driver import RemoteDriver
 from nbkit.run import Run
 from nbkit.run.placement import making_trial
@@ -36,7 +36,7 @@ class Conductor:
         self.finished = threading.Event()
         self.error: BaseException | None = None
         self.notice = ""
-        threading.Thread(target=self._work, name="nbkit-sweep", daemon=True).start()
+        threads.start("sweep", self._work)
 
     def _work(self) -> None:
         try:
@@ -65,7 +65,7 @@ class Conductor:
     def _train_to(self, stage: int) -> None:
         waiting = deque(trial for trial in self._trials if trial.state == "waiting")
         while (waiting or self._active) and not self.stopping.is_set():
-            if not self._places.is_open:
+            if not self._places.is_open or threads.ending.is_set():
                 return self.stopping.set()
             for place in self._places.free(self._active) if waiting else ():
                 if waiting and not self._start(waiting[0], place, stage):

@@ -11,7 +11,7 @@ import pytest
 import nbkit as nk
 from nbkit.cluster.messages import LostError
 from tests.support import small
-from tests.support.farm import python
+from tests.support.farm import Tunnel, python
 
 STEPS = 400
 
@@ -116,6 +116,38 @@ def test_with_no_worker_left_it_waits_and_says_so(farm, tmp_path):
         farm.kill("two")
         small.eventually(lambda: cluster.workers == [])
         assert_as_if_nothing_happened(run)
+
+
+def test_a_run_goes_on_where_it_is_while_the_way_to_it_is_cut(farm):
+    farm.add("one", "two")
+    tunnel = Tunnel(farm.address)
+    try:
+        with nk.connect(tunnel.address) as cluster:
+            run = under_way(session := cluster.session("a", "one"))
+            tunnel.cut()
+            small.eventually(lambda: "may be going on there" in run._status.notice, 30)
+            with pytest.raises(ConnectionError, match="cannot be reached"):
+                run.set(learning_rate=1)
+            assert run.predict(small.pictures(1)[0]).shape == (24, 28, 3)
+            tunnel.open()
+            run.wait(60)
+            assert (session.worker, run._status.notice) == ("one", "")
+            assert_as_if_nothing_happened(run)
+    finally:
+        tunnel.cut()
+
+
+def test_a_run_with_a_directory_is_saved_there_across_the_loss_of_its_worker(farm, tmp_path):
+    farm.add("one", "two")
+    with nk.connect(farm.address) as cluster:
+        run = small.run(on=cluster.session("a", "one"), directory=tmp_path / "run", **options())
+        run.start(200)
+        small.eventually(lambda: run.steps_done > 20)
+        farm.kill("one")
+        finish(run)
+        saved = nk.Run.load(tmp_path / "run", small.crops(), validation=small.held_out())
+        assert saved.steps_done == 200
+        small.assert_same_run(run, saved)
 
 
 def test_local_workers_are_restarted_but_not_for_a_run_that_kills_them():

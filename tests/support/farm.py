@@ -21,6 +21,22 @@ async def main():
         await worker.finished()
 asyncio.run(main())
 """
+TUNNEL = """
+import asyncio, contextlib, sys
+async def copy(reader, writer):
+    with contextlib.suppress(OSError), contextlib.closing(writer):
+        while data := await reader.read(2**16):
+            writer.write(data)
+            await writer.drain()
+async def serve(reader, writer):
+    back, onward = await asyncio.open_connection("127.0.0.1", sys.argv[2])
+    await asyncio.gather(copy(reader, onward), copy(back, writer))
+async def main():
+    server = await asyncio.start_server(serve, "127.0.0.1", sys.argv[1])
+    print(server.sockets[0].getsockname()[1])
+    await server.serve_forever()
+asyncio.run(main())
+"""
 
 
 def python(code, *arguments, **options):
@@ -69,3 +85,21 @@ class Farm:
         for name in list(self.processes):
             self.kill(name)
         self.dask.close()
+
+
+class Tunnel:
+    """Forwards a loopback port to a scheduler, as `ssh -L` does, and can be cut."""
+
+    def __init__(self, address):
+        self._target = address.rpartition(":")[2]
+        self._port = "0"
+        self.open()
+        self.address = f"tcp://127.0.0.1:{self._port}"
+
+    def open(self):
+        self._process = python(TUNNEL, self._port, self._target, stdout=subprocess.PIPE)
+        self._port = self._process.stdout.readline().strip()
+
+    def cut(self):
+        self._process.kill()
+        self._process.communicate()
