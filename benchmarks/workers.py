@@ -67,10 +67,11 @@ def main() -> None:
             gain, most = (step["one worker"] / step[key] for key in ("two workers", "unconnected"))
             print(f"{name}: {times}: {gain:.2f}x, of at most {most:.2f}x")
             for label in "one worker", "two workers":
-                took = acknowledgements(runs[label])
+                took, bound = acknowledgements(runs[label]), step[label] + 50
                 print(
                     f"  set on {label}: median {statistics.median(took):.0f} ms, longest "
-                    f"{max(took):.0f} ms, against a step plus 50 ms of {step[label] + 50:.0f}"
+                    f"{max(took):.0f} ms; {sum(ms <= bound for ms in took)} of {len(took)} "
+                    f"within a step plus 50 ms ({bound:.0f})"
                 )
 
 
