@@ -30,9 +30,9 @@ class _Stub:
         return partial(self._ask, method)
 
 
-def _packed(arguments: tuple[Any, ...], known: Mapping[str, object] | None) -> Shipment:
+def _packed(arguments: tuple[Any, ...], known: Mapping[str, object] | None, scope: str) -> Shipment:
     try:
-        return parcels.pack(arguments, known=known)
+        return parcels.pack(arguments, known=known, scope=scope)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"This cannot be sent to a worker: {error}. A function or class takes along the "
@@ -70,12 +70,16 @@ class Berth:
         method: str,
         *arguments: Any,
         known: Mapping[str, object] | None = None,
+        scope: str = "",
         unless: Callable[[], bool] | None = None,
     ) -> Any:
         """By default it gives up once the worker is silent."""
-        if self.member.gone or (self.over and not self.superseded):
-            raise LostError(f"That was lost with worker {self.member.name}, or with its session.")
-        shipment = _packed(arguments, known)
+        if self.member.gone or (self.over and not (self.superseded or self.member.usable)):
+            raise LostError(f"That was lost with worker {self.member.name}.")
+        if self.over and not self.superseded:
+            name = self.ticket.session
+            raise LostError(f"That was freed when the session {name!r} ended or moved.")
+        shipment = _packed(arguments, known, scope)
         ship(shipment, _Stub(self, "store"), quiet=_in_background())
         request, unless = (self.ticket, target, method), unless or (lambda: self.is_lost)
         try:

@@ -51,7 +51,8 @@ def connect(
     for module in "distributed", "cryptography":
         if importlib.util.find_spec(module) is None:
             raise ImportError(
-                f"connect needs {module}: pip install '.[cluster]' in nbkit's folder."
+                f"connect needs {module}: pip install '.[cluster]' in nbkit's folder, or "
+                "pip install distributed cryptography."
             )
     address = None
     if client_or_address is not None:
@@ -113,7 +114,8 @@ def _join(
         and security.get_connection_args("client")["ssl_context"] is None
     ):
         raise ValueError(f"{address} needs credentials: pass security=distributed.Security(...).")
-    roster = Roster(Wire(address, security), address, allow_unencrypted)
+    wire = Wire(address, security)
+    roster = Roster(wire, address, allow_unencrypted)
     with ExitStack() as undo:
         undo.callback(roster.close)
         try:
@@ -123,6 +125,8 @@ def _join(
         for member in roster.members:
             if member.problem:
                 raise RuntimeError(member.problem)
+        if address.startswith("tls://"):
+            wire.start(wire.mend_tls()).result()
         undo.pop_all()
     _clusters[address] = cluster = Cluster(address, roster, keep_alive, closed)
     atexit.unregister(_close_all)

@@ -157,8 +157,8 @@ class RemoteDriver(Driver):
         if command in ("start", "step", "resume") and not (self._warned or self.status.closed):
             self._warned = True
             checks.warn(
-                "This run's session has ended, so it trains on this machine's CPU. To go on on a "
-                "worker, use run.fork(on=session)."
+                "This run no longer has a worker, so it trains on this machine's CPU. For a "
+                "worker, use run.fork(on=session); for a GPU here, run.fork(device='auto')."
             )
         return self._home.call(command, *arguments)
 
@@ -359,8 +359,9 @@ class RemoteDriver(Driver):
         """Whether there was news."""
         link, lodging = self._link, None
         try:
-            running = self.status.state == "running"
-            if (lodging := self._lodging_for("resume" if running else "pause")) is None:
+            with link.moving:  # Or a run that is just being parked would be put back.
+                lodging = self._lodging_for("resume" if self.status.state == "running" else "pause")
+            if lodging is None:
                 return False
             heard = link.poll(lodging)
             if link.keep_is_due:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import secrets
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,12 @@ class RemoteResult(Referable):
         """A copy of the value."""
         return self._berth.fetch(self._key)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.fetch(), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"This is a handle, which has no {name!r}. fetch() gives its value.")
+
     def __repr__(self) -> str:
         size = "" if self.nbytes is None else f" of {self.nbytes / 1e6:,.1f} MB"
         return f"<RemoteResult: {self._kind}{size} in session {self._berth.ticket.session!r}>"
@@ -56,7 +63,8 @@ class RemoteModel:
 
     def _key_in(self, berth: Berth) -> str:
         if self._held[0] is not berth:
-            self._held = berth, berth.ask("session", "register", *self._made_of)
+            key = berth.ask("session", "register", *self._made_of, scope=secrets.token_hex(8))
+            self._held = berth, key
             _tie(self, berth, self._held[1])
         return self._held[1]
 
@@ -72,6 +80,9 @@ class RemoteModel:
     def predict(self, image: Any) -> np.ndarray:
         """As `model.predict`. A file is read on this machine."""
         return self._ask("predict", as_pixels(image, self._shape))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("the handle of a registered model stays here (pass the model itself)")
 
     def __repr__(self) -> str:
         return f"<RemoteModel: {type(self._made_of[0]).__name__} in session {self._session.name!r}>"

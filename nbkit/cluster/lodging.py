@@ -36,7 +36,7 @@ class Lodging:
         try:
             for rank, berth in reversed(list(enumerate(berths))):
                 given = booking, rank, recipe, () if rank else callbacks, ranks
-                ranks.insert(0, berth.ask("session", "lodge", *given))
+                ranks.insert(0, berth.ask("session", "lodge", *given, scope=booking.key))
         except BaseException:
             lodging.end()
             raise
@@ -54,7 +54,12 @@ class Lodging:
     def ask(self, method: str, *arguments: Any) -> Any:
         leader = self.berths[0]
         return leader.ask(
-            self.key, method, *arguments, known=self.known, unless=lambda: self.is_lost
+            self.key,
+            method,
+            *arguments,
+            known=self.known,
+            scope=self.key,
+            unless=lambda: self.is_lost,
         )
 
     def leave(self) -> None:

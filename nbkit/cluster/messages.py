@@ -49,6 +49,7 @@ class Terms(NamedTuple):
 class RunInfo(NamedTuple):
     key: str
     name: str | None
+    directory: Path | None
     state: str
     """A run's state, or "following" for a rank other than the first."""
     steps_done: int

@@ -1,11 +1,14 @@
 """Turns objects into bytes for another process, and back.
 
-This is cloudpickle, so that what was written in a cell can travel, with three additions:
+This is cloudpickle, so that what was written in a cell can travel, with these additions:
 
 - Images and data arrays are left out, as goods that the receiver may have already.
 - A cell's source goes with its code, for tracebacks and for checkpoints' fingerprints.
 - A class goes back to where it came from by reference. By value, cloudpickle would replace the
   original's methods with copies.
+- A class comes to a worker under a *scope*, such as its run. Each scope has its own copy, so that
+  sending it again with other globals changes no run that has it already.
+- A user's own module must be the same at both ends.
 """
 
 from __future__ import annotations
@@ -19,13 +22,14 @@ import sys
 import traceback
 import weakref
 from collections.abc import Mapping
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from nbkit.base import checks
+from nbkit.cluster import own_modules
 from nbkit.cluster.goods import Shipment
 from nbkit.cluster.messages import PROCESS
 from nbkit.cluster.store import Store
@@ -45,18 +49,15 @@ class Referable:
     _key: str
 
 
-def _is_from_a_cell(cls: type) -> bool:
-    module = cls.__module__
-    return module == "__main__" or module not in sys.modules or "<" in cls.__qualname__
-
-
 class _Packer(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, receiver: str, known: Mapping[str, object]) -> None:
+    def __init__(
+        self, file: io.BytesIO, receiver: str, known: Mapping[str, object], scope: str
+    ) -> None:
         super().__init__(file, protocol=5)
         self.shipment = Shipment()
         self.marks: dict[type, _Mark] = {}
         self.sources: dict[str, list[str]] = {}
-        self._receiver = receiver
+        self._receiver, self._scope = receiver, scope
         self._known = {id(value): name for name, value in known.items()}
         self._data: set[int] = set()
 
@@ -85,14 +86,34 @@ class _Packer(cloudpickle.Pickler):
             entries = [tuple(vars(entry).values()) for entry in value._entries]
             rest = {k: v for k, v in vars(value).items() if k not in ("_entries", "_cache")}
             return Store.images, (_STORE, entries, value._cache.budget, rest)
-        elif isinstance(value, type) and _is_from_a_cell(value):
-            self.marks[value] = _marks.setdefault(value, (PROCESS, secrets.token_hex(8)))
-            _own[self.marks[value][1]] = value
+        elif isinstance(value, type | FunctionType):
+            return self._reduce_code(value)
+        elif isinstance(value, ModuleType) and not own_modules.travels_whole(value):
+            return self._reference(value, "")
         elif isinstance(value, CodeType):  # cloudpickle would drop the name of its file.
             if not value.co_filename.startswith(checks.PACKAGE):
                 self.sources[value.co_filename] = linecache.getlines(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
+
+    def _reduce_code(self, value: type | FunctionType) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            return self._reference(sys.modules.get(value.__module__), value.__qualname__)
+        if not isinstance(value, type) or value.__module__ == "builtins":
+            return reduced
+        self.marks[value] = _marks.setdefault(value, (PROCESS, secrets.token_hex(8)))
+        _own[self.marks[value][1]] = value
+        # The receiver's cloudpickle keeps one class for each `identity`.
+        make, (*arguments, identity, extra), *rest = reduced
+        identity = identity.partition("@")[0] + (self._scope and f"@{self._scope}")
+        return make, (*arguments, identity, extra), *rest
+
+    def _reference(self, module: ModuleType | None, name: str) -> Any:
+        """An answer is not checked, as its request has been."""
+        if self._receiver or module is None or (digest := own_modules.digest(module)) is None:
+            return NotImplemented
+        return own_modules.find, (module.__name__, digest, name)
 
 
 class _Unpacker(pickle.Unpickler):
@@ -112,10 +133,12 @@ class _Unpacker(pickle.Unpickler):
         return self._store.decoded(name) if kind == "decoded" else self._store[name]
 
 
-def pack(value: Any, receiver: str = "", known: Mapping[str, object] | None = None) -> Shipment:
-    """`receiver` is its PROCESS. What is in `known`, it has under the same names."""
+def pack(
+    value: Any, receiver: str = "", known: Mapping[str, object] | None = None, scope: str = ""
+) -> Shipment:
+    """`receiver` is the PROCESS of a master. What is in `known`, it has under the same names."""
     file = io.BytesIO()
-    packer = _Packer(file, receiver, known or {})
+    packer = _Packer(file, receiver, known or {}, scope)
     packer.dump(value)
     packer.dump((dict(packer.marks), packer.sources))
     packer.shipment.payload = file.getvalue()
@@ -145,7 +168,7 @@ class Raised:
     def __init__(self, error: BaseException, where: str) -> None:
         self._text = f"on {where}:\n{''.join(traceback.format_exception(error)).rstrip()}"
         try:
-            unpack(pack(error).payload)
+            unpack(pack(error, PROCESS).payload)
         except Exception:  # It holds something that cannot travel.
             error = RuntimeError("".join(traceback.format_exception_only(error)).strip())
         self._error = error

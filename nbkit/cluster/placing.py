@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbkit.backend import Device, get_device
@@ -12,7 +13,7 @@ from nbkit.backend.cuda import get_tf32
 from nbkit.base import checks
 from nbkit.cluster.driver import RemoteDriver
 from nbkit.cluster.lodging import Lodging
-from nbkit.cluster.messages import Booking, LapsedError, Seat
+from nbkit.cluster.messages import Booking, LapsedError, RunInfo, Seat
 from nbkit.run import Run, registry
 from nbkit.run.autosave import LOCK, Autosave
 from nbkit.run.driver import Driver
@@ -54,6 +55,14 @@ class OnWorkers(Placement):
     @property
     def is_open(self) -> bool:
         return all(session._is_open for session in self.sessions)
+
+    def recall(self, name: str | None, directory: Path | None) -> None:
+        def is_rival(run: RunInfo) -> bool:
+            same_name = name is not None and run.name == name
+            return same_name or (directory is not None and run.directory == directory)
+
+        for session in self.sessions if self.is_open else ():
+            session._attach(is_rival)
 
     def new_driver(self, run: Run) -> Driver:
         """The relative of a run whose session has ended stays on this machine."""

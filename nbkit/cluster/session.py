@@ -12,7 +12,7 @@ from nbkit.backend import Device
 from nbkit.cluster.berth import Berth
 from nbkit.cluster.handles import RemoteModel, RemoteResult
 from nbkit.cluster.listing import DeviceInfo, devices_of
-from nbkit.cluster.messages import Held, LapsedError, SupersededError, Terms
+from nbkit.cluster.messages import Held, LapsedError, RunInfo, SupersededError, Terms
 from nbkit.cluster.placing import OnWorkers, attach, device_name
 from nbkit.nn import Layer
 from nbkit.run import Run
@@ -41,7 +41,7 @@ class WorkerSession(Host):
         self._drivers: weakref.WeakKeyDictionary[RemoteDriver, None] = weakref.WeakKeyDictionary()
         self._kept: list[Run] = []
         """A detached session's runs stay on the worker even if the notebook drops them."""
-        self._unattached = [run.key for run in berth.opened.info.runs if run.state != "following"]
+        self._unattached = [run for run in berth.opened.info.runs if run.state != "following"]
         self._attaching = threading.Lock()
 
     @property
@@ -65,12 +65,15 @@ class WorkerSession(Host):
     @property
     def runs(self) -> list[Run]:
         """Its runs, oldest first, with those that an earlier notebook left in it."""
-        with self._attaching:
-            while self._unattached:
-                self._kept.append(attach(self, self._unattached[0]))
-                del self._unattached[0]
+        self._attach(lambda run: True)
         owners = (driver._owner() for driver in list(self._drivers) if driver.belongs)
         return [run for run in owners if isinstance(run, Run)]
+
+    def _attach(self, wanted: Callable[[RunInfo], bool]) -> None:
+        with self._attaching:
+            for run in list(filter(wanted, self._unattached)):
+                self._kept.append(attach(self, run.key))
+                self._unattached = [other for other in self._unattached if other is not run]
 
     @property
     def saved(self) -> list[Path]:
@@ -78,7 +81,8 @@ class WorkerSession(Host):
 
         The paths are the worker's, and the newest is last.
         """
-        return list(self._berth().ask_worker("saved", self.name))
+        berth = self._berth() if self._is_open else self._current
+        return list(berth.ask_worker("saved", self.name))
 
     @property
     def _is_open(self) -> bool:

@@ -13,6 +13,7 @@ import socket
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from distributed import WorkerPlugin
@@ -20,6 +21,7 @@ from distributed.comm import connect
 from distributed.core import ConnectionPool
 from distributed.protocol import to_serialize
 
+from nbkit.cluster import tls
 from nbkit.cluster.messages import versions
 
 T = TypeVar("T")
@@ -54,6 +56,15 @@ class Wire:
         """Names by address."""
         identity = await self._pool(self._address).identity(n_workers=-1)
         return {address: str(worker["name"]) for address, worker in identity["workers"].items()}
+
+    async def mend_tls(self) -> None:
+        """On the scheduler too, if it has nbkit."""
+        code = f"try: import {tls.__name__}\nexcept ImportError: pass"
+        with suppress(Exception):  # It may refuse to run functions.
+            asked = self._pool(self._address).run_function(
+                function=pickle.dumps(exec), args=pickle.dumps((code, {}))
+            )
+            await asyncio.wait_for(asked, CONNECT_SECONDS)
 
     async def _pass_on(self, worker: str, **message: Any) -> Any:
         return await self._pool(self._address).proxy(worker=worker, msg=message)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbkit.backend import Device, get_device
@@ -22,6 +23,9 @@ class Placement:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+
+    def recall(self, name: str | None, directory: Path | None) -> None:
+        """Lists the runs of that name or directory which an earlier process left here."""
 
     def new_driver(self, run: Run) -> Driver:
         """For the run's recipe, at step 0."""

@@ -87,6 +87,7 @@ class Run(Steering):
                 raise FileExistsError(f"{self.directory} holds a run already. Use a new directory.")
             saved_in(self.directory, recipe)
         if listed:
+            placement.recall(name, self.directory)
             registry.make_way(name, self.directory, spare=parent)
         Steering.__init__(self, placement.new_driver(self))
         autosave = None if self.directory is None else Autosave(self.directory, name)
@@ -272,13 +273,15 @@ class Run(Steering):
         *,
         name: str | None = None,
         directory: files.PathLike | None = None,
+        device: str | Device | None = None,
         on: Any = None,
     ) -> Run:
         """A new, halted run that is this one as it is now, or as `rewind(step)` would leave it.
 
-        It trains where this one does, or `on` the worker sessions given.
+        It trains where this one does, unless `device` or `on` is given: those work as for `Run`.
         """
-        placement = None if on is None else place("auto", on)
+        stays = device is None and on is None
+        placement = None if stays else place("auto" if device is None else device, on)
         if step is not None:
             self._check_arithmetic()
         record = self._record(step)

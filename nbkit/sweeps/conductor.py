@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from nbkit.base import checks, threads
@@ -16,6 +16,16 @@ from nbkit.sweeps.places import Place, Places
 from nbkit.sweeps.trial import Measure, Trial
 
 TICK = 0.02
+
+
+def _was_ended(run: Run) -> bool:
+    """By a callback."""
+    status = run._status
+    return any(edit.action == "stop" and edit.step == status.steps_done for edit in status.edits)
+
+
+def _no_such_metric(key: str | None, known: Iterable[str]) -> KeyError:
+    return KeyError(f"metric cannot be {key!r}. {checks.suggest(key, known)}")
 
 
 class Conductor:
@@ -80,14 +90,15 @@ class Conductor:
 
     def _start(self, trial: Trial, place: Place, stage: int) -> bool:
         """Whether it has had its turn. It has not if there was no worker to take it."""
-        trial.state = "running"
+        trial.state, trial._stage, trial._result = "running", stage, None
         try:
             if trial.run is None:
                 trial.run = self._made(trial, place)
             elif place is not None and isinstance(driver := trial.run._driver, RemoteDriver):
                 driver.move_to(place)
             # As `start`, but it neither lists the run nor adds to what an autosave has restored.
-            trial.run._driver.call("start", None, stage)
+            if not _was_ended(trial.run):
+                trial.run._driver.call("start", None, stage)
             self._active[place] = trial
         except Exception as error:
             if isinstance(error, ConnectionError) and place is not None and not place._is_settled:
@@ -106,6 +117,12 @@ class Conductor:
         run._label = f"trial {trial.number}"
         if self._measure.key is None:
             self._measure.key = "loss" if run._recipe.validation is None else "validation/loss"
+        key, known = self._measure.key, [*run.history, *run._recipe.validation_keys()]
+        if known[-1].startswith("validation/"):
+            known.append("validation/baseline_psnr")
+        if key not in known and not run._callbacks:  # Those may log anything.
+            run.close()
+            raise _no_such_metric(key, known)
         return run
 
     def _has_halted(self, trial: Trial, stage: int) -> bool:
@@ -114,7 +131,7 @@ class Conductor:
         status, driver = run._status, run._driver
         if status.state == "paused" and isinstance(driver, RemoteDriver) and not driver.is_lodged:
             if not driver.belongs:
-                trial.state = "stopped"
+                trial.state, trial._result = "stopped", trial._standing()
                 return True
             with suppress(ConnectionError):  # Its lease ran out while this machine slept.
                 driver.call("resume")
@@ -124,15 +141,18 @@ class Conductor:
         if status.state != "idle":
             trial.error, trial.state = status.error, status.state
         elif (key := self._measure.key) not in run.history:
-            trial.error = KeyError(f"metric cannot be {key!r}. {checks.suggest(key, run.history)}")
+            trial.error = _no_such_metric(key, run.history)
             trial.state = "failed"
         else:
-            ended = any(e.action == "stop" and e.step == status.steps_done for e in status.edits)
-            goes_on = stage <= status.steps_done < self._stages[-1] and not ended
-            trial.state = "waiting" if goes_on else "done"
+            # One that its directory restored may be further on. It is judged like the others.
+            reached = status.steps_done > stage or (
+                status.steps_done == stage and not _was_ended(run)
+            )
+            trial.state = "waiting" if reached and stage < self._stages[-1] else "done"
         return True
 
     @staticmethod
     def _put_away(trial: Trial) -> None:
-        if trial.run is not None:
+        if trial.run is not None and trial._result is None:
             trial.run._driver.park()
+            trial._result = trial._standing()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 import random
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,13 @@ def settings_of(grid: Any, samples: int | None, seed: int) -> list[Settings]:
 
 def _axis(name: Any, values: Any) -> Any:
     if callable(values):
+        try:
+            with suppress(ValueError):  # Some built-in functions have no signature.
+                inspect.signature(values).bind(None)
+        except TypeError:
+            raise TypeError(
+                f"grid[{name!r}] must take a NumPy generator, as in lambda rng: rng.uniform(0, 1)."
+            ) from None
         return values
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"grid[{name!r}] must be a list, such as [{values!r}], or a function.")

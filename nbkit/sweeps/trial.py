@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nbkit.run import Run
 
 SMOOTHING = 20
@@ -19,12 +21,15 @@ class Measure:
     key: str | None
     higher_is_better: bool
 
-    def of(self, run: Run) -> float:
-        history = run.history
-        values = history.get(self.key or "", ())
-        if len(values) == 0:
-            return math.nan
-        return float(values[-1] if self.key in history._steps else values[-SMOOTHING:].mean())
+    def of(self, run: Run, step: int) -> float:
+        """As it stood at `step`. A run that was restored beyond that has the next value, if any."""
+        history, key = run.history, self.key or ""
+        values = history.get(key, np.empty(0))
+        if key in history._steps:
+            values = values[: np.searchsorted(history.steps(key), step) + 1][-1:]
+        else:
+            values = values[:step][-SMOOTHING:]
+        return float(values.mean()) if len(values) else math.nan
 
 
 class Trial:
@@ -40,15 +45,25 @@ class Trial:
         self.run: Run | None = None
         self.error: BaseException | None = None
         self._measure = measure
+        self._stage = 0
+        """The step that the sweep has asked it to reach."""
+        self._result: tuple[float, int] | None = None
+        """The score and the steps when its turn ended. Training it further does not change them."""
 
     @property
     def score(self) -> float:
-        """Its latest value of the sweep's metric, or NaN."""
-        return math.nan if self.run is None else self._measure.of(self.run)
+        """Its value of the sweep's metric as far as the sweep has trained it, or NaN."""
+        return self._standing()[0]
 
     @property
     def _steps_done(self) -> int:
-        return 0 if self.run is None else self.run.steps_done
+        return self._standing()[1]
+
+    def _standing(self) -> tuple[float, int]:
+        result, run = self._result, self.run
+        if result is not None or run is None:
+            return result or (math.nan, 0)
+        return self._measure.of(run, self._stage), min(run.steps_done, self._stage)
 
     def _rank(self) -> tuple[Any, ...]:
         """Scores are compared only among trials that have had the same chance."""

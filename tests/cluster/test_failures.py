@@ -262,6 +262,28 @@ def test_a_detached_run_on_local_workers_is_picked_up_by_a_new_process(kill, ran
     assert not any(map(psutil.pid_exists, process.workers))
 
 
+@pytest.mark.parametrize("autosave", [False, True])
+def test_a_new_process_replaces_a_run_of_the_same_name_or_directory(farm, tmp_path, autosave):
+    farm.add("one")
+    directory = tmp_path / "run" if autosave else None
+    end(master(farm.address, 600, directory=directory))
+    with nk.connect(farm.address) as cluster:
+        session = cluster.session("a")
+        time.sleep(0.3)
+        cluster._look_now()
+        ((_, info),) = cluster._all_sessions()
+        run = small.run(
+            on=session, directory=directory, name=None if autosave else "night", **options()
+        )
+        assert session.runs == [run]
+        reached = info.runs[0].steps_done
+        assert (run.steps_done >= reached > 30) if autosave else (run.steps_done == 0)
+        cluster._look_now()
+        assert [len(info.runs) for _, info in cluster._all_sessions()] == [1]
+        session.close()
+        assert session.saved == []
+
+
 def test_local_workers_end_by_themselves_once_a_killed_masters_lease_has():
     process = master(None, 2)
     keeper = psutil.Process(process.workers[0]).parent()

@@ -1,13 +1,16 @@
 """A run on a worker does what the same run does here."""
 
 import gc
+import importlib
 import os
 import random
+import sys
 import threading
 import time
 import traceback
 import zipfile
 
+import cloudpickle
 import numpy as np
 import pytest
 from PIL import Image
@@ -209,6 +212,67 @@ def test_classes_from_a_cell_work_and_are_left_as_they_were(session, tmp_path):
     runs[1].save(tmp_path / "run.nbkit")
     types = [scope["Scale"], scope["Wave"]]
     small.assert_same_run(runs[0], nk.Run.load(tmp_path / "run.nbkit", small.crops(), types))
+
+
+def test_sending_a_class_again_changes_no_run_that_has_it(session):
+    scope = cell(limit=-9)
+    model = nk.Sequential(nk.Conv(3, 3), scope["Scale"]())
+    run = nk.Run(model, small.crops(), nk.Adam(), on=session)
+    handle = session.register(run.model)
+    scope["LIMIT"] = 9
+    later = nk.Run(model, small.crops(), nk.Adam(), on=session)
+    session.call(len, [model])
+    run.step(2)
+    assert (run.steps_done, handle(small.crops().batch(0)[0]).ndim) == (2, 4)
+    with pytest.raises(scope["Trouble"]):
+        later.step(1)
+
+
+MODULE = """
+import nbkit as nk
+class Times(nk.Layer):
+    def forward(self, x):
+        return x * {0}
+    def backward(self, x, dy):
+        return dy * {0}
+"""
+
+
+def test_a_module_of_ones_own_is_the_same_there_or_is_sent(session, tmp_path, monkeypatch):
+    def trained(on):
+        run = nk.Run(nk.Sequential(nk.Conv(3, 3), mine.Times()), small.crops(), nk.Adam(), on=on)
+        run.step(3)
+        return run
+
+    (tmp_path / "my_layers.py").write_text(MODULE.format(1))
+    monkeypatch.syspath_prepend(tmp_path)
+    mine = importlib.import_module("my_layers")
+    fix = r"\. To send it along, call cloudpickle\.register_pickle_by_value\(my_layers\)"
+    with pytest.raises(ImportError, match=f"worker cannot import your module my_layers.*{fix}"):
+        trained(session)
+    session.call(lambda: sys.path.append(str(tmp_path)))
+    small.assert_same_run(trained(None), trained(session))
+    (tmp_path / "my_layers.py").write_text(MODULE.format(3.0))
+    importlib.reload(mine)
+    for stale in lambda: trained(session), lambda: session.call(lambda: mine.Times and None):
+        with pytest.raises(ImportError, match=f"another version of your module my_layers.*{fix}"):
+            stale()
+    cloudpickle.register_pickle_by_value(mine)
+    try:
+        small.assert_same_run(trained(None), trained(session))
+        assert session.call(lambda cls: cls, mine.Times).forward.__globals__ is vars(mine)
+    finally:
+        cloudpickle.unregister_pickle_by_value(mine)
+
+
+def test_a_remote_run_is_forked_onto_this_machine(session):
+    run = small.run(on=session)
+    run.step(5)
+    fork = run.fork(device="cpu")
+    assert session.runs == [run]
+    for each in run, fork:
+        each.step(5)
+    small.assert_same_run(run, fork)
 
 
 def test_a_remote_error_keeps_its_class_and_brings_its_traceback(session):

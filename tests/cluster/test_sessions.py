@@ -61,6 +61,9 @@ def test_a_large_result_stays_until_it_is_fetched(sessions):
         range(3_000_000)
     )
     np.testing.assert_array_equal(large.fetch(), np.arange(3_000_000))
+    assert np.asarray(large).shape == (3_000_000,)
+    with pytest.raises(AttributeError, match=r"no 'shape'\. fetch\(\)"):
+        large.shape  # noqa: B018
     with pytest.raises(LostError, match="belongs to another"):
         other.call(len, large)
     lock = session.call(threading.Lock)
@@ -102,6 +105,8 @@ def test_a_model_is_sent_once_and_run_by_its_handle(session, rng):
         handle(np.zeros(3))
     with pytest.raises(RuntimeError, match="no weights yet"):
         session.register(small.model())
+    with pytest.raises(TypeError, match="pass the model itself"):
+        session.call(print, handle)
 
 
 def test_closing_frees_what_a_session_owns(sessions):

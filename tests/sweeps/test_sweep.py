@@ -85,8 +85,39 @@ def test_trials_that_fail_do_not_end_it(on):
     errors = [type(trial.error) for trial in sweep.trials]
     assert errors == [OSError, ZeroDivisionError, type(None), TypeError, type(None)]
     assert sweep.best.score == sweep.trials[-1].run.history["loss"].mean()
+    with pytest.raises(KeyError, match="Did you mean 'loss'"):  # Before any training.
+        nk.sweep(make, {"fault": [None]}, steps=10**9, metric="los", on=on).wait(30)
     with pytest.raises(KeyError, match="Did you mean 'loss'"):
-        nk.sweep(make, {"fault": [None]}, steps=2, metric="los", on=on).wait()
+        nk.sweep(make, {"fault": ["training"]}, steps=2, metric="los", on=on).wait()
+
+
+@pytest.mark.parametrize("metric", ["loss", "validation/loss"])
+def test_trials_that_their_directories_restore_are_judged_as_the_first_time(tmp_path, metric):
+    def outcome(rates, folder, steps=40, halving=2):
+        def make(rate):
+            return make_run(rate, directory=tmp_path / folder / str(rate), validate_every=10)
+
+        sweep = nk.sweep(make, {"rate": rates}, steps=steps, halving=halving, metric=metric)
+        sweep.wait()
+        for trial in sweep.trials:
+            trial.run.close()
+        return [(trial.settings, trial.state, trial.score) for trial in sweep.ranking]
+
+    rates = [2e-3, 3e-3, 1e-2, 1e-4]
+    first = outcome(rates, "a")
+    assert outcome(rates, "a") == first
+    outcome(rates[:1], "b", steps=200, halving=0)
+    assert outcome(rates, "b") == first
+
+
+def test_training_a_trial_further_changes_no_result():
+    sweep = nk.sweep(make_run, {"rate": [3e-3, 1e-2]}, steps=10)
+    best, (loser, _) = sweep.best, sweep.trials
+    score = loser.score
+    loser.run.fit(200, progress=False)
+    assert loser.run.history["validation/loss"][-1] < best.score
+    best.run.rewind(0)
+    assert (sweep.best, loser.score) == (best, score)
 
 
 def test_a_trial_holds_no_device_but_can_go_on():
@@ -158,6 +189,7 @@ def test_a_random_search_is_seeded_and_repeats_nothing():
         ({"rate": []}, {}, "is empty"),
         ({}, {}, "grid must be like"),
         ({"rate": lambda rng: 1}, {}, "samples="),
+        ({"rate": lambda: 1}, {"samples": 2}, "must take a NumPy generator"),
         ({"seed": [1]}, {}, r"must take \(seed\).*'rate'"),
         ({"rate": range(200), "seed": range(200)}, {}, "40,000 combinations"),
         ({"rate": [1]}, {"halving": 4}, "halving must be at least 0 and at most 3"),

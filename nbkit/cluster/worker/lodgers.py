@@ -38,7 +38,7 @@ class FollowingRank:
         self._thread.start()
 
     def info(self) -> RunInfo:
-        return RunInfo(self.booking.key, self.booking.name, "following", 0)
+        return RunInfo(self.booking.key, self.booking.name, None, "following", 0)
 
     def close(self) -> None:
         self._team.close()
@@ -69,8 +69,10 @@ class Lodger:
         self._saved: tuple[float, object] = time.monotonic(), None
 
     def info(self) -> RunInfo:
-        status = self.driver.status
-        return RunInfo(self.booking.key, self.booking.name, status.state, status.steps_done)
+        status, booking = self.driver.status, self.booking
+        return RunInfo(
+            booking.key, booking.name, booking.directory, status.state, status.steps_done
+        )
 
     @property
     def _is_broken(self) -> bool:

@@ -116,7 +116,7 @@ class PostTeam(Team):
     def tell(self, ranks: range, message: Any) -> None:
         if isinstance(message, BaseException):
             message = parcels.Raised(message, f"rank {self.rank}, worker {self._post.end.name}")
-        payload = parcels.pack(message).payload
+        payload = parcels.pack(message, scope=self._booking.key).payload
         for rank in ranks:
             self._send(rank, _MESSAGES, payload)
 
