@@ -14,7 +14,8 @@ from nbkit.base import checks
 from nbkit.cluster import local
 from nbkit.cluster.addresses import is_protected
 from nbkit.cluster.cluster import KEEP_ALIVE, Cluster
-from nbkit.cluster.roster import Roster, UnreachableError
+from nbkit.cluster.messages import UnreachableError
+from nbkit.cluster.roster import Roster
 
 _clusters: dict[str | None, Cluster] = {}
 """By address, and the local one also under None."""
@@ -126,7 +127,7 @@ def _join(
             if member.problem:
                 raise RuntimeError(member.problem)
         if address.startswith("tls://"):
-            wire.start(wire.mend_tls()).result()
+            wire.run(wire.mend_tls())
         undo.pop_all()
     _clusters[address] = cluster = Cluster(address, roster, keep_alive, closed)
     atexit.unregister(_close_all)

@@ -22,9 +22,8 @@ from nbkit.cluster.berth import NoWorkerError
 from nbkit.cluster.link import POLL, Link
 from nbkit.cluster.loader_view import LoaderView
 from nbkit.cluster.lodging import Lodging
-from nbkit.cluster.messages import LostError, SupersededError
+from nbkit.cluster.messages import LostError, SupersededError, UnreachableError
 from nbkit.cluster.news import position
-from nbkit.cluster.roster import UnreachableError
 from nbkit.run import Run
 from nbkit.run.autosave import Autosave
 from nbkit.run.dormant import DormantDriver

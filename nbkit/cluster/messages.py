@@ -10,6 +10,8 @@ from typing import NamedTuple
 PROCESS = secrets.token_hex(8)
 """Tells this process from every other, as a master or as a worker."""
 
+CLOSED = "This cluster is closed. Call nk.connect again."
+
 
 def versions() -> tuple[str, str]:
     """Of nbkit and Python. Both must be the same at both ends, as code travels as bytecode."""
@@ -18,6 +20,10 @@ def versions() -> tuple[str, str]:
 
 class LostError(ConnectionError):
     """What was asked for is no longer on the worker, or the worker itself is gone."""
+
+
+class UnreachableError(ConnectionError):
+    """The way to the workers is broken. They may well be going on."""
 
 
 class LapsedError(LostError):

@@ -13,12 +13,22 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nbkit.cluster import parcels
 from nbkit.cluster.addresses import is_protected
-from nbkit.cluster.messages import PROCESS, Introduction, LostError, SessionInfo, Ticket, versions
+from nbkit.cluster.messages import (
+    CLOSED,
+    PROCESS,
+    Introduction,
+    LostError,
+    SessionInfo,
+    Ticket,
+    UnreachableError,
+    versions,
+)
 
 if TYPE_CHECKING:
     from nbkit.cluster.wire import Wire
@@ -28,10 +38,6 @@ BEAT = 1.0
 SILENCE = 6.0
 SCHEDULER_SECONDS = 15
 GREETING_SECONDS = 60
-
-
-class UnreachableError(ConnectionError):
-    """The way to the workers is broken. They may well be going on."""
 
 
 @dataclass(eq=False)
@@ -76,11 +82,15 @@ class Roster:
         """Why the scheduler did not answer last time."""
         self._interval = BEAT
         self._closed = threading.Event()
-        self._watching = wire.start(self._watch())
+        self._hurry = asyncio.Event()
+        wire.start(self._watch())
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(self._interval)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._interval):
+                    await self._hurry.wait()
+            self._hurry.clear()
             await self._look()
             for member in self.members:
                 if self.trouble is None and not self._start_beat(member):
@@ -88,10 +98,13 @@ class Roster:
 
     def serve(self, keep_alive: float | None) -> None:
         """Beats often enough for a lease of this length."""
+
+        async def hurry() -> None:
+            self._hurry.set()
+
         if keep_alive is not None and keep_alive / 4 < self._interval:
             self._interval = keep_alive / 4
-            self._watching.cancel()
-            self._watching = self._wire.start(self._watch())
+            self._wire.start(hurry())
 
     async def _look(self) -> None:
         try:
@@ -175,12 +188,12 @@ class Roster:
                     return
 
         self.check_open()
-        self._wire.start(work()).result()
+        self._wire.run(work())
         self._check_reachable()
 
     def check_open(self) -> None:
         if self._closed.is_set():
-            raise UnreachableError("This cluster is closed. Call nk.connect again.")
+            raise UnreachableError(CLOSED)
 
     def _check_reachable(self) -> None:
         self.check_open()
@@ -220,7 +233,7 @@ class Roster:
         answered = member.answered
         while member.usable and member.answered < answered + 2:
             time.sleep(0.05)
-            self._wire.start(self._look()).result()
+            self._wire.run(self._look())
             self._check_reachable()
         if member.usable:
             return UnreachableError(f"The connection to worker {member.name} broke. Try again.")

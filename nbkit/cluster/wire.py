@@ -12,7 +12,7 @@ import pickle
 import socket
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from distributed.core import ConnectionPool
 from distributed.protocol import to_serialize
 
 from nbkit.cluster import tls
-from nbkit.cluster.messages import versions
+from nbkit.cluster.messages import CLOSED, UnreachableError, versions
 
 T = TypeVar("T")
 CONNECT_SECONDS = 10
@@ -38,14 +38,25 @@ class Wire:
         )
         self._thread.start()
         self._address = address
+        self._starting, self._closed = threading.Lock(), False
         self._arguments = security.get_connection_args("client")
-        self._pool = self.start(self._new_pool()).result()
+        self._pool = self.run(self._new_pool())
 
     async def _new_pool(self) -> Any:
         return await ConnectionPool(connection_args=self._arguments, timeout=CONNECT_SECONDS)
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._starting:
+            if not self._closed:
+                return asyncio.run_coroutine_threadsafe(work, self._loop)
+        work.close()
+        raise UnreachableError(CLOSED)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return self.start(work).result()
+        except CancelledError:
+            raise UnreachableError(CLOSED) from None
 
     async def reconnect(self) -> None:
         """Fails the requests under way, whose connections may be dead without knowing it."""
@@ -89,13 +100,16 @@ class Wire:
 
     def close(self) -> None:
         async def finish() -> None:
+            # Once is not enough: wait_for swallows a cancellation that meets its result.
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in others:
+                    task.cancel()
+                await asyncio.wait(others, timeout=0.05)
             await self._pool.close()
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
 
-        self.start(finish()).result()
+        with self._starting:
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(finish(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
