@@ -10,7 +10,8 @@ lab: $(VENV)/.lab
 	$(BIN)/nbkit lab -- $(JUPYTER)
 
 test: lint browser
-	$(BIN)/pytest --timeout=600 --nbval-lax --nbval-current-env tests notebooks --doctest-modules nbkit/optim
+	$(BIN)/pytest -n 2 --dist loadscope --timeout=300 --nbval-lax --nbval-current-env \
+	  tests notebooks --doctest-modules nbkit/optim
 
 test-full: test
 	@command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && command -v clang++ \
