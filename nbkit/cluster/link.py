@@ -81,13 +81,19 @@ class Link:
             self._hear(lodging, news)
         if error is not None:
             raise error
+        if changes and self._has_branched:  # What it left behind cannot be computed again.
+            with suppress(ConnectionError, SupersededError):
+                self.keep(lodging)
         return result
 
     @property
+    def _has_branched(self) -> bool:
+        return self.mirror.kept.status.branch != self.mirror.status.branch
+
+    @property
     def keep_is_due(self) -> bool:
-        least = KEEP_SECONDS if self.mirror.status.state == "running" else 0
-        if self.mirror.kept.status.branch != self.mirror.status.branch:
-            least = 0
+        can_wait = self.mirror.status.state == "running" and not self._has_branched
+        least = KEEP_SECONDS if can_wait else 0
         waited = time.monotonic() - self._kept_at >= max(least, self._keep_cost / KEEP_SHARE)
         return waited and not (self._changing or self.mirror.is_kept)
 

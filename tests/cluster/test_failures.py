@@ -92,6 +92,22 @@ def test_a_shared_run_outlives_any_of_its_workers(farm, harm, victim):
         assert_as_if_nothing_happened(run, on)
 
 
+def test_a_worker_lost_just_after_a_rewind_takes_no_branch_with_it(farm, monkeypatch):
+    monkeypatch.setattr("nbkit.cluster.link.Link.keep_is_due", False)
+    farm.add("one", "two")
+    with nk.connect(farm.address) as cluster:
+        run, twin = small.run(on=cluster.session("a", "one")), small.run()
+        for each in run, twin:
+            each.step(30)
+            each.rewind(20)
+        farm.kill("one")
+        for each in run, twin:
+            each.step(5)
+        small.assert_same_run(twin, run)
+        assert [branch.steps_done for branch in run.branches] == [30]
+        small.assert_same_run(twin.branches[0], run.branches[0])
+
+
 def test_with_no_worker_left_it_waits_and_says_so(farm, tmp_path):
     farm.add("one")
     with nk.connect(farm.address) as cluster:
