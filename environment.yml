@@ -8,7 +8,7 @@ dependencies:
   - anywidget>=0.9.13
   - cloudpickle>=3
   - cryptography>=42
-  - cupy>=14  # Harmless without a GPU. On macOS, remove this line.
+  - cupy>=14  # Harmless without a GPU. On macOS, remove this line. For several GPUs, add nccl.
   - cxx-compiler
   - distributed>=2025.9
   - filelock>=3.12
