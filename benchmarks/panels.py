@@ -31,7 +31,10 @@ CLICK = """async image => {
     const at = {clientX: box.left + 300, clientY: box.top + 30, bubbles: true, pointerId: 1};
     image.parentElement.setPointerCapture = () => {};
     image.dispatchEvent(new PointerEvent("pointerdown", at));
-    do await new Promise(done => image.addEventListener("load", done, {once: true}));
+    do await new Promise((done, fail) => {
+        image.addEventListener("load", done, {once: true});
+        setTimeout(fail, 10000, new Error("The click changed nothing."));
+    });
     while (image.alt === before);
     return performance.now() - start;
 }"""
@@ -74,7 +77,7 @@ def long_history() -> None:
         dashboards[steps] = nk.Dashboard(run)
     for _ in range(40):
         for steps, dashboard in dashboards.items():
-            dashboard.run._step(1)
+            dashboard.run.step(1)
             start = time.perf_counter()
             dashboard.refresh()
             times[steps].append(time.perf_counter() - start)

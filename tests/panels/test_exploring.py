@@ -2,6 +2,7 @@
 
 import io
 import time
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
@@ -89,6 +90,31 @@ def test_a_slot_shows_its_crops_and_each_crop_its_place_in_the_source(opened):
     alone.step(10)
     assert (run.loader.n_buffers, run._recipe.data.workers) == (3, 4)
     small.assert_same_weights(run, alone)
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_a_click_waits_for_a_slot_that_is_being_filled(opened, monkeypatch, finishes):
+    run = small.run()
+    panel = opened(nk.LoaderPanel(run))
+    small.eventually(lambda: run.loader._full)
+    inspect, looks = run.loader.inspect, []
+
+    def filling_at_first(samples=0, only=None):
+        slots = inspect(samples, only)
+        if only is not None:
+            looks.append(only)
+            if len(looks) < 2 or not finishes:
+                slots[only] = replace(slots[only], state="filling", samples=())
+        return slots
+
+    monkeypatch.setattr(run.loader, "inspect", filling_at_first)
+    panel.slot.value = 2
+    panel.refresh()
+    if finishes:
+        np.testing.assert_array_equal(panel.shown.slot.samples, small.crops().batch(2))
+    else:
+        assert panel.slot.value == "all"
+        assert "Slot 2 holds no batch just now" in panel._problem.value
 
 
 def test_a_slow_source_gets_the_starved_verdict_and_a_fast_one_does_not(opened, monkeypatch):
