@@ -27,7 +27,7 @@ def build(tmp_path, **environment):
     return tmp_path / "site"
 
 
-@pytest.mark.parametrize("compiler", [True, False])
+@pytest.mark.parametrize("compiler", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_the_wheel_trains_and_carries_the_notebooks(tmp_path, compiler):
     site = build(tmp_path, **({} if compiler else {"CC": "false", "CXX": "false"}))
     (tmp_path / "photos").mkdir()
