@@ -26,6 +26,9 @@ class LoaderView:
     def inspect(self, samples: int = 0, only: int | None = None) -> list[Slot]:
         return self._driver.call("loader_slots", samples, only)
 
+    def _whole_slot(self, index: int) -> Slot:
+        return self._driver.call("loader_slot", index)
+
     def _usage(self) -> Usage:
         return self._driver.call("loader_usage")
 

@@ -17,6 +17,9 @@ from nbkit.backend import Array, Device, Shape, get_device
 from nbkit.backend.buffer import aligned
 from nbkit.base import checks
 
+FILL_SECONDS = 0.5
+"""How long a viewer waits for a slot that is being filled."""
+
 
 class LoaderClosedError(RuntimeError):
     def __init__(self) -> None:
@@ -129,7 +132,9 @@ class GPULoader:
                 self._ring.submit(index, nbytes)
                 self._note("submitting", time.perf_counter() - start)
             except BaseException:
-                self._slots[index] = Slot(index)
+                with self._changed:
+                    self._slots[index] = Slot(index)
+                    self._changed.notify_all()
                 raise
             with self._changed:
                 self._slots[index] = _in_state(slot, "ready")
@@ -228,6 +233,12 @@ class GPULoader:
                 side = self._ring.device_state(slot.index)
                 described.append(replace(slot, samples=copies, device_state=side))
             return described
+
+    def _whole_slot(self, index: int) -> Slot:
+        """With copies of all its samples. Waits a little for one that is being filled."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._slots[index].state != "filling", FILL_SECONDS)
+            return self.inspect(2**31, only=index)[index]
 
     def _usage(self) -> Usage:
         means = defaultdict(

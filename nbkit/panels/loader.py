@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Hashable
 from typing import Any
 
 import ipywidgets as widgets
 
 from nbkit.data import GPULoader
-from nbkit.data.loader import Slot
 from nbkit.data.source import Supply
 from nbkit.panels.controls import Control
 from nbkit.panels.surface import Pointer
@@ -18,9 +16,6 @@ from nbkit.plots.drawing import Drawing
 from nbkit.plots.loader import THUMBNAILS, LoaderData, LoaderDrawing
 from nbkit.plots.slot import SlotData, SlotDrawing
 from nbkit.run import Run
-
-FILL_SECONDS = 0.5
-"""How long a click waits for a slot that is being filled."""
 
 
 class LoaderPanel(Panel):
@@ -81,20 +76,12 @@ class LoaderPanel(Panel):
         self._close_up = None
         self._hurry()
         if isinstance(self.slot.value, int):
-            slot = self._filled(self.slot.value)
+            slot = self._loader._whole_slot(self.slot.value)
             if not slot.samples or slot.samples[0].size == 0:
                 self.slot.value = "all"
                 raise ValueError(f"Slot {slot.index} holds no batch just now.")
             self._close_up = SlotData(slot, 0, None)
             self._look_at_crop(0)
-
-    def _filled(self, index: int) -> Slot:
-        deadline = time.monotonic() + FILL_SECONDS
-        while True:
-            slot = self._loader.inspect(2**31, only=index)[index]
-            if slot.state != "filling" or time.monotonic() > deadline:
-                return slot
-            time.sleep(0.002)
 
     def _look_at_crop(self, crop: int) -> None:
         assert self._close_up is not None

@@ -49,7 +49,7 @@ class Loop:
     UNHURRIED = frozenset({"preview"})
     """Commands that need not wait for the steps that a GPU is still working on."""
     LONG = frozenset({"restore", "rewind", "find_learning_rate", "profile", "take_over"})
-    OFFHAND = frozenset({"loader_slots", "loader_usage", "supply"})
+    OFFHAND = frozenset({"loader_slot", "loader_slots", "loader_usage", "supply"})
     """Commands that any thread may carry out at any time."""
 
     def __init__(
@@ -388,6 +388,9 @@ class Loop:
 
     def loader_slots(self, samples: int, only: int | None) -> list[Slot]:
         return self.feeder.loader.inspect(samples, only)
+
+    def loader_slot(self, index: int) -> Slot:
+        return self.feeder.loader._whole_slot(index)
 
     def loader_usage(self) -> Usage:
         return self.feeder.loader._usage()

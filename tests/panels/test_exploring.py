@@ -1,6 +1,7 @@
 """What the panels do when they are clicked, dragged and asked."""
 
 import io
+import threading
 import time
 from dataclasses import replace
 from datetime import datetime
@@ -97,17 +98,18 @@ def test_a_click_waits_for_a_slot_that_is_being_filled(opened, monkeypatch, fini
     run = small.run()
     panel = opened(nk.LoaderPanel(run))
     small.eventually(lambda: run.loader._full)
-    inspect, looks = run.loader.inspect, []
+    slots, changed = run.loader._slots, run.loader._changed
+    ready, wait = slots[2], changed.wait
+    slots[2] = replace(ready, state="filling")
+    clicker = threading.current_thread()
 
-    def filling_at_first(samples=0, only=None):
-        slots = inspect(samples, only)
-        if only is not None:
-            looks.append(only)
-            if len(looks) < 2 or not finishes:
-                slots[only] = replace(slots[only], state="filling", samples=())
-        return slots
+    def fill_meanwhile(timeout=None):
+        if finishes and threading.current_thread() is clicker:
+            slots[2] = ready
+            return True
+        return wait(timeout)
 
-    monkeypatch.setattr(run.loader, "inspect", filling_at_first)
+    monkeypatch.setattr(changed, "wait", fill_meanwhile)
     panel.slot.value = 2
     panel.refresh()
     if finishes:
