@@ -17,10 +17,12 @@ dependencies:
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
+  - mrcfile>=1.5
   - numpy>=2.0
   - pillow>=11.3
   - safetensors>=0.4
   - scikit-image>=0.24
+  - scipy>=1.13
   - tifffile>=2024.8
   - tqdm>=4.66
   - pip

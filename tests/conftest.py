@@ -55,3 +55,9 @@ def rng():
 def threads():
     yield nk.set_threads
     nk.set_threads(None)
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    """Runs the test in an empty folder, so that it can use short relative paths."""
+    monkeypatch.chdir(tmp_path)

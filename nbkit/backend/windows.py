@@ -20,9 +20,9 @@ Window = tuple[np.ndarray, int, int, int]
 
 
 def to_float(pixels: np.ndarray) -> np.ndarray:
-    """A float32 copy, with the whole range of an unsigned type mapped to 0..1."""
+    """A float32 copy, with the whole range of uint8 or uint16 mapped to 0..1."""
     result = pixels.astype(np.float32)
-    if pixels.dtype.kind == "u":
+    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
         result /= np.float32(np.iinfo(pixels.dtype).max)
     return result
 

@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     NOISE = 5
     DROPOUT = 6
     TRANSFORM = 7
+    NOISE_LEVEL = 8
 
 
 def bits(seed: int, purpose: Purpose, position: int, count: int, first: int = 0) -> np.ndarray:

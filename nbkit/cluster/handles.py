@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import secrets
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,8 @@ import numpy as np
 from nbkit.backend.cuda import get_tf32
 from nbkit.cluster.berth import Berth
 from nbkit.cluster.parcels import Referable
-from nbkit.nn import Layer
-from nbkit.nn.inference import as_pixels
+from nbkit.nn import Layer, prediction
+from nbkit.nn.inference import scale_of
 
 if TYPE_CHECKING:
     from nbkit.cluster.session import WorkerSession
@@ -77,9 +78,10 @@ class RemoteModel:
         """As calling the model."""
         return self._ask("forward", np.asarray(batch))
 
-    def predict(self, image: Any) -> np.ndarray:
+    def predict(self, image: Any, *, axes: str | None = None) -> np.ndarray:
         """As `model.predict`. A file is read on this machine."""
-        return self._ask("predict", as_pixels(image, self._shape))
+        model, ask = self._made_of[0], functools.partial(self._ask, "predict")
+        return prediction.predict(ask, image, self._shape, model._encoding, scale_of(model), axes)
 
     def __reduce__(self) -> Any:
         raise TypeError("the handle of a registered model stays here (pass the model itself)")

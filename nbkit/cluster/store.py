@@ -41,7 +41,8 @@ class Store:
     def images(self, entries: list[tuple[Any, ...]], budget: int, rest: dict[str, Any]) -> ImageSet:
         """The cache knows an image by its entry, so an image that comes again gets the same one."""
         self.cache.budget = max(self.cache.budget, budget)
-        known = [self._entries.setdefault((rest["mode"], id(e[1]), *e), Entry(*e)) for e in entries]
+        reading = rest["mode"], rest["axes"]
+        known = [self._entries.setdefault((*reading, id(e[1]), *e), Entry(*e)) for e in entries]
         images = object.__new__(ImageSet)
         vars(images).update(rest, _entries=tuple(known), _cache=self.cache)
         return images

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.backend.windows import to_float
 from nbkit.base import checks, random
-from nbkit.data.finishing import UNIT, Finishing, Range, Transform, ranges, spread
+from nbkit.data import normalization
+from nbkit.data.finishing import Finishing, Transform
+from nbkit.data.pixels import full_scale, stored
 from nbkit.data.source import FIXED_SEED, Batches, Examples
+from nbkit.data.statistics import Sample, mask_peak, spread
+from nbkit.data.units import UNIT, Units
 
+FITTED_SAMPLES = 64
 VALIDATION_SAMPLES = 1024
 VALIDATION_VALUES = 2**21
 
@@ -23,8 +30,9 @@ class Arrays(Batches):
     """Batches of the rows of `x` and `y`, which defaults to `x`.
 
     Samples are images, with or without a channel axis, or vectors. uint8 and uint16 are scaled to
-    0..1. The arrays are not copied, so they may be memory maps. Batches are always full: the last
-    of one pass goes on into the next. `normalize` and `transform` are as for `Crops`.
+    0..1, and masks in `y` become 0 and 1. The arrays are not copied, so they may be memory maps.
+    Batches are always full: the last of one pass goes on into the next. `normalize` and
+    `transform` are as for `Crops`.
     """
 
     def __init__(
@@ -47,13 +55,27 @@ class Arrays(Batches):
             )
         self.batch_size = checks.integer("Arrays: batch_size", batch_size, at_least=1)
         self.shuffle = checks.flag("Arrays: shuffle", shuffle)
-        self._finishing = Finishing(
-            *ranges("Arrays: normalize", normalize, self._fit), 0, transform
-        )
-        self.x_shape, self.y_shape = self._finishing.shapes(
-            _sample_shape(self.x), _sample_shape(self.y)
-        )
+        self._has_targets = self.y is not self.x
+        if isinstance(normalize, Finishing):  # That of the training data.
+            self._finish(normalize.inputs, normalize.targets, transform)
+        else:
+            for_x, for_y = normalization.parse("Arrays: normalize", normalize)
+            inputs = targets = _fit_units(self.x, for_x, False)
+            if self._has_targets or for_y != for_x:
+                targets = _fit_units(self.y, for_y, self._has_targets)
+            self._finish(inputs, targets, transform)
         self.steps_per_epoch = math.ceil(len(self.x) / self.batch_size)
+
+    def _finish(self, inputs: Units, targets: Units, transform: Transform | None) -> None:
+        self._finishing = Finishing(inputs, targets, 0, transform)
+        self._divisors = _divisor(self.x, inputs), _divisor(self.y, targets)
+        self._trial = self._finishing.try_out(_sample_shape(self.x), _sample_shape(self.y))
+        self.x_shape, self.y_shape = self._trial[:2]
+
+    def _in_units(self, inputs: Units, targets: Units) -> Self:
+        arrays = copy.copy(self)
+        arrays._finish(inputs, targets, self._finishing.transform)
+        return arrays
 
     @functools.cached_property
     def _order(self) -> Callable[..., np.ndarray]:
@@ -62,23 +84,17 @@ class Arrays(Batches):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_order"}
 
-    def _fit(self) -> tuple[Range, Range]:
-        rows = spread(len(self.x)) if isinstance(self.x, np.memmap) else slice(None)
-        x, y = (Range.of([_floats(array[rows])]) for array in (self.x, self.y))
-        labels = self.y is not self.x and self.y.dtype.kind in "iu" and not _is_scaled(self.y)
-        return x, UNIT if labels else y
-
     def _settings(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size, "shuffle": self.shuffle} | self._finishing.settings()
 
     def _scaled_like(self, training: Batches) -> Arrays:
         """Held-out data gets the training data's scaling and transform, and never its own."""
-        settings = self._settings() | training._finishing.settings()
-        return (
-            self
-            if settings == self._settings()
-            else Arrays(self.x, None if self.y is self.x else self.y, **settings)
-        )
+        given = training._finishing
+        if replace(given, noise=0) == self._finishing:
+            return self
+        settings = self._settings()
+        settings.update(normalize=given, transform=given.transform)
+        return Arrays(self.x, self.y if self._has_targets else None, **settings)
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
         passes, rows = np.divmod(n * self.batch_size + first + np.arange(len(x)), len(self.x))
@@ -89,17 +105,20 @@ class Arrays(Batches):
         if self._finishing.transform is not None:
             x[...], y[...] = self._rows(rows, seed, n, first)
             return
-        for source, out in (self.x, x), (self.y, y):
-            if source.dtype == np.float32 and source.flags.c_contiguous:  # Straight into the slot.
+        for source, out, divisor in zip((self.x, self.y), (x, y), self._divisors, strict=True):
+            if source.dtype == np.float32 and source.flags.c_contiguous and divisor is None:
                 source.take(rows, axis=0, out=out.reshape(-1, *source.shape[1:]), mode="clip")
             else:
-                out[...] = _floats(source[rows]).reshape(out.shape)
+                out[...] = _floats(source[rows], divisor).reshape(out.shape)
         self._finishing.apply(x, y, seed, n, first)
 
     def _rows(
         self, rows: Any, seed: int = FIXED_SEED, position: int = 0, first: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        x, y = (_floats(a[rows]).reshape(-1, *_sample_shape(a)) for a in (self.x, self.y))
+        x, y = (
+            _floats(array[rows], divisor).reshape(-1, *_sample_shape(array))
+            for array, divisor in zip((self.x, self.y), self._divisors, strict=True)
+        )
         return self._finishing.apply(x, y, seed, position, first)
 
     def _applied_to(self, held_out: Any, label: str) -> Batches:
@@ -138,8 +157,58 @@ def _is_scaled(values: np.ndarray) -> bool:
     return values.dtype.kind == "u" and values.itemsize <= 2 and values.ndim > 1
 
 
-def _floats(values: np.ndarray) -> np.ndarray:
+def _floats(values: np.ndarray, divisor: int | None = None) -> np.ndarray:
+    if divisor is not None:
+        return np.array(values, np.float32) / np.float32(divisor)
     return to_float(np.asarray(values)) if _is_scaled(values) else np.array(values, np.float32)
+
+
+def _fitted_rows(array: np.ndarray) -> np.ndarray:
+    """Return the rows that exact statistics are taken from: all, unless they are on a disk."""
+    return array[spread(len(array), FITTED_SAMPLES)] if isinstance(array, np.memmap) else array
+
+
+def _sample(array: np.ndarray) -> Sample:
+    rows = array[spread(len(array), FITTED_SAMPLES if array.ndim > 2 else 2**14)]
+    pixels = rows.reshape(len(rows), -1, _sample_shape(array)[-1])
+    scaled = _is_scaled(array) or full_scale(array.dtype) == 1
+    dtype = array.dtype if scaled else np.dtype(np.float32)
+    return Sample.of(stored(pixels.astype(dtype, copy=False), "Arrays"), dtype)
+
+
+def _mask_peak(array: np.ndarray) -> float | None:
+    """Return what `mask_peak` does for images, and for vectors of 0 and 1."""
+    if array.ndim == 1 or mask_peak(array[:1]) is None:
+        return None
+    peak = mask_peak(_fitted_rows(array))
+    return peak if array.ndim > 2 or peak == 1 else None
+
+
+def _fit_units(array: np.ndarray, choice: Any, are_targets: bool) -> Units:
+    sample, channels = _sample(array), _sample_shape(array)[-1]
+    is_grey = all(np.array_equal(values, sample.channels[0]) for values in sample.channels)
+    kind = "grey" if is_grey else "colour" if channels == 3 else "measured"
+    units = Units(UNIT, sample.dtype.name, sample.extent, kind)
+    if are_targets and _mask_peak(array) is not None:
+        return replace(units, seen=(0.0, 1.0), mask=True)
+    if are_targets and array.dtype.kind in "iu" and not _is_scaled(array):  # Class numbers.
+        choice = None if normalization.is_fitted(choice) else choice
+    if choice is True:
+        rows = _fitted_rows(array)
+        low, high = _floats(np.array([[rows.min(), rows.max()]], sample.dtype))[0].tolist()
+        sample = replace(sample, low=low, high=high)
+    scaling = normalization.resolve("Arrays: normalize", choice, sample, units.full, channels)
+    return replace(units, range=scaling)
+
+
+def _divisor(array: np.ndarray, units: Units) -> int | None:
+    """Return what the array's counts are divided by to be in `units`, or None to read them."""
+    if units.dtype is None or array.ndim == 1:
+        return None
+    if units.mask:
+        peak = _mask_peak(array)
+        return int(peak) if peak and peak != full_scale(array.dtype) else None
+    return None if full_scale(array.dtype) == units.full else units.divisor(_sample(array))
 
 
 def _samples(label: str, values: Any) -> np.ndarray:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 DEFAULT_BYTES = 2 * 2**30
+T = TypeVar("T")
 
 
 class Cache:
@@ -40,3 +43,18 @@ class Cache:
                 while self.nbytes > self.budget:
                     self.nbytes -= self._arrays.popitem(last=False)[1].nbytes
         return array
+
+
+class Latest(Generic[T]):
+    """Keeps one large value, until another is asked for or its owner is gone."""
+
+    def __init__(self) -> None:
+        self._kept: weakref.WeakKeyDictionary[Any, tuple[Hashable, T]] = weakref.WeakKeyDictionary()
+
+    def get(self, owner: Any, key: Hashable, make: Callable[[], T]) -> T:
+        kept = self._kept.get(owner)
+        if kept is None or kept[0] != key:
+            kept, self._kept = None, weakref.WeakKeyDictionary()  # Frees it before making the next.
+            kept = key, make()
+            self._kept = weakref.WeakKeyDictionary({owner: kept})
+        return kept[1]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,28 +14,40 @@ from nbkit.backend import Shape
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.windows import Window, cut_windows, to_float
 from nbkit.base import checks, random
+from nbkit.data import normalization, survey
 from nbkit.data.arrays import Arrays
 from nbkit.data.find import as_images
-from nbkit.data.finishing import UNIT, Finishing, Range, Transform, range_hint, ranges, spread
+from nbkit.data.finishing import Finishing, Noise, Transform, checked_noise
 from nbkit.data.images import ImageSet, leave_out
 from nbkit.data.sampler import Draw, Sampler
 from nbkit.data.source import FIXED_SEED, Batches, Examples, Provenance, Supply
 from nbkit.data.task import Task
+from nbkit.data.units import Units
 
 VALIDATION_BATCHES = 8
 VALIDATION_IMAGES = 32
 
 
 class Crops(Batches):
-    """Random crops of `size` (a number or `(height, width)`), as inputs and targets.
+    """Endless batches of random crops, as inputs and targets. By default the target is the input.
 
-    By default the target is the input. `noise` is the standard deviation of Gaussian noise
-    added to the input. With `scale` the target is that many times larger, and an input that is
-    not given is made by bicubic shrinking. `targets` holds one target for each image, in the same
-    order. `augment` flips and rotates. An epoch is enough crops to cover the pixels once.
-
-    `normalize=True` maps the range of these images to 0..1, and `(low, high)` a range of your own;
-    predictions are mapped back. `transform(x, y, rng)` gives a changed `(x, y)` for each sample.
+    Args:
+        images: An `ImageSet`, or anything that `get_images` takes.
+        size: The side of an input crop, or `(height, width)`.
+        batch_size: The number of crops in a batch.
+        targets: One target for each image, in the same order.
+        noise: The standard deviation of Gaussian noise that is added to the input after
+            normalising it, or `(low, high)` to draw one for each crop.
+        scale: How many times larger the target is. An input that is not given is made by bicubic
+            shrinking.
+        augment: Flip and rotate the crops.
+        sampling: "area" draws from each image in proportion to its pixels, and "uniform" from all
+            images equally often.
+        steps_per_epoch: By default, enough crops to cover the pixels once.
+        normalize: What is mapped to 0..1: with "percentile" nearly all of each channel, whatever
+            hot pixels there are; with True the least and the greatest value; or `(low, high)`, in
+            counts if `high` is above 1. Predictions are mapped back.
+        transform: A function of `(x, y, rng)` that returns a changed `(x, y)` for each sample.
     """
 
     def __init__(
@@ -43,9 +57,10 @@ class Crops(Batches):
         batch_size: int,
         *,
         targets: Any = None,
-        noise: float = 0,
+        noise: Noise = 0,
         scale: int = 1,
         augment: bool = True,
+        sampling: str = "area",
         steps_per_epoch: int | None = None,
         normalize: Any = None,
         transform: Transform | None = None,
@@ -54,30 +69,40 @@ class Crops(Batches):
         checks.no_other_arguments(Crops.__init__, unknown)
         self.size = height, width = checks.sides("Crops: size", size)
         self.batch_size = checks.integer("Crops: batch_size", batch_size, at_least=1)
-        self.noise = checks.number("Crops: noise", noise, at_least=0)
+        self.noise = checked_noise("Crops: noise", noise)
         self.scale = checks.integer("Crops: scale", scale, at_least=1)
         self.augment = checks.flag("Crops: augment", augment)
+        self.sampling = checks.choice("Crops: sampling", sampling, ["area", "uniform"])
         self.images = _paired(as_images(images), targets)
-        self._task, self._too_small = self._usable(self.images)
-        self._x_shape: Shape = height, width, _channels(self._task.images)
+        usable, self._too_small = self._usable(self.images)
+        # Held-out data is given the training data's `Finishing`, and takes its units from that.
+        given = normalize if isinstance(normalize, Finishing) else None
+        usable = _with_one_depth(usable, given)
+        self._x_shape: Shape = height, width, _channels(usable)
         self._y_shape: Shape = (
             height * self.scale,
             width * self.scale,
-            _channels(self._task.targets),
+            _channels(usable.targets or usable),
         )
-        scaling = ranges("Crops: normalize", normalize, self._fit)
-        self._finishing = Finishing(*scaling, self.noise, transform)
-        self.x_shape, self.y_shape = self._finishing.shapes(self._x_shape, self._y_shape)
+        units = (given.inputs, given.targets) if given else _fit_units(usable, normalize)
+        self._task = Task(usable, self.scale, *units)
+        self._finishing = Finishing(*units, self.noise, transform)
+        self._trial = self._finishing.try_out(self._x_shape, self._y_shape)
+        self.x_shape, self.y_shape = self._trial[:2]
+        self._has_targets = usable.targets is not None
         self.workers = get_threads()
         """Threads that decode. It may be changed at any time, and affects no result."""
-        self._hints: list[str] | None = None if normalize is None else []
+        hints = normalization.hint("images", units[0]) or normalization.hint("targets", units[1])
+        self._hints = [hints] if hints and normalize is None else []
         areas = [rows * columns for rows, columns in self._task.sizes]
         if steps_per_epoch is None:
             steps_per_epoch = math.ceil(sum(areas) / (height * width * self.batch_size))
         self.steps_per_epoch = checks.integer("Crops: steps_per_epoch", steps_per_epoch, at_least=1)
+        if self.sampling == "uniform":
+            areas = [sum(areas) // len(areas)] * len(areas)
         self._sampler = Sampler(areas, height * width)
         self._turns = (7 if height == width else 3) if self.augment else 0
-        self._reported = 0
+        self._reported = self._noted = 0
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -89,7 +114,7 @@ class Crops(Batches):
         """The images that are large enough for a crop."""
         return self._task.images
 
-    def _usable(self, images: ImageSet) -> tuple[Task, dict[str, str]]:
+    def _usable(self, images: ImageSet) -> tuple[ImageSet, dict[str, str]]:
         height, width = self.size
         sizes = Task(images, self.scale).sizes
         fits = [rows >= height and columns >= width for rows, columns in sizes]
@@ -108,7 +133,8 @@ class Crops(Batches):
             if not fit
         }
         leave_out(too_small, images.strict)
-        return Task(images._subset(i for i, fit in enumerate(fits) if fit), self.scale), too_small
+        making = None if too_small else images._making
+        return images._subset((i for i, fit in enumerate(fits) if fit), making), too_small
 
     def _settings(self) -> dict[str, Any]:
         names = "batch_size", "noise", "scale", "augment", "steps_per_epoch"
@@ -116,18 +142,22 @@ class Crops(Batches):
         return (
             {"size": size}
             | {name: getattr(self, name) for name in names}
+            | ({} if self.sampling == "area" else {"sampling": self.sampling})
             | self._finishing.settings()
         )
 
-    def _fit(self) -> tuple[Range, Range]:
-        task, inputs, targets = self._task, list[np.ndarray](), list[np.ndarray]()
-        for index in spread(len(task.sizes)):
-            _, *pair = task.readable(index)
-            for seen, pixels in zip((inputs, targets), pair, strict=True):
-                seen.append(to_float(np.array([pixels.min(), pixels.max()])))
-        if task.targets is task.images:
-            return Range.of(targets), Range.of(targets)
-        return Range.of(inputs), UNIT if task.targets.mode == "labels" else Range.of(targets)
+    def _in_units(self, inputs: Units, targets: Units) -> Self:
+        crops = copy.copy(self)
+        crops._finishing = replace(self._finishing, inputs=inputs, targets=targets)
+        crops._task = Task(self._task.images, self.scale, inputs, targets)
+        return crops
+
+    def _overridden_axes(self) -> dict[str, str]:
+        images = self._task.images
+        if images.axes is None:
+            return {}
+        stacks = {images._page(entry).stack for entry in images._entries}
+        return {stack.series.axes: stack.axes for stack in stacks}
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
         draws = self._sampler.draws(seed, n * self.batch_size + first, len(x))
@@ -143,9 +173,6 @@ class Crops(Batches):
         """Fills `x` and `y`, and says which image each crop is from."""
         task, scale = self._task, self.scale
         pairs = task.fetch({draw[0] for draw in draws}, self.workers)
-        if self._hints is None:
-            index, pixels, _ = pairs[draws[0][0]]
-            self._hints = list(filter(None, [range_hint(task.images._entries[index].name, pixels)]))
         inputs: list[Window] = []
         height, width = x.shape[1:3]
         for image, down, across, turn in draws:
@@ -170,7 +197,7 @@ class Crops(Batches):
         ((image, down, across, _),) = self._sampler.draws(seed, n * self.batch_size + sample, 1)
         index, pixels, _ = self._task.readable(image)
         if pixels.dtype != np.uint8:
-            pixels = self._finishing.inputs.apply(to_float(pixels))
+            pixels = self._finishing.inputs.range.apply(to_float(pixels))
         window = *self._corner(index, down, across, *self.size), *self.size
         return Provenance(self._task.images._entries[index].name, pixels, window)
 
@@ -186,16 +213,14 @@ class Crops(Batches):
         if isinstance(held_out, Arrays):
             return held_out._scaled_like(self)
         images = held_out.images if isinstance(held_out, Crops) else held_out
-        images = as_images(images, self.images.mode)
+        images = as_images(images, self.images.mode, self.images.axes)
         if self.images.targets is not None and images.targets is None:
             raise ValueError(
                 f"{label} has no targets, but the training images have. Make it with "
                 "nk.get_pairs(inputs, targets), or split the pairs."
             )
-        task: dict[str, Any] = {
-            "noise": self.noise,
-            "scale": self.scale,
-        } | self._finishing.settings()
+        task: dict[str, Any] = {"noise": self.noise, "scale": self.scale}
+        task |= {"normalize": self._finishing, "transform": self._finishing.transform}
         try:
             return Crops(images, self.size, self.batch_size, **task)
         except ValueError as error:
@@ -245,7 +270,8 @@ class Crops(Batches):
     def _take_warnings(self) -> list[str]:
         failures = list(self._task.failed.values())
         new, self._reported = failures[self._reported :], len(failures)
-        hints, self._hints = self._hints or [], None if self._hints is None else []
+        notes = self._task.notes[self._noted :]
+        hints, self._hints, self._noted = self._hints + notes, [], self._noted + len(notes)
         return hints + [f"{failure} The next image is used in its place." for failure in new]
 
     def __repr__(self) -> str:
@@ -260,13 +286,32 @@ def _paired(images: ImageSet, targets: Any) -> ImageSet:
         raise ValueError("Crops: images is empty. Give a set with at least one image.")
     if targets is None:
         return images
-    targets = as_images(targets, images.mode)
-    if len(targets) != len(images):
-        raise ValueError(
-            f"Crops: there are {len(images)} images but {len(targets)} targets. Give one for "
-            "each, or match them by name with nk.get_pairs."
-        )
-    return images.with_targets(targets)
+    return images.with_targets(as_images(targets, images.mode, images.axes))
+
+
+def _with_one_depth(images: ImageSet, training: Finishing | None) -> ImageSet:
+    """Give grey images three channels where mode="auto" has found colour ones beside them."""
+
+    def promoted(side: ImageSet, units: Units | None) -> ImageSet:
+        colour = any(entry.channels == 3 for entry in side._entries)
+        colour |= units is not None and units.kind == "colour"
+        return side._with_grey_as_rgb() if side.mode == "auto" and colour else side
+
+    result = promoted(images, training.inputs if training else None)
+    if images.targets is None:
+        return result
+    targets = promoted(images.targets, training.targets if training else None)
+    return result._paired(targets, images._making)
+
+
+def _fit_units(images: ImageSet, normalize: Any) -> tuple[Units, Units]:
+    label = "Crops: normalize"
+    for_inputs, for_targets = normalization.parse(label, normalize)
+    inputs = survey.fit_units(label, images, for_inputs)
+    if images.targets is not None:
+        return inputs, survey.fit_units(label, images.targets, for_targets, are_targets=True)
+    same = for_targets == for_inputs
+    return inputs, inputs if same else survey.fit_units(label, images, for_targets)
 
 
 def _channels(images: ImageSet) -> int:
@@ -275,6 +320,7 @@ def _channels(images: ImageSet) -> int:
         if entry.channels != first.channels:
             raise ValueError(
                 f"{first.name} has {first.channels} channels but {entry.name} has "
-                f"{entry.channels}. Read them with mode='RGB' or mode='L'."
+                f"{entry.channels}. Train on files with the same channels, or read pictures with "
+                "mode='RGB' or mode='L'."
             )
     return first.channels

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import re
 import unicodedata
@@ -17,59 +18,90 @@ from PIL import Image
 
 from nbkit.base import checks, progress
 from nbkit.data import origins
+from nbkit.data.axes import Stack, checked_axes
 from nbkit.data.cache import DEFAULT_BYTES, Cache
-from nbkit.data.formats.common import UnknownFormatError
 from nbkit.data.formats.pillow import pixels_of
+from nbkit.data.formats.series import Decoding, UnknownFormatError
 from nbkit.data.images import Entry, ImageSet, describe, leave_out, list_skipped
 from nbkit.data.making import Making
-from nbkit.data.pixels import MODES, stored
+from nbkit.data.pixels import MODES, own_copy
 
-SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|tiff?|webp|bmp|gif|avif|hei[cf]|p[pg]m)$", re.I)
+SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|tiff?|webp|bmp|gif|avif|hei[cf]|p[pg]m|mrcs?)$", re.I)
 
 Found = tuple[str, origins.Origin, bool]
 """A name, where the image is, and whether it is worth a warning if it turns out not to be one."""
 
 
 def get_images(
-    source: Any, mode: str = "RGB", *, strict: bool = False, cache_bytes: int = DEFAULT_BYTES
+    source: Any,
+    mode: str = "RGB",
+    *,
+    axes: str | None = None,
+    strict: bool = False,
+    cache_bytes: int = DEFAULT_BYTES,
 ) -> ImageSet:
-    """Indexes images. They are decoded when they are used, and come out upright.
+    """Index images from their headers. They are decoded when they are used, and come out upright.
 
-    `source` is a folder (searched to any depth), a glob, a zip, a file, or a list of paths, open
-    files, bytes, PIL images or arrays. `mode` is "RGB", "L" for one channel, "native" for the
-    file's own, or "labels" for masks whose values are class numbers.
-    Files that cannot be read are left out with a warning, or raise if `strict`.
+    Args:
+        source: A folder (searched to any depth), a glob, a zip, a file, or a list of paths, open
+            files, bytes, PIL images or arrays.
+        mode: "RGB", or "L" for one channel. "auto" keeps grey as one channel, colour as three, and
+            all measured channels. "native" does too, and takes any plane that may be a measurement
+            as one without a warning. "labels" is for masks whose values are class numbers.
+        axes: A letter for each axis of the files or arrays, as in "ZYX" or "TCYX", overriding
+            their tags. C gives channels, S colours, and any other letter separate images.
+        strict: Raise for a file that cannot be read or is ambiguous, where otherwise it warns.
+        cache_bytes: How much memory decoded images may take.
     """
-    images = index(source, checks.choice("get_images: mode", mode, MODES), cache_bytes)
+    mode = checks.choice("get_images: mode", mode, MODES)
+    images = index(source, mode, checked_axes("get_images: axes", axes), cache_bytes)
     images.strict = checks.flag("get_images: strict", strict)
     leave_out(images.skipped, strict)
+    _report_doubts(images)
     return images
 
 
-def index(source: Any, mode: str, cache_bytes: int) -> ImageSet:
-    """As `get_images`, but silent about what it skips."""
+def _report_doubts(images: ImageSet) -> None:
+    """Warn, once for each cause, of files that can be read in more than one way."""
+    files: dict[str, list[str]] = {}
+    for entry in images._entries:
+        stack = images._page(entry).stack
+        in_memory = isinstance(entry.origin, origins.Decoded)
+        settled = images.mode == "native" and (stack.series.colour or in_memory)
+        if entry.page or not stack.doubt or settled:
+            continue
+        name = entry.name.removesuffix("[0]")
+        if images.strict and not stack.is_probably_rgba:
+            raise ValueError(f"{name} is ambiguous, since {stack.doubt}.")
+        taken = "a picture" if stack.colour else f"{stack.channels}-channel measurements"
+        files.setdefault(f"read as {taken}, but {stack.doubt}", []).append(name)
+    for text, (name, *more) in itertools.islice(files.items(), 3):
+        checks.warn(f"{name}{f', like {len(more)} more,' * bool(more)} is {text}.")
+
+
+def index(source: Any, mode: str, axes: str | None, cache_bytes: int) -> ImageSet:
+    """Do as `get_images` does, but without warnings."""
     cache = Cache(int(checks.number("get_images: cache_bytes", cache_bytes, at_least=0)))
     entries: list[Entry] = []
     skipped: dict[str, str] = {}
     seen: Counter[str] = Counter()
-    for name, origin, expected in _with_progress(list(_find(source, mode == "labels"))):
+    decoding = Decoding.LABELS if mode == "labels" else Decoding.ON_WHITE
+    for name, origin, expected in _with_progress(list(_find(source, decoding, axes))):
         seen[name] += 1
         if seen[name] > 1:
             name = re.sub(r"(\.\w+)?$", lambda end: f" ({seen[end.string]}){end[0]}", name, count=1)
         try:
-            entries += _index(name, origin, mode)
+            entries += _index(name, origin, mode, axes)
         except Exception as error:  # Decoders raise all kinds of errors on damaged files.
             if expected or not isinstance(error, UnknownFormatError | OSError):
                 skipped[name] = describe(error)
     if not entries:
         where = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the source"
-        detail = f" Could not read {list_skipped(skipped)}." if skipped else ""
-        raise ValueError(
-            f"No images in {where}.{detail} Give a folder with JPEG, PNG, TIFF or WebP files, "
-            "or try nk.sample_images()."
-        )
-    making = _making(source, {} if mode == "RGB" else {"mode": mode})
-    return ImageSet(entries, mode, cache, skipped, making=making)
+        advice = "Give a folder with JPEG, PNG, TIFF or WebP files, or try nk.sample_images()."
+        detail = f"Could not read {list_skipped(skipped)}." if skipped else advice
+        raise ValueError(f"No images in {where}. {detail}")
+    options = ({} if mode == "RGB" else {"mode": mode}) | ({"axes": axes} if axes else {})
+    return ImageSet(entries, mode, cache, skipped, axes=axes, making=_making(source, options))
 
 
 def _with_progress(found: list[Found]) -> Iterable[Found]:
@@ -86,28 +118,34 @@ def _making(source: Any, options: dict[str, Any]) -> Making | None:
     return ["files", paths if sources is source else paths[0], options]
 
 
-def as_images(source: Any, mode: str = "RGB") -> ImageSet:
-    return source if isinstance(source, ImageSet) else get_images(source, mode)
+def as_images(source: Any, mode: str = "RGB", axes: str | None = None) -> ImageSet:
+    return source if isinstance(source, ImageSet) else get_images(source, mode, axes=axes)
 
 
-def mode_for(channels: int) -> str:
-    return {1: "L", 3: "RGB"}.get(channels, "native")
-
-
-def _index(name: str, origin: origins.Origin, mode: str) -> list[Entry]:
-    sizes = origin.sizes()
-    # A file's opacity is dealt with when it is read; an array's last channel may still be that.
-    usual = (1, 2, 3, 4) if isinstance(origin, origins.Decoded) else (1, 3)
+def _index(name: str, origin: origins.Origin, mode: str, axes: str | None) -> list[Entry]:
+    pages = origin.pages(axes, as_planes=MODES[mode] is None)
     entries = []
-    for page, (height, width, channels) in enumerate(sizes):
-        if channels not in usual and mode != "native":
-            raise ValueError(f"it has {channels} channels: use mode='native', channels last")
-        label = name if len(sizes) == 1 else f"{name}[{page}]"
-        entries.append(Entry(label, origin, page, height, width, MODES[mode] or channels))
+    for number, (stack, position) in enumerate(pages):
+        if position == 0 and stack.colour is None:
+            _check_measured(stack, mode)
+        label, channels = name if len(pages) == 1 else f"{name}[{number}]", MODES[mode]
+        size = stack.height, stack.width, channels or stack.channels
+        entries.append(Entry(label, origin, number, *size))
     return entries
 
 
-def _find(source: Any, labels: bool, position: int = 0) -> Iterator[Found]:
+def _check_measured(stack: Stack, mode: str) -> None:
+    """Raise if reading in this mode would blend or drop measured channels."""
+    if stack.doubt and not stack.series.colour and mode != "native":
+        raise ValueError(f"{stack.doubt}. For channels last, mode='native' will do as well")
+    if MODES[mode] and stack.channels not in ((1,) if mode == "L" else (1, 3)):
+        raise ValueError(
+            f"it has {stack.channels} channels: use mode='native' or 'auto' to keep these "
+            "measurements, or axes= if they are something else"
+        )
+
+
+def _find(source: Any, decoding: Decoding, axes: str | None, position: int = 0) -> Iterator[Found]:
     unnamed = f"image {position}"
     if isinstance(source, str | os.PathLike):
         yield from _find_on_disk(Path(source).expanduser())
@@ -115,14 +153,14 @@ def _find(source: Any, labels: bool, position: int = 0) -> Iterator[Found]:
         yield unnamed, origins.Bytes(bytes(source)), True
     elif isinstance(source, Image.Image):
         name = Path(getattr(source, "filename", "")).name or unnamed
-        yield name, origins.Decoded(np.ascontiguousarray(pixels_of(source, labels))), True
-    elif isinstance(source, np.ndarray) and source.ndim != 4:
-        yield unnamed, origins.Decoded(stored(source, unnamed).copy()), True
+        yield name, origins.Decoded(np.ascontiguousarray(pixels_of(source, decoding))), True
+    elif isinstance(source, np.ndarray) and (source.ndim != 4 or len(axes or "") == 4):
+        yield unnamed, origins.Decoded(own_copy(source, unnamed, axes)), True
     elif hasattr(source, "read"):
         yield _read_open_file(source, unnamed)
     elif isinstance(source, Iterable):
         for place, item in enumerate(source):
-            yield from _find(item, labels, place)
+            yield from _find(item, decoding, axes, place)
     else:
         raise TypeError(
             "get_images takes a folder, glob, zip, file, or a list of paths, open files, bytes, "

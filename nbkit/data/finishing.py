@@ -2,68 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbkit.backend import Shape
-from nbkit.base import random
+from nbkit.base import checks, random
+from nbkit.data import normalization
+from nbkit.data.units import Units
 
-FITTED_IMAGES = 64
 Transform = Callable[[np.ndarray, np.ndarray, np.random.Generator], tuple[Any, Any]]
+Noise = float | tuple[float, float]
 
 
-class Range(NamedTuple):
-    """The values that become 0 and 1. The map is linear, and clips nothing."""
-
-    low: float
-    high: float
-
-    def apply(self, values: np.ndarray) -> np.ndarray:
-        """In place, as `undo` is."""
-        if self != UNIT:
-            values -= self.low
-            values /= self.high - self.low
-        return values
-
-    def undo(self, values: np.ndarray) -> np.ndarray:
-        if self != UNIT:
-            values *= self.high - self.low
-            values += self.low
-        return values
-
-    @classmethod
-    def of(cls, arrays: Iterable[np.ndarray]) -> Range:
-        lows, highs = zip(*((float(a.min()), float(a.max())) for a in arrays), strict=True)
-        low, high = min(lows), max(highs)
-        return cls(low, high if high > low else low + 1)
+def checked_noise(label: str, noise: Any) -> Noise:
+    """Return a standard deviation, or the range from which one is drawn for each sample."""
+    if not isinstance(noise, tuple | list):
+        return checks.number(label, noise, at_least=0)
+    if len(noise) != 2:
+        raise ValueError(f"{label} must be a number or (low, high), but got {noise!r}.")
+    low = checks.number(f"{label}'s low end", noise[0], at_least=0)
+    return low, checks.number(f"{label}'s high end", noise[1], at_least=low)
 
 
-UNIT = Range(0.0, 1.0)
+class Trial(NamedTuple):
+    """What finishing made of one made-up sample."""
 
-
-def ranges(
-    label: str, normalize: Any, fit: Callable[[], tuple[Range, Range]]
-) -> tuple[Range, Range]:
-    """Those of the inputs and the targets, from what the user passed as `normalize`."""
-    if normalize is None or isinstance(normalize, bool):
-        return fit() if normalize else (UNIT, UNIT)
-    try:
-        both = np.broadcast_to(np.asarray(normalize, float), (2, 2)).tolist()
-    except (ValueError, TypeError):
-        both = None
-    if both is None or not all(np.isfinite(high - low) and low < high for low, high in both):
-        raise ValueError(f"{label} must be True or (low, high), but got {normalize!r}.")
-    return Range(*both[0]), Range(*both[1])
+    x_shape: Shape
+    y_shape: Shape
+    keeps_units: bool = True
+    """False if the transform took the input far out of the range 0..1."""
+    makes_grey: bool = False
+    """Whether the transform took the colour out of the input."""
 
 
 @dataclass(frozen=True)
 class Finishing:
-    inputs: Range = UNIT
-    targets: Range = UNIT
-    noise: float = 0.0
+    inputs: Units = field(default_factory=Units)
+    targets: Units = field(default_factory=Units)
+    noise: Noise = 0.0
     transform: Transform | None = None
 
     def __post_init__(self) -> None:
@@ -71,19 +50,19 @@ class Finishing:
             raise TypeError(f"transform must be a function of (x, y, rng), not {self.transform!r}.")
 
     def settings(self) -> dict[str, Any]:
-        scaled = (self.inputs, self.targets) != (UNIT, UNIT)
-        normalize = [list(self.inputs), list(self.targets)] if scaled else None
+        normalize = normalization.as_argument(self.inputs, self.targets)
         return {"normalize": normalize, "transform": self.transform}
 
     def apply(
         self, x: np.ndarray, y: np.ndarray, seed: int, position: int, first: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
         """Changes a batch's rows from `first` on in place, or with a transform gives new ones."""
-        self.inputs.apply(x)
-        self.targets.apply(y)
+        self.inputs.range.apply(x)
+        self.targets.range.apply(y)
         if self.noise:
             noise = random.normal(seed, random.Purpose.NOISE, position, x.size, first * x[0].size)
-            noise *= self.noise
+            noise = noise.reshape(len(x), -1)
+            noise *= self._noise_levels(seed, position, first, len(x))
             x += noise.reshape(x.shape)
         if self.transform is None:
             return x, y
@@ -98,31 +77,25 @@ class Finishing:
         xs, ys = (np.array(side, np.float32) for side in zip(*pairs, strict=True))
         return xs, ys
 
-    def shapes(self, x: Shape, y: Shape) -> tuple[Shape, Shape]:
-        """Of a finished sample. Trying a transform now also brings out its errors."""
+    def _noise_levels(self, seed: int, position: int, first: int, count: int) -> Any:
+        """Return the one standard deviation, or a column with one for each sample."""
+        if not isinstance(self.noise, tuple):
+            return self.noise
+        low, high = self.noise
+        shares = random.uniform(seed, random.Purpose.NOISE_LEVEL, position, first + count)[first:]
+        return (low + (high - low) * shares).astype(np.float32)[:, None]
+
+    def try_out(self, x: Shape, y: Shape) -> Trial:
+        """Finish a made-up sample of these shapes, which also brings out a transform's errors."""
         if self.transform is None:
-            return x, y
-        xs, ys = (np.full((1, *shape), 0.5, np.float32) for shape in (x, y))
-        xs, ys = self.apply(xs, ys, 0, 0)
-        return xs.shape[1:], ys.shape[1:]
-
-
-def spread(count: int) -> list[int]:
-    """The evenly spaced indices on which a scaling is fitted."""
-    used = min(count, FITTED_IMAGES)
-    return [index * count // used for index in range(used)]
-
-
-def range_hint(name: str, pixels: np.ndarray) -> str | None:
-    """A warning for stored pixels that are far from filling 0..1."""
-    if pixels.dtype == np.uint8:
-        return None
-    low, high = (
-        float(v) / (65535 if pixels.dtype == np.uint16 else 1) for v in (pixels.min(), pixels.max())
-    )
-    if low < -1 or high > 2 or 0 < high - low < 1 / 15:
-        return (
-            f"{name} has values from {low:.3g} to {high:.3g}, and networks and pictures expect "
-            "0 to 1. Pass normalize=True to Crops, which is undone on output."
-        )
-    return None
+            return Trial(x, y)
+        xs, ys = (np.full((1, *s), np.linspace(0.5, 0.4, s[-1]), np.float32) for s in (x, y))
+        xs, ys = Finishing(transform=self.transform).apply(xs, ys, 0, 0)
+        for units, before, after in (self.inputs, x, xs), (self.targets, y, ys):
+            if units.range.per_channel and after.shape[-1] != before[-1]:
+                raise ValueError(
+                    "The transform changes the number of channels, so a range for each channel "
+                    "could not be applied in predict. Use normalize=True or (low, high)."
+                )
+        grey = x[-1] == 3 and bool((xs == xs[..., :1]).all())
+        return Trial(xs.shape[1:], ys.shape[1:], bool((np.abs(xs) < 4).all()), grey)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import numpy as np
@@ -14,10 +14,12 @@ import numpy as np
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.windows import to_float
 from nbkit.base import checks, progress, random
+from nbkit.data import names, nodata
 from nbkit.data.cache import Cache
+from nbkit.data.formats.series import Decoding
 from nbkit.data.making import Making, derived
-from nbkit.data.origins import Origin
-from nbkit.data.pixels import in_mode
+from nbkit.data.origins import Origin, Page
+from nbkit.data.pixels import MODES, as_labels, with_channels
 
 
 class UnreadableImageError(ValueError):
@@ -40,7 +42,8 @@ class ImageSet(Sequence[np.ndarray]):
     """Made by `get_images`, `get_pairs` and `sample_images`.
 
     `images[i]` is a float32 array shaped (height, width, channels); a slice is a smaller set.
-    `skipped` maps the name of each file that was left out to the reason.
+    `mode` and `axes` are those that the files were read with, and `skipped` maps the name of each
+    file that was left out to the reason.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class ImageSet(Sequence[np.ndarray]):
         cache: Cache,
         skipped: dict[str, str],
         *,
+        axes: str | None = None,
         strict: bool = False,
         targets: ImageSet | None = None,
         making: Making | None = None,
@@ -57,6 +61,7 @@ class ImageSet(Sequence[np.ndarray]):
         self._making = making
         self._entries = tuple(entries)
         self.mode = mode
+        self.axes = axes
         self._cache = cache
         self.skipped = skipped
         self.strict = strict
@@ -107,9 +112,21 @@ class ImageSet(Sequence[np.ndarray]):
                     pool.shutdown(cancel_futures=True)
                     break
 
+    def _page(self, entry: Entry) -> Page:
+        """Return the stack that an image is in, and its position there."""
+        page = entry.origin.pages(self.axes, MODES[self.mode] is None)[entry.page]
+        if page.stack.doubt and page.stack.channels != entry.channels:
+            # Checkpoints of format 1 took a fourth plane for transparency in every mode.
+            return entry.origin.pages(self.axes, False)[entry.page]
+        return page
+
     def _decode(self, entry: Entry) -> np.ndarray:
         try:
-            pixels = in_mode(entry.origin.pixels(entry.page, self.mode == "labels"), self.mode)
+            page, labels = self._page(entry), self.mode == "labels"
+            read = entry.origin.pixels(page, Decoding.LABELS if labels else Decoding.ON_WHITE)
+            pixels = as_labels(read) if labels else with_channels(read, entry.channels)
+            if pixels.shape[2] < read.shape[2]:
+                nodata.carry_over(read, pixels, page.stack.series.nodata)
             if pixels.shape != (entry.height, entry.width, entry.channels):
                 raise ValueError("its size is no longer what its header said")
         except MemoryError:
@@ -130,14 +147,39 @@ class ImageSet(Sequence[np.ndarray]):
             self.mode,
             self._cache,
             self.skipped,
+            axes=self.axes,
             strict=self.strict,
             targets=targets,
             making=making,
         )
 
+    def _with_grey_as_rgb(self) -> ImageSet:
+        """Return the same images, with three channels for those that have one."""
+        images = self._subset(range(len(self)), self._making)
+        images._entries = tuple(
+            replace(entry, channels=3) if entry.channels == 1 else entry for entry in self._entries
+        )
+        return images
+
     def with_targets(self, targets: ImageSet) -> ImageSet:
-        """Pairs each image with the one at the same place in `targets`."""
-        paired = self._subset(range(len(self)), derived("targets", [self._making, targets._making]))
+        """Pair each image with the one at the same position in `targets`.
+
+        Warns if the names of the files speak against that order. `get_pairs` goes by the names.
+        """
+        if len(targets) != len(self):
+            raise ValueError(
+                f"There are {len(self)} images but {len(targets)} targets. Give one for each, or "
+                "match them by name with nk.get_pairs."
+            )
+        if pair := names.first_mismatch(self.names, targets.names):
+            checks.warn(
+                f"Images and targets are paired by position, which gives {pair[0]} the target "
+                f"{pair[1]}. If that is wrong, match them by name with nk.get_pairs."
+            )
+        return self._paired(targets, derived("targets", [self._making, targets._making]))
+
+    def _paired(self, targets: ImageSet, making: Making | None) -> ImageSet:
+        paired = self._subset(range(len(self)), making)
         paired.targets = targets
         return paired
 

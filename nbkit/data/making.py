@@ -28,6 +28,8 @@ def as_code(making: Making) -> str:
             return f"{as_code(whole)}[{limits.removesuffix(':')}]"
         case ["pairs", inputs, targets]:
             return f"nk.get_pairs({as_code(inputs)}, {as_code(targets)})"
+        case ["pairs", inputs, targets, dict(keys)]:
+            return f"nk.get_pairs({as_code(inputs)}, {as_code(targets)}, key={keys!r}.get)"
         case ["targets", inputs, targets]:
             return f"{as_code(inputs)}.with_targets({as_code(targets)})"
     raise ValueError(f"Images cannot be made by {making!r}.")

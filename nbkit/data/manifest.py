@@ -21,7 +21,9 @@ from nbkit.data import origins, sampler, samples
 from nbkit.data.arrays import Arrays
 from nbkit.data.cache import Cache
 from nbkit.data.crops import Crops
+from nbkit.data.finishing import Finishing
 from nbkit.data.images import Entry, ImageSet
+from nbkit.data.pixels import stored
 from nbkit.data.source import Batches
 
 Json = dict[str, Any]
@@ -75,7 +77,8 @@ def _array_hash(array: np.ndarray) -> str:
 
 def origin_hash(origin: origins.Origin, whole: bool) -> str | None:
     if isinstance(origin, origins.Decoded):
-        return _array_hash(origin.array)
+        array = origin.array
+        return _array_hash(stored(array, "An array") if array.ndim <= 3 else array)
     if isinstance(origin, origins.Member):  # The archive has a checksum already.
         member = origin.archive.NameToInfo.get(origin.member)
         return f"{member.CRC:08x}{member.file_size:x}" if member else None
@@ -105,7 +108,9 @@ def _content(images: ImageSet) -> Json:
     entries = [
         [e.name, hashes[e.origin], e.page, e.height, e.width, e.channels] for e in images._entries
     ]
-    return {"mode": images.mode, "entries": entries}
+    return {"mode": images.mode, "entries": entries} | (
+        {"axes": images.axes} if images.axes else {}
+    )
 
 
 def _place(images: ImageSet) -> Json | None:
@@ -123,8 +128,8 @@ def _place(images: ImageSet) -> Json | None:
     }
 
 
-def rebuild(manifest: Json, label: str, types: Mapping[str, Any]) -> Crops:
-    """The data, from the files that it was read from."""
+def rebuild(manifest: Json, label: str, types: Mapping[str, Any], units: Finishing) -> Crops:
+    """Return the data, from the files that it was read from and in the units that were stored."""
     content, place = manifest["content"], manifest["place"]
     if place is None:
         raise DataNeededError(
@@ -141,6 +146,7 @@ def rebuild(manifest: Json, label: str, types: Mapping[str, Any]) -> Crops:
                 f"The file needs your transform {name}: pass types=[{', '.join(types)}]."
             )
         settings["transform"] = types[name]
+    settings["normalize"] = units
     return Crops(images, **settings)
 
 
@@ -166,9 +172,8 @@ def _images(content: Json, place: Json, label: str) -> ImageSet:
         for (name, _, *numbers), file in zip(content["entries"], place["files"], strict=True)
     ]
     cache = Cache(place["cache_bytes"])
-    return ImageSet(
-        entries, content["mode"], cache, {}, strict=place["strict"], making=place["making"]
-    )
+    options = {"axes": content.get("axes"), "strict": place["strict"], "making": place["making"]}
+    return ImageSet(entries, content["mode"], cache, {}, **options)
 
 
 def differences(stored: Json | None, now: Json | None, label: str) -> list[str]:
@@ -191,6 +196,8 @@ def differences(stored: Json | None, now: Json | None, label: str) -> list[str]:
 def _image_differences(old: Json, new: Json, label: str) -> list[str]:
     if old["mode"] != new["mode"]:
         return [f"{label} were read as {old['mode']!r} and are now {new['mode']!r}"]
+    if old.get("axes") != new.get("axes"):
+        return [f"{label} had axes={old.get('axes')!r} and now have {new.get('axes')!r}"]
     # No hash means that the file was out of reach when the run was saved.
     if len(old["entries"]) == len(new["entries"]) and all(
         a[1] in (None, b[1]) and a[2:] == b[2:]

@@ -8,14 +8,59 @@ import time
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from nbkit.data import formats
+from nbkit.data.axes import Stack
+from nbkit.data.cache import Latest
+from nbkit.data.formats import npy
+from nbkit.data.formats.series import Decoding, Series
+
+MOST_PIXELS = 200_000_000
+_unpacked = Latest[bytes]()
+
+
+class Page(NamedTuple):
+    """One image of a file: its stack, and its position in that."""
+
+    stack: Stack
+    position: int
 
 
 class _Origin:
+    def open(self) -> IO[bytes]:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def series(self) -> list[Series]:
+        with self.open() as file:
+            return formats.read_series(file)
+
+    @functools.cached_property
+    def _pages(self) -> dict[tuple[str | None, bool], list[Page]]:
+        return {}
+
+    def pages(self, axes: str | None, as_planes: bool) -> list[Page]:
+        """Return every image in the file. The arguments are those of `Stack`."""
+        if (axes, as_planes) not in self._pages:
+            stacks = [Stack(series, axes, as_planes) for series in self.series]
+            for stack in stacks:
+                if stack.height * stack.width > MOST_PIXELS and isinstance(self, Encoded):
+                    raise ValueError(
+                        f"at {stack.height}×{stack.width} it is over the limit of "
+                        f"{MOST_PIXELS // 10**6} megapixels: cut it into pieces"
+                    )
+            pages = [Page(stack, i) for stack in stacks for i in range(stack.count)]
+            self._pages[axes, as_planes] = pages
+        return self._pages[axes, as_planes]
+
+    def pixels(self, page: Page, decoding: Decoding) -> np.ndarray:
+        """Decode one image to upright stored pixels."""
+        with self.open() as file:
+            return page.stack.read(file, page.position, decoding)
+
     def location(self) -> tuple[Path, str | None] | None:
         """The file on disk, and the member if that is a zip."""
         return None
@@ -24,10 +69,6 @@ class _Origin:
         """Whether the file was written to after it was indexed."""
         return False
 
-    def dtype(self, page: int) -> str | None:
-        """The file's own type, if that may differ from the stored pixels'."""
-        return None
-
     def nbytes(self) -> int:
         """How much must be read from disk to see all of it."""
         return 0
@@ -35,26 +76,6 @@ class _Origin:
 
 class Encoded(_Origin):
     """An image file, wherever it is."""
-
-    def open(self) -> IO[bytes]:
-        raise NotImplementedError
-
-    @functools.cached_property
-    def _headers(self) -> list[formats.Header]:
-        with self.open() as file:
-            return formats.read_headers(file)
-
-    def sizes(self) -> list[tuple[int, int, int]]:
-        """Of each image in the file."""
-        return [(header.height, header.width, header.channels) for header in self._headers]
-
-    def dtype(self, page: int) -> str | None:
-        return self._headers[page].dtype
-
-    def pixels(self, page: int, labels: bool) -> np.ndarray:
-        header = self._headers[page]
-        with self.open() as file:
-            return header.decode(file, labels)
 
 
 @dataclass(frozen=True)
@@ -104,7 +125,8 @@ class Member(Encoded):
     member: str
 
     def open(self) -> IO[bytes]:
-        return io.BytesIO(self.archive.read(self.member))
+        """Unpack the member, once for all the pages of a stack that are read in a row."""
+        return io.BytesIO(_unpacked.get(self, None, lambda: self.archive.read(self.member)))
 
     def location(self) -> tuple[Path, str]:
         return Path(str(self.archive.filename)), self.member
@@ -120,14 +142,17 @@ class Bytes(Encoded):
 
 @dataclass(frozen=True, eq=False)
 class Decoded(_Origin):
+    """An array in memory."""
+
     array: np.ndarray
 
-    def sizes(self) -> list[tuple[int, int, int]]:
-        height, width, channels = self.array.shape
-        return [(height, width, channels)]
+    def open(self) -> IO[bytes]:
+        return io.BytesIO()
 
-    def pixels(self, page: int, labels: bool) -> np.ndarray:
-        return self.array
+    @functools.cached_property
+    def series(self) -> list[Series]:
+        array = self.array
+        return [npy.unnamed_axes(array.shape, array.dtype, lambda _, at: array[at], array.ndim)]
 
 
 Origin = File | Copy | Member | Bytes | Decoded

@@ -2,36 +2,89 @@
 
 from __future__ import annotations
 
-import re
+import os
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from nbkit.data import names
 from nbkit.data.find import as_images
 from nbkit.data.images import ImageSet
 from nbkit.data.making import derived
 
 
 def get_pairs(
-    inputs: Any, targets: Any, mode: str = "RGB", *, target_mode: str | None = None
+    inputs: Any,
+    targets: Any,
+    mode: str = "RGB",
+    *,
+    target_mode: str | None = None,
+    axes: str | None = None,
+    key: Callable[[str], Hashable] | None = None,
 ) -> ImageSet:
-    """Matches inputs with targets by name, whatever their extensions.
+    """Match inputs with targets by name, whatever their extensions.
 
-    Each side is an `ImageSet`, or anything that `get_images` takes. The result holds the inputs,
-    and its `.targets` the targets, in the same order. `target_mode` is `mode` unless it is given:
-    "L" suits black-and-white masks, and "labels" masks of class numbers.
+    A prefix or suffix that all names on one side have, such as `x2` or `_mask`, is passed over.
+    The result holds the inputs, and its `.targets` the targets, in the same order.
+
+    Args:
+        inputs: An `ImageSet`, or anything that `get_images` takes.
+        targets: The same for the targets.
+        mode: As for `get_images`.
+        target_mode: The targets' mode, if it is another: "L" suits black-and-white masks, and
+            "labels" masks of class numbers.
+        axes: As for `get_images`, for both sides.
+        key: A function from a file's name to what partners share, as in `lambda name: name[:4]`.
     """
-    left, right = as_images(inputs, mode), as_images(targets, target_mode or mode)
-    ins, outs = _by_stem(left), _by_stem(right)
+    if key is not None and not callable(key):
+        raise TypeError(f"get_pairs: key must be a function of a file's name, but got {key!r}.")
+    left, right = as_images(inputs, mode, axes), as_images(targets, target_mode or mode, axes)
+    files = [names.split_page(name)[0] for name in left.names + right.names]
+    if key is None and _is_one_file(inputs, left) and _is_one_file(targets, right):
+        key = bool  # Two files that were named outright are partners.
+    numbers = None if key is None else _numbered(files, key)
+    keys: Sequence[Sequence[Hashable]] = names.shared_keys(left.names, right.names)
+    if numbers is not None:
+        keys = [
+            [(numbers[file], page) for file, page in map(names.split_page, side.names)]
+            for side in (left, right)
+        ]
+    ins, outs = (_positions(*side, key is not None) for side in ((left, keys[0]), (right, keys[1])))
     for images, own, other, side in (left, ins, outs, "target"), (right, outs, ins, "input"):
-        if lonely := [images._entries[i].name for stem, i in own.items() if stem not in other]:
+        if lonely := [images._entries[i].name for shared, i in own.items() if shared not in other]:
             more = f" and {len(lonely) - 5} more" if len(lonely) > 5 else ""
             raise ValueError(
                 f"There is no {side} for {', '.join(lonely[:5])}{more}. Partners need the same "
-                "name apart from the extension: add, rename or remove files."
+                "name, apart from the extension and a prefix or suffix, and stacks the same "
+                "length: add, rename or remove files, or say what partners share with key=."
             )
-    pairs = left.with_targets(right._subset(outs[stem] for stem in ins))
-    pairs._making = derived("pairs", [left._making, right._making])
+    making = derived("pairs", [left._making, right._making], *filter(None, [numbers]))
+    pairs = left._paired(right._subset(outs[shared] for shared in ins), making)
     check_sizes(pairs, scale_of(pairs))
     return pairs
+
+
+def _is_one_file(source: Any, images: ImageSet) -> bool:
+    named = isinstance(source, str | os.PathLike) and os.path.isfile(os.path.expanduser(source))
+    return named and len({entry.origin for entry in images._entries}) == 1
+
+
+def _numbered(files: Sequence[str], key: Callable[[str], Hashable]) -> dict[str, int]:
+    """Return for each file a number that stands for its key, and that a script can hold."""
+    numbers: dict[Hashable, int] = {}
+    return {file: numbers.setdefault(key(file), len(numbers)) for file in dict.fromkeys(files)}
+
+
+def _positions(images: ImageSet, keys: Sequence[Hashable], own_key: bool) -> dict[Hashable, int]:
+    positions: dict[Hashable, int] = {}
+    for index, (name, key) in enumerate(zip(images.names, keys, strict=True)):
+        if key in positions:
+            cause = "have the same key" if own_key else "differ only in their extension"
+            raise ValueError(
+                f"{images._entries[positions[key]].name} and {name} {cause}, so they cannot be "
+                "paired. Remove or rename one."
+            )
+        positions[key] = index
+    return positions
 
 
 def scale_of(pairs: ImageSet) -> int:
@@ -50,16 +103,3 @@ def check_sizes(pairs: ImageSet, scale: int) -> None:
                 f"should be {x.height * scale}×{x.width * scale}, but {y.name} is "
                 f"{y.height}×{y.width}. Check the files and the scale."
             )
-
-
-def _by_stem(images: ImageSet) -> dict[str, int]:
-    stems: dict[str, int] = {}
-    for index, name in enumerate(images.names):
-        stem = re.sub(r"\.\w+(\[\d+\])?$", lambda match: match[1] or "", name)
-        if stem in stems:
-            raise ValueError(
-                f"{images._entries[stems[stem]].name} and {name} differ only in their extension, "
-                "so they cannot be paired. Remove or rename one."
-            )
-        stems[stem] = index
-    return stems

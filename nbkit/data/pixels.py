@@ -1,7 +1,7 @@
 """Conversions of arrays of pixels.
 
 *Stored* pixels are a contiguous HWC array of uint8, uint16 or float32: as compact as the file
-was. They become floats in 0..1 only when they are cropped.
+was. They become floats, in which the two unsigned types span 0..1, only when they are cropped.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from PIL import Image
 
 from nbkit.backend.windows import to_float
 
-MODES = {"RGB": 3, "L": 1, "native": None, "labels": 1}
-"""Each mode's number of channels."""
+MODES = {"RGB": 3, "L": 1, "auto": None, "native": None, "labels": 1}
+"""Each mode's number of channels, or None if the file decides."""
 
 RESAMPLING = {
     "nearest": Image.Resampling.NEAREST,
@@ -36,24 +36,52 @@ def stored(array: Any, label: str) -> np.ndarray:
     if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
         pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
     else:
-        pixels = pixels.astype(np.float32, copy=False)
-        if not np.isfinite(pixels).all():
-            raise ValueError(f"{label} holds NaN or infinite values. Replace them first.")
+        with np.errstate(over="ignore"):  # The least float64 often stands for no data.
+            pixels = pixels.astype(np.float32, copy=False)
     return np.ascontiguousarray(pixels[..., None] if pixels.ndim == 2 else pixels)
+
+
+def own_copy(array: np.ndarray, label: str, axes: str | None = None) -> np.ndarray:
+    """Return a copy of a user's image or stack, with NaN where a masked array is masked."""
+    fits = array.ndim >= 2 if axes else array.ndim in (2, 3)
+    if array.dtype.kind not in "buif" or not fits or array.size == 0:
+        raise ValueError(
+            f"{label} must be an array of numbers shaped (height, width) or (height, width, "
+            f"channels), but is {array.dtype} of shape {array.shape}. For a stack, pass axes=."
+        )
+    with np.errstate(over="ignore"):
+        dtype = np.float32 if array.dtype.kind == "f" else array.dtype.newbyteorder("=")
+        copy = np.array(array, dtype, order="C")
+    if np.ma.is_masked(array):
+        copy = copy.astype(np.float32) / np.float32(full_scale(dtype))
+        copy[np.ma.getmaskarray(array)] = np.nan
+    if copy.dtype.kind == "f" and not np.isfinite(copy).any():
+        raise ValueError(f"{label} holds NaN or infinite values only. Leave it out.")
+    return copy
+
+
+def full_scale(dtype: Any) -> int:
+    """Return the count that is read as 1.0: 255 for uint8, 65535 for uint16, and otherwise 1."""
+    dtype = np.dtype(dtype)
+    return int(np.iinfo(dtype).max) if dtype.kind == "u" and dtype.itemsize <= 2 else 1
 
 
 def _like(values: np.ndarray, original: np.ndarray) -> np.ndarray:
     """Floats in 0..1, stored as `original` is."""
     if original.dtype.kind == "u":
-        return to_integers(values, original.dtype)
+        return to_counts(values, full_scale(original.dtype), original.dtype)
     return values.astype(np.float32)
 
 
-def to_integers(values: np.ndarray, dtype: Any = np.uint8) -> np.ndarray:
-    """Floats in 0..1 as the whole range of an unsigned type: clipped, never wrapped."""
-    scaled = np.nan_to_num(values.clip(0, 1), copy=False)
-    scaled *= np.iinfo(dtype).max
-    return np.rint(scaled, out=scaled).astype(dtype)
+def to_counts(values: np.ndarray, full: int, dtype: np.dtype) -> np.ndarray:
+    """Return floats times `full` in another type: rounded and clipped, never wrapped."""
+    scaled: Any = values.astype(np.float32 if dtype.itemsize < 4 else np.float64)
+    scaled *= full
+    if dtype.kind == "f":
+        return scaled.clip(np.finfo(dtype).min, np.finfo(dtype).max, out=scaled).astype(dtype)
+    limits = np.iinfo(dtype)
+    high = np.nextafter(limits.max, 0) if dtype.itemsize == 8 else limits.max
+    return np.rint(scaled.clip(limits.min, high, out=scaled), out=scaled).astype(dtype)
 
 
 def onto_white(pixels: np.ndarray) -> np.ndarray:
@@ -63,22 +91,21 @@ def onto_white(pixels: np.ndarray) -> np.ndarray:
     return _like(values[..., :-1] * alpha + (1 - alpha), pixels)
 
 
-def in_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
-    """Grey or colour pixels, with or without opacity, in one of MODES."""
-    if mode == "native":
-        return pixels
-    if mode == "labels":
-        if (pixels != pixels[..., :1]).any():
-            raise ValueError("it is in colour, and labels need a grey or a palette image")
-        return pixels[..., :1].astype(np.float32)
-    if pixels.shape[2] in (2, 4):
-        pixels = onto_white(pixels)
-    if pixels.shape[2] == MODES[mode]:
-        return pixels
-    if mode == "RGB":
+def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+    """Return grey pixels as RGB, or RGB pixels as their luma, if they have the other number."""
+    if (pixels.shape[2], channels) == (1, 3):
         return pixels.repeat(3, axis=2)
+    if (pixels.shape[2], channels) != (3, 1):
+        return pixels
     red, green, blue = np.split(to_float(pixels), 3, axis=2)
     return _like(0.299 * red + 0.587 * green + 0.114 * blue, pixels)
+
+
+def as_labels(pixels: np.ndarray) -> np.ndarray:
+    """Return a mask's own numbers as one channel of floats."""
+    if pixels.shape[2] > 1 and (pixels != pixels[..., :1]).any():
+        raise ValueError("it is in colour, and labels need a grey or a palette image")
+    return pixels[..., :1].astype(np.float32)
 
 
 def resize(values: np.ndarray, size: tuple[int, int], resample: str = "bicubic") -> np.ndarray:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.base import checks
-from nbkit.data.finishing import Finishing
+from nbkit.data.finishing import Finishing, Trial
+from nbkit.data.units import Units
 
 FIXED_SEED = 2**63
 """That of held-out windows and noise. No run can have it."""
@@ -50,6 +51,9 @@ class Batches(ABC):
     """Of one sample, as `y_shape` is."""
     y_shape: Shape
     _finishing: Finishing
+    _has_targets: bool
+    """Whether the targets are data of their own, and not made from the inputs."""
+    _trial: Trial
 
     def batch(self, n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """`(x, y)`, as a run with this seed trains on them at step `n`."""
@@ -88,6 +92,14 @@ class Batches(ABC):
     @abstractmethod
     def _applied_to(self, held_out: Any, label: str) -> Batches:
         """The same task on other data. `label` names the argument in errors."""
+
+    @abstractmethod
+    def _in_units(self, inputs: Units, targets: Units) -> Self:
+        """Return a copy that uses the units of a stored run in place of those fitted now."""
+
+    def _overridden_axes(self) -> dict[str, str]:
+        """Return what the user said that the axes are, by the letters that the files have."""
+        return {}
 
     @abstractmethod
     def _examples(self) -> Examples:

@@ -8,9 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from nbkit.backend.windows import to_float
+from nbkit.data.conversion import Converted
 from nbkit.data.images import ImageSet, UnreadableImageError
 from nbkit.data.pairs import check_sizes
 from nbkit.data.pixels import resize
+from nbkit.data.units import Units
+
+_AS_READ = Units()
 
 
 class Task:
@@ -19,13 +23,19 @@ class Task:
     Without targets an image is its own, and its input is shrunk from it if there is a scale.
     """
 
-    def __init__(self, images: ImageSet, scale: int) -> None:
+    def __init__(
+        self, images: ImageSet, scale: int, inputs: Units = _AS_READ, targets: Units = _AS_READ
+    ) -> None:
         self.images = images
         self.targets = images if images.targets is None else images.targets
         self.scale = scale
         self.seconds = 0.0
         self.failed: dict[int, str] = {}
+        self.notes: list[str] = []
+        self._units = targets
+        self._inputs = self._targets = Converted(images, inputs, self.notes)
         if images.targets is not None:
+            self._targets = Converted(images.targets, targets, self.notes)
             check_sizes(images, scale)
         self.sizes = [
             (min(x.height, y.height // scale), min(x.width, y.width // scale))
@@ -33,21 +43,20 @@ class Task:
         ]
 
     def pair(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Stored pixels."""
-        target = self.targets._stored(index)
+        """Return an input and its target as stored pixels."""
+        target = self._targets[index]
         if self.targets is not self.images:
-            return self.images._stored(index), target
+            return self._inputs[index], target
         if self.scale == 1:
             return target, target
-        key = self.images._entries[index], self.scale
+        key = self.images._entries[index], self.scale, self._units
         return self.images._cache.get(key, lambda: self._shrink(index, target)), target
 
     def fetch(
         self, indices: set[int], workers: int
     ) -> dict[int, tuple[int, np.ndarray, np.ndarray]]:
         """`readable` for each, with those that are not in the cache decoded in parallel."""
-        entries, cache = self.images._entries, self.images._cache
-        missing = [index for index in indices if entries[index] not in cache]
+        missing = [index for index in indices if self._inputs.key(index) not in self.images._cache]
         found = {index: self.readable(index) for index in indices.difference(missing)}
         start = time.perf_counter()
         if len(missing) < 2 or workers == 1:

@@ -10,10 +10,10 @@ import numpy as np
 
 from nbkit.backend import Buffer, Shape
 from nbkit.base import checks
-from nbkit.nn.containers import Sequential, Visit
+from nbkit.nn.containers import Sequential, Visit, zero_last_weights
 from nbkit.nn.halves import Decoder, Encoder
 from nbkit.nn.layer import Layer, ShapeError
-from nbkit.nn.rearrange import add, join, trim
+from nbkit.nn.rearrange import add, add_branches, join, trim, unchanged
 from nbkit.nn.recording import Backward, Recording, chain
 
 
@@ -21,14 +21,23 @@ class Autoencoder(Sequential):
     """An encoder and then a decoder, which answer to the names "encoder" and "decoder".
 
     With `skips`, the encoder's features at each size are joined to the decoder's, as in a U-Net.
+    With `residual`, the input is added to the output and the decoder's last layer starts at zero,
+    so the model learns only what to change: this suits denoising.
     Halving an odd side rounds it up, so the decoder's output is trimmed to fit the input.
     """
 
     def __init__(
-        self, encoder: Layer, decoder: Layer, *, skips: bool = False, name: str | None = None
+        self,
+        encoder: Layer,
+        decoder: Layer,
+        *,
+        skips: bool = False,
+        residual: bool = False,
+        name: str | None = None,
     ) -> None:
         super().__init__(encoder, decoder, name=name)
         self.skips = checks.flag("Autoencoder: skips", skips)
+        self.residual = checks.flag("Autoencoder: residual", residual)
         if self.skips:
             self._both_levels()
 
@@ -46,7 +55,10 @@ class Autoencoder(Sequential):
         return self.encoder(x)
 
     def decode(self, code: Any, size: int | tuple[int, int] | None = None) -> np.ndarray:
-        """The images for a batch of codes, or for one. `size` trims them to an odd size."""
+        """The decoder's output for a batch of codes, or for one. `size` trims it to an odd size.
+
+        With `residual` this is the change that the model adds to its input.
+        """
         self._check_built()
         if self.skips:
             raise ValueError("With skips=True the decoder needs more than a code. Call the model.")
@@ -60,7 +72,12 @@ class Autoencoder(Sequential):
         return {"encoder": self.encoder, "decoder": self.decoder}
 
     def _arguments(self) -> dict[str, Any]:
-        return {**self._children(), **({"skips": True} if self.skips else {}), "name": self.name}
+        flags = {name: True for name in ("skips", "residual") if getattr(self, name)}
+        return {**self._children(), **flags, "name": self.name}
+
+    def _initialize(self) -> None:
+        if self.residual:
+            zero_last_weights([self.decoder])
 
     @classmethod
     def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
@@ -91,6 +108,16 @@ class Autoencoder(Sequential):
         return (*sides, result[2])
 
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
+        result = self._trace_halves(shape, visit)
+        if self.residual and result != shape:
+            raise ShapeError(
+                f"residual=True adds the input to the output, but they have shapes {shape} and "
+                f"{result}. Give the decoder out_channels={shape[-1]}, and as many hidden entries "
+                "as the encoder."
+            )
+        return result
+
+    def _trace_halves(self, shape: Shape, visit: Visit) -> Shape:
         if not self.skips:
             return self._trimmed(shape, super()._trace_inside(shape, visit))
         (down, up), shapes = self._both_levels(), [shape]
@@ -108,6 +135,10 @@ class Autoencoder(Sequential):
         return self._trimmed(shape, result)
 
     def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+        halves = self._record_halves(recording, x)
+        return add_branches(recording.plan, halves, unchanged(x)) if self.residual else halves
+
+    def _record_halves(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
         if self.skips:
             y, backward = _record_u(recording, x, *self._both_levels())
         else:

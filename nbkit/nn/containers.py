@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from nbkit.backend import Buffer, Shape
+from nbkit.base import checks
 from nbkit.base.arguments import from_config
 from nbkit.nn.footprint import Footprint
 from nbkit.nn.layer import Layer, ShapeError
-from nbkit.nn.rearrange import add, join
+from nbkit.nn.rearrange import add, add_branches, join, unchanged
 from nbkit.nn.recording import Backward, Recording, chain
 
 Visit = Callable[[Layer, Shape, Shape], None]
@@ -26,7 +27,8 @@ class _Container(Layer):
 
     @classmethod
     def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        return cls(*arguments["layers"], name=arguments.get("name"))
+        options = {name: value for name, value in arguments.items() if name != "layers"}
+        return cls(*arguments["layers"], **options)
 
     def _children(self) -> dict[str, Layer]:
         return {str(index): layer for index, layer in enumerate(self.layers)}
@@ -76,24 +78,64 @@ class Sequential(_Container, init=False):
         return self._combined(Footprint.then)
 
 
-class Residual(Sequential, init=False):
-    """A chain of layers, plus its input."""
+class Residual(Sequential):
+    """A chain of layers whose input is added to its output.
+
+    Args:
+        layers: The chain.
+        shortcut: A layer that the input passes through before it is added, such as `Upsample(2)`
+            beside a chain that enlarges.
+        zero_init: Start the chain's last layer with weights at zero, so that the untrained block
+            returns its input. Deep models then train at higher rates.
+    """
+
+    def __init__(
+        self,
+        *layers: Layer,
+        shortcut: Layer | None = None,
+        zero_init: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(*layers, name=name)
+        self.shortcut = (
+            None if shortcut is None else from_config(Layer, shortcut, "Residual: shortcut")
+        )
+        self.zero_init = checks.flag("Residual: zero_init", zero_init)
+
+    def _arguments(self) -> dict[str, Any]:
+        options = {"shortcut": self.shortcut, "zero_init": self.zero_init}
+        given = {name: value for name, value in options.items() if value not in (None, False)}
+        return {"layers": self.layers, **given, "name": self.name}
+
+    def _children(self) -> dict[str, Layer]:
+        shortcut = {} if self.shortcut is None else {"shortcut": self.shortcut}
+        return super()._children() | shortcut
+
+    def _initialize(self) -> None:
+        if self.zero_init:
+            zero_last_weights(self.layers)
 
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
-        if (result := super()._trace_inside(shape, visit)) != shape:
+        result = super()._trace_inside(shape, visit)
+        added = shape if self.shortcut is None else self.shortcut._trace(shape, visit)
+        if result != added:
             raise ShapeError(
-                f"Residual adds its input to its output, but they have shapes {shape} and "
-                f"{result}. End it with a layer that has {shape[-1]} channels, and keep the size."
+                f"Residual adds its input to its output, but they have shapes {added} and "
+                f"{result}. End it with a layer that has {added[-1]} channels, and keep the size."
             )
-        return shape
+        return result
 
     def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        inner, backward = super()._record(recording, x)
-        y = add(recording.plan, inner, x)
-        assert y is not None
-        return y, lambda dy, wanted: add(
-            recording.plan, backward(dy, wanted), dy if wanted else None
-        )
+        main = super()._record(recording, x)
+        shortcut = unchanged(x) if self.shortcut is None else self.shortcut._record(recording, x)
+        return add_branches(recording.plan, main, shortcut)
+
+    def _footprint(self) -> Footprint | None:
+        main = super()._footprint()
+        if main is None or self.shortcut is None:
+            return main
+        shortcut = self.shortcut._footprint()
+        return None if shortcut is None else main.beside(shortcut)
 
 
 class Parallel(_Container, init=False):
@@ -122,6 +164,14 @@ class Parallel(_Container, init=False):
 
     def _footprint(self) -> Footprint | None:
         return self._combined(Footprint.beside)
+
+
+def zero_last_weights(layers: Iterable[Layer]) -> None:
+    """Set the parameters of the last layer that has any to zero."""
+    weighted = [place.layer for layer in layers for place in layer._walk() if place.layer.params]
+    for layer in weighted[-1:]:
+        for parameter in layer.params.values():
+            parameter.value = 0
 
 
 def as_layers(owner: str, layers: Iterable[Any]) -> tuple[Layer, ...]:

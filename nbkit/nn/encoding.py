@@ -2,25 +2,72 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from nbkit.data.finishing import UNIT, Range
+from nbkit.data import Batches, Crops
+from nbkit.data.pixels import MODES
+from nbkit.data.units import Units
+
+
+def probabilities(output: np.ndarray, head: str | None) -> np.ndarray:
+    """Turn logits into probabilities, in place. Without a `head` the output is left as it is."""
+    if head == "sigmoid":
+        output[...] = 0.5 + 0.5 * np.tanh(0.5 * output)
+    elif head == "softmax":
+        np.exp(output - output.max(axis=-1, keepdims=True), out=output)
+        output /= output.sum(axis=-1, keepdims=True)
+    return output
 
 
 @dataclass(frozen=True)
 class Encoding:
-    inputs: Range = UNIT
-    targets: Range = UNIT
+    """What a model was trained on. The defaults, for a model that was not, change no value."""
+
+    inputs: Units = field(default_factory=Units)
+    targets: Units = field(default_factory=Units)
     head: str | None = None
     """"sigmoid" or "softmax" if the loss took the output as logits."""
+    paired: bool = False
+    """Whether the targets were data of their own, and so may have other units than the inputs."""
+    adds_colour: bool = False
+    """Whether it learnt to make colour from grey, so that a grey input gets a colour result."""
+    converts: bool = True
+    """False if a transform rescaled the inputs, so that those of `predict` are taken as read."""
+    noise: float = 0.0
+    """The greatest standard deviation of the noise on the inputs, after normalisation."""
+    axes: dict[str, str] = field(default_factory=dict)
+    """The axes that the user gave for the training files, by the letters that those files had."""
+    as_planes: bool = True
+    """Whether ambiguous files were taken as measurements, and not as pictures."""
+
+    @classmethod
+    def of(cls, data: Batches, head: str | None) -> Encoding:
+        finishing = data._finishing
+        inputs, targets = finishing.inputs, finishing.targets
+        return cls(
+            inputs,
+            targets,
+            head,
+            data._has_targets,
+            targets.kind == "colour" and (inputs.kind == "grey" or data._trial.makes_grey),
+            data._trial.keeps_units,
+            float(np.max(finishing.noise)),
+            data._overridden_axes(),
+            not isinstance(data, Crops) or MODES[data.images.mode] is None,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"inputs": self.inputs.to_json(), "targets": self.targets.to_json()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Encoding:
+        inputs, targets = (Units.from_json(fields[side]) for side in ("inputs", "targets"))
+        return replace(cls(**fields), inputs=inputs, targets=targets)
 
     def decode(self, output: np.ndarray) -> np.ndarray:
-        """In place: an output in the targets' own units."""
-        if self.head == "sigmoid":
-            output[...] = 0.5 + 0.5 * np.tanh(0.5 * output)
-        elif self.head == "softmax":
-            np.exp(output - output.max(axis=-1, keepdims=True), out=output)
-            output /= output.sum(axis=-1, keepdims=True)
-        return self.targets.undo(output)
+        """Turn an output into probabilities, or into the targets' values as read, in place."""
+        probabilities(output, self.head)
+        return output if self.targets.mask else self.targets.range.undo(output)

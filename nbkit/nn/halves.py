@@ -9,8 +9,8 @@ from typing import Any, Self
 from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.base.arguments import to_json
-from nbkit.nn.activations import LeakyReLU
-from nbkit.nn.containers import Parallel, Sequential, Visit, as_layers
+from nbkit.nn.activations import LeakyReLU, ReLU
+from nbkit.nn.containers import Parallel, Residual, Sequential, Visit, as_layers
 from nbkit.nn.convolution import Conv, ConvTranspose, Dense
 from nbkit.nn.layer import Layer, ShapeError
 from nbkit.nn.rearrange import Flatten, Reshape
@@ -34,6 +34,11 @@ def _conv(width: Width, stride: int = 1) -> Layer:
 
 def _total(width: Width) -> int:
     return width if isinstance(width, int) else sum(width)
+
+
+def residual_block(width: int) -> Residual:
+    """Return two 3×3 convolutions with a shortcut, which start as the identity."""
+    return Residual(Conv(width, 3), ReLU(), Conv(width, 3), zero_init=True)
 
 
 class _Half(Sequential, init=False):
@@ -69,8 +74,9 @@ class _Half(Sequential, init=False):
 class Encoder(_Half):
     """Halves the side for each entry of `hidden`, then maps to `out_channels`.
 
-    A tuple in `hidden` is a block of parallel convolutions with dilations 1, 2, 4 and so on. With
-    `latent`, the result is flattened and mapped to a vector of that length.
+    A tuple in `hidden` is a block of parallel convolutions with dilations 1, 2, 4 and so on.
+    `blocks` residual blocks of two convolutions follow the last halving. With `latent`, the result
+    is flattened and mapped to a vector of that length.
     """
 
     def __init__(
@@ -79,16 +85,19 @@ class Encoder(_Half):
         out_channels: int,
         *,
         batch_norm: bool = False,
+        blocks: int = 0,
         latent: int | None = None,
         name: str | None = None,
     ) -> None:
         self._set(hidden, out_channels, batch_norm)
+        self.blocks = checks.integer("Encoder: blocks", blocks, at_least=0)
         self.latent = (
             None if latent is None else checks.integer("Encoder: latent", latent, at_least=1)
         )
         layers = [
             layer for width in self.hidden for layer in (_conv(width, 2), *self._activation())
         ]
+        layers += [residual_block(_total(self.hidden[-1])) for _ in range(self.blocks)]
         vector = [Flatten(), Dense(self.latent)] if self.latent else []
         super().__init__(*layers, Conv(self.out_channels, 3), *vector, name=name)
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from nbkit.backend import Buffer, Device, Plan, Program, Shape, get_device
 from nbkit.backend.windows import to_float
-from nbkit.data.find import get_images, mode_for
-from nbkit.data.pixels import stored
+from nbkit.nn import prediction
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.footprint import Footprint
 from nbkit.nn.parameter import Weights
@@ -43,6 +42,24 @@ class Predictor:
         model = copy.deepcopy(model)
         Weights(list(model.parameters().values()), device)
         return cls(model, device)
+
+    @property
+    def channels(self) -> int:
+        """The number of channels that the model takes."""
+        return self._model._check_built()[-1]
+
+    @property
+    def scale(self) -> float | None:
+        return scale_of(self._model)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        """Return the shape that `image` gives for an image of `shape`."""
+        if (footprint := self._model._footprint()) is None:
+            return self._model.output_shape(shape)
+        extra = [-side % footprint.multiple for side in shape[:2]]
+        full = self._model.output_shape((shape[0] + extra[0], shape[1] + extra[1], shape[2]))
+        rows, columns = (full[i] - int(extra[i] * footprint.scale) for i in (0, 1))
+        return rows, columns, full[2]
 
     def forward(self, batch: np.ndarray) -> np.ndarray:
         program, x, y = self._program(batch.shape)
@@ -74,7 +91,8 @@ class Predictor:
         """The output for stored pixels."""
 
         def through(tile: np.ndarray) -> np.ndarray:
-            return encoding.decode(self.forward(encoding.inputs.apply(to_float(tile))[None])[0])
+            values = encoding.inputs.range.apply(to_float(tile))
+            return encoding.decode(self.forward(values[None])[0])
 
         footprint = self._model._footprint()
         if footprint is None or pixels.ndim != 3:
@@ -90,10 +108,14 @@ class Predictor:
                 )
                 tile = pixels[np.ix_(rows[down], columns[across])] if inside is None else inside
                 out[put_down, put_across] = through(tile)[keep_down, keep_across]
-        spare = [
-            int(extra * footprint.scale) for extra in (len(rows) - height, len(columns) - width)
-        ]
-        return out[: full[0] - spare[0], : full[1] - spare[1]]
+        kept = self.output_shape(pixels.shape)
+        return out[: kept[0], : kept[1]]
+
+
+def scale_of(model: Layer) -> float | None:
+    """Return a model's output pixels for each input pixel, or None if it takes only one size."""
+    footprint = model._footprint()
+    return None if footprint is None else float(footprint.scale)
 
 
 def _compile(model: Layer, device: Device, shape: Shape) -> tuple[Program, Buffer, Buffer]:
@@ -130,23 +152,11 @@ def _tiles(side: int, out_side: int, footprint: Footprint) -> Iterator[tuple[sli
         done = end
 
 
-def as_pixels(image: Any, shape: Shape) -> np.ndarray:
-    """One sample for a model that was built for `shape`, from an array, a PIL image or a file."""
-    if len(shape) != 3:
-        return np.asarray(image)
-    if isinstance(image, np.ndarray):
-        return stored(image, "image")
-    images = get_images(image, mode_for(shape[2]), strict=True)
-    if len(images) != 1:
-        raise ValueError(f"predict takes one image, but got {len(images)}. Call it for each.")
-    return images._stored(0)
-
-
-def predict(model: Layer, image: Any, device: str | Device) -> np.ndarray:
-    pixels = as_pixels(image, model._check_built())
-    chosen = get_device(device)
+def predict(model: Layer, image: Any, device: str | Device, axes: str | None) -> np.ndarray:
+    shape, chosen, encoding = model._check_built(), get_device(device), model._encoding
     with chosen.active():
-        return Predictor.for_copy(model, chosen).image(pixels, model._encoding)
+        through = functools.partial(Predictor.for_copy(model, chosen).image, encoding=encoding)
+        return prediction.predict(through, image, shape, encoding, scale_of(model), axes)
 
 
 def forward(model: Layer, batch: Any, device: str | Device) -> np.ndarray:

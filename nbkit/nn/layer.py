@@ -86,6 +86,9 @@ class Layer(Configurable):
     def _make_statistics(self, shape: Shape) -> dict[str, Parameter]:
         return {}
 
+    def _initialize(self) -> None:
+        """Adjust the starting weights of the layers inside this one, once `build` has made them."""
+
     def _footprint(self) -> Footprint | None:
         """None for a layer that takes only one size of image."""
         return array_code.footprint(self) if array_code.is_used_by(self) else Footprint()
@@ -130,6 +133,7 @@ class Layer(Configurable):
                 for name, value in layer.make_params(given, uniform).items()
             }
             layer._statistics, layer.input_shape = layer._make_statistics(given), given
+            layer._initialize()
 
         self._trace(shape, make)
         return self
@@ -193,21 +197,27 @@ class Layer(Configurable):
         """The output for a batch, or for one sample, exactly as the layers give it."""
         return inference.forward(self, batch, device)
 
-    def predict(self, image: Any, *, device: str | Device = "auto") -> np.ndarray:
-        """The output for one image (an array, a PIL image or a file), as float32 HWC.
+    def predict(
+        self, image: Any, *, axes: str | None = None, device: str | Device = "auto"
+    ) -> np.ndarray:
+        """Return the output for one image (an array, a PIL image or a file), as float32 HWC.
 
-        A convolutional model takes any size. The result is not clipped. It is in the units of
-        the training targets, or probabilities after training with a cross-entropy.
+        A convolutional model takes any size. The result is not clipped. It is in the units in
+        which `get_images` gives the training targets, or probabilities after training with a
+        cross-entropy, and NaN where the image holds no data. `axes` is as for `get_images`.
         """
-        return inference.predict(self, image, device)
+        return inference.predict(self, image, device, axes)
 
-    def restore(self, source: Any, out: PathLike, *, device: str | Device = "auto") -> Restored:
-        """Predicts every image in `source`, and writes the results to the folder `out`.
+    def restore(
+        self, source: Any, out: PathLike, *, axes: str | None = None, device: str | Device = "auto"
+    ) -> Restored:
+        """Predict every image in `source`, and write the results to the folder `out`.
 
-        Names, stacks and bit depths are kept. Files that are in `out` already are skipped, and
-        those that fail are listed in the result's `failed`.
+        Names, axes, calibration and transparency are kept, and the values are in the units of the
+        training targets. Files that are in `out` already are skipped, and those that fail are
+        listed in the result's `failed`. `source` and `axes` are as for `get_images`.
         """
-        return restoring.restore(self, source, out, device)
+        return restoring.restore(self, source, out, device, axes)
 
     def summary(self, shape: Shape | None = None) -> summary.Summary:
         """A table of the layers, their output shapes and their parameters."""

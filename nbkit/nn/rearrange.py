@@ -175,3 +175,17 @@ def add(plan: Plan, x: Buffer | None, y: Buffer | None) -> Buffer | None:
     out = plan.buffer(x.shape)
     plan.add(ops.Mix(x, y, out))
     return out
+
+
+def unchanged(x: Buffer) -> tuple[Buffer, Backward]:
+    """Return the output and the backward pass of a branch that does nothing."""
+    return x, lambda dy, wanted: dy if wanted else None
+
+
+def add_branches(
+    plan: Plan, first: tuple[Buffer, Backward], second: tuple[Buffer, Backward]
+) -> tuple[Buffer, Backward]:
+    """Record the sum of two recorded branches that have the same input."""
+    y = add(plan, first[0], second[0])
+    assert y is not None
+    return y, lambda dy, wanted: add(plan, first[1](dy, wanted), second[1](dy, wanted))

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from nbkit.backend import Device, get_device
 from nbkit.base import checks, files, progress
-from nbkit.data import find, writing
-from nbkit.data.images import ImageSet, describe, list_skipped
-from nbkit.data.pixels import to_integers
+from nbkit.data import find, names, writing
+from nbkit.data.axes import checked_axes
+from nbkit.data.images import Entry, ImageSet, describe, list_skipped
+from nbkit.nn import prediction
+from nbkit.nn.encoding import Encoding
 from nbkit.nn.inference import Predictor
+from nbkit.nn.restored_file import RestoredFile
 
 if TYPE_CHECKING:
     from nbkit.nn.layer import Layer
@@ -34,76 +34,77 @@ class Restored:
         return f"<Restored: {done}, {len(self.failed)} failed>"
 
 
-def restore(model: Layer, source: Any, out: files.PathLike, device: str | Device) -> Restored:
+def restore(
+    model: Layer, source: Any, out: files.PathLike, device: str | Device, axes: str | None
+) -> Restored:
     shape, folder = model._check_built(), files.as_path("out", out).resolve()
     if len(shape) != 3 or len(model.output_shape(shape)) != 3:
         raise ValueError("restore needs a model from images to images. Use predict on each input.")
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"out must be a folder, but {folder} is a file.")
-    images = source
+    images, axes = source, checked_axes("restore: axes", axes)
     if not isinstance(source, ImageSet):
-        images = find.index(source, find.mode_for(shape[2]), cache_bytes=0)
-    jobs = _jobs(images, folder)
-    report = Restored(failed=dict(images.skipped))
+        images = find.index(source, "native", axes, cache_bytes=0)
+    elif axes not in (None, source.axes):
+        raise ValueError("restore: an ImageSet has its axes already. Pass axes= to get_images.")
+    inputs = _inputs(images, folder)
+    report, complaints = Restored(failed=dict(images.skipped)), dict[str, str]()
     chosen = get_device(device)
-    with chosen.active(), progress.bar(len(jobs), unit="file", delay=1) as bar:
+    with chosen.active(), progress.bar(len(inputs), unit="file", delay=1) as bar:
         predictor = Predictor.for_copy(model, chosen)
-        for name, indices in jobs.items():
+        for name, entries in inputs.items():
             try:
                 if ".." in PurePosixPath(name).parts or name.startswith("/"):
                     raise ValueError("its name leads out of the folder")
-                if (folder / name).exists():
-                    report.skipped.append(name)
+                file = _restored_file(predictor, model._encoding, images, entries)
+                target = writing.name_for(name, file.planned())
+                if (folder / target).exists():
+                    report.skipped.append(target)
                 else:
-                    writing.write(
-                        folder / name, _results(model, predictor, images, indices), len(indices)
-                    )
-                    report.written.append(name)
-            except (OSError, ValueError, MemoryError) as error:
+                    writing.write(folder / target, file.results())
+                    report.written.append(target)
+                    if file.complaints:
+                        complaints[name] = file.complaints[0]
+            except Exception as error:  # Decoders raise all kinds of errors on damaged files.
                 report.failed[name] = describe(error)
             bar.update()
+    for name, complaint in itertools.islice(complaints.items(), 3):
+        checks.warn(f"{name} {complaint}")
+    if others := list(complaints)[3:]:
+        checks.warn(f"Such warnings also hold for {len(others)} more files, from {others[0]} on.")
     if report.failed:
         checks.warn(f"Could not restore {list_skipped(report.failed)}. `.failed` lists them all.")
     return report
 
 
-def _jobs(images: ImageSet, folder: Path) -> dict[str, list[int]]:
-    """The name of each file to write, and the images that go into it."""
-    jobs, inputs = {}, {}
-    for origin, group in itertools.groupby(enumerate(images._entries), lambda item: item[1].origin):
-        indices, entries = zip(*group, strict=True)
-        name = writing.name_for(entries[0].name, stack=len(indices) > 1)
-        jobs[name] = list(indices)
+def _restored_file(
+    predictor: Predictor, encoding: Encoding, images: ImageSet, entries: list[Entry]
+) -> RestoredFile:
+    origin, labels = entries[0].origin, images.mode == "labels"
+    pages, warning = prediction.pages_for(origin, images.axes, predictor.channels, encoding)
+    if [entry.page for entry in entries] != list(range(len(origin.pages(images.axes, True)))):
+        pages = [images._page(entry) for entry in entries]  # Part of a stack.
+    file = RestoredFile(predictor, encoding, origin, pages, labels)
+    file.complaints += filter(None, [warning])
+    return file
+
+
+def _inputs(images: ImageSet, folder: Path) -> dict[str, list[Entry]]:
+    """Return the images of each input file by its name, or raise if one would be overwritten."""
+    inputs, paths = {}, {}
+    for origin, group in itertools.groupby(images._entries, lambda entry: entry.origin):
+        entries = list(group)
+        name = entries[0].name
+        name = names.split_page(name)[0] if len(entries) > 1 else name
+        inputs[name] = entries
         if location := origin.location():
-            inputs[name] = location[0].resolve()
-    taken = set(inputs.values())
-    for name, path in inputs.items():
+            paths[name] = location[0].resolve()
+    for name, path in paths.items():
         if (folder / name).resolve() == path:
             raise ValueError(
                 f"Writing to {folder} would overwrite the input {name}. Use another folder."
             )
-    outputs = {(folder / name).resolve() for name in jobs} & taken
     # With `out` inside the source, earlier results are found as inputs too.
-    return {name: indices for name, indices in jobs.items() if inputs.get(name) not in outputs}
-
-
-def _results(
-    model: Layer, predictor: Predictor, images: ImageSet, indices: list[int]
-) -> Iterator[np.ndarray]:
-    for index in indices:
-        entry, pixels = images._entries[index], images._stored(index)
-        result = predictor.image(pixels, model._encoding)
-        if not np.isfinite(result).all():
-            raise ValueError("the model's output is not finite")
-        dtype = np.dtype(entry.origin.dtype(entry.page) or pixels.dtype)
-        if model._encoding.head == "softmax":
-            yield result.argmax(axis=2)[..., None].astype(np.min_scalar_type(result.shape[2] - 1))
-        elif model._encoding.head == "sigmoid":
-            yield to_integers(result, np.uint8)
-        elif dtype.kind == "f":
-            yield result.astype(dtype, copy=False)
-        elif pixels.dtype.kind == "u":
-            yield to_integers(result, pixels.dtype)
-        else:  # Signed and 32-bit integers are read as they are, and not scaled.
-            limits = np.iinfo(dtype)
-            yield np.rint(result.astype(np.float64).clip(limits.min, limits.max)).astype(dtype)
+    endings = itertools.product(inputs, ("", ".png", ".tif"))
+    outputs = {(folder / f"{name}{ending}").resolve() for name, ending in endings}
+    return {name: entries for name, entries in inputs.items() if paths.get(name) not in outputs}

@@ -9,8 +9,9 @@ import numpy as np
 
 from nbkit.base import checks
 from nbkit.data import Crops, get_images
-from nbkit.data.find import mode_for
+from nbkit.data.finishing import Finishing
 from nbkit.data.source import Examples
+from nbkit.nn.encoding import probabilities
 from nbkit.nn.inference import Predictor
 from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, check_run, slider, toggle
@@ -56,14 +57,16 @@ class ReconstructionPanel(Panel):
         if not self.upload.value:
             return
         file, recipe = self.upload.value[-1], self._live._recipe
+        mode = {1: "L", 3: "RGB"}.get(recipe.data.x_shape[-1], "native")
         try:
-            images = get_images(bytes(file["content"]), mode_for(recipe.data.x_shape[-1]))
+            images = get_images(bytes(file["content"]), mode)
         except ValueError:
             raise ValueError(f"{file['name']} is not an image that nbkit can read.") from None
         if not isinstance(recipe.data, Crops) or recipe.data.images.targets is not None:
             # No target can be made for it, so it is shown against itself.
             side = recipe.data.x_shape[0], recipe.data.x_shape[1]
-            task: Any = Crops(images, side, 1, normalize=list(recipe.data._finishing.inputs))
+            units = recipe.data._finishing.inputs
+            task: Any = Crops(images, side, 1, normalize=Finishing(units, units))
         else:
             task = recipe.data._applied_to(images, file["name"])
         self._uploaded = previews_of(recipe, task, 1)._replace(names=(file["name"],))
@@ -105,9 +108,9 @@ class ReconstructionPanel(Panel):
             predictor = Predictor.for_copy(recipe.model_with(past[step]), run._device)
 
             def look(x: np.ndarray, y: np.ndarray, names: tuple[str, ...]) -> Preview:
-                return Preview(
-                    step, held_out, names, x, predictor.forward(x), y, recipe.loss._head()
-                )
+                head = recipe.loss._head()
+                outputs = probabilities(predictor.forward(x), head)
+                return Preview(step, held_out, names, x, outputs, y, head)
 
             if self._uploaded is not None and not self.worst.value:
                 return look(*self._uploaded)._replace(held_out=True)

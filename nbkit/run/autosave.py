@@ -12,7 +12,7 @@ import numpy as np
 from nbkit.base import code, files
 from nbkit.base.arguments import Configurable, subclasses
 from nbkit.data import manifest
-from nbkit.run import checkpoint
+from nbkit.run import checkpoint, migration
 from nbkit.run.recipe import Recipe
 from nbkit.run.record import Record
 
@@ -73,6 +73,16 @@ class Autosave:
 
     def release(self) -> None:
         self._lock.release(force=True)
+
+
+def as_saved_in(directory: Path, recipe: Recipe) -> Recipe:
+    """Return the recipe with the units of the run in `directory`, if that is of format 1."""
+    path = directory / checkpoint.AUTOSAVE
+    if not path.is_file():
+        return recipe
+    encoding = checkpoint.Checkpoint(path).encoding
+    kept = migration.keeps_stored_units(recipe.data, encoding)
+    return recipe.in_units(encoding) if kept else recipe
 
 
 def saved_in(directory: Path, recipe: Recipe) -> Record | None:

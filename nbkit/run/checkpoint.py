@@ -13,13 +13,13 @@ import numpy as np
 from nbkit.base import checks, code, files
 from nbkit.base.arguments import from_config, only_types, to_json, types_in
 from nbkit.data import Batches, manifest
-from nbkit.data.finishing import Range
+from nbkit.data.finishing import Finishing
 from nbkit.nn import Layer
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
 from nbkit.optim import Optimizer
 from nbkit.optim.multi import as_multi
-from nbkit.run import storage
+from nbkit.run import migration, storage
 from nbkit.run.edits import ACTIONS, Edit
 from nbkit.run.engine import Group, State
 from nbkit.run.history import History
@@ -50,7 +50,7 @@ def describe(recipe: Recipe) -> Json:
     document = {
         "model": recipe.model.config(),
         "input_shape": recipe.model.input_shape,
-        "encoding": list(vars(recipe.model._encoding).values()),
+        "encoding": recipe.model._encoding.to_json(),
         "optimizer": recipe.optimizer.config(),
         "loss": recipe.loss.config(),
         "seed": recipe.seed,
@@ -103,6 +103,23 @@ def save(path: Path, record: Record, name: str | None) -> None:
     storage.write(path, document, tensors)
 
 
+def save_weights(path: Path, model: Layer) -> None:
+    """Write a model's weights, with what another program needs to scale values as it does."""
+    encoding = model._encoding
+    sides = {
+        role: {
+            "dtype": units.dtype,
+            "low": units.range.to_json(1 if units.mask else units.full)[0],
+            "high": units.range.to_json(1 if units.mask else units.full)[1],
+        }
+        for role, units in (("inputs", encoding.inputs), ("targets", encoding.targets))
+    }
+    normalization = json.dumps({"version": 1, **sides, "head": encoding.head})
+    storage.write_tensors(
+        path, model.state_dict(), {"format": "pt", "normalization": normalization}
+    )
+
+
 class Checkpoint:
     """A file that has been read. Nothing in it is run: it names classes, and gives them values."""
 
@@ -110,7 +127,9 @@ class Checkpoint:
         self.path = files.as_path("path", path)
         if self.path.is_dir():
             self.path /= AUTOSAVE
-        self.document, self._tensors = storage.read(self.path)
+        document, self._tensors, version = storage.read(self.path)
+        self.document = migration.upgraded(document, version)
+        self.encoding = Encoding.from_json(self.document["recipe"]["encoding"])
 
     def arrays(self, part: str) -> dict[str, np.ndarray]:
         names = [name for name in self._tensors if name.startswith(f"{part}/")]
@@ -137,8 +156,7 @@ class Checkpoint:
             model = from_config(Layer, stored["model"], "model")
         model.build(stored["input_shape"])
         model.load_state_dict(self.arrays(part))
-        inputs, targets, head = stored["encoding"]
-        model._encoding = Encoding(Range(*inputs), Range(*targets), head)
+        model._encoding = self.encoding
         return model
 
     def recipe(self, types: Mapping[str, Any], data: Any, validation: Any) -> Recipe:
@@ -147,17 +165,21 @@ class Checkpoint:
         model = self.model("initial", types)
         with only_types(types):
             optimizer, loss = as_multi(stored["optimizer"]), to_loss(stored["loss"])
+        units = Finishing(self.encoding.inputs, self.encoding.targets)
         if data is None:
-            data = manifest.rebuild(stored["data"], "data", types)
+            data = manifest.rebuild(stored["data"], "data", types, units)
         if not isinstance(data, Batches):
             raise TypeError(f"data must be nk.Crops or nk.Arrays, but got {type(data).__name__}.")
+        if migration.keeps_stored_units(data, self.encoding):
+            data = data._in_units(units.inputs, units.targets)
         self._check_data("data", data)
         if validation is None and stored["validation"] is not None:
             try:
-                validation = manifest.rebuild(stored["validation"], "validation", types)
+                validation = manifest.rebuild(stored["validation"], "validation", types, units)
             except (manifest.DataNeededError, FileNotFoundError) as error:
                 checks.warn(f"{error} Until then it is not validated.")
         recipe = Recipe.checked(model, data, optimizer, loss, validation, stored["seed"])
+        recipe = recipe.in_units(self.encoding)
         if recipe.validation is not None and stored["validation"] is not None:
             self._check_data("validation", recipe.validation)
         return replace(recipe, validate_every=stored["validate_every"])

@@ -1,4 +1,7 @@
-"""How close an output is to its target, for images in 0..1."""
+"""How close an output is to its target, for images in 0..1.
+
+After training with a cross-entropy, outputs here are probabilities. Only a loss sees logits.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,14 @@ MOST_PSNR = 100.0
 """For identical images, so that one of them does not make a mean infinite."""
 
 
+def _clipped(output: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Clip an output as a saved image would be: to 0..1, or to the target's wider range."""
+    return output.clip(min(float(target.min()), 0.0), max(float(target.max()), 1.0))
+
+
 def squared_error(output: np.ndarray, target: np.ndarray) -> float:
-    """The mean. The output is clipped as a saved image would be: to 0..1, or the target's range."""
-    low, high = min(float(target.min()), 0.0), max(float(target.max()), 1.0)
-    return float(np.square(output.clip(low, high) - target).mean(dtype=np.float64))
+    """Return the mean squared error of the clipped output."""
+    return float(np.square(_clipped(output, target) - target).mean(dtype=np.float64))
 
 
 def psnr(output: np.ndarray, target: np.ndarray) -> float:
@@ -36,7 +43,7 @@ def ssim(output: np.ndarray, target: np.ndarray) -> float:
         return math.nan
     window = {"gaussian_weights": True} if side >= 11 else {"win_size": side - 1 + side % 2}
     settings = {"data_range": 1.0, "channel_axis": 2, "use_sample_covariance": False}
-    return float(structural_similarity(output.clip(0, 1), target, **settings, **window))
+    return float(structural_similarity(_clipped(output, target), target, **settings, **window))
 
 
 def baseline(x: np.ndarray, target: np.ndarray) -> np.ndarray | None:
@@ -52,9 +59,9 @@ def baseline(x: np.ndarray, target: np.ndarray) -> np.ndarray | None:
 
 
 def classes(output: np.ndarray, target: np.ndarray, head: str) -> tuple[np.ndarray, np.ndarray]:
-    """The predicted and the true class of each pixel or sample, from logits."""
+    """The predicted and the true class of each pixel or sample, from probabilities."""
     if head == "sigmoid":
-        return output > 0, target > 0.5
+        return output > 0.5, target > 0.5
     truth = target if target.shape[-1] == 1 else target.argmax(axis=-1, keepdims=True)
     return output.argmax(axis=-1, keepdims=True), truth
 

@@ -37,6 +37,13 @@ class Recipe:
         model.load_state_dict(weights)
         return model
 
+    def in_units(self, encoding: Encoding) -> Recipe:
+        """Return the recipe with a stored run's units, so that it makes that run's batches."""
+        model, units = copy.deepcopy(self.model), (encoding.inputs, encoding.targets)
+        model._encoding = encoding
+        validation = self.validation and self.validation._in_units(*units)
+        return replace(self, model=model, data=self.data._in_units(*units), validation=validation)
+
     def measured(self, every: Any, metrics: Any) -> Recipe:
         """With the user's settings for validation, which affect no weight."""
         metrics = {} if metrics is None else metrics
@@ -87,7 +94,7 @@ class Recipe:
         if not model.parameters():
             raise ValueError("model has no parameters to train. Add a Conv or Dense layer.")
         loss._check_shapes(model.output_shape(data.x_shape), data.y_shape)
-        model._encoding = Encoding(data._finishing.inputs, data._finishing.targets, loss._head())
+        model._encoding = Encoding.of(data, loss._head())
         if loss._head() and isinstance(list(model._walk())[-1].layer, Sigmoid):
             raise ValueError("A cross-entropy takes logits: remove the Sigmoid at the model's end.")
         if validation is not None:

@@ -12,11 +12,12 @@ from nbkit.backend import Device
 from nbkit.base import checks, files
 from nbkit.data import Batches, GPULoader
 from nbkit.nn import Layer, Loss
+from nbkit.nn.encoding import probabilities
 from nbkit.nn.inference import Predictor
 from nbkit.nn.restoring import Restored
 from nbkit.optim import MultiOptimizer, Optimizer
-from nbkit.run import checkpoint, metrics, registry, script, storage, waiting
-from nbkit.run.autosave import Autosave, saved_in
+from nbkit.run import checkpoint, metrics, registry, script, waiting
+from nbkit.run.autosave import Autosave, as_saved_in, saved_in
 from nbkit.run.callbacks import Callback, checked_callbacks
 from nbkit.run.edits import Edit
 from nbkit.run.history import History
@@ -67,6 +68,8 @@ class Run(Steering):
         placement = place(device, on)
         recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
         recipe = recipe.measured(validate_every, metrics)
+        if directory is not None:
+            recipe = as_saved_in(files.as_path("directory", directory), recipe)
         self._begin(recipe, placement, callbacks, name, directory)
 
     def _begin(
@@ -167,13 +170,13 @@ class Run(Steering):
         """The `step`, `metrics` and `model` with the lowest validation loss so far."""
         return self._driver.call("best")
 
-    def predict(self, image: Any) -> np.ndarray:
-        """The present model's output for an array, a PIL image or a file, of any size."""
-        return self.model.predict(image, device=self._device)
+    def predict(self, image: Any, *, axes: str | None = None) -> np.ndarray:
+        """Return the present model's output for an array, a PIL image or a file, of any size."""
+        return self.model.predict(image, axes=axes, device=self._device)
 
-    def restore(self, source: Any, out: files.PathLike) -> Restored:
-        """Predicts every image in `source` with the present model, into the folder `out`."""
-        return self.model.restore(source, out, device=self._device)
+    def restore(self, source: Any, out: files.PathLike, *, axes: str | None = None) -> Restored:
+        """Predict every image in `source` with the present model, into the folder `out`."""
+        return self.model.restore(source, out, axes=axes, device=self._device)
 
     def evaluate(self, images: Any = None) -> dict[str, float]:
         """The PSNR and SSIM of the training task on whole images, as means over the images.
@@ -186,11 +189,11 @@ class Run(Steering):
             source = self._recipe.data._applied_to(images, "evaluate: images")
         if source is None:
             raise ValueError("This run has no validation images: call evaluate(images).")
-        model = self.model
+        model, head = self.model, self._recipe.loss._head()
         with self._device.active():
             predictor = Predictor.for_copy(model, self._device)
-            triples = ((x, predictor.image(x), y) for x, y in source._whole())
-            scores = metrics.score(triples, self._recipe.loss._head(), self._recipe.metrics)
+            triples = ((x, probabilities(predictor.image(x), head), y) for x, y in source._whole())
+            scores = metrics.score(triples, head, self._recipe.metrics)
         for message in source._take_warnings():
             checks.warn(message)
         return scores
@@ -325,8 +328,11 @@ class Run(Steering):
         checkpoint.save(target, self._record(), self.name)
 
     def save_weights(self, path: files.PathLike) -> None:
-        """Writes a safetensors file that the same `torch.nn` model loads."""
-        storage.write_tensors(files.as_path("path", path), self.model.state_dict())
+        """Write a safetensors file that the same `torch.nn` model loads.
+
+        Its metadata holds the normalisation of the inputs and the targets, and their units.
+        """
+        checkpoint.save_weights(files.as_path("path", path), self.model)
 
     @classmethod
     def load(

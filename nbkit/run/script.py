@@ -142,9 +142,8 @@ def _images(images: ImageSet, role: str, arrays: dict[str, np.ndarray]) -> str:
     if images._making is not None:
         return making.as_code(images._making)
     arrays |= {f"{role}/{i}": images._stored(i) for i in range(len(images))}
-    text = (
-        f'nk.get_images([stored[f"{role}/{{i}}"] for i in range({len(images)})], {images.mode!r})'
-    )
+    options = repr(images.mode) + ", axes='YXC'" * (images.mode == "auto")
+    text = f'nk.get_images([stored[f"{role}/{{i}}"] for i in range({len(images)})], {options})'
     if images.targets is not None:
         text += f".with_targets({_images(images.targets, f'{role}_targets', arrays)})"
     return text

@@ -14,7 +14,7 @@ import safetensors.numpy
 from nbkit.base import files
 
 FORMAT = "nbkit-run"
-VERSION = 1
+VERSION = 2
 _OPENING = b'{"__metadata__":{'
 
 Tensors = Mapping[str, np.ndarray]
@@ -47,7 +47,8 @@ def write(path: Path, document: dict[str, Any], tensors: Tensors) -> None:
     write_tensors(path, tensors, metadata | {"run": text})
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray], int]:
+    """Return a checkpoint's document, its arrays and the version of its format."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint at {path}. Check the path.")
     metadata = _read_metadata(path)
@@ -58,7 +59,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         raise damaged from error
     if _checksum(metadata.get("run", ""), tensors) != metadata.get("checksum"):
         raise damaged
-    return json.loads(metadata["run"]), tensors
+    return json.loads(metadata["run"]), tensors, int(metadata["version"])
 
 
 def _read_metadata(path: Path) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.data.source import Batches, Examples
-from nbkit.nn.encoding import Encoding
+from nbkit.nn.encoding import probabilities
 from nbkit.nn.inference import Predictor, Resident
 from nbkit.run import metrics
 from nbkit.run.recipe import Recipe
@@ -18,7 +18,7 @@ PREVIEW_SIDE = 128
 
 
 class Preview(NamedTuple):
-    """What the model makes of a few examples at one step."""
+    """What the model makes of a few examples at one step. With a `head`, it gives probabilities."""
 
     step: int
     held_out: bool
@@ -30,8 +30,6 @@ class Preview(NamedTuple):
 
     def pictures(self) -> tuple[np.ndarray, np.ndarray]:
         """Outputs and targets as values in 0..1 of one shape: for classes, shades of grey."""
-        if self.head == "sigmoid":
-            return Encoding(head=self.head).decode(self.outputs.copy()), self.targets
         if self.head == "softmax":
             found, true = metrics.classes(self.outputs, self.targets, self.head)
             return found / (self.outputs.shape[-1] - 1), true / (self.outputs.shape[-1] - 1)
@@ -96,7 +94,7 @@ class Validator:
         )
         measured = {"loss": self._recipe.loss(outputs, y)}
         if head := self._recipe.loss._head():
-            measured["accuracy"] = metrics.accuracy(outputs, y, head)
+            measured["accuracy"] = metrics.accuracy(probabilities(outputs, head), y, head)
         elif y.ndim == 4 and outputs.shape == y.shape:
             measured["psnr"] = self._psnr(outputs)
             if self._baseline is not None:
@@ -115,4 +113,5 @@ class Validator:
             self._previews[count] = examples, predictor.resident(examples.x)
         (x, y, names), start = self._previews[count]
         outputs, held_out = start(), self._recipe.validation is not None
-        return lambda: Preview(step, held_out, names, x, outputs(), y, self._recipe.loss._head())
+        head = self._recipe.loss._head()
+        return lambda: Preview(step, held_out, names, x, probabilities(outputs(), head), y, head)

@@ -127,7 +127,7 @@ def test_a_wrong_file_is_told_apart(tmp_path, monkeypatch):
     good, path = tmp_path / "good", tmp_path / "bad"
     small.run().save(good)
     whole = good.read_bytes()
-    monkeypatch.setattr(storage, "VERSION", 2)
+    monkeypatch.setattr(storage, "VERSION", storage.VERSION + 1)
     small.run().save(path)
     monkeypatch.undo()
     torch.save({"a": torch.zeros(3)}, tmp_path / "torch.pt")

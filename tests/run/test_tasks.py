@@ -1,21 +1,13 @@
 """Whole tasks, from folders to folders."""
 
-import imagecodecs
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
 
 import nbkit as nk
-from nbkit.data import writing
 from tests.support import small, viewer
-
-
-def identity(channels, gain=1.0):
-    model = nk.Conv(channels, 1).build((4, 4, channels))
-    weight = gain * np.eye(channels)[..., None, None]
-    model.load_state_dict({"weight": weight, "bias": np.zeros(channels)})
-    return model
+from tests.support.files import identity
 
 
 def test_twelve_bit_data_is_warned_of_and_normalize_is_undone_on_output(tmp_path):
@@ -87,58 +79,6 @@ def test_class_labels_with_accuracy(rng):
         wrong.step()
     with pytest.raises(ValueError, match="remove the Sigmoid"):
         nk.Run(nk.Sequential(model, nk.Sigmoid()), train, nk.Adam(), loss="cross_entropy")
-
-
-def test_restore_keeps_names_stacks_and_depths_clips_and_lists_failures(tmp_path, rng):
-    source, out = tmp_path / "in", tmp_path / "in/out"
-    (source / "sub é").mkdir(parents=True)
-    arrays = {
-        "eight.png": rng.integers(0, 256, (5, 6, 3)).astype(np.uint8),
-        "sub é/deep.png": rng.integers(0, 65536, (5, 6, 3)).astype(np.uint16),
-        "stack.tif": rng.integers(0, 65536, (4, 5, 6, 3)).astype(np.uint16),
-        "signed.tif": rng.integers(-30000, 30000, (5, 6, 3)).astype(np.int16),
-        "float.TIFF": rng.normal(0, 99, (5, 6, 3)).astype(np.float32),
-    }
-    for name, array in arrays.items():
-        if name.endswith("png"):
-            (source / name).write_bytes(imagecodecs.png_encode(array))
-        else:
-            tifffile.imwrite(source / name, array, photometric="rgb")
-    (source / "cut.png").write_bytes((source / "eight.png").read_bytes()[:60])
-    (source / "empty.jpg").touch()
-
-    with pytest.warns(UserWarning, match="Could not restore"):
-        report = identity(3, 2).restore(source, out)
-    assert (sorted(report.written), sorted(report.failed)) == (
-        sorted(arrays),
-        ["cut.png", "empty.jpg"],
-    )
-    for name, array in arrays.items():
-        result = (
-            imagecodecs.png_decode((out / name).read_bytes())
-            if name.endswith("png")
-            else tifffile.imread(out / name)
-        )
-        limits = np.finfo(array.dtype) if array.dtype.kind == "f" else np.iinfo(array.dtype)
-        assert result.dtype == array.dtype
-        np.testing.assert_array_equal(result, (2.0 * array).clip(limits.min, limits.max))
-
-    (out / "stack.tif").unlink()
-    with pytest.warns(UserWarning, match="Could not restore"):
-        again = identity(3).restore(source, out)
-    assert (again.written, len(again.skipped)) == (["stack.tif"], 4)
-    with pytest.raises(ValueError, match="would overwrite the input"):
-        identity(3).restore(source, source)
-
-
-def test_a_failure_in_the_middle_of_a_stack_leaves_no_file(tmp_path):
-    def pages():
-        yield np.zeros((4, 4, 2), np.float32)
-        raise OSError
-
-    with pytest.raises(OSError, match=r"^$"):
-        writing.write(tmp_path / "a.tif", pages(), 2)
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_batches_do_not_depend_on_the_cache_or_the_workers(tmp_path):

@@ -8,32 +8,24 @@ from __future__ import annotations
 import logging
 from typing import IO
 
-from nbkit.data.formats import common, heif, jpeg12, pillow, tiff
-from nbkit.data.formats.common import Header
-
-MOST_PIXELS = 200_000_000
+from nbkit.data.formats import heif, jpeg12, mrc, npy, pillow, tiff
+from nbkit.data.formats.series import Series, UnknownFormatError
 
 for _library in "imagecodecs", "tifffile":  # They would print from our background threads.
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
-def read_headers(file: IO[bytes]) -> list[Header]:
-    """One header for each image in the file."""
-    start = file.read(64)
+def read_series(file: IO[bytes]) -> list[Series]:
+    """Return a description of each array in the file, without reading its pixels."""
+    start = file.read(256)
     file.seek(0)
     if start[:4] in tiff.MAGIC:
-        headers = tiff.read_headers(file)
-    elif heif.is_heic(start):
-        headers = [heif.read_header(file)]
-    else:
-        try:
-            headers = [pillow.read_header(file)]
-        except common.UnknownFormatError:
-            headers = [jpeg12.read_header(file)]
-    for header in headers:
-        if header.height * header.width > MOST_PIXELS:
-            raise ValueError(
-                f"at {header.height}×{header.width} it is over the limit of "
-                f"{MOST_PIXELS // 10**6} megapixels: cut it into pieces"
-            )
-    return headers
+        return tiff.read_series(file)
+    if start.startswith(npy.MAGIC):
+        return [npy.read_series(file)]
+    if heif.is_heic(start[:64]):
+        return [heif.read_series(file)]
+    try:
+        return [pillow.read_series(file)]
+    except UnknownFormatError:
+        return [mrc.read_series(file) if mrc.is_mrc(start) else jpeg12.read_series(file)]

@@ -6,7 +6,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from nbkit.data.formats import common
+from nbkit.data.formats import colour
+from nbkit.data.formats.series import Colour, Decoding, Series, picture
 from nbkit.data.pixels import stored
 
 _BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -24,18 +25,18 @@ def _open(file: IO[bytes]) -> Any:
     return pillow_heif.open_heif(file, convert_hdr_to_8bit=False)
 
 
-def read_header(file: IO[bytes]) -> common.Header:
+def read_series(file: IO[bytes]) -> Series:
     image = _open(file)  # The library turns it upright.
-    common.check_transfer(image.info.get("nclx_profile", {}).get("transfer_characteristics", 0))
-    return common.Header(
-        image.size[1], image.size[0], 3 if image.mode.startswith("RGB") else 1, _decode
-    )
+    colour.check_transfer(image.info.get("nclx_profile", {}).get("transfer_characteristics", 0))
+    dtype = np.dtype(np.uint16 if ";16" in image.mode else np.uint8)
+    meaning = Colour(3 if image.mode.startswith("RGB") else 1, image.has_alpha, dtype)
+    return picture(image.size[1], image.size[0], meaning, _decode)
 
 
-def _decode(file: IO[bytes], labels: bool) -> np.ndarray:
+def _decode(file: IO[bytes], decoding: Decoding) -> np.ndarray:
     image = _open(file)
     pixels, profile = stored(np.array(image), "It"), image.info.get("icc_profile")
-    colours = 3 if image.mode.startswith("RGB") else 1
-    pixels = common.finish(pixels, colours, profile, alpha=pixels.shape[2] > colours)
+    decoding = Decoding.ON_WHITE if decoding is Decoding.LABELS else decoding
+    pixels = colour.to_srgb(pixels, 3 if image.mode.startswith("RGB") else 1, profile, decoding)
     primaries = image.info.get("nclx_profile", {}).get("color_primaries", 1)
-    return pixels if profile else common.from_primaries(pixels, primaries)
+    return pixels if profile else colour.from_primaries(pixels, primaries)

@@ -7,27 +7,28 @@ from typing import IO
 
 import numpy as np
 
-from nbkit.data.formats import common
+from nbkit.data.formats import colour
+from nbkit.data.formats.series import Colour, Decoding, Series, UnknownFormatError, picture
 from nbkit.data.pixels import stored
 
 _FRAME_MARKERS = (0xFFC1, 0xFFC2, 0xFFC9, 0xFFCA)
 
 
-def read_header(file: IO[bytes]) -> common.Header:
+def read_series(file: IO[bytes]) -> Series:
     file.seek(0)
     if file.read(2) == b"\xff\xd8":
         while len(segment := file.read(10)) == 10:
             marker, length, bits, height, width, channels = struct.unpack(">HHBHHB", segment)
             if marker in _FRAME_MARKERS and bits == 12 and channels in (1, 3):
-                return common.Header(height, width, channels, _decode)
+                return picture(height, width, Colour(channels, False, np.dtype(np.uint16)), _decode)
             if marker < 0xFFC0:
                 break
             file.seek(length - 8, 1)
-    raise common.UnknownFormatError
+    raise UnknownFormatError
 
 
-def _decode(file: IO[bytes], labels: bool) -> np.ndarray:
+def _decode(file: IO[bytes], decoding: Decoding) -> np.ndarray:
     import imagecodecs
 
     pixels = stored(imagecodecs.jpeg8_decode(file.read()), "It")
-    return pixels if labels else common.widen(pixels, 12)
+    return pixels if decoding is Decoding.LABELS else colour.widen(pixels, 12)

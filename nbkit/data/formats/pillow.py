@@ -9,7 +9,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from nbkit.data.formats import common
+from nbkit.data.formats import colour
+from nbkit.data.formats.series import Colour, Decoding, Series, UnknownFormatError, picture
 from nbkit.data.pixels import stored
 
 _GREY = {"1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
@@ -37,8 +38,8 @@ def _open(file: IO[bytes]) -> Image.Image:
             try:
                 return factory(file, "")
             except (SyntaxError, IndexError, TypeError, struct.error) as error:
-                raise common.UnknownFormatError from error
-    raise common.UnknownFormatError
+                raise UnknownFormatError from error
+    raise UnknownFormatError
 
 
 def _orientation(image: Image.Image) -> Any:
@@ -59,13 +60,21 @@ def _colour_codes(file: IO[bytes]) -> tuple[int, int]:
     return struct.unpack_from(">HH", head, at) if 8 <= at <= len(head) - 4 else (1, 13)
 
 
-def read_header(file: IO[bytes]) -> common.Header:
+def read_series(file: IO[bytes]) -> Series:
     image = _open(file)
     if image.format == "AVIF":
-        common.check_transfer(_colour_codes(file)[1])
-    size = common.upright_size(image.height, image.width, _orientation(image))
-    grey = _png_kind(file)[1] in (0, 4) if image.format == "PNG" else image.mode in _GREY
-    return common.Header(*size, 1 if grey else 3, _decode)
+        colour.check_transfer(_colour_codes(file)[1])
+    orientation = _orientation(image)
+    grey, alpha = image.mode in _GREY, image.has_transparency_data
+    dtype = {"I": np.uint16, "F": np.float32}.get(image.mode[0], np.uint8)
+    if image.format == "PNG":
+        depth, kind = _png_kind(file)
+        grey, dtype = kind in (0, 4), np.uint16 if depth == 16 else np.uint8
+    across, down = (float(value) for value in image.info.get("dpi", (0, 0)))
+    dpi = (down, across) if orientation in (5, 6, 7, 8) else (across, down)
+    size = colour.upright_size(image.height, image.width, orientation)
+    meaning = Colour(1 if grey else 3, alpha, np.dtype(dtype))
+    return picture(*size, meaning, _decode, dpi if across > 0 and down > 0 else None)
 
 
 def _png_kind(file: IO[bytes]) -> bytes:
@@ -74,33 +83,35 @@ def _png_kind(file: IO[bytes]) -> bytes:
     return file.read(2)
 
 
-def _decode(file: IO[bytes], labels: bool) -> np.ndarray:
+def _decode(file: IO[bytes], decoding: Decoding) -> np.ndarray:
     image = _open(file)
     depth, kind = _png_kind(file) if image.format == "PNG" else (8, None)
     # Pillow cuts 16-bit colour to 8 bits, and loses the transparency of grey under 8 bits.
-    if not labels and (depth == 16 or (kind == 0 and "transparency" in image.info)):
+    lossy = depth == 16 or (kind == 0 and "transparency" in image.info)
+    if lossy and decoding is not Decoding.LABELS:
         import imagecodecs
 
         file.seek(0)
         pixels = stored(imagecodecs.png_decode(file.read()), "It")
         colours, profile = 1 if kind in (0, 4) else 3, image.info.get("icc_profile")
-        pixels = common.finish(pixels, colours, profile, alpha=pixels.shape[2] > colours)
-        return common.upright(pixels, _orientation(image))
-    pixels = pixels_of(image, labels)
+        pixels = colour.to_srgb(pixels, colours, profile, decoding)
+        return colour.upright(pixels, _orientation(image))
+    pixels = pixels_of(image, decoding)
     if image.format == "AVIF" and "icc_profile" not in image.info:
-        return common.from_primaries(pixels, _colour_codes(file)[0])
+        return colour.from_primaries(pixels, _colour_codes(file)[0])
     return pixels
 
 
-def pixels_of(image: Image.Image, labels: bool = False) -> np.ndarray:
+def pixels_of(image: Image.Image, decoding: Decoding) -> np.ndarray:
     orientation = _orientation(image)
-    if labels or image.mode.startswith(("I", "F")):
+    if decoding is Decoding.LABELS or image.mode.startswith(("I", "F")):
         pixels = np.asarray(image)
         if image.format == "PPM" and image.mode == "I":  # Sixteen bits, in a 32-bit type.
             pixels = pixels.astype(np.uint16)
-        return common.upright(stored(pixels, "It"), orientation)
+        return colour.upright(stored(pixels, "It"), orientation)
     mode = "L" if image.mode in _GREY else "CMYK" if image.mode == "CMYK" else "RGB"
     alpha = image.has_transparency_data
     converted = image if image.mode == mode + "A" * alpha else image.convert(mode + "A" * alpha)
-    pixels = common.finish(stored(converted, "It"), len(mode), image.info.get("icc_profile"), alpha)
-    return common.upright(pixels, orientation)
+    profile = image.info.get("icc_profile")
+    pixels = colour.to_srgb(stored(converted, "It"), len(mode), profile, decoding)
+    return colour.upright(pixels, orientation)

@@ -1,65 +1,131 @@
-"""TIFF. A stack is many images; its channel axis, if it has one, gives each its channels."""
+"""TIFF, through tifffile: which of a file's planes are colours, and reading one page at a time."""
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import numpy as np
 
-from nbkit.data.formats import common
+from nbkit.data.formats import colour, tiff_metadata
+from nbkit.data.formats.series import (
+    Colour,
+    Decoding,
+    Doubt,
+    Series,
+    UnknownFormatError,
+    contiguous,
+    flat_index,
+)
 from nbkit.data.pixels import stored
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _COLOURS = {_WHITE_IS_ZERO: 1, _GREY: 1, _RGB: 3, _PALETTE: 1, _CMYK: 4, _YCBCR: 3}
 _PREMULTIPLIED, _STRAIGHT = 1, 2
+_ORIENTATION, _NODATA = 274, 42113
 
 
-def _open(file: IO[bytes]) -> Any:
-    import tifffile
+class _ThreadsFile(threading.local):
+    """Stands for whichever open file the calling thread has put in `file`."""
 
-    return tifffile.TiffFile(file, name="image.tif", _multifile=False)
+    file: IO[bytes] | None = None
 
-
-@dataclass(frozen=True)
-class _Planes:
-    """One image: the pages of its channels, or their byte offsets if the data is one block."""
-
-    keyframe: int
-    places: tuple[int, ...]
-    in_block: bool
-
-    def __call__(self, file: IO[bytes], labels: bool) -> np.ndarray:
-        with _open(file) as tiff:
-            # Pages of one series may each have their own palette.
-            page = tiff.pages[self.keyframe if self.in_block else self.places[0]].aspage()
-            planes = [self._read(tiff, page, place) for place in self.places]
-            if page.axes.startswith("S"):
-                planes = [np.moveaxis(plane, 0, -1) for plane in planes]
-            pixels = np.dstack(planes)
-            pixels = stored(pixels, "It") if labels else _interpreted(pixels, page)
-            return common.upright(pixels, page.tags.valueof(274))
-
-    def _read(self, tiff: Any, page: Any, place: int) -> np.ndarray:
-        if not self.in_block:
-            return tiff.pages[place].asarray()
-        tiff.filehandle.seek(place)
-        dtype = tiff.byteorder + page.dtype.char
-        return tiff.filehandle.read_array(dtype, page.size).reshape(page.shape)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.file, name)
 
 
-def read_headers(file: IO[bytes]) -> list[common.Header]:
-    with _open(file) as tiff:
-        whole = [series for series in tiff.series if not series.keyframe.is_reduced]
-        headers = [header for series in whole or tiff.series for header in _headers(series)]
-    if not headers:
-        raise common.UnknownFormatError
-    return headers
+class _Directory:
+    """A TIFF's parsed pages, which outlive the open file.
+
+    Pages form a linked list, so finding each one anew would make reading a stack quadratic.
+    """
+
+    def __init__(self) -> None:
+        self._stream = _ThreadsFile()
+        self._kept: list[Any] | None = None
+
+    @contextmanager
+    def opened(self, file: IO[bytes]) -> Iterator[list[Any]]:
+        """Yield tifffile's series at full resolution, reading from `file`."""
+        import tifffile
+
+        stream: Any = self._stream
+        stream.file = file
+        try:
+            if (series := self._kept) is None:
+                file.seek(0)
+                every = tifffile.TiffFile(stream, name="image.tif", _multifile=False).series
+                series = [one for one in every if not one.keyframe.is_reduced] or every
+                if len(series) > 1 or any(one.size > one.keyframe.size for one in series):
+                    self._kept = series
+            yield series
+        finally:
+            stream.file = None
 
 
-def _headers(series: Any) -> list[common.Header]:
+class _Reader:
+    """Reads the pages of one series."""
+
+    def __init__(self, directory: _Directory, number: int, series: Any) -> None:
+        self._directory, self._number = directory, number
+        page = series.keyframe
+        self.count = series.size // page.size
+        self._block = None
+        if self.count > 1 and series.dataoffset is not None:
+            # ImageJ gives a large stack no more than its first page's tags.
+            dtype = np.dtype(series.parent.byteorder + page.dtype.char)
+            self._block = contiguous(series.dataoffset, (self.count, *page.shape), dtype)
+        elif any(frame is None for frame in series.pages):
+            raise ValueError("some of its planes are missing, or in other files")
+
+    def _page(self, file: IO[bytes], series: Any, index: int) -> np.ndarray:
+        if self._block is not None:
+            return self._block(file, (index,))
+        return series[index].asarray(maxworkers=None if self.count == 1 else 1)
+
+    def read(self, shape: tuple[int, ...], file: IO[bytes], indices: tuple[int, ...]) -> np.ndarray:
+        count = self.count // math.prod(shape[: len(indices)])
+        first = flat_index(indices, shape) * count
+        with self._directory.opened(file) as every:
+            pages = [self._page(file, every[self._number], first + i) for i in range(count)]
+        return (np.stack(pages) if count > 1 else pages[0]).reshape(shape[len(indices) :])
+
+    def decode(self, file: IO[bytes], index: int, decoding: Decoding) -> np.ndarray:
+        with self._directory.opened(file) as every:
+            series = every[self._number]
+            page, pixels = series.keyframe, self._page(file, series, index)
+            pixels = np.moveaxis(pixels, 0, -1) if page.axes[0] == "S" else np.atleast_3d(pixels)
+            if decoding is Decoding.LABELS:
+                return pixels
+            if page.photometric != _PALETTE:
+                return _picture(pixels, page, decoding)
+            table = (series[index].aspage() if index < len(series) else page).colormap
+            if table.max() <= 255:
+                table = table.astype(np.uint8)
+            elif decoding is Decoding.WITH_ALPHA:  # Programs widen 8 bits by 256 or by 257.
+                table = (table >> 8).astype(np.uint8)
+            return table.T[pixels[..., 0].astype(np.intp)]
+
+    def metadata(self, file: IO[bytes]) -> tiff_metadata.TiffMetadata:
+        with self._directory.opened(file) as every:
+            return tiff_metadata.read(every[self._number])
+
+
+def read_series(file: IO[bytes]) -> list[Series]:
+    directory = _Directory()
+    with directory.opened(file) as every:
+        found = [_describe(directory, number, series) for number, series in enumerate(every)]
+    if not found:
+        raise UnknownFormatError
+    return found
+
+
+def _describe(directory: _Directory, number: int, series: Any) -> Series:
     page = series.keyframe
     if (
         page.photometric not in _COLOURS
@@ -71,27 +137,83 @@ def _headers(series: Any) -> list[common.Header]:
         raise ValueError(f"nbkit does not read this kind of TIFF ({kind}, {page.dtype})")
     if page.photometric == _YCBCR and page.compression not in (6, 7):
         raise ValueError("nbkit reads YCbCr TIFF only when it is JPEG-compressed")
-    count = series.size // page.size
-    in_block = count > 1 and series.dataoffset is not None and not _is_palette(page)
-    if in_block:  # ImageJ gives a large stack no more than its first page's tags.
-        places = [series.dataoffset + index * page.nbytes for index in range(count)]
-    else:
-        places = [frame.index for frame in series.pages]
-    outer = [
-        (axis, size)
-        for axis, size in zip(series.axes, series.shape, strict=True)
-        if axis not in page.axes
-    ]
-    grid = np.array(places).reshape(-1, 1)
-    axes = [axis for axis, _ in outer]
-    if "C" in axes and page.samplesperpixel == 1 and math.prod(size for _, size in outer) == count:
-        grid = np.moveaxis(grid.reshape([size for _, size in outer]), axes.index("C"), -1)
-    size = common.upright_size(page.imagelength, page.imagewidth, page.tags.valueof(274))
-    channels = _channels(page) * grid.shape[-1]
-    return [
-        common.Header(*size, channels, _Planes(page.index, tuple(row), in_block), page.dtype.name)
-        for row in grid.reshape(-1, grid.shape[-1]).tolist()
-    ]
+    reader = _Reader(directory, number, series)
+    shape, axes, indexable = _dimensions(series, reader.count)
+    meaning, nodata = None, None
+    if _holds_pictures(series, shape, axes, indexable):
+        channels = 3 if page.photometric == _PALETTE else min(_COLOURS[page.photometric], 3)
+        narrow = page.photometric == _PALETTE or _has_few_bits(page)
+        dtype = np.dtype(np.uint8) if narrow else None
+        meaning = Colour(channels, bool(_alpha(page)), dtype, reader.decode)
+    if _NODATA in page.tags and not (meaning and meaning.dtype is not None):
+        with suppress(ValueError):  # GDAL ignores a value that is not a number, too.
+            nodata = float(page.tags[_NODATA].value.replace(",", "."))
+    return Series(
+        shape,
+        axes,
+        page.dtype,
+        functools.partial(reader.read, shape),
+        indexable,
+        meaning,
+        meaning and _doubt(series, axes),
+        page.tags.valueof(_ORIENTATION),
+        nodata,
+        metadata=reader.metadata,
+    )
+
+
+def _dimensions(series: Any, pages: int) -> tuple[tuple[int, ...], str, int]:
+    """Return a series' shape, its axes, and how many of those run across pages."""
+    shape, axes, page = tuple(series.shape), series.axes, series.keyframe
+    across = [n for n in range(len(shape)) if math.prod(shape[:n]) == pages]
+    if across and axes.count("Y") == axes.count("X") == 1:
+        return shape, axes, across[0]
+    if pages == 1:
+        return page.shape, page.axes, 0
+    return (pages, *page.shape), f"Q{page.axes}", 1
+
+
+def _holds_pictures(series: Any, shape: tuple[int, ...], axes: str, indexable: int) -> bool:
+    """Return whether each page is a picture, and not a set of measured planes."""
+    page, tiff = series.keyframe, series.parent
+    if page.samplesperpixel > 1:
+        usual = axes.endswith(page.axes) or (axes.endswith("YXC") and page.photometric == _RGB)
+        return usual and page.samplesperpixel == _COLOURS[page.photometric] + bool(_alpha(page))
+    inside = [axes[i] for i in range(indexable, len(axes)) if shape[i] > 1]
+    if "C" in axes or set(inside) - {"Y", "X"} or axes.index("Y") > axes.index("X"):
+        return False
+    if page.dtype == bool and page.software == "tifffile.py" and page.photometric != _PALETTE:
+        return False  # It tags every boolean array as inverted.
+    # The lookup tables of ImageJ and OME only colour or invert the display of measured values.
+    return (
+        not (tiff.is_imagej or tiff.is_ome) and page.dtype.kind in "bu" and page.dtype.itemsize < 4
+    )
+
+
+def _doubt(series: Any, axes: str) -> Doubt | None:
+    """Return why pages that are tagged as pictures may well hold measurements."""
+    page, samples = series.keyframe, series.keyframe.samplesperpixel
+    deep, from_array = page.dtype.itemsize > 1, series.kind == "shaped"
+    leading = "TZ"[max(5 - len(axes), 0) :]
+    if page.photometric == _WHITE_IS_ZERO and deep:
+        return Doubt(
+            "it is tagged to be shown inverted, which would change measured values",
+            f"axes={axes.replace('Q', 'Z').replace('I', 'Z')!r} to take the values as they are",
+        )
+    if page.photometric != _RGB or series.kind in ("imagej", "ome"):
+        return None
+    if page.axes[0] == "S" and (from_array or (deep and not page.is_geotiff)):
+        return Doubt(
+            f"its {samples} planes are tagged as colours, as tifffile tags any stack of {samples}",
+            f"axes='{'T' * len(leading)}ZYX' for slices, '{leading}CYX' for measured channels or "
+            f"'{leading}SYX' for colours",
+        )
+    if _alpha(page) == _STRAIGHT and (from_array or page.is_geotiff):
+        return Doubt(
+            "its fourth channel is tagged as transparency, as many programs tag any fourth channel",
+            f"axes='{leading}{page.axes}' for transparency, or mode='native' for measurements",
+        )
+    return None
 
 
 def _alpha(page: Any) -> int:
@@ -99,30 +221,18 @@ def _alpha(page: Any) -> int:
     return int(first) if first in (_PREMULTIPLIED, _STRAIGHT) else 0
 
 
-def _is_palette(page: Any) -> bool:
-    """ImageJ's lookup tables only colour the display of measured values."""
-    return page.photometric == _PALETTE and not page.parent.is_imagej
+def _has_few_bits(page: Any) -> bool:
+    return isinstance(page.bitspersample, int) and page.bitspersample < 8
 
 
-def _channels(page: Any) -> int:
-    if page.photometric == _CMYK or _is_palette(page):
-        return 3
-    return page.samplesperpixel - bool(_alpha(page))
-
-
-def _interpreted(pixels: np.ndarray, page: Any) -> np.ndarray:
-    if _is_palette(page):
-        colours = page.colormap if page.colormap.max() > 255 else page.colormap.astype(np.uint8)
-        return colours.T[pixels[..., 0].astype(np.intp)]
-    if isinstance(page.bitspersample, int) and page.bitspersample < 8:
-        pixels = common.widen(pixels, page.bitspersample)
+def _picture(pixels: np.ndarray, page: Any, decoding: Decoding) -> np.ndarray:
+    if _has_few_bits(page):
+        pixels = colour.widen(pixels, page.bitspersample)
     pixels, colours, alpha = stored(pixels, "It"), _COLOURS[page.photometric], _alpha(page)
     full = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1
     if page.photometric == _WHITE_IS_ZERO:
         pixels[..., :colours] = full - pixels[..., :colours]
-    if alpha == _PREMULTIPLIED and colours != 4:
+    if alpha == _PREMULTIPLIED and colours != 4 and decoding is Decoding.ON_WHITE:
         rest = full - pixels[..., -1:]
-        pixels, alpha = np.minimum(pixels[..., :-1], pixels[..., -1:]) + rest, 0
-    if colours != 4 and pixels.shape[2] != colours + bool(alpha):
-        return pixels  # Further channels are measurements.
-    return common.finish(pixels, colours, page.iccprofile, bool(alpha))
+        pixels = np.minimum(pixels[..., :-1], pixels[..., -1:]) + rest
+    return colour.to_srgb(pixels, colours, page.iccprofile, decoding)

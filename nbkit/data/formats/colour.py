@@ -1,32 +1,15 @@
-"""What the readers of all formats share: turning upright, and converting colours to sRGB."""
+"""What the readers of pictures share: turning upright, and converting colours to sRGB."""
 
 from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from nbkit.data.formats.series import Decoding
 from nbkit.data.pixels import onto_white
-
-
-class UnknownFormatError(ValueError):
-    def __init__(self) -> None:
-        super().__init__("it is damaged, or not in a format that nbkit reads")
-
-
-class Header(NamedTuple):
-    """The size of an image once it is upright, and how to get its pixels from the open file."""
-
-    height: int
-    width: int
-    channels: int
-    decode: Callable[[IO[bytes], bool], np.ndarray]
-    """Gives upright stored pixels in sRGB on white or, for labels, the file's own numbers."""
-    dtype: str | None = None
-    """The file's own type, where stored pixels may have another."""
 
 
 def upright_size(height: int, width: int, orientation: Any) -> tuple[int, int]:
@@ -40,6 +23,11 @@ def upright(pixels: np.ndarray, orientation: Any) -> np.ndarray:
     return pixels[
         :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1
     ]
+
+
+def as_stored(pixels: np.ndarray, orientation: Any) -> np.ndarray:
+    """Undo `upright`."""
+    return upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))
 
 
 def widen(values: np.ndarray, bits: int) -> np.ndarray:
@@ -64,8 +52,10 @@ def _space(profile: bytes) -> str | None:
     )
 
 
-def finish(pixels: np.ndarray, colours: int, profile: bytes | None, alpha: bool) -> np.ndarray:
-    """From grey (1), RGB (3) or CMYK (4) `colours` and then any opacity, to grey or sRGB on white.
+def to_srgb(
+    pixels: np.ndarray, colours: int, profile: bytes | None, decoding: Decoding
+) -> np.ndarray:
+    """Convert grey (1), RGB (3) or CMYK (4) `colours`, followed by any opacity, to grey or sRGB.
 
     Grey is left as it is: in scientific files those values are measurements.
     """
@@ -82,7 +72,10 @@ def finish(pixels: np.ndarray, colours: int, profile: bytes | None, alpha: bool)
         full = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1
         light = (full - colour[..., :3]) * ((full - colour[..., 3:]) / np.float32(full))
         colour = (np.rint(light) if full > 1 else light).astype(pixels.dtype)
-    return onto_white(np.dstack([colour, pixels[..., colours]])) if alpha else colour
+    if pixels.shape[2] == colours:
+        return colour
+    pixels = np.dstack([colour, pixels[..., colours]])
+    return onto_white(pixels) if decoding is Decoding.ON_WHITE else pixels
 
 
 # From linear light in other primaries to sRGB's, by their code in ITU-T H.273.
@@ -99,11 +92,11 @@ def check_transfer(transfer: int) -> None:
 
 def from_primaries(pixels: np.ndarray, primaries: int) -> np.ndarray:
     """For AVIF and HEIC, which may name BT.2020 or Display P3 without holding a profile."""
-    if primaries not in _TO_SRGB or pixels.shape[2] != 3:
+    if primaries not in _TO_SRGB or pixels.shape[2] < 3:
         return pixels
     full = np.iinfo(pixels.dtype).max
-    values = pixels / np.float32(full)
+    values = pixels[..., :3] / np.float32(full)
     linear = np.where(values > 0.04045, ((values + 0.055) / 1.055) ** 2.4, values / 12.92)
     linear = (linear @ np.array(_TO_SRGB[primaries], np.float32).T).clip(0, 1)
     values = np.where(linear > 0.0031308, 1.055 * linear ** (1 / 2.4) - 0.055, 12.92 * linear)
-    return np.rint(values * full).astype(pixels.dtype)
+    return np.dstack([np.rint(values * full).astype(pixels.dtype), pixels[..., 3:]])

@@ -1,0 +1,52 @@
+"""NumPy arrays, in .npy files or in memory. They have no axis names, so channels come last."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import IO
+
+import numpy as np
+
+from nbkit.data.formats.series import Colour, Doubt, Read, Series, UnknownFormatError, contiguous
+
+MAGIC = b"\x93NUMPY"
+
+
+def read_series(file: IO[bytes]) -> Series:
+    old = np.lib.format.read_magic(file) == (1, 0)
+    header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    shape, fortran_order, dtype = header(file)
+    if dtype.kind not in "buif" or len(shape) < 2 or 0 in shape:
+        raise UnknownFormatError(f"it holds {dtype} of shape {shape}, which is not an image")
+    offset = file.tell()
+    if file.seek(0, os.SEEK_END) < offset + math.prod(shape) * dtype.itemsize:
+        raise ValueError("it is cut short")
+    if not fortran_order:
+        return unnamed_axes(shape, dtype, contiguous(offset, shape, dtype), len(shape))
+    transposed = contiguous(offset, shape[::-1], dtype)
+    return unnamed_axes(shape, dtype, lambda file, _: transposed(file, ()).T, 0)
+
+
+def unnamed_axes(shape: tuple[int, ...], dtype: np.dtype, read: Read, indexable: int) -> Series:
+    """Return the series of a bare array, with any doubt about its last axis."""
+    dtype = dtype.newbyteorder("=")
+    if len(shape) == 2:
+        return Series(shape, "YX", dtype, read, indexable, Colour(1))
+    *_, height, width, last = shape
+    more, doubt = "Z" * (len(shape) > 3), None
+    leading = "Q" * (len(shape) - 3)
+    if last > 4:
+        if last >= min(height, width):
+            doubt = Doubt(
+                f"an array of shape {shape} does not say which axes are rows and columns",
+                f"axes='{'T' * len(more)}ZYX' for slices, '{more}CYX' for channels first or "
+                f"'{more}YXC' for channels last",
+            )
+        return Series(shape, f"{leading}YXC", dtype, read, indexable, doubt=doubt)
+    if last in (2, 4):
+        doubt = Doubt(
+            f"the last of its {last} channels may be transparency or a measurement",
+            f"axes='{more}YXS' for transparency, or mode='native' for measurements",
+        )
+    return Series(shape, f"{leading}YXS", dtype, read, indexable, Colour.of_samples(last), doubt)

@@ -1,0 +1,121 @@
+"""What a reader learns from a file's header: the arrays in it, and how to get their pixels."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+Read = Callable[[IO[bytes], tuple[int, ...]], np.ndarray]
+"""Takes the open file and indices along the leading axes, and returns `array[indices]`."""
+
+
+class UnknownFormatError(ValueError):
+    def __init__(self, reason: str = "it is damaged, or not in a format that nbkit reads") -> None:
+        super().__init__(reason)
+
+
+class Decoding(enum.Enum):
+    """What to make of a picture's samples."""
+
+    ON_WHITE = enum.auto()
+    """Grey or sRGB, with any transparency laid on white."""
+    WITH_ALPHA = enum.auto()
+    """Grey or sRGB, with any opacity as a last channel."""
+    LABELS = enum.auto()
+    """The file's own numbers, such as palette indices."""
+
+
+class Colour(NamedTuple):
+    """Says that a series holds pictures, whose samples are grey or colour and perhaps opacity."""
+
+    channels: int
+    """One or three, without the opacity."""
+    alpha: bool = False
+    dtype: np.dtype | None = None
+    """The type of the decoded picture, if it is not that of the samples."""
+    decode: Callable[[IO[bytes], int, Decoding], np.ndarray] | None = None
+    """Returns the picture with that index as HWC. None if the samples need no conversion."""
+
+    @classmethod
+    def of_samples(cls, count: int) -> Colour:
+        """Return the usual meaning of one to four samples: grey or RGB, and then opacity."""
+        return cls(1 if count < 3 else 3, count in (2, 4))
+
+
+class Doubt(NamedTuple):
+    """Why a series can be read in more than one way, and the values of `axes=` that settle it."""
+
+    cause: str
+    choices: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}: pass {self.choices}"
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """One array of any number of dimensions in a file.
+
+    `axes` has a letter for each dimension, as in tifffile: Y and X for rows and columns, S for the
+    samples of a pixel, C for channels, and any other for separate images.
+    """
+
+    shape: tuple[int, ...]
+    axes: str
+    dtype: np.dtype
+    read: Read
+    indexable: int = 0
+    """How many leading axes `read` can index without reading the rest of the array."""
+    colour: Colour | None = None
+    """None if the planes are measurements."""
+    doubt: Doubt | None = None
+    orientation: Any = None
+    """The EXIF orientation that is still to be applied."""
+    nodata: float | None = None
+    """The value that the file declares to stand for a missing measurement."""
+    dpi: tuple[float, float] | None = None
+    metadata: Callable[[IO[bytes]], Any] | None = None
+    """Reads the record of calibration and descriptions that this format's writer takes."""
+
+
+def picture(
+    height: int,
+    width: int,
+    colour: Colour,
+    decode: Callable[[IO[bytes], Decoding], np.ndarray],
+    dpi: tuple[float, float] | None = None,
+) -> Series:
+    """Return the series of a file that holds one picture, which `decode` gives upright."""
+    samples = colour.channels + colour.alpha
+    shape = (height, width) if samples == 1 else (height, width, samples)
+    return Series(
+        shape,
+        "YXS"[: len(shape)],
+        colour.dtype or np.dtype(np.uint8),
+        lambda file, _: decode(file, Decoding.WITH_ALPHA).reshape(shape),
+        colour=colour._replace(decode=lambda file, _, decoding: decode(file, decoding)),
+        dpi=dpi,
+    )
+
+
+def flat_index(indices: tuple[int, ...], shape: tuple[int, ...]) -> int:
+    """Return the position of `indices` among all indices along as many leading axes."""
+    return sum(index * math.prod(shape[i + 1 : len(indices)]) for i, index in enumerate(indices))
+
+
+def contiguous(offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Read:
+    """Return the reader of an uncompressed array in C order that starts at byte `offset`."""
+
+    def read(file: Any, indices: tuple[int, ...]) -> np.ndarray:
+        block = np.empty(shape[len(indices) :], dtype)
+        file.seek(offset + flat_index(indices, shape) * block.nbytes)
+        if file.readinto(block.reshape(-1).view(np.uint8)) < block.nbytes:
+            raise ValueError("it is cut short")
+        return block
+
+    return read

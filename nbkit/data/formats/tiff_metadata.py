@@ -1,0 +1,75 @@
+"""What a TIFF says besides its pixels, as a record from which a result is written."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+PIXEL_SCALE, TIEPOINTS, TRANSFORMATION, GEO_KEYS = 33550, 33922, 34264, 34735
+GDAL_METADATA = 42112
+FOR_ONE_SIZE = (34118, 34682, 50844)
+"""Calibrations that nbkit cannot rescale: Zeiss's and FEI's for microscopes, and RPC models."""
+_TEXTS = (269, 271, 272, 285, 315, 33432)
+"""The document's name, make, model, page name, artist and copyright."""
+_COPIED = (*_TEXTS, *FOR_ONE_SIZE, 34736, 34737, GDAL_METADATA)
+_DESCRIPTION, _RESOLUTION, _ROWS_RESOLUTION = 270, 282, 283
+
+
+@dataclass(frozen=True)
+class TiffMetadata:
+    """The tags and descriptions of one series. The defaults are those of a file with none."""
+
+    kind: str = "generic"
+    """tifffile's name for the convention that gives the axes, such as "imagej" or "shaped"."""
+    byteorder: str | None = None
+    description: bytes | None = None
+    fields: dict[str, Any] | None = None
+    """The parsed description of an ImageJ file, or of one that tifffile wrote from an array."""
+    ome: str | None = None
+    pages: tuple[int, ...] = ()
+    """Where the pages of an OME series are in the file."""
+    resolution: tuple[tuple[int, int], tuple[int, int]] | None = None
+    """Pixels for each unit, across and down, as fractions."""
+    resolution_unit: int | None = None
+    compression: int = 1
+    predictor: bool = False
+    photometric: int = 1
+    extrasamples: tuple[int, ...] = ()
+    colormap: Any = None
+    geo: dict[int, tuple[float, ...]] | None = None
+    """The GeoTIFF tags that place the pixels on the earth."""
+    tags: tuple[tuple[Any, ...], ...] = ()
+    """Further tags, as tifffile's `extratags`."""
+
+
+def read(series: Any) -> TiffMetadata:
+    """Return the record of one of tifffile's series."""
+    page, tiff = series.keyframe, series.parent
+    tags, fields = page.tags, None
+    description = tags[_DESCRIPTION].astuple()[3] if _DESCRIPTION in tags else None
+    if series.kind == "imagej":
+        fields = tiff.imagej_metadata
+    elif series.kind == "shaped":
+        fields = json.loads(text) if (text := page.shaped_description).startswith("{") else {}
+        description = None if page.description == page.shaped_description else description
+    across, down = (tags.valueof(code) for code in (_RESOLUTION, _ROWS_RESOLUTION))
+    valid = all(isinstance(r, tuple) and len(r) == 2 and r[1] for r in (across, down))
+    geo = (PIXEL_SCALE, TIEPOINTS, TRANSFORMATION, GEO_KEYS)
+    return TiffMetadata(
+        series.kind,
+        tiff.byteorder,
+        description and description.rstrip(b"\0"),
+        fields,
+        tiff.ome_metadata,
+        tuple(frame.index for frame in series.pages) if tiff.is_ome else (),
+        (across, down) if valid else None,
+        int(page.resolutionunit) if valid else None,
+        int(page.compression),
+        page.predictor > 1,
+        int(page.photometric),
+        tuple(map(int, page.extrasamples)),
+        page.colormap,
+        {code: tuple(tags[code].value) for code in geo if code in tags},
+        tuple(tags[code].astuple() for code in _COPIED if code in tags),
+    )

@@ -1,0 +1,66 @@
+"""Pixels that hold no measurement: finding them, and filling them in for a model."""
+
+from __future__ import annotations
+
+import numpy as np
+
+_USUAL_VALUES = (-9999, -32767, -32768, -99999, -999999, -(2**31))
+"""Programs write these, or a huge negative float, for no data even where no tag says so."""
+
+
+def find(pixels: np.ndarray, declared: float | None = None) -> np.ndarray | None:
+    """Return where stored pixels hold no data, or None if they all do.
+
+    That is NaN, an infinity, the value that the file declares, or a usual value for the purpose
+    that lies far below all others.
+    """
+    if pixels.dtype.kind == "u":
+        missing = None if declared is None else pixels == declared
+        return missing if missing is not None and missing.any() else None
+    low, high = float(pixels.min()), float(pixels.max())
+    if declared is None and low > max(_USUAL_VALUES) and high < np.inf:
+        return None
+    missing = ~np.isfinite(pixels)
+    if declared is not None:
+        with np.errstate(over="ignore"):
+            missing |= pixels == np.float32(declared)
+    elif (low := float(pixels.min(initial=0, where=~missing))) in _USUAL_VALUES or low < -1e30:
+        lowest = pixels == low
+        if pixels.min(initial=0, where=~(missing | lowest)) > low / 2:
+            missing |= lowest
+    return missing if missing.any() else None
+
+
+def carry_over(channels: np.ndarray, blend: np.ndarray, declared: float | None) -> None:
+    """Mark in place the pixels of a one-channel `blend` that lack data in any of `channels`."""
+    if declared is not None and (missing := find(channels, declared)) is not None:
+        blend[missing.any(axis=2)] = channels[missing][0]
+
+
+def filled(pixels: np.ndarray, missing: np.ndarray, otherwise: float) -> np.ndarray:
+    """Return a copy in which each missing value is that of the nearest pixel with data.
+
+    A model then sees no edge where the data ends. A channel with no data at all gets `otherwise`.
+    """
+    from scipy import ndimage
+
+    result = pixels.copy()
+    for plane, holes in zip(np.moveaxis(result, 2, 0), np.moveaxis(missing, 2, 0), strict=True):
+        if holes.all():
+            plane[...] = otherwise
+        elif holes.any():
+            nearest = ndimage.distance_transform_edt(holes, None, False, return_indices=True)
+            plane[holes] = plane[nearest[0][holes], nearest[1][holes]]
+    return result
+
+
+def avoid(image: np.ndarray, declared: float) -> None:
+    """Move the values that equal `declared` to the nearest other one, in place."""
+    with np.errstate(over="ignore"):
+        taken = image == declared
+    if not taken.any():
+        return
+    if image.dtype.kind == "f":
+        image[taken] = np.nextafter(image[taken], image.dtype.type(declared == 0))
+    else:
+        image[taken] = declared + (1 if declared < np.iinfo(image.dtype).max else -1)

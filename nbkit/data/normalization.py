@@ -1,0 +1,87 @@
+"""Turns the `normalize` argument and a sample of the data into the range that becomes 0..1."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbkit.base import checks
+from nbkit.data.statistics import Sample
+from nbkit.data.units import UNIT, Range, Units
+
+FLATTENED = 10
+"""`normalize=True` warns if outliers make the range this many times as wide as the rest needs."""
+
+
+def parse(label: str, normalize: Any) -> tuple[Any, Any]:
+    """Return the choices for the inputs and the targets: None, True, "percentile" or a `Range`."""
+    if normalize is None or isinstance(normalize, bool):
+        return normalize or None, normalize or None
+    if isinstance(normalize, str) and normalize == "percentile":
+        return normalize, normalize
+    try:
+        sides = normalize if np.ndim(normalize[0]) or np.ndim(normalize[1]) else [normalize] * 2
+    except (TypeError, IndexError, ValueError):  # Among them, ends of different lengths.
+        sides = normalize
+    try:
+        inputs, targets = (np.array(side, float) for side in sides)
+        ends = [(low, high) for low, high in (inputs, targets)]
+    except (TypeError, ValueError):
+        ends = []
+    if not ends or not all(np.isfinite([lo, hi]).all() and np.all(lo < hi) for lo, hi in ends):
+        raise ValueError(
+            f"{label} must be True, 'percentile' or (low, high), but got {normalize!r}."
+        )
+    return Range.of(*ends[0]), Range.of(*ends[1])
+
+
+def is_fitted(choice: Any) -> bool:
+    """Return whether a choice from `parse` is measured on the data."""
+    return choice is not None and not isinstance(choice, Range)
+
+
+def resolve(label: str, choice: Any, sample: Sample | None, full: int, channels: int) -> Range:
+    """Return the range, in values as read, for one side's choice.
+
+    `full` is the count that is read as 1.0, and `sample` is needed if the choice is fitted.
+    """
+    if isinstance(choice, Range):
+        if choice.per_channel and np.shape(choice.low) != (channels,):
+            raise ValueError(f"{label} has {len(choice.low)} ranges for {channels} channels.")
+        return Range.of(*np.divide(choice, full)) if np.max(choice.high) > 1 else choice
+    if choice is None or sample is None or sample.is_empty:
+        return UNIT
+    if choice is not True:
+        lows, highs = np.array(sample.percentiles()).T
+        flat = max(np.max(highs - lows), 0) or np.max(np.abs(highs)) or 1
+        return Range.of(lows, np.where(highs > lows, highs, lows + flat))
+    low, high = float(np.min(sample.percentiles())), float(np.max(sample.percentiles()))
+    if 0 < FLATTENED * (high - low) < sample.high - sample.low:
+        checks.warn(
+            f"{label}=True scales {sample.low * full:.5g}..{sample.high * full:.5g} to 0..1, but "
+            f"apart from a few outliers the values lie in {low * full:.5g}..{high * full:.5g}, "
+            "and so become nearly flat. Use normalize='percentile', or give (low, high)."
+        )
+    return Range.of(sample.low, sample.high)
+
+
+def as_argument(inputs: Units, targets: Units) -> list[Any] | None:
+    """Return the `normalize` that gives these ranges again, without fitting them."""
+    if (inputs.range, targets.range) == (UNIT, UNIT):
+        return None
+    return [u.range.to_json(u.full if np.max(u.range.high) > 1 else 1) for u in (inputs, targets)]
+
+
+def hint(what: str, units: Units) -> str | None:
+    """Return a warning if data that is not normalised is far from filling 0..1."""
+    if units.seen is None or units.mask:
+        return None
+    low, high = units.seen
+    if low < -1 or high > 2 or 0 < high - low < 1 / 15:
+        return (
+            f"The {what} have values from {low:.3g} to {high:.3g}, and networks and pictures "
+            "expect 0 to 1. Pass normalize='percentile' or normalize=True to Crops, which is "
+            "undone on output."
+        )
+    return None

@@ -1,0 +1,113 @@
+"""Finds the units of a set of images, by decoding some of them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nbkit.data import nodata, normalization
+from nbkit.data.formats.series import Decoding
+from nbkit.data.images import Entry, ImageSet, UnreadableImageError
+from nbkit.data.origins import Origin, Page
+from nbkit.data.statistics import Sample, mask_peak, spread
+from nbkit.data.units import UNIT, Units
+
+MOST_IMAGES = 64
+MOST_PIXELS = 2**27
+"""Fewer images are decoded if they are large, except for `normalize=True`."""
+PAGES_OF_A_FILE = 8
+
+
+def sample_file(origin: Origin, pages: Sequence[Page]) -> Sample:
+    """Sample a few images of one file. Its units are told from them all, as some may be blank."""
+    chosen = [pages[index] for index in spread(len(pages), PAGES_OF_A_FILE)]
+    return Sample.joined(
+        [
+            Sample.of(
+                origin.pixels(page, Decoding.ON_WHITE), page.stack.dtype, page.stack.series.nodata
+            )
+            for page in chosen
+        ]
+    )
+
+
+def declared_nodata(images: ImageSet, entry: Entry) -> float | None:
+    """Return the no-data value of an image's file. Class numbers are all data."""
+    return None if images.mode == "labels" else images._page(entry).stack.series.nodata
+
+
+def stored_type(images: ImageSet, entry: Entry) -> np.dtype:
+    """Return the type of an image's file. Class numbers count as floats, as they are not scaled."""
+    return np.dtype(np.float32) if images.mode == "labels" else images._page(entry).stack.dtype
+
+
+def _decoded(images: ImageSet, most: int) -> Iterator[tuple[Entry, np.ndarray]]:
+    """Yield evenly spaced images, with the next one in the place of any that cannot be read."""
+    for first in spread(len(images), most):
+        for index in itertools.chain(range(first, len(images)), range(first)):
+            try:
+                pixels = images._stored(index)
+            except UnreadableImageError:
+                if images.strict:
+                    raise
+            else:
+                yield images._entries[index], pixels
+                break
+
+
+def _are_masks(images: ImageSet, most: int) -> bool:
+    for entry, pixels in _decoded(images, most):
+        missing = nodata.find(pixels, declared_nodata(images, entry))
+        if mask_peak(pixels if missing is None else pixels[~missing]) is None:
+            return False
+    return True
+
+
+def _are_grey(images: ImageSet) -> bool:
+    return all((pixels == pixels[..., :1]).all() for _, pixels in _decoded(images, 16))
+
+
+def _pooled(images: ImageSet, most: int) -> Sample | None:
+    """Sample the set, in the units of its first image."""
+    samples = [
+        Sample.of(pixels, stored_type(images, entry), declared_nodata(images, entry))
+        for entry, pixels in _decoded(images, most)
+    ]
+    if not samples:
+        return None
+    alike = Sample.joined([sample for sample in samples if sample.full == samples[0].full])
+    units = Units(dtype=alike.dtype.name, seen=alike.extent)
+    return Sample.joined([sample.divided(units.divisor(sample)) for sample in samples])
+
+
+def fit_units(label: str, images: ImageSet, choice: Any, are_targets: bool = False) -> Units:
+    """Return the units of a set, normalised by a choice from `normalization.parse`."""
+    first, stacks = images._entries[0], []
+    for index in spread(len(images), MOST_IMAGES):
+        with suppress(Exception):  # A file that cannot be opened is reported when it is used.
+            stacks.append((images._entries[index], images._page(images._entries[index]).stack))
+    if not stacks:
+        return Units()
+    kind = "measured" if stacks[0][1].colour is None else "colour"
+    # For pairs it matters whether the model learns to add colour, so the pixels are looked at.
+    is_paired = kind == "colour" and (are_targets or images.targets is not None)
+    if first.channels == 1 or (is_paired and _are_grey(images)):
+        kind = "grey"
+    dtype = stored_type(images, stacks[0][0])
+    units = Units(UNIT, dtype.name, (0.0, 1.0), kind)
+    size = max(entry.height * entry.width * entry.channels for entry in images._entries)
+    most = MOST_IMAGES if choice is True else int(np.clip(MOST_PIXELS // size, 4, MOST_IMAGES))
+    if are_targets and _are_masks(images, most):
+        return replace(units, mask=True)
+    if are_targets and images.mode == "labels":
+        return replace(units, seen=None)
+    needed = dtype != np.uint8 or normalization.is_fitted(choice)
+    if sample := _pooled(images, most) if needed else None:
+        units = replace(units, dtype=sample.dtype.name, seen=sample.extent)
+    scaling = normalization.resolve(label, choice, sample, units.full, first.channels)
+    return replace(units, range=scaling)

@@ -1,0 +1,158 @@
+"""The units of a model's inputs or targets, and how the values of another file relate to them.
+
+Values are *as read* when uint8 and uint16 are scaled to 0..1 and other types are left alone, as
+`images[i]` gives them. *Counts* are the numbers in the file.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.data.pixels import full_scale
+from nbkit.data.statistics import Sample
+
+FAR = 3
+"""An input is far outside the training range if it passes it by this many times its width."""
+
+
+class Range(NamedTuple):
+    """The values as read that become 0 and 1: two numbers, or two for each channel.
+
+    The map is linear, and clips nothing.
+    """
+
+    low: Any
+    high: Any
+
+    @classmethod
+    def of(cls, low: Any, high: Any) -> Range:
+        """Return the range for numbers or lists of them, widening any that is empty."""
+        low, high = np.broadcast_arrays(np.asarray(low, float), np.asarray(high, float))
+        high = np.where(high > low, high, low + 1)
+        if len(np.unique(low)) == len(np.unique(high)) == 1:
+            return cls(float(low.flat[0]), float(high.flat[0]))
+        return cls(tuple(low.tolist()), tuple(high.tolist()))
+
+    @property
+    def per_channel(self) -> bool:
+        return isinstance(self.low, tuple)
+
+    def _offset_and_width(self) -> tuple[np.ndarray, np.ndarray]:
+        width = np.subtract(self.high, self.low)
+        return np.asarray(self.low, np.float32), np.asarray(width, np.float32)
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """Map values to the range 0..1, in place."""
+        if self != UNIT:
+            offset, width = self._offset_and_width()
+            values -= offset
+            values /= width
+        return values
+
+    def undo(self, values: np.ndarray) -> np.ndarray:
+        """Map values back from the range 0..1, in place."""
+        if self != UNIT:
+            offset, width = self._offset_and_width()
+            values *= width
+            values += offset
+        return values
+
+    def to_json(self, factor: int = 1) -> list[Any]:
+        return (np.array(self) * factor).tolist()
+
+
+UNIT = Range(0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Units:
+    """What one side of the training data, the inputs or the targets, was like."""
+
+    range: Range = UNIT
+    dtype: str | None = None
+    """The files' type. If it is not known, values are taken as read and never converted."""
+    seen: tuple[float, float] | None = None
+    """The least and the greatest value as read, apart from outliers."""
+    kind: str = "colour"
+    """What the files' channels were: "grey", "colour" or "measured"."""
+    mask: bool = False
+    """Whether these are masks, which are trained on as 0 and 1 whatever the files hold."""
+
+    @property
+    def full(self) -> int:
+        """The count that is read as 1.0."""
+        return full_scale(self.dtype or np.float32)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"range": self.range.to_json(), "seen": self.seen and list(self.seen)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Units:
+        seen = fields["seen"] and tuple(fields["seen"])
+        return replace(cls(**fields), range=Range.of(*fields["range"]), seen=seen)
+
+    def divisor(self, sample: Sample) -> int | None:
+        """Return what a file's counts are divided by to be in these units, or None to read it.
+
+        A file of another type may hold the same counts as the training files, or the same share
+        of its type's range. Where the types do not tell, the closer fit to `seen` decides.
+        """
+        if self.dtype is None or self.seen is None or sample.full == self.full:
+            return None
+        peak, usual = (max(map(abs, ends)) for ends in (sample.extent, self.seen))
+        if not peak or not usual:
+            return None
+        types = sample.dtype, np.dtype(self.dtype)
+        if any(dtype.kind in "iu" and full_scale(dtype) == 1 for dtype in types):
+            return self.full
+        if sample.full == 1 and peak > 1 and sample.is_whole:
+            return self.full
+        counted = peak * sample.full / self.full
+        if (sample.full, self.full) == (65535, 255):
+            return self.full if counted <= 1 else None
+        return self.full if abs(math.log(counted / usual)) < abs(math.log(peak / usual)) else None
+
+    def complaint(self, sample: Sample, divisor: int | None, margin: float = 0) -> str | None:
+        """Return why a file's values do not suit these units once converted, if they do not.
+
+        `margin` widens the training range, for noise that was added to it.
+        """
+        if self.seen is None or sample.is_empty:
+            return None
+        converted, (low, high) = sample.divided(divisor), self.seen
+        least, most = (float(f(converted.percentiles())) for f in (np.min, np.max))
+        peak, usual = (max(map(abs, ends)) for ends in (converted.extent, self.seen))
+        reach = FAR * (high - low or usual or 1) + margin
+        values = "has values from {:.4g} to {:.4g}".format(
+            *(v * sample.full for v in sample.extent)
+        )
+        training = f"{low * self.full:.4g} to {high * self.full:.4g}"
+        if self.dtype is not None:
+            values, training = f"{values} as {sample.dtype}", f"{training} as {self.dtype}"
+        if most > high + reach or least < low - reach:
+            return (
+                f"{values}, far outside the training range of {training}, so the result is not "
+                "reliable. Convert it to the units of the training images, or train on its like."
+            )
+        depths = sample.full, self.full
+        doubtful = (
+            (depths == (255, 65535) and usual < 1 / 4)
+            or (depths == (65535, 255) and peak < usual / 8 and divisor is None)
+            or ((sample.dtype.kind == "f" or depths[0] > depths[1]) and peak < usual / 50)
+        )
+        is_read_picture = depths == (1, 255) and divisor is None
+        if peak and doubtful and not is_read_picture and not (divisor and sample.is_whole):
+            return (
+                f"{values}, but the training images had {training}, so its units cannot be told. "
+                "Convert it to the type and the units of the training images."
+            )
+        return None
+
+
+def converted(pixels: np.ndarray, divisor: int | None) -> np.ndarray:
+    """Return stored pixels whose values as read are the counts over `divisor`, if there is one."""
+    return pixels if divisor is None else pixels.astype(np.float32) / np.float32(divisor)
