@@ -67,6 +67,7 @@ from nbkit.optim import (
     to_optimizer,
     to_schedule,
 )
+from nbkit.presets import preset
 from nbkit.run import Run, early_stopping, every, load_model, reduce_on_plateau, runs
 
 if TYPE_CHECKING:
@@ -155,6 +156,7 @@ __all__ = [
     "get_images",
     "get_pairs",
     "load_model",
+    "preset",
     "reduce_on_plateau",
     "runs",
     "sample_images",

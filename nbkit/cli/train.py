@@ -1,4 +1,4 @@
-"""Train an autoencoder on a folder of images, and write a picture of its reconstructions."""
+"""Train an autoencoder or a denoiser on a folder of images, and draw its reconstructions."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="FOLDER", help="a folder, glob or zip of images")
     add("--steps", type=int, default=2000, help="default: %(default)s")
-    add("--size", type=int, default=32, help="a crop's side (default: %(default)s)")
-    add("--batch-size", type=int, default=16, help="default: %(default)s")
+    add("--size", type=int, help="a crop's side (default: the preset's)")
+    add("--batch-size", type=int, help="default: the preset's")
     add("--learning-rate", type=float, default=2e-3, help="Adam's (default: %(default)s)")
     add("--noise", type=float, default=0.0, help="learn to remove this much noise, such as 0.1")
-    add("--mode", default="RGB", help="RGB, L or native (default: %(default)s)")
+    add("--mode", default="auto", help="auto, RGB, L or native (default: %(default)s)")
+    add("--axes", help="the files' axes, such as ZYX, if their tags do not give them")
     add("--device", default="auto", help="auto, cuda, cpu or reference (default: %(default)s)")
     add("--seed", type=int, default=0, help="default: %(default)s")
     add("--out", type=Path, default=Path("reconstructions.png"), help="default: %(default)s")
@@ -34,20 +35,17 @@ def main(options: argparse.Namespace) -> int:
     )
     if not options.out.parent.is_dir():
         raise FileNotFoundError(f"--out: there is no folder {options.out.parent}. Make it first.")
-    images = nk.get_images(options.folder, options.mode)
-    usable = nk.Crops(images, options.size, options.batch_size)._usable_images
-    files = len({entry.origin for entry in usable._entries})
-    train, held_out = usable.split(0.1) if files > 1 else (usable, None)
-    data = nk.Crops(train, options.size, options.batch_size, noise=options.noise)
-    model = nk.Autoencoder(nk.Encoder([32, 64], 16), nk.Decoder([64, 32], data.y_shape[-1]))
-    optimizer = nk.Adam(
-        options.learning_rate, schedule=nk.CosineSchedule(steps / data.steps_per_epoch)
+    images = nk.get_images(options.folder, options.mode, axes=options.axes)
+    names = "size", "batch_size", "learning_rate", "device", "seed"
+    given = {name: getattr(options, name) for name in names}
+    task = "denoise" if options.noise else "autoencode"
+    run = nk.preset(task, images, steps=steps, noise=options.noise or None, **given)
+    train, held_out = (
+        getattr(d, "images", None) for d in (run._recipe.data, run._recipe.validation)
     )
-    run = nk.Run(
-        model, data, optimizer, validation=held_out, device=options.device, seed=options.seed
-    )
+    assert train is not None
     print(f"Training on {len(train)} of {len(images)} images ({run._status.device}).", flush=True)
-    run.fit(steps)
+    run.fit()
     if run.state == "diverged":
         return 1
 

@@ -38,6 +38,9 @@ class Crops(Batches):
         targets: One target for each image, in the same order.
         noise: The standard deviation of Gaussian noise that is added to the input after
             normalising it, or `(low, high)` to draw one for each crop.
+        noise_power: A level is `low + (high - low) * u ** noise_power`, for `u` uniform in 0..1.
+            Above 1 low levels are more frequent, which teaches a model to leave clean images
+            alone. Validation always uses 1.
         scale: How many times larger the target is. An input that is not given is made by bicubic
             shrinking.
         augment: Flip and rotate the crops.
@@ -58,6 +61,7 @@ class Crops(Batches):
         *,
         targets: Any = None,
         noise: Noise = 0,
+        noise_power: float = 1,
         scale: int = 1,
         augment: bool = True,
         sampling: str = "area",
@@ -70,14 +74,15 @@ class Crops(Batches):
         self.size = height, width = checks.sides("Crops: size", size)
         self.batch_size = checks.integer("Crops: batch_size", batch_size, at_least=1)
         self.noise = checked_noise("Crops: noise", noise)
+        self.noise_power = checks.number("Crops: noise_power", noise_power, above=0)
         self.scale = checks.integer("Crops: scale", scale, at_least=1)
         self.augment = checks.flag("Crops: augment", augment)
         self.sampling = checks.choice("Crops: sampling", sampling, ["area", "uniform"])
         self.images = _paired(as_images(images), targets)
-        usable, self._too_small = self._usable(self.images)
+        usable, self._too_small = large_enough(self.images, self.size, self.scale)
         # Held-out data is given the training data's `Finishing`, and takes its units from that.
         given = normalize if isinstance(normalize, Finishing) else None
-        usable = _with_one_depth(usable, given)
+        usable = with_one_depth(usable, given)
         self._x_shape: Shape = height, width, _channels(usable)
         self._y_shape: Shape = (
             height * self.scale,
@@ -86,7 +91,7 @@ class Crops(Batches):
         )
         units = (given.inputs, given.targets) if given else _fit_units(usable, normalize)
         self._task = Task(usable, self.scale, *units)
-        self._finishing = Finishing(*units, self.noise, transform)
+        self._finishing = Finishing(*units, self.noise, transform, self.noise_power)
         self._trial = self._finishing.try_out(self._x_shape, self._y_shape)
         self.x_shape, self.y_shape = self._trial[:2]
         self._has_targets = usable.targets is not None
@@ -109,39 +114,14 @@ class Crops(Batches):
         """The images that are not trained on, with the reasons."""
         return self.images.skipped | self._task.targets.skipped | self._too_small
 
-    @property
-    def _usable_images(self) -> ImageSet:
-        """The images that are large enough for a crop."""
-        return self._task.images
-
-    def _usable(self, images: ImageSet) -> tuple[ImageSet, dict[str, str]]:
-        height, width = self.size
-        sizes = Task(images, self.scale).sizes
-        fits = [rows >= height and columns >= width for rows, columns in sizes]
-        if not any(fits):
-            side, index = max((min(size), index) for index, size in enumerate(sizes))
-            largest = images._entries[index]
-            at_scale = f" at scale={self.scale}" if self.scale > 1 else ""
-            raise ValueError(
-                f"A crop of size {height}×{width}{at_scale} is larger than every image. The "
-                f"largest, {largest.name}, is {largest.height}×{largest.width}: use size={side} "
-                "or less."
-            )
-        too_small = {
-            entry.name: f"at {entry.height}×{entry.width} it is smaller than the crop"
-            for entry, fit in zip(images._entries, fits, strict=True)
-            if not fit
-        }
-        leave_out(too_small, images.strict)
-        making = None if too_small else images._making
-        return images._subset((i for i, fit in enumerate(fits) if fit), making), too_small
-
     def _settings(self) -> dict[str, Any]:
         names = "batch_size", "noise", "scale", "augment", "steps_per_epoch"
         size = self.size[0] if self.size[0] == self.size[1] else list(self.size)
         return (
             {"size": size}
             | {name: getattr(self, name) for name in names}
+            # Left out at their defaults, as checkpoints of format 1 do not have them.
+            | ({} if self.noise_power == 1 else {"noise_power": self.noise_power})
             | ({} if self.sampling == "area" else {"sampling": self.sampling})
             | self._finishing.settings()
         )
@@ -289,7 +269,33 @@ def _paired(images: ImageSet, targets: Any) -> ImageSet:
     return images.with_targets(as_images(targets, images.mode, images.axes))
 
 
-def _with_one_depth(images: ImageSet, training: Finishing | None) -> ImageSet:
+def large_enough(
+    images: ImageSet, size: tuple[int, int], scale: int
+) -> tuple[ImageSet, dict[str, str]]:
+    """Return the images that hold a crop of `size`, and the reason for each of the others."""
+    height, width = size
+    sizes = Task(images, scale).sizes
+    fits = [rows >= height and columns >= width for rows, columns in sizes]
+    if not any(fits):
+        side, index = max((min(sides), index) for index, sides in enumerate(sizes))
+        largest = images._entries[index]
+        at_scale = f" at scale={scale}" if scale > 1 else ""
+        raise ValueError(
+            f"A crop of size {height}×{width}{at_scale} is larger than every image. The "
+            f"largest, {largest.name}, is {largest.height}×{largest.width}: use size={side} "
+            "or less."
+        )
+    too_small = {
+        entry.name: f"at {entry.height}×{entry.width} it is smaller than the crop"
+        for entry, fit in zip(images._entries, fits, strict=True)
+        if not fit
+    }
+    leave_out(too_small, images.strict)
+    making = None if too_small else images._making
+    return images._subset((i for i, fit in enumerate(fits) if fit), making), too_small
+
+
+def with_one_depth(images: ImageSet, training: Finishing | None = None) -> ImageSet:
     """Give grey images three channels where mode="auto" has found colour ones beside them."""
 
     def promoted(side: ImageSet, units: Units | None) -> ImageSet:

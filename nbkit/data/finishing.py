@@ -44,6 +44,7 @@ class Finishing:
     targets: Units = field(default_factory=Units)
     noise: Noise = 0.0
     transform: Transform | None = None
+    noise_power: float = 1.0
 
     def __post_init__(self) -> None:
         if self.transform is not None and not callable(self.transform):
@@ -83,7 +84,7 @@ class Finishing:
             return self.noise
         low, high = self.noise
         shares = random.uniform(seed, random.Purpose.NOISE_LEVEL, position, first + count)[first:]
-        return (low + (high - low) * shares).astype(np.float32)[:, None]
+        return (low + (high - low) * shares**self.noise_power).astype(np.float32)[:, None]
 
     def try_out(self, x: Shape, y: Shape) -> Trial:
         """Finish a made-up sample of these shapes, which also brings out a transform's errors."""

@@ -9,7 +9,7 @@ from typing import Any, Self
 from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.base.arguments import to_json
-from nbkit.nn.activations import LeakyReLU, ReLU
+from nbkit.nn.activations import LeakyReLU
 from nbkit.nn.containers import Parallel, Residual, Sequential, Visit, as_layers
 from nbkit.nn.convolution import Conv, ConvTranspose, Dense
 from nbkit.nn.layer import Layer, ShapeError
@@ -38,19 +38,22 @@ def _total(width: Width) -> int:
 
 def residual_block(width: int) -> Residual:
     """Return two 3×3 convolutions with a shortcut, which start as the identity."""
-    return Residual(Conv(width, 3), ReLU(), Conv(width, 3), zero_init=True)
+    return Residual(Conv(width, 3), LeakyReLU(SLOPE), Conv(width, 3), zero_init=True)
 
 
 class _Half(Sequential, init=False):
-    def _set(self, hidden: Any, out_channels: Any, batch_norm: Any) -> None:
+    def _set(self, hidden: Any, out_channels: Any, batch_norm: Any, blocks: Any) -> None:
         owner = type(self).__name__
         entries = checks.sequence(f"{owner}: hidden", hidden, "[32, 64]")
         self.hidden = [_width(f"{owner}: each of hidden", entry) for entry in entries]
         self.out_channels = checks.integer(f"{owner}: out_channels", out_channels, at_least=1)
         self.batch_norm = checks.flag(f"{owner}: batch_norm", batch_norm)
+        self.blocks = checks.integer(f"{owner}: blocks", blocks, at_least=0)
 
-    def _activation(self) -> list[Layer]:
-        return [*([BatchNorm()] if self.batch_norm else []), LeakyReLU(SLOPE)]
+    def _activation(self, width: Width) -> list[Layer]:
+        """Return the layers that follow the convolution of one entry of `hidden`."""
+        blocks: list[Layer] = [residual_block(_total(width)) for _ in range(self.blocks)]
+        return [*([BatchNorm()] if self.batch_norm else []), *(blocks or [LeakyReLU(SLOPE)])]
 
     def _cut_at(self, places: list[int]) -> list[Sequential]:
         edges = itertools.pairwise([0, *places, len(self.layers)])
@@ -75,8 +78,8 @@ class Encoder(_Half):
     """Halves the side for each entry of `hidden`, then maps to `out_channels`.
 
     A tuple in `hidden` is a block of parallel convolutions with dilations 1, 2, 4 and so on.
-    `blocks` residual blocks of two convolutions follow the last halving. With `latent`, the result
-    is flattened and mapped to a vector of that length.
+    With `blocks`, that many residual blocks take the place of each activation, which learns fine
+    detail much sooner. With `latent`, the result is flattened and mapped to a vector that long.
     """
 
     def __init__(
@@ -89,28 +92,28 @@ class Encoder(_Half):
         latent: int | None = None,
         name: str | None = None,
     ) -> None:
-        self._set(hidden, out_channels, batch_norm)
-        self.blocks = checks.integer("Encoder: blocks", blocks, at_least=0)
+        self._set(hidden, out_channels, batch_norm, blocks)
         self.latent = (
             None if latent is None else checks.integer("Encoder: latent", latent, at_least=1)
         )
         layers = [
-            layer for width in self.hidden for layer in (_conv(width, 2), *self._activation())
+            layer for width in self.hidden for layer in (_conv(width, 2), *self._activation(width))
         ]
-        layers += [residual_block(_total(self.hidden[-1])) for _ in range(self.blocks)]
         vector = [Flatten(), Dense(self.latent)] if self.latent else []
-        super().__init__(*layers, Conv(self.out_channels, 3), *vector, name=name)
+        last = Conv(self.out_channels, 1 if self.blocks else 3)
+        super().__init__(*layers, last, *vector, name=name)
 
     def _levels(self) -> list[Sequential]:
         """The layers, cut after each halving."""
-        return self._cut_at([i + 1 for i, layer in enumerate(self) if isinstance(layer, LeakyReLU)])
+        starts = [i for i, layer in enumerate(self) if isinstance(layer, Conv | Parallel)]
+        return self._cut_at(starts[1:])
 
 
 class Decoder(_Half):
     """Maps to the first entry of `hidden`, then doubles the side once for each entry.
 
-    A tuple in `hidden` is a block of parallel dilated convolutions. To decode a vector, give the
-    `size` of the images to make.
+    A tuple in `hidden` is a block of parallel dilated convolutions, and `blocks` is as for
+    `Encoder`. To decode a vector, give the `size` of the images to make.
     """
 
     def __init__(
@@ -119,10 +122,11 @@ class Decoder(_Half):
         out_channels: int,
         *,
         batch_norm: bool = False,
+        blocks: int = 0,
         size: int | tuple[int, int] | None = None,
         name: str | None = None,
     ) -> None:
-        self._set(hidden, out_channels, batch_norm)
+        self._set(hidden, out_channels, batch_norm, blocks)
         self.size = None if size is None else checks.sides("Decoder: size", size)
         first, *later = *self.hidden, self.out_channels
         layers: list[Layer] = []
@@ -130,9 +134,9 @@ class Decoder(_Half):
             height, width = (-(-side // 2 ** len(self.hidden)) for side in self.size)
             shape = height, width, _total(first)
             layers += [Dense(height * width * shape[2]), Reshape(shape), LeakyReLU(SLOPE)]
-        layers.append(_conv(first))
-        for entry in later:
-            layers += [*self._activation(), ConvTranspose(_total(entry), 4, stride=2, padding=1)]
+        layers.append(Conv(first, 1) if self.blocks and isinstance(first, int) else _conv(first))
+        for before, entry in zip(self.hidden, later, strict=True):
+            layers += [*self._activation(before), ConvTranspose(_total(entry), 4, 2, padding=1)]
             if isinstance(entry, tuple):
                 layers += [LeakyReLU(SLOPE), _conv(entry)]
         super().__init__(*layers, name=name)

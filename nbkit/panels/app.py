@@ -12,30 +12,13 @@ from pathlib import Path
 
 import ipywidgets as widgets
 
-from nbkit.data import Crops, ImageSet, get_images, sample_images
-from nbkit.nn import Autoencoder, Conv, Decoder, Encoder, Layer, PixelShuffle, ReLU, Sequential
-from nbkit.optim import Adam, OneCycleSchedule
+from nbkit.data import get_images, sample_images
 from nbkit.panels.dashboard import Dashboard
 from nbkit.panels.view import Message, button
-from nbkit.run import Run
+from nbkit.presets import preset
 
-TASKS = {"Remove noise": "denoise", "Enlarge twice": "enlarge", "Compress and redraw": "redraw"}
-EPOCHS, STEPS_PER_EPOCH = 30, 200
+TASKS = {"Remove noise": "denoise", "Enlarge twice": "upscale", "Compress and redraw": "autoencode"}
 MOST_DOWNLOAD_BYTES = 100 * 10**6
-
-
-def make_run(images: ImageSet, task: str) -> Run:
-    scale, noise = 2 if task == "enlarge" else 1, 0.1 * (task == "denoise")
-    usable = Crops(images, 32, 16, scale=scale)._usable_images
-    several = len({entry.origin for entry in usable._entries}) > 1
-    train, held_out = usable.split(0.2) if several else (usable, None)
-    data = Crops(train, 32, 16, noise=noise, scale=scale, steps_per_epoch=STEPS_PER_EPOCH)
-    model: Layer = Autoencoder(Encoder([32, 64], 16), Decoder([64, 32], 3), skips=task == "denoise")
-    if task == "enlarge":
-        model = Sequential(Conv(48, 5), ReLU(), Conv(24, 3), ReLU(), Conv(12, 3), PixelShuffle(2))
-    run = Run(model, data, Adam(3e-3, schedule=OneCycleSchedule(EPOCHS)), validation=held_out)
-    run._driver.call("aim", EPOCHS * STEPS_PER_EPOCH)
-    return run
 
 
 class App(widgets.VBox):
@@ -45,10 +28,9 @@ class App(widgets.VBox):
         self.link, self._problem, self._notice = widgets.HTML(), Message(), Message("notice")
         self._holder = widgets.VBox()
         self.dashboard: Dashboard | None = None
-        with warnings.catch_warnings(action="ignore"):  # Said in the notice instead.
-            self._images = get_images(folder) if folder else sample_images()
-        if self._images.skipped:
-            self._notice.say(f"These files cannot be read: {', '.join(self._images.skipped)}")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            self._images = get_images(folder, "auto") if folder else sample_images()
+        self._notice.say(" ".join(str(w.message) for w in caught if w.category is UserWarning))
         where = html.escape(folder or "the sample photos")
         heading = widgets.HTML(
             f"<h2>nbkit</h2><p>{len(self._images)} images from {where}. "
@@ -61,7 +43,7 @@ class App(widgets.VBox):
 
     def _choose(self) -> None:
         with warnings.catch_warnings(action="ignore"):  # The loader panel lists what is left out.
-            run = make_run(self._images, self.task.value)
+            run = preset(self.task.value, self._images)
         if self.dashboard is not None:
             for earlier in self.dashboard._relatives():
                 earlier.close()
@@ -82,15 +64,17 @@ class App(widgets.VBox):
         with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(packed, "w") as archive:
             run.save(Path(folder, "run.nbkit"))
             run.report(Path(folder, "report.html"))
-            with warnings.catch_warnings(action="ignore"):
-                failed = run.restore(self._images, Path(folder, "images")).failed
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                run.restore(self._images, Path(folder, "images"))
             for path in sorted(Path(folder).rglob("*"), key=lambda path: len(path.parts)):
                 if path.is_file() and packed.tell() < MOST_DOWNLOAD_BYTES:
                     archive.write(path, path.relative_to(folder))
                 else:
                     left_out += path.is_file()
         notes = [f"{left_out} images did not fit in the download."] * bool(left_out)
-        self._notice.say(" ".join(notes + [f"{name}: {why}." for name, why in failed.items()]))
+        self._notice.say(
+            " ".join(notes + [str(w.message) for w in caught if w.category is UserWarning])
+        )
         data = base64.b64encode(packed.getvalue()).decode()
         self.link.value = (
             f'<a download="nbkit-result.zip" href="data:application/zip;base64,{data}" '

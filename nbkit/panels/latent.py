@@ -8,6 +8,7 @@ import ipywidgets as widgets
 import numpy as np
 
 from nbkit.nn import Autoencoder
+from nbkit.nn.encoding import probabilities
 from nbkit.panels.view import Panel, check_run, slider
 from nbkit.plots.gallery import GalleryData, GalleryDrawing, mosaic, scattered, stretched
 from nbkit.plots.sheet import displayable
@@ -59,7 +60,8 @@ class LatentPanel(Panel):
             return np.nan_to_num(model.encoder(x, device=run._device))
 
         def decode(code: np.ndarray) -> np.ndarray:
-            return displayable(model.decoder(code, device=run._device))
+            output = probabilities(model.decoder(code, device=run._device), model._encoding.head)
+            return displayable(output + 0.5 * model.residual)  # A correction is drawn around grey.
 
         first, second = crops[int(self.first.value)], crops[int(self.second.value)]
         if view == "channels":

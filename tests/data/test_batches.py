@@ -180,3 +180,25 @@ def test_some_rows_of_a_batch_are_those_of_the_whole(kind, transform):
         data._fill_part(3, 2, first, *part)
         np.testing.assert_array_equal(part[0], x[first:end])
         np.testing.assert_array_equal(part[1], y[first:end])
+
+
+@pytest.mark.parametrize("power", [1, 3])
+def test_a_range_of_noise_gives_each_crop_its_own_level(power):
+    data = nk.Crops(small.pictures(), 20, 400, noise=(0.1, 0.3), noise_power=power)
+    x, y = data.batch(5)
+    levels = (x - y).std(axis=(1, 2, 3))
+    shares = np.array([0.01, 0.25, 0.5, 0.75, 0.99])
+    np.testing.assert_allclose(np.quantile(levels, shares), 0.1 + 0.2 * shares**power, atol=0.015)
+    part = np.empty_like(x[7:9]), np.empty_like(y[7:9])
+    data._fill_part(5, 0, 7, *part)
+    np.testing.assert_array_equal(part[0], x[7:9])
+    for wrong in (0.3, 0.1), (-1, 1), (0, 1, 2):
+        with pytest.raises(ValueError, match="Crops: noise"):
+            nk.Crops(small.pictures(), 8, 4, noise=wrong)
+
+
+@pytest.mark.parametrize(("sampling", "share"), [("area", 0.9), ("uniform", 0.5)])
+def test_sampling_by_area_or_by_image(sampling, share):
+    images = nk.get_images([np.zeros((16, 16)), np.ones((48, 48))], "L")
+    x, _ = nk.Crops(images, 4, 2000, sampling=sampling).batch(0)
+    assert x.mean() == pytest.approx(share, abs=0.03)

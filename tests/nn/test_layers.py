@@ -42,6 +42,16 @@ CASES = [
     (nk.Autoencoder(nk.Encoder([(2, 3), 4], 4), nk.Decoder([(2, 2, 2), (3, 1)], 3)), (9, 12, 3)),
     (nk.Autoencoder(nk.Encoder([5, 7], 2), nk.Decoder([6, 4], 3), skips=True), (11, 6, 3)),
     (nk.Autoencoder(nk.Encoder([4], 2, latent=5), nk.Decoder([4], 1, size=(7, 6))), (7, 6, 1)),
+    (nk.Residual(nk.Conv(4, 3, 2), shortcut=nk.Conv(4, 1, 2), zero_init=True), (5, 6, 3)),
+    (
+        nk.Autoencoder(
+            nk.Encoder([3, 4], 2, blocks=1),
+            nk.Decoder([4, (2, 1)], 3, blocks=1),
+            skips=True,
+            residual=True,
+        ),
+        (7, 6, 3),
+    ),
 ]
 
 

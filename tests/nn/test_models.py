@@ -29,6 +29,28 @@ def test_the_documented_expansion():
     ]
 
 
+def test_blocks_take_the_place_of_activations():
+    block = "Residual(Conv(8, 3), LeakyReLU(0.1), Conv(8, 3), zero_init=True)"
+    encoder, decoder = nk.Encoder([8], 4, blocks=2), nk.Decoder([8], 3, blocks=1)
+    assert list(map(repr, encoder)) == ["Conv(8, 3, stride=2)", block, block, "Conv(4, 1)"]
+    assert list(map(repr, decoder))[:2] == ["Conv(8, 1)", block]
+
+
+def test_residual_models_start_as_their_shortcut_and_keep_their_options(rng):
+    x = rng.random((7, 9, 3), np.float32)
+    halves = nk.Encoder([8], 4, blocks=1), nk.Decoder([8], 3)
+    chain = nk.Conv(12, 3), nk.PixelShuffle(2)
+    for model, expected in [
+        (nk.Autoencoder(*halves, residual=True), x),
+        (nk.Residual(*chain, shortcut=nk.Upsample(2), zero_init=True), x.repeat(2, 0).repeat(2, 1)),
+    ]:
+        stored = from_config(nk.Layer, json.loads(json.dumps(model.config())), "model")
+        for made in model, stored, eval(repr(model), vars(nk)):
+            np.testing.assert_array_equal(made.build(x.shape).predict(x), expected)
+    with pytest.raises(ValueError, match=r"residual=True adds .* out_channels=1"):
+        nk.Autoencoder(*halves, residual=True).build((8, 8, 1))
+
+
 @pytest.mark.parametrize("size", [(1, 1), (7, 16), (30, 33)])
 def test_the_decoder_gives_back_the_input_size(rng, size):
     model = nk.Autoencoder(nk.Encoder([4, 4, 4], 2), nk.Decoder([4, 4, 4], 3)).build((8, 8, 3))
@@ -94,6 +116,7 @@ TILED = [
     nk.Sequential(nk.Conv(12, 3), nk.PixelShuffle(2), nk.ConvTranspose(1, 5, 3)),
     nk.Autoencoder(nk.Encoder([(2, 2), 3], 2, batch_norm=True), nk.Decoder([3, 3], 3), skips=True),
     nk.Residual(nk.Conv(3, 3, stride=2), nk.Dropout(), nk.Upsample(2), nk.Conv(3, 3)),
+    nk.Residual(nk.Conv(8, 1), nk.PixelShuffle(2), shortcut=nk.ConvTranspose(2, 8, 2, 3)),
     nk.Sequential(nk.Conv(2, 3, stride=3), nk.Conv(2, 4, stride=2)),
 ]
 

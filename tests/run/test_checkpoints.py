@@ -19,7 +19,7 @@ from PIL import Image
 
 import nbkit as nk
 from nbkit.run import autosave, storage
-from tests.support import devices, small
+from tests.support import devices, small, stored
 from tests.support.twins import twin
 
 FILES = Path(__file__).parents[1] / "files"
@@ -174,6 +174,42 @@ def test_a_version_1_file_opens_whole_and_still_replays():
     for run in loaded.replay(progress=False), expected:
         for key in "loss", "learning_rate/encoder":
             np.testing.assert_allclose(run.history[key], loaded.history[key], rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Part of this run was computed")
+@pytest.mark.parametrize(
+    ("name", "data", "make"),
+    [
+        ("version-1-masks", stored.masks_data, stored.masks_run),
+        ("version-1-no-data", stored.no_data, stored.no_data_run),
+        ("version-2", stored.stains_data, None),
+    ],
+)
+def test_a_stored_run_keeps_its_batches_also_where_its_data_is_now_read_otherwise(
+    tmp_path, name, data, make
+):
+    loaded = nk.Run.load(FILES / f"{name}.nbkit", data())
+    loaded.save(tmp_path / "again")
+    runs = [loaded, nk.Run.load(tmp_path / "again", data())]
+    if make is not None:
+        (tmp_path / "run.nbkit").write_bytes((FILES / f"{name}.nbkit").read_bytes())
+        runs.append(make(directory=tmp_path))
+    for run in runs:
+        assert run.steps_done >= 10
+        replayed = run.replay(progress=False).history["loss"]
+        np.testing.assert_allclose(replayed, loaded.history["loss"], rtol=1e-4)
+        run.close()
+
+
+def test_stored_models_give_results_in_the_right_units():
+    masks = nk.load_model(FILES / "version-1-masks.nbkit")
+    found = masks.predict(stored.COUNTS[0])[..., 0] > 0.5
+    assert (found == (stored.COUNTS[0] > 2000)).mean() > 0.9
+    with pytest.warns(UserWarning, match="far outside the training range"):
+        masks.predict(stored.COUNTS[0].astype(np.float32))
+    stains = nk.load_model(FILES / "version-2.nbkit")
+    result = stains.predict(stored.COUNTS.astype(np.float32), axes="CYX")
+    np.testing.assert_allclose(65535 * result, np.moveaxis(stored.COUNTS, 0, 2), atol=400)
 
 
 def test_the_weights_file_loads_into_the_same_pytorch_model(tmp_path):

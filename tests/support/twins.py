@@ -21,6 +21,14 @@ class Trimmed(nn.Sequential):
 
 class Added(nn.Sequential):
     def forward(self, x):
+        y = x
+        for name, module in self.named_children():
+            y = y if name == "shortcut" else module(y)
+        return y + getattr(self, "shortcut", nn.Identity())(x)
+
+
+class WithInput:
+    def forward(self, x):
         return x + super().forward(x)
 
 
@@ -41,9 +49,9 @@ class Reshaped(nn.Module):
 class UNet(nn.Sequential):
     def forward(self, x):
         y, skips = x, []
-        for module in self.encoder:
+        for index, module in enumerate(self.encoder):
+            skips += [y] if index and isinstance(module, nn.Conv2d | Joined) else []
             y = module(y)
-            skips += [y] if isinstance(module, nn.LeakyReLU) else []
         for module in self.decoder:
             if isinstance(module, nn.ConvTranspose2d):
                 skip = skips.pop()
@@ -57,9 +65,13 @@ def _module(layer):
     match layer:
         case nk.Autoencoder():
             parts = OrderedDict(encoder=_module(layer.encoder), decoder=_module(layer.decoder))
-            return UNet(parts) if layer.skips else Trimmed(parts)
+            kind = UNet if layer.skips else Trimmed
+            return (type("Corrected", (WithInput, kind), {}) if layer.residual else kind)(parts)
         case nk.Residual():
-            return Added(*map(_module, layer))
+            module = Added(*map(_module, layer))
+            if layer.shortcut is not None:
+                module.shortcut = _module(layer.shortcut)
+            return module
         case nk.Parallel():
             return Joined(*map(_module, layer))
         case nk.Reshape():

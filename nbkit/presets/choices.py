@@ -1,0 +1,111 @@
+"""What a preset reads off the images: the crop size, the held-out part and the normalisation."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nbkit.data import Crops, ImageSet, normalization, survey
+from nbkit.data.crops import with_one_depth
+from nbkit.data.finishing import Noise
+from nbkit.data.task import Task
+from nbkit.data.units import UNIT, Range, Units
+
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 32
+
+
+def crop_size(images: ImageSet, scale: int, preferred: int) -> int:
+    """Return `preferred`, or a smaller side if that would leave out much of the data."""
+    sizes = np.array(Task(images, scale).sizes)
+    sides, areas = sizes.min(axis=1), sizes.prod(axis=1)
+    side = max(
+        s for s in {0, *sides.clip(0, preferred)} if areas[sides >= s].sum() >= 0.9 * areas.sum()
+    )
+    return max(int(min(sides.min(), side) if 2 * sides.min() >= side else side), 1)
+
+
+def split(images: ImageSet) -> tuple[ImageSet, ImageSet | None]:
+    """Return the training and the held-out images: whole files, or the end of the only stack."""
+    files = len({entry.origin for entry in images._entries})
+    if files > 1:
+        # Where grey and colour are mixed, the model must get to see colour.
+        splits = (images.split(min(HELD_OUT_SHARE, MOST_HELD_OUT / files), s) for s in range(32))
+        return next((s for s in splits if _depths(s[0]) == _depths(images)), (images, None))
+    if len(images) == 1:
+        return images, None
+    count = min(max(round(HELD_OUT_SHARE * len(images)), 1), MOST_HELD_OUT)
+    return images[:-count], images[-count:]
+
+
+def _depths(images: ImageSet) -> list[int]:
+    sides = images, images.targets or images
+    return [max(entry.channels for entry in side._entries) for side in sides]
+
+
+def input_resembles_target(data: Crops) -> bool:
+    """Return whether the input is a better first guess at the target than a constant is."""
+    if data.x_shape[-1] != data.y_shape[-1] or data._finishing.targets.mask:
+        return False
+    x, y, _ = data._previews(16, None)
+    x = x.repeat(data.scale, axis=1).repeat(data.scale, axis=2)
+    return bool(np.abs(x - y).mean() <= np.abs(y - y.mean()).mean())
+
+
+def units(images: ImageSet, one_range: bool) -> tuple[Units, Units]:
+    """Return the units of the inputs and the targets, with the normalisation that suits them.
+
+    With `one_range` all channels share it, so that noise in counts is the same in each.
+    """
+    images = with_one_depth(images)
+    inputs = _side(images, one_range, are_targets=False)
+    if images.targets is None:
+        return inputs, inputs
+    targets = _side(images.targets, one_range, are_targets=True)
+    same_depth = images._entries[0].channels == images.targets._entries[0].channels
+    if same_depth and _are_alike(inputs, targets):
+        inputs = replace(inputs, range=targets.range)  # Doing nothing then changes nothing.
+    return inputs, targets
+
+
+def _side(images: ImageSet, one_range: bool, are_targets: bool) -> Units:
+    is_8_bit = survey.stored_type(images, images._entries[0]) == np.uint8
+    fitted = survey.fit_units("preset", images, None if is_8_bit else "percentile", are_targets)
+    low, high = float(np.min(fitted.range.low)), float(np.max(fitted.range.high))
+    if low > -0.25 and high < 1.25 and np.min(_widths(fitted)) > 0.4:
+        return replace(fitted, range=UNIT)
+    return replace(fitted, range=Range(low, high)) if one_range else fitted
+
+
+def _widths(side: Units) -> np.ndarray:
+    return np.subtract(side.range.high, side.range.low)
+
+
+def _are_alike(inputs: Units, targets: Units) -> bool:
+    """Return whether two sides seem to hold the same quantity, as noisy and clean shots do."""
+    apart = np.maximum(
+        *(np.abs(np.subtract(*ends)) for ends in zip(inputs.range, targets.range, strict=True))
+    )
+    return (
+        inputs.full == targets.full
+        and not targets.mask
+        and all(np.ravel(apart < _widths(targets) / 2))
+    )
+
+
+def normalize(inputs: Units, targets: Units) -> Any:
+    """Return the argument of `Crops` that gives these ranges."""
+    return normalization.as_argument(inputs, targets) or False
+
+
+def is_in_counts(noise: Noise) -> bool:
+    return bool(np.max(noise) > 1)
+
+
+def noise_level(noise: Noise, inputs: Units) -> Noise:
+    """Return noise as a share of the normalised range. Above 1 it was given in counts."""
+    if not is_in_counts(noise):
+        return noise
+    width = float(np.max(_widths(inputs))) * inputs.full
+    return (noise[0] / width, noise[1] / width) if isinstance(noise, tuple) else noise / width

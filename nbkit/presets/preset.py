@@ -1,0 +1,153 @@
+"""Assembles a run for a task from nothing but the images."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from nbkit.base import checks
+from nbkit.data import Crops, ImageSet, get_pairs
+from nbkit.data.crops import large_enough
+from nbkit.data.find import as_images
+from nbkit.data.finishing import Noise, checked_noise
+from nbkit.data.pairs import scale_of
+from nbkit.nn import Layer
+from nbkit.optim import Adam, PolySchedule, WarmupSchedule
+from nbkit.presets import choices, models
+from nbkit.run import Run
+
+
+class Defaults(NamedTuple):
+    steps: int
+    size: int
+    batch_size: int
+    loss: str
+
+
+TASKS = {
+    "autoencode": Defaults(12_000, 32, 8, "charbonnier"),
+    "denoise": Defaults(20_000, 32, 8, "charbonnier"),
+    "upscale": Defaults(15_000, 16, 8, "charbonnier"),
+    "pairs": Defaults(8_000, 48, 8, "charbonnier"),
+}
+ANY_NOISE, NOISE_POWER = (0.0, 0.2), 3
+STEPS_PER_EPOCH = 100
+FULL_PIXELS = 2**20
+"""With fewer training pixels than this, the default length shrinks, to a tenth at the least."""
+
+
+def preset(
+    task: str,
+    source: Any,
+    *,
+    targets: Any = None,
+    steps: int | None = None,
+    noise: Noise | None = None,
+    scale: int | None = None,
+    axes: str | None = None,
+    size: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float = 2e-3,
+    **options: Any,
+) -> Run:
+    """Return a run that is ready for `fit()` or `start()`, with a model that suits the images.
+
+    The channels, the normalisation, the crop size and the held-out images come from the files.
+
+    Args:
+        task: "autoencode", "denoise", "upscale", or "pairs" to learn from inputs to `targets`.
+        source: An `ImageSet`, or anything that `get_images` takes. For "denoise" these are clean
+            images, to which noise is added.
+        targets: The partners of `source`, matched as by `get_pairs`. "pairs" needs them, and
+            "upscale" takes them as the large images.
+        steps: How long to train. The schedule ends there.
+        noise: For "denoise", the standard deviation as a share of the images' range or, if it is
+            above 1, in counts; or `(low, high)`. By default every level up to 0.2.
+        scale: For "upscale", how many times larger to make each side. By default 2.
+        axes: As for `get_images`.
+        size: The side of a training crop.
+        batch_size: The number of crops in a step.
+        learning_rate: Adam's rate at the top of the schedule.
+        options: Passed to `Run`, such as `seed`, `device`, `directory` and `on`.
+
+    Example:
+        >>> import nbkit as nk
+        >>> run = nk.preset("denoise", nk.sample_images()[:3], noise=0.1, steps=300)
+        >>> run.fit(progress=False)
+        >>> scores = run.evaluate()
+        >>> scores["psnr"] > scores["baseline_psnr"] + 4
+        True
+    """
+    defaults = TASKS[checks.choice("preset: task", task, TASKS)]
+    for name, value, owner in ("noise", noise, "denoise"), ("scale", scale, "upscale"):
+        if value is not None and task != owner:
+            raise ValueError(f"preset: {name}= is for the task {owner!r}, and not for {task!r}.")
+    images = _images(task, source, targets, axes)
+    if scale is None:
+        scale = scale_of(images) if images.targets else 2 if task == "upscale" else 1
+    scale = checks.integer("preset: scale", scale, at_least=2 if task == "upscale" else 1)
+    if noise is None:
+        noise = ANY_NOISE if task == "denoise" else 0
+    noise = checked_noise("preset: noise", noise)
+
+    size = choices.crop_size(images, scale, defaults.size) if size is None else size
+    train, _ = large_enough(images, checks.sides("preset: size", size), scale)
+    if "validation" not in options:
+        train, options["validation"] = choices.split(train)
+    units = choices.units(train, one_range=choices.is_in_counts(noise))
+    data = Crops(
+        train,
+        size,
+        defaults.batch_size if batch_size is None else batch_size,
+        noise=choices.noise_level(noise, units[0]),
+        noise_power=NOISE_POWER if noise == ANY_NOISE else 1,
+        scale=scale,
+        sampling="uniform",
+        steps_per_epoch=STEPS_PER_EPOCH,
+        normalize=choices.normalize(*units),
+    )
+
+    if steps is None:
+        share = math.sqrt(sum(e.height * e.width for e in train._entries) / FULL_PIXELS)
+        steps = int(round(defaults.steps * min(max(share, 0.1), 1), -2))
+    steps = checks.integer("preset: steps", steps, at_least=1)
+    epochs = steps / STEPS_PER_EPOCH
+    schedule = WarmupSchedule(epochs / 20, then=PolySchedule(epochs, 1))
+    optimizer = Adam(learning_rate, beta2=0.99, schedule=schedule)
+    options.setdefault("loss", "bce" if units[1].mask else defaults.loss)
+    options.setdefault("validate_every", max(steps // 40, 25))
+    run = Run(_model(task, data), data, optimizer, **options)
+    if run._status.end is None and run.steps_done <= steps:
+        run._driver.call("aim", steps)
+    return run
+
+
+def _images(task: str, source: Any, targets: Any, axes: str | None) -> ImageSet:
+    if isinstance(source, ImageSet) and axes not in (None, source.axes):
+        raise ValueError("preset: an ImageSet has its axes already. Pass axes= to get_images.")
+    if targets is None:
+        images = as_images(source, "auto", axes)
+    else:
+        images = get_pairs(source, targets, "auto", axes=axes)
+    if len(images) == 0:
+        raise ValueError("preset: source is empty. Give a set with at least one image.")
+    if images.targets is None and task == "pairs":
+        raise ValueError("preset: the task 'pairs' needs targets=, or a source from get_pairs.")
+    if images.targets is not None and task in ("autoencode", "denoise"):
+        raise ValueError(f"preset: {task!r} makes its own targets. With yours, use 'pairs'.")
+    if images.targets is not None and images.targets.mode == "labels":
+        raise ValueError(
+            "preset: the targets are class numbers, which need a Run with loss='cross_entropy'. "
+            "Read black-and-white masks with mode='auto'."
+        )
+    return images
+
+
+def _model(task: str, data: Crops) -> Layer:
+    inputs, outputs = data.x_shape[-1], data.y_shape[-1]
+    residual = data.images.targets is None or choices.input_resembles_target(data)
+    if data.scale > 1:
+        return models.upscaler(inputs, outputs, data.scale, residual)
+    if task == "pairs":
+        return models.translator(inputs, outputs, residual)
+    return models.denoiser(inputs) if task == "denoise" else models.autoencoder(inputs)

@@ -1,0 +1,39 @@
+"""The runs in tests/files, as they were made by the release that wrote each format."""
+
+import numpy as np
+
+import nbkit as nk
+
+COUNTS = np.random.RandomState(0).randint(100, 4000, (3, 12, 12)).astype(np.uint16)
+"""RandomState's numbers are the same in every version of NumPy."""
+
+
+def masks_data():
+    """Format 1 read these masks as 0 and 1/255."""
+    masks = nk.get_images(list((COUNTS > 2000).astype(np.uint8)), "L")
+    return nk.Crops(nk.get_images(list(COUNTS), "L"), 8, 4, targets=masks, normalize=True)
+
+
+def masks_run(**options):
+    return nk.Run(nk.Conv(1, 1), masks_data(), nk.Adam(0.2), loss="bce", **options)
+
+
+def no_data():
+    """Format 1 trained on the -9999 here, and let it set the scale."""
+    heights = np.where(COUNTS > 3900, -9999, COUNTS.astype(np.int16))
+    return nk.Crops(nk.get_images(list(heights), "L"), 8, 4, normalize=True)
+
+
+def no_data_run(**options):
+    return nk.Run(nk.Conv(1, 3), no_data(), nk.Adam(0.01), **options)
+
+
+def stains_data():
+    images = nk.get_images([COUNTS], "auto", axes="CYX")
+    options = {"noise": (0, 0.2), "noise_power": 2, "sampling": "uniform"}
+    return nk.Crops(images, 8, 4, normalize="percentile", **options)
+
+
+def stains_run():
+    model = nk.Autoencoder(nk.Encoder([2], 2, blocks=1), nk.Decoder([2], 3), residual=True)
+    return nk.Run(model, stains_data(), nk.Adam(0.01))
