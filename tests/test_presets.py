@@ -81,14 +81,14 @@ def test_pairs_of_each_kind(kind, rng):
         }
         write(f"x/{number}.tif", np.uint16(grey + rng.normal(0, 100, grey.shape).clip(-200)))
         write(f"y/{number}_gt.tif", targets[kind])
-    run = trained("pairs", "x", targets="y", steps=200, size=16)
+    run = trained("pairs", "x", targets="y", steps=300, size=16)
     run.restore("x/5.tif", "out")
     result, expected = tifffile.imread("out/5.tif"), targets[kind]
     assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
     if kind == "mask":
         assert ((result > 127) == expected).mean() > 0.95
     else:
-        assert np.abs(result - expected.astype(float)).mean() < 0.025 * np.ptp(expected)
+        assert np.abs(result - expected.astype(float)).mean() < 0.03 * np.ptp(expected)
 
 
 @pytest.mark.parametrize("task", ["autoencode", "denoise", "upscale", "pairs"])

@@ -86,7 +86,7 @@ class Sample:
 
     @functools.cached_property
     def _inliers(self) -> list[np.ndarray]:
-        return [_without_outliers(np.sort(values)) for values in self.channels]
+        return [without_outliers(np.sort(values)) for values in self.channels]
 
     @functools.cached_property
     def extent(self) -> tuple[float, float]:
@@ -112,7 +112,8 @@ class Sample:
         return all((values == np.rint(values)).all() for values in self.channels)
 
 
-def _without_outliers(ordered: np.ndarray) -> np.ndarray:
+def without_outliers(ordered: np.ndarray) -> np.ndarray:
+    """Return sorted values, less the few at either end that a wide gap parts from the rest."""
     tail = math.ceil(OUTLIER_SHARE * len(ordered))
     if len(ordered) < 16 or not (span := float(ordered[-1 - tail]) - float(ordered[tail])):
         return ordered

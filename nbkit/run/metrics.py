@@ -13,19 +13,28 @@ from typing import Any
 import numpy as np
 
 from nbkit.data.pixels import resize
+from nbkit.data.statistics import without_outliers
 
 MOST_PSNR = 100.0
 """For identical images, so that one of them does not make a mean infinite."""
 
 
-def _clipped(output: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Clip an output as a saved image would be: to 0..1, or to the target's wider range."""
-    return output.clip(min(float(target.min()), 0.0), max(float(target.max()), 1.0))
+def _clipped(output: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Clip an output as a saved image would be: to 0..1, or to the target's wider range.
+
+    Hot pixels are clipped in both, as the error at one of them would outweigh the whole image.
+    """
+    low, high = min(float(target.min()), 0.0), max(float(target.max()), 1.0)
+    if high - low > 4 and target.ndim > 2:
+        usual = without_outliers(np.sort(target, axis=None))
+        low, high = min(float(usual[0]), 0.0), max(float(usual[-1]), 1.0)
+        target = target.clip(low, high)
+    return output.clip(low, high), target
 
 
 def squared_error(output: np.ndarray, target: np.ndarray) -> float:
     """Return the mean squared error of the clipped output."""
-    return float(np.square(_clipped(output, target) - target).mean(dtype=np.float64))
+    return float(np.square(np.subtract(*_clipped(output, target))).mean(dtype=np.float64))
 
 
 def psnr(output: np.ndarray, target: np.ndarray) -> float:
@@ -43,7 +52,7 @@ def ssim(output: np.ndarray, target: np.ndarray) -> float:
         return math.nan
     window = {"gaussian_weights": True} if side >= 11 else {"win_size": side - 1 + side % 2}
     settings = {"data_range": 1.0, "channel_axis": 2, "use_sample_covariance": False}
-    return float(structural_similarity(_clipped(output, target), target, **settings, **window))
+    return float(structural_similarity(*_clipped(output, target), **settings, **window))
 
 
 def baseline(x: np.ndarray, target: np.ndarray) -> np.ndarray | None:

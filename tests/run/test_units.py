@@ -169,6 +169,14 @@ def test_percentiles_cope_with_flat_and_sparse_images():
         assert (x.min(), x.max()) == pytest.approx((0, top))
 
 
+def test_a_hot_pixel_does_not_decide_the_score():
+    image = counts(64, 64, high=600)
+    run = untrained(nk.get_images([image], "L"), identity(gain=0.9), normalize="percentile")
+    before = run.evaluate([image])
+    image[5, 5] = 65535
+    assert run.evaluate([image]) == pytest.approx(before, rel=0.001)
+
+
 def test_normalize_true_warns_of_outliers():
     image = counts(64, 64, high=600)
     image[5, 5] = 65535
