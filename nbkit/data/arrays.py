@@ -170,7 +170,7 @@ def _fitted_rows(array: np.ndarray) -> np.ndarray:
 
 def _sample(array: np.ndarray) -> Sample:
     rows = array[spread(len(array), FITTED_SAMPLES if array.ndim > 2 else 2**14)]
-    pixels = rows.reshape(len(rows), -1, _sample_shape(array)[-1])
+    pixels = rows.reshape(-1, *(1, *_sample_shape(array))[-2:])  # The images one under another.
     scaled = _is_scaled(array) or full_scale(array.dtype) == 1
     dtype = array.dtype if scaled else np.dtype(np.float32)
     return Sample.of(stored(pixels.astype(dtype, copy=False), "Arrays"), dtype)

@@ -48,7 +48,9 @@ class Stack:
     def __init__(self, series: Series, axes: str | None = None, as_planes: bool = False) -> None:
         self.series = series
         self.axes = series.axes if axes is None else _fitted(series, axes)
-        self.doubt = series.doubt if axes is None else None
+        doubt = series.doubt if axes is None else None
+        self.doubt = None if doubt and doubt.if_blended else doubt
+        self.doubt_if_blended = None if self.doubt else doubt
         self.colour = None if self.doubt and as_planes else series.colour
         if axes is not None:
             self.colour = self._stated_colour()
@@ -66,6 +68,12 @@ class Stack:
         self.dtype: np.dtype = series.dtype
         if self.colour and self.colour.dtype is not None:
             self.dtype = self.colour.dtype
+
+    @property
+    def separate_axes(self) -> list[tuple[str, int]]:
+        """The letter and the length of each axis along which there are several images."""
+        axes = ((self.axes[i], self.series.shape[i]) for i in self.other_axes)
+        return [axis for axis in axes if axis[1] > 1]
 
     @property
     def is_probably_rgba(self) -> bool:
@@ -124,7 +132,8 @@ def _fitted(series: Series, axes: str) -> str:
     if len(axes) != len(series.shape):
         raise ValueError(
             f"it has the {len(series.shape)} axes {series.axes} of sizes {series.shape}, but "
-            f"axes={axes!r} names {len(axes)}"
+            f"axes={axes!r} names {len(axes)}. Read files with other axes by a call of their own "
+            "to get_images"
         )
     declared = series.colour and series.colour.decode and not series.doubt
     if declared and series.axes[-1] == "S" and axes[-1] in "YX":

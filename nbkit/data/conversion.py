@@ -57,8 +57,14 @@ class Converted:
             pixels = nodata.filled(
                 pixels, missing, background * (divisor or full_scale(pixels.dtype))
             )
-        if units.mask and (peak := mask_peak(pixels)) and peak != full_scale(pixels.dtype):
+        peak = mask_peak(pixels) if units.mask else 0
+        if peak and peak != full_scale(pixels.dtype):
             pixels = (pixels > 0) * np.uint8(255)
+        elif peak is None and self._images.mode != "labels" and len(self._notes) < 3:
+            self._notes.append(
+                f"The targets are masks of two values, but {entry.name} has others, and is taken "
+                "as a picture. Repair it, or read class numbers with target_mode='labels'."
+            )
         return original, converted(pixels, divisor)
 
     def _divisor(self, entry: Entry, pixels: np.ndarray) -> int | None:

@@ -279,11 +279,11 @@ def large_enough(
     if not any(fits):
         side, index = max((min(sides), index) for index, sides in enumerate(sizes))
         largest = images._entries[index]
+        fix = f"use size={side} or less" if side else "use larger images"
         at_scale = f" at scale={scale}" if scale > 1 else ""
         raise ValueError(
             f"A crop of size {height}×{width}{at_scale} is larger than every image. The "
-            f"largest, {largest.name}, is {largest.height}×{largest.width}: use size={side} "
-            "or less."
+            f"largest, {largest.name}, is {largest.height}×{largest.width}: {fix}."
         )
     too_small = {
         entry.name: f"at {entry.height}×{entry.width} it is smaller than the crop"

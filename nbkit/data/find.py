@@ -68,13 +68,14 @@ def _report_doubts(images: ImageSet) -> None:
         stack = images._page(entry).stack
         in_memory = isinstance(entry.origin, origins.Decoded)
         settled = images.mode == "native" and (stack.series.colour or in_memory)
-        if entry.page or not stack.doubt or settled:
+        doubt = stack.doubt or (stack.doubt_if_blended if images.mode == "L" else None)
+        if entry.page or not doubt or settled:
             continue
         name = entry.name.removesuffix("[0]")
-        if images.strict and not stack.is_probably_rgba:
-            raise ValueError(f"{name} is ambiguous, since {stack.doubt}.")
+        if images.strict and not (stack.is_probably_rgba or doubt.if_blended):
+            raise ValueError(f"{name} is ambiguous, since {doubt}.")
         taken = "a picture" if stack.colour else f"{stack.channels}-channel measurements"
-        files.setdefault(f"read as {taken}, but {stack.doubt}", []).append(name)
+        files.setdefault(f"read as {taken}, but {doubt}", []).append(name)
     for text, (name, *more) in itertools.islice(files.items(), 3):
         checks.warn(f"{name}{f', like {len(more)} more,' * bool(more)} is {text}.")
 

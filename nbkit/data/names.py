@@ -59,7 +59,10 @@ def shared_keys(inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[str
         ]
 
     plain = keys(0, _Cut()), keys(1, _Cut())
-    if set(plain[0]) == set(plain[1]):
+    stems = [{stem for _, stem, _ in side} for side in sides]
+    # With one file a side, any number would pass for a constant suffix.
+    renumbered = len({re.sub(r"\d+", "0", stem) for stem in stems[0] | stems[1]}) == 1
+    if set(plain[0]) == set(plain[1]) or (renumbered and len(stems[0]) == len(stems[1]) == 1):
         return plain
     left, right = (
         {cut: set(keys(side, cut)) for cut in _cuts([stem for _, stem, _ in sides[side]])}

@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import numpy as np
 
-_USUAL_VALUES = (-9999, -32767, -32768, -99999, -999999, -(2**31))
-"""Programs write these, or a huge negative float, for no data even where no tag says so."""
+_USUAL_VALUES = (-999, -9999, -32767, -32768, -99999, -999999, -(2**31))
+"""Programs write these, or a float beyond `_HUGE`, for no data even where no tag says so."""
+_HUGE = 1e19
 
 
 def find(pixels: np.ndarray, declared: float | None = None) -> np.ndarray | None:
     """Return where stored pixels hold no data, or None if they all do.
 
     That is NaN, an infinity, the value that the file declares, or a usual value for the purpose
-    that lies far below all others.
+    that lies far from all others.
     """
     if pixels.dtype.kind == "u":
         missing = None if declared is None else pixels == declared
         return missing if missing is not None and missing.any() else None
-    low, high = float(pixels.min()), float(pixels.max())
-    if declared is None and low > max(_USUAL_VALUES) and high < np.inf:
+    if declared is None and pixels.min() > max(_USUAL_VALUES) and pixels.max() < _HUGE:
         return None
     missing = ~np.isfinite(pixels)
     if declared is not None:
         with np.errstate(over="ignore"):
             missing |= pixels == np.float32(declared)
-    elif (low := float(pixels.min(initial=0, where=~missing))) in _USUAL_VALUES or low < -1e30:
-        lowest = pixels == low
-        if pixels.min(initial=0, where=~(missing | lowest)) > low / 2:
-            missing |= lowest
+    for extreme in np.min, np.max:
+        value = float(extreme(pixels, initial=0, where=~missing))
+        # A tag may hold a huge value with too few digits to match it.
+        if abs(value) > _HUGE or (value in _USUAL_VALUES and declared is None):
+            equal = pixels == value
+            share = float(extreme(pixels, initial=0, where=~(missing | equal))) / value
+            if share < (1e-6 if abs(value) > _HUGE else 0.5):
+                missing |= equal
     return missing if missing.any() else None
 
 

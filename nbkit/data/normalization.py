@@ -41,6 +41,10 @@ def is_fitted(choice: Any) -> bool:
     return choice is not None and not isinstance(choice, Range)
 
 
+def is_in_counts(choice: Any) -> bool:
+    return isinstance(choice, Range) and bool(np.max(choice.high) > 1)
+
+
 def resolve(label: str, choice: Any, sample: Sample | None, full: int, channels: int) -> Range:
     """Return the range, in values as read, for one side's choice.
 
@@ -49,7 +53,14 @@ def resolve(label: str, choice: Any, sample: Sample | None, full: int, channels:
     if isinstance(choice, Range):
         if choice.per_channel and np.shape(choice.low) != (channels,):
             raise ValueError(f"{label} has {len(choice.low)} ranges for {channels} channels.")
-        return Range.of(*np.divide(choice, full)) if np.max(choice.high) > 1 else choice
+        if not is_in_counts(choice) or full == 1:
+            return choice
+        if sample and sample.extent[1] * full > 2 * FLATTENED * np.max(choice.high):
+            checks.warn(
+                f"{label}={tuple(choice)} reaches above 1 and so is in counts, but the values "
+                f"reach {sample.extent[1] * full:.5g}. For shares of 0..1, multiply it by {full}."
+            )
+        return Range.of(*np.divide(choice, full))
     if choice is None or sample is None or sample.is_empty:
         return UNIT
     if choice is not True:

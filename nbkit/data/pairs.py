@@ -60,7 +60,27 @@ def get_pairs(
     making = derived("pairs", [left._making, right._making], *filter(None, [numbers]))
     pairs = left._paired(right._subset(outs[shared] for shared in ins), making)
     check_sizes(pairs, scale_of(pairs))
+    _check_page_order(pairs)
     return pairs
+
+
+def _check_page_order(pairs: ImageSet) -> None:
+    """Raise if two stacks of the same length go through their images in different orders."""
+    assert pairs.targets is not None
+    sides = pairs, pairs.targets
+    for entries in zip(pairs._entries, pairs.targets._entries, strict=True):
+        if entries[0].page != 1:
+            continue
+        stacks = [side._page(entry).stack for side, entry in zip(sides, entries, strict=True)]
+        x, y = (stack.separate_axes for stack in stacks)
+        letters, sizes = ([[axis[i] for axis in axes] for axes in (x, y)] for i in (0, 1))
+        reordered = letters[0] != letters[1] and sorted(letters[0]) == sorted(letters[1])
+        if min(len(x), len(y)) > 1 and (reordered or sizes[0] != sizes[1]):
+            raise ValueError(
+                f"{names.split_page(entries[0].name)[0]} has the axes {stacks[0].axes} of sizes "
+                f"{stacks[0].series.shape}, but its target has {stacks[1].axes} of sizes "
+                f"{stacks[1].series.shape}. Save both with their axes in the same order."
+            )
 
 
 def _is_one_file(source: Any, images: ImageSet) -> bool:

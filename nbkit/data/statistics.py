@@ -16,8 +16,8 @@ from nbkit.data.pixels import full_scale
 MOST_PIXELS = 2**15
 """About as many are taken from each image."""
 PERCENTILES = 1, 99.8
-OUTLIER_SHARE, OUTLIER_GAP = 0.02, 10
-"""Outliers are at most this share at either end, and this many ranges of the rest away from it."""
+OUTLIER_SHARE, OUTLIER_DISTANCE = 0.02, 10
+"""Outliers are at most this share of the pixels, and this many ranges away from the rest."""
 
 
 def spread(count: int, most: int) -> list[int]:
@@ -35,7 +35,7 @@ class Sample:
     full: int
     """The count that a value of 1.0 stands for."""
     channels: tuple[np.ndarray, ...]
-    """Some of each channel's values, without the missing ones."""
+    """For each channel, rows of a pixel's value and of that value limited by its neighbours'."""
     low: float
     """The least of all values, as `high` is the greatest."""
     high: float
@@ -47,12 +47,15 @@ class Sample:
         """Sample stored pixels, from a file of type `dtype` with the no-data value `declared`."""
         missing = nodata.find(pixels, declared)
         step = math.isqrt(pixels.shape[0] * pixels.shape[1] // MOST_PIXELS) | 1  # Odd, for mosaics.
-        planes = np.moveaxis(to_float(pixels[::step, ::step]), 2, 0)
-        if missing is None:
-            valid, channels = pixels, [plane.ravel() for plane in planes]
-        else:
-            kept = np.moveaxis(~missing[::step, ::step], 2, 0)
-            valid, channels = pixels[~missing], [p[k] for p, k in zip(planes, kept, strict=True)]
+        rows, columns = (np.arange(0, side, step) for side in pixels.shape[:2])
+        channels = []
+        for channel in range(pixels.shape[2]):
+            plane = pixels[..., channel]
+            if missing is not None:
+                plane = np.where(missing[..., channel], np.nan, to_float(plane))
+            values = _with_despeckled(plane, rows, columns).reshape(-1, 2)
+            channels.append(values if missing is None else values[~np.isnan(values[:, 0])])
+        valid = pixels if missing is None else pixels[~missing]
         ends = to_float(np.array([valid.min(), valid.max()])) if valid.size else (np.inf, -np.inf)
         low, high = map(float, ends)
         return cls(dtype, full_scale(pixels.dtype), tuple(channels), low, high, missing is not None)
@@ -86,12 +89,14 @@ class Sample:
 
     @functools.cached_property
     def _inliers(self) -> list[np.ndarray]:
-        return [without_outliers(np.sort(values)) for values in self.channels]
+        return [_without_outliers(*values.T) for values in self.channels]
 
     @functools.cached_property
     def extent(self) -> tuple[float, float]:
         """The least and the greatest value, apart from outliers."""
-        ends = [float(values[end]) for values in self._inliers if values.size for end in (0, -1)]
+        ends = [
+            float(f(values)) for values in self._inliers if values.size for f in (np.min, np.max)
+        ]
         if ends and min(ends) < max(ends):
             return min(ends), max(ends)
         return (0.0, 0.0) if self.is_empty else (self.low, self.high)
@@ -102,24 +107,40 @@ class Sample:
         for values in self._inliers:
             low, high = np.percentile(values, PERCENTILES) if values.size else self.extent
             if low == high and values.size:  # A few objects on an even background.
-                low, high = values[0], values[-1]
+                low, high = values.min(), values.max()
             ranges.append((float(low), float(high)))
         return ranges
 
     @property
     def is_whole(self) -> bool:
         """Whether all values are whole numbers."""
-        return all((values == np.rint(values)).all() for values in self.channels)
+        return all((values[:, 0] % 1 == 0).all() for values in self.channels)
 
 
-def without_outliers(ordered: np.ndarray) -> np.ndarray:
-    """Return sorted values, less the few at either end that a wide gap parts from the rest."""
-    tail = math.ceil(OUTLIER_SHARE * len(ordered))
-    if len(ordered) < 16 or not (span := float(ordered[-1 - tail]) - float(ordered[tail])):
-        return ordered
-    gaps = np.flatnonzero(np.diff(ordered.astype(np.float64)) > OUTLIER_GAP * span) + 1
-    start = max(gaps[gaps <= tail], default=0)
-    return ordered[start : min(gaps[gaps > tail], default=len(ordered))]
+def _with_despeckled(plane: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return pixels, each beside its value clipped to the middle four of its eight neighbours.
+
+    That removes single pixels and lines of one pixel, and keeps objects.
+    """
+    down, across = (
+        [np.pad(np.arange(side), 1, "reflect")[at + shift] for shift in (1, 0, 2)]
+        for at, side in zip((rows, columns), plane.shape, strict=True)
+    )
+    own, *around = (to_float(plane[np.ix_(r, c)]) for r in down for c in across)
+    ordered = np.sort(np.stack(around, axis=2))
+    return np.stack([own, np.fmin(np.fmax(own, ordered[..., 2]), ordered[..., 5])], axis=2)
+
+
+def _without_outliers(values: np.ndarray, despeckled: np.ndarray) -> np.ndarray:
+    """Drop the few values that lie far outside the range of the image's objects."""
+    if len(values) < 16:
+        return values
+    low, high = np.percentile(despeckled.astype(np.float64), [100 - PERCENTILES[1], PERCENTILES[1]])
+    reach = OUTLIER_DISTANCE * (high - low)
+    inside = (values >= np.float64(low - reach)) & (values <= np.float64(high + reach))
+    return (
+        values[inside] if reach and inside.mean() >= 1 - OUTLIER_SHARE - 1 / len(values) else values
+    )
 
 
 def mask_peak(values: np.ndarray) -> float | None:

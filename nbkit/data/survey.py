@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nbkit.base import checks
 from nbkit.data import nodata, normalization
 from nbkit.data.formats.series import Decoding
 from nbkit.data.images import Entry, ImageSet, UnreadableImageError
@@ -25,15 +26,18 @@ PAGES_OF_A_FILE = 8
 
 def sample_file(origin: Origin, pages: Sequence[Page]) -> Sample:
     """Sample a few images of one file. Its units are told from them all, as some may be blank."""
-    chosen = [pages[index] for index in spread(len(pages), PAGES_OF_A_FILE)]
-    return Sample.joined(
-        [
-            Sample.of(
-                origin.pixels(page, Decoding.ON_WHITE), page.stack.dtype, page.stack.series.nodata
-            )
-            for page in chosen
-        ]
-    )
+
+    def sample(page: Page) -> Sample:
+        pixels = origin.pixels(page, Decoding.ON_WHITE)
+        return Sample.of(pixels, page.stack.dtype, page.stack.series.nodata)
+
+    def is_blank(found: Sample) -> bool:
+        return found.is_empty or found.low == found.high == 0
+
+    samples = [sample(pages[index]) for index in spread(len(pages), PAGES_OF_A_FILE)]
+    if len(pages) > len(samples) and all(map(is_blank, samples)):
+        samples += itertools.islice(itertools.filterfalse(is_blank, map(sample, pages)), 1)
+    return Sample.joined(samples)
 
 
 def declared_nodata(images: ImageSet, entry: Entry) -> float | None:
@@ -66,6 +70,20 @@ def _are_masks(images: ImageSet, most: int) -> bool:
         if mask_peak(pixels if missing is None else pixels[~missing]) is None:
             return False
     return True
+
+
+def _are_two_valued(images: ImageSet) -> bool:
+    """Return whether the pictures all hold black and one other colour, as palette masks do."""
+    colours = set()
+    for _, pixels in _decoded(images, 8):
+        if pixels.dtype != np.uint8:
+            return False
+        lit = pixels.any(axis=2)
+        colour = pixels[np.unravel_index(lit.argmax(), lit.shape)]
+        if lit.all() or (pixels[lit] != colour).any():
+            return False
+        colours |= {colour.tobytes()} if lit.any() else set()
+    return len(colours) == 1
 
 
 def _are_grey(images: ImageSet) -> bool:
@@ -106,7 +124,14 @@ def fit_units(label: str, images: ImageSet, choice: Any, are_targets: bool = Fal
         return replace(units, mask=True)
     if are_targets and images.mode == "labels":
         return replace(units, seen=None)
-    needed = dtype != np.uint8 or normalization.is_fitted(choice)
+    if are_targets and _are_two_valued(images):
+        checks.warn(
+            f"The targets, such as {first.name}, have one colour on black. If they are masks, read "
+            "them with target_mode='labels', or save them as black and white."
+        )
+    needed = (
+        dtype != np.uint8 or normalization.is_fitted(choice) or normalization.is_in_counts(choice)
+    )
     if sample := _pooled(images, most) if needed else None:
         units = replace(units, dtype=sample.dtype.name, seen=sample.extent)
     scaling = normalization.resolve(label, choice, sample, units.full, first.channels)

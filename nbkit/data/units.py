@@ -104,17 +104,30 @@ class Units:
         if self.dtype is None or self.seen is None or sample.full == self.full:
             return None
         peak, usual = (max(map(abs, ends)) for ends in (sample.extent, self.seen))
-        if not peak or not usual:
-            return None
         types = sample.dtype, np.dtype(self.dtype)
         if any(dtype.kind in "iu" and full_scale(dtype) == 1 for dtype in types):
             return self.full
         if sample.full == 1 and peak > 1 and sample.is_whole:
             return self.full
+        if not peak or not usual:
+            return None
         counted = peak * sample.full / self.full
         if (sample.full, self.full) == (65535, 255):
             return self.full if counted <= 1 else None
         return self.full if abs(math.log(counted / usual)) < abs(math.log(peak / usual)) else None
+
+    def _stray_channel(
+        self, sample: Sample, margin: float
+    ) -> tuple[int, tuple[float, float]] | None:
+        """Return a channel whose values are nowhere near its own range, with those values."""
+        if not self.range.per_channel or len(self.range.low) != len(sample.channels):
+            return None
+        found = zip(sample.percentiles(), *self.range, strict=True)
+        for channel, ((least, most), low, high) in enumerate(found):
+            # Wider than for the whole image, as a sparse stain often passes its percentiles.
+            if max(most - high, low - least) > 7 * FAR * (high - low) + margin:
+                return channel, (least, most)
+        return None
 
     def complaint(self, sample: Sample, divisor: int | None, margin: float = 0) -> str | None:
         """Return why a file's values do not suit these units once converted, if they do not.
@@ -133,7 +146,12 @@ class Units:
         training = f"{low * self.full:.4g} to {high * self.full:.4g}"
         if self.dtype is not None:
             values, training = f"{values} as {sample.dtype}", f"{training} as {self.dtype}"
-        if most > high + reach or least < low - reach:
+        if channel := self._stray_channel(converted, margin):
+            values, training = f"has a channel {channel[0]} that", "that channel"
+            values += " reaches from {:.4g} to {:.4g}".format(
+                *(v * converted.full for v in channel[1])
+            )
+        if channel or most > high + reach or least < low - reach:
             return (
                 f"{values}, far outside the training range of {training}, so the result is not "
                 "reliable. Convert it to the units of the training images, or train on its like."

@@ -59,6 +59,14 @@ class Encoding:
             not isinstance(data, Crops) or MODES[data.images.mode] is None,
         )
 
+    @property
+    def keeps_values(self) -> bool:
+        """Whether inputs and targets had about the same range, as noisy and clean shots do."""
+        if not self.paired or self.inputs.seen is None or self.targets.seen is None:
+            return True
+        ends = np.array([self.inputs.seen, self.targets.seen])
+        return bool(np.ptp(ends, axis=0).max() <= np.ptp(ends, axis=1).max() / 2)
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"inputs": self.inputs.to_json(), "targets": self.targets.to_json()}
 

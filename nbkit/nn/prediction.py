@@ -54,6 +54,8 @@ def pages_for(
     """Return a file's images as a model of so many input channels takes them, and any warning."""
     axes = axes or encoding.axes.get(origin.series[0].axes)
     pages = origin.pages(axes, as_planes=True)
+    if channels == 1 and (doubt := pages[0].stack.doubt_if_blended):
+        return pages, f"is read as a picture, but {doubt}."
     stack = next((page.stack for page in pages if page.stack.doubt), None)
     if stack is None or (stack.samples == channels and (channels > 1 or encoding.as_planes)):
         return pages, None
@@ -67,9 +69,10 @@ def pages_for(
     return origin.pages(axes, as_planes=False), warning
 
 
-def is_by_plane(stack: Stack, channels: int) -> bool:
+def is_by_plane(stack: Stack, channels: int, encoding: Encoding) -> bool:
     """Return whether the model takes the stack's channels one by one. Raise if it cannot at all."""
-    if stack.channels == channels or (stack.channels, channels) == (1, 3):
+    as_colour = (stack.channels, channels) == (1, 3) and encoding.inputs.kind != "measured"
+    if stack.channels == channels or as_colour:
         return False
     if channels != 1:
         raise ValueError(
@@ -115,6 +118,11 @@ def predict(
     if isinstance(image, np.ndarray) and axes is None:
         array = own_copy(image, "image") if np.ma.is_masked(image) else image
         pixels, dtype = stored(array, "image"), array.dtype
+        if pixels.shape[2] != channels and pixels.shape[0] == channels:
+            raise ValueError(
+                f"The model takes {channels} channels, but the image has the shape {image.shape}. "
+                "Channels come last, unless you pass axes='CYX'."
+            )
         channels = pixels.shape[2]  # The model says so if they are not its own.
     else:
         images = find.index(image, "native", axes, cache_bytes=0)
@@ -126,7 +134,7 @@ def predict(
             count += sum(entry.origin is not origin for entry in images._entries)
             if count != 1:
                 raise ValueError(f"predict takes one image, but got {count}: call it for each")
-            by_plane = is_by_plane(stack, channels)
+            by_plane = is_by_plane(stack, channels, encoding)
             pixels = origin.pixels(pages[0], Decoding.ON_WHITE)
         except MemoryError:
             raise

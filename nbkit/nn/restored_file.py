@@ -82,7 +82,7 @@ class RestoredFile:
 
     def _plan(self, pages: Sequence[Page], divisor: int | None, has_gaps: bool) -> Result:
         stack, encoding, takes = pages[0].stack, self._encoding, self._predictor.channels
-        by_plane = not self._labels and prediction.is_by_plane(stack, takes)
+        by_plane = not self._labels and prediction.is_by_plane(stack, takes, self._encoding)
         height, width, outputs = self._predictor.output_shape((stack.height, stack.width, takes))
         is_labels = encoding.head == "softmax"
         stays_grey = (stack.channels, takes, outputs) == (1, 3, 3) and not encoding.adds_colour
@@ -116,7 +116,7 @@ class RestoredFile:
             alpha=has_alpha and not is_mask and (channels == 1 or is_colour),
             is_colour=is_colour,
             is_labels=is_labels,
-            same_units=dtype == stack.dtype and not is_mask,
+            same_units=dtype == stack.dtype and not is_mask and encoding.keeps_values,
             scale=self._predictor.scale or width / stack.width,
             nodata=declared,
         )
@@ -144,7 +144,7 @@ class RestoredFile:
         self, pages: Sequence[Page], result: Result, conversion: prediction.Conversion
     ) -> Iterator[np.ndarray]:
         stack, takes = pages[0].stack, self._predictor.channels
-        by_plane = not self._labels and prediction.is_by_plane(stack, takes)
+        by_plane = not self._labels and prediction.is_by_plane(stack, takes, self._encoding)
         outputs = self._predictor.output_shape((stack.height, stack.width, takes))[2]
         dtype, in_own_type = self._type(stack, outputs, conversion.divisor)
         full = 1 if result.is_labels else (in_own_type and conversion.divisor) or full_scale(dtype)
@@ -188,9 +188,10 @@ class RestoredFile:
         if missing is None:
             return
         where = prediction.missing_in_output(missing, image.shape, self._predictor.scale)
-        if result.nodata is not None:
+        as_before = in_own_type and pixels.shape[2] == image.shape[2]
+        if result.nodata is not None and not (as_before and image.dtype == np.float32):
             image[where] = result.nodata
-        elif in_own_type and pixels.shape[2] == image.shape[2]:
+        elif as_before:
             image[where] = prediction.on_grid(pixels, image.shape, self._predictor.scale)[where]
         elif image.dtype.kind == "f":
             image[where] = np.nan

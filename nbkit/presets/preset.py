@@ -95,6 +95,10 @@ def preset(
     if "validation" not in options:
         train, options["validation"] = choices.split(train)
     units = choices.units(train, one_range=choices.is_in_counts(noise))
+    if train.targets is not None and train.targets.mode == "labels" and not units[1].mask:
+        raise ValueError(
+            "preset: the targets are class numbers, which need a Run with loss='cross_entropy'."
+        )
     data = Crops(
         train,
         size,
@@ -135,11 +139,6 @@ def _images(task: str, source: Any, targets: Any, axes: str | None) -> ImageSet:
         raise ValueError("preset: the task 'pairs' needs targets=, or a source from get_pairs.")
     if images.targets is not None and task in ("autoencode", "denoise"):
         raise ValueError(f"preset: {task!r} makes its own targets. With yours, use 'pairs'.")
-    if images.targets is not None and images.targets.mode == "labels":
-        raise ValueError(
-            "preset: the targets are class numbers, which need a Run with loss='cross_entropy'. "
-            "Read black-and-white masks with mode='auto'."
-        )
     return images
 
 

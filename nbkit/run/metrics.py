@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.data.pixels import resize
-from nbkit.data.statistics import without_outliers
+from nbkit.data.statistics import Sample
 
 MOST_PSNR = 100.0
 """For identical images, so that one of them does not make a mean infinite."""
@@ -25,9 +25,9 @@ def _clipped(output: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.nda
     Hot pixels are clipped in both, as the error at one of them would outweigh the whole image.
     """
     low, high = min(float(target.min()), 0.0), max(float(target.max()), 1.0)
-    if high - low > 4 and target.ndim > 2:
-        usual = without_outliers(np.sort(target, axis=None))
-        low, high = min(float(usual[0]), 0.0), max(float(usual[-1]), 1.0)
+    if high - low > 4 and target.ndim == 3:
+        least, most = Sample.of(target, target.dtype).extent
+        low, high = max(low, min(2 * least - most, 0)), min(high, max(2 * most - least, 1))
         target = target.clip(low, high)
     return output.clip(low, high), target
 

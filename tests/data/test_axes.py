@@ -121,6 +121,8 @@ def test_an_array_of_unknown_axes_is_not_guessed_at():
             nk.get_images("a.npy", mode)
     with pytest.warns(UserWarning, match="24-channel measurements.*axes="):
         nk.get_images("a.npy", "native")
+    with pytest.raises(ValueError, match="axes='ZYX' for slices"):
+        nk.get_images(counts(50, 40, 30), "auto")
     assert nk.get_images(write("b.npy", counts(20, 24, 6)), "auto")[0].shape == (20, 24, 6)
 
 
@@ -218,3 +220,21 @@ def test_axes_hold_for_validation_checkpoints_and_scripts():
         other.step(2)
         np.testing.assert_array_equal(other.history["loss"], run.history["loss"])
     assert len(loaded._recipe.validation.images) == 3
+
+
+def test_three_deep_channels_from_an_array_are_not_blended_in_silence():
+    array = counts(20, 24, 3)
+    for source in array, write("a.npy", array), write("a.tif", array):
+        with pytest.warns(UserWarning, match="blended into grey, may be measurements.*'YXC'"):
+            nk.get_images(source, "L")
+        np.testing.assert_array_equal(read(source, "auto")[0], array)
+    with pytest.raises(ValueError, match="3 channels: use mode='native'"):
+        nk.get_images(write("b.tif", array, metadata={"axes": "YXC"}), "L")
+
+
+def test_a_page_of_half_the_size_is_not_taken_for_a_pyramid():
+    for name, reduced in ("pages.tif", 0), ("pyramid.tif", 1):
+        with tifffile.TiffWriter(name) as writer:
+            writer.write(counts(64, 64), metadata=None)
+            writer.write(counts(32, 32), metadata=None, subfiletype=reduced)
+        assert len(nk.get_images(name, "L")) == 2 - reduced

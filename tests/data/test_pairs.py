@@ -42,6 +42,7 @@ def test_a_constant_prefix_or_suffix_is_passed_over(inputs, targets):
     [
         (["img1", "img2"], ["img11", "img12"], r"no target for img1\.png"),
         (["1", "2"], ["10", "20"], r"no target for 1\.png"),
+        (["img_1"], ["img_2"], r"no target for img_1\.png"),
         (["cat"], ["hat"], r"no target for cat\.png"),
         (["a", "b", "c"], ["a_mask", "c_mask"], r"no target for b\.png\. .*key="),
     ],
@@ -139,3 +140,21 @@ def test_metrics_panels_and_predict_all_get_probabilities():
     assert run.evaluate() == {"accuracy": 1, "most": pytest.approx(expected.max())}
     assert run.history["validation/most"][-1] == pytest.approx(expected.max())
     np.testing.assert_array_equal(run.model(logits[..., None])[..., 0], logits)
+
+
+def test_stacks_whose_axes_are_in_another_order_are_refused():
+    stack = counts(2, 5, 16, 16)
+    write("x/a.tif", stack, metadata={"axes": "TZYX"})
+    write("y/a.tif", stack.swapaxes(0, 1), metadata={"axes": "ZTYX"})
+    with pytest.raises(ValueError, match=r"a\.tif has the axes TZYX.*target has ZTYX"):
+        nk.get_pairs("x", "y", "L")
+
+
+def test_targets_that_are_nearly_masks_are_pointed_out():
+    images = nk.get_images(list(counts(130, 16, 16, high=256, dtype="u1")), "L")
+    red = MASK[0, ..., None] * np.uint8([128, 0, 0])
+    with pytest.warns(UserWarning, match="one colour on black.*target_mode='labels'"):
+        nk.Crops(images[:1], 8, 2, targets=[red])
+    masks = [MASK[0] * np.uint8(1 + (number == 1)) for number in range(130)]
+    with pytest.warns(UserWarning, match="masks of two values, but image 1 has others"):
+        nk.Crops(images, 8, 2000, targets=masks).batch(0)

@@ -119,6 +119,45 @@ def test_other_channels_than_the_inputs_keep_the_calibration(kind, outputs):
             assert ome_pixels("out/a.tif")["PhysicalSizeY"] == 0.4
 
 
+@pytest.mark.parametrize("gain", [1, 15])
+def test_a_calibration_of_the_values_goes_if_the_targets_had_other_units(gain):
+    values = counts(20, 24)
+    write("in/ij.tif", values, imagej=True, metadata={"unit": "um", "max": 4000, "vunit": "HU"})
+    write("in/ome.tif", values, ome=True, metadata={"SignificantBits": 12})
+    pairs = nk.get_images([values], "L").with_targets(nk.get_images([gain * values], "L"))
+    untrained(pairs, normalize=True).restore("in", "out")
+    kept = {"unit", "max", "vunit"} & set(summary("out/ij.tif")["imagej"])
+    assert kept == ({"unit", "max", "vunit"} if gain == 1 else {"unit"})
+    assert ome_pixels("out/ome.tif")["SignificantBits"] == (12 if gain == 1 else 16)
+
+
+def test_ome_in_one_file_for_each_channel_is_still_a_set_when_enlarged():
+    parts = "".join(
+        f'<TiffData FirstC="{c}" PlaneCount="2"><UUID FileName="{c}.tif">urn:{c}</UUID></TiffData>'
+        for c in range(2)
+    )
+    values = counts(2, 2, 20, 24)
+    for c in range(2):
+        xml = (
+            f'<?xml version="1.0"?><OME UUID="urn:{c}"><Image><Pixels DimensionOrder="XYZCT" '
+            'Type="uint16" SizeX="24" SizeY="20" SizeZ="2" SizeC="2" SizeT="1" '
+            f'PhysicalSizeX="0.5">{parts}</Pixels></Image></OME>'
+        )
+        write(f"in/{c}.tif", values[c], description=xml, metadata=None)
+    enlarging().restore("in", "out")
+    np.testing.assert_array_equal(tifffile.imread("out/0.tif"), values.repeat(2, 2).repeat(2, 3))
+    assert ome_pixels("out/1.tif")["PhysicalSizeX"] == 0.25
+
+
+def test_further_tags_are_kept():
+    tags = [(286, "2I", 1, (5, 2)), (700, "B", 4, b"<x/>"), (315, "s", 0, "the lab")]
+    write("a.tif", counts(20, 24), datetime="2020:01:02 03:04:05", extratags=tags)
+    identity().restore("a.tif", "out")
+    with tifffile.TiffFile("out/a.tif") as tiff:
+        found = [tiff.pages[0].tags[code].value for code in (286, 700, 315, 306)]
+    assert found == [(5, 2), b"<x/>", "the lab", "2020:01:02 03:04:05"]
+
+
 def test_ome_with_several_images_of_another_type_and_with_planes_out_of_order():
     first, second = counts(2, 20, 24), counts(16, 18)
     with tifffile.TiffWriter("a.tif", ome=True) as writer:
@@ -296,6 +335,7 @@ def test_part_of_a_stack_keeps_the_pixel_size():
     identity(2).restore(nk.get_images("a.tif", "auto")[1:4], "out")
     np.testing.assert_array_equal(tifffile.imread("out/a.tif"), values.reshape(6, 2, 20, 24)[1:4])
     assert summary("out/a.tif")["resolution"] == summary("a.tif")["resolution"]
+    assert "spacing" not in summary("out/a.tif")["imagej"]
 
 
 @pytest.mark.parametrize(

@@ -257,3 +257,45 @@ def test_wrong_normalisations_are_explained():
         nk.Crops(images, 8, 2, normalize=[[(0, 1), (5, 6)]] * 2)
     with pytest.raises(ValueError, match="changes the number of channels"):
         nk.Crops(images, 8, 2, normalize="percentile", transform=lambda x, y, _: (x[..., :1], y))
+
+
+def test_sparse_objects_set_the_scale_and_a_hot_column_does_not(rng):
+    image = rng.normal(100, 3, (256, 256)).astype(np.uint16)
+    for corner in range(10, 250, 25):
+        image[corner : corner + 9, corner : corner + 9] = 2600
+    nk.Crops(nk.get_images([image], "L"), 16, 2, normalize=True)
+    image[:, 3] = 65535
+    data = nk.Crops(nk.get_images([image], "L"), 16, 2, normalize="percentile")
+    assert data._finishing.inputs.range.to_json(65535) == pytest.approx([93, 2600], abs=1.5)
+
+
+def test_the_units_of_a_stack_that_is_nearly_all_blank():
+    run = untrained(nk.get_images([COUNTS], "L"), curved(), normalize=True)
+    stack = np.zeros((32, 32, 32), np.uint16)
+    stack[13:16] = COUNTS
+    for dtype in TYPES:
+        run.restore(write(f"{dtype}.tif", stack.astype(dtype)), "out")
+        result = tifffile.imread(f"out/{dtype}.tif")
+        np.testing.assert_allclose(result[14], 65535 * run.predict(COUNTS)[..., 0], atol=0.51)
+
+
+@pytest.mark.parametrize(
+    ("value", "tag"), [(np.finfo("f").min, "-3.40282e+38"), (9.96921e36, None), (-999, None)]
+)
+def test_no_data_with_a_rounded_tag_or_a_usual_value(value, tag):
+    image = COUNTS.astype(np.float32)
+    image[:8] = value
+    write("a.tif", image, **nodata(tag) if tag else {})
+    run = untrained(nk.get_images("a.tif", "L"), normalize=True)
+    assert run.model._encoding.inputs.range == (COUNTS[8:].min(), COUNTS[8:].max())
+    run.restore("a.tif", "out")
+    np.testing.assert_allclose(tifffile.imread("out/a.tif"), image, rtol=1e-6)
+
+
+def test_swapped_channels_and_a_range_that_was_not_meant_in_counts_are_pointed_out():
+    image = np.dstack([counts(32, 32, high=60000), counts(32, 32, low=5, high=200)])
+    run = untrained(nk.get_images([image], "native"), identity(2), normalize="percentile")
+    with pytest.warns(UserWarning, match="channel 1 .*far outside"):
+        run.predict(image[..., ::-1])
+    with pytest.warns(UserWarning, match="is in counts, but the values reach 399"):
+        nk.Crops(nk.get_images([COUNTS], "L"), 8, 2, normalize=(-1, 2))

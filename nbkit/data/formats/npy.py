@@ -8,9 +8,19 @@ from typing import IO
 
 import numpy as np
 
-from nbkit.data.formats.series import Colour, Doubt, Read, Series, UnknownFormatError, contiguous
+from nbkit.data.formats.series import (
+    Colour,
+    Doubt,
+    Read,
+    Series,
+    UnknownFormatError,
+    contiguous,
+    three_channels,
+)
 
 MAGIC = b"\x93NUMPY"
+_MANY_CHANNELS = 24
+"""A last axis this long is as likely to be a volume's columns."""
 
 
 def read_series(file: IO[bytes]) -> Series:
@@ -37,14 +47,16 @@ def unnamed_axes(shape: tuple[int, ...], dtype: np.dtype, read: Read, indexable:
     more, doubt = "Z" * (len(shape) > 3), None
     leading = "Q" * (len(shape) - 3)
     if last > 4:
-        if last >= min(height, width):
+        if last >= min(height, width, _MANY_CHANNELS):
             doubt = Doubt(
                 f"an array of shape {shape} does not say which axes are rows and columns",
                 f"axes='{'T' * len(more)}ZYX' for slices, '{more}CYX' for channels first or "
                 f"'{more}YXC' for channels last",
             )
         return Series(shape, f"{leading}YXC", dtype, read, indexable, doubt=doubt)
-    if last in (2, 4):
+    if last == 3 and dtype.kind in "iu" and dtype.itemsize > 1:
+        doubt = three_channels(more)
+    elif last in (2, 4):
         doubt = Doubt(
             f"the last of its {last} channels may be transparency or a measurement",
             f"axes='{more}YXS' for transparency, or mode='native' for measurements",

@@ -52,9 +52,20 @@ class Doubt(NamedTuple):
 
     cause: str
     choices: str
+    if_blended: bool = False
+    """Whether it matters only when three channels become one."""
 
     def __str__(self) -> str:
         return f"{self.cause}: pass {self.choices}"
+
+
+def three_channels(leading: str) -> Doubt:
+    """Return the doubt about an array's three last channels, after the axes `leading`."""
+    return Doubt(
+        "its three channels, which are blended into grey, may be measurements",
+        f"axes='{leading}YXS' for colours or '{leading}YXC' for measurements",
+        if_blended=True,
+    )
 
 
 @dataclass(frozen=True, eq=False)

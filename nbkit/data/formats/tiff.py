@@ -20,6 +20,7 @@ from nbkit.data.formats.series import (
     UnknownFormatError,
     contiguous,
     flat_index,
+    three_channels,
 )
 from nbkit.data.pixels import stored
 
@@ -61,11 +62,18 @@ class _Directory:
                 file.seek(0)
                 every = tifffile.TiffFile(stream, name="image.tif", _multifile=False).series
                 series = [one for one in every if not one.keyframe.is_reduced] or every
+                series = [*series, *(level for one in series for level in _false_levels(one))]
                 if len(series) > 1 or any(one.size > one.keyframe.size for one in series):
                     self._kept = series
             yield series
         finally:
             stream.file = None
+
+
+def _false_levels(series: Any) -> list[Any]:
+    """Return the pages that tifffile takes for a pyramid only because of their size."""
+    pages = [(level, level.keyframe) for level in series.levels[1:] if series.kind == "generic"]
+    return [level for level, p in pages if not (p.is_reduced or p.is_tiled or p.is_subifd)]
 
 
 class _Reader:
@@ -127,14 +135,13 @@ def read_series(file: IO[bytes]) -> list[Series]:
 
 def _describe(directory: _Directory, number: int, series: Any) -> Series:
     page = series.keyframe
-    if (
-        page.photometric not in _COLOURS
-        or page.imagedepth > 1
-        or page.dtype is None
-        or page.dtype.kind == "c"
-    ):
+    if page.photometric not in _COLOURS or page.dtype is None or page.dtype.kind == "c":
         kind = getattr(page.photometric, "name", page.photometric)
         raise ValueError(f"nbkit does not read this kind of TIFF ({kind}, {page.dtype})")
+    if page.imagedepth > 1:
+        raise ValueError(
+            "nbkit does not read TIFF with tiles in three dimensions: save it as pages"
+        )
     if page.photometric == _YCBCR and page.compression not in (6, 7):
         raise ValueError("nbkit reads YCbCr TIFF only when it is JPEG-compressed")
     reader = _Reader(directory, number, series)
@@ -177,7 +184,8 @@ def _holds_pictures(series: Any, shape: tuple[int, ...], axes: str, indexable: i
     """Return whether each page is a picture, and not a set of measured planes."""
     page, tiff = series.keyframe, series.parent
     if page.samplesperpixel > 1:
-        usual = axes.endswith(page.axes) or (axes.endswith("YXC") and page.photometric == _RGB)
+        is_photo = page.photometric == _RGB and page.dtype == np.uint8
+        usual = axes.endswith(page.axes) or (axes.endswith("YXC") and is_photo)
         return usual and page.samplesperpixel == _COLOURS[page.photometric] + bool(_alpha(page))
     inside = [axes[i] for i in range(indexable, len(axes)) if shape[i] > 1]
     if "C" in axes or set(inside) - {"Y", "X"} or axes.index("Y") > axes.index("X"):
@@ -213,7 +221,7 @@ def _doubt(series: Any, axes: str) -> Doubt | None:
             "its fourth channel is tagged as transparency, as many programs tag any fourth channel",
             f"axes='{leading}{page.axes}' for transparency, or mode='native' for measurements",
         )
-    return None
+    return three_channels(leading) if from_array and deep and samples == 3 else None
 
 
 def _alpha(page: Any) -> int:

@@ -10,8 +10,8 @@ PIXEL_SCALE, TIEPOINTS, TRANSFORMATION, GEO_KEYS = 33550, 33922, 34264, 34735
 GDAL_METADATA = 42112
 FOR_ONE_SIZE = (34118, 34682, 50844)
 """Calibrations that nbkit cannot rescale: Zeiss's and FEI's for microscopes, and RPC models."""
-_TEXTS = (269, 271, 272, 285, 315, 33432)
-"""The document's name, make, model, page name, artist and copyright."""
+_TEXTS = (269, 271, 272, 285, 286, 287, 306, 315, 700, 33432)
+"""The document's name, make, model, page name, position, time, artist, XMP and copyright."""
 _COPIED = (*_TEXTS, *FOR_ONE_SIZE, 34736, 34737, GDAL_METADATA)
 _DESCRIPTION, _RESOLUTION, _ROWS_RESOLUTION = 270, 282, 283
 
@@ -71,5 +71,11 @@ def read(series: Any) -> TiffMetadata:
         tuple(map(int, page.extrasamples)),
         page.colormap,
         {code: tuple(tags[code].value) for code in geo if code in tags},
-        tuple(tags[code].astuple() for code in _COPIED if code in tags),
+        tuple(_for_writing(tags[code]) for code in _COPIED if code in tags),
     )
+
+
+def _for_writing(tag: Any) -> tuple[Any, ...]:
+    code, kind, count, packed, once = tag.astuple()
+    is_rational = kind in (5, 10)  # tifffile miscounts these when they are packed.
+    return code, kind, count, tag.value if is_rational else packed, once

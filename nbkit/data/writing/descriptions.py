@@ -31,7 +31,7 @@ def choose(
         if all(map(_has_same_axes, results)) and (edited := _edited_ome(xml, results, records)):
             first: Options = {"description": edited.encode(), "metadata": None}
             return False, [first, *({"metadata": None} for _ in results[1:])]
-        if all(re.fullmatch("[TZC]*(S?YX|YXS)", result.layout()[0]) for result in results):
+        if all(re.fullmatch("([TZC]*|[IQ]C?)(S?YX|YXS)", result.layout()[0]) for result in results):
             return True, [_new_ome(xml, number, result) for number, result in enumerate(results)]
     if len(pairs) == 1 and records[0].kind == "imagej" and (imagej := _imagej(*pairs[0])):
         return False, [imagej]
@@ -79,6 +79,7 @@ def _imagej(result: Result, record: TiffMetadata) -> Options | None:
     outdated += (
         [] if result.same_planes else ["Labels", "Ranges", "LUTs", "mode", "ROI", "Overlays"]
     )
+    outdated += [] if result.count == result.source.count else ["spacing", "finterval", "fps"]
     outdated += [] if result.same_size else ["ROI", "Overlays"]
     fields = {name: value for name, value in fields.items() if name not in outdated}
     binary = {name: fields.pop(name) for name in _IMAGEJ_BINARY if name in fields}
@@ -104,22 +105,19 @@ def _edited_ome(xml: str, results: Sequence[Result], records: Sequence[TiffMetad
     """Return the input's OME-XML for the results, or None if it describes other series."""
     pages = [page for record in records for page in record.pages]
     in_order = pages == list(range(len(pages)))
-    if in_order and all(r.same_size and r.dtype == r.source.dtype for r in results):
+    if in_order and all(r.same_size and r.same_units for r in results):
         return xml
     document = minidom.parseString(xml)
     elements = _pixels_elements(document)
+    if in_order and len(results) == 1 and records[0].kind != "ome":  # One of a set of files.
+        for pixels in elements:
+            _edit_pixels(pixels, results[0])
+        return document.toxml("UTF-8").decode()
     if len(elements) != len(results) or any(record.kind != "ome" for record in records):
         return None
     first = 0
     for pixels, result, record in zip(elements, results, records, strict=True):
-        for name, size in zip(("SizeY", "SizeX"), result.stored_size, strict=True):
-            pixels.setAttribute(name, str(size))
-        for name in _PIXEL_SIZES:
-            if pixels.hasAttribute(name):
-                pixels.setAttribute(name, repr(float(pixels.getAttribute(name)) / result.scale))
-        if result.dtype != result.source.dtype:
-            pixels.setAttribute("Type", _OME_TYPES.get(result.dtype.name, result.dtype.name))
-            pixels.setAttribute("SignificantBits", str(8 * result.dtype.itemsize))
+        _edit_pixels(pixels, result)
         # The pages now follow one another, in the order of the dimensions.
         for number, old in enumerate(pixels.getElementsByTagNameNS("*", "TiffData")):
             if number == 0:
@@ -132,14 +130,28 @@ def _edited_ome(xml: str, results: Sequence[Result], records: Sequence[TiffMetad
     return document.toxml("UTF-8").decode()
 
 
+def _edit_pixels(pixels: minidom.Element, result: Result) -> None:
+    """Give an OME `Pixels` element the result's size and type."""
+    for name, size in zip(("SizeY", "SizeX"), result.stored_size, strict=True):
+        pixels.setAttribute(name, str(size))
+    for name in _PIXEL_SIZES:
+        if pixels.hasAttribute(name):
+            pixels.setAttribute(name, repr(float(pixels.getAttribute(name)) / result.scale))
+    if not result.same_units:
+        pixels.setAttribute("Type", _OME_TYPES.get(result.dtype.name, result.dtype.name))
+        pixels.setAttribute("SignificantBits", str(8 * result.dtype.itemsize))
+
+
 def _new_ome(xml: str, number: int, result: Result) -> Options:
     """Return the calibration from which tifffile makes OME-XML for other axes than the input's."""
     elements = _pixels_elements(minidom.parseString(xml))
-    fields: Options = {"axes": result.layout()[0]}
+    fields: Options = {"axes": re.sub("[IQ]", "Z", result.layout()[0])}
+    whole = result.count == result.source.count
+    kept = ("PhysicalSize", "TimeIncrement") if whole else _PIXEL_SIZES
     if elements:
         pixels = elements[min(number, len(elements) - 1)]
         for name, value in pixels.attributes.items():
-            if name.startswith(("PhysicalSize", "TimeIncrement")):
+            if name.startswith(kept):
                 fields[name] = float(value) / result.scale if name in _PIXEL_SIZES else value
         names = [c.getAttribute("Name") for c in pixels.getElementsByTagNameNS("*", "Channel")]
         axes, shape = result.layout()

@@ -15,7 +15,7 @@ from nbkit.data.formats.tiff_metadata import TiffMetadata
 from nbkit.data.writing import descriptions, geotiff
 from nbkit.data.writing.result import Result
 
-SUFFIXES = (".tif", ".tiff")
+SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
 _NONE, _ZLIB = 1, 8
 _LOSSLESS = (5, _ZLIB, 32946, 32773, 34925, 50000)
 """LZW, both codes of Deflate, PackBits, LZMA and Zstandard."""
