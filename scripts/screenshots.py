@@ -20,9 +20,9 @@ def take(notebook: Notebook) -> None:
 
     notebook.command("notebook:run-all-cells")
     notebook.surface("reconstructions").wait_for()
-    notebook.until("run.epoch > 9")
+    notebook.until("run.epoch > 2")
     notebook.value("run.set(rate_scale=0.5)")
-    notebook.until("run.epoch > 14")
+    notebook.until("run.epoch > 3")
     shoot("dashboard")
 
     notebook.command("apputils:change-theme", {"theme": "JupyterLab Dark"})

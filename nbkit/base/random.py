@@ -24,6 +24,7 @@ class Purpose(IntEnum):
     DROPOUT = 6
     TRANSFORM = 7
     NOISE_LEVEL = 8
+    CHANNELS = 9
 
 
 def bits(seed: int, purpose: Purpose, position: int, count: int, first: int = 0) -> np.ndarray:

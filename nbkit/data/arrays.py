@@ -90,7 +90,7 @@ class Arrays(Batches):
     def _scaled_like(self, training: Batches) -> Arrays:
         """Held-out data gets the training data's scaling and transform, and never its own."""
         given = training._finishing
-        if replace(given, noise=0, noise_power=1) == self._finishing:
+        if Finishing(given.inputs, given.targets, 0, given.transform) == self._finishing:
             return self
         settings = self._settings()
         settings.update(normalize=given, transform=given.transform)

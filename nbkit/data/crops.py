@@ -26,6 +26,8 @@ from nbkit.data.units import Units
 
 VALIDATION_BATCHES = 8
 VALIDATION_IMAGES = 32
+_LATER_DEFAULTS = {"noise_power": 1, "shuffle_channels": False, "sampling": "area"}
+"""These are stored only with other values, so that data still equals that of format 1."""
 
 
 class Crops(Batches):
@@ -44,6 +46,8 @@ class Crops(Batches):
         scale: How many times larger the target is. An input that is not given is made by bicubic
             shrinking.
         augment: Flip and rotate the crops.
+        shuffle_channels: Put each crop's channels in a random order. A model then keeps colours
+            that its few training photos lack.
         sampling: "area" draws from each image in proportion to its pixels, and "uniform" from all
             images equally often.
         steps_per_epoch: By default, enough crops to cover the pixels once.
@@ -64,6 +68,7 @@ class Crops(Batches):
         noise_power: float = 1,
         scale: int = 1,
         augment: bool = True,
+        shuffle_channels: bool = False,
         sampling: str = "area",
         steps_per_epoch: int | None = None,
         normalize: Any = None,
@@ -77,6 +82,7 @@ class Crops(Batches):
         self.noise_power = checks.number("Crops: noise_power", noise_power, above=0)
         self.scale = checks.integer("Crops: scale", scale, at_least=1)
         self.augment = checks.flag("Crops: augment", augment)
+        self.shuffle_channels = checks.flag("Crops: shuffle_channels", shuffle_channels)
         self.sampling = checks.choice("Crops: sampling", sampling, ["area", "uniform"])
         self.images = _paired(as_images(images), targets)
         usable, self._too_small = large_enough(self.images, self.size, self.scale)
@@ -89,9 +95,16 @@ class Crops(Batches):
             width * self.scale,
             _channels(usable.targets or usable),
         )
+        if self.shuffle_channels and self._x_shape[2] != self._y_shape[2]:
+            raise ValueError(
+                f"Crops: shuffle_channels needs as many channels in the targets as in the inputs, "
+                f"but they have {self._y_shape[2]} and {self._x_shape[2]}. Leave it out."
+            )
         units = (given.inputs, given.targets) if given else _fit_units(usable, normalize)
         self._task = Task(usable, self.scale, *units)
-        self._finishing = Finishing(*units, self.noise, transform, self.noise_power)
+        self._finishing = Finishing(
+            *units, self.noise, transform, self.noise_power, self.shuffle_channels
+        )
         self._trial = self._finishing.try_out(self._x_shape, self._y_shape)
         self.x_shape, self.y_shape = self._trial[:2]
         self._has_targets = usable.targets is not None
@@ -120,9 +133,7 @@ class Crops(Batches):
         return (
             {"size": size}
             | {name: getattr(self, name) for name in names}
-            # Left out at their defaults, as checkpoints of format 1 do not have them.
-            | ({} if self.noise_power == 1 else {"noise_power": self.noise_power})
-            | ({} if self.sampling == "area" else {"sampling": self.sampling})
+            | {k: getattr(self, k) for k, v in _LATER_DEFAULTS.items() if getattr(self, k) != v}
             | self._finishing.settings()
         )
 

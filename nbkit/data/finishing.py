@@ -1,4 +1,4 @@
-"""What happens to samples after they are cut: scaling, noise, and the user's own transform."""
+"""What happens to samples after they are cut: scaling, shuffling channels, noise, and the user's own transform."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class Finishing:
     noise: Noise = 0.0
     transform: Transform | None = None
     noise_power: float = 1.0
+    shuffle_channels: bool = False
 
     def __post_init__(self) -> None:
         if self.transform is not None and not callable(self.transform):
@@ -60,6 +61,11 @@ class Finishing:
         """Changes a batch's rows from `first` on in place, or with a transform gives new ones."""
         self.inputs.range.apply(x)
         self.targets.range.apply(y)
+        if self.shuffle_channels:
+            depth, purpose = x.shape[-1], random.Purpose.CHANNELS
+            keys = random.bits(seed, purpose, position, len(x) * depth, first * depth)
+            for row, order in enumerate(keys.reshape(-1, depth).argsort(kind="stable")):
+                x[row], y[row] = x[row].take(order, -1), y[row].take(order, -1)
         if self.noise:
             noise = random.normal(seed, random.Purpose.NOISE, position, x.size, first * x[0].size)
             noise = noise.reshape(len(x), -1)

@@ -14,6 +14,7 @@ from nbkit.data.task import Task
 from nbkit.data.units import UNIT, Range, Units
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 32
+FEW_PHOTOS = 50
 
 
 def crop_size(images: ImageSet, scale: int, preferred: int) -> int:
@@ -42,6 +43,11 @@ def split(images: ImageSet) -> tuple[ImageSet, ImageSet | None]:
 def _depths(images: ImageSet) -> list[int]:
     sides = images, images.targets or images
     return [max(entry.channels for entry in side._entries) for side in sides]
+
+
+def has_few_colours(images: ImageSet, inputs: Units) -> bool:
+    """Return whether a model would shift colours that these few photos happen to lack."""
+    return inputs.kind == "colour" and images.targets is None and len(images) < FEW_PHOTOS
 
 
 def input_resembles_target(data: Crops) -> bool:

@@ -41,7 +41,7 @@ def denoiser(channels: int) -> Layer:
     """Return a model that works at half the side and adds a correction to its input."""
     width = _width(channels)
     return Autoencoder(
-        Sequential(Conv(width, 5, stride=2), *_blocks(width, 4)),
+        Sequential(Conv(width, 5, stride=2), *_blocks(width, 6)),
         Sequential(Conv(4 * channels, 3), PixelShuffle(2)),
         residual=True,
     )

@@ -11,6 +11,7 @@ from nbkit.data.crops import large_enough
 from nbkit.data.find import as_images
 from nbkit.data.finishing import Noise, checked_noise
 from nbkit.data.pairs import scale_of
+from nbkit.data.units import UNIT
 from nbkit.nn import Layer
 from nbkit.optim import Adam, PolySchedule, WarmupSchedule
 from nbkit.presets import choices, models
@@ -21,14 +22,13 @@ class Defaults(NamedTuple):
     steps: int
     size: int
     batch_size: int
-    loss: str
 
 
 TASKS = {
-    "autoencode": Defaults(12_000, 32, 8, "charbonnier"),
-    "denoise": Defaults(20_000, 32, 8, "charbonnier"),
-    "upscale": Defaults(15_000, 16, 8, "charbonnier"),
-    "pairs": Defaults(8_000, 48, 8, "charbonnier"),
+    "autoencode": Defaults(10_000, 32, 8),
+    "denoise": Defaults(20_000, 32, 8),
+    "upscale": Defaults(15_000, 16, 8),
+    "pairs": Defaults(8_000, 48, 8),
 }
 ANY_NOISE, NOISE_POWER = (0.0, 0.2), 3
 STEPS_PER_EPOCH = 100
@@ -106,6 +106,7 @@ def preset(
         noise=choices.noise_level(noise, units[0]),
         noise_power=NOISE_POWER if noise == ANY_NOISE else 1,
         scale=scale,
+        shuffle_channels=choices.has_few_colours(train, units[0]),
         sampling="uniform",
         steps_per_epoch=STEPS_PER_EPOCH,
         normalize=choices.normalize(*units),
@@ -117,8 +118,9 @@ def preset(
     steps = checks.integer("preset: steps", steps, at_least=1)
     epochs = steps / STEPS_PER_EPOCH
     schedule = WarmupSchedule(epochs / 20, then=PolySchedule(epochs, 1))
-    optimizer = Adam(learning_rate, beta2=0.99, schedule=schedule)
-    options.setdefault("loss", "bce" if units[1].mask else defaults.loss)
+    # With Adam's usual 0.999, one large gradient throws these networks back by several decibels.
+    optimizer = Adam(learning_rate, beta2=0.95, schedule=schedule)
+    options.setdefault("loss", _loss(task, data))
     options.setdefault("validate_every", max(steps // 40, 25))
     run = Run(_model(task, data), data, optimizer, **options)
     if run._status.end is None and run.steps_done <= steps:
@@ -140,6 +142,18 @@ def _images(task: str, source: Any, targets: Any, axes: str | None) -> ImageSet:
     if images.targets is not None and task in ("autoencode", "denoise"):
         raise ValueError(f"preset: {task!r} makes its own targets. With yours, use 'pairs'.")
     return images
+
+
+def _loss(task: str, data: Crops) -> str:
+    """Return the squared error where it is safe, as it gives the best PSNR, or else a robust loss.
+
+    Hot pixels, misaligned pairs and the noisiest of many levels would dominate a squared error.
+    """
+    targets = data._finishing.targets
+    if targets.mask:
+        return "bce"
+    is_even = task != "pairs" and targets.range == UNIT and not isinstance(data.noise, tuple)
+    return "mse" if is_even else "charbonnier"
 
 
 def _model(task: str, data: Crops) -> Layer:

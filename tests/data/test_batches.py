@@ -202,3 +202,18 @@ def test_sampling_by_area_or_by_image(sampling, share):
     images = nk.get_images([np.zeros((16, 16)), np.ones((48, 48))], "L")
     x, _ = nk.Crops(images, 4, 2000, sampling=sampling).batch(0)
     assert x.mean() == pytest.approx(share, abs=0.03)
+
+
+def test_shuffling_channels_treats_input_and_target_alike_and_spares_validation():
+    image = np.full((8, 8, 3), [0.125, 0.25, 0.375], np.float32)
+    data = nk.Crops([image], 4, 120, targets=[2 * image], shuffle_channels=True)
+    x, y = data.batch(2)
+    np.testing.assert_array_equal(y, 2 * x)
+    np.testing.assert_array_equal(np.sort(x), np.broadcast_to(image[0, 0], x.shape))
+    assert len(np.unique(x, axis=0)) == 6
+    part = np.empty_like(x[7:19]), np.empty_like(y[7:19])
+    data._fill_part(2, 0, 7, *part)
+    np.testing.assert_array_equal(part[0], x[7:19])
+    assert (data._applied_to(data.images, "validation")._examples().x == image[0, 0]).all()
+    with pytest.raises(ValueError, match="shuffle_channels needs as many channels"):
+        nk.Crops([image], 4, 2, targets=nk.get_images([image], "L"), shuffle_channels=True)
