@@ -1,4 +1,4 @@
-"""What happens to samples after they are cut: scaling, shuffling channels, noise, and the user's own transform."""
+"""What happens to samples once they are cut: scaling, channel order, noise and a transform."""
 
 from __future__ import annotations
 
