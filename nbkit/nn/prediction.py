@@ -25,16 +25,22 @@ Forward = Callable[[np.ndarray], np.ndarray]
 class Conversion(NamedTuple):
     """How the values of one file are brought into the units of a model's inputs."""
 
-    divisor: int | None
-    background: float
+    divisor: int | None = None
+    background: float = 0.0
     """The value as read that fills an image with no data at all."""
-    complaint: str | None
+    complaint: str | None = None
+
+    @staticmethod
+    def needs_sample(dtype: np.dtype, encoding: Encoding) -> bool:
+        """Return False for an 8-bit image and a model of 8-bit images, where any value suits."""
+        units = encoding.inputs
+        return not (dtype == np.uint8 and units.dtype == "uint8" and units.seen == (0, 1))
 
     @classmethod
     def of(cls, sample: Sample, encoding: Encoding) -> Conversion:
         units = encoding.inputs
         if not encoding.converts or units.seen is None:
-            return cls(None, 0.0, None)
+            return cls()
         width = float(np.max(np.subtract(units.range.high, units.range.low)))
         divisor = units.divisor(sample)
         return cls(
@@ -143,7 +149,9 @@ def predict(
         dtype, declared = stack.dtype, stack.series.nodata
         if warning:
             checks.warn(f"{name} {warning}")
-    conversion = Conversion.of(Sample.of(pixels, dtype, declared), encoding)
+    conversion = Conversion()
+    if Conversion.needs_sample(dtype, encoding):
+        conversion = Conversion.of(Sample.of(pixels, dtype, declared), encoding)
     if conversion.complaint:
         checks.warn(f"{name} {conversion.complaint}")
     missing = nodata.find(pixels, declared)

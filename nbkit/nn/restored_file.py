@@ -19,6 +19,7 @@ from nbkit.data.writing import Result
 from nbkit.nn import prediction
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.inference import Predictor
+from nbkit.nn.prediction import Conversion
 
 
 class RestoredFile:
@@ -52,10 +53,10 @@ class RestoredFile:
         """Return the results, whose images are computed as they are written."""
         results = []
         for pages in map(list, self._by_stack()):
-            conversion, has_gaps = prediction.Conversion(None, 0.0, None), False
-            if not self._labels and self._needs_sample(pages[0].stack):
+            conversion, has_gaps = Conversion(), False
+            if not self._labels and Conversion.needs_sample(pages[0].stack.dtype, self._encoding):
                 sample = self._sample(pages)
-                conversion = prediction.Conversion.of(sample, self._encoding)
+                conversion = Conversion.of(sample, self._encoding)
                 has_gaps = sample.has_gaps
             self.complaints += filter(None, [conversion.complaint])
             result = self._plan(pages, conversion.divisor, has_gaps)
@@ -64,10 +65,6 @@ class RestoredFile:
 
     def _by_stack(self) -> Iterator[Iterator[Page]]:
         return (pages for _, pages in itertools.groupby(self._pages, lambda page: page.stack))
-
-    def _needs_sample(self, stack: Stack) -> bool:
-        units = self._encoding.inputs
-        return not (stack.dtype == np.uint8 == units.dtype and units.seen == (0, 1))
 
     def _sample(self, pages: Sequence[Page]) -> Sample:
         """Sample the stack or, if it is one of many pages that were saved one by one, the file."""
@@ -141,7 +138,7 @@ class RestoredFile:
         return (np.dtype(np.float32) if trained.kind == "b" else trained), False
 
     def _images(
-        self, pages: Sequence[Page], result: Result, conversion: prediction.Conversion
+        self, pages: Sequence[Page], result: Result, conversion: Conversion
     ) -> Iterator[np.ndarray]:
         stack, takes = pages[0].stack, self._predictor.channels
         by_plane = not self._labels and prediction.is_by_plane(stack, takes, self._encoding)
