@@ -12,6 +12,8 @@ from nbkit.data.units import UNIT, Range, Units
 
 FLATTENED = 10
 """`normalize=True` warns if outliers make the range this many times as wide as the rest needs."""
+MOST_AS_READ = 4
+"""A range up to here, such as (-1, 2), is of values as read if the counts are far larger."""
 
 
 def parse(label: str, normalize: Any) -> tuple[Any, Any]:
@@ -56,6 +58,8 @@ def resolve(label: str, choice: Any, sample: Sample | None, full: int, channels:
         if not is_in_counts(choice) or full == 1:
             return choice
         if sample and sample.extent[1] * full > 2 * FLATTENED * np.max(choice.high):
+            if np.max(choice.high) <= MOST_AS_READ:
+                return choice
             checks.warn(
                 f"{label}={tuple(choice)} reaches above 1 and so is in counts, but the values "
                 f"reach {sample.extent[1] * full:.5g}. For shares of 0..1, multiply it by {full}."

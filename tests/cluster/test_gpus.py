@@ -45,6 +45,7 @@ def test_gpus_sum_by_nccl_in_the_same_order_as_over_dask(farm):
         on = [cluster.session(name) for name in "abc"]
         (direct := steer(make_run(on=on))).wait()
         assert direct.device == "cuda:0"
+        small.eventually(lambda: len(set(map(nccl_calls, on))) == 1)  # A rank may lag behind.
         calls = [nccl_calls(session) for session in on]
         assert min(calls) > 20 * 4 * 12
         # The cards are taken, so this one's sums go through the hosts.

@@ -298,4 +298,9 @@ def test_swapped_channels_and_a_range_that_was_not_meant_in_counts_are_pointed_o
     with pytest.warns(UserWarning, match="channel 1 .*far outside"):
         run.predict(image[..., ::-1])
     with pytest.warns(UserWarning, match="is in counts, but the values reach 399"):
-        nk.Crops(nk.get_images([COUNTS], "L"), 8, 2, normalize=(-1, 2))
+        nk.Crops(nk.get_images([COUNTS], "L"), 8, 2, normalize=(0, 100))
+
+
+def test_a_small_range_on_large_counts_keeps_its_meaning_as_read():
+    data = nk.Crops(nk.get_images([COUNTS], "L"), 32, 1, augment=False, normalize=(-1, 2))
+    np.testing.assert_allclose(data.batch(0)[0][0, ..., 0], (COUNTS / 65535 + 1) / 3, rtol=1e-6)
