@@ -37,7 +37,7 @@ def best_non_local_means(images: nk.ImageSet, level: float) -> float:
     return max(
         score(
             lambda x, p=patch, d=distance, h=h: denoise_nl_means(
-                x, p, d, h * level, sigma=level, channel_axis=2
+                x, p, d, h * level, sigma=level, channel_axis=-1
             ),
             images,
             level,
