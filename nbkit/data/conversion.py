@@ -52,11 +52,7 @@ class Converted:
         # A mask's background is often declared as no data.
         missing = nodata.find(pixels, None if units.mask and declared == 0 else declared)
         divisor = None if units.mask else self._divisor(entry, pixels)
-        if missing is not None:
-            background = units.seen[0] if units.seen else 0
-            pixels = nodata.filled(
-                pixels, missing, background * (divisor or full_scale(pixels.dtype))
-            )
+        pixels = converted(pixels, divisor, missing, units.seen[0] if units.seen else 0)
         peak = mask_peak(pixels) if units.mask else 0
         if peak and peak != full_scale(pixels.dtype):
             pixels = (pixels > 0) * np.uint8(255)
@@ -65,7 +61,7 @@ class Converted:
                 f"The targets are masks of two values, but {entry.name} has others, and is taken "
                 "as a picture. Repair it, or read class numbers with target_mode='labels'."
             )
-        return original, converted(pixels, divisor)
+        return original, pixels
 
     def _divisor(self, entry: Entry, pixels: np.ndarray) -> int | None:
         if self._units.seen is None or full_scale(pixels.dtype) == self._units.full:

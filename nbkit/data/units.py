@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbkit.data import nodata
 from nbkit.data.pixels import full_scale
 from nbkit.data.statistics import Sample
 
@@ -171,6 +172,13 @@ class Units:
         return None
 
 
-def converted(pixels: np.ndarray, divisor: int | None) -> np.ndarray:
-    """Return stored pixels whose values as read are the counts over `divisor`, if there is one."""
+def converted(
+    pixels: np.ndarray, divisor: int | None, missing: np.ndarray | None, background: float
+) -> np.ndarray:
+    """Return stored pixels with missing data filled in, and their counts divided by any `divisor`.
+
+    `background` is the converted value that fills a channel with no data at all.
+    """
+    if missing is not None:
+        pixels = nodata.filled(pixels, missing, background * (divisor or full_scale(pixels.dtype)))
     return pixels if divisor is None else pixels.astype(np.float32) / np.float32(divisor)

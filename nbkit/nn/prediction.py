@@ -13,7 +13,7 @@ from nbkit.data import find, nodata
 from nbkit.data.axes import Stack, checked_axes
 from nbkit.data.formats.series import Decoding
 from nbkit.data.origins import Decoded, Origin, Page
-from nbkit.data.pixels import full_scale, own_copy, stored, with_channels
+from nbkit.data.pixels import own_copy, stored, with_channels
 from nbkit.data.statistics import Sample
 from nbkit.data.units import converted
 from nbkit.nn.encoding import Encoding
@@ -48,10 +48,7 @@ class Conversion(NamedTuple):
         )
 
     def apply(self, pixels: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
-        if missing is not None:
-            full = self.divisor or full_scale(pixels.dtype)
-            pixels = nodata.filled(pixels, missing, self.background * full)
-        return converted(pixels, self.divisor)
+        return converted(pixels, self.divisor, missing, self.background)
 
 
 def pages_for(
