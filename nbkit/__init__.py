@@ -7,7 +7,6 @@ used.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nbkit import displays
 from nbkit.backend.cpu.threads import set_threads
 from nbkit.backend.cuda import set_tf32
 from nbkit.base.arguments import argument
@@ -85,8 +84,6 @@ if TYPE_CHECKING:
     from nbkit.panels.cluster import ClusterPanel
     from nbkit.panels.sweep import SweepPanel
     from nbkit.sweeps import sweep
-
-displays.install()
 
 __version__ = "0.1.0"
 

@@ -1,7 +1,7 @@
 """What the rest of nbkit may ask of a back end.
 
 Work on a device may be asynchronous, and is done in the order in which it was asked for. Only
-`download`, `Ring.wait` and `Link.collect` wait for it.
+`download`, `Ring.wait` and `StepChannel.collect` wait for it.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Ring(ABC):
         return None
 
 
-class Link(ABC):
+class StepChannel(ABC):
     """Carries a few numbers to each step and a few back, without making either side wait."""
 
     @abstractmethod
@@ -62,11 +62,11 @@ class Link(ABC):
         """The requested reports that have arrived, or with `wait` all of them, oldest first."""
 
 
-class Interconnect(ABC):
+class Communicator(ABC):
     """Joins devices, one in each rank's process, so that they sum without the hosts."""
 
     @abstractmethod
-    def summer(self, array: Array) -> Callable[[], None]:
+    def all_reduce(self, array: Array) -> Callable[[], None]:
         """What starts to replace `array` with its sum over the ranks, added in their order.
 
         Its length is the number of ranks times an aligned size.
@@ -101,15 +101,15 @@ class Device(ABC):
     def address(self, array: Array) -> int:
         return array.ctypes.data
 
-    def interconnect_id(self) -> str | None:
-        """What tells it from the others on its machine, if it can join an Interconnect."""
+    def communicator_id(self) -> str | None:
+        """What tells it from the others on its machine, if it can join a Communicator."""
         return None
 
-    def new_invitation(self) -> bytes:
+    def new_unique_id(self) -> bytes:
         """One rank makes this, and all pass it to `join`."""
         raise NotImplementedError
 
-    def join(self, invitation: bytes, rank: int, ranks: int) -> Interconnect:
+    def join(self, unique_id: bytes, rank: int, ranks: int) -> Communicator:
         """Returns when every rank has called it."""
         raise NotImplementedError
 
@@ -137,7 +137,7 @@ class Device(ABC):
     def ring(self, slots: int, nbytes: int) -> Ring: ...
 
     @abstractmethod
-    def link(self, settings: Array, report: Array) -> Link: ...
+    def channel(self, settings: Array, report: Array) -> StepChannel: ...
 
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.description}>"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbkit.backend.buffer import ALIGNMENT
-from nbkit.backend.device import Device, Link, Ring
+from nbkit.backend.device import Device, Ring, StepChannel
 
 
 class HostDevice(Device):
@@ -30,8 +30,8 @@ class HostDevice(Device):
     def ring(self, slots: int, nbytes: int) -> Ring:
         return _HostRing([self.zeros(-(-nbytes // 4)).view(np.uint8) for _ in range(slots)])
 
-    def link(self, settings: np.ndarray, report: np.ndarray) -> Link:
-        return _HostLink(settings, report)
+    def channel(self, settings: np.ndarray, report: np.ndarray) -> StepChannel:
+        return _HostChannel(settings, report)
 
 
 class _HostRing(Ring):
@@ -57,7 +57,7 @@ class _HostRing(Ring):
         pass
 
 
-class _HostLink(Link):
+class _HostChannel(StepChannel):
     def __init__(self, settings: np.ndarray, report: np.ndarray) -> None:
         self._settings = settings
         self._report = report

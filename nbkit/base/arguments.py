@@ -6,6 +6,7 @@ controls in a panel.
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ import numpy as np
 from nbkit.base import checks
 from nbkit.base.code import is_ours
 
+T = TypeVar("T", bound="Configurable")
 REQUIRED: Any = inspect.Parameter.empty
 
 
@@ -152,27 +154,7 @@ class Configurable:
         return {"type": type(self).__name__, **to_json(self._arguments())}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(self._written_arguments(repr))})"
-
-    def _written_arguments(self, write: Callable[[Any], str]) -> list[str]:
-        """As a person would type them: defaults left out, and `write` for each value."""
-        parts: list[str] = []
-        arguments = self._arguments()
-        by_position = True
-        for name, value in arguments.items():
-            parameter = self.__signature__.parameters.get(name)
-            default = parameter.default if parameter else REQUIRED
-            if default is None and name in self._declared:
-                default = self._declared[name].validate(name, None)
-            if parameter and parameter.kind is parameter.VAR_POSITIONAL:
-                parts += map(write, value)
-            elif default is not REQUIRED and to_json(value) == to_json(default):
-                by_position = False
-            else:
-                positional = parameter is not None and parameter.kind is not parameter.KEYWORD_ONLY
-                by_position &= positional and (default is REQUIRED or not parts)
-                parts.append(write(value) if by_position else f"{name}={write(value)}")
-        return parts
+        return f"{type(self).__name__}({', '.join(written_arguments(self, repr))})"
 
 
 # What people who come from PyTorch or Keras are likely to type.
@@ -202,6 +184,47 @@ def _declared_signature(cls: type[Configurable]) -> inspect.Signature:
     return inspect.Signature(sorted(parameters, key=lambda parameter: parameter.kind))
 
 
+def declared_arguments(thing: Configurable | type[Configurable]) -> Mapping[str, Argument]:
+    """Return the declaration of each of a class's arguments, by name."""
+    return thing._declared
+
+
+def written_arguments(thing: Configurable, write: Callable[[Any], str]) -> list[str]:
+    """Return an object's arguments as a person would type them, with `write` for each value."""
+    parts: list[str] = []
+    arguments = thing._arguments()
+    by_position = True
+    for name, value in arguments.items():
+        parameter = thing.__signature__.parameters.get(name)
+        default = parameter.default if parameter else REQUIRED
+        if default is None and name in thing._declared:
+            default = thing._declared[name].validate(name, None)
+        if parameter and parameter.kind is parameter.VAR_POSITIONAL:
+            parts += map(write, value)
+        elif default is not REQUIRED and to_json(value) == to_json(default):
+            by_position = False
+        else:
+            positional = parameter is not None and parameter.kind is not parameter.KEYWORD_ONLY
+            by_position &= positional and (default is REQUIRED or not parts)
+            parts.append(write(value) if by_position else f"{name}={write(value)}")
+    return parts
+
+
+def changed(thing: T, arguments: Mapping[str, Any]) -> T:
+    """Return a copy of an object with other values, which are checked, for some arguments."""
+    thing._check_names(arguments)
+    result = copy.deepcopy(thing)
+    for name, value in arguments.items():
+        setattr(result, name, copy.deepcopy(value))
+    result._check_together()
+    return result
+
+
+def rebuilt(thing: T, arguments: Mapping[str, Any]) -> T:
+    """Return what an object's constructor makes of its arguments, with some of them replaced."""
+    return thing._from_arguments({**thing._arguments(), **arguments})
+
+
 def to_json(value: Any) -> Any:
     if isinstance(value, Configurable):
         return value.config()
@@ -212,9 +235,6 @@ def to_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return value
-
-
-T = TypeVar("T", bound=Configurable)
 
 
 def subclasses(base: type[T], ours_only: bool = False) -> dict[str, type[T]]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import time
 from typing import Any, NamedTuple
+
+from nbkit.base import interrupts
 
 
 class Execution(NamedTuple):
@@ -47,7 +48,7 @@ class Cells:
 
     def execution(self) -> Execution | None:
         """The cell that the caller is in. A button's callback, or another thread, is in none."""
-        in_cell = self.busy and threading.current_thread() is threading.main_thread()
+        in_cell = self.busy and interrupts.in_foreground()
         return self._execution if in_cell else None
 
     def finished(self, result: Any = None) -> None:

@@ -6,7 +6,6 @@ import difflib
 import inspect
 import math
 import numbers
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -15,6 +14,8 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+
+from nbkit.base import interrupts
 
 PACKAGE = str(Path(__file__).parents[1])
 
@@ -99,17 +100,22 @@ def seed(label: str, value: Any) -> int:
 def no_other_arguments(function: Callable[..., Any], unknown: Iterable[str]) -> None:
     """For a function that gathers `**unknown` only to offer the near miss."""
     for name in unknown:
-        known = [p for p in inspect.signature(function).parameters if p not in ("self", "unknown")]
+        names = inspect.signature(function).parameters
+        known = [p for p in names if p not in ("self", "unknown") and not p.startswith("_")]
         owner = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
         raise TypeError(f"{owner} has no argument {name!r}. {suggest(name, known)}")
 
 
 def warn(message: str) -> None:
-    """Warns, pointing at the nearest line that is not nbkit's own."""
-    if threading.current_thread().name.startswith("nbkit-"):
-        return  # From one of our own threads it would land under whichever cell ran last.
+    """Warn on the thread of the user's call, pointing at the nearest line that is not nbkit's."""
+    # From a background thread it would land under whichever cell ran last.
+    if interrupts.in_foreground() or not threading.current_thread().name.startswith("nbkit-"):
+        interrupts.on_calling_thread(lambda: _warn_here(message))
+
+
+def _warn_here(message: str) -> None:
     level = 1
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import fcntl
+import functools
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,20 +23,36 @@ def as_path(label: str, value: Any) -> Path:
     return Path(value).expanduser().absolute()
 
 
+def remove_partial(folder: Path) -> None:
+    """Delete the files that killed writers left in a folder. A live writer holds a lock on its."""
+    for path in folder.glob(PARTIAL):
+        with suppress(OSError), path.open("r+b") as file:
+            found = path.stat()
+            if found.st_size or time.time() - found.st_mtime > 60:  # Else it may be about to lock.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+
+
+_remove_partial_once = functools.cache(remove_partial)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete and on the disk."""
+    """Open a file that takes the place of `path` once it is complete and on the disk."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
     path = path.resolve()  # Through a link, not over it.
     path.parent.mkdir(parents=True, exist_ok=True)
+    _remove_partial_once(path.parent)  # Listing a folder for each file in it would be quadratic.
     partial = path.with_name(PARTIAL.replace("*", secrets.token_hex(6)))
     try:
         with partial.open("x+b") as file:
+            with suppress(OSError):  # Not every file system has locks.
+                fcntl.flock(file, fcntl.LOCK_EX)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
     with suppress(OSError):  # Not every system can sync a folder.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from typing import Any
 
 
@@ -11,6 +12,7 @@ def bar(total: int | None, initial: int = 0, **options: Any) -> Any:
     from tqdm import tqdm
 
     quiet: Any = type("Bar", (tqdm,), {"monitor_interval": 0})  # No watchdog thread.
+    quiet.set_lock(threading.RLock())  # An interrupt or a fork may leave tqdm's own lock held.
     stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
     options = {"unit": "step", "file": stream, "mininterval": 0.25} | options
     return quiet(total=total, initial=initial, **options)

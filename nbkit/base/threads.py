@@ -7,37 +7,64 @@ matplotlib's, the process aborts. So at exit they are asked to end, and are wait
 from __future__ import annotations
 
 import atexit
+import functools
 import math
+import os
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-ending = threading.Event()
+from nbkit.base.interrupts import uninterrupted
+
+exiting = threading.Event()
 """Set when Python exits. A thread that loops must look at it."""
 
-_patience: weakref.WeakKeyDictionary[threading.Thread, float] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+shared_lock = threading.RLock()
+"""Guards all state that runs share, for microseconds. A fork waits for it, so a child has it free."""
+
+_grace: weakref.WeakKeyDictionary[threading.Thread, float] = weakref.WeakKeyDictionary()
+
+os.register_at_fork(
+    before=shared_lock.acquire,
+    after_in_parent=shared_lock.release,
+    after_in_child=shared_lock.release,
+)
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    cached_property = functools.cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Python 3.11's has one lock for all instances, which a fork could leave held."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
+@uninterrupted
 def start(
-    name: str, work: Callable[..., object], *arguments: object, patience: float = 5.0
+    name: str, work: Callable[..., object], *arguments: object, grace: float = 5.0
 ) -> threading.Thread:
-    """At exit it is given `patience` seconds to end."""
+    """Start a daemon thread, which at exit is given `grace` seconds to end."""
     thread = threading.Thread(target=work, args=arguments, name=f"nbkit-{name}", daemon=True)
-    with _lock:
-        thread.start()
-        _patience[thread] = patience
+    thread.start()
+    with shared_lock:
+        _grace[thread] = grace
     return thread
 
 
 @atexit.register
-def _end_all() -> None:
-    ending.set()
+def _join_all() -> None:
+    exiting.set()
     since = time.monotonic()
     while True:  # One may start another as it ends.
-        with _lock:
-            if not _patience:
+        with shared_lock:
+            if not _grace:
                 return
-            thread, patience = _patience.popitem()
-        thread.join(None if patience == math.inf else since + patience - time.monotonic())
+            thread, grace = _grace.popitem()
+        thread.join(None if grace == math.inf else since + grace - time.monotonic())

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import nbkit as nk
 from nbkit.base import checks
+from nbkit.run import view_of
+from nbkit.run.analysis import figures
+from nbkit.run.control import commands
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     from nbkit.plots.drawing import still
-    from nbkit.plots.reconstruction import ReconstructionData, ReconstructionDrawing
+    from nbkit.plots.reconstruction import ReconstructionDrawing
     from nbkit.plots.sheet import Box
 
     steps = checks.integer("--steps", options.steps, at_least=1)
@@ -41,15 +44,19 @@ def main(options: argparse.Namespace) -> int:
     task = "denoise" if options.noise else "autoencode"
     run = nk.preset(task, images, steps=steps, noise=options.noise or None, **given)
     train, held_out = (
-        getattr(d, "images", None) for d in (run._recipe.data, run._recipe.validation)
+        getattr(d, "images", None)
+        for d in (view_of(run).recipe.data, view_of(run).recipe.validation)
     )
     assert train is not None
-    print(f"Training on {len(train)} of {len(images)} images ({run._status.device}).", flush=True)
+    print(
+        f"Training on {len(train)} of {len(images)} images ({view_of(run).status.device}).",
+        flush=True,
+    )
     run.fit()
     if run.state == "diverged":
         return 1
 
-    shown = ReconstructionData.of(run._driver.call("preview", 4))
+    shown = figures.reconstructions(view_of(run).call(commands.Preview(4)))
     still([(ReconstructionDrawing, shown, Box(0, 0, 560, 625))]).savefig(options.out, dpi=192)
     scores = run.evaluate((train if held_out is None else held_out)[:16])
     which = "Training image" if held_out is None else "Held out"

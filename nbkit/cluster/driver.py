@@ -25,11 +25,11 @@ from nbkit.cluster.lodging import Lodging
 from nbkit.cluster.messages import LostError, SupersededError, UnreachableError
 from nbkit.cluster.news import position
 from nbkit.run import Run
-from nbkit.run.autosave import Autosave
+from nbkit.run.control.driver import Driver
+from nbkit.run.control.loop import Loop
 from nbkit.run.dormant import DormantDriver
-from nbkit.run.driver import Driver
-from nbkit.run.history import History
-from nbkit.run.loop import Loop
+from nbkit.run.io.autosave import Autosave
+from nbkit.run.state.history import History
 from nbkit.run.status import Status
 
 if TYPE_CHECKING:

@@ -13,8 +13,9 @@ import numpy as np
 from nbkit.backend.cuda import get_tf32
 from nbkit.cluster.berth import Berth
 from nbkit.cluster.parcels import Referable
-from nbkit.nn import Layer, prediction
-from nbkit.nn.inference import scale_of
+from nbkit.nn import Layer
+from nbkit.nn.inference import prediction
+from nbkit.nn.inference.predictor import scale_of
 
 if TYPE_CHECKING:
     from nbkit.cluster.session import WorkerSession

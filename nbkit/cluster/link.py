@@ -12,7 +12,7 @@ from nbkit.cluster import parcels
 from nbkit.cluster.lodging import Lodging
 from nbkit.cluster.messages import LostError, SupersededError
 from nbkit.cluster.news import Cursor, Mirror, News
-from nbkit.run.loop import Handover
+from nbkit.run.control.loop import LoopState
 
 POLL = 0.25
 """Seconds between news, where no command brings any. Each costs a busy machine about 3 ms."""
@@ -199,7 +199,7 @@ class Link:
             said = f"The run goes on from step {status.steps_done:,} on worker {', '.join(names)}."
             status = status._replace(notes=(*status.notes, said), notice=said)
         try:
-            handover = Handover(status, record, branches)
+            handover = LoopState(status, record, branches)
             _, _, error = lodging.ask("command", Cursor(), "", "take_over", (handover,))
             if error is not None:
                 raise error

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nbkit.cluster.link import Link
 from nbkit.data.loader import Slot, Usage
-from nbkit.run.driver import Driver
+from nbkit.run.control.driver import Driver
 
 
 class LoaderView:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from nbkit.run.history import History, Log
-from nbkit.run.loop import Handover
+from nbkit.run.control.loop import LoopState
+from nbkit.run.state.history import History, Log
 from nbkit.run.status import Status
 
 
@@ -61,7 +61,7 @@ def position(status: Status) -> tuple[int, int, int]:
 class Mirror:
     """The latest status and history, and a recent state to go on from. Its user holds a lock."""
 
-    def __init__(self, news: News, kept: Handover) -> None:
+    def __init__(self, news: News, kept: LoopState) -> None:
         self.serial, self.kept = -1, kept
         self.hear(news)
         self.keep(kept)
@@ -109,7 +109,7 @@ class Mirror:
         if status.state == "running" and status.called_at < status.steps_done:
             self._published = status, Log(history._before(status.steps_done))
 
-    def keep(self, handover: Handover) -> None:
+    def keep(self, handover: LoopState) -> None:
         """Takes one without a history, and with only the branches that are new."""
         status, record, branches = handover
         if status.branch != self.status.branch:
@@ -119,7 +119,7 @@ class Mirror:
         usable = (s for s in record.snapshots if s.leads_to(record.edits, record.step))
         snapshots = tuple(replace(shot, edits=ours[: len(shot.edits)]) for shot in usable)
         branches = self.kept.branches[: status.abandoned - len(branches)] + branches
-        self.kept = Handover(status, replace(record, snapshots=snapshots), branches)
+        self.kept = LoopState(status, replace(record, snapshots=snapshots), branches)
 
     @property
     def is_kept(self) -> bool:
@@ -127,7 +127,7 @@ class Mirror:
         now, then = self.status, self.kept.status
         return position(now) == position(then)
 
-    def handover(self) -> Handover:
+    def handover(self) -> LoopState:
         """The run as last heard of. A loop gets there by computing on from the kept state."""
         status, history = self.snapshot()
         step, kept = status.steps_done, self.kept.record
@@ -146,4 +146,4 @@ class Mirror:
             arithmetics=status.arithmetics,
         )
         branches = self.kept.branches
-        return Handover(status._replace(abandoned=len(branches)), record, branches)
+        return LoopState(status._replace(abandoned=len(branches)), record, branches)

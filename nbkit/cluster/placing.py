@@ -15,9 +15,9 @@ from nbkit.cluster.driver import RemoteDriver
 from nbkit.cluster.lodging import Lodging
 from nbkit.cluster.messages import Booking, LapsedError, RunInfo, Seat
 from nbkit.run import Run, registry
-from nbkit.run.autosave import LOCK, Autosave
-from nbkit.run.driver import Driver
-from nbkit.run.placement import Placement
+from nbkit.run.control.driver import Driver
+from nbkit.run.control.placement import Placement
+from nbkit.run.io.autosave import LOCK, Autosave
 from nbkit.run.steering import Steering
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from nbkit.cluster.messages import Held, LapsedError, RunInfo, SupersededError, 
 from nbkit.cluster.placing import OnWorkers, attach, device_name
 from nbkit.nn import Layer
 from nbkit.run import Run
-from nbkit.run.placement import Host, Placement
+from nbkit.run.control.placement import Host, Placement
 
 if TYPE_CHECKING:
     from nbkit.cluster.cluster import Cluster

@@ -14,9 +14,10 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.backend.windows import to_float
 from nbkit.base import checks, random
+from nbkit.base.threads import cached_property
 from nbkit.data import normalization
-from nbkit.data.finishing import Finishing, Transform
 from nbkit.data.pixels import full_scale, stored
+from nbkit.data.preprocessing import Preprocessing, Transform
 from nbkit.data.source import FIXED_SEED, Batches, Examples
 from nbkit.data.statistics import Sample, mask_peak, spread
 from nbkit.data.units import UNIT, Units
@@ -56,28 +57,30 @@ class Arrays(Batches):
         self.batch_size = checks.integer("Arrays: batch_size", batch_size, at_least=1)
         self.shuffle = checks.flag("Arrays: shuffle", shuffle)
         self._has_targets = self.y is not self.x
-        if isinstance(normalize, Finishing):  # That of the training data.
-            self._finish(normalize.inputs, normalize.targets, transform)
+        if isinstance(normalize, Preprocessing):  # That of the training data.
+            self._set_preprocessing(normalize.inputs, normalize.targets, transform)
         else:
             for_x, for_y = normalization.parse("Arrays: normalize", normalize)
             inputs = targets = _fit_units(self.x, for_x, False)
             if self._has_targets or for_y != for_x:
                 targets = _fit_units(self.y, for_y, self._has_targets)
-            self._finish(inputs, targets, transform)
+            self._set_preprocessing(inputs, targets, transform)
         self.steps_per_epoch = math.ceil(len(self.x) / self.batch_size)
 
-    def _finish(self, inputs: Units, targets: Units, transform: Transform | None) -> None:
-        self._finishing = Finishing(inputs, targets, 0, transform)
+    def _set_preprocessing(
+        self, inputs: Units, targets: Units, transform: Transform | None
+    ) -> None:
+        self._preprocessing = Preprocessing(inputs, targets, 0, transform)
         self._divisors = _divisor(self.x, inputs), _divisor(self.y, targets)
-        self._trial = self._finishing.try_out(_sample_shape(self.x), _sample_shape(self.y))
-        self.x_shape, self.y_shape = self._trial[:2]
+        self._dry_run = self._preprocessing.dry_run(_sample_shape(self.x), _sample_shape(self.y))
+        self.x_shape, self.y_shape = self._dry_run[:2]
 
     def _in_units(self, inputs: Units, targets: Units) -> Self:
         arrays = copy.copy(self)
-        arrays._finish(inputs, targets, self._finishing.transform)
+        arrays._set_preprocessing(inputs, targets, self._preprocessing.transform)
         return arrays
 
-    @functools.cached_property
+    @cached_property
     def _order(self) -> Callable[..., np.ndarray]:
         return functools.lru_cache(4)(random.permutation)
 
@@ -85,12 +88,15 @@ class Arrays(Batches):
         return {name: value for name, value in vars(self).items() if name != "_order"}
 
     def _settings(self) -> dict[str, Any]:
-        return {"batch_size": self.batch_size, "shuffle": self.shuffle} | self._finishing.settings()
+        return {
+            "batch_size": self.batch_size,
+            "shuffle": self.shuffle,
+        } | self._preprocessing.settings()
 
     def _scaled_like(self, training: Batches) -> Arrays:
         """Held-out data gets the training data's scaling and transform, and never its own."""
-        given = training._finishing
-        if Finishing(given.inputs, given.targets, 0, given.transform) == self._finishing:
+        given = training._preprocessing
+        if Preprocessing(given.inputs, given.targets, 0, given.transform) == self._preprocessing:
             return self
         settings = self._settings()
         settings.update(normalize=given, transform=given.transform)
@@ -102,7 +108,7 @@ class Arrays(Batches):
             for number in range(passes[0], passes[-1] + 1):
                 order = self._order(seed, random.Purpose.ORDER, number, len(self.x))
                 rows[passes == number] = order[rows[passes == number]]
-        if self._finishing.transform is not None:
+        if self._preprocessing.transform is not None:
             x[...], y[...] = self._rows(rows, seed, n, first)
             return
         for source, out, divisor in zip((self.x, self.y), (x, y), self._divisors, strict=True):
@@ -110,7 +116,7 @@ class Arrays(Batches):
                 source.take(rows, axis=0, out=out.reshape(-1, *source.shape[1:]), mode="clip")
             else:
                 out[...] = _floats(source[rows], divisor).reshape(out.shape)
-        self._finishing.apply(x, y, seed, n, first)
+        self._preprocessing.apply(x, y, seed, n, first)
 
     def _rows(
         self, rows: Any, seed: int = FIXED_SEED, position: int = 0, first: int = 0
@@ -119,7 +125,7 @@ class Arrays(Batches):
             _floats(array[rows], divisor).reshape(-1, *_sample_shape(array))
             for array, divisor in zip((self.x, self.y), self._divisors, strict=True)
         )
-        return self._finishing.apply(x, y, seed, position, first)
+        return self._preprocessing.apply(x, y, seed, position, first)
 
     def _applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):

@@ -48,10 +48,10 @@ class Stack:
     def __init__(self, series: Series, axes: str | None = None, as_planes: bool = False) -> None:
         self.series = series
         self.axes = series.axes if axes is None else _fitted(series, axes)
-        doubt = series.doubt if axes is None else None
-        self.doubt = None if doubt and doubt.if_blended else doubt
-        self.doubt_if_blended = None if self.doubt else doubt
-        self.colour = None if self.doubt and as_planes else series.colour
+        ambiguity = series.ambiguity if axes is None else None
+        self.ambiguity = None if ambiguity and ambiguity.if_blended else ambiguity
+        self.ambiguity_if_blended = None if self.ambiguity else ambiguity
+        self.colour = None if self.ambiguity and as_planes else series.colour
         if axes is not None:
             self.colour = self._stated_colour()
         # Beside colour samples, each channel is a picture of its own.
@@ -135,7 +135,7 @@ def _fitted(series: Series, axes: str) -> str:
             f"axes={axes!r} names {len(axes)}. Read files with other axes by a call of their own "
             "to get_images"
         )
-    declared = series.colour and series.colour.decode and not series.doubt
+    declared = series.colour and series.colour.decode and not series.ambiguity
     if declared and series.axes[-1] == "S" and axes[-1] in "YX":
         raise ValueError(f"its last axis holds colours, so it cannot have axes={axes!r}")
     return axes

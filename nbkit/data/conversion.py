@@ -74,6 +74,6 @@ class Converted:
             else:
                 sample = survey.sample_file(entry.origin, pages)
             self._divisors[entry.origin] = divisor = self._units.divisor(sample)
-            if len(self._notes) < 3 and (complaint := self._units.complaint(sample, divisor)):
-                self._notes.append(f"{entry.name} {complaint}")
+            if len(self._notes) < 3 and (warning := self._units.warning(sample, divisor)):
+                self._notes.append(f"{entry.name} {warning}")
         return self._divisors[entry.origin]

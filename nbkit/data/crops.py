@@ -17,11 +17,11 @@ from nbkit.base import checks, random
 from nbkit.data import normalization, survey
 from nbkit.data.arrays import Arrays
 from nbkit.data.find import as_images
-from nbkit.data.finishing import Finishing, Noise, Transform, checked_noise
+from nbkit.data.image_pairs import ImagePairs
 from nbkit.data.images import ImageSet, leave_out
+from nbkit.data.preprocessing import Noise, Preprocessing, Transform, checked_noise
 from nbkit.data.sampler import Draw, Sampler
-from nbkit.data.source import FIXED_SEED, Batches, Examples, Provenance, Supply
-from nbkit.data.task import Task
+from nbkit.data.source import FIXED_SEED, Batches, Examples, Provenance, ReadStats
 from nbkit.data.units import Units
 
 VALIDATION_BATCHES = 8
@@ -86,8 +86,8 @@ class Crops(Batches):
         self.sampling = checks.choice("Crops: sampling", sampling, ["area", "uniform"])
         self.images = _paired(as_images(images), targets)
         usable, self._too_small = large_enough(self.images, self.size, self.scale)
-        # Held-out data is given the training data's `Finishing`, and takes its units from that.
-        given = normalize if isinstance(normalize, Finishing) else None
+        # Held-out data is given the training data's `Preprocessing`, and takes its units from that.
+        given = normalize if isinstance(normalize, Preprocessing) else None
         usable = with_one_depth(usable, given)
         self._x_shape: Shape = height, width, _channels(usable)
         self._y_shape: Shape = (
@@ -101,18 +101,18 @@ class Crops(Batches):
                 f"but they have {self._y_shape[2]} and {self._x_shape[2]}. Leave it out."
             )
         units = (given.inputs, given.targets) if given else _fit_units(usable, normalize)
-        self._task = Task(usable, self.scale, *units)
-        self._finishing = Finishing(
+        self._pairs = ImagePairs(usable, self.scale, *units)
+        self._preprocessing = Preprocessing(
             *units, self.noise, transform, self.noise_power, self.shuffle_channels
         )
-        self._trial = self._finishing.try_out(self._x_shape, self._y_shape)
-        self.x_shape, self.y_shape = self._trial[:2]
+        self._dry_run = self._preprocessing.dry_run(self._x_shape, self._y_shape)
+        self.x_shape, self.y_shape = self._dry_run[:2]
         self._has_targets = usable.targets is not None
         self.workers = get_threads()
         """Threads that decode. It may be changed at any time, and affects no result."""
         hints = normalization.hint("images", units[0]) or normalization.hint("targets", units[1])
         self._hints = [hints] if hints and normalize is None else []
-        areas = [rows * columns for rows, columns in self._task.sizes]
+        areas = [rows * columns for rows, columns in self._pairs.sizes]
         if steps_per_epoch is None:
             steps_per_epoch = math.ceil(sum(areas) / (height * width * self.batch_size))
         self.steps_per_epoch = checks.integer("Crops: steps_per_epoch", steps_per_epoch, at_least=1)
@@ -125,7 +125,7 @@ class Crops(Batches):
     @property
     def skipped(self) -> dict[str, str]:
         """The images that are not trained on, with the reasons."""
-        return self.images.skipped | self._task.targets.skipped | self._too_small
+        return self.images.skipped | self._pairs.targets.skipped | self._too_small
 
     def _settings(self) -> dict[str, Any]:
         names = "batch_size", "noise", "scale", "augment", "steps_per_epoch"
@@ -134,17 +134,17 @@ class Crops(Batches):
             {"size": size}
             | {name: getattr(self, name) for name in names}
             | {k: getattr(self, k) for k, v in _LATER_DEFAULTS.items() if getattr(self, k) != v}
-            | self._finishing.settings()
+            | self._preprocessing.settings()
         )
 
     def _in_units(self, inputs: Units, targets: Units) -> Self:
         crops = copy.copy(self)
-        crops._finishing = replace(self._finishing, inputs=inputs, targets=targets)
-        crops._task = Task(self._task.images, self.scale, inputs, targets)
+        crops._preprocessing = replace(self._preprocessing, inputs=inputs, targets=targets)
+        crops._pairs = ImagePairs(self._pairs.images, self.scale, inputs, targets)
         return crops
 
     def _overridden_axes(self) -> dict[str, str]:
-        images = self._task.images
+        images = self._pairs.images
         if images.axes is None:
             return {}
         stacks = {images._page(entry).stack for entry in images._entries}
@@ -152,17 +152,17 @@ class Crops(Batches):
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
         draws = self._sampler.draws(seed, n * self.batch_size + first, len(x))
-        if self._finishing.transform is None:
+        if self._preprocessing.transform is None:
             self._cut(draws, x, y)
-            self._finishing.apply(x, y, seed, n, first)
+            self._preprocessing.apply(x, y, seed, n, first)
             return
         cut = [np.empty((len(x), *shape), np.float32) for shape in (self._x_shape, self._y_shape)]
         self._cut(draws, cut[0], cut[1])
-        x[...], y[...] = self._finishing.apply(cut[0], cut[1], seed, n, first)
+        x[...], y[...] = self._preprocessing.apply(cut[0], cut[1], seed, n, first)
 
     def _cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """Fills `x` and `y`, and says which image each crop is from."""
-        task, scale = self._task, self.scale
+        task, scale = self._pairs, self.scale
         pairs = task.fetch({draw[0] for draw in draws}, self.workers)
         inputs: list[Window] = []
         height, width = x.shape[1:3]
@@ -181,24 +181,24 @@ class Crops(Batches):
     def _corner(
         self, index: int, down: float, across: float, height: int, width: int
     ) -> tuple[int, int]:
-        rows, columns = self._task.sizes[index]
+        rows, columns = self._pairs.sizes[index]
         return int(down * (rows - height + 1)), int(across * (columns - width + 1))
 
     def _provenance(self, n: int, seed: int, sample: int) -> Provenance:
         ((image, down, across, _),) = self._sampler.draws(seed, n * self.batch_size + sample, 1)
-        index, pixels, _ = self._task.readable(image)
+        index, pixels, _ = self._pairs.readable(image)
         if pixels.dtype != np.uint8:
-            pixels = self._finishing.inputs.range.apply(to_float(pixels))
+            pixels = self._preprocessing.inputs.range.apply(to_float(pixels))
         window = *self._corner(index, down, across, *self.size), *self.size
-        return Provenance(self._task.images._entries[index].name, pixels, window)
+        return Provenance(self._pairs.images._entries[index].name, pixels, window)
 
-    def _supply(self) -> Supply:
+    def _read_stats(self) -> ReadStats:
         cache = self.images._cache
         reads = cache.hits + cache.misses
-        return Supply(self.workers, cache.hits / reads if reads else None, tuple(self.skipped))
+        return ReadStats(self.workers, cache.hits / reads if reads else None, tuple(self.skipped))
 
     def _decoding_seconds(self) -> float:
-        return self._task.seconds
+        return self._pairs.seconds
 
     def _applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):
@@ -211,7 +211,7 @@ class Crops(Batches):
                 "nk.get_pairs(inputs, targets), or split the pairs."
             )
         task: dict[str, Any] = {"noise": self.noise, "scale": self.scale}
-        task |= {"normalize": self._finishing, "transform": self._finishing.transform}
+        task |= {"normalize": self._preprocessing, "transform": self._preprocessing.transform}
         try:
             return Crops(images, self.size, self.batch_size, **task)
         except ValueError as error:
@@ -223,7 +223,7 @@ class Crops(Batches):
     def _previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         size = self.size
         if side is not None:
-            smallest = min(min(size) for size in self._task.sizes)
+            smallest = min(min(size) for size in self._pairs.sizes)
             fitting = min(side // self.scale, smallest) // multiple * multiple
             size = (fitting, fitting) if fitting > min(size) else size
         return self._fixed(count, count, size, central=True)
@@ -232,7 +232,7 @@ class Crops(Batches):
         self, count: int, most_images: int, size: tuple[int, int], central: bool = False
     ) -> Examples:
         """Windows that are spread evenly over at most `most_images` images."""
-        total = len(self._task.sizes)
+        total = len(self._pairs.sizes)
         used = min(total, most_images)
         places = random.uniform(FIXED_SEED, random.Purpose.WINDOWS, 0, 2 * count).reshape(count, 2)
         if central:
@@ -246,29 +246,29 @@ class Crops(Batches):
             if central:
                 draw = i % used * total // used, down, across, 0
             (index,) = self._cut([draw], x[i : i + 1], y[i : i + 1])
-            names.append(self._task.images._entries[index].name)
-        return Examples(*self._finishing.apply(x, y, FIXED_SEED, 0), tuple(names))
+            names.append(self._pairs.images._entries[index].name)
+        return Examples(*self._preprocessing.apply(x, y, FIXED_SEED, 0), tuple(names))
 
     def _whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for index, (rows, columns) in enumerate(self._task.sizes):
-            readable, source, target = self._task.readable(index)
+        for index, (rows, columns) in enumerate(self._pairs.sizes):
+            readable, source, target = self._pairs.readable(index)
             if readable == index:
                 x = to_float(source[None, :rows, :columns])
                 y = to_float(target[None, : rows * self.scale, : columns * self.scale])
-                x, y = self._finishing.apply(x, y, FIXED_SEED, index)
+                x, y = self._preprocessing.apply(x, y, FIXED_SEED, index)
                 yield x[0], y[0]
 
     def _take_warnings(self) -> list[str]:
-        failures = list(self._task.failed.values())
+        failures = list(self._pairs.failed.values())
         new, self._reported = failures[self._reported :], len(failures)
-        notes = self._task.notes[self._noted :]
+        notes = self._pairs.notes[self._noted :]
         hints, self._hints, self._noted = self._hints + notes, [], self._noted + len(notes)
         return hints + [f"{failure} The next image is used in its place." for failure in new]
 
     def __repr__(self) -> str:
         return (
             f"<Crops: batches of {self.batch_size} × {self.x_shape} → {self.y_shape} from "
-            f"{len(self._task.sizes)} images, {self.steps_per_epoch} steps an epoch>"
+            f"{len(self._pairs.sizes)} images, {self.steps_per_epoch} steps an epoch>"
         )
 
 
@@ -285,7 +285,7 @@ def large_enough(
 ) -> tuple[ImageSet, dict[str, str]]:
     """Return the images that hold a crop of `size`, and the reason for each of the others."""
     height, width = size
-    sizes = Task(images, scale).sizes
+    sizes = ImagePairs(images, scale).sizes
     fits = [rows >= height and columns >= width for rows, columns in sizes]
     if not any(fits):
         side, index = max((min(sides), index) for index, sides in enumerate(sizes))
@@ -302,11 +302,11 @@ def large_enough(
         if not fit
     }
     leave_out(too_small, images.strict)
-    making = None if too_small else images._making
-    return images._subset((i for i, fit in enumerate(fits) if fit), making), too_small
+    lineage = None if too_small else images._lineage
+    return images._subset((i for i, fit in enumerate(fits) if fit), lineage), too_small
 
 
-def with_one_depth(images: ImageSet, training: Finishing | None = None) -> ImageSet:
+def with_one_depth(images: ImageSet, training: Preprocessing | None = None) -> ImageSet:
     """Give grey images three channels where mode="auto" has found colour ones beside them."""
 
     def promoted(side: ImageSet, units: Units | None) -> ImageSet:
@@ -318,7 +318,7 @@ def with_one_depth(images: ImageSet, training: Finishing | None = None) -> Image
     if images.targets is None:
         return result
     targets = promoted(images.targets, training.targets if training else None)
-    return result._paired(targets, images._making)
+    return result._paired(targets, images._lineage)
 
 
 def _fit_units(images: ImageSet, normalize: Any) -> tuple[Units, Units]:

@@ -23,7 +23,7 @@ from nbkit.data.cache import DEFAULT_BYTES, Cache
 from nbkit.data.formats.pillow import pixels_of
 from nbkit.data.formats.series import Decoding, UnknownFormatError
 from nbkit.data.images import Entry, ImageSet, describe, leave_out, list_skipped
-from nbkit.data.making import Making
+from nbkit.data.lineage import Lineage
 from nbkit.data.pixels import MODES, own_copy
 
 SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|tiff?|webp|bmp|gif|avif|hei[cf]|p[pg]m|mrcs?)$", re.I)
@@ -57,25 +57,25 @@ def get_images(
     images = index(source, mode, checked_axes("get_images: axes", axes), cache_bytes)
     images.strict = checks.flag("get_images: strict", strict)
     leave_out(images.skipped, strict)
-    _report_doubts(images)
+    _report_ambiguities(images)
     return images
 
 
-def _report_doubts(images: ImageSet) -> None:
+def _report_ambiguities(images: ImageSet) -> None:
     """Warn, once for each cause, of files that can be read in more than one way."""
     files: dict[str, list[str]] = {}
     for entry in images._entries:
         stack = images._page(entry).stack
         in_memory = isinstance(entry.origin, origins.Decoded)
         settled = images.mode == "native" and (stack.series.colour or in_memory)
-        doubt = stack.doubt or (stack.doubt_if_blended if images.mode == "L" else None)
-        if entry.page or not doubt or settled:
+        ambiguity = stack.ambiguity or (stack.ambiguity_if_blended if images.mode == "L" else None)
+        if entry.page or not ambiguity or settled:
             continue
         name = entry.name.removesuffix("[0]")
-        if images.strict and not (stack.is_probably_rgba or doubt.if_blended):
-            raise ValueError(f"{name} is ambiguous, since {doubt}.")
+        if images.strict and not (stack.is_probably_rgba or ambiguity.if_blended):
+            raise ValueError(f"{name} is ambiguous, since {ambiguity}.")
         taken = "a picture" if stack.colour else f"{stack.channels}-channel measurements"
-        files.setdefault(f"read as {taken}, but {doubt}", []).append(name)
+        files.setdefault(f"read as {taken}, but {ambiguity}", []).append(name)
     for text, (name, *more) in itertools.islice(files.items(), 3):
         checks.warn(f"{name}{f', like {len(more)} more,' * bool(more)} is {text}.")
 
@@ -102,7 +102,7 @@ def index(source: Any, mode: str, axes: str | None, cache_bytes: int) -> ImageSe
         detail = f"Could not read {list_skipped(skipped)}." if skipped else advice
         raise ValueError(f"No images in {where}. {detail}")
     options = ({} if mode == "RGB" else {"mode": mode}) | ({"axes": axes} if axes else {})
-    return ImageSet(entries, mode, cache, skipped, axes=axes, making=_making(source, options))
+    return ImageSet(entries, mode, cache, skipped, axes=axes, lineage=_lineage(source, options))
 
 
 def _with_progress(found: list[Found]) -> Iterable[Found]:
@@ -111,7 +111,7 @@ def _with_progress(found: list[Found]) -> Iterable[Found]:
     return progress.bar(len(found), iterable=found, desc="reading headers", unit="file", delay=1.5)
 
 
-def _making(source: Any, options: dict[str, Any]) -> Making | None:
+def _lineage(source: Any, options: dict[str, Any]) -> Lineage | None:
     sources = source if isinstance(source, list | tuple) else [source]
     if not all(isinstance(item, str | os.PathLike) for item in sources):
         return None
@@ -137,8 +137,8 @@ def _index(name: str, origin: origins.Origin, mode: str, axes: str | None) -> li
 
 def _check_measured(stack: Stack, mode: str) -> None:
     """Raise if reading in this mode would blend or drop measured channels."""
-    if stack.doubt and not stack.series.colour and mode != "native":
-        raise ValueError(f"{stack.doubt}. For channels last, mode='native' will do as well")
+    if stack.ambiguity and not stack.series.colour and mode != "native":
+        raise ValueError(f"{stack.ambiguity}. For channels last, mode='native' will do as well")
     if MODES[mode] and stack.channels not in ((1,) if mode == "L" else (1, 3)):
         raise ValueError(
             f"it has {stack.channels} channels: use mode='native' or 'auto' to keep these "

@@ -17,7 +17,7 @@ from nbkit.base import checks, progress, random
 from nbkit.data import names, nodata
 from nbkit.data.cache import Cache
 from nbkit.data.formats.series import Decoding
-from nbkit.data.making import Making, derived
+from nbkit.data.lineage import Lineage, derived
 from nbkit.data.origins import Origin, Page
 from nbkit.data.pixels import MODES, as_labels, with_channels
 
@@ -56,9 +56,9 @@ class ImageSet(Sequence[np.ndarray]):
         axes: str | None = None,
         strict: bool = False,
         targets: ImageSet | None = None,
-        making: Making | None = None,
+        lineage: Lineage | None = None,
     ) -> None:
-        self._making = making
+        self._lineage = lineage
         self._entries = tuple(entries)
         self.mode = mode
         self.axes = axes
@@ -82,7 +82,7 @@ class ImageSet(Sequence[np.ndarray]):
         if isinstance(index, slice):
             bounds = (index.start, index.stop, index.step)
             limits = [None if bound is None else operator.index(bound) for bound in bounds]
-            return self._subset(range(len(self))[index], derived("slice", [self._making], *limits))
+            return self._subset(range(len(self))[index], derived("slice", [self._lineage], *limits))
         return to_float(self._stored(operator.index(index)))
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -115,7 +115,7 @@ class ImageSet(Sequence[np.ndarray]):
     def _page(self, entry: Entry) -> Page:
         """Return the stack that an image is in, and its position there."""
         page = entry.origin.pages(self.axes, MODES[self.mode] is None)[entry.page]
-        if page.stack.doubt and page.stack.channels != entry.channels:
+        if page.stack.ambiguity and page.stack.channels != entry.channels:
             # Checkpoints of format 1 took a fourth plane for transparency in every mode.
             return entry.origin.pages(self.axes, False)[entry.page]
         return page
@@ -138,7 +138,7 @@ class ImageSet(Sequence[np.ndarray]):
             ) from error
         return np.ascontiguousarray(pixels)
 
-    def _subset(self, indices: Iterable[int], making: Making | None = None) -> ImageSet:
+    def _subset(self, indices: Iterable[int], lineage: Lineage | None = None) -> ImageSet:
         chosen = list(indices)
         targets = None if self.targets is None else self.targets._subset(chosen)
         entries = [self._entries[i] for i in chosen]
@@ -150,12 +150,12 @@ class ImageSet(Sequence[np.ndarray]):
             axes=self.axes,
             strict=self.strict,
             targets=targets,
-            making=making,
+            lineage=lineage,
         )
 
     def _with_grey_as_rgb(self) -> ImageSet:
         """Return the same images, with three channels for those that have one."""
-        images = self._subset(range(len(self)), self._making)
+        images = self._subset(range(len(self)), self._lineage)
         images._entries = tuple(
             replace(entry, channels=3) if entry.channels == 1 else entry for entry in self._entries
         )
@@ -176,10 +176,10 @@ class ImageSet(Sequence[np.ndarray]):
                 f"Images and targets are paired by position, which gives {pair[0]} the target "
                 f"{pair[1]}. If that is wrong, match them by name with nk.get_pairs."
             )
-        return self._paired(targets, derived("targets", [self._making, targets._making]))
+        return self._paired(targets, derived("targets", [self._lineage, targets._lineage]))
 
-    def _paired(self, targets: ImageSet, making: Making | None) -> ImageSet:
-        paired = self._subset(range(len(self)), making)
+    def _paired(self, targets: ImageSet, lineage: Lineage | None) -> ImageSet:
+        paired = self._subset(range(len(self)), lineage)
         paired.targets = targets
         return paired
 
@@ -199,7 +199,7 @@ class ImageSet(Sequence[np.ndarray]):
         train, held_out = (
             self._subset(
                 (i for i, entry in enumerate(self._entries) if (entry.origin in held) == part),
-                derived("split", [self._making], fraction, seed, part),
+                derived("split", [self._lineage], fraction, seed, part),
             )
             for part in (0, 1)
         )

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import os
 import weakref
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,9 +23,9 @@ from nbkit.data import origins, sampler, samples
 from nbkit.data.arrays import Arrays
 from nbkit.data.cache import Cache
 from nbkit.data.crops import Crops
-from nbkit.data.finishing import Finishing
 from nbkit.data.images import Entry, ImageSet
 from nbkit.data.pixels import stored
+from nbkit.data.preprocessing import Preprocessing
 from nbkit.data.source import Batches
 
 Json = dict[str, Any]
@@ -36,21 +38,28 @@ class DataNeededError(ValueError):
     pass
 
 
-_described: weakref.WeakKeyDictionary[Batches, Json] = weakref.WeakKeyDictionary()
+_described: weakref.WeakKeyDictionary[Batches, bytes] = weakref.WeakKeyDictionary()
 
 
-def describe(data: Batches) -> Json:
-    """Hashed once for each object, unless a file could not be read."""
-    described = _described.get(data) or _describe(data)
+def compressed(data: Batches) -> bytes:
+    """Return the manifest as compressed JSON. It is made once, unless a file could not be read."""
+    if (packed := _described.get(data)) is not None:
+        return packed
+    described = _describe(data)
+    packed = zlib.compress(json.dumps(described, separators=(",", ":")).encode(), 1)
     sets = [described["content"].get(role) or {"entries": []} for role in ("images", "targets")]
     if all(entry[1] is not None for images in sets for entry in images["entries"]):
-        _described[data] = described
-    return described
+        _described[data] = packed
+    return packed
+
+
+def unpacked(packed: bytes) -> Json:
+    return json.loads(zlib.decompress(packed))
 
 
 def _describe(data: Batches) -> Json:
     content: Json = {"type": type(data).__name__, **data._settings()}
-    if (transform := data._finishing.transform) is not None:
+    if (transform := data._preprocessing.transform) is not None:
         content["transform"] = code.name_of(transform)
     if isinstance(data, Arrays):
         content |= {"x": _array_hash(data.x), "y": _array_hash(data.y)}
@@ -122,13 +131,13 @@ def _place(images: ImageSet) -> Json | None:
     return {
         "root": None if samples.is_folder(root) else str(root),
         "files": [[path.relative_to(root).as_posix(), member] for path, member in known],
-        "making": images._making,
+        "making": images._lineage,
         "strict": images.strict,
         "cache_bytes": images._cache.budget,
     }
 
 
-def rebuild(manifest: Json, label: str, types: Mapping[str, Any], units: Finishing) -> Crops:
+def rebuild(manifest: Json, label: str, types: Mapping[str, Any], units: Preprocessing) -> Crops:
     """Return the data, from the files that it was read from and in the units that were stored."""
     content, place = manifest["content"], manifest["place"]
     if place is None:
@@ -172,7 +181,7 @@ def _images(content: Json, place: Json, label: str) -> ImageSet:
         for (name, _, *numbers), file in zip(content["entries"], place["files"], strict=True)
     ]
     cache = Cache(place["cache_bytes"])
-    options = {"axes": content.get("axes"), "strict": place["strict"], "making": place["making"]}
+    options = {"axes": content.get("axes"), "strict": place["strict"], "lineage": place["making"]}
     return ImageSet(entries, content["mode"], cache, {}, **options)
 
 

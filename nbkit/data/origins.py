@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import time
 import zipfile
@@ -12,6 +11,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from nbkit.base.threads import cached_property
 from nbkit.data import formats
 from nbkit.data.axes import Stack
 from nbkit.data.cache import Latest
@@ -33,12 +33,12 @@ class _Origin:
     def open(self) -> IO[bytes]:
         raise NotImplementedError
 
-    @functools.cached_property
+    @cached_property
     def series(self) -> list[Series]:
         with self.open() as file:
             return formats.read_series(file)
 
-    @functools.cached_property
+    @cached_property
     def _pages(self) -> dict[tuple[str | None, bool], list[Page]]:
         return {}
 
@@ -149,7 +149,7 @@ class Decoded(_Origin):
     def open(self) -> IO[bytes]:
         return io.BytesIO()
 
-    @functools.cached_property
+    @cached_property
     def series(self) -> list[Series]:
         array = self.array
         return [npy.unnamed_axes(array.shape, array.dtype, lambda _, at: array[at], array.ndim)]

@@ -9,7 +9,7 @@ from typing import Any
 from nbkit.data import names
 from nbkit.data.find import as_images
 from nbkit.data.images import ImageSet
-from nbkit.data.making import derived
+from nbkit.data.lineage import derived
 
 
 def get_pairs(
@@ -57,8 +57,8 @@ def get_pairs(
                 "name, apart from the extension and a prefix or suffix, and stacks the same "
                 "length: add, rename or remove files, or say what partners share with key=."
             )
-    making = derived("pairs", [left._making, right._making], *filter(None, [numbers]))
-    pairs = left._paired(right._subset(outs[shared] for shared in ins), making)
+    lineage = derived("pairs", [left._lineage, right._lineage], *filter(None, [numbers]))
+    pairs = left._paired(right._subset(outs[shared] for shared in ins), lineage)
     check_sizes(pairs, scale_of(pairs))
     _check_page_order(pairs)
     return pairs

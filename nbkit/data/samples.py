@@ -42,5 +42,5 @@ def is_folder(path: Path) -> bool:
 def sample_images(mode: str = "RGB") -> ImageSet:
     """Ten photos, CC0 or in the public domain."""
     images = get_images([folder() / name for name in NAMES], mode)
-    images._making = ["samples", mode]
+    images._lineage = ["samples", mode]
     return images

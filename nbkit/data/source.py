@@ -10,7 +10,7 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.base import checks
-from nbkit.data.finishing import Finishing, Trial
+from nbkit.data.preprocessing import DryRun, Preprocessing
 from nbkit.data.units import Units
 
 FIXED_SEED = 2**63
@@ -33,7 +33,7 @@ class Provenance(NamedTuple):
     window: tuple[int, int, int, int]
 
 
-class Supply(NamedTuple):
+class ReadStats(NamedTuple):
     """How reading the data has gone."""
 
     workers: int = 1
@@ -50,10 +50,10 @@ class Batches(ABC):
     x_shape: Shape
     """Of one sample, as `y_shape` is."""
     y_shape: Shape
-    _finishing: Finishing
+    _preprocessing: Preprocessing
     _has_targets: bool
     """Whether the targets are data of their own, and not made from the inputs."""
-    _trial: Trial
+    _dry_run: DryRun
 
     def batch(self, n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """`(x, y)`, as a run with this seed trains on them at step `n`."""
@@ -116,8 +116,8 @@ class Batches(ABC):
     def _provenance(self, n: int, seed: int, sample: int) -> Provenance | None:
         return None
 
-    def _supply(self) -> Supply:
-        return Supply()
+    def _read_stats(self) -> ReadStats:
+        return ReadStats()
 
     def _decoding_seconds(self) -> float:
         """The wall-clock time that `fill` has spent on decoding so far."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nbkit.backend.windows import to_float
+from nbkit.base.threads import cached_property
 from nbkit.data import nodata
 from nbkit.data.pixels import full_scale
 
@@ -87,11 +87,11 @@ class Sample:
     def is_empty(self) -> bool:
         return self.low > self.high
 
-    @functools.cached_property
+    @cached_property
     def _inliers(self) -> list[np.ndarray]:
         return [_without_outliers(*values.T) for values in self.channels]
 
-    @functools.cached_property
+    @cached_property
     def extent(self) -> tuple[float, float]:
         """The least and the greatest value, apart from outliers."""
         ends = [

@@ -130,7 +130,7 @@ class Units:
                 return channel, (least, most)
         return None
 
-    def complaint(self, sample: Sample, divisor: int | None, margin: float = 0) -> str | None:
+    def warning(self, sample: Sample, divisor: int | None, margin: float = 0) -> str | None:
         """Return why a file's values do not suit these units once converted, if they do not.
 
         `margin` widens the training range, for noise that was added to it.

@@ -6,21 +6,18 @@ On a GPU they get CuPy arrays, to which NumPy's functions hand themselves over.
 from __future__ import annotations
 
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nbkit.backend import Array, Buffer, Plan, ops
 from nbkit.base.code import is_ours
-from nbkit.nn.footprint import EVERYWHERE, Footprint
+from nbkit.nn.model import Model
+from nbkit.nn.receptive_field import EVERYWHERE, ReceptiveField
 from nbkit.nn.recording import Backward, Recording
 
-if TYPE_CHECKING:
-    from nbkit.nn.layer import Layer
-    from nbkit.nn.losses import Loss
 
-
-def is_used_by(thing: Layer | Loss) -> bool:
+def is_used_by(thing: Any) -> bool:
     return not is_ours(type(thing).forward)
 
 
@@ -48,7 +45,7 @@ def _read_only(array: Any) -> Any:
     return array
 
 
-def record_layer(layer: Layer, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
+def record_layer(layer: Model, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
     plan = recording.plan
     y = plan.buffer((x.shape[0], *layer.output_shape(x.shape[1:])))
     plan.add(ops.Call(lambda *arrays: call(layer, "forward", *arrays), (y, x)))
@@ -66,7 +63,7 @@ def record_layer(layer: Layer, recording: Recording, x: Buffer) -> tuple[Buffer,
     return y, backward
 
 
-def record_loss(loss: Loss, plan: Plan, output: Buffer, target: Buffer, value: Buffer) -> Buffer:
+def record_loss(loss: object, plan: Plan, output: Buffer, target: Buffer, value: Buffer) -> Buffer:
     def both(number: Array, gradient: Array, *arrays: Array) -> None:
         call(loss, "forward", number.reshape(()), *arrays)
         call(loss, "backward", gradient, *arrays)
@@ -76,13 +73,13 @@ def record_loss(loss: Loss, plan: Plan, output: Buffer, target: Buffer, value: B
     return gradient
 
 
-def footprint(layer: Layer) -> Footprint | None:
+def receptive_field(layer: Model) -> ReceptiveField | None:
     halo = EVERYWHERE if layer.halo is None else Fraction(layer.halo)
     if layer.input_shape is None:
-        return Footprint(halo=halo)
+        return ReceptiveField(halo=halo)
     given, result = layer.input_shape, layer.output_shape(layer.input_shape)
     if len(given) != len(result):
         return None
     scale = Fraction(result[0], given[0]) if len(given) == 3 else Fraction(1)
     whole = 1 in (scale.numerator, scale.denominator)
-    return Footprint(scale, scale.denominator, halo) if whole else Footprint(halo=halo)
+    return ReceptiveField(scale, scale.denominator, halo) if whole else ReceptiveField(halo=halo)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.data import Batches, Crops
+from nbkit.data.access import DataView
 from nbkit.data.pixels import MODES
 from nbkit.data.units import Units
 
@@ -44,19 +44,18 @@ class Encoding:
     """Whether ambiguous files were taken as measurements, and not as pictures."""
 
     @classmethod
-    def of(cls, data: Batches, head: str | None) -> Encoding:
-        finishing = data._finishing
-        inputs, targets = finishing.inputs, finishing.targets
+    def of(cls, data: DataView, head: str | None) -> Encoding:
+        inputs, targets = data.preprocessing.inputs, data.preprocessing.targets
         return cls(
             inputs,
             targets,
             head,
-            data._has_targets,
-            targets.kind == "colour" and (inputs.kind == "grey" or data._trial.makes_grey),
-            data._trial.keeps_units,
-            float(np.max(finishing.noise)),
-            data._overridden_axes(),
-            not isinstance(data, Crops) or MODES[data.images.mode] is None,
+            data.has_targets,
+            targets.kind == "colour" and (inputs.kind == "grey" or data.dry_run.makes_grey),
+            data.dry_run.keeps_units,
+            float(np.max(data.preprocessing.noise)),
+            data.overridden_axes(),
+            data.images is None or MODES[data.images.mode] is None,
         )
 
     @property

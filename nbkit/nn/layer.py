@@ -12,12 +12,13 @@ from nbkit.backend import Array, Buffer, Device, Shape
 from nbkit.base import checks, random
 from nbkit.base.arguments import Configurable, argument
 from nbkit.base.files import PathLike
-from nbkit.nn import array_code, inference, restoring, summary
+from nbkit.nn import array_code, summary
 from nbkit.nn.encoding import Encoding
-from nbkit.nn.footprint import Footprint
+from nbkit.nn.inference import predictor, restoring
+from nbkit.nn.inference.restoring import Restored
 from nbkit.nn.parameter import Parameter
+from nbkit.nn.receptive_field import ReceptiveField
 from nbkit.nn.recording import Backward, Recording
-from nbkit.nn.restoring import Restored
 
 Uniform = Callable[[Shape], np.ndarray]
 """Gives seeded random numbers between -1 and 1."""
@@ -89,9 +90,9 @@ class Layer(Configurable):
     def _initialize(self) -> None:
         """Adjust the starting weights of the layers inside this one, once `build` has made them."""
 
-    def _footprint(self) -> Footprint | None:
+    def _receptive_field(self) -> ReceptiveField | None:
         """None for a layer that takes only one size of image."""
-        return array_code.footprint(self) if array_code.is_used_by(self) else Footprint()
+        return array_code.receptive_field(self) if array_code.is_used_by(self) else ReceptiveField()
 
     def _children(self) -> dict[str, Layer]:
         return {}
@@ -195,7 +196,7 @@ class Layer(Configurable):
 
     def __call__(self, batch: Any, *, device: str | Device = "auto") -> np.ndarray:
         """The output for a batch, or for one sample, exactly as the layers give it."""
-        return inference.forward(self, batch, device)
+        return predictor.forward(self, batch, device)
 
     def predict(
         self, image: Any, *, axes: str | None = None, device: str | Device = "auto"
@@ -206,7 +207,7 @@ class Layer(Configurable):
         which `get_images` gives the training targets, or probabilities after training with a
         cross-entropy, and NaN where the image holds no data. `axes` is as for `get_images`.
         """
-        return inference.predict(self, image, device, axes)
+        return predictor.predict(self, image, device, axes)
 
     def restore(
         self, source: Any, out: PathLike, *, axes: str | None = None, device: str | Device = "auto"

@@ -5,12 +5,10 @@ from __future__ import annotations
 import copy
 import html
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nbkit.backend import Shape
-
-if TYPE_CHECKING:
-    from nbkit.nn.layer import Layer
+from nbkit.nn.model import Model
 
 
 class Row(NamedTuple):
@@ -53,13 +51,13 @@ def _size(shape: Shape) -> str:
     return "×".join(map(str, shape))
 
 
-def _count(layer: Layer) -> int:
+def _count(layer: Model) -> int:
     return sum(
         parameter.value.size for place in layer._walk() for parameter in place.layer.params.values()
     )
 
 
-def summarise(model: Layer, shape: Shape | None) -> Summary:
+def summarise(model: Model, shape: Shape | None) -> Summary:
     if shape is not None:
         model = copy.deepcopy(model).build(shape)
     outputs: dict[int, list[Shape]] = {}  # A layer without weights may stand in several places.

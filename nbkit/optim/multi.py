@@ -8,6 +8,7 @@ from typing import Any
 from nbkit.base import checks
 from nbkit.base.arguments import Configurable, argument, from_config
 from nbkit.nn import Layer
+from nbkit.nn.access import built_shape, walk
 from nbkit.nn.layer import Place
 from nbkit.optim.optimizer import Optimizer
 
@@ -38,8 +39,8 @@ class MultiOptimizer(Configurable):
         """The layers with parameters, by key. A "default" that no layer needs is left out."""
         roots = [layers] if isinstance(layers, Layer) else list(layers)
         for root in roots:
-            root._check_built()
-        places = [place for root in roots for place in root._walk() if place.layer.params]
+            built_shape(root)
+        places = [place for root in roots for place in walk(root) if place.layer.params]
         known = [key for place in places for key in _keys(place)]
         for key in self.mapping:
             if key not in known and key != DEFAULT:

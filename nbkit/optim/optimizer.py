@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from nbkit.backend.reference import rules
 from nbkit.base import checks
 from nbkit.base.arguments import Configurable, argument
 from nbkit.nn import Layer, Parameter
+from nbkit.nn.access import built_shape, walk
 from nbkit.optim.schedules import Schedule, check_schedule
 
 MOST_MOMENTUM = 0.9999
@@ -95,15 +95,6 @@ class Optimizer(Configurable):
             if given[name] is not array:
                 array[...] = given[name]
 
-    def _changed(self, arguments: Mapping[str, Any]) -> Self:
-        """A copy with other values for some arguments, and no state."""
-        self._check_names(arguments)
-        result = copy.deepcopy(self)
-        for name, value in arguments.items():
-            setattr(result, name, copy.deepcopy(value))
-        result._check_together()
-        return result
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_memory"}
 
@@ -151,8 +142,8 @@ def parameters_of(things: Any) -> list[Parameter]:
     """The parameters in a layer, a parameter, or any nesting of lists and dicts of them."""
     if isinstance(things, Layer):
         if not things.parameters():
-            things._check_built()
-        return [p for place in things._walk() for p in place.layer.params.values()]
+            built_shape(things)
+        return [p for place in walk(things) for p in place.layer.params.values()]
     if hasattr(things, "grad"):
         return [things]
     inner = getattr(things, "params", things)

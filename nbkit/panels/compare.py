@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from nbkit.panels.series import Thinned, horizon
 from nbkit.panels.view import Panel, check_run, version_of
 from nbkit.plots.compare import CompareData, CompareDrawing, Contender
-from nbkit.run import Run
+from nbkit.run import Run, view_of
+from nbkit.run.analysis.series import BinnedSeries, horizon
+from nbkit.run.control import commands
 
 
 def labelled(runs: Iterable[Run]) -> dict[str, Run]:
     seen: Counter[str] = Counter()
     result = {}
     for run in runs:
-        label = run.name or run._label
+        label = run.name or view_of(run).label
         seen[label] += 1
         result[label if seen[label] == 1 else f"{label} ({seen[label]})"] = run
     return result
@@ -29,7 +30,7 @@ class ComparePanel(Panel):
         super().__init__(None, height)
         self._runs = runs
         self._drawn_runs: Mapping[str, Run] = {}
-        self._series: dict[tuple[int, str], Thinned] = {}
+        self._series: dict[tuple[int, str], BinnedSeries] = {}
         self._open(self.surface)
 
     def _shows(self, run: Run) -> bool:
@@ -39,7 +40,7 @@ class ComparePanel(Panel):
         return any(run.state == "running" for run in self._drawn_runs.values())
 
     def _is_due(self) -> bool:
-        waiting = any(run._driver.busy for run in self._drawn_runs.values())
+        waiting = any(view_of(run).driver.busy for run in self._drawn_runs.values())
         return not waiting and super()._is_due()
 
     def _version(self) -> Hashable:
@@ -47,14 +48,14 @@ class ComparePanel(Panel):
 
     def _data(self) -> CompareData:
         self._drawn_runs = runs = self._runs()
-        moments = [run._driver.snapshot() for run in runs.values()]
+        moments = [view_of(run).snapshot() for run in runs.values()]
         held_out = all("validation/loss" in history for _, history in moments)
         key = "validation/loss" if held_out else "loss"
         slots = [(id(run), key) for run in runs.values()]
-        self._series = {slot: self._series.get(slot) or Thinned(key) for slot in slots}
+        self._series = {slot: self._series.get(slot) or BinnedSeries(key) for slot in slots}
         contenders = []
         for (label, run), slot, (status, history) in zip(runs.items(), slots, moments, strict=True):
-            preview = run._driver.call("preview", 1)
+            preview = view_of(run).call(commands.Preview(1))
             curve = self._series[slot].curve(history, status)
             contenders.append(
                 Contender(label, curve, preview.pictures()[0][0], preview.score(0), preview.unit)

@@ -11,7 +11,14 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbkit.base.arguments import REQUIRED, Argument, subclasses, to_json
+from nbkit.base.arguments import (
+    REQUIRED,
+    Argument,
+    declared_arguments,
+    rebuilt,
+    subclasses,
+    to_json,
+)
 from nbkit.optim import Optimizer, Schedule
 from nbkit.panels.view import Message, close_all
 
@@ -117,7 +124,7 @@ class ScheduleControl(Control):
         cls, epochs = subclasses(Schedule)[name], float(f"{self._epochs():.3g}")
         examples = {
             name: _example(declared, epochs)
-            for name, declared in cls._declared.items()
+            for name, declared in declared_arguments(cls).items()
             if declared.default is REQUIRED
         }
         return cls(**examples)
@@ -138,7 +145,7 @@ class ScheduleControl(Control):
         earlier = self.controls
         self.controls = {
             name: control_for(name, declared, self._changer(name), self._epochs)
-            for name, declared in (schedule._declared if schedule else {}).items()
+            for name, declared in (declared_arguments(schedule) if schedule else {}).items()
         }
         self._row.children = self.field, *self.controls.values()
         for control in earlier.values():
@@ -147,14 +154,13 @@ class ScheduleControl(Control):
     def _changer(self, name: str) -> Change:
         def change(value: Any) -> None:
             assert self._schedule is not None
-            arguments = self._schedule._arguments() | {name: value}
             try:
-                schedule = type(self._schedule)._from_arguments(arguments)
+                schedule = rebuilt(self._schedule, {name: value})
             except ValueError:
                 # Arguments that must fit each other are typed one by one: try all that is typed.
                 typed = {k: c for k, c in self.controls.items() if isinstance(c, _Entry)}
-                arguments |= {k: c._read(c.field.value) for k, c in typed.items()}
-                schedule = type(self._schedule)._from_arguments(arguments | {name: value})
+                arguments = {k: c._read(c.field.value) for k, c in typed.items()}
+                schedule = rebuilt(self._schedule, arguments | {name: value})
             self._change(schedule)
             for control in self.controls.values():
                 control.message.say("")
@@ -204,7 +210,7 @@ class OptimizerControls(widgets.VBox):
         self.kind = type(optimizer)
         self.controls = {
             name: control_for(name, declared, partial(change, name), epochs)
-            for name, declared in optimizer._declared.items()
+            for name, declared in declared_arguments(optimizer).items()
         }
         order = ["learning_rate", "rate_scale", "momentum_coef", "beta1", "schedule"]
         main = [self.controls[name] for name in order if name in self.controls]

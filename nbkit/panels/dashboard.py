@@ -20,7 +20,8 @@ from nbkit.panels.toolbar import Toolbar
 from nbkit.panels.view import Panel, View, check_run, close_all
 from nbkit.plots.drawing import still
 from nbkit.plots.sheet import Box
-from nbkit.run import Run, runs
+from nbkit.run import Run, runs, view_of
+from nbkit.run.run import branch_of
 
 COLUMN = 465
 """A guess at a column's width, until the browser says."""
@@ -118,13 +119,13 @@ class Dashboard(View):
     # The run's relatives.
 
     def _relatives(self) -> list[Run]:
-        listed = [run for run in runs() if run._family is self._live._family]
+        listed = [run for run in runs() if view_of(run).family is view_of(self._live).family]
         return list(dict.fromkeys([*self._family, *listed]))
 
     def _compared(self) -> dict[str, Run]:
         run = self._live
-        count = run._status.abandoned
-        abandoned = [run._branch(index) for index in range(max(count - 2, 0), count)]
+        count = view_of(run).status.abandoned
+        abandoned = [branch_of(run, index) for index in range(max(count - 2, 0), count)]
         others = [other for other in self._relatives() if other is not run]
         return labelled([run, *[*abandoned, *others][1 - MOST_COMPARED :]])
 
@@ -132,7 +133,7 @@ class Dashboard(View):
         return (
             tuple(map(id, self._relatives())),
             id(self.run),
-            self.run and self.run._status.abandoned,
+            self.run and view_of(self.run).status.abandoned,
         )
 
     def _is_due(self) -> bool:

@@ -12,7 +12,7 @@ from nbkit.nn.encoding import probabilities
 from nbkit.panels.view import Panel, check_run, slider
 from nbkit.plots.gallery import GalleryData, GalleryDrawing, mosaic, scattered, stretched
 from nbkit.plots.sheet import displayable
-from nbkit.run import Run
+from nbkit.run import Run, view_of
 
 MOST_CROPS = 128
 
@@ -26,7 +26,7 @@ class LatentPanel(Panel):
 
     def __init__(self, run: Run, *, height: int = 260) -> None:
         super().__init__(check_run("LatentPanel", run), height)
-        source = run._recipe.validation or run._recipe.data
+        source = view_of(run).recipe.validation or view_of(run).recipe.data
         self._crops = source._examples().x[:MOST_CROPS]
         last = len(self._crops) - 1
         self.view = widgets.Dropdown(
@@ -57,10 +57,12 @@ class LatentPanel(Panel):
             return GalleryData("With skip connections, a code alone cannot be decoded.", (), ())
 
         def encode(x: np.ndarray) -> np.ndarray:
-            return np.nan_to_num(model.encoder(x, device=run._device))
+            return np.nan_to_num(model.encoder(x, device=view_of(run).device))
 
         def decode(code: np.ndarray) -> np.ndarray:
-            output = probabilities(model.decoder(code, device=run._device), model._encoding.head)
+            output = probabilities(
+                model.decoder(code, device=view_of(run).device), model._encoding.head
+            )
             return displayable(output + 0.5 * model.residual)  # A correction is drawn around grey.
 
         first, second = crops[int(self.first.value)], crops[int(self.second.value)]

@@ -15,7 +15,8 @@ from nbkit.panels.controls import Control
 from nbkit.panels.view import Panel, button, check_run, plain
 from nbkit.plots.gallery import mosaic, stretched
 from nbkit.plots.layers import LayerRow, LayersData, LayersDrawing
-from nbkit.run import Run
+from nbkit.run import Run, view_of
+from nbkit.run.control import commands
 
 MOST_SAMPLES = 120
 
@@ -32,14 +33,14 @@ class LayerPanel(Panel):
     _priority = 0.5
 
     def __init__(self, run: Run, *, height: int | None = None) -> None:
-        recipe = check_run("LayerPanel", run)._recipe
+        recipe = view_of(check_run("LayerPanel", run)).recipe
         self._places = [place for place in recipe.model._walk() if place.layer.params]
         super().__init__(run, height or 66 + 26 * len(self._places))
         assigned = recipe.optimizer._assign(recipe.model)
         self._groups = {id(layer): group for group, layers in assigned.items() for layer in layers}
         self._batch = recipe.data._make(0, recipe.seed)[0]
         self._samples: dict[int, np.ndarray] = {}
-        self._branch = run._status.branch
+        self._branch = view_of(run).status.branch
         self._switches = {
             group: Control(
                 widgets.Checkbox(description=f"freeze {plain(group)}", indent=False),
@@ -61,19 +62,23 @@ class LayerPanel(Panel):
         self.timings.value = "" if self.timings.value else self._live.profile()._repr_html_()
 
     def _freeze(self, group: str, frozen: bool) -> None:
-        self._live._driver.call("edit", "freeze" if frozen else "unfreeze", group, {})
+        view_of(self._live).call("edit", "freeze" if frozen else "unfreeze", group, {})
         self._hurry()
 
     def _data(self) -> LayersData:
         run = self._live
-        status, measured, model = run._status, run._driver.call("measure_layers"), run.model
+        status, measured, model = (
+            view_of(run).status,
+            view_of(run).call(commands.MeasureLayers()),
+            run.model,
+        )
         for group, switch in self._switches.items():
             switch.show(group in status.frozen)
         if status.branch != self._branch:
             self._branch, self._samples = status.branch, {}
         step, norms = measured or (0, {})
         if step not in self._samples:
-            dead = dead_shares(model, self._batch, run._device)
+            dead = dead_shares(model, self._batch, view_of(run).device)
             rows = [
                 [*_of_layer(place, norms), dead.get(place.path, math.nan)] for place in self._places
             ]

@@ -8,14 +8,16 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbkit.data import GPULoader
-from nbkit.data.source import Supply
+from nbkit.data.access import LoaderView
+from nbkit.data.source import ReadStats
 from nbkit.panels.controls import Control
 from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, check_run
 from nbkit.plots.drawing import Drawing
 from nbkit.plots.loader import THUMBNAILS, LoaderData, LoaderDrawing
 from nbkit.plots.slot import SlotData, SlotDrawing
-from nbkit.run import Run
+from nbkit.run import Run, view_of
+from nbkit.run.control import commands
 
 
 class LoaderPanel(Panel):
@@ -41,7 +43,7 @@ class LoaderPanel(Panel):
         self._settings = {name: self._setting(name) for name in ("buffers", "workers") if run}
         self.controls = {name: control.field for name, control in self._settings.items()}
         if run is not None:
-            run._driver.call("prefetch")
+            view_of(run).call(commands.Prefetch())
         self._open(self.surface, widgets.HBox([self.slot, *self._settings.values()]))
 
     def _setting(self, name: str) -> Control:
@@ -52,8 +54,8 @@ class LoaderPanel(Panel):
         return Control(widgets.IntText(description=name), change, "110px")
 
     @property
-    def _loader(self) -> GPULoader:
-        return self._bare or self._live.loader
+    def _loader(self) -> LoaderView:
+        return LoaderView(self._bare) if self._bare else view_of(self._live).loader
 
     def _pointed(self, pointer: Pointer) -> None:
         drawing: Any = self._film.drawing
@@ -76,7 +78,7 @@ class LoaderPanel(Panel):
         self._close_up = None
         self._hurry()
         if isinstance(self.slot.value, int):
-            slot = self._loader._whole_slot(self.slot.value)
+            slot = self._loader.slot(self.slot.value)
             if not slot.samples or slot.samples[0].size == 0:
                 self.slot.value = "all"
                 raise ValueError(f"Slot {slot.index} holds no batch just now.")
@@ -87,21 +89,24 @@ class LoaderPanel(Panel):
         assert self._close_up is not None
         slot, source = self._close_up.slot, None
         if self.run is not None and slot.batch is not None:
-            source = self.run._recipe.data._provenance(slot.batch, self.run._recipe.seed, crop)
+            recipe = view_of(self.run).recipe
+            source = recipe.data.provenance(slot.batch, recipe.seed, crop)
         self._close_up = SlotData(slot, crop, source)
         self._hurry()
 
     def _version(self) -> Hashable:
         if self._close_up is not None:
             return SlotDrawing.layout(self._close_up), self.surface.viewport
-        return super()._version(), self._loader._revision
+        return super()._version(), self._loader.revision
 
     def _kind(self, data: Any) -> type[Drawing[Any]]:
         return SlotDrawing if isinstance(data, SlotData) else LoaderDrawing
 
     def _data(self) -> LoaderData | SlotData:
         loader = self._loader
-        supply = Supply() if self.run is None else self.run._driver.call("supply")
+        supply = (
+            ReadStats() if self.run is None else view_of(self.run).call(commands.GetReadStats())
+        )
         if len(self.slot.options) != loader.n_buffers + 1:
             self.slot.options = ["all", *range(loader.n_buffers)]
         values = {"buffers": loader.n_buffers, "workers": supply.workers}
@@ -110,7 +115,7 @@ class LoaderPanel(Panel):
         if (close_up := self._close_up) is not None:
             return close_up
         slots = tuple(loader.inspect(THUMBNAILS))
-        return LoaderData(slots, loader._usage(), supply.hits, supply.skipped)
+        return LoaderData(slots, loader.usage(), supply.hits, supply.skipped)
 
     def _release(self) -> None:
         super()._release()

@@ -7,7 +7,8 @@ import time
 from typing import Protocol
 
 from nbkit.base import threads
-from nbkit.run import waiting
+from nbkit.base.interrupts import TICK
+from nbkit.run.control import waiting
 
 SHARE = 0.07
 """Of the wall-clock time. The rest is left to training."""
@@ -60,7 +61,7 @@ class Painter:
 
     def paint_here(self) -> None:
         """Takes over from the thread for a moment: Colab shows only the main thread's updates."""
-        self._main_thread_until = time.monotonic() + 4 * waiting.TICK
+        self._main_thread_until = time.monotonic() + 4 * TICK
         self._paint()
 
     def _work(self) -> None:
@@ -68,7 +69,7 @@ class Painter:
             self._wake.wait(0.04)
             self._wake.clear()
             with self._changing:
-                if not self.views or threads.ending.is_set():
+                if not self.views or threads.exiting.is_set():
                     self._thread = None
                     return
             if time.monotonic() > self._main_thread_until and self._paint():

@@ -9,15 +9,17 @@ import numpy as np
 
 from nbkit.base import checks
 from nbkit.data import Crops, get_images
-from nbkit.data.finishing import Finishing
+from nbkit.data.access import DataView
+from nbkit.data.preprocessing import Preprocessing
 from nbkit.data.source import Examples
-from nbkit.nn.encoding import probabilities
-from nbkit.nn.inference import Predictor
+from nbkit.nn.inference.predictor import Predictor
 from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, check_run, slider, toggle
 from nbkit.plots.reconstruction import Lens, ReconstructionData, ReconstructionDrawing
-from nbkit.run import Run
-from nbkit.run.validation import Preview, previews_of
+from nbkit.run import Run, view_of
+from nbkit.run.analysis import figures
+from nbkit.run.analysis.validation import Preview, previews_of
+from nbkit.run.control import commands
 
 LIVE = 100
 """The scrubber's last position."""
@@ -56,20 +58,20 @@ class ReconstructionPanel(Panel):
     def _take_upload(self) -> None:
         if not self.upload.value:
             return
-        file, recipe = self.upload.value[-1], self._live._recipe
+        file, recipe = self.upload.value[-1], view_of(self._live).recipe
         mode = {1: "L", 3: "RGB"}.get(recipe.data.x_shape[-1], "native")
         try:
             images = get_images(bytes(file["content"]), mode)
         except ValueError:
             raise ValueError(f"{file['name']} is not an image that nbkit can read.") from None
-        if not isinstance(recipe.data, Crops) or recipe.data.images.targets is not None:
+        if recipe.data.images is None or recipe.data.images.targets is not None:
             # No target can be made for it, so it is shown against itself.
             side = recipe.data.x_shape[0], recipe.data.x_shape[1]
-            units = recipe.data._finishing.inputs
-            task: Any = Crops(images, side, 1, normalize=Finishing(units, units))
+            units = recipe.data.preprocessing.inputs
+            source = DataView(Crops(images, side, 1, normalize=Preprocessing(units, units)))
         else:
-            task = recipe.data._applied_to(images, file["name"])
-        self._uploaded = previews_of(recipe, task, 1)._replace(names=(file["name"],))
+            source = recipe.data.applied_to(images, file["name"])
+        self._uploaded = previews_of(recipe, source, 1)._replace(names=(file["name"],))
         self._hurry()
 
     def _pointed(self, pointer: Pointer) -> None:
@@ -90,27 +92,26 @@ class ReconstructionPanel(Panel):
     def _data(self) -> ReconstructionData:
         run = self._live
         if self.scrub.value == LIVE and not self.worst.value and self._uploaded is None:
-            preview = run._driver.call("preview", self._count)
+            preview = view_of(run).call(commands.Preview(self._count))
         else:
             preview = self._own_preview(run)
         lens = Lens(
             8 if self.zoom.value else 1, self._centre, self._split if self.wipe.value else None
         )
-        return ReconstructionData.of(preview, lens)
+        return figures.reconstructions(preview, lens)
 
     def _own_preview(self, run: Run) -> Preview:
         """For other examples than the run's own, or for the weights of an earlier step."""
-        recipe, past = run._recipe, run._driver.call("past_weights")
+        recipe, past = view_of(run).recipe, view_of(run).call(commands.GetPastWeights())
         wanted = (max(past) + 1) ** (self.scrub.value / LIVE) - 1  # Most happens early on.
         step = min(past, key=lambda step: abs(step - wanted))
         source, held_out = recipe.validation or recipe.data, recipe.validation is not None
-        with run._device.active():
-            predictor = Predictor.for_copy(recipe.model_with(past[step]), run._device)
+        with view_of(run).device.active():
+            predictor = Predictor.for_copy(recipe.model_with(past[step]), view_of(run).device)
 
             def look(x: np.ndarray, y: np.ndarray, names: tuple[str, ...]) -> Preview:
-                head = recipe.loss._head()
-                outputs = probabilities(predictor.forward(x), head)
-                return Preview(step, held_out, names, x, outputs, y, head)
+                outputs = recipe.task.predictions(predictor.forward(x))
+                return Preview(step, held_out, names, x, outputs, y, recipe.task)
 
             if self._uploaded is not None and not self.worst.value:
                 return look(*self._uploaded)._replace(held_out=True)

@@ -9,22 +9,24 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
+from nbkit.base.arguments import changed
 from nbkit.optim import MultiOptimizer, Optimizer, Schedule
 from nbkit.optim.multi import as_multi
 from nbkit.panels.controls import OptimizerControls
 from nbkit.panels.dragging import dragged, handles
-from nbkit.panels.series import Thinned, edit_epochs, horizon, natural_length
 from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, button, close_all, toggle
 from nbkit.plots.curves import NOTHING, Curve
 from nbkit.plots.drawing import Drawing
 from nbkit.plots.rate_search import RateSearchDrawing
-from nbkit.plots.schedule import Rates, ScheduleData, ScheduleDrawing
-from nbkit.run import Run
-from nbkit.run.rate_search import RateSearch
-from nbkit.run.script import as_code
+from nbkit.plots.schedule import ScheduleData, ScheduleDrawing
+from nbkit.run import Run, view_of
+from nbkit.run.analysis import figures
+from nbkit.run.analysis.rate_search import RateSearch
+from nbkit.run.analysis.series import BinnedSeries, edit_epochs, horizon, natural_length
+from nbkit.run.control import commands
+from nbkit.run.io.script import as_code
 
-PLANNED_POINTS = 200
 GRIP = 12
 """How many pixels from a point a press still takes hold of it."""
 
@@ -52,13 +54,12 @@ class SchedulePanel(Panel):
         self._bare = bare
         optimizers = self._optimizers()
         self._epochs = epochs or max(natural_length(o.schedule) for o in optimizers.values())
-        self._applied = {name: Thinned(f"learning_rate/{name}") for name in optimizers}
-        rates = [optimizer.learning_rate for optimizer in optimizers.values()]
+        self._applied = {name: BinnedSeries(f"learning_rate/{name}") for name in optimizers}
         self.group = widgets.Dropdown(
             options=list(optimizers), description="group", layout={"flex": "0 1 160px"}
         )
         self.group.layout.display = None if len(optimizers) > 1 else "none"
-        self.log_axis = toggle("log axis", max(rates) > 8 * min(rates) > 0)
+        self.log_axis = toggle("log axis", figures.needs_log_axis(optimizers))
         self.more = toggle("more", False)
         self._title = widgets.HTML(layout={"flex": "1 1 0", "min_width": "0", "overflow": "hidden"})
         self._editor: OptimizerControls | None = None
@@ -66,7 +67,7 @@ class SchedulePanel(Panel):
         self._in_controls: Hashable = None
         for control in self.group, self.log_axis, self.more:
             control.observe(self._chosen, "value")
-        self._loss = Thinned("loss") if loss else None
+        self._loss = BinnedSeries("loss") if loss else None
         self._hover: float | None = None
         self._drag: tuple[float, float] | None = None
         """The epoch of the point being dragged, and the rate that it has been dragged to."""
@@ -88,10 +89,10 @@ class SchedulePanel(Panel):
         return {name: control.field for name, control in self._editor.controls.items()}
 
     def _optimizers(self) -> Mapping[str, Optimizer]:
-        return self._bare if self.run is None else self.run._status.optimizers
+        return self._bare if self.run is None else view_of(self.run).status.optimizers
 
     def _horizon(self) -> float:
-        return self._epochs if self.run is None else horizon(self.run._status)
+        return self._epochs if self.run is None else horizon(view_of(self.run).status)
 
     def _version(self) -> Hashable:
         return super()._version(), repr(self._bare)
@@ -152,9 +153,9 @@ class SchedulePanel(Panel):
     def _change(self, name: str, value: Any) -> None:
         if self.run is None:
             optimizer = self._bare[self.group.value]
-            setattr(optimizer, name, getattr(optimizer._changed({name: value}), name))
+            setattr(optimizer, name, getattr(changed(optimizer, {name: value}), name))
         else:
-            self.run._driver.call("edit", "set", self.group.value, {name: value})
+            view_of(self.run).call(commands.MakeEdit("set", self.group.value, {name: value}))
         self._show_controls()
         self._hurry()
 
@@ -196,7 +197,7 @@ class SchedulePanel(Panel):
         edits: tuple[float, ...] = ()
         frozen: frozenset[str] = frozenset()
         if self.run is not None:
-            status, history = self.run._driver.snapshot()
+            status, history = view_of(self.run).snapshot()
             applied = {
                 name: series.curve(history, status) for name, series in self._applied.items()
             }
@@ -207,13 +208,10 @@ class SchedulePanel(Panel):
         if self._drag is not None:
             optimizers = {
                 **optimizers,
-                chosen: optimizers[chosen]._changed({"schedule": self._dragged()}),
+                chosen: changed(optimizers[chosen], {"schedule": self._dragged()}),
             }
-        future = np.union1d(np.linspace(now, end, PLANNED_POINTS), points)
-        groups = {}
-        for name, optimizer in optimizers.items():
-            planned = [0.0 if name in frozen else optimizer.rate(e) for e in future.tolist()]
-            groups[name] = Rates(applied[name], Curve(future, np.array(planned)))
+        future = np.union1d(np.linspace(now, end, figures.PLANNED_POINTS), points)
+        groups = figures.rates(optimizers, frozen, applied, future)
         grips = Curve(np.array(points), np.array([optimizers[chosen].rate(at) for at in points]))
         log = self.log_axis.value
         return ScheduleData(

@@ -9,12 +9,13 @@ from collections.abc import Hashable
 
 import ipywidgets as widgets
 
-from nbkit.panels.series import Thinned
 from nbkit.panels.table import table
 from nbkit.panels.view import Message, Panel, button
 from nbkit.plots.curves import NOTHING, Curve
 from nbkit.plots.sheet import number, shorten
 from nbkit.plots.sweep import Entrant, SweepData, SweepDrawing
+from nbkit.run import view_of
+from nbkit.run.analysis.series import BinnedSeries
 from nbkit.sweeps import Sweep, Trial
 from nbkit.sweeps.trial import written
 
@@ -32,7 +33,7 @@ class SweepPanel(Panel):
             raise TypeError(f"SweepPanel takes the result of nk.sweep, but got {sweep!r}.")
         super().__init__(None, height)
         self._sweep = sweep
-        self._series: dict[int, Thinned] = {}
+        self._series: dict[int, BinnedSeries] = {}
         self.stop = button("Stop", "stop", lambda: self._in_background(sweep.stop))
         self.status = widgets.HTML().add_class("nbkit-status")
         self.notice = Message("notice")
@@ -50,8 +51,8 @@ class SweepPanel(Panel):
     def _curve(self, trial: Trial, key: str) -> Curve:
         if trial.run is None:
             return NOTHING
-        status, history = trial.run._driver.snapshot()
-        curve = self._series.setdefault(trial.number, Thinned(key)).curve(history, status)
+        status, history = view_of(trial.run).snapshot()
+        curve = self._series.setdefault(trial.number, BinnedSeries(key)).curve(history, status)
         return Curve(curve.epochs * status.steps_per_epoch, curve.values)
 
     def _data(self) -> SweepData:

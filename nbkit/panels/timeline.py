@@ -7,11 +7,11 @@ from contextlib import suppress
 
 import ipywidgets as widgets
 
-from nbkit.panels.series import horizon
 from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, button
 from nbkit.plots.timeline import MARGIN, TimelineData, TimelineDrawing
-from nbkit.run import Run
+from nbkit.run import Run, view_of
+from nbkit.run.analysis.series import horizon
 
 SNAP = 5
 """A click within this many pixels of a mark chooses the mark's step."""
@@ -66,7 +66,7 @@ class TimelinePanel(Panel):
         return super()._version(), self.step.value
 
     def _data(self) -> TimelineData:
-        status, history = self._live._driver.snapshot()
+        status, history = view_of(self._live).snapshot()
         best = history._best_step() if status.steps_done else None
         end = max(round(horizon(status) * status.steps_per_epoch), 1)
         edits = tuple((edit.step, str(edit)) for edit in status.edits[-200:])

@@ -10,8 +10,9 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbkit.panels.view import Message, View, button
-from nbkit.run import Run
-from nbkit.run.recovery import plan_recovery
+from nbkit.run import Run, view_of
+from nbkit.run.analysis.recovery import plan_recovery
+from nbkit.run.control import commands
 from nbkit.run.status import Status
 
 
@@ -39,24 +40,24 @@ class Toolbar(View):
 
     def _button(self, label: str, icon: str, *command: Any) -> Any:
         def clicked() -> None:
-            self._problem.attempt(lambda: self._live._driver.call(*command))
+            self._problem.attempt(lambda: view_of(self._live).call(*command))
             self._acted()
 
         return button(label, icon, clicked)
 
     def _recover(self) -> None:
         run = self._live
-        step, most = plan_recovery(*run._driver.snapshot())
+        step, most = plan_recovery(*view_of(run).snapshot())
         run.rewind(step)
         for group, optimizer in run.optimizers.items():
             if (rate := optimizer.rate(run.epoch)) > most[group] > 0:
                 run.set(group, rate_scale=float(f"{optimizer.rate_scale * most[group] / rate:.3g}"))
-        run._driver.call("resume")
+        view_of(run).call(commands.Resume())
         self._acted()
 
     def _version(self) -> Hashable:
         run = self.run
-        return super()._version(), run and run._driver.progress
+        return super()._version(), run and view_of(run).driver.progress
 
     def _is_due(self) -> bool:
         run = self.run
@@ -65,7 +66,7 @@ class Toolbar(View):
         )
 
     def _update(self) -> None:
-        status = self._live._status
+        status = view_of(self._live).status
         self._state, running = status.state, status.state == "running"
         self.play.disabled = self.step.disabled = running or status.closed
         self.pause.disabled = not running
@@ -73,11 +74,11 @@ class Toolbar(View):
         self.progress.value = status.steps_done / status.end if status.end else finished
         self.progress.bar_style = "danger" if status.state in ("failed", "diverged") else ""
         self.status.value = _describe(status, self._live.name)
-        if progress := self._live._driver.progress:
+        if progress := view_of(self._live).driver.progress:
             self.status.value = "<b>computing</b> · step {:,} of {:,}".format(*progress)
         self.recover.layout.display = None if status.state == "diverged" else "none"
         if status.state == "diverged":
-            step = plan_recovery(*self._live._driver.snapshot()).step
+            step = plan_recovery(*view_of(self._live).snapshot()).step
             self.recover.description = f"Go back to step {step:,} with a lower rate"
         problem = "".join(traceback.format_exception_only(status.error)) if status.error else ""
         self.error.say(

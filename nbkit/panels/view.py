@@ -17,7 +17,7 @@ from nbkit.panels.painter import painter
 from nbkit.panels.surface import Surface
 from nbkit.plots.drawing import Drawing, Film, still
 from nbkit.plots.sheet import Box
-from nbkit.run import Run, registry
+from nbkit.run import Run, registry, view_of
 
 
 def close_all(widget: Any) -> None:
@@ -77,7 +77,7 @@ def plain(text: str) -> str:
 
 
 def version_of(run: Run) -> Hashable:
-    status = run._status
+    status = view_of(run).status
     return status.state, status.steps_done, status.target, status.revision
 
 
@@ -219,7 +219,7 @@ class Panel(View):
 
     def _is_due(self) -> bool:
         run = self.run
-        busy = run is not None and run._driver.busy
+        busy = run is not None and view_of(run).driver.busy
         return self._visible and not busy and self.surface.wants_frame() and super()._is_due()
 
     def _set_visible(self, visible: bool) -> None:

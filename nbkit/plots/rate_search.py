@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any, Protocol
+
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from nbkit.plots.curves import Curve, limits
 from nbkit.plots.drawing import Drawing
 from nbkit.plots.sheet import SMALL, Box, Sheet, number
-from nbkit.run.rate_search import RateSearch
+
+
+class RateSearch(Protocol):
+    @property
+    def groups(self) -> Mapping[str, Any]:
+        """For each group, its `rates`, the `losses` at them and a `suggestion`."""
 
 
 class RateSearchDrawing(Drawing[RateSearch]):

@@ -12,8 +12,6 @@ from matplotlib.text import Text
 
 from nbkit.plots.drawing import Drawing
 from nbkit.plots.sheet import SMALL, Box, Picture, Sheet, displayable, shorten
-from nbkit.run import metrics
-from nbkit.run.validation import Preview
 
 FULL_ERROR = 0.25
 """The error that gets the brightest colour. It is fixed, so that the map darkens with training."""
@@ -39,9 +37,6 @@ class Lens(NamedTuple):
         return pixels[top : top + spans[0], left : left + spans[1]]
 
 
-_PLAIN = Lens()
-
-
 class ReconstructionData(NamedTuple):
     step: int
     held_out: bool
@@ -53,28 +48,6 @@ class ReconstructionData(NamedTuple):
     baselines: tuple[float | None, ...]
     unit: str
     lens: Lens
-
-    @classmethod
-    def of(cls, preview: Preview, lens: Lens = _PLAIN) -> ReconstructionData:
-        outputs, targets = preview.pictures()
-        plain = [
-            None if preview.head else metrics.baseline(*p)
-            for p in zip(preview.inputs, targets, strict=True)
-        ]
-        return cls(
-            preview.step,
-            preview.held_out,
-            preview.names,
-            preview.inputs,
-            outputs,
-            targets,
-            tuple(map(preview.score, range(len(outputs)))),
-            tuple(
-                p if p is None else metrics.psnr(p, t) for p, t in zip(plain, targets, strict=True)
-            ),
-            preview.unit,
-            lens,
-        )
 
 
 @functools.cache

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from nbkit.data import Crops, ImageSet, normalization, survey
+from nbkit.data.access import DataView, entries_of
 from nbkit.data.crops import with_one_depth
-from nbkit.data.finishing import Noise
-from nbkit.data.task import Task
+from nbkit.data.image_pairs import ImagePairs
+from nbkit.data.preprocessing import Noise
 from nbkit.data.units import UNIT, Range, Units
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 32
@@ -19,7 +20,7 @@ FEW_PHOTOS = 50
 
 def crop_size(images: ImageSet, scale: int, preferred: int) -> int:
     """Return `preferred`, or a smaller side if that would leave out much of the data."""
-    sizes = np.array(Task(images, scale).sizes)
+    sizes = np.array(ImagePairs(images, scale).sizes)
     sides, areas = sizes.min(axis=1), sizes.prod(axis=1)
     side = max(
         s for s in {0, *sides.clip(0, preferred)} if areas[sides >= s].sum() >= 0.9 * areas.sum()
@@ -29,7 +30,7 @@ def crop_size(images: ImageSet, scale: int, preferred: int) -> int:
 
 def split(images: ImageSet) -> tuple[ImageSet, ImageSet | None]:
     """Return the training and the held-out images: whole files, or the end of the only stack."""
-    files = len({entry.origin for entry in images._entries})
+    files = len({entry.origin for entry in entries_of(images)})
     if files > 1:
         # Where grey and colour are mixed, the model must get to see colour.
         splits = (images.split(min(HELD_OUT_SHARE, MOST_HELD_OUT / files), s) for s in range(32))
@@ -42,7 +43,7 @@ def split(images: ImageSet) -> tuple[ImageSet, ImageSet | None]:
 
 def _depths(images: ImageSet) -> list[int]:
     sides = images, images.targets or images
-    return [max(entry.channels for entry in side._entries) for side in sides]
+    return [max(entry.channels for entry in entries_of(side)) for side in sides]
 
 
 def has_few_colours(images: ImageSet, inputs: Units) -> bool:
@@ -52,9 +53,9 @@ def has_few_colours(images: ImageSet, inputs: Units) -> bool:
 
 def input_resembles_target(data: Crops) -> bool:
     """Return whether the input is a better first guess at the target than a constant is."""
-    if data.x_shape[-1] != data.y_shape[-1] or data._finishing.targets.mask:
+    if data.x_shape[-1] != data.y_shape[-1] or DataView(data).preprocessing.targets.mask:
         return False
-    x, y, _ = data._previews(16, None)
+    x, y, _ = DataView(data).previews(16, None)
     x = x.repeat(data.scale, axis=1).repeat(data.scale, axis=2)
     return bool(np.abs(x - y).mean() <= np.abs(y - y.mean()).mean())
 
@@ -69,14 +70,14 @@ def units(images: ImageSet, one_range: bool) -> tuple[Units, Units]:
     if images.targets is None:
         return inputs, inputs
     targets = _side(images.targets, one_range, are_targets=True)
-    same_depth = images._entries[0].channels == images.targets._entries[0].channels
+    same_depth = entries_of(images)[0].channels == entries_of(images.targets)[0].channels
     if same_depth and _are_alike(inputs, targets):
         inputs = replace(inputs, range=targets.range)  # Doing nothing then changes nothing.
     return inputs, targets
 
 
 def _side(images: ImageSet, one_range: bool, are_targets: bool) -> Units:
-    is_8_bit = survey.stored_type(images, images._entries[0]) == np.uint8
+    is_8_bit = survey.stored_type(images, entries_of(images)[0]) == np.uint8
     fitted = survey.fit_units("preset", images, None if is_8_bit else "percentile", are_targets)
     low, high = float(np.min(fitted.range.low)), float(np.max(fitted.range.high))
     if low > -0.25 and high < 1.25 and np.min(_widths(fitted)) > 0.4:

@@ -17,7 +17,7 @@ from nbkit.nn import (
     Sequential,
     Upsample,
 )
-from nbkit.nn.halves import residual_block
+from nbkit.nn.models.encoder_decoder import residual_block
 
 
 def _width(*channels: int) -> int:

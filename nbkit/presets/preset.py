@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 from nbkit.base import checks
 from nbkit.data import Crops, ImageSet, get_pairs
+from nbkit.data.access import DataView, entries_of
 from nbkit.data.crops import large_enough
 from nbkit.data.find import as_images
-from nbkit.data.finishing import Noise, checked_noise
 from nbkit.data.pairs import scale_of
+from nbkit.data.preprocessing import Noise, checked_noise
 from nbkit.data.units import UNIT
 from nbkit.nn import Layer
 from nbkit.optim import Adam, PolySchedule, WarmupSchedule
 from nbkit.presets import choices, models
-from nbkit.run import Run
+from nbkit.run import Run, view_of
+from nbkit.run.control import commands
 
 
 class Defaults(NamedTuple):
@@ -113,7 +115,7 @@ def preset(
     )
 
     if steps is None:
-        share = math.sqrt(sum(e.height * e.width for e in train._entries) / FULL_PIXELS)
+        share = math.sqrt(sum(e.height * e.width for e in entries_of(train)) / FULL_PIXELS)
         steps = int(round(defaults.steps * min(max(share, 0.1), 1), -2))
     steps = checks.integer("preset: steps", steps, at_least=1)
     epochs = steps / STEPS_PER_EPOCH
@@ -123,8 +125,8 @@ def preset(
     options.setdefault("loss", _loss(task, data))
     options.setdefault("validate_every", max(steps // 40, 25))
     run = Run(_model(task, data), data, optimizer, **options)
-    if run._status.end is None and run.steps_done <= steps:
-        run._driver.call("aim", steps)
+    if view_of(run).status.end is None and run.steps_done <= steps:
+        view_of(run).call(commands.SetTarget(steps))
     return run
 
 
@@ -149,7 +151,7 @@ def _loss(task: str, data: Crops) -> str:
 
     Hot pixels, misaligned pairs and the noisiest of many levels would dominate a squared error.
     """
-    targets = data._finishing.targets
+    targets = DataView(data).preprocessing.targets
     if targets.mask:
         return "bce"
     is_even = task != "pairs" and targets.range == UNIT and not isinstance(data.noise, tuple)

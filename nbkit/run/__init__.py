@@ -1,19 +1,21 @@
 """Training: the loop, the commands that steer it, and what it records."""
 
 from nbkit.run.callbacks import early_stopping, every, reduce_on_plateau
-from nbkit.run.checkpoint import load_model
-from nbkit.run.edits import Edit
-from nbkit.run.history import History
-from nbkit.run.registry import runs
-from nbkit.run.run import Run
+from nbkit.run.io.checkpoint import load_model
+from nbkit.run.run import Run, runs, view_of
+from nbkit.run.state.edits import Edit
+from nbkit.run.state.history import History
+from nbkit.run.view import RunView
 
 __all__ = [
     "Edit",
     "History",
     "Run",
+    "RunView",
     "early_stopping",
     "every",
     "load_model",
     "reduce_on_plateau",
     "runs",
+    "view_of",
 ]

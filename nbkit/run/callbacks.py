@@ -5,57 +5,62 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nbkit.base import checks
 from nbkit.nn import Layer
 from nbkit.optim import Optimizer
+from nbkit.run.engine.protocol import Engine
+from nbkit.run.state.journal import Journal
 
-if TYPE_CHECKING:
-    from nbkit.run.loop import Loop
+Editor = Callable[[str, str | None, dict[str, Any]], None]
+"""Makes and logs an edit, given its action, group and arguments."""
 
 
 class Moment:
     """What a callback is given: the run at `step`, and the means to change it from there."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._live: Loop | None = loop
-        self.step = loop.journal.step
-        self.epoch = self.step / loop.recipe.data.steps_per_epoch
-        self.history = loop.journal.log.until(self.step)
-        self.edits = loop.journal.edits
-        self.validate_every = loop.recipe.validate_every
+    def __init__(self, journal: Journal, engine: Engine, edit: Editor) -> None:
+        self._parts: tuple[Journal, Engine, Editor] | None = journal, engine, edit
+        self.step = journal.step
+        self.epoch = self.step / journal.recipe.data.steps_per_epoch
+        self.history = journal.log.until(self.step)
+        self.edits = journal.edits
+        self.validate_every = journal.recipe.validate_every
 
     @property
-    def _loop(self) -> Loop:
-        if self._live is None:
+    def _live(self) -> tuple[Journal, Engine, Editor]:
+        if self._parts is None:
             raise RuntimeError("This moment has passed. Use it inside the callback only.")
-        return self._live
+        return self._parts
 
     @property
     def model(self) -> Layer:
-        return self._loop.recipe.model_with(self._loop.weights())
+        """A copy of the model at this step."""
+        journal, engine, _ = self._live
+        return journal.recipe.model_with(engine.get_weights())
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
-        return copy.deepcopy(self._loop.engine.optimizers)
+        """Copies of each group's optimizer."""
+        return copy.deepcopy(self._live[1].optimizers)
 
     def log(self, key: str, value: float) -> None:
-        """Adds a value to `run.history[key]`."""
+        """Add `value` to `run.history[key]`."""
         taken = ("loss", "step", "validation", "learning_rate", "gradient_norm")
         if not isinstance(key, str) or not key or key.partition("/")[0] in taken:
             raise ValueError(f"log cannot use the key {key!r}. Give it a name of your own.")
-        self._loop.journal.log.add(key, self.step, float(value))
+        self._live[0].log.add(key, self.step, float(value))
 
     def set(self, group: str | None = None, **arguments: Any) -> None:
-        """As `Run.set`."""
-        self._loop.edit("set", group, arguments)
+        """Change optimizer arguments from the next step on, as `Run.set` does."""
+        self._live[2]("set", group, arguments)
 
     def stop(self) -> None:
-        """Ends training here, as if this were the target."""
-        self._loop.edit("stop", None, {})
+        """End training here, as if this step were the target."""
+        self._live[2]("stop", None, {})
 
 
 @dataclass(frozen=True)
@@ -64,21 +69,29 @@ class Callback:
     every: int | None
     """Steps, or None for after each regular validation."""
     needs: str | None = None
-    """A key of the history."""
+    """The key of the history that the callback reads."""
 
-    def call(self, loop: Loop) -> None:
-        moment = Moment(loop)
+    def call(self, moment: Moment) -> None:
         try:
             self.function(moment)
         finally:
-            moment._live = None
+            moment._parts = None
 
 
 def every(n: int, function: Callable[[Moment], object]) -> Callback:
-    """A callback that calls `function(moment)` after every `n` steps, on the training thread.
+    """Return a callback that calls a function at regular steps, on the training thread.
 
-    The moment has `step`, `epoch`, `history`, `edits`, `model` and `optimizers` to read, and
-    `log(key, value)`, `set(group, **arguments)` and `stop()`.
+    Args:
+        n: The number of steps between calls.
+        function: Takes a moment, which has `step`, `epoch`, `history`, `edits`, `model` and
+            `optimizers` to read, and `log(key, value)`, `set(group, **arguments)` and `stop()`.
+
+    Example:
+        >>> log_epoch = nk.every(5, lambda moment: moment.log("epoch", moment.epoch))
+        >>> run = nk.Run(model, data, nk.Adam(1e-3), callbacks=[log_epoch])
+        >>> run.fit(10)
+        >>> run.history.steps("epoch").tolist()
+        [5, 10]
     """
     if not callable(function):
         raise TypeError(f"every takes a number of steps and then a function, not {function!r}.")
@@ -95,7 +108,7 @@ def higher_is_better(metric: str, mode: str | None) -> bool:
 
 @dataclass(frozen=True)
 class _Plateau:
-    """It keeps no count of its own, so rewinding and loading cannot put it out of step."""
+    """Detects a plateau from the history alone, so that rewinding and loading cannot confuse it."""
 
     metric: str
     patience: int
@@ -112,7 +125,7 @@ class _Plateau:
         )
 
     def reached(self, moment: Moment, since: int) -> bool:
-        """Whether the last `patience` validations, all after step `since`, brought no gain."""
+        """Return whether the last `patience` validations, all after `since`, brought no gain."""
         steps = moment.history.steps(self.metric)
         regular = steps % moment.validate_every == 0
         values = moment.history[self.metric][regular] * (-1 if self.higher_is_better else 1)
@@ -130,10 +143,18 @@ def reduce_on_plateau(
     threshold: float = 1e-3,
     mode: str | None = None,
 ) -> Callback:
-    """Multiplies every `rate_scale` by `factor` when `patience` validations in a row bring no gain.
+    """Return a callback that lowers the learning rate when a metric stops improving.
 
-    A gain beats the best value so far by `threshold` of it. `mode` is "min" or "max", and by
-    default "max" for PSNR, SSIM and accuracy.
+    Args:
+        metric: A key that validation adds to the history.
+        factor: What every group's `rate_scale` is multiplied by.
+        patience: How many validations in a row must bring no gain.
+        threshold: A gain beats the best value so far by this share of it.
+        mode: "min" or "max". By default "max" for PSNR, SSIM and accuracy.
+
+    Example:
+        >>> halve = nk.reduce_on_plateau("validation/psnr", patience=3)
+        >>> run = nk.Run(model, data, nk.Adam(1e-3), validation=images, callbacks=[halve])
     """
     plateau = _Plateau.checked(metric, patience, threshold, mode)
     factor = checks.number("factor", factor, above=0, below=1)
@@ -154,7 +175,21 @@ def early_stopping(
     threshold: float = 1e-3,
     mode: str | None = None,
 ) -> Callback:
-    """Stops when `patience` validations in a row bring no gain, as for `reduce_on_plateau`."""
+    """Return a callback that ends training when a metric stops improving.
+
+    Args:
+        metric: A key that validation adds to the history.
+        patience: How many validations in a row must bring no gain.
+        threshold: A gain beats the best value so far by this share of it.
+        mode: "min" or "max". By default "max" for PSNR, SSIM and accuracy.
+
+    Example:
+        >>> stop = nk.early_stopping(patience=2)
+        >>> run = nk.Run(model, data, nk.SGD(1e-9), validation=images, callbacks=[stop])
+        >>> run.fit(10_000)
+        >>> run.steps_done
+        200
+    """
     plateau = _Plateau.checked(metric, patience, threshold, mode)
 
     def stop(moment: Moment) -> None:

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from nbkit.base import checks
+from nbkit.base import checks, threads
 from nbkit.data import Batches
-from nbkit.nn import Layer, Loss, Sigmoid
+from nbkit.data.access import DataView
+from nbkit.nn import Layer, Loss, Sigmoid, access
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
 from nbkit.optim import MultiOptimizer
+from nbkit.optim.access import layers_by_group
 from nbkit.optim.multi import as_multi
+from nbkit.run.task import Task
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Nothing changes these objects: `model` has the weights of step 0."""
+    """A run's own copies of its arguments, which never change. `model` has step 0's weights."""
 
     model: Layer
-    data: Batches
+    data: DataView
     optimizer: MultiOptimizer
     loss: Loss
-    validation: Batches | None
+    task: Task
+    validation: DataView | None
     seed: int
     validate_every: int = 100
     metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
@@ -40,12 +43,12 @@ class Recipe:
     def in_units(self, encoding: Encoding) -> Recipe:
         """Return the recipe with a stored run's units, so that it makes that run's batches."""
         model, units = copy.deepcopy(self.model), (encoding.inputs, encoding.targets)
-        model._encoding = encoding
-        validation = self.validation and self.validation._in_units(*units)
-        return replace(self, model=model, data=self.data._in_units(*units), validation=validation)
+        access.set_encoding(model, encoding)
+        validation = self.validation and self.validation.in_units(*units)
+        return replace(self, model=model, data=self.data.in_units(*units), validation=validation)
 
     def measured(self, every: Any, metrics: Any) -> Recipe:
-        """With the user's settings for validation, which affect no weight."""
+        """Return the recipe with the settings for validation, which affect no weight."""
         metrics = {} if metrics is None else metrics
         if not isinstance(metrics, Mapping) or not all(
             isinstance(name, str) and callable(function) for name, function in metrics.items()
@@ -61,22 +64,22 @@ class Recipe:
         return replace(self, validate_every=every, metrics=dict(metrics))
 
     def validation_keys(self) -> list[str]:
-        if self.validation is None:
-            return []
-        usual = (
-            ["accuracy"] if self.loss._head() else ["psnr"] * (len(self.validation.y_shape) == 3)
-        )
-        return [f"validation/{name}" for name in ("loss", *usual, *self.metrics)]
+        """Return the keys that every validation adds to the history."""
+        names = filter(None, ("loss", self.task.validation_metric, *self.metrics))
+        return [f"validation/{name}" for name in names if self.validation is not None]
 
-    def target_check(self) -> Callable[[np.ndarray], None]:
-        outputs = self.model.output_shape(self.data.x_shape)[-1]
-        return functools.partial(self.loss._check_targets, outputs=outputs)
+    @threads.cached_property
+    def _output_channels(self) -> int:
+        return self.model.output_shape(self.data.x_shape)[-1]
+
+    def check_targets(self, targets: np.ndarray) -> None:
+        access.check_targets(self.loss, self._output_channels, targets)
 
     @classmethod
     def checked(
         cls, model: Any, data: Any, optimizer: Any, loss: Any, validation: Any, seed: Any
     ) -> Recipe:
-        """Copies what a user gave, and raises now for whatever would fail later."""
+        """Return a recipe with copies of a user's arguments. Raise for what would fail later."""
         if not isinstance(model, Layer):
             raise TypeError(
                 f"model must be an nbkit layer, such as nk.Sequential(...), but got {model!r}."
@@ -87,32 +90,22 @@ class Recipe:
                 f"but got {type(data).__name__}."
             )
         seed = checks.seed("seed", seed)
-        data = copy.copy(data)  # Its settings are now the run's own. The pixels are shared.
+        view = DataView(copy.copy(data))  # Its settings are now the run's own. Pixels are shared.
         model, loss = copy.deepcopy(model), copy.deepcopy(to_loss(loss))
         if not model.built:
-            _build(model, data, seed)
+            access.build_missing(model, data.x_shape, seed)
         if not model.parameters():
             raise ValueError("model has no parameters to train. Add a Conv or Dense layer.")
-        loss._check_shapes(model.output_shape(data.x_shape), data.y_shape)
-        model._encoding = Encoding.of(data, loss._head())
-        if loss._head() and isinstance(list(model._walk())[-1].layer, Sigmoid):
+        task = Task.of(model, data, loss)
+        access.set_encoding(model, Encoding.of(view, task.head))
+        if task.head and isinstance(list(access.walk(model))[-1].layer, Sigmoid):
             raise ValueError("A cross-entropy takes logits: remove the Sigmoid at the model's end.")
         if validation is not None:
-            validation = copy.copy(data._applied_to(validation, "validation"))
+            validation = DataView(copy.copy(view.applied_to(validation, "validation").batches))
             try:
-                loss._check_shapes(model.output_shape(validation.x_shape), validation.y_shape)
+                Task.of(model, validation.batches, loss)
             except ValueError as error:
                 raise ValueError(f"validation does not fit the model. {error}") from None
         multi = as_multi(optimizer)
-        groups = {name: copy.deepcopy(multi.mapping[name]) for name in multi._assign(model)}
-        return cls(model, data, MultiOptimizer(groups), loss, validation, seed)
-
-
-def _build(model: Layer, data: Batches, seed: int) -> None:
-    """Parts that have weights already, such as a trained encoder, keep them."""
-    built = [place.layer for place in model._walk() if place.layer.params]
-    kept = [(layer, layer.params, layer._statistics) for layer in built]
-    model.output_shape(data.x_shape)
-    model.build(data.x_shape, seed)
-    for layer, params, statistics in kept:
-        layer.params, layer._statistics = params, statistics
+        groups = {n: copy.deepcopy(multi.mapping[n]) for n in layers_by_group(multi, model)}
+        return cls(model, view, MultiOptimizer(groups), loss, task, validation, seed)

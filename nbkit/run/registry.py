@@ -2,60 +2,66 @@
 
 from __future__ import annotations
 
-import threading
+import functools
+import os
 import weakref
 from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from nbkit.base.cells import Execution, cells
+from nbkit.base.interrupts import on_calling_thread
+from nbkit.base.threads import shared_lock
+from nbkit.run.control.commands import Close, Retire
+from nbkit.run.control.placement import RunSpec
+from nbkit.run.view import RunView
 
-if TYPE_CHECKING:
-    from nbkit.run.run import Run
+when_retired: list[Callable[[Any], None]] = []
+"""Called with each run that is replaced. Panels close themselves here."""
 
-when_retired: list[Callable[[Run], None]] = []
-"""Panels close themselves here."""
+_live: weakref.WeakKeyDictionary[RunView, Execution | None] = weakref.WeakKeyDictionary()
 
-_live: weakref.WeakKeyDictionary[Run, Execution | None] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
-
-
-def runs() -> list[Run]:
-    """The runs that have been neither closed nor replaced, oldest first."""
-    with _lock:
-        return list(_live)
+os.register_at_fork(after_in_child=_live.clear)
 
 
-def add(run: Run, in_cell: bool = True) -> None:
-    """Running a cell again replaces the runs that were added `in_cell`."""
-    with _lock:
-        _live.setdefault(run, cells().execution() if in_cell else None)
+def owners() -> list[Any]:
+    """Return the registered runs, oldest first."""
+    with shared_lock:
+        return [run for view in _live if (run := view.driver.owner()) is not None]
 
 
-def remove(run: Run) -> None:
-    with _lock:
-        _live.pop(run, None)
+def add(view: RunView, in_cell: bool = True) -> None:
+    """Register a run. Running a cell again replaces the runs that were added `in_cell`."""
+    execution = cells().execution() if in_cell else None
+    with shared_lock:
+        _live.setdefault(view, execution)
 
 
-def make_way(name: str | None, directory: Path | None, spare: Run | None) -> None:
-    """Stops the runs of that name or directory, and those from this cell's earlier executions."""
+def remove(view: RunView) -> None:
+    with shared_lock:
+        _live.pop(view, None)
+
+
+def retire_rivals(new: RunSpec, spare: RunView | None) -> None:
+    """Stop the runs of the same name or directory, and those from this cell's earlier executions."""
     now = cells().execution()
-    with _lock:
-        others = [(run, made) for run, made in _live.items() if run is not spare]
-    for run, made in others:
+    with shared_lock:
+        others = [(view, view.driver.owner(), made) for view, made in _live.items()]
+    for view, run, made in others:
+        if view is spare or run is None:
+            continue
         if now is not None and now.repeats(made):
             reason = "that this cell made before"
-        elif name is not None and run.name == name:
+        elif new.name is not None and view.spec.name == new.name:
             reason = "of the same name"
-        elif directory is not None and run.directory == directory:
+        elif new.directory is not None and view.spec.directory == new.directory:
             reason = "that saved to the same directory"
         else:
             continue
-        training = run.state in ("running", "paused")
+        training = view.status.state in ("running", "paused")
         # One that autosaved must not go on unsaved.
-        run._driver.call("retire" if run.directory is None else "close")
-        remove(run)
+        view.call(Retire() if view.spec.directory is None else Close())
+        remove(view)
         for hook in when_retired:
-            hook(run)
+            on_calling_thread(functools.partial(hook, run))
         if training:
-            print(f"nbkit: stopped the run {reason}, at step {run.steps_done:,}.")
+            print(f"nbkit: stopped the run {reason}, at step {view.status.steps_done:,}.")

@@ -1,50 +1,77 @@
-"""A user's handle on training: how a run is made, read, kept and taken back."""
+"""A user's handle on training."""
 
 from __future__ import annotations
 
 import copy
+import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
 from nbkit.backend import Device
 from nbkit.base import checks, files
+from nbkit.base.arguments import changed, declared_arguments
+from nbkit.base.interrupts import uninterrupted
 from nbkit.data import Batches, GPULoader
 from nbkit.nn import Layer, Loss
-from nbkit.nn.encoding import probabilities
-from nbkit.nn.inference import Predictor
-from nbkit.nn.restoring import Restored
+from nbkit.nn.inference.restoring import Restored
 from nbkit.optim import MultiOptimizer, Optimizer
-from nbkit.run import checkpoint, metrics, registry, script, waiting
-from nbkit.run.autosave import Autosave, as_saved_in, saved_in
+from nbkit.run import registry
+from nbkit.run.analysis.profile import Profile
+from nbkit.run.analysis.rate_search import RateSearch
+from nbkit.run.analysis.validation import evaluate
 from nbkit.run.callbacks import Callback, checked_callbacks
-from nbkit.run.edits import Edit
-from nbkit.run.history import History
-from nbkit.run.placement import Placement, is_trial, place
-from nbkit.run.profile import Profile
-from nbkit.run.rate_search import RateSearch
+from nbkit.run.control import commands, waiting
+from nbkit.run.control.placement import Placement, RunSpec, place
+from nbkit.run.io import checkpoint, script
+from nbkit.run.io.autosave import Autosave, as_saved_in
 from nbkit.run.recipe import Recipe
-from nbkit.run.record import Best, Record
-from nbkit.run.resumption import Resumption
-from nbkit.run.steering import Steering
+from nbkit.run.startup import Origin, start_up
+from nbkit.run.state import recompute
+from nbkit.run.state.edits import Edit
+from nbkit.run.state.history import History
+from nbkit.run.state.record import Best, Record
+from nbkit.run.view import RunView
 
 Metrics = Mapping[str, Callable[[np.ndarray, np.ndarray], float]]
 
+VERIFY_SECONDS = 1.0
+"""How long `to_script` spends on taking the run's first steps again."""
 
-class Run(Steering):
-    """Trains a copy of `model` on `data`, with a copy of `optimizer`.
 
-    `validation` holds images, which get the training task, or `Arrays`. It is measured every
-    `validate_every` steps, also with each `metrics[name](output, target)`. `device` is "auto",
-    "cuda", "cuda:1", "cpu" or "reference". With a `directory` the run saves itself there, and
-    goes on from what it finds there. `on` is a worker session to train in, or a list of them that
-    share each batch. Every method may be called from any thread, and returns once it has taken
-    effect.
+class Run:
+    """Trains a model in the background, and logs every change so that training can be repeated.
+
+    The run works on copies of its arguments. Every method may be called from any thread, and
+    returns once it has taken effect.
+
+    Args:
+        model: The layers to train. Those without weights get them from `seed`.
+        data: The batches: `Crops` or `Arrays`.
+        optimizer: An optimizer, or a dict of optimizers by layer name or class.
+        loss: A name such as "mse" or "l1", a `Loss`, or a dict of those with their weights.
+        validation: Held-out images, which get the training task, or `Arrays`.
+        validate_every: The number of steps between validations.
+        metrics: Functions of (output, target) by name, which validation also measures.
+        callbacks: Results of `every`, `reduce_on_plateau` and `early_stopping`.
+        device: "auto", "cuda", "cuda:1", "cpu" or "reference".
+        seed: Decides the starting weights, the batches and dropout.
+        name: A label. A new run stops an earlier one of the same name.
+        directory: A folder in which the run saves itself, and from which it goes on.
+        on: A worker session to train in, or a list of sessions that share each batch.
+
+    Example:
+        >>> images = nk.sample_images()
+        >>> model = nk.Sequential(nk.Conv(8, 3), nk.ReLU(), nk.Conv(3, 3))
+        >>> run = nk.Run(model, nk.Crops(images, 16, 4, noise=0.1), nk.Adam(1e-3))
+        >>> run.fit(steps=50)
+        >>> run
+        <Run: idle at step 50>
     """
-
-    _page: ClassVar[Callable[[Run], str]]
-    """Set by nbkit.displays, as the panels come later in the order of imports."""
 
     def __init__(
         self,
@@ -64,211 +91,464 @@ class Run(Steering):
         on: Any = None,
         **unknown: Any,
     ) -> None:
+        origin = unknown.pop("_origin", None)
         checks.no_other_arguments(Run.__init__, unknown)
-        placement = place(device, on)
-        recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
-        recipe = recipe.measured(validate_every, metrics)
-        if directory is not None:
-            recipe = as_saved_in(files.as_path("directory", directory), recipe)
-        self._begin(recipe, placement, callbacks, name, directory)
-
-    def _begin(
-        self,
-        recipe: Recipe,
-        placement: Placement,
-        callbacks: Iterable[Callback],
-        name: str | None,
-        directory: files.PathLike | None,
-        record: Record | None = None,
-        parent: Run | None = None,
-        listed: bool = True,
-    ) -> Self:
-        self._describe(recipe, placement, callbacks, name, directory, parent)
-        listed &= not is_trial()
-        if self.directory is not None:  # A run that will be refused must not stop another.
-            if record is not None and (self.directory / checkpoint.AUTOSAVE).exists():
-                raise FileExistsError(f"{self.directory} holds a run already. Use a new directory.")
-            saved_in(self.directory, recipe)
-        if listed:
-            placement.recall(name, self.directory)
-            registry.make_way(name, self.directory, spare=parent)
-        Steering.__init__(self, placement.new_driver(self))
-        autosave = None if self.directory is None else Autosave(self.directory, name)
-        try:
-            saved = saved_in(self.directory, recipe) if self.directory else None
-            if (start := record or saved) is not None:
-                waiting.long_call(self._driver, "recomputing", "restore", start)
-        except BaseException:
-            if autosave:
-                autosave.release()
-            raise
-        self._driver.set_autosave(autosave)
-        if saved is not None:
-            self._resumption = Resumption(saved)
-            print(f"nbkit: going on from step {saved.step:,}, as saved in {directory}.")
-        if listed:
-            registry.add(self)
-        return self
-
-    def _describe(
-        self,
-        recipe: Recipe,
-        placement: Placement,
-        callbacks: Iterable[Callback],
-        name: str | None,
-        directory: files.PathLike | None,
-        parent: Run | None = None,
-    ) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be text, but got {name!r}.")
-        self.name = name
-        self.directory = (
-            None if directory is None else files.as_path("directory", directory).resolve()
-        )
-        self._recipe, self._placement, self._device = recipe, placement, placement.device
-        self._callbacks = checked_callbacks(callbacks, recipe.validation_keys())
-        self._family: object = object() if parent is None else parent._family
-        self._label = "main" if parent is None else "replay"
-        self._branches: dict[int, Run] = {}
+        folder = None if directory is None else files.as_path("directory", directory).resolve()
+        if origin is None:
+            placement = place(device, on)
+            recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
+            recipe = recipe.measured(validate_every, metrics)
+            origin = Origin(recipe if folder is None else as_saved_in(folder, recipe), placement)
+        checked = checked_callbacks(callbacks, origin.recipe.validation_keys())
+        self._start_up(RunSpec(origin.recipe, checked, name, folder, origin.placement), origin)
 
-    def _activated(self) -> None:
-        if not self._status.closed:
-            registry.add(self)
+    @uninterrupted
+    def _start_up(self, spec: RunSpec, origin: Origin) -> None:
+        self._branches: dict[int, Run] = {}
+        self._view, self._resumption = start_up(spec, origin, self)
+        self._view.show_notes()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse the names of settings, as assigning to them would change nothing."""
+        if type(self) is Run and not name.startswith("_") and name != "name":
+            optimizers = self._view.status.optimizers.values()
+            if name == "lr" or any(name in declared_arguments(each) for each in optimizers):
+                argument = "learning_rate" if name == "lr" else name
+                raise AttributeError(f"Use run.set({argument}=...), which logs the change.")
+            if name in inspect.signature(Run).parameters or name == "batch_size":
+                fix = "Use run.swap(optimizer)." if name == "optimizer" else "Make a new nk.Run."
+                raise AttributeError(f"A run's {name} cannot be assigned. {fix}")
+        super().__setattr__(name, value)
 
     # Reading.
 
     @property
+    def name(self) -> str | None:
+        """The run's label, if it has one."""
+        return self._view.spec.name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self._view.spec.name = name
+
+    @property
+    def directory(self) -> Path | None:
+        """The folder that the run saves itself in, if it has one."""
+        return self._view.spec.directory
+
+    @property
+    def state(self) -> str:
+        """One of "idle", "running", "paused", "diverged" and "failed"."""
+        return self._view.status.state
+
+    @property
+    def steps_done(self) -> int:
+        """The number of steps taken so far."""
+        return self._view.status.steps_done
+
+    @property
+    def epoch(self) -> float:
+        """The steps taken so far, in epochs."""
+        return self._view.status.epoch
+
+    @property
     def device(self) -> str:
-        """The name of the device that it trains on, which with `on` is a worker's."""
-        return self._status.device_name
+        """The name of the device that the run trains on, which with `on` is a worker's."""
+        return self._view.status.device_name
 
     @property
     def history(self) -> History:
-        return self._driver.snapshot()[1]
+        """The losses, rates and metrics so far, as arrays by key."""
+        return self._view.snapshot()[1]
 
     @property
     def edits(self) -> list[Edit]:
         """Every change so far, with the step from which it holds."""
-        return copy.deepcopy(list(self._status.edits))
+        return copy.deepcopy(list(self._view.status.edits))
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
         """Copies of each group's optimizer, as it is set now. Change the run's with `set`."""
-        return copy.deepcopy(dict(self._status.optimizers))
+        return copy.deepcopy(dict(self._view.status.optimizers))
 
     @property
     def loader(self) -> GPULoader:
-        return self._driver.loader
+        """The ring of buffers that feeds the run."""
+        return self._view.driver.loader
 
     @property
     def model(self) -> Layer:
-        """A copy at the present step, safe to use while training goes on."""
-        return self._recipe.model_with(self._driver.call("weights"))
+        """A copy of the model at the present step, safe to use while training goes on."""
+        return self._view.recipe.model_with(self._view.call(commands.GetWeights()))
 
     @property
     def best(self) -> Best | None:
         """The `step`, `metrics` and `model` with the lowest validation loss so far."""
-        return self._driver.call("best")
+        return self._view.call(commands.GetBest())
+
+    @property
+    def branches(self) -> list[Run]:
+        """The runs that rewinds have left behind, oldest first."""
+        return [branch_of(self, index) for index in range(self._view.status.abandoned)]
+
+    # Starting and halting.
+
+    @uninterrupted
+    def start(
+        self,
+        steps: int | None = None,
+        epochs: float | None = None,
+        *,
+        until_epoch: float | None = None,
+        **unknown: Any,
+    ) -> None:
+        """Start training in the background, and return at once.
+
+        With no amount, the run goes on to the target that it has, or else until it is stopped.
+        The first call on a run restored by autosave finishes the saved target.
+
+        Args:
+            steps: The number of steps to add.
+            epochs: The number of epochs to add.
+            until_epoch: The epoch to stop at, counted from the run's start.
+
+        Example:
+            >>> run.start(steps=30)
+            >>> run.wait()
+            >>> run.steps_done
+            50
+        """
+        checks.no_other_arguments(Run.start, unknown)
+        self._view.call(self._start_command(steps, epochs, until_epoch))
+
+    @uninterrupted
+    def fit(
+        self,
+        steps: int | None = None,
+        epochs: float | None = None,
+        *,
+        until_epoch: float | None = None,
+        progress: bool = True,
+        **unknown: Any,
+    ) -> None:
+        """Train, and wait until training halts. An interrupt pauses the run between two steps.
+
+        Args:
+            steps: The number of steps to add.
+            epochs: The number of epochs to add.
+            until_epoch: The epoch to stop at. With no amount, the run goes on to its target.
+            progress: Show a progress bar.
+
+        Example:
+            >>> run.fit(steps=30)
+            >>> run.steps_done
+            50
+        """
+        checks.no_other_arguments(Run.fit, unknown)
+        before = self._view.status
+        if steps is None and epochs is None and until_epoch is None and before.end is None:
+            raise ValueError("Say how long to train, as in fit(epochs=10) or fit(steps=1000).")
+        start, done = self._start_command(steps, epochs, until_epoch), before.steps_done
+        end = done + start.steps if start.steps is not None else start.until or before.end or 0
+        with waiting.progress_bar(done, max(end, done), progress) as show:
+            self._view.train(start, show)
+
+    def _start_command(
+        self, steps: int | None, epochs: float | None, until_epoch: float | None
+    ) -> commands.Start:
+        status = self._view.status
+
+        def in_steps(label: str, epochs: float) -> int:
+            epochs = checks.number(label, epochs, at_least=0, below=2**40)
+            return math.ceil(round(epochs * status.steps_per_epoch, 6))
+
+        if sum(amount is not None for amount in (steps, epochs, until_epoch)) > 1:
+            raise ValueError("Give only one of steps, epochs and until_epoch.")
+        if steps is not None:
+            steps = checks.integer("steps", steps, at_least=0, below=2**53)
+        if epochs is not None:
+            steps = in_steps("epochs", epochs)
+        until = None if until_epoch is None else in_steps("until_epoch", until_epoch)
+        instead = self._resumption.amount((steps, until)) if self._resumption else None
+        if instead is None:
+            self._resumption = None
+        else:
+            steps, until = instead
+            if (until or 0) <= status.steps_done:
+                print("nbkit: the saved run has reached this target. For more, call it again.")
+        self._register()
+        end = status.steps_done + steps if steps is not None else until
+        status.warn_of_zero_rates(status.end if end is None else end)
+        return commands.Start(steps, until, repeated=instead is not None)
+
+    def _register(self) -> None:
+        if not self._view.status.closed:
+            registry.add(self._view)
+
+    def step(self, n: int = 1) -> None:
+        """Take `n` steps and then halt, keeping the target.
+
+        Example:
+            >>> run.step(3)
+            >>> run.steps_done
+            23
+        """
+        command = commands.Step(checks.integer("step: n", n, at_least=0, below=2**53))
+        self._register()
+        self._view.train(command)
+
+    def pause(self) -> None:
+        """Halt training, and keep the target for `resume`.
+
+        Example:
+            >>> run.start(steps=10**6)
+            >>> run.pause()
+            >>> run.state
+            'paused'
+        """
+        self._view.call(commands.Pause())
+
+    def resume(self) -> None:
+        """Go on to the target in the background, after a pause or a failure.
+
+        Example:
+            >>> run.rewind(10)
+            >>> run.resume()
+            >>> run.wait()
+            >>> run.steps_done
+            20
+        """
+        self._resumption = None
+        self._register()
+        self._view.call(commands.Resume())
+
+    def stop(self) -> None:
+        """Halt training, and drop the target.
+
+        Example:
+            >>> run.start()
+            >>> run.stop()
+            >>> run.state
+            'idle'
+        """
+        self._resumption = None
+        self._view.call(commands.Stop())
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until the run is no longer training, and raise any error that ended it.
+
+        Args:
+            timeout: Seconds after which to raise TimeoutError. The run goes on.
+
+        Example:
+            >>> run.start(steps=10)
+            >>> run.wait(timeout=60)
+        """
+        limit = math.inf if timeout is None else checks.number("timeout", timeout, at_least=0)
+        self._view.wait(limit)
+
+    @uninterrupted
+    def close(self) -> None:
+        """End training for good, and free the directory. The run can still be read and forked.
+
+        Example:
+            >>> run.close()
+            >>> run in nk.runs()
+            False
+        """
+        self._view.call(commands.Close())
+        registry.remove(self._view)
+        self._view.show_notes()
+
+    # Edits.
+
+    @uninterrupted
+    def _edit(self, action: str, group: str | None, arguments: dict[str, Any]) -> None:
+        if self._resumption is not None:
+            optimizers = self._view.status.optimizers
+            optimizer = optimizers.get(group or next(iter(optimizers)))
+            with suppress(TypeError, ValueError):  # The loop will say what is wrong with it.
+                if action == "set" and optimizer is not None:
+                    optimizer = changed(optimizer, arguments)
+                    arguments = {name: getattr(optimizer, name) for name in arguments}
+            if self._resumption.has(edit := Edit(0, action, group, arguments)):
+                return print(f"nbkit: the saved run has had {edit} already.")
+        self._view.call(commands.MakeEdit(action, group, arguments))
+
+    def set(self, group: str | None = None, **arguments: Any) -> None:
+        """Change optimizer arguments from the next step on.
+
+        Args:
+            group: Whose optimizer to change. With several, only `rate_scale` can be set for all.
+            **arguments: New values for any of the optimizer's arguments.
+
+        Example:
+            >>> run.set(learning_rate=1e-4)
+            >>> print(run.edits[-1].step, run.edits[-1])
+            20 set(learning_rate=0.0001)
+        """
+        self._edit("set", group, arguments)
+        if (status := self._view.status).state == "running":
+            status.warn_of_zero_rates(status.end)
+
+    def freeze(self, group: str | None = None) -> None:
+        """Hold the weights and optimizer state of `group`, or of all groups, as they are.
+
+        Example:
+            >>> run.freeze()
+            >>> run.step()
+            >>> float(run.history["learning_rate/default"][-1])
+            0.0
+        """
+        self._edit("freeze", group, {})
+
+    def unfreeze(self, group: str | None = None) -> None:
+        """Let a frozen `group`, or all groups, train again.
+
+        Example:
+            >>> run.freeze()
+            >>> run.unfreeze()
+        """
+        self._edit("unfreeze", group, {})
+
+    def reset(self, group: str | None = None) -> None:
+        """Set the optimizer state of `group` or of all groups, such as the velocity, to zero.
+
+        Example:
+            >>> run.reset()
+        """
+        self._edit("reset", group, {})
+
+    def swap(self, optimizer: Optimizer, group: str | None = None) -> None:
+        """Give `group` a copy of another `optimizer`, which starts from zero state.
+
+        Example:
+            >>> run.swap(nk.SGD(0.01))
+            >>> run.optimizers["default"]
+            SGD(0.01)
+        """
+        if isinstance(group, Optimizer):
+            raise TypeError("swap takes the optimizer first: swap(optimizer, group).")
+        self._edit("swap", group, {"optimizer": optimizer})
+
+    def set_loader(self, *, buffers: int | None = None, workers: int | None = None) -> None:
+        """Change how batches are loaded. No result depends on these settings.
+
+        Args:
+            buffers: The number of batches that are made ahead.
+            workers: The number of threads that decode images.
+
+        Example:
+            >>> run.set_loader(buffers=4)
+            >>> run.loader.n_buffers
+            4
+        """
+        for label, value in ("buffers", buffers), ("workers", workers):
+            if value is not None:
+                checks.integer(label, value, at_least=1, at_most=256)
+        self._view.call(commands.SetLoader(buffers, workers))
+
+    # Using and measuring the model.
 
     def predict(self, image: Any, *, axes: str | None = None) -> np.ndarray:
-        """Return the present model's output for an array, a PIL image or a file, of any size."""
-        return self.model.predict(image, axes=axes, device=self._device)
+        """Return the present model's output for one image of any size, as `Layer.predict` does.
+
+        Args:
+            image: An array, a PIL image or a file.
+            axes: What the image's axes are, such as "CYX", where that is ambiguous.
+
+        Example:
+            >>> run.predict(np.zeros((30, 40, 3), np.uint8)).shape
+            (30, 40, 3)
+        """
+        return self.model.predict(image, axes=axes, device=self._view.device)
 
     def restore(self, source: Any, out: files.PathLike, *, axes: str | None = None) -> Restored:
-        """Predict every image in `source` with the present model, into the folder `out`."""
-        return self.model.restore(source, out, axes=axes, device=self._device)
+        """Write the present model's output for each image to a folder, as `Layer.restore` does.
+
+        Args:
+            source: Whatever `get_images` takes.
+            out: The folder for the results.
+            axes: What the files' axes are, such as "ZYX", where that is ambiguous.
+
+        Example:
+            >>> len(run.restore(images[:2], "restored"))
+            2
+        """
+        return self.model.restore(source, out, axes=axes, device=self._view.device)
 
     def evaluate(self, images: Any = None) -> dict[str, float]:
-        """The PSNR and SSIM of the training task on whole images, as means over the images.
+        """Return the PSNR and SSIM of the training task on whole images, as means over the images.
 
-        By default these are the validation images. "baseline_psnr" and "baseline_ssim" score the
-        input itself, enlarged if need be. With a cross-entropy the score is "accuracy".
+        "baseline_psnr" and "baseline_ssim" score the input itself, enlarged if need be. With a
+        cross-entropy the score is "accuracy".
+
+        Args:
+            images: What to score. By default, the validation images.
+
+        Example:
+            >>> sorted(run.evaluate())
+            ['baseline_psnr', 'baseline_ssim', 'psnr', 'ssim']
         """
-        source = self._recipe.validation
-        if images is not None:
-            source = self._recipe.data._applied_to(images, "evaluate: images")
+        recipe, label = self._view.recipe, "evaluate: images"
+        source = recipe.validation if images is None else recipe.data.applied_to(images, label)
         if source is None:
             raise ValueError("This run has no validation images: call evaluate(images).")
-        model, head = self.model, self._recipe.loss._head()
-        with self._device.active():
-            predictor = Predictor.for_copy(model, self._device)
-            triples = ((x, probabilities(predictor.image(x), head), y) for x, y in source._whole())
-            scores = metrics.score(triples, head, self._recipe.metrics)
-        for message in source._take_warnings():
+        scores = evaluate(recipe, self.model, source, self._view.device)
+        for message in source.take_warnings():
             checks.warn(message)
         return scores
 
     def find_learning_rate(
         self, group: str | None = None, *, low: float = 1e-6, high: float = 10.0, steps: int = 100
     ) -> RateSearch:
-        """Tries rates from `low` to `high` from the present state, for each group or the one named.
+        """Try ever higher learning rates from the present state, and leave the run as it was.
 
-        The result shows as a plot and has a `suggestion`. The run is left exactly as it was.
+        Args:
+            group: The group to try. By default each in turn.
+            low: The first rate.
+            high: The last rate.
+            steps: How many rates to try.
+
+        Example:
+            >>> search = run.find_learning_rate(steps=20)  # A notebook shows it as a plot.
+            >>> run.set(learning_rate=search.suggestion)
         """
         low = checks.number("low", low, above=0)
         high = checks.number("high", high, above=low)
         rates = np.geomspace(low, high, checks.integer("steps", steps, at_least=5))
-        return waiting.long_call(self._driver, "trying rates", "find_learning_rate", group, rates)
+        command = commands.FindLearningRate(group, rates)
+        return waiting.long_call(self._view.driver, "trying rates", command)
 
     def profile(self) -> Profile:
-        """The time and GFLOP/s of each operation of a step. The run is left exactly as it was."""
-        return waiting.long_call(self._driver, "profiling", "profile")
+        """Return the time and GFLOP/s of each operation of a step, and leave the run as it was.
+
+        Example:
+            >>> slowest = max(run.profile().rows, key=lambda row: row.milliseconds)
+        """
+        return waiting.long_call(self._view.driver, "profiling", commands.TimeOperations())
 
     # Going back.
 
-    def _record(self, step: int | None = None) -> Record:
-        return self._driver.call("record", step)
-
-    def _check_arithmetic(self) -> None:
-        status = self._status
-        if others := set(status.arithmetics) - {status.arithmetic}:
-            checks.warn(
-                f"Part of this run was computed with {', '.join(sorted(others))}. Computed again "
-                f"with {status.arithmetic}, it will differ by rounding."
-            )
-
     def rewind(self, step: int) -> None:
-        """Goes back to any earlier step, as it was before any edit made there, and halts.
+        """Go back to an earlier step, as the run was before any edit made there, and halt.
 
         What came after stays available in `branches`.
+
+        Args:
+            step: Any step from 0 to the present one.
+
+        Example:
+            >>> run.rewind(5)
+            >>> run.steps_done, run.branches[0].steps_done
+            (5, 20)
         """
-        self._check_arithmetic()
+        self._view.status.warn_of_other_arithmetic()
         self._resumption = None
-        waiting.long_call(self._driver, "recomputing", "rewind", step)
-
-    @property
-    def branches(self) -> list[Run]:
-        """The runs that rewinds have left behind, oldest first."""
-        return [self._branch(index) for index in range(self._status.abandoned)]
-
-    def _branch(self, index: int) -> Run:
-        if index not in self._branches:
-            record = self._driver.call("branch", index)
-            branch = self._relative(record, self._callbacks, None, None, listed=False)
-            branch._label = f"abandoned at {record.step:,}"
-            self._branches.setdefault(index, branch)
-        return self._branches[index]
-
-    def _relative(
-        self,
-        record: Record | None,
-        callbacks: Any,
-        name: Any,
-        directory: Any,
-        listed: bool = True,
-        placement: Placement | None = None,
-    ) -> Run:
-        run = object.__new__(Run)
-        return run._begin(
-            self._recipe,
-            placement or self._placement,
-            callbacks,
-            name,
-            directory,
-            record,
-            self,
-            listed,
-        )
+        waiting.long_call(self._view.driver, "recomputing", commands.Rewind(step))
+        self._view.show_notes()
 
     def fork(
         self,
@@ -279,58 +559,113 @@ class Run(Steering):
         device: str | Device | None = None,
         on: Any = None,
     ) -> Run:
-        """A new, halted run that is this one as it is now, or as `rewind(step)` would leave it.
+        """Return a new, halted run that is this one as it is now, or as it was at an earlier step.
 
-        It trains where this one does, unless `device` or `on` is given: those work as for `Run`.
+        Args:
+            step: The step to fork at, as for `rewind`.
+            name: The new run's label.
+            directory: A new folder for the fork to save itself in.
+            device: As for `Run`. Without `device` and `on`, the fork trains where this run does.
+            on: As for `Run`.
+
+        Example:
+            >>> slower = run.fork(10, name="slower")
+            >>> slower.set(rate_scale=0.1)
+            >>> slower.fit(steps=10)
         """
         stays = device is None and on is None
         placement = None if stays else place("auto" if device is None else device, on)
         if step is not None:
-            self._check_arithmetic()
-        record = self._record(step)
-        fork = self._relative(record, self._callbacks, name, directory, placement=placement)
-        fork._label = f"fork at {record.step:,}"
-        return fork
+            self._view.status.warn_of_other_arithmetic()
+        record = self._view.call(commands.GetRecord(step))
+        origin = self._origin(record, f"fork at {record.step:,}", placement)
+        return made_from(origin, self._view.spec.callbacks, name, directory)
+
+    def _origin(self, record: Record | None, label: str, moved: Placement | None = None) -> Origin:
+        view = self._view
+        return Origin(view.recipe, moved or view.spec.placement, record, view, label)
 
     def replay(self, *, name: str | None = None, progress: bool = True) -> Run:
-        """Trains a new run from the start to this one's step, with its edits and no callbacks."""
-        self._check_arithmetic()
-        record = self._record()
-        replay = self._relative(None, (), name, None)
+        """Train a new run from step 0 with this run's edits, and warn if any loss differs.
+
+        Args:
+            name: The new run's label.
+            progress: Show a progress bar.
+
+        Example:
+            >>> np.array_equal(run.replay().history["loss"], run.history["loss"])
+            True
+        """
+        self._view.status.warn_of_other_arithmetic()
+        record = self._view.call(commands.GetRecord())
+        replay = made_from(self._origin(None, "replay"), (), name)
+        view = replay._view
         with waiting.progress_bar(0, record.step, progress) as show:
             for edit in record.edits:
-                replay._halting("step", edit.step - replay.steps_done, show=show)
-                replay._driver.call("edit", edit.action, edit.group, edit.arguments)
-            replay._halting("start", None, record.step, show=show)
+                view.train(commands.Step(edit.step - replay.steps_done), show)
+                view.call(commands.MakeEdit(edit.action, edit.group, dict(edit.arguments)))
+            view.train(commands.Start(until=record.step), show)
+        for message in recompute.compare(record, 0, replay.history["loss"], view.status.arithmetic):
+            checks.warn(message)
         return replay
 
-    # Keeping.
+    # Files.
 
     def to_script(self, path: files.PathLike | None = None) -> str:
-        """A Python program that repeats the run and its edits. With `path`, it is written there.
+        """Return a Python program that repeats the run and its edits.
 
-        Data and starting weights that are not in files need a `path`, and are saved beside it.
+        This takes the run's first steps again, and warns if their losses differ. The program
+        itself checks some of the later losses.
+
+        Args:
+            path: A file to write the program to. It is needed if the data or the starting weights
+                are not in files, as they are saved beside it.
+
+        Example:
+            >>> "run.fit(steps=20)" in run.to_script("repeat.py")
+            True
         """
-        target = None if path is None else files.as_path("path", path)
-        return script.to_script(self._record(), self.device, target)
+        target, view = None if path is None else files.as_path("path", path), self._view
+        text = script.to_script(view.call(commands.GetRecord()), self.device, target)
+        if not view.driver.on_own_thread:
+            verify = commands.Verify(VERIFY_SECONDS)
+            for message in waiting.long_call(view.driver, "recomputing", verify):
+                checks.warn(message)
+        return text
 
     def report(self, path: files.PathLike) -> None:
-        """Writes one self-contained HTML page: the recipe, the edits, the curves and pictures."""
-        target, page = files.as_path("path", path), Run._page(self)
-        with files.replacing(target) as file:
-            file.write(page.encode())
+        """Write the recipe, the edits, the curves and some pictures to `path`, as one HTML page.
 
+        Example:
+            >>> run.report("report.html")
+        """
+        from nbkit.run.analysis.report import page  # It loads matplotlib.
+
+        target, view = files.as_path("path", path), self._view
+        text = page(self.name, view.recipe, *view.snapshot(), view.call(commands.Preview(3)))
+        with files.replacing(target) as file:
+            file.write(text.encode())
+
+    @uninterrupted
     def save(self, path: files.PathLike) -> None:
-        """Writes a checkpoint: all of it or, if that fails, nothing."""
+        """Write a checkpoint to `path`: all of it or, if that fails, nothing.
+
+        Example:
+            >>> run.save("denoiser.nbkit")
+        """
         target = files.as_path("path", path)
         if target.name == checkpoint.AUTOSAVE and target.parent.resolve() != self.directory:
             Autosave.check_free(target.parent)
-        checkpoint.save(target, self._record(), self.name)
+        checkpoint.save(target, self._view.call(commands.GetRecord()), self.name)
 
+    @uninterrupted
     def save_weights(self, path: files.PathLike) -> None:
-        """Write a safetensors file that the same `torch.nn` model loads.
+        """Write the weights to `path`, as a safetensors file that the same `torch.nn` model loads.
 
         Its metadata holds the normalisation of the inputs and the targets, and their units.
+
+        Example:
+            >>> run.save_weights("denoiser.safetensors")
         """
         checkpoint.save_weights(files.as_path("path", path), self.model)
 
@@ -347,25 +682,31 @@ class Run(Steering):
         device: str | Device = "auto",
         on: Any = None,
     ) -> Self:
-        """The run in a checkpoint or an autosave directory, halted. No code in the file is run.
+        """Return the run in a checkpoint, halted. No code in the file is executed.
 
-        `data` and `validation` are needed where they did not come from files, or have moved.
-        `types` lists your own classes. Functions are not stored, so pass any again.
+        Args:
+            path: A file from `save`, or an autosave directory.
+            data: The training data, if it did not come from files or they have moved.
+            types: Your own classes, and the data's transform if it has one.
+            validation: The held-out data, in the same cases as `data`.
+            metrics: As for `Run`. Functions are not stored, so pass them again.
+            callbacks: As for `Run`.
+            device: As for `Run`.
+            on: As for `Run`.
+
+        Example:
+            >>> run.save("denoiser.nbkit")
+            >>> nk.Run.load("denoiser.nbkit", data, validation=images)
+            <Run: idle at step 20>
         """
-        stored = checkpoint.Checkpoint(path)
+        stored = checkpoint.Checkpoint.read(path)
         own = stored.types(types)
         recipe = stored.recipe(own, data, validation)
         recipe = recipe.measured(recipe.validate_every, metrics)
-        record = stored.record(recipe, own)
-        run = object.__new__(cls)._begin(recipe, place(device, on), callbacks, None, None, record)
+        origin = Origin(recipe, place(device, on), stored.record(recipe, own))
+        run = made_from(origin, callbacks, cls=cls)
         run.name = stored.document["name"]
         return run
-
-    def close(self) -> None:
-        """Ends training for good and frees the directory. The run can still be read and forked."""
-        self._driver.call("close")
-        registry.remove(self)
-        self._tell_notes()
 
     def __enter__(self) -> Self:
         return self
@@ -374,6 +715,42 @@ class Run(Steering):
         self.close()
 
     def __repr__(self) -> str:
-        status = self._status
+        status = self._view.status
         name = f" {self.name!r}" if self.name else ""
         return f"<Run{name}: {status.state} at step {status.steps_done:,}>"
+
+
+def made_from(
+    origin: Origin,
+    callbacks: Iterable[Callback],
+    name: str | None = None,
+    directory: files.PathLike | None = None,
+    cls: type[Any] = Run,
+) -> Any:
+    """Return a run whose recipe has been checked already."""
+    parts = origin.recipe.model, origin.recipe.data.batches, origin.recipe.optimizer
+    return cls(*parts, callbacks=callbacks, name=name, directory=directory, _origin=origin)
+
+
+def view_of(run: Run) -> RunView:
+    """Return the interface that nbkit's other packages use."""
+    return run._view
+
+
+def branch_of(run: Run, index: int) -> Run:
+    """Return one of the runs that rewinds have left behind."""
+    if index not in run._branches:
+        record = run._view.call(commands.GetBranch(index))
+        origin = run._origin(record, f"abandoned at {record.step:,}")._replace(listed=False)
+        run._branches.setdefault(index, made_from(origin, run._view.spec.callbacks))
+    return run._branches[index]
+
+
+def runs() -> list[Run]:
+    """Return the runs of this process that have been neither closed nor replaced, oldest first.
+
+    Example:
+        >>> run in nk.runs()
+        True
+    """
+    return registry.owners()

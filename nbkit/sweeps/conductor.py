@@ -10,8 +10,9 @@ from contextlib import suppress
 
 from nbkit.base import checks, threads
 from nbkit.cluster.driver import RemoteDriver
-from nbkit.run import Run
-from nbkit.run.placement import making_trial
+from nbkit.run import Run, view_of
+from nbkit.run.control import commands
+from nbkit.run.control.placement import making_trial
 from nbkit.sweeps.places import Place, Places
 from nbkit.sweeps.trial import Measure, Trial
 
@@ -20,7 +21,7 @@ TICK = 0.02
 
 def _was_ended(run: Run) -> bool:
     """By a callback."""
-    status = run._status
+    status = view_of(run).status
     return any(edit.action == "stop" and edit.step == status.steps_done for edit in status.edits)
 
 
@@ -75,7 +76,7 @@ class Conductor:
     def _train_to(self, stage: int) -> None:
         waiting = deque(trial for trial in self._trials if trial.state == "waiting")
         while (waiting or self._active) and not self.stopping.is_set():
-            if not self._places.is_open or threads.ending.is_set():
+            if not self._places.is_open or threads.exiting.is_set():
                 return self.stopping.set()
             for place in self._places.free(self._active) if waiting else ():
                 if waiting and not self._start(waiting[0], place, stage):
@@ -94,11 +95,13 @@ class Conductor:
         try:
             if trial.run is None:
                 trial.run = self._made(trial, place)
-            elif place is not None and isinstance(driver := trial.run._driver, RemoteDriver):
+            elif place is not None and isinstance(
+                driver := view_of(trial.run).driver, RemoteDriver
+            ):
                 driver.move_to(place)
             # As `start`, but it neither lists the run nor adds to what an autosave has restored.
             if not _was_ended(trial.run):
-                trial.run._driver.call("start", None, stage)
+                view_of(trial.run).call(commands.Start(until=stage))
             self._active[place] = trial
         except Exception as error:
             if isinstance(error, ConnectionError) and place is not None and not place._is_settled:
@@ -114,13 +117,15 @@ class Conductor:
             raise TypeError(f"make_run must return an nk.Run, but gave {run!r}.")
         if any(run is other.run for other in self._trials):
             raise ValueError("make_run must make a new nk.Run each time, but gave an earlier one.")
-        run._label = f"trial {trial.number}"
+        view_of(run).label = f"trial {trial.number}"
         if self._measure.key is None:
-            self._measure.key = "loss" if run._recipe.validation is None else "validation/loss"
-        key, known = self._measure.key, [*run.history, *run._recipe.validation_keys()]
+            self._measure.key = (
+                "loss" if view_of(run).recipe.validation is None else "validation/loss"
+            )
+        key, known = self._measure.key, [*run.history, *view_of(run).recipe.validation_keys()]
         if known[-1].startswith("validation/"):
             known.append("validation/baseline_psnr")
-        if key not in known and not run._callbacks:  # Those may log anything.
+        if key not in known and not view_of(run).spec.callbacks:  # Those may log anything.
             run.close()
             raise _no_such_metric(key, known)
         return run
@@ -128,13 +133,13 @@ class Conductor:
     def _has_halted(self, trial: Trial, stage: int) -> bool:
         run = trial.run
         assert run is not None
-        status, driver = run._status, run._driver
+        status, driver = view_of(run).status, view_of(run).driver
         if status.state == "paused" and isinstance(driver, RemoteDriver) and not driver.is_lodged:
             if not driver.belongs:
                 trial.state, trial._result = "stopped", trial._standing()
                 return True
             with suppress(ConnectionError):  # Its lease ran out while this machine slept.
-                driver.call("resume")
+                driver.call(commands.Resume())
         if status.state in ("running", "paused"):
             return False
         self._put_away(trial)
@@ -154,5 +159,5 @@ class Conductor:
     @staticmethod
     def _put_away(trial: Trial) -> None:
         if trial.run is not None and trial._result is None:
-            trial.run._driver.park()
+            view_of(trial.run).driver.suspend()
             trial._result = trial._standing()

@@ -11,8 +11,10 @@ from typing import Any
 
 from nbkit.base import checks
 from nbkit.base.cells import Execution, cells
-from nbkit.run import Run, waiting
+from nbkit.base.interrupts import TICK
+from nbkit.run import Run
 from nbkit.run.callbacks import higher_is_better
+from nbkit.run.control import waiting
 from nbkit.sweeps.conductor import Conductor
 from nbkit.sweeps.places import places_for
 from nbkit.sweeps.space import Settings, settings_of
@@ -56,7 +58,7 @@ class Sweep:
         """
         limit = math.inf if timeout is None else checks.number("timeout", timeout, at_least=0)
         deadline = time.monotonic() + limit
-        while not self._conductor.finished.wait(min(waiting.TICK, limit)):
+        while not self._conductor.finished.wait(min(TICK, limit)):
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"The sweep is still training after {limit:g} s. It goes on.")
             waiting.tick()

@@ -12,7 +12,7 @@ from nbkit.backend import windows
 from nbkit.backend.cpu import CpuDevice
 from nbkit.backend.cpu.library import instruction_sets
 from nbkit.backend.cpu.threads import container_limit, get_threads
-from nbkit.run.engine import Engine
+from nbkit.run.engine.native import Engine
 from tests.support import small
 
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 import nbkit as nk
 from nbkit.cluster.driver import QUESTIONS
-from nbkit.run.loop import Loop
+from nbkit.run.control.loop import Loop
 from tests.support import small
 
 

@@ -57,11 +57,11 @@ def test_neither_steps_nor_pictures_make_the_loop_wait():
     loop = small.run(device=device)._driver._loop
     loop.preview(1)()
     loop.prefetch()
-    small.eventually(lambda: loop.feeder.loader._full)
+    small.eventually(lambda: loop.prefetcher.loader._full)
     device.xp.machine.calls.clear()
     with device.active():
         for _ in range(transfers.STEPS_IN_FLIGHT - 1):
-            loop.feeder.loader.async_load_mem(loop.engine.batch)
+            loop.prefetcher.loader.async_load_mem(loop.engine.batch)
             loop.engine.step(loop.engine.pending)
             assert loop.engine.results(wait=False) == []
         fetch = loop.preview(1)

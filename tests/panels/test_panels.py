@@ -10,8 +10,8 @@ import nbkit as nk
 from nbkit.base.arguments import subclasses
 from nbkit.base.cells import cells
 from nbkit.panels import surface
-from nbkit.panels.series import MOST_POINTS, Thinned
-from nbkit.run.history import History
+from nbkit.run.analysis.series import MOST_POINTS, BinnedSeries
+from nbkit.run.state.history import History
 from tests.support import small, viewer
 
 
@@ -50,7 +50,7 @@ def test_loss_panel_shows_both_curves(opened):
 
 def test_a_thinned_curve_holds_the_means_of_its_bins_however_it_was_fed(rng):
     values, status = rng.random(9000), small.run()._status
-    thinned = Thinned("loss")
+    thinned = BinnedSeries("loss")
     for length in [*np.sort(rng.integers(0, 9000, 40)), 9000]:
         curve = thinned.curve(History({"loss": values[:length]}, {}), status)
         width = 2 ** max(int(np.ceil(np.log2(length / MOST_POINTS))), 0)

@@ -16,7 +16,7 @@ nk.Dashboard(run)
 COUNT = """
 import gc, threading, time
 from ipywidgets.widgets.widget import _instances
-from nbkit.run.loop import Loop
+from nbkit.run.control.loop import Loop
 time.sleep(0.5); gc.collect()
 loops = sum(isinstance(thing, Loop) for thing in gc.get_objects())
 print(len(nk.runs()), loops, len(_instances), len(small.our_threads()))

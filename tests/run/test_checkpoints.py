@@ -18,7 +18,7 @@ import torch
 from PIL import Image
 
 import nbkit as nk
-from nbkit.run import autosave, storage
+from nbkit.run.io import autosave, storage
 from tests.support import devices, small, stored
 from tests.support.twins import twin
 

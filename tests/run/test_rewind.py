@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
-from nbkit.run import snapshots
+from nbkit.run.state import snapshots
 from tests.support import small
 
 

@@ -266,7 +266,7 @@ def test_sparse_objects_set_the_scale_and_a_hot_column_does_not(rng):
     nk.Crops(nk.get_images([image], "L"), 16, 2, normalize=True)
     image[:, 3] = 65535
     data = nk.Crops(nk.get_images([image], "L"), 16, 2, normalize="percentile")
-    assert data._finishing.inputs.range.to_json(65535) == pytest.approx([93, 2600], abs=1.5)
+    assert data._preprocessing.inputs.range.to_json(65535) == pytest.approx([93, 2600], abs=1.5)
 
 
 def test_the_units_of_a_stack_that_is_nearly_all_blank():

@@ -12,8 +12,8 @@ from nbkit.backend.buffer import Array
 from nbkit.backend.cuda.launches import Launches
 from nbkit.backend.cuda.nccl import Nccl
 from nbkit.backend.cuda.runtime import Gpu
-from nbkit.backend.cuda.transfers import CudaLink, CudaRing, Download
-from nbkit.backend.device import Device, Interconnect, Link, Ring
+from nbkit.backend.cuda.transfers import CudaChannel, CudaRing, Download
+from nbkit.backend.device import Communicator, Device, Ring, StepChannel
 from nbkit.backend.ops import Op
 from nbkit.backend.reference.operations import run_all
 
@@ -39,14 +39,14 @@ class _GpuDevice(Device):
     def address(self, array: Array) -> int:
         return self.gpu.address(array)
 
-    def interconnect_id(self) -> str | None:
+    def communicator_id(self) -> str | None:
         return None if self.gpu.nccl is None else self.gpu.bus_id()
 
-    def new_invitation(self) -> bytes:
+    def new_unique_id(self) -> bytes:
         return self.gpu.nccl.get_unique_id()
 
-    def join(self, invitation: bytes, rank: int, ranks: int) -> Interconnect:
-        return Nccl(self, self.gpu, invitation, rank, ranks)
+    def join(self, unique_id: bytes, rank: int, ranks: int) -> Communicator:
+        return Nccl(self, self.gpu, unique_id, rank, ranks)
 
     def zeros(self, size: int) -> Array:
         return self.gpu.zeros(size)
@@ -68,8 +68,8 @@ class _GpuDevice(Device):
     def ring(self, slots: int, nbytes: int) -> Ring:
         return CudaRing(self.gpu, slots, nbytes)
 
-    def link(self, settings: Array, report: Array) -> Link:
-        return CudaLink(self.gpu, settings, report)
+    def channel(self, settings: Array, report: Array) -> StepChannel:
+        return CudaChannel(self.gpu, settings, report)
 
 
 class CudaDevice(_GpuDevice):

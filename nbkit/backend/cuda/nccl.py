@@ -14,19 +14,19 @@ from collections.abc import Callable
 from nbkit.backend import ops
 from nbkit.backend.buffer import Array, Buffer
 from nbkit.backend.cuda.runtime import Gpu
-from nbkit.backend.device import Device, Interconnect
+from nbkit.backend.device import Communicator, Device
 
 
-class Nccl(Interconnect):
-    def __init__(self, device: Device, gpu: Gpu, invitation: bytes, rank: int, ranks: int) -> None:
+class Nccl(Communicator):
+    def __init__(self, device: Device, gpu: Gpu, unique_id: bytes, rank: int, ranks: int) -> None:
         self._device, self._gpu = device, gpu
         self._rank, self._ranks = rank, ranks
         self._aborted = False
         self._using = threading.Lock()
         with gpu.selected():
-            self._communicator = gpu.nccl.NcclCommunicator(ranks, invitation, rank)
+            self._communicator = gpu.nccl.NcclCommunicator(ranks, unique_id, rank)
 
-    def summer(self, array: Array) -> Callable[[], None]:
+    def all_reduce(self, array: Array) -> Callable[[], None]:
         gpu, nccl, communicator = self._gpu, self._gpu.nccl, self._communicator
         size, stream = array.size // self._ranks, gpu.stream.ptr
         pieces = array.reshape(self._ranks, size)

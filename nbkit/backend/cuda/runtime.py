@@ -6,7 +6,6 @@ memory safe to reuse, as CuPy's pool keeps its free lists by stream.
 
 from __future__ import annotations
 
-import functools
 import importlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,7 @@ import numpy as np
 
 from nbkit.backend.buffer import Array
 from nbkit.backend.cuda import sources
+from nbkit.base.threads import cached_property
 
 
 def count_gpus() -> int:
@@ -65,7 +65,7 @@ class Gpu:
     def bus_id(self) -> str:
         return self._cuda.runtime.deviceGetPCIBusId(self.index)
 
-    @functools.cached_property
+    @cached_property
     def nccl(self) -> Any:
         """CuPy's binding, or None where the library is not installed."""
         with warnings.catch_warnings(action="ignore"):  # CuPy warns of that.

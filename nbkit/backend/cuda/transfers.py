@@ -11,7 +11,7 @@ import numpy as np
 
 from nbkit.backend.buffer import Array
 from nbkit.backend.cuda.runtime import Gpu
-from nbkit.backend.device import Link, Ring
+from nbkit.backend.device import Ring, StepChannel
 
 STEPS_IN_FLIGHT = 4
 """How far the host may run ahead. A command waits for at most this many steps."""
@@ -86,7 +86,7 @@ class CudaRing(Ring):
         )
 
 
-class CudaLink(Link):
+class CudaChannel(StepChannel):
     """Each step in flight has its own pinned row for the settings, and one for the report."""
 
     def __init__(self, gpu: Gpu, settings: Array, report: Array) -> None:

@@ -17,15 +17,15 @@ from nbkit.cluster.news import Cursor, News, Ring
 from nbkit.cluster.parcels import Raised
 from nbkit.cluster.worker import saving
 from nbkit.cluster.worker.post import PostTeam
-from nbkit.run import autosave
 from nbkit.run.callbacks import Callback
-from nbkit.run.driver import ThreadDriver
-from nbkit.run.history import History
-from nbkit.run.loop import Handover, Loop, new_loop
-from nbkit.run.ranks import Follower
+from nbkit.run.control.driver import ThreadDriver
+from nbkit.run.control.loop import Loop, LoopState, new_loop
+from nbkit.run.engine.data_parallel import Follower
+from nbkit.run.engine.process_group import GroupBrokenError
+from nbkit.run.io import autosave
 from nbkit.run.recipe import Recipe
-from nbkit.run.record import Record
-from nbkit.run.team import TeamBrokenError
+from nbkit.run.state.history import History
+from nbkit.run.state.record import Record
 
 PATIENCE = 10.0
 
@@ -81,7 +81,7 @@ class Lodger:
     def news(self, since: Cursor) -> News:
         with self._telling:
             serial, (status, history) = next(self._serials), self.driver.snapshot()
-        if isinstance(status.error, TeamBrokenError):  # It has not failed: it needs other workers.
+        if isinstance(status.error, GroupBrokenError):  # It has not failed: it needs other workers.
             reached = self._commanded.state == "running" and status.steps_done < status.halt_at
             state = "running" if reached else "idle" if status.target is None else "paused"
             status = status._replace(state=state, error=None)
@@ -126,21 +126,21 @@ class Lodger:
         if (future := self._long.get(token)) is not None:
             self.driver.cancel(future)
 
-    def _hand_over(self) -> Handover:
+    def _hand_over(self) -> LoopState:
         handover = self.driver.call("hand_over")
         if not self._is_broken:
             return handover
         # A sum that was cut short may have spoilt the present state.
         status, record, branches = handover
         earlier = replace(record, snapshots=record.snapshots[:-1])
-        return Handover(status._replace(steps_done=-1), earlier, branches)
+        return LoopState(status._replace(steps_done=-1), earlier, branches)
 
-    def keepsake(self, since: Cursor, branches: int, full: bool) -> tuple[News, Handover]:
+    def keepsake(self, since: Cursor, branches: int, full: bool) -> tuple[News, LoopState]:
         """For a mirror that has that many branches. Only a `full` one has earlier states."""
         status, record, abandoned = self._hand_over()
         record = record.thinned() if full else record.thinned(0)
         status = status._replace(error=None)
-        kept = Handover(status, replace(record, history=History({}, {})), abandoned[branches:])
+        kept = LoopState(status, replace(record, history=History({}, {})), abandoned[branches:])
         return self.news(since), kept
 
     def break_up(self) -> None:

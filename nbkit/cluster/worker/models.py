@@ -8,7 +8,7 @@ import numpy as np
 
 from nbkit.backend import Device
 from nbkit.nn import Layer
-from nbkit.nn.inference import Predictor
+from nbkit.nn.inference.predictor import Predictor
 
 
 class ResidentModel:

@@ -15,7 +15,7 @@ from nbkit.backend import Array, Device
 from nbkit.backend.device import Interconnect
 from nbkit.cluster import parcels
 from nbkit.cluster.messages import Booking, Hardware
-from nbkit.run.team import Team, TeamBrokenError
+from nbkit.run.engine.process_group import GroupBrokenError, ProcessGroup
 
 if TYPE_CHECKING:
     from nbkit.cluster.wire import Line, WorkerEnd
@@ -53,7 +53,7 @@ class Post:
         return team
 
 
-class PostTeam(Team):
+class PostTeam(ProcessGroup):
     """Sums by NCCL if every rank has a card of its own, and else over Dask's comms.
 
     Both add in the ranks' order.
@@ -95,7 +95,7 @@ class PostTeam(Team):
 
     def check(self) -> None:
         if self.broken:
-            raise TeamBrokenError("A worker that shares this run's batches cannot be reached.")
+            raise GroupBrokenError("A worker that shares this run's batches cannot be reached.")
 
     def close(self) -> None:
         if self.broken:

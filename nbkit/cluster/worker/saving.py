@@ -9,9 +9,9 @@ from urllib.parse import quote
 
 from nbkit.cluster.folders import state_folder
 from nbkit.cluster.messages import Booking
-from nbkit.run import checkpoint
-from nbkit.run.autosave import LOCK, Autosave, saved_in
-from nbkit.run.record import Record
+from nbkit.run.io import checkpoint
+from nbkit.run.io.autosave import LOCK, Autosave, saved_in
+from nbkit.run.state.record import Record
 
 
 def _folder(session: str) -> Path:

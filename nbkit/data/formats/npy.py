@@ -9,8 +9,8 @@ from typing import IO
 import numpy as np
 
 from nbkit.data.formats.series import (
+    Ambiguity,
     Colour,
-    Doubt,
     Read,
     Series,
     UnknownFormatError,
@@ -39,26 +39,28 @@ def read_series(file: IO[bytes]) -> Series:
 
 
 def unnamed_axes(shape: tuple[int, ...], dtype: np.dtype, read: Read, indexable: int) -> Series:
-    """Return the series of a bare array, with any doubt about its last axis."""
+    """Return the series of a bare array, with any ambiguity about its last axis."""
     dtype = dtype.newbyteorder("=")
     if len(shape) == 2:
         return Series(shape, "YX", dtype, read, indexable, Colour(1))
     *_, height, width, last = shape
-    more, doubt = "Z" * (len(shape) > 3), None
+    more, ambiguity = "Z" * (len(shape) > 3), None
     leading = "Q" * (len(shape) - 3)
     if last > 4:
         if last >= min(height, width, _MANY_CHANNELS):
-            doubt = Doubt(
+            ambiguity = Ambiguity(
                 f"an array of shape {shape} does not say which axes are rows and columns",
                 f"axes='{'T' * len(more)}ZYX' for slices, '{more}CYX' for channels first or "
                 f"'{more}YXC' for channels last",
             )
-        return Series(shape, f"{leading}YXC", dtype, read, indexable, doubt=doubt)
+        return Series(shape, f"{leading}YXC", dtype, read, indexable, ambiguity=ambiguity)
     if last == 3 and dtype.kind in "iu" and dtype.itemsize > 1:
-        doubt = three_channels(more)
+        ambiguity = three_channels(more)
     elif last in (2, 4):
-        doubt = Doubt(
+        ambiguity = Ambiguity(
             f"the last of its {last} channels may be transparency or a measurement",
             f"axes='{more}YXS' for transparency, or mode='native' for measurements",
         )
-    return Series(shape, f"{leading}YXS", dtype, read, indexable, Colour.of_samples(last), doubt)
+    return Series(
+        shape, f"{leading}YXS", dtype, read, indexable, Colour.of_samples(last), ambiguity
+    )

@@ -47,7 +47,7 @@ class Colour(NamedTuple):
         return cls(1 if count < 3 else 3, count in (2, 4))
 
 
-class Doubt(NamedTuple):
+class Ambiguity(NamedTuple):
     """Why a series can be read in more than one way, and the values of `axes=` that settle it."""
 
     cause: str
@@ -59,9 +59,9 @@ class Doubt(NamedTuple):
         return f"{self.cause}: pass {self.choices}"
 
 
-def three_channels(leading: str) -> Doubt:
-    """Return the doubt about an array's three last channels, after the axes `leading`."""
-    return Doubt(
+def three_channels(leading: str) -> Ambiguity:
+    """Return the ambiguity about an array's three last channels, after the axes `leading`."""
+    return Ambiguity(
         "its three channels, which are blended into grey, may be measurements",
         f"axes='{leading}YXS' for colours or '{leading}YXC' for measurements",
         if_blended=True,
@@ -84,7 +84,7 @@ class Series:
     """How many leading axes `read` can index without reading the rest of the array."""
     colour: Colour | None = None
     """None if the planes are measurements."""
-    doubt: Doubt | None = None
+    ambiguity: Ambiguity | None = None
     orientation: Any = None
     """The EXIF orientation that is still to be applied."""
     nodata: float | None = None

@@ -13,9 +13,9 @@ import numpy as np
 
 from nbkit.data.formats import colour, tiff_metadata
 from nbkit.data.formats.series import (
+    Ambiguity,
     Colour,
     Decoding,
-    Doubt,
     Series,
     UnknownFormatError,
     contiguous,
@@ -198,26 +198,26 @@ def _holds_pictures(series: Any, shape: tuple[int, ...], axes: str, indexable: i
     )
 
 
-def _doubt(series: Any, axes: str) -> Doubt | None:
+def _doubt(series: Any, axes: str) -> Ambiguity | None:
     """Return why pages that are tagged as pictures may well hold measurements."""
     page, samples = series.keyframe, series.keyframe.samplesperpixel
     deep, from_array = page.dtype.itemsize > 1, series.kind == "shaped"
     leading = "TZ"[max(5 - len(axes), 0) :]
     if page.photometric == _WHITE_IS_ZERO and deep:
-        return Doubt(
+        return Ambiguity(
             "it is tagged to be shown inverted, which would change measured values",
             f"axes={axes.replace('Q', 'Z').replace('I', 'Z')!r} to take the values as they are",
         )
     if page.photometric != _RGB or series.kind in ("imagej", "ome"):
         return None
     if page.axes[0] == "S" and (from_array or (deep and not page.is_geotiff)):
-        return Doubt(
+        return Ambiguity(
             f"its {samples} planes are tagged as colours, as tifffile tags any stack of {samples}",
             f"axes='{'T' * len(leading)}ZYX' for slices, '{leading}CYX' for measured channels or "
             f"'{leading}SYX' for colours",
         )
     if _alpha(page) == _STRAIGHT and (from_array or page.is_geotiff):
-        return Doubt(
+        return Ambiguity(
             "its fourth channel is tagged as transparency, as many programs tag any fourth channel",
             f"axes='{leading}{page.axes}' for transparency, or mode='native' for measurements",
         )

@@ -1,0 +1,119 @@
+"""Keeps KeyboardInterrupt out of the code that changes shared state.
+
+Python raises it on the main thread only, but there between any two instructions, also inside
+`Thread.start` and `Condition.wait`. So the main thread neither takes nbkit's locks nor changes a
+run. A function marked `uninterrupted` runs on a helper thread while the main thread waits, using
+only operations that are atomic. An interrupt then only sets a flag, which the helper reads with
+`check` wherever stopping is safe.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextvars
+import functools
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+TICK = 0.05
+"""Seconds between two looks at the flag, for a helper that is waiting."""
+
+
+class _Helper(threading.Thread):
+    """Runs one call for the main thread."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        super().__init__(name="nbkit-call", daemon=True)
+        self.interrupted = False
+        self.for_main: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._work = [work]
+        """Emptied by the helper as it begins, or by the main thread to keep it from beginning."""
+        self._outcome: list[tuple[Any, BaseException | None]] = []
+
+    def run(self) -> None:
+        with suppress(IndexError):
+            self._outcome.append(_attempt(self._work.pop()))
+            self.for_main.put(None)
+
+    def _launch(self) -> None:
+        _, error = _attempt(self.start)
+        if error is not None and self.ident is None:
+            self._outcome.append((None, error))
+
+    def call(self) -> Any:
+        try:
+            _thread.start_new_thread(self._launch, ())  # Atomic, which `start` is not.
+            self._serve()
+        except BaseException:
+            self.interrupted = True
+            try:
+                self._work.pop()
+            except IndexError:
+                self._serve()  # A second interrupt ends this wait. The helper still finishes.
+            raise
+        result, error = self._outcome.pop()
+        if error is None:
+            return result
+        try:
+            raise error
+        finally:
+            del error  # Or its traceback would be a reference cycle.
+
+    def _serve(self) -> None:
+        while not (self._outcome and self.for_main.empty()):
+            try:
+                job = self.for_main.get(timeout=TICK)
+            except queue.Empty:
+                continue
+            if job is not None:
+                job()
+
+
+def _attempt(work: Callable[[], R]) -> tuple[R | None, BaseException | None]:
+    try:
+        return work(), None
+    except BaseException as error:
+        return None, error
+
+
+def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
+    """Make an interrupt wait until `function` has returned, or has stopped itself at a `check`."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        main = threading.main_thread()
+        if threading.get_ident() != main.ident or not main.is_alive():  # The latter during exit.
+            return function(*args, **kwargs)
+        context = contextvars.copy_context()
+        return _Helper(functools.partial(context.run, function, *args, **kwargs)).call()
+
+    return call
+
+
+def check() -> None:
+    """Raise KeyboardInterrupt, once, if the call that this thread is running was interrupted."""
+    helper = threading.current_thread()
+    if isinstance(helper, _Helper) and helper.interrupted:
+        helper.interrupted = False
+        raise KeyboardInterrupt
+
+
+def in_foreground() -> bool:
+    """Return whether this is the main thread, or a helper that the main thread is waiting for."""
+    thread = threading.current_thread()
+    return thread is threading.main_thread() or isinstance(thread, _Helper)
+
+
+def on_calling_thread(job: Callable[[], object], unless_busy: bool = False) -> None:
+    """Run `job` here or, from a helper, have the main thread run it before the call returns."""
+    helper = threading.current_thread()
+    if not isinstance(helper, _Helper):
+        job()
+    elif helper.for_main.empty() or not unless_busy:
+        helper.for_main.put(job)

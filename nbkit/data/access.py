@@ -1,0 +1,94 @@
+"""What other packages may use of the internal members of a run's data and of an `ImageSet`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbkit.base import code
+from nbkit.data.crops import Crops
+from nbkit.data.images import Entry, ImageSet
+from nbkit.data.lineage import Lineage
+from nbkit.data.loader import GPULoader
+from nbkit.data.origins import Page
+from nbkit.data.source import Batches
+from nbkit.data.units import Units
+
+
+class DataView:
+    """`batches` with its internal members under plain names. `Batches` documents them."""
+
+    def __init__(self, batches: Batches) -> None:
+        self.batches = batches
+        self.images = batches.images if isinstance(batches, Crops) else None
+        self.batch_size, self.steps_per_epoch = batches.batch_size, batches.steps_per_epoch
+        self.x_shape, self.y_shape = batches.x_shape, batches.y_shape
+        self.preprocessing, self.dry_run = batches._preprocessing, batches._dry_run
+        self.has_targets = batches._has_targets
+        self.settings, self.overridden_axes = batches._settings, batches._overridden_axes
+        self.make, self.whole = batches._make, batches._whole
+        self.examples, self.previews = batches._examples, batches._previews
+        self.provenance, self.read_stats = batches._provenance, batches._read_stats
+        self.take_warnings = batches._take_warnings
+
+    def applied_to(self, held_out: Any, label: str) -> DataView:
+        return DataView(self.batches._applied_to(held_out, label))
+
+    def in_units(self, inputs: Units, targets: Units) -> DataView:
+        return DataView(self.batches._in_units(inputs, targets))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DataView, (self.batches,)
+
+
+def why_batches_differ(data: DataView, step: int, seed: int) -> list[str]:
+    """Return the likely reasons why a batch is not what it was when it was first made."""
+    sets = [] if data.images is None else filter(None, [data.images, data.images.targets])
+    entries = [entry for images in sets for entry in images._entries]
+    if changed := list(dict.fromkeys(e.name for e in entries if e.origin.has_changed())):
+        more = f" and {len(changed) - 3:,} more" * (len(changed) > 3)
+        return [f"files have changed since they were read: {', '.join(changed[:3])}{more}"]
+    reasons = []
+    if (transform := data.preprocessing.transform) is not None:
+        name = f"the transform {code.name_of(transform)}"
+        if not all(map(np.array_equal, data.make(step, seed), data.make(step, seed))):
+            return [f"{name} is impure: it must take all its random numbers from its rng"]
+        reasons.append(f"{name} reads a value that has changed")
+    if data.images is None or any(entry.origin.location() is None for entry in entries):
+        reasons.append("the data's arrays have been changed in place")
+    return reasons
+
+
+class LoaderView:
+    """A loader's ring, for looking at."""
+
+    def __init__(self, loader: GPULoader) -> None:
+        self.n_buffers, self.bytes_per_buffer = loader.n_buffers, loader.bytes_per_buffer
+        self.revision = loader._revision
+        self.inspect, self.slot, self.usage = loader.inspect, loader._whole_slot, loader._usage
+
+
+def entries_of(images: ImageSet) -> tuple[Entry, ...]:
+    return images._entries
+
+
+def page_of(images: ImageSet, entry: Entry) -> Page:
+    """Return the stack that an image is in, and its position there."""
+    return images._page(entry)
+
+
+def lineage_of(images: ImageSet) -> Lineage | None:
+    return images._lineage
+
+
+def stored_pixels(images: ImageSet, index: int) -> np.ndarray:
+    """Return an image at its file's bit depth. The array is the cache's: do not change it."""
+    return images._stored(index)
+
+
+def take_apart(images: ImageSet) -> tuple[tuple[Entry, ...], int, dict[str, Any]]:
+    """Return a set's entries, its cache's budget, and the constructor's other arguments."""
+    names = "mode", "skipped", "axes", "strict", "targets"
+    rest = {name: getattr(images, name) for name in names} | {"lineage": images._lineage}
+    return images._entries, images._cache.budget, rest

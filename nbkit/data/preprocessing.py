@@ -1,0 +1,108 @@
+"""What happens to samples once they are cut: scaling, channel order, noise and a transform."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.backend import Shape
+from nbkit.base import checks, random
+from nbkit.data import normalization
+from nbkit.data.units import Units
+
+Transform = Callable[[np.ndarray, np.ndarray, np.random.Generator], tuple[Any, Any]]
+Noise = float | tuple[float, float]
+
+
+def checked_noise(label: str, noise: Any) -> Noise:
+    """Return a standard deviation, or the range from which one is drawn for each sample."""
+    if not isinstance(noise, tuple | list):
+        return checks.number(label, noise, at_least=0)
+    if len(noise) != 2:
+        raise ValueError(f"{label} must be a number or (low, high), but got {noise!r}.")
+    low = checks.number(f"{label}'s low end", noise[0], at_least=0)
+    return low, checks.number(f"{label}'s high end", noise[1], at_least=low)
+
+
+class DryRun(NamedTuple):
+    """What finishing made of one made-up sample."""
+
+    x_shape: Shape
+    y_shape: Shape
+    keeps_units: bool = True
+    """False if the transform took the input far out of the range 0..1."""
+    makes_grey: bool = False
+    """Whether the transform took the colour out of the input."""
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    inputs: Units = field(default_factory=Units)
+    targets: Units = field(default_factory=Units)
+    noise: Noise = 0.0
+    transform: Transform | None = None
+    noise_power: float = 1.0
+    shuffle_channels: bool = False
+
+    def __post_init__(self) -> None:
+        if self.transform is not None and not callable(self.transform):
+            raise TypeError(f"transform must be a function of (x, y, rng), not {self.transform!r}.")
+
+    def settings(self) -> dict[str, Any]:
+        normalize = normalization.as_argument(self.inputs, self.targets)
+        return {"normalize": normalize, "transform": self.transform}
+
+    def apply(
+        self, x: np.ndarray, y: np.ndarray, seed: int, position: int, first: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Changes a batch's rows from `first` on in place, or with a transform gives new ones."""
+        self.inputs.range.apply(x)
+        self.targets.range.apply(y)
+        if self.shuffle_channels:
+            depth, purpose = x.shape[-1], random.Purpose.CHANNELS
+            keys = random.bits(seed, purpose, position, len(x) * depth, first * depth)
+            for row, order in enumerate(keys.reshape(-1, depth).argsort(kind="stable")):
+                x[row], y[row] = x[row].take(order, -1), y[row].take(order, -1)
+        if self.noise:
+            noise = random.normal(seed, random.Purpose.NOISE, position, x.size, first * x[0].size)
+            noise = noise.reshape(len(x), -1)
+            noise *= self._noise_levels(seed, position, first, len(x))
+            x += noise.reshape(x.shape)
+        if self.transform is None:
+            return x, y
+        pairs = []
+        for sample, pair in enumerate(zip(x, y, strict=True), first):
+            result = self.transform(*pair, random.generator(seed, position, sample))
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise TypeError(
+                    "transform must end with `return x, y`, giving both for one sample."
+                )
+            pairs.append(result)
+        xs, ys = (np.array(side, np.float32) for side in zip(*pairs, strict=True))
+        return xs, ys
+
+    def _noise_levels(self, seed: int, position: int, first: int, count: int) -> Any:
+        """Return the one standard deviation, or a column with one for each sample."""
+        if not isinstance(self.noise, tuple):
+            return self.noise
+        low, high = self.noise
+        shares = random.uniform(seed, random.Purpose.NOISE_LEVEL, position, first + count)[first:]
+        return (low + (high - low) * shares**self.noise_power).astype(np.float32)[:, None]
+
+    def dry_run(self, x: Shape, y: Shape) -> DryRun:
+        """Finish a made-up sample of these shapes, which also brings out a transform's errors."""
+        if self.transform is None:
+            return DryRun(x, y)
+        xs, ys = (np.full((1, *s), np.linspace(0.5, 0.4, s[-1]), np.float32) for s in (x, y))
+        xs, ys = Preprocessing(transform=self.transform).apply(xs, ys, 0, 0)
+        for units, before, after in (self.inputs, x, xs), (self.targets, y, ys):
+            if units.range.per_channel and after.shape[-1] != before[-1]:
+                raise ValueError(
+                    "The transform changes the number of channels, so a range for each channel "
+                    "could not be applied in predict. Use normalize=True or (low, high)."
+                )
+        grey = x[-1] == 3 and bool((xs == xs[..., :1]).all())
+        return DryRun(xs.shape[1:], ys.shape[1:], bool((np.abs(xs) < 4).all()), grey)

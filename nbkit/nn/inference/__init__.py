@@ -1,0 +1,1 @@
+"""Applies a trained model to batches, images and folders."""

@@ -1,0 +1,217 @@
+"""What a model makes of one file: the size, type and channels of the result, and its pixels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nbkit.base.threads import cached_property
+from nbkit.data import nodata, survey
+from nbkit.data.axes import Stack
+from nbkit.data.formats.series import Decoding
+from nbkit.data.origins import Origin, Page
+from nbkit.data.pixels import as_labels, full_scale, resize, to_counts
+from nbkit.data.statistics import Sample
+from nbkit.data.writing import Result
+from nbkit.nn.encoding import Encoding
+from nbkit.nn.inference import prediction
+from nbkit.nn.inference.prediction import Conversion
+from nbkit.nn.inference.predictor import Predictor
+
+
+class RestoredFile:
+    """The results for `pages`, which are all or some of the images in `origin`.
+
+    Args:
+        predictor: Runs the model.
+        encoding: What the model was trained on.
+        origin: The input file.
+        pages: Its images.
+        labels: Give the model the file's own numbers, as for mode="labels".
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        encoding: Encoding,
+        origin: Origin,
+        pages: Sequence[Page],
+        labels: bool = False,
+    ) -> None:
+        self._predictor, self._encoding, self._origin = predictor, encoding, origin
+        self._pages, self._labels = pages, labels
+        self.warnings: list[str] = []
+
+    def planned(self) -> list[Result]:
+        """Return the results as far as the header tells, which is enough to name their file."""
+        return [self._plan(list(pages), None, False) for pages in self._by_stack()]
+
+    def results(self) -> list[Result]:
+        """Return the results, whose images are computed as they are written."""
+        results = []
+        for pages in map(list, self._by_stack()):
+            conversion, has_gaps = Conversion(), False
+            if not self._labels and Conversion.needs_sample(pages[0].stack.dtype, self._encoding):
+                sample = self._sample(pages)
+                conversion = Conversion.of(sample, self._encoding)
+                has_gaps = sample.has_gaps
+            self.warnings += filter(None, [conversion.warning])
+            result = self._plan(pages, conversion.divisor, has_gaps)
+            results.append(replace(result, images=self._images(pages, result, conversion)))
+        return results
+
+    def _by_stack(self) -> Iterator[Iterator[Page]]:
+        return (pages for _, pages in itertools.groupby(self._pages, lambda page: page.stack))
+
+    def _sample(self, pages: Sequence[Page]) -> Sample:
+        """Sample the stack or, if it is one of many pages that were saved one by one, the file."""
+        stack = pages[0].stack
+        alike = len(pages) == 1 and all(page.stack.dtype == stack.dtype for page in self._pages[:9])
+        return self._file_sample if alike else survey.sample_file(self._origin, pages)
+
+    @cached_property
+    def _file_sample(self) -> Sample:
+        dtype = self._pages[0].stack.dtype
+        return survey.sample_file(self._origin, [p for p in self._pages if p.stack.dtype == dtype])
+
+    def _plan(self, pages: Sequence[Page], divisor: int | None, has_gaps: bool) -> Result:
+        stack, encoding, takes = pages[0].stack, self._encoding, self._predictor.channels
+        by_plane = not self._labels and prediction.is_by_plane(stack, takes, self._encoding)
+        height, width, outputs = self._predictor.output_shape((stack.height, stack.width, takes))
+        is_labels = encoding.head == "softmax"
+        stays_grey = (stack.channels, takes, outputs) == (1, 3, 3) and not encoding.adds_colour
+        channels = 1 if is_labels or stays_grey else outputs
+        if by_plane and channels != 1:
+            raise ValueError(f"it has {stack.channels} channels, but the model takes 1")
+        is_mask = bool(encoding.head) or encoding.targets.mask
+        dtype, in_own_type = self._type(stack, outputs, divisor)
+        declared = stack.series.nodata
+        if declared is not None and (is_mask or dtype != stack.dtype):
+            declared = _nodata_of(dtype)
+        elif has_gaps and declared is None and dtype.kind != "f" and not in_own_type:
+            dtype = np.dtype(np.float32)  # No tag would say which integer stands for no data.
+        is_colour = channels == 3 and not by_plane and encoding.targets.kind != "measured"
+        if channels == stack.channels and not is_mask:
+            is_colour = channels == 3 and stack.colour is not None
+        metadata = None
+        if stack.series.metadata is not None:
+            with self._origin.open() as file:
+                metadata = stack.series.metadata(file)
+        has_alpha = bool(stack.colour and stack.colour.alpha) and not self._labels
+        return Result(
+            stack,
+            metadata,
+            len(pages),
+            height,
+            width,
+            stack.channels if by_plane else channels,
+            dtype,
+            images=(),
+            alpha=has_alpha and not is_mask and (channels == 1 or is_colour),
+            is_colour=is_colour,
+            is_labels=is_labels,
+            same_units=dtype == stack.dtype and not is_mask and encoding.keeps_values,
+            scale=self._predictor.scale or width / stack.width,
+            nodata=declared,
+        )
+
+    def _type(self, stack: Stack, outputs: int, divisor: int | None) -> tuple[np.dtype, bool]:
+        """Return a type that holds the results, and whether they are in the input's own units."""
+        encoding, targets = self._encoding, self._encoding.targets
+        own = np.dtype(np.uint8) if stack.dtype == bool else stack.dtype
+        if encoding.head == "softmax":
+            return np.min_scalar_type(outputs - 1), False
+        if encoding.head == "sigmoid" or targets.mask:
+            return np.dtype(np.uint8), False
+        if targets.dtype is None:
+            beyond = np.min(targets.range.low) < 0 or np.max(targets.range.high) > 1
+            holds = not (beyond and encoding.paired and own.kind != "f")
+            return (own, True) if holds else (np.dtype(np.float32), False)
+        trained = np.dtype(targets.dtype)
+        as_deep = own.kind == "f" or full_scale(own) >= targets.full
+        alike = targets.dtype == encoding.inputs.dtype and targets.full > 1 and divisor is None
+        if not encoding.paired or (alike and as_deep):
+            return own, True
+        return (np.dtype(np.float32) if trained.kind == "b" else trained), False
+
+    def _images(
+        self, pages: Sequence[Page], result: Result, conversion: Conversion
+    ) -> Iterator[np.ndarray]:
+        stack, takes = pages[0].stack, self._predictor.channels
+        by_plane = not self._labels and prediction.is_by_plane(stack, takes, self._encoding)
+        outputs = self._predictor.output_shape((stack.height, stack.width, takes))[2]
+        dtype, in_own_type = self._type(stack, outputs, conversion.divisor)
+        full = 1 if result.is_labels else (in_own_type and conversion.divisor) or full_scale(dtype)
+        for page in pages:
+            read = self._origin.pixels(
+                page, Decoding.LABELS if self._labels else Decoding.WITH_ALPHA
+            )
+            pixels = as_labels(read) if self._labels else read[..., : stack.channels]
+            missing = nodata.find(pixels, stack.series.nodata)
+            values = prediction.run(
+                self._forward, conversion.apply(pixels, missing), takes, by_plane
+            )
+            if values.shape[2] != result.channels:  # Grey that went through a model for colour.
+                values = values.mean(axis=2, keepdims=True, dtype=np.float64).astype(np.float32)
+            image = to_counts(values, full, result.dtype)
+            self._mark_missing(image, pixels, missing, result, in_own_type)
+            if result.alpha:
+                opacity = _opacity(read[..., stack.channels :], result, self._predictor.scale)
+                image = np.dstack([image, opacity])
+            yield image
+
+    def _forward(self, pixels: np.ndarray) -> np.ndarray:
+        output = self._predictor.image(pixels, self._encoding)
+        if not np.isfinite(output).all():
+            raise ValueError("the model's output is not finite")
+        if self._encoding.head == "softmax":
+            return output.argmax(axis=2, keepdims=True).astype(np.float32)
+        return output
+
+    def _mark_missing(
+        self,
+        image: np.ndarray,
+        pixels: np.ndarray,
+        missing: np.ndarray | None,
+        result: Result,
+        in_own_type: bool,
+    ) -> None:
+        """Write the no-data value where the input had no data, and nowhere else."""
+        if result.nodata is not None:
+            nodata.avoid(image, result.nodata)
+        if missing is None:
+            return
+        where = prediction.missing_in_output(missing, image.shape, self._predictor.scale)
+        as_before = in_own_type and pixels.shape[2] == image.shape[2]
+        if result.nodata is not None and not (as_before and image.dtype == np.float32):
+            image[where] = result.nodata
+        elif as_before:
+            image[where] = prediction.on_grid(pixels, image.shape, self._predictor.scale)[where]
+        elif image.dtype.kind == "f":
+            image[where] = np.nan
+        else:
+            image[where] = 0
+            self.warnings.append(
+                f"has pixels with no data, which are 0 in the {image.dtype} result."
+            )
+
+
+def _nodata_of(dtype: np.dtype) -> float:
+    """Return the value that stands for no data where the input's own does not suit the result."""
+    if dtype.kind == "f":
+        return np.nan
+    return np.iinfo(dtype).max if dtype.kind == "u" else np.iinfo(dtype).min
+
+
+def _opacity(alpha: np.ndarray, result: Result, scale: float | None) -> np.ndarray:
+    """Return an input's opacity in the result's size and type."""
+    values, size = alpha / np.float32(full_scale(alpha.dtype)), (result.height, result.width)
+    if not result.same_size:
+        cropped = any(result.margins)
+        values = (
+            prediction.on_grid(values, size, scale) if cropped else resize(values, size, "bilinear")
+        )
+    return to_counts(values, full_scale(result.dtype), result.dtype)

@@ -1,0 +1,1 @@
+"""Models that are assembled from the built-in layers."""

@@ -1,0 +1,154 @@
+"""Ready-made encoders and decoders. docs/models.md gives their exact expansion."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from nbkit.backend import Shape
+from nbkit.base import checks
+from nbkit.base.arguments import to_json
+from nbkit.nn.layer import Layer, ShapeError
+from nbkit.nn.layers.activations import LeakyReLU
+from nbkit.nn.layers.containers import Parallel, Residual, Sequential, Visit, as_layers
+from nbkit.nn.layers.convolution import Conv, ConvTranspose, Dense
+from nbkit.nn.layers.rearrange import Flatten, Reshape
+from nbkit.nn.layers.regularizers import BatchNorm
+
+SLOPE = 0.1
+Width = int | tuple[int, ...]
+
+
+def _width(label: str, entry: Any) -> Width:
+    if isinstance(entry, tuple | list) and entry:
+        return tuple(checks.integer(label, part, at_least=1) for part in entry)
+    return checks.integer(label, entry, at_least=1)
+
+
+def _conv(width: Width, stride: int = 1) -> Layer:
+    if isinstance(width, int):
+        return Conv(width, 3, stride)
+    return Parallel(*(Conv(part, 3, stride, dilation=2**i) for i, part in enumerate(width)))
+
+
+def _total(width: Width) -> int:
+    return width if isinstance(width, int) else sum(width)
+
+
+def residual_block(width: int) -> Residual:
+    """Return two 3×3 convolutions with a shortcut, which start as the identity."""
+    return Residual(Conv(width, 3), LeakyReLU(SLOPE), Conv(width, 3), zero_init=True)
+
+
+class _Half(Sequential, init=False):
+    def _set(self, hidden: Any, out_channels: Any, batch_norm: Any, blocks: Any) -> None:
+        owner = type(self).__name__
+        entries = checks.sequence(f"{owner}: hidden", hidden, "[32, 64]")
+        self.hidden = [_width(f"{owner}: each of hidden", entry) for entry in entries]
+        self.out_channels = checks.integer(f"{owner}: out_channels", out_channels, at_least=1)
+        self.batch_norm = checks.flag(f"{owner}: batch_norm", batch_norm)
+        self.blocks = checks.integer(f"{owner}: blocks", blocks, at_least=0)
+
+    def _activation(self, width: Width) -> list[Layer]:
+        """Return the layers that follow the convolution of one entry of `hidden`."""
+        blocks: list[Layer] = [residual_block(_total(width)) for _ in range(self.blocks)]
+        return [*([BatchNorm()] if self.batch_norm else []), *(blocks or [LeakyReLU(SLOPE)])]
+
+    def _cut_at(self, places: list[int]) -> list[Sequential]:
+        edges = itertools.pairwise([0, *places, len(self.layers)])
+        return [Sequential(*self.layers[start:end]) for start, end in edges]
+
+    def _arguments(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in self.__signature__.parameters}
+        return {k: v for k, v in values.items() if k == "name" or v not in (None, False)}
+
+    def config(self) -> dict[str, Any]:
+        """With the expansion, so that a stored model does not depend on how it was expanded."""
+        return super().config() | {"layers": to_json(self.layers)}
+
+    @classmethod
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        half = cls(**{name: value for name, value in arguments.items() if name != "layers"})
+        half.layers = as_layers(cls.__name__, arguments.get("layers", half.layers))
+        return half
+
+
+class Encoder(_Half):
+    """Halves the side for each entry of `hidden`, then maps to `out_channels`.
+
+    A tuple in `hidden` is a block of parallel convolutions with dilations 1, 2, 4 and so on.
+    With `blocks`, that many residual blocks take the place of each activation, which learns fine
+    detail much sooner. With `latent`, the result is flattened and mapped to a vector that long.
+    """
+
+    def __init__(
+        self,
+        hidden: Sequence[Width],
+        out_channels: int,
+        *,
+        batch_norm: bool = False,
+        blocks: int = 0,
+        latent: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        self._set(hidden, out_channels, batch_norm, blocks)
+        self.latent = (
+            None if latent is None else checks.integer("Encoder: latent", latent, at_least=1)
+        )
+        layers = [
+            layer for width in self.hidden for layer in (_conv(width, 2), *self._activation(width))
+        ]
+        vector = [Flatten(), Dense(self.latent)] if self.latent else []
+        last = Conv(self.out_channels, 1 if self.blocks else 3)
+        super().__init__(*layers, last, *vector, name=name)
+
+    def _levels(self) -> list[Sequential]:
+        """The layers, cut after each halving."""
+        starts = [i for i, layer in enumerate(self) if isinstance(layer, Conv | Parallel)]
+        return self._cut_at(starts[1:])
+
+
+class Decoder(_Half):
+    """Maps to the first entry of `hidden`, then doubles the side once for each entry.
+
+    A tuple in `hidden` is a block of parallel dilated convolutions, and `blocks` is as for
+    `Encoder`. To decode a vector, give the `size` of the images to make.
+    """
+
+    def __init__(
+        self,
+        hidden: Sequence[Width],
+        out_channels: int,
+        *,
+        batch_norm: bool = False,
+        blocks: int = 0,
+        size: int | tuple[int, int] | None = None,
+        name: str | None = None,
+    ) -> None:
+        self._set(hidden, out_channels, batch_norm, blocks)
+        self.size = None if size is None else checks.sides("Decoder: size", size)
+        first, *later = *self.hidden, self.out_channels
+        layers: list[Layer] = []
+        if self.size is not None:
+            height, width = (-(-side // 2 ** len(self.hidden)) for side in self.size)
+            shape = height, width, _total(first)
+            layers += [Dense(height * width * shape[2]), Reshape(shape), LeakyReLU(SLOPE)]
+        layers.append(Conv(first, 1) if self.blocks and isinstance(first, int) else _conv(first))
+        for before, entry in zip(self.hidden, later, strict=True):
+            layers += [*self._activation(before), ConvTranspose(_total(entry), 4, 2, padding=1)]
+            if isinstance(entry, tuple):
+                layers += [LeakyReLU(SLOPE), _conv(entry)]
+        super().__init__(*layers, name=name)
+
+    def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
+        if (len(shape) == 1) != (self.size is not None):
+            raise ShapeError(
+                f"The decoder gets a code of shape {shape}. A vector code needs both "
+                "Encoder(..., latent=n) and Decoder(..., size=side of the images)."
+            )
+        return super()._trace_inside(shape, visit)
+
+    def _levels(self) -> list[Sequential]:
+        """The layers, cut before each doubling."""
+        return self._cut_at([i for i, layer in enumerate(self) if isinstance(layer, ConvTranspose)])

@@ -1,0 +1,1 @@
+"""Measurements of a run: validation, the rate finder, profiles and reports."""

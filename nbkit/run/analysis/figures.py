@@ -1,0 +1,64 @@
+"""A run's state as the data of the standard plots, for the panels and the report."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from nbkit.optim import Optimizer
+from nbkit.plots.curves import Curve
+from nbkit.plots.loss import LossData
+from nbkit.plots.reconstruction import Lens, ReconstructionData
+from nbkit.plots.schedule import Rates
+from nbkit.run.analysis.series import BinnedSeries, edit_epochs, horizon
+from nbkit.run.analysis.validation import Preview
+from nbkit.run.state.history import History
+from nbkit.run.status import Status
+
+PLANNED_POINTS = 200
+
+
+class LossCurves:
+    """Follows a run's training and validation loss."""
+
+    def __init__(self) -> None:
+        self._series = BinnedSeries("loss"), BinnedSeries("validation/loss")
+
+    def data(self, status: Status, history: History) -> LossData:
+        training, validation = (series.curve(history, status) for series in self._series)
+        return LossData(training, validation, horizon(status), edit_epochs(status))
+
+
+def rates(
+    optimizers: Mapping[str, Optimizer],
+    frozen: Collection[str],
+    applied: Mapping[str, Curve],
+    epochs: np.ndarray,
+) -> dict[str, Rates]:
+    """Return each group's rates: those applied so far, and those planned for `epochs`."""
+    groups = {}
+    for name, optimizer in optimizers.items():
+        planned = [0.0 if name in frozen else optimizer.rate(epoch) for epoch in epochs.tolist()]
+        groups[name] = Rates(applied[name], Curve(epochs, np.array(planned)))
+    return groups
+
+
+def needs_log_axis(optimizers: Mapping[str, Optimizer]) -> bool:
+    bases = [optimizer.learning_rate for optimizer in optimizers.values()]
+    return max(bases) > 8 * min(bases) > 0
+
+
+def reconstructions(preview: Preview, lens: Lens | None = None) -> ReconstructionData:
+    indices = range(len(preview.names))
+    return ReconstructionData(
+        preview.step,
+        preview.held_out,
+        preview.names,
+        preview.inputs,
+        *preview.pictures(),
+        tuple(map(preview.score, indices)),
+        tuple(map(preview.baseline, indices)),
+        preview.unit,
+        lens or Lens(),
+    )

@@ -1,0 +1,44 @@
+"""What the loop measures about itself, for the panels."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Mapping
+
+import numpy as np
+
+from nbkit.run.engine.protocol import Engine
+
+LayerSample = tuple[int, dict[str, tuple[float, ...]]]
+"""A step, and for each parameter the squared norms of its gradient, its update and itself."""
+
+
+class Speedometer:
+    """Steps a second, over the last two seconds of training."""
+
+    def __init__(self) -> None:
+        self.speed = 0.0
+        self._marks: deque[tuple[float, int]] = deque(maxlen=8)
+
+    def restart(self) -> None:
+        self._marks.clear()
+
+    def mark(self, step: int) -> bool:
+        """Take a reading, and return True, if a quarter of a second has passed since the last."""
+        now = time.perf_counter()
+        if self._marks and now - self._marks[-1][0] < 0.25:
+            return False
+        self._marks.append((now, step))
+        then, earlier = self._marks[0]
+        self.speed = (step - earlier) / (now - then) if now > then else self.speed
+        return True
+
+
+def sample_layers(engine: Engine, step: int, before: Mapping[str, np.ndarray]) -> LayerSample:
+    """Measure each parameter just after a step, given the weights from before it."""
+    after, gradients, squares = engine.get_weights(), engine.get_gradients(), {}
+    for key, old in before.items():
+        parts = gradients[key], after[key] - old, old
+        squares[key] = tuple(float(np.square(part, dtype=float).sum()) for part in parts)
+    return step, squares

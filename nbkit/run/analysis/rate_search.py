@@ -1,0 +1,107 @@
+"""Finds a learning rate by trying ever higher ones, as in Leslie Smith's range test."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.base import checks
+from nbkit.base.arguments import changed
+from nbkit.run.engine.stepper import Stepper
+from nbkit.run.recipe import Recipe
+from nbkit.run.state.snapshots import Snapshot
+
+PROBE_BATCHES = 2
+
+
+class RateCurve(NamedTuple):
+    """The loss after one step at each rate, on the same few training batches."""
+
+    rates: np.ndarray
+    losses: np.ndarray
+    suggestion: float
+
+
+@dataclass(frozen=True, repr=False)
+class RateSearch:
+    """The result of `Run.find_learning_rate`, which a notebook shows as a plot."""
+
+    groups: Mapping[str, RateCurve]
+
+    @property
+    def suggestions(self) -> dict[str, float]:
+        return {group: curve.suggestion for group, curve in self.groups.items()}
+
+    @property
+    def suggestion(self) -> float:
+        """The suggested rate for this moment, after any schedule and `rate_scale`."""
+        if len(self.groups) > 1:
+            raise ValueError(f"There is one for each group: use .suggestions, {self.suggestions}.")
+        return next(iter(self.suggestions.values()))
+
+    def figure(self) -> Any:
+        """Return the plot of loss against rate, as a matplotlib figure."""
+        from nbkit.plots.drawing import still
+        from nbkit.plots.rate_search import RateSearchDrawing
+        from nbkit.plots.sheet import Box
+
+        return still([(RateSearchDrawing, self, Box(0, 0, 640, 260))])
+
+    def _repr_png_(self) -> Any:
+        return self.figure()._repr_png_()
+
+    def __repr__(self) -> str:
+        return f"<RateSearch suggesting {self.suggestions}>"
+
+
+def search(
+    stepper: Stepper, recipe: Recipe, now: Snapshot, group: str | None, rates: np.ndarray
+) -> RateSearch:
+    """Try the rates for each group, with the others frozen. The caller restores the state."""
+    engine = stepper.engine
+    names = list(engine.optimizers)
+    groups = names if group is None else [checks.choice("group", group, names)]
+    # Fixed batches, since the loss differs more from batch to batch than a good rate lowers it.
+    probes = [
+        recipe.data.make(now.step + len(rates) + n, recipe.seed) for n in range(PROBE_BATCHES)
+    ]
+
+    def probe() -> float:
+        return sum(recipe.loss(engine.predictor.forward(x), y) for x, y in probes) / len(probes)
+
+    curves: dict[str, RateCurve] = {}
+    for name in groups:
+        stepper.jump(now.step, now.state)
+        engine.frozen = frozenset(names) - {name}
+        plain = changed(engine.optimizers[name], {"schedule": None, "rate_scale": 1})
+        start = probe()
+        losses: list[float] = []
+        for index, rate in enumerate(rates.tolist()):
+            stepper.progress = len(curves) * len(rates) + index, len(groups) * len(rates)
+            engine.use(name, changed(plain, {"learning_rate": rate}))
+            (result,) = stepper.step(now.step + index, wait=True)
+            loss = probe() if result.finite else math.inf
+            if not loss < 4 * abs(start):
+                break
+            losses.append(loss)
+        if len(losses) < 3:
+            raise ValueError(
+                f"For {name!r} the loss blows up even at the rate {rates[len(losses)]:.1e}. "
+                "Pass a smaller low=, or rewind to before the run diverged."
+            )
+        tried = rates[: len(losses)]
+        curves[name] = RateCurve(tried, np.array(losses), _suggest(tried, np.array(losses)))
+    return RateSearch(curves)
+
+
+def _suggest(rates: np.ndarray, losses: np.ndarray) -> float:
+    """Return a tenth of the highest rate at which the loss is still near its lowest."""
+    smooth = np.median(
+        np.lib.stride_tricks.sliding_window_view(np.pad(losses, 2, "edge"), 5), axis=1
+    )
+    (near,) = np.nonzero(smooth <= smooth.min() + 0.1 * abs(smooth.min()))
+    return float(f"{rates[near[-1]] / 10:.2g}")

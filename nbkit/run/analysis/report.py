@@ -1,0 +1,93 @@
+"""A run as one HTML page that needs nothing else."""
+
+from __future__ import annotations
+
+import base64
+import html
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from nbkit.plots.curves import NOTHING
+from nbkit.plots.drawing import Drawing, still
+from nbkit.plots.loss import LossDrawing
+from nbkit.plots.reconstruction import ReconstructionDrawing
+from nbkit.plots.schedule import ScheduleData, ScheduleDrawing
+from nbkit.plots.sheet import Box
+from nbkit.run.analysis import figures
+from nbkit.run.analysis.series import BinnedSeries
+from nbkit.run.analysis.validation import Preview
+from nbkit.run.io.script import as_code
+from nbkit.run.recipe import Recipe
+from nbkit.run.state.history import History
+from nbkit.run.status import Status
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 46em; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; margin-bottom: 1em }
+td, th { padding: .2em .8em .2em 0; text-align: left; vertical-align: top; overflow-wrap: anywhere }
+td:first-child { color: #666; white-space: nowrap }
+img { width: 100%; max-width: 640px }
+"""
+
+
+def _table(rows: Iterable[tuple[object, object]]) -> str:
+    cells = ("".join(f"<td>{html.escape(str(cell))}</td>" for cell in row) for row in rows)
+    return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
+
+
+def _picture(kind: type[Drawing[Any]], data: Any, height: int, alt: str) -> str:
+    png = still([(kind, data, Box(0, 0, 640, height))])._repr_png_()[0]  # type: ignore[attr-defined]
+    return f'<img alt="{alt}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+
+
+def _pictures(status: Status, history: History, preview: Preview) -> str:
+    loss, groups = figures.LossCurves().data(status, history), status.optimizers
+    applied = {g: BinnedSeries(f"learning_rate/{g}").curve(history, status) for g in groups}
+    ahead = np.linspace(status.epoch, loss.horizon, figures.PLANNED_POINTS)
+    schedule = ScheduleData(
+        figures.rates(groups, status.frozen, applied, ahead),
+        next(iter(groups)),
+        status.epoch,
+        loss.horizon,
+        figures.needs_log_axis(groups),
+        loss.edits,
+        loss.training,
+        NOTHING,
+        None,
+        None,
+    )
+    return (
+        _picture(ReconstructionDrawing, figures.reconstructions(preview), 475, "Reconstructions")
+        + _picture(LossDrawing, loss, 240, "The loss over the epochs")
+        + _picture(ScheduleDrawing, schedule, 240, "The learning rate over the epochs")
+    )
+
+
+def page(name: str | None, recipe: Recipe, status: Status, history: History, shown: Preview) -> str:
+    title = html.escape(name or "An nbkit run")
+    results = [("steps", f"{status.steps_done:,} ({status.epoch:.1f} epochs), {status.state}")]
+    results += [
+        (key, f"{values[-1]:.4g}")
+        for key, values in history.items()
+        if len(values) and key.startswith(("loss", "validation"))
+    ]
+    settings = {name: value for name, value in recipe.data.settings().items() if value is not None}
+    ingredients = [
+        ("model", repr(recipe.model)),
+        ("data", f"{recipe.data.batches!r}".strip("<>")),
+        *((name, getattr(value, "__name__", value)) for name, value in settings.items()),
+        *((f"optimizer {group}", as_code(o)) for group, o in recipe.optimizer.mapping.items()),
+        ("loss", repr(recipe.loss)),
+        ("seed", recipe.seed),
+        ("device", status.device),
+    ]
+    edits = [(f"step {edit.step:,}", edit) for edit in status.edits]
+    pictures = _pictures(status, history, shown)
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
+        f"<style>{_STYLE}</style><h1>{title}</h1>{_table(results)}{pictures}"
+        f"<h2>Edits</h2>{_table(edits) if edits else '<p>None.</p>'}"
+        f"<h2>Recipe</h2>{_table(ingredients)}{recipe.model._repr_html_()}</html>\n"
+    )

@@ -1,0 +1,135 @@
+"""Measures the live model on fixed, held-out examples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkit.backend import Device
+from nbkit.base.threads import cached_property
+from nbkit.data.access import DataView
+from nbkit.data.source import Examples
+from nbkit.nn import Layer
+from nbkit.nn.access import receptive_field
+from nbkit.nn.inference.predictor import Predictor, Resident
+from nbkit.run.analysis import metrics
+from nbkit.run.recipe import Recipe
+from nbkit.run.task import Task
+
+PREVIEW_SIDE = 128
+
+
+class Preview(NamedTuple):
+    """The model's predictions for a few examples at one step."""
+
+    step: int
+    held_out: bool
+    names: tuple[str, ...]
+    inputs: np.ndarray
+    outputs: np.ndarray
+    targets: np.ndarray
+    task: Task
+
+    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return outputs and targets of one shape, in 0..1. Classes become shades of grey."""
+        if self.task.head == "softmax":
+            found, true = metrics.classes(self.outputs, self.targets, self.task.head)
+            return found / (self.outputs.shape[-1] - 1), true / (self.outputs.shape[-1] - 1)
+        return (
+            self.outputs,
+            self.targets if self.targets.shape == self.outputs.shape else self.outputs,
+        )
+
+    def score(self, index: int) -> float:
+        """Return an example's PSNR or, for classes, the percentage that is right."""
+        if self.task.head:
+            return 100 * metrics.accuracy(self.outputs[index], self.targets[index], self.task.head)
+        return metrics.psnr(*(side[index] for side in self.pictures()))
+
+    def baseline(self, index: int) -> float | None:
+        """Return the PSNR of an example's input, if it can be scored."""
+        plain = metrics.baseline(self.task, self.inputs[index], self.targets[index])
+        return None if plain is None else metrics.psnr(plain, self.targets[index])
+
+    @property
+    def unit(self) -> str:
+        return "% right" if self.task.head else " dB"
+
+
+def previews_of(recipe: Recipe, source: DataView, count: int) -> Examples:
+    """Return examples that are larger than the training crops, if the model takes any size."""
+    field = receptive_field(recipe.model)
+    if field is None or len(source.x_shape) != 3:
+        return source.previews(count, None)
+    return source.previews(count, PREVIEW_SIDE, field.multiple)
+
+
+class Validator:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._source = recipe.validation or recipe.data
+        self._previews: dict[int, tuple[Examples, Resident]] = {}
+
+    @cached_property
+    def _examples(self) -> Examples:
+        examples = self._source.examples()
+        self._recipe.check_targets(examples.y)
+        return examples
+
+    def _psnr(self, outputs: np.ndarray) -> float:
+        _, y, names = self._examples
+        starts = [i for i, name in enumerate(names) if i and name != names[i - 1]]
+        images = zip(np.split(outputs, starts), np.split(y, starts), strict=True)
+        return float(np.mean([metrics.psnr(*image) for image in images]))
+
+    @cached_property
+    def _baseline(self) -> float | None:
+        x, y, _ = self._examples
+        results = [metrics.baseline(self._recipe.task, *pair) for pair in zip(x, y, strict=True)]
+        if all(result is None for result in results):
+            return None
+        return self._psnr(
+            np.stack([t if r is None else r for r, t in zip(results, y, strict=True)])
+        )
+
+    def measure(self, predictor: Predictor) -> dict[str, float]:
+        """Return the loss over all examples, and the PSNR as a mean over their images."""
+        x, y, _ = self._examples
+        size, task = self._recipe.data.batch_size, self._recipe.task
+        outputs = np.concatenate(
+            [predictor.forward(x[i : i + size]) for i in range(0, len(x), size)]
+        )
+        measured = {"loss": self._recipe.loss(outputs, y)}
+        outputs = task.predictions(outputs)
+        if task.head:
+            measured["accuracy"] = metrics.accuracy(outputs, y, task.head)
+        elif task.validation_metric:
+            measured["psnr"] = self._psnr(outputs)
+            if self._baseline is not None:
+                measured["baseline_psnr"] = self._baseline
+        for name, function in self._recipe.metrics.items():
+            values = [
+                metrics.measure(name, function, *pair) for pair in zip(outputs, y, strict=True)
+            ]
+            measured[name] = float(np.mean(values))
+        return measured
+
+    def preview(self, predictor: Predictor, step: int, count: int) -> Callable[[], Preview]:
+        """Start predicting a few examples. Return a function that waits for the result."""
+        if count not in self._previews:
+            examples = previews_of(self._recipe, self._source, count)
+            self._previews[count] = examples, predictor.resident(examples.x)
+        (x, y, names), start = self._previews[count]
+        outputs, held_out = start(), self._recipe.validation is not None
+        task = self._recipe.task
+        return lambda: Preview(step, held_out, names, x, task.predictions(outputs()), y, task)
+
+
+def evaluate(recipe: Recipe, model: Layer, source: DataView, device: Device) -> dict[str, float]:
+    """Return a model's mean scores on the whole images of `source`."""
+    with device.active():
+        predictor, task = Predictor.for_copy(model, device), recipe.task
+        triples = ((x, task.predictions(predictor.image(x)), y) for x, y in source.whole())
+        return metrics.score(triples, task, recipe.metrics)

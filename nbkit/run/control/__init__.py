@@ -1,0 +1,1 @@
+"""The training loop, the commands that steer it, and the drivers that deliver them."""

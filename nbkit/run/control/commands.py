@@ -1,0 +1,344 @@
+"""All that can be asked of a loop. Commands and their results can be sent to another process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, TypeVar, dataclass_transform
+
+import numpy as np
+
+from nbkit.data.access import LoaderView
+from nbkit.data.loader import Slot, Usage
+from nbkit.data.source import ReadStats
+from nbkit.run.analysis import rate_search, validation
+from nbkit.run.analysis.meters import LayerSample
+from nbkit.run.analysis.profile import Profile
+from nbkit.run.control.loop import Loop, LoopState
+from nbkit.run.state.journal import add_branch
+from nbkit.run.state.recompute import Recomputation
+from nbkit.run.state.record import Best, Record
+from nbkit.run.status import ENDLESS
+
+R = TypeVar("R")
+
+MOST_AMOUNTS = 1000
+
+
+@dataclass_transform(frozen_default=True)
+class Command(Generic[R]):
+    """A request that a driver has the loop carry out between two steps. `R` is its result."""
+
+    read_only: ClassVar[bool] = False
+    """It changes no result, so a copy of the run may answer in the run's place."""
+    long: ClassVar[bool] = False
+    """It may take many steps. It reports progress, and can be cancelled."""
+    any_thread: ClassVar[bool] = False
+    """The caller's thread applies it, at once."""
+    deferred: ClassVar[bool] = False
+    """`apply` only starts the work, and returns a function that the caller's thread finishes."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclass(frozen=True, eq=False)(cls)
+
+    def apply(self, loop: Loop) -> R:
+        raise NotImplementedError
+
+
+# Starting and halting.
+
+
+class Start(Command[None]):
+    """Train `steps` more steps, or `until` a step, or else to the present target."""
+
+    steps: int | None = None
+    until: int | None = None
+    repeated: bool = False
+    """Whether the run was asked for this before it was restored."""
+
+    def apply(self, loop: Loop) -> None:
+        journal, amount = loop.journal, (self.steps, self.until)
+        end = loop.target if self.until is None else self.until
+        end = end if self.steps is None else journal.step + self.steps
+        target = max(ENDLESS if end is None else end, journal.step)
+        loop.run_until(target)
+        loop.target = journal.goal = target
+        if not self.repeated and amount != (None, None):
+            journal.amounts = (*journal.amounts[-MOST_AMOUNTS:], amount)
+        loop.save()
+
+
+class Step(Command[None]):
+    count: int
+
+    def apply(self, loop: Loop) -> None:
+        loop.run_until(loop.journal.step + self.count)
+
+
+class Resume(Command[None]):
+    def apply(self, loop: Loop) -> None:
+        loop.check_open()
+        if loop.state != "running" and loop.target is not None:
+            Start().apply(loop)
+        elif loop.state == "failed":
+            loop.run_until(max(loop.halt_at, loop.journal.step))
+
+
+class SetTarget(Command[None]):
+    """Set the target without starting."""
+
+    target: int
+
+    def apply(self, loop: Loop) -> None:
+        loop.target = loop.journal.goal = self.target
+        loop.halt("paused")
+
+
+class Pause(Command[None]):
+    def apply(self, loop: Loop) -> None:
+        loop.pause()
+
+
+class Stop(Command[None]):
+    def apply(self, loop: Loop) -> None:
+        if loop.target is not None:
+            loop.target = loop.journal.goal = None
+        if loop.state in ("running", "paused"):
+            loop.halt("idle")
+
+
+class Retire(Command[None]):
+    """Stop, and release the autosave with the target in it, for the run that replaces this one."""
+
+    def apply(self, loop: Loop) -> None:
+        goal, autosave, loop.autosave = loop.journal.goal, loop.autosave, None
+        Stop().apply(loop)
+        if autosave is not None:
+            loop.note(*autosave.save(lambda: replace(loop.record(), goal=goal)))
+            autosave.release()
+
+
+class Close(Retire):
+    def apply(self, loop: Loop) -> None:
+        super().apply(loop)
+        loop.closed = True
+        loop.prefetcher.close()
+
+
+# Changes.
+
+
+class MakeEdit(Command[None]):
+    action: str
+    group: str | None
+    arguments: dict[str, Any]
+
+    def apply(self, loop: Loop) -> None:
+        loop.edit(self.action, self.group, self.arguments)
+
+
+class SetLoader(Command[None]):
+    buffers: int | None
+    workers: int | None
+
+    def apply(self, loop: Loop) -> None:
+        loop.check_open()
+        if self.workers is not None:
+            loop.recipe.data.batches.workers = self.workers  # type: ignore[attr-defined]
+        if self.buffers is not None:
+            loop.prefetcher.resize(self.buffers, loop.journal.step)
+            Prefetch().apply(loop)
+
+
+class Note(Command[None]):
+    """Add a warning to the run's status."""
+
+    message: str
+
+    def apply(self, loop: Loop) -> None:
+        loop.note(self.message)
+
+
+# Commands that take many steps.
+
+
+class Restore(Command[None]):
+    """Become a recorded run, halted, and with its target if that lies ahead."""
+
+    long = True
+    record: Record
+
+    def apply(self, loop: Loop) -> None:
+        loop.check_open()
+        record, warnings = self.record, loop.restore(self.record)
+        ahead = record.goal is not None and record.goal > record.step and not record.stopped
+        loop.target, loop.error, loop.notice = record.goal if ahead else None, None, ""
+        loop.note(*warnings)
+        loop.halt("paused" if ahead else "idle")
+
+
+class Rewind(Command[None]):
+    long = True
+    step: int
+
+    def apply(self, loop: Loop) -> None:
+        here = loop.record()
+        there = here.at(self.step)
+        Restore(there).apply(loop)
+        if (there.step, len(there.edits)) != (here.step, len(here.edits)):
+            loop.branches = add_branch(loop.branches, here)
+
+
+class LoadState(Command[None]):
+    """Take another loop's place, and go on training if that loop was."""
+
+    long = True
+    state: LoopState
+
+    def apply(self, loop: Loop) -> None:
+        status, record, loop.branches = self.state
+        warnings = loop.restore(record)
+        if status.state == "running":
+            loop.run_until(status.halt_at)
+        loop.state, loop.target, loop.halt_at = status.state, status.target, status.halt_at
+        loop.notes, loop.notice, loop.error = status.notes, status.notice, status.error
+        loop.branch, loop.closed = status.branch + 1, status.closed
+        loop.note(*warnings)
+
+
+class Verify(Command[list[str]]):
+    """Take the run's first steps again, for some seconds. Return a warning if they differ."""
+
+    long = read_only = True
+    seconds: float
+
+    def apply(self, loop: Loop) -> list[str]:
+        recomputation = Recomputation(loop.stepper)
+        if not loop.closed:
+            with loop.detour() as here:
+                recomputation.verify(here, self.seconds)
+        return recomputation.warnings
+
+
+class FindLearningRate(Command[rate_search.RateSearch]):
+    long = True
+    group: str | None
+    rates: np.ndarray
+
+    def apply(self, loop: Loop) -> rate_search.RateSearch:
+        loop.check_open()
+        with loop.detour() as here:
+            now = here.snapshots[-1]
+            return rate_search.search(loop.stepper, loop.recipe, now, self.group, self.rates)
+
+
+class TimeOperations(Command[Profile]):
+    long = True
+
+    def apply(self, loop: Loop) -> Profile:
+        loop.check_open()
+        with loop.detour() as here:
+            loop.stepper.step(here.step, wait=True)  # So that the buffers hold real values.
+            return Profile(tuple(loop.engine.time_operations()))
+
+
+# Reading.
+
+
+class GetState(Command[LoopState]):
+    def apply(self, loop: Loop) -> LoopState:
+        return loop.export()
+
+
+class Query(Command[R]):
+    read_only = True
+
+
+class GetRecord(Query[Record]):
+    step: int | None = None
+
+    def apply(self, loop: Loop) -> Record:
+        return loop.record() if self.step is None else loop.record().at(self.step)
+
+
+class GetBranch(Query[Record]):
+    index: int
+
+    def apply(self, loop: Loop) -> Record:
+        record = loop.branches[self.index]
+        return replace(record, snapshots=loop.journal.snapshots.kept + record.snapshots, goal=None)
+
+
+class GetWeights(Query[dict[str, np.ndarray]]):
+    def apply(self, loop: Loop) -> dict[str, np.ndarray]:
+        return loop.engine.get_weights()
+
+
+class GetPastWeights(Query[dict[int, Mapping[str, np.ndarray]]]):
+    def apply(self, loop: Loop) -> dict[int, Mapping[str, np.ndarray]]:
+        return loop.journal.past_weights(loop.engine)
+
+
+class GetBest(Query[Best | None]):
+    def apply(self, loop: Loop) -> Best | None:
+        return loop.journal.best
+
+
+class MeasureLayers(Query[LayerSample | None]):
+    """Have the next step measured, and return the last step that was."""
+
+    def apply(self, loop: Loop) -> LayerSample | None:
+        loop.measure_next = True
+        return loop.measured
+
+
+class Preview(Query[validation.Preview]):
+    """Predict a few fixed examples, without making training wait for a GPU."""
+
+    deferred = True
+    count: int
+
+    def apply(self, loop: Loop) -> Any:
+        step = loop.journal.step + loop.engine.pending
+        return loop.validator.preview(loop.engine.predictor, step, self.count)
+
+
+class Prefetch(Query[None]):
+    """Fill the ring of a run that is not training, so that there is something to look at."""
+
+    def apply(self, loop: Loop) -> None:
+        if loop.state != "running" and not loop.closed:
+            loop.prefetcher.feed()
+            loop.prefetcher.rest()
+
+
+class GetSlots(Query[list[Slot]]):
+    any_thread = True
+    samples: int
+    only: int | None
+
+    def apply(self, loop: Loop) -> list[Slot]:
+        return loop.prefetcher.loader.inspect(self.samples, self.only)
+
+
+class GetSlot(Query[Slot]):
+    any_thread = True
+    index: int
+
+    def apply(self, loop: Loop) -> Slot:
+        return LoaderView(loop.prefetcher.loader).slot(self.index)
+
+
+class GetUsage(Query[Usage]):
+    any_thread = True
+
+    def apply(self, loop: Loop) -> Usage:
+        return LoaderView(loop.prefetcher.loader).usage()
+
+
+class GetReadStats(Query[ReadStats]):
+    any_thread = True
+
+    def apply(self, loop: Loop) -> ReadStats:
+        return loop.recipe.data.read_stats()

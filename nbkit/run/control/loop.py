@@ -1,0 +1,275 @@
+"""The training loop: the only code that touches a run's live state.
+
+A driver calls `advance` again and again, and applies commands between two calls.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.backend import Device
+from nbkit.run.analysis.meters import LayerSample, Speedometer, sample_layers
+from nbkit.run.analysis.validation import Validator
+from nbkit.run.callbacks import Callback, Moment
+from nbkit.run.engine import memory
+from nbkit.run.engine.data_parallel import Leader
+from nbkit.run.engine.native import NativeEngine
+from nbkit.run.engine.process_group import ProcessGroup
+from nbkit.run.engine.protocol import Engine
+from nbkit.run.engine.stepper import Stepper
+from nbkit.run.io.autosave import Autosave
+from nbkit.run.recipe import Recipe
+from nbkit.run.state import edits
+from nbkit.run.state.edits import Edit
+from nbkit.run.state.journal import Journal
+from nbkit.run.state.recompute import Recomputation
+from nbkit.run.state.record import Record
+from nbkit.run.status import Status
+
+
+class LoopState(NamedTuple):
+    """All that another loop needs to go on in a loop's place."""
+
+    status: Status
+    record: Record
+    branches: tuple[Record, ...]
+
+
+class Loop:
+    """Takes steps, and logs, validates, saves and calls callbacks between them."""
+
+    def __init__(
+        self, recipe: Recipe, device: Device, engine: Engine, callbacks: tuple[Callback, ...]
+    ) -> None:
+        self.recipe, self.device, self.engine = recipe, device, engine
+        self.stepper = Stepper(engine, recipe, device)
+        self.prefetcher = self.stepper.prefetcher
+        self.validator = Validator(recipe)
+        self.journal = Journal.blank(recipe)
+        self.autosave: Autosave | None = None
+        self.has_unsaved_edits = False
+        self.state = "idle"
+        self.target: int | None = None
+        self.halt_at = 0
+        self.notes: tuple[str, ...] = ()
+        self.notice = ""
+        self.error: BaseException | None = None
+        self.closed = False
+        self.branches: tuple[Record, ...] = ()
+        self.branch = 0
+        self.measure_next = False
+        self.measured: LayerSample | None = None
+        self._callbacks = callbacks
+        self._uncalled: deque[Callback] = deque()
+        self._intervals = {recipe.validate_every, *(c.every for c in callbacks if c.every)}
+        self._speedometer = Speedometer()
+
+    def status(self) -> Status:
+        return Status(
+            self.state,
+            self.journal.step,
+            self.recipe.data.steps_per_epoch,
+            self.target,
+            self.journal.goal,
+            self._speedometer.speed,
+            self.device.description,
+            self.device.name,
+            self.engine.arithmetic,
+            self.journal.arithmetics,
+            self.halt_at,
+            self.journal.called_at,
+            self.engine.optimizers,
+            self.engine.frozen,
+            self.journal.edits,
+            self.notes,
+            self.notice,
+            self.error,
+            self.closed,
+            self.branch,
+            len(self.branches),
+        )
+
+    def advance(self) -> None:
+        """Take one step, if a batch comes in time."""
+        step = self.journal.step + self.engine.pending
+        if (
+            step == self.halt_at
+            or any(step % interval == 0 for interval in self._intervals)
+            or self.journal.snapshots.due()
+            or step >= self.journal.next_keyframe
+            or self.measure_next
+            or (self.autosave is not None and self.autosave.due())
+        ):
+            self.synchronize()
+            if self.state == "running":
+                self._between_steps(step)
+            if self.state != "running":
+                return
+        before = self.engine.get_weights() if self.measure_next else None
+        if self.stepper.try_step(step):
+            self._log_results(wait=before is not None)
+            if before is not None and self.journal.step > step:
+                self.measure_next = False
+                self.measured = sample_layers(self.engine, step + 1, before)
+
+    def _between_steps(self, step: int) -> None:
+        journal, regular = self.journal, step % self.recipe.validate_every == 0
+        if step == self.halt_at and not self._is_finite():
+            return self._diverge(math.nan)
+        if journal.snapshots.due():
+            journal.snapshots.take(lambda: journal.snapshot(self.engine))
+        if step >= journal.next_keyframe:
+            journal.keep_keyframe(self.engine)
+        if regular or step == self.target:
+            self._validate()
+        if step > max(journal.called_at, 0):
+            journal.called_at = step
+            due = (c for c in self._callbacks if (step % c.every == 0 if c.every else regular))
+            self._uncalled = deque(due)
+        while self._uncalled:  # If one raises, the rest are called when the run goes on.
+            self._uncalled.popleft().call(Moment(journal, self.engine, self.edit))
+        if self.state == "running" and step == self.halt_at:
+            self.halt("paused" if step < (self.target or 0) else "idle")
+        elif self.autosave is not None and self.autosave.due():
+            self.save()
+
+    def synchronize(self) -> None:
+        """Wait for the steps that a GPU is still working on."""
+        if self.engine.pending:
+            self._log_results(wait=True)
+
+    def _log_results(self, wait: bool) -> None:
+        journal = self.journal
+        for result in self.engine.results(wait):
+            if not result.finite:
+                return self._diverge(result.loss)
+            journal.log.add_step(result.loss, result.rates, result.squared_norms, result.terms)
+            journal.step += 1
+        if self._speedometer.mark(journal.step):
+            self.note(*self.recipe.data.take_warnings())
+
+    def _validate(self) -> None:
+        validation, journal = self.recipe.validation, self.journal
+        if validation is not None and journal.log.last_step("validation/loss") != journal.step:
+            journal.validated(self.validator.measure(self.engine.predictor), self.engine)
+            self.note(*validation.take_warnings())
+
+    def _is_finite(self) -> bool:
+        return all(np.isfinite(values).all() for values in self.engine.get_weights().values())
+
+    def _diverge(self, loss: float) -> None:
+        step = self.journal.step
+        self.prefetcher.seek(step)
+        if step and not self._is_finite():
+            # The last update itself overflowed, so the last good state is the one before.
+            record = self.record()
+            kept = tuple(replace(edit, step=min(edit.step, step - 1)) for edit in record.edits)
+            self.note(*self.restore(replace(record.at(step - 1), edits=kept)))
+        what = "gradients are" if np.isfinite(loss) else "loss is"
+        self.note(
+            f"Training diverged at step {step}: the {what} not finite. The last finite state is "
+            "kept. Rewind, and lower the learning rate."
+        )
+        self.halt("diverged")
+
+    def fail(self, error: BaseException) -> None:
+        with suppress(Exception):  # The device itself may be what failed.
+            self.synchronize()
+        self.error = error
+        self.prefetcher.seek(self.journal.step)
+        self.halt("failed")
+
+    def give_up(self, error: BaseException) -> None:
+        self.state, self.error = "failed", self.error or error
+
+    def pause(self) -> None:
+        if self.state == "running":
+            self.halt("idle" if self.target is None else "paused")
+
+    def halt(self, state: str) -> None:
+        self.state = state
+        if state == "idle":
+            self.target = None
+        self.prefetcher.rest()
+        self.note(*self.recipe.data.take_warnings())
+        self.save()
+
+    def save(self) -> None:
+        if self.autosave is not None:
+            for_edit, self.has_unsaved_edits = self.has_unsaved_edits, False
+            self.note(*self.autosave.save(self.record, for_edit))
+
+    def note(self, *messages: str) -> None:
+        if messages:
+            self.notes, self.notice = self.notes + messages, messages[-1]
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("This run is closed. To go on from it, use run.fork().")
+
+    def run_until(self, halt_at: int) -> None:
+        self.check_open()
+        self.state, self.halt_at, self.error, self.notice = "running", halt_at, None, ""
+        self._speedometer.restart()
+        if halt_at > self.journal.step and self.engine.arithmetic not in self.journal.arithmetics:
+            self.journal.arithmetics += (self.engine.arithmetic,)
+
+    @contextmanager
+    def detour(self, comes_back: bool = True) -> Iterator[Record]:
+        """Lend the engine to other work. It is put back if that fails, or if it `comes_back`."""
+        here, failed = self.record(), True
+        try:
+            yield here
+            failed = False
+        finally:
+            if failed or comes_back:
+                self.stepper.jump(here.step, here.snapshots[-1].state)
+            self.stepper.progress = None
+            self.prefetcher.rest()
+
+    def restore(self, record: Record) -> list[str]:
+        """Become the recorded run. Return a warning if recomputing gave other losses."""
+        recomputation = Recomputation(self.stepper)
+        with self.detour(comes_back=False):
+            self.journal = Journal(recomputation.reach(record))
+        self._uncalled.clear()
+        self.measured = None
+        self.branch += 1
+        return recomputation.warnings
+
+    def edit(self, action: str, group: str | None, arguments: dict[str, Any]) -> None:
+        self.check_open()
+        journal = self.journal
+        journal.edits += (edits.apply(Edit(journal.step, action, group, arguments), self.engine),)
+        if action == "stop":
+            self.halt("idle")
+        elif self.state != "running" and self.autosave is not None:
+            self.has_unsaved_edits = True
+            if not self.autosave.edit_delay():
+                self.save()
+
+    def record(self) -> Record:
+        return self.journal.record(self.engine)
+
+    def export(self) -> LoopState:
+        return LoopState(self.status(), self.record(), self.branches)
+
+
+def new_loop(
+    recipe: Recipe,
+    device: Device,
+    callbacks: tuple[Callback, ...],
+    ranks: ProcessGroup | None = None,
+) -> Loop:
+    """Return a loop at step 0, with the engine that suits it."""
+    with suppress(MemoryError), device.active():
+        engine = NativeEngine(recipe, device) if ranks is None else Leader(recipe, device, ranks)
+        return Loop(recipe, device, engine, callbacks)
+    raise memory.out_of_memory(recipe, device)

@@ -1,0 +1,83 @@
+"""Where a run's loop lives: in this process, or wherever a worker session puts it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbkit.backend import Device, get_device
+from nbkit.run.callbacks import Callback
+from nbkit.run.control.driver import Driver
+from nbkit.run.control.local import LocalDriver
+from nbkit.run.control.loop import new_loop
+from nbkit.run.recipe import Recipe
+
+
+@dataclass
+class RunSpec:
+    """What a driver needs to know of its run."""
+
+    recipe: Recipe
+    callbacks: tuple[Callback, ...]
+    name: str | None
+    directory: Path | None
+    placement: Placement
+
+
+class Placement:
+    """Puts loops in this process. `device` also does a run's side work, such as `predict`."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def attach_rivals(self, name: str | None, directory: Path | None) -> None:
+        """Register the runs of that name or directory which an earlier process left here."""
+
+    def new_driver(self, spec: RunSpec, owner: object) -> Driver:
+        """Return the driver of a new loop at step 0."""
+        loop = new_loop(spec.recipe, self.device, spec.callbacks)
+        return LocalDriver(loop, self.device, spec.callbacks, owner)
+
+
+class Host(ABC):
+    """What a run's `on` argument takes."""
+
+    @staticmethod
+    @abstractmethod
+    def _placement(hosts: Sequence[Any], device: str | Device) -> Placement: ...
+
+
+_trial: ContextVar[tuple[Host | None] | None] = ContextVar("trial", default=None)
+
+
+@contextmanager
+def making_trial(host: Host | None) -> Iterator[None]:
+    """Send the runs that are made meanwhile to `host`. They replace none, and are not listed."""
+    token = _trial.set((host,))
+    try:
+        yield
+    finally:
+        _trial.reset(token)
+
+
+def is_trial() -> bool:
+    return _trial.get() is not None
+
+
+def place(device: str | Device, on: Any) -> Placement:
+    if on is None and (trial := _trial.get()):
+        (on,) = trial
+    if on is None:
+        return Placement(get_device(device))
+    hosts = list(on) if isinstance(on, list | tuple) else [on]
+    if not hosts or not all(isinstance(host, Host) for host in hosts):
+        raise TypeError(
+            f"on must be a worker session or a list of them, but got {on!r}. Open one with "
+            "nk.connect().session(name)."
+        )
+    return hosts[0]._placement(hosts, device)

@@ -1,0 +1,81 @@
+"""What the calling thread does while it waits for a run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from nbkit.base import interrupts
+from nbkit.base.progress import bar
+from nbkit.run.control.commands import Command, R
+from nbkit.run.control.driver import Driver
+from nbkit.run.state.history import History
+from nbkit.run.status import Status
+
+QUIET_SECONDS = 2.0
+"""A long command shows a progress bar only after this time."""
+
+while_waiting: list[Callable[[], None]] = []
+"""Called on the main thread while it waits. Panels draw here: Colab ignores other threads."""
+
+Show = Callable[[Status, History], None]
+
+
+def tick() -> None:
+    """Let the main thread do its other work, and raise if it has been interrupted."""
+    interrupts.check()
+    for hook in while_waiting if interrupts.in_foreground() else ():
+        interrupts.on_calling_thread(hook, unless_busy=True)
+
+
+def refuse_on_own_thread(driver: Driver) -> None:
+    if driver.on_own_thread:
+        raise RuntimeError(
+            "A callback cannot wait for, step, rewind or search its own run, as training stands "
+            "still until it returns. Use the moment that it is given."
+        )
+
+
+@contextmanager
+def progress_bar(start: int, end: int, wanted: bool) -> Iterator[Show]:
+    if not wanted:
+        yield lambda status, history: None
+        return
+    with bar(end, start) as shown:
+
+        def show(status: Status, history: History) -> None:
+            shown.set_postfix_str(headline(history), refresh=False)
+            shown.update(status.steps_done - shown.n)
+
+        yield show
+
+
+def headline(history: History) -> str:
+    parts = [f"loss {history['loss'][-20:].mean():.3g}"] if len(history["loss"]) else []
+    if "validation/psnr" in history:
+        parts.append(f"held out {history['validation/psnr'][-1]:.1f} dB")
+    if "validation/baseline_psnr" in history:
+        parts[-1] += f" (doing nothing: {history['validation/baseline_psnr'][-1]:.1f})"
+    if "validation/accuracy" in history:
+        parts.append(f"held out {history['validation/accuracy'][-1]:.1%} right")
+    return ", ".join(parts)
+
+
+@interrupts.uninterrupted
+def long_call(driver: Driver, label: str, command: Command[R]) -> R:
+    """Carry out a command that may take many steps. An interrupt leaves the run as it was."""
+    refuse_on_own_thread(driver)
+    quiet_until, shown = time.monotonic() + QUIET_SECONDS, None
+
+    def show() -> None:
+        nonlocal shown
+        tick()
+        loud = time.monotonic() > quiet_until and interrupts.in_foreground()
+        if loud and (progress := driver.progress):
+            shown = stack.enter_context(bar(1, desc=label)) if shown is None else shown
+            shown.total = progress[1]
+            shown.update(progress[0] - shown.n)
+
+    with ExitStack() as stack:
+        return driver.result(driver.submit(command), show)

@@ -1,0 +1,1 @@
+"""What takes training steps: the `Engine` protocol, and its implementations."""

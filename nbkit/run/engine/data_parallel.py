@@ -1,0 +1,200 @@
+"""Engines that each take some rows of every batch, and sum their gradients.
+
+Rank 0 leads: it alone has the loop, with the history, the callbacks and the validation. The others
+follow. Once told where to begin they take step after step, held back only by the sums, so a step
+costs no message besides those.
+
+To change anything the leader *skips* a step: it takes part in the sums with a loss of NaN. No rank
+then updates, and the followers wait for an order, which has the step and the optimizers to go on
+with. So an edit holds from one step on every rank. A rank whose own code raises skips the step too.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkit.backend import Buffer, Device, Plan, ops
+from nbkit.backend.buffer import aligned
+from nbkit.nn.recording import Part, Recording
+from nbkit.optim import Optimizer
+from nbkit.run.engine.native import NativeEngine
+from nbkit.run.engine.process_group import GroupBrokenError, ProcessGroup
+from nbkit.run.engine.protocol import Result, State, Timing
+from nbkit.run.engine.stepper import Stepper
+from nbkit.run.recipe import Recipe
+
+
+class Order(NamedTuple):
+    """What the leader sends to make the followers go on."""
+
+    step: int
+    optimizers: Mapping[str, Optimizer]
+    frozen: frozenset[str]
+    state: State | None
+    """Sent only if the leader's state differs from the followers'."""
+
+
+class _Rank(NativeEngine):
+    def __init__(self, recipe: Recipe, device: Device, ranks: ProcessGroup) -> None:
+        self._ranks = ranks
+        self._summed: int | None = 0
+        """How many of this step's sums the rank has joined. None while it works alone."""
+        super().__init__(recipe, device, ranks.rows(recipe.data.batch_size))
+        self.arithmetic += f" on {ranks.size} ranks"
+
+    def _record_gradients(self, recording: Recording, values: list[Buffer]) -> None:
+        plan, sums = recording.plan, list[Callable[[], None]]()
+
+        def total(buffers: Sequence[Buffer], factor: float) -> list[Buffer]:
+            return self._record_total(plan, sums, buffers, factor)
+
+        part = Part(self.rows, self._recipe.data.batch_size, total)
+        super()._record_gradients(replace(recording, part=part), values)
+        failed = plan.buffer((1,))
+        plan.add(ops.Zero(failed))
+        staged = total([failed, *values, Buffer.of(self._weights.grads)], 1.0)
+        self._failed, self._loss, self._sums = staged[0].array, staged[1].array, sums
+
+    def _record_total(
+        self, plan: Plan, sums: list[Callable[[], None]], buffers: Sequence[Buffer], factor: float
+    ) -> list[Buffer]:
+        """Record a sum over the ranks. Return the buffers' places in the array that is summed."""
+        *starts, end = itertools.accumulate((aligned(b.size) for b in buffers), initial=0)
+        array = self._device.zeros(self._ranks.size * aligned(-(-end // self._ranks.size)))
+        staged = [
+            Buffer.of(array[start : start + buffer.size].reshape(buffer.shape))
+            for start, buffer in zip(starts, buffers, strict=True)
+        ]
+        all_reduce = self._ranks.all_reduce(array)
+
+        def take_part() -> None:
+            if self._summed is not None:
+                all_reduce()
+                self._summed = (self._summed + 1) % len(sums)
+
+        sums.append(take_part)
+        for buffer, place in zip(buffers, staged, strict=True):
+            plan.add(ops.Mix(buffer, buffer, place, 1.0, 0.0))
+        plan.add(ops.Call(take_part, ()))
+        for buffer, place in zip(buffers, staged, strict=True):
+            plan.add(ops.Mix(place, place, buffer, factor, 0.0))
+        return staged
+
+    def skip(self, failed: bool) -> None:
+        """Take part in what is left of a step's sums, so that no rank updates."""
+        self._device.upload(self._loss, np.array([np.nan], np.float32))
+        self._device.upload(self._failed, np.array([failed], np.float32))
+        for take_part in self._sums[self._summed :]:
+            take_part()
+
+    def results(self, wait: bool) -> list[Result]:
+        """Always wait: ranks that ran ahead unequally could not agree on which step to skip."""
+        results = super().results(wait=True)
+        self._ranks.check()
+        return results
+
+
+class Leader(_Rank):
+    def __init__(self, recipe: Recipe, device: Device, ranks: ProcessGroup) -> None:
+        self._followers_at: int | None = None
+        """The followers' present step, or None while they wait for an order."""
+        self._ordered: tuple[object, object] = None, None
+        self._same_state = True
+        super().__init__(recipe, device, ranks)
+
+    def step(self, step: int) -> None:
+        changed = self._ordered[0] is not self.optimizers or self._ordered[1] is not self.frozen
+        if changed or step != self._followers_at or not self._same_state:
+            self.rest()
+            state = None if self._same_state else self.get_state()
+            order = Order(step, self.optimizers, self.frozen, state)
+            self._ranks.send(range(1, self._ranks.size), order)
+            self._ordered, self._same_state = (self.optimizers, self.frozen), True
+        self._followers_at = step + 1
+        try:
+            super().step(step)
+        except GroupBrokenError:
+            raise
+        except BaseException:
+            self._same_state = False
+            self.rest()
+            raise
+
+    def results(self, wait: bool) -> list[Result]:
+        results = super().results(wait)
+        if not all(result.finite for result in results) and (errors := self._halted()):
+            raise errors[0]
+        return results
+
+    def rest(self) -> None:
+        if self._followers_at is not None:
+            self.skip(failed=False)
+            self._halted()
+
+    def _halted(self) -> list[BaseException]:
+        """Return what the followers raised in a step that changed nothing."""
+        self._followers_at = None
+        failures = self._device.download(self._failed).item()
+        self._ranks.check()
+        self._same_state &= not failures
+        return [self._ranks.recv() for _ in range(int(failures))]
+
+    def use(self, group: str, optimizer: Optimizer) -> None:
+        self._same_state &= type(optimizer) is type(self.optimizers[group])
+        super().use(group, optimizer)
+
+    def reset(self, group: str) -> None:
+        self._same_state = False
+        super().reset(group)
+
+    def set_state(self, state: State) -> None:
+        self._same_state = False
+        super().set_state(state)
+
+    def time_operations(self) -> list[Timing]:
+        self.rest()
+        self._summed = None
+        try:
+            return super().time_operations()
+        finally:
+            self._summed = 0
+
+
+class Follower:
+    def __init__(self, recipe: Recipe, device: Device, ranks: ProcessGroup) -> None:
+        self._device, self._ranks = device, ranks
+        self.engine = _Rank(recipe, device, ranks)
+        self._stepper = Stepper(self.engine, recipe, device)
+
+    def follow(self) -> None:
+        """Take steps as the leader orders, until the group is closed."""
+        try:
+            with self._device.active():
+                while True:
+                    self._carry_out(self._ranks.recv())
+        except GroupBrokenError:
+            self._stepper.prefetcher.close()
+
+    def _carry_out(self, order: Order) -> None:
+        engine, prefetcher = self.engine, self._stepper.prefetcher
+        try:
+            if order.state is not None:
+                engine.set_state(order.state)
+            for group, optimizer in order.optimizers.items():
+                engine.use(group, optimizer)
+            engine.frozen = order.frozen
+            prefetcher.seek(order.step)
+            for step in itertools.count(order.step):
+                if not self._stepper.step(step, wait=True)[0].finite:
+                    break
+        except GroupBrokenError:
+            raise
+        except BaseException as error:
+            self._ranks.send(range(1), error)
+            engine.skip(failed=True)
+        prefetcher.rest()

@@ -1,0 +1,44 @@
+"""What to tell somebody whose run does not fit in memory."""
+
+from __future__ import annotations
+
+import gc
+import math
+
+from nbkit.backend import Device, Plan
+from nbkit.data.prefetcher import ring_size
+from nbkit.nn.access import record_gradients
+from nbkit.nn.recording import Recording
+from nbkit.run.recipe import Recipe
+
+_TABLE_SHARE = 1.25
+"""Room for a back end's own tables and partial sums."""
+
+
+def needed(recipe: Recipe, batch_size: int) -> int:
+    """Return about how many bytes training takes, without allocating them."""
+    data, plan = recipe.data, Plan()
+    x, y = (plan.buffer((batch_size, *shape)) for shape in (data.x_shape, data.y_shape))
+    values = [plan.buffer((1,)) for _ in range(1 + len(recipe.task.terms))]
+    recording = Recording(plan, True, plan.buffer((2,)))
+    record_gradients(recording, recipe.model, recipe.loss, x, y, values)
+    states = max(len(optimizer.state_names) for optimizer in recipe.optimizer.mapping.values())
+    weights = sum(parameter.value.nbytes for parameter in recipe.model.parameters().values())
+    ring = math.prod(ring_size(4 * (x.size + y.size)))
+    return int(_TABLE_SHARE * plan.working_bytes(keep=(x, y))) + (2 + states) * weights + ring
+
+
+def out_of_memory(recipe: Recipe, device: Device) -> MemoryError:
+    gc.collect()  # What was allocated before the failure.
+    size = recipe.data.batch_size
+    text = (
+        f"Training with batch_size={size} needs about {needed(recipe, size) / 1e6:,.0f} MB, which "
+        f"does not fit in the memory of {device.description}"
+    )
+    if (memory := device.memory()) is None:
+        return MemoryError(f"{text}. Use a smaller batch_size or smaller crops.")
+    free = memory[1] - memory[0]
+    smaller = (2**power for power in reversed(range((size - 1).bit_length())))
+    fitting = next((n for n in smaller if needed(recipe, n) <= 0.9 * free), None)
+    fix = f"Try batch_size={fitting}." if fitting else "Use smaller crops or a smaller model."
+    return MemoryError(f"{text}, where {free / 1e6:,.0f} MB are free. {fix}")

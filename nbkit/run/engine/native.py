@@ -1,0 +1,231 @@
+"""The engine for nbkit's own layers: one compiled plan computes a whole step."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+
+from nbkit.backend import Array, Buffer, Device, Plan, Program, ops
+from nbkit.base import random
+from nbkit.data.loader import pack
+from nbkit.nn import Dropout, Parameter
+from nbkit.nn.access import record_gradients, walk
+from nbkit.nn.inference.predictor import Predictor
+from nbkit.nn.parameter import Weights
+from nbkit.nn.recording import Recording
+from nbkit.optim import Optimizer
+from nbkit.optim.access import kernel_of, layers_by_group, settings_at, update
+from nbkit.run.engine import timing
+from nbkit.run.engine.protocol import Engine, Group, Result, State, Timing
+from nbkit.run.recipe import Recipe
+
+_SETTINGS = len(ops.Settings._fields)
+_HALTED, _LOSS, _NORMS = 0, 1, 2
+"""Places in the report that each step sends back. Groups' squared norms, then the loss's terms."""
+
+
+class NativeEngine(Engine):
+    def __init__(self, recipe: Recipe, device: Device, rows: range | None = None) -> None:
+        self.rows = rows = rows or range(recipe.data.batch_size)
+        self.arithmetic = device.arithmetic
+        self._recipe = recipe
+        self._device = device
+        self._model = copy.deepcopy(recipe.model)
+        self._keys = {parameter: key for key, parameter in self._model.parameters().items()}
+        self._members: dict[str, list[Parameter]] = {
+            name: [parameter for layer in layers for parameter in layer.params.values()]
+            for name, layers in layers_by_group(recipe.optimizer, self._model).items()
+        }
+        # Group by group, so that each optimizer updates one stretch of memory.
+        trained = [p for ps in self._members.values() for p in ps]
+        self._weights = Weights(list(dict.fromkeys([*trained, *self._keys])), device)
+        self._spans = {name: self._weights.span(ps) for name, ps in self._members.items()}
+        self.optimizers = dict(recipe.optimizer.mapping)
+        self.frozen: frozenset[str] = frozenset()
+        self._counts = dict.fromkeys(self._members, 0)
+        self._moments = {name: self._new_moments(name) for name in self._members}
+
+        data = recipe.data
+        shapes = [(len(rows), *data.x_shape), (len(rows), *data.y_shape)]
+        places, size = pack(shapes)
+        self.batch = device.zeros(size)
+        self._x, self._y = (
+            Buffer.of(self.batch[place].reshape(shape))
+            for place, shape in zip(places, shapes, strict=True)
+        )
+        self._settings = device.zeros(_SETTINGS * len(self._members) + 2)  # And a random key.
+        self._random = any(isinstance(place.layer, Dropout) for place in walk(self._model))
+        self._terms = _NORMS + len(self._members)
+        self._report = device.zeros(self._terms + len(recipe.task.terms))
+        self._channel = device.channel(self._settings, self._report)
+        self._sent: list[ops.Settings] = []
+        self._launched: deque[list[float]] = deque()
+        self.predictor = Predictor(self._model, device)
+        self._program = self._record()
+
+    def _new_moments(self, group: str) -> Array:
+        span, rows = self._spans[group], len(self.optimizers[group].state_names)
+        size = span.stop - span.start
+        return self._device.zeros(rows * size).reshape(rows, size)
+
+    def _reported(self, index: int) -> Buffer:
+        return Buffer.of(self._report[index : index + 1])
+
+    def _record_gradients(self, recording: Recording, values: list[Buffer]) -> None:
+        record_gradients(recording, self._model, self._recipe.loss, self._x, self._y, values)
+
+    def _record(self) -> Program:
+        plan = Plan()
+        recording = Recording(plan, True, Buffer.of(self._settings[-2:]))
+        values = [self._reported(i) for i in (_LOSS, *range(self._terms, self._report.size))]
+        self._record_gradients(recording, values)
+        grads = {name: Buffer.of(self._weights.grads[span]) for name, span in self._spans.items()}
+        for index, grad in enumerate(grads.values()):
+            plan.add(ops.SquaredNorm(grad, self._reported(_NORMS + index)))
+        halted = self._reported(_HALTED)
+        plan.add(ops.Guard(Buffer.of(self._report[_LOSS:]), halted))
+        if None in map(kernel_of, self.optimizers.values()):
+            plan.add(ops.Call(self._own_updates, ()))
+        for change in recording.afterwards:
+            plan.add(replace(change, halted=halted))
+        for index, (name, span) in enumerate(self._spans.items()):
+            if (kernel := kernel_of(self.optimizers[name])) is None:
+                continue
+            plan.add(
+                ops.Update(
+                    Buffer.of(self._weights.values[span]),
+                    grads[name],
+                    Buffer.of(self._moments[name]),
+                    Buffer.of(self._settings[index * _SETTINGS : (index + 1) * _SETTINGS]),
+                    self._reported(_NORMS + index),
+                    halted,
+                    kernel,
+                )
+            )
+        return plan.compile(self._device)
+
+    def _own_updates(self) -> None:
+        """Apply the optimizers that users wrote, to copies, so that an error changes nothing."""
+        report, changed = self._device.download(self._report).tolist(), []
+        for index, (name, optimizer) in enumerate(self.optimizers.items()):
+            settings, span = self._sent[index], self._spans[name]
+            if report[_HALTED] or not settings.active or kernel_of(optimizer) is not None:
+                continue
+            values, moments = self._weights.values[span].copy(), self._moments[name].copy()
+            for p in self._members[name]:
+                value, *state = (self._weights.part(a, p, span.start) for a in (values, *moments))
+                update(optimizer, value, p.grad, state, settings, report[_NORMS + index])
+            changed += [(self._weights.values[span], values), (self._moments[name], moments)]
+        for array, new in changed:
+            array[...] = new
+
+    @property
+    def pending(self) -> int:
+        return len(self._launched)
+
+    def step(self, step: int) -> None:
+        epoch, key = step / self._recipe.data.steps_per_epoch, [0, 0]
+        if self._random:
+            bits = random.bits(self._recipe.seed, random.Purpose.DROPOUT, step, 2)
+            key = [word % 2**24 for word in bits.tolist()]  # A float32 holds 24 bits.
+        self._sent = settings = [
+            ops.Settings(active=0.0)
+            if name in self.frozen
+            else settings_at(optimizer, epoch, self._counts[name] + 1)
+            for name, optimizer in self.optimizers.items()
+        ]
+        self._channel.send([value for group in settings for value in group] + key)
+        self._program.run()
+        self._channel.request()
+        self._count(1)
+        self._launched.append([group.rate for group in settings])
+
+    def rest(self) -> None:
+        pass
+
+    def _count(self, steps: int) -> None:
+        for name in self._counts.keys() - self.frozen:
+            self._counts[name] += steps
+
+    def results(self, wait: bool) -> list[Result]:
+        results = []
+        for report in self._channel.collect(wait):
+            rates = self._launched.popleft()
+            norms, terms = report[_NORMS : self._terms], report[self._terms :]
+            results.append(Result(not report[_HALTED], report[_LOSS], rates, norms, terms))
+            if report[_HALTED]:
+                self._channel.collect(wait=True)
+                self._count(-1 - len(self._launched))
+                self._launched.clear()
+                self._device.upload(self._report, np.zeros(self._report.shape, np.float32))
+                break
+        return results
+
+    def use(self, group: str, optimizer: Optimizer) -> None:
+        earlier = self.optimizers[group]
+        self.optimizers = self.optimizers | {group: optimizer}
+        if type(optimizer) is not type(earlier):
+            self._moments[group], self._counts[group] = self._new_moments(group), 0
+            self._program = self._record()
+
+    def reset(self, group: str) -> None:
+        self._device.upload(self._moments[group], np.zeros(1, np.float32))
+        self._counts[group] = 0
+
+    def _moment_views(self, group: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Return views, in PyTorch's layouts, of a host array shaped like a group's state."""
+        origin, part = self._spans[group].start, self._weights.part
+        return {
+            f"{self._keys[p]}/{name}": part(row, p, origin).transpose(p.axes)
+            for name, row in zip(self.optimizers[group].state_names, rows, strict=True)
+            for p in self._members[group]
+        }
+
+    def _weight_views(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        part = self._weights.part
+        return {key: part(values, p).transpose(p.axes) for p, key in self._keys.items()}
+
+    def get_state(self) -> State:
+        moments: dict[str, np.ndarray] = {}
+        groups = {}
+        for name, optimizer in self.optimizers.items():
+            moments |= self._moment_views(name, self._device.download(self._moments[name]))
+            groups[name] = Group(optimizer, self._counts[name], name in self.frozen)
+        return State(self.get_weights(), moments, groups)
+
+    def set_state(self, state: State) -> None:
+        values = np.zeros(self._weights.values.shape, np.float32)
+        for key, view in self._weight_views(values).items():
+            view[...] = state.weights[key]
+        self._device.upload(self._weights.values, values)
+        for name, group in state.groups.items():
+            self.use(name, group.optimizer)
+            rows = np.zeros(self._moments[name].shape, np.float32)
+            for key, view in self._moment_views(name, rows).items():
+                view[...] = state.moments[key] if state.moments else 0
+            self._device.upload(self._moments[name], rows)
+            self._counts[name] = group.count
+        self.frozen = frozenset(name for name, group in state.groups.items() if group.frozen)
+
+    def time_operations(self) -> list[Timing]:
+        owners = {
+            self._device.address(array): place.layer.name or place.path or "model"
+            for place in walk(self._model)
+            for parameter in place.layer.params.values()
+            for array in (parameter.value, parameter.grad)
+        }
+        try:
+            return timing.measure(
+                self._program, self._device, owners, lambda: self._device.download(self._report)
+            )
+        finally:
+            self._device.upload(self._report, np.zeros(1, np.float32))
+
+    def get_gradients(self) -> dict[str, np.ndarray]:
+        return self._weight_views(self._device.download(self._weights.grads))
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        return self._weight_views(self._device.download(self._weights.values))

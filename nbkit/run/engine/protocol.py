@@ -1,0 +1,103 @@
+"""What the loop needs of whatever computes its steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from nbkit.backend import Array
+from nbkit.base.threads import cached_property
+from nbkit.nn.inference.predictor import Predictor
+from nbkit.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class Group:
+    """An optimizer in use. `count` is its number of updates since its state was zero."""
+
+    optimizer: Optimizer
+    count: int = 0
+    frozen: bool = False
+
+
+@dataclass(frozen=True)
+class State:
+    """All that training changes, in PyTorch's layouts. Nothing writes to these arrays."""
+
+    weights: dict[str, np.ndarray]
+    moments: dict[str, np.ndarray]
+    """The optimizers' state, under "<weight's key>/<state's name>"."""
+    groups: dict[str, Group]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for part in (self.weights, self.moments) for array in part.values())
+
+
+class Result(NamedTuple):
+    """A finished step. If it is not `finite`, it changed nothing."""
+
+    finite: bool
+    loss: float
+    rates: list[float]
+    squared_norms: list[float]
+    terms: list[float]
+
+
+class Timing(NamedTuple):
+    """One operation's time. `layer` is empty if the operation uses no layer's parameters."""
+
+    layer: str
+    operation: str
+    milliseconds: float
+    gflops: float | None
+
+
+class Engine(Protocol):
+    """A model and its optimizers on a device. Only one thread at a time uses an engine."""
+
+    rows: range
+    """The rows of each batch that this engine computes."""
+    batch: Array
+    """Where the loader puts the inputs and the targets of the next step."""
+    arithmetic: str
+    """A name that engines share if they give the same bits."""
+    optimizers: dict[str, Optimizer]
+    """By group. A change replaces the dict, so that other threads may keep it."""
+    frozen: frozenset[str]
+    predictor: Predictor
+    """Runs the model with its present weights."""
+
+    @property
+    def pending(self) -> int:
+        """The number of steps that were started, and whose results have not been taken."""
+
+    def step(self, step: int) -> None:
+        """Start step number `step`, on `batch`."""
+
+    def results(self, wait: bool) -> list[Result]:
+        """Return the finished steps. One that is not finite comes last: later ones are dropped."""
+
+    def rest(self) -> None:
+        """Note that no step will follow for now."""
+
+    def use(self, group: str, optimizer: Optimizer) -> None:
+        """Change a group's optimizer. One of another class starts from zero state."""
+
+    def reset(self, group: str) -> None:
+        """Set a group's optimizer state to zero."""
+
+    def get_state(self) -> State: ...
+
+    def set_state(self, state: State) -> None:
+        """Load a state. If it has no moments, they are zero."""
+
+    def get_weights(self) -> dict[str, np.ndarray]: ...
+
+    def get_gradients(self) -> dict[str, np.ndarray]:
+        """Return the gradients of the last step."""
+
+    def time_operations(self) -> list[Timing]:
+        """Time each operation of a step. The caller must restore the state afterwards."""

@@ -1,0 +1,46 @@
+"""Times the operations of a compiled plan, one by one."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+from nbkit.backend import Device, Plan, Program, ops
+from nbkit.run.engine.protocol import Timing
+
+REPEATS = 7
+
+
+def flop(op: ops.Op) -> int:
+    """Return the operations in a direct convolution, padding included."""
+    if isinstance(op, ops.Convolve):
+        return 2 * op.weight.size * math.prod((op.x if op.transposed else op.out).shape[:3])
+    if isinstance(op, ops.WeightGradient):
+        return 2 * op.out.size * math.prod(op.features.shape[:3])
+    return 0
+
+
+def measure(
+    program: Program, device: Device, owners: Mapping[int, str], finish: Callable[[], object]
+) -> list[Timing]:
+    """Time each operation. `owners` names layers by the addresses of their arrays."""
+    rows, backward = [], False
+    for op in program.operations:
+        alone, times = Plan(), []
+        alone.add(op)
+        compiled = alone.compile(device)
+        for _ in range(REPEATS):
+            start = time.perf_counter()
+            compiled.run()
+            finish()
+            times.append(time.perf_counter() - start)
+        seconds = statistics.median(times)
+        backward |= isinstance(op, ops.WeightGradient)
+        whole = isinstance(op, ops.Update | ops.SquaredNorm)
+        found = (owners.get(device.address(buffer.array)) for buffer in op.buffers())
+        layer = "" if whole else next((owner for owner in found if owner), "")
+        name = "InputGradient" if backward and isinstance(op, ops.Convolve) else type(op).__name__
+        rows.append(Timing(layer, name, 1000 * seconds, flop(op) / seconds / 1e9 or None))
+    return rows

@@ -1,0 +1,1 @@
+"""A run in files: checkpoints, autosave and scripts."""

@@ -1,0 +1,280 @@
+"""A run's record as JSON and arrays, and back. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbkit.base import checks, code, files
+from nbkit.base.arguments import changed, from_config, only_types, to_json, types_in
+from nbkit.data import Batches, manifest
+from nbkit.data.access import DataView
+from nbkit.data.preprocessing import Preprocessing
+from nbkit.nn import Layer
+from nbkit.nn.access import get_encoding, set_encoding, state_views
+from nbkit.nn.encoding import Encoding
+from nbkit.nn.losses import to_loss
+from nbkit.optim import Optimizer
+from nbkit.optim.multi import as_multi
+from nbkit.run.engine.protocol import Group, State
+from nbkit.run.io import migration, storage
+from nbkit.run.recipe import Recipe
+from nbkit.run.state.edits import ACTIONS, Edit
+from nbkit.run.state.history import History
+from nbkit.run.state.record import Best, Record
+from nbkit.run.state.snapshots import Snapshot
+
+AUTOSAVE = "run.nbkit"
+Json = dict[str, Any]
+
+
+def own_types(recipe: Recipe, edits: Iterable[Edit] = ()) -> list[Any]:
+    """Return the user's own classes and functions that a run is made of."""
+    parts = [recipe.model, recipe.optimizer, recipe.loss, [edit.arguments for edit in edits]]
+    used: dict[str, Any] = {}
+    for cls in types_in(parts):
+        other = used.setdefault(cls.__name__, cls)
+        if other is not cls and code.fingerprint(other) != code.fingerprint(cls):
+            raise ValueError(
+                f"This run uses two different classes called {cls.__name__}, so it cannot be "
+                "stored. Give each version of a class its own name."
+            )
+    own = [cls for cls in used.values() if not code.is_ours(cls)]
+    return own + [transform for transform in [recipe.data.preprocessing.transform] if transform]
+
+
+def describe(recipe: Recipe) -> Json:
+    """Return a recipe as JSON, without its data."""
+    document = {
+        "model": recipe.model.config(),
+        "input_shape": recipe.model.input_shape,
+        "encoding": get_encoding(recipe.model).to_json(),
+        "optimizer": recipe.optimizer.config(),
+        "loss": recipe.loss.config(),
+        "seed": recipe.seed,
+        "validate_every": recipe.validate_every,
+    }
+    return _as_json(document)
+
+
+def describe_data(data: DataView | None) -> Json | None:
+    return None if data is None else manifest.unpacked(manifest.compressed(data.batches))
+
+
+def _as_json(document: Any) -> Any:
+    def refuse(value: Any) -> None:
+        raise TypeError(
+            f"The argument {value!r} cannot be stored. Give your classes only numbers, text, "
+            "lists and nbkit objects as arguments."
+        )
+
+    return json.loads(json.dumps(document, default=refuse))
+
+
+def save(path: Path, record: Record, name: str | None) -> None:
+    storage.write(path, *encode(record, name))
+
+
+def encode(record: Record, name: str | None) -> tuple[Json, dict[str, np.ndarray]]:
+    """Return the document and the arrays of a record's checkpoint."""
+    state, best, history = record.snapshots[-1].state, record.best, record.history
+    document = {
+        "name": name,
+        "recipe": describe(record.recipe),
+        "types": {
+            code.name_of(t): code.fingerprint(t) for t in own_types(record.recipe, record.edits)
+        },
+        "step": record.step,
+        "goal": record.goal,
+        "called_at": record.called_at,
+        "arithmetics": record.arithmetics,
+        "amounts": record.amounts,
+        "edits": _as_json([to_json(vars(edit)) for edit in record.edits]),
+        "groups": _as_json({name: to_json(vars(group)) for name, group in state.groups.items()}),
+        "history": list(history),
+        "best": best and {"step": best.step, "metrics": best.metrics},
+    }
+    parts = {
+        "model": state.weights,
+        "optimizer": state.moments,
+        "initial": state_views(record.recipe.model),
+        "manifest": {
+            role: np.frombuffer(manifest.compressed(data.batches), np.uint8)
+            for role, data in (
+                ("data", record.recipe.data),
+                ("validation", record.recipe.validation),
+            )
+            if data is not None
+        },
+        "best": best._weights if best else {},
+        "history": history,
+        "history_steps": history._steps,
+    }
+    tensors = {
+        f"{part}/{key}": array for part, arrays in parts.items() for key, array in arrays.items()
+    }
+    return document, tensors
+
+
+def save_weights(path: Path, model: Layer) -> None:
+    """Write a model's weights, with what another program needs to scale values as it does."""
+    encoding = get_encoding(model)
+    sides = {
+        role: {
+            "dtype": units.dtype,
+            "low": units.range.to_json(1 if units.mask else units.full)[0],
+            "high": units.range.to_json(1 if units.mask else units.full)[1],
+        }
+        for role, units in (("inputs", encoding.inputs), ("targets", encoding.targets))
+    }
+    normalization = json.dumps({"version": 1, **sides, "head": encoding.head})
+    storage.write_tensors(
+        path, model.state_dict(), {"format": "pt", "normalization": normalization}
+    )
+
+
+class Checkpoint:
+    """A stored run. Nothing in it is executed: it names classes, and gives them values."""
+
+    def __init__(self, path: Path, document: Json, tensors: storage.Tensors, version: int) -> None:
+        self.path, self._tensors = path, tensors
+        self.document = migration.upgraded(document, version)
+        self.encoding = Encoding.from_json(self.document["recipe"]["encoding"])
+
+    @classmethod
+    def read(cls, path: files.PathLike) -> Checkpoint:
+        """Read a file, or the autosave in a directory."""
+        path = files.as_path("path", path)
+        path = path / AUTOSAVE if path.is_dir() else path
+        return cls(path, *storage.read(path))
+
+    def data(self, role: str) -> Json | None:
+        """Return the description of the "data" or the "validation". Format 2 has it in the JSON."""
+        if (packed := self.arrays("manifest").get(role)) is None:
+            return self.document["recipe"].get(role)
+        return manifest.unpacked(packed.tobytes())
+
+    def arrays(self, part: str) -> dict[str, np.ndarray]:
+        names = [name for name in self._tensors if name.startswith(f"{part}/")]
+        return {name.removeprefix(f"{part}/"): self._tensors[name] for name in names}
+
+    def changed_types(self, types: Mapping[str, Any]) -> list[str]:
+        stored = self.document["types"]
+        return [n for n, cls in types.items() if n in stored and code.fingerprint(cls) != stored[n]]
+
+    def types(self, given: Iterable[Any]) -> dict[str, Any]:
+        """Return the user's classes by name, for `only_types`. A missing one is None."""
+        listed = [given] if callable(given) else checks.sequence("types", given, "[MyLayer]")
+        named = {code.name_of(cls): cls for cls in listed}
+        if edited := self.changed_types(named):
+            checks.warn(
+                f"The source of {', '.join(edited)} is not what it was when {self.path.name} was "
+                "saved, so results may differ."
+            )
+        return {name: named.get(name) for name in self.document["types"]}
+
+    def model(self, part: str, types: Mapping[str, Any]) -> Layer:
+        stored = self.document["recipe"]
+        with only_types(types):
+            model = from_config(Layer, stored["model"], "model")
+        model.build(stored["input_shape"])
+        model.load_state_dict(self.arrays(part))
+        set_encoding(model, self.encoding)
+        return model
+
+    def recipe(self, types: Mapping[str, Any], data: Any, validation: Any) -> Recipe:
+        """Return the recipe, or raise if the data is not what the run was trained on."""
+        stored, held_out = self.document["recipe"], self.data("validation")
+        model = self.model("initial", types)
+        with only_types(types):
+            optimizer, loss = as_multi(stored["optimizer"]), to_loss(stored["loss"])
+        units = Preprocessing(self.encoding.inputs, self.encoding.targets)
+        if data is None:
+            data = manifest.rebuild(self.data("data") or {}, "data", types, units)
+        if not isinstance(data, Batches):
+            raise TypeError(f"data must be nk.Crops or nk.Arrays, but got {type(data).__name__}.")
+        data = DataView(data)
+        if migration.keeps_stored_units(data, self.encoding):
+            data = data.in_units(units.inputs, units.targets)
+        self._check_data("data", data)
+        if validation is None and held_out is not None:
+            try:
+                validation = manifest.rebuild(held_out, "validation", types, units)
+            except (manifest.DataNeededError, FileNotFoundError) as error:
+                checks.warn(f"{error} Until then it is not validated.")
+        recipe = Recipe.checked(model, data.batches, optimizer, loss, validation, stored["seed"])
+        recipe = recipe.in_units(self.encoding)
+        if recipe.validation is not None and held_out is not None:
+            self._check_data("validation", recipe.validation)
+        return replace(recipe, validate_every=stored["validate_every"])
+
+    def _check_data(self, label: str, data: DataView) -> None:
+        if found := manifest.differences(self.data(label), describe_data(data), label):
+            raise ValueError(
+                f"{self.path} was trained on other data: {'; '.join(found)}. Put the data back as "
+                "it was, or start a new run from nk.load_model(path)."
+            )
+
+    def record(self, recipe: Recipe, types: Mapping[str, Any]) -> Record:
+        document, values = self.document, self.arrays("history")
+        with only_types(types):
+            groups = {
+                name: Group(from_config(Optimizer, g["optimizer"], name), g["count"], g["frozen"])
+                for name, g in document["groups"].items()
+            }
+            edits = tuple(_edits(document["edits"], recipe))
+        state = State(self.arrays("model"), self.arrays("optimizer"), groups)
+        best = document["best"]
+        return Record(
+            recipe,
+            document["step"],
+            edits,
+            History(
+                {key: values[key] for key in document["history"]}, self.arrays("history_steps")
+            ),
+            (Snapshot(document["step"], edits, state),),
+            best and Best(best["step"], best["metrics"], self.arrays("best"), recipe),
+            document["goal"],
+            document["called_at"],
+            tuple(document["arithmetics"]),
+            tuple(map(tuple, document["amounts"])),
+        )
+
+
+def _edits(stored: list[Json], recipe: Recipe) -> Iterable[Edit]:
+    """Yield stored edits, with their arguments checked by the optimizer that each was for."""
+    optimizers = dict(recipe.optimizer.mapping)
+    for edit in (Edit(**fields) for fields in stored):
+        group = edit.group or next(iter(optimizers))
+        arguments: Json = {}
+        if checks.choice("An edit's action", edit.action, ACTIONS) == "swap":
+            optimizers[group] = from_config(Optimizer, edit.arguments["optimizer"], "swap")
+            arguments = {"optimizer": optimizers[group]}
+        elif edit.action == "set":
+            optimizers[group] = changed(optimizers[group], edit.arguments)
+            arguments = {name: getattr(optimizers[group], name) for name in edit.arguments}
+        yield replace(edit, step=int(edit.step), arguments=arguments)
+
+
+def load_model(path: files.PathLike, types: Iterable[type] = (), *, best: bool = False) -> Layer:
+    """Return the model in a checkpoint. It needs no data, and can `predict`.
+
+    Args:
+        path: A file from `Run.save`, or a run's autosave directory.
+        types: Your own layer classes, if the model has any.
+        best: Take the weights with the lowest validation loss instead of the last.
+
+    Example:
+        >>> run.save("denoiser.nbkit")
+        >>> nk.load_model("denoiser.nbkit").predict(images[0]).shape == images[0].shape
+        True
+    """
+    checkpoint = Checkpoint.read(path)
+    if best and checkpoint.document["best"] is None:
+        raise ValueError(f"{checkpoint.path} has no best model, as the run was never validated.")
+    return checkpoint.model("best" if best else "model", checkpoint.types(types))

@@ -1,0 +1,54 @@
+"""Brings checkpoints of earlier formats up to the present one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbkit.data.access import DataView
+from nbkit.data.units import UNIT, Range, Units
+from nbkit.nn.encoding import Encoding
+
+Json = dict[str, Any]
+
+
+def upgraded(document: Json, version: int) -> Json:
+    """Return a checkpoint's document as the present format has it."""
+    if version == 1:
+        document["recipe"]["encoding"] = _encoding_of_format_1(document["recipe"]).to_json()
+    return document
+
+
+def _encoding_of_format_1(recipe: Json) -> Encoding:
+    """Format 1 has the two ranges and the head. With no type, values are never converted."""
+    (inputs, targets, head), data = recipe["encoding"], recipe["data"]["content"]
+    inputs, targets = Range(*inputs), Range(*targets)
+    paired = "targets" in data or data.get("x") != data.get("y")
+    return Encoding(
+        Units(inputs, seen=None if inputs == UNIT else tuple(inputs)),
+        Units(targets, mask=paired and _is_one_count(targets)),
+        head,
+        paired,
+        adds_colour=paired or data.get("transform") is not None,
+        converts=data.get("transform") is None,
+        noise=data.get("noise", 0.0),
+        as_planes=False,
+    )
+
+
+def _is_one_count(scaling: Range) -> bool:
+    """Return whether the range is that of 8-bit or 16-bit masks which hold 0 and 1."""
+    return scaling.low == 0 and bool(np.isclose(1 / scaling.high, [255, 65535]).any())
+
+
+def keeps_stored_units(data: DataView, stored: Encoding) -> bool:
+    """Return whether a run of format 1, given `data` again, goes on with the ranges it stored.
+
+    The same arguments may now give other ranges: format 1 took no range in counts, and let masks,
+    files of another type and no-data values set the scale.
+    """
+    if stored.inputs.dtype is not None:
+        return False
+    sides = (data.preprocessing.inputs, stored.inputs), (data.preprocessing.targets, stored.targets)
+    return all(now.mask or (now.range == UNIT) == (old.range == UNIT) for now, old in sides)

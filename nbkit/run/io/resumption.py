@@ -1,0 +1,37 @@
+"""Lets the cell that made an autosaved run be executed again, without doing anything twice."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from nbkit.run.state.edits import Edit
+from nbkit.run.state.record import Amount, Record
+from nbkit.run.status import ENDLESS
+
+
+class Resumption:
+    """Follows a cell's calls through those in the saved run, until it asks for something new."""
+
+    def __init__(self, saved: Record) -> None:
+        self._amounts = list(saved.amounts)
+        self._edits = deque(map(str, saved.edits))
+        self._goal = None if saved.goal == ENDLESS else saved.step if saved.stopped else saved.goal
+        self._first = True
+
+    def amount(self, asked: Amount) -> Amount | None:
+        """Return what to train instead, if the saved run was asked for this already."""
+        first, self._first = self._first, False
+        known = asked in self._amounts
+        del self._amounts[: self._amounts.index(asked) + 1 if known else None]
+        steps, until = asked
+        if self._goal is None or not (known or (first and steps is not None)):
+            return None
+        return None, self._goal if until is None else until
+
+    def has(self, edit: Edit) -> bool:
+        """Return whether the saved run made this edit, before a phase still to be repeated."""
+        if not self._amounts or str(edit) not in self._edits:
+            return False
+        while self._edits.popleft() != str(edit):
+            pass
+        return True

@@ -1,0 +1,232 @@
+"""Writes a run as a Python program. Every value from a user or a file goes through `repr`."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbkit.base import code, files
+from nbkit.base.arguments import Configurable, written_arguments
+from nbkit.data import Arrays, Batches, Crops, ImageSet, lineage
+from nbkit.data.access import DataView, lineage_of, stored_pixels
+from nbkit.nn import Loss
+from nbkit.nn.access import built_shape
+from nbkit.nn.losses import NAMES, WeightedSum
+from nbkit.optim.multi import DEFAULT
+from nbkit.run.io import checkpoint, storage
+from nbkit.run.state.record import Record
+
+WIDTH = 100
+CHECKED_STEPS = 12
+_COMPARISON = """\
+if differing := [step for step, loss in logged.items() if run.history["loss"][step] != loss]:
+    warnings.warn(
+        f"The loss differs from the original run's at step {differing[0]}, if not earlier. A file "
+        "or array has changed, some code is impure, or this device rounds differently."
+    )
+"""
+_DEFAULTS = "loss='mse'", "seed=0", "validate_every=100"
+
+
+def to_script(record: Record, device: str, path: Path | None) -> str:
+    recipe, arrays = record.recipe, dict[str, np.ndarray]()
+    optimizers = recipe.optimizer.mapping
+    optimizer = optimizers[DEFAULT] if list(optimizers) == [DEFAULT] else recipe.optimizer
+    lines = [
+        f"data = {_data(recipe.data.batches, 'data', arrays)}",
+        f"model = {_wrapped(recipe.model, 8)}",
+        f"optimizer = {_wrapped(optimizer, 12)}",
+    ]
+    initial = recipe.model.state_dict()
+    shape = built_shape(recipe.model)
+    fresh = copy.deepcopy(recipe.model).build(shape, recipe.seed).state_dict()
+    if shape != recipe.data.x_shape or not all(np.array_equal(fresh[k], initial[k]) for k in fresh):
+        arrays |= {f"initial/{key}": value for key, value in initial.items()}
+        lines.append(f"model.build({shape!r})")
+        lines.append(
+            'model.load_state_dict({k: stored[f"initial/{k}"] for k in model.state_dict()})'
+        )
+    options = [f"loss={_loss(recipe.loss)}", f"seed={recipe.seed!r}", f"device={device!r}"]
+    if recipe.validation is not None:
+        held_out = recipe.validation.batches
+        given = _images(held_out.images, "validation", arrays) if type(held_out) is Crops else None
+        lines.append(f"validation = {given or _data(held_out, 'validation', arrays)}")
+        options += ["validation=validation", f"validate_every={recipe.validate_every!r}"]
+    options = [option for option in options if option not in _DEFAULTS]
+    lines += [
+        "",
+        _call("run = nk.Run", ["model", "data", "optimizer", *options]),
+        *_training(record),
+    ]
+
+    classes = checkpoint.own_types(recipe, record.edits)
+    classes += [
+        type(d.batches)
+        for d in (recipe.data, recipe.validation)
+        if d and not code.is_ours(type(d.batches))
+    ]
+    imports, definitions = _definitions(classes)
+    imports += ["import warnings"] * (record.step > 0)
+    if arrays:
+        if path is None:
+            raise ValueError(
+                "This run's data or starting weights are not in files. Call to_script(path), which "
+                "saves them beside the script."
+            )
+        storage.write_tensors(path.with_suffix(".inputs.safetensors"), arrays)
+        imports += ["from pathlib import Path", "from safetensors.numpy import load_file"]
+        lines.insert(0, 'stored = load_file(Path(__file__).with_suffix(".inputs.safetensors"))')
+    head = f'"""Repeats an nbkit run of {record.step:,} steps, with its edits."""'
+    ordered = sorted({"import nbkit as nk", *imports}, key=lambda line: (line[0] == "f", line))
+    text = "\n\n".join(
+        [head, "\n".join(ordered), *(f"\n{d}\n" for d in definitions), "\n".join(lines)]
+    )
+    if path is not None:
+        with files.replacing(path) as file:
+            file.write(f"{text}\n".encode())
+    return f"{text}\n"
+
+
+def _training(record: Record) -> list[str]:
+    lines, done = [], 0
+    for edit in record.edits:
+        if edit.action != "stop":
+            lines += [f"run.fit(steps={edit.step - done})"] * (edit.step > done)
+            lines.append(f"run.{edit.call(as_code)}")
+            done = edit.step
+    lines += [f"run.fit(steps={record.step - done})"] * (record.step > done)
+    return [*lines, *_check(record), '# To keep the result: run.save("result.nbkit")']
+
+
+def _check(record: Record) -> list[str]:
+    """Return code that compares some of the losses with those that the run logged."""
+    if not record.step:
+        return []
+    steps = np.unique(np.geomspace(1, record.step, CHECKED_STEPS).round().astype(int)) - 1
+    pairs = (f"{step}:{float(record.history['loss'][step])!r}," for step in steps)
+    rows = [row.replace(":", ": ") for row in textwrap.wrap(" ".join(pairs), WIDTH - 10)]
+    return ["", "logged = {", *(f"    {row}" for row in rows), "}", _COMPARISON]
+
+
+def _name(cls: type) -> str:
+    return f"nk.{cls.__name__}" if code.is_ours(cls) else cls.__name__
+
+
+def as_code(value: Any) -> str:
+    if isinstance(value, Configurable):
+        return f"{_name(type(value))}({', '.join(written_arguments(value, as_code))})"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {as_code(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_code, value))}]"
+    if isinstance(value, np.ndarray | np.generic):
+        return as_code(value.tolist())
+    if isinstance(value, float) and not np.isfinite(value):
+        return f"float({str(value)!r})"
+    if value is None or isinstance(value, str | int | float):
+        return repr(value)
+    if inspect.isfunction(value) and value.__name__.isidentifier():
+        return value.__name__
+    raise TypeError(
+        f"The argument {value!r} cannot be written as code. Use numbers, text or lists."
+    )
+
+
+def _call(head: str, parts: list[str], used: int = 0) -> str:
+    line = f"{head}({', '.join(parts)})"
+    if used + len(line) <= WIDTH and "\n" not in line:
+        return line
+    if len(line) - len(head) + 2 <= WIDTH and "\n" not in line:
+        return f"{head}(\n    {', '.join(parts)}\n)"
+    return f"{head}(\n" + "".join("    " + p.replace("\n", "\n    ") + ",\n" for p in parts) + ")"
+
+
+def _wrapped(value: Any, used: int = 4) -> str:
+    if isinstance(value, Mapping) and len(as_code(value)) > WIDTH - 20:
+        return "{\n" + "".join(f"    {k!r}: {as_code(item)},\n" for k, item in value.items()) + "}"
+    if not isinstance(value, Configurable):
+        return as_code(value)
+    return _call(_name(type(value)), written_arguments(value, _wrapped), used)
+
+
+def _loss(loss: Loss) -> str:
+    if isinstance(loss, WeightedSum):
+        return "{" + ", ".join(f"{_loss(term)}: {weight!r}" for term, weight in loss.terms) + "}"
+    short = {cls: name for name, cls in NAMES.items()}
+    return repr(short[type(loss)]) if type(loss) in short else as_code(loss)
+
+
+def _images(images: ImageSet, role: str, arrays: dict[str, np.ndarray]) -> str:
+    if (made := lineage_of(images)) is not None:
+        return lineage.as_code(made)
+    arrays |= {f"{role}/{i}": stored_pixels(images, i) for i in range(len(images))}
+    options = repr(images.mode) + ", axes='YXC'" * (images.mode == "auto")
+    text = f'nk.get_images([stored[f"{role}/{{i}}"] for i in range({len(images)})], {options})'
+    if images.targets is not None:
+        text += f".with_targets({_images(images.targets, f'{role}_targets', arrays)})"
+    return text
+
+
+def _data(data: Batches, role: str, arrays: dict[str, np.ndarray]) -> str:
+    if isinstance(data, Crops):
+        given = [_images(data.images, role, arrays)]
+    elif isinstance(data, Arrays):
+        parts = {f"{role}/x": data.x} | ({} if data.y is data.x else {f"{role}/y": data.y})
+        arrays |= parts
+        given = [f"stored[{key!r}]" for key in parts]
+    else:
+        raise TypeError(
+            f"{type(data).__name__} cannot be written as code. Use nk.Crops or nk.Arrays."
+        )
+    defaults = inspect.signature(Crops if isinstance(data, Crops) else Arrays).parameters
+    settings = [
+        f"{k}={as_code(v)}"
+        for k, v in DataView(data).settings().items()
+        if v != defaults[k].default
+    ]
+    return _call(_name(type(data)), given + settings, 13)
+
+
+def _definitions(things: list[Any]) -> tuple[list[str], list[str]]:
+    """Return the imports and the source of the user's classes, and of the names that they use."""
+    imports: list[str] = []
+    sources: dict[str, str] = {}
+    seen: set[str] = set()
+
+    def define(name: str, thing: Any) -> None:
+        if name in seen:
+            return
+        seen.add(name)
+        if inspect.ismodule(thing):
+            imports.append(f"import {thing.__name__}" + f" as {name}" * (name != thing.__name__))
+        elif not callable(thing):
+            sources[name] = f"{name} = {as_code(thing)}"
+        elif thing in things or thing.__module__ == "__main__":
+            define_from_source(name, thing)
+        else:
+            alias = f" as {name}" * (name != thing.__name__)
+            imports.append(f"from {thing.__module__} import {thing.__name__}{alias}")
+
+    def define_from_source(name: str, thing: Any) -> None:
+        source = code.source_of(thing)
+        if source is None:
+            raise ValueError(
+                f"Python has not kept the source of {name}. Define it in a cell or a file."
+            )
+        scope = vars(inspect.getmodule(thing) or code)
+        for function in code.functions_of(thing):
+            scope = function.__globals__
+        for used in code.globals_read(source):
+            if used in scope:
+                define(used, scope[used])
+        sources[name] = source
+
+    for thing in things:
+        define(code.name_of(thing), thing)
+    return imports, list(sources.values())

@@ -1,0 +1,1 @@
+"""What a run remembers: its history, its edits and snapshots of its state."""

@@ -1,0 +1,206 @@
+"""What a run has measured."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbkit.base import checks, files
+
+
+class History(Mapping[str, np.ndarray]):
+    """Read-only arrays by key, as they stood when `run.history` was asked for.
+
+    "loss", "learning_rate/<group>" and "gradient_norm/<group>" have a value for each step. Others,
+    such as "validation/psnr", are sparser.
+
+    Example:
+        >>> run.history["loss"].shape
+        (20,)
+        >>> run.history.steps("validation/loss").tolist()
+        [0, 10, 20]
+    """
+
+    def __init__(self, values: dict[str, np.ndarray], steps: dict[str, np.ndarray]) -> None:
+        self._values = values
+        self._steps = steps
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        if key not in self._values:
+            raise KeyError(f"The history has no {key!r}. {checks.suggest(key, self._values)}")
+        return self._values[key]
+
+    def steps(self, key: str, first: int = 0) -> np.ndarray:
+        """Return the step at which each value of `key` was measured, from the `first` on."""
+        values = self[key]
+        return self._steps[key][first:] if key in self._steps else np.arange(first, len(values))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._values.get(key, default)
+
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """Return columns for `pandas.DataFrame`: "step" and every key, with NaN in the gaps."""
+        length = max([len(self["loss"]), *(int(steps[-1]) + 1 for steps in self._steps.values())])
+        columns = {"step": np.arange(length)}
+        for key, values in self.items():
+            columns[key] = np.full(length, np.nan)
+            columns[key][self.steps(key)] = values
+        return columns
+
+    def to_csv(self, path: files.PathLike) -> None:
+        """Write the columns of `to_dict` to the file `path`, with the gaps left empty."""
+        columns, text = self.to_dict(), io.StringIO()
+        writer = csv.writer(text)
+        # A spreadsheet would take such a name for a formula.
+        writer.writerow("'" * key.startswith(tuple("=+-@\t\r")) + key for key in columns)
+        for row in zip(*(column.tolist() for column in columns.values()), strict=True):
+            writer.writerow("" if math.isnan(value) else value for value in row)
+        with files.replacing(files.as_path("path", path)) as file:
+            file.write(text.getvalue().encode())
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"<History of {len(self['loss']):,} steps: {', '.join(self)}>"
+
+
+def before(history: History, step: int) -> History:
+    """Return the history as it was on reaching `step`: validated there, but before any callback."""
+    values, steps = {}, {}
+    for key, series in history.items():
+        if key not in history._steps:
+            values[key] = series[:step]
+            continue
+        last = step if key.startswith("validation/") else step - 1
+        if count := int(np.searchsorted(history._steps[key], last, "right")):
+            values[key], steps[key] = series[:count], history._steps[key][:count]
+    return History(values, steps)
+
+
+def tail(history: History, counts: Mapping[str, int]) -> History:
+    """Return the history without the first `counts[key]` values of each key."""
+    values, steps = (
+        {key: series[counts.get(key, 0) :] for key, series in part.items()}
+        for part in (history._values, history._steps)
+    )
+    return History(values, steps)
+
+
+def best_step(history: History) -> int | None:
+    """Return the step with the lowest validation loss."""
+    losses = history.get("validation/loss", np.empty(0))
+    if not np.isfinite(losses).any():
+        return None
+    return int(history.steps("validation/loss")[np.nanargmin(losses)])
+
+
+def validation_at(history: History, step: int) -> dict[str, float]:
+    return {
+        key.removeprefix("validation/"): float(history[key][steps == step][0])
+        for key, steps in history._steps.items()
+        if key.startswith("validation/") and step in steps
+    }
+
+
+class _Column:
+    """An array that grows. Any thread may view it while one appends."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._array = np.concatenate([values, np.empty(64, values.dtype)])
+        self.length = len(values)
+
+    def append(self, value: float) -> None:
+        if self.length == len(self._array):
+            self._grow(2 * self.length)
+        self._array[self.length] = value
+        self.length += 1
+
+    def extend(self, values: np.ndarray) -> None:
+        end = self.length + len(values)
+        if end > len(self._array):
+            self._grow(2 * end)
+        self._array[self.length : end] = values
+        self.length = end
+
+    def _grow(self, size: int) -> None:
+        larger = np.empty(size, self._array.dtype)
+        larger[: self.length] = self._array[: self.length]
+        self._array = larger
+
+    def view(self, length: int) -> np.ndarray:
+        view = self._array[:length]
+        view.flags.writeable = False
+        return view
+
+
+class Log:
+    """A history that the loop adds to. It only ever grows, so views of it never change."""
+
+    def __init__(self, history: History) -> None:
+        sparse = history._steps
+        self._dense = {key: _Column(history[key]) for key in history if key not in sparse}
+        self._sparse = {
+            key: (_Column(sparse[key]), _Column(history[key])) for key in history if key in sparse
+        }
+
+    @staticmethod
+    def blank(groups: list[str], terms: Sequence[str]) -> History:
+        """Return an empty history, with keys in the order in which `add_step` takes values."""
+        keys = [
+            f"{kind}/{group}" for kind in ("learning_rate", "gradient_norm") for group in groups
+        ]
+        return History(
+            {key: np.empty(0) for key in ["loss", *keys, *(f"loss/{term}" for term in terms)]}, {}
+        )
+
+    def add_step(
+        self, loss: float, rates: list[float], squared_norms: list[float], terms: list[float]
+    ) -> None:
+        values = loss, *rates, *(square**0.5 for square in squared_norms), *terms
+        for column, value in zip(self._dense.values(), values, strict=True):
+            column.append(value)
+
+    def _series(self, key: str) -> tuple[_Column, _Column]:
+        if key not in self._sparse:
+            columns = _Column(np.empty(0, np.int64)), _Column(np.empty(0))
+            self._sparse = self._sparse | {key: columns}
+        return self._sparse[key]
+
+    def add(self, key: str, step: int, value: float) -> None:
+        steps, values = self._series(key)
+        steps.append(step)
+        values.append(value)
+
+    def extend(self, more: History) -> None:
+        for key, values in more.items():
+            if key in self._dense:
+                self._dense[key].extend(values)
+            else:
+                for column, new in zip(self._series(key), (more.steps(key), values), strict=True):
+                    column.extend(new)
+
+    def last_step(self, key: str) -> int | None:
+        if key not in self._sparse:
+            return None
+        steps = self._sparse[key][0]
+        return int(steps.view(steps.length)[-1])
+
+    def until(self, step: int) -> History:
+        values = {key: column.view(step) for key, column in self._dense.items()}
+        steps = {}
+        for key, (when, what) in self._sparse.items():
+            if count := int(np.searchsorted(when.view(what.length), step, "right")):
+                steps[key], values[key] = when.view(count), what.view(count)
+        return History(values, steps)

@@ -1,0 +1,96 @@
+"""What a run remembers of its past."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from nbkit.run.engine.protocol import Engine
+from nbkit.run.recipe import Recipe
+from nbkit.run.state.edits import Edit
+from nbkit.run.state.history import Log
+from nbkit.run.state.record import Best, Record
+from nbkit.run.state.snapshots import Snapshot, Snapshots
+
+KEYFRAME_BYTES = 64 * 2**20
+
+
+class Journal:
+    """The growing counterpart of a Record. A rewind replaces it with a new one."""
+
+    def __init__(self, record: Record) -> None:
+        self.recipe = record.recipe
+        self.step = record.step
+        self.edits: tuple[Edit, ...] = record.edits
+        self.log = Log(record.history)
+        self.snapshots = Snapshots(record.snapshots)
+        self.best = record.best
+        self.goal = record.goal
+        self.called_at = record.called_at
+        self.arithmetics = record.arithmetics
+        self.amounts = record.amounts
+        self.keyframes = record.keyframes
+        self.next_keyframe = self._after(max(record.keyframes, default=record.step))
+
+    @classmethod
+    def blank(cls, recipe: Recipe) -> Journal:
+        history = Log.blank(list(recipe.optimizer.mapping), recipe.task.terms)
+        return cls(Record(recipe, 0, (), history, (), None, None, 0, ()))
+
+    def snapshot(self, engine: Engine) -> Snapshot:
+        return Snapshot(self.step, self.edits, engine.get_state())
+
+    def record(self, engine: Engine) -> Record:
+        """Return the run as it is now. The record's last snapshot is the present state."""
+        return Record(
+            self.recipe,
+            self.step,
+            self.edits,
+            self.log.until(self.step),
+            (*self.snapshots.kept, self.snapshot(engine)),
+            self.best,
+            self.goal,
+            self.called_at,
+            self.arithmetics,
+            self.amounts,
+            self.keyframes,
+        )
+
+    def _after(self, step: int) -> int:
+        return max(step + 1, round(1.5 * step))
+
+    def keep_keyframe(self, engine: Engine) -> None:
+        weights = engine.get_weights()
+        kept = [*self.keyframes.items(), (self.step, weights)]
+        nbytes = sum(values.nbytes for values in weights.values())
+        while len(kept) * nbytes > KEYFRAME_BYTES:
+            kept = kept[1::2]
+        self.keyframes, self.next_keyframe = dict(kept), self._after(self.step)
+
+    def past_weights(self, engine: Engine) -> dict[int, Mapping[str, np.ndarray]]:
+        """Return the weights at every step for which they are kept, from 0 to the present."""
+        usable = (shot for shot in self.snapshots.kept if shot.leads_to(self.edits, self.step))
+        past = {0: self.recipe.model.state_dict(), **self.keyframes}
+        return (
+            past
+            | {shot.step: shot.state.weights for shot in usable}
+            | {self.step: engine.get_weights()}
+        )
+
+    def validated(self, metrics: Mapping[str, float], engine: Engine) -> None:
+        for name, value in metrics.items():
+            self.log.add(f"validation/{name}", self.step, value)
+        if metrics["loss"] < (self.best.metrics["loss"] if self.best else float("inf")):
+            self.best = Best(self.step, dict(metrics), engine.get_weights(), self.recipe)
+
+
+BRANCHES_WITH_STATE = 4
+
+
+def add_branch(branches: tuple[Record, ...], record: Record) -> tuple[Record, ...]:
+    """Add an abandoned branch. Only the latest branches keep their last state."""
+    added = (*branches, replace(record, snapshots=record.snapshots[-1:], keyframes={}))
+    older = [replace(branch, snapshots=(), best=None) for branch in added[:-BRANCHES_WITH_STATE]]
+    return (*older, *added[-BRANCHES_WITH_STATE:])

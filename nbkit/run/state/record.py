@@ -1,0 +1,95 @@
+"""A run at one moment, as plain data. Rewinding, forking and loading all restore one of these."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from nbkit.base import checks
+from nbkit.nn import Layer
+from nbkit.run.recipe import Recipe
+from nbkit.run.state.edits import Edit
+from nbkit.run.state.history import History, before
+from nbkit.run.state.snapshots import Snapshot
+
+SHORTCUT_BYTES = 16 * 2**20
+"""The budget for the snapshots of a record that is sent, or of which many are kept."""
+
+Amount = tuple[int | None, int | None]
+"""How long to train: steps to add, or else a step to stop at."""
+
+
+@dataclass(frozen=True)
+class Best:
+    """The validated step with the lowest loss."""
+
+    step: int
+    metrics: Mapping[str, float]
+    _weights: Mapping[str, np.ndarray] = field(repr=False)
+    _recipe: Recipe = field(repr=False)
+
+    @property
+    def model(self) -> Layer:
+        """A copy of the model with the best step's weights."""
+        return self._recipe.model_with(self._weights)
+
+
+@dataclass(frozen=True)
+class Record:
+    recipe: Recipe
+    step: int
+    edits: tuple[Edit, ...]
+    history: History
+    snapshots: tuple[Snapshot, ...]
+    """Shortcuts only: the recipe and the edits decide the state."""
+    best: Best | None
+    goal: int | None
+    """The latest target, also once it has been reached."""
+    called_at: int
+    """The last step at which the callbacks were called."""
+    arithmetics: tuple[str, ...]
+    """The arithmetic of each device that the run has been trained on."""
+    amounts: tuple[Amount, ...] = ()
+    """What `start` and `fit` were asked for, in order."""
+    keyframes: Mapping[int, Mapping[str, np.ndarray]] = field(default_factory=dict)
+    """Weights by step, for looking back. Unlike snapshots they are dense at the start."""
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a callback ended training at this step."""
+        return any(edit.action == "stop" and edit.step == self.step for edit in self.edits)
+
+    @property
+    def present(self) -> Snapshot | None:
+        """The snapshot at the record's own step and edits, if it has one."""
+        here = self.step, len(self.edits)
+        return next((s for s in self.snapshots[-1:] if (s.step, len(s.edits)) == here), None)
+
+    def thinned(self, budget: int = SHORTCUT_BYTES) -> Record:
+        """Return the record with its older snapshots, and its keyframes, cut to `budget` bytes."""
+        size = max((shot.state.nbytes for shot in self.snapshots), default=1)
+        snapshots, keyframes = self.snapshots, list(self.keyframes.items())
+        while len(snapshots) > 1 + budget // size:
+            snapshots = snapshots[::-2][::-1]
+        while len(keyframes) > budget // size:
+            keyframes = keyframes[1::2]
+        return replace(self, snapshots=snapshots, keyframes=dict(keyframes))
+
+    def at(self, step: int) -> Record:
+        """Return the record as it was on reaching `step`, before any edit made there."""
+        checks.integer("step", step, at_least=0)
+        if step > self.step:
+            raise ValueError(f"step must be at most {self.step}, where the run is, but got {step}.")
+        edits = tuple(edit for edit in self.edits if edit.step < step)
+        return replace(
+            self,
+            step=int(step),
+            edits=edits,
+            history=before(self.history, step),
+            snapshots=tuple(shot for shot in self.snapshots if shot.leads_to(edits, step)),
+            best=self.best if self.best and self.best.step <= step else None,
+            keyframes={at: weights for at, weights in self.keyframes.items() if at <= step},
+            called_at=min(self.called_at, step - 1),
+        )

@@ -1,0 +1,87 @@
+"""A run as panels, sweeps and the cluster see it."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from nbkit.backend import Device
+from nbkit.base import checks
+from nbkit.base.interrupts import TICK, uninterrupted
+from nbkit.data import GPULoader
+from nbkit.data.access import LoaderView
+from nbkit.run.control import commands, waiting
+from nbkit.run.control.commands import Command, R
+from nbkit.run.control.placement import RunSpec
+from nbkit.run.state.history import History
+from nbkit.run.status import Status
+
+
+class RunView:
+    """Reads a run and sends it commands, from any thread, wherever the run trains."""
+
+    def __init__(self, spec: RunSpec, owner: object, label: str, parent: RunView | None) -> None:
+        self.spec, self.recipe = spec, spec.recipe
+        self.label = label
+        """What plots call the run if it has no name."""
+        self.family: object = object() if parent is None else parent.family
+        """Shared with the run's forks, replays and branches."""
+        self.driver = spec.placement.new_driver(spec, owner)
+        self._notes_shown = 0
+
+    @property
+    def device(self) -> Device:
+        """The device in this process for side work, such as predictions."""
+        return self.spec.placement.device
+
+    @property
+    def status(self) -> Status:
+        return self.driver.status
+
+    @property
+    def loader(self) -> LoaderView:
+        loader = self.driver.loader
+        return LoaderView(loader) if isinstance(loader, GPULoader) else loader
+
+    def snapshot(self) -> tuple[Status, History]:
+        """Return the status and the history, taken at the same step."""
+        return self.driver.snapshot()
+
+    def call(self, command: Command[R]) -> R:
+        """Have the loop carry out a command between two steps. Return its result, or raise."""
+        return self.driver.call(command)
+
+    @uninterrupted
+    def train(self, command: Command[None], show: waiting.Show | None = None) -> None:
+        """Send a command that starts training, and wait until that halts. An interrupt pauses."""
+        waiting.refuse_on_own_thread(self.driver)
+        try:
+            self.call(command)
+            self.wait(math.inf, show)
+        except KeyboardInterrupt:
+            self.call(commands.Pause())
+            raise
+
+    @uninterrupted
+    def wait(self, timeout: float, show: waiting.Show | None = None) -> None:
+        """Wait until training halts, and raise what the loop raised."""
+        waiting.refuse_on_own_thread(self.driver)
+        deadline, done = time.monotonic() + timeout, False
+        while not done:
+            left = deadline - time.monotonic()
+            done = self.driver.wait(max(min(TICK, left), 0))
+            if not done and left <= 0:
+                raise TimeoutError(f"The run is still training after {timeout:g} s. It goes on.")
+            if show is not None:
+                show(*self.snapshot())
+            waiting.tick()
+            self.show_notes()
+        if (error := self.status.error) is not None:
+            raise error
+
+    def show_notes(self) -> None:
+        """Warn of what the loop has noted since the last call."""
+        notes = self.status.notes
+        new, self._notes_shown = notes[self._notes_shown :], len(notes)
+        for note in new:
+            checks.warn(note)
