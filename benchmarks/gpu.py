@@ -72,7 +72,7 @@ def compare(workload: Workload, device: Device, place: str) -> dict[str, float]:
     losses = [eager(*batch).item() for batch in tensors]
     np.testing.assert_allclose(run.history["loss"], losses, rtol=2e-2)
 
-    engine = run._driver._loop.engine
+    engine = run._view.driver._loop.engine
     finish = torch.cuda.synchronize if place == "cuda" else lambda: None
     trainers: dict[str, Train] = {
         "nbkit": lambda steps: run.fit(steps, progress=False),

@@ -32,7 +32,7 @@ def snapshot_share() -> None:
     run = nk.Run(workload.model(), workload.data(), nk.Adam(), device="cpu")
     start = time.perf_counter()
     run.fit(8000, progress=False)
-    seconds, snapshots = time.perf_counter() - start, run._driver._loop.journal.snapshots
+    seconds, snapshots = time.perf_counter() - start, run._view.driver._loop.journal.snapshots
     held = sum(shot.state.nbytes for shot in snapshots.kept) / 2**20
     print(
         f"small with Adam: snapshots took {snapshots.seconds / seconds:.2%} of {seconds:.0f} s; "
@@ -44,7 +44,9 @@ def growth() -> None:
     train, held_out = nk.sample_images().split(0.2)
     model = nk.Autoencoder(nk.Encoder([16], 8), nk.Decoder([16], 3))
     run = nk.Run(model, nk.Crops(train, 16, 4), nk.Adam(), validation=held_out, device="cpu")
-    while len(run._driver._loop.journal.snapshots.kept) < 64:  # Until their number is at its cap.
+    while (
+        len(run._view.driver._loop.journal.snapshots.kept) < 64
+    ):  # Until their number is at its cap.
         run.fit(10_000, progress=False)
     tracemalloc.start()
     run.fit(20_000, progress=False)  # What is replaced in the ordinary course is now traced too.

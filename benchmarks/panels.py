@@ -70,7 +70,7 @@ def long_history() -> None:
     dashboards, times = {}, {1_000: [], 1_000_000: []}
     for steps in times:
         run = small.run()
-        loop = run._driver._loop
+        loop = run._view.driver._loop
         for loss in np.random.default_rng(0).uniform(0.1, 0.2, steps).tolist():
             loop.journal.log.add_step(loss, [1e-3], [1.0], [])
         loop.journal.step = steps

@@ -102,7 +102,7 @@ def compare_predict(peers: list[str]) -> tuple[dict[str, float], float]:
         forward = torch.compile(module, dynamic=False) if peer == "compiled" else module
         np.testing.assert_allclose(tiled(forward), model.predict(photo, device="cpu"), atol=1e-4)
         trainers[peer] = lambda steps, forward=forward: [tiled(forward) for _ in range(steps)]
-    operations = make_run(WORKLOADS["small"])._driver._loop.engine._program.operations
+    operations = make_run(WORKLOADS["small"])._view.driver._loop.engine._program.operations
     per_pixel = sum(flop(op) for op in operations if getattr(op, "bias", None)) / (16 * 32 * 32)
     return race(trainers, rounds=3, fewest=1), per_pixel * 3000 * 4000
 
@@ -121,7 +121,7 @@ def main() -> None:
         else:
             times = compare(WORKLOADS[name], [*peers, "sgemm"], rounds=5, seconds=0.4)
             work = sum(
-                map(flop, make_run(WORKLOADS[name])._driver._loop.engine._program.operations)
+                map(flop, make_run(WORKLOADS[name])._view.driver._loop.engine._program.operations)
             )
         ours, peak = times.pop("nbkit"), 2 * SGEMM_SIDE**3 / times.pop("sgemm")
         listed = ", ".join(f"{peer} {value:.2f}" for peer, value in times.items())

@@ -85,7 +85,7 @@ if TYPE_CHECKING:
     from nbkit.panels.sweep import SweepPanel
     from nbkit.sweeps import sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SGD",
@@ -174,10 +174,25 @@ _LATER = {
 }
 """Where the names that load on first use are, if not in `panels`."""
 
+_IN_OTHER_LIBRARIES = {
+    "Linear": "Dense(units)",
+    "Conv2d": "Conv(out_channels, kernel)",
+    "Conv2D": "Conv(out_channels, kernel)",
+    "ConvTranspose2d": "ConvTranspose(out_channels, kernel, stride)",
+    "Conv2DTranspose": "ConvTranspose(out_channels, kernel, stride)",
+    "BatchNorm1d": "BatchNorm()",
+    "BatchNorm2d": "BatchNorm()",
+}
+
 
 def __getattr__(name: str) -> Any:
     from nbkit.base.checks import suggest
 
+    if name in _IN_OTHER_LIBRARIES:
+        raise AttributeError(
+            f"nbkit has no {name!r}. Use nk.{_IN_OTHER_LIBRARIES[name]}: the input's size is "
+            "inferred."
+        )
     if name not in __all__:
         raise AttributeError(f"nbkit has no {name!r}. {suggest(name, __all__)}")
     return getattr(importlib.import_module(f"nbkit.{_LATER.get(name, 'panels')}"), name)

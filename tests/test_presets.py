@@ -58,7 +58,7 @@ def test_a_calibrated_stack_with_hot_pixels_and_noise_in_counts(rng):
     hot[..., 5::30, 7::30] = 65535
     options = {"imagej": True, "resolution": (4, 4), "metadata": {"axes": "ZCYX", "unit": "um"}}
     run = trained("denoise", write("clean.tif", hot, **options), noise=150, steps=400, size=24)
-    assert run._recipe.validation.images.names == ["clean.tif[6]"]
+    assert run._view.recipe.validation.images.names == ["clean.tif[6]"]
     write("noisy.tif", np.float32(stack + rng.normal(0, 150, stack.shape)), **options)
     run.restore("noisy.tif", "out")
     with tifffile.TiffFile("out/noisy.tif") as tiff:
@@ -106,13 +106,13 @@ def test_one_tiny_image_is_enough(task, shape, rng):
 def test_the_settings_come_from_the_files():
     grey, colour = photos("L")[0][..., 0], photos()[0]
     write("in/a.png", grey), write("in/b.png", grey[:20, :30])
-    data = nk.preset("denoise", "in")._recipe.data
+    data = nk.preset("denoise", "in")._view.recipe.data
     assert (data.x_shape, data._settings()["normalize"]) == ((20, 20, 1), None)
     write("in/c.png", colour), write("in/icon.png", grey[:4, :4])
     with pytest.warns(UserWarning, match=r"Left out 2 images: b\.png.*icon\.png"):
         run = nk.preset("denoise", "in")
-    assert run._recipe.data.x_shape == run._recipe.validation.x_shape == (32, 32, 3)
-    assert run._status.end < nk.preset("denoise", nk.sample_images())._status.end / 5
+    assert run._view.recipe.data.x_shape == run._view.recipe.validation.x_shape == (32, 32, 3)
+    assert run._view.status.end < nk.preset("denoise", nk.sample_images())._view.status.end / 5
 
 
 def test_a_preset_is_an_ordinary_run_that_a_directory_resumes():

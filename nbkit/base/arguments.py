@@ -107,6 +107,7 @@ class Configurable:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         owner = type(self).__name__
+        self._check_call(args, kwargs)
         self._check_names(kwargs)
         signature = _declared_signature(type(self))
         try:
@@ -120,6 +121,8 @@ class Configurable:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._declared:
             value = self._declared[name].validate(f"{type(self).__name__}: {name}", value)
+        elif _ALIASES.get(name) in self._declared and type(self).__module__.startswith("nbkit."):
+            raise AttributeError(f"Assigning to {name} would have no effect. Use {_ALIASES[name]}.")
         super().__setattr__(name, value)
 
     @classmethod
@@ -129,8 +132,11 @@ class Configurable:
                 hint = checks.suggest(_ALIASES.get(name, name), cls._declared)
                 raise TypeError(f"{cls.__name__} has no argument {name!r}. {hint}")
 
+    def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Warn of, or refuse, a call of the constructor that was meant for another library."""
+
     def _check_together(self) -> None:
-        """Raises if arguments that are each valid do not fit one another."""
+        """Raise if arguments that are each valid do not fit one another."""
 
     def _arguments(self) -> dict[str, Any]:
         """What to give the constructor, by keyword, to make this object again."""
@@ -158,7 +164,12 @@ class Configurable:
 
 
 # What people who come from PyTorch or Keras are likely to type.
-_ALIASES = {"lr": "learning_rate", "weight_decay": "wdecay", "kernel_size": "kernel"}
+_ALIASES = {
+    "lr": "learning_rate",
+    "weight_decay": "wdecay",
+    "kernel_size": "kernel",
+    "momentum": "momentum_coef",
+}
 
 
 def _has_own_constructor(cls: type[Configurable]) -> bool:

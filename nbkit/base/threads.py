@@ -23,7 +23,7 @@ exiting = threading.Event()
 """Set when Python exits. A thread that loops must look at it."""
 
 shared_lock = threading.RLock()
-"""Guards all state that runs share, for microseconds. A fork waits for it, so a child has it free."""
+"""Guards state that runs share, for microseconds. A fork waits for it, so a child has it free."""
 
 _grace: weakref.WeakKeyDictionary[threading.Thread, float] = weakref.WeakKeyDictionary()
 

@@ -3,41 +3,43 @@
 from __future__ import annotations
 
 import copy
-import functools
 import secrets
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from nbkit.backend.cuda import get_tf32
-from nbkit.cluster.berth import Berth
-from nbkit.cluster.parcels import Referable
+from nbkit.base.interrupts import uninterrupted
+from nbkit.cluster.client.session_client import SessionClient
+from nbkit.cluster.client.sessions import Session
+from nbkit.cluster.protocol.serialize import Reference, naming_unsendable
+from nbkit.cluster.worker.models import ResidentModel
 from nbkit.nn import Layer
+from nbkit.nn.access import built_shape, get_encoding
 from nbkit.nn.inference import prediction
 from nbkit.nn.inference.predictor import scale_of
 
-if TYPE_CHECKING:
-    from nbkit.cluster.session import WorkerSession
+
+def _free_with(handle: object, client: SessionClient, key: str) -> None:
+    weakref.finalize(handle, client.forget, key).atexit = False
 
 
-def _tie(handle: object, berth: Berth, key: str) -> None:
-    weakref.finalize(handle, berth.forget, key).atexit = False
-
-
-class RemoteResult(Referable):
+class RemoteResult(Reference):
     """A large result of `session.call`. As an argument of another call there, it is its value.
 
-    `nbytes` is None where it has no known size.
+    `nbytes` is None where the value has no known size.
     """
 
-    def __init__(self, berth: Berth, key: str, kind: str, nbytes: int | None) -> None:
-        self._berth, self._key, self._kind, self.nbytes = berth, key, kind, nbytes
-        _tie(self, berth, key)
+    def __init__(self, client: SessionClient, key: str, kind: str, nbytes: int | None) -> None:
+        self._client, self._key, self._kind, self.nbytes = client, key, kind, nbytes
+        _free_with(self, client, key)
 
+    @uninterrupted
     def fetch(self) -> Any:
-        """A copy of the value."""
-        return self._berth.fetch(self._key)
+        """Return a copy of the value."""
+        return self._client.fetch(self._key)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.fetch(), dtype)
@@ -47,7 +49,7 @@ class RemoteResult(Referable):
 
     def __repr__(self) -> str:
         size = "" if self.nbytes is None else f" of {self.nbytes / 1e6:,.1f} MB"
-        return f"<RemoteResult: {self._kind}{size} in session {self._berth.ticket.session!r}>"
+        return f"<RemoteResult: {self._kind}{size} in session {self._client.token.session!r}>"
 
 
 class RemoteModel:
@@ -56,36 +58,40 @@ class RemoteModel:
     If the session moves to another worker, the model is sent again.
     """
 
-    def __init__(self, session: WorkerSession, model: Layer, device: str) -> None:
-        self._shape = model._check_built()
+    def __init__(self, session: Session, model: Layer, device: str) -> None:
+        self._shape = built_shape(model)
         self._session = session
-        self._made_of = copy.deepcopy(model), device, get_tf32()
-        self._held: tuple[Berth | None, str] = None, ""
-        session._insisting(self._key_in)
+        self._model, self._device, self._tf32 = copy.deepcopy(model), device, get_tf32()
+        self._held: tuple[SessionClient | None, str] = None, ""
+        with naming_unsendable({"model": model}):
+            session.retrying(self._resident)
 
-    def _key_in(self, berth: Berth) -> str:
-        if self._held[0] is not berth:
-            key = berth.ask("session", "register", *self._made_of, scope=secrets.token_hex(8))
-            self._held = berth, key
-            _tie(self, berth, self._held[1])
-        return self._held[1]
+    def _resident(self, client: SessionClient) -> ResidentModel:
+        if self._held[0] is not client:
+            state = client.state(scope=secrets.token_hex(8))
+            self._held = client, state.register(self._model, self._device, self._tf32)
+            _free_with(self, client, self._held[1])
+        return client.remote(ResidentModel, self._held[1])
 
-    def _ask(self, method: str, values: np.ndarray) -> np.ndarray:
-        return self._session._insisting(
-            lambda berth: berth.ask(self._key_in(berth), method, values)
-        )
+    @uninterrupted
+    def _ask(self, request: Callable[[ResidentModel], np.ndarray]) -> np.ndarray:
+        return self._session.retrying(lambda client: request(self._resident(client)))
 
     def __call__(self, batch: Any) -> np.ndarray:
-        """As calling the model."""
-        return self._ask("forward", np.asarray(batch))
+        """Return the model's output for a batch, as calling the model does."""
+        return self._ask(lambda model: model.forward(np.asarray(batch)))
 
     def predict(self, image: Any, *, axes: str | None = None) -> np.ndarray:
-        """As `model.predict`. A file is read on this machine."""
-        model, ask = self._made_of[0], functools.partial(self._ask, "predict")
-        return prediction.predict(ask, image, self._shape, model._encoding, scale_of(model), axes)
+        """Return what `model.predict` does. A file is read on this machine."""
+
+        def compute(pixels: np.ndarray) -> np.ndarray:
+            return self._ask(lambda model: model.predict(pixels))
+
+        encoding, scale = get_encoding(self._model), scale_of(self._model)
+        return prediction.predict(compute, image, self._shape, encoding, scale, axes)
 
     def __reduce__(self) -> Any:
         raise TypeError("the handle of a registered model stays here (pass the model itself)")
 
     def __repr__(self) -> str:
-        return f"<RemoteModel: {type(self._made_of[0]).__name__} in session {self._session.name!r}>"
+        return f"<RemoteModel: {type(self._model).__name__} in session {self._session.name!r}>"

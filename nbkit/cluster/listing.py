@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkit.cluster.roster import Member
+from nbkit.cluster.client.membership import Member
 
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """`name` is what `device=` takes there. `worker` is None for one in the notebook's process."""
+    """A device. `name` is what `device=` takes, and `worker` is None in the notebook's process."""
 
     worker: str | None
     name: str
@@ -18,6 +18,8 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """A worker that answers."""
+
     name: str
     address: str
     host: str
@@ -27,11 +29,11 @@ class WorkerInfo:
 
 
 def devices_of(member: Member) -> list[DeviceInfo]:
-    devices = member.introduction.devices if member.introduction else {}
+    devices = member.description.devices if member.description else {}
     return [DeviceInfo(member.name, *device) for device in devices.items()]
 
 
 def worker_of(member: Member) -> WorkerInfo:
-    assert member.introduction is not None
-    host, pid, threads, _ = member.introduction
+    assert member.description is not None
+    host, pid, threads, _ = member.description
     return WorkerInfo(member.name, member.address, host, pid, threads, tuple(devices_of(member)))

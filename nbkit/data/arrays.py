@@ -16,7 +16,7 @@ from nbkit.backend.windows import to_float
 from nbkit.base import checks, random
 from nbkit.base.threads import cached_property
 from nbkit.data import normalization
-from nbkit.data.pixels import full_scale, stored
+from nbkit.data.pixels import full_scale, looks_channels_first, stored
 from nbkit.data.preprocessing import Preprocessing, Transform
 from nbkit.data.source import FIXED_SEED, Batches, Examples
 from nbkit.data.statistics import Sample, mask_peak, spread
@@ -28,13 +28,26 @@ VALIDATION_VALUES = 2**21
 
 
 class Arrays(Batches):
-    """Batches of the rows of `x` and `y`, which defaults to `x`.
+    """Endless batches of the rows of arrays.
 
-    Samples are images, with or without a channel axis, or vectors. uint8 and uint16 are scaled to
-    0..1, and masks in `y` become 0 and 1. The arrays are not copied, so they may be memory maps.
-    Batches are always full: the last of one pass goes on into the next. `normalize` and
-    `transform` are as for `Crops`.
+    uint8 and uint16 are scaled to 0..1, and masks in `y` become 0 and 1. The arrays are not
+    copied, so they may be memory maps. Batches are always full: one pass goes on into the next.
+
+    Args:
+        x: The inputs: (samples, height, width, channels), the same without channels, or vectors.
+        y: The targets, one for each input. By default, the inputs.
+        batch_size: The number of samples in a batch.
+        shuffle: Take the samples in a new order in each pass.
+        normalize: What is mapped to 0..1, as for `Crops`.
+        transform: A function of `(x, y, rng)` that returns a changed `(x, y)` for each sample.
+
+    Example:
+        >>> x = np.zeros((100, 28, 28), np.uint8)
+        >>> nk.Arrays(x, batch_size=10).batch(0)[0].shape
+        (10, 28, 28, 1)
     """
+
+    _fixed_settings = frozenset({"normalize", "transform"})
 
     def __init__(
         self,
@@ -54,6 +67,15 @@ class Arrays(Batches):
             raise ValueError(
                 f"Arrays: x has {len(self.x)} samples but y has {len(self.y)}. They must match."
             )
+        if not isinstance(normalize, Preprocessing):
+            for name, array in {"x": self.x, "y": self.y}.items():
+                if looks_channels_first(array.shape[1:]):
+                    checks.warn(
+                        f"Arrays: {name} has the shape {array.shape}, which is read as "
+                        f"{array.shape[3]} channels. If it is in PyTorch's order, NCHW, move the "
+                        f"channels to the end: {name}.transpose(0, 2, 3, 1)."
+                    )
+                    break
         self.batch_size = checks.integer("Arrays: batch_size", batch_size, at_least=1)
         self.shuffle = checks.flag("Arrays: shuffle", shuffle)
         self._has_targets = self.y is not self.x

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -10,12 +9,14 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from nbkit.base.threads import shared_lock
+
 DEFAULT_BYTES = 2 * 2**30
 T = TypeVar("T")
 
 
 class Cache:
-    """Drops what was used longest ago. Safe to use from several threads."""
+    """A least-recently-used cache of arrays, for any number of threads."""
 
     def __init__(self, budget: int = DEFAULT_BYTES) -> None:
         self.budget = budget
@@ -23,19 +24,18 @@ class Cache:
         self.hits = 0
         self.misses = 0
         self._arrays: OrderedDict[Hashable, np.ndarray] = OrderedDict()
-        self._lock = threading.Lock()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._arrays
 
     def get(self, key: Hashable, make: Callable[[], np.ndarray]) -> np.ndarray:
-        with self._lock:
+        with shared_lock:
             if (array := self._arrays.get(key)) is not None:
                 self._arrays.move_to_end(key)
                 self.hits += 1
                 return array
         array = make()
-        with self._lock:
+        with shared_lock:
             self.misses += 1
             if key not in self._arrays and array.nbytes <= self.budget:
                 self._arrays[key] = array

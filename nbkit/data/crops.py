@@ -55,7 +55,17 @@ class Crops(Batches):
             hot pixels there are; with True the least and the greatest value; or `(low, high)`, in
             counts if `high` is above 1. Predictions are mapped back.
         transform: A function of `(x, y, rng)` that returns a changed `(x, y)` for each sample.
+
+    Example:
+        >>> x, y = nk.Crops(nk.sample_images(), 32, 8, noise=0.1).batch(0)
+        >>> x.shape, round(float((x - y).std()), 2)
+        ((8, 32, 32, 3), 0.1)
     """
+
+    _fixed_settings = frozenset(
+        {"images", "size", "targets", "noise", "noise_power", "scale", "shuffle_channels"}
+        | {"sampling", "normalize", "transform"}
+    )
 
     def __init__(
         self,
@@ -119,7 +129,6 @@ class Crops(Batches):
         if self.sampling == "uniform":
             areas = [sum(areas) // len(areas)] * len(areas)
         self._sampler = Sampler(areas, height * width)
-        self._turns = (7 if height == width else 3) if self.augment else 0
         self._reported = self._noted = 0
 
     @property
@@ -161,16 +170,17 @@ class Crops(Batches):
         x[...], y[...] = self._preprocessing.apply(cut[0], cut[1], seed, n, first)
 
     def _cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
-        """Fills `x` and `y`, and says which image each crop is from."""
-        task, scale = self._pairs, self.scale
-        pairs = task.fetch({draw[0] for draw in draws}, self.workers)
+        """Fill `x` and `y`, and return which image each crop is from."""
+        scale = self.scale
+        pairs = self._pairs.fetch({draw[0] for draw in draws}, self.workers)
         inputs: list[Window] = []
         height, width = x.shape[1:3]
+        turns = (7 if self.size[0] == self.size[1] else 3) if self.augment else 0
         for image, down, across, turn in draws:
             index, source, _ = pairs[image]
             top, left = self._corner(index, down, across, height, width)
-            inputs.append((source, top, left, turn & self._turns))
-        if scale == 1 and task.targets is task.images:
+            inputs.append((source, top, left, turn & turns))
+        if scale == 1 and self._pairs.targets is self._pairs.images:
             cut_windows(x, inputs, twin=y)
         else:
             cut_windows(x, inputs)
@@ -231,7 +241,7 @@ class Crops(Batches):
     def _fixed(
         self, count: int, most_images: int, size: tuple[int, int], central: bool = False
     ) -> Examples:
-        """Windows that are spread evenly over at most `most_images` images."""
+        """Return windows that are spread evenly over at most `most_images` images."""
         total = len(self._pairs.sizes)
         used = min(total, most_images)
         places = random.uniform(FIXED_SEED, random.Purpose.WINDOWS, 0, 2 * count).reshape(count, 2)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from nbkit.backend.windows import to_float
+from nbkit.base.interrupts import uninterrupted
 from nbkit.data.conversion import Converted
 from nbkit.data.images import ImageSet, UnreadableImageError
 from nbkit.data.pairs import check_sizes
@@ -55,17 +56,23 @@ class ImagePairs:
     def fetch(
         self, indices: set[int], workers: int
     ) -> dict[int, tuple[int, np.ndarray, np.ndarray]]:
-        """`readable` for each, with those that are not in the cache decoded in parallel."""
+        """Return `readable` for each index. Images that are not cached are decoded in parallel."""
         missing = [index for index in indices if self._inputs.key(index) not in self.images._cache]
         found = {index: self.readable(index) for index in indices.difference(missing)}
         start = time.perf_counter()
         if len(missing) < 2 or workers == 1:
             found |= {index: self.readable(index) for index in missing}
         else:
-            with ThreadPoolExecutor(workers, "nbkit-decoder") as pool:
-                found |= dict(zip(missing, pool.map(self.readable, missing), strict=True))
+            found |= dict(zip(missing, self._in_parallel(missing, workers), strict=True))
         self.seconds += time.perf_counter() - start if missing else 0
         return found
+
+    @uninterrupted
+    def _in_parallel(
+        self, indices: list[int], workers: int
+    ) -> list[tuple[int, np.ndarray, np.ndarray]]:
+        with ThreadPoolExecutor(workers, "nbkit-decoder") as pool:
+            return list(pool.map(self.readable, indices))
 
     def _shrink(self, index: int, target: np.ndarray) -> np.ndarray:
         height, width = self.sizes[index]
@@ -73,7 +80,7 @@ class ImagePairs:
         return resize(whole, (height, width)).clip(min(whole.min(), 0), max(whole.max(), 1))
 
     def readable(self, index: int) -> tuple[int, np.ndarray, np.ndarray]:
-        """The pair at `index`, or if that fails to decode, the next one that does not."""
+        """Return the pair at `index` or, if that is damaged, the next one that is not."""
         for step in range(len(self.sizes)):
             candidate = (index + step) % len(self.sizes)
             if candidate not in self.failed:

@@ -13,17 +13,21 @@ import numpy as np
 
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.windows import to_float
-from nbkit.base import checks, progress, random
+from nbkit.base import checks, interrupts, progress, random
 from nbkit.data import names, nodata
 from nbkit.data.cache import Cache
 from nbkit.data.formats.series import Decoding
 from nbkit.data.lineage import Lineage, derived
-from nbkit.data.origins import Origin, Page
+from nbkit.data.origins import Origin, Page, is_damage
 from nbkit.data.pixels import MODES, as_labels, with_channels
 
 
 class UnreadableImageError(ValueError):
     """A file whose header was fine, but whose pixels cannot be read."""
+
+
+class UnavailableImageError(OSError, ValueError):
+    """A file or its drive is away. No other image may take its place: results would change."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +71,17 @@ class ImageSet(Sequence[np.ndarray]):
         self.strict = strict
         self.targets = targets
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("mode", "axes") and name in vars(self):
+            raise AttributeError(
+                f"A set's {name} cannot be assigned, as its files have been indexed with it. Call "
+                f"nk.get_images(..., {name}={value!r}) again."
+            )
+        super().__setattr__(name, value)
+
     @property
     def names(self) -> list[str]:
+        """Each image's file name, with its page if the file has several."""
         return [entry.name for entry in self._entries]
 
     def __len__(self) -> int:
@@ -93,24 +106,29 @@ class ImageSet(Sequence[np.ndarray]):
         entry = self._entries[index]
         return self._cache.get(entry, lambda: self._decode(entry))
 
+    @interrupts.uninterrupted
     def preload(self) -> None:
-        """Decodes now, in parallel and with a progress bar, as many images as the cache holds."""
+        """Decode as many images as the cache holds now, in parallel and with a progress bar.
+
+        Example:
+            >>> nk.sample_images().preload()
+        """
 
         def attempt(index: int) -> int:
             with suppress(UnreadableImageError):  # It is reported when it is used.
                 return self._stored(index).nbytes
             return 0
 
-        with (
-            ThreadPoolExecutor(get_threads(), "nbkit-decoder") as pool,
-            progress.bar(len(self), unit="image", delay=0.5) as bar,
-        ):
-            total = 0
-            for nbytes in pool.map(attempt, range(len(self))):
-                bar.update()
-                if (total := total + nbytes) >= self._cache.budget:
-                    pool.shutdown(cancel_futures=True)
-                    break
+        pool, total = ThreadPoolExecutor(get_threads(), "nbkit-decoder"), 0
+        try:
+            with progress.bar(len(self), unit="image", delay=0.5) as bar:
+                for nbytes in pool.map(attempt, range(len(self))):
+                    interrupts.check()
+                    bar.update()
+                    if (total := total + nbytes) >= self._cache.budget:
+                        break
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _page(self, entry: Entry) -> Page:
         """Return the stack that an image is in, and its position there."""
@@ -132,6 +150,12 @@ class ImageSet(Sequence[np.ndarray]):
         except MemoryError:
             raise
         except Exception as error:  # Decoders raise all kinds of errors on damaged files.
+            if not is_damage(error):
+                raise UnavailableImageError(
+                    f"{entry.name} cannot be read now: {describe(error)}. When it is back, "
+                    "run.resume() goes on as if it had never been away. If it is gone for good, "
+                    "put an empty file in its place, and the next image is used."
+                ) from error
             self.skipped[entry.name] = reason = describe(error)
             raise UnreadableImageError(
                 f"{entry.name} cannot be read: {reason}. Repair or remove the file."

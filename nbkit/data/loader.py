@@ -86,7 +86,8 @@ class GPULoader:
             self._ring = self.device.ring(self.n_buffers, self.bytes_per_buffer)
         self._slots = [Slot(index) for index in range(self.n_buffers)]
         self._written = self._read = 0
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # An interrupt could split a Condition's own `with`.
+        self._changed = threading.Condition(self._lock)
         self._writing = threading.Lock()
         self._error: BaseException | None = None
         self._closed = False
@@ -117,7 +118,7 @@ class GPULoader:
                 f" Use a smaller batch, or bytes_per_buffer={nbytes}."
             )
         with self._writing:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(lambda: self._closed or not self._full)
                 if self._closed:
                     raise LoaderClosedError
@@ -132,11 +133,11 @@ class GPULoader:
                 self._ring.submit(index, nbytes)
                 self._note("submitting", time.perf_counter() - start)
             except BaseException:
-                with self._changed:
+                with self._lock:
                     self._slots[index] = Slot(index)
                     self._changed.notify_all()
                 raise
-            with self._changed:
+            with self._lock:
                 self._slots[index] = _in_state(slot, "ready")
                 self._written += 1
                 self._changed.notify_all()
@@ -156,7 +157,7 @@ class GPULoader:
 
     def fail(self, error: BaseException) -> None:
         """For the producer: has the reader raise `error` once it has read what is ready."""
-        with self._changed:
+        with self._lock:
             self._error = error
             self._changed.notify_all()
 
@@ -174,7 +175,7 @@ class GPULoader:
         if self._written > self._read:
             return True
         start = time.perf_counter()
-        with self._changed:
+        with self._lock:
             ready = self._changed.wait_for(
                 lambda: self._written > self._read or self._closed or self._error is not None,
                 timeout,
@@ -184,7 +185,7 @@ class GPULoader:
 
     def async_load_mem(self, dest: Array) -> None:
         """Starts copying the oldest batch into `dest`, waiting while the ring is empty."""
-        with self._changed:
+        with self._lock:
             self._wait_ready()
             if self._closed:
                 raise LoaderClosedError
@@ -213,7 +214,7 @@ class GPULoader:
 
     def _clear(self) -> None:
         """Forgets the batches that are ready, and any error."""
-        with self._changed:
+        with self._lock:
             for number in range(self._read, self._written):
                 self._slots[number % self.n_buffers] = Slot(number % self.n_buffers)
             self._read = self._written
@@ -222,7 +223,7 @@ class GPULoader:
 
     def inspect(self, samples: int = 0, only: int | None = None) -> list[Slot]:
         """Describes each slot, with copies of its first `samples` samples. Changes nothing."""
-        with self._changed:
+        with self._lock:
             described = []
             for slot in self._slots:
                 readable = (
@@ -236,7 +237,7 @@ class GPULoader:
 
     def _whole_slot(self, index: int) -> Slot:
         """With copies of all its samples. Waits a little for one that is being filled."""
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._slots[index].state != "filling", FILL_SECONDS)
             return self.inspect(2**31, only=index)[index]
 
@@ -258,7 +259,7 @@ class GPULoader:
 
     def close(self) -> None:
         """Wakes every waiting thread with an error."""
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
         self._ring.wait()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import time
 import zipfile
@@ -20,6 +21,12 @@ from nbkit.data.formats.series import Decoding, Series
 
 MOST_PIXELS = 200_000_000
 _unpacked = Latest[bytes]()
+
+
+def is_damage(error: Exception) -> bool:
+    """Return whether an error in reading comes from a file's content, and not from its drive."""
+    # A damaged file can ask for an impossible seek. Decoders' own OSErrors have no number.
+    return getattr(error, "errno", None) in (None, errno.EINVAL, errno.EOVERFLOW)
 
 
 class Page(NamedTuple):

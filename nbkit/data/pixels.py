@@ -115,3 +115,8 @@ def resize(values: np.ndarray, size: tuple[int, int], resample: str = "bicubic")
         for plane in np.moveaxis(values, 2, 0)
     ]
     return np.stack([np.asarray(plane) for plane in planes], axis=2)
+
+
+def looks_channels_first(shape: tuple[int, ...]) -> bool:
+    """Return whether a sample's shape is far more likely to be (channels, height, width)."""
+    return len(shape) == 3 and shape[0] <= 4 and min(shape[1:]) >= 8

@@ -54,9 +54,31 @@ class Batches(ABC):
     _has_targets: bool
     """Whether the targets are data of their own, and not made from the inputs."""
     _dry_run: DryRun
+    _fixed_settings: frozenset[str] = frozenset()
+    """The constructor's arguments that it has used up, so that assigning would change nothing."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_made = "_dry_run" in vars(self)
+        if name in self._fixed_settings and is_made and type(self).fill is Batches.fill:
+            kind = type(self).__name__
+            raise AttributeError(
+                f"Assigning to {name} would have no effect. Make new {kind}(..., {name}=...), and "
+                "a new run. To keep what a run has learnt, give the new one run.model."
+            )
+        super().__setattr__(name, value)
 
     def batch(self, n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """`(x, y)`, as a run with this seed trains on them at step `n`."""
+        """Return the inputs and targets that a run trains on at one step.
+
+        Args:
+            n: The step, counted from 0.
+            seed: The run's seed.
+
+        Example:
+            >>> x, y = nk.Crops(images, 16, 4).batch(0)
+            >>> x.shape
+            (4, 16, 16, 3)
+        """
         n, seed = checks.integer("batch: n", n, at_least=0), checks.seed("batch: seed", seed)
         batch = self._make(n, seed)
         for message in self._take_warnings():

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from nbkit.backend.ops import Rule, Settings
+from nbkit.base import checks
 from nbkit.base.arguments import argument
 from nbkit.optim.optimizer import _WithMomentum
 
@@ -12,6 +15,13 @@ class _Descent(_WithMomentum):
     nesterov: bool = argument(default=False, kw_only=True)
 
     state_names = ("velocity",)
+
+    def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if kwargs.get("nesterov") and not any([*args[1:2], kwargs.get("momentum_coef")]):
+            checks.warn(
+                f"{type(self).__name__}: nesterov has no effect while momentum_coef is 0. Add "
+                "momentum_coef=0.9."
+            )
 
     def _settings(self, epoch: float, count: int) -> Settings:
         momentum = self._scheduled(self.momentum_coef, epoch)

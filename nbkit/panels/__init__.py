@@ -1,4 +1,4 @@
-"""Live views of a run, as ipywidgets."""
+"""Refreshable views of a run, as ipywidgets."""
 
 from nbkit.panels.compare import compare
 from nbkit.panels.dashboard import Dashboard

@@ -8,8 +8,9 @@ from collections.abc import Hashable
 import ipywidgets as widgets
 
 from nbkit.cluster import Cluster
-from nbkit.cluster.messages import RunInfo, SessionInfo
-from nbkit.cluster.roster import Member
+from nbkit.cluster.client.membership import Member
+from nbkit.cluster.cluster import pool_of
+from nbkit.cluster.protocol.messages import RunInfo, SessionInfo
 from nbkit.panels.surface import Surface
 from nbkit.panels.table import table
 from nbkit.panels.view import Message, View
@@ -26,35 +27,35 @@ class ClusterPanel(View):
             raise TypeError(f"ClusterPanel takes the result of nk.connect, but got {cluster!r}.")
         super().__init__(None)
         self.layout.max_width = "900px"
-        self._cluster = cluster
+        self._pool = pool_of(cluster)
         # It has no picture, but brings the style sheet, and says whether anybody is looking.
-        self._surface = Surface(640, 1, self._hurry)
+        self._surface = Surface(640, 1, self._request_redraw)
         self.notice = Message("notice")
         self.workers, self.sessions = (widgets.HTML().add_class("nbkit-table") for _ in range(2))
         self._open(self.notice, self.workers, self._surface, self.sessions)
 
     def _version(self) -> Hashable:
-        return self._cluster._closed or int(time.monotonic())
+        return self._pool.closed or int(time.monotonic())
 
     def _is_due(self) -> bool:
         return self._surface.wants_frame() and super()._is_due()
 
     def refresh(self) -> None:
-        self._cluster._look_now()
+        self._pool.refresh()
         super().refresh()
 
-    def _paint(self) -> None:
+    def _redraw(self) -> None:
         self._problem.attempt(super().refresh)
 
     def _update(self) -> None:
-        cluster = self._cluster
+        pool = self._pool
         self._surface.show(b"", "")
-        members, trouble = cluster._roster.members, cluster._roster.trouble
-        self.notice.say("The scheduler does not answer." * bool(trouble and not cluster._closed))
+        members, trouble = pool.membership.members, pool.membership.scheduler_error
+        self.notice.say("The scheduler does not answer." * bool(trouble and not pool.closed))
         self.workers.value = table(
             ["worker", "host", "devices", "threads", "state"],
             map(_worker_row, members),
-            "This cluster is closed." if cluster._closed else "No worker has joined.",
+            "This cluster is closed." if pool.closed else "No worker has joined.",
         )
         self.sessions.value = table(
             ["session", "worker", "lease", "images", "runs"],
@@ -63,22 +64,22 @@ class ClusterPanel(View):
         )
 
     def _session_row(self, member: Member, info: SessionInfo) -> tuple[str, ...]:
-        name, master, generation = info.ticket
+        name, client, generation = info.token
         remarks = [f"generation {generation}"] * (generation > 1)
-        remarks += ["another notebook's"] * (master != self._cluster._master)
+        remarks += ["another notebook's"] * (client != self._pool.client_id)
         images = f"{byte_size(info.decoded)} decoded"
         images += f", {byte_size(info.received)} sent" * bool(info.received)
         return (
             f"{name} ({', '.join(remarks)})" if remarks else name,
             member.name,
             _lease(info) if member.usable else "unknown",
-            f"shared: {images}" if info.terms.shared else images,
+            f"shared: {images}" if info.options.shared else images,
             "; ".join(map(_run, info.runs)) or "none",
         )
 
 
 def _worker_row(member: Member) -> tuple[object, ...]:
-    if (known := member.introduction) is None:
+    if (known := member.description) is None:
         return member.name, member.address, "", "", member.problem or "starting"
     devices = "; ".join(
         f"{name}: {what}" if name != "cpu" else what for name, what in known.devices.items()

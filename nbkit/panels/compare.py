@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from nbkit.panels.view import Panel, check_run, version_of
-from nbkit.plots.compare import CompareData, CompareDrawing, Contender
+from nbkit.plots.compare import CompareData, CompareDrawing, ComparedRun
 from nbkit.run import Run, view_of
 from nbkit.run.analysis.series import BinnedSeries, horizon
 from nbkit.run.control import commands
@@ -53,14 +53,14 @@ class ComparePanel(Panel):
         key = "validation/loss" if held_out else "loss"
         slots = [(id(run), key) for run in runs.values()]
         self._series = {slot: self._series.get(slot) or BinnedSeries(key) for slot in slots}
-        contenders = []
+        compared = []
         for (label, run), slot, (status, history) in zip(runs.items(), slots, moments, strict=True):
             preview = view_of(run).call(commands.Preview(1))
             curve = self._series[slot].curve(history, status)
-            contenders.append(
-                Contender(label, curve, preview.pictures()[0][0], preview.score(0), preview.unit)
+            compared.append(
+                ComparedRun(label, curve, preview.pictures()[0][0], preview.score(0), preview.unit)
             )
-        return CompareData(tuple(contenders), held_out, max(horizon(s) for s, _ in moments))
+        return CompareData(tuple(compared), held_out, max(horizon(s) for s, _ in moments))
 
     def _release(self) -> None:
         super()._release()

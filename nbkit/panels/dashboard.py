@@ -147,7 +147,7 @@ class Dashboard(View):
         self.steering.observe(self._steer, "value")
         self.steering.layout.display = None if len(choices) > 1 else "none"
         if "Branches" in self._made:
-            self.branches._hurry()
+            self.branches._request_redraw()
 
     def _steer(self, event: Any) -> None:
         self._problem.attempt(lambda: self._switch(labelled(self._relatives())[event["new"]]))
@@ -175,14 +175,14 @@ class Dashboard(View):
 
     def _acted(self) -> None:
         for view in self._views:
-            view._hurry()
+            view._request_redraw()
 
     def refresh(self) -> None:
         for view in self._views:
             view.refresh()
         super().refresh()
 
-    def _paint(self) -> None:
+    def _redraw(self) -> None:
         self._problem.attempt(super().refresh)
 
     def figure(self) -> Figure:

@@ -8,6 +8,7 @@ import ipywidgets as widgets
 import numpy as np
 
 from nbkit.nn import Autoencoder
+from nbkit.nn.access import get_encoding
 from nbkit.nn.encoding import probabilities
 from nbkit.panels.view import Panel, check_run, slider
 from nbkit.plots.gallery import GalleryData, GalleryDrawing, mosaic, scattered, stretched
@@ -27,7 +28,7 @@ class LatentPanel(Panel):
     def __init__(self, run: Run, *, height: int = 260) -> None:
         super().__init__(check_run("LatentPanel", run), height)
         source = view_of(run).recipe.validation or view_of(run).recipe.data
-        self._crops = source._examples().x[:MOST_CROPS]
+        self._crops = source.examples().x[:MOST_CROPS]
         last = len(self._crops) - 1
         self.view = widgets.Dropdown(
             options=["channels", "blend", "directions", "map"], description="view"
@@ -61,7 +62,7 @@ class LatentPanel(Panel):
 
         def decode(code: np.ndarray) -> np.ndarray:
             output = probabilities(
-                model.decoder(code, device=view_of(run).device), model._encoding.head
+                model.decoder(code, device=view_of(run).device), get_encoding(model).head
             )
             return displayable(output + 0.5 * model.residual)  # A correction is drawn around grey.
 

@@ -10,7 +10,9 @@ import ipywidgets as widgets
 import numpy as np
 
 from nbkit.nn import Conv, Layer
+from nbkit.nn.access import walk
 from nbkit.nn.inspection import dead_shares
+from nbkit.optim.access import layers_by_group
 from nbkit.panels.controls import Control
 from nbkit.panels.view import Panel, button, check_run, plain
 from nbkit.plots.gallery import mosaic, stretched
@@ -34,11 +36,11 @@ class LayerPanel(Panel):
 
     def __init__(self, run: Run, *, height: int | None = None) -> None:
         recipe = view_of(check_run("LayerPanel", run)).recipe
-        self._places = [place for place in recipe.model._walk() if place.layer.params]
+        self._places = [place for place in walk(recipe.model) if place.layer.params]
         super().__init__(run, height or 66 + 26 * len(self._places))
-        assigned = recipe.optimizer._assign(recipe.model)
+        assigned = layers_by_group(recipe.optimizer, recipe.model)
         self._groups = {id(layer): group for group, layers in assigned.items() for layer in layers}
-        self._batch = recipe.data._make(0, recipe.seed)[0]
+        self._batch = recipe.data.make(0, recipe.seed)[0]
         self._samples: dict[int, np.ndarray] = {}
         self._branch = view_of(run).status.branch
         self._switches = {
@@ -58,12 +60,12 @@ class LayerPanel(Panel):
         self._open(self.surface, row, self.timings)
 
     def _profile(self) -> None:
-        """The same button puts the table away."""
+        """Show the table of timings, or hide it."""
         self.timings.value = "" if self.timings.value else self._live.profile()._repr_html_()
 
     def _freeze(self, group: str, frozen: bool) -> None:
-        view_of(self._live).call("edit", "freeze" if frozen else "unfreeze", group, {})
-        self._hurry()
+        view_of(self._live).call(commands.MakeEdit("freeze" if frozen else "unfreeze", group, {}))
+        self._request_redraw()
 
     def _data(self) -> LayersData:
         run = self._live
@@ -96,7 +98,7 @@ class LayerPanel(Panel):
         return LayersData(tuple(table), _filters(model))
 
 
-def _of_layer(place: Any, squares: dict[str, tuple[float, float, float]]) -> tuple[float, float]:
+def _of_layer(place: Any, squares: dict[str, tuple[float, ...]]) -> tuple[float, float]:
     if not squares:
         return math.nan, math.nan
     gradient, update, weight = np.sqrt(
@@ -106,7 +108,7 @@ def _of_layer(place: Any, squares: dict[str, tuple[float, float, float]]) -> tup
 
 
 def _filters(model: Layer) -> np.ndarray | None:
-    first = next(place.layer for place in model._walk() if place.layer.params)
+    first = next(place.layer for place in walk(model) if place.layer.params)
     if not isinstance(first, Conv):
         return None
     kernels = np.moveaxis(first.params["weight"].value, 3, 0)[:64]

@@ -49,7 +49,7 @@ class LoaderPanel(Panel):
     def _setting(self, name: str) -> Control:
         def change(value: int) -> None:
             self._live.set_loader(**{name: value})
-            self._hurry()
+            self._request_redraw()
 
         return Control(widgets.IntText(description=name), change, "110px")
 
@@ -58,7 +58,7 @@ class LoaderPanel(Panel):
         return LoaderView(self._bare) if self._bare else view_of(self._live).loader
 
     def _pointed(self, pointer: Pointer) -> None:
-        drawing: Any = self._film.drawing
+        drawing: Any = self._renderer.drawing
         if pointer.phase != "down" or drawing is None:
             return
         if isinstance(drawing, LoaderDrawing):
@@ -76,7 +76,7 @@ class LoaderPanel(Panel):
     def _look_at_slot(self) -> None:
         """Keeps a copy, as the ring moves on."""
         self._close_up = None
-        self._hurry()
+        self._request_redraw()
         if isinstance(self.slot.value, int):
             slot = self._loader.slot(self.slot.value)
             if not slot.samples or slot.samples[0].size == 0:
@@ -92,7 +92,7 @@ class LoaderPanel(Panel):
             recipe = view_of(self.run).recipe
             source = recipe.data.provenance(slot.batch, recipe.seed, crop)
         self._close_up = SlotData(slot, crop, source)
-        self._hurry()
+        self._request_redraw()
 
     def _version(self) -> Hashable:
         if self._close_up is not None:

@@ -72,10 +72,10 @@ class ReconstructionPanel(Panel):
         else:
             source = recipe.data.applied_to(images, file["name"])
         self._uploaded = previews_of(recipe, source, 1)._replace(names=(file["name"],))
-        self._hurry()
+        self._request_redraw()
 
     def _pointed(self, pointer: Pointer) -> None:
-        drawing: Any = self._film.drawing
+        drawing: Any = self._renderer.drawing
         box = next(
             (box for box in getattr(drawing, "boxes", ()) if box.contains(*pointer[1:])), None
         )
@@ -84,7 +84,7 @@ class ReconstructionPanel(Panel):
         across, down = (pointer.x - box.left) / box.width, (pointer.y - box.top) / box.height
         if self.wipe.value:
             self._split = across
-            self._hurry()
+            self._request_redraw()
         elif pointer.phase == "down":
             self._centre = self._centre if self.zoom.value else (down, across)
             self.zoom.value = not self.zoom.value

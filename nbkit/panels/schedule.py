@@ -116,7 +116,7 @@ class SchedulePanel(Panel):
 
     def _pointed(self, pointer: Pointer) -> None:
         with self._lock:
-            drawing, shown = self._film.drawing, self.shown
+            drawing, shown = self._renderer.drawing, self.shown
             if not isinstance(drawing, ScheduleDrawing) or not isinstance(shown, ScheduleData):
                 return
             epoch, rate = drawing.to_data(pointer.x, pointer.y)
@@ -136,7 +136,7 @@ class SchedulePanel(Panel):
             if abs(pointer.y - self._gripped_at) > 1:  # A mere click changes nothing.
                 self._problem.attempt(lambda: self._change("schedule", self._dragged()))
             self._drag = self._held = None
-        self._hurry()
+        self._request_redraw()
 
     def _dragged(self) -> Schedule:
         assert self._drag is not None
@@ -148,7 +148,7 @@ class SchedulePanel(Panel):
 
     def _chosen(self, event: Any) -> None:
         self._show_controls()
-        self._hurry()
+        self._request_redraw()
 
     def _change(self, name: str, value: Any) -> None:
         if self.run is None:
@@ -157,7 +157,7 @@ class SchedulePanel(Panel):
         else:
             view_of(self.run).call(commands.MakeEdit("set", self.group.value, {name: value}))
         self._show_controls()
-        self._hurry()
+        self._request_redraw()
 
     def _show_controls(self) -> None:
         with self._lock:

@@ -13,11 +13,12 @@ from nbkit.panels.table import table
 from nbkit.panels.view import Message, Panel, button
 from nbkit.plots.curves import NOTHING, Curve
 from nbkit.plots.sheet import number, shorten
-from nbkit.plots.sweep import Entrant, SweepData, SweepDrawing
+from nbkit.plots.sweep import SweepData, SweepDrawing, TrialCurve
 from nbkit.run import view_of
 from nbkit.run.analysis.series import BinnedSeries
 from nbkit.sweeps import Sweep, Trial
-from nbkit.sweeps.trial import written
+from nbkit.sweeps.sweep import status_of
+from nbkit.sweeps.trial import describe, steps_trained, written
 
 MOST_ROWS = 200
 
@@ -45,8 +46,8 @@ class SweepPanel(Panel):
 
     def _version(self) -> Hashable:
         sweep = self._sweep
-        trials = tuple((trial.state, trial._steps_done) for trial in sweep.trials)
-        return super()._version(), trials, sweep.done, sweep._conductor.notice
+        trials = tuple((trial.state, steps_trained(trial)) for trial in sweep.trials)
+        return super()._version(), trials, sweep.done, status_of(sweep).notice
 
     def _curve(self, trial: Trial, key: str) -> Curve:
         if trial.run is None:
@@ -57,20 +58,20 @@ class SweepPanel(Panel):
 
     def _data(self) -> SweepData:
         sweep = self._sweep
-        ranking, key = sweep.ranking, sweep._measure.key
+        ranking, key = sweep.ranking, status_of(sweep).metric
         self._describe(ranking, key or "score")
-        entrants = tuple(
-            Entrant(t.number, t._describe(), t.score, self._curve(t, key) if key else NOTHING)
+        trials = tuple(
+            TrialCurve(t.number, describe(t), t.score, self._curve(t, key) if key else NOTHING)
             for t in ranking
         )
-        return SweepData(entrants, key or "loss", sweep._steps)
+        return SweepData(trials, key or "loss", status_of(sweep).steps)
 
     def _describe(self, ranking: list[Trial], metric: str) -> None:
         sweep = self._sweep
         counts = (f"{n} {state}" for state, n in sorted(Counter(t.state for t in ranking).items()))
         self.status.value = f"<b>{len(ranking)} trials</b> · {html.escape(' · '.join(counts))}"
         self.stop.disabled = sweep.done
-        self.notice.say(sweep._conductor.notice)
+        self.notice.say(status_of(sweep).notice)
         names = list(dict.fromkeys(name for trial in sweep.trials for name in trial.settings))
         rows = (
             (
@@ -80,7 +81,7 @@ class SweepPanel(Panel):
                     shorten(written(trial.settings[n]), 40) if n in trial.settings else ""
                     for n in names
                 ),
-                f"{trial._steps_done:,}",
+                f"{steps_trained(trial):,}",
                 _state(trial),
             )
             for trial in ranking[:MOST_ROWS]

@@ -12,6 +12,7 @@ from nbkit.panels.view import Panel, button
 from nbkit.plots.timeline import MARGIN, TimelineData, TimelineDrawing
 from nbkit.run import Run, view_of
 from nbkit.run.analysis.series import horizon
+from nbkit.run.state.history import best_step
 
 SNAP = 5
 """A click within this many pixels of a mark chooses the mark's step."""
@@ -28,7 +29,7 @@ class TimelinePanel(Panel):
         self._forked, self._acted = forked, acted
         self.step = widgets.Text(description="step", placeholder="now", continuous_update=False)
         self.step.layout.flex, self.step.layout.width = "none", "125px"
-        self.step.observe(lambda _: self._hurry(), "value")
+        self.step.observe(lambda _: self._request_redraw(), "value")
         self.rewind = button("Rewind", "undo", lambda: self._in_background(self._rewind))
         self.fork = button("Fork", "code-fork", lambda: self._in_background(self._fork))
         self.surface.listen(self._pointed, "drags")
@@ -67,7 +68,7 @@ class TimelinePanel(Panel):
 
     def _data(self) -> TimelineData:
         status, history = view_of(self._live).snapshot()
-        best = history._best_step() if status.steps_done else None
+        best = best_step(history) if status.steps_done else None
         end = max(round(horizon(status) * status.steps_per_epoch), 1)
         edits = tuple((edit.step, str(edit)) for edit in status.edits[-200:])
         chosen = None

@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 
 from nbkit.base import threads
 from nbkit.base.cells import cells
-from nbkit.panels.painter import painter
+from nbkit.panels.refresher import refresher
 from nbkit.panels.surface import Surface
-from nbkit.plots.drawing import Drawing, Film, still
+from nbkit.plots.drawing import Drawing, FrameRenderer, still
 from nbkit.plots.sheet import Box
 from nbkit.run import Run, registry, view_of
 
@@ -136,8 +136,8 @@ class View(widgets.VBox):
         for view in _views():  # Running a cell again has removed their output.
             if self._execution and self._execution.repeats(view._execution) and not view._owned:
                 view.close()
-        painter.add(self)
-        self._hurry()
+        refresher.add(self)
+        self._request_redraw()
 
     def _prepare(self) -> None:
         """What must be done before the widget is first displayed."""
@@ -159,9 +159,9 @@ class View(widgets.VBox):
                 self._drawn = self._version()
                 self._update()
 
-    def _hurry(self) -> None:
+    def _request_redraw(self) -> None:
         self._urgent, self._drawn = True, None
-        painter.wake()
+        refresher.wake()
 
     def _is_due(self) -> bool:
         return self._version() != self._drawn
@@ -169,7 +169,7 @@ class View(widgets.VBox):
     def _is_training(self) -> bool:
         return self.run is not None and self.run.state == "running"
 
-    def _paint(self) -> None:
+    def _redraw(self) -> None:
         """An error from drawing shows until a frame succeeds. One from a control is left alone."""
         failed, self._failed = self._failed, True
         try:
@@ -183,7 +183,7 @@ class View(widgets.VBox):
     def close(self) -> None:
         """Removes the widget and lets go of the run, which goes on."""
         if getattr(self, "_is_open", False):
-            painter.remove(self)
+            refresher.remove(self)
             with self._lock:
                 self._is_open, self.run = False, None
                 self._release()
@@ -206,10 +206,10 @@ class Panel(View):
     def __init__(self, run: Run | None, height: int) -> None:
         super().__init__(run)
         self.layout.max_width = "900px"
-        self.surface = Surface(640, height, self._hurry)
+        self.surface = Surface(640, height, self._request_redraw)
         self.shown: Any = None
         self._visible = True
-        self._film = Film[Any]()
+        self._renderer = FrameRenderer[Any]()
 
     def _data(self) -> Any:
         raise NotImplementedError
@@ -224,14 +224,14 @@ class Panel(View):
 
     def _set_visible(self, visible: bool) -> None:
         self._visible, self.layout.display = visible, None if visible else "none"
-        self._hurry()
+        self._request_redraw()
 
     def _prepare(self) -> None:
         self.shown = self._data()  # The first frame is drawn while the browser sets up the page.
 
     def _update(self) -> None:
         self.shown = data = self._data()
-        frame = self._film.frame(self._kind(data), data, self.surface.viewport)
+        frame = self._renderer.frame(self._kind(data), data, self.surface.viewport)
         self.surface.show(frame, self._alt_text + self._kind(data).detail)
 
     def _kind(self, data: Any) -> type[Drawing[Any]]:
@@ -239,10 +239,10 @@ class Panel(View):
 
     def _redraw_on(self, *controls: Any) -> None:
         for control in controls:
-            control.observe(lambda _: self._hurry(), "value")
+            control.observe(lambda _: self._request_redraw(), "value")
 
     def _release(self) -> None:
-        self._film = Film[Any]()
+        self._renderer = FrameRenderer[Any]()
 
     def _part(self, box: Box) -> tuple[type[Drawing[Any]], Any, Box]:
         """This panel's share of a still figure."""
@@ -256,7 +256,7 @@ class Panel(View):
 
 
 def _views() -> list[View]:
-    return [view for view in painter.views if isinstance(view, View)]
+    return [view for view in refresher.views if isinstance(view, View)]
 
 
 def _close_views_of(run: Run) -> None:

@@ -14,7 +14,7 @@ from nbkit.plots.drawing import Drawing
 from nbkit.plots.sheet import SMALL, Box, Sheet, displayable, shorten
 
 
-class Contender(NamedTuple):
+class ComparedRun(NamedTuple):
     label: str
     curve: Curve
     output: np.ndarray
@@ -23,7 +23,7 @@ class Contender(NamedTuple):
 
 
 class CompareData(NamedTuple):
-    runs: tuple[Contender, ...]
+    runs: tuple[ComparedRun, ...]
     held_out: bool
     """Whether the curves are of the validation loss."""
     horizon: float

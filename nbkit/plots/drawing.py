@@ -72,7 +72,7 @@ def still(parts: Sequence[tuple[type[Drawing[Any]], Any, Box]]) -> Figure:
     return figure
 
 
-class Film(Generic[Data]):
+class FrameRenderer(Generic[Data]):
     """Renders frames as PNG, keeping what does not move from one to the next."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from nbkit.plots.sheet import SMALL, Sheet, number, shorten
 LEADERS = 5
 
 
-class Entrant(NamedTuple):
+class TrialCurve(NamedTuple):
     number: int
     label: str
     score: float
@@ -26,7 +26,7 @@ class Entrant(NamedTuple):
 
 
 class SweepData(NamedTuple):
-    ranking: tuple[Entrant, ...]
+    ranking: tuple[TrialCurve, ...]
     metric: str
     steps: int
 

@@ -42,7 +42,7 @@ def remove(view: RunView) -> None:
 
 
 def retire_rivals(new: RunSpec, spare: RunView | None) -> None:
-    """Stop the runs of the same name or directory, and those from this cell's earlier executions."""
+    """Stop the runs of the same name or directory, and those that this cell made before."""
     now = cells().execution()
     with shared_lock:
         others = [(view, view.driver.owner(), made) for view, made in _live.items()]

@@ -54,4 +54,4 @@ def start_up(spec: RunSpec, origin: Origin, owner: object) -> tuple[RunView, Res
         print(f"nbkit: going on from step {saved.step:,}, as saved in {directory}.")
     if listed:
         registry.add(view)
-    return view, saved and Resumption(saved)
+    return view, None if saved is None else Resumption(saved)

@@ -7,63 +7,80 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbkit.base import checks
 from nbkit.base.cells import Execution, cells
-from nbkit.base.interrupts import TICK
+from nbkit.base.interrupts import TICK, uninterrupted
 from nbkit.run import Run
 from nbkit.run.callbacks import higher_is_better
 from nbkit.run.control import waiting
-from nbkit.sweeps.conductor import Conductor
-from nbkit.sweeps.places import places_for
+from nbkit.sweeps.scheduler import TrialScheduler
+from nbkit.sweeps.slots import slots_for
 from nbkit.sweeps.space import Settings, settings_of
-from nbkit.sweeps.trial import Measure, Trial
+from nbkit.sweeps.trial import Objective, Trial
 
-_going: dict[Sweep, Execution] = {}
+_active: dict[Sweep, Execution] = {}
 
 
 class Sweep:
-    """Made by `sweep`. In a notebook it shows as a live panel. `trials` is in the grid's order."""
+    """The trials that `sweep` has started, in the grid's order. In a notebook it shows as a panel.
+
+    Example:
+        >>> make = lambda rate: nk.Run(model, data, nk.Adam(rate))
+        >>> search = nk.sweep(make, {"rate": [1e-5, 1e-2]}, steps=30)
+        >>> search.best.settings
+        {'rate': 0.01}
+    """
 
     def __init__(
-        self, trials: Sequence[Trial], steps: int, measure: Measure, conductor: Conductor
+        self, trials: Sequence[Trial], steps: int, objective: Objective, scheduler: TrialScheduler
     ) -> None:
         self.trials = list(trials)
-        self._steps, self._measure, self._conductor = steps, measure, conductor
+        self._steps, self._objective, self._scheduler = steps, objective, scheduler
         self._told = False
 
     @property
     def done(self) -> bool:
-        return self._conductor.finished.is_set()
+        """Whether every trial has ended."""
+        return self._scheduler.finished.is_set()
 
     @property
     def ranking(self) -> list[Trial]:
-        """As they stand now, best first. Those that were stopped early or failed come last."""
+        """The trials as they stand now, best first. Stopped and failed trials come last."""
         return sorted(self.trials, key=Trial._rank)
 
     @property
     def best(self) -> Trial:
-        """Waits until the sweep is done."""
+        """The trial with the best score. Reading this waits until the sweep is done."""
         self.wait()
         best = self.ranking[0]
         if best.state in ("failed", "diverged") or math.isnan(best.score):
             raise ValueError("No trial has a score: each diverged, failed or never began.")
         return best
 
+    @uninterrupted
     def wait(self, timeout: float | None = None) -> None:
-        """Returns when it is done. It warns of trials that failed, and raises if all did.
+        """Wait until the sweep is done. Warn of trials that failed, and raise if all did.
 
-        After `timeout` seconds it raises TimeoutError, and the sweep goes on.
+        Args:
+            timeout: Seconds after which to raise TimeoutError. The sweep goes on.
+
+        Example:
+            >>> make = lambda rate: nk.Run(model, data, nk.SGD(rate))
+            >>> search = nk.sweep(make, {"rate": [0.1]}, steps=5)
+            >>> search.wait()
+            >>> search.done
+            True
         """
         limit = math.inf if timeout is None else checks.number("timeout", timeout, at_least=0)
         deadline = time.monotonic() + limit
-        while not self._conductor.finished.wait(min(TICK, limit)):
+        while not self._scheduler.finished.wait(min(TICK, limit)):
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"The sweep is still training after {limit:g} s. It goes on.")
             waiting.tick()
-        if self._conductor.error is not None:
-            raise self._conductor.error
+        if self._scheduler.error is not None:
+            raise self._scheduler.error
         failed = [(trial, trial.error) for trial in self.trials if trial.error is not None]
         if len(failed) == len(self.trials):
             raise failed[0][1]
@@ -74,10 +91,19 @@ class Sweep:
                 f"[{first.number}], has the error {type(error).__name__}: {error}"
             )
 
+    @uninterrupted
     def stop(self) -> None:
-        """Pauses the trials that are training, and starts no more."""
-        self._conductor.stopping.set()
-        self._conductor.finished.wait()
+        """Pause the trials that are training, and start no more.
+
+        Example:
+            >>> make = lambda rate: nk.Run(model, data, nk.SGD(rate))
+            >>> search = nk.sweep(make, {"rate": [0.1]}, steps=10**9)
+            >>> search.stop()
+            >>> search.trials[0].state
+            'stopped'
+        """
+        self._scheduler.stopping.set()
+        self._scheduler.finished.wait()
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         # By its public name, as the panels come later in the order of imports.
@@ -87,6 +113,19 @@ class Sweep:
         return f"<Sweep of {len(self.trials)} trials: {'done' if self.done else 'running'}>"
 
 
+class SweepStatus(NamedTuple):
+    """What a panel shows of a sweep besides its trials."""
+
+    steps: int
+    metric: str | None
+    notice: str
+
+
+def status_of(sweep: Sweep) -> SweepStatus:
+    return SweepStatus(sweep._steps, sweep._objective.key, sweep._scheduler.notice)
+
+
+@uninterrupted
 def sweep(
     make_run: Callable[..., Run],
     grid: Any,
@@ -99,28 +138,43 @@ def sweep(
     mode: str | None = None,
     halving: int = 0,
 ) -> Sweep:
-    """Trains `make_run(**settings)` for `steps`, for each combination in `grid`, in the background.
+    """Train a run for each combination of settings, in the background, and rank the runs.
 
-    `grid` maps names to lists. With `samples` it draws that many combinations at random, and a
-    list may also be a function of a NumPy generator. `on` is a cluster or some sessions; without
-    it the trials take turns on this machine. They are ranked by `metric`, by default the
-    validation loss if there is one; `mode` is "min" or "max". With `halving=2` the worse half is
-    stopped after a quarter of the steps, and again after half.
+    Args:
+        make_run: A function that takes the grid's names as keywords, and returns a new `Run`.
+        grid: A list of values for each name, or a list of dicts. With `samples`, a name may also
+            have a function of a NumPy generator.
+        steps: The number of steps to train each run for.
+        on: A cluster or some sessions. Without it, the trials take turns on this machine.
+        samples: Draw this many combinations at random.
+        seed: Decides which combinations are drawn.
+        metric: The history's key to rank by. By default the validation loss, or else the loss.
+        mode: "min" or "max", if the metric's name does not say which is better.
+        halving: How often to stop the worse half. With 2, after a quarter of the steps and again
+            after half.
+
+    Example:
+        >>> def make_run(rate):
+        ...     return nk.Run(model, data, nk.Adam(rate))
+        >>> nk.sweep(make_run, {"rate": [1e-5, 1e-2]}, steps=30).best.settings
+        {'rate': 0.01}
     """
     if not callable(make_run):
         raise TypeError(f"make_run must be a function that returns an nk.Run, not {make_run!r}.")
     steps = checks.integer("steps", steps, at_least=1, below=2**53)
     halving = checks.integer("halving", halving, at_least=0, at_most=steps.bit_length() - 1)
-    measure = Measure(metric, higher_is_better("loss" if metric is None else metric, mode))
+    objective = Objective(metric, higher_is_better("loss" if metric is None else metric, mode))
     all_settings = settings_of(grid, samples, seed)
     _check_fit(make_run, all_settings)
-    places = places_for(on)
-    _make_way()
-    trials = [Trial(number, settings, measure) for number, settings in enumerate(all_settings)]
-    stages = [steps >> times for times in range(halving, -1, -1)]
-    made = Sweep(trials, steps, measure, Conductor(make_run, trials, stages, measure, places))
+    slots = slots_for(on)
+    _stop_earlier()
+    trials = [Trial(number, settings, objective) for number, settings in enumerate(all_settings)]
+    rungs = [steps >> times for times in range(halving, -1, -1)]
+    made = Sweep(
+        trials, steps, objective, TrialScheduler(make_run, trials, rungs, objective, slots)
+    )
     if (execution := cells().execution()) is not None:
-        _going[made] = execution
+        _active[made] = execution
     return made
 
 
@@ -137,12 +191,12 @@ def _check_fit(make_run: Callable[..., Run], all_settings: list[Settings]) -> No
             ) from None
 
 
-def _make_way() -> None:
-    """Stops the sweeps from this cell's earlier executions."""
+def _stop_earlier() -> None:
+    """Stop the sweeps from this cell's earlier executions."""
     now = cells().execution()
-    for earlier, made in list(_going.items()):
+    for earlier, made in list(_active.items()):
         if now is not None and now.repeats(made) and not earlier.done:
             earlier.stop()
             print("nbkit: stopped the sweep that this cell made before.")
         if earlier.done:
-            del _going[earlier]
+            del _active[earlier]

@@ -9,23 +9,24 @@ from typing import Any
 import numpy as np
 
 from nbkit.run import Run
+from nbkit.run.state.history import is_sparse
 
 SMOOTHING = 20
-"""A measure that has a value at every step is scored as the mean of its last few."""
+"""A metric that has a value at every step is scored as the mean of its last few."""
 
 
 @dataclass
-class Measure:
+class Objective:
     """What ranks the trials. The first run decides the key, if the user gave none."""
 
     key: str | None
     higher_is_better: bool
 
     def of(self, run: Run, step: int) -> float:
-        """As it stood at `step`. A run that was restored beyond that has the next value, if any."""
+        """Return a run's score at `step`, or the next one if it was restored beyond that step."""
         history, key = run.history, self.key or ""
         values = history.get(key, np.empty(0))
-        if key in history._steps:
+        if is_sparse(history, key):
             values = values[: np.searchsorted(history.steps(key), step) + 1][-1:]
         else:
             values = values[:step][-SMOOTHING:]
@@ -33,55 +34,67 @@ class Measure:
 
 
 class Trial:
-    """`run` is None until it has been made, and `error` is what made it fail.
+    """One combination of a sweep's settings, and the run that tries it.
 
-    `state` is "waiting", "running", "done", "stopped" (early), "diverged" or "failed".
+    Attributes:
+        number: The trial's position in the grid.
+        settings: The keyword arguments that `make_run` gets.
+        state: "waiting", "running", "done", "stopped" (early), "diverged" or "failed".
+        run: The trial's `Run`, or None until that has been made.
+        error: What made the trial fail, if it did.
+
+    Example:
+        >>> make = lambda rate: nk.Run(model, data, nk.Adam(rate))
+        >>> nk.sweep(make, {"rate": [1e-5, 1e-2]}, steps=30).best
+        <Trial 1 (rate=0.01): done>
     """
 
-    def __init__(self, number: int, settings: dict[str, Any], measure: Measure) -> None:
+    def __init__(self, number: int, settings: dict[str, Any], objective: Objective) -> None:
         self.number = number
         self.settings = settings
         self.state = "waiting"
         self.run: Run | None = None
         self.error: BaseException | None = None
-        self._measure = measure
-        self._stage = 0
-        """The step that the sweep has asked it to reach."""
+        self._objective = objective
+        self._rung = 0
+        """The step that the sweep has asked the run to reach."""
         self._result: tuple[float, int] | None = None
         """The score and the steps when its turn ended. Training it further does not change them."""
 
     @property
     def score(self) -> float:
-        """Its value of the sweep's metric as far as the sweep has trained it, or NaN."""
-        return self._standing()[0]
+        """The sweep's metric, as far as the sweep has trained this trial, or NaN."""
+        return self._outcome()[0]
 
-    @property
-    def _steps_done(self) -> int:
-        return self._standing()[1]
-
-    def _standing(self) -> tuple[float, int]:
+    def _outcome(self) -> tuple[float, int]:
         result, run = self._result, self.run
         if result is not None or run is None:
             return result or (math.nan, 0)
-        return self._measure.of(run, self._stage), min(run.steps_done, self._stage)
+        return self._objective.of(run, self._rung), min(run.steps_done, self._rung)
 
     def _rank(self) -> tuple[Any, ...]:
-        """Scores are compared only among trials that have had the same chance."""
+        """Return a sort key. Scores are compared only among trials with the same steps."""
         score = self.score
         if self.state in ("failed", "diverged") or math.isnan(score):
             return 2, self.state != "waiting", 0, self.number
         stopped = self.state == "stopped"
-        worse = -score if self._measure.higher_is_better else score
-        return stopped, -self._steps_done * stopped, worse, self.number
-
-    def _describe(self) -> str:
-        return ", ".join(f"{name}={written(value)}" for name, value in self.settings.items())
+        worse = -score if self._objective.higher_is_better else score
+        return stopped, -self._outcome()[1] * stopped, worse, self.number
 
     def __repr__(self) -> str:
-        return f"<Trial {self.number} ({self._describe()}): {self.state}>"
+        return f"<Trial {self.number} ({describe(self)}): {self.state}>"
 
 
 def written(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.3g}"
     return getattr(value, "__name__", None) or repr(value)
+
+
+def describe(trial: Trial) -> str:
+    return ", ".join(f"{name}={written(value)}" for name, value in trial.settings.items())
+
+
+def steps_trained(trial: Trial) -> int:
+    """Return how many steps the sweep has trained a trial for."""
+    return trial._outcome()[1]

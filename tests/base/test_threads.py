@@ -19,8 +19,9 @@ AT_WORK = {
     "sweep": "nk.sweep(lambda seed: small.run(seed=seed), {'seed': range(99)}, steps=10**6)",
     "search": """
 run = small.run()
-run._driver.submit("find_learning_rate", "default", numpy.full(10**6, 1e-9))
-small.eventually(lambda: run._driver.progress)
+from nbkit.run.control import commands
+run._view.driver.submit(commands.FindLearningRate("default", numpy.full(10**6, 1e-9)))
+small.eventually(lambda: run._view.driver.progress)
 """,
     "worker": """
 run = small.run(on=nk.connect(workers=1).session("a"))

@@ -108,7 +108,9 @@ def test_dragging_a_slot_scrubbing_and_uploading(lab, tmp_path):
         settled(notebook)
         assert notebook.show_dashboard().bounding_box()["height"] < 645  # What 1366×768 leaves.
 
-        handle = "dashboard.schedule._film.drawing.to_frame(dashboard.schedule.shown.handles)[2]"
+        handle = (
+            "dashboard.schedule._renderer.drawing.to_frame(dashboard.schedule.shown.handles)[2]"
+        )
         x, y = place(notebook, "learning rate", handle)
         page.mouse.move(x, y)
         page.mouse.down()
@@ -191,7 +193,7 @@ def test_workers_and_a_sweep_are_live_and_a_restarted_kernel_finds_its_run(lab):
         "model =", "session = nk.connect(keep_alive=None).session('night')\nmodel =", 1
     )
     attach = "import nbkit as nk\ncluster = nk.connect()\n(run,) = cluster.session('night').runs"
-    grid = "lambda rate: nk.Run(run.model, run._recipe.data, nk.Adam(rate)), {'rate': [1e-3, 1e-4]}"
+    grid = "lambda rate: nk.Run(run.model, run._view.recipe.data.batches, nk.Adam(rate)), {'rate': [1e-3, 1e-4]}"
     cells = (
         detached,
         attach + "\nnk.ClusterPanel(cluster)",

@@ -28,7 +28,7 @@ def sessions(cluster):
     yield new
     for session in opened:
         session.close()
-    small.eventually(lambda: not cluster._all_sessions())
+    small.eventually(lambda: not cluster._pool.listed())
 
 
 @pytest.fixture

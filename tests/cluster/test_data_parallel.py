@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
+from nbkit.run.control import commands
 from tests.support import small
 
 
@@ -25,7 +26,7 @@ def assert_ranks_identical(run, sessions):
         found = engine.get_state()
         return {key: a.tobytes() for key, a in (found.weights | found.moments).items()}
 
-    run._driver.call("best")  # Answered only when the followers have come to rest.
+    run._view.driver.call(commands.GetBest())  # Answered only when the followers have come to rest.
     first, *others = (session.call(state, session.name) for session in sessions)
     assert all(other == first for other in others)
 
@@ -80,7 +81,7 @@ def test_edits_hold_from_one_step_on_every_rank(sessions):
     alone = small.run(small.two_groups(), small.crops(batch_size=5))
     for edit in run.edits:
         alone.step(edit.step - alone.steps_done)
-        alone._driver.call("edit", edit.action, edit.group, edit.arguments)
+        alone._view.driver.call(commands.MakeEdit(edit.action, edit.group, edit.arguments))
     alone.step(run.steps_done - alone.steps_done)
     assert_close(alone, run, 1e-4)
     replay = run.replay(progress=False)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import nbkit as nk
-from nbkit.cluster.messages import LostError
+from nbkit.cluster.protocol.messages import LostError
 from tests.support import small
 from tests.support.farm import Tunnel, python
 
@@ -19,7 +19,7 @@ STEPS = 400
 @pytest.fixture(autouse=True)
 def own_state(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setattr("nbkit.cluster.link.KEEP_SECONDS", 0.5)
+    monkeypatch.setattr("nbkit.cluster.client.replica.KEEP_SECONDS", 0.5)
 
 
 def options():
@@ -33,7 +33,7 @@ def under_way(on):
     run.step(30)
     run.rewind(20)
     run.start(until_epoch=STEPS / 5)
-    small.eventually(lambda: run._driver._link.mirror.kept.status.steps_done > 20)
+    small.eventually(lambda: run._view.driver._replica.cached.kept.status.steps_done > 20)
     run.set(schedule=nk.ExpSchedule(0.1))
     small.eventually(lambda: run.steps_done > run.edits[0].step)
     return run
@@ -63,7 +63,7 @@ def test_a_run_outlives_its_worker(farm, harm):
         run, result = under_way(session), session.call(bytes, 2**21)
         handle = session.register(model := run.model)
         getattr(farm, harm)("one")
-        small.eventually(lambda: run._status.notes, 10)
+        small.eventually(lambda: run._view.status.notes, 10)
         assert [worker.name for worker in cluster.workers] in (["two"], ["one", "two"])
         assert "Worker one stopped answering" in (said := finish(run))
         assert "on worker two" in said
@@ -76,7 +76,7 @@ def test_a_run_outlives_its_worker(farm, harm):
         if harm == "freeze":  # What it still holds of the earlier generation is cleared away.
             farm.thaw("one")
             small.eventually(lambda: len(cluster.workers) == 2)
-            small.eventually(lambda: [m.name for m, _ in cluster._all_sessions()] == ["two"])
+            small.eventually(lambda: [m.name for m, _ in cluster._pool.listed()] == ["two"])
 
 
 @pytest.mark.parametrize(("harm", "victim"), [("kill", 0), ("kill", 1), ("freeze", 1)])
@@ -86,14 +86,14 @@ def test_a_shared_run_outlives_any_of_its_workers(farm, harm, victim):
         on = [cluster.session("a"), cluster.session("b")]
         run = under_way(on)
         getattr(farm, harm)(on[victim].worker)
-        small.eventually(lambda: run._status.notes, 10)
+        small.eventually(lambda: run._view.status.notes, 10)
         finish(run)
         assert on[0].worker == on[1].worker
         assert_as_if_nothing_happened(run, on)
 
 
 def test_a_worker_lost_just_after_a_rewind_takes_no_branch_with_it(farm, monkeypatch):
-    monkeypatch.setattr("nbkit.cluster.link.Link.keep_is_due", False)
+    monkeypatch.setattr("nbkit.cluster.client.replica.Replica.keep_is_due", False)
     farm.add("one", "two")
     with nk.connect(farm.address) as cluster:
         run, twin = small.run(on=cluster.session("a", "one")), small.run()
@@ -113,13 +113,13 @@ def test_with_no_worker_left_it_waits_and_says_so(farm, tmp_path):
     with nk.connect(farm.address) as cluster:
         run = under_way(cluster.session("a"))
         farm.kill("one")
-        small.eventually(lambda: "waiting for one" in run._status.notice, 10)
+        small.eventually(lambda: "waiting for one" in run._view.status.notice, 10)
         with (
             pytest.warns(UserWarning, match="Worker one|No worker is left"),
             pytest.raises(TimeoutError),
         ):
             run.wait(0.5)
-        assert (run.state, run._driver.busy) == ("running", True)
+        assert (run.state, run._view.driver.busy) == ("running", True)
         run.save(tmp_path / "run.nbkit")
         small.assert_same_run(
             run, nk.Run.load(tmp_path / "run.nbkit", small.crops(), validation=small.held_out())
@@ -141,13 +141,13 @@ def test_a_run_goes_on_where_it_is_while_the_way_to_it_is_cut(farm):
         with nk.connect(tunnel.address) as cluster:
             run = under_way(session := cluster.session("a", "one"))
             tunnel.cut()
-            small.eventually(lambda: "may be going on there" in run._status.notice, 30)
+            small.eventually(lambda: "may be going on there" in run._view.status.notice, 30)
             with pytest.raises(ConnectionError, match="cannot be reached"):
                 run.set(learning_rate=1)
             assert run.predict(small.pictures(1)[0]).shape == (24, 28, 3)
             tunnel.open()
             run.wait(60)
-            assert (session.worker, run._status.notice) == ("one", "")
+            assert (session.worker, run._view.status.notice) == ("one", "")
             assert_as_if_nothing_happened(run)
     finally:
         tunnel.cut()
@@ -217,10 +217,10 @@ def test_a_killed_masters_lease_runs_out(farm, tmp_path, capsys, autosave):
     process = master(farm.address, 2, directory=tmp_path / "run" if autosave else None)
     with nk.connect(farm.address) as cluster:
         time.sleep(3)  # Its main thread is busy waiting, and the lease is renewed all the same.
-        ((_, info),) = cluster._all_sessions()
+        ((_, info),) = cluster._pool.listed()
         assert info.runs[0].state == "running"
         end(process)
-        small.eventually(lambda: not cluster._all_sessions(), 10)
+        small.eventually(lambda: not cluster._pool.listed(), 10)
         assert psutil.Process(process.workers[0]).cpu_percent(0.5) < 30
         session = cluster.session("a")
         assert session.runs == []
@@ -286,16 +286,16 @@ def test_a_new_process_replaces_a_run_of_the_same_name_or_directory(farm, tmp_pa
     with nk.connect(farm.address) as cluster:
         session = cluster.session("a")
         time.sleep(0.3)
-        cluster._look_now()
-        ((_, info),) = cluster._all_sessions()
+        cluster._pool.refresh()
+        ((_, info),) = cluster._pool.listed()
         run = small.run(
             on=session, directory=directory, name=None if autosave else "night", **options()
         )
         assert session.runs == [run]
         reached = info.runs[0].steps_done
         assert (run.steps_done >= reached > 30) if autosave else (run.steps_done == 0)
-        cluster._look_now()
-        assert [len(info.runs) for _, info in cluster._all_sessions()] == [1]
+        cluster._pool.refresh()
+        assert [len(info.runs) for _, info in cluster._pool.listed()] == [1]
         session.close()
         assert session.saved == []
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
-from nbkit.cluster import keeper
+from nbkit.cluster.local import supervisor
 from tests.support import devices, small
 
 WITH_A_GPU = """
@@ -80,7 +80,9 @@ def test_ranks_that_compute_differently_are_refused(farm):
 
 def test_each_local_worker_sees_one_of_the_visible_gpus(monkeypatch):
     def cards(workers, gpus):
-        return [keeper._environment(i, gpus, 1).get("CUDA_VISIBLE_DEVICES") for i in range(workers)]
+        return [
+            supervisor._environment(i, gpus, 1).get("CUDA_VISIBLE_DEVICES") for i in range(workers)
+        ]
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert (cards(3, 3), cards(2, 0)) == (["0", "1", "2"], [None, None])

@@ -16,8 +16,7 @@ import pytest
 from PIL import Image
 
 import nbkit as nk
-from nbkit.cluster.driver import QUESTIONS
-from nbkit.run.control.loop import Loop
+from nbkit.run.control import commands
 from tests.support import small
 
 
@@ -83,22 +82,33 @@ def test_any_series_of_commands_leaves_both_alike(session, seed):
             elif action == "fork":
                 runs[index] = run.fork(at)
             elif action == "park":
-                run._driver.park()
+                run._view.driver.suspend()
             else:
                 run.stop()
-        assert len({(run.state, run.steps_done, run._status.target) for run in runs}) == 1
+        assert len({(run.state, run.steps_done, run._view.status.target) for run in runs}) == 1
     small.assert_same_run(*runs)
     for pair in zip(*(run.branches for run in runs), strict=True):
         small.assert_same_run(*pair)
 
 
-def test_every_command_of_the_loop_is_a_question_or_a_change():
-    """A change that passed for a question would be lost while a run is parked."""
-    changes = {"start", "step", "resume", "pause", "stop", "retire", "close", "edit", "restore"}
-    changes |= {"rewind", "find_learning_rate", "profile", "set_loader", "aim", "note"}
-    drivers_own = {"status", "advance", "settle", "fail", "give_up", "hand_over", "take_over"}
-    public = {name for name, value in vars(Loop).items() if callable(value) and name[0] != "_"}
-    assert public == QUESTIONS | changes | drivers_own
+def test_a_suspended_run_is_read_here_and_changed_on_its_worker(session):
+    here, there = runs = both(session)
+    changes = [
+        lambda run: run.step(12),
+        lambda run: run.set(learning_rate=3e-3),
+        lambda run: run.freeze("default"),
+        lambda run: run.rewind(7),
+        lambda run: run.swap(nk.SGD(0.01), group="default"),
+        lambda run: run.fit(5, progress=False),
+    ]
+    for change in changes:
+        for run in runs:
+            change(run)
+        assert there._view.driver.is_deployed
+        there._view.driver.suspend()
+        small.assert_same_run(here, there)
+        assert (here.best and here.best.step) == (there.best and there.best.step)
+        assert not there._view.driver.is_deployed
 
 
 def test_autosave_is_on_this_machine_and_resumes_on_a_worker(session, tmp_path, capsys):
@@ -146,7 +156,7 @@ def test_closing_the_session_brings_its_runs_home(session):
 
 def test_a_run_that_is_closed_replaced_or_dropped_frees_the_worker(cluster, session):
     def lodged():
-        return [run.name for _, info in cluster._all_sessions() for run in info.runs]
+        return [run.name for _, info in cluster._pool.listed() for run in info.runs]
 
     closed, replaced, dropped = (small.run(on=session, name=name) for name in "abc")
     for run in closed, replaced, dropped:
@@ -315,17 +325,17 @@ def test_a_long_command_shows_progress_and_can_be_given_up(session):
     run = small.run(data=small.crops(transform=slow), on=session)
     run.step(3)
     weights = run.model
-    future = run._driver.submit("find_learning_rate", None, np.full(10_000, 1e-6))
-    small.eventually(lambda: (run._driver.progress or (0,))[0] > 2)
-    run._driver.cancel(future)
+    future = run._view.driver.submit(commands.FindLearningRate(None, np.full(10_000, 1e-6)))
+    small.eventually(lambda: (run._view.driver.progress or (0,))[0] > 2)
+    run._view.driver.cancel(future)
     assert type(future.exception(20)).__name__ == "CancelledError"
-    assert not run._driver.busy
+    assert not run._view.driver.busy
     small.assert_same_weights(weights, run)
 
 
 def received(cluster, session):
-    cluster._look_now()
-    (info,) = (i for _, i in cluster._all_sessions() if i.ticket.session == session.name)
+    cluster._pool.refresh()
+    (info,) = (i for _, i in cluster._pool.listed() if i.token.session == session.name)
     return info.received, info.decoded
 
 

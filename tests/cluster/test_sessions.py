@@ -3,8 +3,10 @@ import os
 import socket
 import ssl
 import subprocess
+import sys
 import threading
 import traceback
+import weakref
 
 import distributed
 import numpy as np
@@ -12,13 +14,13 @@ import psutil
 import pytest
 
 import nbkit as nk
-from nbkit.cluster.messages import LostError
+from nbkit.cluster.protocol.messages import LostError
 from tests.support import small
 from tests.support.farm import python
 
 
 def on_worker(session, look):
-    """`look(tenancy)`, of the worker's own record of the session."""
+    """`look(state)`, of the worker's own record of the session."""
 
     def run(name):
         (worker,) = distributed.Worker._instances
@@ -28,7 +30,7 @@ def on_worker(session, look):
 
 
 def held(session):
-    return on_worker(session, lambda tenancy: len(tenancy.objects) - 2)
+    return on_worker(session, lambda state: len(state.objects) - 2)
 
 
 def test_a_session_has_a_name_a_worker_and_devices(cluster, sessions):
@@ -113,16 +115,22 @@ def test_closing_frees_what_a_session_owns(sessions):
     session, witness = sessions(2, worker="local-0")
     run = small.run(on=session)
     run.step(2)
-    folder = on_worker(session, lambda tenancy: tenancy.store._folder.name)
+    folder = on_worker(session, lambda state: state.store._folder.name)
     assert len(os.listdir(folder)) == 4
-    session.close()
 
-    def leftovers():
+    def watch(state):
+        (server,) = state.servers()
+        owned = state, state.store, server.driver, server.recipe.data.batches
+        sys.watched = [weakref.ref(each) for each in owned]
+
+    def still_held():
         gc.collect()
-        kinds = "Loop", "Tenancy", "Crops"
-        return sorted(name for o in gc.get_objects() if (name := type(o).__name__) in kinds)
+        return sum(ref() is not None for ref in sys.watched)
 
-    small.eventually(lambda: witness.call(leftovers) == ["Tenancy"])
+    on_worker(session, watch)
+    assert witness.call(still_held) == 4
+    session.close()
+    small.eventually(lambda: witness.call(still_held) == 0)
     assert not os.path.exists(folder)
     with pytest.raises(RuntimeError, match="is closed"):
         session.call(os.getpid)
@@ -193,7 +201,9 @@ print(*(worker.pid for worker in cluster.workers))
 )
 def test_off_loopback_it_requires_tls(address, monkeypatch):
     joined = []
-    monkeypatch.setattr("nbkit.cluster.connecting._join", lambda *given: joined.append(given[0]))
+    monkeypatch.setattr(
+        sys.modules["nbkit.cluster.connect"], "_join", lambda *given: joined.append(given[0])
+    )
     with pytest.raises(ValueError, match=r"not encrypted.*allow_unencrypted=True"):
         nk.connect(address)
     assert joined == []
@@ -259,6 +269,6 @@ def test_a_function_may_hold_the_gil_for_longer_than_a_worker_may_be_silent(sess
         ctypes.PyDLL(None).sleep(3)
         return "done"
 
-    monkeypatch.setattr("nbkit.cluster.roster.SILENCE", 1)
+    monkeypatch.setattr("nbkit.cluster.client.membership.SILENCE", 1)
     assert session.call(stand_still) == "done"
-    small.eventually(lambda: session._is_settled)
+    small.eventually(lambda: session._session.is_reachable)

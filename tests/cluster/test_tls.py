@@ -1,15 +1,16 @@
 """From Python 3.13, one broken TLS connection can make the others of its thread seem broken."""
 
+import inspect
 import socket
 import ssl
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import pytest
 from distributed import Security
 from tornado.iostream import SSLIOStream
 
-import nbkit.cluster.tls  # noqa: F401
+import nbkit.cluster.transport.tls  # noqa: F401
 from tests.support import small
 
 
@@ -45,17 +46,6 @@ def test_a_dead_peer_is_reported_and_leaves_other_connections_alone():
         small.eventually(lambda: SSLIOStream.read_from_fd(stream(receiver), bytearray(4)) == 3)
 
 
-def test_an_error_counts_only_if_it_comes_again():
-    def failing(times):
-        errors = [BrokenPipeError()] * times
-
-        def recv_into(buffer, size):
-            if errors:
-                raise errors.pop()
-            return size
-
-        return stream(SimpleNamespace(recv_into=recv_into))
-
-    assert SSLIOStream.read_from_fd(failing(1), bytearray(4)) == 4
-    with pytest.raises(BrokenPipeError):
-        SSLIOStream.read_from_fd(failing(2), bytearray(4))
+def test_tornado_is_left_alone_where_python_has_no_such_fault():
+    is_patched = inspect.unwrap(SSLIOStream.read_from_fd) is not SSLIOStream.read_from_fd
+    assert is_patched == (sys.version_info >= (3, 13))

@@ -8,6 +8,7 @@ import pytest
 import nbkit as nk
 from nbkit.backend.cuda import sources, transfers
 from nbkit.backend.cuda.launcher import Launch
+from nbkit.run.control import commands
 from tests.support import devices, small, viewer
 
 
@@ -54,7 +55,7 @@ def test_a_step_is_one_graph_launch_and_a_new_rate_captures_nothing():
 
 def test_neither_steps_nor_pictures_make_the_loop_wait():
     device = devices.make("emulated")
-    loop = small.run(device=device)._driver._loop
+    loop = small.run(device=device)._view.driver._loop
     loop.preview(1)()
     loop.prefetch()
     small.eventually(lambda: loop.prefetcher.loader._full)
@@ -68,7 +69,9 @@ def test_neither_steps_nor_pictures_make_the_loop_wait():
     assert "wait" not in calls(device, "MainThread")
     straight = small.run(device=device)
     straight.step(fetch().step)
-    np.testing.assert_array_equal(fetch().outputs, straight._driver.call("preview", 1).outputs)
+    np.testing.assert_array_equal(
+        fetch().outputs, straight._view.driver.call(commands.Preview(1)).outputs
+    )
 
 
 def through_the_ring(device):

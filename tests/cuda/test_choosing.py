@@ -52,7 +52,7 @@ def test_wrong_kernels_fall_back_to_the_reference_with_a_warning(
     run.step(3)
     expected = small.run(device="reference")
     expected.step(3)
-    assert run._status.device == "Emulated GPU, CuPy reference"
+    assert run._view.status.device == "Emulated GPU, CuPy reference"
     assert run.history["loss"] == pytest.approx(expected.history["loss"], rel=1e-5)
 
 

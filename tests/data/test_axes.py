@@ -219,7 +219,7 @@ def test_axes_hold_for_validation_checkpoints_and_scripts():
     for other in run, loaded, scope["run"]:
         other.step(2)
         np.testing.assert_array_equal(other.history["loss"], run.history["loss"])
-    assert len(loaded._recipe.validation.images) == 3
+    assert len(loaded._view.recipe.validation.images) == 3
 
 
 def test_three_deep_channels_from_an_array_are_not_blended_in_silence():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
+from nbkit.run.control import commands
 from tests.support.files import counts, identity, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -136,7 +137,9 @@ def test_metrics_panels_and_predict_all_get_probabilities():
         run.fit(1, progress=False)
     expected = 1 / (1 + np.exp(-logits))
     np.testing.assert_allclose(run.predict(logits)[..., 0], expected, rtol=1e-6)
-    np.testing.assert_allclose(run._driver.call("preview", 1).outputs[0, ..., 0], expected, 1e-6)
+    np.testing.assert_allclose(
+        run._view.driver.call(commands.Preview(1)).outputs[0, ..., 0], expected, 1e-6
+    )
     assert run.evaluate() == {"accuracy": 1, "most": pytest.approx(expected.max())}
     assert run.history["validation/most"][-1] == pytest.approx(expected.max())
     np.testing.assert_array_equal(run.model(logits[..., None])[..., 0], logits)

@@ -1,7 +1,7 @@
 import pytest
 from ipywidgets.widgets import widget
 
-from nbkit.panels.painter import painter
+from nbkit.panels.refresher import refresher
 from tests.support import small
 
 
@@ -13,4 +13,4 @@ def opened():
     for panel in panels:
         panel.close()
     assert [type(w) for key, w in widget._instances.items() if key not in before] == []
-    small.eventually(lambda: painter._thread is None)
+    small.eventually(lambda: refresher._thread is None)

@@ -18,7 +18,7 @@ from tests.support import small, viewer
 
 def drag(panel, handle, to_rate):
     panel.refresh()
-    epoch, drawing = panel.shown.handles.epochs[handle], panel._film.drawing
+    epoch, drawing = panel.shown.handles.epochs[handle], panel._renderer.drawing
     start = drawing.to_frame(panel.shown.handles)[handle]
     (end,) = drawing.to_frame(Curve([epoch], [to_rate]))
     for phase, place in ("down", start), ("drag", (start + end) / 2), ("drag", end), ("up", end):
@@ -46,7 +46,7 @@ def test_hovering_shows_values_and_a_bare_optimizer_can_be_dragged(opened):
     optimizer = nk.SGD(0.1, schedule=nk.PolySchedule(8, 1))
     panel = opened(nk.SchedulePanel(optimizer))
     panel.refresh()
-    viewer.point(panel.surface, "move", *panel._film.drawing.to_frame(Curve([2], [0.01]))[0])
+    viewer.point(panel.surface, "move", *panel._renderer.drawing.to_frame(Curve([2], [0.01]))[0])
     assert "epoch 2: 0.075" in viewer.texts(panel.figure())
     drag(panel, 3, 0.09)
     assert [optimizer.rate(epoch) for epoch in (3, 4)] == pytest.approx([0.0625, 0.09], rel=0.01)
@@ -71,11 +71,11 @@ def test_a_slot_shows_its_crops_and_each_crop_its_place_in_the_source(opened):
     panel = opened(nk.LoaderPanel(run))
     small.eventually(lambda: run.loader._full)
     panel.refresh()
-    x, y, radius = panel._film.drawing._ring
+    x, y, radius = panel._renderer.drawing._ring
     viewer.point(panel.surface, "down", x + 0.75 * radius, y + 0.3 * radius)
     panel.refresh()
     np.testing.assert_array_equal(panel.shown.slot.samples, data.batch(2))
-    box = panel._film.drawing.crops[3]
+    box = panel._renderer.drawing.crops[3]
     viewer.point(panel.surface, "down", box.left + 3, box.top + 3)
     panel.refresh()
     _, pixels, (top, left, height, width) = panel.shown.source
@@ -89,7 +89,7 @@ def test_a_slot_shows_its_crops_and_each_crop_its_place_in_the_source(opened):
     assert "buffers must be at least 1" in panel._settings["buffers"].message.value
     run.step(5)
     alone.step(10)
-    assert (run.loader.n_buffers, run._recipe.data.workers) == (3, 4)
+    assert (run.loader.n_buffers, run._view.recipe.data.batches.workers) == (3, 4)
     small.assert_same_weights(run, alone)
 
 
@@ -161,18 +161,18 @@ def test_worst_first_zoom_wipe_and_upload(opened):
     panel.worst.value = True
     panel.refresh()
     assert panel.shown.names == ("image 3",)
-    box = panel._film.drawing.boxes[1]
+    box = panel._renderer.drawing.boxes[1]
     viewer.point(panel.surface, "down", box.left + 1, box.top + 1)
     panel.refresh()
     expected = np.rint(panel.shown.outputs[0].clip(0, 1) * 255)
-    np.testing.assert_array_equal(panel._film.drawing._rows[0][0].pixels, expected[:8, :8])
+    np.testing.assert_array_equal(panel._renderer.drawing._rows[0][0].pixels, expected[:8, :8])
 
     panel.zoom.value, panel.wipe.value = False, True
     panel.refresh()
-    box = panel._film.drawing.boxes[0]
+    box = panel._renderer.drawing.boxes[0]
     viewer.point(panel.surface, "drag", box.left + 0.26 * box.width, box.top + 5)
     panel.refresh()
-    wiped = panel._film.drawing._rows[0][0].pixels
+    wiped = panel._renderer.drawing._rows[0][0].pixels
     np.testing.assert_array_equal(
         wiped[:, :6], np.rint(panel.shown.inputs[0, :, :6].clip(0, 1) * 255)
     )
@@ -254,7 +254,7 @@ def test_hidden_panels_ask_nothing_of_the_run_and_two_views_stay_in_step(opened)
     first.schedule.controls["learning_rate"].value = 0.01
     small.eventually(lambda: second.schedule.controls["learning_rate"].value == 0.01)
     run.stop()
-    assert (run._driver._loop._measured[0], len(run.edits)) == (1, 1)
+    assert (run._view.driver._loop.measured[0], len(run.edits)) == (1, 1)
 
 
 def test_the_report_is_one_file_with_names_as_text(tmp_path):

@@ -49,7 +49,7 @@ def test_loss_panel_shows_both_curves(opened):
 
 
 def test_a_thinned_curve_holds_the_means_of_its_bins_however_it_was_fed(rng):
-    values, status = rng.random(9000), small.run()._status
+    values, status = rng.random(9000), small.run()._view.status
     thinned = BinnedSeries("loss")
     for length in [*np.sort(rng.integers(0, 9000, 40)), 9000]:
         curve = thinned.curve(History({"loss": values[:length]}, {}), status)
@@ -143,7 +143,7 @@ def test_buttons_play_pause_and_step(opened):
     toolbar.pause.click()
     toolbar.refresh()
     assert f"<b>paused</b> · step {run.steps_done:,}" in toolbar.status.value
-    assert run._status.device in toolbar.status.value
+    assert run._view.status.device in toolbar.status.value
 
 
 def test_a_background_error_shows_in_the_dashboard_as_text(opened):

@@ -147,4 +147,4 @@ def test_rewinding_past_an_early_stop_brings_back_the_target():
     run.fit(steps=100, progress=False)
     assert run.fork().state == "idle"
     run.rewind(4)
-    assert run._status.target == 100
+    assert run._view.status.target == 100

@@ -79,7 +79,7 @@ def test_moved_images_can_be_given_but_changed_ones_are_refused(photos, tmp_path
     moved = photos.rename(tmp_path / "moved")
     with pytest.raises(FileNotFoundError, match=r"\.bmp is missing.*data="):
         nk.Run.load(tmp_path / "a")
-    recipe = from_folder(moved)._recipe
+    recipe = from_folder(moved)._view.recipe
     assert nk.Run.load(tmp_path / "a", recipe.data, validation=recipe.validation).steps_done == 0
 
     changed = moved.rename(photos) / recipe.data.images.names[1]
@@ -275,7 +275,7 @@ def test_a_different_recipe_is_reported_and_nothing_is_overwritten(photos, tmp_p
     saved = (tmp_path / "saves/run.nbkit").read_bytes()
     with pytest.raises(ValueError, match=r"learning_rate was 0\.002 and is now 0\.01; seed was 0"):
         from_folder(photos, 0.01, seed=1, directory=tmp_path / "saves")
-    recipe, options = run._recipe, {"directory": tmp_path / "saves"}
+    recipe, options = run._view.recipe, {"directory": tmp_path / "saves"}
     with pytest.raises(ValueError, match="the starting weights differ"):
         nk.Run(run.model, recipe.data, nk.Adam(2e-3), validation=recipe.validation, **options)
     with pytest.raises(FileExistsError, match="holds a run already"):
@@ -384,7 +384,9 @@ def test_saving_copes_with_images_that_moved_or_changed_meanwhile(photos, tmp_pa
     moved.rename(photos)
     assert nk.Run.load(tmp_path / "a").steps_done == 0
     time.sleep(0.02)
-    Image.fromarray(small.pictures(1, seed=9)[0]).save(photos / run._recipe.data.images.names[0])
+    Image.fromarray(small.pictures(1, seed=9)[0]).save(
+        photos / run._view.recipe.data.images.names[0]
+    )
     with pytest.warns(UserWarning, match="written to since they were read"):
         run.save(tmp_path / "a")
 

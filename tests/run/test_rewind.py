@@ -192,7 +192,7 @@ def test_interrupting_a_long_rewind_leaves_the_run_as_it_was(monkeypatch):
     monkeypatch.setattr(Slow, "delay", 0.05)
 
     def interrupt():
-        small.eventually(lambda: (run._driver.progress or (0,))[0] > 2)
+        small.eventually(lambda: (run._view.driver.progress or (0,))[0] > 2)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)

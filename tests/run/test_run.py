@@ -194,7 +194,7 @@ def test_a_closed_run_can_be_read_but_not_trained():
 def test_a_finished_run_holds_no_thread_and_is_freed():
     run = small.run()
     run.step(3)
-    loop = weakref.ref(run._driver._loop)
+    loop = weakref.ref(run._view.driver._loop)
     small.eventually(lambda: not {"nbkit-run", "nbkit-loader"} & set(small.our_threads()))
     del run
     gc.collect()

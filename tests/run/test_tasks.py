@@ -21,7 +21,7 @@ def test_twelve_bit_data_is_warned_of_and_normalize_is_undone_on_output(tmp_path
     assert (data.batch(0)[0].min(), data.batch(0)[0].max()) == pytest.approx((0, 1), abs=1e-6)
 
     run = nk.Run(identity(1, 0.5), data, nk.Adam(), validation=held_out)
-    assert run._recipe.validation._preprocessing == data._preprocessing
+    assert run._view.recipe.validation.batches._preprocessing == data._preprocessing
     run.save(tmp_path / "a")
     halfway = (held_out[0] + min(image.min() for image in train)) / 2
     for trained in run, nk.load_model(tmp_path / "a"), nk.Run.load(tmp_path / "a"):

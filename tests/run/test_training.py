@@ -68,7 +68,7 @@ def test_twenty_steps_match_pytorch(device, optimizer, peer, loss):
 
     run.step(20)
     loose = 500 if "tf32" in device.arithmetic else 1
-    start = run._recipe.model.state_dict()
+    start = run._view.recipe.model.state_dict()
     np.testing.assert_allclose(run.history["loss"], [v.item() for v in losses], rtol=2e-5 * loose)
     for key, value in run.model.state_dict().items():
         expected = module.state_dict()[key].numpy()

@@ -210,7 +210,7 @@ def test_no_data_sets_no_scale_spoils_no_neighbour_and_stays(dtype, value, decla
     blur = nk.Conv(1, 3).build((8, 8, 1))
     blur.load_state_dict({"weight": np.full((1, 1, 3, 3), 1 / 9), "bias": [0]})
     run = untrained(nk.get_images("a.tif", "L"), blur, normalize=normalize)
-    x, _ = run._recipe.data.batch(0)
+    x, _ = run._view.recipe.data.batches.batch(0)
     assert -0.1 < x.min() < x.max() < 1.1
     assert np.ptp(x) > 0.5
     np.testing.assert_array_equal(np.isnan(run.predict("a.tif")[..., 0]), holes)

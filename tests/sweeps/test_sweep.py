@@ -1,9 +1,11 @@
 import gc
 import os
 import signal
+import weakref
 
 import numpy as np
 import pytest
+from nbkit.backend.cpu.device import CpuDevice
 
 import nbkit as nk
 from nbkit.sweeps.space import settings_of
@@ -46,7 +48,10 @@ def test_each_trial_is_the_run_that_it_would_be_alone(on):
     scores = [trial.run.history["validation/loss"][-1] for trial in sweep.ranking]
     assert [trial.score for trial in sweep.ranking] == scores == sorted(scores)
     if on is not None:
-        assert len({t.run._placement.sessions[0].worker for t in sweep.trials}) == 2
+        assert (
+            len({t.run._view.driver.target.sessions[0].current.member.name for t in sweep.trials})
+            == 2
+        )
         small.eventually(lambda: not on._all_sessions())
 
 
@@ -120,18 +125,25 @@ def test_training_a_trial_further_changes_no_result():
     assert (sweep.best, loser.score) == (best, score)
 
 
-def test_a_trial_holds_no_device_but_can_go_on():
-    def loops():
-        gc.collect()
-        return sum(type(thing).__name__ == "Loop" for thing in gc.get_objects())
+def test_a_trial_holds_no_device_but_can_go_on(monkeypatch):
+    allocated, zeros = [], CpuDevice.zeros
 
-    before = loops()
+    def tracked(device, size):
+        allocated.append(weakref.ref(array := zeros(device, size)))
+        return array
+
+    def held():
+        gc.collect()
+        return sum(array.nbytes for ref in allocated if (array := ref()) is not None)
+
+    monkeypatch.setattr(CpuDevice, "zeros", tracked)
     sweep = nk.sweep(make_run, [{"rate": 1e-3}, {"rate": 1e-2, "seed": 3}], steps=10)
     best = sweep.best
     assert best.run.model is not None
-    assert loops() <= before
+    small.eventually(lambda: held() == 0)
     assert best.run not in nk.runs()
     best.run.fit(5, progress=False)
+    assert held() > 0
     small.assert_same_run(alone(best, 10, 15), best.run)
 
 
@@ -139,7 +151,7 @@ def test_a_trial_goes_on_in_the_sessions_that_were_given(cluster):
     with cluster.session("mine") as session:
         best = nk.sweep(make_run, {"rate": [1e-3, 1e-2]}, steps=10, on=session).best
         best.run.fit(5, progress=False)
-        assert best.run._driver.is_lodged
+        assert best.run._view.driver.is_deployed
         small.assert_same_run(alone(best, 10, 15), best.run)
 
 

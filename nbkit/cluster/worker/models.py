@@ -8,12 +8,13 @@ import numpy as np
 
 from nbkit.backend import Device
 from nbkit.nn import Layer
+from nbkit.nn.access import get_encoding
 from nbkit.nn.inference.predictor import Predictor
 
 
 class ResidentModel:
     def __init__(self, model: Layer, device: Device) -> None:
-        self._encoding, self._device = model._encoding, device
+        self._encoding, self._device = get_encoding(model), device
         self._using = threading.Lock()
         with device.active():
             self._predictor = Predictor.for_copy(model, device)

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from nbkit.cluster.folders import state_folder
-from nbkit.cluster.messages import Booking
+from nbkit.cluster.protocol.messages import DeploymentSpec
 from nbkit.run.io import checkpoint
 from nbkit.run.io.autosave import LOCK, Autosave, saved_in
 from nbkit.run.state.record import Record
@@ -19,14 +19,14 @@ def _folder(session: str) -> Path:
 
 
 def saved_for(session: str) -> tuple[Path, ...]:
-    """Oldest first."""
+    """Return the checkpoints saved for a session's name, oldest first."""
     with suppress(OSError):
         return tuple(sorted(_folder(session).glob("*.nbkit")))
     return ()
 
 
-def untold(session: str) -> Path | None:
-    """The newest, the first time that it is asked for."""
+def unreported(session: str) -> Path | None:
+    """Return the newest checkpoint, but only the first time that it is asked for."""
     with suppress(OSError):
         for path in saved_for(session)[-1:]:
             told = path.with_name(".told")
@@ -36,29 +36,29 @@ def untold(session: str) -> Path | None:
     return None
 
 
-def file_name(booking: Booking) -> str:
-    name = quote(booking.name or "run", safe="")[:100]
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{booking.key[:6]}.nbkit"
+def file_name(spec: DeploymentSpec) -> str:
+    name = quote(spec.name or "run", safe="")[:100]
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{spec.key[:6]}.nbkit"
 
 
-def save(record: Record, booking: Booking, session: str, name: str) -> Path:
-    """To the run's own directory if that is safe, and else to the worker's, as `name`."""
-    if booking.directory is not None and (booking.directory / LOCK).exists():
+def save(record: Record, spec: DeploymentSpec, session: str, name: str) -> Path:
+    """Save to the run's own directory if that is safe, and else to the worker's, as `name`."""
+    if spec.directory is not None and (spec.directory / LOCK).exists():
         with suppress(OSError, RuntimeError, ValueError):  # It is taken, or holds another run.
-            autosave = Autosave(booking.directory, booking.name)
+            autosave = Autosave(spec.directory, spec.name)
             try:
-                if _extends(record, saved_in(booking.directory, record.recipe)):
-                    checkpoint.save(autosave.path, record, booking.name)
+                if _extends(record, saved_in(spec.directory, record.recipe)):
+                    checkpoint.save(autosave.path, record, spec.name)
                     return autosave.path
             finally:
                 autosave.release()
     path = _folder(session) / name
-    checkpoint.save(path, record, booking.name)
+    checkpoint.save(path, record, spec.name)
     return path
 
 
 def _extends(record: Record, saved: Record | None) -> bool:
-    """Another notebook may have gone on from that directory meanwhile."""
+    """Return whether `record` continues `saved`. Another notebook may have gone on meanwhile."""
     if saved is None:
         return False
     ours, theirs = ([(edit.step, str(edit)) for edit in each.edits] for each in (record, saved))

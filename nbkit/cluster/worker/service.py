@@ -18,207 +18,205 @@ from typing import TYPE_CHECKING, Any
 
 from nbkit.backend.choose import list_devices
 from nbkit.backend.cpu.threads import get_threads, set_threads
-from nbkit.cluster import parcels
-from nbkit.cluster.messages import (
-    Introduction,
-    LapsedError,
+from nbkit.cluster.protocol import serialize
+from nbkit.cluster.protocol.messages import (
+    LeaseExpiredError,
     LostError,
-    Opened,
+    OpenResult,
     SessionInfo,
+    SessionOptions,
+    SessionToken,
     SupersededError,
-    Terms,
-    Ticket,
+    WorkerDescription,
 )
-from nbkit.cluster.news import Cursor
-from nbkit.cluster.store import Store
+from nbkit.cluster.protocol.store import BlobStore
+from nbkit.cluster.protocol.updates import Cursor
 from nbkit.cluster.worker import saving
-from nbkit.cluster.worker.lodgers import Lodger
-from nbkit.cluster.worker.post import Post
-from nbkit.cluster.worker.tenancy import Tenancy
+from nbkit.cluster.worker.mailbox import Mailbox
+from nbkit.cluster.worker.run_server import RunServer
+from nbkit.cluster.worker.session_state import SessionState
 
 if TYPE_CHECKING:
-    from nbkit.cluster.wire import WorkerEnd
+    from nbkit.cluster.transport.channel import DaskWorker
 
 TICK = 0.25
 UNATTENDED = 5.0
 """Seconds without a heartbeat after which the worker takes over the saving of a session's runs."""
-MOST_FAREWELLS = 32
+MOST_FINAL_STATES = 32
 
 logger = logging.getLogger("distributed.worker.nbkit")
 
 
 class Service:
-    """A request with no ticket is for the service itself."""
+    """Answers requests on a worker. A request with no token is for the service itself."""
 
-    def __init__(self, end: WorkerEnd) -> None:
+    def __init__(self, worker: DaskWorker) -> None:
         if "NBKIT_THREADS" not in os.environ:
-            set_threads(end.threads)
-        self._end = end
-        self.post = Post(end)
-        self.sessions: dict[str, Tenancy] = {}
-        self._shared = Store(end.scratch)
-        self._latest: dict[str, Ticket] = {}
+            set_threads(worker.threads)
+        self._worker = worker
+        self.mailbox = Mailbox(worker)
+        self.sessions: dict[str, SessionState] = {}
+        self._shared = BlobStore(worker.scratch)
+        self._latest: dict[str, SessionToken] = {}
         """By session name, also once it has ended."""
-        self._farewells: OrderedDict[str, bytes] = OrderedDict()
-        """By run key: the last news of those whose leases ran out, for a master that comes back."""
-        self._leaving: Tenancy | None = None
-        """One whose runs are being saved. It is still reported, so that nobody stops the worker."""
+        self._final_states: OrderedDict[str, bytes] = OrderedDict()
+        """By run key: the last state of runs whose leases ran out, for a client that comes back."""
+        self._expiring: SessionState | None = None
+        """A session whose runs are being saved. It is still listed, so nobody stops the worker."""
         self._changing = threading.RLock()
         self._pool = ThreadPoolExecutor(512, "nbkit-request")
         self._stopped = threading.Event()
         threading.Thread(target=self._watch, name="nbkit-leases", daemon=True).start()
 
     async def answer(self, header: bytes, body: bytes) -> tuple[bool, bytes]:
-        """Whether it worked, and the result or the error."""
+        """Return whether a request worked, and its pickled result or error."""
         return await asyncio.wrap_future(self._pool.submit(self._answer, header, body))
 
     def _answer(self, header: bytes, body: bytes) -> tuple[bool, bytes]:
-        master, ticket, name, method = pickle.loads(header)
+        client, token, name, method = pickle.loads(header)
         try:
-            if ticket is None:
-                return True, parcels.pack(getattr(self, method)(*parcels.unpack(body))).payload
-            session = self._session(ticket)
+            if token is None:
+                return True, serialize.pack(getattr(self, method)(*serialize.unpack(body))).pickled
+            session = self._session(token)
             target = session.objects[name]
-            known = {"recipe": target.recipe} if isinstance(target, Lodger) else {}
-            arguments = parcels.unpack(body, known or session.objects, session.store)
-            return True, parcels.pack(getattr(target, method)(*arguments), master, known).payload
+            known = {"recipe": target.recipe} if isinstance(target, RunServer) else {}
+            arguments = serialize.unpack(body, known or session.objects, session.store)
+            return True, serialize.pack(getattr(target, method)(*arguments), client, known).pickled
         except BaseException as error:
-            raised = parcels.Raised(error, f"worker {self._end.name}")
-            return False, parcels.pack(raised, master).payload
+            raised = serialize.with_traceback(error, f"worker {self._worker.name}")
+            return False, serialize.pack(raised, client).pickled
 
-    def _check(self, ticket: Ticket) -> None:
-        latest = self._latest.get(ticket.session)
-        if latest is not None and latest.master != ticket.master:
-            raise SupersededError(
-                f"Another notebook has taken over the session {ticket.session!r}."
-            )
-        if latest != ticket:
-            raise LostError(f"Generation {ticket.generation} of {ticket.session!r} is over.")
+    def _check(self, token: SessionToken) -> None:
+        latest = self._latest.get(token.session)
+        if latest is not None and latest.client != token.client:
+            raise SupersededError(f"Another notebook has taken over the session {token.session!r}.")
+        if latest != token:
+            raise LostError(f"Generation {token.generation} of {token.session!r} is over.")
 
-    def _session(self, ticket: Ticket) -> Tenancy:
-        self._check(ticket)
-        if (session := self.sessions.get(ticket.session)) is None:
+    def _session(self, token: SessionToken) -> SessionState:
+        self._check(token)
+        if (session := self.sessions.get(token.session)) is None:
             with self._changing:  # Until its runs have been saved.
-                raise LapsedError(f"The lease of the session {ticket.session!r} has run out.")
+                raise LeaseExpiredError(f"The lease of the session {token.session!r} has run out.")
         session.renewed = time.monotonic()
         return session
 
     # Requests.
 
-    def introduce(self) -> Introduction:
-        return Introduction(socket.gethostname(), os.getpid(), get_threads(), list_devices())
+    def describe(self) -> WorkerDescription:
+        return WorkerDescription(socket.gethostname(), os.getpid(), get_threads(), list_devices())
 
-    def beat(
-        self, tickets: Sequence[tuple[Ticket, Sequence[str]]], ended: Sequence[Ticket]
+    def heartbeat(
+        self, tokens: Sequence[tuple[SessionToken, Sequence[str]]], ended: Sequence[SessionToken]
     ) -> tuple[SessionInfo, ...]:
-        """Renews these leases. Each comes with the objects that the master is done with."""
-        for ticket in ended:
-            self._pool.submit(self.close, ticket, False)
-        for ticket, unwanted in tickets:
-            session = self.sessions.get(ticket.session)
-            if session is not None and session.ticket == ticket:
+        """Renew leases. Each token comes with the objects that the client is done with."""
+        for token in ended:
+            self._pool.submit(self.close, token, False)
+        for token, unwanted in tokens:
+            session = self.sessions.get(token.session)
+            if session is not None and session.token == token:
                 session.renewed = time.monotonic()
                 if unwanted:
                     self._pool.submit(session.forget, *unwanted)
         return tuple(session.info() for session in self.held())
 
-    def held(self) -> list[Tenancy]:
-        return [*self.sessions.values(), *filter(None, [self._leaving])]
+    def held(self) -> list[SessionState]:
+        return [*self.sessions.values(), *filter(None, [self._expiring])]
 
     def saved(self, name: str) -> tuple[Path, ...]:
         return saving.saved_for(name)
 
-    def open(self, wanted: Ticket, terms: Terms, take_over: bool) -> Opened:
-        """With `take_over` it inherits what is here. Without, it replaces its own earlier self."""
+    def open(self, wanted: SessionToken, options: SessionOptions, take_over: bool) -> OpenResult:
+        """Open a session. It inherits what is here with `take_over`, and else starts empty."""
         name = wanted.session
         with self._changing:
             latest = self._latest.get(name, wanted._replace(generation=0))
-            if not take_over and latest.master != wanted.master and name in self.sessions:
+            if not take_over and latest.client != wanted.client and name in self.sessions:
                 raise SupersededError(f"Another notebook has taken over the session {name!r}.")
-            ticket = wanted._replace(generation=max(wanted.generation, latest.generation + 1))
-            self._latest[name] = ticket
+            token = wanted._replace(generation=max(wanted.generation, latest.generation + 1))
+            self._latest[name] = token
             if (session := self.sessions.get(name)) is not None and take_over:
-                keep_alive = session.terms.keep_alive and terms.keep_alive  # Detached stays so.
-                session.ticket, session.renewed = ticket, time.monotonic()
-                session.terms = session.terms._replace(keep_alive=keep_alive)
-                runs = {"session", "store", *(rank.booking.key for rank in session.ranks())}
+                keep_alive = session.options.keep_alive and options.keep_alive  # Detached stays so.
+                session.token, session.renewed = token, time.monotonic()
+                session.options = session.options._replace(keep_alive=keep_alive)
+                runs = {"session", "store", *(rank.spec.key for rank in session.ranks())}
                 session.forget(*session.objects.keys() - runs)
             else:
                 if session is not None:
-                    self._pool.submit(session.vacate)
-                store = self._shared if terms.shared else Store(self._end.scratch)
-                self.sessions[name] = session = Tenancy(ticket, terms, store, self.post)
-        return Opened(session.info(), saving.untold(name) if take_over else None)
+                    self._pool.submit(session.clear)
+                store = self._shared if options.shared else BlobStore(self._worker.scratch)
+                self.sessions[name] = session = SessionState(token, options, store, self.mailbox)
+        return OpenResult(session.info(), saving.unreported(name) if take_over else None)
 
-    def close(self, ticket: Ticket, save: bool = True) -> list[str]:
-        """With `save`, the runs that this master never took up are not lost."""
+    def close(self, token: SessionToken, save: bool = True) -> list[str]:
+        """Close a session. With `save`, first save the runs that this client never attached."""
         with self._changing:
-            session = self.sessions.get(ticket.session)
-            if session is None or session.ticket != ticket:
+            session = self.sessions.get(token.session)
+            if session is None or session.token != token:
                 return []
-            del self.sessions[ticket.session]
-        said = [session.save(lodger.booking.key) for lodger in session.lodgers() if save]
-        session.vacate()
-        return said
+            del self.sessions[token.session]
+        messages = [session.save(server.spec.key) for server in session.servers() if save]
+        session.clear()
+        return messages
 
-    def farewell(self, key: str) -> bytes | None:
-        return self._farewells.pop(key, None)
+    def final_state(self, key: str) -> bytes | None:
+        return self._final_states.pop(key, None)
 
     # Leases.
 
     def _watch(self) -> None:
         last = time.monotonic()
         while not self._stopped.wait(TICK):
-            # While this whole process stood still, no master could have reached it.
+            # While this whole process stood still, no client could have reached it.
             stood = max(time.monotonic() - last - 4 * TICK, 0)
             for session in list(self.sessions.values()):
                 session.renewed = min(session.renewed + stood, time.monotonic())
-            self._look_after_sessions()
+            self._check_sessions()
             last = time.monotonic()
 
-    def _look_after_sessions(self) -> None:
+    def _check_sessions(self) -> None:
         for session in list(self.sessions.values()):
             if (lease := session.lease) is not None and lease <= 0:
-                self._lapse(session)
+                self._expire(session)
             elif time.monotonic() - session.renewed > UNATTENDED:
-                for lodger in session.lodgers():
-                    self._pool.submit(self._save_if_due, lodger, session.ticket.session)
+                for server in session.servers():
+                    self._pool.submit(self._save_if_due, server, session.token.session)
 
-    def _save_if_due(self, lodger: Lodger, session: str) -> None:
+    def _save_if_due(self, server: RunServer, session: str) -> None:
         try:
-            lodger.save_if_due(session)
+            server.save_if_due(session)
         except Exception:
             logger.exception("Could not save a run of the session %r", session)
 
-    def _lapse(self, session: Tenancy) -> None:
+    def _expire(self, session: SessionState) -> None:
         with self._changing:
-            ticket = session.ticket
-            if self.sessions.get(ticket.session) is not session or (session.lease or 0) > 0:
+            token = session.token
+            if self.sessions.get(token.session) is not session or (session.lease or 0) > 0:
                 return
-            self._leaving = session
-            del self.sessions[ticket.session]
-            for lodger in session.lodgers():
+            self._expiring = session
+            del self.sessions[token.session]
+            for server in session.servers():
                 with suppress(Exception):
-                    self._see_off(session, lodger)
-            session.vacate()
-            self._leaving = None
+                    self._save_final_state(session, server)
+            session.clear()
+            self._expiring = None
 
-    def _see_off(self, session: Tenancy, lodger: Lodger) -> None:
-        ticket, said = session.ticket, session.save(lodger.booking.key)
-        logger.warning("The session %r has ended with a run in it. %s", ticket.session, said)
-        last: Any = *lodger.keepsake(Cursor(), 0, False), said
-        shipment = parcels.pack(last, ticket.process, {"recipe": lodger.recipe})
-        self._farewells[lodger.booking.key] = shipment.payload
-        while len(self._farewells) > MOST_FAREWELLS:
-            self._farewells.popitem(last=False)
+    def _save_final_state(self, session: SessionState, server: RunServer) -> None:
+        token, message = session.token, session.save(server.spec.key)
+        logger.warning("The session %r has ended with a run in it. %s", token.session, message)
+        last: Any = *server.fetch_state(Cursor(), 0, False), message
+        payload = serialize.pack(last, token.process, {"recipe": server.recipe})
+        self._final_states[server.spec.key] = payload.pickled
+        while len(self._final_states) > MOST_FINAL_STATES:
+            self._final_states.popitem(last=False)
 
     def shut_down(self) -> None:
-        """Saves the runs that no notebook is watching."""
+        """Save the runs that no notebook is watching."""
         self._stopped.set()
         for session in list(self.sessions.values()):
             if time.monotonic() - session.renewed > UNATTENDED:
-                for lodger in session.lodgers():
+                for server in session.servers():
                     with suppress(Exception):
-                        self._see_off(session, lodger)
-            session.vacate()
+                        self._save_final_state(session, server)
+            session.clear()
         self._pool.shutdown(wait=False, cancel_futures=True)

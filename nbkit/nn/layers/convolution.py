@@ -19,14 +19,31 @@ from nbkit.nn.recording import Backward, Recording
 class _Weighted(Layer):
     _transposed: ClassVar[bool] = False
 
+    def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Catch PyTorch's order of arguments, which starts with the number of inputs."""
+        kind, names = type(self).__name__, list(self._declared)
+        fix = f"The number of inputs is inferred, so leave it out: {kind}({', '.join(names[:2])})."
+        repeated = {*names[1 : len(args)], *["kernel_size"] * (len(args) > 1)} & kwargs.keys()
+        if len(args) > len(names) or repeated or {"in_channels", "in_features"} & kwargs.keys():
+            raise TypeError(f"{kind} got too many arguments. {fix}")
+        if len(args) > 2 and all(isinstance(value, int) for value in args[:3]):
+            outputs, kernel, stride = args[:3]
+            if kernel >= 8 and kernel % 2 == 0 and kernel > 2 * stride:
+                checks.warn(
+                    f"{kind}{args} makes {outputs} channels, with a kernel of {kernel} and a stride "
+                    f"of {stride}. {fix} If you meant it, write kernel={kernel}, stride={stride}."
+                )
+
     def _window(self) -> ops.Window:
         return ops.Window()
 
     def _check_channels(self, shape: Shape) -> None:
         if self.input_shape is not None and shape[-1] != self.input_shape[-1]:
+            is_first = len(shape) == 3 and shape[0] == self.input_shape[-1]
+            fix = ": move them there with batch.transpose(0, 2, 3, 1)" * is_first
             raise ShapeError(
                 f"{self!r} was built for {self.input_shape[-1]} input channels, but gets "
-                f"{shape[-1]} (shape {shape}). Channels come last."
+                f"{shape[-1]} (shape {shape}). Channels come last{fix}."
             )
 
     @staticmethod

@@ -145,7 +145,7 @@ class SetLoader(Command[None]):
     def apply(self, loop: Loop) -> None:
         loop.check_open()
         if self.workers is not None:
-            loop.recipe.data.batches.workers = self.workers  # type: ignore[attr-defined]
+            loop.recipe.data.batches.workers = self.workers
         if self.buffers is not None:
             loop.prefetcher.resize(self.buffers, loop.journal.step)
             Prefetch().apply(loop)

@@ -84,5 +84,7 @@ class Driver(ABC):
                 tick()
         except KeyboardInterrupt:
             self.cancel(future)
+            while not future.done():  # So that the run has settled when the caller goes on.
+                futures.wait([future], interrupts.TICK)
             raise
         return future.result()

@@ -35,7 +35,7 @@ def _version_on_disk(path: Path) -> object:
 
 
 class Autosave:
-    """Saves one run to a directory, whose lock it holds until it is released or the process ends."""
+    """Saves one run to a directory, and holds its lock until `release` or the process's end."""
 
     def __init__(self, directory: Path, name: str | None) -> None:
         import filelock

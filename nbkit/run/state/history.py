@@ -76,6 +76,11 @@ class History(Mapping[str, np.ndarray]):
         return f"<History of {len(self['loss']):,} steps: {', '.join(self)}>"
 
 
+def is_sparse(history: History, key: str) -> bool:
+    """Return whether a key has values only at some steps, as validation's keys do."""
+    return key in history._steps
+
+
 def before(history: History, step: int) -> History:
     """Return the history as it was on reaching `step`: validated there, but before any callback."""
     values, steps = {}, {}

@@ -1,4 +1,4 @@
-"""`connect`: finds or starts the workers, and refuses a cluster that is open to strangers."""
+"""`connect`: finds or starts the workers, and refuses a cluster that anyone could use."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from nbkit.base import checks
-from nbkit.cluster import local
-from nbkit.cluster.addresses import is_protected
+from nbkit.base import checks, interrupts
+from nbkit.cluster.client.membership import Membership
+from nbkit.cluster.client.sessions import SessionPool
 from nbkit.cluster.cluster import KEEP_ALIVE, Cluster
-from nbkit.cluster.messages import UnreachableError
-from nbkit.cluster.roster import Roster
+from nbkit.cluster.local import workers as local
+from nbkit.cluster.protocol.messages import UnreachableError
+from nbkit.cluster.transport.addresses import is_protected
 
 _clusters: dict[str | None, Cluster] = {}
 """By address, and the local one also under None."""
@@ -23,6 +24,7 @@ _local: dict[Cluster, local.LocalWorkers] = {}
 _connecting = threading.RLock()
 
 
+@interrupts.uninterrupted
 def connect(
     client_or_address: Any = None,
     *,
@@ -31,14 +33,22 @@ def connect(
     security: Any = None,
     allow_unencrypted: bool = False,
 ) -> Cluster:
-    """Connects to a Dask scheduler's address or `distributed.Client`, or starts local `workers`.
+    """Connect to a Dask scheduler, or start workers on this machine.
 
-    Local workers number one for each GPU, or else two. They listen on loopback only, with mutual
-    TLS. A second call gives the same cluster.
+    Local workers listen on loopback only, with mutual TLS. A second call gives the same cluster.
 
-    A session ends when its worker has not heard from this process for `keep_alive` seconds. With
-    None, sessions are detached: they go on until they are closed. `security` is the
-    `distributed.Security` for an address. Off loopback TLS is required, unless `allow_unencrypted`.
+    Args:
+        client_or_address: A scheduler's address or a `distributed.Client`. None starts workers.
+        workers: The number of local workers. By default one for each GPU, or else two.
+        keep_alive: A session ends when its worker has not heard from this process for this many
+            seconds. With None, sessions are detached: they go on until they are closed.
+        security: The `distributed.Security` for an address.
+        allow_unencrypted: Accept an address off loopback that has no TLS.
+
+    Example:
+        >>> cluster = nk.connect(workers=2)
+        >>> remote = nk.Run(model, data, nk.Adam(1e-3), on=cluster.session("denoiser"))
+        >>> remote.fit(steps=10)
     """
     if keep_alive is not None:
         keep_alive = checks.number("keep_alive", keep_alive, at_least=1)
@@ -68,11 +78,11 @@ def connect(
         cluster = _clusters.get(address)
         if cluster in _local and not _local[cluster].is_alive():
             cluster.close()
-        if cluster is None or cluster._closed:
+        if cluster is None or cluster._pool.closed:
             if address is None:
                 return _start_local(workers, keep_alive)
             return _join(address, security, keep_alive, allow_unencrypted, lambda staying: None)
-        cluster._keep_alive = keep_alive
+        cluster._pool.keep_alive = keep_alive
         if address is None:
             _wait_for_local(cluster, workers)
         return cluster
@@ -105,7 +115,7 @@ def _join(
 ) -> Cluster:
     from distributed import Security
 
-    from nbkit.cluster.wire import Wire
+    from nbkit.cluster.transport.comm import Comm
 
     if security is not None and not hasattr(security, "get_connection_args"):
         raise TypeError(f"security must be a distributed.Security, but got {security!r}.")
@@ -115,21 +125,21 @@ def _join(
         and security.get_connection_args("client")["ssl_context"] is None
     ):
         raise ValueError(f"{address} needs credentials: pass security=distributed.Security(...).")
-    wire = Wire(address, security)
-    roster = Roster(wire, address, allow_unencrypted)
+    comm = Comm(address, security)
+    membership = Membership(comm, address, allow_unencrypted)
     with ExitStack() as undo:
-        undo.callback(roster.close)
+        undo.callback(membership.close)
         try:
-            roster.refresh()
+            membership.refresh()
         except UnreachableError as error:
             raise ConnectionError(f"{error} Check the address, and the credentials.") from None
-        for member in roster.members:
+        for member in membership.members:
             if member.problem:
                 raise RuntimeError(member.problem)
         if address.startswith("tls://"):
-            wire.run(wire.mend_tls())
+            comm.run(comm.patch_tls())
         undo.pop_all()
-    _clusters[address] = cluster = Cluster(address, roster, keep_alive, closed)
+    _clusters[address] = cluster = Cluster(address, SessionPool(membership, keep_alive), closed)
     atexit.unregister(_close_all)
     atexit.register(_close_all)  # After Dask's own, so that it is called before them.
     return cluster
@@ -156,14 +166,15 @@ def _start_local(count: int | None, keep_alive: float | None) -> Cluster:
 def _wait_for_local(cluster: Cluster, count: int | None) -> None:
     workers, deadline = _local[cluster], time.monotonic() + local.START_SECONDS
     wanted = workers.at_least(count)
-    while sum(m.introduction is not None for m in cluster._roster.members) < wanted:
-        for member in cluster._roster.members:
+    while sum(m.description is not None for m in cluster._pool.membership.members) < wanted:
+        for member in cluster._pool.membership.members:
             if member.problem:
                 raise RuntimeError(member.problem)
         if time.monotonic() > deadline:
             raise workers.failure()
+        interrupts.check()
         time.sleep(0.05)
-        cluster._roster.refresh()
+        cluster._pool.membership.refresh()
 
 
 def _close_all() -> None:

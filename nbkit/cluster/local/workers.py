@@ -1,9 +1,9 @@
 """Local workers, from the notebook's side.
 
-They and their scheduler live under a process of their own, the keeper. So the notebook's
+The workers and their scheduler live under a process of their own, the supervisor. So the notebook's
 environment stays as it was, a busy cell does not hold them up, and a detached run outlives its
-kernel. Notebook and keeper share a private folder, with the credentials and two locks: the
-notebook holds OWNER and the keeper ALIVE, and the system frees each when its holder dies.
+kernel. Notebook and supervisor share a private folder, with the credentials and two locks: the
+notebook holds OWNER and the supervisor ALIVE, and the system frees each when its holder dies.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from typing import Any
 
 import filelock
 
-from nbkit.base import files
+from nbkit.base import files, interrupts
 from nbkit.cluster.folders import state_folder
-from nbkit.cluster.messages import versions
+from nbkit.cluster.protocol.messages import versions
 
 VERSION = 1
-"""Of the folder's layout."""
+"""The version of the folder's layout."""
 OWNER, ALIVE = "owner.lock", "alive.lock"
 DETAILS, WANTED, STOP, LOG = "details.json", "wanted", "stop", "log"
 KEY, CERTIFICATE = "key.pem", "certificate.pem"
@@ -69,7 +69,7 @@ def _folders(prefix: str = "") -> list[Path]:
 
 
 def _kind() -> str:
-    """Workers serve a later notebook only if it would have started the same ones."""
+    """Return a hash of how workers are started. A later notebook adopts only its own kind."""
     parts = (
         sys.executable,
         __file__,
@@ -92,7 +92,7 @@ def security_in(folder: Path) -> Any:
 
 
 def credentials_for(address: str) -> Any:
-    """If it is that of local workers that this user started."""
+    """Return the credentials of local workers that this user started at `address`, if any."""
     with suppress(OSError):
         for folder in _folders():
             if _details(folder).get("address") == address and is_held(folder, ALIVE):
@@ -101,15 +101,17 @@ def credentials_for(address: str) -> Any:
 
 
 class LocalWorkers:
+    """A notebook's handle on a supervisor and its workers."""
+
     def __init__(
-        self, folder: Path, owner: filelock.BaseFileLock, keeper: subprocess.Popen[bytes] | None
+        self, folder: Path, owner: filelock.BaseFileLock, supervisor: subprocess.Popen[bytes] | None
     ) -> None:
-        self._folder, self._owner, self._keeper = folder, owner, keeper
-        self.adopted = keeper is None
+        self._folder, self._owner, self._supervisor = folder, owner, supervisor
+        self.adopted = supervisor is None
 
     @classmethod
     def adopt(cls) -> LocalWorkers | None:
-        """Those whose notebook is gone: this notebook's own if there are such, else the newest."""
+        """Return workers whose notebook is gone: this notebook's own, or else the newest."""
         notebook = os.environ.get("JPY_SESSION_NAME")
         newest = _folders(_kind())[::-1]
         for folder in sorted(newest, key=lambda f: _details(f).get("notebook") != notebook):
@@ -117,7 +119,7 @@ class LocalWorkers:
                 continue
             owner = lock(folder, OWNER)
             with suppress(filelock.Timeout, OSError):
-                owner.acquire(timeout=0.2)  # The keeper, too, tries it now and then.
+                owner.acquire(timeout=0.2)  # The supervisor, too, tries it now and then.
                 if is_held(folder, ALIVE) and not (folder / STOP).exists():
                     return cls(folder, owner, None)
                 owner.release()
@@ -138,15 +140,15 @@ class LocalWorkers:
             "PYTHONPATH": os.pathsep.join(p or os.getcwd() for p in sys.path)
         }
         with (folder / LOG).open("ab") as log:
-            keeper = subprocess.Popen(
-                [sys.executable, "-m", "nbkit.cluster.keeper", folder],
+            supervisor = subprocess.Popen(
+                [sys.executable, "-m", "nbkit.cluster.local.supervisor", folder],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=environment,
                 start_new_session=True,  # Interrupting or restarting the kernel must not reach it.
             )
-        return cls(folder, owner, keeper)
+        return cls(folder, owner, supervisor)
 
     def is_alive(self) -> bool:
         return is_held(self._folder, ALIVE)
@@ -154,13 +156,16 @@ class LocalWorkers:
     def address(self) -> str:
         deadline = time.monotonic() + START_SECONDS
         while not (details := _details(self._folder)):
-            if time.monotonic() > deadline or (self._keeper and self._keeper.poll() is not None):
+            if time.monotonic() > deadline or (
+                self._supervisor and self._supervisor.poll() is not None
+            ):
                 raise self.failure()
+            interrupts.check()
             time.sleep(0.02)
         return details["address"]
 
     def at_least(self, count: int | None) -> int:
-        """Asks for more workers if there are fewer. Gives how many there will be."""
+        """Ask for more workers if there are fewer. Return how many there will be."""
         now = max(int((self._folder / WANTED).read_text()), _details(self._folder)["workers"])
         if count is not None and count > now:
             write(self._folder / WANTED, str(count))
@@ -172,7 +177,7 @@ class LocalWorkers:
         return RuntimeError(f"The local workers did not start. Their log ends:\n{said}")
 
     def release(self, staying: bool) -> None:
-        """Stops them, unless a session is `staying`. The keeper then stops when that has ended."""
+        """Stop the workers, unless a session is `staying`: then they stop when it has ended."""
         if not staying:
             with suppress(OSError):
                 (self._folder / STOP).touch()
@@ -181,7 +186,11 @@ class LocalWorkers:
             return
         deadline = time.monotonic() + STOP_SECONDS
         while time.monotonic() < deadline:
-            if not self.is_alive() if self._keeper is None else self._keeper.poll() is not None:
+            if (
+                not self.is_alive()
+                if self._supervisor is None
+                else self._supervisor.poll() is not None
+            ):
                 break
             time.sleep(0.02)
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -28,7 +28,7 @@ def _hash_source(module: ModuleType) -> str | None:
 
 
 def digest(module: ModuleType) -> str | None:
-    """Of its file when it was first met since it was loaded. None if it is not the user's own."""
+    """Return a hash of a module's source as it was loaded, or None if it is not the user's own."""
     name, spec = module.__name__, getattr(module, "__spec__", None)
     if name not in _seen or _seen[name][0] is not spec:  # Reloading makes a new spec.
         _seen[name] = spec, None if name == "__main__" else _hash_source(module)
@@ -41,7 +41,7 @@ def travels_whole(module: ModuleType) -> bool:
 
 
 def find(name: str, wanted: str, qualified_name: str) -> Any:
-    """On the worker: the module, or the class or function in it."""
+    """On the worker, return the module or a name in it. Raise if its source is not `wanted`."""
     fix = f"To send it along, call cloudpickle.register_pickle_by_value({name}) in the notebook."
     try:
         module = importlib.import_module(name)

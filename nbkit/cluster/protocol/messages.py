@@ -1,4 +1,4 @@
-"""What a master and a worker say to each other, besides a run's news."""
+"""The messages and errors that a client and a worker exchange, apart from a run's updates."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 PROCESS = secrets.token_hex(8)
-"""Tells this process from every other, as a master or as a worker."""
+"""Tells this process from every other, as a client or as a worker."""
 
 CLOSED = "This cluster is closed. Call nk.connect again."
 
 
 def versions() -> tuple[str, str]:
-    """Of nbkit and Python. Both must be the same at both ends, as code travels as bytecode."""
+    """Return nbkit's and Python's versions. Both ends need the same: code travels as bytecode."""
     return sys.modules["nbkit"].__version__, "{}.{}".format(*sys.version_info)
 
 
@@ -22,32 +22,36 @@ class LostError(ConnectionError):
     """What was asked for is no longer on the worker, or the worker itself is gone."""
 
 
-class UnreachableError(ConnectionError):
-    """The way to the workers is broken. They may well be going on."""
-
-
-class LapsedError(LostError):
+class LeaseExpiredError(LostError):
     """The session's lease ran out."""
 
 
+class UnreachableError(ConnectionError):
+    """The connection to the workers is broken. They may well be going on."""
+
+
+class NoWorkerError(ConnectionError):
+    """No worker can take a session."""
+
+
 class SupersededError(RuntimeError):
-    """The session now belongs to a later master or generation."""
+    """The session now belongs to a later client or generation."""
 
 
-class Ticket(NamedTuple):
-    """Every request to a session carries one."""
+class SessionToken(NamedTuple):
+    """Identifies the sender of every request to a session."""
 
     session: str
-    master: str
-    """Its PROCESS, a hyphen, and what tells it from other clusters of that process."""
+    client: str
+    """The client's PROCESS, a hyphen, and an id that differs for each of its clusters."""
     generation: int
 
     @property
     def process(self) -> str:
-        return self.master.partition("-")[0]
+        return self.client.partition("-")[0]
 
 
-class Terms(NamedTuple):
+class SessionOptions(NamedTuple):
     shared: bool
     keep_alive: float | None
 
@@ -62,45 +66,43 @@ class RunInfo(NamedTuple):
 
 
 class SessionInfo(NamedTuple):
-    ticket: Ticket
-    terms: Terms
+    token: SessionToken
+    options: SessionOptions
     lease: float | None
     """Seconds left."""
     runs: tuple[RunInfo, ...]
     received: int
-    """Bytes of images and arrays that were sent to its state."""
+    """Bytes of images and arrays that were sent to the session's store."""
     decoded: int
 
 
-class Held(NamedTuple):
-    """A result that stays on the worker."""
+class ResultRef(NamedTuple):
+    """Stands for a result that stays on the worker."""
 
     key: str
     kind: str
     nbytes: int | None
 
 
-class Introduction(NamedTuple):
+class WorkerDescription(NamedTuple):
     host: str
     pid: int
     threads: int
     devices: dict[str, str]
 
 
-class Opened(NamedTuple):
+class OpenResult(NamedTuple):
     info: SessionInfo
     saved: Path | None
-    """The latest checkpoint written for a session of this name, if no master has been told."""
+    """The latest checkpoint written for a session of this name, if no client has been told."""
 
 
-class Seat(NamedTuple):
-    """Where one rank of a run is."""
-
+class RankAddress(NamedTuple):
     session: str
     address: str
 
 
-class Booking(NamedTuple):
+class DeploymentSpec(NamedTuple):
     """What a worker needs to know of a run besides its recipe."""
 
     key: str
@@ -109,10 +111,10 @@ class Booking(NamedTuple):
     directory: Path | None
     device: str
     tf32: bool
-    seats: tuple[Seat, ...]
+    ranks: tuple[RankAddress, ...]
 
 
 class Hardware(NamedTuple):
     arithmetic: str
     gpu: tuple[str, str] | None
-    """The machine and the card, if it is free to use NCCL."""
+    """The machine and the card, if the card is free to use NCCL."""

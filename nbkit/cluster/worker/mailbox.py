@@ -12,76 +12,76 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbkit.backend import Array, Device
-from nbkit.backend.device import Interconnect
-from nbkit.cluster import parcels
-from nbkit.cluster.messages import Booking, Hardware
+from nbkit.backend.device import Communicator
+from nbkit.cluster.protocol import serialize
+from nbkit.cluster.protocol.messages import DeploymentSpec, Hardware
 from nbkit.run.engine.process_group import GroupBrokenError, ProcessGroup
 
 if TYPE_CHECKING:
-    from nbkit.cluster.wire import Line, WorkerEnd
+    from nbkit.cluster.transport.channel import Channel, DaskWorker
 
 SMALL = 2**14
 """Floats. Up to this many, one round of whole arrays is quicker than two rounds of pieces."""
-_MESSAGES, _INVITATION, _GOODBYE = "messages", "invitation", "goodbye"
+_MESSAGES, _UNIQUE_ID, _CLOSE = "messages", "unique id", "close"
 
 
-class Post:
-    """A worker's ranks, by their run's key and their number."""
+class Mailbox:
+    """Delivers other workers' messages to this worker's ranks."""
 
-    def __init__(self, end: WorkerEnd) -> None:
-        self.end = end
-        self.teams: dict[tuple[str, int], PostTeam] = {}
+    def __init__(self, worker: DaskWorker) -> None:
+        self.worker = worker
+        self.groups: dict[tuple[str, int], MailboxGroup] = {}
         self._claiming = threading.Lock()
 
     def deliver(self, box: Sequence[Any], content: Any) -> None:
         key, rank, name = box
-        if (team := self.teams.get((key, rank))) is None:
+        if (group := self.groups.get((key, rank))) is None:
             return
-        if name == _GOODBYE:
-            team.close()
+        if name == _CLOSE:
+            group.close()
         else:
-            team.box(name).put(content)
+            group.box(name).put(content)
 
-    def new_team(self, booking: Booking, rank: int, device: Device) -> PostTeam:
-        """A card serves one NCCL team at a time. Two could each wait for the other's stream."""
-        card = device.interconnect_id()
+    def new_group(self, spec: DeploymentSpec, rank: int, device: Device) -> MailboxGroup:
+        """Add a rank. A card serves one NCCL group at a time, as two could deadlock on it."""
+        card = device.communicator_id()
         gpu = None if card is None else (socket.gethostname(), card)
         with self._claiming:
-            free = all(team.hardware.gpu != gpu for team in list(self.teams.values()))
+            free = all(group.hardware.gpu != gpu for group in list(self.groups.values()))
             hardware = Hardware(device.arithmetic, gpu if free else None)
-            self.teams[booking.key, rank] = team = PostTeam(self, booking, rank, device, hardware)
-        return team
+            self.groups[spec.key, rank] = group = MailboxGroup(self, spec, rank, device, hardware)
+        return group
 
 
-class PostTeam(ProcessGroup):
+class MailboxGroup(ProcessGroup):
     """Sums by NCCL if every rank has a card of its own, and else over Dask's comms.
 
     Both add in the ranks' order.
     """
 
     def __init__(
-        self, post: Post, booking: Booking, rank: int, device: Device, hardware: Hardware
+        self, mailbox: Mailbox, spec: DeploymentSpec, rank: int, device: Device, hardware: Hardware
     ) -> None:
-        self.rank, self.size = rank, len(booking.seats)
+        self.rank, self.size = rank, len(spec.ranks)
         self.hardware = hardware
         self.everyone: Sequence[Hardware] = ()
-        """The leader is told this."""
+        """Every rank's hardware, which only rank 0 knows."""
         self._boxes: dict[str, queue.SimpleQueue[Any]] = {}
         self.broken = False
-        self._post, self._booking, self._device = post, booking, device
+        self._mailbox, self._spec, self._device = mailbox, spec, device
         self._others = [other for other in range(self.size) if other != rank]
-        self._lines: dict[int, Line] = {}
+        self._channels: dict[int, Channel] = {}
         self._joined = False
-        self._interconnect: Interconnect | None = None
+        self._communicator: Communicator | None = None
 
-    def _send(self, rank: int, box: str, content: Any) -> None:
-        if box != _GOODBYE:
+    def _post(self, rank: int, box: str, content: Any) -> None:
+        if box != _CLOSE:
             self.check()
-        if rank not in self._lines:
-            self._lines[rank] = self._post.end.line_to(
-                self._booking.seats[rank].address, self.close
+        if rank not in self._channels:
+            self._channels[rank] = self._mailbox.worker.channel_to(
+                self._spec.ranks[rank].address, self.close
             )
-        self._lines[rank].send((self._booking.key, rank, box), content)
+        self._channels[rank].send((self._spec.key, rank, box), content)
 
     def box(self, name: str) -> queue.SimpleQueue[Any]:
         return self._boxes.setdefault(name, queue.SimpleQueue())
@@ -101,42 +101,44 @@ class PostTeam(ProcessGroup):
         if self.broken:
             return
         self.broken = True
-        for rank in list(self._lines) if self.rank else self._others:
-            self._send(rank, _GOODBYE, b"")
-        self._post.teams.pop((self._booking.key, self.rank), None)
+        for rank in list(self._channels) if self.rank else self._others:
+            self._post(rank, _CLOSE, b"")
+        self._mailbox.groups.pop((self._spec.key, self.rank), None)
         for box in list(self._boxes.values()):
             box.put(None)
-        for line in list(self._lines.values()):
-            line.close()
-        if self._interconnect is not None:  # Not on the worker's event loop, as it may wait.
+        for channel in list(self._channels.values()):
+            channel.close()
+        if self._communicator is not None:  # Not on the worker's event loop, as it may wait.
             threading.Thread(
-                target=self._interconnect.abort, name="nbkit-abort", daemon=True
+                target=self._communicator.abort, name="nbkit-abort", daemon=True
             ).start()
 
-    def tell(self, ranks: range, message: Any) -> None:
+    def send(self, ranks: range, message: Any) -> None:
         if isinstance(message, BaseException):
-            message = parcels.Raised(message, f"rank {self.rank}, worker {self._post.end.name}")
-        payload = parcels.pack(message, scope=self._booking.key).payload
+            message = serialize.with_traceback(
+                message, f"rank {self.rank}, worker {self._mailbox.worker.name}"
+            )
+        payload = serialize.pack(message, scope=self._spec.key).pickled
         for rank in ranks:
-            self._send(rank, _MESSAGES, payload)
+            self._post(rank, _MESSAGES, payload)
 
-    def hear(self) -> Any:
-        return parcels.unpack(self._receive(_MESSAGES))
+    def recv(self) -> Any:
+        return serialize.unpack(self._receive(_MESSAGES))
 
     def _join(self) -> None:
         if self.rank == 0:
             gpus = {hardware.gpu for hardware in self.everyone} - {None}
-            invitation = self._device.new_invitation() if len(gpus) == self.size else b""
+            unique_id = self._device.new_unique_id() if len(gpus) == self.size else b""
             for rank in self._others:
-                self._send(rank, _INVITATION, invitation)
+                self._post(rank, _UNIQUE_ID, unique_id)
         else:
-            invitation = bytes(self._receive(_INVITATION))
+            unique_id = bytes(self._receive(_UNIQUE_ID))
         self._joined = True
-        if invitation:
-            self._interconnect = self._device.join(invitation, self.rank, self.size)
+        if unique_id:
+            self._communicator = self._device.join(unique_id, self.rank, self.size)
 
-    def summer(self, array: Array) -> Callable[[], None]:
-        """Ranks join at their first sum, when all of them exist."""
+    def all_reduce(self, array: Array) -> Callable[[], None]:
+        """Return a function that sums `array`. Ranks join at the first sum, when all exist."""
         chosen: list[Callable[[], None]] = []
 
         def add_up() -> None:
@@ -144,14 +146,16 @@ class PostTeam(ProcessGroup):
             if not self._joined:
                 self._join()
             if not chosen:
-                direct = self._interconnect
-                chosen.append(direct.summer(array) if direct else self._relaying_summer(array))
+                direct = self._communicator
+                chosen.append(
+                    direct.all_reduce(array) if direct else self._relayed_all_reduce(array)
+                )
             chosen[0]()
 
         return add_up
 
-    def _relaying_summer(self, array: Array) -> Callable[[], None]:
-        """Through the hosts. A large array goes in pieces, as it does with NCCL."""
+    def _relayed_all_reduce(self, array: Array) -> Callable[[], None]:
+        """Sum through the hosts. A large array goes in pieces, as it does with NCCL."""
         # Fresh memory costs page faults, so two sets of arrays take turns. By the time that one is
         # used again every rank has sent its next values, and so has received what was in it.
         turns = itertools.cycle(np.empty((2, 2, array.size), np.float32))
@@ -172,9 +176,9 @@ class PostTeam(ProcessGroup):
         return add_up
 
     def _exchange(self, for_each: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Gives what each rank has for this one."""
+        """Send each rank its array, and return the arrays that they sent to this rank."""
         for rank in self._others:
-            self._send(rank, f"sum {self.rank}", for_each[rank])
+            self._post(rank, f"sum {self.rank}", for_each[rank])
         ranks = range(self.size)
         return [for_each[r] if r == self.rank else self._receive(f"sum {r}") for r in ranks]
 

@@ -1,4 +1,4 @@
-"""The process that holds a scheduler and local workers: python -m nbkit.cluster.keeper FOLDER
+"""The process that holds a scheduler and local workers. Its one argument is their folder.
 
 It ends when it is told to, or when no notebook owns it and no worker has a session.
 """
@@ -21,7 +21,9 @@ from distributed import Nanny, Scheduler, Security, WorkerPlugin
 
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.cuda import probe
-from nbkit.cluster import local, wire
+from nbkit.cluster import wire
+from nbkit.cluster.local import workers as local
+from nbkit.cluster.transport import comm
 
 HOST = "127.0.0.1"
 WITHOUT_GPUS = 2
@@ -45,7 +47,7 @@ SETTINGS = {
 
 
 class _WithoutHttp(WorkerPlugin):
-    """Dask always opens an HTTP port, which asks for no credentials."""
+    """Closes the HTTP port that Dask always opens, which asks for no credentials."""
 
     def setup(self, worker: Any) -> None:
         worker.http_server.stop()
@@ -61,7 +63,7 @@ def _environment(index: int, gpus: int, threads: int) -> dict[str, str]:
     return environment
 
 
-class Keeper:
+class Supervisor:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._gpus = probe.probe().gpus
@@ -97,17 +99,17 @@ class Keeper:
         await asyncio.gather(*new)
 
     async def _is_abandoned(self, scheduler: Any) -> bool:
-        """If so it keeps the owner's lock, so that no notebook adopts it as it ends."""
+        """Return whether to end. If so, keep the owner's lock, so that no notebook adopts this."""
         if local.is_held(self._folder, local.OWNER):
             return False
         with suppress(OSError, filelock.Timeout):
-            if not await asyncio.wait_for(wire.count_sessions(scheduler), 10):
+            if not await asyncio.wait_for(comm.count_sessions(scheduler), 10):
                 self._owner = local.lock(self._folder, local.OWNER)
                 self._owner.acquire(timeout=0)
                 return True
         return False
 
-    async def keep(self) -> None:
+    async def serve(self) -> None:
         scheduler = await Scheduler(
             port=0, dashboard=False, dashboard_address=f"{HOST}:0", **self._options
         )
@@ -134,7 +136,7 @@ def main(folder: Path) -> None:
     dask.config.set(SETTINGS)
     logging.getLogger("distributed").setLevel(logging.WARNING)
     with local.lock(folder, local.ALIVE):
-        asyncio.run(Keeper(folder).keep())
+        asyncio.run(Supervisor(folder).serve())
         shutil.rmtree(folder, ignore_errors=True)
 
 

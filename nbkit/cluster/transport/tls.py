@@ -1,4 +1,4 @@
-"""Keeps one broken TLS connection from breaking all the others. Importing this has that effect.
+"""Patches Tornado on import, so that one broken TLS connection does not break all the others.
 
 From Python 3.13, a write to a dead peer leaves its error in OpenSSL's queue for the thread. Any
 connection that must then wait raises that error as its own, so a killed worker would cut the
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import ssl
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -17,14 +18,14 @@ from tornado.iostream import SSLIOStream
 
 
 def _clear_errors() -> None:
-    """Python has no call for this, but does it when it refuses a cipher."""
+    """Empty OpenSSL's error queue. Python has no call for that, but does it on a bad cipher."""
     with suppress(ssl.SSLError):
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("no such cipher")
 
 
 def _checked(transfer: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(transfer)
-    def twice_if_need_be(stream: SSLIOStream, buffer: Any) -> Any:
+    def with_one_retry(stream: SSLIOStream, buffer: Any) -> Any:
         try:
             return transfer(stream, buffer)
         except ConnectionError:
@@ -35,8 +36,9 @@ def _checked(transfer: Callable[..., Any]) -> Callable[..., Any]:
             _clear_errors()
             raise
 
-    return twice_if_need_be
+    return with_one_retry
 
 
-for _name in "read_from_fd", "write_to_fd":
-    setattr(SSLIOStream, _name, _checked(getattr(SSLIOStream, _name)))
+if sys.version_info >= (3, 13):
+    for _name in "read_from_fd", "write_to_fd":
+        setattr(SSLIOStream, _name, _checked(getattr(SSLIOStream, _name)))

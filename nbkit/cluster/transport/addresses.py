@@ -9,7 +9,7 @@ _SAFE_SCHEMES = ("tls", "wss", "gateway", "inproc")
 
 
 def is_protected(address: str) -> bool:
-    """Encrypted, or on loopback. No name is looked up."""
+    """Return whether an address is encrypted or on loopback. No name is looked up."""
     parts = urlsplit(address)
     if parts.scheme in _SAFE_SCHEMES or parts.hostname == "localhost":
         return True

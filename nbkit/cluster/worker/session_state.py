@@ -12,13 +12,21 @@ import numpy as np
 
 from nbkit.backend import Device, get_device
 from nbkit.backend.cpu.threads import get_threads
-from nbkit.cluster import parcels
-from nbkit.cluster.goods import Shipment
-from nbkit.cluster.messages import Booking, Hardware, Held, LostError, SessionInfo, Terms, Ticket
-from nbkit.cluster.store import Store
-from nbkit.cluster.worker.lodgers import FollowingRank, Lodger
+from nbkit.cluster.protocol import serialize
+from nbkit.cluster.protocol.blobs import Payload
+from nbkit.cluster.protocol.messages import (
+    DeploymentSpec,
+    Hardware,
+    LostError,
+    ResultRef,
+    SessionInfo,
+    SessionOptions,
+    SessionToken,
+)
+from nbkit.cluster.protocol.store import BlobStore
+from nbkit.cluster.worker.mailbox import Mailbox
 from nbkit.cluster.worker.models import ResidentModel
-from nbkit.cluster.worker.post import Post
+from nbkit.cluster.worker.run_server import FollowingRank, RunServer
 from nbkit.data import Crops
 from nbkit.nn import Layer
 from nbkit.run.callbacks import Callback
@@ -33,31 +41,33 @@ class _Objects(dict[str, Any]):
         raise LostError("That is not in this session. It belongs to another, or has been freed.")
 
 
-class Tenancy:
-    """Requests name one of its `objects`, and a method. It is itself the one called "session"."""
+class SessionState:
+    """A session's `objects`, whose methods requests call. It is itself the one named "session"."""
 
-    def __init__(self, ticket: Ticket, terms: Terms, store: Store, post: Post) -> None:
-        self.ticket, self.terms = ticket, terms
+    def __init__(
+        self, token: SessionToken, options: SessionOptions, store: BlobStore, mailbox: Mailbox
+    ) -> None:
+        self.token, self.options = token, options
         self.renewed = time.monotonic()
-        self.store, self._post = store, post
+        self.store, self._mailbox = store, mailbox
         self.objects = _Objects(session=self, store=store)
         self._devices: set[Device] = set()
 
     @property
     def lease(self) -> float | None:
-        seconds = self.terms.keep_alive
+        seconds = self.options.keep_alive
         return None if seconds is None else self.renewed + seconds - time.monotonic()
 
-    def ranks(self) -> list[Lodger | FollowingRank]:
-        return [o for o in list(self.objects.values()) if isinstance(o, Lodger | FollowingRank)]
+    def ranks(self) -> list[RunServer | FollowingRank]:
+        return [o for o in list(self.objects.values()) if isinstance(o, RunServer | FollowingRank)]
 
-    def lodgers(self) -> list[Lodger]:
-        return [rank for rank in self.ranks() if isinstance(rank, Lodger)]
+    def servers(self) -> list[RunServer]:
+        return [rank for rank in self.ranks() if isinstance(rank, RunServer)]
 
     def info(self) -> SessionInfo:
         runs, store = tuple(rank.info() for rank in self.ranks()), self.store
         return SessionInfo(
-            self.ticket, self.terms, self.lease, runs, store.received, store.cache.nbytes
+            self.token, self.options, self.lease, runs, store.received, store.cache.nbytes
         )
 
     def _hold(self, value: Any) -> str:
@@ -74,64 +84,64 @@ class Tenancy:
         nbytes = result.nbytes if isinstance(result, np.ndarray) else None
         if nbytes is None:
             with suppress(Exception):  # What cannot be pickled can still be passed to other calls.
-                shipment = parcels.pack(result)
-                nbytes = None if shipment.keys() else len(shipment.payload)
+                payload = serialize.pack(result)
+                nbytes = None if payload.keys() else len(payload.pickled)
         if nbytes is not None and nbytes < LARGE:
             return result
-        return Held(self._hold(result), type(result).__name__, nbytes)
+        return ResultRef(self._hold(result), type(result).__name__, nbytes)
 
-    def send_home(self, key: str) -> tuple[str, int]:
-        """Packs a result, or what a run is made of. Gives the shipment's key and size."""
+    def prepare_fetch(self, key: str) -> tuple[str, int]:
+        """Pickle a result, or what a run is made of. Return the payload's key and size."""
         value = self.objects[key]
-        if isinstance(value, Lodger):
-            value = value.booking, value.recipe, value.callbacks
-        shipment: Shipment = parcels.pack(value, self.ticket.process)
-        return self._hold(shipment), len(shipment.payload)
+        if isinstance(value, RunServer):
+            value = value.spec, value.recipe, value.callbacks
+        payload: Payload = serialize.pack(value, self.token.process)
+        return self._hold(payload), len(payload.pickled)
 
     def register(self, model: Layer, device: str, tf32: bool) -> str:
         return self._hold(ResidentModel(model, self._device(device, tf32)))
 
-    def lodge(
+    def deploy(
         self,
-        booking: Booking,
+        spec: DeploymentSpec,
         rank: int,
         recipe: Recipe,
         callbacks: tuple[Callback, ...],
         followers: Sequence[Hardware],
     ) -> Hardware:
-        device = self._device(booking.device, booking.tf32)
+        device = self._device(spec.device, spec.tf32)
         for data in recipe.data, recipe.validation:
-            if isinstance(data, Crops):
-                data.workers = get_threads()
-        team = self._post.new_team(booking, rank, device) if len(booking.seats) > 1 else None
+            if data is not None and isinstance(data.batches, Crops):
+                data.batches.workers = get_threads()
+        group = self._mailbox.new_group(spec, rank, device) if len(spec.ranks) > 1 else None
         try:
-            if team is not None and rank > 0:
+            if group is not None and rank > 0:
                 with device.active():
-                    self.objects[booking.key] = FollowingRank(booking, recipe, device, team)
-                return team.hardware
-            if team is not None:
-                team.everyone = team.hardware, *followers
-            worker = self._post.end.name
-            self.objects[booking.key] = Lodger(booking, recipe, callbacks, device, team, worker)
+                    self.objects[spec.key] = FollowingRank(spec, recipe, device, group)
+                return group.hardware
+            if group is not None:
+                group.everyone = group.hardware, *followers
+            worker = self._mailbox.worker.name
+            self.objects[spec.key] = RunServer(spec, recipe, callbacks, device, group, worker)
         except BaseException:
-            if team is not None:
-                team.close()
+            if group is not None:
+                group.close()
             raise
         return Hardware(device.arithmetic, None)
 
     def save(self, key: str) -> str:
-        """Halts a run and saves it. Says where, or why not."""
-        lodger, worker = self.objects[key], self._post.end.name
-        lodger.halt()
+        """Halt a run and save it. Return a message that says where, or why not."""
+        server, worker = self.objects[key], self._mailbox.worker.name
+        server.halt()
         try:
-            return f"Worker {worker} saved it as {lodger.save(self.ticket.session)}."
+            return f"Worker {worker} saved it as {server.save(self.token.session)}."
         except Exception as error:
             return f"Worker {worker} could not save it: {error}"
 
     def forget(self, *keys: str) -> None:
         ranks = False
         for key in keys:
-            if isinstance(self.objects.get(key), Lodger | FollowingRank):
+            if isinstance(self.objects.get(key), RunServer | FollowingRank):
                 ranks = True
                 with suppress(KeyError):
                     self.objects.pop(key).close()
@@ -143,6 +153,6 @@ class Tenancy:
         for device in list(self._devices):
             device.release()
 
-    def vacate(self) -> None:
+    def clear(self) -> None:
         self.forget(*self.objects)
         self._release()

@@ -6,17 +6,17 @@ from contextlib import suppress
 import pytest
 from distributed import Security
 
-from nbkit.cluster.wire import Wire
+from nbkit.cluster.transport.comm import Comm
 
 
 @pytest.fixture
-def wire():
+def comm():
     """It connects only when something is asked of the scheduler."""
-    return Wire("inproc://unused", Security())
+    return Comm("inproc://unused", Security())
 
 
 @pytest.mark.timeout(30)
-def test_closing_ends_work_that_swallows_a_cancellation(wire):
+def test_closing_ends_work_that_swallows_a_cancellation(comm):
     began = threading.Event()
 
     async def stubborn():
@@ -26,14 +26,14 @@ def test_closing_ends_work_that_swallows_a_cancellation(wire):
                 await asyncio.Event().wait()
         return "ended"
 
-    work = wire.start(stubborn())
+    work = comm.start(stubborn())
     began.wait()
-    wire.close()
+    comm.close()
     assert work.result(0) == "ended"
 
 
 @pytest.mark.timeout(30)
-def test_a_request_that_meets_the_closing_is_told_so(wire):
+def test_a_request_that_meets_the_closing_is_told_so(comm):
     began = threading.Event()
 
     async def endless():
@@ -41,10 +41,10 @@ def test_a_request_that_meets_the_closing_is_told_so(wire):
         await asyncio.Event().wait()
 
     with ThreadPoolExecutor(1) as pool:
-        under_way = pool.submit(wire.run, endless())
+        under_way = pool.submit(comm.run, endless())
         began.wait()
-        wire.close()
+        comm.close()
         with pytest.raises(ConnectionError, match="cluster is closed"):
             under_way.result()
     with pytest.raises(ConnectionError, match="cluster is closed"):
-        wire.run(endless())
+        comm.run(endless())

@@ -1,4 +1,4 @@
-"""Where trials can train, one in each place at a time."""
+"""Where trials can train, one in each slot at a time."""
 
 from __future__ import annotations
 
@@ -8,27 +8,31 @@ from contextlib import suppress
 from typing import Any
 
 from nbkit.cluster import Cluster, WorkerSession
+from nbkit.cluster.cluster import leased_session, pool_of
+from nbkit.cluster.session import session_of
 
-Place = WorkerSession | None
-"""None is this process."""
+Slot = WorkerSession | None
+"""A session, or None for this process."""
 
 
-class Places:
-    def __init__(self, places: list[Place]) -> None:
-        self._places = places
+class Slots:
+    """A fixed list of slots."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self._slots = slots
 
     @property
     def is_open(self) -> bool:
-        return any(place is None or place._is_open for place in self._places)
+        return any(slot is None or session_of(slot).is_open for slot in self._slots)
 
-    def free(self, taken: Collection[Place]) -> list[Place]:
-        return [p for p in self._places if p not in taken and (p is None or p._is_open)]
+    def free(self, taken: Collection[Slot]) -> list[Slot]:
+        return [p for p in self._slots if p not in taken and (p is None or session_of(p).is_open)]
 
     def close(self) -> None:
-        """Sessions that the user gave stay open."""
+        """Close the sessions that the sweep opened. Those that the user gave stay open."""
 
 
-class WorkersOf(Places):
+class WorkerSlots(Slots):
     """A session on each worker, also on those that join later."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -37,33 +41,33 @@ class WorkersOf(Places):
 
     @property
     def is_open(self) -> bool:
-        return not self._cluster._closed
+        return not pool_of(self._cluster).closed
 
-    def free(self, taken: Collection[Place]) -> list[Place]:
+    def free(self, taken: Collection[Slot]) -> list[Slot]:
         busy = {session.worker for session in taken if session}
         idle = {s.worker: s for s in super().free(taken) if s}
         for worker in self._cluster.workers:
             if worker.name not in busy and worker.name not in idle:
                 with suppress(ConnectionError, ValueError):  # It has just left.
-                    name = f"{self._name}-{len(self._places)}"
-                    idle[worker.name] = self._cluster._leased_session(name, worker.name)
-                    self._places.append(idle[worker.name])
+                    name = f"{self._name}-{len(self._slots)}"
+                    idle[worker.name] = leased_session(self._cluster, name, worker.name)
+                    self._slots.append(idle[worker.name])
         present = (worker.name for worker in self._cluster.workers)
         return [idle[name] for name in present if name in idle and name not in busy]
 
     def close(self) -> None:
-        for session in filter(None, self._places):
+        for session in filter(None, self._slots):
             session.close()
 
 
-def places_for(on: Any) -> Places:
+def slots_for(on: Any) -> Slots:
     if isinstance(on, Cluster):
-        places: Places = WorkersOf(on)
+        slots: Slots = WorkerSlots(on)
     else:
         given = list(dict.fromkeys(on)) if isinstance(on, list | tuple) else [on]
         if on is not None and not (given and all(isinstance(s, WorkerSession) for s in given)):
             raise TypeError(f"on must be a cluster, or one or more sessions, but got {on!r}.")
-        places = Places(given)
-    if not places.is_open:
+        slots = Slots(given)
+    if not slots.is_open:
         raise RuntimeError("What on= names is closed. Connect again, or open another session.")
-    return places
+    return slots

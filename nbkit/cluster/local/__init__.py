@@ -1,0 +1,1 @@
+"""Workers on this machine, which `connect` starts when it is given no address."""

@@ -1,0 +1,135 @@
+"""The sender's side of moving images and arrays: each goes at most once, in chunks."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.data import manifest, origins
+
+CHUNK = 8 * 2**20
+"""Bytes in one message: few enough that heartbeats pass between two."""
+
+
+class Blob(NamedTuple):
+    """A file or an array. `location` and `digest` let the receiver find a file by itself."""
+
+    key: str
+    size: int
+    location: tuple[Path, str | None] | None = None
+    digest: str | None = None
+    whole: bool = True
+    """Whether the digest is of all the bytes."""
+    array: tuple[str, tuple[int, ...]] | None = None
+
+
+Chunk = tuple[Blob, int]
+"""Up to CHUNK bytes of a blob, from an offset."""
+
+
+def _key(parts: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:32]
+
+
+def _bytes_of(array: np.ndarray, offset: int) -> bytes:
+    """Return one chunk in C order, without copying the whole of a strided array."""
+    first, count = offset // array.itemsize, CHUNK // array.itemsize
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    return flat[first : first + count].tobytes()
+
+
+class Payload:
+    """Pickled bytes, and the blobs that they name by key."""
+
+    def __init__(self) -> None:
+        self.pickled = b""
+        self._blobs: dict[str, origins.Encoded | np.ndarray] = {}
+        self._keys: dict[int, str] = {}
+
+    def add_array(self, array: np.ndarray) -> str:
+        if id(array) not in self._keys:
+            chunks = (_bytes_of(array, offset) for offset in range(0, array.nbytes, CHUNK))
+            key = f"{_key(chunks)}-{_key([repr((array.dtype.str, array.shape)).encode()])[:8]}"
+            self._keys[id(array)], self._blobs[key] = key, array
+        return self._keys[id(array)]
+
+    def add_file(self, origin: origins.Encoded) -> str:
+        if id(origin) not in self._keys:
+            key = _key([_identity(origin)])
+            self._keys[id(origin)], self._blobs[key] = key, origin
+        return self._keys[id(origin)]
+
+    def keys(self) -> list[str]:
+        return list(self._blobs)
+
+    def describe(self, keys: list[str]) -> list[Blob]:
+        files = [blob for blob in self._blobs.values() if isinstance(blob, origins.Encoded)]
+        whole = sum(file.nbytes() for file in files) <= manifest.WHOLE_BYTES
+        return [self._describe(key, whole) for key in keys]
+
+    def _describe(self, key: str, whole: bool) -> Blob:
+        blob: Any = self._blobs[key]
+        if isinstance(blob, np.ndarray):
+            return Blob(key, blob.nbytes, array=(blob.dtype.str, blob.shape))
+        return Blob(key, _size(blob), blob.location(), manifest.origin_hash(blob, whole), whole)
+
+    def read(self, chunks: list[Chunk]) -> list[bytes]:
+        return [self._read(self._blobs[blob.key], offset) for blob, offset in chunks]
+
+    @staticmethod
+    def _read(blob: origins.Encoded | np.ndarray, offset: int) -> bytes:
+        if isinstance(blob, np.ndarray):
+            return _bytes_of(blob, offset)
+        try:
+            with blob.open() as file:
+                file.seek(offset)
+                return file.read(CHUNK)
+        except Exception as error:
+            if not origins.is_damage(error):
+                raise
+            return b""  # The worker cannot decode it either, and replaces it by the same rule.
+
+    def read_pickled(self, offset: int) -> bytes:
+        return self.pickled[offset : offset + CHUNK]
+
+
+def _identity(origin: origins.Encoded) -> bytes:
+    """Return bytes that change whenever the content does, without reading a file on disk."""
+    if isinstance(origin, origins.Bytes):
+        return origin.data
+    if isinstance(origin, origins.Member):
+        return repr((origin.location(), manifest.origin_hash(origin, True))).encode()
+    assert isinstance(origin, origins.File | origins.Copy)
+    found = origin.path.stat() if origin.path.exists() else None
+    version = found and (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return repr((socket.gethostname(), origin.path, version)).encode()
+
+
+def _size(origin: origins.Encoded) -> int:
+    if isinstance(origin, origins.Member):
+        return origin.archive.getinfo(origin.member).file_size
+    with origin.open() as file:
+        return file.seek(0, os.SEEK_END)
+
+
+def in_messages(blobs: list[Blob]) -> Iterator[list[Chunk]]:
+    """Yield the blobs' chunks in groups of about CHUNK bytes."""
+    message: list[Chunk] = []
+    size = 0
+    for blob in blobs:
+        for offset in range(0, max(blob.size, 1), CHUNK):
+            message.append((blob, offset))
+            if (size := size + min(blob.size - offset, CHUNK)) >= CHUNK:
+                yield message
+                message, size = [], 0
+    if message:
+        yield message

@@ -1,0 +1,1 @@
+"""Connections through Dask: to the scheduler, and from worker to worker."""
