@@ -11,7 +11,7 @@ lab: $(VENV)/.lab
 
 test: lint browser
 	$(BIN)/pytest -n 2 --dist loadscope --timeout=300 --nbval-lax --nbval-current-env \
-	  tests notebooks --doctest-modules nbkit/optim nbkit/presets
+	  tests notebooks --doctest-modules nbkit --ignore nbkit/__main__.py
 
 test-full: test
 	@command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && command -v clang++ \

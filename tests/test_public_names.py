@@ -1,9 +1,11 @@
-"""What a program may rely on. To record additions: python -m tests.test_public_names"""
+"""Released names still work as they did, and every public name explains itself."""
 
 import inspect
+import re
 from pathlib import Path
 
 import ipywidgets
+import pytest
 
 import nbkit as nk
 from nbkit.cluster.handles import RemoteModel, RemoteResult
@@ -11,7 +13,8 @@ from nbkit.run import History
 from nbkit.run.callbacks import Moment
 from nbkit.sweeps import Sweep, Trial
 
-RECORD = Path(__file__).parent / "files/public-names.txt"
+RELEASES = sorted((Path(__file__).parent / "files").glob("public-names-*.txt"))
+"""What each release offered. A file is never changed."""
 GIVEN = [History, Moment, RemoteModel, RemoteResult, Sweep, Trial]
 """Users get these, but never make one."""
 NOT_MADE = [*GIVEN, nk.Cluster, nk.ImageSet, nk.WorkerSession]
@@ -26,36 +29,59 @@ def described(name, function):
             yield f"{name}({p.name}{'' if p.default is p.empty else f'={p.default!r}'}) {where}"
 
 
-def public_names():
+def is_panel(thing):
+    return inspect.isclass(thing) and issubclass(thing, ipywidgets.Widget)
+
+
+def public():
+    """Each public name, its object, and the function that a call of it runs, if users call it."""
     for thing in [*(getattr(nk, name) for name in nk.__all__), *GIVEN]:
         name = thing.__name__
-        yield from (
-            [name]
-            if thing in NOT_MADE
-            else described(name, thing.__init__ if is_panel(thing) else thing)
+        yield (
+            name,
+            thing,
+            None if thing in NOT_MADE else thing.__init__ if is_panel(thing) else thing,
         )
         for base in thing.__mro__ if inspect.isclass(thing) else ():
             inherited = base is not thing and base.__name__ in nk.__all__
             if inherited or not base.__module__.startswith("nbkit"):
                 break
             for key, member in vars(base).items():
-                if not key.startswith("_") and inspect.isfunction(member):
-                    yield from described(f"{name}.{key}", member)
-                elif not key.startswith("_") and isinstance(member, classmethod | staticmethod):
-                    yield from described(f"{name}.{key}", getattr(thing, key))
-                elif not key.startswith("_") and isinstance(member, property):
-                    yield f"{name}.{key}"
+                if key.startswith("_"):
+                    continue
+                if inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
+                    yield f"{name}.{key}", getattr(thing, key), getattr(thing, key)
+                elif isinstance(member, property):
+                    yield f"{name}.{key}", member, None
 
 
-def is_panel(thing):
-    return inspect.isclass(thing) and issubclass(thing, ipywidgets.Widget)
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
+def test_every_released_call_is_still_understood(release):
+    now = set()
+    for name, _, call in public():
+        now.update(described(name, call) if call else [name])
+        if inspect.isclass(call):  # What it inherits, or keeps as an attribute, still serves.
+            now.update(f"{name}.{key}" for key in dir(call))
+    assert sorted(set(release.read_text().splitlines()) - now) == []
 
 
-def test_no_public_name_has_gone_or_crept_in():
-    recorded, now = set(RECORD.read_text().splitlines()), set(public_names())
-    assert sorted(recorded - now) == [], "Programs that use these would break."
-    assert sorted(now - recorded) == [], "Record these, or give them an underscore."
+def is_override(name):
+    owner, _, key = name.partition(".")
+    bases = getattr(getattr(nk, owner, None), "__mro__", ())[1:]
+    return any(base.__name__ in nk.__all__ and hasattr(base, key) for base in bases)
 
 
-if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(set(public_names()))))
+def test_every_public_name_has_its_arguments_and_an_example():
+    faults = []
+    for name, thing, call in public():
+        text = thing.__doc__ or ""
+        if is_override(name):
+            continue
+        if not text:
+            faults.append(f"{name} has no docstring")
+        if not isinstance(thing, property) and ">>>" not in text:
+            faults.append(f"{name} has no example")
+        for argument in inspect.signature(call).parameters if call else ():
+            if argument not in ("self", "unknown") and not re.search(rf"\b{argument}[:,]", text):
+                faults.append(f"{name} does not describe {argument}")
+    assert faults == []

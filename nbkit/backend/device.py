@@ -27,19 +27,19 @@ class Ring(ABC):
 
     @abstractmethod
     def claim(self, slot: int) -> None:
-        """Returns once the host side may be overwritten."""
+        """Return once the host side may be overwritten."""
 
     @abstractmethod
     def submit(self, slot: int, nbytes: int) -> None:
-        """Says that the host side is filled."""
+        """Say that the host side is filled."""
 
     @abstractmethod
     def deliver(self, slot: int, dest: Array) -> None:
-        """Starts to copy the slot into `dest`, ahead of any work asked for later."""
+        """Start to copy the slot into `dest`, ahead of any work asked for later."""
 
     @abstractmethod
     def wait(self) -> None:
-        """Waits for every copy."""
+        """Wait for every copy."""
 
     def device_state(self, slot: int) -> str | None:
         """What the slot's device side is doing, if it has one."""
@@ -51,11 +51,11 @@ class StepChannel(ABC):
 
     @abstractmethod
     def send(self, settings: Sequence[float]) -> None:
-        """Fills the settings array before the next step."""
+        """Fill the settings array before the next step."""
 
     @abstractmethod
     def request(self) -> None:
-        """Asks for the report array as the step just started will leave it."""
+        """Ask for the report array as the step just started will leave it."""
 
     @abstractmethod
     def collect(self, wait: bool) -> list[list[float]]:
@@ -95,7 +95,7 @@ class Device(ABC):
         return None
 
     def release(self) -> None:
-        """Gives the memory that no array uses back to the system."""
+        """Return the memory that no array uses back to the system."""
         gc.collect()
 
     def address(self, array: Array) -> int:
@@ -110,7 +110,7 @@ class Device(ABC):
         raise NotImplementedError
 
     def join(self, unique_id: bytes, rank: int, ranks: int) -> Communicator:
-        """Returns when every rank has called it."""
+        """Return when every rank has called it."""
         raise NotImplementedError
 
     @abstractmethod
@@ -125,7 +125,7 @@ class Device(ABC):
         """A NumPy copy, in `out` if that is given."""
 
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
-        """Starts a download without waiting. Any thread may call the result to get it."""
+        """Start a download without waiting. Any thread may call the result to get it."""
         host = self.download(array)
         return lambda: host
 

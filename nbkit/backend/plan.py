@@ -92,7 +92,7 @@ def _fuse(operations: list[ops.Op], kept: set[Storage]) -> list[ops.Op]:
 
 
 def _place(operations: list[ops.Op], kept: set[Storage]) -> tuple[dict[Storage, int], int]:
-    """Offsets in one arena, at which buffers overlap only if their lifetimes do not."""
+    """Offset in one arena, at which buffers overlap only if their lifetimes do not."""
     lives: dict[Storage, tuple[int, int]] = {}
     for index, op in enumerate(operations):
         for storage in (buffer.storage for buffer in op.buffers()):

@@ -28,7 +28,7 @@ def to_float(pixels: np.ndarray) -> np.ndarray:
 
 
 def cut_windows(out: np.ndarray, windows: Sequence[Window], twin: np.ndarray | None = None) -> None:
-    """Fills `out`, a contiguous float32 batch, and `twin` alike. Only squares may swap axes."""
+    """Fill `out`, a contiguous float32 batch, and `twin` alike. Only squares may swap axes."""
     native = _native()
     if native is None:
         cut_windows_plainly(out, windows)

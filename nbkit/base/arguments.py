@@ -62,12 +62,23 @@ def argument(
     kw_only: bool = False,
     example: Any = None,
 ) -> Any:
-    """Declares an argument of a schedule, optimizer or layer, with its range.
+    """Declare an argument of a schedule, optimizer or layer, with its checks.
 
-    The annotation gives the type: `float`, `int`, `bool` or `str`, each with or without
-    `| None`. For any other type, `check(label, value)` returns the value to keep or raises.
-    `example` is what a panel starts a required argument with: a value, or a function of the
-    number of epochs planned.
+    The annotation gives the type: `float`, `int`, `bool` or `str`, each with or without `| None`.
+
+    Args:
+        default: The value if none is given. Without it, the argument is required.
+        at_least, above, at_most, below: The bounds of a number.
+        check: For any other type, a function of `(label, value)` that returns the value or raises.
+        kw_only: Take the argument by name only.
+        example: What a panel starts a required argument with: a value, or a function of the number
+            of epochs planned.
+
+    Example:
+        >>> class Constant(nk.Schedule):
+        ...     factor: float = nk.argument(default=1.0, above=0)
+        >>> Constant(2).factor
+        2.0
     """
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
     given = {word: bound for word, bound in bounds.items() if bound is not None}
@@ -156,7 +167,12 @@ class Configurable:
         return cls(**arguments)
 
     def config(self) -> dict[str, Any]:
-        """This object as JSON: `{"type": class name, **arguments}`."""
+        """Return this object as JSON: `{"type": class name, **arguments}`.
+
+        Example:
+            >>> nk.ExpSchedule(0.5).config()
+            {'type': 'ExpSchedule', 'decay': 0.5}
+        """
         return {"type": type(self).__name__, **to_json(self._arguments())}
 
     def __repr__(self) -> str:

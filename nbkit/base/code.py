@@ -69,7 +69,7 @@ def fingerprint(thing: Any) -> str:
 
 
 def _compiled(code: CodeType) -> Iterator[object]:
-    """Stands in for source that Python has not kept."""
+    """Stand in for source that Python has not kept."""
     yield code.co_code, code.co_names
     for constant in code.co_consts:
         yield list(_compiled(constant)) if isinstance(constant, CodeType) else constant

@@ -47,8 +47,12 @@ class _Helper(threading.Thread):
             self._outcome.append((None, error))
 
     def call(self) -> Any:
+        __tracebackhide__ = True  # IPython leaves such frames out of a traceback.
         try:
-            _thread.start_new_thread(self._launch, ())  # Atomic, which `start` is not.
+            try:
+                _thread.start_new_thread(self._launch, ())  # Atomic, which `start` is not.
+            except RuntimeError:  # From Python 3.12, no thread starts while Python exits.
+                self.run()
             self._serve()
         except BaseException:
             self.interrupted = True
@@ -76,6 +80,7 @@ class _Helper(threading.Thread):
 
 
 def _attempt(work: Callable[[], R]) -> tuple[R | None, BaseException | None]:
+    __tracebackhide__ = True
     try:
         return work(), None
     except BaseException as error:
@@ -87,8 +92,8 @@ def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        main = threading.main_thread()
-        if threading.get_ident() != main.ident or not main.is_alive():  # The latter during exit.
+        __tracebackhide__ = True
+        if threading.get_ident() != threading.main_thread().ident:
             return function(*args, **kwargs)
         context = contextvars.copy_context()
         return _Helper(functools.partial(context.run, function, *args, **kwargs)).call()

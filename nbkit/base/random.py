@@ -43,7 +43,7 @@ def generator(seed: int, position: int, sample: int) -> np.random.Generator:
 
 
 def uniform(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
-    """Doubles in [0, 1)."""
+    """Double in [0, 1)."""
     return (bits(seed, purpose, position, count) >> np.uint64(11)) * 2.0**-53
 
 

@@ -36,7 +36,7 @@ def packaged_notebooks() -> list[Path]:
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
-    """Gives those that were new."""
+    """Return those that were new."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give a folder for the notebooks.")
     folder.mkdir(parents=True, exist_ok=True)

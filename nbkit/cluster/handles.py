@@ -30,6 +30,10 @@ class RemoteResult(Reference):
     """A large result of `session.call`. As an argument of another call there, it is its value.
 
     `nbytes` is None where the value has no known size.
+
+    Example:
+        >>> cluster.session("sums").call(np.ones, 10**6)
+        <RemoteResult: ndarray of 8.0 MB in session 'sums'>
     """
 
     def __init__(self, client: SessionClient, key: str, kind: str, nbytes: int | None) -> None:
@@ -38,7 +42,12 @@ class RemoteResult(Reference):
 
     @uninterrupted
     def fetch(self) -> Any:
-        """Return a copy of the value."""
+        """Return a copy of the value.
+
+        Example:
+            >>> cluster.session("sums").call(np.ones, 10**6).fetch().shape
+            (1000000,)
+        """
         return self._client.fetch(self._key)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -56,6 +65,10 @@ class RemoteModel:
     """A model that `session.register` has put on a worker's device. Only inputs and outputs travel.
 
     If the session moves to another worker, the model is sent again.
+
+    Example:
+        >>> cluster.session("serving").register(run.model)(np.zeros((2, 16, 16, 3))).shape
+        (2, 16, 16, 3)
     """
 
     def __init__(self, session: Session, model: Layer, device: str) -> None:
@@ -82,7 +95,17 @@ class RemoteModel:
         return self._ask(lambda model: model.forward(np.asarray(batch)))
 
     def predict(self, image: Any, *, axes: str | None = None) -> np.ndarray:
-        """Return what `model.predict` does. A file is read on this machine."""
+        """Return what the model's own `predict` does.
+
+        Args:
+            image: An array, a PIL image or a file, which is read on this machine.
+            axes: What the image's axes are, as for `get_images`.
+
+        Example:
+            >>> remote = cluster.session("serving").register(run.model)
+            >>> remote.predict(np.zeros((50, 70, 3), np.uint8)).shape
+            (50, 70, 3)
+        """
 
         def compute(pixels: np.ndarray) -> np.ndarray:
             return self._ask(lambda model: model.predict(pixels))

@@ -52,6 +52,11 @@ def get_images(
             their tags. C gives channels, S colours, and any other letter separate images.
         strict: Raise for a file that cannot be read or is ambiguous, where otherwise it warns.
         cache_bytes: How much memory decoded images may take.
+
+    Example:
+        >>> np.save("stack.npy", np.zeros((5, 32, 32), np.uint16))
+        >>> nk.get_images("stack.npy", "auto", axes="ZYX")
+        <ImageSet: 5 images, auto>
     """
     mode = checks.choice("get_images: mode", mode, MODES)
     images = index(source, mode, checked_axes("get_images: axes", axes), cache_bytes)

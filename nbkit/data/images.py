@@ -43,11 +43,16 @@ class Entry:
 
 
 class ImageSet(Sequence[np.ndarray]):
-    """Made by `get_images`, `get_pairs` and `sample_images`.
+    """A sequence of images that are decoded on use. `get_images` and `get_pairs` make one.
 
     `images[i]` is a float32 array shaped (height, width, channels); a slice is a smaller set.
     `mode` and `axes` are those that the files were read with, and `skipped` maps the name of each
     file that was left out to the reason.
+
+    Example:
+        >>> images = nk.sample_images()
+        >>> images[0].dtype, len(images[:3])
+        (dtype('float32'), 3)
     """
 
     def __init__(
@@ -189,6 +194,13 @@ class ImageSet(Sequence[np.ndarray]):
         """Pair each image with the one at the same position in `targets`.
 
         Warns if the names of the files speak against that order. `get_pairs` goes by the names.
+
+        Args:
+            targets: A set of the same length.
+
+        Example:
+            >>> images.with_targets(images)
+            <ImageSet: 2 pairs, RGB>
         """
         if len(targets) != len(self):
             raise ValueError(
@@ -208,7 +220,17 @@ class ImageSet(Sequence[np.ndarray]):
         return paired
 
     def split(self, fraction: float, seed: int = 0) -> tuple[ImageSet, ImageSet]:
-        """`(train, held_out)`, with about `fraction` of the files, and at least one, held out."""
+        """Return a set to train on and a set to hold out, with no file in both.
+
+        Args:
+            fraction: The share of the files to hold out. At least one is.
+            seed: Decides which files those are.
+
+        Example:
+            >>> train, held_out = nk.sample_images().split(0.2)
+            >>> len(train), len(held_out)
+            (8, 2)
+        """
         fraction = checks.number("split: fraction", fraction, above=0, below=1)
         files = list(dict.fromkeys(entry.origin for entry in self._entries))
         if len(files) < 2:

@@ -71,9 +71,25 @@ def pack(shapes: Sequence[Shape]) -> tuple[list[slice], int]:
 
 
 class GPULoader:
-    """`n_buffers` slots of `bytes_per_buffer` each, filled and read in order.
+    """A ring of buffers that one thread fills with batches and another reads, in order.
 
-    On a GPU a slot is pinned host memory and device memory, and copies overlap training.
+    On a GPU a slot is pinned host memory and device memory, and copies overlap training. A run
+    makes
+    its own loader.
+
+    Args:
+        device: A name such as "cuda" or "cpu".
+        n_buffers: The number of slots.
+        bytes_per_buffer: The size of each.
+
+    Example:
+        >>> batch = np.zeros(4, np.float32)
+        >>> with nk.GPULoader("cpu", 2, 1024) as loader:
+        ...     loader.load_buffer(np.arange(4, dtype=np.float32))
+        ...     loader.async_load_mem(batch)
+        ...     loader.sync_stream()
+        >>> batch.tolist()
+        [0.0, 1.0, 2.0, 3.0]
     """
 
     def __init__(self, device: str | Device, n_buffers: int, bytes_per_buffer: int) -> None:
@@ -98,7 +114,14 @@ class GPULoader:
         self._times: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=128))
 
     def load_buffer(self, array: Any) -> None:
-        """Copies a batch into the ring, waiting while it is full."""
+        """Copy a batch into the ring, waiting while the ring is full.
+
+        Args:
+            array: Numbers that fit in one buffer.
+
+        Example:
+            >>> nk.GPULoader("cpu", 2, 1024).load_buffer(np.ones((8, 8), np.float32))
+        """
         array = np.asarray(array)
         if array.dtype.kind not in "buif":
             raise TypeError(f"load_buffer takes an array of numbers, but got {array.dtype}.")
@@ -109,7 +132,7 @@ class GPULoader:
     def _filling(
         self, shapes: Sequence[Shape], dtype: Any = np.float32, batch: int | None = None
     ) -> Iterator[list[np.ndarray]]:
-        """Lends the next slot as arrays of `shapes`, so that a batch can be made in place."""
+        """Lend the next slot as arrays of `shapes`, so that a batch can be made in place."""
         dtype = np.dtype(dtype)
         nbytes = pack(shapes)[1] * dtype.itemsize
         if nbytes > self.bytes_per_buffer:
@@ -148,7 +171,7 @@ class GPULoader:
         return [flat[place].reshape(shape) for place, shape in places]
 
     def _note(self, activity: str, seconds: float) -> None:
-        """Adds to the timings of recent batches."""
+        """Add to the timings of recent batches."""
         self._times[activity].append(seconds)
 
     def _note_pause(self) -> None:
@@ -156,7 +179,18 @@ class GPULoader:
         self._last_read = None
 
     def fail(self, error: BaseException) -> None:
-        """For the producer: has the reader raise `error` once it has read what is ready."""
+        """Have the reader raise an error, once it has read the batches that are ready.
+
+        Args:
+            error: What went wrong in the producer.
+
+        Example:
+            >>> loader = nk.GPULoader("cpu", 2, 1024)
+            >>> loader.fail(OSError("no more data"))
+            >>> loader.async_load_mem(np.zeros(4, np.float32))
+            Traceback (most recent call last):
+            OSError: no more data
+        """
         with self._lock:
             self._error = error
             self._changed.notify_all()
@@ -184,7 +218,16 @@ class GPULoader:
         return ready
 
     def async_load_mem(self, dest: Array) -> None:
-        """Starts copying the oldest batch into `dest`, waiting while the ring is empty."""
+        """Start copying the oldest batch out of the ring, waiting while the ring is empty.
+
+        Args:
+            dest: An array on the loader's device, of the batch's size and type.
+
+        Example:
+            >>> loader, batch = nk.GPULoader("cpu", 2, 1024), np.zeros(4, np.float32)
+            >>> loader.load_buffer(np.ones(4, np.float32))
+            >>> loader.async_load_mem(batch)
+        """
         with self._lock:
             self._wait_ready()
             if self._closed:
@@ -209,11 +252,15 @@ class GPULoader:
             self._changed.notify_all()
 
     def sync_stream(self) -> None:
-        """Waits for the copies that have been started."""
+        """Wait for the copies that have been started.
+
+        Example:
+            >>> nk.GPULoader("cpu", 2, 1024).sync_stream()
+        """
         self._ring.wait()
 
     def _clear(self) -> None:
-        """Forgets the batches that are ready, and any error."""
+        """Forget the batches that are ready, and any error."""
         with self._lock:
             for number in range(self._read, self._written):
                 self._slots[number % self.n_buffers] = Slot(number % self.n_buffers)
@@ -222,7 +269,18 @@ class GPULoader:
             self._changed.notify_all()
 
     def inspect(self, samples: int = 0, only: int | None = None) -> list[Slot]:
-        """Describes each slot, with copies of its first `samples` samples. Changes nothing."""
+        """Describe each slot, without changing anything.
+
+        Args:
+            samples: How many of a slot's first samples to copy into its description.
+            only: The one slot whose samples are copied. By default, every slot's are.
+
+        Example:
+            >>> loader = nk.GPULoader("cpu", 2, 1024)
+            >>> loader.load_buffer(np.ones(4, np.float32))
+            >>> [slot.state for slot in loader.inspect()]
+            ['ready', 'empty']
+        """
         with self._lock:
             described = []
             for slot in self._slots:
@@ -258,7 +316,11 @@ class GPULoader:
         )
 
     def close(self) -> None:
-        """Wakes every waiting thread with an error."""
+        """Wake every waiting thread with an error, and refuse further batches.
+
+        Example:
+            >>> nk.GPULoader("cpu", 2, 1024).close()
+        """
         with self._lock:
             self._closed = True
             self._changed.notify_all()

@@ -34,6 +34,13 @@ def get_pairs(
             "labels" masks of class numbers.
         axes: As for `get_images`, for both sides.
         key: A function from a file's name to what partners share, as in `lambda name: name[:4]`.
+
+    Example:
+        >>> for path in Path("noisy/a.npy"), Path("clean/a_gt.npy"):
+        ...     path.parent.mkdir()
+        ...     np.save(path, np.zeros((32, 32), np.uint8))
+        >>> nk.get_pairs("noisy", "clean").targets.names
+        ['a_gt.npy']
     """
     if key is not None and not callable(key):
         raise TypeError(f"get_pairs: key must be a function of a file's name, but got {key!r}.")

@@ -85,7 +85,7 @@ def to_counts(values: np.ndarray, full: int, dtype: np.dtype) -> np.ndarray:
 
 
 def onto_white(pixels: np.ndarray) -> np.ndarray:
-    """Drops the last channel, which is opacity, by laying the image on white."""
+    """Drop the last channel, which is opacity, by laying the image on white."""
     values = to_float(pixels)
     alpha = values[..., -1:]
     return _like(values[..., :-1] * alpha + (1 - alpha), pixels)

@@ -58,7 +58,7 @@ class Preprocessing:
     def apply(
         self, x: np.ndarray, y: np.ndarray, seed: int, position: int, first: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Changes a batch's rows from `first` on in place, or with a transform gives new ones."""
+        """Change a batch's rows from `first` on in place, or with a transform gives new ones."""
         self.inputs.range.apply(x)
         self.targets.range.apply(y)
         if self.shuffle_channels:

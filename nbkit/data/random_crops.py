@@ -21,10 +21,19 @@ def create_rand_crop_batch(
     resample: str = "nearest",
     seed: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`(x, y)`: one random window of `size` on each input, and the same on its target.
+    """Return `(x, y)`: one random window on each input, and the same window on its target.
 
-    The targets' windows are then resized to `out_size`, if that is given. `inputs` and `targets`
-    are anything that `get_images` takes, and keep their own channels.
+    Args:
+        inputs, targets: Anything that `get_images` takes. Each keeps its own channels.
+        size: The side of a window, or `(height, width)`.
+        out_size: The size that the targets' windows are resized to, if any.
+        resample: The filter for that, such as "nearest" or "bicubic".
+        seed: Decides the windows. Without one they differ at each call.
+
+    Example:
+        >>> x, y = nk.create_rand_crop_batch(images, images, 32, 16)
+        >>> x.shape, y.shape
+        ((2, 32, 32, 3), (2, 16, 16, 3))
     """
     height, width = checks.sides("size", size)
     wanted = (height, width) if out_size is None else checks.sides("out_size", out_size)

@@ -40,7 +40,15 @@ def is_folder(path: Path) -> bool:
 
 
 def sample_images(mode: str = "RGB") -> ImageSet:
-    """Ten photos, CC0 or in the public domain."""
+    """Return ten photos that come with nbkit, each CC0 or in the public domain.
+
+    Args:
+        mode: As for `get_images`.
+
+    Example:
+        >>> nk.sample_images("L")
+        <ImageSet: 10 images, L>
+    """
     images = get_images([folder() / name for name in NAMES], mode)
     images._lineage = ["samples", mode]
     return images

@@ -96,7 +96,17 @@ class Batches(ABC):
         """The constructor's arguments, but for the data itself."""
 
     def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
-        """Writes batch `n` into contiguous float32 arrays. Several threads may call this."""
+        """Write one batch into arrays that exist already. Several threads may call this at once.
+
+        Args:
+            n: The step, counted from 0.
+            seed: The run's seed.
+            x, y: Contiguous float32 arrays for the inputs and the targets.
+
+        Example:
+            >>> x, y = np.empty((2, 4, 16, 16, 3), np.float32)
+            >>> nk.Crops(images, 16, 4).fill(0, 0, x, y)
+        """
         self._fill_rows(n, seed, 0, x, y)
 
     def _fill_part(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:

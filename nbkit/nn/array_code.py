@@ -22,7 +22,7 @@ def is_used_by(thing: Any) -> bool:
 
 
 def call(owner: object, method: str, out: Array, *arrays: Array) -> None:
-    """Stores what a method returns, which must have the shape of `out`."""
+    """Store what a method returns, which must have the shape of `out`."""
     with np.errstate(all="ignore"):  # Overflow is reported as divergence.
         result = getattr(owner, method)(*map(_read_only, arrays))
     shape = getattr(result, "shape", () if isinstance(result, int | float) else None)

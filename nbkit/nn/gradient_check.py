@@ -34,7 +34,21 @@ class GradientReport:
 
 
 def check_gradients(thing: Layer | Loss, shape: Shape = (5, 6, 3)) -> GradientReport:
-    """Checks your own layer or loss, or those in a model, on random samples of `shape`."""
+    """Compare the gradients of your own layers or loss with finite differences.
+
+    Args:
+        thing: A layer, a loss, or a model with such layers in it.
+        shape: The shape of the random samples to try.
+
+    Example:
+        >>> class Square(nk.Layer):
+        ...     def forward(self, x):
+        ...         return x * x
+        ...     def backward(self, x, dy):
+        ...         return x * dy  # The factor 2 is missing.
+        >>> bool(nk.check_gradients(Square()))
+        False
+    """
     if not isinstance(thing, Layer | Loss):
         raise TypeError(f"check_gradients takes a layer, a model or a loss, but got {thing!r}.")
     rng, errors = np.random.default_rng(0), dict[str, float]()

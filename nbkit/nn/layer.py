@@ -44,6 +44,18 @@ class Layer(Configurable):
 
     Add `make_params` if it has weights, and `output_shape` if it changes the shape. Shapes are
     those of one sample, (height, width, channels) or (features,); arrays are whole batches.
+
+    Args:
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> class Double(nk.Layer):
+        ...     def forward(self, x):
+        ...         return 2 * x
+        ...     def backward(self, x, dy):
+        ...         return 2 * dy
+        >>> Double().build((2,))([1.0, 2.0]).tolist()
+        [2.0, 4.0]
     """
 
     halo: ClassVar[int | None] = None
@@ -66,11 +78,31 @@ class Layer(Configurable):
     # What a kind of layer defines.
 
     def output_shape(self, shape: Shape) -> Shape:
-        """Raises ShapeError for an input that does not fit."""
+        """Return the shape of one output, or raise for an input that does not fit.
+
+        Args:
+            shape: The shape of one input.
+
+        Example:
+            >>> nk.Conv(8, 3, stride=2).output_shape((32, 32, 3))
+            (16, 16, 8)
+        """
         return shape
 
     def make_params(self, shape: Shape, uniform: Uniform) -> Mapping[str, Any]:
-        """The starting value of each parameter, for inputs of `shape`."""
+        """Return each parameter's starting value. Write this in a layer that has weights.
+
+        Args:
+            shape: The shape of one input.
+            uniform: A seeded function from a shape to random numbers in -1..1.
+
+        Example:
+            >>> class Gain(nk.Layer):
+            ...     def make_params(self, shape, uniform):
+            ...         return {"gain": 1 + 0.1 * uniform(shape[-1:])}
+            >>> Gain().build((8, 8, 3)).params["gain"].value.shape
+            (3,)
+        """
         return {}
 
     def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
@@ -78,10 +110,36 @@ class Layer(Configurable):
         return array_code.record_layer(self, recording, x)
 
     def forward(self, x: Array) -> Array:
+        """Return the output for a batch. Write this in a layer of your own.
+
+        Args:
+            x: The batch: a NumPy array, or a CuPy array on a GPU.
+
+        Example:
+            >>> class Square(nk.Layer):
+            ...     def forward(self, x):
+            ...         return x * x
+            >>> Square().build((1,))([3.0]).tolist()
+            [9.0]
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a method forward(self, x).")
 
     def backward(self, x: Array, dy: Array) -> Array:
-        """Gives the gradient of `x` from that of the output, and sets each parameter's `grad`."""
+        """Return the gradient of the input, and set each parameter's `grad`.
+
+        Args:
+            x: The batch that `forward` was given.
+            dy: The gradient of the output.
+
+        Example:
+            >>> class Square(nk.Layer):
+            ...     def forward(self, x):
+            ...         return x * x
+            ...     def backward(self, x, dy):
+            ...         return 2 * x * dy
+            >>> bool(nk.check_gradients(Square()))
+            True
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a method backward(self, x, dy).")
 
     def _make_statistics(self, shape: Shape) -> dict[str, Parameter]:
@@ -98,7 +156,7 @@ class Layer(Configurable):
         return {}
 
     def _trace(self, shape: Shape, visit: Callable[[Layer, Shape, Shape], None]) -> Shape:
-        """Calls `visit(layer, input shape, output shape)` for every layer, innermost first."""
+        """Call `visit(layer, input shape, output shape)` for every layer, innermost first."""
         result = self.output_shape(shape)
         visit(self, shape, result)
         return result
@@ -106,7 +164,16 @@ class Layer(Configurable):
     # What every layer can do.
 
     def build(self, shape: Shape, seed: int = 0) -> Self:
-        """Makes the parameters, for samples of `shape`."""
+        """Make the parameters, and return the layer. A run does this by itself.
+
+        Args:
+            shape: The shape of one input.
+            seed: Decides the starting weights.
+
+        Example:
+            >>> nk.Dense(10).build((784,)).built
+            True
+        """
         sides = checks.sequence("build: shape", shape, "(32, 32, 3)")
         shape = tuple(checks.integer("build: each side", side, at_least=1) for side in sides)
         seed = checks.seed("build: seed", seed)
@@ -141,6 +208,7 @@ class Layer(Configurable):
 
     @property
     def built(self) -> bool:
+        """Whether the layer has its parameters."""
         return all(place.layer.input_shape is not None for place in self._walk())
 
     def _check_built(self) -> Shape:
@@ -160,7 +228,12 @@ class Layer(Configurable):
             yield from child._walk(f"{path}.{key}" if path else key, inherited)
 
     def parameters(self) -> dict[str, Parameter]:
-        """Every parameter and running statistic, under its key in `state_dict`."""
+        """Return every parameter and running statistic, under its key in `state_dict`.
+
+        Example:
+            >>> list(nk.Sequential(nk.Dense(2)).build((4,)).parameters())
+            ['0.weight', '0.bias']
+        """
         return {
             place.key(name): parameter
             for place in self._walk()
@@ -168,7 +241,12 @@ class Layer(Configurable):
         }
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """NumPy copies, with the keys and layouts of the same `torch.nn` model."""
+        """Return copies of the weights, with the keys and layouts of the same `torch.nn` model.
+
+        Example:
+            >>> nk.Conv(8, 5).build((32, 32, 3)).state_dict()["weight"].shape
+            (8, 3, 5, 5)
+        """
         self._check_built()
         return {
             key: np.array(p.value.transpose(p.axes), p.dtype, order="C")
@@ -176,7 +254,14 @@ class Layer(Configurable):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes arrays or PyTorch tensors. If anything does not fit, nothing is changed."""
+        """Replace the weights. If anything does not fit, nothing is changed.
+
+        Args:
+            state: Arrays or PyTorch tensors, with the keys and layouts of `state_dict`.
+
+        Example:
+            >>> model.build((16, 16, 3)).load_state_dict(run.model.state_dict())
+        """
         self._check_built()
         parameters = self.parameters()
         for key in state:
@@ -201,27 +286,52 @@ class Layer(Configurable):
     def predict(
         self, image: Any, *, axes: str | None = None, device: str | Device = "auto"
     ) -> np.ndarray:
-        """Return the output for one image (an array, a PIL image or a file), as float32 HWC.
+        """Return the output for one image, as a float32 array of (height, width, channels).
 
-        A convolutional model takes any size. The result is not clipped. It is in the units in
-        which `get_images` gives the training targets, or probabilities after training with a
-        cross-entropy, and NaN where the image holds no data. `axes` is as for `get_images`.
+        A convolutional model takes any size. The result is not clipped. It is in the units in which
+        `get_images` gives the training targets, or probabilities after training with a
+        cross-entropy, and NaN where the image holds no data.
+
+        Args:
+            image: An array, a PIL image or a file.
+            axes: What the image's axes are, as for `get_images`.
+            device: Where to compute, as for `Run`.
+
+        Example:
+            >>> run.model.predict(np.zeros((50, 70, 3), np.uint8)).shape
+            (50, 70, 3)
         """
         return predictor.predict(self, image, device, axes)
 
     def restore(
         self, source: Any, out: PathLike, *, axes: str | None = None, device: str | Device = "auto"
     ) -> Restored:
-        """Predict every image in `source`, and write the results to the folder `out`.
+        """Predict many images, and write the results to a folder.
 
         Names, axes, calibration and transparency are kept, and the values are in the units of the
-        training targets. Files that are in `out` already are skipped, and those that fail are
-        listed in the result's `failed`. `source` and `axes` are as for `get_images`.
+        training targets. The result lists the files that were `written`, `skipped` and `failed`.
+
+        Args:
+            source: Whatever `get_images` takes.
+            out: The folder. Files that are there already are skipped.
+            axes: What the files' axes are, as for `get_images`.
+            device: Where to compute, as for `Run`.
+
+        Example:
+            >>> len(run.model.restore(images, "restored").written)
+            2
         """
         return restoring.restore(self, source, out, device, axes)
 
     def summary(self, shape: Shape | None = None) -> summary.Summary:
-        """A table of the layers, their output shapes and their parameters."""
+        """Return a table of the layers, their output shapes and their parameters.
+
+        Args:
+            shape: The shape of one input. By default, the one that the model was built for.
+
+        Example:
+            >>> table = model.summary((64, 64, 3))
+        """
         return summary.summarise(self, shape)
 
     def _repr_html_(self) -> str:

@@ -14,14 +14,41 @@ from nbkit.nn import array_code
 
 
 class Loss(Configurable):
-    """For a loss of your own, write `forward` and `backward` on whole batches."""
+    """The base of every loss. For one of your own, write `forward` and `backward` on whole batches.
+
+    Example:
+        >>> class Quartic(nk.Loss):
+        ...     def forward(self, output, target):
+        ...         return ((output - target) ** 4).mean()
+        ...     def backward(self, output, target):
+        ...         return 4 * (output - target) ** 3 / output.size
+        >>> nk.Run(model, data, nk.Adam(), loss=Quartic()).fit(steps=5)
+    """
 
     def forward(self, output: Array, target: Array) -> Array:
-        """One number: the batch's mean loss."""
+        """Return one number: the batch's mean loss.
+
+        Args:
+            output, target: The model's outputs and their targets, as arrays on the run's device.
+
+        Example:
+            >>> class Mean(nk.Loss):
+            ...     def forward(self, output, target):
+            ...         return (output - target).mean()
+        """
         raise NotImplementedError(f"{type(self).__name__} needs forward(self, output, target).")
 
     def backward(self, output: Array, target: Array) -> Array:
-        """The gradient of that number with respect to `output`."""
+        """Return the gradient of the batch's mean loss with respect to the output.
+
+        Args:
+            output, target: As for `forward`.
+
+        Example:
+            >>> class Mean(nk.Loss):
+            ...     def backward(self, output, target):
+            ...         return np.ones_like(output) / output.size
+        """
         raise NotImplementedError(f"{type(self).__name__} needs backward(self, output, target).")
 
     def _head(self) -> str | None:
@@ -43,7 +70,7 @@ class Loss(Configurable):
         )
 
     def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
-        """Raises for values that make no sense to this loss, with that many output channels."""
+        """Raise for values that make no sense to this loss, with that many output channels."""
 
     def _record(
         self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]

@@ -13,7 +13,24 @@ _SMALLEST_EPS = 1e-30
 
 
 class Adam(_WithMomentum):
-    """As `torch.optim.Adam`. `momentum_schedule` acts on `beta1`."""
+    """Scales each step by running means of the gradient and its square, as `torch.optim.Adam`.
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        w -= rate * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
+
+    Args:
+        learning_rate: The base rate, which `schedule` changes over the epochs.
+        beta1: The decay of the gradient's mean.
+        beta2: The decay of the squared gradient's mean.
+        eps: Added to the root, so that nothing is divided by zero.
+        momentum_schedule: A schedule that acts on `beta1` as `schedule` does on the rate.
+        wdecay, l1, gradient_clip_norm, gradient_clip_value, param_clip_value, schedule, rate_scale:
+            As for `Optimizer`.
+
+    Example:
+        >>> nk.Run(model, data, nk.Adam(1e-3, schedule=nk.CosineSchedule(10))).fit(steps=5)
+    """
 
     learning_rate: float = 1e-3
     beta1: float = argument(default=0.9, at_least=0, below=1)
@@ -36,7 +53,17 @@ class Adam(_WithMomentum):
 
 
 class AdamW(Adam):
-    """As `torch.optim.AdamW`: each step first multiplies the weights by `1 - rate * wdecay`."""
+    """Adam with decoupled weight decay, as `torch.optim.AdamW`.
+
+    Args:
+        wdecay: Each step first multiplies the weights by `1 - rate * wdecay`.
+        learning_rate, beta1, beta2, eps, momentum_schedule: As for `Adam`.
+        l1, gradient_clip_norm, gradient_clip_value, param_clip_value, schedule, rate_scale: As for
+            `Optimizer`.
+
+    Example:
+        >>> nk.Run(model, data, nk.AdamW(1e-3, wdecay=0.05)).fit(steps=5)
+    """
 
     wdecay: float = 0.01
 
@@ -46,7 +73,20 @@ class AdamW(Adam):
 
 
 class RMSProp(_WithMomentum):
-    """As `torch.optim.RMSprop`, not centred."""
+    """Divides each step by the gradient's running root mean square, as `torch.optim.RMSprop`.
+
+    Args:
+        learning_rate: The base rate, which `schedule` changes over the epochs.
+        alpha: The decay of the squared gradient's mean, which is not centred.
+        eps: Added to the root, so that nothing is divided by zero.
+        momentum_coef: The share of the velocity that each step keeps.
+        momentum_schedule: A schedule that acts on the momentum as `schedule` does on the rate.
+        wdecay, l1, gradient_clip_norm, gradient_clip_value, param_clip_value, schedule, rate_scale:
+            As for `Optimizer`.
+
+    Example:
+        >>> nk.Run(model, data, nk.RMSProp(1e-3)).fit(steps=5)
+    """
 
     learning_rate: float = 1e-2
     alpha: float = argument(default=0.99, at_least=0, below=1)
@@ -63,7 +103,17 @@ class RMSProp(_WithMomentum):
 
 
 class Adagrad(Optimizer):
-    """As `torch.optim.Adagrad`."""
+    """Divides each step by the root of all squared gradients so far, as `torch.optim.Adagrad`.
+
+    Args:
+        learning_rate: The base rate, which `schedule` changes over the epochs.
+        eps: Added to the root, so that nothing is divided by zero.
+        wdecay, l1, gradient_clip_norm, gradient_clip_value, param_clip_value, schedule, rate_scale:
+            As for `Optimizer`.
+
+    Example:
+        >>> nk.Run(model, data, nk.Adagrad(0.01)).fit(steps=5)
+    """
 
     learning_rate: float = 1e-2
     eps: float = argument(default=1e-10, at_least=_SMALLEST_EPS)

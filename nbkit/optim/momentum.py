@@ -35,16 +35,40 @@ class GradientDescentMomentum(_Descent):
         w += momentum_coef * v - rate * g if nesterov else v
 
     A change of rate therefore takes effect gradually. At a constant rate it equals `SGD`.
+
+    Args:
+        learning_rate: The base rate, which `schedule` changes over the epochs.
+        momentum_coef: The share of the velocity that each step keeps.
+        nesterov: Look ahead along the velocity.
+        momentum_schedule: A schedule that acts on the momentum as `schedule` does on the rate.
+        wdecay, l1, gradient_clip_norm, gradient_clip_value, param_clip_value, schedule, rate_scale:
+            As for `Optimizer`.
+
+    Example:
+        >>> nk.GradientDescentMomentum(0.1, 0.9, schedule=nk.PowerSchedule(5, 0.5)).rate(5)
+        0.05
     """
 
     _rule = Rule.MOMENTUM
 
 
 class SGD(_Descent):
-    """As `torch.optim.SGD`.
+    """Stochastic gradient descent, as `torch.optim.SGD`.
 
-    v = momentum_coef * v + g
-    w -= rate * (momentum_coef * v + g if nesterov else v)
+        v = momentum_coef * v + g
+        w -= rate * (momentum_coef * v + g if nesterov else v)
+
+    Args:
+        learning_rate: The base rate, which `schedule` changes over the epochs.
+        momentum_coef: The share of the velocity that each step keeps.
+        nesterov: Look ahead along the velocity. It needs a `momentum_coef` above 0.
+        momentum_schedule: A schedule that acts on the momentum as `schedule` does on the rate.
+        wdecay, l1, gradient_clip_norm, gradient_clip_value, param_clip_value, schedule, rate_scale:
+            As for `Optimizer`.
+
+    Example:
+        >>> nk.SGD(0.01, 0.9, schedule=nk.CosineSchedule(10)).rate(5)
+        0.005
     """
 
     momentum_coef: float = 0.0

@@ -29,6 +29,14 @@ class MultiOptimizer(Configurable):
 
     In order, a layer answers to: its name or path (such as "encoder.0"), the names of its
     containers from the nearest outwards, its class name, and "default".
+
+    Args:
+        mapping: Optimizers by key. Each key is a group, which can be steered by itself.
+
+    Example:
+        >>> optimizer = nk.MultiOptimizer({"encoder": nk.SGD(0.01), "default": nk.Adam()})
+        >>> list(nk.Run(model, data, optimizer).optimizers)
+        ['encoder', 'default']
     """
 
     mapping: Mapping[str, Optimizer] = argument(check=_mapping)
@@ -65,10 +73,27 @@ class MultiOptimizer(Configurable):
         return {key: members for key, members in groups.items() if members}
 
     def optimize(self, layers: Layer | Iterable[Layer], epoch: float) -> None:
+        """Take one step outside a run, each layer with its own optimizer.
+
+        Args:
+            layers: A built model, or a list of layers.
+            epoch: The time in epochs, for the schedules.
+
+        Example:
+            >>> nk.MultiOptimizer({"default": nk.SGD(0.1)}).optimize(model.build((8, 8, 3)), 0)
+        """
         for key, members in self._assign(layers).items():
             self.mapping[key].optimize(members, epoch)
 
     def reset(self, layers: Layer | Iterable[Layer]) -> None:
+        """Set every optimizer's state, such as the velocity, back to zero.
+
+        Args:
+            layers: The built model, or the list of layers, whose state is reset.
+
+        Example:
+            >>> nk.MultiOptimizer({"default": nk.Adam()}).reset(model.build((8, 8, 3)))
+        """
         roots = [layers] if isinstance(layers, Layer) else list(layers)
         for optimizer in self.mapping.values():
             optimizer.reset(roots)
@@ -80,7 +105,15 @@ def _keys(place: Place) -> list[str]:
 
 
 def to_optimizer(config: Any) -> Optimizer | MultiOptimizer:
-    """The optimizer that `config` describes: the inverse of `.config()`."""
+    """Make an optimizer from its description.
+
+    Args:
+        config: A result of `.config()`.
+
+    Example:
+        >>> nk.to_optimizer({"type": "SGD", "learning_rate": 0.1})
+        SGD(0.1)
+    """
     if isinstance(config, MultiOptimizer):
         return config
     if isinstance(config, Mapping) and config.get("type") == MultiOptimizer.__name__:

@@ -29,12 +29,27 @@ class _Memory:
 
 
 class Optimizer(Configurable):
-    """The rate at an epoch is `rate_scale * schedule.get_learning_rate(learning_rate, epoch)`.
+    """The base of every optimizer. For one of your own, write `update` and name its state.
 
     Before the optimizer's own rule, the gradient `g` of a weight `w` becomes
-    `s * clip(g, gradient_clip_value) + wdecay * w + l1 * sign(w)`, where `s` brings the norm of
-    all its unclipped gradients down to `gradient_clip_norm`. After it, `w` is clipped to
-    `param_clip_value`.
+    `s * clip(g, gradient_clip_value) + wdecay * w + l1 * sign(w)`.
+
+    Args:
+        learning_rate: The base rate.
+        wdecay: The strength of L2 weight decay.
+        l1: The strength of L1 weight decay.
+        gradient_clip_norm: The factor `s` brings the norm of the group's unclipped gradients down
+            to this.
+        gradient_clip_value: The largest size of one gradient value.
+        param_clip_value: The largest size of one weight, enforced after each step.
+        schedule: Gives the rate at each epoch from the base rate. By default the rate is constant.
+        rate_scale: Multiplies the schedule's result.
+
+    Example:
+        >>> class SignDescent(nk.Optimizer):
+        ...     def update(self, value, grad, state, rate):
+        ...         value -= rate * np.sign(grad)
+        >>> nk.Run(model, data, SignDescent(1e-3)).fit(steps=5)
     """
 
     learning_rate: float = argument(at_least=0, example=1e-3)
@@ -51,6 +66,15 @@ class Optimizer(Configurable):
     """The running quantities that are kept for each weight. They start at zero."""
 
     def rate(self, epoch: float) -> float:
+        """Return the learning rate after the schedule and `rate_scale`.
+
+        Args:
+            epoch: The time in epochs, which may be fractional.
+
+        Example:
+            >>> nk.SGD(0.1, schedule=nk.ExpSchedule(0.5), rate_scale=2).rate(2)
+            0.1
+        """
         rate = self.rate_scale * self.schedule.get_learning_rate(self.learning_rate, epoch)
         if not rate >= 0:
             raise ValueError(
@@ -71,9 +95,21 @@ class Optimizer(Configurable):
         )
 
     def update(self, value: Array, grad: Array, state: dict[str, Array], rate: float) -> None:
-        """For an optimizer of your own: changes one parameter's `value` and `state` in place.
+        """Change one parameter in place. Write this in an optimizer of your own.
 
-        `grad` has been clipped and decayed, and `state` has an array for each of `state_names`.
+        Args:
+            value: The parameter's weights.
+            grad: Their gradient, after clipping and decay.
+            state: An array under each of `state_names`, zero at first.
+            rate: The learning rate of this step.
+
+        Example:
+            >>> class HeavyBall(nk.Optimizer):
+            ...     state_names = ("velocity",)
+            ...     def update(self, value, grad, state, rate):
+            ...         state["velocity"][...] = 0.9 * state["velocity"] + grad
+            ...         value -= rate * state["velocity"]
+            >>> nk.Run(model, data, HeavyBall(1e-3)).fit(steps=5)
         """
         raise NotImplementedError(
             f"{type(self).__name__} needs update(self, value, grad, state, rate)."
@@ -101,7 +137,20 @@ class Optimizer(Configurable):
     # Use outside a run, on NumPy arrays. A run keeps the state itself, on its device.
 
     def optimize(self, layers: Layer | Iterable[Layer], epoch: float) -> None:
-        """Updates the layers' parameters from their `grad`."""
+        """Take one step outside a run, from the gradients that the parameters hold.
+
+        Args:
+            layers: A built model, or a list of layers.
+            epoch: The time in epochs, for the schedule.
+
+        Example:
+            >>> layer = nk.Dense(1).build((4,))
+            >>> bias = layer.params["bias"]
+            >>> bias.value[...], bias.grad[...] = 1, 2
+            >>> nk.SGD(0.25).optimize([layer], epoch=0)
+            >>> float(bias.value[0])
+            0.5
+        """
         parameters = parameters_of(layers)
         squared_norm = _squared_norm(parameters)
         if not math.isfinite(squared_norm):
@@ -115,13 +164,31 @@ class Optimizer(Configurable):
             rules.apply(self._step, p.value, p.grad, memory[p].state, settings, squared_norm)
 
     def reset(self, layers: Layer | Iterable[Layer]) -> None:
-        """Sets the layers' state, such as velocity, back to zero."""
+        """Set the optimizer's state, such as the velocity, back to zero.
+
+        Args:
+            layers: The built model, or the list of layers, whose state is reset.
+
+        Example:
+            >>> nk.Adam().reset([nk.Dense(1).build((4,))])
+        """
         for parameter in parameters_of(layers):
             self.__dict__.get("_memory", {}).pop(parameter, None)
 
     @staticmethod
     def clip_gradient_norm(params: Iterable[Any], clip_norm: float | None) -> float:
-        """The factor that brings the joint norm of the gradients down to `clip_norm`, or 1."""
+        """Return the factor, at most 1, that brings the gradients' joint norm down to a limit.
+
+        Args:
+            params: Parameters whose `grad` is set.
+            clip_norm: The limit.
+
+        Example:
+            >>> layer = nk.Dense(1).build((4,))
+            >>> layer.params["weight"].grad[...] = 1
+            >>> round(nk.Optimizer.clip_gradient_norm([layer.params["weight"]], 1.0), 3)
+            0.5
+        """
         if clip_norm is None:
             return 1.0
         limit = checks.number("clip_norm", clip_norm, above=0)

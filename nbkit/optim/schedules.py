@@ -14,9 +14,28 @@ from nbkit.base.arguments import Configurable, argument, from_config
 
 
 class Schedule(Configurable):
-    """Subclass this, declare the arguments and write `get_learning_rate`."""
+    """The base of every schedule. For one of your own, declare its arguments and write the formula.
+
+    Example:
+        >>> class Halving(nk.Schedule):
+        ...     epochs: float = nk.argument(above=0)
+        ...     def get_learning_rate(self, learning_rate, epoch):
+        ...         return learning_rate * 0.5 ** (epoch / self.epochs)
+        >>> nk.SGD(0.1, schedule=Halving(3)).rate(6)
+        0.025
+    """
 
     def get_learning_rate(self, learning_rate: float, epoch: float) -> float:
+        """Return the rate at an epoch. This must be a pure function.
+
+        Args:
+            learning_rate: The optimizer's base rate.
+            epoch: The time in epochs, which may be fractional.
+
+        Example:
+            >>> nk.CosineSchedule(10).get_learning_rate(0.1, 5)
+            0.05
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a get_learning_rate method.")
 
     def __eq__(self, other: object) -> bool:
@@ -31,7 +50,15 @@ def check_schedule(label: str, value: Any) -> Schedule:
 
 
 def to_schedule(config: Any) -> Schedule:
-    """The schedule that `config` describes: the inverse of `.config()`. None is constant."""
+    """Make a schedule from its description.
+
+    Args:
+        config: A result of `.config()`, or None for a constant rate.
+
+    Example:
+        >>> nk.to_schedule({"type": "ExpSchedule", "decay": 0.5})
+        ExpSchedule(0.5)
+    """
     return check_schedule("schedule", config)
 
 
@@ -80,10 +107,15 @@ def _power(base: float, exponent: float) -> float:
 
 
 class DefaultSchedule(Schedule):
-    """Multiplies the rate by `change` at each epoch in `step_config`. Bare, it is constant.
+    """Multiplies the rate by a factor at certain epochs. With no arguments the rate is constant.
 
-    >>> DefaultSchedule([2, 4], 0.5).get_learning_rate(0.1, 3)
-    0.05
+    Args:
+        step_config: A list of those epochs, in order.
+        change: The factor.
+
+    Example:
+        >>> nk.DefaultSchedule([2, 4], 0.5).get_learning_rate(0.1, 3)
+        0.05
     """
 
     step_config: Sequence[float] | None = argument(default=None, check=_rising)
@@ -94,10 +126,15 @@ class DefaultSchedule(Schedule):
 
 
 class StepSchedule(Schedule):
-    """From epoch `step_config[i]` on, the rate is `change[i]`, whatever the base rate.
+    """Sets the rate to given values at given epochs, whatever the base rate is.
 
-    >>> StepSchedule([2, 4], [0.03, 0.01]).get_learning_rate(0.1, 3)
-    0.03
+    Args:
+        step_config: The epochs, in order.
+        change: The rate from each of those epochs on.
+
+    Example:
+        >>> nk.StepSchedule([2, 4], [0.03, 0.01]).get_learning_rate(0.1, 3)
+        0.03
     """
 
     step_config: Sequence[float] = argument(check=_rising, example=_thirds)
@@ -116,10 +153,15 @@ class StepSchedule(Schedule):
 
 
 class PowerSchedule(Schedule):
-    """`rate * change ** floor(epoch / step_config)`
+    """Step decay: `rate * change ** floor(epoch / step_config)`.
 
-    >>> PowerSchedule(5, 0.5).get_learning_rate(0.1, 12)
-    0.025
+    Args:
+        step_config: The number of epochs between changes.
+        change: The factor of each change.
+
+    Example:
+        >>> nk.PowerSchedule(5, 0.5).get_learning_rate(0.1, 12)
+        0.025
     """
 
     step_config: float = argument(above=0, example=lambda epochs: epochs / 4)
@@ -130,10 +172,14 @@ class PowerSchedule(Schedule):
 
 
 class ExpSchedule(Schedule):
-    """`rate / (1 + decay * epoch)`
+    """Inverse-time decay, under its name in neon: `rate / (1 + decay * epoch)`.
 
-    >>> ExpSchedule(0.5).get_learning_rate(0.1, 2)
-    0.05
+    Args:
+        decay: How fast the rate falls.
+
+    Example:
+        >>> nk.ExpSchedule(0.5).get_learning_rate(0.1, 2)
+        0.05
     """
 
     decay: float = argument(at_least=0, example=lambda epochs: 10 / epochs)
@@ -143,10 +189,15 @@ class ExpSchedule(Schedule):
 
 
 class PolySchedule(Schedule):
-    """`rate * (1 - epoch / total_epochs) ** power`
+    """Polynomial decay: `rate * (1 - epoch / total_epochs) ** power`.
 
-    >>> PolySchedule(10, 2).get_learning_rate(0.1, 5)
-    0.025
+    Args:
+        total_epochs: The epoch at which the rate reaches zero.
+        power: The exponent. With 1 the rate falls in a line.
+
+    Example:
+        >>> nk.PolySchedule(10, 2).get_learning_rate(0.1, 5)
+        0.025
     """
 
     total_epochs: float = argument(above=0, example=_whole)
@@ -157,10 +208,14 @@ class PolySchedule(Schedule):
 
 
 class CosineSchedule(Schedule):
-    """Half a cosine, from the rate down to zero at `total_epochs`.
+    """Half a cosine, from the base rate down to zero.
 
-    >>> CosineSchedule(10).get_learning_rate(0.1, 5)
-    0.05
+    Args:
+        total_epochs: The epoch at which the rate reaches zero.
+
+    Example:
+        >>> nk.CosineSchedule(10).get_learning_rate(0.1, 5)
+        0.05
     """
 
     total_epochs: float = argument(above=0, example=_whole)
@@ -172,8 +227,12 @@ class CosineSchedule(Schedule):
 class OneCycleSchedule(Schedule):
     """PyTorch's one cycle: cosines from rate / 25 up to the rate at 30%, then to rate / 250,000.
 
-    >>> OneCycleSchedule(10).get_learning_rate(0.1, 3)
-    0.1
+    Args:
+        total_epochs: The length of the cycle.
+
+    Example:
+        >>> nk.OneCycleSchedule(10).get_learning_rate(0.1, 3)
+        0.1
     """
 
     total_epochs: float = argument(above=0, example=_whole)
@@ -186,10 +245,15 @@ class OneCycleSchedule(Schedule):
 
 
 class WarmupSchedule(Schedule):
-    """Rises in a line from zero for `epochs`; `then` takes over from its own epoch 0.
+    """Raises the rate in a line from zero, and then hands over to another schedule.
 
-    >>> WarmupSchedule(2, CosineSchedule(10)).get_learning_rate(0.1, 7)
-    0.05
+    Args:
+        epochs: The length of the rise.
+        then: The schedule that follows, from its own epoch 0. By default the rate stays constant.
+
+    Example:
+        >>> nk.WarmupSchedule(2, nk.CosineSchedule(10)).get_learning_rate(0.1, 7)
+        0.05
     """
 
     epochs: float = argument(at_least=0, example=lambda epochs: epochs / 10)
@@ -201,10 +265,14 @@ class WarmupSchedule(Schedule):
 
 
 class PiecewiseSchedule(Schedule):
-    """The rate times a factor that runs in lines through `(epoch, factor)` points.
+    """The base rate times a factor that runs in straight lines through points.
 
-    >>> PiecewiseSchedule([(0, 1), (10, 0)]).get_learning_rate(0.1, 5)
-    0.05
+    Args:
+        points: `(epoch, factor)` pairs, in order.
+
+    Example:
+        >>> nk.PiecewiseSchedule([(0, 1), (10, 0)]).get_learning_rate(0.1, 5)
+        0.05
     """
 
     points: Sequence[tuple[float, float]] = argument(

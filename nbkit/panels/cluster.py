@@ -18,7 +18,15 @@ from nbkit.plots.sheet import byte_size
 
 
 class ClusterPanel(View):
-    """The workers with their devices, and every session on them with its lease and its runs."""
+    """A live table of a cluster's workers and devices, and of its sessions, leases and runs.
+
+    Args:
+        cluster: A result of `connect`.
+
+    Example:
+        >>> nk.ClusterPanel(cluster)
+        <ClusterPanel>
+    """
 
     _priority = 0.5
 
@@ -41,6 +49,11 @@ class ClusterPanel(View):
         return self._surface.wants_frame() and super()._is_due()
 
     def refresh(self) -> None:
+        """Ask the workers now, and show their answers.
+
+        Example:
+            >>> nk.ClusterPanel(cluster).refresh()
+        """
         self._pool.refresh()
         super().refresh()
 

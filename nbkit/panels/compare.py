@@ -68,7 +68,16 @@ class ComparePanel(Panel):
 
 
 def compare(runs: Iterable[Run] | Mapping[str, Run], *, height: int = 300) -> ComparePanel:
-    """A live panel of the runs' loss curves and reconstructions. A dict's keys are labels."""
+    """Return a live panel of several runs' loss curves and reconstructions.
+
+    Args:
+        runs: A list of runs, or a dict of them by label.
+        height: The drawing's height in pixels.
+
+    Example:
+        >>> nk.compare({"all": run, "half": run.fork(10)})
+        <ComparePanel>
+    """
     if isinstance(runs, Run) or not isinstance(runs, Iterable):
         raise TypeError(f"compare takes a list or a dict of runs, but got {runs!r}.")
     if isinstance(runs, Mapping):

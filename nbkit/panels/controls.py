@@ -62,7 +62,7 @@ class Control(widgets.VBox):
             _showing.active = earlier
 
     def show_changed(self, value: Any) -> None:
-        """Leaves alone what somebody is typing, unless the value itself has changed."""
+        """Leave alone what somebody is typing, unless the value itself has changed."""
         if value != getattr(self, "_last_shown", None):
             self._last_shown = value
             self.show(value)

@@ -30,9 +30,16 @@ TAB_HEIGHT = 208
 
 
 class Dashboard(View):
-    """Reconstructions, loss, schedule and loader, under the transport buttons and the timeline.
+    """All of a run's panels in one widget, under buttons that steer it and its timeline.
 
-    `run` is the run being steered: after a fork or a choice in the menu, not the one it was given.
+    The attribute `run` is the run being steered, which a fork or a choice in the menu changes.
+
+    Args:
+        run: The run to show.
+
+    Example:
+        >>> nk.Dashboard(run)
+        <Dashboard>
     """
 
     def __init__(self, run: Run) -> None:
@@ -52,7 +59,7 @@ class Dashboard(View):
         self._open(self._top, widgets.Box(columns, layout={"flex_flow": "row wrap"}))
 
     def _fill(self) -> None:
-        """Makes the panels for the run being steered."""
+        """Make the panels for the run being steered."""
         run, earlier = self._live, self._views
         self._views = []
         self.reconstructions = self._keep(ReconstructionPanel(run, count=2, height=276))
@@ -98,18 +105,22 @@ class Dashboard(View):
 
     @property
     def loader(self) -> LoaderPanel:
+        """The `LoaderPanel`."""
         return self._panel("Loader")
 
     @property
     def layers(self) -> LayerPanel:
+        """The `LayerPanel`."""
         return self._panel("Layers")
 
     @property
     def latent(self) -> LatentPanel:
+        """The `LatentPanel`."""
         return self._panel("Latent")
 
     @property
     def branches(self) -> ComparePanel:
+        """The panel that compares the run with its forks and branches."""
         return self._panel("Branches")
 
     @property
@@ -178,6 +189,11 @@ class Dashboard(View):
             view._request_redraw()
 
     def refresh(self) -> None:
+        """Show the present state in every panel now.
+
+        Example:
+            >>> nk.Dashboard(run).refresh()
+        """
         for view in self._views:
             view.refresh()
         super().refresh()
@@ -186,7 +202,11 @@ class Dashboard(View):
         self._problem.attempt(super().refresh)
 
     def figure(self) -> Figure:
-        """The panels as one matplotlib figure."""
+        """Return the panels as one matplotlib figure.
+
+        Example:
+            >>> nk.Dashboard(run).figure().savefig("dashboard.png")
+        """
         return still(
             [
                 self.reconstructions._part(Box(0, 0, 500, 310)),

@@ -19,7 +19,16 @@ MOST_CROPS = 128
 
 
 class LatentPanel(Panel):
-    """An autoencoder's code: its channels, a blend of two, its main directions, and a map."""
+    """Shows an autoencoder's code: its channels, a blend of two, its main directions, and a map.
+
+    Args:
+        run: The run to show.
+        height: The drawing's height in pixels.
+
+    Example:
+        >>> nk.LatentPanel(run)
+        <LatentPanel>
+    """
 
     _drawing = GalleryDrawing
     _alt_text = "The latent space"

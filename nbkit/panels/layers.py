@@ -24,10 +24,18 @@ MOST_SAMPLES = 120
 
 
 class LayerPanel(Panel):
-    """Each layer's optimizer, gradient norm, update-to-weight ratio and share of dead units.
+    """Shows each layer's optimizer, gradient norm, update-to-weight ratio and share of dead units.
 
     It measures one step for each frame that it draws, so it costs nothing while it is not seen.
     `frozen` has a switch for each optimizer group.
+
+    Args:
+        run: The run to show.
+        height: The drawing's height in pixels.
+
+    Example:
+        >>> nk.LayerPanel(run)
+        <LayerPanel>
     """
 
     _drawing = LayersDrawing

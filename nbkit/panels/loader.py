@@ -21,9 +21,17 @@ from nbkit.run.control import commands
 
 
 class LoaderPanel(Panel):
-    """Each slot of a run's loader, or of a bare `GPULoader`, and whether training waits for data.
+    """Shows each slot of a loader, and whether training waits for data.
 
     Click a slot for its crops, and a crop for its source. Looking changes no batch.
+
+    Args:
+        source: A run, or a bare `GPULoader`.
+        height: The drawing's height in pixels.
+
+    Example:
+        >>> nk.LoaderPanel(run)
+        <LoaderPanel>
     """
 
     _drawing = LoaderDrawing
@@ -74,7 +82,7 @@ class LoaderPanel(Panel):
                 self._problem.attempt(lambda: self._look_at_crop(crop))
 
     def _look_at_slot(self) -> None:
-        """Keeps a copy, as the ring moves on."""
+        """Keep a copy, as the ring moves on."""
         self._close_up = None
         self._request_redraw()
         if isinstance(self.slot.value, int):

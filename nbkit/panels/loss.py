@@ -9,7 +9,16 @@ from nbkit.run.analysis.figures import LossCurves
 
 
 class LossPanel(Panel):
-    """The training and validation loss, with the edits marked."""
+    """Shows the training and validation loss, with the edits marked.
+
+    Args:
+        run: The run to show.
+        height: The drawing's height in pixels.
+
+    Example:
+        >>> nk.LossPanel(run)
+        <LossPanel>
+    """
 
     _drawing = LossDrawing
     _alt_text = "Training and validation loss over the epochs"

@@ -28,9 +28,18 @@ CANDIDATES = 24
 
 
 class ReconstructionPanel(Panel):
-    """Input, reconstruction, target and error for `count` held-out images, with their PSNR.
+    """Shows the input, reconstruction, target and error of held-out images, with their PSNR.
 
     A run without validation shows training images. Click a picture to zoom in there.
+
+    Args:
+        run: The run to show.
+        count: The number of images.
+        height: The drawing's height in pixels.
+
+    Example:
+        >>> nk.ReconstructionPanel(run, count=2)
+        <ReconstructionPanel>
     """
 
     _drawing = ReconstructionDrawing

@@ -32,10 +32,19 @@ GRIP = 12
 
 
 class SchedulePanel(Panel):
-    """Each optimizer's rate, as applied and as planned, with controls for its arguments.
+    """Shows each optimizer's rate, as applied and as planned, with controls for its arguments.
 
-    The controls change a run from its next step on. Given a bare optimizer they change that, and
-    `epochs` says how far to draw. Drag a point to reshape the curve ahead. `loss` draws that too.
+    Drag a point to reshape the curve ahead.
+
+    Args:
+        source: A run, which the controls change from its next step on, or a bare optimizer.
+        epochs: How far to draw for a bare optimizer.
+        height: The drawing's height in pixels.
+        loss: Draw the run's loss too.
+
+    Example:
+        >>> nk.SchedulePanel(nk.SGD(0.1, schedule=nk.CosineSchedule(10)), epochs=10)
+        <SchedulePanel>
     """
 
     _drawing = ScheduleDrawing

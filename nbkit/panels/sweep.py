@@ -24,7 +24,17 @@ MOST_ROWS = 200
 
 
 class SweepPanel(Panel):
-    """Every trial's curve, and the ranking. A sweep that ends a cell shows as one of these."""
+    """Shows every trial's curve, and the ranking. A sweep that ends a cell shows as this panel.
+
+    Args:
+        sweep: A result of `nk.sweep`.
+        height: The drawing's height in pixels.
+
+    Example:
+        >>> make = lambda rate: nk.Run(model, data, nk.Adam(rate))
+        >>> nk.SweepPanel(nk.sweep(make, {"rate": [1e-3, 1e-2]}, steps=5))
+        <SweepPanel>
+    """
 
     _drawing = SweepDrawing
     _alt_text = "The curve of each trial of a sweep, with the best in colour"

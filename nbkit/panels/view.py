@@ -41,7 +41,7 @@ class Message(widgets.HTML):
         self.value = f'<span role="alert">{html.escape(text)}</span>' if text else ""
 
     def attempt(self, action: Callable[[], object]) -> bool:
-        """Does what a control asks for. Errors show here, as nobody would see them raised."""
+        """Do what a control asks for. Errors show here, as nobody would see them raised."""
         try:
             action()
         except Exception as error:
@@ -118,7 +118,7 @@ class View(widgets.VBox):
         return run is self.run
 
     def _forget(self, run: Run) -> None:
-        """Lets go of a run that has been replaced, and that this view can do without."""
+        """Let go of a run that has been replaced, and that this view can do without."""
 
     def _in_background(self, action: Callable[[], object]) -> None:
         """For what may take long: the kernel stays free, and a second click is ignored."""
@@ -144,7 +144,7 @@ class View(widgets.VBox):
         self._update()
 
     def _version(self) -> Hashable:
-        """Changes whenever there is something new to show."""
+        """Change whenever there is something new to show."""
         run = self.run
         return None if run is None else version_of(run)
 
@@ -152,7 +152,11 @@ class View(widgets.VBox):
         raise NotImplementedError
 
     def refresh(self) -> None:
-        """Shows the present state now, whether or not anybody is looking."""
+        """Show the present state now, whether or not anybody is looking.
+
+        Example:
+            >>> nk.LossPanel(run).refresh()
+        """
         with self._lock:
             if self._is_open:
                 self._urgent, self._drawn_at = False, time.monotonic()
@@ -181,7 +185,11 @@ class View(widgets.VBox):
             self._problem.say("")
 
     def close(self) -> None:
-        """Removes the widget and lets go of the run, which goes on."""
+        """Remove the widget and let go of the run, which goes on.
+
+        Example:
+            >>> nk.LossPanel(run).close()
+        """
         if getattr(self, "_is_open", False):
             refresher.remove(self)
             with self._lock:
@@ -191,7 +199,7 @@ class View(widgets.VBox):
         super().close()
 
     def _release(self) -> None:
-        """Drops what a closed view need not keep, as the notebook's `Out` may hold on to it."""
+        """Drop what a closed view need not keep, as the notebook's `Out` may hold on to it."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"
@@ -251,7 +259,11 @@ class Panel(View):
             return self._kind(data), data, box
 
     def figure(self) -> Figure:
-        """The present state as a matplotlib figure, for a paper or a saved notebook."""
+        """Return the present state as a matplotlib figure, for a paper or a saved notebook.
+
+        Example:
+            >>> nk.LossPanel(run).figure().savefig("loss.pdf")
+        """
         return still([self._part(Box(0, 0, 640, self.surface.viewport.height))])
 
 

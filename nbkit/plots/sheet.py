@@ -66,7 +66,7 @@ class Sheet:
         )
 
     def title(self, text: str) -> float:
-        """Gives the x at which the title ends."""
+        """Return the x at which the title ends."""
         self.text(4, 11, text, weight="bold", size=9)
         return 4 + 7.7 * len(text)
 

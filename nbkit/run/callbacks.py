@@ -20,7 +20,13 @@ Editor = Callable[[str, str | None, dict[str, Any]], None]
 
 
 class Moment:
-    """What a callback is given: the run at `step`, and the means to change it from there."""
+    """What a callback is given: the run at `step`, and the means to change it from there.
+
+    Example:
+        >>> report = nk.every(5, lambda moment: print(moment.step))
+        >>> nk.Run(model, data, nk.Adam(), callbacks=[report]).fit(steps=5)
+        5
+    """
 
     def __init__(self, journal: Journal, engine: Engine, edit: Editor) -> None:
         self._parts: tuple[Journal, Engine, Editor] | None = journal, engine, edit
@@ -48,18 +54,41 @@ class Moment:
         return copy.deepcopy(self._live[1].optimizers)
 
     def log(self, key: str, value: float) -> None:
-        """Add `value` to `run.history[key]`."""
+        """Add a value to the run's history, at this step.
+
+        Args:
+            key: A name of your own.
+            value: A number.
+
+        Example:
+            >>> callback = nk.every(5, lambda moment: moment.log("epoch", moment.epoch))
+        """
         taken = ("loss", "step", "validation", "learning_rate", "gradient_norm")
         if not isinstance(key, str) or not key or key.partition("/")[0] in taken:
             raise ValueError(f"log cannot use the key {key!r}. Give it a name of your own.")
         self._live[0].log.add(key, self.step, float(value))
 
     def set(self, group: str | None = None, **arguments: Any) -> None:
-        """Change optimizer arguments from the next step on, as `Run.set` does."""
+        """Change optimizer arguments from the next step on, as `Run.set` does.
+
+        Args:
+            group: One of the optimizer's groups. It may be left out if there is only one.
+            **arguments: The optimizer's new arguments.
+
+        Example:
+            >>> callback = nk.every(100, lambda moment: moment.set(rate_scale=100 / moment.step))
+        """
         self._live[2]("set", group, arguments)
 
     def stop(self) -> None:
-        """End training here, as if this step were the target."""
+        """End training here, as if this step were the target.
+
+        Example:
+            >>> run = nk.Run(model, data, nk.Adam(), callbacks=[nk.every(5, lambda m: m.stop())])
+            >>> run.fit(steps=100)
+            >>> run.steps_done
+            5
+        """
         self._live[2]("stop", None, {})
 
 
@@ -213,5 +242,9 @@ def checked_callbacks(given: Any, validation_keys: list[str]) -> tuple[Callback,
                 raise ValueError(
                     f"A callback watches {callback.needs!r}: give the run validation=."
                 )
-            checks.choice("A callback's metric", callback.needs, validation_keys)
+            if callback.needs not in validation_keys:
+                raise ValueError(
+                    f"A callback watches {callback.needs!r}, which this run never logs. Choose "
+                    f"from {', '.join(map(repr, validation_keys))}, or add it with metrics=."
+                )
     return callbacks

@@ -290,6 +290,9 @@ class Run:
     def step(self, n: int = 1) -> None:
         """Take `n` steps and then halt, keeping the target.
 
+        Args:
+            n: The number of steps.
+
         Example:
             >>> run.step(3)
             >>> run.steps_done
@@ -314,11 +317,12 @@ class Run:
         """Go on to the target in the background, after a pause or a failure.
 
         Example:
-            >>> run.rewind(10)
+            >>> run.start(steps=100)
+            >>> run.pause()
             >>> run.resume()
             >>> run.wait()
             >>> run.steps_done
-            20
+            120
         """
         self._resumption = None
         self._register()
@@ -396,6 +400,9 @@ class Run:
     def freeze(self, group: str | None = None) -> None:
         """Hold the weights and optimizer state of `group`, or of all groups, as they are.
 
+        Args:
+            group: One of the optimizer's groups, or None for all.
+
         Example:
             >>> run.freeze()
             >>> run.step()
@@ -407,6 +414,9 @@ class Run:
     def unfreeze(self, group: str | None = None) -> None:
         """Let a frozen `group`, or all groups, train again.
 
+        Args:
+            group: One of the optimizer's groups, or None for all.
+
         Example:
             >>> run.freeze()
             >>> run.unfreeze()
@@ -416,6 +426,9 @@ class Run:
     def reset(self, group: str | None = None) -> None:
         """Set the optimizer state of `group` or of all groups, such as the velocity, to zero.
 
+        Args:
+            group: One of the optimizer's groups, or None for all.
+
         Example:
             >>> run.reset()
         """
@@ -423,6 +436,10 @@ class Run:
 
     def swap(self, optimizer: Optimizer, group: str | None = None) -> None:
         """Give `group` a copy of another `optimizer`, which starts from zero state.
+
+        Args:
+            optimizer: The new optimizer.
+            group: One of the optimizer's groups. It may be left out if there is only one.
 
         Example:
             >>> run.swap(nk.SGD(0.01))
@@ -474,7 +491,7 @@ class Run:
             axes: What the files' axes are, such as "ZYX", where that is ambiguous.
 
         Example:
-            >>> len(run.restore(images[:2], "restored"))
+            >>> len(run.restore(images, "restored").written)
             2
         """
         return self.model.restore(source, out, axes=axes, device=self._view.device)
@@ -636,6 +653,9 @@ class Run:
     def report(self, path: files.PathLike) -> None:
         """Write the recipe, the edits, the curves and some pictures to `path`, as one HTML page.
 
+        Args:
+            path: The file to write.
+
         Example:
             >>> run.report("report.html")
         """
@@ -650,6 +670,9 @@ class Run:
     def save(self, path: files.PathLike) -> None:
         """Write a checkpoint to `path`: all of it or, if that fails, nothing.
 
+        Args:
+            path: The file to write, by convention with the extension ".nbkit".
+
         Example:
             >>> run.save("denoiser.nbkit")
         """
@@ -663,6 +686,9 @@ class Run:
         """Write the weights to `path`, as a safetensors file that the same `torch.nn` model loads.
 
         Its metadata holds the normalisation of the inputs and the targets, and their units.
+
+        Args:
+            path: The file to write.
 
         Example:
             >>> run.save_weights("denoiser.safetensors")

@@ -306,7 +306,7 @@ def test_local_workers_end_by_themselves_once_a_killed_masters_lease_has():
     end(process)
     small.eventually(lambda: not keeper.is_running() or keeper.status() == psutil.STATUS_ZOMBIE, 30)
     assert not any(map(psutil.pid_exists, process.workers))
-    assert nk.cluster.local._folders() == []
+    assert nk.cluster.local.workers._folders() == []
 
 
 def test_an_earlier_master_or_generation_is_refused(farm):
@@ -327,9 +327,9 @@ def test_an_earlier_master_or_generation_is_refused(farm):
         run.step(1)
         assert (run.edits, run.steps_done, stale.steps_done) == ([], 6, 5)
 
-        berth = new._current
-        ticket = berth.ticket
-        berth.ticket = ticket._replace(generation=ticket.generation - 1)
+        client = new._session.current
+        token = client.token
+        client.token = token._replace(generation=token.generation - 1)
         with pytest.raises(LostError, match="Generation 1 of 'a' is over"):
             new.call(os.getpid)
-        berth.ticket = ticket
+        client.token = token

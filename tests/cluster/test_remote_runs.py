@@ -95,7 +95,7 @@ def test_a_suspended_run_is_read_here_and_changed_on_its_worker(session):
     here, there = runs = both(session)
     changes = [
         lambda run: run.step(12),
-        lambda run: run.set(learning_rate=3e-3),
+        lambda run: run.set(learning_rate=3e-3, group="encoder"),
         lambda run: run.freeze("default"),
         lambda run: run.rewind(7),
         lambda run: run.swap(nk.SGD(0.01), group="default"),
@@ -400,3 +400,27 @@ def test_only_a_shared_state_serves_the_next_session(cluster, sessions):
         (second,) = sessions(1, worker=worker, shared=shared)
         assert received(cluster, second) == (expected, expected)
         assert second.call(misses, images) == 1
+
+
+def test_an_argument_that_cannot_be_sent_is_named(session):
+    lock = threading.Lock()
+
+    def locked(*given):
+        with lock:
+            return given[:2] if len(given) == 3 else 0.0
+
+    attempts = {
+        "data": lambda: small.run(data=small.crops(transform=locked), on=session),
+        r"callbacks\[1\]": lambda: small.run(
+            callbacks=[small.slowly(), nk.every(1, locked)], on=session
+        ),
+        r"metrics\['mine'\]": lambda: small.run(
+            validation=small.held_out(), metrics={"mine": locked}, on=session
+        ),
+        "The function": lambda: session.call(locked),
+        "Argument 2": lambda: session.call(print, 1, lock),
+        "file": lambda: session.call(print, file=lock),
+    }
+    for name, attempt in attempts.items():
+        with pytest.raises(TypeError, match=f"^{name} cannot be sent to a worker: .*lock"):
+            attempt()

@@ -157,7 +157,7 @@ def test_every_port_is_on_loopback_and_wants_credentials(cluster, sessions):
     anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     for context in stranger, anonymous:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    ours = nk.cluster.local.credentials_for(cluster.address).get_connection_args("client")
+    ours = nk.cluster.local.workers.credentials_for(cluster.address).get_connection_args("client")
 
     def greets(address, context):
         """Dask speaks first, as soon as it has accepted a peer."""
@@ -174,7 +174,7 @@ def test_every_port_is_on_loopback_and_wants_credentials(cluster, sessions):
     for address in ports:
         answers = [greets(address, c) for c in (ours["ssl_context"], stranger, anonymous, None)]
         assert answers == [True, False, False, False]
-    folder = nk.cluster.local._folders()[0]
+    folder = nk.cluster.local.workers._folders()[0]
     assert folder.stat().st_mode & 0o077 == 0
 
 

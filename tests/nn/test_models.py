@@ -116,7 +116,9 @@ TILED = [
     nk.Sequential(nk.Conv(12, 3), nk.PixelShuffle(2), nk.ConvTranspose(1, 5, 3)),
     nk.Autoencoder(nk.Encoder([(2, 2), 3], 2, batch_norm=True), nk.Decoder([3, 3], 3), skips=True),
     nk.Residual(nk.Conv(3, 3, stride=2), nk.Dropout(), nk.Upsample(2), nk.Conv(3, 3)),
-    nk.Residual(nk.Conv(8, 1), nk.PixelShuffle(2), shortcut=nk.ConvTranspose(2, 8, 2, 3)),
+    nk.Residual(
+        nk.Conv(8, 1), nk.PixelShuffle(2), shortcut=nk.ConvTranspose(2, 8, stride=2, padding=3)
+    ),
     nk.Sequential(nk.Conv(2, 3, stride=3), nk.Conv(2, 4, stride=2)),
 ]
 
@@ -125,7 +127,7 @@ TILED = [
 def test_tiles_leave_no_seam(monkeypatch, rng, model):
     model.build((12, 12, 3))
     image = rng.random((192, 156, 3), np.float32)
-    monkeypatch.setattr(inference, "TILE", 8)
+    monkeypatch.setattr(inference.predictor, "TILE", 8)
     np.testing.assert_allclose(model.predict(image), model(image), atol=1e-6)
 
 

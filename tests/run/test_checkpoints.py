@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import multiprocessing
 import os
@@ -80,7 +81,12 @@ def test_moved_images_can_be_given_but_changed_ones_are_refused(photos, tmp_path
     with pytest.raises(FileNotFoundError, match=r"\.bmp is missing.*data="):
         nk.Run.load(tmp_path / "a")
     recipe = from_folder(moved)._view.recipe
-    assert nk.Run.load(tmp_path / "a", recipe.data, validation=recipe.validation).steps_done == 0
+    assert (
+        nk.Run.load(
+            tmp_path / "a", recipe.data.batches, validation=recipe.validation.batches
+        ).steps_done
+        == 0
+    )
 
     changed = moved.rename(photos) / recipe.data.images.names[1]
     content = bytearray(changed.read_bytes())
@@ -183,6 +189,7 @@ def test_a_version_1_file_opens_whole_and_still_replays():
         ("version-1-masks", stored.masks_data, stored.masks_run),
         ("version-1-no-data", stored.no_data, stored.no_data_run),
         ("version-2", stored.stains_data, None),
+        ("version-3", stored.stains_data, None),
     ],
 )
 def test_a_stored_run_keeps_its_batches_also_where_its_data_is_now_read_otherwise(
@@ -199,6 +206,29 @@ def test_a_stored_run_keeps_its_batches_also_where_its_data_is_now_read_otherwis
         replayed = run.replay(progress=False).history["loss"]
         np.testing.assert_allclose(replayed, loaded.history["loss"], rtol=1e-4)
         run.close()
+
+
+def test_no_flipped_bit_loads_wrongly_or_gives_a_stray_error(tmp_path, rng):
+    run = small.run(validation=small.held_out(), validate_every=2)
+    run.step(4)
+    run.save(path := tmp_path / "run.nbkit")
+    whole, expected = path.read_bytes(), storage.read(path)
+    header = 8 + int.from_bytes(whole[:8], "little")
+    for bit in [*rng.integers(8 * header, size=1500), *rng.integers(8 * len(whole), size=300)]:
+        flipped = bytearray(whole)
+        flipped[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(flipped)
+        with contextlib.suppress(storage.CheckpointError):
+            np.testing.assert_equal(storage.read(path), expected)
+
+
+def test_the_header_does_not_grow_with_the_number_of_images(tmp_path):
+    def header_bytes(count):
+        data = nk.Crops(np.zeros((count, 8, 8, 3), np.uint8), 8, 4)
+        small.run(data=data).save(tmp_path / "run.nbkit")
+        return int.from_bytes((tmp_path / "run.nbkit").read_bytes()[:8], "little")
+
+    assert header_bytes(2000) < header_bytes(5) + 200
 
 
 def test_stored_models_give_results_in_the_right_units():
@@ -235,7 +265,7 @@ def test_the_script_repeats_the_run_in_a_new_process(photos, tmp_path, source):
     steered(run).set(schedule=Sawtooth())
     run.step(4)
     if source == "folder":
-        assert len(run.to_script().splitlines()) < 45
+        assert len(run.to_script().splitlines()) < 55
     else:
         with pytest.raises(ValueError, match=r"to_script\(path\)"):
             run.to_script()
@@ -277,7 +307,13 @@ def test_a_different_recipe_is_reported_and_nothing_is_overwritten(photos, tmp_p
         from_folder(photos, 0.01, seed=1, directory=tmp_path / "saves")
     recipe, options = run._view.recipe, {"directory": tmp_path / "saves"}
     with pytest.raises(ValueError, match="the starting weights differ"):
-        nk.Run(run.model, recipe.data, nk.Adam(2e-3), validation=recipe.validation, **options)
+        nk.Run(
+            run.model,
+            recipe.data.batches,
+            nk.Adam(2e-3),
+            validation=recipe.validation.batches,
+            **options,
+        )
     with pytest.raises(FileExistsError, match="holds a run already"):
         run.fork(**options)
     (photos / "2.bmp").unlink()

@@ -5,9 +5,9 @@ import weakref
 
 import numpy as np
 import pytest
-from nbkit.backend.cpu.device import CpuDevice
 
 import nbkit as nk
+from nbkit.backend.cpu import CpuDevice
 from nbkit.sweeps.space import settings_of
 from tests.support import small
 
@@ -52,7 +52,7 @@ def test_each_trial_is_the_run_that_it_would_be_alone(on):
             len({t.run._view.driver.target.sessions[0].current.member.name for t in sweep.trials})
             == 2
         )
-        small.eventually(lambda: not on._all_sessions())
+        small.eventually(lambda: not on._pool.listed())
 
 
 def test_halving_stops_the_worse_half_at_each_stage(on):

@@ -15,9 +15,15 @@ _chosen: int | None = None
 
 
 def set_threads(count: int | None) -> None:
-    """Sets the CPU threads of runs made from now on. None goes back to the default.
+    """Set the number of CPU threads for runs made from now on.
 
-    The default is NBKIT_THREADS if that is set, or else the processors that this process may use.
+    Args:
+        count: The number, or None for the default: NBKIT_THREADS if that is set, or else the
+            processors that this process may use.
+
+    Example:
+        >>> nk.set_threads(1)
+        >>> nk.set_threads(None)
     """
     global _chosen
     _chosen = None if count is None else checks.integer("count", count, at_least=1, at_most=1024)

@@ -25,9 +25,13 @@ class NoGpuError(RuntimeError):
 
 
 def set_tf32(allowed: bool) -> None:
-    """Whether runs made from now on may use tensor cores, which round their inputs to 11 bits.
+    """Say whether runs made from now on may use tensor cores, which round their inputs to 11 bits.
 
-    They may by default, as in PyTorch's convolutions, unless NBKIT_TF32 is 0.
+    Args:
+        allowed: By default they may, as PyTorch's convolutions do, unless NBKIT_TF32 is 0.
+
+    Example:
+        >>> nk.set_tf32(True)
     """
     global _tf32
     _tf32 = checks.flag("allowed", allowed)

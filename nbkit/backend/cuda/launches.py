@@ -115,7 +115,7 @@ class Launches(list[Launch]):
         parts: int = 1,
         factors: tuple[Any, Any] = (None, None),
     ) -> None:
-        """Adds up the rows of `x`, into `parts` rows of `out`."""
+        """Add up the rows of `x`, into `parts` rows of `out`."""
         columns = out.size // parts
         rows = x.size // columns
         # A few rows are quickest with a thread for each column, and many with several.

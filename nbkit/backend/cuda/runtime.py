@@ -109,7 +109,7 @@ class Gpu:
         return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
 
     def copy(self, dest: Array, source: Array, stream: Any) -> None:
-        """Starts to copy all of `source`. Both arrays must live until it is done."""
+        """Start to copy all of `source`. Both arrays must live until it is done."""
         if dest.nbytes < source.nbytes:
             raise ValueError(f"{source.nbytes} bytes do not fit in {dest.nbytes}.")
         runtime = self._cuda.runtime

@@ -85,7 +85,7 @@ class CachedRun:
         return position(now) == position(then)
 
     def to_state(self) -> LoopState:
-        """Return the run as last reported. A loop gets there by computing on from the kept state."""
+        """Return the run as last reported. A loop computes on to there from the kept state."""
         status, history = self.snapshot()
         step, kept = status.steps_done, self.kept.record
         same_branch = self.kept.status.branch == status.branch

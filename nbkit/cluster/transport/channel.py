@@ -36,7 +36,7 @@ def _cork(comm: Any, on: bool) -> None:
 
 
 class Channel:
-    """A one-way connection to another worker. Messages arrive in order, and sending does not wait."""
+    """A one-way connection to another worker. Messages arrive in order. Sending never waits."""
 
     def __init__(
         self,

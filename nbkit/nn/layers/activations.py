@@ -28,14 +28,31 @@ class _Activation(Layer):
 
 
 class ReLU(_Activation):
-    """max(x, 0)"""
+    """The rectifier: `max(x, 0)`.
+
+    Args:
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.ReLU().build((2,))([-1.0, 2.0]).tolist() == [0, 2]
+        True
+    """
 
     def _activation(self) -> ops.Activation:
         return ops.Activation(ops.Curve.LEAKY, 0.0)
 
 
 class LeakyReLU(_Activation):
-    """x above zero, and `slope * x` below."""
+    """A rectifier that lets some through below zero: `x if x > 0 else slope * x`.
+
+    Args:
+        slope: The factor below zero.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.LeakyReLU(0.5).build((2,))([-1.0, 2.0]).tolist()
+        [-0.5, 2.0]
+    """
 
     slope: float = argument(default=0.01, at_least=0)
 
@@ -44,14 +61,30 @@ class LeakyReLU(_Activation):
 
 
 class Tanh(_Activation):
-    """tanh(x)"""
+    """The hyperbolic tangent.
+
+    Args:
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Tanh().build((2,))([0.0, 20.0]).tolist()
+        [0.0, 1.0]
+    """
 
     def _activation(self) -> ops.Activation:
         return ops.Activation(ops.Curve.TANH)
 
 
 class Sigmoid(_Activation):
-    """1 / (1 + exp(-x))"""
+    """The logistic function: `1 / (1 + exp(-x))`.
+
+    Args:
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Sigmoid().build((1,))([0.0]).tolist()
+        [0.5]
+    """
 
     def _activation(self) -> ops.Activation:
         return ops.Activation(ops.Curve.SIGMOID)

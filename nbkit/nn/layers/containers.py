@@ -62,7 +62,16 @@ class _Container(Layer):
 
 
 class Sequential(_Container, init=False):
-    """A chain of layers."""
+    """A chain of layers, as `torch.nn.Sequential`.
+
+    Args:
+        *layers: The layers, in order.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Sequential(nk.Conv(8, 3), nk.ReLU(), nk.Conv(1, 3)).output_shape((32, 32, 3))
+        (32, 32, 1)
+    """
 
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
         for layer in self.layers:
@@ -84,11 +93,16 @@ class Residual(Sequential):
     """A chain of layers whose input is added to its output.
 
     Args:
-        layers: The chain.
+        *layers: The chain.
         shortcut: A layer that the input passes through before it is added, such as `Upsample(2)`
             beside a chain that enlarges.
         zero_init: Start the chain's last layer with weights at zero, so that the untrained block
             returns its input. Deep models then train at higher rates.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Residual(nk.Conv(8, 3), nk.ReLU(), nk.Conv(3, 3)).output_shape((32, 32, 3))
+        (32, 32, 3)
     """
 
     def __init__(
@@ -141,7 +155,16 @@ class Residual(Sequential):
 
 
 class Parallel(_Container, init=False):
-    """Branches that each get the input, with their outputs joined along the channels."""
+    """Branches that each get the input, with their outputs joined along the channels.
+
+    Args:
+        *layers: The branches, whose outputs must have the same height and width.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Parallel(nk.Conv(4, 1), nk.Conv(8, 3)).output_shape((32, 32, 3))
+        (32, 32, 12)
+    """
 
     def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
         results = [branch._trace(shape, visit) for branch in self.layers]

@@ -21,7 +21,8 @@ class _Weighted(Layer):
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Catch PyTorch's order of arguments, which starts with the number of inputs."""
-        kind, names = type(self).__name__, list(self._declared)
+        kind = type(self).__name__
+        names = [name for name, declared in self._declared.items() if not declared.kw_only]
         fix = f"The number of inputs is inferred, so leave it out: {kind}({', '.join(names[:2])})."
         repeated = {*names[1 : len(args)], *["kernel_size"] * (len(args) > 1)} & kwargs.keys()
         if len(args) > len(names) or repeated or {"in_channels", "in_features"} & kwargs.keys():
@@ -30,8 +31,9 @@ class _Weighted(Layer):
             outputs, kernel, stride = args[:3]
             if kernel >= 8 and kernel % 2 == 0 and kernel > 2 * stride:
                 checks.warn(
-                    f"{kind}{args} makes {outputs} channels, with a kernel of {kernel} and a stride "
-                    f"of {stride}. {fix} If you meant it, write kernel={kernel}, stride={stride}."
+                    f"{kind}{args} makes {outputs} channels, with a kernel of {kernel} and a "
+                    f"stride of {stride}. {fix} If you meant it, write kernel={kernel}, "
+                    f"stride={stride}."
                 )
 
     def _window(self) -> ops.Window:
@@ -98,9 +100,19 @@ def _padding(label: str, value: Any) -> int | str:
 
 
 class Conv(_Weighted):
-    """A 2-D convolution, as `torch.nn.Conv2d`.
+    """A 2-D convolution, as `torch.nn.Conv2d`. The number of input channels is inferred.
 
-    "same" pads each side by `dilation * (kernel - 1) // 2`, at any stride.
+    Args:
+        out_channels: The number of filters.
+        kernel: The side of each filter.
+        stride: The distance between the filters' positions.
+        padding: Zeros added to each side. "same" is `dilation * (kernel - 1) // 2`, at any stride.
+        dilation: The distance between a filter's taps.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Conv(32, 3, stride=2).output_shape((64, 64, 3))
+        (32, 32, 32)
     """
 
     out_channels: int = argument(at_least=1)
@@ -139,7 +151,19 @@ class Conv(_Weighted):
 
 
 class ConvTranspose(_Weighted):
-    """A transposed convolution, as `torch.nn.ConvTranspose2d`. `(c, 4, 2, 1)` doubles the side."""
+    """A transposed convolution, as `torch.nn.ConvTranspose2d`. The input channels are inferred.
+
+    Args:
+        out_channels: The number of output channels.
+        kernel: The side of each filter.
+        stride: How many times larger the output is.
+        padding: Pixels taken off each side of the output.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.ConvTranspose(3, 4, stride=2, padding=1).output_shape((16, 16, 8))
+        (32, 32, 3)
+    """
 
     out_channels: int = argument(at_least=1)
     kernel: int = argument(at_least=1)
@@ -170,7 +194,16 @@ class ConvTranspose(_Weighted):
 
 
 class Dense(_Weighted):
-    """A linear map of the last axis, as `torch.nn.Linear`. On an image it mixes the channels."""
+    """A linear map of the last axis, as `torch.nn.Linear`. On an image it mixes the channels.
+
+    Args:
+        units: The number of outputs. The number of inputs is inferred.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Dense(10).output_shape((784,))
+        (10,)
+    """
 
     units: int = argument(at_least=1)
 

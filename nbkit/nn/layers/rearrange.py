@@ -20,7 +20,7 @@ from nbkit.nn.recording import Backward, Recording, chain
 def gather(
     plan: Plan, x: Buffer, block: Shape, source: Layout, shape: Shape
 ) -> tuple[Buffer, Backward]:
-    """Records reading a `block` of `x`, each element at most once, into an output of `shape`."""
+    """Record reading a `block` of `x`, each element at most once, into an output of `shape`."""
     y = plan.buffer(shape)
     plan.add(ops.Copy(x, y, block, source, Layout.dense(block)))
 
@@ -39,14 +39,23 @@ def gather(
 def permute(
     plan: Plan, x: Buffer, axes: Shape, order: Shape, shape: Shape
 ) -> tuple[Buffer, Backward]:
-    """Records `x.reshape(axes).transpose(order).reshape(shape)`."""
+    """Record `x.reshape(axes).transpose(order).reshape(shape)`."""
     strides = Layout.dense(axes).strides
     source = Layout(tuple(strides[axis] for axis in order))
     return gather(plan, x, tuple(axes[axis] for axis in order), source, shape)
 
 
 class PixelShuffle(Layer):
-    """Turns each `factor`² channels into a square of pixels, as `torch.nn.PixelShuffle`."""
+    """Turns each `factor`² channels into a square of pixels, as `torch.nn.PixelShuffle`.
+
+    Args:
+        factor: How many times larger each side becomes.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.PixelShuffle(2).output_shape((8, 8, 12))
+        (16, 16, 3)
+    """
 
     factor: int = argument(at_least=1)
 
@@ -70,7 +79,16 @@ class PixelShuffle(Layer):
 
 
 class Upsample(Layer):
-    """Repeats each pixel `factor` times down and across, as `torch.nn.Upsample` by default."""
+    """Repeats each pixel `factor` times down and across, as `torch.nn.Upsample` by default.
+
+    Args:
+        factor: How many times larger each side becomes.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Upsample(2).output_shape((8, 8, 3))
+        (16, 16, 3)
+    """
 
     factor: int = argument(at_least=1)
 
@@ -100,7 +118,15 @@ class Upsample(Layer):
 
 
 class Flatten(Layer):
-    """An image as a vector, channel by channel as in PyTorch, so that Dense weights carry over."""
+    """An image as a vector, channel by channel as in PyTorch, so that Dense weights carry over.
+
+    Args:
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Flatten().output_shape((4, 4, 3))
+        (48,)
+    """
 
     def output_shape(self, shape: Shape) -> Shape:
         return (math.prod(shape),)
@@ -122,7 +148,16 @@ def _image_shape(label: str, value: Any) -> Shape:
 
 
 class Reshape(Layer):
-    """The values as an image of `shape`, (h, w, c), taken and laid out in PyTorch's order."""
+    """Rearranges a sample into an image, taking and placing the values in PyTorch's order.
+
+    Args:
+        shape: The image's `(height, width, channels)`.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Reshape((4, 4, 3)).output_shape((48,))
+        (4, 4, 3)
+    """
 
     shape: Shape = argument(check=_image_shape)
 
@@ -146,7 +181,7 @@ class Reshape(Layer):
 
 
 def trim(plan: Plan, x: Buffer, height: int, width: int) -> tuple[Buffer, Backward]:
-    """Records keeping the top left of each image."""
+    """Record keeping the top left of each image."""
     shape = x.shape[0], height, width, x.shape[3]
     if shape == x.shape:
         return x, lambda dy, wanted: dy
@@ -154,7 +189,7 @@ def trim(plan: Plan, x: Buffer, height: int, width: int) -> tuple[Buffer, Backwa
 
 
 def join(plan: Plan, parts: list[Buffer]) -> tuple[Buffer, Callable[[Buffer, int], Buffer]]:
-    """Records joining along the channels. Also gives what records taking one part's gradient."""
+    """Record joining along the channels. Also gives what records taking one part's gradient."""
     starts = [0, *itertools.accumulate(part.shape[-1] for part in parts)]
     y = plan.buffer((*parts[0].shape[:-1], starts[-1]))
     blocks = [(part.size // part.shape[-1], part.shape[-1]) for part in parts]
@@ -169,7 +204,7 @@ def join(plan: Plan, parts: list[Buffer]) -> tuple[Buffer, Callable[[Buffer, int
 
 
 def add(plan: Plan, x: Buffer | None, y: Buffer | None) -> Buffer | None:
-    """Records a sum. None, a gradient that nothing wants, stays None."""
+    """Record a sum. None, a gradient that nothing wants, stays None."""
     if x is None or y is None:
         return None
     out = plan.buffer(x.shape)

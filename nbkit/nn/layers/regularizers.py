@@ -19,6 +19,15 @@ class BatchNorm(Layer):
 
     Training uses the whole batch's statistics, also where workers share the batch. Validation
     and prediction use their running means.
+
+    Args:
+        momentum: The weight of each batch in the running statistics.
+        eps: Added to the variance.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> list(nk.BatchNorm().build((8, 8, 3)).params)
+        ['weight', 'bias']
     """
 
     momentum: float = argument(default=0.1, above=0, at_most=1)
@@ -83,9 +92,17 @@ class BatchNorm(Layer):
 
 
 class Dropout(Layer):
-    """While training, zeroes a share `rate` of the values and scales up the rest.
+    """While training, zeroes some of the values and scales up the rest, as `torch.nn.Dropout`.
 
-    Which ones depends only on the seed, the step and the sample, and is the same on every back end.
+    Which values depends only on the seed, the step and the sample, on every back end.
+
+    Args:
+        rate: The share of the values that is zeroed.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Sequential(nk.Dense(64), nk.Dropout(0.2), nk.Dense(10)).output_shape((20,))
+        (10,)
     """
 
     rate: float = argument(default=0.5, at_least=0, below=1)

@@ -20,10 +20,19 @@ from nbkit.nn.recording import Backward, Recording, chain
 class Autoencoder(Sequential):
     """An encoder and then a decoder, which answer to the names "encoder" and "decoder".
 
-    With `skips`, the encoder's features at each size are joined to the decoder's, as in a U-Net.
-    With `residual`, the input is added to the output and the decoder's last layer starts at zero,
-    so the model learns only what to change: this suits denoising.
     Halving an odd side rounds it up, so the decoder's output is trimmed to fit the input.
+
+    Args:
+        encoder, decoder: An `Encoder` and a `Decoder`, or any other layers.
+        skips: Join the encoder's features at each size to the decoder's, as in a U-Net.
+        residual: Add the input to the output, and start the decoder's last layer at zero. The model
+            then learns only what to change, which suits denoising.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> model = nk.Autoencoder(nk.Encoder([16, 32], 8), nk.Decoder([32, 16], 3))
+        >>> model.output_shape((64, 64, 3))
+        (64, 64, 3)
     """
 
     def __init__(
@@ -43,21 +52,37 @@ class Autoencoder(Sequential):
 
     @property
     def encoder(self) -> Layer:
+        """The layers from the input to the code."""
         return self.layers[0]
 
     @property
     def decoder(self) -> Layer:
+        """The layers from the code to the output."""
         return self.layers[1]
 
     def encode(self, x: Any) -> np.ndarray:
-        """The code of a batch, or of one image."""
+        """Return the encoder's output.
+
+        Args:
+            x: A batch, or one image.
+
+        Example:
+            >>> run.model.encode(np.zeros((16, 16, 3))).shape
+            (8, 8, 8)
+        """
         self._check_built()
         return self.encoder(x)
 
     def decode(self, code: Any, size: int | tuple[int, int] | None = None) -> np.ndarray:
-        """The decoder's output for a batch of codes, or for one. `size` trims it to an odd size.
+        """Return the decoder's output. With `residual`, that is the change added to the input.
 
-        With `residual` this is the change that the model adds to its input.
+        Args:
+            code: A batch of codes, or one.
+            size: The `(height, width)` to trim the output to, where the input's sides were odd.
+
+        Example:
+            >>> run.model.decode(np.zeros((8, 8, 8))).shape
+            (16, 16, 3)
         """
         self._check_built()
         if self.skips:

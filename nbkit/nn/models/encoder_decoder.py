@@ -75,11 +75,21 @@ class _Half(Sequential, init=False):
 
 
 class Encoder(_Half):
-    """Halves the side for each entry of `hidden`, then maps to `out_channels`.
+    """Convolutions that halve an image's sides several times, and end in a code.
 
-    A tuple in `hidden` is a block of parallel convolutions with dilations 1, 2, 4 and so on.
-    With `blocks`, that many residual blocks take the place of each activation, which learns fine
-    detail much sooner. With `latent`, the result is flattened and mapped to a vector that long.
+    Args:
+        hidden: The number of channels after each halving. A tuple is a block of parallel
+            convolutions with dilations 1, 2, 4 and so on.
+        out_channels: The code's channels.
+        batch_norm: Put a `BatchNorm` before each activation.
+        blocks: How many residual blocks replace each activation. They learn fine detail much
+            sooner.
+        latent: Flatten the code, and map it to a vector of this length.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Encoder([16, 32], 8).output_shape((64, 64, 3))
+        (16, 16, 8)
     """
 
     def __init__(
@@ -110,10 +120,18 @@ class Encoder(_Half):
 
 
 class Decoder(_Half):
-    """Maps to the first entry of `hidden`, then doubles the side once for each entry.
+    """Convolutions that double a code's sides several times, and end in an image.
 
-    A tuple in `hidden` is a block of parallel dilated convolutions, and `blocks` is as for
-    `Encoder`. To decode a vector, give the `size` of the images to make.
+    Args:
+        hidden: The number of channels before each doubling. A tuple is as for `Encoder`.
+        out_channels: The image's channels.
+        batch_norm, blocks: As for `Encoder`.
+        size: The size of the images to make, if the code is a vector.
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Decoder([32, 16], 3).output_shape((16, 16, 8))
+        (64, 64, 3)
     """
 
     def __init__(

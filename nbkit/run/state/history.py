@@ -36,15 +36,39 @@ class History(Mapping[str, np.ndarray]):
         return self._values[key]
 
     def steps(self, key: str, first: int = 0) -> np.ndarray:
-        """Return the step at which each value of `key` was measured, from the `first` on."""
+        """Return the step at which each of a key's values was measured.
+
+        Args:
+            key: One of the history's keys.
+            first: How many values to skip.
+
+        Example:
+            >>> run.history.steps("validation/loss").tolist()
+            [0, 10, 20]
+        """
         values = self[key]
         return self._steps[key][first:] if key in self._steps else np.arange(first, len(values))
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return a key's values, if there is such a key.
+
+        Args:
+            key: A name such as "validation/psnr".
+            default: What to return otherwise.
+
+        Example:
+            >>> run.history.get("validation/accuracy", "none")
+            'none'
+        """
         return self._values.get(key, default)
 
     def to_dict(self) -> dict[str, np.ndarray]:
-        """Return columns for `pandas.DataFrame`: "step" and every key, with NaN in the gaps."""
+        """Return columns for `pandas.DataFrame`: "step" and every key, with NaN in the gaps.
+
+        Example:
+            >>> len(run.history.to_dict()["step"])
+            21
+        """
         length = max([len(self["loss"]), *(int(steps[-1]) + 1 for steps in self._steps.values())])
         columns = {"step": np.arange(length)}
         for key, values in self.items():
@@ -53,7 +77,14 @@ class History(Mapping[str, np.ndarray]):
         return columns
 
     def to_csv(self, path: files.PathLike) -> None:
-        """Write the columns of `to_dict` to the file `path`, with the gaps left empty."""
+        """Write the columns of `to_dict` as CSV, with the gaps left empty.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> run.history.to_csv("history.csv")
+        """
         columns, text = self.to_dict(), io.StringIO()
         writer = csv.writer(text)
         # A spreadsheet would take such a name for a formula.

@@ -1,0 +1,50 @@
+"""What the examples in docstrings may use without making it."""
+
+import functools
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tqdm import tqdm
+
+import nbkit as nk
+
+
+@pytest.fixture(scope="module")
+def closing_clusters():
+    clusters = set()
+    yield clusters
+    for cluster in clusters:
+        cluster.close()
+
+
+@pytest.fixture(autouse=True)
+def example_names(request):
+    if not isinstance(request.node, pytest.DoctestItem):
+        yield
+        return
+    from nbkit.panels.refresher import refresher
+
+    test = request.node.dtest
+    words = set(re.findall(r"\w+", "".join(example.source for example in test.examples)))
+    patch = request.getfixturevalue("monkeypatch")
+    patch.chdir(request.getfixturevalue("tmp_path"))
+    patch.setattr(tqdm, "__init__", functools.partialmethod(tqdm.__init__, disable=True))
+    names = {"nk": nk, "np": np, "Path": Path, "images": nk.sample_images()[:2]}
+    names["model"] = nk.Autoencoder(nk.Encoder([8], 8), nk.Decoder([8], 3))
+    if words & {"data", "run"}:
+        names["data"] = nk.Crops(names["images"], 16, 4, noise=0.1)
+    if "run" in words:
+        options = {"validation": names["images"], "validate_every": 10}
+        names["run"] = nk.Run(names["model"], names["data"], nk.Adam(1e-3), **options)
+        names["run"].step(20)
+    if "cluster" in words:
+        names["cluster"] = nk.connect(workers=2)
+        request.getfixturevalue("closing_clusters").add(names["cluster"])
+    test.globs.update(names, __name__="__main__")
+    yield
+    for view in refresher.views:
+        view.close()
+    for run in nk.runs():
+        run.close()
