@@ -11,6 +11,7 @@ for name in [
     "first_frame",
     "long_run",
     "loading",
+    "scaling",
     "panels",
     "workers",
 ]:

@@ -48,6 +48,6 @@ def _best_cpu() -> Device:
 
 
 def list_devices() -> dict[str, str]:
-    """Description by name, GPUs first. Listing a GPU takes none of its memory."""
+    """Return descriptions by name, GPUs first. Listing a GPU takes none of its memory."""
     gpus = {f"cuda:{index}": runtime.name_of(index) for index in range(probe.probe().gpus)}
     return gpus | {"cpu": _best_cpu().description}

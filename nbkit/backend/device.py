@@ -74,7 +74,7 @@ class Communicator(ABC):
 
     @abstractmethod
     def abort(self) -> None:
-        """From any thread: ends the sums under way, and leaves their arrays undefined."""
+        """End the sums under way, from any thread. Their arrays are left undefined."""
 
 
 class Device(ABC):

@@ -123,7 +123,7 @@ class WeightGradient(Op):
 
 @dataclass(frozen=True)
 class ChannelSum(Op):
-    """`scale` times the sum over every axis but the last.
+    """The sum over every axis but the last, times `scale`.
 
     With a `centre` it sums (x - centre) * other, or without `other` the square of (x - centre).
     """

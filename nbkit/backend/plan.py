@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from nbkit.backend import ops
 from nbkit.backend.buffer import Buffer, Shape, Storage, aligned
 from nbkit.backend.device import Device
@@ -44,7 +46,7 @@ class Plan:
         return 4 * _place(_fuse(self.operations, kept), kept)[1]
 
     def compile(self, device: Device, keep: tuple[Buffer, ...] = ()) -> Program:
-        """Fuses and allocates. Only the working buffers in `keep` can be read after a run."""
+        """Fuse and allocate. Only the working buffers in `keep` can be read after a run."""
         kept = {buffer.storage for buffer in keep}
         operations = _fuse(self.operations, kept)
         offsets, size = _place(operations, kept)
@@ -65,7 +67,7 @@ def _bind(call: ops.Call) -> Callable[[], None]:
 
 
 def _fuse(operations: list[ops.Op], kept: set[Storage]) -> list[ops.Op]:
-    """Folds an activation, or its backward pass, into the convolution that feeds only it."""
+    """Fold an activation, or its backward pass, into the convolution that feeds only it."""
     uses = Counter(buffer.storage for op in operations for buffer in op.buffers())
     fused: list[ops.Op] = []
     for op in operations:
@@ -92,25 +94,22 @@ def _fuse(operations: list[ops.Op], kept: set[Storage]) -> list[ops.Op]:
 
 
 def _place(operations: list[ops.Op], kept: set[Storage]) -> tuple[dict[Storage, int], int]:
-    """Offset in one arena, at which buffers overlap only if their lifetimes do not."""
+    """Return offsets in one arena, at which buffers overlap only if their lifetimes do not."""
     lives: dict[Storage, tuple[int, int]] = {}
     for index, op in enumerate(operations):
         for storage in (buffer.storage for buffer in op.buffers()):
             if storage.array is None:
                 first = lives.get(storage, (index, index))[0]
                 lives[storage] = first, len(operations) if storage in kept else index
-    offsets: dict[Storage, int] = {}
-    for storage in sorted(lives, key=lambda storage: -storage.size):
-        first, last = lives[storage]
-        taken = sorted(
-            (offset, offset + aligned(other.size))
-            for other, offset in offsets.items()
-            if lives[other][0] <= last and first <= lives[other][1]
-        )
-        place = 0
-        for start, end in taken:
-            if start - place >= storage.size:
-                break
-            place = max(place, end)
-        offsets[storage] = place
+    order = sorted(lives, key=lambda storage: -storage.size)
+    firsts, lasts = np.array([lives[storage] for storage in order]).reshape(-1, 2).T
+    starts, ends = np.zeros((2, len(order)), np.int64)
+    for i, storage in enumerate(order):  # Each takes the lowest gap between those that it meets.
+        (met,) = np.nonzero((firsts[:i] <= lasts[i]) & (firsts[i] <= lasts[:i]))
+        met = met[np.argsort(starts[met], kind="stable")]
+        gaps = np.maximum.accumulate(np.concatenate([[0], ends[met]]))
+        fits = np.append(starts[met] - gaps[:-1] >= storage.size, True)
+        starts[i] = gaps[fits.argmax()]
+        ends[i] = starts[i] + aligned(storage.size)
+    offsets = dict(zip(order, starts.tolist(), strict=True))
     return offsets, max((offset + s.size for s, offset in offsets.items()), default=0)

@@ -98,7 +98,7 @@ def seed(label: str, value: Any) -> int:
 
 
 def no_other_arguments(function: Callable[..., Any], unknown: Iterable[str]) -> None:
-    """For a function that gathers `**unknown` only to offer the near miss."""
+    """Raise for the first of a function's `**unknown` arguments, and offer the near miss."""
     for name in unknown:
         names = inspect.signature(function).parameters
         known = [p for p in names if p not in ("self", "unknown") and not p.startswith("_")]

@@ -28,7 +28,7 @@ def functions_of(thing: Any) -> list[FunctionType]:
 
 
 def source_of(thing: Any) -> str | None:
-    """Of a class or function. `inspect` cannot find a cell's class, but its methods can."""
+    """Return a class's or function's source. A cell's class is found through its methods."""
     for function in functions_of(thing) if isinstance(thing, type) else []:
         lines = linecache.getlines(function.__code__.co_filename)
         try:

@@ -36,14 +36,14 @@ def bits(seed: int, purpose: Purpose, position: int, count: int, first: int = 0)
 
 
 def generator(seed: int, position: int, sample: int) -> np.random.Generator:
-    """For a user's transform."""
+    """Return the NumPy generator that a user's transform gets."""
     key = np.array([seed, Purpose.TRANSFORM], np.uint64)
     counter = np.array([0, position, sample, 0], np.uint64)
     return np.random.Generator(np.random.Philox(key=key, counter=counter))
 
 
 def uniform(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
-    """Double in [0, 1)."""
+    """Return doubles in [0, 1)."""
     return (bits(seed, purpose, position, count) >> np.uint64(11)) * 2.0**-53
 
 

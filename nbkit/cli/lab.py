@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def packaged_notebooks() -> list[Path]:
-    """From inside an installed wheel, or from beside the package in a checkout."""
+    """Return the notebooks inside an installed wheel, or beside the package in a checkout."""
     package = Path(nbkit.__file__).parent
     folder = (
         package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"

@@ -17,7 +17,7 @@ from nbkit.data.units import Units
 
 
 class DataView:
-    """`batches` with its internal members under plain names. `Batches` documents them."""
+    """A `Batches` with its internal members under plain names. That class documents them."""
 
     def __init__(self, batches: Batches) -> None:
         self.batches = batches

@@ -294,7 +294,7 @@ class GPULoader:
             return described
 
     def _whole_slot(self, index: int) -> Slot:
-        """With copies of all its samples. Waits a little for one that is being filled."""
+        """Return a slot with copies of all its samples. Wait a little if it is being filled."""
         with self._lock:
             self._changed.wait_for(lambda: self._slots[index].state != "filling", FILL_SECONDS)
             return self.inspect(2**31, only=index)[index]

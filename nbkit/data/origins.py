@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import errno
 import io
+import os
 import time
+import weakref
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +23,7 @@ from nbkit.data.formats.series import Decoding, Series
 
 MOST_PIXELS = 200_000_000
 _unpacked = Latest[bytes]()
+_reopened = weakref.WeakKeyDictionary[zipfile.ZipFile, tuple[int, zipfile.ZipFile | None]]()
 
 
 def is_damage(error: Exception) -> bool:
@@ -130,10 +133,23 @@ class Member(Encoded):
 
     archive: zipfile.ZipFile
     member: str
+    process: int = field(default_factory=os.getpid)
 
     def open(self) -> IO[bytes]:
         """Unpack the member, once for all the pages of a stack that are read in a row."""
-        return io.BytesIO(_unpacked.get(self, None, lambda: self.archive.read(self.member)))
+        return io.BytesIO(_unpacked.get(self, None, self._read))
+
+    def _read(self) -> bytes:
+        """Open the archive anew after a fork, which shares its position, or a drive's failure."""
+        process, archive = _reopened.get(self.archive, (self.process, self.archive))
+        if archive is None or process != os.getpid():
+            archive = zipfile.ZipFile(self.location()[0])
+            _reopened[self.archive] = os.getpid(), archive
+        try:
+            return archive.read(self.member)
+        except OSError:
+            _reopened[self.archive] = os.getpid(), None
+            raise
 
     def location(self) -> tuple[Path, str]:
         return Path(str(self.archive.filename)), self.member

@@ -110,7 +110,7 @@ class Batches(ABC):
         self._fill_rows(n, seed, 0, x, y)
 
     def _fill_part(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        """As `fill`, for as many rows as the arrays hold, from row `first` on."""
+        """Write as many rows of a batch as the arrays hold, from row `first` on."""
         if len(x) == self.batch_size:
             self.fill(n, seed, x, y)
         elif type(self).fill is Batches.fill:

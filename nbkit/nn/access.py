@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -74,3 +74,12 @@ def record_gradients(
         for mean in gradient, *values:  # From over these rows, to their part in the batch's mean.
             recording.plan.add(ops.Mix(mean, mean, mean, recording.part.share, 0.0))
     backward(gradient, False)
+
+
+def build_from(model: Layer, shape: Shape, state: Mapping[str, np.ndarray]) -> None:
+    """Build a model with stored weights, without first drawing random ones."""
+    if type(model).build is Layer.build:
+        model._build(tuple(shape), None)
+    else:
+        model.build(shape)
+    model.load_state_dict(state)

@@ -13,7 +13,7 @@ from nbkit.nn.recording import Recording
 
 
 def dead_shares(model: Layer, batch: np.ndarray, device: Device) -> dict[str, float]:
-    """For each layer, by path, that feeds a (leaky) ReLU: its channels that never go above zero."""
+    """Return, for each layer that feeds a ReLU, the share of its channels that stay below zero."""
     model, plan = copy.deepcopy(model), Plan()
     with device.active():
         Weights(list(model.parameters().values()), device)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from nbkit.backend import Array, Buffer, Device, Shape
-from nbkit.base import checks, random
+from nbkit.base import checks, code, random
 from nbkit.base.arguments import Configurable, argument
 from nbkit.base.files import PathLike
 from nbkit.nn import array_code, summary
@@ -106,7 +106,7 @@ class Layer(Configurable):
         return {}
 
     def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        """Adds the forward pass to a plan. Gives its output, and what adds the backward pass."""
+        """Add the forward pass to a plan. Return its output, and what adds the backward pass."""
         return array_code.record_layer(self, recording, x)
 
     def forward(self, x: Array) -> Array:
@@ -177,28 +177,36 @@ class Layer(Configurable):
         sides = checks.sequence("build: shape", shape, "(32, 32, 3)")
         shape = tuple(checks.integer("build: each side", side, at_least=1) for side in sides)
         seed = checks.seed("build: seed", seed)
-        places = list(self._walk())
-        for i, place in enumerate(places):
-            if any(place.layer is other.layer for other in places[:i]) and _has_weights(place):
+        return self._build(shape, seed)
+
+    def _build(self, shape: Shape, seed: int | None) -> Self:
+        """Make the parameters. With no seed, nbkit's own layers get zeros, to be overwritten."""
+        places, seen = list(self._walk()), set[int]()
+        for place in places:
+            if id(place.layer) in seen and _has_weights(place):
                 raise ValueError(
                     f"The same {place.layer!r} is in the model twice, the second time at "
                     f"{place.path}. Make a new layer for each place."
                 )
+            seen.add(id(place.layer))
         for place in places:
             place.layer._unbuild()
-        self._trace(
-            shape, lambda *_: None
-        )  # An input that does not fit leaves no half-built model.
+        self._trace(shape, lambda *_: None)  # So that a wrong shape leaves nothing half built.
         draws = itertools.count()
 
         def uniform(size: Shape) -> np.ndarray:
-            numbers = random.uniform(seed, random.Purpose.WEIGHTS, next(draws), int(np.prod(size)))
+            count = int(np.prod(size))
+            numbers = random.uniform(seed or 0, random.Purpose.WEIGHTS, next(draws), count)
             return 2 * numbers.reshape(size) - 1
 
+        def zeros(size: Shape) -> np.ndarray:
+            return np.zeros(size, np.float32)
+
         def make(layer: Layer, given: Shape, result: Shape) -> None:
+            fill = zeros if seed is None and code.is_ours(type(layer)) else uniform
             layer.params = {
                 name: value if isinstance(value, Parameter) else Parameter(value)
-                for name, value in layer.make_params(given, uniform).items()
+                for name, value in layer.make_params(given, fill).items()
             }
             layer._statistics, layer.input_shape = layer._make_statistics(given), given
             layer._initialize()

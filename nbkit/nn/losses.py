@@ -75,7 +75,7 @@ class Loss(Configurable):
     def _record(
         self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
     ) -> Buffer:
-        """Adds what writes the loss and each term to `values`. Gives the output's gradient."""
+        """Add operations that write the loss and its terms. Return the output's gradient."""
         return array_code.record_loss(self, plan, output, target, values[0])
 
     def __call__(self, output: Any, target: Any) -> float:
@@ -118,7 +118,7 @@ class Charbonnier(_Distance):
 
 
 class BinaryCrossEntropy(_Distance):
-    """Of logits, as `torch.nn.BCEWithLogitsLoss`."""
+    """The binary cross-entropy of logits, as `torch.nn.BCEWithLogitsLoss`."""
 
     _distance = ops.Distance.BINARY
 
@@ -134,7 +134,7 @@ class BinaryCrossEntropy(_Distance):
 
 
 class CrossEntropy(Loss):
-    """Of logits along the channels, as `torch.nn.CrossEntropyLoss`.
+    """The cross-entropy of logits along the channels, as `torch.nn.CrossEntropyLoss`.
 
     A target is a class number, or a probability for each class.
     """

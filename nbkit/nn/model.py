@@ -13,7 +13,7 @@ from nbkit.nn.recording import Backward, Recording
 
 
 class Model(Protocol):
-    """`Layer` implements and documents these members."""
+    """What inference needs of a model. `Layer` implements and documents these members."""
 
     halo: ClassVar[int | None]
     input_shape: Shape | None

@@ -12,7 +12,7 @@ from nbkit.backend.buffer import aligned
 
 
 class Parameter:
-    """`value` and `grad` are writable float32 arrays of one shape.
+    """Weights and their gradient: `value` and `grad`, writable float32 arrays of one shape.
 
     Assigning to either writes into the array, since plans point at its memory. `axes` is the
     transposition that gives PyTorch's layout.

@@ -24,7 +24,7 @@ class ReceptiveField:
         )
 
     def beside(self, other: ReceptiveField) -> ReceptiveField:
-        """For two branches whose outputs are joined."""
+        """Return the field of two branches whose outputs are joined."""
         multiple = math.lcm(self.multiple, other.multiple)
         return ReceptiveField(self.scale, multiple, max(self.halo, other.halo))
 

@@ -8,7 +8,7 @@ HANDLES = 8
 
 
 def handles(now: float, horizon: float) -> list[float]:
-    """Their epochs. They stand still while the present passes them."""
+    """Return the epochs of a curve's handles, which stand still while the present passes them."""
     epochs = (float(f"{horizon * (index + 1) / HANDLES:.6g}") for index in range(HANDLES))
     return [epoch for epoch in epochs if epoch > now]
 

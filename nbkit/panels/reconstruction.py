@@ -15,7 +15,7 @@ from nbkit.data.source import Examples
 from nbkit.nn.inference.predictor import Predictor
 from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, check_run, slider, toggle
-from nbkit.plots.reconstruction import Lens, ReconstructionData, ReconstructionDrawing
+from nbkit.plots.reconstruction import ReconstructionData, ReconstructionDrawing, Zoom
 from nbkit.run import Run, view_of
 from nbkit.run.analysis import figures
 from nbkit.run.analysis.validation import Preview, previews_of
@@ -104,13 +104,13 @@ class ReconstructionPanel(Panel):
             preview = view_of(run).call(commands.Preview(self._count))
         else:
             preview = self._own_preview(run)
-        lens = Lens(
+        lens = Zoom(
             8 if self.zoom.value else 1, self._centre, self._split if self.wipe.value else None
         )
         return figures.reconstructions(preview, lens)
 
     def _own_preview(self, run: Run) -> Preview:
-        """For other examples than the run's own, or for the weights of an earlier step."""
+        """Predict here: other examples than the run's own, or with an earlier step's weights."""
         recipe, past = view_of(run).recipe, view_of(run).call(commands.GetPastWeights())
         wanted = (max(past) + 1) ** (self.scrub.value / LIVE) - 1  # Most happens early on.
         step = min(past, key=lambda step: abs(step - wanted))

@@ -21,7 +21,7 @@ MOST_BLIND_FRAMES = 500
 
 
 class Pointer(NamedTuple):
-    """`phase` is "down", "drag", "up", "move" or "leave". The place is in CSS pixels."""
+    """A pointer event, in CSS pixels. `phase` is "down", "drag", "up", "move" or "leave"."""
 
     phase: str
     x: float

@@ -23,9 +23,9 @@ class Toolbar(View):
         super().__init__(run)
         self._watched, self._acted = watched, acted
         self._state = ""
-        self.play = self._button("Play", "play", "start", None, None)
-        self.pause = self._button("Pause", "pause", "pause")
-        self.step = self._button("Step", "step-forward", "step", 1)
+        self.play = self._button("Play", "play", commands.Start())
+        self.pause = self._button("Pause", "pause", commands.Pause())
+        self.step = self._button("Step", "step-forward", commands.Step(1))
         self.progress = widgets.FloatProgress(max=1, layout={"flex": "1 1 80px", "height": "14px"})
         self.status = widgets.HTML(layout={"flex": "0 1 520px"})
         self.status.add_class("nbkit-status")
@@ -38,9 +38,9 @@ class Toolbar(View):
         self.notice.layout.flex = "1 1 0"
         self._open(row, self.error, widgets.HBox([self.notice, self.recover]))
 
-    def _button(self, label: str, icon: str, *command: Any) -> Any:
+    def _button(self, label: str, icon: str, command: commands.Command[None]) -> Any:
         def clicked() -> None:
-            self._problem.attempt(lambda: view_of(self._live).call(*command))
+            self._problem.attempt(lambda: view_of(self._live).call(command))
             self._acted()
 
         return button(label, icon, clicked)

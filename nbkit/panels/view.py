@@ -72,7 +72,7 @@ def slider(label: str, low: float, high: float, step: float, value: float) -> An
 
 
 def plain(text: str) -> str:
-    """For a description, in which dollar signs or backslashes would be typeset as mathematics."""
+    """Return text for a widget's description, in which $ or a backslash would start mathematics."""
     return text.replace("$", "\N{FULLWIDTH DOLLAR SIGN}").replace("\\", "\N{SET MINUS}")
 
 
@@ -121,7 +121,7 @@ class View(widgets.VBox):
         """Let go of a run that has been replaced, and that this view can do without."""
 
     def _in_background(self, action: Callable[[], object]) -> None:
-        """For what may take long: the kernel stays free, and a second click is ignored."""
+        """Run a long action on a thread. The kernel stays free, and a second click is ignored."""
         if self._worker is None or not self._worker.is_alive():
             self._worker = threads.start("action", self._problem.attempt, action)
 
@@ -206,7 +206,7 @@ class View(widgets.VBox):
 
 
 class Panel(View):
-    """`shown` is the plain data of the latest frame."""
+    """A view with a drawing. `shown` is the plain data of the latest frame."""
 
     _drawing: ClassVar[type[Drawing[Any]]]
     _alt_text: ClassVar[str]

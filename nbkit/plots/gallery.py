@@ -20,7 +20,7 @@ class GalleryData(NamedTuple):
 
 
 def mosaic(tiles: Sequence[np.ndarray], aspect: float) -> np.ndarray:
-    """Tile of one size in a grid, about `aspect` times as wide as it is high."""
+    """Return tiles of one size in a grid, about `aspect` times as wide as it is high."""
     rows = max(round(math.sqrt(len(tiles) / aspect)), 1)
     columns = math.ceil(len(tiles) / rows)
     height, width = (side + 1 for side in displayable(tiles[0]).shape[:2])

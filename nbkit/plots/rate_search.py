@@ -15,7 +15,7 @@ from nbkit.plots.sheet import SMALL, Box, Sheet, number
 class RateSearch(Protocol):
     @property
     def groups(self) -> Mapping[str, Any]:
-        """For each group, its `rates`, the `losses` at them and a `suggestion`."""
+        """Each group's `rates`, the `losses` at them and a `suggestion`."""
 
 
 class RateSearchDrawing(Drawing[RateSearch]):

@@ -15,7 +15,7 @@ FONT = "DejaVu Sans"
 
 
 class Readout(Text):
-    """In a still figure this is plain text. In a live frame it is pasted from cached glyphs.
+    """Text that changes often: plain in a still figure, and cached glyphs in a live frame.
 
     matplotlib takes about 3 ms to lay out and render a line, and this a twentieth of that.
     """
@@ -58,5 +58,5 @@ def _known() -> frozenset[int]:
 
 
 def printable(text: str) -> str:
-    """Without the characters that the font lacks, each of which would print a warning."""
+    """Return text without the characters that the font lacks, which would each print a warning."""
     return "".join(c if ord(c) in _known() else "□" for c in text)

@@ -20,7 +20,7 @@ _COLUMNS = "input", "reconstruction", "target", f"error, 0 to {FULL_ERROR}"
 _TOP, _GAP, _CAPTION = 40, 4, 17
 
 
-class Lens(NamedTuple):
+class Zoom(NamedTuple):
     """How to look: enlarged about a centre (down, across), and wiped at `split`, all in 0..1."""
 
     zoom: int = 1
@@ -47,7 +47,7 @@ class ReconstructionData(NamedTuple):
     psnr: tuple[float, ...]
     baselines: tuple[float | None, ...]
     unit: str
-    lens: Lens
+    lens: Zoom
 
 
 @functools.cache
@@ -63,7 +63,7 @@ def error_map(output: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 
 def _input_of(data: ReconstructionData, row: int) -> np.ndarray:
-    """With its pixels repeated to the output's size, so that the two line up."""
+    """Return an input with its pixels repeated to the output's size, so that the two line up."""
     pixels, (height, width) = (
         displayable(data.inputs[row]),
         displayable(data.outputs[row]).shape[:2],

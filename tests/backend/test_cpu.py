@@ -12,7 +12,7 @@ from nbkit.backend import windows
 from nbkit.backend.cpu import CpuDevice
 from nbkit.backend.cpu.library import instruction_sets
 from nbkit.backend.cpu.threads import container_limit, get_threads
-from nbkit.run.engine.native import Engine
+from nbkit.run.engine.native import NativeEngine
 from tests.support import small
 
 
@@ -37,7 +37,7 @@ def test_weights_do_not_depend_on_the_thread_count(threads, instruction_set):
 
 
 def test_a_step_is_one_call_that_allocates_no_arrays():
-    engine = Engine(wide_run("cpu")._view.recipe, CpuDevice())
+    engine = NativeEngine(wide_run("cpu")._view.recipe, CpuDevice())
     assert len(engine._program.segments) == 1
     tracemalloc.start()
     engine.step(0)

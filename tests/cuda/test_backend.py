@@ -56,8 +56,8 @@ def test_a_step_is_one_graph_launch_and_a_new_rate_captures_nothing():
 def test_neither_steps_nor_pictures_make_the_loop_wait():
     device = devices.make("emulated")
     loop = small.run(device=device)._view.driver._loop
-    loop.preview(1)()
-    loop.prefetch()
+    commands.Preview(1).apply(loop)()
+    commands.Prefetch().apply(loop)
     small.eventually(lambda: loop.prefetcher.loader._full)
     device.xp.machine.calls.clear()
     with device.active():
@@ -65,7 +65,7 @@ def test_neither_steps_nor_pictures_make_the_loop_wait():
             loop.prefetcher.loader.async_load_mem(loop.engine.batch)
             loop.engine.step(loop.engine.pending)
             assert loop.engine.results(wait=False) == []
-        fetch = loop.preview(1)
+        fetch = commands.Preview(1).apply(loop)
     assert "wait" not in calls(device, "MainThread")
     straight = small.run(device=device)
     straight.step(fetch().step)

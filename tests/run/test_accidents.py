@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -45,13 +46,17 @@ def test_signals_at_random_moments_of_every_call_change_no_bit(where, seed, roun
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-def test_a_process_forked_during_training_trains_to_the_same_bits():
+@pytest.mark.parametrize("source", ["photos", "photos.zip"])
+def test_a_process_forked_during_training_trains_to_the_same_bits(source):
     def child(results):
         with small.run(data=data) as run:
             run.step(5)
             results.send(run.history["loss"])
 
-    data, context = photos(cache_bytes=0), multiprocessing.get_context("fork")
+    photos()
+    shutil.make_archive("photos", "zip", "photos")
+    data = nk.Crops(nk.get_images(source, cache_bytes=0), 8, 4)
+    context = multiprocessing.get_context("fork")
     with small.run(data=data) as parent:
         parent.start()
         small.eventually(lambda: parent.steps_done > 5)

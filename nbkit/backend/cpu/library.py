@@ -38,5 +38,5 @@ def load() -> ctypes.CDLL:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor can run, best first."""
+    """Return the instruction sets that this processor can run, best first."""
     return load().nbkit_instruction_sets().decode().split()

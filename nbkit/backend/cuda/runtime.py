@@ -133,7 +133,7 @@ class Gpu:
         return self._cuda.get_current_stream()
 
     def new_event(self, sleep: bool) -> Any:
-        """With `sleep`, a thread that waits for the event does not spin."""
+        """Return a CUDA event. With `sleep`, a thread that waits for it does not spin."""
         with self.selected():
             return self._cuda.Event(block=sleep, disable_timing=True)
 

@@ -15,7 +15,7 @@ COLUMNS = (16, 32, 64)
 
 
 class Mode(IntEnum):
-    """As in product.cu."""
+    """The kinds of matrix product, numbered as in product.cu."""
 
     FORWARD = 0
     TRANSPOSED = 1
@@ -49,7 +49,7 @@ def every_module(tensor_cores: bool) -> list[Module]:
 
 @functools.cache
 def _expanded(path: Path) -> str:
-    """With its includes pasted in, since CuPy's cache does not notice a changed header."""
+    """Return a source with its includes pasted in: CuPy's cache misses a changed header."""
     include = re.compile(r'^#include "(.+)"$', re.MULTILINE)
     return include.sub(lambda match: _expanded(path.parent / match[1]), path.read_text())
 

@@ -44,7 +44,7 @@ def _joined(parts: list[tuple[np.ndarray, np.ndarray]]) -> Tables:
 def _pixels_and_taps(
     image: Shape, features: Shape, kernel: int, window: ops.Window
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Both end with their own index times the feature channels."""
+    """Return the tables of pixels and of taps. A row ends with its index times the channels."""
     stride, padding, dilation = window
     n, y, x = np.ix_(*map(np.arange, features[:3]))
     place = ((n * features[1] + y) * features[2] + x) * features[3]

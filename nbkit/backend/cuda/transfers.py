@@ -28,7 +28,7 @@ def keep_until_done(owner: object, gpu: Gpu, events: Sequence[Any], *memory: obj
 
 
 class CudaRing(Ring):
-    """Each slot has a pinned host side, a device side, and an event for each direction.
+    """A ring whose slots have a pinned host side, a device side, and an event for each direction.
 
     *Copied*: the batch has reached the device, so it may be read and the host side refilled.
     *Consumed*: it has been read, so the device side may be overwritten.
@@ -87,7 +87,7 @@ class CudaRing(Ring):
 
 
 class CudaChannel(StepChannel):
-    """Each step in flight has its own pinned row for the settings, and one for the report."""
+    """Carries settings to the GPU and reports back, in pinned rows for each step in flight."""
 
     def __init__(self, gpu: Gpu, settings: Array, report: Array) -> None:
         self._gpu = gpu

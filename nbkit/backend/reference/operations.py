@@ -121,7 +121,7 @@ def _mix(op: ops.Mix, xp: Any) -> None:
 
 
 def _scramble(bits: Array) -> Array:
-    """Chri Wellons's "lowbias32" integer hash."""
+    """Apply Chris Wellons's "lowbias32" integer hash."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
     bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
     return bits ^ (bits >> 16)

@@ -91,7 +91,7 @@ def check_transfer(transfer: int) -> None:
 
 
 def from_primaries(pixels: np.ndarray, primaries: int) -> np.ndarray:
-    """For AVIF and HEIC, which may name BT.2020 or Display P3 without holding a profile."""
+    """Convert from BT.2020 or Display P3, which AVIF and HEIC may name without a profile."""
     if primaries not in _TO_SRGB or pixels.shape[2] < 3:
         return pixels
     full = np.iinfo(pixels.dtype).max

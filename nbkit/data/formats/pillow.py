@@ -27,7 +27,7 @@ _ORIENTATION = 0x0112
 
 
 def _open(file: IO[bytes]) -> Image.Image:
-    """Without `Image.open`, whose limit on size is global and lower than ours."""
+    """Open an image without `Image.open`, whose limit on size is global and lower than ours."""
     start = file.read(16)
     for name, plugin in _PLUGINS.items():
         if name not in Image.OPEN:
@@ -43,7 +43,7 @@ def _open(file: IO[bytes]) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> Any:
-    """Only from what precedes the pixels: for a PNG, `getexif` would decode them all."""
+    """Return the EXIF orientation from the header alone: `getexif` would decode a whole PNG."""
     if image.format == "PNG" and "exif" not in image.info:
         return 1
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -94,6 +95,7 @@ class Series:
     """Reads the record of calibration and descriptions that this format's writer takes."""
 
 
+@functools.lru_cache(1024)  # Many files are alike, and each object slows garbage collection.
 def picture(
     height: int,
     width: int,

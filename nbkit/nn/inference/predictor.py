@@ -66,7 +66,7 @@ class Predictor:
         return self._device.download(y.array)
 
     def samples(self, batch: Any) -> np.ndarray:
-        """As `forward`, for what a user passes: a batch or one sample, of any type."""
+        """Return the output for what a user passes: a batch or one sample, of any type."""
         shape, values = self._model._check_built(), to_float(np.asarray(batch))
         if values.ndim not in (len(shape), len(shape) + 1) or values.size == 0:
             raise ValueError(
@@ -75,7 +75,7 @@ class Predictor:
         return self.forward(values[None])[0] if values.ndim == len(shape) else self.forward(values)
 
     def resident(self, batch: np.ndarray) -> Resident:
-        """For a batch that is looked at again and again: it stays on the device."""
+        """Keep a batch on the device, and return a function that starts predicting it."""
         program, x, y = _compile(self._model, self._device, batch.shape)
         self._device.upload(x.array, batch)
 

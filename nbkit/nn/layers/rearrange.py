@@ -189,7 +189,7 @@ def trim(plan: Plan, x: Buffer, height: int, width: int) -> tuple[Buffer, Backwa
 
 
 def join(plan: Plan, parts: list[Buffer]) -> tuple[Buffer, Callable[[Buffer, int], Buffer]]:
-    """Record joining along the channels. Also gives what records taking one part's gradient."""
+    """Record joining along the channels. Also return what records taking one part's gradient."""
     starts = [0, *itertools.accumulate(part.shape[-1] for part in parts)]
     y = plan.buffer((*parts[0].shape[:-1], starts[-1]))
     blocks = [(part.size // part.shape[-1], part.shape[-1]) for part in parts]

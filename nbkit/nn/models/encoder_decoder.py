@@ -64,7 +64,7 @@ class _Half(Sequential, init=False):
         return {k: v for k, v in values.items() if k == "name" or v not in (None, False)}
 
     def config(self) -> dict[str, Any]:
-        """With the expansion, so that a stored model does not depend on how it was expanded."""
+        """Describe the layers too, so that a stored model does not depend on their expansion."""
         return super().config() | {"layers": to_json(self.layers)}
 
     @classmethod

@@ -9,7 +9,7 @@ import numpy as np
 from nbkit.optim import Optimizer
 from nbkit.plots.curves import Curve
 from nbkit.plots.loss import LossData
-from nbkit.plots.reconstruction import Lens, ReconstructionData
+from nbkit.plots.reconstruction import ReconstructionData, Zoom
 from nbkit.plots.schedule import Rates
 from nbkit.run.analysis.series import BinnedSeries, edit_epochs, horizon
 from nbkit.run.analysis.validation import Preview
@@ -49,7 +49,7 @@ def needs_log_axis(optimizers: Mapping[str, Optimizer]) -> bool:
     return max(bases) > 8 * min(bases) > 0
 
 
-def reconstructions(preview: Preview, lens: Lens | None = None) -> ReconstructionData:
+def reconstructions(preview: Preview, lens: Zoom | None = None) -> ReconstructionData:
     indices = range(len(preview.names))
     return ReconstructionData(
         preview.step,
@@ -60,5 +60,5 @@ def reconstructions(preview: Preview, lens: Lens | None = None) -> Reconstructio
         tuple(map(preview.score, indices)),
         tuple(map(preview.baseline, indices)),
         preview.unit,
-        lens or Lens(),
+        lens or Zoom(),
     )

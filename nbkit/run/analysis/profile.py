@@ -10,7 +10,7 @@ from nbkit.run.engine.protocol import Timing
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """Each operation timed alone, in the order of a step. Within a step some overlap."""
+    """The time of each operation alone, in the order of a step. Within a step some overlap."""
 
     rows: tuple[Timing, ...]
 

@@ -16,7 +16,7 @@ from nbkit.data import Batches, manifest
 from nbkit.data.access import DataView
 from nbkit.data.preprocessing import Preprocessing
 from nbkit.nn import Layer
-from nbkit.nn.access import get_encoding, set_encoding, state_views
+from nbkit.nn.access import build_from, get_encoding, set_encoding, state_views
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
 from nbkit.optim import Optimizer
@@ -182,8 +182,7 @@ class Checkpoint:
         stored = self.document["recipe"]
         with only_types(types):
             model = from_config(Layer, stored["model"], "model")
-        model.build(stored["input_shape"])
-        model.load_state_dict(self.arrays(part))
+        build_from(model, stored["input_shape"], self.arrays(part))
         set_encoding(model, self.encoding)
         return model
 

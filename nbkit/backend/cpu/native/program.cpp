@@ -1,5 +1,6 @@
 #include "program.hpp"
 
+#include <set>
 #include <thread>
 
 #if defined(__x86_64__)
@@ -20,14 +21,6 @@ class FlushDenormals {
 #endif
 };
 
-bool overlap(const std::vector<Span>& these, const std::vector<Span>& those) {
-  std::less<const float*> before;
-  for (Span a : these)
-    for (Span b : those)
-      if (before(a.data, b.data + b.size) && before(b.data, a.data + a.size)) return true;
-  return false;
-}
-
 void await(const Phase& phase) {
   for (int spins = 0; phase.finished->value.load(std::memory_order_acquire) < phase.tasks;)
     relax(spins);
@@ -43,16 +36,33 @@ void relax(int& spins) {
 #endif
 }
 
+Program::Uses::iterator Program::split(const float* address) {
+  auto next = uses_.upper_bound(address);
+  return uses_.try_emplace(next, address, next == uses_.begin() ? Use{} : std::prev(next)->second);
+}
+
 void Program::add(Index tasks, std::vector<Span> reads, std::vector<Span> writes, Task run) {
   if (tasks == 0) return;
-  Phase phase{tasks, std::move(run), std::move(reads), std::move(writes), {},
-              std::make_unique<Counter[]>(threads), std::make_unique<Counter>()};
-  for (int i = 0; i < int(phases_.size()); ++i) {
-    const Phase& earlier = phases_[i];
-    if (overlap(phase.reads, earlier.writes) || overlap(phase.writes, earlier.writes) ||
-        overlap(phase.writes, earlier.reads))
-      phase.after.push_back(i);
-  }
+  Phase phase{tasks, std::move(run), {}, std::make_unique<Counter[]>(threads),
+              std::make_unique<Counter>()};
+  const int index = int(phases_.size());
+  auto visit = [&](const std::vector<Span>& spans, auto&& each) {
+    for (Span span : spans) {
+      auto end = split(span.data + span.size);
+      for (auto at = split(span.data); at != end; ++at) each(at->second);
+    }
+  };
+  std::set<int> after;
+  visit(reads, [&](Use& use) {
+    after.insert(use.writer);
+    use.readers.push_back(index);
+  });
+  visit(writes, [&](Use& use) {
+    after.insert(use.writer);
+    after.insert(use.readers.begin(), use.readers.end());
+    use = {index, {}};
+  });
+  phase.after.assign(after.lower_bound(0), after.lower_bound(index));
   phases_.push_back(std::move(phase));
 }
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -53,8 +54,7 @@ using Task = std::function<void(Index task, float* scratch)>;
 struct Phase {
   Index tasks;
   Task run;
-  std::vector<Span> reads, writes;
-  std::vector<int> after;  // The earlier phases that touch the same memory.
+  std::vector<int> after;  // The latest earlier phases that touch the same memory.
   // Each thread has a share of the tasks. It takes those first, so that it meets the images that
   // are still in its cache, and then helps the others.
   std::unique_ptr<Counter[]> taken;
@@ -77,6 +77,15 @@ class Program {
   void wait();            // Returns when every task is finished.
 
  private:
+  // The phase that last wrote a stretch of memory, and those that have read it since.
+  struct Use {
+    int writer = -1;
+    std::vector<int> readers;
+  };
+  using Uses = std::map<const float*, Use>;  // A stretch reaches from its key to the next.
+  Uses::iterator split(const float* address);  // Returns the stretch that starts there.
+
+  Uses uses_;
   std::vector<Phase> phases_;
   std::vector<std::vector<Line>> memory_;
   std::vector<Line> scratch_;
