@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -95,7 +94,6 @@ class Series:
     """Reads the record of calibration and descriptions that this format's writer takes."""
 
 
-@functools.lru_cache(1024)  # Many files are alike, and each object slows garbage collection.
 def picture(
     height: int,
     width: int,
