@@ -83,18 +83,42 @@ def save_and_load(path, width):
     return saving, loading, extra / 1e6
 
 
-def parameters(folder):
-    def measure(width):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(save_and_load, folder / "run.nbkit", width).result()
+def with_pytorch(path, width):
+    import torch
 
+    def make():
+        model = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Linear(width, width))
+        return model, torch.optim.Adam(model.parameters())
+
+    def save():
+        with path.open("wb") as file:
+            torch.save([part.state_dict() for part in parts], file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def load():
+        for part, state in zip(make(), torch.load(path), strict=True):
+            part.load_state_dict(state)
+
+    parts = make()
+    parts[0](torch.ones(4, width)).sum().backward()
+    parts[1].step()
+    return timed(save)[0], timed(load)[0]
+
+
+def parameters(folder):
+    def measure(width, side=save_and_load):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(side, folder / "run.nbkit", width).result()
+
+    peer = [f"; PyTorch {seconds:.2f} s" for seconds in measure(5100, with_pytorch)]
     small, large = measure(1612), measure(5100)
     megabytes = (folder / "run.nbkit").stat().st_size / 1e6
-    report("Saving 5.2 M and 52 M parameters with Adam", small[0], large[0])
+    report("Saving 5.2 M and 52 M parameters with Adam", small[0], large[0], peer[0])
     print(
         f"  with {small[2]:.0f} and {large[2]:.0f} MB more memory; the file has {megabytes:.0f} MB"
     )
-    report("Loading them", small[1], large[1])
+    report("Loading them", small[1], large[1], peer[1])
 
 
 def edits(folder):

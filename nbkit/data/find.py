@@ -10,6 +10,7 @@ import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -208,20 +209,20 @@ def _find_on_disk(path: Path) -> Iterator[Found]:
 
 
 def _walk(root: Path) -> Iterator[tuple[str, origins.Origin]]:
-    visited = set()
-    for folder, folders, files in os.walk(root, followlinks=True):
+    visited, waiting = set(), [(root, "")]
+    while waiting:
+        folder, prefix = waiting.pop()
         if (real := os.path.realpath(folder)) in visited:  # Links can form a loop.
-            folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not _hidden(name))
-        here = Path(folder)
-        prefix = "" if here == root else f"{here.relative_to(root).as_posix()}/"
-        yield from (
-            (prefix + name, origins.File(here / name))
-            for name in files
-            if _is_file(f"{folder}/{name}")
-        )
+        # A listing tells files from folders, so most entries need no request of their own.
+        with suppress(OSError), os.scandir(folder) as listing:
+            for entry in sorted(listing, key=lambda entry: entry.name, reverse=True):
+                name, is_plain = prefix + entry.name, entry.is_file(follow_symlinks=False)
+                if is_plain or _is_file(entry.path):
+                    yield name, origins.File(folder / entry.name)
+                elif os.path.isdir(entry.path) and not _hidden(entry.name):
+                    waiting.append((folder / entry.name, f"{name}/"))
 
 
 def _is_file(path: str | Path) -> bool:
@@ -246,11 +247,13 @@ def _members(path: Path) -> Iterator[tuple[str, origins.Origin]]:
 
 
 def _hidden(name: str) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+    return "/." in f"/{name}" or "/__MACOSX/" in f"/{name}/"
 
 
 def _tidy(name: str) -> str:
     """The same text on every system: macOS stores accents apart, and names may not be UTF-8."""
+    if name.isascii():
+        return name
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="replace"))
 
 

@@ -127,10 +127,11 @@ def _place(images: ImageSet) -> Json | None:
     known = [file for file in files if file is not None]
     if len(known) < len(files):
         return None
-    root = Path(os.path.commonpath([path.parent for path, _ in known]))
+    root = Path(os.path.commonpath(list({os.path.dirname(path) for path, _ in known})))
+    skipped = len(os.path.join(root, ""))  # `relative_to` would take most of the time.
     return {
         "root": None if samples.is_folder(root) else str(root),
-        "files": [[path.relative_to(root).as_posix(), member] for path, member in known],
+        "files": [[path.as_posix()[skipped:], member] for path, member in known],
         "making": images._lineage,
         "strict": images.strict,
         "cache_bytes": images._cache.budget,
@@ -165,16 +166,12 @@ def _images(content: Json, place: Json, label: str) -> ImageSet:
 
     @functools.cache
     def origin(name: str, member: str | None) -> origins.Origin:
-        if not (root / name).is_file():
+        if not (path := root / name).is_file():
             raise FileNotFoundError(
-                f"This run's image {root / name} is missing. If the images have moved, read them "
+                f"This run's image {path} is missing. If the images have moved, read them "
                 f"from their new place and pass Run.load(path, {label}=...)."
             )
-        return (
-            origins.File(root / name)
-            if member is None
-            else origins.Member(archive(root / name), member)
-        )
+        return origins.File(path) if member is None else origins.Member(archive(path), member)
 
     entries = [
         Entry(name, origin(*file), *numbers)

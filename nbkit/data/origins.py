@@ -8,6 +8,7 @@ import os
 import time
 import weakref
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -94,7 +95,9 @@ class File(Encoded):
     found_at: float = field(default_factory=time.time, compare=False)
 
     def has_changed(self) -> bool:
-        return self.path.exists() and self.found_at < self.path.stat().st_mtime <= time.time()
+        with suppress(OSError):
+            return self.found_at < self.path.stat().st_mtime <= time.time()
+        return False
 
     def open(self) -> IO[bytes]:
         return self.path.open("rb")
@@ -103,7 +106,9 @@ class File(Encoded):
         return self.path, None
 
     def nbytes(self) -> int:
-        return self.path.stat().st_size if self.path.exists() else 0
+        with suppress(OSError):
+            return self.path.stat().st_size
+        return 0
 
 
 @dataclass(frozen=True, eq=False)

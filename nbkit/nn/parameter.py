@@ -24,7 +24,8 @@ class Parameter:
         self.dtype = dtype
         """What `state_dict` gives."""
         self._value: Array = np.array(value, np.float32, order="C")
-        self._grad: Array = np.zeros_like(self._value)
+        self._grad: Array | None = None
+        """Made on first use, as most copies of a model never need it."""
         self.axes = tuple(range(self._value.ndim)) if axes is None else axes
 
     @property
@@ -37,11 +38,13 @@ class Parameter:
 
     @property
     def grad(self) -> Array:
+        if self._grad is None:
+            self._grad = np.zeros_like(self._value)
         return self._grad
 
     @grad.setter
     def grad(self, grad: Any) -> None:
-        self._grad[...] = grad
+        self.grad[...] = grad
 
     def __repr__(self) -> str:
         return f"<Parameter {self._value.shape}>"

@@ -42,7 +42,7 @@ class Recipe:
 
     def in_units(self, encoding: Encoding) -> Recipe:
         """Return the recipe with a stored run's units, so that it makes that run's batches."""
-        model, units = copy.deepcopy(self.model), (encoding.inputs, encoding.targets)
+        model, units = copy.copy(self.model), (encoding.inputs, encoding.targets)
         access.set_encoding(model, encoding)
         validation = self.validation and self.validation.in_units(*units)
         return replace(self, model=model, data=self.data.in_units(*units), validation=validation)

@@ -44,7 +44,8 @@ def _open(file: IO[bytes]) -> Image.Image:
 
 def _orientation(image: Image.Image) -> Any:
     """Return the EXIF orientation from the header alone: `getexif` would decode a whole PNG."""
-    if image.format == "PNG" and "exif" not in image.info:
+    holders = {"PNG": {"exif"}, "JPEG": {"exif", "xmp"}}.get(image.format or "")
+    if holders and holders.isdisjoint(image.info):
         return 1
     try:
         return image.getexif().get(_ORIENTATION)

@@ -188,19 +188,20 @@ class Checkpoint:
 
     def recipe(self, types: Mapping[str, Any], data: Any, validation: Any) -> Recipe:
         """Return the recipe, or raise if the data is not what the run was trained on."""
-        stored, held_out = self.document["recipe"], self.data("validation")
+        stored = self.document["recipe"]
+        trained_on, held_out = self.data("data"), self.data("validation")
         model = self.model("initial", types)
         with only_types(types):
             optimizer, loss = as_multi(stored["optimizer"]), to_loss(stored["loss"])
         units = Preprocessing(self.encoding.inputs, self.encoding.targets)
         if data is None:
-            data = manifest.rebuild(self.data("data") or {}, "data", types, units)
+            data = manifest.rebuild(trained_on or {}, "data", types, units)
         if not isinstance(data, Batches):
             raise TypeError(f"data must be nk.Crops or nk.Arrays, but got {type(data).__name__}.")
         data = DataView(data)
         if migration.keeps_stored_units(data, self.encoding):
             data = data.in_units(units.inputs, units.targets)
-        self._check_data("data", data)
+        self._check_data("data", trained_on, data)
         if validation is None and held_out is not None:
             try:
                 validation = manifest.rebuild(held_out, "validation", types, units)
@@ -209,11 +210,11 @@ class Checkpoint:
         recipe = Recipe.checked(model, data.batches, optimizer, loss, validation, stored["seed"])
         recipe = recipe.in_units(self.encoding)
         if recipe.validation is not None and held_out is not None:
-            self._check_data("validation", recipe.validation)
+            self._check_data("validation", held_out, recipe.validation)
         return replace(recipe, validate_every=stored["validate_every"])
 
-    def _check_data(self, label: str, data: DataView) -> None:
-        if found := manifest.differences(self.data(label), describe_data(data), label):
+    def _check_data(self, label: str, stored: Json | None, data: DataView) -> None:
+        if found := manifest.differences(stored, describe_data(data), label):
             raise ValueError(
                 f"{self.path} was trained on other data: {'; '.join(found)}. Put the data back as "
                 "it was, or start a new run from nk.load_model(path)."
