@@ -26,6 +26,7 @@ def example_names(request):
         return
     from nbkit.panels.refresher import refresher
 
+    earlier = {*refresher.views, *nk.runs()}
     test = request.node.dtest
     words = set(re.findall(r"\w+", "".join(example.source for example in test.examples)))
     patch = request.getfixturevalue("monkeypatch")
@@ -44,7 +45,5 @@ def example_names(request):
         request.getfixturevalue("closing_clusters").add(names["cluster"])
     test.globs.update(names, __name__="__main__")
     yield
-    for view in refresher.views:
-        view.close()
-    for run in nk.runs():
-        run.close()
+    for made in {*refresher.views, *nk.runs()} - earlier:
+        made.close()

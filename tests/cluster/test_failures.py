@@ -1,4 +1,4 @@
-"""Workers and masters that are killed or frozen. All are real processes."""
+"""Workers and clients that are killed or frozen. All are real processes."""
 
 import os
 import signal
@@ -197,7 +197,7 @@ sys.stdin.readline()
 """
 
 
-def master(address, keep_alive, ranks=1, directory=None, **options):
+def client(address, keep_alive, ranks=1, directory=None, **options):
     arguments = map(repr, [address, keep_alive, ranks, directory and str(directory)])
     process = python(MASTER, *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
     process.workers = [int(pid) for pid in process.stdout.readline().split()]
@@ -212,9 +212,9 @@ def end(process, kill=True):
 
 
 @pytest.mark.parametrize("autosave", [False, True])
-def test_a_killed_masters_lease_runs_out(farm, tmp_path, capsys, autosave):
+def test_a_killed_clients_lease_runs_out(farm, tmp_path, capsys, autosave):
     farm.add("one")
-    process = master(farm.address, 2, directory=tmp_path / "run" if autosave else None)
+    process = client(farm.address, 2, directory=tmp_path / "run" if autosave else None)
     with nk.connect(farm.address) as cluster:
         time.sleep(3)  # Its main thread is busy waiting, and the lease is renewed all the same.
         ((_, info),) = cluster._pool.listed()
@@ -232,7 +232,7 @@ def test_a_killed_masters_lease_runs_out(farm, tmp_path, capsys, autosave):
     small.assert_same_weights(saved, saved.replay(progress=False))
 
 
-def test_a_master_that_slept_through_its_lease_goes_on_where_the_worker_halted(farm):
+def test_a_client_that_slept_through_its_lease_goes_on_where_the_worker_halted(farm):
     farm.add("one")
     code = """
 import sys, warnings
@@ -261,7 +261,7 @@ small.assert_same_run(twin, run)
 
 @pytest.mark.parametrize(("kill", "ranks"), [(True, 1), (False, 2)])
 def test_a_detached_run_on_local_workers_is_picked_up_by_a_new_process(kill, ranks, capsys):
-    process = master(None, None, ranks)
+    process = client(None, None, ranks)
     end(process, kill)
     time.sleep(1.5)  # The keeper has looked whether it is still needed.
     with nk.connect() as cluster:
@@ -282,7 +282,7 @@ def test_a_detached_run_on_local_workers_is_picked_up_by_a_new_process(kill, ran
 def test_a_new_process_replaces_a_run_of_the_same_name_or_directory(farm, tmp_path, autosave):
     farm.add("one")
     directory = tmp_path / "run" if autosave else None
-    end(master(farm.address, 600, directory=directory))
+    end(client(farm.address, 600, directory=directory))
     with nk.connect(farm.address) as cluster:
         session = cluster.session("a")
         time.sleep(0.3)
@@ -300,8 +300,8 @@ def test_a_new_process_replaces_a_run_of_the_same_name_or_directory(farm, tmp_pa
         assert session.saved == []
 
 
-def test_local_workers_end_by_themselves_once_a_killed_masters_lease_has():
-    process = master(None, 2)
+def test_local_workers_end_by_themselves_once_a_killed_clients_lease_has():
+    process = client(None, 2)
     keeper = psutil.Process(process.workers[0]).parent()
     end(process)
     small.eventually(lambda: not keeper.is_running() or keeper.status() == psutil.STATUS_ZOMBIE, 30)
@@ -309,7 +309,7 @@ def test_local_workers_end_by_themselves_once_a_killed_masters_lease_has():
     assert nk.cluster.local.workers._folders() == []
 
 
-def test_an_earlier_master_or_generation_is_refused(farm):
+def test_an_earlier_client_or_generation_is_refused(farm):
     farm.add("one")
     other_spelling = farm.address.replace("127.0.0.1", "localhost")
     with nk.connect(farm.address) as first, nk.connect(other_spelling) as second:

@@ -16,7 +16,8 @@ from tests.support import small, viewer
 
 
 def test_an_open_dashboard_is_live_and_changes_no_weight(opened):
-    run, alone = (small.run(small.two_groups(), validation=small.held_out()) for _ in range(2))
+    run = small.run(small.two_groups(), validation=small.held_out(), callbacks=[small.slowly()])
+    alone = small.run(small.two_groups(), validation=small.held_out())
     dashboard = opened(nk.Dashboard(run))
     viewer.watch(*dashboard._panels)
     run.start()

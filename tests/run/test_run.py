@@ -13,6 +13,7 @@ import nbkit as nk
 from tests.support import small
 
 
+@pytest.mark.slow  # The presets' tests show the same in a tenth of the steps.
 def test_the_sample_photos_reach_26_db_on_photos_never_seen():
     train, held_out = nk.sample_images().split(0.3)
     data = nk.Crops(train, size=32, batch_size=16)
