@@ -23,6 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train")
     parser.add_argument("test")
+    parser.add_argument("--tasks", nargs="*")
     parser.add_argument("--steps", type=int, default=2000)
     options = parser.parse_args()
     train, test = nk.get_images(options.train), nk.get_images(options.test)
@@ -30,9 +31,10 @@ def main() -> None:
         "denoise": (train, {"noise": 0.1}, test),
         "upscale": (train, {"scale": 3}, test),
         "autoencode": (train, {}, test),
-        "pairs": (degraded(train), {"targets": train}, degraded(test).with_targets(test)),
+        "pairs": (degraded(train).with_targets(train), {}, degraded(test).with_targets(test)),
     }
-    for task, (source, arguments, held_out) in tasks.items():
+    for task in options.tasks or tasks:
+        source, arguments, held_out = tasks[task]
         scores = []
         for seed in range(5):
             with nk.preset(task, source, steps=options.steps, seed=seed, **arguments) as run:

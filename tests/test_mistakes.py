@@ -7,7 +7,9 @@ import nbkit as nk
 from tests.support import small
 
 
-@pytest.mark.parametrize("arguments", [(3, 32, 3), (32, 64, 3, 1, 1), (1, 8, 3), (64, 32, 2, 2)])
+@pytest.mark.parametrize(
+    "arguments", [(3, 32, 3), (32, 64, 3, 1, 1), (1, 8, 3), (3, 6, 5), (64, 32, 2, 2)]
+)
 @pytest.mark.parametrize("kind", [nk.Conv, nk.ConvTranspose])
 def test_pytorchs_order_of_arguments_warns(kind, arguments):
     with pytest.warns(UserWarning, match=r"inferred.*\(out_channels, kernel\)"):
@@ -56,6 +58,8 @@ def test_channels_first_arrays_are_noticed():
 def test_nesterov_needs_momentum():
     with pytest.warns(UserWarning, match="nesterov has no effect.*momentum_coef=0.9"):
         nk.SGD(0.1, nesterov=True)
+    with pytest.warns(UserWarning, match="nesterov has no effect"):
+        small.run(nk.SGD(0.1)).set(nesterov=True)
     assert nk.SGD(0.1, 0.9, nesterov=True).nesterov
 
 
@@ -83,6 +87,9 @@ def test_a_callback_on_a_metric_that_this_run_never_logs_is_refused(watcher):
         (lambda: nk.SGD(0.1), "momentum", "Use momentum_coef"),
         (small.run, "learning_rate", r"run\.set\(learning_rate="),
         (small.run, "optimizer", r"run\.swap"),
+        (small.run, "epochs", r"run\.start"),
+        (lambda: small.run(nk.SGD(0.1)), "momentum", r"run\.set\(momentum_coef="),
+        (lambda: small.run().loader, "n_buffers", "set_loader"),
         (small.run, "seed", "new nk.Run"),
     ],
 )

@@ -132,15 +132,15 @@ class Configurable:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._declared:
             value = self._declared[name].validate(f"{type(self).__name__}: {name}", value)
-        elif _ALIASES.get(name) in self._declared and type(self).__module__.startswith("nbkit."):
-            raise AttributeError(f"Assigning to {name} would have no effect. Use {_ALIASES[name]}.")
+        elif ALIASES.get(name) in self._declared and type(self).__module__.startswith("nbkit."):
+            raise AttributeError(f"Assigning to {name} would have no effect. Use {ALIASES[name]}.")
         super().__setattr__(name, value)
 
     @classmethod
     def _check_names(cls, names: Iterable[str]) -> None:
         for name in names:
             if name not in cls._declared:
-                hint = checks.suggest(_ALIASES.get(name, name), cls._declared)
+                hint = checks.suggest(ALIASES.get(name, name), cls._declared)
                 raise TypeError(f"{cls.__name__} has no argument {name!r}. {hint}")
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -180,7 +180,7 @@ class Configurable:
 
 
 # What people who come from PyTorch or Keras are likely to type.
-_ALIASES = {
+ALIASES = {
     "lr": "learning_rate",
     "weight_decay": "wdecay",
     "kernel_size": "kernel",

@@ -1,4 +1,4 @@
-"""A named, leased place on a worker."""
+"""A named, leased share of a worker, which holds runs, models and results."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from nbkit.run.control.placement import Host, Placement
 
 
 class WorkerSession(Host):
-    """A named place on a worker, made by `cluster.session`. `Run` and `sweep` take it as `on=`.
+    """A named share of a worker, made by `cluster.session`. `Run` and `sweep` take it as `on=`.
 
     If its worker is lost, a session moves to another, as a new generation with nothing in it.
     Runs and registered models follow by themselves.
@@ -62,7 +62,7 @@ class WorkerSession(Host):
     def runs(self) -> list[Run]:
         """The session's runs, oldest first, with those that an earlier notebook left in it."""
         attach_runs(self._session, lambda run: True)
-        owners = (driver.owner() for driver in list(self._session.drivers) if driver.belongs)
+        owners = (driver.owner() for driver in list(self._session.drivers) if driver.is_in_session)
         return [run for run in owners if isinstance(run, Run)]
 
     @property
@@ -97,7 +97,7 @@ class WorkerSession(Host):
             raise TypeError(f"call takes a function and then its arguments, but got {function!r}.")
 
         def request(client: SessionClient) -> Any:
-            result = client.patient_state().call(function, args, kwargs)
+            result = client.state_without_timeout().call(function, args, kwargs)
             return RemoteResult(client, *result) if isinstance(result, ResultRef) else result
 
         positional = {f"Argument {number}": value for number, value in enumerate(args, 1)}

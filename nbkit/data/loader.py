@@ -113,6 +113,13 @@ class GPULoader:
         self._last_read: float | None = None
         self._times: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=128))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("n_buffers", "bytes_per_buffer") and "_ring" in vars(self):
+            raise AttributeError(
+                f"A loader's {name} is fixed. Use run.set_loader(buffers=...), or a new GPULoader."
+            )
+        super().__setattr__(name, value)
+
     def load_buffer(self, array: Any) -> None:
         """Copy a batch into the ring, waiting while the ring is full.
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from nbkit.backend import Shape
-from nbkit.base import checks
+from nbkit.base import checks, code
 from nbkit.data.preprocessing import DryRun, Preprocessing
 from nbkit.data.units import Units
 
@@ -59,7 +59,7 @@ class Batches(ABC):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_made = "_dry_run" in vars(self)
-        if name in self._fixed_settings and is_made and type(self).fill is Batches.fill:
+        if name in self._fixed_settings and is_made and code.is_ours(type(self)):
             kind = type(self).__name__
             raise AttributeError(
                 f"Assigning to {name} would have no effect. Make new {kind}(..., {name}=...), and "

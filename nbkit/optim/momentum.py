@@ -9,6 +9,13 @@ from nbkit.base import checks
 from nbkit.base.arguments import argument
 from nbkit.optim.optimizer import _WithMomentum
 
+_IDLE_NESTEROV = "nesterov has no effect while momentum_coef is 0. Add momentum_coef=0.9."
+
+
+def warn_of_idle_nesterov(optimizer: object) -> None:
+    if isinstance(optimizer, _Descent) and optimizer.nesterov and not optimizer.momentum_coef:
+        checks.warn(_IDLE_NESTEROV)
+
 
 class _Descent(_WithMomentum):
     momentum_coef: float = argument(at_least=0, below=1, example=0.9)
@@ -18,10 +25,7 @@ class _Descent(_WithMomentum):
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if kwargs.get("nesterov") and not any([*args[1:2], kwargs.get("momentum_coef")]):
-            checks.warn(
-                f"{type(self).__name__}: nesterov has no effect while momentum_coef is 0. Add "
-                "momentum_coef=0.9."
-            )
+            checks.warn(_IDLE_NESTEROV)
 
     def _settings(self, epoch: float, count: int) -> Settings:
         momentum = self._scheduled(self.momentum_coef, epoch)

@@ -6,10 +6,11 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from nbkit.base.cells import Execution, cells
-from nbkit.base.interrupts import on_calling_thread
+from nbkit.base.interrupts import on_calling_thread, uninterrupted
 from nbkit.base.threads import shared_lock
 from nbkit.run.control.commands import Close, Retire
 from nbkit.run.control.placement import RunSpec
@@ -23,12 +24,14 @@ _live: weakref.WeakKeyDictionary[RunView, Execution | None] = weakref.WeakKeyDic
 os.register_at_fork(after_in_child=_live.clear)
 
 
+@uninterrupted
 def owners() -> list[Any]:
     """Return the registered runs, oldest first."""
     with shared_lock:
         return [run for view in _live if (run := view.driver.owner()) is not None]
 
 
+@uninterrupted
 def add(view: RunView, in_cell: bool = True) -> None:
     """Register a run. Running a cell again replaces the runs that were added `in_cell`."""
     execution = cells().execution() if in_cell else None
@@ -41,7 +44,16 @@ def remove(view: RunView) -> None:
         _live.pop(view, None)
 
 
-def retire_rivals(new: RunSpec, spare: RunView | None) -> None:
+@uninterrupted
+def flush_autosave(path: Path) -> None:
+    """Bring up to date the autosave at `path`, if a registered run is writing it."""
+    with shared_lock:
+        views = [view for view in _live if view.spec.directory in (path, path.parent)]
+    for view in views:
+        view.driver.flush_autosave()
+
+
+def stop_replaced(new: RunSpec, spare: RunView | None) -> None:
     """Stop the runs of the same name or directory, and those that this cell made before."""
     now = cells().execution()
     with shared_lock:

@@ -14,18 +14,20 @@ import numpy as np
 
 from nbkit.backend import Device
 from nbkit.base import checks, files
-from nbkit.base.arguments import changed, declared_arguments
+from nbkit.base.arguments import ALIASES, changed, declared_arguments
 from nbkit.base.interrupts import uninterrupted
 from nbkit.data import Batches, GPULoader
 from nbkit.nn import Layer, Loss
 from nbkit.nn.inference.restoring import Restored
 from nbkit.optim import MultiOptimizer, Optimizer
+from nbkit.optim.momentum import warn_of_idle_nesterov
 from nbkit.run import registry
 from nbkit.run.analysis.profile import Profile
 from nbkit.run.analysis.rate_search import RateSearch
 from nbkit.run.analysis.validation import evaluate
 from nbkit.run.callbacks import Callback, checked_callbacks
 from nbkit.run.control import commands, waiting
+from nbkit.run.control.local import in_callback
 from nbkit.run.control.placement import Placement, RunSpec, place
 from nbkit.run.io import checkpoint, script
 from nbkit.run.io.autosave import Autosave, as_saved_in
@@ -73,6 +75,9 @@ class Run:
         <Run: idle at step 50>
     """
 
+    name: str | None
+    directory: Path | None
+
     def __init__(
         self,
         model: Layer,
@@ -106,37 +111,27 @@ class Run:
 
     @uninterrupted
     def _start_up(self, spec: RunSpec, origin: Origin) -> None:
+        vars(self).update(name=spec.name, directory=spec.directory)
         self._branches: dict[int, Run] = {}
         self._view, self._resumption = start_up(spec, origin, self)
         self._view.show_notes()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse the names of settings, as assigning to them would change nothing."""
-        if type(self) is Run and not name.startswith("_") and name != "name":
-            optimizers = self._view.status.optimizers.values()
-            if name == "lr" or any(name in declared_arguments(each) for each in optimizers):
-                argument = "learning_rate" if name == "lr" else name
+        if name == "name" and "_view" in vars(self):
+            self._view.spec.name = value
+        elif type(self) is Run and not name.startswith("_"):
+            optimizers, argument = self._view.status.optimizers.values(), ALIASES.get(name, name)
+            if any(argument in declared_arguments(each) for each in optimizers):
                 raise AttributeError(f"Use run.set({argument}=...), which logs the change.")
+            if name in ("steps", "epochs"):
+                raise AttributeError(f"Use run.start({name}=...) or run.fit({name}=...).")
             if name in inspect.signature(Run).parameters or name == "batch_size":
                 fix = "Use run.swap(optimizer)." if name == "optimizer" else "Make a new nk.Run."
                 raise AttributeError(f"A run's {name} cannot be assigned. {fix}")
         super().__setattr__(name, value)
 
     # Reading.
-
-    @property
-    def name(self) -> str | None:
-        """The run's label, if it has one."""
-        return self._view.spec.name
-
-    @name.setter
-    def name(self, name: str | None) -> None:
-        self._view.spec.name = name
-
-    @property
-    def directory(self) -> Path | None:
-        """The folder that the run saves itself in, if it has one."""
-        return self._view.spec.directory
 
     @property
     def state(self) -> str:
@@ -394,7 +389,10 @@ class Run:
             20 set(learning_rate=0.0001)
         """
         self._edit("set", group, arguments)
-        if (status := self._view.status).state == "running":
+        status = self._view.status
+        if {"nesterov", "momentum_coef"} & arguments.keys():
+            warn_of_idle_nesterov(status.optimizers[group or next(iter(status.optimizers))])
+        if status.state == "running":
             status.warn_of_zero_rates(status.end)
 
     def freeze(self, group: str | None = None) -> None:
@@ -644,11 +642,21 @@ class Run:
         """
         target, view = None if path is None else files.as_path("path", path), self._view
         text = script.to_script(view.call(commands.GetRecord()), self.device, target)
-        if not view.driver.on_own_thread:
-            verify = commands.Verify(VERIFY_SECONDS)
-            for message in waiting.long_call(view.driver, "recomputing", verify):
-                checks.warn(message)
+        for message in () if in_callback() else self._verify():
+            checks.warn(message)
         return text
+
+    def _verify(self) -> list[str]:
+        """Take the first steps again, and return a warning if they differ or cannot be taken."""
+        try:
+            if not self._view.status.closed:
+                verify = commands.Verify(VERIFY_SECONDS)
+                return waiting.long_call(self._view.driver, "recomputing", verify)
+            origin = self._origin(self._view.call(commands.GetRecord()), "check")
+            with made_from(origin._replace(listed=False), ()) as copied:
+                return copied._verify()
+        except Exception as error:
+            return [f"The script was not checked against the logged losses: {error}"]
 
     def report(self, path: files.PathLike) -> None:
         """Write the recipe, the edits, the curves and some pictures to `path`, as one HTML page.
@@ -725,6 +733,7 @@ class Run:
             >>> nk.Run.load("denoiser.nbkit", data, validation=images)
             <Run: idle at step 20>
         """
+        registry.flush_autosave(files.as_path("path", path).resolve())
         stored = checkpoint.Checkpoint.read(path)
         own = stored.types(types)
         recipe = stored.recipe(own, data, validation)
@@ -755,7 +764,15 @@ def made_from(
 ) -> Any:
     """Return a run whose recipe has been checked already."""
     parts = origin.recipe.model, origin.recipe.data.batches, origin.recipe.optimizer
-    return cls(*parts, callbacks=callbacks, name=name, directory=directory, _origin=origin)
+    run = object.__new__(cls)  # A subclass's constructor may take other arguments, or train.
+    Run.__init__(run, *parts, callbacks=callbacks, name=name, directory=directory, _origin=origin)
+    return run
+
+
+def save_to(run: Run, directory: Path) -> None:
+    """Have a run that was made with no directory go on saving itself in one."""
+    run._view.driver.set_autosave(Autosave(directory, run.name))
+    run._view.spec.directory = vars(run)["directory"] = directory
 
 
 def view_of(run: Run) -> RunView:

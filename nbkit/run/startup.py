@@ -27,7 +27,7 @@ class Origin(NamedTuple):
     parent: RunView | None = None
     label: str = "main"
     listed: bool = True
-    """Whether the run is registered, and replaces its rivals."""
+    """Whether the run is registered, and replaces earlier runs."""
 
 
 def start_up(spec: RunSpec, origin: Origin, owner: object) -> tuple[RunView, Resumption | None]:
@@ -38,8 +38,8 @@ def start_up(spec: RunSpec, origin: Origin, owner: object) -> tuple[RunView, Res
             raise FileExistsError(f"{directory} holds a run already. Use a new directory.")
         saved_in(directory, spec.recipe)
     if listed:
-        spec.placement.attach_rivals(spec.name, directory)
-        registry.retire_rivals(spec, spare=origin.parent)
+        spec.placement.attach_replaced(spec.name, directory)
+        registry.stop_replaced(spec, spare=origin.parent)
     view, saved = RunView(spec, owner, origin.label, origin.parent), None
     with ExitStack() as on_failure:
         autosave = None if directory is None else Autosave(directory, spec.name)

@@ -139,7 +139,7 @@ class TrialScheduler:
         assert run is not None
         status, driver = view_of(run).status, view_of(run).driver
         if status.state == "paused" and isinstance(driver, RemoteDriver) and not driver.is_deployed:
-            if not driver.belongs:
+            if not driver.is_in_session:
                 trial.state, trial._result = "stopped", trial._outcome()
                 return True
             with suppress(ConnectionError):  # Its lease ran out while this machine slept.

@@ -26,7 +26,7 @@ class Slots:
         return any(slot is None or session_of(slot).is_open for slot in self._slots)
 
     def free(self, taken: Collection[Slot]) -> list[Slot]:
-        return [p for p in self._slots if p not in taken and (p is None or session_of(p).is_open)]
+        return [s for s in self._slots if s not in taken and (s is None or session_of(s).is_open)]
 
     def close(self) -> None:
         """Close the sessions that the sweep opened. Those that the user gave stay open."""

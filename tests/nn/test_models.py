@@ -113,7 +113,7 @@ TILED = [
     small.model(),
     nk.Autoencoder(nk.Encoder([4, 4], 2), nk.Decoder([4, 4], 3)),
     nk.Sequential(nk.Conv(4, 5, padding=0), nk.Tanh(), nk.Conv(3, 2, dilation=3, padding=4)),
-    nk.Sequential(nk.Conv(12, 3), nk.PixelShuffle(2), nk.ConvTranspose(1, 5, 3)),
+    nk.Sequential(nk.Conv(12, 3), nk.PixelShuffle(2), nk.ConvTranspose(1, 5, stride=3)),
     nk.Autoencoder(nk.Encoder([(2, 2), 3], 2, batch_norm=True), nk.Decoder([3, 3], 3), skips=True),
     nk.Residual(nk.Conv(3, 3, stride=2), nk.Dropout(), nk.Upsample(2), nk.Conv(3, 3)),
     nk.Residual(

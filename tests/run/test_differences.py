@@ -16,6 +16,7 @@ AGAIN = {
     "fork": lambda run: run.fork(9),
     "replay": lambda run: run.replay(progress=False),
     "to_script": lambda run: run.to_script("script.py"),
+    "closed": lambda run: (run.close(), run.to_script("script.py")),
 }
 
 
@@ -56,6 +57,26 @@ def test_the_script_checks_its_own_losses(tmp_path):
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert "differs" in done.stderr
+
+
+def test_a_script_that_cannot_be_checked_is_still_given(tmp_path):
+    run, script = changed_folder(tmp_path)
+    (tmp_path / "3.png").unlink()
+    with pytest.warns(UserWarning, match=r"not checked.*3\.png"):
+        assert run.to_script() == script
+
+
+def test_callbacks_can_ask_for_each_others_scripts():
+    def ask(index):
+        return nk.every(5, lambda moment: scripts.append(runs[index].to_script()))
+
+    scripts, data = [], nk.Crops(nk.sample_images(), 8, 4)
+    runs = [small.run(data=data, callbacks=[small.slowly(), ask(1 - i)]) for i in (0, 1)]
+    for run in runs:
+        run.start(10)
+    for run in runs:
+        run.wait(60)
+    assert len(scripts) == 4
 
 
 def jitter(x, y, rng):

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -265,3 +266,51 @@ def test_the_switch_interval_is_short_only_while_training():
     small.run(callbacks=nk.every(1, lambda _: seen.append(sys.getswitchinterval()))).step()
     small.eventually(lambda: sys.getswitchinterval() == usual)
     assert seen[0] < usual
+
+
+def test_a_subclass_keeps_its_constructor_and_attributes_and_loads_as_saved(tmp_path):
+    class Warm(nk.Run):
+        def __init__(self, rate):
+            self.name = "early"
+            super().__init__(small.model(), small.crops(), nk.Adam(rate))
+            self.directory = "mine"
+            self.step(3)
+
+    class Noisy(nk.Crops):
+        def __init__(self, noise):
+            super().__init__(small.pictures(), 8, 4, noise=noise)
+            self.noise = noise
+
+    Warm(1e-3).save(tmp_path / "warm")
+    loaded = Warm.load(tmp_path / "warm", small.crops())
+    assert (type(loaded), loaded.steps_done, Noisy(0.1).noise) == (Warm, 3, 0.1)
+
+
+def test_a_warning_that_is_an_error_stops_the_call():
+    run = small.run(nk.SGD(0.0))
+    with pytest.raises(UserWarning, match="zero"):
+        run.start(10**8)
+    assert (run.state, run.steps_done) == ("idle", 0)
+
+
+def test_an_interrupt_does_not_cancel_a_pause():
+    def interrupt(moment):
+        if moment.step == 1:
+            small.eventually(lambda: run._view.driver._commands)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+
+    run = small.run(callbacks=[nk.every(1, interrupt)])
+    run.start(10**6)
+    small.eventually(lambda: run.steps_done == 1)
+    with pytest.raises(KeyboardInterrupt):
+        run.pause()
+    assert run.state == "paused"
+
+
+def test_loading_sees_every_edit_of_a_long_series(tmp_path, monkeypatch):
+    monkeypatch.setattr("nbkit.run.io.autosave.BURST", 0)
+    run = small.run(directory=tmp_path)
+    for number in range(30):
+        run.set(rate_scale=1 + number)
+    assert len(nk.Run.load(tmp_path, small.crops()).edits) == 30

@@ -91,7 +91,7 @@ class RemoteDriver(Driver):
         return deployment.is_doubtful or super().busy
 
     @property
-    def belongs(self) -> bool:
+    def is_in_session(self) -> bool:
         """Whether the run is still one of its sessions' runs."""
         return self._local is None and not self._retired
 
@@ -140,7 +140,7 @@ class RemoteDriver(Driver):
                 if deployment is not None:
                     self._replica.lose(deployment)
             except SupersededError as error:
-                self._give_way(error)
+                self._on_superseded(error)
                 if not command.read_only:
                     raise
             except (NoWorkerError, UnreachableError):
@@ -270,7 +270,7 @@ class RemoteDriver(Driver):
                 replica.change(closed=True)
                 self.make_local(leave_running=False)
 
-    def _give_way(self, error: SupersededError) -> None:
+    def _on_superseded(self, error: SupersededError) -> None:
         with self._replica.moving:
             if self._local is None:
                 self._replica.leave_running()
@@ -305,6 +305,11 @@ class RemoteDriver(Driver):
         if self._local:
             return self._local.set_autosave(autosave)
         self._autosave, self._saved = autosave, self._save_mark()
+
+    def flush_autosave(self) -> None:
+        if self._local:
+            return self._local.flush_autosave()
+        self._save_if_due(at_once=True)
 
     @property
     def _has_unsaved_work(self) -> bool:
@@ -388,7 +393,7 @@ class RemoteDriver(Driver):
         except UnreachableError as error:
             replica.change(notice=f"{error} The run may be going on there.")
         except SupersededError as error:
-            self._give_way(error)
+            self._on_superseded(error)
         except Exception as error:
             replica.suspend()
             replica.change(state="failed", error=error)

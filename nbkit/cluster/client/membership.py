@@ -213,7 +213,7 @@ class Membership:
         known: Mapping[str, object] | None,
         unless: Callable[[], bool],
     ) -> Any:
-        """Call a method on a worker, and wait for the result `unless` that becomes true."""
+        """Call a method on a worker, and wait for the result. Give up once `unless()` is true."""
         self._check_reachable()
         future = self._comm.start(self._comm.ask(member.address, _header(*request), body))
         try:

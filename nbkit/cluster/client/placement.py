@@ -15,8 +15,8 @@ from nbkit.cluster.protocol.messages import RunInfo
 from nbkit.run import Run, RunView, registry, view_of
 from nbkit.run.control.driver import Driver
 from nbkit.run.control.placement import Placement, RunSpec
-from nbkit.run.io.autosave import LOCK, Autosave
-from nbkit.run.run import made_from
+from nbkit.run.io.autosave import LOCK
+from nbkit.run.run import made_from, save_to
 from nbkit.run.startup import Origin
 
 
@@ -47,13 +47,13 @@ class OnWorkers(Placement):
             session.client()
         return cls(Target(tuple(sessions), device_name(device), get_tf32()))
 
-    def attach_rivals(self, name: str | None, directory: Path | None) -> None:
-        def is_rival(run: RunInfo) -> bool:
+    def attach_replaced(self, name: str | None, directory: Path | None) -> None:
+        def is_replaced(run: RunInfo) -> bool:
             same_name = name is not None and run.name == name
             return same_name or (directory is not None and run.directory == directory)
 
         for session in self._target.sessions if self._target.is_open else ():
-            attach_runs(session, is_rival)
+            attach_runs(session, is_replaced)
 
     def new_driver(self, spec: RunSpec, owner: object) -> Driver:
         target, existing, self._existing = self._target, self._existing, None
@@ -95,12 +95,10 @@ def _attach(session: Session, key: str) -> Run:
     except BaseException:
         deployment.leave()
         raise
-    view = view_of(run)
     if spec.directory is not None and (spec.directory / LOCK).exists():
         try:
-            view.driver.set_autosave(Autosave(spec.directory, spec.name))
-            view.spec.directory = spec.directory
+            save_to(run, spec.directory)
         except (OSError, RuntimeError):
             checks.warn(f"Another run is saving to {spec.directory}, so this one does not.")
-    registry.add(view, in_cell=False)
+    registry.add(view_of(run), in_cell=False)
     return run

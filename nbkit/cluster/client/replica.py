@@ -20,7 +20,7 @@ POLL = 0.25
 KEEP_SECONDS = 5.0
 KEEP_SHARE = 0.05
 """The state is fetched every KEEP_SECONDS of training, unless that would take more than this."""
-MOST_LOSSES = 3
+MOST_LOST_WORKERS = 3
 
 
 class Replica:
@@ -31,11 +31,11 @@ class Replica:
         self.cached = CachedRun(*deployment.server.fetch_state(Cursor(), 0, False))
         self.changed = threading.Condition()
         self.moving = threading.RLock()
-        """ResultRef while the deployment changes."""
+        """Held while the deployment changes."""
         self._changing = 0
         """Commands under way that change the run."""
         self._kept_at, self._keep_cost = time.monotonic(), 0.0
-        self._losses, self._lost_at = 0, -1
+        self._lost_workers, self._lost_at = 0, -1
         self._was_lost = False
 
     def _receive(self, deployment: Deployment, update: RunUpdate) -> bool:
@@ -166,8 +166,8 @@ class Replica:
                     f"The session's lease ran out, so the run halted at step {step:,}. {message}"
                 )
             elif message is None:
-                self._losses, self._lost_at = (
-                    self._losses + 1 if step == self._lost_at else 1,
+                self._lost_workers, self._lost_at = (
+                    self._lost_workers + 1 if step == self._lost_at else 1,
                     step,
                 )
                 self._was_lost = was_running
@@ -183,16 +183,16 @@ class Replica:
     def redeploy(self, make: Callable[[], Deployment]) -> None:
         """Put a suspended run on workers, where it goes on if it was running."""
         with self.moving:
-            if self._losses >= MOST_LOSSES:
-                self._losses = 0
+            if self._lost_workers >= MOST_LOST_WORKERS:
+                self._lost_workers = 0
                 raise RuntimeError(
-                    f"{MOST_LOSSES} workers in a row were lost at step {self._lost_at:,}, so the "
-                    "run itself may be ending them. Look in their logs, and at their memory."
+                    f"{MOST_LOST_WORKERS} workers in a row were lost at step {self._lost_at:,}, so "
+                    "the run itself may be ending them. Look in their logs, and at their memory."
                 )
             try:
                 self._load_into(make())
             except LostError:
-                self._losses += 1
+                self._lost_workers += 1
                 self._lost_at = self.cached.status.steps_done
                 raise
 

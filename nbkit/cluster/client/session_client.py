@@ -85,7 +85,7 @@ class SessionClient:
     def state(self, scope: str = "") -> SessionState:
         return self.remote(SessionState, "session", scope=scope)
 
-    def patient_state(self) -> SessionState:
+    def state_without_timeout(self) -> SessionState:
         """Return a stub whose calls wait for a silent worker, until they are interrupted.
 
         A function that holds the GIL silences its worker, which is no reason to give up.
@@ -123,7 +123,7 @@ class SessionClient:
 
     def fetch(self, key: str) -> Any:
         """Return a copy of one of the session's objects, with any images that are not here."""
-        payload_key, size = self.patient_state().prepare_fetch(key)
+        payload_key, size = self.state_without_timeout().prepare_fetch(key)
         try:
             payload, store = self.remote(Payload, payload_key), BlobStore()
             transfer(payload, store)

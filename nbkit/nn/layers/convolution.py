@@ -29,7 +29,8 @@ class _Weighted(Layer):
             raise TypeError(f"{kind} got too many arguments. {fix}")
         if len(args) > 2 and all(isinstance(value, int) for value in args[:3]):
             outputs, kernel, stride = args[:3]
-            if kernel >= 8 and kernel % 2 == 0 and kernel > 2 * stride:
+            is_huge = kernel >= 8 and kernel % 2 == 0 and kernel > 2 * stride
+            if is_huge or (outputs in (1, 3) and stride in (3, 5, 7) and kernel > 3):
                 checks.warn(
                     f"{kind}{args} makes {outputs} channels, with a kernel of {kernel} and a "
                     f"stride of {stride}. {fix} If you meant it, write kernel={kernel}, "

@@ -214,10 +214,10 @@ class Verify(Command[list[str]]):
     seconds: float
 
     def apply(self, loop: Loop) -> list[str]:
+        loop.check_open()
         recomputation = Recomputation(loop.stepper)
-        if not loop.closed:
-            with loop.detour() as here:
-                recomputation.verify(here, self.seconds)
+        with loop.borrowing_engine() as here:
+            recomputation.verify(here, self.seconds)
         return recomputation.warnings
 
 
@@ -228,7 +228,7 @@ class FindLearningRate(Command[rate_search.RateSearch]):
 
     def apply(self, loop: Loop) -> rate_search.RateSearch:
         loop.check_open()
-        with loop.detour() as here:
+        with loop.borrowing_engine() as here:
             now = here.snapshots[-1]
             return rate_search.search(loop.stepper, loop.recipe, now, self.group, self.rates)
 
@@ -238,7 +238,7 @@ class TimeOperations(Command[Profile]):
 
     def apply(self, loop: Loop) -> Profile:
         loop.check_open()
-        with loop.detour() as here:
+        with loop.borrowing_engine() as here:
             loop.stepper.step(here.step, wait=True)  # So that the buffers hold real values.
             return Profile(tuple(loop.engine.time_operations()))
 

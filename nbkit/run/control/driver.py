@@ -61,6 +61,10 @@ class Driver(ABC):
     def set_autosave(self, autosave: Autosave | None) -> None: ...
 
     @abstractmethod
+    def flush_autosave(self) -> None:
+        """Save now any edits whose saving has been put off."""
+
+    @abstractmethod
     def call(self, command: Command[R]) -> R:
         """Have the loop carry out a command between two steps. Return its result, or raise."""
 

@@ -27,11 +27,21 @@ from nbkit.run.status import Status
 _serving = threading.local()
 
 
+def in_callback() -> bool:
+    """Return whether this thread is the one of any run's loop."""
+    return hasattr(_serving, "driver")
+
+
+class _Save(Command[None]):
+    def apply(self, loop: Loop) -> None:
+        if loop.has_unsaved_edits:
+            loop.save()
+
+
 class _Suspend(Command[LoopState]):
     def apply(self, loop: Loop) -> LoopState:
         loop.pause()
-        if loop.has_unsaved_edits:
-            loop.save()
+        _Save().apply(loop)
         state = loop.export()
         return state._replace(record=state.record.thinned())
 
@@ -88,6 +98,10 @@ class LocalDriver(Driver):
         if isinstance(self._loop, Loop):
             self.call(_Suspend())
 
+    def flush_autosave(self) -> None:
+        if isinstance(loop := self._loop, Loop) and loop.has_unsaved_edits:
+            self.call(_Save())
+
     def set_autosave(self, autosave: Autosave | None) -> None:
         self._autosave = autosave
         if isinstance(loop := self._loop, Loop):
@@ -110,7 +124,8 @@ class LocalDriver(Driver):
             caller = getattr(_serving, "driver", None)
             while caller and not futures.wait([future], 0.001).done:
                 caller._answer_all(long=False)
-            result = self.result(future)
+            # An interrupt must not cancel a change, such as a pause.
+            result = self.result(future) if command.read_only or command.long else future.result()
         return cast(Callable[[], R], result)() if command.deferred else result
 
     @uninterrupted

@@ -222,7 +222,7 @@ class Loop:
             self.journal.arithmetics += (self.engine.arithmetic,)
 
     @contextmanager
-    def detour(self, comes_back: bool = True) -> Iterator[Record]:
+    def borrowing_engine(self, comes_back: bool = True) -> Iterator[Record]:
         """Lend the engine to other work. It is put back if that fails, or if it `comes_back`."""
         here, failed = self.record(), True
         try:
@@ -237,7 +237,7 @@ class Loop:
     def restore(self, record: Record) -> list[str]:
         """Become the recorded run. Return a warning if recomputing gave other losses."""
         recomputation = Recomputation(self.stepper)
-        with self.detour(comes_back=False):
+        with self.borrowing_engine(comes_back=False):
             self.journal = Journal(recomputation.reach(record))
         self._uncalled.clear()
         self.measured = None

@@ -35,7 +35,7 @@ class Placement:
     def __init__(self, device: Device) -> None:
         self.device = device
 
-    def attach_rivals(self, name: str | None, directory: Path | None) -> None:
+    def attach_replaced(self, name: str | None, directory: Path | None) -> None:
         """Register the runs of that name or directory which an earlier process left here."""
 
     def new_driver(self, spec: RunSpec, owner: object) -> Driver:

@@ -26,7 +26,7 @@ def tick() -> None:
     """Let the main thread do its other work, and raise if it has been interrupted."""
     interrupts.check()
     for hook in while_waiting if interrupts.in_foreground() else ():
-        interrupts.on_calling_thread(hook, unless_busy=True)
+        interrupts.when_idle(hook)
 
 
 def refuse_on_own_thread(driver: Driver) -> None:
