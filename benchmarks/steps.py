@@ -16,7 +16,7 @@ from benchmarks.timing import Train, race
 from benchmarks.workloads import WORKLOADS, Workload, autoencoder
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.nn.inference.predictor import TILE
-from nbkit.run.analysis.profile import flop
+from nbkit.run.engine.timing import flop
 from tests.support.twins import to_torch, twin
 
 RATE, MOMENTUM, CHECKED_STEPS = 0.01, 0.9, 10

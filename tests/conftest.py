@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import numpy as np
@@ -13,6 +14,7 @@ def pytest_configure(config):
     state = tempfile.TemporaryDirectory(prefix="nbkit-state-", ignore_cleanup_errors=True)
     os.environ["XDG_STATE_HOME"] = state.name
     config.add_cleanup(state.cleanup)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 
 
 @pytest.hookimpl(wrapper=True)

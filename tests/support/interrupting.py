@@ -41,12 +41,14 @@ class Interrupter:
     def handle(self, number, frame):
         while frame and frame.f_code is not self.exposed.__code__:
             frame = frame.f_back
+        if self.left:  # Set anew each time, as a repeating timer could nest this without end.
+            signal.setitimer(signal.ITIMER_REAL, 10 ** self.random.uniform(-4.5, -2.5))
         if frame and self.left:
             self.left -= 1
             signal.default_int_handler(number, frame)
 
     def exposed(self, call, delay):
-        signal.setitimer(signal.ITIMER_REAL, delay, 10 ** self.random.uniform(-4.5, -2.5))
+        signal.setitimer(signal.ITIMER_REAL, delay)
         call()
 
     def __call__(self, name, call):
@@ -59,6 +61,7 @@ class Interrupter:
             self.seconds[name] = time.perf_counter() - start
         except KeyboardInterrupt:
             self.hits[name] += 1
+        self.left = 0
         signal.setitimer(signal.ITIMER_REAL, 0)
         small.eventually(lambda: "nbkit-call" not in small.our_threads())
 
