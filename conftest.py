@@ -9,6 +9,7 @@ import pytest
 from tqdm import tqdm
 
 import nbkit as nk
+import nbkit.functional as F
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def example_names(request):
     patch = request.getfixturevalue("monkeypatch")
     patch.chdir(request.getfixturevalue("tmp_path"))
     patch.setattr(tqdm, "__init__", functools.partialmethod(tqdm.__init__, disable=True))
-    names = {"nk": nk, "np": np, "Path": Path, "images": nk.sample_images()[:2]}
+    names = {"nk": nk, "F": F, "np": np, "Path": Path, "images": nk.sample_images()[:2]}
     names["model"] = nk.Autoencoder(nk.Encoder([8], 8), nk.Decoder([8], 3))
     if words & {"data", "run"}:
         names["data"] = nk.Crops(names["images"], 16, 4, noise=0.1)

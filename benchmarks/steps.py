@@ -5,6 +5,7 @@ channels-last tensors and the fused optimizer. The sides take turns, and medians
 """
 
 import argparse
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 import nbkit as nk
+from benchmarks.peers import loss_of, noises, peer_of
 from benchmarks.timing import Train, race
 from benchmarks.workloads import WORKLOADS, Workload, autoencoder
 from nbkit.backend.cpu.threads import get_threads
@@ -26,27 +28,29 @@ SGEMM_SIDE = 1536
 
 def torch_trainer(workload: Workload, model: nk.Layer, peer: str) -> Callable[[int], list[float]]:
     layout = torch.contiguous_format if peer == "contiguous" else torch.channels_last
-    module, data = twin(model, torch.float32).to(memory_format=layout), workload.data()
+    module, data = peer_of(model).to(memory_format=layout), workload.data()
     optimizer: torch.optim.Optimizer = torch.optim.SGD(
         module.parameters(), RATE, MOMENTUM, fused=True
     )
-    if workload.adam:
-        optimizer = torch.optim.Adam(module.parameters(), **ADAM, fused=True)
+    if workload.optimizer != "SGD":
+        optimizer = getattr(torch.optim, workload.optimizer)(
+            module.parameters(), **ADAM, fused=True
+        )
     batches = itertools.cycle(
         [to_torch(array, torch.float32).contiguous(memory_format=layout) for array in data.batch(n)]
         for n in range(CHECKED_STEPS)
     )
 
-    def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.mse_loss(module(x), y)
-
-    forward = torch.compile(loss_of, dynamic=False) if peer == "compiled" else loss_of
+    # The steps that are compared get nbkit's random numbers. The timed ones draw their own.
+    checked = list(itertools.islice(noises(model, workload.batch), CHECKED_STEPS))
+    forward = functools.partial(loss_of, module)
+    forward = torch.compile(forward, dynamic=False) if peer == "compiled" else forward
 
     def train(steps: int) -> list[float]:
         losses = []
         for x, y in itertools.islice(batches, steps):
             optimizer.zero_grad()
-            loss = forward(x, y)
+            loss = forward(x, y, *(checked.pop(0) if checked else ()))
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
@@ -56,7 +60,9 @@ def torch_trainer(workload: Workload, model: nk.Layer, peer: str) -> Callable[[i
 
 
 def make_run(workload: Workload) -> nk.Run:
-    optimizer = nk.Adam(ADAM["lr"], eps=ADAM["eps"]) if workload.adam else nk.SGD(RATE, MOMENTUM)
+    optimizer = nk.SGD(RATE, MOMENTUM)
+    if workload.optimizer != "SGD":
+        optimizer = getattr(nk, workload.optimizer)(ADAM["lr"], eps=ADAM["eps"])
     return nk.Run(workload.model(), workload.data(), optimizer, device="cpu")
 
 
@@ -77,6 +83,7 @@ def compare(workload: Workload, peers: list[str], **options: float) -> dict[str,
             np.testing.assert_allclose(
                 run.history["loss"], trainers[peer](CHECKED_STEPS), rtol=2e-3
             )
+            trainers[peer](1)  # What is compiled for the timed steps is compiled now.
     return race(trainers, **options)
 
 

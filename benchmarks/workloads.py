@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import nbkit as nk
+import nbkit.functional as F
 
 
 class Workload(NamedTuple):
@@ -13,7 +14,7 @@ class Workload(NamedTuple):
     mode: str = "RGB"
     scale: int = 1
     noise: float = 0.0
-    adam: bool = False
+    optimizer: str = "SGD"
 
     def data(self) -> nk.Crops:
         return nk.Crops(
@@ -36,9 +37,40 @@ def u_net() -> nk.Layer:
     return nk.Autoencoder(*halves, skips=True)
 
 
+class VAE(nk.Module):
+    def __init__(self, latent: int = 8) -> None:
+        super().__init__()
+        self.encoder = nk.Encoder([32, 64], 2 * latent)
+        self.decoder = nk.Decoder([64, 32], 3)
+
+    def forward(self, x: F.Tensor) -> F.Tensor:
+        mean, log_var = F.chunk(self.encoder(x), 2)
+        self.add_loss("kl", F.mean(mean**2 + F.exp(log_var) - log_var - 1) / 2, weight=1e-3)
+        noise = F.exp(log_var / 2) * F.randn_like(mean) if self.training else 0
+        return self.decoder(mean + noise)
+
+
+class GatedBlock(nk.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.widen = nk.LayerNorm(), nk.Conv(2 * width, 1)
+        self.depthwise, self.mix = nk.Conv(2 * width, 3, groups=2 * width), nk.Conv(width, 1)
+
+    def forward(self, x: F.Tensor) -> F.Tensor:
+        a, b = F.chunk(self.depthwise(self.widen(self.norm(x))), 2)
+        return x + self.mix(a * b)
+
+
+class Gated(nk.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nk.Conv(32, 3), *(GatedBlock(32) for _ in range(4)), nk.Conv(3, 3))
+
+
 WORKLOADS = {
     "small": Workload(autoencoder, 16, 32),
     "large": Workload(autoencoder, 32, 64),
     "espcn": Workload(espcn, 16, 24, "L", 3),
-    "unet": Workload(u_net, 16, 64, noise=0.1, adam=True),
+    "unet": Workload(u_net, 16, 64, noise=0.1, optimizer="Adam"),
+    "vae": Workload(VAE, 16, 32, optimizer="Adam"),
+    "gated": Workload(Gated, 8, 64, noise=0.1, optimizer="AdamW"),
 }

@@ -21,7 +21,9 @@ from nbkit.data import (
     sample_images,
 )
 from nbkit.nn import (
+    GELU,
     Autoencoder,
+    AvgPool,
     BatchNorm,
     Conv,
     ConvTranspose,
@@ -30,17 +32,25 @@ from nbkit.nn import (
     Dropout,
     Encoder,
     Flatten,
+    GroupNorm,
+    Identity,
     Layer,
+    LayerNorm,
     LeakyReLU,
     Loss,
+    MaxPool,
+    Module,
     Parallel,
+    Parameter,
     PixelShuffle,
     ReLU,
     Reshape,
     Residual,
     Sequential,
     Sigmoid,
+    SiLU,
     Tanh,
+    UNet,
     Upsample,
     check_gradients,
 )
@@ -70,7 +80,8 @@ from nbkit.presets import preset
 from nbkit.run import Run, early_stopping, every, load_model, reduce_on_plateau, runs
 
 if TYPE_CHECKING:
-    from nbkit.cluster import Cluster, WorkerSession, connect
+    from nbkit.cluster import Cluster, WorkerSession
+    from nbkit.cluster.connect import connect
     from nbkit.panels import (
         Dashboard,
         LatentPanel,
@@ -79,21 +90,23 @@ if TYPE_CHECKING:
         LossPanel,
         ReconstructionPanel,
         SchedulePanel,
-        compare,
     )
     from nbkit.panels.cluster import ClusterPanel
+    from nbkit.panels.compare import compare
     from nbkit.panels.sweep import SweepPanel
-    from nbkit.sweeps import sweep
+    from nbkit.sweeps.sweep import sweep
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "GELU",
     "SGD",
     "Adagrad",
     "Adam",
     "AdamW",
     "Arrays",
     "Autoencoder",
+    "AvgPool",
     "BatchNorm",
     "Cluster",
     "ClusterPanel",
@@ -111,18 +124,24 @@ __all__ = [
     "Flatten",
     "GPULoader",
     "GradientDescentMomentum",
+    "GroupNorm",
+    "Identity",
     "ImageSet",
     "LatentPanel",
     "Layer",
+    "LayerNorm",
     "LayerPanel",
     "LeakyReLU",
     "LoaderPanel",
     "Loss",
     "LossPanel",
+    "MaxPool",
+    "Module",
     "MultiOptimizer",
     "OneCycleSchedule",
     "Optimizer",
     "Parallel",
+    "Parameter",
     "PiecewiseSchedule",
     "PixelShuffle",
     "PolySchedule",
@@ -136,10 +155,12 @@ __all__ = [
     "Schedule",
     "SchedulePanel",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "StepSchedule",
     "SweepPanel",
     "Tanh",
+    "UNet",
     "Upsample",
     "WarmupSchedule",
     "WorkerSession",
@@ -182,6 +203,8 @@ _IN_OTHER_LIBRARIES = {
     "Conv2DTranspose": "ConvTranspose(out_channels, kernel, stride)",
     "BatchNorm1d": "BatchNorm()",
     "BatchNorm2d": "BatchNorm()",
+    "MaxPool2d": "MaxPool(kernel)",
+    "AvgPool2d": "AvgPool(kernel)",
 }
 
 
@@ -193,6 +216,8 @@ def __getattr__(name: str) -> Any:
             f"nbkit has no {name!r}. Use nk.{_IN_OTHER_LIBRARIES[name]}: the input's size is "
             "inferred."
         )
+    if name in ("ModuleList", "ModuleDict", "ParameterList"):
+        raise AttributeError(f"nbkit has no {name!r}. In an nk.Module, use a plain list or dict.")
     if name not in __all__:
         raise AttributeError(f"nbkit has no {name!r}. {suggest(name, __all__)}")
     return getattr(importlib.import_module(f"nbkit.{_LATER.get(name, 'panels')}"), name)

@@ -1,11 +1,15 @@
 // Arithmetic on single elements, shared by the CPU and the CUDA kernels.
 //
-// The includer defines NB_INLINE (function qualifiers) and exponential(float). The CPU kernels
+// The includer defines NB_INLINE (function qualifiers), exponential and logarithm. The CPU kernels
 // include this once for each instruction set, so it has no include guard and includes nothing.
-// Enumerations and Settings mirror ops.py.
+// Enumerations and Settings mirror ops.py and elementwise.py.
 
 enum Curve { LEAKY, TANH, SIGMOID };
-enum Distance { SQUARED, ABSOLUTE, CHARBONNIER, BINARY };
+enum class Function {
+  ABS, SIGN, ROUND, EXP, LOG, SQRT, SIN, COS, TANH, SIGMOID, SOFTPLUS, NORMAL_CDF,
+  ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, MINIMUM, MAXIMUM, LESS, LESS_EQUAL, EQUAL, LEAKY,
+  TANH_GRADIENT, SIGMOID_GRADIENT, LEAKY_GRADIENT, WHERE
+};
 enum Rule { MOMENTUM, SGD, ADAM, RMSPROP, ADAGRAD };
 
 struct Settings {
@@ -42,39 +46,71 @@ NB_INLINE float gate(int curve, float slope, float x, float y) {
   return y > 0.f ? x : slope * x;
 }
 
-NB_INLINE float distance_term(int distance, float x, float target) {
-  const float error = x - target;
-  if (distance == SQUARED) return error * error;
-  if (distance == ABSOLUTE) return fabsf(error);
-  if (distance == CHARBONNIER) return sqrtf(error * error + 1e-6f);
-  return (x > 0.f ? x : 0.f) - x * target + log1pf(exponential(-fabsf(x)));
+// These two keep NaN, unlike fminf and fmaxf.
+NB_INLINE float minimum(float a, float b) { return (a < b) | (a != a) ? a : b; }
+NB_INLINE float maximum(float a, float b) { return (a > b) | (a != a) ? a : b; }
+
+// To the nearest whole number, and to the even one on a tie. Adding 2^23 drops the fraction.
+NB_INLINE float nearest(float x) {
+  const float size = fabsf(x), rounded = (size + 8388608.f) - 8388608.f;
+  return size < 8388608.f ? copysignf(rounded, x) : x;
 }
 
-NB_INLINE float distance_slope(int distance, float x, float target) {
-  const float error = x - target;
-  if (distance == SQUARED) return 2.f * error;
-  if (distance == ABSOLUTE) return sign(error);
-  if (distance == CHARBONNIER) return error / sqrtf(error * error + 1e-6f);
-  return activate(SIGMOID, 0.f, x) - target;
+// sin(x + shift * pi). Pi is taken off in three parts, which is exact to 1e-6 while |x| < 1e4.
+NB_INLINE float sine(float x, float shift) {
+  const float turns = nearest(x * 0.318309886f + shift), taken = turns - shift;
+  const float r = x - taken * 3.140625f - taken * 9.67502594e-4f - taken * 1.50995799e-7f, q = r * r;
+  const float tail = -1.f / 5040 + q * (1.f / 362880 + q * (-1.f / 39916800));
+  const float series = clip(r + r * q * (-1.f / 6 + q * (1.f / 120 + q * tail)), 1.f);
+  return turns == 2.f * nearest(0.5f * turns) ? series : -series;
 }
 
-// One pixel's cross-entropy. `target` is its class number if `numbered`, or else a probability for
-// each class. Writes `scale` times the gradient.
-NB_INLINE float softmax_term(const float* x, const float* target, bool numbered, int classes,
-                             float scale, float* gradient) {
-  float top = x[0], total = 0.f, mass = 0.f, term = 0.f;
-  for (int c = 1; c < classes; ++c) top = x[c] > top ? x[c] : top;
-  for (int c = 0; c < classes; ++c) {
-    total += gradient[c] = exponential(x[c] - top);
-    mass += numbered ? float(*target == float(c)) : target[c];
+NB_INLINE float softplus(float x) {
+  // Dividing by what was really added to 1 restores the digits that the sum lost.
+  const float small = exponential(-fabsf(x)), sum = 1.f + small;
+  const float rest = logarithm(sum) * small / (sum - 1.f);
+  return (x > 0.f ? x : 0.f) + (sum == 1.f ? small : rest);
+}
+
+// By formula 7.1.26 of Abramowitz and Stegun, to 1e-7.
+NB_INLINE float normal_cdf(float x) {
+  const float t = 1.f / (1.f + 0.3275911f * 0.707106781f * fabsf(x));
+  const float series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+  const float tail = 0.5f * t * series * exponential(-0.5f * x * x);
+  return x > 0.f ? 1.f - tail : tail;
+}
+
+// Callers pass `function` as a constant, so that only one case is compiled.
+NB_INLINE float apply(Function function, float a, float b = 0.f, float c = 0.f) {
+  switch (function) {
+    case Function::ABS: return fabsf(a);
+    case Function::SIGN: return sign(a);
+    case Function::ROUND: return nearest(a);
+    case Function::EXP: return exponential(a);
+    case Function::LOG: return logarithm(a);
+    case Function::SQRT: return sqrtf(a);
+    case Function::SIN: return sine(a, 0.f);
+    case Function::COS: return sine(a, 0.5f);
+    case Function::TANH: return activate(TANH, 0.f, a);
+    case Function::SIGMOID: return activate(SIGMOID, 0.f, a);
+    case Function::SOFTPLUS: return softplus(a);
+    case Function::NORMAL_CDF: return normal_cdf(a);
+    case Function::ADD: return a + b;
+    case Function::SUBTRACT: return a - b;
+    case Function::MULTIPLY: return a * b;
+    case Function::DIVIDE: return a / b;
+    case Function::POWER: return powf(a, b);
+    case Function::MINIMUM: return minimum(a, b);
+    case Function::MAXIMUM: return maximum(a, b);
+    case Function::LESS: return a < b ? 1.f : 0.f;
+    case Function::LESS_EQUAL: return a <= b ? 1.f : 0.f;
+    case Function::EQUAL: return a == b ? 1.f : 0.f;
+    case Function::LEAKY: return activate(LEAKY, b, a);
+    case Function::TANH_GRADIENT: return gate(TANH, 0.f, a, b);
+    case Function::SIGMOID_GRADIENT: return gate(SIGMOID, 0.f, a, b);
+    case Function::LEAKY_GRADIENT: return gate(LEAKY, c, a, b);
+    default: return a != 0.f ? b : c;
   }
-  const float log_total = logf(total);
-  for (int c = 0; c < classes; ++c) {
-    const float wanted = numbered ? float(*target == float(c)) : target[c];
-    term += wanted * (log_total - (x[c] - top));
-    gradient[c] = scale * (gradient[c] / total * mass - wanted);
-  }
-  return term;
 }
 
 NB_INLINE unsigned scramble(unsigned bits) {
@@ -83,8 +119,13 @@ NB_INLINE unsigned scramble(unsigned bits) {
   return bits ^ (bits >> 16);
 }
 
-NB_INLINE bool is_kept(unsigned place, unsigned first, unsigned second, unsigned salt, int threshold) {
-  return int(scramble(scramble(scramble(place ^ first) + salt) ^ second) >> 8) >= threshold;
+NB_INLINE float uniform(unsigned place, unsigned first, unsigned second, unsigned salt) {
+  return float(int(scramble(scramble(scramble(place ^ first) + salt) ^ second) >> 8)) / 16777216.f;
+}
+
+// Whether an index that is held as a float names one of `count` rows.
+NB_INLINE bool is_row(float index, int count) {
+  return index >= 0.f && index < float(count) && index == nearest(index);
 }
 
 NB_INLINE float norm_scale(float squared_norm, float clip_norm) {

@@ -17,6 +17,9 @@ import numpy as np
 from nbkit.backend.buffer import Array
 from nbkit.backend.ops import Op
 
+KERNELS = "(kernels 2)"
+"""Part of each device's `arithmetic`. Raise it in a release whose kernels round differently."""
+
 
 class Ring(ABC):
     """The memory of a loader's slots. One thread fills slots while another empties them."""

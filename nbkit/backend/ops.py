@@ -1,33 +1,28 @@
 """The operations that a plan is made of. `reference/` says what each one computes.
 
-Images are NHWC. A convolution's weight is (kernel, kernel, image channels, feature channels),
-where the *image* is what the kernel slides over and the *features* are what that gives. A
-transposed convolution goes from features to image with the same weight, so each direction is
+Images are NHWC. A convolution's weight is (height, width, image channels / groups, feature
+channels), where the *image* is what the kernel slides over and the *features* are what that gives.
+A transposed convolution goes from features to image with the same weight, so each direction is
 the other's gradient, and three operations serve both layers.
+
+All element-wise work, with its copies and sums, is one operation, in elementwise.py.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import NamedTuple
 
-from nbkit.backend.buffer import Buffer, Shape
+from nbkit.backend.buffer import Buffer
 
 
-# The values of the next three enumerations, and the order of Settings, are those of arithmetic.h.
+# The values of the next two enumerations, and the order of Settings, are those of arithmetic.h.
 class Curve(IntEnum):
     LEAKY = 0
     TANH = 1
     SIGMOID = 2
-
-
-class Distance(IntEnum):
-    SQUARED = 0
-    ABSOLUTE = 1
-    CHARBONNIER = 2
-    BINARY = 3
 
 
 class Rule(IntEnum):
@@ -68,29 +63,23 @@ IDENTITY = Activation()
 
 
 class Window(NamedTuple):
-    """How a kernel slides. `padding` is added on each side."""
+    """How a kernel slides along one axis. `padding` is added on each side."""
 
     stride: int = 1
     padding: int = 0
     dilation: int = 1
 
 
-class Layout(NamedTuple):
-    """Where element (i, j, ...) lies in a buffer: at offset + i * strides[0] + ..., in floats."""
-
-    strides: Shape
-    offset: int = 0
-
-    @classmethod
-    def dense(cls, shape: Shape) -> Layout:
-        strides = [1]
-        for side in shape[:0:-1]:
-            strides.insert(0, strides[0] * side)
-        return cls(tuple(strides))
+Windows = tuple[Window, Window]
+"""Down and across."""
 
 
 @dataclass(frozen=True)
 class Op:
+    layer: str = field(default="", kw_only=True)
+    """The layer that it works for, and the next field its purpose, for profiles."""
+    label: str = field(default="", kw_only=True)
+
     def buffers(self) -> list[Buffer]:
         values = (getattr(self, field.name) for field in fields(self))
         return [value for value in values if isinstance(value, Buffer)]
@@ -103,12 +92,16 @@ class Convolve(Op):
     x: Buffer
     weight: Buffer
     out: Buffer
-    window: Window
+    windows: Windows
     transposed: bool = False
     bias: Buffer | None = None
     activation: Activation = IDENTITY
     gate: Buffer | None = None
     gate_activation: Activation = IDENTITY
+
+    @property
+    def groups(self) -> int:
+        return (self.out if self.transposed else self.x).shape[3] // self.weight.shape[2]
 
 
 @dataclass(frozen=True)
@@ -118,152 +111,57 @@ class WeightGradient(Op):
     image: Buffer
     features: Buffer
     out: Buffer
-    window: Window
+    windows: Windows
+
+    @property
+    def groups(self) -> int:
+        return self.image.shape[3] // self.out.shape[2]
 
 
 @dataclass(frozen=True)
-class ChannelSum(Op):
-    """The sum over every axis but the last, times `scale`.
+class Matmul(Op):
+    """A stack of matrix products: (count, m, k) times (count, k, n)."""
 
-    With a `centre` it sums (x - centre) * other, or without `other` the square of (x - centre).
-    """
+    a: Buffer
+    b: Buffer
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class MaxPool(Op):
+    """The largest value under each position of a `kernel`, or NaN if one is NaN."""
 
     x: Buffer
     out: Buffer
-    scale: float = 1.0
-    centre: Buffer | None = None
-    other: Buffer | None = None
+    kernel: tuple[int, int]
+    windows: Windows
 
 
 @dataclass(frozen=True)
-class Normalize(Op):
-    """out = (x - mean) / sqrt(variance + eps) * weight + bias, by channel."""
-
-    x: Buffer
-    mean: Buffer
-    variance: Buffer
-    weight: Buffer
-    bias: Buffer
-    out: Buffer
-    eps: float
-
-
-@dataclass(frozen=True)
-class NormalizeGradient(Op):
-    """The gradients of Normalize, where the mean and the variance are those of `x` itself.
-
-    `dy_sum` is the ChannelSum of `dy`, and `dy_product` that of (x - mean) * dy.
-    """
-
-    x: Buffer
-    dy: Buffer
-    mean: Buffer
-    variance: Buffer
-    weight: Buffer
-    dy_sum: Buffer
-    dy_product: Buffer
-    out: Buffer
-    weight_gradient: Buffer
-    eps: float
-
-
-@dataclass(frozen=True)
-class Mix(Op):
-    """out = a * x + b * y + c, unless `halted`. `out` may be `x`."""
+class MaxPoolGradient(Op):
+    """Adds each of `dy` where `x` first equals the pooled `y` in that window, row by row."""
 
     x: Buffer
     y: Buffer
+    dy: Buffer
     out: Buffer
-    a: float = 1.0
-    b: float = 1.0
-    c: float = 0.0
-    halted: Buffer | None = None
+    kernel: tuple[int, int]
+    windows: Windows
 
 
 @dataclass(frozen=True)
-class Drop(Op):
-    """Zeroes a share `rate` of `x` and scales up the rest.
+class Gather(Op):
+    """out[:, i] = the sum over j of weights[i, j] * x[:, indices[i, j]], for three axes.
 
-    Which is a hash of each element's place, of `salt`, and of the two 24-bit numbers in `key`.
+    An index that is not a row of `x` gives NaN. `transposed` gives the gradient instead: it adds
+    weights[i, j] * x[:, i] to out[:, indices[i, j]], in the order of i and j.
     """
 
     x: Buffer
-    key: Buffer
+    indices: Buffer
+    weights: Buffer | None
     out: Buffer
-    rate: float
-    salt: int
-    origin: int = 0
-    """The place of the first element, where `x` is a part of a batch."""
-
-    @property
-    def threshold(self) -> int:
-        """An element is kept if 24 bits of its hash are at least this."""
-        return round(self.rate * 2**24)
-
-
-@dataclass(frozen=True)
-class Activate(Op):
-    x: Buffer
-    out: Buffer
-    activation: Activation
-
-
-@dataclass(frozen=True)
-class Gate(Op):
-    """An activation's backward pass: out = x * its derivative where it gave `gate`."""
-
-    x: Buffer
-    gate: Buffer
-    out: Buffer
-    activation: Activation
-
-
-@dataclass(frozen=True)
-class Copy(Op):
-    """Copies a block of up to six axes. Shuffles, crops and joins are all this."""
-
-    x: Buffer
-    out: Buffer
-    shape: Shape
-    source: Layout
-    target: Layout
-    add: bool = False
-    """Whether to add to what `out` holds."""
-
-
-@dataclass(frozen=True)
-class Zero(Op):
-    out: Buffer
-
-
-@dataclass(frozen=True)
-class Loss(Op):
-    """The mean distance between `x` and `target`, and its gradient with respect to `x`."""
-
-    x: Buffer
-    target: Buffer
-    out: Buffer
-    gradient: Buffer
-    distance: Distance
-
-
-@dataclass(frozen=True)
-class SoftmaxLoss(Op):
-    """The mean cross-entropy of the softmax over the last axis, and its gradient.
-
-    `target` holds a probability for each class, or else one class number for each pixel.
-    """
-
-    x: Buffer
-    target: Buffer
-    out: Buffer
-    gradient: Buffer
-
-
-@dataclass(frozen=True)
-class SquaredNorm(Op):
-    x: Buffer
-    out: Buffer
+    transposed: bool = False
 
 
 @dataclass(frozen=True)

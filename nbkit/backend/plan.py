@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -32,24 +31,32 @@ class Program:
 class Plan:
     def __init__(self) -> None:
         self.operations: list[ops.Op] = []
+        self._constants: dict[Storage, np.ndarray] = {}
 
     def buffer(self, shape: Shape) -> Buffer:
         """Working memory, which is given to others once its last reader has run."""
         return Buffer(Storage(math.prod(shape)), tuple(shape))
+
+    def constant(self, values: np.ndarray) -> Buffer:
+        """Memory that `compile` fills once."""
+        buffer = self.buffer(values.shape)
+        self._constants[buffer.storage] = values
+        return buffer
 
     def add(self, op: ops.Op) -> None:
         self.operations.append(op)
 
     def working_bytes(self, keep: tuple[Buffer, ...] = ()) -> int:
         """What `compile` would allocate."""
-        kept = {buffer.storage for buffer in keep}
-        return 4 * _place(_fuse(self.operations, kept), kept)[1]
+        return 4 * _place(self.operations, {buffer.storage for buffer in keep})[1]
 
     def compile(self, device: Device, keep: tuple[Buffer, ...] = ()) -> Program:
-        """Fuse and allocate. Only the working buffers in `keep` can be read after a run."""
-        kept = {buffer.storage for buffer in keep}
-        operations = _fuse(self.operations, kept)
-        offsets, size = _place(operations, kept)
+        """Allocate and bind. Only the working buffers in `keep` can be read after a run."""
+        for storage, values in self._constants.items():
+            storage.array = device.zeros(storage.size)
+            device.upload(storage.array, values.reshape(-1))
+        operations = list(self.operations)
+        offsets, size = _place(operations, {buffer.storage for buffer in keep})
         arena = device.zeros(size)
         for storage, offset in offsets.items():
             storage.array = arena[offset : offset + storage.size]
@@ -64,33 +71,6 @@ class Plan:
 
 def _bind(call: ops.Call) -> Callable[[], None]:
     return partial(call.function, *(buffer.array for buffer in call.arguments))
-
-
-def _fuse(operations: list[ops.Op], kept: set[Storage]) -> list[ops.Op]:
-    """Fold an activation, or its backward pass, into the convolution that feeds only it."""
-    uses = Counter(buffer.storage for op in operations for buffer in op.buffers())
-    fused: list[ops.Op] = []
-    for op in operations:
-        last = fused[-1] if fused else None
-        if (
-            isinstance(op, ops.Activate | ops.Gate)
-            and isinstance(last, ops.Convolve)
-            and last.gate is None
-            and last.activation == ops.IDENTITY
-            and op.x.storage is last.out.storage
-            and uses[op.x.storage] == 2
-            and op.x.storage.array is None
-            and op.x.storage not in kept
-        ):
-            out = op.out.reshape(*last.out.shape)
-            if isinstance(op, ops.Gate):
-                gate = op.gate.reshape(*out.shape)
-                fused[-1] = replace(last, out=out, gate=gate, gate_activation=op.activation)
-            else:
-                fused[-1] = replace(last, out=out, activation=op.activation)
-        else:
-            fused.append(op)
-    return fused
 
 
 def _place(operations: list[ops.Op], kept: set[Storage]) -> tuple[dict[Storage, int], int]:

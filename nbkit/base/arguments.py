@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
@@ -91,6 +93,9 @@ class Configurable:
 
     _declared: ClassVar[dict[str, Argument]] = {}
     __signature__: ClassVar[inspect.Signature]
+    _is_initialized = False
+    _stored_if_given: ClassVar[tuple[str, ...]] = ()
+    """Arguments that are left out at their defaults, so that older descriptions compare equal."""
 
     def __init_subclass__(cls, init: bool = True) -> None:
         """`init=False` only tells type checkers that the class inherits its constructor."""
@@ -121,8 +126,10 @@ class Configurable:
         self._check_call(args, kwargs)
         self._check_names(kwargs)
         signature = _declared_signature(type(self))
-        try:
-            bound = signature.bind(*args, **kwargs)
+        self._is_initialized = True
+        try:  # A constructor of the class's own may assign the declared arguments itself.
+            is_bare = _has_own_constructor(type(self)) and not args
+            bound = (signature.bind_partial if is_bare else signature.bind)(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{owner}: {error}. It takes {owner}{signature}.") from None
         for name, value in bound.arguments.items():
@@ -153,7 +160,8 @@ class Configurable:
         """What to give the constructor, by keyword, to make this object again."""
         values = {name: getattr(self, name) for name in self._declared}
         if self.__dict__["_given"] is None:
-            return values
+            unset = [n for n in self._stored_if_given if values[n] == self._declared[n].default]
+            return {name: value for name, value in values.items() if name not in unset}
         args, kwargs = self.__dict__["_given"]
         given: dict[str, Any] = {}
         for name, value in self.__signature__.bind(*args, **kwargs).arguments.items():
@@ -264,6 +272,50 @@ def to_json(value: Any) -> Any:
     return value
 
 
+def to_stored(value: Any) -> Any:
+    """As `to_json`, in a form from which `from_stored` also restores arrays, tuples, functions."""
+    if isinstance(value, np.ndarray):
+        return {"type": "ndarray", "dtype": value.dtype.name, "values": value.tolist()}
+    if isinstance(value, type | FunctionType):
+        return {"type": "callable", "name": value.__name__}
+    if isinstance(value, Mapping):
+        return {key: to_stored(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return {"type": "tuple", "items": to_stored(list(value))}
+    return list(map(to_stored, value)) if isinstance(value, list) else to_json(value)
+
+
+def from_stored(base: type[Configurable], stored: Any, label: str) -> Any:
+    """Return the value that `to_stored` described. Its objects are of the class `base`."""
+    if isinstance(stored, list):
+        return [from_stored(base, item, label) for item in stored]
+    if not isinstance(stored, Mapping):
+        return stored
+    if (kind := stored.get("type")) == "ndarray":
+        return np.array(stored["values"], stored["dtype"])
+    if kind == "tuple":
+        return tuple(from_stored(base, stored["items"], label))
+    if kind == "callable":
+        return find_callable(stored["name"])
+    if isinstance(kind, str) and (kind in (_allowed.get() or ()) or kind in subclasses(base)):
+        return from_config(base, stored, label)
+    return {key: from_stored(base, item, label) for key, item in stored.items()}
+
+
+def find_callable(name: str) -> Any:
+    """Return a function or class that a file names: the user's own, or a public one of nbkit's."""
+    own = _allowed.get() or {}
+    if name in own and own[name] is None:
+        raise TypeError(
+            f"The file needs your own function {name}. Define it as it was, and when loading pass "
+            f"types=[{', '.join(own)}]."
+        )
+    functional = sys.modules["nbkit.functional"]
+    known = {key: getattr(functional, key) for key in functional.__all__}
+    known |= {**subclasses(Configurable, ours_only=True), **own}
+    return known[checks.choice("The function", name, known)]
+
+
 def subclasses(base: type[T], ours_only: bool = False) -> dict[str, type[T]]:
     """The public classes under `base` by name. Of two with one name, the newer is taken."""
     found: dict[str, type[T]] = {}
@@ -274,8 +326,10 @@ def subclasses(base: type[T], ours_only: bool = False) -> dict[str, type[T]]:
     return found
 
 
-def types_in(value: Any) -> Iterator[type[Configurable]]:
-    """The class of every object in a nesting of objects, lists and dicts."""
+def types_in(value: Any) -> Iterator[Any]:
+    """Every function, and the class of every object, in a nesting of objects, lists and dicts."""
+    if callable(value) and not isinstance(value, Configurable):
+        yield value
     if isinstance(value, Configurable):
         yield type(value)
         value = value._arguments()

@@ -21,7 +21,7 @@ class Purpose(IntEnum):
     ORDER = 3
     WINDOWS = 4
     NOISE = 5
-    DROPOUT = 6
+    MODEL = 6
     TRANSFORM = 7
     NOISE_LEVEL = 8
     CHANNELS = 9
@@ -33,6 +33,11 @@ def bits(seed: int, purpose: Purpose, position: int, count: int, first: int = 0)
     key = np.array([seed, purpose], np.uint64)
     counter = np.array([block, position, 0, 0], np.uint64)
     return np.random.Philox(key=key, counter=counter).random_raw(skipped + count)[skipped:]
+
+
+def step_key(seed: int, step: int) -> list[int]:
+    """Return the key of a step's random tensors: two numbers of 24 bits, which a float32 holds."""
+    return [word % 2**24 for word in bits(seed, Purpose.MODEL, step, 2).tolist()]
 
 
 def generator(seed: int, position: int, sample: int) -> np.random.Generator:

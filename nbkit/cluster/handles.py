@@ -19,7 +19,7 @@ from nbkit.cluster.worker.models import ResidentModel
 from nbkit.nn import Layer
 from nbkit.nn.access import built_shape, get_encoding
 from nbkit.nn.inference import prediction
-from nbkit.nn.inference.predictor import scale_of
+from nbkit.nn.tracing import receptive_field
 
 
 def _free_with(handle: object, client: SessionClient, key: str) -> None:
@@ -110,7 +110,8 @@ class RemoteModel:
         def compute(pixels: np.ndarray) -> np.ndarray:
             return self._ask(lambda model: model.predict(pixels))
 
-        encoding, scale = get_encoding(self._model), scale_of(self._model)
+        encoding, field = get_encoding(self._model), receptive_field(self._model)
+        scale = None if field is None else float(field.scale)
         return prediction.predict(compute, image, self._shape, encoding, scale, axes)
 
     def __reduce__(self) -> Any:

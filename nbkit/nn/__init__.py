@@ -2,18 +2,24 @@
 
 from nbkit.nn.gradient_check import check_gradients
 from nbkit.nn.layer import Layer
-from nbkit.nn.layers.activations import LeakyReLU, ReLU, Sigmoid, Tanh
+from nbkit.nn.layers.activations import GELU, Identity, LeakyReLU, ReLU, Sigmoid, SiLU, Tanh
 from nbkit.nn.layers.containers import Parallel, Residual, Sequential
 from nbkit.nn.layers.convolution import Conv, ConvTranspose, Dense
+from nbkit.nn.layers.dropout import Dropout
+from nbkit.nn.layers.normalization import BatchNorm, GroupNorm, LayerNorm
+from nbkit.nn.layers.pooling import AvgPool, MaxPool
 from nbkit.nn.layers.rearrange import Flatten, PixelShuffle, Reshape, Upsample
-from nbkit.nn.layers.regularizers import BatchNorm, Dropout
 from nbkit.nn.losses import Loss
 from nbkit.nn.models.autoencoder import Autoencoder
 from nbkit.nn.models.encoder_decoder import Decoder, Encoder
+from nbkit.nn.models.unet import UNet
+from nbkit.nn.module import Module
 from nbkit.nn.parameter import Parameter
 
 __all__ = [
+    "GELU",
     "Autoencoder",
+    "AvgPool",
     "BatchNorm",
     "Conv",
     "ConvTranspose",
@@ -22,9 +28,14 @@ __all__ = [
     "Dropout",
     "Encoder",
     "Flatten",
+    "GroupNorm",
+    "Identity",
     "Layer",
+    "LayerNorm",
     "LeakyReLU",
     "Loss",
+    "MaxPool",
+    "Module",
     "Parallel",
     "Parameter",
     "PixelShuffle",
@@ -32,8 +43,10 @@ __all__ = [
     "Reshape",
     "Residual",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "Tanh",
+    "UNet",
     "Upsample",
     "check_gradients",
 ]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from nbkit.backend import Buffer, Shape, ops
+from nbkit.backend import Shape
+from nbkit.nn import building
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer import Layer, Place
 from nbkit.nn.losses import Loss
-from nbkit.nn.receptive_field import ReceptiveField
-from nbkit.nn.recording import Recording
+from nbkit.nn.parameter import Parameter
 
 
 def walk(model: Layer) -> Iterator[Place]:
@@ -24,9 +24,9 @@ def built_shape(model: Layer) -> Shape:
     return model._check_built()
 
 
-def receptive_field(model: Layer) -> ReceptiveField | None:
-    """Return how the model maps pixels to pixels, or None if it takes only one size."""
-    return model._receptive_field()
+def attribute_parameters(layer: Layer) -> dict[str, Parameter]:
+    """Return the parameters that are a module's attributes, by name."""
+    return layer._attribute_parameters()
 
 
 def state_views(model: Layer) -> dict[str, np.ndarray]:
@@ -47,16 +47,16 @@ def build_missing(model: Layer, shape: Shape, seed: int) -> None:
     """Build a model, keeping the weights of parts that have some, such as a trained encoder."""
     built = [place.layer for place in model._walk() if place.layer.params]
     kept = [(layer, layer.params, layer._statistics) for layer in built]
-    model.output_shape(shape)
+    if kept:
+        model.output_shape(shape)
     model.build(shape, seed)
     for layer, params, statistics in kept:
-        layer.params, layer._statistics = params, statistics
+        layer.params, layer._statistics = params | layer._attribute_parameters(), statistics
 
 
-def describe_loss(loss: Loss, output: Shape, target: Shape) -> tuple[str | None, list[str]]:
-    """Return a loss's head and the names of its terms, or raise if the shapes do not suit it."""
-    loss._check_shapes(output, target)
-    return loss._head(), loss._term_names()
+def head_of(loss: Loss, outputs: int) -> str | None:
+    """Return what turns so many output channels into probabilities, if a loss takes logits."""
+    return loss._head(outputs)
 
 
 def check_targets(loss: Loss, outputs: int, targets: np.ndarray) -> None:
@@ -64,22 +64,10 @@ def check_targets(loss: Loss, outputs: int, targets: np.ndarray) -> None:
     loss._check_targets(targets, outputs)
 
 
-def record_gradients(
-    recording: Recording, model: Layer, loss: Loss, x: Buffer, y: Buffer, values: Sequence[Buffer]
-) -> None:
-    """Add a forward and a backward pass to a plan. The loss and its terms go to `values`."""
-    output, backward = model._record(recording, x)
-    gradient = loss._record(recording.plan, output, y, values)
-    if recording.part is not None:
-        for mean in gradient, *values:  # From over these rows, to their part in the batch's mean.
-            recording.plan.add(ops.Mix(mean, mean, mean, recording.part.share, 0.0))
-    backward(gradient, False)
-
-
 def build_from(model: Layer, shape: Shape, state: Mapping[str, np.ndarray]) -> None:
     """Build a model with stored weights, without first drawing random ones."""
     if type(model).build is Layer.build:
-        model._build(tuple(shape), None)
+        building.build(model, tuple(shape), None)
     else:
         model.build(shape)
     model.load_state_dict(state)

@@ -1,4 +1,4 @@
-"""Puts a user's `forward` and `backward`, written with NumPy functions, into a plan.
+"""Puts a user's `forward` and `backward`, written with NumPy functions, into a graph.
 
 On a GPU they get CuPy arrays, to which NumPy's functions hand themselves over.
 """
@@ -6,19 +6,17 @@ On a GPU they get CuPy arrays, to which NumPy's functions hand themselves over.
 from __future__ import annotations
 
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nbkit.backend import Array, Buffer, Plan, ops
-from nbkit.base.code import is_ours
+from nbkit.backend import Array
+from nbkit.functional.tensor import Tensor, node
+from nbkit.graph import primitives
+from nbkit.graph.node import Node, composite
+from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
 from nbkit.nn.model import Model
-from nbkit.nn.receptive_field import EVERYWHERE, ReceptiveField
-from nbkit.nn.recording import Backward, Recording
-
-
-def is_used_by(thing: Any) -> bool:
-    return not is_ours(type(thing).forward)
 
 
 def call(owner: object, method: str, out: Array, *arrays: Array) -> None:
@@ -45,35 +43,43 @@ def _read_only(array: Any) -> Any:
     return array
 
 
-def record_layer(layer: Model, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-    plan = recording.plan
-    y = plan.buffer((x.shape[0], *layer.output_shape(x.shape[1:])))
-    plan.add(ops.Call(lambda *arrays: call(layer, "forward", *arrays), (y, x)))
+def layer_output(layer: Model, x: Tensor) -> Tensor:
+    given, parameters = node(x), list(layer.params.values())
+    weights, shape = list(map(node, parameters)), (x.shape[0], *layer.output_shape(x.shape[1:]))
 
-    def differentiate(*arrays: Array) -> None:
-        for parameter in layer.params.values():
-            parameter.grad = 0
-        call(layer, "backward", *arrays)
+    def differentiate(dx: Array, *arrays: Array) -> None:
+        # The gradients go to the graph's own buffers, as other uses of a parameter may add to them.
+        *gradients, x, dy = arrays
+        kept = [parameter._grad for parameter in parameters]
+        try:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter._grad, parameter.grad = gradient, 0
+            call(layer, "backward", dx, x, dy)
+        finally:
+            for parameter, earlier in zip(parameters, kept, strict=True):
+                parameter._grad = earlier
 
-    def backward(dy: Buffer, wanted: bool) -> Buffer:
-        dx = plan.buffer(x.shape)
-        plan.add(ops.Call(differentiate, (dx, x, dy)))
-        return dx
+    def backward(dy: Node) -> list[Node]:
+        shapes = [given.shape, *(weight.shape for weight in weights)]
+        return primitives.call(differentiate, [given, dy], shapes, batched=2)
 
-    return y, backward
-
-
-def record_loss(loss: object, plan: Plan, output: Buffer, target: Buffer, value: Buffer) -> Buffer:
-    def both(number: Array, gradient: Array, *arrays: Array) -> None:
-        call(loss, "forward", number.reshape(()), *arrays)
-        call(loss, "backward", gradient, *arrays)
-
-    gradient = plan.buffer(output.shape)
-    plan.add(ops.Call(both, (value, gradient, output, target)))
-    return gradient
+    (y,) = primitives.call(partial(call, layer, "forward"), [given], [shape], batched=1)
+    field = _receptive_field(layer)
+    return Tensor(composite("array_code", y, given, *weights, backward=backward, field=field))
 
 
-def receptive_field(layer: Model) -> ReceptiveField | None:
+def loss_value(loss: object, output: Node, target: Node) -> Node:
+    def result(method: str, shape: tuple[int, ...]) -> Node:
+        function = partial(call, loss, method)
+        return primitives.call(function, [output, target], [shape], batched=2, averages=True)[0]
+
+    def backward(dy: Node) -> list[Node]:
+        return [dy * result("backward", output.shape)]
+
+    return composite("array_code", result("forward", ()), output, backward=backward)
+
+
+def _receptive_field(layer: Model) -> ReceptiveField | None:
     halo = EVERYWHERE if layer.halo is None else Fraction(layer.halo)
     if layer.input_shape is None:
         return ReceptiveField(halo=halo)

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbkit.backend import Shape
+from nbkit.base.code import is_ours
 from nbkit.nn import array_code
 from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss
+from nbkit.nn.module import Module
 
 STEP, TOLERANCE, PROBES = 1e-6, 1e-4, 40
 
@@ -54,10 +56,10 @@ def check_gradients(thing: Layer | Loss, shape: Shape = (5, 6, 3)) -> GradientRe
     rng, errors = np.random.default_rng(0), dict[str, float]()
     if isinstance(thing, Layer):
         for path, layer, _ in copy.deepcopy(thing).build(shape)._walk():
-            if array_code.is_used_by(layer):
+            if not isinstance(layer, Module) and layer.input_shape is not None:
                 label = f"{path} {type(layer).__name__}".strip()
                 errors |= {f"{label}, {part}": e for part, e in _check_layer(layer, rng).items()}
-    elif array_code.is_used_by(thing):
+    elif not is_ours(type(thing).forward):
         output, target = rng.uniform(0.05, 0.95, (2, 3, *shape))
         gradient = _result(thing, "backward", output.shape, output, target)
 
@@ -66,7 +68,10 @@ def check_gradients(thing: Layer | Loss, shape: Shape = (5, 6, 3)) -> GradientRe
 
         errors[f"{type(thing).__name__}, output"] = _error(value, output, gradient, rng)
     if not errors:
-        raise ValueError(f"{thing!r} has no forward and backward of your own to check.")
+        raise ValueError(
+            f"{thing!r} has no forward and backward of your own to check. The gradients of a "
+            f"Module are worked out by nbkit."
+        )
     return GradientReport(errors)
 
 

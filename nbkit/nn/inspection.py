@@ -2,40 +2,60 @@
 
 from __future__ import annotations
 
-import copy
+from collections import Counter
+from typing import Any
 
 import numpy as np
 
-from nbkit.backend import Buffer, Device, Plan, ops
-from nbkit.nn.layer import Layer
-from nbkit.nn.parameter import Weights
-from nbkit.nn.recording import Recording
+from nbkit.backend import Device, get_device
+from nbkit.backend.elementwise import Function
+from nbkit.graph import primitives
+from nbkit.graph.node import Node, in_order
+from nbkit.graph.receptive_field import sources
+from nbkit.nn.inference.predictor import Predictor
+from nbkit.nn.model import Model
+from nbkit.nn.tracing import Compiled, Graph
 
 
-def dead_shares(model: Layer, batch: np.ndarray, device: Device) -> dict[str, float]:
-    """Return, for each layer that feeds a ReLU, the share of its channels that stay below zero."""
-    model, plan = copy.deepcopy(model), Plan()
-    with device.active():
-        Weights(list(model.parameters().values()), device)
-        x = Buffer.of(device.zeros(batch.size).reshape(batch.shape))
-        device.upload(x.array, batch)
-        model._record(Recording(plan), x)
-        # Convolutions are recorded in the order in which their layers are walked.
-        paths = (place.path for place in model._walk() if hasattr(place.layer, "_transposed"))
-        feeding, watched = list[str](), dict[str, Buffer]()
-        source = None
-        for op in plan.operations:
-            if isinstance(op, ops.Convolve):
-                feeding = [*(feeding if op.x.storage is source else []), next(paths)]
-                source = op.x.storage
-            elif isinstance(op, ops.Activate):
-                if op.activation.curve is ops.Curve.LEAKY:
-                    watched |= dict.fromkeys(feeding, op.out)
-                feeding = []
-        program = plan.compile(device, keep=tuple(watched.values()))
-        program.run()
-        outputs = {path: device.download(buffer.array) for path, buffer in watched.items()}
+def activations(model: Model, batch: Any, device: str | Device) -> dict[str, np.ndarray]:
+    model._check_built()
+    with (chosen := get_device(device)).active():
+        predictor = Predictor.for_copy(model, chosen)
+        values, is_sample = predictor.as_batch(batch)
+        graph, calls, nodes = Graph(predictor.model, values.shape), Counter[str](), {}
+        for path, output in graph.trace.outputs:
+            calls[path] += 1
+            nodes[f"{path or 'output'}{f' ({calls[path]})' * (calls[path] > 1)}"] = output
+        results = Compiled(graph, list(nodes.values()), chosen)(values)
     return {
-        path: float((values.reshape(-1, values.shape[-1]).max(axis=0) <= 0).mean())
-        for path, values in outputs.items()
+        key: array[0] if is_sample and array.shape[:1] == (1,) else array
+        for key, array in zip(nodes, results, strict=True)
     }
+
+
+def dead_shares(model: Model, batch: np.ndarray, device: Device) -> dict[str, float]:
+    """Return, for each layer that feeds a ReLU, the share of its channels that stay below zero."""
+    with device.active():
+        graph = Graph(Predictor.for_copy(model, device).model, batch.shape)
+        paths = {output: path for path, output in reversed(graph.trace.outputs)}
+        peaks: dict[str, Node] = {}
+        for node in in_order(graph.outputs, sources):
+            if node.op is Function.LEAKY and (feeding := _convolutions_before(node)):
+                peak = primitives.largest(node, range(len(node.shape) - 1))
+                peaks |= {paths[output]: peak for output in feeding if output in paths}
+        results = Compiled(graph, list(peaks.values()), device)(batch)
+    return {path: float((peak <= 0).mean()) for path, peak in zip(peaks, results, strict=True)}
+
+
+def _convolutions_before(activation: Node) -> list[Node]:
+    """Return the convolutions from which an activation's input comes, with none in between."""
+
+    def before(node: Node) -> list[Node]:
+        passes = node.op != "convolve" and node.op not in (
+            Function.LEAKY,
+            Function.TANH,
+            Function.SIGMOID,
+        )
+        return list(sources(node)) if passes else []
+
+    return [node for node in in_order(activation.inputs[:1], before) if node.op == "convolve"]

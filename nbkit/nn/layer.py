@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from nbkit.backend import Array, Buffer, Device, Shape
-from nbkit.base import checks, code, random
+from nbkit.backend import Array, Device, Shape
+from nbkit.base import checks
 from nbkit.base.arguments import Configurable, argument
 from nbkit.base.files import PathLike
-from nbkit.nn import array_code, summary
+from nbkit.functional.tensor import traced
+from nbkit.graph.node import ShapeError
+from nbkit.graph.trace import current
+from nbkit.nn import array_code, building, inspection, summary, tracing
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.inference import predictor, restoring
 from nbkit.nn.inference.restoring import Restored
-from nbkit.nn.parameter import Parameter
-from nbkit.nn.receptive_field import ReceptiveField
-from nbkit.nn.recording import Backward, Recording
+from nbkit.nn.parameter import Parameter, from_torch
 
 Uniform = Callable[[Shape], np.ndarray]
 """Gives seeded random numbers between -1 and 1."""
-
-
-class ShapeError(ValueError):
-    """An input that a layer cannot take."""
 
 
 class Place(NamedTuple):
@@ -40,8 +36,9 @@ class Place(NamedTuple):
 
 
 class Layer(Configurable):
-    """The base of every layer. For one of your own, write `forward` and `backward`.
+    """The base of every layer. Subclass it to write `forward` and `backward` as array code.
 
+    A `Module` is simpler and quicker, wherever `nbkit.functional` has what you need.
     Add `make_params` if it has weights, and `output_shape` if it changes the shape. Shapes are
     those of one sample, (height, width, channels) or (features,); arrays are whole batches.
 
@@ -73,6 +70,8 @@ class Layer(Configurable):
         self._statistics: dict[str, Parameter] = {}
         """Kept and saved like parameters, but by the layer and not by an optimizer."""
         self.input_shape: Shape | None = None
+        self._is_unused = False
+        """Whether the model that it is in was built without ever calling it."""
         self._encoding = Encoding()
 
     # What a kind of layer defines.
@@ -105,9 +104,9 @@ class Layer(Configurable):
         """
         return {}
 
-    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        """Add the forward pass to a plan. Return its output, and what adds the backward pass."""
-        return array_code.record_layer(self, recording, x)
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the output for symbolic tensors."""
+        return array_code.layer_output(self, *args, **kwargs)
 
     def forward(self, x: Array) -> Array:
         """Return the output for a batch. Write this in a layer of your own.
@@ -140,7 +139,10 @@ class Layer(Configurable):
             >>> bool(nk.check_gradients(Square()))
             True
         """
-        raise NotImplementedError(f"{type(self).__name__} needs a method backward(self, x, dy).")
+        raise NotImplementedError(
+            f"{type(self).__name__} needs a method backward(self, x, dy). Or subclass nk.Module, "
+            f"which works it out."
+        )
 
     def _make_statistics(self, shape: Shape) -> dict[str, Parameter]:
         return {}
@@ -148,18 +150,18 @@ class Layer(Configurable):
     def _initialize(self) -> None:
         """Adjust the starting weights of the layers inside this one, once `build` has made them."""
 
-    def _receptive_field(self) -> ReceptiveField | None:
-        """None for a layer that takes only one size of image."""
-        return array_code.receptive_field(self) if array_code.is_used_by(self) else ReceptiveField()
-
     def _children(self) -> dict[str, Layer]:
         return {}
 
-    def _trace(self, shape: Shape, visit: Callable[[Layer, Shape, Shape], None]) -> Shape:
-        """Call `visit(layer, input shape, output shape)` for every layer, innermost first."""
-        result = self.output_shape(shape)
-        visit(self, shape, result)
-        return result
+    def _attribute_parameters(self) -> dict[str, Parameter]:
+        """Return the parameters that the constructor made, which `build` leaves as they are."""
+        return {}
+
+    def _check_structure(self) -> None:
+        """Raise if the layer was put together wrongly."""
+
+    def _check_repeats(self) -> None:
+        """Raise if the model's description would turn a shared layer into two."""
 
     # What every layer can do.
 
@@ -177,47 +179,15 @@ class Layer(Configurable):
         sides = checks.sequence("build: shape", shape, "(32, 32, 3)")
         shape = tuple(checks.integer("build: each side", side, at_least=1) for side in sides)
         seed = checks.seed("build: seed", seed)
-        return self._build(shape, seed)
-
-    def _build(self, shape: Shape, seed: int | None) -> Self:
-        """Make the parameters. With no seed, nbkit's own layers get zeros, to be overwritten."""
-        places, seen = list(self._walk()), set[int]()
-        for place in places:
-            if id(place.layer) in seen and _has_weights(place):
-                raise ValueError(
-                    f"The same {place.layer!r} is in the model twice, the second time at "
-                    f"{place.path}. Make a new layer for each place."
-                )
-            seen.add(id(place.layer))
-        for place in places:
-            place.layer._unbuild()
-        self._trace(shape, lambda *_: None)  # So that a wrong shape leaves nothing half built.
-        draws = itertools.count()
-
-        def uniform(size: Shape) -> np.ndarray:
-            count = int(np.prod(size))
-            numbers = random.uniform(seed or 0, random.Purpose.WEIGHTS, next(draws), count)
-            return 2 * numbers.reshape(size) - 1
-
-        def zeros(size: Shape) -> np.ndarray:
-            return np.zeros(size, np.float32)
-
-        def make(layer: Layer, given: Shape, result: Shape) -> None:
-            fill = zeros if seed is None and code.is_ours(type(layer)) else uniform
-            layer.params = {
-                name: value if isinstance(value, Parameter) else Parameter(value)
-                for name, value in layer.make_params(given, fill).items()
-            }
-            layer._statistics, layer.input_shape = layer._make_statistics(given), given
-            layer._initialize()
-
-        self._trace(shape, make)
+        building.build(self, shape, seed)
         return self
 
     @property
     def built(self) -> bool:
         """Whether the layer has its parameters."""
-        return all(place.layer.input_shape is not None for place in self._walk())
+        return all(
+            layer.input_shape is not None or layer._is_unused for _, layer, _ in self._walk()
+        )
 
     def _check_built(self) -> Shape:
         if self.input_shape is None or not self.built:
@@ -232,8 +202,11 @@ class Layer(Configurable):
         names = (self.name, *names) if self.name else names
         yield Place(path, self, names)
         for key, child in self._children().items():
-            inherited = names if key.isdigit() else (key, *names)
-            yield from child._walk(f"{path}.{key}" if path else key, inherited)
+            inner, inherited = path, names
+            for part in key.split("."):  # A child in a list has a key such as "blocks.0".
+                inner = f"{inner}.{part}" if inner else part
+                inherited = (*[part] * (not part.isdigit()), *[inner] * (inner != part), *inherited)
+            yield from child._walk(inner, inherited)
 
     def parameters(self) -> dict[str, Parameter]:
         """Return every parameter and running statistic, under its key in `state_dict`.
@@ -279,17 +252,37 @@ class Layer(Configurable):
         for key, parameter in parameters.items():
             if key not in state:
                 raise KeyError(f"The state has no {key!r}. Is it from a different model?")
-            value = state[key].detach().cpu() if hasattr(state[key], "detach") else state[key]
-            values[key] = np.asarray(value)
-            wanted = parameter.value.transpose(parameter.axes).shape
-            if values[key].shape != wanted:
+            values[key] = np.asarray(from_torch(state[key]))
+            if values[key].shape != (wanted := parameter.shape):
                 raise ValueError(f"{key} should have shape {wanted}, but has {values[key].shape}.")
         for key, parameter in parameters.items():
             parameter.value.transpose(parameter.axes)[...] = values[key]
 
-    def __call__(self, batch: Any, *, device: str | Device = "auto") -> np.ndarray:
-        """The output for a batch, or for one sample, exactly as the layers give it."""
+    def __call__(self, batch: Any, *more: Any, device: str | Device = "auto", **named: Any) -> Any:
+        """The output for a batch, or for one sample, exactly as the layers give it.
+
+        Inside a `forward` it takes and returns tensors, and elsewhere NumPy arrays.
+        """
+        if current() is not None:
+            return tracing.call(self, batch, *more, **named)
+        if more or named:
+            return traced(tracing.call)(self, batch, *more, **named)
         return predictor.forward(self, batch, device)
+
+    def activations(self, batch: Any, *, device: str | Device = "auto") -> dict[str, np.ndarray]:
+        """Return each layer's output for a batch, by its path, and what `forward` has watched.
+
+        A layer that is called again gets the keys "path (2)", "path (3)" and so on.
+
+        Args:
+            batch: A batch, or one sample.
+            device: Where to compute, as for `Run`.
+
+        Example:
+            >>> run.model.activations(np.zeros((5, 16, 16, 3)))["encoder.0"].shape
+            (5, 8, 8, 8)
+        """
+        return inspection.activations(self, batch, device)
 
     def predict(
         self, image: Any, *, axes: str | None = None, device: str | Device = "auto"
@@ -344,10 +337,6 @@ class Layer(Configurable):
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
-
-
-def _has_weights(place: Place) -> bool:
-    return type(place.layer).make_params is not Layer.make_params
 
 
 def image_shape(layer: Layer, shape: Shape) -> tuple[int, int, int]:

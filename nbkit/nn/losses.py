@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from nbkit.backend import Array, Buffer, Plan, Shape, get_device, ops
-from nbkit.base import checks
-from nbkit.base.arguments import Configurable, argument, from_config
+import nbkit.functional as F
+from nbkit.backend import Array, Shape
+from nbkit.base import checks, code
+from nbkit.base.arguments import Configurable, argument, find_callable, from_config
+from nbkit.functional.tensor import Operand, Tensor, node, traced
+from nbkit.graph.node import ShapeError, reshape
+from nbkit.graph.trace import Term, current
 from nbkit.nn import array_code
 
 
 class Loss(Configurable):
-    """The base of every loss. For one of your own, write `forward` and `backward` on whole batches.
+    """The base of every loss. Subclass it to write `forward` and `backward` as array code.
+
+    A plain function of `(output, target)` is simpler and quicker, wherever `nbkit.functional` has
+    what you need.
 
     Example:
         >>> class Quartic(nk.Loss):
@@ -51,16 +59,62 @@ class Loss(Configurable):
         """
         raise NotImplementedError(f"{type(self).__name__} needs backward(self, output, target).")
 
-    def _head(self) -> str | None:
-        """What turns the output into probabilities, if this loss takes logits."""
+    def _head(self, outputs: int) -> str | None:
+        """Return what turns so many channels into probabilities, if this loss takes logits."""
         return None
 
-    def _term_names(self) -> list[str]:
-        """The parts of a sum, each of which is logged."""
-        return []
+    def _name(self) -> str:
+        return {cls: name for name, cls in NAMES.items()}.get(type(self), type(self).__name__)
+
+    def _is_sum(self) -> bool:
+        return False
 
     def _check_shapes(self, output: Shape, target: Shape) -> None:
-        if output == target or array_code.is_used_by(self):
+        """Raise if one sample's output and target do not suit this loss."""
+
+    def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
+        """Raise for values that make no sense to this loss, with that many output channels."""
+
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        """Return the loss as a tensor. `head` is that of the whole sum which this is a term of."""
+        return array_code.loss_value(self, node(first(output)), node(target))
+
+    def _terms(self, output: Any, target: Tensor) -> dict[str, Term]:
+        """Return the parts of the loss by name, given a model's output or its tuple of them."""
+        shape = first(output).shape[1:]
+        self._check_shapes(shape, target.shape[1:])
+        head, terms, names = self._head(shape[-1] if shape else 1), {}, list[str]()
+        for loss, weight in self._parts():
+            names.append(loss._name())
+            value = reshape(node(loss._value(output, target, head)), ())
+            name = f"{names[-1]} {names.count(names[-1])}".removesuffix(" 1")
+            terms[name] = Term(value, value * weight)
+        return terms
+
+    def _parts(self) -> Sequence[tuple[Loss, float]]:
+        return [(self, 1.0)]
+
+    def __call__(self, output: Any, target: Any) -> Any:
+        """The mean loss of a batch: a number for NumPy arrays, and a tensor for tensors."""
+
+        @traced
+        def total() -> Any:
+            terms = self._terms(Tensor(node(output)), Tensor(node(target))).values()
+            return functools.reduce(lambda a, b: a + b, (term.weighted for term in terms))
+
+        return total() if current() else float(total())
+
+
+def first(output: Any) -> Tensor:
+    """Return a model's output, or the first of several."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+class _BuiltIn(Loss):
+    """A loss on outputs and targets of one shape."""
+
+    def _check_shapes(self, output: Shape, target: Shape) -> None:
+        if output == target:
             return
         fix = "The model must enlarge its input by the data's scale: check strides and padding."
         if output[:-1] == target[:-1]:
@@ -69,77 +123,53 @@ class Loss(Configurable):
             f"The model's output has shape {output}, but the targets have {target}. {fix}"
         )
 
-    def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
-        """Raise for values that make no sense to this loss, with that many output channels."""
 
-    def _record(
-        self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
-    ) -> Buffer:
-        """Add operations that write the loss and its terms. Return the output's gradient."""
-        return array_code.record_loss(self, plan, output, target, values[0])
-
-    def __call__(self, output: Any, target: Any) -> float:
-        """The mean loss of a batch of NumPy arrays."""
-        arrays = [np.ascontiguousarray(array, np.float32) for array in (output, target)]
-        self._check_shapes(arrays[0].shape[1:], arrays[1].shape[1:])
-        plan, values = Plan(), np.zeros((1 + len(self._term_names()), 1), np.float32)
-        self._record(plan, Buffer.of(arrays[0]), Buffer.of(arrays[1]), list(map(Buffer.of, values)))
-        plan.compile(get_device("reference")).run()
-        return float(values[0, 0])
-
-
-class _Distance(Loss):
-    _distance: ClassVar[ops.Distance]
-
-    def _record(
-        self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
-    ) -> Buffer:
-        gradient = plan.buffer(output.shape)
-        plan.add(ops.Loss(output, target, values[0], gradient, self._distance))
-        return gradient
-
-
-class MSE(_Distance):
+class MSE(_BuiltIn):
     """The mean squared error."""
 
-    _distance = ops.Distance.SQUARED
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        return F.mean((first(output) - target) ** 2)
 
 
-class L1(_Distance):
+class L1(_BuiltIn):
     """The mean absolute error."""
 
-    _distance = ops.Distance.ABSOLUTE
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        return F.mean(F.abs(first(output) - target))
 
 
-class Charbonnier(_Distance):
+class Charbonnier(_BuiltIn):
     """The mean of sqrt(error² + 0.001²): L1 with a smooth bottom."""
 
-    _distance = ops.Distance.CHARBONNIER
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        return F.mean(F.sqrt((first(output) - target) ** 2 + 1e-6))
 
 
-class BinaryCrossEntropy(_Distance):
+class BinaryCrossEntropy(_BuiltIn):
     """The binary cross-entropy of logits, as `torch.nn.BCEWithLogitsLoss`."""
 
-    _distance = ops.Distance.BINARY
-
-    def _head(self) -> str:
+    def _head(self, outputs: int) -> str:
         return "sigmoid"
+
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        return F.mean(F.softplus(first(output)) - first(output) * target)
 
     def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
         if targets.min() < 0 or targets.max() > 1:
             raise ValueError(
-                f"loss='bce' needs targets from 0 to 1, but they reach from {targets.min():g} to "
+                f"A loss on masks needs targets from 0 to 1, but they reach from "
+                f"{targets.min():g} to "
                 f"{targets.max():g}. Read black-and-white masks with mode='L'."
             )
 
 
-class CrossEntropy(Loss):
+class CrossEntropy(_BuiltIn):
     """The cross-entropy of logits along the channels, as `torch.nn.CrossEntropyLoss`.
 
     A target is a class number, or a probability for each class.
     """
 
-    def _head(self) -> str:
+    def _head(self, outputs: int) -> str:
         return "softmax"
 
     def _check_shapes(self, output: Shape, target: Shape) -> None:
@@ -157,36 +187,120 @@ class CrossEntropy(Loss):
                 f"but one is {wrong[0]:g}. Read masks with mode='labels', and give arrays as int."
             )
 
-    def _record(
-        self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
-    ) -> Buffer:
-        gradient = plan.buffer(output.shape)
-        plan.add(ops.SoftmaxLoss(output, target, values[0], gradient))
-        return gradient
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        logits = first(output)
+        return F.mean(_by_class(target, logits) * F.log_softmax(logits)) * -logits.shape[-1]
 
 
-def _terms(label: str, value: Any) -> tuple[tuple[Loss, float], ...]:
+def _by_class(target: Tensor, logits: Tensor) -> Tensor:
+    """Return targets with a channel for each class, also if they are class numbers."""
+    return target if target.shape == logits.shape else target == np.arange(logits.shape[-1])
+
+
+class Dice(_BuiltIn):
+    """One less the soft Dice coefficient of logits: over the whole batch, as a mean over classes.
+
+    One output, or any number beside "bce", goes through a sigmoid, and several through a softmax.
+    """
+
+    def _head(self, outputs: int) -> str:
+        return "softmax" if outputs > 1 else "sigmoid"
+
+    def _check_shapes(self, output: Shape, target: Shape) -> None:
+        super()._check_shapes(output, (*target[:-1], output[-1]) if target[-1] == 1 else target)
+
+    def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
+        like = BinaryCrossEntropy if targets.shape[-1] == outputs else CrossEntropy
+        like()._check_targets(targets, outputs)
+
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        logits = first(output)
+        found = F.softmax(logits) if head == "softmax" else F.sigmoid(logits)
+        true, pixels = _by_class(target, logits), range(len(logits.shape) - 1)
+        overlap, both = F.sum(found * true, pixels), F.sum(found + true, pixels)
+        return 1 - F.mean((2 * overlap + 1e-5) / (both + 1e-5))
+
+
+class SSIM(_BuiltIn):
+    """One less Wang et al.'s structural similarity, for images in 0..1.
+
+    Its Gaussian window of 11 pixels, with a deviation of 1.5, is cut to fit smaller images.
+    """
+
+    def _check_shapes(self, output: Shape, target: Shape) -> None:
+        super()._check_shapes(output, target)
+        if len(output) != 3 or min(output[:2]) < 3:
+            raise ValueError(f"loss='ssim' needs images of at least 3×3 pixels, not {output}.")
+
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        x, channels = first(output), target.shape[3]
+        reach = min(5, (min(x.shape[1:3]) - 1) // 2)
+        bell = np.exp(-(np.arange(-reach, reach + 1) ** 2) / (2 * 1.5**2))
+        across = np.tile(bell / bell.sum(), (channels, 1, 1, 1))
+
+        def blur(image: Tensor) -> Tensor:
+            image = F.conv2d(image, across.swapaxes(2, 3), groups=channels)
+            return F.conv2d(image, across, groups=channels)
+
+        a, b, squares, products = map(blur, (x, target, x**2 + target**2, x * target))
+        brightness = (2 * a * b + 0.01**2) / (a**2 + b**2 + 0.01**2)
+        structure = (2 * (products - a * b) + 0.03**2) / (squares - (a**2 + b**2) + 0.03**2)
+        return 1 - F.mean(brightness * structure)
+
+
+class FunctionLoss(Loss):
+    """A user's function of `(output, target)`, which is traced like a `forward`."""
+
+    function: Callable[[Any, Any], Any] = argument()
+
+    def _name(self) -> str:
+        return code.name_of(self.function).strip("<>")
+
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        value = self.function(output, target)
+        if not isinstance(value, Operand) or node(value).size != 1:
+            got = (
+                f"shape {value.shape}. Take F.mean of it"
+                if isinstance(value, Operand)
+                else repr(value)
+            )
+            raise ShapeError(
+                f"The loss {code.name_of(self.function)} must return a tensor with one element, "
+                f"but gave {got}."
+            )
+        return value
+
+    def config(self) -> dict[str, Any]:
+        return {"type": "FunctionLoss", "function": code.name_of(self.function)}
+
+    @classmethod
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        function = arguments["function"]
+        return cls(find_callable(function) if isinstance(function, str) else function)
+
+
+def _checked_terms(label: str, value: Any) -> tuple[tuple[Loss, float], ...]:
     terms = tuple(
         (to_loss(loss), checks.number("loss: each weight", weight, at_least=0))
         for loss, weight in value
     )
-    if not terms or any(loss._term_names() for loss, _ in terms):
+    if not terms or any(loss._is_sum() for loss, _ in terms):
         raise ValueError("A sum of losses maps each to its weight, as in {'mse': 1, 'l1': 0.1}.")
     return terms
 
 
 class WeightedSum(Loss):
-    terms: Sequence[tuple[Loss, float]] = argument(check=_terms)
+    terms: Sequence[tuple[Loss, float]] = argument(check=_checked_terms)
 
-    def _head(self) -> str | None:
-        return next((head for loss, _ in self.terms if (head := loss._head())), None)
+    def _head(self, outputs: int) -> str | None:
+        losses = sorted((loss for loss, _ in self.terms), key=lambda loss: isinstance(loss, Dice))
+        return next((head for loss in losses if (head := loss._head(outputs))), None)
 
-    def _term_names(self) -> list[str]:
-        short = {cls: name for name, cls in NAMES.items()}
-        names = [short.get(type(loss), type(loss).__name__) for loss, _ in self.terms]
-        return [
-            f"{name} {names[:i].count(name) + 1}".removesuffix(" 1") for i, name in enumerate(names)
-        ]
+    def _is_sum(self) -> bool:
+        return True
+
+    def _parts(self) -> Sequence[tuple[Loss, float]]:
+        return self.terms
 
     def _check_shapes(self, output: Shape, target: Shape) -> None:
         for loss, _ in self.terms:
@@ -196,16 +310,6 @@ class WeightedSum(Loss):
         for loss, _ in self.terms:
             loss._check_targets(targets, outputs)
 
-    def _record(
-        self, plan: Plan, output: Buffer, target: Buffer, values: Sequence[Buffer]
-    ) -> Buffer:
-        total, gradient = values[0], plan.buffer(output.shape)
-        for index, ((loss, weight), value) in enumerate(zip(self.terms, values[1:], strict=True)):
-            part = loss._record(plan, output, target, [value])
-            for whole, term in (total, value), (gradient, part):  # The first term starts the sum.
-                plan.add(ops.Mix(whole if index else term, term, whole, float(index > 0), weight))
-        return gradient
-
 
 NAMES: dict[str, type[Loss]] = {
     "mse": MSE,
@@ -213,6 +317,8 @@ NAMES: dict[str, type[Loss]] = {
     "charbonnier": Charbonnier,
     "bce": BinaryCrossEntropy,
     "cross_entropy": CrossEntropy,
+    "dice": Dice,
+    "ssim": SSIM,
 }
 
 
@@ -221,4 +327,6 @@ def to_loss(loss: Any) -> Loss:
         return NAMES[checks.choice("loss", loss.lower(), NAMES)]()
     if isinstance(loss, Mapping) and "type" not in loss:
         return WeightedSum(list(loss.items()))
+    if callable(loss) and not isinstance(loss, Loss | type):
+        return FunctionLoss(loss)
     return from_config(Loss, loss, "loss")

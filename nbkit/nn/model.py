@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Protocol, Self
 
-from nbkit.backend import Buffer, Shape
+from nbkit.backend import Shape
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.parameter import Parameter
-from nbkit.nn.receptive_field import ReceptiveField
-from nbkit.nn.recording import Backward, Recording
 
 
 class Model(Protocol):
-    """What inference needs of a model. `Layer` implements and documents these members."""
+    """What tracing and inference need of a model. `Layer` implements and documents these."""
 
     halo: ClassVar[int | None]
+    name: str | None
     input_shape: Shape | None
     params: dict[str, Parameter]
     _encoding: Encoding
 
+    @property
+    def built(self) -> bool: ...
     def build(self, shape: Shape) -> Self: ...
     def output_shape(self, shape: Shape) -> Shape: ...
     def parameters(self) -> dict[str, Parameter]: ...
     def _check_built(self) -> Shape: ...
     def _children(self) -> Mapping[str, Model]: ...
-    def _receptive_field(self) -> ReceptiveField | None: ...
-    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]: ...
-    def _trace(self, shape: Shape, visit: Callable[[Any, Shape, Shape], None]) -> Shape: ...
+    def _forward(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _initialize(self) -> None: ...
     def _walk(self) -> Iterator[Any]: ...
+
+
+def makes_weights(layer: Model) -> bool:
+    """Return whether a layer's class has its own `make_params`."""
+    return sum("make_params" in vars(cls) for cls in type(layer).__mro__) > 1

@@ -7,29 +7,69 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.backend import Array, Device
+from nbkit.backend import Array, Device, Shape
 from nbkit.backend.buffer import aligned
+from nbkit.functional.tensor import Operand
+from nbkit.graph.node import Node, constant
+from nbkit.graph.primitives import permute
+from nbkit.graph.trace import current
 
 
-class Parameter:
-    """Weights and their gradient: `value` and `grad`, writable float32 arrays of one shape.
+def from_torch(value: Any) -> Any:
+    """Return a PyTorch tensor in a form that NumPy takes, and anything else as it is."""
+    return value.detach().cpu() if hasattr(value, "detach") else value
 
-    Assigning to either writes into the array, since plans point at its memory. `axes` is the
-    transposition that gives PyTorch's layout.
+
+class Parameter(Operand):
+    """Weights that are trained. In a `Module`, keep one in an attribute and use it as a tensor.
+
+    Its `value` and `grad` are writable float32 arrays of one shape. Assigning to either writes
+    into the array, since plans point at its memory.
+
+    Args:
+        array: The starting values, which are copied.
+
+    Example:
+        >>> class Gain(nk.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.gain = nk.Parameter(np.full(2, 3.0))
+        ...     def forward(self, x):
+        ...         return self.gain * x
+        >>> Gain().build((2,))([1.0, 2.0]).tolist()
+        [3.0, 6.0]
     """
 
-    def __init__(
-        self, value: Any, axes: tuple[int, ...] | None = None, dtype: Any = np.float32
-    ) -> None:
-        self.dtype = dtype
-        """What `state_dict` gives."""
-        self._value: Array = np.array(value, np.float32, order="C")
+    def __init__(self, array: Any) -> None:
+        if isinstance(array, Operand | tuple):
+            raise TypeError(
+                f"Parameter takes an array of starting values, such as np.zeros(shape), but got "
+                f"{array!r}. Make it in __init__."
+            )
+        self._value: Array = np.array(from_torch(array), np.float32, order="C")
+        if not self._value.size:
+            raise ValueError(
+                f"Parameter needs at least one value, but got the shape {self._value.shape}."
+            )
         self._grad: Array | None = None
         """Made on first use, as most copies of a model never need it."""
-        self.axes = tuple(range(self._value.ndim)) if axes is None else axes
+        self.axes = tuple(range(self._value.ndim))
+        """The transposition of `value` that gives PyTorch's layout."""
+        self.dtype: Any = np.float32
+        """What `state_dict` gives."""
+
+    @property
+    def shape(self) -> Shape:
+        """The shape that it has as a tensor, and in `state_dict`."""
+        return tuple(self._value.shape[axis] for axis in self.axes)
+
+    def __node__(self) -> Node:
+        trace = current()
+        return permute(trace.value_of(self) if trace else constant(self._value), self.axes)
 
     @property
     def value(self) -> Array:
+        """The weights."""
         return self._value
 
     @value.setter
@@ -38,6 +78,7 @@ class Parameter:
 
     @property
     def grad(self) -> Array:
+        """The gradient of the loss with respect to `value`."""
         if self._grad is None:
             self._grad = np.zeros_like(self._value)
         return self._grad
@@ -47,7 +88,7 @@ class Parameter:
         self.grad[...] = grad
 
     def __repr__(self) -> str:
-        return f"<Parameter {self._value.shape}>"
+        return f"<Parameter {self.shape}>"
 
 
 class Weights:

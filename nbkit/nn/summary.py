@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbkit.backend import Shape
+from nbkit.nn.building import SAMPLES
 from nbkit.nn.model import Model
+from nbkit.nn.tracing import Graph
 
 
 class Row(NamedTuple):
@@ -52,20 +54,19 @@ def _size(shape: Shape) -> str:
 
 
 def _count(layer: Model) -> int:
-    return sum(
-        parameter.value.size for place in layer._walk() for parameter in place.layer.params.values()
-    )
+    parameters = {p for place in layer._walk() for p in place.layer.params.values()}
+    return sum(parameter.value.size for parameter in parameters)
 
 
 def summarise(model: Model, shape: Shape | None) -> Summary:
     if shape is not None:
         model = copy.deepcopy(model).build(shape)
-    outputs: dict[int, list[Shape]] = {}  # A layer without weights may stand in several places.
+    outputs: dict[str, Shape] = {}
     title = f"{type(model).__name__}, not built yet. For sizes, call .summary((h, w, c))."
-    if model.input_shape is not None:
-        result = model._trace(
-            model.input_shape, lambda layer, _, out: outputs.setdefault(id(layer), []).append(out)
-        )
+    if model.input_shape is not None and model.built:
+        graph = Graph(model, (SAMPLES, *model.input_shape), training=True)
+        outputs = {path: output.shape[1:] for path, output in reversed(graph.trace.outputs)}
+        result = graph.outputs[0].shape[1:]
         title = (
             f"{type(model).__name__}: {_size(model.input_shape)} → {_size(result)}, "
             f"{_count(model):,} parameters"
@@ -76,7 +77,10 @@ def summarise(model: Model, shape: Shape | None) -> Summary:
             label = repr(layer)
             if layer._children():
                 label = type(layer).__name__ + (f" {layer.name!r}" if layer.name else "")
-            output = _size(outputs[id(layer)].pop(0)) if outputs else ""
+            output = _size(outputs.get(path, ()))
             count = f"{_count(layer):,}" if _count(layer) else ""
             rows.append(Row(path.count("."), path, label, output, count))
+        for name, parameter in layer._attribute_parameters().items():
+            key, size = f"{path}.{name}".lstrip("."), f"{parameter.value.size:,}"
+            rows.append(Row(key.count("."), key, f"Parameter {_size(parameter.shape)}", "", size))
     return Summary(title, tuple(rows))

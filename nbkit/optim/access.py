@@ -5,13 +5,13 @@ from __future__ import annotations
 from nbkit.backend import Array
 from nbkit.backend.ops import Rule, Settings
 from nbkit.backend.reference import rules
-from nbkit.nn import Layer
+from nbkit.nn import Layer, Parameter
 from nbkit.optim.multi import MultiOptimizer
 from nbkit.optim.optimizer import Optimizer
 
 
-def layers_by_group(optimizer: MultiOptimizer, model: Layer) -> dict[str, list[Layer]]:
-    """Return the layers with parameters that each group trains. Empty groups are left out."""
+def parameters_by_group(optimizer: MultiOptimizer, model: Layer) -> dict[str, list[Parameter]]:
+    """Return the parameters that each group trains. Empty groups are left out."""
     return optimizer._assign(model)
 
 

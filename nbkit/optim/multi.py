@@ -7,8 +7,8 @@ from typing import Any
 
 from nbkit.base import checks
 from nbkit.base.arguments import Configurable, argument, from_config
-from nbkit.nn import Layer
-from nbkit.nn.access import built_shape, walk
+from nbkit.nn import Layer, Parameter
+from nbkit.nn.access import attribute_parameters, built_shape, walk
 from nbkit.nn.layer import Place
 from nbkit.optim.optimizer import Optimizer
 
@@ -25,10 +25,11 @@ def _mapping(label: str, value: Any) -> dict[str, Optimizer]:
 
 
 class MultiOptimizer(Configurable):
-    """Gives each layer the optimizer under the first key that matches it.
+    """Gives each parameter the optimizer under the first key that matches it.
 
-    In order, a layer answers to: its name or path (such as "encoder.0"), the names of its
-    containers from the nearest outwards, its class name, and "default".
+    In order, a parameter answers to: its key in `state_dict`, or its name as an attribute; its
+    layer's name or path (such as "encoder.0"); the names, attribute names and paths of the layer's
+    containers, from the nearest outwards; the layer's class name; and "default".
 
     Args:
         mapping: Optimizers by key. Each key is a group, which can be steered by itself.
@@ -43,28 +44,34 @@ class MultiOptimizer(Configurable):
 
     clip_gradient_norm = staticmethod(Optimizer.clip_gradient_norm)
 
-    def _assign(self, layers: Layer | Iterable[Layer]) -> dict[str, list[Layer]]:
-        """The layers with parameters, by key. A "default" that no layer needs is left out."""
+    def _assign(self, layers: Layer | Iterable[Layer]) -> dict[str, list[Parameter]]:
+        """The parameters by key. A "default" that none of them needs is left out."""
         roots = [layers] if isinstance(layers, Layer) else list(layers)
+        candidates: dict[Parameter, list[str]] = {}
+        places: dict[Parameter, Place] = {}
         for root in roots:
             built_shape(root)
-        places = [place for root in roots for place in walk(root) if place.layer.params]
-        known = [key for place in places for key in _keys(place)]
+            for place in walk(root):
+                for name, parameter in place.layer.params.items():
+                    candidates.setdefault(parameter, []).extend(_keys(place, name))
+                    places.setdefault(parameter, place)
+        known = dict.fromkeys(key for keys in candidates.values() for key in keys)
         for key in self.mapping:
             if key not in known and key != DEFAULT:
                 raise ValueError(
                     f"MultiOptimizer: the key {key!r} matches no layer with parameters. "
                     + checks.suggest(key, known)
                 )
-        groups: dict[str, list[Layer]] = {key: [] for key in self.mapping}
-        for place in places:
-            match = next((key for key in _keys(place) if key in groups), None)
+        groups: dict[str, list[Parameter]] = {key: [] for key in self.mapping}
+        for parameter, keys in candidates.items():
+            match = next((key for key in [*keys, DEFAULT] if key in groups), None)
             if match is None:
+                path, layer, _ = places[parameter]
                 raise ValueError(
-                    f"MultiOptimizer: no key covers {place.layer!r} at {place.path or 'the top'}. "
-                    f"Add one of {', '.join(map(repr, _keys(place)))}."
+                    f"MultiOptimizer: no key covers {layer!r} at {path or 'the top'}. Add one of "
+                    f"{', '.join(map(repr, dict.fromkeys([*keys, DEFAULT])))}."
                 )
-            groups[match].append(place.layer)
+            groups[match].append(parameter)
         for key, members in groups.items():
             if not members and key != DEFAULT:
                 raise ValueError(
@@ -99,9 +106,12 @@ class MultiOptimizer(Configurable):
             optimizer.reset(roots)
 
 
-def _keys(place: Place) -> list[str]:
-    keys = [place.layer.name, place.path, *place.names, type(place.layer).__name__, DEFAULT]
-    return list(dict.fromkeys(key for key in keys if key))
+def _keys(place: Place, parameter: str) -> list[str]:
+    """Return the keys that a layer's parameter answers to, nearest first."""
+    attribute = parameter.partition(".")[0] * (parameter in attribute_parameters(place.layer))
+    own = [place.key(parameter), attribute and place.key(attribute), attribute]
+    keys = [*own, place.layer.name, place.path, *place.names, type(place.layer).__name__]
+    return [key for key in keys if key]
 
 
 def to_optimizer(config: Any) -> Optimizer | MultiOptimizer:

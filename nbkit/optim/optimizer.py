@@ -136,7 +136,7 @@ class Optimizer(Configurable):
 
     # Use outside a run, on NumPy arrays. A run keeps the state itself, on its device.
 
-    def optimize(self, layers: Layer | Iterable[Layer], epoch: float) -> None:
+    def optimize(self, layers: Layer | Iterable[Layer | Parameter], epoch: float) -> None:
         """Take one step outside a run, from the gradients that the parameters hold.
 
         Args:
@@ -210,7 +210,7 @@ def parameters_of(things: Any) -> list[Parameter]:
     if isinstance(things, Layer):
         if not things.parameters():
             built_shape(things)
-        return [p for place in walk(things) for p in place.layer.params.values()]
+        return list(dict.fromkeys(p for place in walk(things) for p in place.layer.params.values()))
     if hasattr(things, "grad"):
         return [things]
     inner = getattr(things, "params", things)

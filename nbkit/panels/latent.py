@@ -7,9 +7,11 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
-from nbkit.nn import Autoencoder
+from nbkit.backend import get_device
+from nbkit.nn import Autoencoder, Module
 from nbkit.nn.access import get_encoding
 from nbkit.nn.encoding import probabilities
+from nbkit.nn.inference.predictor import Predictor
 from nbkit.panels.view import Panel, check_run, slider
 from nbkit.plots.gallery import GalleryData, GalleryDrawing, mosaic, scattered, stretched
 from nbkit.plots.sheet import displayable
@@ -19,7 +21,10 @@ MOST_CROPS = 128
 
 
 class LatentPanel(Panel):
-    """Shows an autoencoder's code: its channels, a blend of two, its main directions, and a map.
+    """Shows a model's code: its channels, a blend of two, its main directions, and a map.
+
+    The model needs the methods `encode` and `decode`. If `encode` returns a tuple, such as a mean
+    and a variance, the first item is the code.
 
     Args:
         run: The run to show.
@@ -60,24 +65,32 @@ class LatentPanel(Panel):
         run, view = self._live, self.view.value
         for control in self._sliders:
             control.layout.display = None if control in self._needed[view] else "none"
-        model, crops = run.model, self._crops
-        if not isinstance(model, Autoencoder):
-            return GalleryData("Only an nk.Autoencoder has a latent space.", (), ())
-        if model.skips and view in ("blend", "directions"):
+        model: Any = run.model
+        crops = self._crops
+        if not all(callable(getattr(model, name, None)) for name in ("encode", "decode")):
+            return GalleryData("To have a latent space, a model needs encode and decode.", (), ())
+        is_autoencoder = isinstance(model, Autoencoder)
+        if is_autoencoder and model.skips and view in ("blend", "directions"):
             return GalleryData("With skip connections, a code alone cannot be decoded.", (), ())
+        device = get_device(view_of(run).device)
 
-        def encode(x: np.ndarray) -> np.ndarray:
-            return np.nan_to_num(model.encoder(x, device=view_of(run).device))
+        def through(method: str, batch: np.ndarray) -> np.ndarray:
+            if not isinstance(model, Module):  # Its methods are array code.
+                return np.asarray(getattr(model, method)(batch))
+            with device.active():
+                return Predictor.for_copy(model, device).through(method, batch)
+
+        def encode(batch: np.ndarray) -> np.ndarray:
+            return np.nan_to_num(through("encode", batch))
 
         def decode(code: np.ndarray) -> np.ndarray:
-            output = probabilities(
-                model.decoder(code, device=view_of(run).device), get_encoding(model).head
-            )
-            return displayable(output + 0.5 * model.residual)  # A correction is drawn around grey.
+            output = probabilities(through("decode", code[None])[0], get_encoding(model).head)
+            # A correction is drawn around grey.
+            return displayable(output + 0.5 * (is_autoencoder and model.residual))
 
         first, second = crops[int(self.first.value)], crops[int(self.second.value)]
         if view == "channels":
-            code = encode(first)
+            code = encode(first[None])[0]
             maps = np.moveaxis(code, -1, 0)[:64] if code.ndim == 3 else [code]
             pictures = displayable(first), mosaic([stretched(values) for values in maps], 1.4)
             return GalleryData(

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import ipywidgets as widgets
 import numpy as np
 
-from nbkit.nn import Conv, Layer
-from nbkit.nn.access import walk
+from nbkit.nn import Conv, Layer, Parameter
+from nbkit.nn.access import attribute_parameters, walk
 from nbkit.nn.inspection import dead_shares
-from nbkit.optim.access import layers_by_group
+from nbkit.optim.access import parameters_by_group
 from nbkit.panels.controls import Control
 from nbkit.panels.view import Panel, button, check_run, plain
 from nbkit.plots.gallery import mosaic, stretched
@@ -21,6 +21,29 @@ from nbkit.run import Run, view_of
 from nbkit.run.control import commands
 
 MOST_SAMPLES = 120
+
+
+class _Row(NamedTuple):
+    """A layer's parameters in one group, or one parameter that is a module's attribute."""
+
+    label: str
+    path: str
+    group: str
+    keys: list[str]
+
+
+def _rows(model: Layer, assigned: dict[str, list[Parameter]]) -> list[_Row]:
+    groups = {parameter: group for group, members in assigned.items() for parameter in members}
+    rows: dict[tuple[str, str], _Row] = {}
+    for place in walk(model):
+        for name, parameter in place.layer.params.items():
+            if (group := groups.pop(parameter, None)) is not None:  # A shared one is listed once.
+                is_alone = name in attribute_parameters(place.layer)
+                path = place.key(name) if is_alone else place.path
+                label = path if is_alone else place.layer.name or path or "model"
+                row = rows.setdefault((path, group), _Row(label, path, group, []))
+                row.keys.append(place.key(name))
+    return list(rows.values())
 
 
 class LayerPanel(Panel):
@@ -44,10 +67,9 @@ class LayerPanel(Panel):
 
     def __init__(self, run: Run, *, height: int | None = None) -> None:
         recipe = view_of(check_run("LayerPanel", run)).recipe
-        self._places = [place for place in walk(recipe.model) if place.layer.params]
-        super().__init__(run, height or 66 + 26 * len(self._places))
-        assigned = layers_by_group(recipe.optimizer, recipe.model)
-        self._groups = {id(layer): group for group, layers in assigned.items() for layer in layers}
+        assigned = parameters_by_group(recipe.optimizer, recipe.model)
+        self._rows = _rows(recipe.model, assigned)
+        super().__init__(run, height or 66 + 26 * len(self._rows))
         self._batch = recipe.data.make(0, recipe.seed)[0]
         self._samples: dict[int, np.ndarray] = {}
         self._branch = view_of(run).status.branch
@@ -89,35 +111,30 @@ class LayerPanel(Panel):
         step, norms = measured or (0, {})
         if step not in self._samples:
             dead = dead_shares(model, self._batch, view_of(run).device)
-            rows = [
-                [*_of_layer(place, norms), dead.get(place.path, math.nan)] for place in self._places
-            ]
+            rows = [[*_of_row(row, norms), dead.get(row.path, math.nan)] for row in self._rows]
             self._samples[step] = np.array(rows)
         if len(self._samples) > MOST_SAMPLES:
             self._samples = dict(list(self._samples.items())[::-2][::-1])
         series = np.stack(list(self._samples.values()), axis=1)
         table = []
-        for place, values in zip(self._places, series, strict=True):
-            group = self._groups[id(place.layer)]
+        for (label, _, group, _), values in zip(self._rows, series, strict=True):
             optimizer = (
                 "frozen" if group in status.frozen else type(status.optimizers[group]).__name__
             )
-            table.append(LayerRow(place.layer.name or place.path or "model", optimizer, values))
+            table.append(LayerRow(label, optimizer, values))
         return LayersData(tuple(table), _filters(model))
 
 
-def _of_layer(place: Any, squares: dict[str, tuple[float, ...]]) -> tuple[float, float]:
+def _of_row(row: _Row, squares: dict[str, tuple[float, ...]]) -> tuple[float, float]:
     if not squares:
         return math.nan, math.nan
-    gradient, update, weight = np.sqrt(
-        np.sum([squares[place.key(n)] for n in place.layer.params], axis=0)
-    )
+    gradient, update, weight = np.sqrt(np.sum([squares[key] for key in row.keys], axis=0))
     return gradient, update / weight if weight else math.nan
 
 
 def _filters(model: Layer) -> np.ndarray | None:
-    first = next(place.layer for place in walk(model) if place.layer.params)
-    if not isinstance(first, Conv):
+    made = (p.layer for p in walk(model) if p.layer.params.keys() - attribute_parameters(p.layer))
+    if not isinstance(first := next(made, None), Conv):
         return None
     kernels = np.moveaxis(first.params["weight"].value, 3, 0)[:64]
     return mosaic([stretched(kernel).repeat(3, 0).repeat(3, 1) for kernel in kernels], 10)

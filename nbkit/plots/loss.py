@@ -16,25 +16,39 @@ class LossData(NamedTuple):
     validation: Curve
     horizon: float
     edits: tuple[float, ...]
+    terms: tuple[tuple[str, Curve], ...] = ()
+    """The parts of the training loss by name, without their weights."""
 
 
 def _is_log(data: LossData) -> bool:
     return bool((data.training.values > 0).all())
 
 
+def _limits(data: LossData) -> tuple[float, float]:
+    """Return limits that show the terms too, as far as that leaves the loss itself legible."""
+    log = _is_log(data)
+    low, high = limits(data[:2], log, 1e5)
+    least, most = limits([*data[:2], *(curve for _, curve in data.terms)], log)
+    return (max(least, low / 1e3), min(most, high * 1e4)) if log else (low, max(high, most))
+
+
 class LossDrawing(Drawing[LossData]):
     @staticmethod
     def layout(data: LossData) -> Hashable:
-        log = _is_log(data)
-        return data.horizon, limits(data[:2], log, 1e5), log, len(data.validation.values) > 0
+        names = tuple(name for name, _ in data.terms)
+        return data.horizon, _limits(data), _is_log(data), len(data.validation.values) > 0, names
 
     def __init__(self, sheet: Sheet, data: LossData) -> None:
         super().__init__(sheet, data)
         theme, log = sheet.theme, _is_log(data)
         entries = [("training", theme.colour(0)), ("held out", theme.colour(1))]
         shown = entries if len(data.validation.values) else entries[:1]
-        sheet.legend(sheet.title("Loss"), shown, sheet.width - 100)
-        axes = time_axes(sheet, data.horizon, limits(data[:2], log, 1e5), log)
+        terms = [(name, theme.colour(2 + index)) for index, (name, _) in enumerate(data.terms)]
+        sheet.legend(sheet.title("Loss"), shown + terms, sheet.width - 100)
+        axes = time_axes(sheet, data.horizon, _limits(data), log)
+        self._terms = [
+            sheet.moves(axes.plot([], [], color=c, lw=0.8, alpha=0.8)[0]) for _, c in terms
+        ]
         self._training = sheet.moves(axes.plot([], [], color=theme.colour(0), lw=1)[0])
         self._validation = sheet.moves(axes.plot([], [], color=theme.colour(1), lw=1.6)[0])
         self._edits = EditMarks(sheet, axes)
@@ -44,6 +58,8 @@ class LossDrawing(Drawing[LossData]):
         self._training.set_data(*data.training)
         self._validation.set_data(*data.validation)
         self._validation.set_marker("o" if len(data.validation.values) < 3 else "")
+        for line, (_, curve) in zip(self._terms, data.terms, strict=True):
+            line.set_data(*curve)
         self._edits.update(data.edits)
         latest = [number(curve.values[-1]) for curve in data[:2] if len(curve.values)]
         self._now.set_text(" / ".join(latest))

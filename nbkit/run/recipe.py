@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,13 +13,24 @@ import numpy as np
 from nbkit.base import checks, threads
 from nbkit.data import Batches
 from nbkit.data.access import DataView
-from nbkit.nn import Layer, Loss, Sigmoid, access
+from nbkit.nn import Layer, Loss, access, attributes
+from nbkit.nn.diagnosis import warn_of_mistakes
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
+from nbkit.nn.objective import Objective
+from nbkit.nn.tracing import Graph
 from nbkit.optim import MultiOptimizer
-from nbkit.optim.access import layers_by_group
+from nbkit.optim.access import parameters_by_group
 from nbkit.optim.multi import as_multi
 from nbkit.run.task import Task
+
+
+def objective_of(
+    model: Layer, loss: Loss, data: Batches, batch_size: int, training: bool = True
+) -> Objective:
+    """Trace a model and its loss for batches of some data, or raise if they do not fit."""
+    graph = Graph(model, (batch_size, *data.x_shape), training)
+    return Objective(graph, loss, (batch_size, *data.y_shape))
 
 
 @dataclass(frozen=True)
@@ -70,7 +82,12 @@ class Recipe:
 
     @threads.cached_property
     def _output_channels(self) -> int:
-        return self.model.output_shape(self.data.x_shape)[-1]
+        return math.prod(self.model.output_shape(self.data.x_shape)[-1:])
+
+    @threads.cached_property
+    def assignments(self) -> list[attributes.Assignment]:
+        """What the model's modules hold that their constructors would not give them again."""
+        return attributes.remade(self.model)[1]
 
     def check_targets(self, targets: np.ndarray) -> None:
         access.check_targets(self.loss, self._output_channels, targets)
@@ -82,7 +99,8 @@ class Recipe:
         """Return a recipe with copies of a user's arguments. Raise for what would fail later."""
         if not isinstance(model, Layer):
             raise TypeError(
-                f"model must be an nbkit layer, such as nk.Sequential(...), but got {model!r}."
+                f"model must be an nbkit layer, such as nk.Sequential(...) or an nk.Module, but "
+                f"got {model!r}."
             )
         if not isinstance(data, Batches):
             raise TypeError(
@@ -96,16 +114,16 @@ class Recipe:
             access.build_missing(model, data.x_shape, seed)
         if not model.parameters():
             raise ValueError("model has no parameters to train. Add a Conv or Dense layer.")
-        task = Task.of(model, data, loss)
+        objective = objective_of(model, loss, data, data.batch_size)
+        task = Task.of(objective, loss)
         access.set_encoding(model, Encoding.of(view, task.head))
-        if task.head and isinstance(list(access.walk(model))[-1].layer, Sigmoid):
-            raise ValueError("A cross-entropy takes logits: remove the Sigmoid at the model's end.")
         if validation is not None:
             validation = DataView(copy.copy(view.applied_to(validation, "validation").batches))
             try:
-                Task.of(model, validation.batches, loss)
+                objective_of(model, loss, validation.batches, data.batch_size, training=False)
             except ValueError as error:
                 raise ValueError(f"validation does not fit the model. {error}") from None
         multi = as_multi(optimizer)
-        groups = {n: copy.deepcopy(multi.mapping[n]) for n in layers_by_group(multi, model)}
+        groups = {n: copy.deepcopy(multi.mapping[n]) for n in parameters_by_group(multi, model)}
+        warn_of_mistakes(model, loss, objective)
         return cls(model, view, MultiOptimizer(groups), loss, task, validation, seed)

@@ -708,7 +708,7 @@ class Run:
         cls,
         path: files.PathLike,
         data: Batches | None = None,
-        types: Iterable[type] = (),
+        types: Iterable[Any] = (),
         *,
         validation: Any = None,
         metrics: Metrics | None = None,
@@ -721,7 +721,7 @@ class Run:
         Args:
             path: A file from `save`, or an autosave directory.
             data: The training data, if it did not come from files or they have moved.
-            types: Your own classes, and the data's transform if it has one.
+            types: Your own classes, and any function that is the loss or the data's transform.
             validation: The held-out data, in the same cases as `data`.
             metrics: As for `Run`. Functions are not stored, so pass them again.
             callbacks: As for `Run`.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.data import Batches
-from nbkit.nn import Layer, Loss
-from nbkit.nn.access import describe_loss
+from nbkit.backend.elementwise import Function
+from nbkit.nn import Loss
+from nbkit.nn.access import head_of
 from nbkit.nn.encoding import probabilities
+from nbkit.nn.objective import Objective
 
 
 class Task(NamedTuple):
@@ -27,10 +29,15 @@ class Task(NamedTuple):
     """Whether an input, enlarged if need be, can be scored as if it were the output."""
 
     @classmethod
-    def of(cls, model: Layer, data: Batches, loss: Loss) -> Task:
-        """Return the task, or raise if the model's outputs and the targets do not suit the loss."""
-        x, y, output = data.x_shape, data.y_shape, model.output_shape(data.x_shape)
-        head, terms = describe_loss(loss, output, y)
+    def of(cls, objective: Objective, loss: Loss) -> Task:
+        """Return the task of a model's graph with its loss."""
+        graph, terms = objective.graph, objective.terms
+        x, y, output = (n.shape[1:] for n in (graph.x, objective.target, graph.outputs[0]))
+        head = head_of(loss, math.prod(output[-1:]))
+        if head and graph.outputs[0].op in (Function.SIGMOID, "softmax"):
+            raise ValueError(
+                "This loss takes logits: remove the Sigmoid or softmax at the model's end."
+            )
         metric = "accuracy" if head else "psnr" if output == y else None
         comparable = metric == "psnr" and len(x) == len(y) == 3 and x[2] == y[2]
         return cls(head, tuple(terms), metric, len(y) == 3, comparable)

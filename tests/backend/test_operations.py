@@ -5,7 +5,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nbkit.backend import ops
+from nbkit.backend import elementwise, ops
+from nbkit.backend.elementwise import (
+    Apply,
+    Constant,
+    Elementwise,
+    Function,
+    Layout,
+    Read,
+    Reduce,
+    Write,
+)
 from tests.support.harness import Bench
 from tests.support.twins import from_torch, to_torch
 
@@ -64,7 +74,7 @@ def random(rng, *shape):
 @pytest.mark.parametrize("case", [*CHOSEN, *drawn(40)], ids=lambda case: "x".join(map(str, case)))
 def test_convolution_and_both_gradients(bench, rng, case):
     n, height, width, inputs, outputs, kernel, *sliding = case
-    window = ops.Window(*sliding)
+    window = (ops.Window(*sliding),) * 2
     x, w = random(rng, n, height, width, inputs), random(rng, kernel, kernel, inputs, outputs)
     tx = to_torch(x).contiguous().requires_grad_()
     tw = torch.tensor(w.transpose(3, 2, 0, 1).copy(), dtype=torch.float64, requires_grad=True)
@@ -84,6 +94,99 @@ def test_convolution_and_both_gradients(bench, rng, case):
     bench.close(dw, tw.grad.permute(2, 3, 1, 0))
 
 
+def grouped(count):
+    """Channels for each group on both sides, the groups, and for each axis a size and a window."""
+    rng = np.random.default_rng(2)
+    yield 1, 1, 64, (20, 3, 1, 1, 1), (70, 3, 1, 1, 1)
+    yield 1, 1, 3, (40, 11, 1, 0, 1), (150, 1, 1, 0, 1)
+    yield 32, 32, 2, (6, 3, 1, 1, 1), (9, 3, 1, 1, 1)  # Winograd on a CPU.
+    for _ in range(count):
+        each = rng.choice([1, 1, 1, 2, 3, 8, 17], 2) if rng.random() < 0.6 else (1, 1)
+        axes = []
+        for kernel, stride, padding, dilation in rng.integers((1, 1, 0, 1), (5, 4, 3, 3), (2, 4)):
+            side = max(dilation * (kernel - 1) + 1 - 2 * padding, 1) + rng.integers(0, 12)
+            axes.append(tuple(map(int, (side, kernel, stride, padding, dilation))))
+        yield *map(int, (*each, rng.choice([1, 2, 3, 5, 16, 19]))), *axes
+
+
+@pytest.mark.parametrize("case", list(grouped(24)), ids=str)
+def test_grouped_and_oblong_convolutions(bench, rng, case):
+    inputs, outputs, groups, *axes = case
+    sides, kernel, *sliding = zip(*axes, strict=True)
+    windows = tuple(ops.Window(*axis[2:]) for axis in axes)
+    x, w = random(rng, 2, *sides, inputs * groups), random(rng, *kernel, inputs, outputs * groups)
+    tx = to_torch(x).contiguous().requires_grad_()
+    tw = torch.tensor(w.transpose(3, 2, 0, 1).copy(), dtype=torch.float64, requires_grad=True)
+    ty = F.conv2d(tx, tw, None, *sliding, groups)
+    dy = random(rng, *from_torch(ty).shape)
+    ty.backward(to_torch(dy))
+
+    y, dx, dw = bench.blank(*dy.shape), bench.blank(*x.shape), bench.blank(*w.shape)
+    x, w, dy = bench.put(x), bench.put(w), bench.put(dy)
+    bench.run(
+        ops.Convolve(x, w, y, windows),
+        ops.Convolve(dy, w, dx, windows, transposed=True),
+        ops.WeightGradient(x, dy, dw, windows),
+    )
+    bench.close(y, from_torch(ty))
+    bench.close(dx, from_torch(tx.grad))
+    bench.close(dw, tw.grad.permute(2, 3, 1, 0))
+
+
+@pytest.mark.parametrize("channels", [1, 16, 70])
+@pytest.mark.parametrize("sliding", [((2, 2), (2, 2), (0, 0)), ((3, 2), (2, 1), (1, 1))])
+def test_max_pool_gives_ties_to_the_first(bench, rng, channels, sliding):
+    x = rng.integers(-3, 0, (2, 7, 9, channels)).astype(np.float32)
+    tx = to_torch(x).contiguous().requires_grad_()
+    ty = F.max_pool2d(tx, *sliding)
+    dy = random(rng, *from_torch(ty).shape)
+    ty.backward(to_torch(dy))
+    y, dx, windows = (
+        bench.blank(*dy.shape),
+        bench.blank(*x.shape),
+        tuple(map(ops.Window, *sliding[1:])),
+    )
+    bench.run(
+        ops.MaxPool(bench.put(x), y, sliding[0], windows),
+        ops.MaxPoolGradient(bench.put(x), y, bench.put(dy), dx, sliding[0], windows),
+    )
+    bench.close(y, from_torch(ty))
+    bench.close(dx, from_torch(tx.grad))
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (3, 5, 7, 2), (2, 101, 33, 70)])
+def test_matmul(bench, rng, sizes):
+    count, m, k, n = sizes
+    a, b, out = random(rng, count, m, k), random(rng, count, k, n), bench.blank(count, m, n)
+    bench.run(ops.Matmul(bench.put(a), bench.put(b), out))
+    bench.close(out, a.astype(float) @ b)
+
+
+@pytest.mark.parametrize("shape", [(1, 40, 19), (30, 5, 3), (9, 70, 128)])
+def test_gather_and_its_transpose_skip_no_repeat_and_mark_a_wrong_index(bench, rng, shape):
+    x, weights = random(rng, *shape), random(rng, 23, 2)
+    indices, dy = rng.integers(0, shape[1], (23, 2)), random(rng, shape[0], 23, shape[2])
+    matrix = (weights[..., None] * (indices[..., None] == np.arange(shape[1]))).sum(1, float)
+    y, dx, tables = (
+        bench.blank(*dy.shape),
+        bench.blank(*shape),
+        (bench.put(indices), bench.put(weights)),
+    )
+    wrong, marked = (
+        bench.put([[-1], [shape[1]], [0.5], [np.nan], [0]]),
+        bench.blank(shape[0], 5, shape[2]),
+    )
+    bench.run(
+        ops.Gather(bench.put(x), *tables, y),
+        ops.Gather(bench.put(dy), *tables, dx, transposed=True),
+        ops.Gather(bench.put(x), wrong, None, marked),
+    )
+    bench.close(y, matrix @ x)
+    bench.close(dx, matrix.T @ dy)
+    assert np.isnan(bench.get(marked)[:, :4]).all()
+    np.testing.assert_array_equal(bench.get(marked)[:, 4], x[:, 0])
+
+
 def derivative(activation, at):
     """The curve's output at `at`, and its slope there."""
     x = torch.tensor(at, dtype=torch.float64, requires_grad=True)
@@ -93,95 +196,115 @@ def derivative(activation, at):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("inputs", "channels", "stride"), [(7, 3, 2), (7, 19, 2), (32, 48, 1)])
+@pytest.mark.parametrize(
+    ("inputs", "channels", "stride", "groups"),
+    [(7, 3, 2, 1), (7, 19, 2, 1), (32, 48, 1, 1), (20, 20, 1, 20), (30, 12, 2, 6)],
+)
 @pytest.mark.parametrize(
     ("first", "second"), [(1, None), (3, None), (4, 2), (0, 2), (0, 3), (2, 1)]
 )
 def test_fused_bias_activation_and_gate(
-    bench, rng, transposed, inputs, channels, stride, first, second
+    bench, rng, transposed, inputs, channels, stride, groups, first, second
 ):
     x, bias = random(rng, 2, 5, 6, inputs), random(rng, channels)
     w = (
         0.5
         / inputs**0.5
-        * random(rng, 3, 3, *((channels, inputs) if transposed else (inputs, channels)))
+        * random(
+            rng,
+            3,
+            3,
+            *((channels // groups, inputs) if transposed else (inputs // groups, channels)),
+        )
     )
     convolve = F.conv_transpose2d if transposed else F.conv2d
     tw, tb = torch.tensor(w.transpose(3, 2, 0, 1)).double(), torch.tensor(bias).double()
     activation = list(CURVES)[first]
-    expected = from_torch(CURVES[activation](convolve(to_torch(x), tw, tb, stride, 1)))
+    expected = from_torch(
+        CURVES[activation](convolve(to_torch(x), tw, tb, stride, 1, groups=groups))
+    )
     gated = {}
     if second is not None:
         gate, slope = derivative(list(CURVES)[second], random(rng, *expected.shape))
         gated = {"gate": bench.put(gate), "gate_activation": list(CURVES)[second]}
         expected = expected * slope
-    out, window = bench.blank(*expected.shape), ops.Window(stride, 1)
+    out, window = bench.blank(*expected.shape), (ops.Window(stride, 1),) * 2
     arguments = bench.put(x), bench.put(w), out, window, transposed, bench.put(bias), activation
     bench.run(ops.Convolve(*arguments, **gated))
     bench.close(out, expected)
 
 
-@pytest.mark.parametrize("activation", CURVES)
-def test_activations_from_tiny_to_huge(bench, rng, activation):
-    sizes = np.concatenate([np.geomspace(1e-6, 200, 4500), [1e30]])
-    x = np.concatenate([sizes, -sizes, [0]]).astype(np.float32)
-    expected, slope = derivative(activation, x)
-    dy, y, dx = random(rng, x.size), bench.blank(x.size), bench.blank(x.size)
-    bench.run(ops.Activate(bench.put(x), y, activation), ops.Gate(bench.put(dy), y, dx, activation))
-    np.testing.assert_allclose(bench.get(y), expected, rtol=2e-6, atol=1e-30)
-    np.testing.assert_allclose(bench.get(dx), dy * slope, atol=2e-6)
+FUNCTIONS = {  # Each one's oracle, and its error beyond 2e-6 of the result.
+    Function.ABS: (torch.abs, 0),
+    Function.ROUND: (torch.round, 0),
+    Function.EXP: (torch.exp, 2e-38),
+    Function.LOG: (torch.log, 0),
+    Function.SQRT: (torch.sqrt, 0),
+    Function.TANH: (torch.tanh, 0),
+    Function.SIGMOID: (torch.sigmoid, 2e-38),
+    Function.SOFTPLUS: (lambda x: F.softplus(x, threshold=40), 2e-38),
+    Function.NORMAL_CDF: (torch.special.ndtr, 3e-7),
+    Function.SIN: (torch.sin, 1e-6),
+    Function.COS: (torch.cos, 1e-6),
+}
 
 
-@pytest.mark.parametrize("activation", CURVES)
-def test_activations_pass_nan_on(bench, activation):
-    y = bench.put(np.zeros(40))
-    bench.run(ops.Activate(bench.blank(40), y, activation))
-    assert np.isnan(bench.get(y)).all()
+def test_functions_from_tiny_to_huge_and_of_nan(bench):
+    sizes = np.concatenate([np.geomspace(1e-6, 1e4, 4500), [0.5, 1.5, 88.7, 89, 1e30, np.inf]])
+    x = np.concatenate([sizes, -sizes, [0, np.nan]]).astype(np.float32)
+    flat, outs = Layout((1,)), [bench.blank(x.size) for _ in FUNCTIONS]
+    values = Read(bench.put(x), flat), *(Apply(function, (0,)) for function in FUNCTIONS)
+    writes = tuple(Write(1 + index, out, flat) for index, out in enumerate(outs))
+    bench.run(Elementwise(x.shape, values, writes))
+    for (function, (oracle, error)), out in zip(FUNCTIONS.items(), outs, strict=True):
+        valid = ~(abs(x) > 1e4) if function in (Function.SIN, Function.COS) else ...
+        expected = oracle(torch.tensor(x).double()).float().numpy()
+        np.testing.assert_allclose(
+            bench.get(out)[valid], expected[valid], 2e-6, error, err_msg=function.name
+        )
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (7, 3), (9001, 3), (700, 40), (3, 300), (2100, 16)])
-def test_sums(bench, rng, shape):
-    x = random(rng, *shape) + 0.5
-    by_channel, norm = bench.blank(shape[1]), bench.blank(1)
-    bench.run(ops.ChannelSum(bench.put(x), by_channel), ops.SquaredNorm(bench.put(x), norm))
-    np.testing.assert_allclose(bench.get(by_channel), x.sum(0, np.float64), rtol=1e-5, atol=1e-5)
-    np.testing.assert_allclose(bench.get(norm), np.square(x, dtype=np.float64).sum(), rtol=1e-5)
+def reductions(count):
+    rng = np.random.default_rng(3)
+    yield from [((9001, 3), (0,)), ((70_001,), (0,)), ((3, 3000), (0,)), ((3, 3000), (1,))]
+    yield from [((2100, 32), (1,)), ((2, 900, 40), (1,)), ((40, 3, 1100), (0, 2))]
+    for _ in range(count):
+        shape = tuple(rng.choice([2, 3, 5, 16, 37], rng.integers(1, 4)).tolist())
+        yield shape, tuple(np.nonzero(rng.random(len(shape)) < 0.5)[0].tolist()) or (0,)
 
 
-@pytest.mark.parametrize("size", [1, 77, 20_001])
-@pytest.mark.parametrize(
-    ("distance", "oracle"),
-    [
-        (ops.Distance.SQUARED, F.mse_loss),
-        (ops.Distance.ABSOLUTE, F.l1_loss),
-        (ops.Distance.CHARBONNIER, lambda x, y: torch.hypot(x - y, torch.tensor(1e-3)).mean()),
-        (ops.Distance.BINARY, F.binary_cross_entropy_with_logits),
-    ],
-)
-def test_losses(bench, rng, size, distance, oracle):
-    x, target = random(rng, size), random(rng, size)
-    target[1::5] = x[1::5]
-    x[2::50] *= 100
-    tx = torch.tensor(x, dtype=torch.float64, requires_grad=True)
-    expected = oracle(tx, torch.tensor(target).double())
-    expected.backward()
-    value, gradient = bench.blank(1), bench.blank(size)
-    bench.run(ops.Loss(bench.put(x), bench.put(target), value, gradient, distance))
-    np.testing.assert_allclose(bench.get(value), expected.item(), rtol=1e-5)
-    np.testing.assert_allclose(bench.get(gradient), tx.grad, rtol=1e-5, atol=1e-6 / size)
+@pytest.mark.parametrize(("shape", "axes"), list(reductions(8)), ids=str)
+def test_sums_and_maxima_over_any_axes_beside_a_write(bench, rng, shape, axes):
+    x, dense = random(rng, *shape) + 0.5, Layout.dense(shape)
+    expected = np.square(x, dtype=float)
+    squares, sums, most = bench.blank(*shape), *(bench.blank(*x.sum(axes).shape) for _ in "ab")
+    values = Read(bench.put(x), dense), Apply(Function.MULTIPLY, (0, 0))
+    totals = Reduce(1, sums, 0.5), Reduce(0, most, maximum=True)
+    bench.run(Elementwise(shape, values, (Write(1, squares, dense),), totals, axes))
+    np.testing.assert_allclose(bench.get(squares), expected, rtol=1e-6)
+    np.testing.assert_allclose(bench.get(sums), 0.5 * expected.sum(axes), rtol=2e-6)
+    np.testing.assert_array_equal(bench.get(most), x.max(axes))
+
+
+def test_a_maximum_keeps_nan(bench):
+    x, most = np.zeros((3, 5000)), bench.blank(3)
+    x[0, 0] = x[1, 4321] = np.nan
+    values = (Read(bench.put(x), Layout.dense(x.shape)),)
+    bench.run(Elementwise(x.shape, values, (), (Reduce(0, most, maximum=True),), (1,)))
+    np.testing.assert_array_equal(bench.get(most), [np.nan, np.nan, 0])
 
 
 @pytest.mark.parametrize("rank", range(1, 7))
 def test_copy_of_a_permuted_block_into_a_zeroed_buffer(bench, rng, rank):
-    x = random(rng, *rng.integers(2, 6, rank).tolist())
+    x = random(rng, *rng.integers(2, 2 + 3000 ** (1 / rank), rank).tolist())
     order = rng.permutation(rank).tolist()
     block = x[1:].transpose(order)
     expected = np.pad(block, [(0, 0)] * (rank - 1) + [(2, 1)])
-    strides = ops.Layout.dense(x.shape).strides
-    source = ops.Layout(tuple(strides[axis] for axis in order), strides[0])
-    target = ops.Layout.dense(expected.shape)._replace(offset=2)
+    strides = Layout.dense(x.shape).strides
+    source = Read(bench.put(x), Layout(tuple(strides[axis] for axis in order), strides[0]))
     out = bench.blank(*expected.shape)
-    bench.run(ops.Zero(out), ops.Copy(bench.put(x), out, block.shape, source, target))
+    target = Write(0, out, Layout.dense(expected.shape)._replace(offset=2))
+    bench.run(elementwise.fill(out, 0), Elementwise(block.shape, (source,), (target,)))
     np.testing.assert_array_equal(bench.get(out), expected)
 
 
@@ -212,25 +335,9 @@ def test_update_matches_its_definition_unless_halted_or_frozen(bench, rng, rule,
     np.testing.assert_allclose(bench.get(buffers[2]), state, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("numbered", [True, False])
-@pytest.mark.parametrize("shape", [(1, 2), (7, 41), (3, 30, 20, 5)])
-def test_softmax_loss(bench, rng, shape, numbered):
-    x, pixels = 30 * random(rng, *shape), np.prod(shape[:-1])
-    target = rng.integers(0, shape[-1], (*shape[:-1], 1)) if numbered else rng.random(shape)
-    tx = torch.tensor(x.reshape(pixels, -1), dtype=torch.float64, requires_grad=True)
-    expected = F.cross_entropy(
-        tx, torch.tensor(target.reshape(-1) if numbered else target.reshape(pixels, -1))
-    )
-    expected.backward()
-    value, gradient = bench.blank(1), bench.blank(*shape)
-    bench.run(ops.SoftmaxLoss(bench.put(x), bench.put(target), value, gradient))
-    np.testing.assert_allclose(bench.get(value), expected.item(), rtol=1e-5, atol=1e-6)
-    np.testing.assert_allclose(bench.get(gradient), tx.grad.reshape(shape), atol=1e-5 / pixels)
-
-
-@pytest.mark.parametrize("halted", [0, 1])
-def test_mix_in_place_unless_halted(bench, rng, halted):
-    x, y = random(rng, 8201), random(rng, 8201)
+def test_a_program_may_replace_what_it_reads(bench, rng):
+    x, flat = random(rng, 8201), Layout((1,))
     out = bench.put(x)
-    bench.run(ops.Mix(out, bench.put(y), out, 0.5, -2.0, 3.0, bench.put([halted])))
-    np.testing.assert_allclose(bench.get(out), x if halted else 0.5 * x - 2 * y + 3, atol=1e-5)
+    values = Read(out, flat), Constant(3), Apply(Function.ADD, (0, 1))
+    bench.run(Elementwise(x.shape, values, (Write(2, out, flat),)))
+    np.testing.assert_array_equal(bench.get(out), x + 3)

@@ -129,8 +129,11 @@ def test_the_launcher_checks_what_cupy_does_not():
     gpu = devices.make("emulated").gpu
     x = gpu.zeros(8)
 
+    head = "scale(const float* x, float* out, int count, int curve, float slope)"
+    module = sources.Module("common.cuh", generated=f'extern "C" __global__ void {head} {{}}')
+
     def launch(*arguments, grid=(1,)):
-        return Launch(gpu, sources.ELEMENTWISE, "activate_all", grid, 256, *arguments)
+        return Launch(gpu, module, "scale", grid, 256, *arguments)
 
     assert [type(a) for a in launch(x, x, 8, 0, 0.5)._arguments[2:]] == [
         np.int32,

@@ -25,7 +25,7 @@ def report(module, capability):
 @pytest.mark.parametrize("capability", [75, 80, 90])
 def test_every_variant_compiles_without_spills_or_warnings(capability):
     modules = sources.every_module(tensor_cores=capability >= 80)
-    report(sources.SUMS, capability)  # CuPy loads the library on first use, not thread-safely.
+    report(sources.UPDATE, capability)  # CuPy loads the library on first use, not thread-safely.
     with ThreadPoolExecutor(2) as pool:
         logs = list(pool.map(lambda module: report(module, capability), modules))
     pattern = r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from nbkit.backend import ops
+from nbkit.backend import elementwise
 from nbkit.backend.cuda import sources
 from tests.backend import test_operations
 from tests.support import devices
@@ -23,7 +23,11 @@ def test_the_operation_tests_reach_every_variant():
                     Bench(device), np.random.default_rng(0), case
                 )
             reached |= set(device.gpu._modules)
-    assert set(sources.every_module(tensor_cores=True)) - reached == {sources.ELEMENTWISE}
+    assert set(sources.every_module(tensor_cores=True)) - reached == {
+        sources.UPDATE,
+        sources.SLIDING,
+        sources.ROWS,
+    }
 
 
 def plant(monkeypatch, right, wrong):
@@ -69,7 +73,7 @@ def overrun():
     with devices.use("emulated") as device:
         bench = Bench(device)
         x, out = bench.blank(400), bench.blank(300)
-        bench.run(ops.Activate(x, out, ops.IDENTITY))
+        bench.run(elementwise.copy(x, out))
         bench.get(out)
 
 

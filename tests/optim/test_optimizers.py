@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nbkit as nk
-from nbkit.backend import ops
+from nbkit.backend import elementwise, ops
 from nbkit.nn import Parameter
 from tests.support import small
 from tests.support.harness import Bench
@@ -46,7 +46,7 @@ def test_the_fused_update_reproduces_neon(device, case):
             bench.put(optimizer._settings(step["epoch"], count)),
         )
         update = ops.Update(w, g, velocity, settings, norm, halted, optimizer._rule)
-        bench.run(ops.SquaredNorm(g, norm), update)
+        bench.run(elementwise.squared_norm(g, norm), update)
         np.testing.assert_allclose(bench.get(w), flat(step["params_after"]), rtol=0, atol=1e-5)
 
 
@@ -131,7 +131,9 @@ def test_multi_optimizer_takes_name_then_nearest_container_then_class_then_defau
     model = nk.Sequential(outer, *layers[3:]).build((2, 2, 3))
     keys = ["own", "inner", "outer", "Conv", "2", "default"]
     multi = nk.MultiOptimizer({key: nk.SGD(i + 1) for i, key in enumerate(keys)})
-    assert multi._assign(model) == {key: [layer] for key, layer in zip(keys, layers, strict=True)}
+    assert multi._assign(model) == {
+        key: list(layer.params.values()) for key, layer in zip(keys, layers, strict=True)
+    }
     for layer in layers:
         layer.params["bias"].value, layer.params["bias"].grad = 0, 1
     nk.to_optimizer(json.loads(json.dumps(multi.config()))).optimize(model, 0)

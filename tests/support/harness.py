@@ -5,19 +5,38 @@ import copy
 import numpy as np
 
 from nbkit.backend import Buffer, Plan
+from nbkit.backend.buffer import Storage
+from nbkit.backend.reference import ReferenceDevice
+from nbkit.functional.tensor import Tensor, node
+from nbkit.graph import primitives
+from nbkit.graph.gradients import differentiate
+from nbkit.graph.lowering import lower
+from nbkit.graph.node import constant, expand, placeholder
+from nbkit.graph.trace import Trace
 from nbkit.nn.parameter import Weights
-from nbkit.nn.recording import Recording
+from nbkit.nn.tracing import Graph
+
+
+class Float64Device(ReferenceDevice):
+    """The reference back end in double precision, for finite differences."""
+
+    def zeros(self, size):
+        return np.zeros(size)
+
+
+def weighted_sum(y, dy):
+    return primitives.total(y * constant(dy), range(len(y.shape)))
 
 
 class Bench:
-    def __init__(self, device):
-        self.device = device
+    def __init__(self, device, key=(12345, 678)):
+        self.device, self.key = device, key
 
     def put(self, values):
-        values = np.asarray(values, np.float32)
-        array = self.device.zeros(values.size).reshape(values.shape)
-        self.device.upload(array, values)
-        return Buffer.of(array)
+        values = np.asarray(values, np.float64)
+        array = self.device.zeros(values.size)
+        self.device.upload(array, values.reshape(-1))
+        return Buffer(Storage(values.size, array), values.shape)
 
     def blank(self, *shape):
         return self.put(np.full(shape, np.nan))
@@ -41,18 +60,38 @@ class Bench:
         scale = max(float(np.abs(expected).max()), 1e-6)
         np.testing.assert_allclose(actual, expected, rtol=0, atol=precision * scale)
 
+    def compute(self, nodes, inputs):
+        """The values of nodes, given their placeholders' buffers."""
+        plan, results = Plan(), [self.blank(*n.shape) for n in nodes]
+        lower(plan, zip(nodes, results, strict=True), inputs)
+        self.program = plan.compile(self.device)
+        for _ in range(2):  # Whatever the first run leaves behind must not affect the second.
+            self.program.run()
+        return list(map(self.get, results))
+
+    def function(self, function, arrays, dy=None):
+        """A function's output and, given that output's gradient, the gradient of each argument."""
+        trace, leaves = Trace(), [placeholder(array.shape) for array in arrays]
+        with trace.active():
+            nodes = [node(function(*map(Tensor, leaves)))]
+        if dy is not None:
+            found = differentiate(weighted_sum(nodes[0], dy), leaves)
+            nodes += [found.get(leaf, expand(constant(0), leaf.shape)) for leaf in leaves]
+        inputs = dict(zip([trace.key, *leaves], map(self.put, [self.key, *arrays]), strict=True))
+        return self.compute(nodes, inputs)
+
     def both_ways(self, model, x, dy):
         """A model's output, its input's gradient, and its parameters' in PyTorch's layout."""
-        model, plan = copy.deepcopy(model), Plan()
-        weights = Weights(list(model.parameters().values()), self.device)
-        self.device.upload(weights.grads, np.full(weights.grads.shape, np.nan, np.float32))
-        y, backward = model._record(Recording(plan, True, self.put([12345, 678])), self.put(x))
-        dx = backward(self.put(dy), True)
-        program = plan.compile(self.device, keep=(y, dx))
-        for _ in range(2):  # Whatever the first run leaves behind must not affect the second.
-            program.run()
-        grads = {
-            key: self.device.download(p.grad).transpose(p.axes)
-            for key, p in model.parameters().items()
-        }
-        return self.get(y), self.get(dx), grads
+        model = copy.deepcopy(model)
+        Weights(list(dict.fromkeys(model.parameters().values())), self.device)
+        graph = Graph(model, x.shape, training=True)
+        leaves = graph.trace.parameters
+        found = differentiate(weighted_sum(graph.outputs[0], dy), [graph.x, *leaves.values()])
+        trained = {key: p for key, p in model.parameters().items() if leaves[p] in found}
+        nodes = [graph.outputs[0], found[graph.x], *(found[leaves[p]] for p in trained.values())]
+        y, dx, *grads = self.compute(nodes, graph.inputs(self.put(x), self.put(self.key)))
+        return (
+            y,
+            dx,
+            {k: g.transpose(p.axes) for (k, p), g in zip(trained.items(), grads, strict=True)},
+        )

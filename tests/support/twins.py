@@ -60,9 +60,38 @@ class UNet(nn.Sequential):
         return y[..., : x.shape[2], : x.shape[3]]
 
 
+class PooledUNet(nn.Module):
+    def forward(self, x):
+        (height, width), multiple, skips = x.shape[2:], 2 ** len(self.up), []
+        x = nn.functional.pad(x, (0, -width % multiple, 0, -height % multiple), "replicate")
+        for index, block in enumerate(self.down):
+            skips.append(x := block(nn.functional.max_pool2d(x, 2) if index else x))
+        for enlarge, block, skip in zip(self.enlarge, self.up, skips[-2::-1], strict=True):
+            x = block(torch.cat([enlarge(x), skip], 1))
+        return self.head(x)[..., :height, :width]
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
 def _module(layer):
     channels = layer.input_shape[-1]
     match layer:
+        case nk.UNet():
+            module = PooledUNet()
+            for name in "down", "enlarge", "up":
+                setattr(module, name, nn.ModuleList(map(_module, getattr(layer, name))))
+            module.head = _module(layer.head)
+            return module
+        case nk.MaxPool() | nk.AvgPool():
+            kind = getattr(nn, f"{type(layer).__name__}2d")
+            return kind(layer.kernel, layer.stride, layer.padding)
+        case nk.GroupNorm():
+            return nn.GroupNorm(layer.groups, channels, layer.eps)
+        case nk.LayerNorm():
+            return ChannelNorm(channels, layer.eps)
         case nk.Autoencoder():
             parts = OrderedDict(encoder=_module(layer.encoder), decoder=_module(layer.decoder))
             kind = UNet if layer.skips else Trimmed
@@ -77,7 +106,7 @@ def _module(layer):
         case nk.Reshape():
             return Reshaped(*layer.shape)
         case nk.Upsample():
-            return nn.Upsample(scale_factor=layer.factor)
+            return nn.Upsample(scale_factor=layer.factor, mode=layer.mode)
         case nk.BatchNorm():
             kind = nn.BatchNorm2d if len(layer.input_shape) == 3 else nn.BatchNorm1d
             return kind(channels, layer.eps, layer.momentum)
@@ -86,9 +115,9 @@ def _module(layer):
         case nk.Conv():
             same = layer.dilation * (layer.kernel - 1) // 2
             padding = same if layer.padding == "same" else layer.padding
-            return nn.Conv2d(
-                channels, layer.out_channels, layer.kernel, layer.stride, padding, layer.dilation
-            )
+            sliding = layer.kernel, layer.stride, padding, layer.dilation
+            options = layer.groups, layer.bias, layer.padding_mode
+            return nn.Conv2d(channels, layer.out_channels, *sliding, *options)
         case nk.ConvTranspose():
             return nn.ConvTranspose2d(
                 channels, layer.out_channels, layer.kernel, layer.stride, layer.padding

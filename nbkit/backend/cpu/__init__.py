@@ -9,6 +9,7 @@ from collections.abc import Callable
 from nbkit.backend.cpu.encode import encode
 from nbkit.backend.cpu.library import KernelsMissingError, instruction_sets, load
 from nbkit.backend.cpu.threads import get_threads
+from nbkit.backend.device import KERNELS
 from nbkit.backend.host import HostDevice
 from nbkit.backend.ops import Op
 from nbkit.base import checks
@@ -24,7 +25,7 @@ class CpuDevice(HostDevice):
         self.instruction_set = checks.choice(
             "The instruction set", instruction_set or available[0], available
         )
-        self.arithmetic = f"cpu {self.instruction_set} float32"
+        self.arithmetic = f"cpu {self.instruction_set} float32 {KERNELS}"
         self.description = f"CPU, {self.instruction_set}"
 
     def compile(self, operations: list[Op]) -> Callable[[], None]:

@@ -2,40 +2,66 @@
 
 from __future__ import annotations
 
+import itertools
+
 from nbkit.backend import ops
 from nbkit.backend.buffer import Buffer
+from nbkit.backend.elementwise import Apply, Constant, Elementwise, Read, Uniform
+
+Encoded = tuple[list[int], list[float], list[Buffer | None]]
 
 
-def encode(op: ops.Op) -> tuple[list[int], list[float], list[Buffer | None]]:
+def encode(op: ops.Op) -> Encoded:
     match op:
+        case Elementwise():
+            return _elementwise(op.merged())
         case ops.Convolve():
-            shapes = [*op.x.shape, *op.out.shape, op.weight.shape[0], *op.window]
+            shapes = [*op.x.shape, *op.out.shape, *_sliding(op.weight.shape, op.windows)]
             return (
-                [*shapes, op.transposed, op.activation.curve, op.gate_activation.curve],
+                [*shapes, op.groups, op.transposed, op.activation.curve, op.gate_activation.curve],
                 [op.activation.slope, op.gate_activation.slope],
                 [op.x, op.weight, op.bias, op.gate, op.out],
             )
         case ops.WeightGradient():
-            shapes = [*op.image.shape, *op.features.shape, op.out.shape[0], *op.window]
-            return shapes, [], [op.image, op.features, op.out]
-        case ops.Activate() | ops.Gate():
-            return [op.activation.curve], [op.activation.slope], [*op.buffers()]
-        case ops.Copy():
-            axes = zip(op.shape, op.source.strides, op.target.strides, strict=True)
-            head = [len(op.shape), op.source.offset, op.target.offset, op.add]
-            return [*head, *(value for axis in axes for value in axis)], [], [op.x, op.out]
-        case ops.Loss():
-            return [op.distance], [], [*op.buffers()]
-        case ops.ChannelSum():
-            return [], [op.scale], [op.x, op.out, op.centre, op.other]
-        case ops.Normalize() | ops.NormalizeGradient():
-            return [], [op.eps], [*op.buffers()]
-        case ops.Mix():
-            return [], [op.a, op.b, op.c], [op.x, op.y, op.out, op.halted]
-        case ops.Drop():
-            return [op.salt, op.threshold, op.origin], [1 / (1 - op.rate)], [*op.buffers()]
-        case ops.SoftmaxLoss():
-            return [op.x.shape[-1]], [], [*op.buffers()]
+            shapes = [*op.image.shape, *op.features.shape, *_sliding(op.out.shape, op.windows)]
+            return [*shapes, op.groups], [], [*op.buffers()]
+        case ops.MaxPool() | ops.MaxPoolGradient():
+            shapes = [*op.x.shape, *op.buffers()[1].shape, *_sliding(op.kernel, op.windows)]
+            return shapes, [], [*op.buffers()]
+        case ops.Matmul():
+            return [*op.a.shape, op.b.shape[2]], [], [*op.buffers()]
+        case ops.Gather():
+            sizes = [*(op.out if op.transposed else op.x).shape, *op.indices.shape]
+            return [*sizes, op.transposed], [], [op.x, op.indices, op.weights, op.out]
         case ops.Update():
             return [op.rule], [], [*op.buffers()]
     return [], [], [*op.buffers()]
+
+
+def _sliding(kernel: tuple[int, ...], windows: ops.Windows) -> list[int]:
+    return [kernel[0], *windows[0], kernel[1], *windows[1]]
+
+
+def _elementwise(op: Elementwise) -> Encoded:
+    axes = ((size, axis in op.axes) for axis, size in enumerate(op.shape))
+    ints = [len(op.shape), *itertools.chain(*axes), len(op.values)]
+    reals = []
+    for value in op.values:
+        ints.append([Read, Constant, Uniform, Apply].index(type(value)))
+        match value:
+            case Read():
+                ints += [value.layout.offset, *value.layout.strides]
+            case Constant():
+                reals.append(value.value)
+            case Uniform():
+                ints += [value.salt, value.origin]
+            case Apply():
+                ints += [value.function, *(value.arguments * 3)[:3]]
+    ints.append(len(op.writes))
+    for write in op.writes:
+        ints += [write.value, write.layout.offset, *write.layout.strides]
+    ints.append(len(op.reductions))
+    for reduction in op.reductions:
+        ints += [reduction.value, reduction.maximum]
+        reals.append(reduction.scale)
+    return ints, reals, [*op.buffers()]

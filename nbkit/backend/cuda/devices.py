@@ -13,7 +13,7 @@ from nbkit.backend.cuda.launches import Launches
 from nbkit.backend.cuda.nccl import Nccl
 from nbkit.backend.cuda.runtime import Gpu
 from nbkit.backend.cuda.transfers import CudaChannel, CudaRing, Download
-from nbkit.backend.device import Communicator, Device, Ring, StepChannel
+from nbkit.backend.device import KERNELS, Communicator, Device, Ring, StepChannel
 from nbkit.backend.ops import Op
 from nbkit.backend.reference.operations import run_all
 
@@ -24,7 +24,7 @@ class _GpuDevice(Device):
         self.xp = gpu.xp
         self.name = f"cuda:{gpu.index}"
         self.description = f"{gpu.name}, {method}"
-        self.arithmetic = f"cuda sm_{gpu.capability} {method.lower()}"
+        self.arithmetic = f"cuda sm_{gpu.capability} {method.lower()} {KERNELS}"
 
     def active(self) -> AbstractContextManager[Any]:
         return self.gpu.active()

@@ -31,7 +31,7 @@ class Launch:
         threads: int,
         *arguments: Any,
     ) -> None:
-        declared = sources.parameters(module.file, name)
+        declared = sources.parameters(module, name)
         if len(arguments) != len(declared):
             raise TypeError(f"{name} takes {len(declared)} arguments, but got {len(arguments)}.")
         if not all(1 <= size <= most for size, most in zip(grid, _MOST_BLOCKS, strict=False)):

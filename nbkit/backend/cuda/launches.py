@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from nbkit.backend import ops
-from nbkit.backend.buffer import Array, Buffer
-from nbkit.backend.cuda import sources, tables
+from nbkit.backend.buffer import Array, Buffer, Shape
+from nbkit.backend.cuda import generate, sources, tables
 from nbkit.backend.cuda.launcher import Launch
 from nbkit.backend.cuda.runtime import Gpu
-from nbkit.backend.cuda.sources import ELEMENTWISE, SUMS, Mode
+from nbkit.backend.cuda.sources import PRODUCT_THREADS, ROWS, SLIDING, THREADS, UPDATE, Mode
+from nbkit.backend.elementwise import Elementwise, Layout, Read, Reduce
 
-THREADS, PRODUCT_THREADS = 256, 128
-"""As in common.cuh and product.cu."""
-
-
-def _blocks(count: int, each: int, most: int) -> int:
-    return min(-(-count // (THREADS * each)), most)
+WANTED_THREADS = 2**16
+"""For kernels whose threads each add up a long series."""
 
 
 class Launches(list[Launch]):
@@ -29,54 +27,28 @@ class Launches(list[Launch]):
 
     def add(self, op: ops.Op) -> None:
         match op:
+            case Elementwise():
+                self._elementwise(op.merged())
             case ops.Convolve():
-                self._convolve(op)
+                self._convolve(op) if op.groups == 1 else self._grouped(op)
             case ops.WeightGradient():
-                self._weight_gradient(op)
-            case ops.ChannelSum():
-                self._channel_sum(op)
-            case ops.Normalize() | ops.NormalizeGradient():
-                name = (
-                    "normalize_all" if isinstance(op, ops.Normalize) else "normalize_gradient_all"
-                )
-                self._each(name, op.x.size, *op.buffers(), op.x.size, op.mean.size, op.eps)
-            case ops.Mix():
-                factors = map(float, (op.a, op.b, op.c))
-                self._each("mix_all", op.x.size, op.x, op.y, op.out, op.halted, op.x.size, *factors)
-            case ops.Drop():
-                numbers = op.x.size, op.salt, op.threshold, op.origin, 1 / (1 - op.rate)
-                self._each("drop_all", op.x.size, *op.buffers(), *numbers)
-            case ops.SoftmaxLoss():
-                pixels = op.x.size // op.x.shape[-1]
-                parts, sizes = (
-                    self._parts(4 * pixels),
-                    (pixels, op.x.shape[-1], op.target.shape[-1]),
-                )
-                buffers = op.x, op.target, op.gradient, parts
-                self._launch(SUMS, "softmax_parts", (parts.size,), *buffers, *sizes, 1 / pixels)
-                self._total(parts, op.out.array, 1 / pixels)
-            case ops.Activate():
-                self._each("activate_all", op.x.size, op.x, op.out, op.x.size, *op.activation)
-            case ops.Gate():
-                self._each("gate_all", op.x.size, op.x, op.gate, op.out, op.x.size, *op.activation)
-            case ops.Copy():
-                self._copy(op)
-            case ops.Zero():
-                self._each("zero_all", op.out.size, op.out, op.out.size)
-            case ops.Loss():
-                parts, size = self._parts(op.x.size), op.x.size
-                arguments = op.x, op.target, op.gradient, parts, size, op.distance, 1 / size
-                self._launch(SUMS, "loss_parts", (parts.size,), *arguments)
-                self._total(parts, op.out.array, 1 / size)
-            case ops.SquaredNorm():
-                parts = self._parts(op.x.size)
-                self._launch(SUMS, "squared_norm_parts", (parts.size,), op.x, parts, op.x.size)
-                self._total(parts, op.out.array)
+                self._weight_gradient(op) if op.groups == 1 else self._grouped_gradient(op)
+            case ops.MaxPool() | ops.MaxPoolGradient():
+                name = "max_pool" if isinstance(op, ops.MaxPool) else "max_pool_gradient"
+                geometry = self._geometry(op.x, op.buffers()[1], op.kernel, op.windows)
+                self._each(SLIDING, name, op.out.size, geometry, *op.buffers(), op.out.size)
+            case ops.Matmul():
+                count, height, width = op.out.shape
+                grid = (count * -(-height // 16) * -(-width // 16),)
+                self._launch(ROWS, "matmul", grid, *op.buffers(), height, op.a.shape[2], width)
+            case ops.Gather():
+                self._gather(op)
             case ops.Guard():
-                self._each("guard", 1, op.x, op.halted, op.x.size)
+                self._each(UPDATE, "guard", 1, op.x, op.halted, op.x.size)
             case ops.Update():
                 size = op.value.size
-                self._each("update_all", size, *op.buffers(), size, op.state.size - size, op.rule)
+                numbers = size, op.state.size - size, op.rule
+                self._each(UPDATE, "update_all", size, *op.buffers(), *numbers)
             case _:
                 raise NotImplementedError(f"{type(op).__name__} has no CUDA kernel.")
 
@@ -87,8 +59,8 @@ class Launches(list[Launch]):
         arguments = [value.array if isinstance(value, Buffer) else value for value in given]
         self.append(Launch(self._gpu, module, name, grid, threads, *arguments))
 
-    def _each(self, name: str, count: int, *arguments: Any) -> None:
-        self._launch(ELEMENTWISE, name, (_blocks(count, 2, 4096),), *arguments)
+    def _each(self, module: sources.Module, name: str, count: int, *arguments: Any) -> None:
+        self._launch(module, name, (generate.blocks_for(count),), *arguments)
 
     def _upload(self, table: np.ndarray) -> Array:
         gpu, table = self._gpu, np.ascontiguousarray(table, np.int32)
@@ -97,40 +69,60 @@ class Launches(list[Launch]):
         gpu.wait(gpu.stream)
         return array
 
-    def _copy(self, op: ops.Copy) -> None:
-        axes = np.array([op.shape, op.source.strides, op.target.strides, op.shape]).T[::-1]
-        count, offsets = math.prod(op.shape), (op.source.offset, op.target.offset, op.add)
-        self._each(
-            "copy_block", count, self._upload(axes), op.x, op.out, count, len(axes), *offsets
-        )
+    def _elementwise(self, op: Elementwise) -> None:
+        slices = generate.Reducers(op).slices if op.reductions else 1
+        results = op.reductions if slices > 1 else ()
+        if results:
+            parts = (
+                r._replace(buffer=self._parts(slices, r.buffer.size), scale=1.0) for r in results
+            )
+            op = replace(op, reductions=tuple(parts))
+        kernel = generate.Kernel(op)
+        self._launch(kernel.module, "elementwise", kernel.grid, *kernel.arguments)
+        for partial, result in zip(op.reductions, results, strict=False):
+            self._total(partial.buffer, result)
 
-    def _parts(self, count: int) -> Array:
-        return self._gpu.zeros(_blocks(count, 4, 512))
+    def _parts(self, slices: int, size: int) -> Buffer:
+        return Buffer.of(self._gpu.zeros(slices * size).reshape(slices, size))
 
-    def _total(
-        self,
-        x: Array,
-        out: Array,
-        scale: float = 1.0,
-        parts: int = 1,
-        factors: tuple[Any, Any] = (None, None),
-    ) -> None:
-        """Add up the rows of `x`, into `parts` rows of `out`."""
-        columns = out.size // parts
-        rows = x.size // columns
-        # A few rows are quickest with a thread for each column, and many with several.
-        lanes = min(1 << (columns - 1).bit_length(), THREADS if rows <= 16 else 32)
-        grid = -(-columns // lanes), parts
-        self._launch(SUMS, "total", grid, x, *factors, out, rows, columns, lanes, scale)
+    def _total(self, parts: Buffer, result: Reduce) -> None:
+        """Combine the rows of `parts`."""
+        values = (Read(parts, Layout.dense(parts.shape)),)
+        self.add(Elementwise(parts.shape, values, (), (result._replace(value=0),), (0,)))
 
-    def _channel_sum(self, op: ops.ChannelSum) -> None:
-        x, out, factors = op.x.array, op.out.array, (op.centre, op.other)
-        count = min(x.size // max(out.size, 32) // 128, 128)
-        if count > 1:
-            parts = self._gpu.zeros(count * out.size)
-            self._total(x, parts, parts=count, factors=factors)
-            x, factors = parts, (None, None)
-        self._total(x, out, op.scale, factors=factors)
+    def _gather(self, op: ops.Gather) -> None:
+        outer, rows, inner = (op.out if op.transposed else op.x).shape
+        buffers, sizes = (op.x, op.indices, op.weights, op.out), (rows, inner, *op.indices.shape)
+        if op.transposed:
+            span = min(-(-op.out.size // WANTED_THREADS), rows)
+            count = outer * -(-rows // span) * inner
+            self._launch(ROWS, "scatter", (-(-count // THREADS),), *buffers, count, *sizes, span)
+        else:
+            self._each(ROWS, "gather", op.out.size, *buffers, op.out.size, *sizes)
+
+    def _geometry(
+        self, image: Buffer, features: Buffer, kernel: Shape, windows: ops.Windows
+    ) -> Array:
+        sliding = [(side, *window) for side, window in zip(kernel, windows, strict=False)]
+        return self._upload(np.array([image.shape, features.shape, *sliding]))
+
+    def _grouped(self, op: ops.Convolve) -> None:
+        image, features = (op.out, op.x) if op.transposed else (op.x, op.out)
+        geometry = self._geometry(image, features, op.weight.shape, op.windows)
+        buffers = op.x, op.weight, op.bias, op.gate, op.out
+        numbers = op.out.size, op.groups, op.transposed, *op.activation, *op.gate_activation
+        self._each(SLIDING, "grouped", op.out.size, geometry, *buffers, *numbers)
+
+    def _grouped_gradient(self, op: ops.WeightGradient) -> None:
+        geometry = self._geometry(op.image, op.features, op.out.shape, op.windows)
+        pixels, size = math.prod(op.features.shape[:3]), op.out.size
+        length = max(-(-pixels * size // (4 * WANTED_THREADS)), 32)
+        slices = -(-pixels // length)
+        parts = op.out if slices == 1 else self._parts(slices, size)
+        arguments = geometry, op.image, op.features, parts, parts.size, size, length, op.groups
+        self._launch(SLIDING, "grouped_gradient", (-(-parts.size // THREADS),), *arguments)
+        if slices > 1:
+            self._total(parts, Reduce(0, op.out))
 
     def _convolve(self, op: ops.Convolve) -> None:
         mode = Mode.TRANSPOSED if op.transposed else Mode.FORWARD
@@ -145,13 +137,13 @@ class Launches(list[Launch]):
         columns = _tile_columns(channels, None)
         geometry = tables.weight_gradient(op, columns)
         slices = len(geometry.jobs)
-        parts = op.out.array if slices == 1 else self._gpu.zeros(slices * size)
+        parts = op.out if slices == 1 else self._parts(slices, size)
         arrays, finish = (None, None, parts), (*ops.IDENTITY, *ops.IDENTITY)
         self._product(
             Mode.WEIGHTS, columns, geometry, op.image, op.features, channels, arrays, size, finish
         )
         if slices > 1:
-            self._total(parts, op.out.array)
+            self._total(parts, Reduce(0, op.out))
 
     def _product(
         self,

@@ -11,7 +11,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from nbkit.backend import ops
+from nbkit.backend import elementwise
 from nbkit.backend.buffer import Array, Buffer
 from nbkit.backend.cuda.runtime import Gpu
 from nbkit.backend.device import Communicator, Device
@@ -32,7 +32,7 @@ class Nccl(Communicator):
         pieces = array.reshape(self._ranks, size)
         received = gpu.zeros(array.size).reshape(self._ranks, size)
         total, *others = (Buffer.of(received[rank]) for rank in range(self._ranks))
-        add = self._device.compile([ops.Mix(total, other, total) for other in others])
+        add = self._device.compile([elementwise.accumulate(other, total) for other in others])
 
         def start() -> None:
             with self._using:

@@ -9,6 +9,16 @@ import numpy as np
 from nbkit.backend import ops
 from nbkit.backend.buffer import Buffer
 from nbkit.backend.device import Device
+from nbkit.backend.elementwise import (
+    Apply,
+    Elementwise,
+    Function,
+    Layout,
+    Read,
+    Reduce,
+    Write,
+    squared_norm,
+)
 from nbkit.backend.plan import Plan
 from nbkit.backend.reference import ReferenceDevice
 
@@ -33,7 +43,7 @@ def find_fault(device: Device) -> str | None:
 
 
 def _results(device: Device) -> dict[str, np.ndarray]:
-    """Two replays, with different rates, of a step that uses every kind of kernel."""
+    """Two replays, with different rates, of a step with products, generated kernels and updates."""
     rng, plan = np.random.default_rng(0), Plan()
     watched: dict[str, Buffer] = {}
 
@@ -44,7 +54,7 @@ def _results(device: Device) -> dict[str, np.ndarray]:
         return made
 
     settings, halted = buffer(len(ops.Settings._fields)), buffer(1)
-    tanh, window = ops.Activation(ops.Curve.TANH), ops.Window(2, 1)
+    tanh, window = ops.Activation(ops.Curve.TANH), (ops.Window(2, 1), ops.Window(2, 1))
     for inputs, outputs in (3, 9), (20, 36):  # Single copies, and vectors.
         of = f" with {inputs} channels"
         x, bias = buffer(3, 15, 13, inputs, scale=1), buffer(outputs, scale=1)
@@ -52,14 +62,15 @@ def _results(device: Device) -> dict[str, np.ndarray]:
         w = buffer(3, 3, inputs, outputs, scale=0.1, name="update" + of)
         dw, dy = buffer(*w.shape, name="weight gradient" + of), buffer(*y.shape)
         dx, norm = buffer(*x.shape, name="transposed convolution" + of), buffer(1)
-        target, loss = buffer(*y.shape, scale=1), buffer(1, name="loss" + of)
+        target, sums = buffer(*y.shape, scale=1), buffer(outputs, name="bias gradient" + of)
+        dense = Layout.dense(y.shape)
+        error = Read(y, dense), Read(target, dense), Apply(Function.SUBTRACT, (0, 1))
         for op in (
             ops.Convolve(x, w, y, window, bias=bias, activation=tanh),
-            ops.Loss(y, target, loss, dy, ops.Distance.SQUARED),
-            ops.ChannelSum(dy, buffer(outputs, name="bias gradient" + of)),
+            Elementwise(y.shape, error, (Write(2, dy, dense),), (Reduce(2, sums),), (0, 1, 2)),
             ops.WeightGradient(x, dy, dw, window),
             ops.Convolve(dy, w, dx, window, transposed=True),
-            ops.SquaredNorm(dw, norm),
+            squared_norm(dw, norm),
             ops.Guard(norm, halted),
             ops.Update(w, dw, buffer(1, *w.shape), settings, norm, halted, ops.Rule.MOMENTUM),
         ):

@@ -1,4 +1,4 @@
-"""The kernels' source text, in each variant that ships."""
+"""The kernels' source text, in each variant that ships. generate.py writes the others."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from typing import NamedTuple
 FOLDER = Path(__file__).parent / "kernels"
 OPTIONS = ("-std=c++17",)
 COLUMNS = (16, 32, 64)
+THREADS, PRODUCT_THREADS = 256, 128
+"""As in common.cuh and product.cu."""
 
 
 class Mode(IntEnum):
@@ -23,17 +25,18 @@ class Mode(IntEnum):
 
 
 class Module(NamedTuple):
-    """A file, and the macros that pick its variant. Each is compiled when first needed."""
+    """A file, the macros that pick its variant, and generated kernels. It is compiled on use."""
 
     file: str
     macros: tuple[tuple[str, int], ...] = ()
+    generated: str = ""
 
     def source(self) -> str:
         defined = "".join(f"#define {name} {value:d}\n" for name, value in self.macros)
-        return defined + _expanded(FOLDER / self.file)
+        return defined + _expanded(FOLDER / self.file) + self.generated
 
 
-ELEMENTWISE, SUMS = Module("elementwise.cu"), Module("sums.cu")
+UPDATE, SLIDING, ROWS = Module("update.cu"), Module("sliding.cu"), Module("rows.cu")
 
 
 def product(mode: Mode, columns: int, vector: int, tf32: bool) -> Module:
@@ -44,7 +47,7 @@ def product(mode: Mode, columns: int, vector: int, tf32: bool) -> Module:
 def every_module(tensor_cores: bool) -> list[Module]:
     precisions = [False, True] if tensor_cores else [False]
     variants = itertools.product(Mode, COLUMNS, (1, 4), precisions)
-    return [ELEMENTWISE, SUMS, *itertools.starmap(product, variants)]
+    return [UPDATE, SLIDING, ROWS, *itertools.starmap(product, variants)]
 
 
 @functools.cache
@@ -55,10 +58,10 @@ def _expanded(path: Path) -> str:
 
 
 @functools.cache
-def parameters(file: str, kernel: str) -> list[tuple[str, str]]:
+def parameters(module: Module, kernel: str) -> list[tuple[str, str]]:
     """The type and name of each of a kernel's parameters, without `const`."""
     pattern = rf"__global__ void (?:__launch_bounds__\(\w+\) )?{kernel}\(([^)]*)\)"
-    match = re.search(pattern, _expanded(FOLDER / file))
+    match = re.search(pattern, module.source())
     if match is None:
-        raise KeyError(f"{file} has no kernel {kernel!r}.")
+        raise KeyError(f"{module.file} has no kernel {kernel!r}.")
     return [(words[-2], words[-1]) for words in map(str.split, match[1].split(","))]

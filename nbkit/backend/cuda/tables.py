@@ -42,51 +42,53 @@ def _joined(parts: list[tuple[np.ndarray, np.ndarray]]) -> Tables:
 
 
 def _pixels_and_taps(
-    image: Shape, features: Shape, kernel: int, window: ops.Window
+    image: Shape, features: Shape, weight: Shape, windows: ops.Windows
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the tables of pixels and of taps. A row ends with its index times the channels."""
-    stride, padding, dilation = window
+    down, across = windows
     n, y, x = np.ix_(*map(np.arange, features[:3]))
     place = ((n * features[1] + y) * features[2] + x) * features[3]
-    pixels = _table(image, n, y * stride - padding, x * stride - padding, 0, place)
-    i, j, c = np.ix_(*map(np.arange, (kernel, kernel, image[3])))
-    weights = ((i * kernel + j) * image[3] + c) * features[3]
-    return pixels, _table(image, 0, i * dilation, j * dilation, c, weights)
+    top, left = y * down.stride - down.padding, x * across.stride - across.padding
+    pixels = _table(image, n, top, left, 0, place)
+    i, j, c = np.ix_(*map(np.arange, weight[:3]))
+    weights = ((i * weight[1] + j) * image[3] + c) * features[3]
+    return pixels, _table(image, 0, i * down.dilation, j * across.dilation, c, weights)
 
 
 def forward(op: ops.Convolve) -> Tables:
-    return _joined([_pixels_and_taps(op.x.shape, op.out.shape, op.weight.shape[0], op.window)])
+    return _joined([_pixels_and_taps(op.x.shape, op.out.shape, op.weight.shape, op.windows)])
 
 
 def transposed(op: ops.Convolve) -> Tables:
     """A job for each phase of the stride, with only the taps that reach it."""
-    stride, padding, dilation = op.window
+    down, across = op.windows
     count, height, width, channels = op.out.shape
-    kernel, depth = op.weight.shape[0], op.x.shape[3]
+    kernel, depth = op.weight.shape[:2], op.x.shape[3]
 
-    def phases(size: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def phases(axis: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Each one's outputs, its taps, and how far from `output // stride` those read."""
-        found = []
+        found, size = [], op.out.shape[1 + axis]
+        stride, padding, dilation = op.windows[axis]
         for phase in range(min(stride, size)):
-            shifts = phase + padding - dilation * np.arange(kernel)
+            shifts = phase + padding - dilation * np.arange(kernel[axis])
             (taps,) = np.nonzero(shifts % stride == 0)
             found.append((np.arange(phase, size, stride), taps, shifts[taps] // stride))
         return found
 
     parts = []
-    for (ys, i, dy), (xs, j, dx) in itertools.product(phases(height), phases(width)):
+    for (ys, i, dy), (xs, j, dx) in itertools.product(phases(0), phases(1)):
         n, y, x = np.ix_(np.arange(count), ys, xs)
         place = ((n * height + y) * width + x) * channels
-        rows = _table(op.x.shape, n, y // stride, x // stride, 0, place)
+        rows = _table(op.x.shape, n, y // down.stride, x // across.stride, 0, place)
         i, j, c = np.ix_(i, j, np.arange(depth))
-        weights = (i * kernel + j) * channels * depth + c
+        weights = (i * kernel[1] + j) * channels * depth + c
         parts.append((rows, _table(op.x.shape, 0, dy[:, None, None], dx[:, None], c, weights)))
     return _joined(parts)
 
 
 def weight_gradient(op: ops.WeightGradient, tile_columns: int) -> Tables:
     """The rows are the taps. A job for each slice of the pixels, whose results are added later."""
-    pixels, taps = _pixels_and_taps(op.image.shape, op.features.shape, op.out.shape[0], op.window)
+    pixels, taps = _pixels_and_taps(op.image.shape, op.features.shape, op.out.shape, op.windows)
     blocks = -(-len(taps) // TILE_ROWS) * -(-op.features.shape[3] // tile_columns)
     tiles = -(-len(pixels) // TILE_DEPTH)
     length = TILE_DEPTH * max(-(-tiles // max(WANTED_BLOCKS // blocks, 1)), 4)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nbkit.backend.device import KERNELS
 from nbkit.backend.host import HostDevice
 from nbkit.backend.ops import Op
 from nbkit.backend.reference.operations import run_all
@@ -14,7 +15,7 @@ from nbkit.backend.reference.operations import run_all
 class ReferenceDevice(HostDevice):
     name = "reference"
     description = "CPU, NumPy reference"
-    arithmetic = f"reference numpy-{np.__version__} float32"
+    arithmetic = f"reference numpy-{np.__version__} float32 {KERNELS}"
 
     def compile(self, operations: list[Op]) -> Callable[[], None]:
         return lambda: run_all(operations, np)

@@ -10,18 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.backend import Buffer, Device, Plan, Program, Shape, get_device
+from nbkit.backend import Device, Shape, get_device
 from nbkit.backend.windows import to_float
+from nbkit.base.threads import cached_property
+from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
+from nbkit.nn import tracing
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.inference import prediction
 from nbkit.nn.model import Model
+from nbkit.nn.objective import Objective, Scorer
 from nbkit.nn.parameter import Weights
-from nbkit.nn.receptive_field import ReceptiveField
-from nbkit.nn.recording import Recording
+from nbkit.nn.tracing import Compiled, Graph
 
 _PLAIN = Encoding()
 TILE = 384
 """The side of a tile without its overlap, in input pixels."""
+
+Tile = tuple[slice, slice, slice]
+"""Along one side: what a tile reads, what it keeps of its result, and where that goes."""
 
 Resident = Callable[[], Callable[[], np.ndarray]]
 """Starts a forward pass, and gives the function that waits for its output."""
@@ -31,59 +37,99 @@ class Predictor:
     """Keeps plans for the last few input shapes, for a model that is on `device` already."""
 
     def __init__(self, model: Model, device: Device) -> None:
-        self._model = model
+        self.model = model
         self._device = device
-        self._program = functools.lru_cache(4)(functools.partial(_compile, model, device))
+        self._graph = functools.lru_cache(8)(functools.partial(Graph, model))
+        self._compiled = functools.lru_cache(4)(functools.partial(_compile, self._graph, device))
 
     @classmethod
     def for_copy(cls, model: Model, device: Device) -> Predictor:
         model = copy.deepcopy(model)
-        Weights(list(model.parameters().values()), device)
+        Weights(list(dict.fromkeys(model.parameters().values())), device)
         return cls(model, device)
+
+    @cached_property
+    def _field(self) -> ReceptiveField | None:
+        return tracing.receptive_field(self.model)
 
     @property
     def channels(self) -> int:
         """The number of channels that the model takes."""
-        return self._model._check_built()[-1]
+        return self.model._check_built()[-1]
 
     @property
     def scale(self) -> float | None:
-        return scale_of(self._model)
+        """The output pixels for each input pixel, or None if the model takes only one size."""
+        return None if self._field is None else float(self._field.scale)
+
+    def _result_shape(self, shape: Shape) -> Shape:
+        return self._graph((1, *shape)).outputs[0].shape[1:]
 
     def output_shape(self, shape: Shape) -> Shape:
         """Return the shape that `image` gives for an image of `shape`."""
-        if (field := self._model._receptive_field()) is None:
-            return self._model.output_shape(shape)
+        if (field := self._field) is None:
+            return self._result_shape(shape)
         extra = [-side % field.multiple for side in shape[:2]]
-        full = self._model.output_shape((shape[0] + extra[0], shape[1] + extra[1], shape[2]))
+        full = self._result_shape((shape[0] + extra[0], shape[1] + extra[1], shape[2]))
         rows, columns = (full[i] - int(extra[i] * field.scale) for i in (0, 1))
         return rows, columns, full[2]
 
     def forward(self, batch: np.ndarray) -> np.ndarray:
-        program, x, y = self._program(batch.shape)
-        self._device.upload(x.array, batch)
-        program.run()
-        return self._device.download(y.array)
+        """Return the model's output for a batch, or the first if it has several."""
+        return self._compiled(batch.shape, 1, None)(batch)[0]
 
-    def samples(self, batch: Any) -> np.ndarray:
-        """Return the output for what a user passes: a batch or one sample, of any type."""
-        shape, values = self._model._check_built(), to_float(np.asarray(batch))
+    def scored(self, loss: Scorer, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return `forward` of a batch, and its loss with the terms that the model adds."""
+        output, value = self._compiled(x.shape, 1, (loss, y.shape))(x, y)
+        return output, float(value)
+
+    def as_batch(self, batch: Any) -> tuple[np.ndarray, bool]:
+        """Return what a user passes as a batch of floats, and whether it was one sample."""
+        shape, values = self.model._check_built(), to_float(np.asarray(batch))
         if values.ndim not in (len(shape), len(shape) + 1) or values.size == 0:
             raise ValueError(
                 f"The model takes a sample like {shape} or a batch of them, but got {values.shape}."
             )
-        return self.forward(values[None])[0] if values.ndim == len(shape) else self.forward(values)
+        return (values[None], True) if values.ndim == len(shape) else (values, False)
+
+    def samples(self, batch: Any) -> Any:
+        """Return the output, or the tuple of them, for a batch or one sample of any type."""
+        values, is_sample = self.as_batch(batch)
+        outputs = self._compiled(values.shape, None, None)(values)
+        outputs = [out[0] if is_sample and out.shape[:1] == (1,) else out for out in outputs]
+        is_tuple = isinstance(self._graph(values.shape).result, tuple | list)
+        return tuple(outputs) if is_tuple else outputs[0]
+
+    def through(self, method: str, batch: np.ndarray) -> np.ndarray:
+        """Return the first result of another of the model's methods, such as "encode"."""
+        graph = Graph(self.model, batch.shape, method=method)
+        return Compiled(graph, graph.outputs[:1], self._device)(batch)[0]
 
     def resident(self, batch: np.ndarray) -> Resident:
         """Keep a batch on the device, and return a function that starts predicting it."""
-        program, x, y = _compile(self._model, self._device, batch.shape)
-        self._device.upload(x.array, batch)
+        compiled = _compile(self._graph, self._device, batch.shape, 1, None)
+        compiled.load(batch)
 
         def start() -> Callable[[], np.ndarray]:
-            program.run()
-            return self._device.download_later(y.array)
+            compiled.program.run()
+            return self._device.download_later(compiled.results[0].array)
 
         return start
+
+    def _tiling(self, shape: Shape, full: Shape) -> tuple[list[Tile], list[Tile]]:
+        """Return the tiles down and across an image: one each, unless more give the same result."""
+        down, across = ([_whole(*sides)] for sides in zip(shape[:2], full[:2], strict=True))
+        whole = self._graph((1, *shape))
+        if max(shape[:2]) <= TILE or (field := tracing.field_of(whole)) is None:
+            return down, across
+        if field.halo >= EVERYWHERE or shape[0] % field.multiple or shape[1] % field.multiple:
+            return down, across
+        rows, columns = (list(_tiles(shape[axis], full[axis], field)) for axis in (0, 1))
+        read = (tiles[0][0] for tiles in (rows, columns))
+        tile = self._graph((1, *(part.stop - part.start for part in read), shape[2]))
+        # A forward may compute with its input's size, and so do something else to a tile.
+        is_alike = tracing.field_of(tile) == field and tile.signature() == whole.signature()
+        return (rows, columns) if is_alike else (down, across)
 
     def image(self, pixels: np.ndarray, encoding: Encoding = _PLAIN) -> np.ndarray:
         """The output for stored pixels."""
@@ -92,15 +138,16 @@ class Predictor:
             values = encoding.inputs.range.apply(to_float(tile))
             return encoding.decode(self.forward(values[None])[0])
 
-        field = self._model._receptive_field()
+        field = self._field
         if field is None or pixels.ndim != 3:
             return through(pixels)
         height, width, channels = pixels.shape
         rows, columns = (_padded(side, field.multiple) for side in (height, width))
-        full = self._model.output_shape((len(rows), len(columns), channels))
-        out = np.empty(full, np.float32)
-        for down, keep_down, put_down in _tiles(len(rows), full[0], field):
-            for across, keep_across, put_across in _tiles(len(columns), full[1], field):
+        shape = len(rows), len(columns), channels
+        out = np.empty(self._result_shape(shape), np.float32)
+        tiles_down, tiles_across = self._tiling(shape, out.shape)
+        for down, keep_down, put_down in tiles_down:
+            for across, keep_across, put_across in tiles_across:
                 inside = (
                     pixels[down, across] if (len(rows), len(columns)) == (height, width) else None
                 )
@@ -110,18 +157,19 @@ class Predictor:
         return out[: kept[0], : kept[1]]
 
 
-def scale_of(model: Model) -> float | None:
-    """Return a model's output pixels for each input pixel, or None if it takes only one size."""
-    field = model._receptive_field()
-    return None if field is None else float(field.scale)
-
-
-def _compile(model: Model, device: Device, shape: Shape) -> tuple[Program, Buffer, Buffer]:
-    model.output_shape(shape[1:])
-    plan = Plan()
-    x = Buffer.of(device.zeros(math.prod(shape)).reshape(shape))
-    y, _ = model._record(Recording(plan), x)
-    return plan.compile(device, keep=(y,)), x, y
+def _compile(
+    graph_of: Callable[..., Graph],
+    device: Device,
+    shape: Shape,
+    outputs: int | None,
+    scoring: tuple[Scorer, Shape] | None,
+) -> Compiled:
+    """Compile so many of the outputs for batches of a shape, and any loss for targets of one."""
+    graph = graph_of(shape)
+    if scoring is None:
+        return Compiled(graph, graph.outputs[:outputs], device)
+    objective = Objective(graph, *scoring)
+    return Compiled(graph, [*graph.outputs[:outputs], objective.total], device, objective.target)
 
 
 def _padded(side: int, multiple: int) -> np.ndarray:
@@ -129,15 +177,19 @@ def _padded(side: int, multiple: int) -> np.ndarray:
     return np.pad(np.arange(side), (0, -side % multiple), "symmetric")
 
 
-def _tiles(side: int, out_side: int, field: ReceptiveField) -> Iterator[tuple[slice, slice, slice]]:
-    """What each tile reads, what it keeps of its result, and where that goes.
+def _whole(side: int, out_side: int) -> Tile:
+    return slice(0, side), slice(0, out_side), slice(0, out_side)
+
+
+def _tiles(side: int, out_side: int, field: ReceptiveField) -> Iterator[Tile]:
+    """Yield the tiles along one side.
 
     Tiles overlap by all that a pixel can see, so no seam shows. They have one size, for one plan.
     """
     unit, scale = field.multiple, field.scale
     halo = math.ceil(field.halo / unit) * unit
     if side <= TILE + 2 * halo:
-        yield slice(0, side), slice(0, out_side), slice(0, out_side)
+        yield _whole(side, out_side)
         return
     count = max(math.ceil((side - 2 * halo) / max(TILE, 4 * halo)), 1)
     core = math.ceil((side - 2 * halo) / count / unit) * unit
@@ -153,11 +205,12 @@ def _tiles(side: int, out_side: int, field: ReceptiveField) -> Iterator[tuple[sl
 def predict(model: Model, image: Any, device: str | Device, axes: str | None) -> np.ndarray:
     shape, chosen, encoding = model._check_built(), get_device(device), model._encoding
     with chosen.active():
-        through = functools.partial(Predictor.for_copy(model, chosen).image, encoding=encoding)
-        return prediction.predict(through, image, shape, encoding, scale_of(model), axes)
+        predictor = Predictor.for_copy(model, chosen)
+        through = functools.partial(predictor.image, encoding=encoding)
+        return prediction.predict(through, image, shape, encoding, predictor.scale, axes)
 
 
-def forward(model: Model, batch: Any, device: str | Device) -> np.ndarray:
+def forward(model: Model, batch: Any, device: str | Device) -> Any:
     model._check_built()
     chosen = get_device(device)
     with chosen.active():

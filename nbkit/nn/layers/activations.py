@@ -1,33 +1,15 @@
-"""Activations. After a convolution they cost nothing: the plan fuses them into it."""
+"""Activations. The first four cost nothing after a convolution, which takes them over."""
 
 from __future__ import annotations
 
-from nbkit.backend import Buffer, ops
+from typing import Any
+
+import nbkit.functional as F
 from nbkit.base.arguments import argument
-from nbkit.nn.layer import Layer
-from nbkit.nn.recording import Backward, Recording
+from nbkit.nn.module import Module
 
 
-class _Activation(Layer):
-    def _activation(self) -> ops.Activation:
-        raise NotImplementedError
-
-    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        plan, activation = recording.plan, self._activation()
-        y = plan.buffer(x.shape)
-        plan.add(ops.Activate(x, y, activation))
-
-        def backward(dy: Buffer, wanted: bool) -> Buffer | None:
-            if not wanted:
-                return None
-            dx = plan.buffer(x.shape)
-            plan.add(ops.Gate(dy, y, dx, activation))
-            return dx
-
-        return y, backward
-
-
-class ReLU(_Activation):
+class ReLU(Module):
     """The rectifier: `max(x, 0)`.
 
     Args:
@@ -38,11 +20,11 @@ class ReLU(_Activation):
         True
     """
 
-    def _activation(self) -> ops.Activation:
-        return ops.Activation(ops.Curve.LEAKY, 0.0)
+    def forward(self, x: Any) -> Any:
+        return F.relu(x)
 
 
-class LeakyReLU(_Activation):
+class LeakyReLU(Module):
     """A rectifier that lets some through below zero: `x if x > 0 else slope * x`.
 
     Args:
@@ -56,11 +38,11 @@ class LeakyReLU(_Activation):
 
     slope: float = argument(default=0.01, at_least=0)
 
-    def _activation(self) -> ops.Activation:
-        return ops.Activation(ops.Curve.LEAKY, self.slope)
+    def forward(self, x: Any) -> Any:
+        return F.leaky_relu(x, self.slope)
 
 
-class Tanh(_Activation):
+class Tanh(Module):
     """The hyperbolic tangent.
 
     Args:
@@ -71,11 +53,11 @@ class Tanh(_Activation):
         [0.0, 1.0]
     """
 
-    def _activation(self) -> ops.Activation:
-        return ops.Activation(ops.Curve.TANH)
+    def forward(self, x: Any) -> Any:
+        return F.tanh(x)
 
 
-class Sigmoid(_Activation):
+class Sigmoid(Module):
     """The logistic function: `1 / (1 + exp(-x))`.
 
     Args:
@@ -86,5 +68,50 @@ class Sigmoid(_Activation):
         [0.5]
     """
 
-    def _activation(self) -> ops.Activation:
-        return ops.Activation(ops.Curve.SIGMOID)
+    def forward(self, x: Any) -> Any:
+        return F.sigmoid(x)
+
+
+class GELU(Module):
+    """`x` times the standard normal distribution function at `x`, as `torch.nn.GELU`.
+
+    Args:
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.GELU().build((2,))([0.0, 10.0]).tolist()
+        [0.0, 10.0]
+    """
+
+    def forward(self, x: Any) -> Any:
+        return F.gelu(x)
+
+
+class SiLU(Module):
+    """`x * sigmoid(x)`, as `torch.nn.SiLU`.
+
+    Args:
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.SiLU().build((2,))([0.0, 30.0]).tolist()
+        [0.0, 30.0]
+    """
+
+    def forward(self, x: Any) -> Any:
+        return F.silu(x)
+
+
+class Identity(Module):
+    """Returns its input, in a place where a layer is needed.
+
+    Args:
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.Identity().build((1,))([2.0]).tolist()
+        [2.0]
+    """
+
+    def forward(self, x: Any) -> Any:
+        return x

@@ -2,36 +2,68 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from nbkit.backend import Buffer, Shape
-from nbkit.base import checks
-from nbkit.base.arguments import from_config
-from nbkit.nn.layer import Layer, ShapeError
-from nbkit.nn.layers.rearrange import add, add_branches, join, unchanged
-from nbkit.nn.receptive_field import ReceptiveField
-from nbkit.nn.recording import Backward, Recording, chain
-
-Visit = Callable[[Layer, Shape, Shape], None]
+import nbkit.functional as F
+from nbkit.base import checks, code
+from nbkit.base.arguments import from_config, to_json
+from nbkit.graph.node import ShapeError
+from nbkit.nn.layer import Layer
+from nbkit.nn.model import makes_weights
+from nbkit.nn.module import Module
 
 
-class _Container(Layer):
+class _Container(Module):
     def __init__(self, *layers: Layer, name: str | None = None) -> None:
-        self.name = name
+        self._is_initialized, self.name = True, name
         self.layers = as_layers(type(self).__name__, layers)
 
-    def _arguments(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
+        """Return the arguments of the constructor that nbkit wrote."""
         return {"layers": self.layers, "name": self.name}
+
+    def _arguments(self) -> dict[str, Any]:
+        is_ours = code.is_ours(type(self).__init__) or vars(self)["_given"] is None
+        return self._settings() if is_ours else super()._arguments()
+
+    def config(self) -> dict[str, Any]:
+        if not code.is_ours(type(self).forward):
+            return super().config()
+        return {"type": type(self).__name__, **to_json(self._settings())}
 
     @classmethod
     def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        options = {name: value for name, value in arguments.items() if name != "layers"}
-        return cls(*arguments["layers"], **options)
+        if not code.is_ours(cls.forward):
+            return super()._from_arguments(arguments)
+        # The layers are described, so the constructor of a subclass is not needed to make them.
+        base: Any = next(filter(code.is_ours, cls.__mro__))
+        args, kwargs = base._as_call(arguments)
+        base.__init__(self := cls.__new__(cls, *args, **kwargs), *args, **kwargs)
+        vars(self)["_given"] = None
+        return self
+
+    def _listed(self) -> dict[str, Layer]:
+        """Return the layers that the constructor was given, by their keys."""
+        return {str(index): layer for index, layer in enumerate(self.layers)}
 
     def _children(self) -> dict[str, Layer]:
-        return {str(index): layer for index, layer in enumerate(self.layers)}
+        listed = self._listed()  # A subclass with a forward of its own may have further layers.
+        return listed | {k: v for k, v in super()._children().items() if v not in listed.values()}
+
+    def _check_repeats(self) -> None:
+        seen, stack = set[int](), list(self._listed().items())[::-1]
+        while stack:
+            path, layer = stack.pop()
+            if id(layer) in seen and makes_weights(layer):
+                raise ValueError(
+                    f"The same {layer!r} is in the model twice, the second time at {path}. Make a "
+                    "new layer for each place or, to share its weights, call it twice in the "
+                    "forward of an nk.Module."
+                )
+            seen.add(id(layer))
+            if isinstance(layer, _Container):
+                stack += [(f"{path}.{key}", item) for key, item in layer._listed().items()][::-1]
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -41,24 +73,6 @@ class _Container(Layer):
 
     def __getitem__(self, index: int) -> Layer:
         return self.layers[index]
-
-    def output_shape(self, shape: Shape) -> Shape:
-        return self._trace(shape, lambda *_: None)
-
-    def _trace(self, shape: Shape, visit: Visit) -> Shape:
-        result = self._trace_inside(shape, visit)
-        visit(self, shape, result)
-        return result
-
-    def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
-        raise NotImplementedError
-
-    def _combined(
-        self, combine: Callable[[ReceptiveField, ReceptiveField], ReceptiveField]
-    ) -> ReceptiveField | None:
-        parts = [layer._receptive_field() for layer in self.layers]
-        known = [part for part in parts if part is not None]
-        return functools.reduce(combine, known) if len(known) == len(parts) else None
 
 
 class Sequential(_Container, init=False):
@@ -73,20 +87,14 @@ class Sequential(_Container, init=False):
         (32, 32, 1)
     """
 
-    def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
-        for layer in self.layers:
-            shape = layer._trace(shape, visit)
-        return shape
+    def forward(self, x: Any) -> Any:
+        return through(self.layers, x)
 
-    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        backwards = []
-        for layer in self.layers:
-            x, backward = layer._record(recording, x)
-            backwards.append(backward)
-        return x, chain(backwards, [bool(layer.parameters()) for layer in self.layers])
 
-    def _receptive_field(self) -> ReceptiveField | None:
-        return self._combined(ReceptiveField.then)
+def through(layers: Iterable[Layer], x: Any) -> Any:
+    for layer in layers:
+        x = layer(x)
+    return x
 
 
 class Residual(Sequential):
@@ -118,40 +126,29 @@ class Residual(Sequential):
         )
         self.zero_init = checks.flag("Residual: zero_init", zero_init)
 
-    def _arguments(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         options = {"shortcut": self.shortcut, "zero_init": self.zero_init}
         given = {name: value for name, value in options.items() if value not in (None, False)}
         return {"layers": self.layers, **given, "name": self.name}
 
-    def _children(self) -> dict[str, Layer]:
+    def _listed(self) -> dict[str, Layer]:
         shortcut = {} if self.shortcut is None else {"shortcut": self.shortcut}
-        return super()._children() | shortcut
+        return super()._listed() | shortcut
 
     def _initialize(self) -> None:
         if self.zero_init:
             zero_last_weights(self.layers)
 
-    def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
-        result = super()._trace_inside(shape, visit)
-        added = shape if self.shortcut is None else self.shortcut._trace(shape, visit)
-        if result != added:
+    def forward(self, x: Any) -> Any:
+        y = through(self.layers, x)
+        added = x if self.shortcut is None else self.shortcut(x)
+        if y.shape != added.shape:
             raise ShapeError(
-                f"Residual adds its input to its output, but they have shapes {added} and "
-                f"{result}. End it with a layer that has {added[-1]} channels, and keep the size."
+                f"Residual adds its input to its output, but they have shapes {added.shape[1:]} "
+                f"and {y.shape[1:]}. End it with a layer that has {added.shape[-1]} channels, and "
+                "keep the size."
             )
-        return result
-
-    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        main = super()._record(recording, x)
-        shortcut = unchanged(x) if self.shortcut is None else self.shortcut._record(recording, x)
-        return add_branches(recording.plan, main, shortcut)
-
-    def _receptive_field(self) -> ReceptiveField | None:
-        main = super()._receptive_field()
-        if main is None or self.shortcut is None:
-            return main
-        shortcut = self.shortcut._receptive_field()
-        return None if shortcut is None else main.beside(shortcut)
+        return y + added
 
 
 class Parallel(_Container, init=False):
@@ -166,29 +163,15 @@ class Parallel(_Container, init=False):
         (32, 32, 12)
     """
 
-    def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
-        results = [branch._trace(shape, visit) for branch in self.layers]
-        if len({result[:-1] for result in results}) > 1:
+    def forward(self, x: Any) -> Any:
+        results = [branch(x) for branch in self.layers]
+        if len({result.shape[:-1] for result in results}) > 1:
             raise ShapeError(
-                f"The branches of Parallel give the shapes {results}, which differ in more than "
-                "their channels. Give them the same strides, and padding='same'."
+                f"The branches of Parallel give the shapes {[y.shape[1:] for y in results]}, which "
+                "differ in more than their channels. Give them the same strides, and "
+                "padding='same'."
             )
-        return (*results[0][:-1], sum(result[-1] for result in results))
-
-    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        recorded = [branch._record(recording, x) for branch in self.layers]
-        y, share = join(recording.plan, [output for output, _ in recorded])
-
-        def backward(dy: Buffer, wanted: bool) -> Buffer | None:
-            parts = [back(share(dy, index), wanted) for index, (_, back) in enumerate(recorded)]
-            return (
-                functools.reduce(functools.partial(add, recording.plan), parts) if wanted else None
-            )
-
-        return y, backward
-
-    def _receptive_field(self) -> ReceptiveField | None:
-        return self._combined(ReceptiveField.beside)
+        return F.cat(results)
 
 
 def zero_last_weights(layers: Iterable[Layer]) -> None:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from fractions import Fraction
 from typing import Any, ClassVar
 
-from nbkit.backend import Buffer, Shape, ops
+import nbkit.functional as F
+from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.base.arguments import argument
-from nbkit.nn.layer import Layer, ShapeError, Uniform, image_shape
+from nbkit.functional.shapes import PADDING_MODES
+from nbkit.graph.node import ShapeError
+from nbkit.nn.layer import Uniform, image_shape
+from nbkit.nn.layers.weighted import Weighted
 from nbkit.nn.parameter import Parameter
-from nbkit.nn.receptive_field import ReceptiveField
-from nbkit.nn.recording import Backward, Recording
 
 
-class _Weighted(Layer):
-    _transposed: ClassVar[bool] = False
+class _Linear(Weighted):
+    bias: bool = argument(default=True, kw_only=True)
+    _stored_if_given: ClassVar[tuple[str, ...]] = ("bias",)
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Catch PyTorch's order of arguments, which starts with the number of inputs."""
@@ -37,59 +39,18 @@ class _Weighted(Layer):
                     f"stride={stride}."
                 )
 
-    def _window(self) -> ops.Window:
-        return ops.Window()
-
-    def _check_channels(self, shape: Shape) -> None:
-        if self.input_shape is not None and shape[-1] != self.input_shape[-1]:
-            is_first = len(shape) == 3 and shape[0] == self.input_shape[-1]
-            fix = ": move them there with batch.transpose(0, 2, 3, 1)" * is_first
-            raise ShapeError(
-                f"{self!r} was built for {self.input_shape[-1]} input channels, but gets "
-                f"{shape[-1]} (shape {shape}). Channels come last{fix}."
-            )
-
-    @staticmethod
-    def _initial(weight: Shape, outputs: int, uniform: Uniform) -> Mapping[str, Parameter]:
+    def _initial(self, shape: Shape, outputs: int, uniform: Uniform) -> Mapping[str, Parameter]:
         """PyTorch's default: uniform within one over the root of the fan-in."""
-        bound = 1 / math.sqrt(math.prod(weight[:-1]))
-        axes = (3, 2, 0, 1) if len(weight) == 4 else (1, 0)
-        return {
-            "weight": Parameter(bound * uniform(weight), axes),
-            "bias": Parameter(bound * uniform((outputs,))),
-        }
-
-    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        plan, window, transposed = recording.plan, self._window(), self._transposed
-        weight, bias = self.params["weight"], self.params["bias"]
-        kernel = _as_images(Buffer.of(weight.value), leading=True)
-        y = plan.buffer((x.shape[0], *self.output_shape(x.shape[1:])))
-        source = _as_images(x)
-        plan.add(
-            ops.Convolve(source, kernel, _as_images(y), window, transposed, Buffer.of(bias.value))
-        )
-
-        def backward(dy: Buffer, wanted: bool) -> Buffer | None:
-            dy = _as_images(dy)
-            image, features = (dy, source) if transposed else (source, dy)
-            plan.add(ops.ChannelSum(dy, Buffer.of(bias.grad)))
-            gradient = Buffer.of(weight.grad).reshape(*kernel.shape)
-            plan.add(ops.WeightGradient(image, features, gradient, window))
-            if not wanted:
-                return None
-            dx = plan.buffer(x.shape)
-            plan.add(ops.Convolve(dy, kernel, _as_images(dx), window, not transposed))
-            return dx
-
-        return y, backward
+        bound = 1 / math.sqrt(math.prod(shape[:-1]))
+        weight = Parameter(bound * uniform(shape))
+        weight.axes = (3, 2, 0, 1) if len(shape) == 4 else (1, 0)
+        if not self.bias:
+            return {"weight": weight}
+        return {"weight": weight, "bias": Parameter(bound * uniform((outputs,)))}
 
 
-def _as_images(buffer: Buffer, leading: bool = False) -> Buffer:
-    """Vectors are images of one pixel, and a matrix is a 1×1 kernel."""
-    if len(buffer.shape) == 4:
-        return buffer
-    rows, columns = buffer.size // buffer.shape[-1], buffer.shape[-1]
-    return buffer.reshape(1, 1, rows, columns) if leading else buffer.reshape(rows, 1, 1, columns)
+def _padding_mode(label: str, value: Any) -> str:
+    return checks.choice(label, value, ["zeros", *PADDING_MODES])
 
 
 def _padding(label: str, value: Any) -> int | str:
@@ -100,15 +61,19 @@ def _padding(label: str, value: Any) -> int | str:
     return checks.integer(label, value, at_least=0)
 
 
-class Conv(_Weighted):
+class Conv(_Linear):
     """A 2-D convolution, as `torch.nn.Conv2d`. The number of input channels is inferred.
 
     Args:
         out_channels: The number of filters.
         kernel: The side of each filter.
         stride: The distance between the filters' positions.
-        padding: Zeros added to each side. "same" is `dilation * (kernel - 1) // 2`, at any stride.
+        padding: Pixels added to each side. "same" is `dilation * (kernel - 1) // 2`, at any stride.
         dilation: The distance between a filter's taps.
+        groups: The number of groups of channels that are convolved separately. With as many as
+            there are channels, the convolution is depthwise.
+        padding_mode: What the padding holds: "zeros", "reflect", "replicate" or "circular".
+        bias: Add a trained number to each output channel.
         name: A label, under which a `MultiOptimizer` finds the layer.
 
     Example:
@@ -121,37 +86,31 @@ class Conv(_Weighted):
     stride: int = argument(default=1, at_least=1)
     padding: int | str = argument(default="same", check=_padding)
     dilation: int = argument(default=1, at_least=1)
-
-    def _span(self) -> int:
-        return self.dilation * (self.kernel - 1)
-
-    def _window(self) -> ops.Window:
-        padding = self._span() // 2 if isinstance(self.padding, str) else self.padding
-        return ops.Window(self.stride, padding, self.dilation)
-
-    def output_shape(self, shape: Shape) -> Shape:
-        height, width, _ = image_shape(self, shape)
-        self._check_channels(shape)
-        lost = self._span() - 2 * self._window().padding
-        if min(height, width) <= lost:
-            raise ShapeError(
-                f"{self!r} needs at least {lost + 1}×{lost + 1} pixels, but gets "
-                f"{height}×{width}. Use larger inputs or more padding."
-            )
-        rows, columns = ((side - lost - 1) // self.stride + 1 for side in (height, width))
-        return rows, columns, self.out_channels
+    groups: int = argument(default=1, at_least=1, kw_only=True)
+    padding_mode: str = argument(default="zeros", check=_padding_mode, kw_only=True)
+    _stored_if_given = "bias", "groups", "padding_mode"
 
     def make_params(self, shape: Shape, uniform: Uniform) -> Mapping[str, Parameter]:
-        weight = self.kernel, self.kernel, shape[2], self.out_channels
+        channels = image_shape(self, shape)[2]
+        if channels % self.groups or self.out_channels % self.groups:
+            raise ShapeError(
+                f"{self!r} gets {channels} channels, but groups must divide both those and "
+                "out_channels."
+            )
+        weight = self.kernel, self.kernel, channels // self.groups, self.out_channels
         return self._initial(weight, self.out_channels, uniform)
 
-    def _receptive_field(self) -> ReceptiveField:
-        padding = self._window().padding
-        halo = max(padding, self._span() - padding)
-        return ReceptiveField(Fraction(1, self.stride), self.stride, Fraction(halo))
+    def forward(self, x: Any) -> Any:
+        self._check_channels(x)
+        same = self.dilation * (self.kernel - 1) // 2
+        padding = same if isinstance(self.padding, str) else self.padding
+        if self.padding_mode != "zeros":
+            x, padding = F.pad(x, [padding] * 4, self.padding_mode), 0
+        sliding = self.stride, padding, self.dilation
+        return F.conv2d(x, self.weight, self.params.get("bias"), *sliding, self.groups)
 
 
-class ConvTranspose(_Weighted):
+class ConvTranspose(_Linear):
     """A transposed convolution, as `torch.nn.ConvTranspose2d`. The input channels are inferred.
 
     Args:
@@ -159,6 +118,7 @@ class ConvTranspose(_Weighted):
         kernel: The side of each filter.
         stride: How many times larger the output is.
         padding: Pixels taken off each side of the output.
+        bias: Add a trained number to each output channel.
         name: A label, under which a `MultiOptimizer` finds the layer.
 
     Example:
@@ -171,34 +131,22 @@ class ConvTranspose(_Weighted):
     stride: int = argument(default=1, at_least=1)
     padding: int = argument(default=0, at_least=0)
 
-    _transposed = True
-
-    def _window(self) -> ops.Window:
-        return ops.Window(self.stride, self.padding)
-
-    def output_shape(self, shape: Shape) -> Shape:
-        height, width, _ = image_shape(self, shape)
-        self._check_channels(shape)
-        extra = self.kernel - 2 * self.padding
-        rows, columns = ((side - 1) * self.stride + extra for side in (height, width))
-        if min(rows, columns) < 1:
-            raise ShapeError(f"{self!r} leaves nothing of {height}×{width}. Use less padding.")
-        return rows, columns, self.out_channels
-
     def make_params(self, shape: Shape, uniform: Uniform) -> Mapping[str, Parameter]:
-        weight = self.kernel, self.kernel, self.out_channels, shape[2]
+        weight = self.kernel, self.kernel, self.out_channels, image_shape(self, shape)[2]
         return self._initial(weight, self.out_channels, uniform)
 
-    def _receptive_field(self) -> ReceptiveField:
-        halo = max(self.padding, self.kernel - 1 - self.padding)
-        return ReceptiveField(Fraction(self.stride), 1, Fraction(halo, self.stride))
+    def forward(self, x: Any) -> Any:
+        self._check_channels(x)
+        bias = self.params.get("bias")
+        return F.conv_transpose2d(x, self.weight, bias, self.stride, self.padding)
 
 
-class Dense(_Weighted):
+class Dense(_Linear):
     """A linear map of the last axis, as `torch.nn.Linear`. On an image it mixes the channels.
 
     Args:
         units: The number of outputs. The number of inputs is inferred.
+        bias: Add a trained number to each output channel.
         name: A label, under which a `MultiOptimizer` finds the layer.
 
     Example:
@@ -208,9 +156,11 @@ class Dense(_Weighted):
 
     units: int = argument(at_least=1)
 
-    def output_shape(self, shape: Shape) -> Shape:
-        self._check_channels(shape)
-        return (*shape[:-1], self.units)
-
     def make_params(self, shape: Shape, uniform: Uniform) -> Mapping[str, Parameter]:
+        if not shape:
+            raise ShapeError(f"{self!r} takes a batch of vectors or images, not of single numbers.")
         return self._initial((shape[-1], self.units), self.units, uniform)
+
+    def forward(self, x: Any) -> Any:
+        self._check_channels(x)
+        return F.linear(x, self.weight, self.params.get("bias"))

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from nbkit.backend import Buffer, Shape
+import nbkit.functional as F
 from nbkit.base import checks
-from nbkit.nn.layer import Layer, ShapeError
-from nbkit.nn.layers.containers import Sequential, Visit, zero_last_weights
-from nbkit.nn.layers.rearrange import add, add_branches, join, trim, unchanged
+from nbkit.functional.tensor import node
+from nbkit.graph import receptive_field
+from nbkit.graph.node import ShapeError
+from nbkit.graph.trace import current
+from nbkit.nn.layer import Layer
+from nbkit.nn.layers.containers import Sequential, through, zero_last_weights
 from nbkit.nn.models.encoder_decoder import Decoder, Encoder
-from nbkit.nn.recording import Backward, Recording, chain
+from nbkit.nn.tracing import note_call
 
 
 class Autoencoder(Sequential):
@@ -60,7 +61,7 @@ class Autoencoder(Sequential):
         """The layers from the code to the output."""
         return self.layers[1]
 
-    def encode(self, x: Any) -> np.ndarray:
+    def encode(self, x: Any) -> Any:
         """Return the encoder's output.
 
         Args:
@@ -70,10 +71,9 @@ class Autoencoder(Sequential):
             >>> run.model.encode(np.zeros((16, 16, 3))).shape
             (8, 8, 8)
         """
-        self._check_built()
-        return self.encoder(x)
+        return self._half(self.encoder)(x)
 
-    def decode(self, code: Any, size: int | tuple[int, int] | None = None) -> np.ndarray:
+    def decode(self, code: Any, size: int | tuple[int, int] | None = None) -> Any:
         """Return the decoder's output. With `residual`, that is the change added to the input.
 
         Args:
@@ -84,31 +84,32 @@ class Autoencoder(Sequential):
             >>> run.model.decode(np.zeros((8, 8, 8))).shape
             (16, 16, 3)
         """
-        self._check_built()
+        decoder = self._half(self.decoder)
         if self.skips:
             raise ValueError("With skips=True the decoder needs more than a code. Call the model.")
-        images = self.decoder(code)
+        images = decoder(code)
         if size is None:
             return images
         height, width = checks.sides("decode: size", size)
         return images[..., :height, :width, :]
 
-    def _children(self) -> dict[str, Layer]:
+    def _half(self, half: Layer) -> Layer:
+        if current() is None:  # Inside a forward, a half may be about to get its weights.
+            half._check_built()
+        return half
+
+    def _listed(self) -> dict[str, Layer]:
         return {"encoder": self.encoder, "decoder": self.decoder}
 
-    def _arguments(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         flags = {name: True for name in ("skips", "residual") if getattr(self, name)}
-        return {**self._children(), **flags, "name": self.name}
+        return {**self._listed(), **flags, "name": self.name}
 
     def _initialize(self) -> None:
         if self.residual:
             zero_last_weights([self.decoder])
 
-    @classmethod
-    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        return cls(**arguments)
-
-    def _both_levels(self) -> tuple[list[Sequential], list[Sequential]]:
+    def _both_levels(self) -> tuple[list[Sequence[Layer]], list[Sequence[Layer]]]:
         """Each half, cut where a skip leaves or arrives."""
         encoder, decoder = self.layers
         if not (isinstance(encoder, Encoder) and isinstance(decoder, Decoder)):
@@ -120,76 +121,40 @@ class Autoencoder(Sequential):
             )
         return encoder._levels(), decoder._levels()
 
-    def _trimmed(self, given: Shape, result: Shape) -> Shape:
-        if len(given) != 3 or len(result) != 3:
-            return result
-        if (field := self._receptive_field()) is None:
-            return (*(getattr(self.decoder, "size", None) or result[:2]), result[2])
-        sides = []
-        for side, out in zip(given[:2], result, strict=False):
-            rounded = math.ceil(side / field.multiple) * field.multiple
-            fitting = math.ceil(side * field.scale)
-            sides.append(fitting if fitting <= out <= rounded * field.scale else out)
-        return (*sides, result[2])
-
-    def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
-        result = self._trace_halves(shape, visit)
-        if self.residual and result != shape:
+    def forward(self, x: Any) -> Any:
+        y = self._trimmed(x, self._with_skips(x) if self.skips else self.decoder(self.encoder(x)))
+        if self.residual and y.shape != x.shape:
             raise ShapeError(
-                f"residual=True adds the input to the output, but they have shapes {shape} and "
-                f"{result}. Give the decoder out_channels={shape[-1]}, and as many hidden entries "
-                "as the encoder."
+                "residual=True adds the input to the output, but they have shapes "
+                f"{x.shape[1:]} and {y.shape[1:]}. Give the decoder out_channels={x.shape[-1]}, "
+                "and as many hidden entries as the encoder."
             )
-        return result
+        return y + x if self.residual else y
 
-    def _trace_halves(self, shape: Shape, visit: Visit) -> Shape:
-        if not self.skips:
-            return self._trimmed(shape, super()._trace_inside(shape, visit))
-        (down, up), shapes = self._both_levels(), [shape]
+    def _with_skips(self, x: Any) -> Any:
+        (down, up), skips, given = self._both_levels(), [], x
         for level in down:
-            shapes.append(level._trace_inside(shapes[-1], visit))
-        code = result = shapes.pop()
-        visit(self.encoder, shape, code)
+            skips.append(x := through(level, x))
+        note_call(self.encoder, given, code := skips.pop())
         for level in up[:-1]:
-            result, skip = level._trace_inside(result, visit), shapes.pop()
-            if result[0] < skip[0] or result[1] < skip[1]:
-                raise ShapeError(f"A skip of shape {skip} does not fit the decoder's {result}.")
-            result = (*skip[:2], result[2] + skip[2])
-        result = up[-1]._trace_inside(result, visit)
-        visit(self.decoder, code, result)
-        return self._trimmed(shape, result)
+            x, skip = through(level, x), skips.pop()
+            if x.shape[1] < skip.shape[1] or x.shape[2] < skip.shape[2]:
+                raise ShapeError(
+                    f"A skip of shape {skip.shape[1:]} does not fit the decoder's {x.shape[1:]}."
+                )
+            x = F.cat([x[:, : skip.shape[1], : skip.shape[2]], skip])
+        note_call(self.decoder, code, y := through(up[-1], x))
+        return y
 
-    def _record(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        halves = self._record_halves(recording, x)
-        return add_branches(recording.plan, halves, unchanged(x)) if self.residual else halves
-
-    def _record_halves(self, recording: Recording, x: Buffer) -> tuple[Buffer, Backward]:
-        if self.skips:
-            y, backward = _record_u(recording, x, *self._both_levels())
-        else:
-            y, backward = super()._record(recording, x)
-        if len(y.shape) != 4:
-            return y, backward
-        y, untrim = trim(recording.plan, y, *self._trimmed(x.shape[1:], y.shape[1:])[:2])
-        return y, chain([backward, untrim], [True, False])
-
-
-def _record_u(
-    recording: Recording, x: Buffer, down: list[Sequential], up: list[Sequential]
-) -> tuple[Buffer, Backward]:
-    """The outermost level down, all that is inside with a skip around it, and the last level up."""
-    plan = recording.plan
-    skip, first = down[0]._record(recording, x)
-    if len(down) == 1:
-        y, last = up[0]._record(recording, skip)
-        return y, chain([first, last], [True, True])
-    inner, middle = _record_u(recording, skip, down[1:], up[:-1])
-    inner, untrim = trim(plan, inner, *skip.shape[1:3])
-    joined, share = join(plan, [inner, skip])
-    y, last = up[-1]._record(recording, joined)
-
-    def around(dy: Buffer, wanted: bool) -> Buffer | None:
-        through = chain([middle, untrim], [True, False])(share(dy, 0), True)
-        return add(plan, through, share(dy, 1))
-
-    return y, chain([first, around, last], [True, True, True])
+    def _trimmed(self, x: Any, y: Any) -> Any:
+        """Return the output without what rounding odd sides up has added."""
+        if len(x.shape) != 4 or len(y.shape) != 4:
+            return y
+        sides = list(getattr(self.decoder, "size", None) or y.shape[1:3])
+        if (field := receptive_field.between(node(x), node(y))) is not None:
+            for axis, side in enumerate(x.shape[1:3]):
+                rounded = math.ceil(side / field.multiple) * field.multiple
+                fitting = math.ceil(side * field.scale)
+                if fitting <= sides[axis] <= rounded * field.scale:
+                    sides[axis] = fitting
+        return y[:, : sides[0], : sides[1]]

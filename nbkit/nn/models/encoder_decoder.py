@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.base.arguments import to_json
-from nbkit.nn.layer import Layer, ShapeError
+from nbkit.graph.node import ShapeError
+from nbkit.nn.layer import Layer
 from nbkit.nn.layers.activations import LeakyReLU
-from nbkit.nn.layers.containers import Parallel, Residual, Sequential, Visit, as_layers
+from nbkit.nn.layers.containers import Parallel, Residual, Sequential, as_layers
 from nbkit.nn.layers.convolution import Conv, ConvTranspose, Dense
+from nbkit.nn.layers.normalization import BatchNorm
 from nbkit.nn.layers.rearrange import Flatten, Reshape
-from nbkit.nn.layers.regularizers import BatchNorm
 
 SLOPE = 0.1
 Width = int | tuple[int, ...]
@@ -55,12 +55,13 @@ class _Half(Sequential, init=False):
         blocks: list[Layer] = [residual_block(_total(width)) for _ in range(self.blocks)]
         return [*([BatchNorm()] if self.batch_norm else []), *(blocks or [LeakyReLU(SLOPE)])]
 
-    def _cut_at(self, places: list[int]) -> list[Sequential]:
+    def _cut_at(self, places: list[int]) -> list[Sequence[Layer]]:
         edges = itertools.pairwise([0, *places, len(self.layers)])
-        return [Sequential(*self.layers[start:end]) for start, end in edges]
+        return [self.layers[start:end] for start, end in edges]
 
-    def _arguments(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in self.__signature__.parameters}
+    def _settings(self) -> dict[str, Any]:
+        base = Encoder if isinstance(self, Encoder) else Decoder
+        values = {name: getattr(self, name) for name in base.__signature__.parameters}
         return {k: v for k, v in values.items() if k == "name" or v not in (None, False)}
 
     def config(self) -> dict[str, Any]:
@@ -69,7 +70,7 @@ class _Half(Sequential, init=False):
 
     @classmethod
     def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        half = cls(**{name: value for name, value in arguments.items() if name != "layers"})
+        half = super()._from_arguments({k: v for k, v in arguments.items() if k != "layers"})
         half.layers = as_layers(cls.__name__, arguments.get("layers", half.layers))
         return half
 
@@ -113,7 +114,7 @@ class Encoder(_Half):
         last = Conv(self.out_channels, 1 if self.blocks else 3)
         super().__init__(*layers, last, *vector, name=name)
 
-    def _levels(self) -> list[Sequential]:
+    def _levels(self) -> list[Sequence[Layer]]:
         """The layers, cut after each halving."""
         starts = [i for i, layer in enumerate(self) if isinstance(layer, Conv | Parallel)]
         return self._cut_at(starts[1:])
@@ -159,14 +160,14 @@ class Decoder(_Half):
                 layers += [LeakyReLU(SLOPE), _conv(entry)]
         super().__init__(*layers, name=name)
 
-    def _trace_inside(self, shape: Shape, visit: Visit) -> Shape:
-        if (len(shape) == 1) != (self.size is not None):
+    def forward(self, x: Any) -> Any:
+        if (len(shape := x.shape[1:]) == 1) != (self.size is not None):
             raise ShapeError(
                 f"The decoder gets a code of shape {shape}. A vector code needs both "
                 "Encoder(..., latent=n) and Decoder(..., size=side of the images)."
             )
-        return super()._trace_inside(shape, visit)
+        return super().forward(x)
 
-    def _levels(self) -> list[Sequential]:
+    def _levels(self) -> list[Sequence[Layer]]:
         """The layers, cut before each doubling."""
         return self._cut_at([i for i, layer in enumerate(self) if isinstance(layer, ConvTranspose)])

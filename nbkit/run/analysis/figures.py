@@ -20,14 +20,23 @@ PLANNED_POINTS = 200
 
 
 class LossCurves:
-    """Follows a run's training and validation loss."""
+    """Follows a run's training and validation loss, and the loss's terms."""
 
     def __init__(self) -> None:
         self._series = BinnedSeries("loss"), BinnedSeries("validation/loss")
+        self._terms: dict[str, BinnedSeries] = {}
 
     def data(self, status: Status, history: History) -> LossData:
         training, validation = (series.curve(history, status) for series in self._series)
-        return LossData(training, validation, horizon(status), edit_epochs(status))
+        terms = tuple(
+            (
+                key.removeprefix("loss/"),
+                self._terms.setdefault(key, BinnedSeries(key)).curve(history, status),
+            )
+            for key in history
+            if key.startswith("loss/")
+        )
+        return LossData(training, validation, horizon(status), edit_epochs(status), terms)
 
 
 def rates(

@@ -71,7 +71,7 @@ def search(
     ]
 
     def probe() -> float:
-        return sum(recipe.loss(engine.predictor.forward(x), y) for x, y in probes) / len(probes)
+        return sum(engine.predictor.scored(recipe.loss, x, y)[1] for x, y in probes) / len(probes)
 
     curves: dict[str, RateCurve] = {}
     for name in groups:

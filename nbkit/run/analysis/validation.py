@@ -12,8 +12,8 @@ from nbkit.base.threads import cached_property
 from nbkit.data.access import DataView
 from nbkit.data.source import Examples
 from nbkit.nn import Layer
-from nbkit.nn.access import receptive_field
 from nbkit.nn.inference.predictor import Predictor, Resident
+from nbkit.nn.tracing import receptive_field
 from nbkit.run.analysis import metrics
 from nbkit.run.recipe import Recipe
 from nbkit.run.task import Task
@@ -98,11 +98,10 @@ class Validator:
         """Return the loss over all examples, and the PSNR as a mean over their images."""
         x, y, _ = self._examples
         size, task = self._recipe.data.batch_size, self._recipe.task
-        outputs = np.concatenate(
-            [predictor.forward(x[i : i + size]) for i in range(0, len(x), size)]
-        )
-        measured = {"loss": self._recipe.loss(outputs, y)}
-        outputs = task.predictions(outputs)
+        batches = (slice(start, start + size) for start in range(0, len(x), size))
+        scored = [predictor.scored(self._recipe.loss, x[rows], y[rows]) for rows in batches]
+        measured = {"loss": sum(len(output) * loss for output, loss in scored) / len(x)}
+        outputs = task.predictions(np.concatenate([output for output, _ in scored]))
         if task.head:
             measured["accuracy"] = metrics.accuracy(outputs, y, task.head)
         elif task.validation_metric:

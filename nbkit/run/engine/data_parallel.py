@@ -13,14 +13,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.backend import Buffer, Device, Plan, ops
+from nbkit.backend import Buffer, Device, Plan, elementwise, ops
 from nbkit.backend.buffer import aligned
-from nbkit.nn.recording import Part, Recording
+from nbkit.nn import Parameter
+from nbkit.nn.objective import Part, Step
 from nbkit.optim import Optimizer
 from nbkit.run.engine.native import NativeEngine
 from nbkit.run.engine.process_group import GroupBrokenError, ProcessGroup
@@ -47,23 +47,24 @@ class _Rank(NativeEngine):
         super().__init__(recipe, device, ranks.rows(recipe.data.batch_size))
         self.arithmetic += f" on {ranks.size} ranks"
 
-    def _record_gradients(self, recording: Recording, values: list[Buffer]) -> None:
-        plan, sums = recording.plan, list[Callable[[], None]]()
-
-        def total(buffers: Sequence[Buffer], factor: float) -> list[Buffer]:
-            return self._record_total(plan, sums, buffers, factor)
-
-        part = Part(self.rows, self._recipe.data.batch_size, total)
-        super()._record_gradients(replace(recording, part=part), values)
-        failed = plan.buffer((1,))
-        plan.add(ops.Zero(failed))
-        staged = total([failed, *values, Buffer.of(self._weights.grads)], 1.0)
+    def _record_gradients(
+        self, plan: Plan, step: Step, trained: list[Parameter]
+    ) -> dict[Parameter, Buffer]:
+        sums = list[Callable[[], None]]()
+        part = Part(self.rows, lambda buffer: self._record_total(plan, sums, [buffer])[0])
+        statistics = self._objective.record(plan, step, trained, part)
+        plan.add(elementwise.fill(failed := plan.buffer((1,)), 0))
+        results = [*step.values, Buffer.of(self._weights.grads)]
+        staged = self._record_total(plan, sums, [failed, *results])
+        for total, result in zip(staged[1:], results, strict=True):
+            plan.add(elementwise.copy(total, result))
         self._failed, self._loss, self._sums = staged[0].array, staged[1].array, sums
+        return statistics
 
     def _record_total(
-        self, plan: Plan, sums: list[Callable[[], None]], buffers: Sequence[Buffer], factor: float
+        self, plan: Plan, sums: list[Callable[[], None]], buffers: Sequence[Buffer]
     ) -> list[Buffer]:
-        """Record a sum over the ranks. Return the buffers' places in the array that is summed."""
+        """Record a sum over the ranks, and return the buffers that then hold it."""
         *starts, end = itertools.accumulate((aligned(b.size) for b in buffers), initial=0)
         array = self._device.zeros(self._ranks.size * aligned(-(-end // self._ranks.size)))
         staged = [
@@ -79,10 +80,8 @@ class _Rank(NativeEngine):
 
         sums.append(take_part)
         for buffer, place in zip(buffers, staged, strict=True):
-            plan.add(ops.Mix(buffer, buffer, place, 1.0, 0.0))
+            plan.add(elementwise.copy(buffer, place))
         plan.add(ops.Call(take_part, ()))
-        for buffer, place in zip(buffers, staged, strict=True):
-            plan.add(ops.Mix(place, place, buffer, factor, 0.0))
         return staged
 
     def skip(self, failed: bool) -> None:

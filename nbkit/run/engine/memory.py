@@ -7,9 +7,8 @@ import math
 
 from nbkit.backend import Device, Plan
 from nbkit.data.prefetcher import ring_size
-from nbkit.nn.access import record_gradients
-from nbkit.nn.recording import Recording
-from nbkit.run.recipe import Recipe
+from nbkit.nn.objective import Step
+from nbkit.run.recipe import Recipe, objective_of
 
 _TABLE_SHARE = 1.25
 """Room for a back end's own tables and partial sums."""
@@ -20,8 +19,8 @@ def needed(recipe: Recipe, batch_size: int) -> int:
     data, plan = recipe.data, Plan()
     x, y = (plan.buffer((batch_size, *shape)) for shape in (data.x_shape, data.y_shape))
     values = [plan.buffer((1,)) for _ in range(1 + len(recipe.task.terms))]
-    recording = Recording(plan, True, plan.buffer((2,)))
-    record_gradients(recording, recipe.model, recipe.loss, x, y, values)
+    objective = objective_of(recipe.model, recipe.loss, data.batches, batch_size)
+    objective.record(plan, Step(x, y, plan.buffer((2,)), values), objective.graph.trace.parameters)
     states = max(len(optimizer.state_names) for optimizer in recipe.optimizer.mapping.values())
     weights = sum(parameter.value.nbytes for parameter in recipe.model.parameters().values())
     ring = math.prod(ring_size(4 * (x.size + y.size)))

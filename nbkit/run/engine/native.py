@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from dataclasses import replace
 
 import numpy as np
 
-from nbkit.backend import Array, Buffer, Device, Plan, Program, ops
+from nbkit.backend import Array, Buffer, Device, Plan, Program, elementwise, ops
 from nbkit.base import random
 from nbkit.data.loader import pack
-from nbkit.nn import Dropout, Parameter
-from nbkit.nn.access import record_gradients, walk
+from nbkit.nn import Parameter
 from nbkit.nn.inference.predictor import Predictor
+from nbkit.nn.objective import Step, record_updates
 from nbkit.nn.parameter import Weights
-from nbkit.nn.recording import Recording
 from nbkit.optim import Optimizer
-from nbkit.optim.access import kernel_of, layers_by_group, settings_at, update
+from nbkit.optim.access import kernel_of, parameters_by_group, settings_at, update
 from nbkit.run.engine import timing
 from nbkit.run.engine.protocol import Engine, Group, Result, State, Timing
-from nbkit.run.recipe import Recipe
+from nbkit.run.recipe import Recipe, objective_of
 
 _SETTINGS = len(ops.Settings._fields)
 _HALTED, _LOSS, _NORMS = 0, 1, 2
@@ -34,17 +32,16 @@ class NativeEngine(Engine):
         self._recipe = recipe
         self._device = device
         self._model = copy.deepcopy(recipe.model)
-        self._keys = {parameter: key for key, parameter in self._model.parameters().items()}
-        self._members: dict[str, list[Parameter]] = {
-            name: [parameter for layer in layers for parameter in layer.params.values()]
-            for name, layers in layers_by_group(recipe.optimizer, self._model).items()
-        }
+        self._parameters = self._model.parameters()
+        self._keys = {parameter: key for key, parameter in reversed(self._parameters.items())}
+        """A shared parameter has several keys, and its optimizer's state goes under the first."""
+        self._members = parameters_by_group(recipe.optimizer, self._model)
         # Group by group, so that each optimizer updates one stretch of memory.
         trained = [p for ps in self._members.values() for p in ps]
-        self._weights = Weights(list(dict.fromkeys([*trained, *self._keys])), device)
+        self._weights = Weights(list(dict.fromkeys([*trained, *self._parameters.values()])), device)
         self._spans = {name: self._weights.span(ps) for name, ps in self._members.items()}
         self.optimizers = dict(recipe.optimizer.mapping)
-        self.frozen: frozenset[str] = frozenset()
+        self._frozen: frozenset[str] = frozenset()
         self._counts = dict.fromkeys(self._members, 0)
         self._moments = {name: self._new_moments(name) for name in self._members}
 
@@ -57,7 +54,7 @@ class NativeEngine(Engine):
             for place, shape in zip(places, shapes, strict=True)
         )
         self._settings = device.zeros(_SETTINGS * len(self._members) + 2)  # And a random key.
-        self._random = any(isinstance(place.layer, Dropout) for place in walk(self._model))
+        self._objective = objective_of(self._model, recipe.loss, data.batches, data.batch_size)
         self._terms = _NORMS + len(self._members)
         self._report = device.zeros(self._terms + len(recipe.task.terms))
         self._channel = device.channel(self._settings, self._report)
@@ -74,25 +71,46 @@ class NativeEngine(Engine):
     def _reported(self, index: int) -> Buffer:
         return Buffer.of(self._report[index : index + 1])
 
-    def _record_gradients(self, recording: Recording, values: list[Buffer]) -> None:
-        record_gradients(recording, self._model, self._recipe.loss, self._x, self._y, values)
+    @property
+    def frozen(self) -> frozenset[str]:
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, groups: frozenset[str]) -> None:
+        if groups != self._frozen:
+            self.rest()
+            self._frozen = groups
+            self._program = self._record()
+
+    def _record_gradients(
+        self, plan: Plan, step: Step, trained: list[Parameter]
+    ) -> dict[Parameter, Buffer]:
+        return self._objective.record(plan, step, trained)
 
     def _record(self) -> Program:
-        plan = Plan()
-        recording = Recording(plan, True, Buffer.of(self._settings[-2:]))
+        """Compile a step. It leaves out the gradients that only frozen groups would need."""
+        plan, active = Plan(), [name for name in self._members if name not in self._frozen]
+        self._device.upload(self._weights.grads, np.zeros(1, np.float32))
         values = [self._reported(i) for i in (_LOSS, *range(self._terms, self._report.size))]
-        self._record_gradients(recording, values)
+        step = Step(self._x, self._y, Buffer.of(self._settings[-2:]), values)
+        statistics = self._record_gradients(
+            plan, step, [p for n in active for p in self._members[n]]
+        )
         grads = {name: Buffer.of(self._weights.grads[span]) for name, span in self._spans.items()}
-        for index, grad in enumerate(grads.values()):
-            plan.add(ops.SquaredNorm(grad, self._reported(_NORMS + index)))
+        for index, (name, grad) in enumerate(grads.items()):
+            norm = self._reported(_NORMS + index)
+            plan.add(
+                elementwise.squared_norm(grad, norm)
+                if name in active
+                else elementwise.fill(norm, 0)
+            )
         halted = self._reported(_HALTED)
         plan.add(ops.Guard(Buffer.of(self._report[_LOSS:]), halted))
         if None in map(kernel_of, self.optimizers.values()):
             plan.add(ops.Call(self._own_updates, ()))
-        for change in recording.afterwards:
-            plan.add(replace(change, halted=halted))
+        record_updates(plan, statistics, halted)
         for index, (name, span) in enumerate(self._spans.items()):
-            if (kernel := kernel_of(self.optimizers[name])) is None:
+            if (kernel := kernel_of(self.optimizers[name])) is None or name not in active:
                 continue
             plan.add(
                 ops.Update(
@@ -128,9 +146,8 @@ class NativeEngine(Engine):
 
     def step(self, step: int) -> None:
         epoch, key = step / self._recipe.data.steps_per_epoch, [0, 0]
-        if self._random:
-            bits = random.bits(self._recipe.seed, random.Purpose.DROPOUT, step, 2)
-            key = [word % 2**24 for word in bits.tolist()]  # A float32 holds 24 bits.
+        if self._objective.graph.trace.is_random:
+            key = random.step_key(self._recipe.seed, step)
         self._sent = settings = [
             ops.Settings(active=0.0)
             if name in self.frozen
@@ -186,7 +203,7 @@ class NativeEngine(Engine):
 
     def _weight_views(self, values: np.ndarray) -> dict[str, np.ndarray]:
         part = self._weights.part
-        return {key: part(values, p).transpose(p.axes) for p, key in self._keys.items()}
+        return {key: part(values, p).transpose(p.axes) for key, p in self._parameters.items()}
 
     def get_state(self) -> State:
         moments: dict[str, np.ndarray] = {}
@@ -211,15 +228,9 @@ class NativeEngine(Engine):
         self.frozen = frozenset(name for name, group in state.groups.items() if group.frozen)
 
     def time_operations(self) -> list[Timing]:
-        owners = {
-            self._device.address(array): place.layer.name or place.path or "model"
-            for place in walk(self._model)
-            for parameter in place.layer.params.values()
-            for array in (parameter.value, parameter.grad)
-        }
         try:
             return timing.measure(
-                self._program, self._device, owners, lambda: self._device.download(self._report)
+                self._program, self._device, lambda: self._device.download(self._report)
             )
         finally:
             self._device.upload(self._report, np.zeros(1, np.float32))

@@ -47,7 +47,7 @@ class Result(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """One operation's time. `layer` is empty if the operation uses no layer's parameters."""
+    """One operation's time. `layer` is empty if the operation belongs to no layer."""
 
     layer: str
     operation: str
@@ -66,9 +66,15 @@ class Engine(Protocol):
     """A name that engines share if they give the same bits."""
     optimizers: dict[str, Optimizer]
     """By group. A change replaces the dict, so that other threads may keep it."""
-    frozen: frozenset[str]
     predictor: Predictor
     """Runs the model with its present weights."""
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The groups that are not trained."""
+
+    @frozen.setter
+    def frozen(self, groups: frozenset[str]) -> None: ...
 
     @property
     def pending(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from nbkit.backend import Device, Plan, Program, ops
 from nbkit.run.engine.protocol import Timing
@@ -14,19 +14,19 @@ REPEATS = 7
 
 
 def flop(op: ops.Op) -> int:
-    """Return the operations in a direct convolution, padding included."""
+    """Return the operations in a matrix product or a direct convolution, with padding."""
     if isinstance(op, ops.Convolve):
         return 2 * op.weight.size * math.prod((op.x if op.transposed else op.out).shape[:3])
     if isinstance(op, ops.WeightGradient):
         return 2 * op.out.size * math.prod(op.features.shape[:3])
+    if isinstance(op, ops.Matmul):
+        return 2 * op.out.size * op.a.shape[2]
     return 0
 
 
-def measure(
-    program: Program, device: Device, owners: Mapping[int, str], finish: Callable[[], object]
-) -> list[Timing]:
-    """Time each operation. `owners` names layers by the addresses of their arrays."""
-    rows, backward = [], False
+def measure(program: Program, device: Device, finish: Callable[[], object]) -> list[Timing]:
+    """Time each operation. `finish` waits for the device."""
+    rows = []
     for op in program.operations:
         alone, times = Plan(), []
         alone.add(op)
@@ -37,10 +37,6 @@ def measure(
             finish()
             times.append(time.perf_counter() - start)
         seconds = statistics.median(times)
-        backward |= isinstance(op, ops.WeightGradient)
-        whole = isinstance(op, ops.Update | ops.SquaredNorm)
-        found = (owners.get(device.address(buffer.array)) for buffer in op.buffers())
-        layer = "" if whole else next((owner for owner in found if owner), "")
-        name = "InputGradient" if backward and isinstance(op, ops.Convolve) else type(op).__name__
-        rows.append(Timing(layer, name, 1000 * seconds, flop(op) / seconds / 1e9 or None))
+        name = op.label or type(op).__name__
+        rows.append(Timing(op.layer, name, 1000 * seconds, flop(op) / seconds / 1e9 or None))
     return rows

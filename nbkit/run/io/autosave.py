@@ -142,6 +142,12 @@ def _differences(stored: Checkpoint, now: dict[str, Any], recipe: Recipe) -> Ite
     before = stored.document["recipe"]
     for key in "model", "optimizer", "loss", "seed":
         yield from _changes(key, before[key], now[key])
+    old, new = (
+        {f"{path}.{name}".lstrip("."): value for path, name, value in side.get("attributes", [])}
+        for side in (before, now)
+    )
+    for key in sorted(old.keys() | new.keys()):
+        yield from [f"model.{key} has another value"] * (old.get(key) != new.get(key))
     for key, data in ("data", recipe.data), ("validation", recipe.validation):
         yield from manifest.differences(stored.data(key), checkpoint.describe_data(data), key)
     if (before["model"], before["seed"]) == (now["model"], now["seed"]):

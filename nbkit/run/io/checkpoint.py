@@ -15,7 +15,7 @@ from nbkit.base.arguments import changed, from_config, only_types, to_json, type
 from nbkit.data import Batches, manifest
 from nbkit.data.access import DataView
 from nbkit.data.preprocessing import Preprocessing
-from nbkit.nn import Layer
+from nbkit.nn import Layer, attributes
 from nbkit.nn.access import build_from, get_encoding, set_encoding, state_views
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
@@ -35,14 +35,15 @@ Json = dict[str, Any]
 
 def own_types(recipe: Recipe, edits: Iterable[Edit] = ()) -> list[Any]:
     """Return the user's own classes and functions that a run is made of."""
-    parts = [recipe.model, recipe.optimizer, recipe.loss, [edit.arguments for edit in edits]]
+    parts = [recipe.optimizer, recipe.loss, [edit.arguments for edit in edits]]
     used: dict[str, Any] = {}
-    for cls in types_in(parts):
-        other = used.setdefault(cls.__name__, cls)
+    for cls in [*attributes.own_types(recipe.model), *types_in(parts)]:
+        other = used.setdefault(code.name_of(cls), cls)
         if other is not cls and code.fingerprint(other) != code.fingerprint(cls):
             raise ValueError(
-                f"This run uses two different classes called {cls.__name__}, so it cannot be "
-                "stored. Give each version of a class its own name."
+                f"This run uses two different classes or functions called {code.name_of(cls)}, so "
+                f"it cannot be "
+                "stored. Give each its own name."
             )
     own = [cls for cls in used.values() if not code.is_ours(cls)]
     return own + [transform for transform in [recipe.data.preprocessing.transform] if transform]
@@ -52,6 +53,7 @@ def describe(recipe: Recipe) -> Json:
     """Return a recipe as JSON, without its data."""
     document = {
         "model": recipe.model.config(),
+        "attributes": attributes.to_json(recipe.assignments),
         "input_shape": recipe.model.input_shape,
         "encoding": get_encoding(recipe.model).to_json(),
         "optimizer": recipe.optimizer.config(),
@@ -171,17 +173,23 @@ class Checkpoint:
         """Return the user's classes by name, for `only_types`. A missing one is None."""
         listed = [given] if callable(given) else checks.sequence("types", given, "[MyLayer]")
         named = {code.name_of(cls): cls for cls in listed}
-        if edited := self.changed_types(named):
+        self._warn_if_edited(named)
+        return {name: named.get(name) for name in self.document["types"]}
+
+    def _warn_if_edited(self, types: Mapping[str, Any]) -> None:
+        if edited := self.changed_types(types):
             checks.warn(
                 f"The source of {', '.join(edited)} is not what it was when {self.path.name} was "
                 "saved, so results may differ."
             )
-        return {name: named.get(name) for name in self.document["types"]}
 
     def model(self, part: str, types: Mapping[str, Any]) -> Layer:
         stored = self.document["recipe"]
         with only_types(types):
             model = from_config(Layer, stored["model"], "model")
+            attributes.assign(model, stored.get("attributes", []))
+        inner = {code.name_of(kind): kind for kind in attributes.own_types(model)}
+        self._warn_if_edited({name: kind for name, kind in inner.items() if not types.get(name)})
         build_from(model, stored["input_shape"], self.arrays(part))
         set_encoding(model, self.encoding)
         return model
@@ -261,12 +269,12 @@ def _edits(stored: list[Json], recipe: Recipe) -> Iterable[Edit]:
         yield replace(edit, step=int(edit.step), arguments=arguments)
 
 
-def load_model(path: files.PathLike, types: Iterable[type] = (), *, best: bool = False) -> Layer:
+def load_model(path: files.PathLike, types: Iterable[Any] = (), *, best: bool = False) -> Layer:
     """Return the model in a checkpoint. It needs no data, and can `predict`.
 
     Args:
         path: A file from `Run.save`, or a run's autosave directory.
-        types: Your own layer classes, if the model has any.
+        types: Your own module and layer classes, if the model has any.
         best: Take the weights with the lowest validation loss instead of the last.
 
     Example:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,9 +16,9 @@ from nbkit.base import code, files
 from nbkit.base.arguments import Configurable, written_arguments
 from nbkit.data import Arrays, Batches, Crops, ImageSet, lineage
 from nbkit.data.access import DataView, lineage_of, stored_pixels
-from nbkit.nn import Loss
+from nbkit.nn import Layer, Loss, Module, Parameter, attributes
 from nbkit.nn.access import built_shape
-from nbkit.nn.losses import NAMES, WeightedSum
+from nbkit.nn.losses import NAMES, FunctionLoss, WeightedSum
 from nbkit.optim.multi import DEFAULT
 from nbkit.run.io import checkpoint, storage
 from nbkit.run.state.record import Record
@@ -38,14 +39,16 @@ def to_script(record: Record, device: str, path: Path | None) -> str:
     recipe, arrays = record.recipe, dict[str, np.ndarray]()
     optimizers = recipe.optimizer.mapping
     optimizer = optimizers[DEFAULT] if list(optimizers) == [DEFAULT] else recipe.optimizer
+    remade, assignments = attributes.remade(recipe.model)
     lines = [
         f"data = {_data(recipe.data.batches, 'data', arrays)}",
         f"model = {_wrapped(recipe.model, 8)}",
+        *(f"{_path(recipe.model, a)} = {_exactly(a.value)}" for a in assignments),
         f"optimizer = {_wrapped(optimizer, 12)}",
     ]
     initial = recipe.model.state_dict()
     shape = built_shape(recipe.model)
-    fresh = copy.deepcopy(recipe.model).build(shape, recipe.seed).state_dict()
+    fresh = copy.deepcopy(remade).build(shape, recipe.seed).state_dict()
     if shape != recipe.data.x_shape or not all(np.array_equal(fresh[k], initial[k]) for k in fresh):
         arrays |= {f"initial/{key}": value for key, value in initial.items()}
         lines.append(f"model.build({shape!r})")
@@ -73,6 +76,10 @@ def to_script(record: Record, device: str, path: Path | None) -> str:
     ]
     imports, definitions = _definitions(classes)
     imports += ["import warnings"] * (record.step > 0)
+    for line, prefix in ("import numpy as np", "np."), ("import nbkit.functional as F", "F."):
+        imports += [line] * any(
+            re.search(rf"[ (\[=]{re.escape(prefix)}\w", text) for text in lines + definitions
+        )
     if arrays:
         if path is None:
             raise ValueError(
@@ -118,24 +125,60 @@ def _name(cls: type) -> str:
     return f"nk.{cls.__name__}" if code.is_ours(cls) else cls.__name__
 
 
-def as_code(value: Any) -> str:
+def _path(model: Layer, assignment: attributes.Assignment) -> str:
+    """Return the code for the attribute of a layer inside the model."""
+    text, holder = "model", cast(Any, model)
+    for part in filter(None, assignment.path.split(".")):
+        if isinstance(holder, Mapping) or part.isdigit():
+            key = (
+                next(k for k in holder if str(k) == part)
+                if isinstance(holder, Mapping)
+                else int(part)
+            )
+            text, holder = f"{text}[{key!r}]", holder[key]
+        else:
+            text, holder = f"{text}.{part}", getattr(holder, part)
+    return f"{text}.{assignment.name}"
+
+
+def _exactly(value: Any) -> str:
+    """As `as_code`, for a user's own code, to which arrays, tuples and lists are not the same."""
+    if isinstance(value, np.ndarray):
+        return f"np.array({as_code(value)}, {value.dtype.name!r})"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_exactly, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, Parameter):
+        return f"nk.Parameter({as_code(value.value)})"
+    return as_code(value, _exactly)
+
+
+def as_code(value: Any, inner: Callable[[Any], str] | None = None) -> str:
+    write = inner or as_code
     if isinstance(value, Configurable):
-        return f"{_name(type(value))}({', '.join(written_arguments(value, as_code))})"
+        write = _exactly if _is_own_module(value) else as_code
+        return f"{_name(type(value))}({', '.join(written_arguments(value, write))})"
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key!r}: {as_code(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key!r}: {write(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(as_code, value))}]"
+        return f"[{', '.join(map(write, value))}]"
     if isinstance(value, np.ndarray | np.generic):
         return as_code(value.tolist())
     if isinstance(value, float) and not np.isfinite(value):
         return f"float({str(value)!r})"
     if value is None or isinstance(value, str | int | float):
         return repr(value)
+    if isinstance(value, type):
+        return _name(value)
     if inspect.isfunction(value) and value.__name__.isidentifier():
-        return value.__name__
+        return "F." * code.is_ours(value) + value.__name__
     raise TypeError(
-        f"The argument {value!r} cannot be written as code. Use numbers, text or lists."
+        f"The argument {value!r} cannot be written as code. Use numbers, text or lists, and "
+        f"define a function with def."
     )
+
+
+def _is_own_module(value: Any) -> bool:
+    return isinstance(value, Module) and not code.is_ours(type(value).forward)
 
 
 def _call(head: str, parts: list[str], used: int = 0) -> str:
@@ -150,7 +193,7 @@ def _call(head: str, parts: list[str], used: int = 0) -> str:
 def _wrapped(value: Any, used: int = 4) -> str:
     if isinstance(value, Mapping) and len(as_code(value)) > WIDTH - 20:
         return "{\n" + "".join(f"    {k!r}: {as_code(item)},\n" for k, item in value.items()) + "}"
-    if not isinstance(value, Configurable):
+    if not isinstance(value, Configurable) or _is_own_module(value):
         return as_code(value)
     return _call(_name(type(value)), written_arguments(value, _wrapped), used)
 
@@ -158,6 +201,8 @@ def _wrapped(value: Any, used: int = 4) -> str:
 def _loss(loss: Loss) -> str:
     if isinstance(loss, WeightedSum):
         return "{" + ", ".join(f"{_loss(term)}: {weight!r}" for term, weight in loss.terms) + "}"
+    if isinstance(loss, FunctionLoss):
+        return as_code(loss.function)
     short = {cls: name for name, cls in NAMES.items()}
     return repr(short[type(loss)]) if type(loss) in short else as_code(loss)
 
@@ -206,7 +251,7 @@ def _definitions(things: list[Any]) -> tuple[list[str], list[str]]:
         if inspect.ismodule(thing):
             imports.append(f"import {thing.__name__}" + f" as {name}" * (name != thing.__name__))
         elif not callable(thing):
-            sources[name] = f"{name} = {as_code(thing)}"
+            sources[name] = f"{name} = {_exactly(thing)}"
         elif thing in things or thing.__module__ == "__main__":
             define_from_source(name, thing)
         else:

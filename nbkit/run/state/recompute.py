@@ -30,7 +30,7 @@ def compare(record: Record, first: int, losses: np.ndarray, arithmetic: str) -> 
     index, recipe = int(differing[0]), record.recipe
     causes = why_batches_differ(recipe.data, first + index, recipe.seed)
     parts = [recipe.model, recipe.optimizer, recipe.loss, [edit.arguments for edit in record.edits]]
-    if own := sorted({cls.__name__ for cls in types_in(parts) if not code.is_ours(cls)}):
+    if own := sorted({code.name_of(cls) for cls in types_in(parts) if not code.is_ours(cls)}):
         causes.append(
             f"{', '.join(own)} is impure: it draws its own random numbers, or reads a value that "
             "has changed"

@@ -50,7 +50,8 @@ def make_cupy(**options):
     cupy.get_default_memory_pool = lambda: SimpleNamespace(
         free_bytes=lambda: 0, free_all_blocks=lambda: None
     )
-    for name in "arange", "exp", "isfinite", "log", "log1p", "sign", "sqrt", "tanh", "where":
+    cupy.add = SimpleNamespace(at=lambda *given: arrays.compute(cupy, np.add.at, *given))
+    for name in "arange", "full", "isfinite", "where":
         setattr(cupy, name, computed(name))
     return cupy
 

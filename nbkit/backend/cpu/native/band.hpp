@@ -3,15 +3,24 @@
 // and reads from cache. The copy costs a few percent of the arithmetic that follows.
 struct Images {
   Index count, height, width, channels;
+  Index pitch = channels;  // From pixel to pixel. It is larger where these are some groups' channels.
 
   static Images read(Arguments& a) { return {a.integer(), a.integer(), a.integer(), a.integer()}; }
-  Index at(Index n, Index y, Index x) const { return ((n * height + y) * width + x) * channels; }
+  Index at(Index n, Index y, Index x) const { return ((n * height + y) * width + x) * pitch; }
 };
 
 struct Sliding {
   Index kernel, stride, padding, dilation;
 
   static Sliding read(Arguments& a) { return {a.integer(), a.integer(), a.integer(), a.integer()}; }
+  Index last() const { return (kernel - 1) * dilation - padding; }  // The last tap's offset.
+};
+
+struct Window {
+  Sliding down, across;
+
+  static Window read(Arguments& a) { return {Sliding::read(a), Sliding::read(a)}; }
+  Index taps() const { return down.kernel * across.kernel; }
 };
 
 // Along one axis, cell i of a grid reads the input from i * step + low to i * step + high.
@@ -76,8 +85,10 @@ class Bands {
           continue;
         }
         zero_floats(row, left * c);
-        copy_floats(row + left * c, input + input_.at(band.image + n, y, across_.low + left),
-                    inside * c);
+        const float* from = input + input_.at(band.image + n, y, across_.low + left);
+        if (input_.pitch == c) copy_floats(row + left * c, from, inside * c);
+        else
+          for (Index x = 0; x < inside; ++x) copy_floats(row + (left + x) * c, from + x * input_.pitch, c);
         zero_floats(row + (left + inside) * c, (width - left - inside) * c);
       }
   }

@@ -40,9 +40,25 @@ struct Pass {
   float* panel(Panel p) const { return packed + p.first * Index(steps.size() + 1); }
 };
 
+// The arguments of a Convolve.
+struct Convolve {
+  Images in, out;
+  Window window;
+  Index groups;
+  bool transposed;
+  Finish finish;
+  Span x, weight, bias, gates, y;
+
+  static Convolve read(Arguments& a) {
+    return {Images::read(a), Images::read(a), Window::read(a), a.integer(), bool(a.integer()),
+            {int(a.integer()), int(a.integer()), a.real(), a.real()},
+            a.span(), a.span(), a.span(), a.span(), a.span()};
+  }
+};
+
 struct Convolution {
   Images in, out;
-  Sliding sliding;
+  Window window;
   bool transposed;
   Finish finish;
   const float *x, *weight, *bias, *gates;
@@ -67,7 +83,7 @@ struct Convolution {
         int i = down.taps[offset / per_row * down.block + place / across.block];
         int j = across.taps[offset % per_row * across.block + place % across.block];
         if (i < 0 || j < 0) continue;
-        const float* from = weight + (i * sliding.kernel + j) * ci * co;
+        const float* from = weight + (i * window.across.kernel + j) * ci * co;
         to += (1 + offset * ci) * width;
         if (transposed) pack_transposed(to, width, from + channel * ci, count);
         else
@@ -98,7 +114,7 @@ struct Convolution {
     Cells cells{table, table + most, table + 2 * most, table + 3 * most, 0};
     const Axis &down = pass.down, &across = pass.across;
     const int columns = int(across.cells), left = int(across.first), step = int(across.out_step);
-    const int read_step = bands.cell(0, 0, 1), write_step = int(step * out.channels);
+    const int read_step = bands.cell(0, 0, 1), write_step = int(step * out.pitch);
     const bool blocks = down.block * across.block > 1;
     for (Index n = 0; n < band.images; ++n)
       for (Index r = 0; r < std::min(band.rows, down.cells - band.row); ++r) {
@@ -161,29 +177,28 @@ struct Convolution {
   }
 };
 
-void build_convolve(Program& program, Arguments a) {
+void add_convolution(Program& program, const Convolve& op) {
   auto c = std::make_shared<Convolution>();
-  c->in = Images::read(a), c->out = Images::read(a), c->sliding = Sliding::read(a);
-  c->transposed = a.integer();
-  c->finish = {int(a.integer()), int(a.integer()), a.real(), a.real()};
-  Span x = a.span(), weight = a.span(), bias = a.span(), gates = a.span(), y = a.span();
+  c->in = op.in, c->out = op.out, c->window = op.window;
+  c->transposed = op.transposed, c->finish = op.finish;
+  const Span x = op.x, weight = op.weight, bias = op.bias, gates = op.gates, y = op.y;
   c->x = x.data, c->weight = weight.data, c->bias = bias.data, c->gates = gates.data, c->y = y.data;
 
   Ending ending = Ending::ANY;
   if (c->finish.leaky() && !c->gates) ending = Ending::LEAKY;
   else if (c->finish.leaky() && c->finish.slope == 1.f) ending = Ending::GATED;
 
-  if (suits_winograd(c->sliding, c->in, c->out)) {
+  if (suits_winograd(c->window, c->in, c->out)) {
     auto finish = [c, ending](Index at, const float* sums, int count) {
       if (ending == Ending::LEAKY) c->write<Ending::LEAKY>(at, sums, count);
       else if (ending == Ending::GATED) c->write<Ending::GATED>(at, sums, count);
       else c->write<Ending::ANY>(at, sums, count);
     };
-    return add_winograd(program, c->in, c->out, c->sliding.padding, c->transposed, x, weight, bias,
+    return add_winograd(program, c->in, c->out, c->window.down.padding, c->transposed, x, weight, bias,
                         gates, y, finish);
   }
 
-  auto [downs, acrosses] = choose_covers(c->sliding, c->transposed, c->in, c->out);
+  auto [downs, acrosses] = choose_covers(c->window, c->transposed, c->in, c->out);
   Reach down = reach_of(downs), across = reach_of(acrosses);
   // Enough tasks to even out the threads, and a band's input small enough to stay in cache.
   Index tasks = program.threads == 1 ? 1 : 8 * program.threads;

@@ -1,115 +1,232 @@
-// Operations that treat each element alone. The compiler vectorises their loops.
+// Runs an element-wise program (elementwise.py), one instruction at a time over each block.
+//
+// Each instruction is a loop that the compiler has vectorised. Values live in slots of the thread's
+// scratch, which stay in the first-level cache, and dense buffers are read and written in place.
+// A reduction is cut into slices by its shape, and the slices are added in order, in double.
+using Loop = void (*)(float*, const float*, const float*, const float*, Index);
 
-constexpr Index CHUNK = 8192;
-
-// Runs body(first, count) over [0, size), in chunks that depend on the size alone.
-template <class Body>
-void add_chunks(Program& program, Index size, std::vector<Span> reads, std::vector<Span> writes,
-                Body body) {
-  program.add(ceil_div(size, CHUNK), reads, writes, [=](Index task, float*) {
-    body(task * CHUNK, std::min(CHUNK, size - task * CHUNK));
-  });
+template <Function FUNCTION>
+void loop(float* out, const float* a, const float* b, const float* c, Index count) {
+#if defined(__clang__)
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#pragma GCC unroll 2
+#endif
+  for (Index i = 0; i < count; ++i) out[i] = apply(FUNCTION, a[i], b[i], c[i]);
 }
 
-// Calls body with `value` as a compile-time constant, so that no branch on it is left in a loop.
-template <int LAST, class Body>
-void with_constant(Index value, Body body) {
-  if (value == LAST) return body(std::integral_constant<int, LAST>());
-  if constexpr (LAST > 0) return with_constant<LAST - 1>(value, body);
-  throw std::invalid_argument("an enumeration is out of range");
+NB_INLINE void fill_slot(float* slot, float value, Index count) {
+  for (Index i = 0; i < count; i += LANES) store(slot + i, splat(value));
 }
 
-template <int CURVE>
-void activate_all(float* __restrict out, const float* x, float slope, Index count) {
-  for (Index i = 0; i < count; ++i) out[i] = activate(CURVE, slope, x[i]);
+void draw_uniform(float* __restrict out, const float* key, unsigned place, unsigned salt, int count) {
+  const unsigned first = unsigned(key[0]), second = unsigned(key[1]);
+  for (int i = 0; i < count; ++i) out[i] = uniform(place + i, first, second, salt);
 }
 
-void build_activate(Program& program, Arguments a) {
-  Span x = a.span(), out = a.span();
-  float slope = a.real();
-  with_constant<SIGMOID>(a.integer(), [&](auto curve) {
-    add_chunks(program, x.size, {x}, {out}, [=](Index first, Index count) {
-      activate_all<decltype(curve)::value>(out.data + first, x.data + first, slope, count);
-    });
-  });
-}
+struct Value {
+  enum Kind { READ, CONSTANT, UNIFORM, APPLY } kind;
+  float* data = nullptr;  // What it reads, or the dense buffer that it is computed into.
+  Strided where;
+  float constant = 0.f;
+  Index salt = 0, origin = 0;
+  Loop function = nullptr;
+  Index arguments[3] = {};
+  bool once = false;  // Whether it is the same in every block.
+  Index slot = 0;
+};
 
-template <int CURVE>
-void gate_all(float* __restrict out, const float* x, const float* y, float slope, Index count) {
-  for (Index i = 0; i < count; ++i) out[i] = gate(CURVE, slope, x[i], y[i]);
-}
+struct Write {
+  Index value;
+  float* data;
+  Strided where;
+};
 
-void build_gate(Program& program, Arguments a) {
-  Span x = a.span(), y = a.span(), out = a.span();
-  float slope = a.real();
-  with_constant<SIGMOID>(a.integer(), [&](auto curve) {
-    add_chunks(program, x.size, {x, y}, {out}, [=](Index first, Index count) {
-      gate_all<decltype(curve)::value>(out.data + first, x.data + first, y.data + first, slope, count);
-    });
-  });
-}
+struct Reduction {
+  Index value;
+  bool maximum;
+  float scale;
+  Span out, parts;
+  Index slot;  // Of its running totals.
 
-void build_zero(Program& program, Arguments a) {
-  Span out = a.span();
-  add_chunks(program, out.size, {}, {out},
-             [=](Index first, Index count) { zero_floats(out.data + first, count); });
-}
+  float start() const { return maximum ? -INFINITY : 0.f; }
+};
 
-void build_mix(Program& program, Arguments arguments) {
-  Span x = arguments.span(), y = arguments.span(), out = arguments.span(), halted = arguments.span();
-  const float a = arguments.real(), b = arguments.real(), c = arguments.real();
-  add_chunks(program, x.size, {x, y, halted}, {out}, [=](Index first, Index count) {
-    if (halted.data && *halted.data != 0.f) return;
-    for (Index i = first; i < first + count; i += LANES) {
-      const int n = int(std::min<Index>(LANES, first + count - i));
-      const Vec mixed = a * load(x.data + i, n) + b * load(y.data + i, n) + c;
-      n == LANES ? store(out.data + i, mixed) : store(out.data + i, mixed, n);
+struct Elementwise {
+  static constexpr Index MOST_VALUES = 256, BLOCKS_PER_TASK = 16;
+
+  Blocks blocks;
+  std::vector<bool> reduced;
+  std::vector<Value> values;
+  std::vector<Write> writes;
+  std::vector<Reduction> reductions;
+  Strided totals;       // Where an element's total lies in a reduction's result.
+  Index per_item = 1;   // A block's totals for each item of its chunk, if that axis is kept.
+  Index groups = 1;     // Blocks of one group add to the same totals.
+  Index steps = 1;      // Blocks in a group.
+  Index slices = 1, per_task = 1, slots = 1;  // Slot 0 holds a block's totals.
+
+  Elementwise(std::vector<Index> sizes, std::vector<bool> reduced) : blocks(sizes), reduced(reduced) {
+    std::vector<Index> strides(sizes.size());
+    for (Index axis = sizes.size() - 1, stride = 1; axis >= 0; --axis) {
+      if (!reduced[axis]) strides[axis] = stride, stride *= sizes[axis];
+      if (axis > blocks.chunked) per_item = stride;
+      else (reduced[axis] ? steps : groups) *= blocks.extents[axis];
     }
-  });
-}
+    totals = Strided(blocks, strides);
+    slices = std::clamp<Index>(steps / BLOCKS_PER_TASK, 1, std::max<Index>(64 / groups, 1));
+    per_task = std::max<Index>(BLOCKS_PER_TASK * slices / steps, 1);
+  }
 
-void build_drop(Program& program, Arguments a) {
-  Span x = a.span(), key = a.span(), out = a.span();
-  const int salt = int(a.integer()), threshold = int(a.integer());
-  const Index origin = a.integer();
-  const float gain = a.real();
-  add_chunks(program, x.size, {x, key}, {out}, [=](Index at, Index count) {
-    const unsigned first = unsigned(key.data[0]), second = unsigned(key.data[1]);
-    const float *__restrict from = x.data + at, scale = gain;
-    float* __restrict to = out.data + at;
-    for (int i = 0; i < int(count); ++i) {
-      const float scaled = from[i] * scale;
-      to[i] = is_kept(unsigned(origin + at) + i, first, second, salt, threshold) ? scaled : 0.f;
+  // Gives values slots, and takes each back after the value's last use.
+  void assign_slots() {
+    const Index count = values.size();
+    std::vector<Index> last_use(count), free;
+    for (Index i = 0; i < count; ++i)
+      if (values[i].kind == Value::APPLY)
+        for (Index argument : values[i].arguments) last_use[argument] = i;
+    for (const Write& write : writes) last_use[write.value] = count;
+    for (Reduction& reduction : reductions) last_use[reduction.value] = count, reduction.slot = slots++;
+    for (Index i = 0; i < count; ++i) {
+      Value& value = values[i];
+      if (value.kind != Value::UNIFORM && value.data && value.where.dense()) continue;
+      if (value.once || free.empty()) value.slot = slots++;
+      else value.slot = free.back(), free.pop_back();
+      for (Index k = 0; k < i; ++k)
+        if (last_use[k] <= i && last_use[k] >= 0 && values[k].slot && !values[k].once)
+          free.push_back(values[k].slot), last_use[k] = -1;
     }
-  });
+  }
+
+  // Sets the index along the reduced axes, or along the others, from its place in C order.
+  void locate(Index* index, bool along_reduced, Index place) const {
+    for (int axis = blocks.chunked; axis >= 0; --axis)
+      if (reduced[axis] == along_reduced)
+        index[axis] = place % blocks.extents[axis], place /= blocks.extents[axis];
+  }
+
+  void compute(const Index* index, Index count, float** at, float* scratch) const {
+    for (size_t i = 0; i < values.size(); ++i) {
+      const Value& v = values[i];
+      if (v.once) continue;
+      float* memory = v.data ? v.data + v.where.offset(index) : nullptr;
+      at[i] = v.slot ? scratch + v.slot * SLOT : memory;
+      if (v.kind == Value::APPLY)
+        v.function(at[i], at[v.arguments[0]], at[v.arguments[1]], at[v.arguments[2]], count);
+      else if (v.kind == Value::UNIFORM)
+        draw_uniform(at[i], v.data, unsigned(v.origin + place(index)), unsigned(v.salt), int(count));
+      else if (v.slot) v.where.gather(at[i], memory, count);
+    }
+    for (const Write& w : writes) w.where.scatter(w.data + w.where.offset(index), at[w.value], count);
+  }
+
+  Index place(const Index* index) const {
+    Index item = 0;
+    for (int axis = 0; axis < blocks.chunked; ++axis) item = (item + index[axis]) * blocks.sizes[axis + 1];
+    return (item + index[blocks.chunked] * blocks.chunk) * blocks.inner;
+  }
+
+  void run(Index task, float* scratch) const {
+    float* at[MOST_VALUES];
+    const Index whole = blocks.chunk * blocks.inner;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const Value& v = values[i];
+      if (!v.once) continue;
+      at[i] = v.slot ? scratch + v.slot * SLOT : v.data;
+      if (v.kind == Value::CONSTANT) fill_slot(at[i], v.constant, whole);
+      else if (v.slot) v.where.gather(at[i], v.data, whole);
+    }
+    Index index[MOST_AXES];
+    for (Index unit = task * per_task; unit < std::min(groups * slices, (task + 1) * per_task); ++unit) {
+      const Index slice = unit % slices;
+      locate(index, false, unit / slices);
+      if (steps > 1)
+        for (const Reduction& r : reductions) fill_slot(scratch + r.slot * SLOT, r.start(), whole);
+      for (Index step = steps * slice / slices; step < steps * (slice + 1) / slices; ++step) {
+        locate(index, true, step);
+        const Index count = blocks.items(index) * blocks.inner;
+        compute(index, count, at, scratch);
+        if (steps == 1) break;
+        for (const Reduction& r : reductions)
+          if (r.maximum) combine_into<true>(scratch + r.slot * SLOT, at[r.value], count);
+          else combine_into<false>(scratch + r.slot * SLOT, at[r.value], count);
+      }
+      const Index items = reduced[blocks.chunked] ? blocks.chunk : blocks.items(index);
+      const Index results = per_item * (reduced[blocks.chunked] ? 1 : items);
+      for (const Reduction& r : reductions) {
+        fill_slot(scratch, r.start(), results);
+        const float* terms = steps > 1 ? scratch + r.slot * SLOT : at[r.value];
+        (r.maximum ? fold<true> : fold<false>)(totals, scratch, terms, items * blocks.inner);
+        float* __restrict to = r.parts.data + slice * r.out.size + totals.offset(index);
+        const float scale = slices > 1 ? 1.f : r.scale;
+        for (Index i = 0; i < results; ++i) to[i] = scale * scratch[i];
+      }
+    }
+  }
+
+  // Adds up the slices of at most BLOCK results.
+  void finish(Index task) const {
+    double sums[BLOCK];
+    for (const Reduction& r : reductions) {
+      const Index first = task * BLOCK, count = std::min(BLOCK, r.out.size - first);
+      std::fill_n(sums, count, r.start());
+      for (const float* part = r.parts.data + first; part < r.parts.data + r.parts.size; part += r.out.size)
+        if (r.maximum)
+          for (Index i = 0; i < count; ++i) sums[i] = combine<true, double>(sums[i], part[i]);
+        else
+          for (Index i = 0; i < count; ++i) sums[i] += part[i];
+      for (Index i = 0; i < count; ++i) r.out.data[first + i] = float(r.scale * sums[i]);
+    }
+  }
+};
+
+Value read_value(Arguments& a, const Blocks& blocks, std::vector<Span>& reads) {
+  Value v;
+  v.kind = Value::Kind(a.integer());
+  if (v.kind == Value::READ) {
+    reads.push_back(a.span());
+    v.data = reads.back().data + a.integer();
+    v.where = Strided(blocks, Strided::read(a, blocks.sizes.size()));
+    v.once = v.where.same_in_every_block();
+  } else if (v.kind == Value::CONSTANT) {
+    v.constant = a.real(), v.once = true;
+  } else if (v.kind == Value::UNIFORM) {
+    reads.push_back(a.span());
+    v.data = reads.back().data, v.salt = a.integer(), v.origin = a.integer();
+  } else {
+    with_constant<int(Function::WHERE)>(a.integer(), [&](auto f) { v.function = loop<Function(f.value)>; });
+    for (Index& argument : v.arguments) argument = a.integer();
+  }
+  return v;
 }
 
-void build_guard(Program& program, Arguments a) {
-  Span x = a.span(), halted = a.span();
-  program.add(1, {x}, {halted}, [=](Index, float*) {
-    for (Index i = 0; i < x.size; ++i)
-      if (!is_finite(x.data[i])) *halted.data = 1.f;
-  });
-}
-
-template <int RULE>
-__attribute__((noinline)) void update_all(const Settings s, float scale, float* __restrict w,
-                                          const float* __restrict g, float* __restrict first,
-                                          float* __restrict second, Index count) {
-  for (Index i = 0; i < count; ++i) w[i] = update(RULE, s, scale, w[i], g[i], first + i, second + i);
-}
-
-void build_update(Program& program, Arguments a) {
-  Span w = a.span(), g = a.span(), state = a.span(), settings = a.span(), norm = a.span();
-  Span halted = a.span();
-  with_constant<ADAGRAD>(a.integer(), [&](auto rule) {
-    add_chunks(program, w.size, {g, settings, norm, halted}, {w, state}, [=](Index at, Index count) {
-      Settings s;
-      std::memcpy(&s, settings.data, sizeof s);
-      if (*halted.data != 0.f || s.active == 0.f) return;
-      float* last_row = state.data + state.size - w.size;
-      update_all<decltype(rule)::value>(s, norm_scale(*norm.data, s.clip_norm), w.data + at,
-                                        g.data + at, state.data + at, last_row + at, count);
-    });
-  });
+void build_elementwise(Program& program, Arguments a) {
+  std::vector<Index> sizes(a.integer());
+  std::vector<bool> reduced;
+  for (Index& size : sizes) size = a.integer(), reduced.push_back(a.integer());
+  auto e = std::make_shared<Elementwise>(sizes, reduced);
+  std::vector<Span> reads, writes, parts, results;
+  for (Index left = a.integer(); left; --left) e->values.push_back(read_value(a, e->blocks, reads));
+  if (e->values.size() > Elementwise::MOST_VALUES) throw std::length_error("a program is too long");
+  for (Index left = a.integer(); left; --left) {
+    writes.push_back(a.span());
+    Write write{a.integer(), writes.back().data + a.integer(), {e->blocks, Strided::read(a, sizes.size())}};
+    Value& value = e->values[write.value];
+    if (value.kind == Value::APPLY && !value.data && write.where.dense())
+      value.data = write.data, value.where = write.where;
+    else e->writes.push_back(write);
+  }
+  for (Index left = a.integer(); left; --left) {
+    Reduction r{a.integer(), bool(a.integer()), a.real(), a.span(), {}, 0};
+    r.parts = e->slices > 1 ? program.allocate(e->slices * r.out.size) : r.out;
+    e->reductions.push_back(r);
+    writes.push_back(r.parts), parts.push_back(r.parts), results.push_back(r.out);
+  }
+  e->assign_slots();
+  program.need_scratch(e->slots * SLOT);
+  program.add(ceil_div(e->groups * e->slices, e->per_task), reads, writes,
+              [e](Index task, float* scratch) { e->run(task, scratch); });
+  if (e->slices > 1 && !results.empty())
+    program.add(ceil_div(results[0].size, BLOCK), parts, results, [e](Index task, float*) { e->finish(task); });
 }

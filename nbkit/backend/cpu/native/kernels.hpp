@@ -11,28 +11,25 @@ namespace {
 #include "winograd.hpp"
 #include "convolve.hpp"
 #include "weight_gradient.hpp"
+#include "depthwise.hpp"
+#include "grouped.hpp"
+#include "matmul.hpp"
+#include "max_pool.hpp"
+#include "gather.hpp"
+#include "blocks.hpp"
 #include "elementwise.hpp"
-#include "copy.hpp"
-#include "sums.hpp"
-#include "channels.hpp"
+#include "update.hpp"
 
 }  // namespace
 
 void build(Program& program, const std::string& operation, Arguments arguments) {
   if (operation == "Convolve") return build_convolve(program, arguments);
   if (operation == "WeightGradient") return build_weight_gradient(program, arguments);
-  if (operation == "ChannelSum") return build_channel_sum(program, arguments);
-  if (operation == "Normalize") return build_normalize(program, arguments);
-  if (operation == "NormalizeGradient") return build_normalize_gradient(program, arguments);
-  if (operation == "Mix") return build_mix(program, arguments);
-  if (operation == "Drop") return build_drop(program, arguments);
-  if (operation == "SoftmaxLoss") return build_softmax_loss(program, arguments);
-  if (operation == "Activate") return build_activate(program, arguments);
-  if (operation == "Gate") return build_gate(program, arguments);
-  if (operation == "Copy") return build_copy(program, arguments);
-  if (operation == "Zero") return build_zero(program, arguments);
-  if (operation == "Loss") return build_loss(program, arguments);
-  if (operation == "SquaredNorm") return build_squared_norm(program, arguments);
+  if (operation == "Matmul") return build_matmul(program, arguments);
+  if (operation == "MaxPool") return build_max_pool(program, arguments);
+  if (operation == "MaxPoolGradient") return build_max_pool_gradient(program, arguments);
+  if (operation == "Gather") return build_gather(program, arguments);
+  if (operation == "Elementwise") return build_elementwise(program, arguments);
   if (operation == "Guard") return build_guard(program, arguments);
   if (operation == "Update") return build_update(program, arguments);
   throw std::invalid_argument("there is no kernel for " + operation);

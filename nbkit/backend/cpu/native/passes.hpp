@@ -54,10 +54,11 @@ std::vector<Cover> covers(Sliding s, bool transposed, Index size, Index largest_
 }
 
 // The cheapest covers down and across. The choice depends on one image's shape alone.
-std::pair<Cover, Cover> choose_covers(Sliding s, bool transposed, Images in, Images out) {
-  Index widest = 2 * LANES, largest = out.channels % LANES ? widest / out.channels : 1;
-  std::vector<Cover> downs = covers(s, transposed, out.height, largest);
-  std::vector<Cover> acrosses = covers(s, transposed, out.width, largest);
+std::pair<Cover, Cover> choose_covers(Window window, bool transposed, Images in, Images out) {
+  const bool may_share = out.channels % LANES && out.pitch == out.channels;
+  const Index largest = may_share ? 2 * LANES / out.channels : 1;
+  std::vector<Cover> downs = covers(window.down, transposed, out.height, largest);
+  std::vector<Cover> acrosses = covers(window.across, transposed, out.width, largest);
   std::pair<Cover, Cover> best;
   double least = INFINITY;
   for (const Cover& down : downs)

@@ -48,6 +48,10 @@ NB_INLINE void store(float* to, Vec v, int count) {  // AVX2's masked store is s
 }
 #endif
 
+// As those, where `count` is mostly LANES.
+NB_INLINE Vec load_some(const float* from, int count) { return count == LANES ? load(from) : load(from, count); }
+NB_INLINE void store_some(float* to, Vec v, int count) { count == LANES ? store(to, v) : store(to, v, count); }
+
 NB_INLINE void copy_floats(float* to, const float* from, Index count) {
   Index i = 0;
   for (; i + LANES <= count; i += LANES) store(to + i, load(from + i));
@@ -90,8 +94,6 @@ NB_INLINE void transpose(float* to, Index to_stride, const float* from, Index fr
 // e^x to two units in the last place, in a form that compilers vectorise, unlike expf:
 // x = n ln 2 + r, with 2^n built from bits and e^r from its series.
 NB_INLINE float exponential(float x) {
-  x = x > 88.f ? 88.f : x;
-  x = x < -87.f ? -87.f : x;
   float shifted = x * 1.44269504f + 12582912.f;  // Adding 1.5 * 2^23 rounds to a whole number.
   float n = shifted - 12582912.f;
   float r = x - n * 0.693359375f + n * 2.12194440e-4f;
@@ -99,8 +101,31 @@ NB_INLINE float exponential(float x) {
   float series = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)));
   std::uint32_t bits;
   __builtin_memcpy(&bits, &shifted, 4);
-  bits = (bits + 127) << 23;
+  bits = (bits + (x > 0.f ? 126 : 127)) << 23;  // 2^128 is no float, though some results near it are.
   float power;
   __builtin_memcpy(&power, &bits, 4);
-  return series * power;
+  const float result = series * (x > 0.f ? 2.f : 1.f) * power;
+  return x > 88.8f ? INFINITY : x < -87.3f ? 0.f : result;
+}
+
+// ln x in the same manner: x = 2^n m with m near 1, and ln m from the series of artanh.
+NB_INLINE float logarithm(float x) {
+  std::uint32_t bits;
+  __builtin_memcpy(&bits, &x, 4);
+  const std::int32_t n = std::int32_t(bits - 0x3f3504f3u) >> 23;  // Those are the bits of sqrt(1/2).
+  bits -= std::uint32_t(n) << 23;
+  float m;
+  __builtin_memcpy(&m, &bits, 4);
+  const float s = (m - 1.f) / (m + 1.f), q = s * s;
+  const float series = 2.f * s + s * q * (2.f / 3 + q * (2.f / 5 + q * (2.f / 7 + q * (2.f / 9))));
+  const float result = x == INFINITY ? x : float(n) * 0.693147181f + series;
+  return x > 0.f ? result : x == 0.f ? -INFINITY : NAN;
+}
+
+// Calls body with `value` as a compile-time constant, so that no branch on it is left in a loop.
+template <int LAST, class Body>
+void with_constant(Index value, Body body) {
+  if (value == LAST) return body(std::integral_constant<int, LAST>());
+  if constexpr (LAST > 0) return with_constant<LAST - 1>(value, body);
+  throw std::invalid_argument("an enumeration is out of range");
 }

@@ -2,6 +2,17 @@
 //
 // The pixels are cut into slices by shape alone. Each slice has its own partial result, and these
 // are added in order. Threads share out slices and, within one, rows of the result.
+struct WeightGradient {
+  Images image, features;
+  Window window;
+  Index groups;
+  Span x, dy, out;
+
+  static WeightGradient read(Arguments& a) {
+    return {Images::read(a), Images::read(a), Window::read(a), a.integer(), a.span(), a.span(), a.span()};
+  }
+};
+
 struct Correlation {
   Images image, features;
   const float *x, *dy;
@@ -15,7 +26,7 @@ struct Correlation {
   void add_band(Index index, bool first_band, Index first, Index last, float* out,
                 float* scratch) const {
     const Band band = bands[index];
-    const Index pixels = band.images * band.rows * features.width, c = features.channels;
+    const Index pixels = band.images * band.rows * features.width, c = features.pitch;
     bands.copy(band, x, scratch);
     const float* b = dy + features.at(band.image, band.row, 0);
     for (Panel panel : panels) {
@@ -23,7 +34,7 @@ struct Correlation {
       if (panels.size() > 1 || width != c) {  // Make the panel contiguous and whole.
         float* copy = scratch + bands.scratch();
         for (int n = 0; n < panel.width(); n += LANES) {
-          const int count = int(std::min<Index>(LANES, c - panel.first - n));
+          const int count = int(std::min<Index>(LANES, features.channels - panel.first - n));
           for (Index p = 0; p < pixels; ++p)
             store(copy + p * panel.width() + n, load(b + p * c + panel.first + n, count));
         }
@@ -40,23 +51,23 @@ struct Correlation {
   }
 };
 
-void build_weight_gradient(Program& program, Arguments a) {
+void add_weight_gradient(Program& program, const WeightGradient& op) {
   auto c = std::make_shared<Correlation>();
-  Images image = Images::read(a), features = Images::read(a);
-  Sliding s = Sliding::read(a);
-  Span x = a.span(), dy = a.span(), out = a.span();
-  if (suits_winograd(s, image, features))
-    return add_winograd_gradient(program, image, features, s.padding, x, dy, out);
+  Images image = op.image, features = op.features;
+  Sliding down = op.window.down, across = op.window.across;
+  Span x = op.x, dy = op.dy, out = op.out;
+  if (suits_winograd(op.window, image, features))
+    return add_winograd_gradient(program, image, features, down.padding, x, dy, out);
   // At stride 1 the two sides can trade places, which mirrors the kernel and transposes each tap.
   // That pays when few feature channels would leave most lanes idle.
   auto cost = [](Images rows, Images columns) {
     double vecs = std::max<double>(ceil_div(columns.channels, LANES), 1.3);
     return vecs * rows.channels * columns.height * columns.width;
   };
-  const bool traded = s.stride == 1 && cost(features, image) < 0.85 * cost(image, features);
+  const bool traded = down.stride * across.stride == 1 && cost(features, image) < 0.85 * cost(image, features);
   if (traded) {
     std::swap(image, features), std::swap(x, dy);
-    s.padding = (s.kernel - 1) * s.dilation - s.padding;
+    down.padding = down.last(), across.padding = across.last();
   }
   c->image = image, c->features = features;
   c->x = x.data, c->dy = dy.data;
@@ -64,15 +75,13 @@ void build_weight_gradient(Program& program, Arguments a) {
   c->panels = cut_panels(features.channels);
 
   // A band's share of a panel stays in the first-level cache while the rows go by.
-  Index high = (s.kernel - 1) * s.dilation - s.padding;
-  c->bands = Bands(image, {features.height, s.stride, -s.padding, high},
-                   {features.width, s.stride, -s.padding, high},
+  c->bands = Bands(image, {features.height, down.stride, -down.padding, down.last()},
+                   {features.width, across.stride, -across.padding, across.last()},
                    std::min<Index>(256, 4096 / c->panels.back().width()));
   program.need_scratch(c->scratch());
-  for (Index i = 0; i < s.kernel; ++i)
-    for (Index j = 0; j < s.kernel; ++j)
-      for (int k = 0; k < image.channels; ++k)
-        c->rows.push_back(c->bands.offset(i * s.dilation - s.padding, j * s.dilation - s.padding) + k);
+  for (Index i = -down.padding; i <= down.last(); i += down.dilation)
+    for (Index j = -across.padding; j <= across.last(); j += across.dilation)
+      for (int k = 0; k < image.channels; ++k) c->rows.push_back(c->bands.offset(i, j) + k);
   const Band largest = c->bands[0];
   for (Index n = 0; n < largest.images; ++n)
     for (Index r = 0; r < largest.rows; ++r)
@@ -80,7 +89,7 @@ void build_weight_gradient(Program& program, Arguments a) {
 
   // A slice must earn the memory traffic of its partial result.
   const Index rows = c->rows.size(), size = rows * c->width, bands = c->bands.count();
-  const Index pixels = dy.size / features.channels;
+  const Index pixels = features.count * features.height * features.width;
   const Index slices = std::clamp<Index>(pixels / (size > 8192 ? 2048 : 512), 1, std::min<Index>(bands, 32));
   const Index wanted = program.threads == 1 ? 1 : ceil_div(2 * program.threads, slices);
   const Index cuts = std::min(wanted, ceil_div(rows, 24));
@@ -106,7 +115,7 @@ void build_weight_gradient(Program& program, Arguments a) {
           store(out.data + row * features.channels + n, sum, count);
           continue;
         }
-        const Index tap = s.kernel * s.kernel - 1 - row / image.channels;
+        const Index tap = op.window.taps() - 1 - row / image.channels;
         float* to = out.data + (tap * features.channels + n) * image.channels + row % image.channels;
         for (int i = 0; i < count; ++i) to[i * image.channels] = sum[i];
       }

@@ -5,8 +5,10 @@
 // point is an ordinary matrix product. The weight's gradient is the same thing run backwards.
 constexpr Index POINTS = 16, CELLS = 24;  // CELLS are transformed at a time, to stay in cache.
 
-bool suits_winograd(Sliding s, Images in, Images out) {
-  return s.kernel == 3 && s.stride == 1 && s.dilation == 1 && std::min(out.height, out.width) >= 4 &&
+bool suits_winograd(Window window, Images in, Images out) {
+  auto suits = [](Sliding s) { return s.kernel == 3 && s.stride == 1 && s.dilation == 1; };
+  return suits(window.down) && suits(window.across) && window.down.padding == window.across.padding &&
+         std::min(out.height, out.width) >= 4 &&
          in.channels % LANES == 0 && out.channels % LANES == 0 &&
          std::min(in.channels, out.channels) >= 32;
 }

@@ -2,10 +2,11 @@
 #define NB_INLINE [[maybe_unused]] static __device__ __forceinline__
 
 NB_INLINE float exponential(float x) { return expf(x); }
+NB_INLINE float logarithm(float x) { return logf(x); }
 
 #include "../../arithmetic.h"
 
-// The block size of every kernel but the matrix product. launches.py has the same number.
+// The block size of every kernel but the matrix product. sources.py has the same number.
 [[maybe_unused]] constexpr int THREADS = 256;
 
 #define FOR_EACH(i, count)                                                  \

@@ -1,0 +1,174 @@
+// Convolutions in which each channel is a group of its own, and their weights' gradient.
+//
+// Channels go into SIMD lanes. Where cells lie side by side in the input and the output, a row is
+// taken as fewer and wider cells, with the weights repeated, so that any channel count fills them.
+Index cell_width(Index channels, bool side_by_side) {
+  Index width = channels;
+  while (side_by_side && width % LANES && width < 8 * LANES) width *= 2;
+  return width;
+}
+
+struct Depthwise {
+  static constexpr int CELLS = 8;  // At a time, so that a weight is loaded once for them all.
+
+  struct Pass {
+    Axis down, across;
+    std::vector<int> offsets, taps;
+    Index width, pitch;  // Of a cell, and of a row of `packed`.
+    float* packed;       // The biases, and then the weights of each offset.
+  };
+
+  Convolve op;
+  Bands bands;
+  std::vector<Pass> passes;
+
+  void pack() const {
+    const Index channels = op.in.channels;
+    for (const Pass& pass : passes)
+      for (Index at = 0; at < pass.width; at += channels) {
+        if (op.bias.data) copy_floats(pass.packed + at, op.bias.data, channels);
+        for (size_t k = 0; k < pass.taps.size(); ++k)
+          copy_floats(pass.packed + (k + 1) * pass.pitch + at, op.weight.data + pass.taps[k] * channels, channels);
+      }
+  }
+
+  // `COUNT` cells, each of one register, of which `lanes` are wanted.
+  template <int COUNT>
+  void cells(const Pass& pass, const float* weights, const float* from, Index in_step, Index to,
+             Index out_step, int lanes) const {
+    Vec sums[COUNT];
+    for (Vec& sum : sums) sum = load(weights);
+    for (int offset : pass.offsets) {
+      const Vec weight = load(weights += pass.pitch);
+#pragma GCC unroll 8
+      for (int i = 0; i < COUNT; ++i) sums[i] = multiply_add(load(from + offset + i * in_step), weight, sums[i]);
+    }
+    const Finish finish = op.finish;
+    float* y = op.y.data + to;
+    if (finish.leaky() && !op.gates.data && lanes == LANES) {
+#pragma GCC unroll 8
+      for (int i = 0; i < COUNT; ++i) store(y + i * out_step, sums[i] > 0.f ? sums[i] : sums[i] * finish.slope);
+      return;
+    }
+    alignas(64) float values[COUNT * LANES];
+    for (int i = 0; i < COUNT; ++i) store(values + i * LANES, sums[i]);
+    for (int i = 0; i < COUNT; ++i) {
+      const float *gates = op.gates.data ? op.gates.data + to + i * out_step : nullptr, *sum = values + i * LANES;
+      if (finish.leaky() && !gates) finish.write_leaky<false>(y + i * out_step, sum, gates, lanes);
+      else if (finish.leaky() && finish.slope == 1.f) finish.write_leaky<true>(y + i * out_step, sum, gates, lanes);
+      else finish.write_any(y + i * out_step, sum, gates, lanes);
+    }
+  }
+
+  void row(const Pass& pass, const float* from, Index to) const {
+    const Index length = pass.across.cells * op.in.channels, width = pass.width;
+    const Index in_step = pass.across.in_step * width, out_step = pass.across.out_step * width;
+    for (Index cell = 0; cell * width < length;) {
+      const bool many = (cell + CELLS) * width <= length;
+      const Index filled = std::min(width, length - cell * width);
+      for (Index c = 0; c < filled; c += LANES)
+        (this->*(many ? &Depthwise::cells<CELLS> : &Depthwise::cells<1>))(
+            pass, pass.packed + c, from + cell * in_step + c, in_step, to + cell * out_step + c, out_step,
+            int(std::min<Index>(LANES, filled - c)));
+      cell += many ? CELLS : 1;
+    }
+  }
+
+  void run(const Band& band, float* scratch) const {
+    bands.copy(band, op.x.data, scratch);
+    for (const Pass& pass : passes)
+      for (Index n = 0; n < band.images; ++n)
+        for (Index r = 0; r < std::min(band.rows, pass.down.cells - band.row); ++r) {
+          const Index y = pass.down.first + (band.row + r) * pass.down.out_step;
+          row(pass, scratch + bands.cell(n, r, 0), op.out.at(band.image + n, y, pass.across.first));
+        }
+  }
+};
+
+void add_depthwise(Program& program, const Convolve& op) {
+  auto d = std::make_shared<Depthwise>();
+  d->op = op;
+  const Cover downs = covers(op.window.down, op.transposed, op.out.height, 1)[0];
+  const Cover acrosses = covers(op.window.across, op.transposed, op.out.width, 1)[0];
+  const Reach down = reach_of(downs), across = reach_of(acrosses);
+  d->bands = Bands(op.in, down, across, std::max<Index>(32768 / (op.in.channels * down.step * across.step), 1));
+  program.need_scratch(d->bands.scratch() + LANES);  // The last register may reach past the copy.
+  std::vector<Span> packed;
+  for (const Axis& ys : downs)
+    for (const Axis& xs : acrosses) {
+      const Index width = cell_width(op.in.channels, xs.in_step * xs.out_step == 1);
+      Depthwise::Pass pass{ys, xs, {}, {}, width, round_up(width, LANES), nullptr};
+      for (size_t i = 0; i < ys.offsets.size(); ++i)
+        for (size_t j = 0; j < xs.offsets.size(); ++j) {
+          pass.offsets.push_back(d->bands.offset(ys.offsets[i], xs.offsets[j]));
+          pass.taps.push_back(int(ys.taps[i] * op.window.across.kernel + xs.taps[j]));
+        }
+      packed.push_back(program.allocate((pass.taps.size() + 1) * pass.pitch));
+      pass.packed = packed.back().data;
+      d->passes.push_back(std::move(pass));
+    }
+  program.add(1, {op.weight, op.bias}, packed, [d](Index, float*) { d->pack(); });
+  packed.insert(packed.end(), {op.x, op.gates});
+  program.add(d->bands.count(), packed, {op.y}, [d](Index task, float* scratch) { d->run(d->bands[task], scratch); });
+}
+
+// Adds one register's share of a row to the sums of `TAPS` taps, which are `pitch` apart.
+template <int TAPS>
+void correlate(float* to, Index pitch, const float* x, const int* offsets, Index x_step, const float* dy,
+               Index width, Index length) {
+  Vec sums[TAPS];
+  for (int k = 0; k < TAPS; ++k) sums[k] = load(to + k * pitch);
+  Index at = 0;
+  for (; at + LANES <= length; at += width, x += x_step) {
+    const Vec slope = load(dy + at);
+#pragma GCC unroll 9
+    for (int k = 0; k < TAPS; ++k) sums[k] = multiply_add(load(x + offsets[k]), slope, sums[k]);
+  }
+  for (; at < length; at += width, x += x_step) {
+    const int left = int(length - at);
+    for (int k = 0; k < TAPS; ++k) sums[k] = multiply_add(load(x + offsets[k], left), load(dy + at, left), sums[k]);
+  }
+  for (int k = 0; k < TAPS; ++k) store(to + k * pitch, sums[k]);
+}
+
+// The bands are cut into slices by shape alone, whose partial results are added in order.
+void add_depthwise_gradient(Program& program, const WeightGradient& op) {
+  const Sliding down = op.window.down, across = op.window.across;
+  const Index channels = op.image.channels, taps = op.window.taps(), length = op.features.width * channels;
+  const Index width = cell_width(channels, across.stride == 1), pitch = round_up(width, LANES);
+  const Bands bands(op.image, {op.features.height, down.stride, -down.padding, down.last()},
+                    {op.features.width, across.stride, -across.padding, across.last()},
+                    std::max<Index>(32768 / (channels * down.stride * across.stride), 1));
+  program.need_scratch(bands.scratch() + LANES);
+  std::vector<int> offsets;
+  for (Index i = -down.padding; i <= down.last(); i += down.dilation)
+    for (Index j = -across.padding; j <= across.last(); j += across.dilation) offsets.push_back(bands.offset(i, j));
+  const Index slices = std::min<Index>(bands.count(), 32);
+  const Span parts = program.allocate(slices * taps * pitch);
+  program.add(slices, {op.x, op.dy}, {parts}, [=](Index slice, float* scratch) {
+    float* sums = parts.data + slice * taps * pitch;
+    zero_floats(sums, taps * pitch);
+    for (Index b = bands.count() * slice / slices; b < bands.count() * (slice + 1) / slices; ++b) {
+      const Band band = bands[b];
+      bands.copy(band, op.x.data, scratch);
+      for (Index row = 0; row < band.images * band.rows; ++row) {
+        const float* x = scratch + bands.cell(row / band.rows, row % band.rows, 0);
+        const float* dy = op.dy.data + op.features.at(band.image, band.row + row, 0);
+        for (Index c = 0; c < width; c += LANES)
+          for (Index k = 0, count; k < taps; k += count) {
+            count = taps - k >= 9 ? 9 : taps - k >= 4 ? 4 : 1;
+            (count == 9 ? correlate<9> : count == 4 ? correlate<4> : correlate<1>)(
+                sums + k * pitch + c, pitch, x + c, offsets.data() + k, across.stride * width, dy + c, width,
+                length - c);
+          }
+      }
+    }
+  });
+  program.add(taps, {parts}, {op.out}, [=](Index tap, float*) {
+    float* __restrict to = op.out.data + tap * channels;
+    zero_floats(to, channels);
+    for (Index slice = 0; slice < slices; ++slice)
+      for (Index at = 0; at < width; at += channels)
+        for (Index c = 0; c < channels; ++c) to[c] += parts.data[(slice * taps + tap) * pitch + at + c];
+  });
+}

@@ -1,0 +1,208 @@
+"""Functions that multiply by a weight, or look one up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nbkit.backend import Shape
+from nbkit.backend.ops import Window, Windows
+from nbkit.base import checks
+from nbkit.functional import operators
+from nbkit.functional.shapes import pad
+from nbkit.functional.tensor import method, node, traced
+from nbkit.graph import primitives
+from nbkit.graph.node import Node, ShapeError
+
+Pair = int | Sequence[int]
+"""One number, or one for down and one for across."""
+
+
+def pair(label: str, value: Any, at_least: int = 1) -> tuple[int, int]:
+    values = value if isinstance(value, list | tuple) and len(value) == 2 else (value, value)
+    down, across = (checks.integer(label, each, at_least=at_least) for each in values)
+    return down, across
+
+
+def images(name: str, x: Any) -> Node:
+    if len((x := node(x)).shape) != 4:
+        raise ShapeError(f"{name} takes images of (batch, height, width, channels), not {x.shape}.")
+    return x
+
+
+def windows_of(name: str, stride: Pair, padding: Pair, dilation: Pair = 1) -> Windows:
+    parts = pair(f"{name}: stride", stride), pair(f"{name}: padding", padding, 0)
+    down, across = map(Window, *parts, pair(f"{name}: dilation", dilation))
+    return down, across
+
+
+def slid(name: str, x: Node, kernel: Shape, windows: Windows, channels: int) -> Shape:
+    """Return the shape that sliding a kernel over images gives."""
+    least = [
+        w.dilation * (k - 1) + 1 - 2 * w.padding for k, w in zip(kernel, windows, strict=False)
+    ]
+    sides = [(x.shape[1 + i] - least[i]) // windows[i].stride + 1 for i in (0, 1)]
+    if min(sides) < 1:
+        raise ShapeError(
+            f"{name} needs at least {least[0]}×{least[1]} pixels, but gets "
+            f"{x.shape[1]}×{x.shape[2]}. Use larger inputs or more padding."
+        )
+    return (x.shape[0], *sides, channels)
+
+
+def _bias(name: str, bias: Any, outputs: int) -> Node | None:
+    if bias is not None and (bias := node(bias)).shape != (outputs,):
+        raise ShapeError(f"{name} needs a bias of shape ({outputs},), not {bias.shape}.")
+    return bias
+
+
+def _kernel(name: str, x: Node, weight: Any, groups: Any, transposed: bool) -> tuple[Node, int]:
+    """Return a weight in the back ends' layout, and the number of output channels."""
+    weight, groups = node(weight), checks.integer(f"{name}: groups", groups, at_least=1)
+    if len(weight.shape) == 4 and weight.shape[0] % groups == 0:
+        inputs, outputs = (weight.shape[1] * groups, weight.shape[0])[:: -1 if transposed else 1]
+        if inputs == x.shape[3]:
+            return primitives.permute(weight, (2, 3, 1, 0)), outputs
+    layout = "in, out / groups" if transposed else "out, in / groups"
+    raise ShapeError(
+        f"{name} with groups={groups} cannot take images of shape {x.shape} with a weight of shape "
+        f"{weight.shape}. Channels come last, and the weight is ({layout}, height, width)."
+    )
+
+
+@traced
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Any:
+    """Return the convolution of images with a weight.
+
+    Args:
+        x: Images.
+        weight: Of shape `(out, in / groups, height, width)`.
+        bias: Of shape `(out,)`, or None.
+        stride, dilation: A number, or a pair for down and across.
+        padding: Zeros added to each side, likewise, or "same" or "valid".
+        groups: The number of groups of channels that are convolved separately.
+
+    Example:
+        >>> F.conv2d(np.ones((1, 8, 8, 3)), np.ones((5, 3, 3, 3)), padding=1).shape
+        (1, 8, 8, 5)
+    """
+    x = images("conv2d", x)
+    kernel, outputs = _kernel("conv2d", x, weight, groups, transposed=False)
+    if isinstance(padding, str):
+        is_same = checks.choice("conv2d: padding", padding, ["same", "valid"]) == "same"
+        steps = pair("conv2d: dilation", dilation)
+        down, across = (is_same * steps[i] * (kernel.shape[i] - 1) for i in (0, 1))
+        x, padding = node(pad(x, (0, across % 2, 0, down % 2))), (down // 2, across // 2)
+    windows = windows_of("conv2d", stride, padding, dilation)
+    shape = slid("conv2d", x, kernel.shape, windows, outputs)
+    return primitives.convolve(x, kernel, _bias("conv2d", bias, outputs), shape, windows)
+
+
+@traced
+def conv_transpose2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+) -> Any:
+    """Return the transposed convolution of images, which with the same weight mirrors `conv2d`.
+
+    Args:
+        x: Images.
+        weight: Of shape `(in, out / groups, height, width)`.
+        bias: Of shape `(out,)`, or None.
+        stride, dilation: A number, or a pair for down and across.
+        padding: Pixels taken off each side of the output, likewise.
+        output_padding: Pixels added at the bottom and right, fewer than the stride.
+        groups: The number of groups of channels that are convolved separately.
+
+    Example:
+        >>> F.conv_transpose2d(np.ones((1, 4, 4, 5)), np.ones((5, 3, 2, 2)), stride=2).shape
+        (1, 8, 8, 3)
+    """
+    name = "conv_transpose2d"
+    x, windows = images(name, x), windows_of(name, stride, padding, dilation)
+    kernel, outputs = _kernel(name, x, weight, groups, transposed=True)
+    extra = pair(f"{name}: output_padding", output_padding, 0)
+    if any(more >= window.stride for more, window in zip(extra, windows, strict=True)):
+        raise ValueError(f"{name}: output_padding={output_padding} must be less than the stride.")
+    sides = [
+        (x.shape[1 + i] - 1) * w.stride
+        + w.dilation * (kernel.shape[i] - 1)
+        + 1
+        - 2 * w.padding
+        + extra[i]
+        for i, w in enumerate(windows)
+    ]
+    if min(sides) < 1:
+        raise ShapeError(f"{name} leaves nothing of {x.shape[1]}×{x.shape[2]}. Use less padding.")
+    shape = (x.shape[0], *sides, outputs)
+    return primitives.convolve(x, kernel, _bias(name, bias, outputs), shape, windows, True)
+
+
+@traced
+def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """Return `x @ weight.T + bias`. On images it mixes the channels.
+
+    Args:
+        x: A tensor.
+        weight: Of shape `(out, in)`.
+        bias: Of shape `(out,)`, or None.
+
+    Example:
+        >>> F.linear([[1.0, 2.0]], [[3.0, 4.0]], [5.0]).tolist()
+        [[16.0]]
+    """
+    x, weight = node(x), node(weight)
+    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ShapeError(
+            f"linear cannot take a tensor of shape {x.shape} with a weight of shape "
+            f"{weight.shape}. The weight is (out, in), and in is the tensor's last size."
+        )
+    bias = _bias("linear", bias, weight.shape[0])
+    return operators.times_matrix(x, primitives.permute(weight, (1, 0)), bias)
+
+
+@method
+def matmul(a: Any, b: Any) -> Any:
+    """Return `a @ b`: the product of two matrices, or of two stacks of them.
+
+    Args:
+        a, b: Tensors whose last two axes are matrices. The other axes are broadcast.
+
+    Example:
+        >>> F.matmul(np.ones((7, 2, 3)), np.ones((3, 4))).shape
+        (7, 2, 4)
+    """
+    return operators.matmul(node(a), node(b))
+
+
+@traced
+def embedding(indices: Any, weight: Any) -> Any:
+    """Return the rows of a table that indices name. An index that names no row gives NaN.
+
+    Args:
+        indices: A tensor of whole numbers, such as the result of `argmin`.
+        weight: The table, of shape `(rows, features)`.
+
+    Example:
+        >>> F.embedding([1, 0], [[1.0, 2.0], [3.0, 4.0]]).tolist()
+        [[3.0, 4.0], [1.0, 2.0]]
+    """
+    if len((weight := node(weight)).shape) != 2:
+        raise ShapeError(
+            f"embedding takes the indices and then a table of (rows, features), not {weight.shape}."
+        )
+    return operators.take(weight, 0, node(indices))

@@ -1,0 +1,1 @@
+"""Computations as graphs of primitives: their gradients, and their lowering to a plan."""

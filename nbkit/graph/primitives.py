@@ -1,0 +1,131 @@
+"""The primitives beyond node.py's arithmetic. Callers have checked the shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from nbkit.backend import Shape
+from nbkit.backend.ops import Windows
+from nbkit.graph.node import Node, expand, reshape
+
+Box = tuple[range, ...]
+"""A part of a tensor: its indices along each axis, which rise."""
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def replaced(values: tuple[Any, ...], axis: int, value: Any) -> tuple[Any, ...]:
+    """Return a shape or a box with another value for one axis."""
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    if x.op == "permute":
+        x, order = x.inputs[0], [x.attrs["order"][axis] for axis in order]
+    if list(order) == sorted(order):
+        return x
+    return Node("permute", (x,), tuple(x.shape[axis] for axis in order), order=tuple(order))
+
+
+def select(x: Node, box: Box) -> Node:
+    return x if box == whole(x.shape) else Node("select", (x,), tuple(map(len, box)), box=box)
+
+
+def place(parts: Sequence[Node], boxes: Sequence[Box], shape: Shape) -> Node:
+    """Return zeros, with each part in its box. The boxes do not overlap."""
+    return parts[0] if parts[0].shape == shape else Node("place", parts, shape, boxes=tuple(boxes))
+
+
+def _reduce(op: str, x: Node, axes: Iterable[int], **attrs: Any) -> Node:
+    shape = tuple(1 if axis in axes else side for axis, side in enumerate(x.shape))
+    return Node(op, (x,), shape, axes=tuple(a for a in sorted(axes) if x.shape[a] > 1), **attrs)
+
+
+def total(x: Node, axes: Sequence[int], scale: float = 1.0) -> Node:
+    """Return the sum over some axes, times `scale`. Like all reductions, it keeps the axes."""
+    if all(x.shape[axis] == 1 for axis in axes):
+        return x * scale
+    return _reduce("sum", x, axes, scale=scale)
+
+
+def mean(x: Node, axes: Sequence[int]) -> Node:
+    return total(x, axes, 1 / math.prod(x.shape[axis] for axis in axes))
+
+
+def largest(x: Node, axes: Sequence[int]) -> Node:
+    return x if all(x.shape[axis] == 1 for axis in axes) else _reduce("max", x, axes)
+
+
+def total_to(x: Node, shape: Shape) -> Node:
+    """Return the sum of `x` over the axes along which a tensor of `shape` is broadcast to it."""
+    padded = (1,) * (len(x.shape) - len(shape)) + shape
+    return reshape(total(x, [axis for axis, side in enumerate(padded) if side == 1]), shape)
+
+
+def convolve(
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    shape: Shape,
+    windows: Windows | None,
+    transposed: bool = False,
+) -> Node:
+    """Return a convolution with a result of `shape`. The weight is laid out as ops.py says.
+
+    Without `windows` the weight is a matrix, which multiplies the last axis of any tensor.
+    """
+    inputs = (x, weight) if bias is None else (x, weight, bias)
+    return Node("convolve", inputs, shape, windows=windows, transposed=transposed)
+
+
+def weight_gradient(image: Node, features: Node, shape: Shape, windows: Windows | None) -> Node:
+    return Node("weight_gradient", (image, features), shape, windows=windows)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """Return the products of two stacks of matrices."""
+    return Node("matmul", (a, b), (*a.shape[:2], b.shape[2]))
+
+
+def max_pool(x: Node, shape: Shape, kernel: tuple[int, int], windows: Windows) -> Node:
+    return Node("max_pool", (x,), shape, kernel=kernel, windows=windows)
+
+
+def gather(x: Node, axis: int, indices: Node, weights: Node | None = None) -> Node:
+    """Return weighted sums of the slices along an axis: one for each row of `indices`."""
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    inputs = [reshape(x, (outer, x.shape[axis], inner)), indices, *filter(None, [weights])]
+    taken = Node("gather", inputs, (outer, indices.shape[0], inner), transposed=False)
+    return reshape(taken, replaced(x.shape, axis, indices.shape[0]))
+
+
+def repeat_pixels(x: Node, factor: int) -> Node:
+    n, height, width, channels = x.shape
+    spread = reshape(x, (n, height, 1, width, 1, channels))
+    repeated = expand(spread, (n, height, factor, width, factor, channels))
+    return reshape(repeated, (n, height * factor, width * factor, channels))
+
+
+def call(
+    function: Callable[..., None],
+    inputs: Sequence[Node],
+    shapes: Sequence[Shape],
+    *,
+    batched: int,
+    averages: bool = False,
+) -> list[Node]:
+    """Return the results of Python code, which gets arrays for them and then the inputs.
+
+    The first `batched` inputs have a row for each sample. The first result has too, unless it is
+    one number, and the others are sums over the samples. With `averages`, all results are divided
+    by the number of samples.
+    """
+    node = Node("call", inputs, (), function=function, shapes=shapes, batched=batched)
+    return [
+        Node("item", (node,), shape, index=index, averages=averages)
+        for index, shape in enumerate(shapes)
+    ]

@@ -1,0 +1,141 @@
+"""How a convolutional model maps pixels to pixels, which tells `predict` how to pad and tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from nbkit.backend import Shape
+from nbkit.backend.elementwise import Function
+from nbkit.graph.node import Node, in_order, unexpanded
+
+
+@dataclass(frozen=True)
+class ReceptiveField:
+    scale: Fraction = Fraction(1)
+    """Output pixels for each input pixel, along one side."""
+    multiple: int = 1
+    """Shifting the input by this many pixels only shifts the output."""
+    halo: Fraction = Fraction(0)
+    """How far from its own place an output pixel looks, in input pixels."""
+
+    def then(self, other: ReceptiveField) -> ReceptiveField:
+        return ReceptiveField(
+            self.scale * other.scale,
+            math.lcm(self.multiple, (other.multiple / self.scale).numerator),
+            self.halo + other.halo / self.scale,
+        )
+
+    def beside(self, other: ReceptiveField) -> ReceptiveField:
+        """Return the field of two branches whose outputs are joined."""
+        multiple = math.lcm(self.multiple, other.multiple)
+        halo = max(self.halo, other.halo) if self.scale == other.scale else EVERYWHERE
+        return ReceptiveField(self.scale, multiple, halo)
+
+
+EVERYWHERE = Fraction(2**40)
+"""The halo of a layer that may look at any pixel, so that its images are never tiled."""
+
+
+class _Pixels(NamedTuple):
+    """A tensor whose first `axes` axes count the pixels of images of `size`: (n, h, w)."""
+
+    field: ReceptiveField
+    size: Shape
+    axes: int = 3
+
+
+def sources(node: Node) -> Sequence[Node]:
+    """Return what a node comes from. A composite with a `field` is not looked into."""
+    return node.inputs if node.result is None or "field" in node.attrs else (node.result,)
+
+
+def between(x: Node, y: Node) -> ReceptiveField | None:
+    """Return how the images `y` depend on the images `x`, or None if `y` has no such pixels.
+
+    A composite node with the attribute `field` maps its first input by that.
+    """
+    # None stands for a node that depends on the images as wholes. One that is absent does not.
+    found: dict[Node, _Pixels | None] = {x: _Pixels(ReceptiveField(), x.shape[:3])}
+    for node in in_order([y], lambda node: sources(node) if node.serial > x.serial else ()):
+        if node.op == "uniform":
+            found[node] = None
+        elif any(source in found for source in sources(node)):
+            found[node] = _pixels(node, sources(node), found)
+    pixels = found.get(y)
+    return pixels.field if pixels and len(y.shape) == 4 and y.shape[:3] == pixels.size else None
+
+
+def _pixels(
+    node: Node, sources: Sequence[Node], found: dict[Node, _Pixels | None]
+) -> _Pixels | None:
+    if isinstance(node.op, Function) or node.op in ("place", "expand"):
+        return _joined(node, sources, found)
+    given, attrs = found.get(sources[0]), node.attrs
+    if given is None or any(source in found for source in sources[1:]):
+        return None
+    match node.op:
+        case "reshape":
+            if node.shape[:3] == given.size:
+                return given._replace(axes=3)
+            counts = [math.prod(node.shape[:axes]) for axes in range(len(node.shape) + 1)]
+            count = math.prod(given.size)
+            return given._replace(axes=counts.index(count, 1)) if count in counts[1:] else None
+        case "sum" | "max":
+            return given if min(attrs["axes"]) >= given.axes else None
+        case "permute":
+            return given if attrs["order"][: given.axes] == tuple(range(given.axes)) else None
+        case "select" if node.shape[: given.axes] == sources[0].shape[: given.axes]:
+            return given
+        case "convolve" if attrs["windows"] is None:
+            return given if given.axes < len(node.shape) else None
+        case "embedding":
+            return given
+    if node.result is not None and "field" not in attrs:
+        return given
+    is_image = len(node.shape) == 4 and sources[0].shape[:3] == given.size
+    field = _field(node) if is_image and node.shape[0] == given.size[0] else None
+    return None if field is None else _Pixels(given.field.then(field), node.shape[:3])
+
+
+def _joined(
+    node: Node, sources: Sequence[Node], found: dict[Node, _Pixels | None]
+) -> _Pixels | None:
+    """Return the pixels of a node that takes the same pixel of each source."""
+    result, is_local = None, True
+    for source in sources:
+        if (given := found.get(source)) and source.shape[: given.axes] == node.shape[: given.axes]:
+            is_local &= result is None or result.size == given.size
+            result = given._replace(field=result.field.beside(given.field)) if result else given
+        elif source in found:
+            is_local = False
+    if result is None:
+        return None
+    for source in sources:  # A constant that differs from pixel to pixel tells them apart.
+        is_local &= source in found or math.prod(unexpanded(source).shape[: result.axes]) == 1
+    return result if is_local else result._replace(field=replace(result.field, halo=EVERYWHERE))
+
+
+def _field(node: Node) -> ReceptiveField | None:
+    """Return the field of one operation on images."""
+    attrs, fields = node.attrs, []
+    for axis in 0, 1:
+        if node.op == "select":
+            kept, side = attrs["box"][axis + 1], node.inputs[0].shape[axis + 1]
+            lost = side - 1 - (kept[-1] - kept[0])
+            fields.append(ReceptiveField(Fraction(1, kept.step), kept.step, Fraction(lost)))
+        elif node.op in ("convolve", "max_pool"):
+            stride, padding, dilation = attrs["windows"][axis]
+            kernel = attrs.get("kernel") or node.inputs[1].shape
+            halo = max(padding, dilation * (kernel[axis] - 1) - padding)
+            fields.append(
+                ReceptiveField(Fraction(stride), 1, Fraction(halo, stride))
+                if attrs.get("transposed")
+                else ReceptiveField(Fraction(1, stride), stride, Fraction(halo))
+            )
+        else:
+            return attrs.get("field")
+    return fields[0].beside(fields[1]) if fields[0].scale == fields[1].scale else None

@@ -1,0 +1,74 @@
+"""What is gathered while a `forward` runs on symbolic tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from nbkit.backend import Shape
+from nbkit.graph.node import Node, constant, placeholder
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current() -> Trace | None:
+    return _current.get()
+
+
+class Term(NamedTuple):
+    """A part of the loss: its value as it is logged, and as it is added."""
+
+    value: Node
+    weighted: Node
+
+
+class Trace:
+    """The state of one run of a `forward`. Layers and parameters are `nn`'s, and opaque here."""
+
+    def __init__(self, training: bool = False) -> None:
+        self.training = training
+        self.key = placeholder((2,))
+        """Two random numbers that change with each training step."""
+        self.is_random = False
+        self.paths: dict[int, str] = {}
+        """Where each of the model's layers is in it, by the layer's id."""
+        self.parameters: dict[Any, Node] = {}
+        """A placeholder for each of the model's parameters and running statistics."""
+        self.takes_others = True
+        """Whether any other parameter is taken as a constant. If not, using one is a mistake."""
+        self.build: Callable[[Trace, Any, Shape], None] | None = None
+        """Makes the parameters of a layer that is called for the first time."""
+        self.updates: dict[Any, Node] = {}
+        """The running statistics' values after this step."""
+        self.terms: dict[str, Term] = {}
+        self.outputs: list[tuple[str, Node]] = []
+        """What each call of a layer gave, under its path, and what was watched, under its name."""
+        self._salts = itertools.count()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def uniform(self, shape: Shape) -> Node:
+        """Return random numbers in [0, 1) that depend on the key and on each one's place."""
+        self.is_random = True
+        return Node("uniform", (self.key,), shape, salt=next(self._salts))
+
+    def value_of(self, parameter: Any) -> Node:
+        """Return the node for a parameter's `value`."""
+        if parameter in self.parameters:
+            return self.updates.get(parameter, self.parameters[parameter])
+        if self.takes_others:
+            return constant(parameter.value)
+        raise ValueError(
+            f"{parameter!r} is not part of the model that is trained, which is the run's own copy. "
+            "Make it in __init__, keep it in an attribute or in a list or dict there, and use it "
+            "through self. For a loss on weights, call self.add_loss in forward."
+        )

@@ -1,0 +1,44 @@
+"""Warns of mistakes in a user's `forward` that would not stop training, but spoil it."""
+
+from __future__ import annotations
+
+from nbkit.base import checks
+from nbkit.base.arguments import types_in
+from nbkit.base.code import is_ours
+from nbkit.nn import attributes
+from nbkit.nn.layer import Layer
+from nbkit.nn.losses import Loss
+from nbkit.nn.model import makes_weights
+from nbkit.nn.objective import Objective
+from nbkit.nn.tracing import Graph
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+
+
+def warn_of_mistakes(model: Layer, loss: Loss, objective: Objective) -> None:
+    """Check a model's training objective, if any of the model or the loss is the user's code."""
+    if not attributes.own_types(model) and all(map(is_ours, types_in(loss))):
+        return
+    name, places, graph = type(model).__name__, list(model._walk()), objective.graph
+    if idle := [p.path for p in places if p.layer._is_unused and makes_weights(p.layer)]:
+        checks.warn(
+            f"{name}.forward never calls {_listed(idle)}, which gets no weights and no gradient. "
+            "Call it in forward, or remove it."
+        )
+    keys = {p: place.key(key) for place in places[::-1] for key, p in place.layer.params.items()}
+    reached = objective.gradients(keys)
+    if missed := [key for parameter, key in keys.items() if parameter not in reached][::-1]:
+        checks.warn(
+            f"{_listed(missed)} of {name} gets no gradient, and so will not be trained. The loss "
+            "does not depend on it, or only through F.detach, a comparison, argmin or `.value`. "
+            "Use it in the first output, in a loss function, or in a term of self.add_loss. To "
+            "keep values fixed, hold them in a NumPy array."
+        )
+    if Graph(model, graph.x.shape, training=True).signature() != graph.signature():
+        checks.warn(
+            f"{name}.forward computes something else each time that it is called. It is traced "
+            "once, so random numbers from NumPy or Python, and counters, stay the same in every "
+            "step. Use F.randn_like or F.rand_like."
+        )

@@ -1,0 +1,33 @@
+"""What layers with a weight have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbkit.graph.node import ShapeError
+from nbkit.nn.module import Module
+from nbkit.nn.parameter import Parameter
+
+
+class Weighted(Module):
+    """A layer whose weight fits one number of input channels."""
+
+    @property
+    def weight(self) -> Parameter:
+        """The weight. As a tensor it has PyTorch's layout, so functions can share it."""
+        if "weight" not in self.params:
+            raise RuntimeError(
+                f"{self!r} has no weight yet: it gets one when forward first calls it. Use the "
+                "weight after that call, or make an nk.Parameter for both uses."
+            )
+        return self.params["weight"]
+
+    def _check_channels(self, x: Any) -> None:
+        shape = x.shape[1:]
+        if self.input_shape is not None and shape[-1:] != self.input_shape[-1:]:
+            is_first = len(shape) == 3 and shape[0] == self.input_shape[-1]
+            fix = ": move them there with batch.transpose(0, 2, 3, 1)" * is_first
+            raise ShapeError(
+                f"{self!r} was built for {self.input_shape[-1]} input channels, but gets "
+                f"{x.shape[-1]} (shape {shape}). Channels come last{fix}."
+            )

@@ -1,0 +1,99 @@
+"""The number that training makes small: a loss, and the terms that the model adds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from nbkit.backend import Buffer, Plan, Shape
+from nbkit.functional.tensor import Tensor
+from nbkit.graph.gradients import differentiate
+from nbkit.graph.lowering import lower
+from nbkit.graph.node import Node, placeholder, where
+from nbkit.graph.partition import Partition
+from nbkit.graph.trace import Term
+from nbkit.nn.parameter import Parameter
+from nbkit.nn.tracing import Graph
+
+
+class Scorer(Protocol):
+    """What an objective needs of a loss. `Loss` implements and documents these."""
+
+    def _terms(self, output: Any, target: Tensor) -> dict[str, Term]: ...
+    def _is_sum(self) -> bool: ...
+    def __hash__(self) -> int: ...
+
+
+class Part(NamedTuple):
+    """The `rows` of a batch, whose other rows other ranks work on."""
+
+    rows: range
+    all_reduce: Callable[[Buffer], Buffer]
+    """Records the sum of a buffer over the ranks, and returns the buffer of the result."""
+
+
+class Step(NamedTuple):
+    """Where a training step finds its batch and its random key, and leaves the loss's values."""
+
+    x: Buffer
+    y: Buffer
+    key: Buffer
+    values: Sequence[Buffer]
+    """For the loss, and then for each of its terms."""
+
+
+class Objective:
+    """A model's graph, continued to its `total` loss for targets of a shape."""
+
+    def __init__(self, graph: Graph, loss: Scorer, target_shape: Shape) -> None:
+        self.graph, self.target = graph, placeholder(target_shape)
+        added = dict(graph.trace.terms)
+        with graph.tracing():
+            own = loss._terms(graph.result, Tensor(self.target))
+        if both := own.keys() & added.keys():
+            raise ValueError(f"add_loss cannot use the name {both.pop()!r}, which the loss has.")
+        first, *others = (term.weighted for term in (own | added).values())
+        self.total: Node = sum(others, first)
+        self.terms = own | added if added or loss._is_sum() else {}
+        """The parts that are logged."""
+
+    def gradients(self, parameters: Collection[Parameter]) -> dict[Parameter, Node]:
+        """Return the gradient of each of the parameters that the loss depends on."""
+        leaves = self.graph.trace.parameters
+        found = differentiate(self.total, [leaves[parameter] for parameter in parameters])
+        return {p: found[leaves[p]] for p in parameters if leaves[p] in found}
+
+    def record(
+        self, plan: Plan, step: Step, trained: Collection[Parameter], part: Part | None = None
+    ) -> dict[Parameter, Buffer]:
+        """Add the forward and the backward pass, which fills each trained parameter's `grad`.
+
+        With a `part`, the values and gradients are this rank's terms of sums over the ranks.
+        Return the new values of the running statistics, for `record_updates`.
+        """
+        graph, gradients = self.graph, self.gradients(trained)
+        inputs = graph.inputs(step.x, step.key) | {self.target: step.y}
+        nodes = [self.total, *(term.value for term in self.terms.values()), *gradients.values()]
+        updates = list(graph.trace.updates.values())
+        if part is not None:
+            own = {node: placeholder(inputs[node].shape) for node in (graph.x, self.target)}
+            inputs |= {rows: inputs[node] for node, rows in own.items()}
+            split = Partition(nodes + updates, own, *part)
+            nodes, updates = list(map(split.partial, nodes)), list(map(split.whole, updates))
+        statistics = {p: plan.buffer(p.value.shape) for p in graph.trace.updates}
+        buffers = [*step.values, *(Buffer.of(p.grad) for p in gradients), *statistics.values()]
+        lower(plan, zip(nodes + updates, buffers, strict=True), inputs)
+        return statistics
+
+
+def record_updates(plan: Plan, statistics: dict[Parameter, Buffer], halted: Buffer) -> None:
+    """Add what gives running statistics their new values, unless the step has halted."""
+    inputs: dict[Node, Buffer] = {}
+
+    def given(buffer: Buffer) -> Node:
+        inputs[leaf := placeholder((buffer.size,))] = buffer
+        return leaf
+
+    flag, old = given(halted), [Buffer.of(parameter.value) for parameter in statistics]
+    pairs = zip(old, statistics.values(), strict=True)
+    lower(plan, [(where(flag, given(value), given(new)), value) for value, new in pairs], inputs)

@@ -1,0 +1,196 @@
+"""Runs a model's `forward` on symbolic tensors, which gives its graph."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nbkit.backend import Buffer, Device, Plan, Shape
+from nbkit.base import checks
+from nbkit.functional.tensor import Operand, Tensor, node
+from nbkit.graph import receptive_field as fields
+from nbkit.graph.lowering import lower
+from nbkit.graph.node import Node, Scope, ShapeError, in_order, placeholder, scope
+from nbkit.graph.trace import Trace, current
+from nbkit.nn.model import Model, makes_weights
+
+
+class Graph:
+    """What one of a model's methods, by default `forward`, does to a batch of one shape."""
+
+    def __init__(
+        self,
+        model: Model,
+        shape: Shape,
+        training: bool = False,
+        *,
+        method: str | None = None,
+        build: Callable[[Trace, Any, Shape], None] | None = None,
+    ) -> None:
+        self.x, self.trace = placeholder(shape), Trace(training)
+        self.trace.takes_others, self.trace.build = False, build
+        for place in model._walk():
+            self.trace.paths.setdefault(id(place.layer), place.path)
+        for parameter in model.parameters().values():
+            self.trace.parameters[parameter] = placeholder(parameter.value.shape)
+        with self.tracing():
+            x = Tensor(self.x)
+            self.result = call(model, x) if method is None else getattr(model, method)(x)
+        self.outputs = _outputs(f"{type(model).__name__}.{method or 'forward'}", self.result)
+        if self.outputs[0].shape[:1] != shape[:1]:
+            raise ShapeError(
+                f"{type(model).__name__} must give an output for each sample, but for a batch of "
+                f"shape {shape} it gives {self.outputs[0].shape}. Keep the first axis for the "
+                f"batch."
+            )
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Add to the graph. An error then names the user's line that it came from."""
+        try:
+            with self.trace.active():
+                yield
+        except Exception as error:
+            _locate(error)
+            raise
+
+    def inputs(self, x: Buffer, key: Buffer) -> dict[Node, Buffer]:
+        """Return the buffers of the placeholders, given those of the batch and the random key."""
+        weights = {leaf: Buffer.of(p.value) for p, leaf in self.trace.parameters.items()}
+        return weights | {self.x: x, self.trace.key: key}
+
+    def signature(self) -> list[object]:
+        """Return all that the graph computes, apart from shapes and places."""
+        terms = [term.weighted for term in self.trace.terms.values()]
+        nodes = in_order(self.outputs + terms, fields.sources)
+        numbers = ("value", "values", "scale")
+        return [
+            (n.op, [np.asarray(n.attrs[key]).tobytes() for key in numbers if key in n.attrs])
+            for n in nodes
+            if n.op not in ("select", "reshape")
+        ]
+
+
+class Compiled:
+    """Computes some nodes of a graph on the device where the model's weights are."""
+
+    def __init__(self, graph: Graph, nodes: list[Node], device: Device, *more: Node) -> None:
+        self._device, plan = device, Plan()
+        self._given = [
+            Buffer.of(device.zeros(math.prod(n.shape)).reshape(n.shape)) for n in (graph.x, *more)
+        ]
+        self.results = [plan.buffer(n.shape) for n in nodes]
+        inputs = graph.inputs(self._given[0], plan.constant(np.zeros(2)))
+        inputs.update(zip(more, self._given[1:], strict=True))
+        lower(plan, zip(nodes, self.results, strict=True), inputs)
+        self.program = plan.compile(device, keep=tuple(self.results))
+
+    def load(self, *arrays: np.ndarray) -> None:
+        """Put a batch on the device, and the values of any further placeholders."""
+        for buffer, array in zip(self._given, arrays, strict=True):
+            self._device.upload(buffer.array, array)
+
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        self.load(*arrays)
+        self.program.run()
+        return [self._device.download(result.array) for result in self.results]
+
+
+def call(layer: Model, *args: Any, **kwargs: Any) -> Any:
+    """Return a layer's output inside a trace. If that builds the model, make its weights first."""
+    trace = current()
+    assert trace is not None
+    args = tuple(Tensor(node(a)) if isinstance(a, Operand | np.ndarray) else a for a in args)
+    if (path := trace.paths.get(id(layer))) is None:
+        with _as_constant(layer, trace):
+            return layer._forward(*args, **kwargs)
+    is_new = layer.input_shape is None
+    if is_new and trace.build is not None:
+        shapes = [a.shape[1:] for a in (*args, *kwargs.values()) if isinstance(a, Tensor)]
+        trace.build(trace, layer, shapes[0] if shapes else ())
+    elif is_new and makes_weights(layer):
+        raise ShapeError(
+            f"{layer!r} at {path} has no weights, as forward did not call it when the model was "
+            "built. Call the same layers for every size of input."
+        )
+    with scope(Scope(layer.name or path or "model")):
+        result = layer._forward(*args, **kwargs)
+    if is_new and trace.build is not None:
+        layer._initialize()
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    if isinstance(first, Tensor):
+        trace.outputs.append((path, node(first)))
+    return result
+
+
+def note_call(layer: Model, x: Tensor, y: Tensor) -> None:
+    """Record the input and the output of a container whose layers were called one by one."""
+    if (trace := current()) is not None and id(layer) in trace.paths:
+        trace.outputs.append((trace.paths[id(layer)], node(y)))
+        if trace.build is not None and layer.input_shape is None:
+            trace.build(trace, layer, x.shape[1:])
+
+
+@contextmanager
+def _as_constant(layer: Model, trace: Trace) -> Iterator[None]:
+    """Take a layer that is not part of the model as it is now, and in prediction mode."""
+    if not layer.built and any(makes_weights(place.layer) for place in layer._walk()):
+        raise ValueError(
+            f"{layer!r} has no weights, and is not part of the model. Make it in __init__, and "
+            "keep it in an attribute or in a list or dict there."
+        )
+    before = trace.training, trace.takes_others
+    if layer.parameters():
+        trace.training, trace.takes_others = False, True
+    try:
+        yield
+    finally:
+        trace.training, trace.takes_others = before
+
+
+def _outputs(label: str, result: Any) -> list[Node]:
+    parts = result if isinstance(result, tuple | list) and result else [result]
+    if not all(isinstance(part, Tensor) for part in parts):
+        raise TypeError(f"{label} must return a tensor or a tuple of them, but gave {result!r}.")
+    return list(map(node, parts))
+
+
+def _locate(error: Exception) -> None:
+    """Add the user's line to the message of an error that nbkit raised during a trace."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    is_ours = [frame.f_code.co_filename.startswith(checks.PACKAGE) for frame, _ in frames]
+    called = [
+        (frame.f_code, line)
+        for (frame, line), ours in zip(frames, is_ours, strict=True)
+        if not ours and frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    if called and is_ours[-1] and len(error.args) == 1:
+        code, line = called[-1]
+        text = linecache.getline(code.co_filename, line).strip()
+        error.args = (f"{error.args[0]}\nIn {code.co_qualname}, line {line}: {text}",)
+
+
+_LIBRARIES = "contextlib", "numpy", "torch"
+
+
+def receptive_field(model: Model) -> fields.ReceptiveField | None:
+    """Return how a built model maps pixels to pixels, or None if it takes only one size."""
+    shape = model._check_built()
+    if len(shape) != 3 or (field := field_of(Graph(model, (2, *shape)))) is None:
+        return None
+    try:
+        sides = (side + -side % field.multiple + field.multiple for side in shape[:2])
+        Graph(model, (1, *sides, shape[2]))
+    except ValueError:
+        return None
+    return field
+
+
+def field_of(graph: Graph) -> fields.ReceptiveField | None:
+    return fields.between(graph.x, graph.outputs[0])
