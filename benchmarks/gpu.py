@@ -96,7 +96,7 @@ def main() -> None:
     workloads = (
         {"tiny": Workload(small.model, 2, 8)}
         if rehearse
-        else {n: w for n, w in WORKLOADS.items() if not w.adam}
+        else {n: w for n, w in WORKLOADS.items() if w.optimizer == "SGD"}
     )
     for name, workload in workloads.items():
         times = compare(workload, device, "cpu" if rehearse else "cuda")

@@ -5,6 +5,7 @@
 // the block, such as a bias, is read once for many blocks.
 constexpr Index BLOCK = 1024;  // A few of these fit the first-level cache.
 constexpr Index SLOT = BLOCK + 16;  // With room for a whole register to be stored at any place.
+constexpr Index LINE = 16;  // The floats in a cache line.
 constexpr int MOST_AXES = 32;
 
 struct Blocks {

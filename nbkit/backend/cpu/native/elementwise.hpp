@@ -3,17 +3,32 @@
 // Each instruction is a loop that the compiler has vectorised. Values live in slots of the thread's
 // scratch, which stay in the first-level cache, and dense buffers are read and written in place.
 // A reduction is cut into slices by its shape, and the slices are added in order, in double.
-using Loop = void (*)(float*, const float*, const float*, const float*, Index);
 
+// The cache lines that the next block will touch in one buffer: one for each LINE elements.
+struct Ahead {
+  const float* data;
+  const Index* lines;
+};
+
+using Loop = void (*)(float*, const float*, const float*, const float*, Index, Ahead);
+
+// A loop prefetches as it computes. Otherwise memory would idle during all instructions but those
+// that first touch a buffer.
 template <Function FUNCTION>
-void loop(float* out, const float* a, const float* b, const float* c, Index count) {
+void loop(float* out, const float* a, const float* b, const float* c, Index count, Ahead ahead) {
+  Index at = 0;
+  for (; at + LINE <= count; at += LINE) {
+    __builtin_prefetch(ahead.data + *ahead.lines++, 0, 2);
 #if defined(__clang__)
 #pragma clang loop vectorize(assume_safety)
 #else
 #pragma GCC ivdep
-#pragma GCC unroll 2
+#pragma GCC unroll 1
 #endif
-  for (Index i = 0; i < count; ++i) out[i] = apply(FUNCTION, a[i], b[i], c[i]);
+    for (Index i = 0; i < LINE; ++i) out[at + i] = apply(FUNCTION, a[at + i], b[at + i], c[at + i]);
+  }
+#pragma GCC unroll 1
+  for (; at < count; ++at) out[at] = apply(FUNCTION, a[at], b[at], c[at]);
 }
 
 NB_INLINE void fill_slot(float* slot, float value, Index count) {
@@ -43,6 +58,18 @@ struct Write {
   Strided where;
 };
 
+// A buffer that the blocks go through in order.
+struct Stream {
+  const float* data;
+  Strided where;
+  std::vector<Index> lines;
+
+  Stream(const float* data, const Strided& where) : data(data), where(where) {
+    for (Index i = 0; i < Index(where.starts.size()) * where.run; i += LINE)
+      lines.push_back(where.strides.back() + where.starts[i / where.run] + i % where.run);
+  }
+};
+
 struct Reduction {
   Index value;
   bool maximum;
@@ -60,6 +87,7 @@ struct Elementwise {
   std::vector<bool> reduced;
   std::vector<Value> values;
   std::vector<Write> writes;
+  std::vector<Stream> streams;
   std::vector<Reduction> reductions;
   Strided totals;       // Where an element's total lies in a reduction's result.
   Index per_item = 1;   // A block's totals for each item of its chunk, if that axis is kept.
@@ -107,13 +135,20 @@ struct Elementwise {
   }
 
   void compute(const Index* index, Index count, float** at, float* scratch) const {
+    static constexpr Index NO_LINES[BLOCK / LINE] = {};
+    auto stream = streams.begin();
+    auto ahead = [&] {
+      if (stream == streams.end()) return Ahead{scratch, NO_LINES};
+      const Stream& s = *stream++;
+      return Ahead{s.data + s.where.offset(index), s.lines.data()};
+    };
     for (size_t i = 0; i < values.size(); ++i) {
       const Value& v = values[i];
       if (v.once) continue;
       float* memory = v.data ? v.data + v.where.offset(index) : nullptr;
       at[i] = v.slot ? scratch + v.slot * SLOT : memory;
       if (v.kind == Value::APPLY)
-        v.function(at[i], at[v.arguments[0]], at[v.arguments[1]], at[v.arguments[2]], count);
+        v.function(at[i], at[v.arguments[0]], at[v.arguments[1]], at[v.arguments[2]], count, ahead());
       else if (v.kind == Value::UNIFORM)
         draw_uniform(at[i], v.data, unsigned(v.origin + place(index)), unsigned(v.salt), int(count));
       else if (v.slot) v.where.gather(at[i], memory, count);
@@ -224,6 +259,9 @@ void build_elementwise(Program& program, Arguments a) {
     writes.push_back(r.parts), parts.push_back(r.parts), results.push_back(r.out);
   }
   e->assign_slots();
+  for (const Value& v : e->values)
+    if (v.data && !v.once && v.kind != Value::UNIFORM && v.where.step) e->streams.emplace_back(v.data, v.where);
+  for (const Write& w : e->writes) e->streams.emplace_back(w.data, w.where);
   program.need_scratch(e->slots * SLOT);
   program.add(ceil_div(e->groups * e->slices, e->per_task), reads, writes,
               [e](Index task, float* scratch) { e->run(task, scratch); });
