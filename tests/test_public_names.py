@@ -8,6 +8,7 @@ import ipywidgets
 import pytest
 
 import nbkit as nk
+import nbkit.functional as F
 from nbkit.cluster.handles import RemoteModel, RemoteResult
 from nbkit.run import History
 from nbkit.run.callbacks import Moment
@@ -17,7 +18,7 @@ RELEASES = sorted((Path(__file__).parent / "files").glob("public-names-*.txt"))
 """What each release offered. A file is never changed."""
 GIVEN = [History, Moment, RemoteModel, RemoteResult, Sweep, Trial]
 """Users get these, but never make one."""
-NOT_MADE = [*GIVEN, nk.Cluster, nk.ImageSet, nk.WorkerSession]
+NOT_MADE = [*GIVEN, nk.Cluster, nk.ImageSet, nk.WorkerSession, F.Tensor]
 
 
 def described(name, function):
@@ -35,8 +36,9 @@ def is_panel(thing):
 
 def public():
     """Each public name, its object, and the function that a call of it runs, if users call it."""
-    for thing in [*(getattr(nk, name) for name in nk.__all__), *GIVEN]:
-        name = thing.__name__
+    things = [(name, getattr(nk, name)) for name in nk.__all__]
+    things += [(f"functional.{name}", getattr(F, name)) for name in F.__all__]
+    for name, thing in [*things, *((thing.__name__, thing) for thing in GIVEN)]:
         yield (
             name,
             thing,
@@ -62,6 +64,8 @@ def test_every_released_call_is_still_understood(release):
         now.update(described(name, call) if call else [name])
         if inspect.isclass(call):  # What it inherits, or keeps as an attribute, still serves.
             now.update(f"{name}.{key}" for key in dir(call))
+            for key, method in inspect.getmembers(call, inspect.isfunction):
+                now.update(described(f"{name}.{key}", method))
     assert sorted(set(release.read_text().splitlines()) - now) == []
 
 

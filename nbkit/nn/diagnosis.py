@@ -10,7 +10,7 @@ from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss
 from nbkit.nn.model import makes_weights
 from nbkit.nn.objective import Objective
-from nbkit.nn.tracing import Graph
+from nbkit.nn.tracing import Graph, signature
 
 
 def _listed(names: list[str]) -> str:
@@ -36,7 +36,11 @@ def warn_of_mistakes(model: Layer, loss: Loss, objective: Objective) -> None:
             "Use it in the first output, in a loss function, or in a term of self.add_loss. To "
             "keep values fixed, hold them in a NumPy array."
         )
-    if Graph(model, graph.x.shape, training=True).signature() != graph.signature():
+    first, second = (
+        signature([*each.outputs, *(term.weighted for term in each.trace.terms.values())])
+        for each in (graph, Graph(model, graph.x.shape, training=True))
+    )
+    if first != second:
         checks.warn(
             f"{name}.forward computes something else each time that it is called. It is traced "
             "once, so random numbers from NumPy or Python, and counters, stay the same in every "

@@ -16,8 +16,8 @@ from nbkit.graph.trace import current
 
 
 def from_torch(value: Any) -> Any:
-    """Return a PyTorch tensor in a form that NumPy takes, and anything else as it is."""
-    return value.detach().cpu() if hasattr(value, "detach") else value
+    """Return a PyTorch tensor as a NumPy array, and anything else as it is."""
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else value
 
 
 class Parameter(Operand):

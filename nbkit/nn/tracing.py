@@ -65,16 +65,15 @@ class Graph:
         weights = {leaf: Buffer.of(p.value) for p, leaf in self.trace.parameters.items()}
         return weights | {self.x: x, self.trace.key: key}
 
-    def signature(self) -> list[object]:
-        """Return all that the graph computes, apart from shapes and places."""
-        terms = [term.weighted for term in self.trace.terms.values()]
-        nodes = in_order(self.outputs + terms, fields.sources)
-        numbers = ("value", "values", "scale")
-        return [
-            (n.op, [np.asarray(n.attrs[key]).tobytes() for key in numbers if key in n.attrs])
-            for n in nodes
-            if n.op not in ("select", "reshape")
-        ]
+
+def signature(roots: list[Node]) -> list[object]:
+    """Return how some nodes are computed, apart from shapes and places."""
+    numbers = ("value", "values", "scale")
+    return [
+        (n.op, [np.asarray(n.attrs[key]).tobytes() for key in numbers if key in n.attrs])
+        for n in in_order(roots, fields.sources)
+        if n.op not in ("select", "reshape")
+    ]
 
 
 class Compiled:

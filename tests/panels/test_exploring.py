@@ -209,7 +209,7 @@ def test_the_latent_views(opened, rng):
     for panel.view.value in "channels", "map":
         assert viewer.pixels(panel).std() > 10
     assert (
-        "Only an nk.Autoencoder"
+        "needs encode and decode"
         in opened(nk.LatentPanel(nk.Run(nk.Conv(3, 1), small.crops(), nk.Adam()))).shown.title
     )
     codes = rng.standard_normal((500, 4)) * [1, 5, 0.1, 2]

@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,7 +41,8 @@ def test_signals_at_random_moments_of_every_call_change_no_bit(where, seed, roun
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert done.returncode == 0, done.stderr[-5000:]
-    interrupts, kinds_of_call = map(int, done.stdout.split()[-2:])
+    counts = re.search(r"(\d+) interrupts in (\d+) kinds of call", done.stdout)
+    interrupts, kinds_of_call = map(int, counts.groups())
     assert interrupts > 50
     assert kinds_of_call > 20
 

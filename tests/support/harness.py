@@ -51,13 +51,13 @@ class Bench:
         self.program = plan.compile(self.device)  # Alive until the device has finished.
         self.program.run()
 
-    def close(self, actual, expected):
-        """To float32's precision, or TF32's, relative to the largest expected value."""
+    def close(self, actual, expected, least=1e-6):
+        """To float32's precision, or TF32's, relative to the largest expected value or to `least`."""
         actual = self.get(actual) if isinstance(actual, Buffer) else actual
         expected = np.asarray(expected)
         assert actual.shape == expected.shape
         precision = 4e-3 if "tf32" in self.device.arithmetic else 2e-5
-        scale = max(float(np.abs(expected).max()), 1e-6)
+        scale = max(float(np.abs(expected).max()), least)
         np.testing.assert_allclose(actual, expected, rtol=0, atol=precision * scale)
 
     def compute(self, nodes, inputs):
@@ -94,4 +94,23 @@ class Bench:
             y,
             dx,
             {k: g.transpose(p.axes) for (k, p), g in zip(trained.items(), grads, strict=True)},
+        )
+
+
+def check_by_differences(function, arrays, rng):
+    """Compare each gradient, along random directions, with a central difference in float64."""
+    bench, step = Bench(Float64Device()), 1e-6
+    dy = rng.standard_normal(bench.function(function, arrays)[0].shape)
+    gradients = bench.function(function, arrays, dy)[1:]
+    for index, gradient in enumerate(gradients):
+        direction = rng.standard_normal(gradient.shape)
+        above, below = (
+            bench.function(
+                function, [a + shift * direction if i == index else a for i, a in enumerate(arrays)]
+            )[0]
+            for shift in (step, -step)
+        )
+        measured, scale = ((above - below) * dy).sum() / (2 * step), np.abs(above * dy).sum()
+        np.testing.assert_allclose(
+            (gradient * direction).sum(), measured, rtol=1e-5, atol=1e-8 * scale
         )

@@ -156,7 +156,7 @@ def main(where, seed, rounds, folder):
     interrupter("close", run.close)
     run.close()
     small.assert_same_weights(nk.Run.load(folder / "saves"), calm)
-    print(sum(interrupter.hits.values()), len(interrupter.hits))
+    print(f"{sum(interrupter.hits.values())} interrupts in {len(interrupter.hits)} kinds of call")
 
 
 if __name__ == "__main__":

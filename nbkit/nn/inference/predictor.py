@@ -128,7 +128,8 @@ class Predictor:
         read = (tiles[0][0] for tiles in (rows, columns))
         tile = self._graph((1, *(part.stop - part.start for part in read), shape[2]))
         # A forward may compute with its input's size, and so do something else to a tile.
-        is_alike = tracing.field_of(tile) == field and tile.signature() == whole.signature()
+        first, second = (tracing.signature(graph.outputs[:1]) for graph in (tile, whole))
+        is_alike = tracing.field_of(tile) == field and first == second
         return (rows, columns) if is_alike else (down, across)
 
     def image(self, pixels: np.ndarray, encoding: Encoding = _PLAIN) -> np.ndarray:

@@ -11,25 +11,36 @@ from pathlib import Path
 
 HEADER = Path(__file__).with_name("emulate.hpp")
 CACHE = Path(__file__).parents[3] / "build/emulated"
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique", "-w"]
+FLAGS = "-std=c++17", "-pipe", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique", "-w"
 if os.environ.get("NBKIT_EMULATION_ASAN"):  # It cannot follow fibers, so stacks go unchecked.
-    FLAGS += ["-fsanitize=address", "--param=asan-stack=0", "-g1"]
+    FLAGS += "-fsanitize=address", "--param=asan-stack=0", "-g1"
+
+
+def compiled(text, suffix, *flags):
+    """The last flag names the source: "-" for `text`, or the file that holds it."""
+    path = (
+        CACHE / f"{hashlib.sha256(f'{text}{FLAGS}{flags[:-1]}'.encode()).hexdigest()[:24]}{suffix}"
+    )
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+        command = ["g++", *FLAGS, *flags, "-o", partial]
+        done = subprocess.run(command, input=text, text=True, capture_output=True, cwd=CACHE)
+        if done.returncode:
+            raise RuntimeError(f"The kernel does not compile:\n{done.stderr}")
+        partial.replace(path)
+    return path
 
 
 @functools.cache
 def build(source):
     names = re.findall(r"__global__ void (?:__launch_bounds__\(\w+\) )?(\w+)\(", source)
-    text = "\n".join([HEADER.read_text(), source, *(f"EXPORT_KERNEL({name})" for name in names)])
-    path = CACHE / f"{hashlib.sha256((text + str(FLAGS)).encode()).hexdigest()[:24]}.so"
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        command = ["g++", *FLAGS, "-x", "c++", "-", "-o", partial]
-        done = subprocess.run(command, input=text, text=True, capture_output=True)
-        if done.returncode:
-            raise RuntimeError(f"The kernel does not compile:\n{done.stderr}")
-        partial.replace(path)
-    return ctypes.CDLL(path)
+    text = "\n".join([source, *(f"EXPORT_KERNEL({name})" for name in names)])
+    level = "-O0" if names == ["elementwise"] else "-O1"  # Of those there are many hundreds.
+    header = compiled(HEADER.read_text(), ".gch", level, "-x", "c++-header", HEADER).stem
+    return ctypes.CDLL(
+        compiled(text, ".so", level, "-shared", "-include", header, "-x", "c++", "-")
+    )
 
 
 _one_at_a_time = threading.Lock()  # The emulator has global state.

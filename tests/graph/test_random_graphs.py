@@ -1,0 +1,50 @@
+import functools
+import re
+
+import numpy as np
+import pytest
+
+import nbkit.functional as F
+from nbkit.backend import get_device
+from tests.graph.random_graphs import RandomGraph
+from tests.support import devices
+from tests.support.harness import Bench, check_by_differences
+from tests.support.torch_functional import compare
+
+# TF32's rounding would put values on the other side of a kink, where the gradient differs.
+IN_FLOAT32 = dict.fromkeys(
+    re.sub(r"^(cuda|emulated)(-falling)?$", r"\1-fma\2", name) for name in devices.VARIANTS
+)
+
+
+@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", IN_FLOAT32)
+def test_outputs_and_gradients_match_pytorch(name, count):
+    with devices.use(name) as device:
+        for seed in range(count // 25 if "fma" in name else count):  # Compiling takes time.
+            graph = RandomGraph(seed)
+            terms = graph.arrays[0].size  # Of a weight's gradient, in which they mostly cancel.
+            try:
+                compare(
+                    Bench(device), graph, graph.arrays, np.random.default_rng(0), terms**0.5 / 5
+                )
+            except Exception as error:
+                error.add_note(f"seed {seed}")
+                raise
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_gradients_match_finite_differences(seed, rng):
+    graph = RandomGraph(seed)
+    check_by_differences(functools.partial(graph, F), graph.arrays, rng)
+
+
+def test_no_bit_depends_on_the_number_of_threads(threads, rng):
+    for seed in range(15):
+        graph, results = RandomGraph(seed, batch=90), []
+        dy = rng.standard_normal(graph.arrays[0].shape)
+        for count in 1, 2, 5:
+            threads(count)
+            found = Bench(get_device("cpu")).function(functools.partial(graph, F), graph.arrays, dy)
+            results.append([array.tobytes() for array in found])
+        assert results[0] == results[1] == results[2], seed
