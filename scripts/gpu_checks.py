@@ -13,6 +13,7 @@ import time
 OPERATIONS = "tests/backend/test_operations.py"
 TESTS = [OPERATIONS, "tests/backend/test_plan.py", "tests/nn/test_layers.py"]
 TESTS += ["tests/data/test_loader.py", "tests/run/test_training.py", "tests/nn/test_own_code.py"]
+TESTS += ["tests/graph/test_functions.py", "tests/graph/test_random_graphs.py"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
 

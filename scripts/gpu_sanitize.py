@@ -1,9 +1,12 @@
-"""A short load for compute-sanitizer: the self-check, and a few training steps with every layer."""
+"""A short load for compute-sanitizer: the self-check, some training steps, and each function."""
 
 import sys
 
+import numpy as np
+
 import nbkit as nk
 from nbkit.backend.cuda.self_check import find_fault
+from tests.graph import cases
 from tests.support import devices, small
 
 
@@ -25,6 +28,7 @@ def main(kind: str = "cuda") -> None:
         run = nk.Run(model, small.crops(size=(10, 14)), nk.Adam(), device=device)
         run.step(3)
         print(name, run.history["loss"])
+        cases.run_all(device, np.random.default_rng(0))
 
 
 if __name__ == "__main__":

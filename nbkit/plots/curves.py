@@ -47,9 +47,10 @@ def time_axes(
     log: bool,
     width: float | None = None,
     unit: str = "epoch",
+    top: float = 26,
 ) -> Axes:
     """Axes under a title, with epochs across. All such plots line up when they are stacked."""
-    axes = sheet.axes(Box(52, 26, (width or sheet.width) - 66, sheet.height - 46), log)
+    axes = sheet.axes(Box(52, top, (width or sheet.width) - 66, sheet.height - 20 - top), log)
     axes.set(xlim=(0, horizon), ylim=span)
     if log and span[1] / span[0] < 50:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=8))

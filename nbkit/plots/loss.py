@@ -44,8 +44,9 @@ class LossDrawing(Drawing[LossData]):
         entries = [("training", theme.colour(0)), ("held out", theme.colour(1))]
         shown = entries if len(data.validation.values) else entries[:1]
         terms = [(name, theme.colour(2 + index)) for index, (name, _) in enumerate(data.terms)]
-        sheet.legend(sheet.title("Loss"), shown + terms, sheet.width - 100)
-        axes = time_axes(sheet, data.horizon, _limits(data), log)
+        sheet.legend(left := sheet.title("Loss"), shown, sheet.width - 100)
+        sheet.legend(left, terms, sheet.width, y=25)
+        axes = time_axes(sheet, data.horizon, _limits(data), log, top=38 if terms else 26)
         self._terms = [
             sheet.moves(axes.plot([], [], color=c, lw=0.8, alpha=0.8)[0]) for _, c in terms
         ]

@@ -73,13 +73,15 @@ class Sheet:
     def message(self, text: str) -> None:
         self.text(self.width / 2, self.height / 2, text, ha="center", color=self.theme.faint)
 
-    def legend(self, left: float, entries: Sequence[tuple[str, str]], right: float) -> None:
-        """Labels and their colours, on the title's line."""
+    def legend(
+        self, left: float, entries: Sequence[tuple[str, str]], right: float, y: float = 11
+    ) -> None:
+        """Draw labels and their colours in a row, by default on the title's line."""
         room = max(int(((right - left) / max(len(entries), 1) - 30) / 6), 4)
         for label, colour in entries:
             shown = shorten(label, room)
-            self.add(Line2D([left + 10, left + 22], [11, 11], color=colour, linewidth=2))
-            self.text(left + 27, 11, shown, size=SMALL, color=self.theme.faint)
+            self.add(Line2D([left + 10, left + 22], [y, y], color=colour, linewidth=2))
+            self.text(left + 27, y, shown, size=SMALL, color=self.theme.faint)
             left += 27 + 5.9 * len(shown)
 
     def axes(self, box: Box, log: bool = False) -> Axes:

@@ -7,7 +7,7 @@ import pytest
 
 import nbkit as nk
 from nbkit.run.control import commands
-from tests.support import small
+from tests.support import modules, small
 
 
 def assert_close(a, b, tolerance=1e-5):
@@ -56,6 +56,16 @@ def test_an_uneven_batch_matches_one_worker(sessions, ranks, make_model):
     assert_close(one, many)
     assert_ranks_identical(many, on)
     assert abs(one.history["loss"][-1] / one.history["loss"][0] - 1) > 0.3
+
+
+@pytest.mark.parametrize("name", modules.RECIPES)
+def test_a_module_on_shared_batches_matches_one_worker(sessions, name):
+    on, data = sessions(3), small.crops(batch_size=5)
+    one, many = (modules.run(name, data, nk.SGD(0.03, 0.5), on=at) for at in (None, on))
+    for run in one, many:
+        run.step(8)
+    assert_close(one, many)
+    assert_ranks_identical(many, on)
 
 
 def test_edits_hold_from_one_step_on_every_rank(sessions):

@@ -16,6 +16,7 @@ import pytest
 from PIL import Image
 
 import nbkit as nk
+import nbkit.functional as F
 from nbkit.run.control import commands
 from tests.support import small
 
@@ -23,6 +24,28 @@ from tests.support import small
 def both(session, **options):
     options = {"validation": small.held_out(), "validate_every": 10} | options
     return [small.run(small.two_groups(), on=on, **options) for on in (None, session)]
+
+
+def test_a_module_and_a_loss_from_a_cell_give_the_same_bits(session):
+    class Noisy(nk.Module):
+        def __init__(self):
+            super().__init__()
+            self.convs, self.gain = [nk.Conv(3, 3), nk.Conv(3, 1)], nk.Parameter(0.1)
+
+        def forward(self, x):
+            self.add_loss("gain", self.gain**2)
+            return self.convs[1](self.convs[0](x) + self.gain * F.randn_like(x))
+
+    def quartic(output, target):
+        return F.mean((output - target) ** 4)
+
+    runs = [
+        nk.Run(Noisy(), small.crops(), nk.Adam(), loss=quartic, on=at) for at in (None, session)
+    ]
+    for run in runs:
+        run.step(5)
+    small.assert_same_run(*runs)
+    assert type(runs[1].model) is Noisy
 
 
 def test_edits_give_the_same_bits(session):

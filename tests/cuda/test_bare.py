@@ -22,8 +22,8 @@ def test_the_gpu_command_runs_from_a_bare_checkout(tmp_path):
     blocker = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
     (site / "bare.pth").write_text("\n".join([*libraries, blocker, ""]))
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "NBKIT"))}
-    # The main run has these two on the same emulated device, and they take most of the time.
-    repeated = "test_convolution_and_both_gradients or test_output_and_gradients_match_pytorch"
+    # The main run has these on the same emulated device, and they take most of the time.
+    repeated = "test_convolution_and_both_gradients or gradients_match"
     environment["PYTEST_ADDOPTS"] = f"-k 'not ({repeated})'"
 
     command = [tmp_path / "env/bin/python", "-m", "scripts.gpu_checks", "--rehearse"]

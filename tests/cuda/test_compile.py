@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nbkit.backend.cuda import sources
+from tests.graph import cases
+from tests.support import devices, modules, small
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
 
@@ -24,7 +26,23 @@ def report(module, capability):
 
 @pytest.mark.parametrize("capability", [75, 80, 90])
 def test_every_variant_compiles_without_spills_or_warnings(capability):
-    modules = sources.every_module(tensor_cores=capability >= 80)
+    check(sources.every_module(tensor_cores=capability >= 80), capability)
+
+
+@pytest.mark.parametrize(
+    "capability", [90, *(pytest.param(c, marks=pytest.mark.slow) for c in (75, 80))]
+)
+def test_generated_kernels_compile_without_spills_or_warnings(capability, rng):
+    with devices.use("emulated-fma") as device:
+        cases.run_all(device, rng)
+        for name in "vae", "quantized":
+            modules.run(name, small.crops(), device=device).step()
+    generated = [module for module in device.gpu._modules if module.generated]
+    assert len(generated) > 100
+    check(generated, capability)
+
+
+def check(modules, capability):
     report(sources.UPDATE, capability)  # CuPy loads the library on first use, not thread-safely.
     with ThreadPoolExecutor(2) as pool:
         logs = list(pool.map(lambda module: report(module, capability), modules))

@@ -77,16 +77,22 @@ def overrun():
         bench.get(out)
 
 
-def test_address_sanitizer_sees_an_overrun_and_none_in_the_operation_tests():
+def test_address_sanitizer_sees_an_overrun():
     planted = under_asan("-c", "from tests.cuda.test_emulation import overrun; overrun()")
     assert "heap-buffer-overflow" in planted.stderr
-    done = under_asan(
-        "-m",
-        "pytest",
-        "-qsx",
-        "-p",
-        "no:cacheprovider",
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
         test_operations.__file__,
-        "tests/nn/test_layers.py",
-    )
+        *(
+            pytest.param(f"tests/{name}.py", marks=pytest.mark.slow)
+            for name in ("nn/test_layers", "graph/test_functions", "graph/test_random_graphs")
+        ),
+    ],
+    ids=os.path.basename,
+)
+def test_address_sanitizer_sees_no_fault(tests):
+    done = under_asan("-m", "pytest", "-qsx", "-p", "no:cacheprovider", tests)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:5000]

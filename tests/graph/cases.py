@@ -1,6 +1,12 @@
 """An expression for each function of `nbkit.functional`, with the shapes of its arguments."""
 
+import functools
+
 import numpy as np
+
+import nbkit.functional
+from nbkit.backend import get_device
+from tests.support.harness import Bench
 
 IMAGES, ODD = (2, 7, 9, 4), (3, 5, 19)
 
@@ -88,3 +94,12 @@ CASES = SMOOTH | {
 
 def arguments(shapes, rng):
     return [np.asarray(rng.standard_normal(shape), np.float32).astype(float) for shape in shapes]
+
+
+def run_all(device, rng):
+    """Computes each case and its gradients, for checks that only watch the kernels."""
+    for function, *shapes in CASES.values():
+        arrays, function = arguments(shapes, rng), functools.partial(function, nbkit.functional)
+        (y,) = Bench(get_device("reference")).function(function, arrays)
+        with device.active():
+            Bench(device).function(function, arrays, rng.standard_normal(y.shape))

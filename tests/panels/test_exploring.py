@@ -13,7 +13,7 @@ from PIL import Image
 import nbkit as nk
 from nbkit.panels.latent import main_directions
 from nbkit.plots.curves import Curve
-from tests.support import small, viewer
+from tests.support import modules, small, viewer
 
 
 def drag(panel, handle, to_rate):
@@ -267,3 +267,27 @@ def test_the_report_is_one_file_with_names_as_text(tmp_path):
     assert "<script" not in page
     assert page.count('src="data:image/png') == page.count("src=") == 3
     assert "step 3</td><td>set(&#x27;&lt;script&gt;&#x27;, learning_rate=0.01)" in page
+
+
+@pytest.mark.parametrize("name", modules.RECIPES)
+def test_every_panel_draws_a_module(opened, name, tmp_path):
+    run = modules.run(name, small.crops(), validation=small.held_out())
+    run.step(3)
+    for panel in *opened(nk.Dashboard(run))._panels, opened(nk.LayerPanel(run)):
+        panel.refresh()
+        assert panel._problem.value == ""
+    panel = opened(nk.LossPanel(run))
+    terms = {key.removeprefix("loss/") for key in run.history if key.startswith("loss/")}
+    assert terms == {name for name, _ in panel.shown.terms}
+    assert terms <= set(viewer.texts(panel.figure()))
+    run.report(tmp_path / "report.html")
+    assert type(run.model).__name__ in (tmp_path / "report.html").read_text()
+
+
+def test_the_latent_panel_takes_any_model_with_encode_and_decode(opened):
+    run = modules.run("vae", small.crops())
+    panel = opened(nk.LatentPanel(run))
+    panel.view.value, panel.blend.value = "blend", 1
+    panel.refresh()
+    expected = np.rint(run.model(panel._crops[-1]).clip(0, 1) * 255)
+    np.testing.assert_array_equal(panel.shown.pictures[1], expected)

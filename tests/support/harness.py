@@ -52,7 +52,7 @@ class Bench:
         self.program.run()
 
     def close(self, actual, expected, least=1e-6):
-        """To float32's precision, or TF32's, relative to the largest expected value or to `least`."""
+        """To float32's or TF32's precision, relative to the largest expected value or `least`."""
         actual = self.get(actual) if isinstance(actual, Buffer) else actual
         expected = np.asarray(expected)
         assert actual.shape == expected.shape

@@ -3,6 +3,7 @@
 import numpy as np
 
 import nbkit as nk
+from tests.support import modules
 
 COUNTS = np.random.RandomState(0).randint(100, 4000, (3, 12, 12)).astype(np.uint16)
 """RandomState's numbers are the same in every version of NumPy."""
@@ -37,3 +38,14 @@ def stains_data():
 def stains_run():
     model = nk.Autoencoder(nk.Encoder([2], 2, blocks=1), nk.Decoder([2], 3), residual=True)
     return nk.Run(model, stains_data(), nk.Adam(0.01))
+
+
+def module_run():
+    model = modules.Tied()
+    model.down = nk.Conv(5, 2, stride=2, padding=0, bias=False)
+    loss = {"ssim": 1, quartic: 2}
+    return nk.Run(nk.Sequential(modules.VAE(1), model), stains_data(), nk.Adam(0.01), loss=loss)
+
+
+def quartic(output, target):
+    return ((output - target) ** 4).mean()
