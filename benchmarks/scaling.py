@@ -37,6 +37,12 @@ def layers(folder):
         model = nk.Sequential(*(nk.Dense(8) if i % 2 else nk.Tanh() for i in range(count)))
         return min(timed(lambda: nk.Run(model, vectors(), nk.Adam()).step())[0] for _ in range(3))
 
+    def lower():
+        blocks = (layer for _ in range(34) for layer in (nk.Conv(8, 3), nk.BatchNorm(), nk.GELU()))
+        images = nk.Arrays(np.zeros((2, 8, 8, 8), np.float32), batch_size=2)
+        return timed(lambda: nk.Run(nk.Sequential(*blocks), images, nk.Adam()).step())[0]
+
+    print(f"From 102 unbuilt layers to the end of their first step: {lower():.2f} s")
     report("The first step of 200 and of 2,000 layers", start(200), start(2000))
 
 

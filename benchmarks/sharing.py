@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import nbkit as nk
-from benchmarks.workloads import WORKLOADS, Workload, autoencoder
+from benchmarks.workloads import WORKLOADS
 
 
 def speed(run: nk.Run, busy: bool = False) -> float:
@@ -19,8 +19,7 @@ def speed(run: nk.Run, busy: bool = False) -> float:
 
 
 def beside_other_work() -> None:
-    workload = WORKLOADS["small"]
-    with nk.Run(workload.model(), workload.data(), nk.SGD(0.01, 0.9), device="cpu") as run:
+    with WORKLOADS["small"].run() as run:
         run.start()
         cell, process = [], []
         for _ in range(3):
@@ -37,29 +36,37 @@ def resident(field: str) -> float:
     return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) / 1000
 
 
-def measure(side: str, batch: int, size: int) -> None:
+def measure(library: str, name: str, **changes: int) -> None:
     """Prints the growth of this process's peak memory, and the time of a step."""
-    workload = Workload(autoencoder, batch, size)
-    if side == "PyTorch":
+    workload = WORKLOADS[name]._replace(**changes)
+    batch, size = workload.batch, workload.side
+    if library == "PyTorch":
         from benchmarks.steps import torch_trainer
 
-        train = torch_trainer(workload, autoencoder().build((size, size, 3)), "eager")
+        train = torch_trainer(workload, workload.model().build((size, size, 3)), "eager")
     nk.sample_images().preload()
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS:")
-    if side == "nbkit":
-        train = nk.Run(autoencoder(), workload.data(), nk.SGD(0.01, 0.9), device="cpu").step
+    if library == "nbkit":
+        train = workload.run().step
     train(10)
     start = time.perf_counter()
     train(10)
-    print(f"{side}, {batch} × {size}²: {100 * (time.perf_counter() - start):.0f} ms, ", end="")
+    print(
+        f"{library}, {name}, {batch} × {size}²: {100 * (time.perf_counter() - start):.0f} ms, ",
+        end="",
+    )
     print(f"peak {resident('VmHWM:'):.0f} MB, training added {resident('VmHWM:') - before:.0f}")
 
 
 def main() -> None:
     beside_other_work()
-    for case in ("PyTorch", 32, 64), ("nbkit", 32, 64), ("nbkit", 320, 64), ("nbkit", 32, 200):
-        code = f"from benchmarks.sharing import measure; measure(*{case})"
+    cases = [
+        (side, name, {}) for name in ("large", "vae", "gated") for side in ("PyTorch", "nbkit")
+    ]
+    cases += [("nbkit", "large", {"batch": 320}), ("nbkit", "large", {"side": 200})]
+    for side, name, changes in cases:
+        code = f"from benchmarks.sharing import measure; measure({side!r}, {name!r}, **{changes})"
         subprocess.run([sys.executable, "-c", code], check=True)
     code = (
         "import time; start = time.perf_counter(); import nbkit; print(time.perf_counter() - start)"

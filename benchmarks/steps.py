@@ -15,14 +15,13 @@ import torch
 import nbkit as nk
 from benchmarks.peers import loss_of, noises, peer_of
 from benchmarks.timing import Train, race
-from benchmarks.workloads import WORKLOADS, Workload, autoencoder
+from benchmarks.workloads import ADAM, MOMENTUM, RATE, WORKLOADS, Workload, autoencoder
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.nn.inference.predictor import TILE
 from nbkit.run.engine.timing import flop
 from tests.support.twins import to_torch, twin
 
-RATE, MOMENTUM, CHECKED_STEPS = 0.01, 0.9, 10
-ADAM = {"lr": 1e-3, "eps": 1e-5}
+CHECKED_STEPS = 10
 SGEMM_SIDE = 1536
 
 
@@ -59,13 +58,6 @@ def torch_trainer(workload: Workload, model: nk.Layer, peer: str) -> Callable[[i
     return train
 
 
-def make_run(workload: Workload) -> nk.Run:
-    optimizer = nk.SGD(RATE, MOMENTUM)
-    if workload.optimizer != "SGD":
-        optimizer = getattr(nk, workload.optimizer)(ADAM["lr"], eps=ADAM["eps"])
-    return nk.Run(workload.model(), workload.data(), optimizer, device="cpu")
-
-
 def sgemm(steps: int) -> None:
     square = np.ones((SGEMM_SIDE, SGEMM_SIDE), np.float32)
     for _ in range(steps):
@@ -73,7 +65,7 @@ def sgemm(steps: int) -> None:
 
 
 def compare(workload: Workload, peers: list[str], **options: float) -> dict[str, float]:
-    run = make_run(workload)
+    run = workload.run()
     model = run.model
     run.step(CHECKED_STEPS)
     trainers: dict[str, Train] = {"nbkit": lambda steps: run.fit(steps, progress=False)}
@@ -109,7 +101,7 @@ def compare_predict(peers: list[str]) -> tuple[dict[str, float], float]:
         forward = torch.compile(module, dynamic=False) if peer == "compiled" else module
         np.testing.assert_allclose(tiled(forward), model.predict(photo, device="cpu"), atol=1e-4)
         trainers[peer] = lambda steps, forward=forward: [tiled(forward) for _ in range(steps)]
-    operations = make_run(WORKLOADS["small"])._view.driver._loop.engine._program.operations
+    operations = WORKLOADS["small"].run()._view.driver._loop.engine._program.operations
     per_pixel = sum(flop(op) for op in operations if getattr(op, "bias", None)) / (16 * 32 * 32)
     return race(trainers, rounds=3, fewest=1), per_pixel * 3000 * 4000
 
@@ -128,7 +120,7 @@ def main() -> None:
         else:
             times = compare(WORKLOADS[name], [*peers, "sgemm"], rounds=5, seconds=0.4)
             work = sum(
-                map(flop, make_run(WORKLOADS[name])._view.driver._loop.engine._program.operations)
+                map(flop, WORKLOADS[name].run()._view.driver._loop.engine._program.operations)
             )
         ours, peak = times.pop("nbkit"), 2 * SGEMM_SIDE**3 / times.pop("sgemm")
         listed = ", ".join(f"{peer} {value:.2f}" for peer, value in times.items())

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import nbkit as nk
 import nbkit.functional as F
 
+RATE, MOMENTUM = 0.01, 0.9
+ADAM = {"lr": 1e-3, "eps": 1e-5}
+
 
 class Workload(NamedTuple):
     model: Callable[[], nk.Layer]
@@ -20,6 +23,12 @@ class Workload(NamedTuple):
         return nk.Crops(
             nk.sample_images(self.mode), self.side, self.batch, scale=self.scale, noise=self.noise
         )
+
+    def run(self) -> nk.Run:
+        optimizer = nk.SGD(RATE, MOMENTUM)
+        if self.optimizer != "SGD":
+            optimizer = getattr(nk, self.optimizer)(ADAM["lr"], eps=ADAM["eps"])
+        return nk.Run(self.model(), self.data(), optimizer, device="cpu")
 
 
 def autoencoder() -> nk.Layer:

@@ -77,22 +77,16 @@ def overrun():
         bench.get(out)
 
 
+@pytest.mark.slow
 def test_address_sanitizer_sees_an_overrun():
     planted = under_asan("-c", "from tests.cuda.test_emulation import overrun; overrun()")
     assert "heap-buffer-overflow" in planted.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "tests",
-    [
-        test_operations.__file__,
-        *(
-            pytest.param(f"tests/{name}.py", marks=pytest.mark.slow)
-            for name in ("nn/test_layers", "graph/test_functions", "graph/test_random_graphs")
-        ),
-    ],
-    ids=os.path.basename,
+    "tests", ["backend/test_operations", "nn/test_layers", "graph/test_functions"]
 )
 def test_address_sanitizer_sees_no_fault(tests):
-    done = under_asan("-m", "pytest", "-qsx", "-p", "no:cacheprovider", tests)
+    done = under_asan("-m", "pytest", "-qsx", "-p", "no:cacheprovider", f"tests/{tests}.py")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:5000]

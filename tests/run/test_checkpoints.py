@@ -20,7 +20,7 @@ from PIL import Image
 
 import nbkit as nk
 from nbkit.run.io import autosave, storage
-from tests.support import devices, small, stored
+from tests.support import devices, modules, small, stored
 from tests.support.twins import twin
 
 FILES = Path(__file__).parents[1] / "files"
@@ -206,6 +206,18 @@ def test_a_stored_run_keeps_its_batches_also_where_its_data_is_now_read_otherwis
         replayed = run.replay(progress=False).history["loss"]
         np.testing.assert_allclose(replayed, loaded.history["loss"], rtol=1e-4)
         run.close()
+
+
+@pytest.mark.filterwarnings("ignore:Part of this run was computed")
+def test_a_stored_module_goes_on_with_its_terms_and_its_random_numbers():
+    types = [*modules.TYPES, stored.quartic]
+    loaded = nk.Run.load(FILES / "version-3-module.nbkit", stored.stains_data(), types)
+    assert loaded.steps_done == 10
+    loaded.step(2)
+    (fresh := stored.module_run()).step(12)
+    for run in fresh, loaded.replay(progress=False):
+        for key in "loss", "loss/kl", "loss/quartic":
+            np.testing.assert_allclose(run.history[key], loaded.history[key], rtol=1e-3)
 
 
 def test_no_flipped_bit_loads_wrongly_or_gives_a_stray_error(tmp_path, rng):
