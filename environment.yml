@@ -8,12 +8,12 @@ dependencies:
   - anywidget>=0.9.13
   - cloudpickle>=3
   - cryptography>=42
-  - cupy>=14  # Harmless without a GPU. On macOS, remove this line. For several GPUs, add nccl.
+  - cupy>=14  # Harmless without a GPU. On macOS, remove this line. For several GPUs, add nccl, and nccl4py under pip.
   - cxx-compiler
   - distributed>=2025.9
   - filelock>=3.12
   - imagecodecs>=2024.9
-  - ipykernel>=6.29,!=7.0.0,!=7.0.1
+  - ipykernel>=6.17.1,!=7.0.0,!=7.0.1
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - matplotlib-base>=3.8

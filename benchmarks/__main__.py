@@ -6,6 +6,8 @@ import sys
 for name in [
     "steps",
     "sweep",
+    "prediction",
+    "gpu_host",
     "sharing",
     "quality",
     "first_frame",

@@ -1,8 +1,8 @@
 """Whole training steps on a GPU, beside PyTorch eager and in a CUDA graph: python -m benchmarks.gpu
 
-nbkit is timed through `Run.fit`, with each batch coming from the host through its loader. PyTorch
-gets batches that are on the GPU already, channels-last tensors, cuDNN's autotuning, TF32 and the
-fused optimizer, and reads no loss back. "plan" is nbkit's graph alone, the like of "graphed".
+nbkit is timed through `Run.fit` with `Crops`, so cutting each batch counts. PyTorch gets batches
+that are on the GPU already, channels-last tensors, cuDNN's autotuning, TF32 and the fused
+optimizer, and reads no loss back. "plan" is nbkit's graph alone, the like of "graphed".
 """
 
 import argparse
@@ -12,22 +12,23 @@ import numpy as np
 import torch
 
 import nbkit as nk
+from benchmarks.peers import loss_of, noises, optimizer_of, peer_of
 from benchmarks.timing import Train, race
 from benchmarks.workloads import WORKLOADS, Workload
 from nbkit.backend import Device
 from tests.support import devices, small
-from tests.support.twins import to_torch, twin
+from tests.support.twins import to_torch
 
-RATE, MOMENTUM, CHECKED_STEPS = 0.01, 0.9, 10
+CHECKED_STEPS = 10
 
 
-def torch_step(model: nk.Layer, place: str) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    module = twin(model, torch.float32).to(place, memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(module.parameters(), RATE, MOMENTUM, fused=True)
+def torch_step(workload: Workload, model: nk.Layer, place: str) -> Callable[..., torch.Tensor]:
+    module = peer_of(model).to(place, memory_format=torch.channels_last)
+    optimizer = optimizer_of(workload, module, capturable=place == "cuda")
 
-    def step(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    def step(*batch: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        loss = torch.nn.functional.mse_loss(module(x), y)
+        loss = loss_of(module, *batch)
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -57,19 +58,18 @@ def repeated(step: Callable[[], object], finish: Callable[[], object]) -> Train:
 
 
 def compare(workload: Workload, device: Device, place: str) -> dict[str, float]:
-    side = 4 * workload.side * workload.scale
-    images = nk.get_images(small.pictures(8, side, side), workload.mode)
-    crops = nk.Crops(images, workload.side, workload.batch, scale=workload.scale)
-    batches = [crops.batch(n) for n in range(CHECKED_STEPS)]
-    x, y = map(np.concatenate, zip(*batches, strict=True))
-    data = nk.Arrays(x, y, batch_size=workload.batch, shuffle=False)
-    model = workload.model().build(data.x_shape)
-
-    run = nk.Run(model, data, nk.SGD(RATE, MOMENTUM), device=device)
+    run, data = workload.run(device), workload.data()
+    model = run.model
     run.step(CHECKED_STEPS)
-    eager = torch_step(model, place)
-    tensors = [[to_torch(array, torch.float32).to(place) for array in batch] for batch in batches]
-    losses = [eager(*batch).item() for batch in tensors]
+    eager = torch_step(workload, model, place)
+    tensors = [
+        [to_torch(array, torch.float32).to(place) for array in data.batch(n)]
+        for n in range(CHECKED_STEPS)
+    ]
+    losses = [
+        eager(*batch, *(tensor.to(place) for tensor in noise)).item()
+        for batch, noise in zip(tensors, noises(model, workload.batch), strict=False)
+    ]
     np.testing.assert_allclose(run.history["loss"], losses, rtol=2e-2)
 
     engine = run._view.driver._loop.engine
@@ -80,10 +80,10 @@ def compare(workload: Workload, device: Device, place: str) -> dict[str, float]:
         "eager": repeated(lambda: eager(*tensors[0]), finish),
     }
     if place == "cuda":
-        second = torch_step(model, place)
+        second = torch_step(workload, model, place)
         trainers["graphed"] = repeated(graphed(lambda: second(*tensors[0])), finish)
     with device.active():
-        return race(trainers, rounds=5, seconds=0.4 if place == "cuda" else 0.01)
+        return race(trainers, rounds=5, seconds=0.3 if place == "cuda" else 0.01)
 
 
 def main() -> None:
@@ -93,15 +93,13 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     device = devices.make("emulated" if rehearse else "cuda")
     print(f"{device.description}, PyTorch {torch.__version__}; milliseconds a step")
-    workloads = (
-        {"tiny": Workload(small.model, 2, 8)}
-        if rehearse
-        else {n: w for n, w in WORKLOADS.items() if w.optimizer == "SGD"}
-    )
+    workloads = {"tiny": Workload(small.model, 2, 8)} if rehearse else WORKLOADS
     for name, workload in workloads.items():
         times = compare(workload, device, "cpu" if rehearse else "cuda")
         listed = ", ".join(f"{side} {value:.3f}" for side, value in times.items())
-        print(f"{name:6} {listed}: {times['eager'] / times['nbkit']:.2f}x eager", flush=True)
+        peers = (peer for peer in ("eager", "graphed") if peer in times)
+        ratios = ", ".join(f"{times[peer] / times['nbkit']:.2f}x {peer}" for peer in peers)
+        print(f"{name:8} {listed}: {ratios}", flush=True)
 
 
 if __name__ == "__main__":

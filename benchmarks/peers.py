@@ -53,6 +53,15 @@ def peer_of(model: nk.Layer) -> nn.Module:
     )
 
 
+def optimizer_of(
+    workload: workloads.Workload, module: nn.Module, capturable: bool = False
+) -> torch.optim.Optimizer:
+    if workload.optimizer == "SGD":
+        return torch.optim.SGD(module.parameters(), workloads.RATE, workloads.MOMENTUM, fused=True)
+    kind = getattr(torch.optim, workload.optimizer)
+    return kind(module.parameters(), **workloads.ADAM, fused=True, capturable=capturable)
+
+
 def loss_of(
     module: nn.Module, x: torch.Tensor, y: torch.Tensor, *noise: torch.Tensor
 ) -> torch.Tensor:
@@ -67,7 +76,7 @@ def noises(model: nk.Layer, batch: int) -> Iterator[tuple[torch.Tensor, ...]]:
     for step in itertools.count():
         if isinstance(model, workloads.VAE):
             like = np.zeros((batch, *model.decoder.input_shape))
-            bench = Bench(get_device("cpu"), random.step_key(0, step))
+            bench = Bench(get_device("reference"), random.step_key(0, step))
             yield (to_torch(bench.function(F.randn_like, [like])[0], torch.float32),)
         else:
             yield ()

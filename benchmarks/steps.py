@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 import nbkit as nk
-from benchmarks.peers import loss_of, noises, peer_of
+from benchmarks.peers import loss_of, noises, optimizer_of, peer_of
 from benchmarks.timing import Train, race
-from benchmarks.workloads import ADAM, MOMENTUM, RATE, WORKLOADS, Workload, autoencoder
+from benchmarks.workloads import WORKLOADS, Workload, autoencoder
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.nn.inference.predictor import TILE
 from nbkit.run.engine.timing import flop
@@ -28,13 +28,7 @@ SGEMM_SIDE = 1536
 def torch_trainer(workload: Workload, model: nk.Layer, peer: str) -> Callable[[int], list[float]]:
     layout = torch.contiguous_format if peer == "contiguous" else torch.channels_last
     module, data = peer_of(model).to(memory_format=layout), workload.data()
-    optimizer: torch.optim.Optimizer = torch.optim.SGD(
-        module.parameters(), RATE, MOMENTUM, fused=True
-    )
-    if workload.optimizer != "SGD":
-        optimizer = getattr(torch.optim, workload.optimizer)(
-            module.parameters(), **ADAM, fused=True
-        )
+    optimizer = optimizer_of(workload, module)
     batches = itertools.cycle(
         [to_torch(array, torch.float32).contiguous(memory_format=layout) for array in data.batch(n)]
         for n in range(CHECKED_STEPS)
@@ -49,7 +43,8 @@ def torch_trainer(workload: Workload, model: nk.Layer, peer: str) -> Callable[[i
         losses = []
         for x, y in itertools.islice(batches, steps):
             optimizer.zero_grad()
-            loss = forward(x, y, *(checked.pop(0) if checked else ()))
+            with torch.autocast("cpu", torch.bfloat16, enabled=peer == "autocast"):
+                loss = forward(x, y, *(checked.pop(0) if checked else ()))
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
@@ -72,9 +67,8 @@ def compare(workload: Workload, peers: list[str], **options: float) -> dict[str,
     for peer in peers:
         trainers[peer] = sgemm if peer == "sgemm" else torch_trainer(workload, model, peer)
         if peer != "sgemm":
-            np.testing.assert_allclose(
-                run.history["loss"], trainers[peer](CHECKED_STEPS), rtol=2e-3
-            )
+            losses, tolerance = trainers[peer](CHECKED_STEPS), 0.1 if peer == "autocast" else 2e-3
+            np.testing.assert_allclose(run.history["loss"], losses, rtol=tolerance)
             trainers[peer](1)  # What is compiled for the timed steps is compiled now.
     return race(trainers, **options)
 
@@ -110,6 +104,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, "predict"])
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
+    parser.add_argument(
+        "--autocast",
+        action=argparse.BooleanOptionalAction,
+        default=torch.cpu._is_avx512_bf16_supported(),
+        help="add eager PyTorch in bfloat16, as is the default where the processor has that",
+    )
     arguments = parser.parse_args()
     peers = ["eager"] if arguments.eager_only else ["eager", "compiled"]
     torch.set_num_threads(get_threads())
@@ -118,17 +118,18 @@ def main() -> None:
         if name == "predict":
             times, work = compare_predict(peers)
         else:
-            times = compare(WORKLOADS[name], [*peers, "sgemm"], rounds=5, seconds=0.4)
+            others = [*peers, *["autocast"] * arguments.autocast, "sgemm"]
+            times = compare(WORKLOADS[name], others, rounds=5, seconds=0.4)
             work = sum(
                 map(flop, WORKLOADS[name].run()._view.driver._loop.engine._program.operations)
             )
         ours, peak = times.pop("nbkit"), 2 * SGEMM_SIDE**3 / times.pop("sgemm")
         listed = ", ".join(f"{peer} {value:.2f}" for peer, value in times.items())
         share = f"{work / ours / peak:.0%} of SGEMM's {peak / 1e6:.0f} GFLOP/s"
-        print(
-            f"{name:7} nbkit {ours:.2f}, {listed}: {min(times.values()) / ours:.2f}x; {share}",
-            flush=True,
-        )
+        ratio = f"{min(times[peer] for peer in peers) / ours:.2f}x"
+        if "autocast" in times:
+            ratio += f", {times['autocast'] / ours:.2f}x autocast"
+        print(f"{name:8} nbkit {ours:.2f}, {listed}: {ratio}; {share}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The networks and batches that the benchmarks time."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import nbkit as nk
 import nbkit.functional as F
@@ -24,11 +24,11 @@ class Workload(NamedTuple):
             nk.sample_images(self.mode), self.side, self.batch, scale=self.scale, noise=self.noise
         )
 
-    def run(self) -> nk.Run:
+    def run(self, device: Any = "cpu") -> nk.Run:
         optimizer = nk.SGD(RATE, MOMENTUM)
         if self.optimizer != "SGD":
             optimizer = getattr(nk, self.optimizer)(ADAM["lr"], eps=ADAM["eps"])
-        return nk.Run(self.model(), self.data(), optimizer, device="cpu")
+        return nk.Run(self.model(), self.data(), optimizer, device=device)
 
 
 def autoencoder() -> nk.Layer:
@@ -44,6 +44,12 @@ def espcn() -> nk.Layer:
 def u_net() -> nk.Layer:
     halves = nk.Encoder([32, 64], 64, batch_norm=True), nk.Decoder([64, 32], 3, batch_norm=True)
     return nk.Autoencoder(*halves, skips=True)
+
+
+def denoiser(width: int = 64, channels: int = 1) -> nk.Layer:
+    blocks = (nk.Residual(nk.Conv(width, 3), nk.ReLU(), nk.Conv(width, 3)) for _ in range(4))
+    first, last = nk.Conv(width, 4, 2, 1), nk.Conv(4 * channels, 3)
+    return nk.Residual(first, nk.ReLU(), *blocks, last, nk.PixelShuffle(2))
 
 
 class VAE(nk.Module):
@@ -80,6 +86,7 @@ WORKLOADS = {
     "large": Workload(autoencoder, 32, 64),
     "espcn": Workload(espcn, 16, 24, "L", 3),
     "unet": Workload(u_net, 16, 64, noise=0.1, optimizer="Adam"),
+    "denoiser": Workload(denoiser, 16, 64, "L", noise=0.1, optimizer="Adam"),
     "vae": Workload(VAE, 16, 32, optimizer="Adam"),
     "gated": Workload(Gated, 8, 64, noise=0.1, optimizer="AdamW"),
 }

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.backend.buffer import Array
+from nbkit.backend.cropping import Cropping
 from nbkit.backend.ops import Op
 
 KERNELS = "(kernels 2)"
@@ -50,23 +51,41 @@ class Ring(ABC):
 
 
 class StepChannel(ABC):
-    """Carries a few numbers to each step and a few back, without making either side wait."""
+    """Starts steps, and carries a few numbers to each and a few back, with no side waiting."""
+
+    most_cropped = 0
+    """The most steps with `windows` that one call takes. It is 0 if they cannot be cut here."""
 
     @abstractmethod
-    def send(self, settings: Sequence[float]) -> None:
-        """Fill the settings array before the next step."""
+    def start(
+        self,
+        segments: Sequence[Callable[[], None]],
+        settings: list[list[float]],
+        windows: np.ndarray | None,
+    ) -> None:
+        """Run a program once for each row of `settings`, and ask for the report after each.
 
-    @abstractmethod
-    def request(self) -> None:
-        """Ask for the report array as the step just started will leave it."""
+        With `windows`, each step first cuts its batch, as `Cropping` says. Without, there is one.
+        """
 
     @abstractmethod
     def collect(self, wait: bool) -> list[list[float]]:
         """The requested reports that have arrived, or with `wait` all of them, oldest first."""
 
 
+class CommunicatorError(ConnectionError):
+    pass
+
+
 class Communicator(ABC):
-    """Joins devices, one in each rank's process, so that they sum without the hosts."""
+    """Joins devices, one in each rank's process, so that they sum without the hosts.
+
+    Any call but `abort` may raise CommunicatorError.
+    """
+
+    @abstractmethod
+    def wait_until_joined(self) -> None:
+        """Return when every rank has made its communicator."""
 
     @abstractmethod
     def all_reduce(self, array: Array) -> Callable[[], None]:
@@ -76,8 +95,12 @@ class Communicator(ABC):
         """
 
     @abstractmethod
+    def check(self) -> None:
+        """Raise if a sum may have been cut short."""
+
+    @abstractmethod
     def abort(self) -> None:
-        """End the sums under way, from any thread. Their arrays are left undefined."""
+        """Have the sums under way ended, from any thread. Their arrays are left undefined."""
 
 
 class Device(ABC):
@@ -88,6 +111,10 @@ class Device(ABC):
     """Results are bit-identical between devices on which this is the same."""
     xp: Any
     """NumPy or CuPy."""
+    fault: str | None = None
+    """What failed in the self-check, if this device is the fallback for a quicker one."""
+    overlap = 0
+    """How many later operations may run beside a weight's gradient, which keeps its memory."""
 
     def active(self) -> AbstractContextManager[Any]:
         """A thread uses the device, and its arrays, only inside this context."""
@@ -113,7 +140,7 @@ class Device(ABC):
         raise NotImplementedError
 
     def join(self, unique_id: bytes, rank: int, ranks: int) -> Communicator:
-        """Return when every rank has called it."""
+        """Begin to join the other ranks, without waiting for them."""
         raise NotImplementedError
 
     @abstractmethod
@@ -140,7 +167,7 @@ class Device(ABC):
     def ring(self, slots: int, nbytes: int) -> Ring: ...
 
     @abstractmethod
-    def channel(self, settings: Array, report: Array) -> StepChannel: ...
+    def channel(self, settings: Array, report: Array, cropping: Cropping | None) -> StepChannel: ...
 
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.description}>"

@@ -124,7 +124,10 @@ class Elementwise(Op):
 
     def buffers(self) -> list[Buffer]:
         reads = [value[0] for value in self.values if isinstance(value, Read | Uniform)]
-        return [*reads, *(output.buffer for output in self.writes + self.reductions)]
+        return reads + self.outputs()
+
+    def outputs(self) -> list[Buffer]:
+        return [output.buffer for output in self.writes + self.reductions]
 
     def merged(self) -> Elementwise:
         """Return the same work over as few axes as possible, and at least one."""

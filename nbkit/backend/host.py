@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class HostDevice(Device):
     def ring(self, slots: int, nbytes: int) -> Ring:
         return _HostRing([self.zeros(-(-nbytes // 4)).view(np.uint8) for _ in range(slots)])
 
-    def channel(self, settings: np.ndarray, report: np.ndarray) -> StepChannel:
+    def channel(self, settings: np.ndarray, report: np.ndarray, cropping: object) -> StepChannel:
         return _HostChannel(settings, report)
 
 
@@ -63,10 +63,12 @@ class _HostChannel(StepChannel):
         self._report = report
         self._arrived: list[list[float]] = []
 
-    def send(self, settings: Sequence[float]) -> None:
-        self._settings[:] = settings
-
-    def request(self) -> None:
+    def start(
+        self, segments: Sequence[Callable[[], None]], settings: list[list[float]], windows: object
+    ) -> None:
+        (self._settings[:],) = settings
+        for segment in segments:
+            segment()
         self._arrived.append(self._report.tolist())
 
     def collect(self, wait: bool) -> list[list[float]]:

@@ -84,10 +84,17 @@ class Op:
         values = (getattr(self, field.name) for field in fields(self))
         return [value for value in values if isinstance(value, Buffer)]
 
+    def outputs(self) -> list[Buffer]:
+        """Return the buffers that it may write."""
+        return [out] if (out := getattr(self, "out", None)) else self.buffers()
+
 
 @dataclass(frozen=True)
 class Convolve(Op):
-    """out = activation(convolution(x) + bias) * gate_activation's derivative at `gate`."""
+    """out = activation(convolution(x) + bias + addend) * gate_activation's derivative at `gate`.
+
+    A grouped convolution has no `addend`.
+    """
 
     x: Buffer
     weight: Buffer
@@ -98,6 +105,7 @@ class Convolve(Op):
     activation: Activation = IDENTITY
     gate: Buffer | None = None
     gate_activation: Activation = IDENTITY
+    addend: Buffer | None = None
 
     @property
     def groups(self) -> int:
@@ -106,12 +114,21 @@ class Convolve(Op):
 
 @dataclass(frozen=True)
 class WeightGradient(Op):
-    """Correlates an image with features, one of which is a gradient."""
+    """Correlates an image with features, one of which is a gradient.
+
+    Without groups it may also give a bias's gradient: the `sums` of each channel of the features
+    or, with `sums_image`, of the image.
+    """
 
     image: Buffer
     features: Buffer
     out: Buffer
     windows: Windows
+    sums: Buffer | None = None
+    sums_image: bool = False
+
+    def outputs(self) -> list[Buffer]:
+        return [self.out, *filter(None, [self.sums])]
 
     @property
     def groups(self) -> int:

@@ -46,9 +46,9 @@ class Plan:
     def add(self, op: ops.Op) -> None:
         self.operations.append(op)
 
-    def working_bytes(self, keep: tuple[Buffer, ...] = ()) -> int:
+    def working_bytes(self, device: Device, keep: tuple[Buffer, ...] = ()) -> int:
         """What `compile` would allocate."""
-        return 4 * _place(self.operations, {buffer.storage for buffer in keep})[1]
+        return 4 * _place(self.operations, keep, device.overlap)[1]
 
     def compile(self, device: Device, keep: tuple[Buffer, ...] = ()) -> Program:
         """Allocate and bind. Only the working buffers in `keep` can be read after a run."""
@@ -56,7 +56,7 @@ class Plan:
             storage.array = device.zeros(storage.size)
             device.upload(storage.array, values.reshape(-1))
         operations = list(self.operations)
-        offsets, size = _place(operations, {buffer.storage for buffer in keep})
+        offsets, size = _place(operations, keep, device.overlap)
         arena = device.zeros(size)
         for storage, offset in offsets.items():
             storage.array = arena[offset : offset + storage.size]
@@ -73,14 +73,18 @@ def _bind(call: ops.Call) -> Callable[[], None]:
     return partial(call.function, *(buffer.array for buffer in call.arguments))
 
 
-def _place(operations: list[ops.Op], kept: set[Storage]) -> tuple[dict[Storage, int], int]:
+def _place(
+    operations: list[ops.Op], keep: tuple[Buffer, ...], overlap: int
+) -> tuple[dict[Storage, int], int]:
     """Return offsets in one arena, at which buffers overlap only if their lifetimes do not."""
     lives: dict[Storage, tuple[int, int]] = {}
+    kept = {buffer.storage for buffer in keep}
     for index, op in enumerate(operations):
+        end = index + overlap * isinstance(op, ops.WeightGradient)
         for storage in (buffer.storage for buffer in op.buffers()):
             if storage.array is None:
-                first = lives.get(storage, (index, index))[0]
-                lives[storage] = first, len(operations) if storage in kept else index
+                first, last = lives.get(storage, (index, end))
+                lives[storage] = first, len(operations) if storage in kept else max(last, end)
     order = sorted(lives, key=lambda storage: -storage.size)
     firsts, lasts = np.array([lives[storage] for storage in order]).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(order)), np.int64)

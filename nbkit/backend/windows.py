@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.backend.cpu.library import KernelsMissingError, load
-
-FLIP_ACROSS, FLIP_DOWN, SWAP_AXES = 1, 2, 4
-"""The bits of a turn. Together they give the eight flips and rotations of a square."""
+from nbkit.backend.cropping import FLIP_ACROSS, FLIP_DOWN, SWAP_AXES, walk
 
 Window = tuple[np.ndarray, int, int, int]
 """A contiguous HWC image of uint8, uint16 or float32; the window's top, its left, and its turn."""
@@ -45,18 +43,7 @@ def cut_windows(out: np.ndarray, windows: Sequence[Window], twin: np.ndarray | N
         address, itemsize, rows, columns, depth = layouts[id(image)]
         if depth != channels or not (0 <= top <= rows - height and 0 <= left <= columns - width):
             raise ValueError(f"A window of {out.shape[1:]} does not fit an image of {image.shape}.")
-        across = channels * itemsize
-        down = columns * across
-        address += top * down + left * across
-        if turn & FLIP_ACROSS:
-            address, across = address + (width - 1) * across, -across
-        if turn & FLIP_DOWN:
-            address, down = address + (height - 1) * down, -down
-        table += (
-            (address, across, down, itemsize)
-            if turn & SWAP_AXES
-            else (address, down, across, itemsize)
-        )
+        table += walk(address, itemsize, columns, top, left, turn, out.shape[1:])
     # Beside a busy cell it takes 5 ms to get the GIL back, so a short copy keeps it.
     cut, second = native[out.size > 2**20], None if twin is None else twin.ctypes.data
     cut(out.ctypes.data, second, array.array("q", table).tobytes(), count, height, width, channels)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import functools
 import os
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,13 +23,28 @@ def as_path(label: str, value: Any) -> Path:
     return Path(value).expanduser().absolute()
 
 
+def _lock(file: BinaryIO, wait: bool) -> None:
+    """Lock a file until it is closed. Windows needs no lock, as it deletes no file that is open."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+def _close_on_windows(file: BinaryIO) -> None:
+    """Let a file be renamed or deleted. Elsewhere it stays open, and so keeps its lock."""
+    if sys.platform == "win32":
+        file.close()
+
+
 def remove_partial(folder: Path) -> None:
     """Delete the files that killed writers left in a folder. A live writer holds a lock on its."""
     for path in folder.glob(PARTIAL):
         with suppress(OSError), path.open("r+b") as file:
             found = path.stat()
             if found.st_size or time.time() - found.st_mtime > 60:  # Else it may be about to lock.
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(file, wait=False)
+                _close_on_windows(file)
                 path.unlink()
 
 
@@ -48,10 +63,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with partial.open("x+b") as file:
             with suppress(OSError):  # Not every file system has locks.
-                fcntl.flock(file, fcntl.LOCK_EX)
+                _lock(file, wait=True)
             yield file
             file.flush()
             os.fsync(file.fileno())
+            _close_on_windows(file)
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

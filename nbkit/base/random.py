@@ -7,8 +7,10 @@ it does not promise for its distributions.
 from __future__ import annotations
 
 import functools
+import threading
 from enum import IntEnum
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -27,12 +29,24 @@ class Purpose(IntEnum):
     CHANNELS = 9
 
 
+class _Sources(threading.local):
+    """A generator for each thread. Setting its state is several times quicker than making one."""
+
+    def __init__(self) -> None:
+        self.philox: Any = np.random.Philox(0)
+
+
+_sources = _Sources()
+_EMPTY = _sources.philox.state
+
+
 def bits(seed: int, purpose: Purpose, position: int, count: int, first: int = 0) -> np.ndarray:
     """`count` 64-bit words of one endless series, from its word number `first` on."""
     block, skipped = divmod(first, 4)
-    key = np.array([seed, purpose], np.uint64)
-    counter = np.array([block, position, 0, 0], np.uint64)
-    return np.random.Philox(key=key, counter=counter).random_raw(skipped + count)[skipped:]
+    source = _sources.philox
+    state = {"counter": (block, position, 0, 0), "key": (seed, purpose)}
+    source.state = _EMPTY | {"state": state}
+    return source.random_raw(skipped + count)[skipped:]
 
 
 def step_key(seed: int, step: int) -> list[int]:
@@ -49,7 +63,11 @@ def generator(seed: int, position: int, sample: int) -> np.random.Generator:
 
 def uniform(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
     """Return doubles in [0, 1)."""
-    return (bits(seed, purpose, position, count) >> np.uint64(11)) * 2.0**-53
+    return to_uniform(bits(seed, purpose, position, count))
+
+
+def to_uniform(words: np.ndarray) -> np.ndarray:
+    return (words >> np.uint64(11)) * 2.0**-53
 
 
 def permutation(seed: int, purpose: Purpose, position: int, count: int) -> np.ndarray:
@@ -60,10 +78,11 @@ def normal(seed: int, purpose: Purpose, position: int, count: int, first: int = 
     """Standard normal float32, drawn from 65,536 evenly spaced quantiles (to 4.3 sigma)."""
     word, skipped = divmod(first, 4)
     words = bits(seed, purpose, position, -(-(skipped + count) // 4), word)
-    return _quantiles().take(words.view(np.uint16)[skipped : skipped + count], mode="wrap")
+    return quantiles().take(words.view(np.uint16)[skipped : skipped + count], mode="wrap")
 
 
 @functools.cache
-def _quantiles() -> np.ndarray:
+def quantiles() -> np.ndarray:
+    """Return the numbers that `normal` draws from."""
     inverse = NormalDist().inv_cdf
     return np.array([inverse((i + 0.5) / 65536) for i in range(65536)], np.float32)

@@ -27,11 +27,12 @@ shared_lock = threading.RLock()
 
 _grace: weakref.WeakKeyDictionary[threading.Thread, float] = weakref.WeakKeyDictionary()
 
-os.register_at_fork(
-    before=shared_lock.acquire,
-    after_in_parent=shared_lock.release,
-    after_in_child=shared_lock.release,
-)
+if hasattr(os, "fork"):
+    os.register_at_fork(
+        before=shared_lock.acquire,
+        after_in_parent=shared_lock.release,
+        after_in_child=shared_lock.release,
+    )
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     cached_property = functools.cached_property

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--extra",
         action="store_true",
-        help="print only the extra that fits the NVIDIA driver, if any",
+        help="print only the extra that fits the NVIDIA driver and cards, if any",
     )
 
 
@@ -35,15 +35,20 @@ def main(options: argparse.Namespace) -> int:
         print(f"CPU: {error}")
     found = probe.probe()
     print(f"GPU: {found.text} {found.fix}".rstrip())
-    for index in range(found.gpus):
-        try:
-            device = open_gpu(index)
+    failed = False
+    with warnings.catch_warnings(action="ignore"):  # All of it is said here.
+        for index in range(found.gpus):
+            try:
+                device = open_gpu(index)
+            except NoGpuError as error:
+                print(f"  cuda:{index}: {error}")
+                failed = True
+                continue
             used, total = device.memory() or (0, 0)
             free = f"{(total - used) / 1e9:.1f} of {total / 1e9:.1f} GB free"
-            print(f"  {device.name}: {device.description}; {free}; self-check passed.")
-        except NoGpuError as error:
-            print(f"  cuda:{index}: {error}")
-    with warnings.catch_warnings(action="ignore"):  # All of it has just been said.
+            verdict = f"FAILED ({device.fault}), so it is much slower" if device.fault else "passed"
+            print(f"  {device.name}: {device.description}; {free}; self-check {verdict}.")
+            failed |= device.fault is not None
         device = get_device("auto")
     print(f"device='auto' will use {device.name!r} ({device.description}).")
-    return 0
+    return int(failed)

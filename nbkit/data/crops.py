@@ -169,13 +169,18 @@ class Crops(Batches):
         self._cut(draws, cut[0], cut[1])
         x[...], y[...] = self._preprocessing.apply(cut[0], cut[1], seed, n, first)
 
+    @property
+    def _turns(self) -> int:
+        """The bits of a drawn turn that are used."""
+        return (7 if self.size[0] == self.size[1] else 3) if self.augment else 0
+
     def _cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """Fill `x` and `y`, and return which image each crop is from."""
         scale = self.scale
         pairs = self._pairs.fetch({draw[0] for draw in draws}, self.workers)
         inputs: list[Window] = []
         height, width = x.shape[1:3]
-        turns = (7 if self.size[0] == self.size[1] else 3) if self.augment else 0
+        turns = self._turns
         for image, down, across, turn in draws:
             index, source, _ = pairs[image]
             top, left = self._corner(index, down, across, height, width)

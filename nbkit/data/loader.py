@@ -31,7 +31,8 @@ class Slot:
     """One buffer, as `GPULoader.inspect` saw it.
 
     `state` is "empty", "filling", "ready", or "used" (read, and free to be filled again).
-    `samples` holds copies of the first few samples of each array in the slot.
+    `samples` holds copies of the first few samples of each array in the slot. Where a GPU cuts the
+    crops, a slot holds the windows of several `batches`, and the samples are from the first.
     """
 
     index: int
@@ -42,6 +43,7 @@ class Slot:
     dtype: str = "float32"
     device_state: str | None = None
     samples: tuple[np.ndarray, ...] = ()
+    batches: int = 1
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Usage:
     """The share of the reader's recent time that it waited for a batch."""
     seconds: dict[str, float]
     """For a recent batch: "decoding", "cropping", "copying" and "waiting"."""
+    images_on_device: int | None = None
+    """Their bytes, where the device cuts the crops."""
 
 
 def pack(shapes: Sequence[Shape]) -> tuple[list[slice], int]:
@@ -74,8 +78,7 @@ class GPULoader:
     """A ring of buffers that one thread fills with batches and another reads, in order.
 
     On a GPU a slot is pinned host memory and device memory, and copies overlap training. A run
-    makes
-    its own loader.
+    makes its own loader.
 
     Args:
         device: A name such as "cuda" or "cpu".

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from nbkit.backend import Array, Device
 from nbkit.base import threads
+from nbkit.data.device_crops import DeviceCrops, WindowLoader, fits
 from nbkit.data.loader import GPULoader, LoaderClosedError, pack
 from nbkit.data.source import Batches
 
 BUFFERS = 8
 MOST_BYTES = 256 * 2**20
 """Large batches get fewer buffers, down to two."""
+_NO_WINDOWS = np.empty(0, np.int64)
 
 
 def ring_size(nbytes: int) -> tuple[int, int]:
@@ -24,7 +27,11 @@ def ring_size(nbytes: int) -> tuple[int, int]:
 
 
 class Prefetcher:
-    """Puts the `rows` of each batch into the ring. Its thread ends when it has nothing to do."""
+    """Puts the `rows` of each batch into the ring. Its thread ends when it has nothing to do.
+
+    If the engine can cut up to `most_cropped` batches at a time, and the images fit on the device,
+    the ring holds windows in place of pixels.
+    """
 
     def __init__(
         self,
@@ -33,19 +40,31 @@ class Prefetcher:
         rows: range,
         device: Device,
         check: Callable[[np.ndarray], None],
+        most_cropped: int = 0,
     ) -> None:
         self._first = rows.start
         self._check_targets = check
         self._data = data
         self._seed = seed
         self._shapes = [(len(rows), *data.x_shape), (len(rows), *data.y_shape)]
-        nbytes = 4 * pack(self._shapes)[1]
-        self.loader = GPULoader(device, *ring_size(nbytes))
+        self._device, self._most_cropped = device, most_cropped
+        self._crops: DeviceCrops | None = None
+        if most_cropped and fits(data, device):
+            self._crops = DeviceCrops(data, seed, rows, device, check)
+        self.loader = self._new_loader()
+        self._windows = _NO_WINDOWS
+        """What is left of the last slot that was read."""
         self._next = 0
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._wanted = False
         self._cancelled = False
+
+    def _new_loader(self, buffers: int | None = None) -> GPULoader:
+        if self._crops is not None:
+            return WindowLoader(self._crops, buffers or BUFFERS, self._most_cropped)
+        usual, nbytes = ring_size(4 * pack(self._shapes)[1])
+        return GPULoader(self._device, buffers or usual, nbytes)
 
     def feed(self) -> None:
         """Start the thread, or keep it going."""
@@ -55,12 +74,26 @@ class Prefetcher:
                 self._thread = threads.start("loader", self._work)
             self._changed.notify()
 
-    def read(self, dest: Array, timeout: float) -> bool:
-        """Start copying the next batch to `dest`, and return True, if it comes in time."""
-        self.feed()
-        if ready := self.loader._wait_ready(timeout):
-            self.loader.async_load_mem(dest)
-        return ready
+    def read(self, dest: Array, timeout: float, most: int = 1) -> tuple[bool, np.ndarray | None]:
+        """Return whether the next batch came in time, and the windows of up to `most` batches.
+
+        Without windows, one batch is being copied to `dest`.
+        """
+        if not len(self._windows):
+            self.feed()
+            if not self.loader._wait_ready(timeout):
+                return False, None
+            if not isinstance(self.loader, WindowLoader):
+                self.loader.async_load_mem(dest)
+                return True, None
+            try:
+                self._windows = self.loader._take()
+            except MemoryError:  # The images do not fit after all.
+                self._crops = None
+                self.resize(None, self._next)
+                return False, None
+        windows, self._windows = self._windows[:most], self._windows[most:]
+        return True, windows
 
     def rest(self) -> None:
         """Let the thread fill the ring and then end."""
@@ -78,14 +111,14 @@ class Prefetcher:
         if thread is not None:
             thread.join()
         self.loader._clear()
+        self._windows = _NO_WINDOWS
         self._next, self._cancelled, self._thread = batch, False, None
 
-    def resize(self, buffers: int, batch: int) -> None:
+    def resize(self, buffers: int | None, batch: int) -> None:
         """Replace the ring with one of another length, which starts at `batch`."""
-        earlier = self.loader
-        larger = GPULoader(earlier.device, buffers, earlier.bytes_per_buffer)
+        earlier, later = self.loader, self._new_loader(buffers)
         self.seek(batch)
-        self.loader = larger
+        self.loader = later
         earlier.close()
 
     def close(self) -> None:
@@ -103,17 +136,32 @@ class Prefetcher:
 
     def _work(self) -> None:
         try:
-            with self.loader.device.active():
+            with self._device.active():
                 while self._has_room():
-                    with self.loader._filling(self._shapes, batch=self._next) as (x, y):
-                        start, decoded = time.perf_counter(), self._data._decoding_seconds()
-                        self._data._fill_part(self._next, self._seed, self._first, x, y)
-                        decoded = self._data._decoding_seconds() - decoded
-                        self.loader._note("decoding", decoded)
-                        self.loader._note("cropping", max(time.perf_counter() - start - decoded, 0))
-                        self._check_targets(y)
-                    self._next += 1
+                    self._next += self._fill_slot()
         except LoaderClosedError:
             pass  # The reader gets the same error from the loader.
         except BaseException as error:
             self.loader.fail(error)
+
+    def _fill_slot(self) -> int:
+        """Return the number of batches that the slot got."""
+        if self._crops is None:
+            with self.loader._filling(self._shapes, batch=self._next) as (x, y):
+                with self._timed():
+                    self._data._fill_part(self._next, self._seed, self._first, x, y)
+                self._check_targets(y)
+            return 1
+        with self._timed():
+            windows = self._crops.windows(self._next, self._most_cropped)
+        with self.loader._filling([windows.shape], windows.dtype, self._next) as (slot,):
+            slot[...] = windows
+        return len(windows)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start, decoded = time.perf_counter(), self._data._decoding_seconds()
+        yield
+        decoded = self._data._decoding_seconds() - decoded
+        self.loader._note("decoding", decoded)
+        self.loader._note("cropping", max(time.perf_counter() - start - decoded, 0))

@@ -61,15 +61,14 @@ class Preprocessing:
         """Change a batch's rows from `first` on in place, or with a transform gives new ones."""
         self.inputs.range.apply(x)
         self.targets.range.apply(y)
+        where = seed, [position], range(first, first + len(x))
         if self.shuffle_channels:
-            depth, purpose = x.shape[-1], random.Purpose.CHANNELS
-            keys = random.bits(seed, purpose, position, len(x) * depth, first * depth)
-            for row, order in enumerate(keys.reshape(-1, depth).argsort(kind="stable")):
+            for row, order in enumerate(self.channel_orders(*where, x.shape[-1])[0]):
                 x[row], y[row] = x[row].take(order, -1), y[row].take(order, -1)
         if self.noise:
             noise = random.normal(seed, random.Purpose.NOISE, position, x.size, first * x[0].size)
             noise = noise.reshape(len(x), -1)
-            noise *= self._noise_levels(seed, position, first, len(x))
+            noise *= self.noise_levels(*where).T
             x += noise.reshape(x.shape)
         if self.transform is None:
             return x, y
@@ -84,13 +83,22 @@ class Preprocessing:
         xs, ys = (np.array(side, np.float32) for side in zip(*pairs, strict=True))
         return xs, ys
 
-    def _noise_levels(self, seed: int, position: int, first: int, count: int) -> Any:
-        """Return the one standard deviation, or a column with one for each sample."""
+    def noise_levels(self, seed: int, positions: list[int], rows: range) -> np.ndarray:
+        """Return the standard deviations for some rows of some batches, as (batch, row)."""
         if not isinstance(self.noise, tuple):
-            return self.noise
-        low, high = self.noise
-        shares = random.uniform(seed, random.Purpose.NOISE_LEVEL, position, first + count)[first:]
-        return (low + (high - low) * shares**self.noise_power).astype(np.float32)[:, None]
+            return np.full((len(positions), len(rows)), self.noise, np.float32)
+        (low, high), purpose = self.noise, random.Purpose.NOISE_LEVEL
+        words = [random.bits(seed, purpose, at, len(rows), rows.start) for at in positions]
+        shares = random.to_uniform(np.array(words))
+        return (low + (high - low) * shares**self.noise_power).astype(np.float32)
+
+    def channel_orders(
+        self, seed: int, positions: list[int], rows: range, depth: int
+    ) -> np.ndarray:
+        """Return the shuffled channels likewise, as (batch, row, channel)."""
+        purpose, stretch = random.Purpose.CHANNELS, (len(rows) * depth, rows.start * depth)
+        keys = np.array([random.bits(seed, purpose, at, *stretch) for at in positions])
+        return keys.reshape(len(positions), -1, depth).argsort(kind="stable")
 
     def dry_run(self, x: Shape, y: Shape) -> DryRun:
         """Finish a made-up sample of these shapes, which also brings out a transform's errors."""

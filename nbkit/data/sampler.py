@@ -46,13 +46,17 @@ class Sampler:
         return Sampler, self._given
 
     def draws(self, seed: int, first: int, count: int) -> list[Draw]:
-        drawn: list[Draw] = []
-        while len(drawn) < count:
-            block, start = divmod(first + len(drawn), BLOCK)
-            drawn += self._block(seed, block)[start : start + count - len(drawn)]
-        return drawn
+        columns = (column.tolist() for column in self.columns(seed, first, count))
+        return list(zip(*columns, strict=True))
 
-    def _draw_block(self, seed: int, block: int) -> list[Draw]:
+    def columns(self, seed: int, first: int, count: int) -> list[np.ndarray]:
+        """Return the same draws as four arrays."""
+        block, start = divmod(first, BLOCK)
+        blocks = [self._block(seed, block + i) for i in range(-(-(start + count) // BLOCK))]
+        joined = blocks[0] if len(blocks) == 1 else map(np.concatenate, zip(*blocks, strict=True))
+        return [column[start : start + count] for column in joined]
+
+    def _draw_block(self, seed: int, block: int) -> tuple[np.ndarray, ...]:
         numbers = random.uniform(seed, Purpose.WINDOWS, block, 4 * BLOCK)
         which, down, across, turn = numbers.reshape(4, BLOCK)
         if self._window >= self._total:
@@ -65,9 +69,7 @@ class Sampler:
                 order, ends = self._walk(seed, number)
                 here = passes == number
                 images[here] = order[np.searchsorted(ends, within[here], "right")]
-        turns = (8 * turn).astype(int)
-        columns = images.tolist(), down.tolist(), across.tolist(), turns.tolist()
-        return list(zip(*columns, strict=True))
+        return images, down, across, (8 * turn).astype(int)
 
     def _shuffle(self, seed: int, number: int) -> tuple[np.ndarray, np.ndarray]:
         order = random.permutation(seed, Purpose.ORDER, number, len(self._weights))

@@ -42,14 +42,14 @@ class Range(NamedTuple):
     def per_channel(self) -> bool:
         return isinstance(self.low, tuple)
 
-    def _offset_and_width(self) -> tuple[np.ndarray, np.ndarray]:
+    def offset_and_width(self) -> tuple[np.ndarray, np.ndarray]:
         width = np.subtract(self.high, self.low)
         return np.asarray(self.low, np.float32), np.asarray(width, np.float32)
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Map values to the range 0..1, in place."""
         if self != UNIT:
-            offset, width = self._offset_and_width()
+            offset, width = self.offset_and_width()
             values -= offset
             values /= width
         return values
@@ -57,7 +57,7 @@ class Range(NamedTuple):
     def undo(self, values: np.ndarray) -> np.ndarray:
         """Map values back from the range 0..1, in place."""
         if self != UNIT:
-            offset, width = self._offset_and_width()
+            offset, width = self.offset_and_width()
             values *= width
             values += offset
         return values

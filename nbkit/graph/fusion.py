@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from nbkit.backend import Shape
+from nbkit.backend import Buffer, Shape
 from nbkit.backend.elementwise import Elementwise, Read, Reduce, Value, Write
 from nbkit.graph.node import Node
 
@@ -40,6 +40,15 @@ class Fusion:
             place = self._reads.setdefault((value.buffer.storage, value.layout), place)
         self._values += [value] * (place == len(self._values))
         return place
+
+    def channel_sums(self, x: Buffer) -> Buffer | None:
+        """Return where it puts the sums of each channel of `x`, if that is all that it does."""
+        match self._values, self.writes, self.reductions:
+            case [Read(buffer, layout)], [], [Reduce(_, sums, 1.0, False)]:
+                reads_x = buffer.storage is x.storage and layout.is_dense(self.shape)
+                if reads_x and len(self.shape) - 1 not in self.axes and sums.size == self.shape[-1]:
+                    return sums
+        return None
 
     def operation(self) -> Elementwise:
         outputs = tuple(self.writes), tuple(self.reductions)

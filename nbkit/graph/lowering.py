@@ -2,8 +2,8 @@
 
 Nodes are taken in the order of their making. Element-wise ones join the open program of their
 shape, which is closed when something else needs one of its results, or when another kind of
-operation comes. A convolution takes over the activation, or the activation's gradient, that alone
-uses its result.
+operation comes. A convolution takes over what alone uses its result: a sum with an earlier tensor,
+and then an activation or an activation's gradient. A weight's gradient takes over its bias's.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -62,12 +63,14 @@ class _Lowering:
         self._open: dict[Shape, Fusion] = {}
         self._awaited = defaultdict[Node, list[Fusion]](list)
         """The programs that must be closed before a node is in memory."""
+        self._absorbed = set[Node]()
+        """The element-wise nodes that a convolution computes."""
         self._views: dict[Node, Read] = {}
         self._results: dict[Node, list[Buffer]] = {}
 
     def run(self) -> None:
         for node in self._nodes:
-            if node.op in _VIEWS or node in self._views:
+            if node.op in _VIEWS or node in self._absorbed:
                 pass  # Worked out when it is used, or computed by its convolution.
             elif isinstance(node.op, Function) or node.op == "uniform":
                 self._elementwise(node)
@@ -123,14 +126,17 @@ class _Lowering:
         strided = views.reshaped(layout, source.shape, node.shape)
         return Read(self._dense(source), dense) if strided is None else Read(buffer, strided)
 
+    def _is_dense(self, node: Node) -> bool:
+        buffer, layout = self._view(node)
+        return buffer.size == node.size and layout.is_dense(node.shape)
+
     def _dense(self, node: Node) -> Buffer:
         """Return a buffer that holds exactly a node, in C order."""
-        buffer, layout = self._view(node)
-        if buffer.size != node.size or not layout.is_dense(node.shape):
+        if not self._is_dense(node):
             buffer, layout = self._plan.buffer(node.shape), Layout.dense(node.shape)
             self._close(self._store(node, buffer, layout))
             self._views[node] = Read(buffer, layout)
-        return buffer.reshape(*node.shape)
+        return self._views[node].buffer.reshape(*node.shape)
 
     # Element-wise programs.
 
@@ -201,6 +207,7 @@ class _Lowering:
 
     def _kernel(self, node: Node) -> None:
         given, attrs = [self._dense(operand) for operand in node.operands], node.attrs
+        sums = self._take_channel_sums(node, given) if node.op == "weight_gradient" else {}
         self._close(*self._open.values())
         op: ops.Op
         match node.op:
@@ -209,7 +216,9 @@ class _Lowering:
             case "weight_gradient":
                 out = _as_kernel(self._allocate(node))
                 image, features = map(_as_images, given)
-                op = ops.WeightGradient(image, features, out, attrs["windows"] or _POINTWISE)
+                op = ops.WeightGradient(
+                    image, features, out, attrs["windows"] or _POINTWISE, **sums
+                )
             case "matmul":
                 op = ops.Matmul(given[0], given[1], self._allocate(node))
             case "max_pool":
@@ -229,12 +238,33 @@ class _Lowering:
                 return
         self._plan.add(replace(op, layer=node.scope.layer))
 
+    def _take_channel_sums(self, node: Node, given: list[Buffer]) -> dict[str, Any]:
+        """Remove the open program that only sums an operand's channels, if there is one."""
+        is_dense = given[0].shape[-1] == node.shape[-2]
+        for buffer in given * is_dense:
+            fusion = self._open.get(buffer.shape)
+            if fusion and (sums := fusion.channel_sums(buffer)):
+                del self._open[buffer.shape]
+                return {"sums": sums, "sums_image": buffer is given[0]}
+        return {}
+
+    def _only_user(self, node: Node) -> Node | None:
+        user = self._last_user.get(node)
+        return user if user and self._uses[node] == 1 and user.shape == node.shape else None
+
     def _convolve(
         self, node: Node, x: Buffer, weight: Buffer, bias: Buffer | None = None
     ) -> ops.Convolve:
-        last, user = node, self._last_user.get(node, node)
-        activation, gate, gate_activation = ops.IDENTITY, None, ops.IDENTITY
-        if self._uses[node] == 1 and user.shape == node.shape and user.operands[0] is node:
+        last, addend, gate = node, None, None
+        activation = gate_activation = ops.IDENTITY
+        image = node if node.attrs["transposed"] else x
+        user = self._only_user(last)
+        if user and user.op is Function.ADD and image.shape[-1] == weight.shape[-2]:
+            (other,) = (operand for operand in user.operands if operand is not node)
+            if other.shape == node.shape and other.serial < node.serial and self._is_dense(other):
+                last, addend = user, _as_images(self._dense(other))
+                self._absorbed.add(user)
+        if (user := self._only_user(last)) and user.operands[0] is last:
             others = user.operands[1:]
             slopes = [other.attrs["value"] for other in others[-1:] if other.op == "constant"]
             if user.op in _CURVES:
@@ -242,6 +272,7 @@ class _Lowering:
             elif user.op in _GATES and others[0].shape == node.shape:
                 last, gate_activation = user, ops.Activation(_GATES[user.op], *slopes)
                 gate = _as_images(self._dense(others[0]))
+        self._absorbed.add(last)
         return ops.Convolve(
             _as_images(x),
             _as_kernel(weight),
@@ -252,6 +283,7 @@ class _Lowering:
             activation,
             gate,
             gate_activation,
+            addend,
             label="InputGradient" * node.scope.backward,
         )
 

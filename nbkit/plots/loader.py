@@ -36,6 +36,8 @@ class LoaderData(NamedTuple):
         if usage.waiting < STARVED:
             return "The loader keeps up: training hardly waits for data."
         cause = max(("decoding", "cropping", "copying"), key=usage.seconds.__getitem__)
+        if usage.images_on_device is not None:
+            cause = "reading new images into the GPU's memory"
         blame = f": {cause} is the cause" if usage.seconds["cropping"] else ""
         return f"Training waits for data {usage.waiting:.0%} of the time{blame}."
 
@@ -44,6 +46,8 @@ def describe(slot: Slot) -> str:
     if slot.batch is None:
         return slot.state
     device = f", GPU {slot.device_state}" if slot.device_state else ""
+    if slot.batches > 1:
+        return f"batches {slot.batch:,} to {slot.batch + slot.batches - 1:,} · {slot.state}"
     return f"batch {slot.batch:,} · {byte_size(slot.nbytes)} · {slot.state}{device}"
 
 
@@ -144,6 +148,8 @@ class LoaderDrawing(Drawing[LoaderData]):
             f"{name} {1000 * value:.2f}" for name, value in data.usage.seconds.items()
         )
         facts = [] if data.hit_rate is None else [f"cache hits {data.hit_rate:.1%}"]
+        if (nbytes := data.usage.images_on_device) is not None:
+            facts = [f"cut on the GPU, from {byte_size(nbytes)} of images there"]
         facts += [f"{len(data.skipped)} skipped: {', '.join(data.skipped[:9])}"] * bool(
             data.skipped
         )

@@ -21,7 +21,8 @@ when_retired: list[Callable[[Any], None]] = []
 
 _live: weakref.WeakKeyDictionary[RunView, Execution | None] = weakref.WeakKeyDictionary()
 
-os.register_at_fork(after_in_child=_live.clear)
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=_live.clear)
 
 
 @uninterrupted

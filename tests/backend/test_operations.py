@@ -37,13 +37,28 @@ CHOSEN = [
     (3, 17, 21, 32, 80, 3, 1, 1, 1),  # Winograd on a CPU: odd sides, and then other paddings.
     (1, 7, 6, 64, 32, 3, 1, 0, 1),
     (2, 4, 5, 32, 32, 3, 1, 3, 1),
+    (
+        9,
+        16,
+        16,
+        20,
+        44,
+        4,
+        2,
+        1,
+        1,
+    ),  # Kernels in several parts, and channels that fill no register.
+    (7, 21, 19, 33, 50, 3, 2, 1, 1),
+    (2, 19, 22, 24, 24, 5, 1, 2, 1),
+    (2, 20, 20, 18, 36, 7, 1, 3, 1),
+    (3, 25, 31, 40, 35, 6, 3, 2, 1),
+    (45, 20, 20, 16, 12, 3, 1, 1, 1),  # Each slice of its weight gradient has several blocks.
     (1, 13, 11, 32, 9, 3, 1, 1, 1),
     (1, 12, 12, 1, 64, 5, 1, 2, 1),
     (1, 9, 9, 16, 1, 3, 1, 1, 1),
     (3, 7, 5, 4, 5, 1, 3, 0, 1),  # The stride skips pixels.
     (1, 2, 3, 2, 3, 2, 2, 4, 1),  # Some outputs see only padding.
     (1, 3, 300, 3, 4, 3, 1, 1, 1),
-    (1, 64, 65, 4, 68, 1, 1, 0, 1),  # Enough pixels for a GPU's widest tiles, each way.
     (1, 64, 65, 68, 4, 1, 1, 0, 1),
     (1, 80, 80, 43, 43, 1, 1, 0, 1),
     (6, 30, 26, 2, 3, 3, 1, 1, 1),  # Its weight gradient is summed in several parts.
@@ -84,11 +99,14 @@ def test_convolution_and_both_gradients(bench, rng, case):
 
     y, dx, dw = bench.blank(*dy.shape), bench.blank(*x.shape), bench.blank(*w.shape)
     x, w, dy = bench.put(x), bench.put(w), bench.put(dy)
+    summed = x if height % 2 else dy
+    sums = bench.blank(summed.shape[3])
     bench.run(
         ops.Convolve(x, w, y, window),
         ops.Convolve(dy, w, dx, window, transposed=True),
-        ops.WeightGradient(x, dy, dw, window),
+        ops.WeightGradient(x, dy, dw, window, sums, sums_image=summed is x),
     )
+    bench.close(sums, bench.get(summed).sum((0, 1, 2), float), least=1)
     bench.close(y, from_torch(ty))
     bench.close(dx, from_torch(tx.grad))
     bench.close(dw, tw.grad.permute(2, 3, 1, 0))
@@ -198,15 +216,15 @@ def derivative(activation, at):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("inputs", "channels", "stride", "groups"),
-    [(7, 3, 2, 1), (7, 19, 2, 1), (32, 48, 1, 1), (20, 20, 1, 20), (30, 12, 2, 6)],
+    [(7, 3, 2, 1), (7, 19, 2, 1), (32, 48, 1, 1), (40, 35, 2, 1), (20, 20, 1, 20), (30, 12, 2, 6)],
 )
 @pytest.mark.parametrize(
     ("first", "second"), [(1, None), (3, None), (4, 2), (0, 2), (0, 3), (2, 1)]
 )
-def test_fused_bias_activation_and_gate(
+def test_fused_bias_addend_activation_and_gate(
     bench, rng, transposed, inputs, channels, stride, groups, first, second
 ):
-    x, bias = random(rng, 2, 5, 6, inputs), random(rng, channels)
+    x, bias = random(rng, 2, 7, 8, inputs), random(rng, channels)
     w = (
         0.5
         / inputs**0.5
@@ -220,13 +238,13 @@ def test_fused_bias_activation_and_gate(
     convolve = F.conv_transpose2d if transposed else F.conv2d
     tw, tb = torch.tensor(w.transpose(3, 2, 0, 1)).double(), torch.tensor(bias).double()
     activation = list(CURVES)[first]
-    expected = from_torch(
-        CURVES[activation](convolve(to_torch(x), tw, tb, stride, 1, groups=groups))
-    )
-    gated = {}
+    sums = convolve(to_torch(x), tw, tb, stride, 1, groups=groups)
+    addend = random(rng, *from_torch(sums).shape) if groups == 1 and first != 1 else None
+    expected = from_torch(CURVES[activation](sums if addend is None else sums + to_torch(addend)))
+    gated = {} if addend is None else {"addend": bench.put(addend)}
     if second is not None:
         gate, slope = derivative(list(CURVES)[second], random(rng, *expected.shape))
-        gated = {"gate": bench.put(gate), "gate_activation": list(CURVES)[second]}
+        gated |= {"gate": bench.put(gate), "gate_activation": list(CURVES)[second]}
         expected = expected * slope
     out, window = bench.blank(*expected.shape), (ops.Window(stride, 1),) * 2
     arguments = bench.put(x), bench.put(w), out, window, transposed, bench.put(bias), activation

@@ -12,8 +12,10 @@ from tests.support import devices, small
 WITH_A_GPU = """
 import os
 from nbkit.backend import cuda
+from tests.cuda.emulation.nccl import make_nccl
 from tests.cuda.emulation.standin import make_cupy
 sys.modules["cupy"] = make_cupy()
+sys.modules["nccl.bindings.nccl"] = make_nccl(sys.modules["cupy"].machine)
 cuda.probe.driver_version, cuda.probe.cupy_packages = lambda: 13000, lambda: ["cupy-cuda13x"]
 cuda.find_fault = lambda device: None  # Slow under emulation, and tested elsewhere.
 """
@@ -66,6 +68,17 @@ def test_gpus_sum_by_nccl_in_the_same_order_as_over_dask(farm):
             direct.wait(120)
         relayed.fit(30, progress=False)
         small.assert_same_run(direct, relayed)
+
+
+def test_gpus_that_nccl_cannot_connect_sum_over_dask(farm):
+    short = "cuda.nccl.JOIN_SECONDS = 0.3\n"
+    fails = "(n := sys.modules['nccl.bindings.nccl']).comm_init_rank_config = "
+    farm.add("one", first=WITH_A_GPU + short)
+    farm.add("two", first=WITH_A_GPU + fails + "lambda *_: n.check_status(2)\n")
+    with nk.connect(farm.address) as cluster:
+        on = [cluster.session(name) for name in "ab"]
+        (run := make_run(on=on)).step(3)
+        assert (run.steps_done, *map(nccl_calls, on)) == (3, 0, 0)
 
 
 def test_ranks_that_compute_differently_are_refused(farm):

@@ -19,6 +19,7 @@ def computer(monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(probe, "driver_version", lambda: driver)
         monkeypatch.setattr(probe, "cupy_packages", lambda: list(packages))
+        monkeypatch.setattr(probe, "capabilities", lambda: [machine.get("capability", 90)])
         opened.append(standing_in(**machine))
         return opened[-1].__enter__()
 

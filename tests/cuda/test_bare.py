@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from scripts import gpu_checks
+
 ROOT = Path(__file__).parents[2]
 ABSENT = ["ipywidgets", "anywidget", "IPython", "ipykernel", "jupyterlab", "nbformat", "playwright"]
 
@@ -23,7 +25,7 @@ def test_the_gpu_command_runs_from_a_bare_checkout(tmp_path):
     (site / "bare.pth").write_text("\n".join([*libraries, blocker, ""]))
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "NBKIT"))}
     # The main run has these on the same emulated device, and they take most of the time.
-    repeated = "test_convolution_and_both_gradients or gradients_match"
+    repeated = "test_convolution_and_both_gradients or gradients_match or to_the_bit or fused_bias"
     environment["PYTEST_ADDOPTS"] = f"-k 'not ({repeated})'"
 
     command = [tmp_path / "env/bin/python", "-m", "scripts.gpu_checks", "--rehearse"]
@@ -32,3 +34,14 @@ def test_the_gpu_command_runs_from_a_bare_checkout(tmp_path):
     assert "native CPU kernels were not built" in done.stdout
     assert " passed" in done.stdout
     assert "tiny " in done.stdout
+
+
+def test_a_stage_that_runs_out_of_time_keeps_its_tracebacks(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(gpu_checks, "GRACE_SECONDS", 2)
+    tests = "import time\ndef test_a(): assert 1 == 2\ndef test_b(): time.sleep(60)\n"
+    (tmp_path / "test_it.py").write_text(tests)
+    assert not gpu_checks.stage("slow", [*gpu_checks.PYTEST, str(tmp_path)], 4)
+    assert "assert 1 == 2" in capfd.readouterr().out
+    stuck = "import signal, time\nsignal.signal(2, signal.SIG_IGN)\ntime.sleep(60)"
+    assert not gpu_checks.stage("stuck", [sys.executable, "-c", stuck], 1)
+    assert '"<string>", line 3' in capfd.readouterr().err

@@ -1,10 +1,13 @@
 """Which device a user gets, and what they are told."""
 
+import ctypes
+import subprocess
+
 import pytest
 
 import nbkit as nk
 from nbkit.backend import get_device
-from nbkit.backend.cuda import sources
+from nbkit.backend.cuda import probe, sources
 from nbkit.cli import main
 from tests.support import small
 
@@ -33,6 +36,18 @@ def test_a_second_gpu_is_selected_on_every_thread(computer):
         get_device("cuda:2")
 
 
+def test_a_run_on_the_second_gpu_makes_no_context_on_the_first(computer):
+    cupy = computer(gpus=2)
+    run = small.run(device="cuda:1")
+    run.step(2)
+    run.predict(small.pictures()[0])
+    nk.LoaderPanel(run).close()
+    assert cupy.machine.contexts == {1}
+    cupy.cuda.runtime.setDevice(0)
+    run.predict(small.pictures()[0])
+    assert cupy.cuda.runtime.getDevice() == 0
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "fault"),
     [
@@ -42,7 +57,7 @@ def test_a_second_gpu_is_selected_on_every_thread(computer):
     ],
 )
 def test_wrong_kernels_fall_back_to_the_reference_with_a_warning(
-    computer, monkeypatch, right, wrong, fault
+    computer, monkeypatch, capsys, right, wrong, fault
 ):
     computer()
     source = sources.Module.source
@@ -54,12 +69,15 @@ def test_wrong_kernels_fall_back_to_the_reference_with_a_warning(
     expected.step(3)
     assert run._view.status.device == "Emulated GPU, CuPy reference"
     assert run.history["loss"] == pytest.approx(expected.history["loss"], rel=1e-5)
+    assert main(["doctor"]) == 1
+    assert "self-check FAILED" in capsys.readouterr().out
 
 
 def test_a_gpu_on_which_nothing_works_leaves_the_cpu(computer):
     computer().cuda.runtime.memcpyAsync = lambda *arguments: None
     with pytest.warns(UserWarning, match="Using the CPU. Emulated GPU failed its self-check"):
         assert get_device("auto").name == "cpu"
+    assert main(["doctor"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -70,6 +88,8 @@ def test_a_gpu_on_which_nothing_works_leaves_the_cpu(computer):
         ({"driver": 12040, "packages": []}, "not installed. Run pip install '.[cuda12]'", "cuda12"),
         ({"driver": 12040}, "is for CUDA 13.0. Run pip uninstall cupy-cuda13x, then", "cuda12"),
         ({"packages": ["cupy", "cupy-cuda13x"]}, "Several builds of CuPy", "cuda13"),
+        ({"capability": 70}, "V100, P100 and GTX 10 series. Run pip uninstall cupy-", "cuda12"),
+        ({"capability": 61, "packages": []}, "Run pip install '.[cuda12]'", "cuda12"),
         ({"gpus": 0}, "shows no GPU", "cuda13"),
     ],
 )
@@ -90,5 +110,20 @@ def test_the_doctor_and_the_error_name_the_cause_and_the_fix(
 
 def test_the_doctor_on_a_healthy_machine(computer, capsys):
     computer()
-    main(["doctor"])
+    assert main(["doctor"]) == 0
     assert "will use 'cuda:0' (Emulated GPU, TF32)" in capsys.readouterr().out
+
+
+def test_the_cards_are_read_from_the_driver(monkeypatch, tmp_path):
+    source = """extern "C" {
+    int cuInit(unsigned) { return 0; }
+    int cuDeviceGetCount(int* count) { return *count = 2, 0; }
+    int cuDeviceGet(int* card, int index) { return *card = 10 + index, 0; }
+    int cuDeviceGetAttribute(int* value, int what, int card) {
+      const int capability = card == 10 ? 86 : 61;
+      return *value = what == 75 ? capability / 10 : capability % 10, what != 75 && what != 76;
+    }}"""
+    command = ["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", tmp_path / "driver.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    monkeypatch.setattr(probe, "_driver", lambda: ctypes.CDLL(tmp_path / "driver.so"))
+    assert (probe.capabilities(), probe.extra_for(13000)) == ([86, 61], "cuda12")

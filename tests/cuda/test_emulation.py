@@ -3,31 +3,26 @@
 import os
 import subprocess
 import sys
+from itertools import product
 
-import numpy as np
 import pytest
 
 from nbkit.backend import elementwise
-from nbkit.backend.cuda import sources
+from nbkit.backend.cuda import sources, tables
 from tests.backend import test_operations
 from tests.support import devices
 from tests.support.harness import Bench
 
 
-def test_the_operation_tests_reach_every_variant():
-    reached = set()
-    for name in "emulated", "emulated-fma":
-        with devices.use(name) as device:
-            for case in [*test_operations.CHOSEN, *test_operations.drawn(40)]:
-                test_operations.test_convolution_and_both_gradients(
-                    Bench(device), np.random.default_rng(0), case
-                )
-            reached |= set(device.gpu._modules)
-    assert set(sources.every_module(tensor_cores=True)) - reached == {
-        sources.UPDATE,
-        sources.SLIDING,
-        sources.ROWS,
-    }
+@pytest.mark.parametrize("name", ["emulated", "emulated-fma"])
+def test_every_variant_of_the_product_is_right(monkeypatch, rng, name):
+    with devices.use(name) as device:
+        for width, (inputs, outputs, slices) in product(sources.COLUMNS, [(68, 72, 2), (5, 7, 18)]):
+            monkeypatch.setattr(tables, "tiling", lambda *_, chosen=(width, slices): chosen)
+            case = 1, 9, 10, inputs, outputs, 2, 1, 0, 1
+            test_operations.test_convolution_and_both_gradients(Bench(device), rng, case)
+    tf32 = ("TF32", "fma" not in name)
+    assert {m for m in sources.every_module(True) if tf32 in m.macros} == set(device.gpu._modules)
 
 
 def plant(monkeypatch, right, wrong):
@@ -42,12 +37,14 @@ def plant(monkeypatch, right, wrong):
         ("__syncthreads();  // This tile", "// This tile"),
         ("await_copies<STAGES - 2>();", "await_copies<STAGES - 1>();"),
         ("m + 16 * i + e % 2 * 8, k + e / 2 * 4", "m + 16 * i + e / 2 * 8, k + e % 2 * 4"),
+        ("== children - 1;", "== 0;"),
     ],
-    ids=["no barrier", "too short a wait", "a wrong lane layout"],
+    ids=["no barrier", "too short a wait", "a wrong lane layout", "the first block adds"],
 )
 @pytest.mark.parametrize("name", ["emulated", "emulated-falling"])
 def test_a_planted_fault_is_found(monkeypatch, rng, name, right, wrong):
     plant(monkeypatch, right, wrong)
+    monkeypatch.setattr(tables, "tiling", lambda *_: (32, 2))
     with devices.use(name) as device, pytest.raises(AssertionError):
         test_operations.test_convolution_and_both_gradients(
             Bench(device), rng, (2, 8, 8, 32, 64, 3, 2, 1, 1)

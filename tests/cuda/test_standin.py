@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.cuda.emulation.nccl import make_nccl
 from tests.cuda.emulation.standin import make_cupy
 
 OWN = {"machine", "settle"}
@@ -31,7 +32,7 @@ def real_parameters(thing):
 
 
 def compare(ours, real, path, checked):
-    if isinstance(ours, int):
+    if isinstance(ours, int) and path != "nccl.Config.blocking":
         assert ours == real, path
     elif callable(ours) and not (inspect.isclass(ours) and issubclass(ours, Exception)):
         mine = inspect.signature(ours).parameters
@@ -55,16 +56,16 @@ def compare(ours, real, path, checked):
 
 def test_names_and_signatures_are_those_of_the_installed_wheel():
     cupy, ours, checked = pytest.importorskip("cupy"), make_cupy(), []
-    assert importlib.import_module("cupy.cuda.nccl").available
+    nccl = importlib.import_module("nccl.bindings.nccl")
+    compare(make_nccl(ours.machine), nccl, "nccl", checked)
+    assert nccl.check_status(nccl.Result.InProgress) is None
     compare(ours, cupy, "cupy", checked)
     assert {"cupy.cuda.runtime.memcpyAsync", "cupy.cuda.Event.record", "cupy.RawModule"} < set(
         checked
     )
     assert list(real_parameters(cupy.RawKernel.__call__))[:4] == ["self", "grid", "block", "args"]
     assert isinstance(cupy.cuda.Stream.null.ptr, int)
-    assert {f"cupy.cuda.nccl.NcclCommunicator.{name}" for name in ("send", "allGather")} < set(
-        checked
-    )
+    assert {"nccl.send", "nccl.all_gather", "nccl.comm_init_rank_config"} < set(checked)
     assert all(hasattr(cupy.cuda.MemoryPool, name) for name in ("free_bytes", "free_all_blocks"))
     with pytest.raises(AssertionError):
         compare(lambda dst, src, size, stream: None, cupy.cuda.runtime.memcpyAsync, "", [])

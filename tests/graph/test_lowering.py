@@ -35,6 +35,15 @@ def test_activations_and_their_gradients_go_into_the_convolutions():
     assert not any(op.writes for op in bench.program.operations if isinstance(op, Elementwise))
 
 
+def test_residual_sums_and_biases_gradients_need_no_pass_of_their_own():
+    blocks = (nk.Residual(nk.Conv(4, 3), nk.ReLU(), nk.ConvTranspose(4, 1)) for _ in range(2))
+    model = nk.Sequential(nk.Conv(4, 1), nk.ReLU(), *blocks, nk.Conv(4, 1)).build(X.shape[1:])
+    (bench := Bench(get_device("cpu"))).both_ways(model, X, X)
+    found = bench.program.operations
+    assert not any(isinstance(op, Elementwise) for op in found)
+    assert sum(getattr(op, "addend", None) is not None for op in found) == 4
+
+
 def test_what_nothing_uses_is_not_computed():
     found = operations(lambda x, w: (F.conv2d(x, w), x + 1)[1], X, np.ones((4, 4, 1, 1)))
     assert list(map(type, found)) == [Elementwise]

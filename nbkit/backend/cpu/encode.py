@@ -20,11 +20,11 @@ def encode(op: ops.Op) -> Encoded:
             return (
                 [*shapes, op.groups, op.transposed, op.activation.curve, op.gate_activation.curve],
                 [op.activation.slope, op.gate_activation.slope],
-                [op.x, op.weight, op.bias, op.gate, op.out],
+                [op.x, op.weight, op.bias, op.addend, op.gate, op.out],
             )
         case ops.WeightGradient():
             shapes = [*op.image.shape, *op.features.shape, *_sliding(op.out.shape, op.windows)]
-            return [*shapes, op.groups], [], [*op.buffers()]
+            return [*shapes, op.groups, op.sums_image], [], [op.image, op.features, op.out, op.sums]
         case ops.MaxPool() | ops.MaxPoolGradient():
             shapes = [*op.x.shape, *op.buffers()[1].shape, *_sliding(op.kernel, op.windows)]
             return shapes, [], [*op.buffers()]

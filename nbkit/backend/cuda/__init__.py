@@ -63,6 +63,7 @@ def _checked(index: int, tf32: bool) -> Device | NoGpuError:
         if (fault := find_fault(device)) is None:
             return device
         device = CupyReferenceDevice(gpu)
+        device.fault = fault
         if find_fault(device) is not None:
             return NoGpuError(f"{gpu.name} failed its self-check ({fault}).")
     except Exception as error:  # Such as a card that is full, or held by another process.

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from nbkit.backend.buffer import Array
-from nbkit.backend.cuda.launches import Launches
+from nbkit.backend.cropping import Cropping
+from nbkit.backend.cuda.branches import Graph, arrange
+from nbkit.backend.cuda.cropping import Cropper
 from nbkit.backend.cuda.nccl import Nccl
 from nbkit.backend.cuda.runtime import Gpu
 from nbkit.backend.cuda.transfers import CudaChannel, CudaRing, Download
@@ -43,7 +45,7 @@ class _GpuDevice(Device):
         return None if self.gpu.nccl is None else self.gpu.bus_id()
 
     def new_unique_id(self) -> bytes:
-        return self.gpu.nccl.get_unique_id()
+        return bytes(self.gpu.nccl.get_unique_id())
 
     def join(self, unique_id: bytes, rank: int, ranks: int) -> Communicator:
         return Nccl(self, self.gpu, unique_id, rank, ranks)
@@ -68,31 +70,25 @@ class _GpuDevice(Device):
     def ring(self, slots: int, nbytes: int) -> Ring:
         return CudaRing(self.gpu, slots, nbytes)
 
-    def channel(self, settings: Array, report: Array) -> StepChannel:
-        return CudaChannel(self.gpu, settings, report)
+    def channel(self, settings: Array, report: Array, cropping: Cropping | None) -> StepChannel:
+        return CudaChannel(self.gpu, settings, report, None)
 
 
 class CudaDevice(_GpuDevice):
     """Our own kernels, with each segment of a plan as one CUDA graph."""
+
+    overlap = 4
 
     def __init__(self, gpu: Gpu, tf32: bool) -> None:
         self._tf32 = tf32 and gpu.capability >= 80
         super().__init__(gpu, "TF32" if self._tf32 else "float32")
 
     def compile(self, operations: list[Op]) -> Callable[[], None]:
-        launches = Launches(self.gpu, self._tf32)
-        for op in operations:
-            launches.add(op)
-        return _Graph(launches, self.gpu.capture(launches))
+        return Graph(self.gpu, [arrange(self.gpu, operations, self._tf32)])
 
-
-class _Graph:
-    def __init__(self, launches: Launches, replay: Callable[[], None]) -> None:
-        self._launches = launches  # They hold the memory that the graph points into.
-        self._replay = replay
-
-    def __call__(self) -> None:
-        self._replay()
+    def channel(self, settings: Array, report: Array, cropping: Cropping | None) -> StepChannel:
+        cropper = cropping and Cropper(self.gpu, settings, report, cropping)
+        return CudaChannel(self.gpu, settings, report, cropper)
 
 
 class CupyReferenceDevice(_GpuDevice):

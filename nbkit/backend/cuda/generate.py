@@ -7,6 +7,7 @@ shape, and CuPy's cache on disk serves later runs.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from nbkit.backend.buffer import Buffer
@@ -51,11 +52,11 @@ def _power_of_two(at_least: int) -> int:
 class Kernel:
     """The `module`, `grid` and `arguments` for a program whose axes are merged.
 
-    Each reduction's buffer must have room for the totals of every slice.
+    `scratch` gives the memory of `combine_blocks`, for so many blocks of so many values.
     """
 
-    def __init__(self, op: Elementwise) -> None:
-        self._op = op
+    def __init__(self, op: Elementwise, scratch: Callable[[int, int], tuple[Any, Any]]) -> None:
+        self._op, self._scratch = op, scratch
         self._declarations: list[str] = []
         self.arguments: list[Any] = []
         self.grid: tuple[int, ...]
@@ -63,7 +64,7 @@ class Kernel:
         head = f'extern "C" __global__ void elementwise({", ".join(self._declarations)}) {{'
         self.module = Module("reduce.cuh", generated="\n".join([head, *lines, "}", ""]))
 
-    def _argument(self, kind: str, value: Buffer | int | float) -> str:
+    def _argument(self, kind: str, value: Any) -> str:
         name = f"a{len(self.arguments)}"
         self._declarations.append(f"{kind} {name}")
         self.arguments.append(value)
@@ -86,21 +87,24 @@ class Kernel:
             roles = f"part = threadIdx.x % {together}, lane = threadIdx.x / {together}, apart = 1"
         else:
             roles = "part = threadIdx.x / lanes, lane = threadIdx.x % lanes, apart = lanes"
-        starts, steps, ends = [], [], []
+        starts, steps, ends, stores, maxima = [], [], [], [], 0
         for number, (value, buffer, scale, maximum) in enumerate(op.reductions):
-            r, out = f"r{number}", self._argument("float*", buffer)
-            starts.append(f"float {r} = {'logf(0.f)' if maximum else '0.f'};")
+            r, out = f"r[{number}]", self._argument("float*", buffer)
+            maxima |= maximum << number
+            starts.append("logf(0.f)" if maximum else "0.f")
             steps.append(f"{r} = maximum({r}, v{value});" if maximum else f"{r} += v{value};")
-            ends += [
-                f"{r} = combine_threads<{str(maximum).lower()}>({r}, part, {together}, apart);",
-                f"if (part == 0 && total < {totals}) {out}[blockIdx.y * {totals} + total] = "
-                f"{self._argument('float', float(scale))} * {r};",
-            ]
+            ends.append(f"{r} = combine_threads<{maximum:d}>({r}, part, {together}, apart);")
+            stores.append(f"{out}[total] = {self._argument('float', float(scale))} * {r};")
+        if threads.slices > 1:
+            parts, arrivals = self._scratch(math.prod(self.grid), len(starts) * THREADS)
+            memory = f"{self._argument('float*', parts)}, {self._argument('unsigned*', arrivals)}"
+            combine = f"combine_blocks<THREADS, {maxima}>(r, {memory}, blockIdx.x, blockIdx.y"
+            ends.append(f"if (!{combine}, gridDim.y)) return;")
         return [
             f"const int lanes = THREADS / {together}, {roles};",
             "const int total = blockIdx.x * lanes + lane;",
             *self._indices("total", kept),
-            *starts,
+            f"float r[] = {{{', '.join(starts)}}};",
             f"for (long long term = blockIdx.y * {together} + part; total < {totals} && "
             f"term < {terms}; term += gridDim.y * {together}) {{",
             *self._indices("int(term)", list(op.axes)),
@@ -109,6 +113,8 @@ class Kernel:
             *steps,
             "}",
             *ends,
+            f"if (part != 0 || total >= {totals}) return;",
+            *stores,
         ]
 
     def _indices(self, place: str, axes: list[int]) -> list[str]:

@@ -14,7 +14,7 @@ import numpy as np
 from nbkit.backend.cuda import sources
 from nbkit.backend.cuda.runtime import Gpu
 
-_POINTERS = {"float*": ("float32", 4), "int4*": ("int32", 16)}
+_POINTERS = {"float*": ("float32", 4), "int4*": ("int32", 16), "unsigned*": ("uint32", 4)}
 """The dtype and alignment for each type of pointer."""
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 
@@ -40,10 +40,11 @@ class Launch:
             _checked(gpu, f"{name}: {parameter}", kind, value)
             for (kind, parameter), value in zip(declared, arguments, strict=True)
         )
-        self._kernel, self._grid, self._threads = gpu.kernel(module, name), grid, threads
+        self.name, self.grid = name, grid
+        self._kernel, self._threads = gpu.kernel(module, name), threads
 
     def __call__(self) -> None:
-        self._kernel(self._grid, (self._threads,), self._arguments)
+        self._kernel(self.grid, (self._threads,), self._arguments)
 
 
 def _checked(gpu: Gpu, label: str, kind: str, value: Any) -> Any:

@@ -5,9 +5,14 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbkit.backend.cuda import runtime
+
+OLDEST_FOR_CUDA_13 = 75
+"""CUDA 13 compiles nothing for earlier cards, though its driver still runs them."""
+_MAJOR, _MINOR = 75, 76
+"""The driver's numbers for the two parts of a compute capability."""
 
 
 class Finding(NamedTuple):
@@ -18,22 +23,44 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def driver_version() -> int | None:
-    """The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
-
-    This asks the driver itself, since importing CuPy takes a second.
-    """
+def _driver() -> ctypes.CDLL | None:
+    """Return the driver's own library, as CuPy may be missing, and takes a second to import."""
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
-    version = ctypes.c_int()
-    return None if library.cuDriverGetVersion(ctypes.byref(version)) else version.value or None
+
+
+def driver_version() -> int | None:
+    """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
+    library, version = _driver(), ctypes.c_int()
+    failed = library is None or library.cuDriverGetVersion(ctypes.byref(version))
+    return None if failed else version.value or None
+
+
+def capabilities() -> list[int]:
+    """Return each visible card's compute capability, as 10 * major + minor."""
+    library, value = _driver(), ctypes.c_int()
+    if library is None or library.cuInit(0):
+        return []
+
+    def ask(function: Any, *arguments: int) -> int:
+        return 0 if function(ctypes.byref(value), *arguments) else value.value
+
+    cards = [ask(library.cuDeviceGet, index) for index in range(ask(library.cuDeviceGetCount))]
+    attribute = library.cuDeviceGetAttribute
+    return [10 * ask(attribute, _MAJOR, card) + ask(attribute, _MINOR, card) for card in cards]
+
+
+def _has_old_card() -> bool:
+    return any(capability < OLDEST_FOR_CUDA_13 for capability in capabilities())
 
 
 def extra_for(driver: int | None) -> str | None:
-    """The extra of nbkit whose CuPy this driver can run."""
-    return None if driver is None or driver < 12000 else f"cuda{min(driver // 1000, 13)}"
+    """The extra of nbkit whose CuPy this driver and all of its cards can run."""
+    if driver is None or driver < 12000:
+        return None
+    return "cuda12" if driver < 13000 or _has_old_card() else "cuda13"
 
 
 def cupy_packages() -> list[str]:
@@ -70,6 +97,9 @@ def probe() -> Finding:
         return Finding(0, driver, f"CuPy does not load: {str(error).strip()}", replace)
     if built_for // 1000 > driver // 1000:
         return Finding(0, driver, f"{has}, but this CuPy is for {_cuda(built_for)}.", replace)
+    if built_for >= 13000 and _has_old_card():
+        old = "does not support cards before Turing, such as the V100, P100 and GTX 10 series"
+        return Finding(0, driver, f"This CuPy is for {_cuda(built_for)}, which {old}.", replace)
     try:
         gpus, reason = runtime.count_gpus(), ""
     except Exception as error:

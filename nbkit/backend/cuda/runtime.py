@@ -1,4 +1,4 @@
-"""Every call that nbkit makes to CuPy, but for those to NCCL. Nothing else imports it.
+"""Every call that nbkit makes to CuPy, and the import of NCCL. Nothing else imports them.
 
 All work on a GPU goes to one stream, whichever thread asks. That keeps it in order, and makes
 memory safe to reuse, as CuPy's pool keeps its free lists by stream.
@@ -7,16 +7,29 @@ memory safe to reuse, as CuPy's pool keeps its free lists by stream.
 from __future__ import annotations
 
 import importlib
-import warnings
+import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbkit.backend.buffer import Array
 from nbkit.backend.cuda import sources
 from nbkit.base.threads import cached_property
+
+CAPTURE_ATTEMPTS = 50
+_CAPTURE_INVALIDATED = 901
+"""The status of that error, both in the driver's interface and in the runtime's."""
+
+
+class Node(NamedTuple):
+    """A launch in a graph. It follows the last on its branch, and number `after` on the other."""
+
+    launch: Callable[[], None]
+    on_side: bool = False
+    after: int | None = None
 
 
 def count_gpus() -> int:
@@ -53,9 +66,23 @@ class Gpu:
         self.stream = self.new_stream()
         self._modules: dict[sources.Module, Any] = {}
 
-    def selected(self) -> Any:
-        """The current device is per thread. This context sets it, and leaves the stream alone."""
-        return self._cuda.Device(self.index)
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """Make this the thread's current device, and leave the stream alone.
+
+        CuPy's `with Device(n)` always goes back, in a new thread to device 0, and selecting a
+        device makes a context that takes hundreds of megabytes. So this goes back only to a device
+        that the thread was using.
+        """
+        runtime = self._cuda.runtime
+        earlier = runtime.getDevice() if self._cuda.driver.ctxGetCurrent() else None
+        if earlier != self.index:
+            runtime.setDevice(self.index)
+        try:
+            yield
+        finally:
+            if earlier not in (None, self.index):
+                runtime.setDevice(earlier)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -67,10 +94,13 @@ class Gpu:
 
     @cached_property
     def nccl(self) -> Any:
-        """CuPy's binding, or None where the library is not installed."""
-        with warnings.catch_warnings(action="ignore"):  # CuPy warns of that.
-            module = getattr(self._cuda, "nccl", None) or importlib.import_module("cupy.cuda.nccl")
-        return module if module.available else None
+        """NVIDIA's binding of NCCL, or None where that or the library is not installed."""
+        try:
+            module = importlib.import_module("nccl.bindings.nccl")
+            module.get_version()  # This loads the library.
+        except (ImportError, RuntimeError):
+            return None
+        return module
 
     # Memory.
 
@@ -85,6 +115,13 @@ class Gpu:
             f"{self.name} is out of memory: {size * np.dtype(dtype).itemsize / 1e6:,.0f} MB more "
             f"were needed, and {(total - used) / 1e6:,.0f} MB are free."
         )
+
+    def upload(self, host: np.ndarray) -> Array:
+        """Return a flat copy on the device, with room for at least four values."""
+        array = self.zeros(max(host.size, 4), host.dtype.name)
+        self.copy(array, np.ascontiguousarray(host), self.stream)
+        self.wait(self.stream)
+        return array
 
     def pinned(self, nbytes: int) -> np.ndarray:
         """Host bytes that the GPU can copy to and from while the CPU goes on."""
@@ -161,14 +198,46 @@ class Gpu:
                 )
             return self._modules[module].get_function(name)
 
-    def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
-        """A graph freezes its addresses, and the pool knows nothing of it: keep the arrays."""
-        private = self.new_stream()  # On the shared one, other threads' work would be captured.
-        with self.selected(), private:
-            private.begin_capture()
+    def capture(self, parts: Sequence[Sequence[Node]]) -> Callable[[], None]:
+        """Return a function that starts a graph of `parts`, each after all of the one before.
+
+        A graph freezes its addresses, and the pool knows nothing of it: keep the arrays. Any thread
+        that waits for the whole device, as freeing memory does, breaks a capture, so it is retried.
+        """
+        for attempt in itertools.count(1):
             try:
-                for launch in launches:
-                    launch()
-            finally:
-                graph = private.end_capture()
+                with self.selected():
+                    graph = self._capture(parts)
+                break
+            except RuntimeError as error:
+                if getattr(error, "status", 0) != _CAPTURE_INVALIDATED:
+                    raise
+                if attempt == CAPTURE_ATTEMPTS:
+                    raise RuntimeError(
+                        "A CUDA graph cannot be recorded while another thread keeps waiting for "
+                        "the whole device, as torch.cuda.synchronize() does. Pause that work."
+                    ) from error
+                time.sleep(0.001 * attempt)
         return lambda: graph.launch(self.stream)
+
+    def _capture(self, parts: Sequence[Sequence[Node]]) -> Any:
+        # On the shared stream, other threads' work would be captured.
+        main, _ = streams = self.new_stream(), self.new_stream()
+        main.begin_capture()
+        try:
+            for nodes in parts:
+                on_side = [index for index, node in enumerate(nodes) if node.on_side]
+                awaited = {node.after for node in nodes}.union(on_side[-1:])
+                events = {index: self.new_event(False) for index in awaited if index is not None}
+                for index, node in enumerate(nodes):
+                    with (stream := streams[node.on_side]):
+                        if node.after is not None:
+                            self.hold_until(stream, events[node.after])
+                        node.launch()
+                        if index in events:
+                            self.record(events[index], stream)
+                if on_side:
+                    self.hold_until(main, events[on_side[-1]])
+        finally:
+            graph = main.end_capture()
+        return graph

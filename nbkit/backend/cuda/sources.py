@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 FOLDER = Path(__file__).parent / "kernels"
 OPTIONS = ("-std=c++17",)
-COLUMNS = (16, 32, 64)
+COLUMNS = (8, 16, 32, 64)
 THREADS, PRODUCT_THREADS = 256, 128
 """As in common.cuh and product.cu."""
 
@@ -37,6 +37,7 @@ class Module(NamedTuple):
 
 
 UPDATE, SLIDING, ROWS = Module("update.cu"), Module("sliding.cu"), Module("rows.cu")
+CROPPING = Module("cropping.cu")
 
 
 def product(mode: Mode, columns: int, vector: int, tf32: bool) -> Module:
@@ -47,7 +48,7 @@ def product(mode: Mode, columns: int, vector: int, tf32: bool) -> Module:
 def every_module(tensor_cores: bool) -> list[Module]:
     precisions = [False, True] if tensor_cores else [False]
     variants = itertools.product(Mode, COLUMNS, (1, 4), precisions)
-    return [UPDATE, SLIDING, ROWS, *itertools.starmap(product, variants)]
+    return [UPDATE, SLIDING, ROWS, CROPPING, *itertools.starmap(product, variants)]
 
 
 @functools.cache

@@ -14,10 +14,11 @@ import numpy as np
 
 from nbkit.backend import ops
 from nbkit.backend.buffer import Shape
+from nbkit.backend.cuda.sources import COLUMNS
 
 TILE_ROWS, TILE_DEPTH = 64, 32
-WANTED_BLOCKS = 256
-"""Enough to fill a large GPU. Fixed, so that the order of a sum is the same on every card."""
+MULTIPROCESSORS = 132
+"""An H100's. Fixed, so that the order of a sum is the same on every card."""
 
 
 class Tables(NamedTuple):
@@ -86,13 +87,22 @@ def transposed(op: ops.Convolve) -> Tables:
     return _joined(parts)
 
 
-def weight_gradient(op: ops.WeightGradient, tile_columns: int) -> Tables:
-    """The rows are the taps. A job for each slice of the pixels, whose results are added later."""
+def weight_gradient(op: ops.WeightGradient) -> Tables:
+    """The rows are the taps, and the steps the pixels."""
     pixels, taps = _pixels_and_taps(op.image.shape, op.features.shape, op.out.shape, op.windows)
-    blocks = -(-len(taps) // TILE_ROWS) * -(-op.features.shape[3] // tile_columns)
-    tiles = -(-len(pixels) // TILE_DEPTH)
-    length = TILE_DEPTH * max(-(-tiles // max(WANTED_BLOCKS // blocks, 1)), 4)
-    jobs = [
-        (0, len(taps), at, min(length, len(pixels) - at)) for at in range(0, len(pixels), length)
-    ]
-    return Tables(np.array(jobs, np.int32), taps, pixels)
+    return _joined([(taps, pixels)])
+
+
+def tiling(tables: Tables, columns: int) -> tuple[int, int]:
+    """Return a tile's columns and the slices of each sum, so that all multiprocessors have work.
+
+    Tiles are as wide as that allows. A slice is about two tiles deep, or more.
+    """
+    rows, steps = tables.jobs[:, 1], int(tables.jobs[:, 3].max())
+    down, most = int((-(-rows // TILE_ROWS)).sum()), max(-(-steps // (2 * TILE_DEPTH)), 1)
+    for width in reversed([width for width in COLUMNS if width < 2 * columns] or COLUMNS[:1]):
+        tiles = down * -(-columns // width)
+        slices = 1 if tiles >= MULTIPROCESSORS else min(2 * MULTIPROCESSORS // tiles, most)
+        if tiles * slices >= MULTIPROCESSORS:
+            break
+    return width, slices

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from nbkit.backend.buffer import Array
+from nbkit.backend.cuda.cropping import Cropper, Segments
 from nbkit.backend.cuda.runtime import Gpu
 from nbkit.backend.device import Ring, StepChannel
 
-STEPS_IN_FLIGHT = 4
-"""How far the host may run ahead. A command waits for at most this many steps."""
+CALLS_IN_FLIGHT = 4
+"""How far the host may run ahead."""
 
 
 def keep_until_done(owner: object, gpu: Gpu, events: Sequence[Any], *memory: object) -> None:
@@ -87,40 +88,50 @@ class CudaRing(Ring):
 
 
 class CudaChannel(StepChannel):
-    """Carries settings to the GPU and reports back, in pinned rows for each step in flight."""
+    """Carries settings to the GPU and reports back, in pinned memory for each call in flight."""
 
-    def __init__(self, gpu: Gpu, settings: Array, report: Array) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, settings: Array, report: Array, cropper: Cropper | None) -> None:
+        self._gpu, self._cropper = gpu, cropper
         self._settings, self._report = settings, report
+        self.most_cropped = cropper.most_steps if cropper else 0
         self._outgoing, self._incoming = (
-            gpu.pinned(STEPS_IN_FLIGHT * array.nbytes).view(np.float32).reshape(STEPS_IN_FLIGHT, -1)
-            for array in (settings, report)
+            gpu.pinned(CALLS_IN_FLIGHT * array.nbytes).view(np.float32).reshape(CALLS_IN_FLIGHT, -1)
+            for array in ((cropper.table, cropper.reports) if cropper else (settings, report))
         )
-        self._done = [gpu.new_event(sleep=False) for _ in range(STEPS_IN_FLIGHT)]
-        self._waiting: deque[int] = deque()
-        self._row = 0
+        self._done = [gpu.new_event(sleep=False) for _ in range(CALLS_IN_FLIGHT)]
+        self._waiting: deque[tuple[Any, np.ndarray]] = deque()
+        self._turn = 0
         keep_until_done(self, gpu, self._done, self._outgoing, self._incoming)
 
-    def send(self, settings: Sequence[float]) -> None:
-        assert len(self._waiting) < STEPS_IN_FLIGHT, "collect must be called after each step"
-        self._outgoing[self._row] = settings
-        self._gpu.copy(self._settings, self._outgoing[self._row], self._gpu.stream)
-
-    def request(self) -> None:
-        self._gpu.copy(self._incoming[self._row], self._report, self._gpu.stream)
-        self._gpu.record(self._done[self._row], self._gpu.stream)
-        self._waiting.append(self._row)
-        self._row = (self._row + 1) % STEPS_IN_FLIGHT
+    def start(
+        self, segments: Segments, settings: list[list[float]], windows: np.ndarray | None
+    ) -> None:
+        assert len(self._waiting) < CALLS_IN_FLIGHT, "collect must be called after each start"
+        gpu, outgoing, reports = self._gpu, self._outgoing[self._turn], self._report
+        if self._cropper and windows is not None:
+            reports = self._cropper.start(segments, settings, windows, outgoing)
+        else:
+            outgoing = outgoing[: self._settings.size]
+            (outgoing[:],) = settings
+            gpu.copy(self._settings, outgoing, gpu.stream)
+            for segment in segments:
+                segment()
+        incoming = self._incoming[self._turn, : reports.size].reshape(len(settings), -1)
+        gpu.copy(incoming, reports, gpu.stream)
+        gpu.record(self._done[self._turn], gpu.stream)
+        self._waiting.append((self._done[self._turn], incoming))
+        self._turn = (self._turn + 1) % CALLS_IN_FLIGHT
 
     def collect(self, wait: bool) -> list[list[float]]:
         reports = []
         while self._waiting:
-            event = self._done[self._waiting[0]]
-            if wait or len(self._waiting) == STEPS_IN_FLIGHT:
+            event, incoming = self._waiting[0]
+            if wait or len(self._waiting) == CALLS_IN_FLIGHT:
                 self._gpu.wait(event)
             elif not self._gpu.is_done(event):
                 break
-            reports.append(self._incoming[self._waiting.popleft()].tolist())
+            reports += incoming.tolist()
+            self._waiting.popleft()
         return reports
 
 

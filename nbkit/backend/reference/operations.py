@@ -70,6 +70,8 @@ def _convolve(op: ops.Convolve, xp: Any) -> None:
             out += _product(pixels, _by_group(weight[tap], op.groups), out.shape)
     if op.bias is not None:
         out += op.bias.array
+    if op.addend is not None:
+        out += op.addend.array
     curve, slope = op.activation
     if op.activation != ops.IDENTITY:
         out = FUNCTIONS[Function[curve.name]](out, *[slope] * (curve is ops.Curve.LEAKY))
@@ -88,6 +90,9 @@ def _weight_gradient(op: ops.WeightGradient, xp: Any) -> None:
     for tap, pixels in _taps(padded, op.out.shape, op.features.shape, op.windows):
         matrices = _by_group(pixels, op.groups).transpose(0, 2, 1) @ features
         op.out.array[tap] = matrices.transpose(1, 0, 2).reshape(op.out.shape[2:])
+    if op.sums is not None:
+        summed = op.image if op.sums_image else op.features
+        op.sums.array[...] = summed.array.sum((0, 1, 2)).reshape(op.sums.shape)
 
 
 @run.register

@@ -100,6 +100,13 @@ def credentials_for(address: str) -> Any:
     return None
 
 
+def _detached() -> dict[str, Any]:
+    """Return Popen's options for a process that interrupting or restarting the kernel spares."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+    return {"start_new_session": True}
+
+
 class LocalWorkers:
     """A notebook's handle on a supervisor and its workers."""
 
@@ -146,7 +153,7 @@ class LocalWorkers:
                 stdout=log,
                 stderr=log,
                 env=environment,
-                start_new_session=True,  # Interrupting or restarting the kernel must not reach it.
+                **_detached(),
             )
         return cls(folder, owner, supervisor)
 

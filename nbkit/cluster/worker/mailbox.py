@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import queue
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbkit.backend import Array, Device
-from nbkit.backend.device import Communicator
+from nbkit.backend.device import Communicator, CommunicatorError
 from nbkit.cluster.protocol import serialize
 from nbkit.cluster.protocol.messages import DeploymentSpec, Hardware
 from nbkit.run.engine.process_group import GroupBrokenError, ProcessGroup
@@ -73,6 +75,8 @@ class MailboxGroup(ProcessGroup):
         self._channels: dict[int, Channel] = {}
         self._joined = False
         self._communicator: Communicator | None = None
+        self._joining: Communicator | None = None
+        """The same, from before it is known to work."""
 
     def _post(self, rank: int, box: str, content: Any) -> None:
         if box != _CLOSE:
@@ -96,6 +100,17 @@ class MailboxGroup(ProcessGroup):
     def check(self) -> None:
         if self.broken:
             raise GroupBrokenError("A worker that shares this run's batches cannot be reached.")
+        if self._communicator is not None:
+            with self._closing_on_failure():
+                self._communicator.check()
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except CommunicatorError as error:
+            self.close()
+            raise GroupBrokenError(str(error)) from error
 
     def close(self) -> None:
         if self.broken:
@@ -108,10 +123,8 @@ class MailboxGroup(ProcessGroup):
             box.put(None)
         for channel in list(self._channels.values()):
             channel.close()
-        if self._communicator is not None:  # Not on the worker's event loop, as it may wait.
-            threading.Thread(
-                target=self._communicator.abort, name="nbkit-abort", daemon=True
-            ).start()
+        if self._joining is not None:
+            self._joining.abort()
 
     def send(self, ranks: range, message: Any) -> None:
         if isinstance(message, BaseException):
@@ -135,7 +148,26 @@ class MailboxGroup(ProcessGroup):
             unique_id = bytes(self._receive(_UNIQUE_ID))
         self._joined = True
         if unique_id:
-            self._communicator = self._device.join(unique_id, self.rank, self.size)
+            self._join_gpus(unique_id)
+
+    def _join_gpus(self, unique_id: bytes) -> None:
+        """Use NCCL if it connects on every rank."""
+        try:
+            self._joining = self._device.join(unique_id, self.rank, self.size)
+            self.check()  # In case the group was closed just before.
+            self._joining.wait_until_joined()
+            connected = True
+        except CommunicatorError as error:
+            self.check()
+            logging.getLogger("nbkit").warning("%s Gradients go over Dask's connections.", error)
+            connected = False
+        finally:
+            if self.broken and self._joining is not None:
+                self._joining.abort()
+        if np.all(self._exchange([np.array([connected], np.float32)] * self.size)):
+            self._communicator = self._joining
+        elif self._joining is not None:
+            self._joining.abort()
 
     def all_reduce(self, array: Array) -> Callable[[], None]:
         """Return a function that sums `array`. Ranks join at the first sum, when all exist."""
@@ -150,7 +182,8 @@ class MailboxGroup(ProcessGroup):
                 chosen.append(
                     direct.all_reduce(array) if direct else self._relayed_all_reduce(array)
                 )
-            chosen[0]()
+            with self._closing_on_failure():
+                chosen[0]()
 
         return add_up
 

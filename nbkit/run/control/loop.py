@@ -33,6 +33,9 @@ from nbkit.run.state.recompute import Recomputation
 from nbkit.run.state.record import Record
 from nbkit.run.status import Status
 
+SECONDS_A_CALL, SECONDS_IN_FLIGHT = 0.005, 0.02
+"""About how much work a GPU gets at a time, and in all. A command waits for that to be done."""
+
 
 class LoopState(NamedTuple):
     """All that another loop needs to go on in a loop's place."""
@@ -97,13 +100,14 @@ class Loop:
         )
 
     def advance(self) -> None:
-        """Take one step, if a batch comes in time."""
-        step = self.journal.step + self.engine.pending
+        """Start one step or, on a GPU, the next few, if their batches come in time."""
+        step, speed = self.journal.step + self.engine.pending, self._speedometer.speed
         if (
             step == self.halt_at
             or any(step % interval == 0 for interval in self._intervals)
             or self.journal.snapshots.due()
             or step >= self.journal.next_keyframe
+            or 0 < speed * SECONDS_IN_FLIGHT <= self.engine.pending
             or self.measure_next
             or (self.autosave is not None and self.autosave.due())
         ):
@@ -113,7 +117,10 @@ class Loop:
             if self.state != "running":
                 return
         before = self.engine.get_weights() if self.measure_next else None
-        if self.stepper.try_step(step):
+        stops = (step + interval - step % interval for interval in self._intervals)
+        end = min(self.halt_at, self.journal.next_keyframe, *stops)
+        most = 1 if before is not None else max(min(end - step, int(speed * SECONDS_A_CALL)), 1)
+        if self.stepper.try_step(step, most):
             self._log_results(wait=before is not None)
             if before is not None and self.journal.step > step:
                 self.measure_next = False

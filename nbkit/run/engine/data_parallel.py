@@ -106,7 +106,7 @@ class Leader(_Rank):
         self._same_state = True
         super().__init__(recipe, device, ranks)
 
-    def step(self, step: int) -> None:
+    def step(self, step: int, windows: np.ndarray | None = None) -> None:
         changed = self._ordered[0] is not self.optimizers or self._ordered[1] is not self.frozen
         if changed or step != self._followers_at or not self._same_state:
             self.rest()
@@ -116,7 +116,7 @@ class Leader(_Rank):
             self._ordered, self._same_state = (self.optimizers, self.frozen), True
         self._followers_at = step + 1
         try:
-            super().step(step)
+            super().step(step, windows)
         except GroupBrokenError:
             raise
         except BaseException:

@@ -14,7 +14,7 @@ _TABLE_SHARE = 1.25
 """Room for a back end's own tables and partial sums."""
 
 
-def needed(recipe: Recipe, batch_size: int) -> int:
+def needed(recipe: Recipe, device: Device, batch_size: int) -> int:
     """Return about how many bytes training takes, without allocating them."""
     data, plan = recipe.data, Plan()
     x, y = (plan.buffer((batch_size, *shape)) for shape in (data.x_shape, data.y_shape))
@@ -24,20 +24,22 @@ def needed(recipe: Recipe, batch_size: int) -> int:
     states = max(len(optimizer.state_names) for optimizer in recipe.optimizer.mapping.values())
     weights = sum(parameter.value.nbytes for parameter in recipe.model.parameters().values())
     ring = math.prod(ring_size(4 * (x.size + y.size)))
-    return int(_TABLE_SHARE * plan.working_bytes(keep=(x, y))) + (2 + states) * weights + ring
+    working = plan.working_bytes(device, keep=(x, y))
+    return int(_TABLE_SHARE * working) + (2 + states) * weights + ring
 
 
 def out_of_memory(recipe: Recipe, device: Device) -> MemoryError:
     gc.collect()  # What was allocated before the failure.
     size = recipe.data.batch_size
+    megabytes = needed(recipe, device, size) / 1e6
     text = (
-        f"Training with batch_size={size} needs about {needed(recipe, size) / 1e6:,.0f} MB, which "
-        f"does not fit in the memory of {device.description}"
+        f"Training with batch_size={size} needs about {megabytes:,.0f} MB, which does not fit "
+        f"in the memory of {device.description}"
     )
     if (memory := device.memory()) is None:
         return MemoryError(f"{text}. Use a smaller batch_size or smaller crops.")
     free = memory[1] - memory[0]
     smaller = (2**power for power in reversed(range((size - 1).bit_length())))
-    fitting = next((n for n in smaller if needed(recipe, n) <= 0.9 * free), None)
+    fitting = next((n for n in smaller if needed(recipe, device, n) <= 0.9 * free), None)
     fix = f"Try batch_size={fitting}." if fitting else "Use smaller crops or a smaller model."
     return MemoryError(f"{text}, where {free / 1e6:,.0f} MB are free. {fix}")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import deque
 
 import numpy as np
 
 from nbkit.backend import Array, Buffer, Device, Plan, Program, elementwise, ops
 from nbkit.base import random
+from nbkit.data.device_crops import cropping_of
 from nbkit.data.loader import pack
 from nbkit.nn import Parameter
 from nbkit.nn.inference.predictor import Predictor
@@ -21,6 +23,7 @@ from nbkit.run.engine.protocol import Engine, Group, Result, State, Timing
 from nbkit.run.recipe import Recipe, objective_of
 
 _SETTINGS = len(ops.Settings._fields)
+_INACTIVE = ops.Settings(active=0.0)
 _HALTED, _LOSS, _NORMS = 0, 1, 2
 """Places in the report that each step sends back. Groups' squared norms, then the loss's terms."""
 
@@ -57,7 +60,9 @@ class NativeEngine(Engine):
         self._objective = objective_of(self._model, recipe.loss, data.batches, data.batch_size)
         self._terms = _NORMS + len(self._members)
         self._report = device.zeros(self._terms + len(recipe.task.terms))
-        self._channel = device.channel(self._settings, self._report)
+        cropping = cropping_of(data.batches, self._x.array, self._y.array, rows.start)
+        self._channel = device.channel(self._settings, self._report, cropping)
+        self.most_cropped = self._channel.most_cropped
         self._sent: list[ops.Settings] = []
         self._launched: deque[list[float]] = deque()
         self.predictor = Predictor(self._model, device)
@@ -144,21 +149,35 @@ class NativeEngine(Engine):
     def pending(self) -> int:
         return len(self._launched)
 
-    def step(self, step: int) -> None:
+    @property
+    def most_steps(self) -> int:
+        return self.most_cropped if len(self._program.segments) == 1 else 1
+
+    def step(self, step: int, windows: np.ndarray | None = None) -> None:
+        settings, rates = list[list[float]](), list[list[float]]()
+        try:
+            for ahead in range(1 if windows is None else len(windows)):
+                settings.append(self._settings_of(step + ahead, ahead))
+                rates.append([group.rate for group in self._sent])
+        finally:  # If a schedule raises, the steps before that one are taken all the same.
+            if settings:
+                windows = None if windows is None else windows[: len(settings)]
+                self._channel.start(self._program.segments, settings, windows)
+                self._count(len(settings))
+                self._launched += rates
+
+    def _settings_of(self, step: int, ahead: int) -> list[float]:
+        """Return the settings array for a step that comes `ahead` steps after the next."""
         epoch, key = step / self._recipe.data.steps_per_epoch, [0, 0]
         if self._objective.graph.trace.is_random:
             key = random.step_key(self._recipe.seed, step)
-        self._sent = settings = [
-            ops.Settings(active=0.0)
-            if name in self.frozen
-            else settings_at(optimizer, epoch, self._counts[name] + 1)
+        self._sent = [
+            _INACTIVE
+            if name in self._frozen
+            else settings_at(optimizer, epoch, self._counts[name] + ahead + 1)
             for name, optimizer in self.optimizers.items()
         ]
-        self._channel.send([value for group in settings for value in group] + key)
-        self._program.run()
-        self._channel.request()
-        self._count(1)
-        self._launched.append([group.rate for group in settings])
+        return [*itertools.chain(*self._sent, key)]
 
     def rest(self) -> None:
         pass

@@ -62,6 +62,8 @@ class Engine(Protocol):
     """The rows of each batch that this engine computes."""
     batch: Array
     """Where the loader puts the inputs and the targets of the next step."""
+    most_cropped: int
+    """Above 0 if the engine can cut its batches, from the windows of that many at a time."""
     arithmetic: str
     """A name that engines share if they give the same bits."""
     optimizers: dict[str, Optimizer]
@@ -80,8 +82,12 @@ class Engine(Protocol):
     def pending(self) -> int:
         """The number of steps that were started, and whose results have not been taken."""
 
-    def step(self, step: int) -> None:
-        """Start step number `step`, on `batch`."""
+    @property
+    def most_steps(self) -> int:
+        """The number of steps with windows that one call of `step` may start."""
+
+    def step(self, step: int, windows: np.ndarray | None = None) -> None:
+        """Start step number `step` on `batch`, or from there a step for each batch of `windows`."""
 
     def results(self, wait: bool) -> list[Result]:
         """Return the finished steps. One that is not finite comes last: later ones are dropped."""

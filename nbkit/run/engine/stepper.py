@@ -21,17 +21,22 @@ class CancelledError(Exception):
 class Stepper:
     def __init__(self, engine: Engine, recipe: Recipe, device: Device) -> None:
         self.engine = engine
+        data, check = recipe.data.batches, recipe.check_targets
         self.prefetcher = Prefetcher(
-            recipe.data.batches, recipe.seed, engine.rows, device, recipe.check_targets
+            data, recipe.seed, engine.rows, device, check, engine.most_cropped
         )
         self.cancelled = threading.Event()
         self.progress: tuple[int, int] | None = None
         """Steps done and steps in all, during a long command."""
 
-    def try_step(self, step: int) -> bool:
-        """Start step number `step`, and return True, if its batch comes in time."""
-        if ready := self.prefetcher.read(self.engine.batch, BATCH_TIMEOUT):
-            self.engine.step(step)
+    def try_step(self, step: int, most: int = 1) -> bool:
+        """Start up to `most` steps from number `step`, and return True, if batches come in time."""
+        engine = self.engine
+        ready, windows = self.prefetcher.read(
+            engine.batch, BATCH_TIMEOUT, min(most, engine.most_steps)
+        )
+        if ready:
+            engine.step(step, windows)
         return ready
 
     def step(self, step: int, wait: bool) -> list[Result]:

@@ -166,13 +166,28 @@ const char* launch(void (*kernel)(A...), const int* shape, void** values, const 
 
 static void __syncthreads() { emu::yield(emu::AT_BARRIER); }
 
+static void __threadfence() {}
+static float __ldcg(const float* from) { return *from; }
+static unsigned atomicInc(unsigned* count, unsigned last) {
+  const unsigned old = *count;
+  *count = old >= last ? 0 : old + 1;
+  return old;
+}
+
+static float __fadd_rn(float a, float b) { return a + b; }
+static float __fmul_rn(float a, float b) { volatile float rounded = a * b; return rounded; }
+static float __fdiv_rn(float a, float b) { return a / b; }
+static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return (unsigned __int128)a * b >> 64;
+}
+
 static unsigned to_tf32(float x) {  // To nearest, ties away from zero.
   unsigned bits;
   memcpy(&bits, &x, 4);
   return x == x ? (bits + 0x1000u) & 0xffffe000u : 0x7fffe000u;
 }
 
-static void mma_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+static void mma_tf32(float* c, const unsigned (&a)[4], const unsigned (&b)[2]) {
   emu::current->c = c, emu::current->a = a, emu::current->b = b;
   emu::yield(emu::AT_MMA);
 }

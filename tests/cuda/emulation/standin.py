@@ -11,8 +11,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 
 from tests.cuda.emulation import arrays, kernels
-from tests.cuda.emulation.machine import CUDARuntimeError, Machine, OutOfMemoryError, Queue
-from tests.cuda.emulation.nccl import make_nccl
+from tests.cuda.emulation.machine import Capture, CUDARuntimeError, Machine, OutOfMemoryError, Queue
 
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE = 1, 2, 3
 
@@ -59,36 +58,37 @@ def make_cupy(**options):
 def _cuda(machine):
     class Device:
         def __init__(self, device=None):
-            if not 0 <= device < machine.gpus:
-                raise CUDARuntimeError("cudaErrorInvalidDevice")
             self._id = device
 
         def __enter__(self):
-            machine.stack("devices").append(self._id)
+            machine.stack("devices").append(machine.device())
+            machine.select(self._id)
 
         def __exit__(self, *args):
-            machine.stack("devices").pop()
+            machine.select(machine.stack("devices").pop())
 
     class Graph:
         def __init__(self, nodes):
-            self._nodes = nodes
+            self._work = [] if machine.idle else [node[0] for node in nodes]
+            self._used = {id(used()): used for node in nodes for used in node[1]}.values()
 
         def launch(self, stream=None):
             machine.count("graph")
-            allocations = [reference() for _, used in self._nodes for reference in used]
+            allocations = [] if machine.idle else [reference() for reference in self._used]
             if None in allocations:
                 raise CUDARuntimeError("cudaErrorIllegalAddress: a graph uses freed memory")
-            nodes, queue = self._nodes, (stream or get_current_stream())._queue
-            machine.submit(queue, lambda: [work() for work, _ in nodes], allocations)
+            nodes, queue = self._work, (stream or get_current_stream())._queue
+            machine.submit(queue, lambda: [work() for work in nodes], allocations)
 
     class Event:
         def __init__(self, block=False, disable_timing=False):
-            self._mark = None
+            self._mark = self._captured = None
 
         def record(self, stream=None):
             queue = (stream or get_current_stream())._queue
             with machine.lock:
                 self._mark = queue, queue.position()
+                self._captured = queue.captured and (queue.captured, queue.follows)
 
         def synchronize(self):
             if not self.done:
@@ -121,18 +121,28 @@ def _cuda(machine):
             machine.wait(self._queue)
 
         def wait_event(self, event):
-            if mark := event._mark:  # The event as it is now, not as it is recorded later.
+            if event._captured:  # This stream joins the capture.
+                (capture, follows), queue = event._captured, self._queue
+                capture.queues += [queue] * (queue.captured is None)
+                queue.captured, queue.follows = capture, queue.follows | follows
+            elif mark := event._mark:  # The event as it is now, not as it is recorded later.
                 machine.submit(self._queue, lambda: mark[0].run_until(mark[1]))
 
         def begin_capture(self):
             if self._null:
                 raise RuntimeError("cannot capture on the default (legacy) stream")
             machine.count("capture")
-            self._queue.captured = []
+            self._queue.captured = Capture(self._queue)
 
         def end_capture(self):
-            nodes, self._queue.captured = self._queue.captured, None
-            return Graph(nodes)
+            capture = self._queue.captured
+            is_joined = capture.is_joined()
+            for queue in capture.queues:
+                queue.captured, queue.follows = None, set()
+            capture.check()
+            if not is_joined:
+                raise CUDARuntimeError("cudaErrorStreamCaptureUnjoined", 904)
+            return Graph(capture.order(origin_first=machine.falling))
 
     defaults = {}
 
@@ -154,9 +164,9 @@ def _cuda(machine):
         Graph=Graph,
         Stream=Stream,
         alloc_pinned_memory=alloc_pinned_memory,
+        driver=SimpleNamespace(ctxGetCurrent=lambda: int(hasattr(machine.local, "device"))),
         get_current_stream=get_current_stream,
         memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
-        nccl=make_nccl(machine),
         runtime=_runtime(machine),
     )
 
@@ -190,6 +200,8 @@ def _runtime(machine):
 
     return SimpleNamespace(
         deviceGetPCIBusId=lambda device: f"{machine.bus_id}:{device}",
+        deviceSynchronize=lambda: machine.synchronize_device(),
+        getDevice=lambda: machine.device(),
         getDeviceCount=lambda: machine.gpus,
         getDeviceProperties=getDeviceProperties,
         memGetInfo=lambda: (machine.memory - machine.used(), machine.memory),
@@ -198,6 +210,7 @@ def _runtime(machine):
         memcpyDeviceToHost=DEVICE_TO_HOST,
         memcpyHostToDevice=HOST_TO_DEVICE,
         runtimeGetVersion=lambda: 13000,
+        setDevice=lambda device: machine.select(device),
     )
 
 
@@ -211,16 +224,20 @@ def _raw_module(machine, cuda):
         raise TypeError(f"Unsupported type {type(value)}")
 
     class RawKernel:
-        def __init__(self, function):
-            self._function = function
+        def __init__(self, function, name):
+            self._function, self._name = function, name
 
         def __call__(self, grid, block, args):
             machine.count("kernel")
             grid = [max(size, 1) for size in (*grid, 1, 1)[:3]]
+            machine.launched.append((self._name, tuple(grid)))
             function, frozen = self._function, [raw(value) for value in args]
             machine.submit(
                 cuda.get_current_stream()._queue,
-                lambda: kernels.run(function, grid, math.prod(block), frozen, machine.falling),
+                lambda: (
+                    function
+                    and kernels.run(function, grid, math.prod(block), frozen, machine.falling)
+                ),
                 [value._allocation for value in args if isinstance(value, arrays.ndarray)],
             )
 
@@ -233,7 +250,8 @@ def _raw_module(machine, cuda):
             self._code = code
 
         def get_function(self, name):
-            return RawKernel(getattr(kernels.build(self._code), f"launch_{name}"))
+            built = None if machine.idle else getattr(kernels.build(self._code), f"launch_{name}")
+            return RawKernel(built, name)
 
     RawModule._kernel = RawKernel
     return RawModule

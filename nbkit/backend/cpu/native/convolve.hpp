@@ -1,35 +1,4 @@
-// Convolution and transposed convolution, with bias, activation and gate applied in cache.
-
-// What happens to a finished sum on its way out.
-struct Finish {
-  int curve, gate_curve;
-  float slope, gate_slope;
-
-  bool leaky() const { return curve == LEAKY && gate_curve == LEAKY; }
-
-  template <bool GATED>
-  void write_leaky(float* out, const float* sums, const float* gates, int count) const {
-    const float below = GATED ? gate_slope : slope;
-    int i = 0;
-    for (; i + LANES <= count; i += LANES) {
-      Vec v = load(sums + i), test = GATED ? load(gates + i) : v;
-      store(out + i, test > 0.f ? v : v * below);
-    }
-    if (int left = count - i) {
-      Vec v = load(sums + i), test = GATED ? load(gates + i, left) : v;
-      store(out + i, test > 0.f ? v : v * below, left);
-    }
-  }
-
-  void write_any(float* __restrict out, const float* sums, const float* gates, int count) const {
-    const Finish f = *this;
-    for (int i = 0; i < count; ++i) out[i] = activate(f.curve, f.slope, sums[i]);
-    if (gates)
-      for (int i = 0; i < count; ++i) out[i] = gate(f.gate_curve, f.gate_slope, out[i], gates[i]);
-  }
-};
-
-enum class Ending { LEAKY, GATED, ANY };
+// Direct convolution and transposed convolution, with all that follows applied in cache.
 
 struct Pass {
   Axis down, across;
@@ -40,29 +9,12 @@ struct Pass {
   float* panel(Panel p) const { return packed + p.first * Index(steps.size() + 1); }
 };
 
-// The arguments of a Convolve.
-struct Convolve {
-  Images in, out;
-  Window window;
-  Index groups;
-  bool transposed;
-  Finish finish;
-  Span x, weight, bias, gates, y;
-
-  static Convolve read(Arguments& a) {
-    return {Images::read(a), Images::read(a), Window::read(a), a.integer(), bool(a.integer()),
-            {int(a.integer()), int(a.integer()), a.real(), a.real()},
-            a.span(), a.span(), a.span(), a.span(), a.span()};
-  }
-};
-
 struct Convolution {
   Images in, out;
   Window window;
   bool transposed;
   Finish finish;
-  const float *x, *weight, *bias, *gates;
-  float* y;
+  const float *x, *weight, *bias;
   Bands bands;
   std::vector<Pass> passes;
   std::vector<Panel> panels;
@@ -130,27 +82,21 @@ struct Convolution {
     return cells;
   }
 
-  template <Ending ENDING>
-  inline __attribute__((always_inline)) void write(Index at, const float* sums, int count) const {
-    if constexpr (ENDING == Ending::LEAKY) finish.write_leaky<false>(y + at, sums, nullptr, count);
-    else if constexpr (ENDING == Ending::GATED) finish.write_leaky<true>(y + at, sums, gates + at, count);
-    else finish.write_any(y + at, sums, gates ? gates + at : nullptr, count);
-  }
-
   // A block may hang over the image's edge.
-  template <Ending ENDING>
-  void write_block(const Pass& pass, Index at, Index top, Index left, const float* sums) const {
+  template <int ENDING>
+  void write_block(const Finish& finish, const Pass& pass, Index at, Index top, Index left, const float* sums) const {
     const Index co = out.channels, skip = std::max<Index>(-left, 0);
     const Index count = (std::min(pass.across.block, out.width - left) - skip) * co;
     const Index rows = std::min(pass.down.block, out.height - top);
     for (Index r = std::max<Index>(-top, 0); r < rows; ++r)
-      write<ENDING>(at + out.at(0, r, skip), sums + (r * pass.across.block + skip) * co, int(count));
+      finish.write<ENDING>(at + out.at(0, r, skip), sums + (r * pass.across.block + skip) * co, int(count));
   }
 
   // Computes panels [first, last) of a band.
-  template <Ending ENDING>
+  template <int ENDING>
   void run(const Band& band, Index first, Index last, float* scratch) const {
     alignas(64) float sums[(MOST_ROWS * MOST_VECS + 1) * LANES];
+    const Finish finish = this->finish;  // A copy, which no store can change.
     bands.copy(band, x, scratch);
     for (const Pass& pass : passes) {
       const Cells cells = list(band, pass, scratch);
@@ -168,8 +114,8 @@ struct Convolution {
           pick_tile(rows, panel.vecs)(product, cells.reads + cell, biases, 0, sums, width);
           for (int m = 0; m < rows; ++m, ++cell) {
             const Index at = origin + cells.writes[cell];
-            if (blocks) write_block<ENDING>(pass, at, cells.ys[cell], cells.xs[cell], sums + m * width);
-            else write<ENDING>(at + panel.first, sums + m * width, count);
+            if (blocks) write_block<ENDING>(finish, pass, at, cells.ys[cell], cells.xs[cell], sums + m * width);
+            else finish.write<ENDING>(at + panel.first, sums + m * width, count);
           }
         }
       }
@@ -178,27 +124,14 @@ struct Convolution {
 };
 
 void add_convolution(Program& program, const Convolve& op) {
+  const auto [downs, acrosses, cost] = choose_covers(op.window, op.transposed, op.in, op.out);
+  if (const int taps = choose_winograd(op.in, op.out, op.window, op.transposed, cost * op.in.count))
+    return taps == 2 ? add_winograd<2>(program, op) : add_winograd<3>(program, op);
+
   auto c = std::make_shared<Convolution>();
   c->in = op.in, c->out = op.out, c->window = op.window;
-  c->transposed = op.transposed, c->finish = op.finish;
-  const Span x = op.x, weight = op.weight, bias = op.bias, gates = op.gates, y = op.y;
-  c->x = x.data, c->weight = weight.data, c->bias = bias.data, c->gates = gates.data, c->y = y.data;
-
-  Ending ending = Ending::ANY;
-  if (c->finish.leaky() && !c->gates) ending = Ending::LEAKY;
-  else if (c->finish.leaky() && c->finish.slope == 1.f) ending = Ending::GATED;
-
-  if (suits_winograd(c->window, c->in, c->out)) {
-    auto finish = [c, ending](Index at, const float* sums, int count) {
-      if (ending == Ending::LEAKY) c->write<Ending::LEAKY>(at, sums, count);
-      else if (ending == Ending::GATED) c->write<Ending::GATED>(at, sums, count);
-      else c->write<Ending::ANY>(at, sums, count);
-    };
-    return add_winograd(program, c->in, c->out, c->window.down.padding, c->transposed, x, weight, bias,
-                        gates, y, finish);
-  }
-
-  auto [downs, acrosses] = choose_covers(c->window, c->transposed, c->in, c->out);
+  c->transposed = op.transposed, c->finish = op.finish();
+  c->x = op.x.data, c->weight = op.weight.data, c->bias = op.bias.data;
   Reach down = reach_of(downs), across = reach_of(acrosses);
   // Enough tasks to even out the threads, and a band's input small enough to stay in cache.
   Index tasks = program.threads == 1 ? 1 : 8 * program.threads;
@@ -224,17 +157,17 @@ void add_convolution(Program& program, const Convolve& op) {
         packing.emplace_back(c->passes.size(), i);
       c->passes.push_back(std::move(pass));
     }
-  program.add(packing.size(), {weight, bias}, packed, [c, packing](Index task, float*) {
+  program.add(packing.size(), {op.weight, op.bias}, packed, [c, packing](Index task, float*) {
     c->pack(c->passes[packing[task].first], packing[task].second);
   });
 
-  auto run = &Convolution::run<Ending::ANY>;
-  if (ending == Ending::LEAKY) run = &Convolution::run<Ending::LEAKY>;
-  if (ending == Ending::GATED) run = &Convolution::run<Ending::GATED>;
+  using Run = void (Convolution::*)(const Band&, Index, Index, float*) const;
+  const Run runs[] = {&Convolution::run<ACTIVATED>, &Convolution::run<GATED>, &Convolution::run<ANY>};
+  const Run run = runs[c->finish.ending()];
   Index panels = c->panels.size();
   Index cuts = std::min(ceil_div(tasks, c->bands.count()), panels);
-  packed.insert(packed.end(), {x, gates});
-  program.add(c->bands.count() * cuts, packed, {y}, [=](Index task, float* scratch) {
+  packed.insert(packed.end(), {op.x, op.addend, op.gates});
+  program.add(c->bands.count() * cuts, packed, {op.y}, [=](Index task, float* scratch) {
     Index cut = task % cuts;
     ((*c).*run)(c->bands[task / cuts], panels * cut / cuts, panels * (cut + 1) / cuts, scratch);
   });

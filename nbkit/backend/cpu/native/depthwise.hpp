@@ -43,21 +43,18 @@ struct Depthwise {
 #pragma GCC unroll 8
       for (int i = 0; i < COUNT; ++i) sums[i] = multiply_add(load(from + offset + i * in_step), weight, sums[i]);
     }
-    const Finish finish = op.finish;
-    float* y = op.y.data + to;
-    if (finish.leaky() && !op.gates.data && lanes == LANES) {
+    Finish finish = op.finish();
+    finish.addend = nullptr;  // So that the compiler knows it.
+    if (finish.ending() == ACTIVATED && lanes == LANES) {
 #pragma GCC unroll 8
-      for (int i = 0; i < COUNT; ++i) store(y + i * out_step, sums[i] > 0.f ? sums[i] : sums[i] * finish.slope);
+      for (int i = 0; i < COUNT; ++i) finish.write<ACTIVATED>(to + i * out_step, sums[i], LANES);
       return;
     }
     alignas(64) float values[COUNT * LANES];
     for (int i = 0; i < COUNT; ++i) store(values + i * LANES, sums[i]);
-    for (int i = 0; i < COUNT; ++i) {
-      const float *gates = op.gates.data ? op.gates.data + to + i * out_step : nullptr, *sum = values + i * LANES;
-      if (finish.leaky() && !gates) finish.write_leaky<false>(y + i * out_step, sum, gates, lanes);
-      else if (finish.leaky() && finish.slope == 1.f) finish.write_leaky<true>(y + i * out_step, sum, gates, lanes);
-      else finish.write_any(y + i * out_step, sum, gates, lanes);
-    }
+    with_constant<ANY>(finish.ending(), [&](auto ending) {
+      for (int i = 0; i < COUNT; ++i) finish.write<ending>(to + i * out_step, load(values + i * LANES), lanes);
+    });
   }
 
   void row(const Pass& pass, const float* from, Index to) const {
@@ -88,8 +85,8 @@ struct Depthwise {
 void add_depthwise(Program& program, const Convolve& op) {
   auto d = std::make_shared<Depthwise>();
   d->op = op;
-  const Cover downs = covers(op.window.down, op.transposed, op.out.height, 1)[0];
-  const Cover acrosses = covers(op.window.across, op.transposed, op.out.width, 1)[0];
+  const Cover downs = plain_cover(op.window.down, op.transposed, op.out.height);
+  const Cover acrosses = plain_cover(op.window.across, op.transposed, op.out.width);
   const Reach down = reach_of(downs), across = reach_of(acrosses);
   d->bands = Bands(op.in, down, across, std::max<Index>(32768 / (op.in.channels * down.step * across.step), 1));
   program.need_scratch(d->bands.scratch() + LANES);  // The last register may reach past the copy.

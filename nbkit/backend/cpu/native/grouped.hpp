@@ -39,8 +39,8 @@ Span from(Span span, Index first) { return span.data ? Span{span.data + first, s
 
 void build_convolve(Program& program, Arguments a) {
   const Convolve op = Convolve::read(a);
-  if (op.groups == op.in.channels && op.groups == op.out.channels) return add_depthwise(program, op);
   if (op.groups == 1) return add_convolution(program, op);
+  if (op.groups == op.in.channels && op.groups == op.out.channels) return add_depthwise(program, op);
   const Images image = op.transposed ? op.out : op.in, features = op.transposed ? op.in : op.out;
   for (const Bundle& bundle : bundles_of(image, features, op.window, op.groups)) {
     Convolve part = op;
@@ -59,8 +59,8 @@ void build_convolve(Program& program, Arguments a) {
 
 void build_weight_gradient(Program& program, Arguments a) {
   const WeightGradient op = WeightGradient::read(a);
-  if (op.groups == op.image.channels && op.groups == op.features.channels) return add_depthwise_gradient(program, op);
   if (op.groups == 1) return add_weight_gradient(program, op);
+  if (op.groups == op.image.channels && op.groups == op.features.channels) return add_depthwise_gradient(program, op);
   for (const Bundle& bundle : bundles_of(op.image, op.features, op.window, op.groups)) {
     WeightGradient part = op;
     part.x = from(op.x, bundle.narrow(part.image, bundle.rows));

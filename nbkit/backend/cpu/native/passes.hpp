@@ -42,37 +42,46 @@ Axis make_axis(Sliding s, bool transposed, Index size, Index first, Index block)
 // Axes that between them give every output once.
 using Cover = std::vector<Axis>;
 
+// The cover whose blocks are single pixels.
+Cover plain_cover(Sliding s, bool transposed, Index size) {
+  Cover cover;
+  for (Index phase = 0; phase < std::min(transposed ? s.stride : 1, size); ++phase)
+    cover.push_back(make_axis(s, transposed, size, phase, 1));
+  return cover;
+}
+
 std::vector<Cover> covers(Sliding s, bool transposed, Index size, Index largest_block) {
   Index unit = transposed ? s.stride : 1;
-  std::vector<Cover> found(1);
-  for (Index phase = 0; phase < std::min(unit, size); ++phase)
-    found[0].push_back(make_axis(s, transposed, size, phase, 1));
+  std::vector<Cover> found = {plain_cover(s, transposed, size)};
   for (Index block = std::max<Index>(unit, 2); block <= largest_block; block += unit)
     for (Index shift = 0; shift < unit; ++shift)
       found.push_back({make_axis(s, transposed, size, -shift, block)});
   return found;
 }
 
-// The cheapest covers down and across. The choice depends on one image's shape alone.
-std::pair<Cover, Cover> choose_covers(Window window, bool transposed, Images in, Images out) {
+struct Covers {
+  Cover down, across;
+  double cost;  // For one image, in multiply-adds of registers.
+};
+
+Covers choose_covers(Window window, bool transposed, Images in, Images out) {
   const bool may_share = out.channels % LANES && out.pitch == out.channels;
   const Index largest = may_share ? 2 * LANES / out.channels : 1;
   std::vector<Cover> downs = covers(window.down, transposed, out.height, largest);
   std::vector<Cover> acrosses = covers(window.across, transposed, out.width, largest);
-  std::pair<Cover, Cover> best;
-  double least = INFINITY;
+  Covers best{{}, {}, INFINITY};
   for (const Cover& down : downs)
     for (const Cover& across : acrosses) {
       Index block = down[0].block * across[0].block;
       if (block > std::max<Index>(largest, 1)) continue;
       Index vecs = ceil_div(block * out.channels, LANES);
-      double cost = 0;  // In multiply-adds. A lone register waits on loads; a store costs about 8.
+      double cost = 0;  // A lone register waits on loads; a store costs about 8.
       for (const Axis& y : down)
         for (const Axis& x : across) {
           double depth = double(y.offsets.size() * x.offsets.size() * in.channels);
           cost += y.cells * x.cells * (depth * std::max<double>(vecs, 1.3) + 8 * y.block);
         }
-      if (cost < least) least = cost, best = {down, across};
+      if (cost < best.cost) best = {down, across, cost};
     }
   return best;
 }

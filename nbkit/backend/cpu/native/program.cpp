@@ -71,6 +71,12 @@ Span Program::allocate(Index size) {
   return {reinterpret_cast<float*>(memory_.back().data()), size};
 }
 
+Span Program::temporary(Index size) {
+  std::swap(temporaries_[0], temporaries_[1]);
+  if (temporaries_[0].size < size) temporaries_[0] = allocate(size);
+  return {temporaries_[0].data, size};
+}
+
 void Program::reset() {
   scratch_.resize(threads * scratch_size_ / 16);  // Allocates before the first run only.
   for (Phase& phase : phases_) {

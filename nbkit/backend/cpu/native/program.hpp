@@ -70,6 +70,7 @@ class Program {
 
   void add(Index tasks, std::vector<Span> reads, std::vector<Span> writes, Task run);
   Span allocate(Index size);  // Zeroed, aligned, and freed with the program.
+  Span temporary(Index size);  // Aligned. Later operations reuse it, so it holds anything at first.
   void need_scratch(Index size) { scratch_size_ = std::max(scratch_size_, round_up(size, 16)); }
 
   void reset();           // Before each run.
@@ -89,6 +90,7 @@ class Program {
   std::vector<Phase> phases_;
   std::vector<std::vector<Line>> memory_;
   std::vector<Line> scratch_;
+  Span temporaries_[2] = {};  // They take turns, so that one operation need not wait for the last.
   Index scratch_size_ = 0;
 };
 

@@ -1,5 +1,6 @@
 // One SIMD register of floats, for the instruction set being compiled.
 #define NB_INLINE static inline __attribute__((always_inline))
+#define NB_LAMBDA __attribute__((always_inline))
 
 constexpr int LANES = NB_LANES;
 typedef float Vec __attribute__((vector_size(4 * LANES)));
@@ -43,14 +44,26 @@ NB_INLINE Vec load(const float* from, int count) {
 #endif
 }
 NB_INLINE void store(float* to, Vec v, int count) {  // AVX2's masked store is slow on AMD.
-  for (int i = 0; i < LANES; ++i)
-    if (i < count) to[i] = v[i];
+  float values[LANES];
+  store(values, v);
+  if (count == LANES) return store(to, v);
+  if (LANES > 4 && count & 4) __builtin_memcpy(to, values, 16);
+  if (count & 2) __builtin_memcpy(to + (count & 4), values + (count & 4), 8);
+  if (count & 1) to[count - 1] = values[count - 1];
 }
 #endif
 
 // As those, where `count` is mostly LANES.
 NB_INLINE Vec load_some(const float* from, int count) { return count == LANES ? load(from) : load(from, count); }
 NB_INLINE void store_some(float* to, Vec v, int count) { count == LANES ? store(to, v) : store(to, v, count); }
+
+// Calls body(first, lanes) for each register of `count` floats. Whole ones get their own code.
+template <class Body>
+NB_INLINE void each_register(Index count, Body body) {
+  Index i = 0;
+  for (; i + LANES <= count; i += LANES) body(i, LANES);
+  if (i < count) body(i, int(count - i));
+}
 
 NB_INLINE void copy_floats(float* to, const float* from, Index count) {
   Index i = 0;

@@ -1,18 +1,5 @@
-// The gradient of a convolution's weight: a sum over every pixel of the batch.
-//
-// The pixels are cut into slices by shape alone. Each slice has its own partial result, and these
-// are added in order. Threads share out slices and, within one, rows of the result.
-struct WeightGradient {
-  Images image, features;
-  Window window;
-  Index groups;
-  Span x, dy, out;
-
-  static WeightGradient read(Arguments& a) {
-    return {Images::read(a), Images::read(a), Window::read(a), a.integer(), a.span(), a.span(), a.span()};
-  }
-};
-
+// The direct gradient of a convolution's weight. Threads share out slices of the pixels and, within
+// one, rows of the result.
 struct Correlation {
   Images image, features;
   const float *x, *dy;
@@ -55,9 +42,7 @@ void add_weight_gradient(Program& program, const WeightGradient& op) {
   auto c = std::make_shared<Correlation>();
   Images image = op.image, features = op.features;
   Sliding down = op.window.down, across = op.window.across;
-  Span x = op.x, dy = op.dy, out = op.out;
-  if (suits_winograd(op.window, image, features))
-    return add_winograd_gradient(program, image, features, down.padding, x, dy, out);
+  Span x = op.x, dy = op.dy;
   // At stride 1 the two sides can trade places, which mirrors the kernel and transposes each tap.
   // That pays when few feature channels would leave most lanes idle.
   auto cost = [](Images rows, Images columns) {
@@ -65,6 +50,9 @@ void add_weight_gradient(Program& program, const WeightGradient& op) {
     return vecs * rows.channels * columns.height * columns.width;
   };
   const bool traded = down.stride * across.stride == 1 && cost(features, image) < 0.85 * cost(image, features);
+  const double direct = image.count * op.window.taps() * (traded ? cost(features, image) : cost(image, features));
+  if (const int taps = choose_winograd(image, features, op.window, false, direct))
+    return taps == 2 ? add_winograd_gradient<2>(program, op) : add_winograd_gradient<3>(program, op);
   if (traded) {
     std::swap(image, features), std::swap(x, dy);
     down.padding = down.last(), across.padding = across.last();
@@ -93,31 +81,13 @@ void add_weight_gradient(Program& program, const WeightGradient& op) {
   const Index slices = std::clamp<Index>(pixels / (size > 8192 ? 2048 : 512), 1, std::min<Index>(bands, 32));
   const Index wanted = program.threads == 1 ? 1 : ceil_div(2 * program.threads, slices);
   const Index cuts = std::min(wanted, ceil_div(rows, 24));
-  const bool direct = !traded && slices == 1 && c->width == features.channels;
-  const Span partial = direct ? out : program.allocate(slices * size);
-  program.add(slices * cuts, {x, dy}, {partial}, [=](Index task, float* scratch) {
+  const PartialSums partial(program, op, slices, traded);
+  program.add(slices * cuts, {x, dy}, partial.spans(), [=](Index task, float* scratch) {
     Index slice = task / cuts, cut = task % cuts, first = bands * slice / slices;
-    for (Index band = first; band < bands * (slice + 1) / slices; ++band)
-      c->add_band(band, band == first, rows * cut / cuts, rows * (cut + 1) / cuts,
-                  partial.data + slice * size, scratch);
+    for (Index band = first; band < bands * (slice + 1) / slices; ++band) {
+      if (cut == 0) partial.add_to_bias(slice, band == first, band, bands);
+      c->add_band(band, band == first, rows * cut / cuts, rows * (cut + 1) / cuts, partial.weights(slice), scratch);
+    }
   });
-  if (direct) return;
-
-  const Index chunk = ceil_div(16384, slices * c->width), width = c->width;
-  program.add(ceil_div(rows, chunk), {partial}, {out}, [=](Index task, float*) {
-    for (Index row = task * chunk; row < std::min(rows, (task + 1) * chunk); ++row)
-      for (Index n = 0; n < width; n += LANES) {
-        Vec sum = {};
-        for (Index slice = 0; slice < slices; ++slice)
-          sum += load(partial.data + slice * size + row * width + n);
-        const int count = int(std::min<Index>(LANES, features.channels - n));
-        if (!traded) {
-          store(out.data + row * features.channels + n, sum, count);
-          continue;
-        }
-        const Index tap = op.window.taps() - 1 - row / image.channels;
-        float* to = out.data + (tap * features.channels + n) * image.channels + row % image.channels;
-        for (int i = 0; i < count; ++i) to[i * image.channels] = sum[i];
-      }
-  });
+  partial.finish(program);
 }

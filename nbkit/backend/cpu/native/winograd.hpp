@@ -1,215 +1,284 @@
-// Winograd's F(2x2, 3x3), for 3x3 kernels at stride 1 with enough channels to pay for it.
+// Convolutions by Winograd's method, where there are enough channels to pay for it.
 //
-// A cell is 2x2 outputs, from 4x4 inputs. With the inputs and the kernel each transformed to 16
-// points, a cell needs 16 products for each pair of channels where the direct way needs 36. Each
-// point is an ordinary matrix product. The weight's gradient is the same thing run backwards.
-constexpr Index POINTS = 16, CELLS = 24;  // CELLS are transformed at a time, to stay in cache.
+// A cell is 4x4 outputs of a pass. Along each axis the pass's taps are cut into parts of up to R,
+// each of which is a small convolution at stride 1: a 3x3 kernel is one part, and a 4x4 kernel at
+// stride 2 is four. Inputs and kernels are transformed to 25 or 36 points, and each point is an
+// ordinary matrix product over the parts and channels. A 3x3 kernel then needs 36 products for a
+// pair of channels where the direct way needs 144.
+Index knob(const char* name, Index usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
+struct Part {
+  Index offset;  // Of its first input. The others follow at the axis's `in_step`.
+  int taps[3];   // Kernel positions, or -1.
+};
 
-bool suits_winograd(Window window, Images in, Images out) {
-  auto suits = [](Sliding s) { return s.kernel == 3 && s.stride == 1 && s.dilation == 1; };
-  return suits(window.down) && suits(window.across) && window.down.padding == window.across.padding &&
-         std::min(out.height, out.width) >= 4 &&
-         in.channels % LANES == 0 && out.channels % LANES == 0 &&
-         std::min(in.channels, out.channels) >= 32;
-}
-
-// Applies a transform of one line, from FROM values to TO, down and then across a square.
-template <int FROM, int TO, class Line>
-NB_INLINE void both_ways(const Vec* from, Vec* to, Line line) {
-  Vec half[TO * FROM];
-#pragma GCC unroll 4
-  for (int j = 0; j < FROM; ++j) line(from + j, half + j, FROM);
-#pragma GCC unroll 4
-  for (int i = 0; i < TO; ++i) line(half + i * FROM, to + i * TO, 1);
-}
-
-// The five transforms of a line whose values are `s` apart.
-#define NB_LINE(name, ...)                                                                      \
-  struct name {                                                                                 \
-    inline __attribute__((always_inline)) void operator()(const Vec* v, Vec* out, int s) const { \
-      const Vec results[] = {__VA_ARGS__};                                                      \
-      for (size_t i = 0; i < sizeof results / sizeof(Vec); ++i) out[i * s] = results[i];        \
-    }                                                                                           \
+std::vector<Part> parts_of(const Axis& axis, int size) {
+  std::vector<Part> parts;
+  for (size_t i = 0; i < axis.offsets.size(); ++i) {
+    auto distance = [&](const Part& part) { return axis.offsets[i] - part.offset; };
+    auto part = std::find_if(parts.begin(), parts.end(), [&](const Part& part) {
+      return distance(part) % axis.in_step == 0 && distance(part) / axis.in_step < size;
+    });
+    if (part == parts.end()) part = parts.insert(part, {axis.offsets[i], {-1, -1, -1}});
+    part->taps[distance(*part) / axis.in_step] = axis.taps[i];
   }
-NB_LINE(InputLine, v[0] - v[2 * s], v[s] + v[2 * s], v[2 * s] - v[s], v[s] - v[3 * s]);
-NB_LINE(KernelLine, v[0], 0.5f * (v[0] + v[s] + v[2 * s]), 0.5f * (v[0] - v[s] + v[2 * s]), v[2 * s]);
-NB_LINE(OutputLine, v[0] + v[s] + v[2 * s], v[s] - v[2 * s] - v[3 * s]);
-NB_LINE(OutputLineBack, v[0], v[0] + v[s], v[0] - v[s], -v[s]);
-NB_LINE(KernelLineBack, v[0] + 0.5f * (v[s] + v[2 * s]), 0.5f * (v[s] - v[2 * s]),
-        0.5f * (v[s] + v[2 * s]) + v[3 * s]);
-#undef NB_LINE
+  return parts;
+}
 
-struct Winograd {
+template <int R>
+struct WinogradPass {
+  static constexpr int SIDE = Lines<R>::POINTS, POINTS = SIDE * SIDE;
+  struct Square { Part down, across; };
+
   Images in, out;
-  Index across;  // Cells in a row.
-  Bands bands;
-  std::vector<Panel> panels;
-  std::vector<int> channels, cells;  // Offsets into one point's transformed inputs.
-  Index in_plane, out_plane;         // One point's values. The spare line keeps them in other sets.
+  Window window;
+  Axis down, across;
+  std::vector<Square> parts;
+  Index rows, columns, cells;  // Cells in an image's column and row, and in the batch.
+  Index in_width, out_width;   // The channels, rounded up to whole registers.
+  std::vector<float> zeros;    // Stands for a pixel outside the image.
 
-  Winograd(Images in, Images out, Index padding, Index band_cells)
-      : in(in), out(out), across(ceil_div(out.width, 2)), panels(cut_panels(out.channels)),
-        in_plane(CELLS * in.channels + 16), out_plane(CELLS * out.channels + 16) {
-    bands = Bands(in, {ceil_div(out.height, 2), 2, -padding, 3 - padding},
-                  {across, 2, -padding, 3 - padding}, band_cells);
-    for (int k = 0; k < in.channels; ++k) channels.push_back(k);
-    for (int cell = 0; cell < CELLS; ++cell) cells.push_back(int(cell * in.channels));
+  WinogradPass(Images in, Images out, Window window, const Axis& down, const Axis& across)
+      : in(in), out(out), window(window), down(down), across(across), rows(ceil_div(down.cells, CELL)),
+        columns(ceil_div(across.cells, CELL)), cells(in.count * rows * columns),
+        in_width(round_up(in.channels, LANES)), out_width(round_up(out.channels, LANES)),
+        zeros(std::max(in_width, out_width)) {
+    for (const Part& y : parts_of(down, R))
+      for (const Part& x : parts_of(across, R)) parts.push_back({y, x});
   }
 
-  Index scratch() const { return bands.scratch() + POINTS * (in_plane + out_plane); }
-
-  struct Place { Index image, row, column; };
-  Place place(const Band& band, Index cell) const {
-    return {cell / across / band.rows, cell / across % band.rows, cell % across};
+  // The kernel's position for one of a part's R x R taps, or -1.
+  Index tap(Index part, int i) const {
+    const int y = parts[part].down.taps[i / R], x = parts[part].across.taps[i % R];
+    return y < 0 || x < 0 ? -1 : y * window.across.kernel + x;
   }
 
-  void transform_inputs(const Band& band, Index first, Index count, const float* copy, float* to) const {
-    const Index ci = in.channels, down = bands.row_stride, plane = in_plane;
-    for (Index cell = 0; cell < count; ++cell) {
-      const Place at = place(band, first + cell);
-      const float* from = copy + bands.cell(at.image, at.row, at.column);
-      for (Index c = 0; c < ci; c += LANES) {
-        Vec values[16], points[16];
-#pragma GCC unroll 16
-        for (int e = 0; e < 16; ++e) values[e] = load(from + e / 4 * down + e % 4 * ci + c);
-        both_ways<4, 4>(values, points, InputLine());
-#pragma GCC unroll 16
-        for (int e = 0; e < 16; ++e) store(to + e * plane + cell * ci + c, points[e]);
+  // A part that lacks its last tap is zero at infinity.
+  bool is_zero(Index part, int point) const {
+    return (point / SIDE == SIDE - 1 && parts[part].down.taps[R - 1] < 0) ||
+           (point % SIDE == SIDE - 1 && parts[part].across.taps[R - 1] < 0);
+  }
+
+  // In the units of `Covers::cost`, as measured.
+  double cost() const {
+    double depth = 0;
+    for (size_t part = 0; part < parts.size(); ++part)
+      for (int point = 0; point < POINTS; ++point) depth += is_zero(part, point) ? 0 : in.channels;
+    const double vecs = double(out_width / LANES), transforms = parts.size() * in_width / LANES + vecs;
+    return cells * (depth * std::max(vecs, 1.3) + POINTS * (6 * vecs + 8 * transforms)) + 10 * depth * vecs;
+  }
+
+  struct Place { Index image, row, column; };  // Of a cell's first output, counted in this pass.
+  Place place(Index cell) const { return {cell / columns / rows, cell / columns % rows * CELL, cell % columns * CELL}; }
+
+  // Writes a part's transformed inputs, with the points `plane` apart.
+  void transform_input(const float* x, Place at, Index part, float* to, Index plane) const {
+    const Index top = at.row * down.in_step + parts[part].down.offset;
+    const Index left = at.column * across.in_step + parts[part].across.offset;
+    const float* pixels[POINTS];
+    for (int i = 0; i < SIDE; ++i)
+      for (int j = 0; j < SIDE; ++j) {
+        const Index row = top + i * down.in_step, column = left + j * across.in_step;
+        const bool inside = size_t(row) < size_t(in.height) && size_t(column) < size_t(in.width);
+        pixels[i * SIDE + j] = inside ? x + in.at(at.image, row, column) : zeros.data();
       }
+    transform<typename Lines<R>::Input>(pixels, in.channels, to, plane);
+  }
+
+  template <class Line>
+  NB_INLINE void transform(const float* const* pixels, Index channels, float* to, Index plane) {
+    each_register(channels, [&](Index c, int lanes) NB_LAMBDA {
+      float* next = to + c;
+      both_ways<Line>([&](int i) NB_LAMBDA { return load_some(pixels[i] + c, lanes); },
+                      [&](int, Vec value) NB_LAMBDA { store(next, value), next += plane; });
+    });
+  }
+
+  // Where a cell's outputs are, or -1 for those past an edge.
+  void find_outputs(Place at, Index* where) const {
+    for (int i = 0; i < CELL; ++i)
+      for (int j = 0; j < CELL; ++j) {
+        const Index row = down.first + (at.row + i) * down.out_step;
+        const Index column = across.first + (at.column + j) * across.out_step;
+        where[i * CELL + j] = row < out.height && column < out.width ? out.at(at.image, row, column) : -1;
+      }
+  }
+};
+
+template <int R>
+std::vector<WinogradPass<R>> winograd_passes(Images in, Images out, Window window, bool transposed) {
+  std::vector<WinogradPass<R>> passes;
+  const Cover downs = plain_cover(window.down, transposed, out.height);
+  const Cover acrosses = plain_cover(window.across, transposed, out.width);
+  for (const Axis& down : downs)
+    for (const Axis& across : acrosses) passes.emplace_back(in, out, window, down, across);
+  return passes;
+}
+
+// Returns the R that is clearly cheaper than the `direct` cost, or 0.
+int choose_winograd(Images in, Images out, Window window, bool transposed, double direct) {
+  auto cost = [](const auto& passes) {
+    double total = 0;
+    for (const auto& pass : passes) total += pass.cost();
+    return total;
+  };
+  if (window.taps() == 1) return 0;
+  const double two = cost(winograd_passes<2>(in, out, window, transposed));
+  const double three = cost(winograd_passes<3>(in, out, window, transposed));
+  return std::min(two, three) > knob("WINO", 90) / 100. * direct ? 0 : two < three ? 2 : 3;
+}
+
+// An odd number of cache lines, so that what lies that far apart falls in different sets.
+Index odd_lines(Index floats) { return round_up(floats, 32) + 16; }
+
+// Asks for stretches of memory a few lines at a time, between the tiles that work on earlier ones.
+class Prefetcher {
+ public:
+  Prefetcher(const float* first, Index length, Index count, Index stride, Index turns)
+      : row_(first), length_(length), left_(count), stride_(stride),
+        lines_(ceil_div(count * ceil_div(length, 16), turns)) {}
+
+  inline __attribute__((always_inline)) void turn() {
+    for (Index line = 0; line < lines_ && left_; ++line) {
+      __builtin_prefetch(row_ + at_, 0, 2);
+      if ((at_ += 16) >= length_) at_ = 0, row_ += stride_, --left_;
     }
   }
 
-  // Where a cell's four outputs are, or -1 for those past an odd edge.
-  void outputs_of(const Band& band, Index cell, Index* where) const {
-    const Place at = place(band, cell);
-    for (int e = 0; e < 4; ++e) {
-      const Index y = 2 * (band.row + at.row) + e / 2, x = 2 * at.column + e % 2;
-      where[e] = y < out.height && x < out.width ? out.at(band.image + at.image, y, x) : -1;
+ private:
+  const float* row_;
+  Index at_ = 0, length_, left_, stride_, lines_;
+};
+
+template <int R>
+struct WinogradConvolution : WinogradPass<R> {
+  using Pass = WinogradPass<R>;
+  using Pass::POINTS, Pass::in, Pass::out, Pass::parts, Pass::in_width, Pass::out_width;
+
+  Convolve op;
+  std::vector<Panel> panels = cut_panels(out.channels);
+  // A cell's scratch has a plane for each point, and one more: a point's results take the place of
+  // the inputs of the point before.
+  Index plane = std::max<Index>(parts.size() * in_width, out_width), pitch = odd_lines((POINTS + 1) * plane);
+  std::vector<int> steps[POINTS], cell_rows;
+  Index starts[POINTS + 1] = {};  // In `kernel`, which is [point][panel][step][column].
+  float* kernel = nullptr;
+
+  WinogradConvolution(const Pass& pass, const Convolve& op) : Pass(pass), op(op) {
+    for (int point = 0; point < POINTS; ++point) {
+      for (size_t part = 0; part < parts.size(); ++part)
+        for (int k = 0; k < in.channels && !this->is_zero(part, point); ++k)
+          steps[point].push_back(int(part * in_width + k));
+      starts[point + 1] = starts[point] + steps[point].size() * out_width;
+    }
+    for (int cell = 0; cell < MOST_ROWS; ++cell) cell_rows.push_back(int(cell * pitch));
+  }
+
+  // Transforms a part's weights for a register's worth of input channels, from `k`.
+  void pack(Index part, Index k) const {
+    const Index ci = in.channels, co = out.channels, depth = std::min<Index>(LANES, ci - k);
+    Index before[POINTS];  // The steps before these, or -1.
+    for (int point = 0; point < POINTS; ++point) {
+      const auto at = std::lower_bound(steps[point].begin(), steps[point].end(), part * in_width + k);
+      before[point] = this->is_zero(part, point) ? -1 : at - steps[point].begin();
+    }
+    for (Panel panel : panels) {
+      alignas(64) float taps[R * R][LANES][MOST_VECS * LANES], square[LANES * LANES];
+      const int width = panel.width();
+      for (int i = 0; i < R * R; ++i)
+        for (int n = 0; n < width; n += LANES) {
+          const Index tap = this->tap(part, i), first = panel.first + n;
+          const int lanes = int(std::min<Index>(LANES, co - first));
+          const float* from = op.weight.data + std::max<Index>(tap, 0) * ci * co;
+          for (int m = 0; m < LANES; ++m)
+            if (op.transposed)
+              store(square + m * LANES, tap < 0 || m >= lanes ? Vec{} : load_some(from + (first + m) * ci + k, int(depth)));
+            else store(taps[i][m] + n, tap < 0 || m >= depth ? Vec{} : load_some(from + (k + m) * co + first, lanes));
+          if (op.transposed) transpose(taps[i][0] + n, MOST_VECS * LANES, square, LANES);
+        }
+      float* to[POINTS];
+      for (int point = 0; point < POINTS; ++point)
+        to[point] = before[point] < 0 ? nullptr : weights(point, panel) + before[point] * width;
+      for (Index m = 0; m < depth; ++m)
+        for (int n = 0; n < width; n += LANES)
+          both_ways<typename Lines<R>::Kernel>(
+              [&](int i) NB_LAMBDA { return load(taps[i][m] + n); },
+              [&](int point, Vec value) NB_LAMBDA { if (to[point]) store(to[point] + m * width + n, value); });
+    }
+  }
+
+  float* weights(int point, Panel panel) const { return kernel + starts[point] + panel.first * steps[point].size(); }
+
+  void multiply(Index count, float* scratch) const {
+    const Index turns = panels.size() * ceil_div(count, rows_for(panels[0].vecs));
+    for (int point = 0; point < POINTS; ++point) {
+      const int next = std::min(point + 1, POINTS - 1), depth = int(steps[point].size());
+      Prefetcher later_weights(kernel + starts[next], starts[next + 1] - starts[next], 1, 0, turns);
+      Prefetcher later_inputs(scratch + (next + 1) * plane, plane, count, pitch, turns);
+      for (Panel panel : panels)
+        for (Index cell = 0; cell < count;) {
+          const int rows = next_rows(count - cell, panel.vecs);
+          float* own = scratch + cell * pitch + point * plane;
+          const Product product{own + plane, steps[point].data(), depth, weights(point, panel), panel.width()};
+          later_weights.turn(), later_inputs.turn();
+          pick_tile(rows, panel.vecs)(product, cell_rows.data(), ZEROS, 0, own + panel.first, pitch);
+          cell += rows;
+        }
+    }
+  }
+
+  template <int ENDING>
+  void run(Index first, Index count, float* scratch) const {
+    for (Index cell = 0; cell < count; ++cell)
+      for (size_t part = 0; part < parts.size(); ++part)
+        this->transform_input(op.x.data, this->place(first + cell), part, scratch + cell * pitch + plane + part * in_width, plane);
+    multiply(count, scratch);
+    const Finish finish = op.finish();
+    const float* bias = op.bias.data;
+    const Index apart = plane;
+    for (Index cell = 0; cell < count; ++cell) {
+      Index where[CELL * CELL];
+      this->find_outputs(this->place(first + cell), where);
+      const float* sums = scratch + cell * pitch;
+      each_register(out.channels, [&](Index c, int lanes) NB_LAMBDA {
+        const Vec offset = bias ? load_some(bias + c, lanes) : Vec{};
+        both_ways<typename Lines<R>::Output>(
+            [&](int point) NB_LAMBDA { return load(sums + point * apart + c); },
+            [&](int i, Vec value) NB_LAMBDA { if (where[i] >= 0) finish.write<ENDING>(where[i] + c, value + offset, lanes); });
+      });
     }
   }
 };
 
-// `finish(at, sums, count)` writes the output values from `at` on.
-template <class Finisher>
-void add_winograd(Program& program, Images in, Images out, Index padding, bool transposed, Span x,
-                  Span weight, Span bias, Span gates, Span y, Finisher finish) {
-  const Index ci = in.channels, co = out.channels;
-  const Index cells = out.count * ceil_div(out.height, 2) * ceil_div(out.width, 2);
-  const Index wanted = std::clamp<Index>(cells / (4 * program.threads), CELLS, 3 * CELLS);
-  auto w = std::make_shared<Winograd>(in, out, transposed ? 2 - padding : padding, wanted);
-  program.need_scratch(w->scratch());
-
-  const Span kernel = program.allocate(POINTS * ci * co);  // [point][input][output]
-  program.add(ci / LANES, {weight}, {kernel}, [=](Index task, float*) {
-    alignas(64) float taps[9][LANES * LANES];
-    const Index k = task * LANES;
-    for (Index n = 0; n < co; n += LANES) {
-      for (int tap = 0; tap < 9; ++tap)
-        if (transposed) transpose(taps[tap], LANES, weight.data + ((8 - tap) * co + n) * ci + k, ci);
-        else
-          for (int i = 0; i < LANES; ++i) store(taps[tap] + i * LANES, load(weight.data + (tap * ci + k + i) * co + n));
-      for (int i = 0; i < LANES; ++i) {
-        Vec values[9], points[16];
-        for (int tap = 0; tap < 9; ++tap) values[tap] = load(taps[tap] + i * LANES);
-        both_ways<3, 4>(values, points, KernelLine());
-        for (int e = 0; e < 16; ++e) store(kernel.data + (e * ci + k + i) * co + n, points[e]);
-      }
-    }
+template <int R>
+void add_winograd(Program& program, const Convolve& op) {
+  using Pass = WinogradConvolution<R>;
+  auto passes = std::make_shared<std::vector<Pass>>();
+  Index size = 0, cells = 0;
+  for (const auto& pass : winograd_passes<R>(op.in, op.out, op.window, op.transposed)) {
+    size += passes->emplace_back(pass, op).starts[Pass::POINTS];
+    cells += pass.cells;
+  }
+  const Span kernel = program.temporary(size);
+  // Enough cells at a time to pay for reading the weights, and enough tasks to even out the threads.
+  const Index most = std::clamp<Index>(round_up(cells / (4 * program.threads), 6), 12, knob("CELLS", 24));
+  struct Job { const Pass* pass; Index first, second; };
+  std::vector<Job> packing, blocks;
+  float* next = kernel.data;
+  for (Pass& pass : *passes) {
+    pass.kernel = next, next += pass.starts[Pass::POINTS];
+    for (size_t part = 0; part < pass.parts.size(); ++part)
+      for (Index k = 0; k < op.in.channels; k += LANES) packing.push_back({&pass, Index(part), k});
+    program.need_scratch(most * pass.pitch);
+  }
+  for (Index first = 0; first < passes->front().cells; first += most)  // No pass has more cells.
+    for (const Pass& pass : *passes)
+      if (first < pass.cells) blocks.push_back({&pass, first, std::min(most, pass.cells - first)});
+  program.add(packing.size(), {op.weight}, {kernel}, [passes, packing](Index task, float*) {
+    packing[task].pass->pack(packing[task].first, packing[task].second);
   });
-
-  program.add(w->bands.count(), {x, kernel, bias, gates}, {y}, [=](Index task, float* scratch) {
-    const Band band = w->bands[task];
-    float *inputs = scratch + w->bands.scratch(), *sums = inputs + POINTS * w->in_plane;
-    w->bands.copy(band, x.data, scratch);
-    const Index total = band.images * band.rows * w->across, plane = w->out_plane;
-    for (Index first = 0; first < total; first += CELLS) {
-      const Index count = std::min(CELLS, total - first);
-      w->transform_inputs(band, first, count, scratch, inputs);
-      for (Index e = 0; e < POINTS; ++e)
-        for (Panel panel : w->panels) {
-          const Product product{inputs + e * w->in_plane, w->channels.data(), int(ci),
-                                kernel.data + e * ci * co + panel.first, co};
-          for (Index cell = 0; cell < count;) {
-            const int rows = next_rows(count - cell, panel.vecs);
-            float* to = sums + e * plane + cell * co + panel.first;
-            pick_tile(rows, panel.vecs)(product, w->cells.data() + cell, ZEROS, 0, to, co);
-            cell += rows;
-          }
-        }
-      for (Index cell = 0; cell < count; ++cell) {
-        Index where[4];
-        w->outputs_of(band, first + cell, where);
-        float* own = sums + cell * co;  // The four outputs take the place of the first four points.
-        for (Index n = 0; n < co; n += LANES) {
-          Vec points[16], values[4];
-#pragma GCC unroll 16
-          for (int e = 0; e < 16; ++e) points[e] = load(own + e * plane + n);
-          both_ways<4, 2>(points, values, OutputLine());
-          const Vec offset = bias.data ? load(bias.data + n) : Vec{};
-          for (int e = 0; e < 4; ++e) store(own + e * plane + n, values[e] + offset);
-        }
-        for (int e = 0; e < 4; ++e)
-          if (where[e] >= 0) finish(where[e], own + e * plane, int(co));
-      }
-    }
-  });
-}
-
-void add_winograd_gradient(Program& program, Images in, Images out, Index padding, Span x, Span dy,
-                           Span gradient) {
-  const Index ci = in.channels, co = out.channels, size = POINTS * ci * co;
-  auto w = std::make_shared<Winograd>(in, out, padding, 3 * CELLS);
-  program.need_scratch(w->scratch());
-  // As for the direct gradient, the slices of the sum depend on the shape alone.
-  const Index bands = w->bands.count();
-  const Index slices = std::clamp<Index>(dy.size / co / 2048 * 2, 2, 16), used = std::min(slices, bands);
-  const Span partial = program.allocate(used * size);
-
-  program.add(used, {x, dy}, {partial}, [=](Index slice, float* scratch) {
-    float *inputs = scratch + w->bands.scratch(), *slopes = inputs + POINTS * w->in_plane;
-    const Index plane = w->out_plane;
-    bool fresh = true;
-    for (Index index = bands * slice / used; index < bands * (slice + 1) / used; ++index) {
-      const Band band = w->bands[index];
-      w->bands.copy(band, x.data, scratch);
-      const Index total = band.images * band.rows * w->across;
-      for (Index first = 0; first < total; first += CELLS, fresh = false) {
-        const Index count = std::min(CELLS, total - first);
-        w->transform_inputs(band, first, count, scratch, inputs);
-        for (Index cell = 0; cell < count; ++cell) {
-          Index where[4];
-          w->outputs_of(band, first + cell, where);
-          for (Index n = 0; n < co; n += LANES) {
-            Vec values[4], points[16];
-            for (int e = 0; e < 4; ++e) values[e] = where[e] < 0 ? Vec{} : load(dy.data + where[e] + n);
-            both_ways<2, 4>(values, points, OutputLineBack());
-#pragma GCC unroll 16
-            for (int e = 0; e < 16; ++e) store(slopes + e * plane + cell * co + n, points[e]);
-          }
-        }
-        for (Index e = 0; e < POINTS; ++e)
-          for (Panel panel : w->panels) {
-            const Product product{inputs + e * w->in_plane, w->cells.data(), int(count),
-                                  slopes + e * plane + panel.first, co};
-            for (Index k = 0; k < ci;) {
-              const int rows = next_rows(ci - k, panel.vecs);
-              float* sums = partial.data + slice * size + (e * ci + k) * co + panel.first;
-              pick_tile(rows, panel.vecs)(product, w->channels.data() + k, fresh ? ZEROS : sums,
-                                          fresh ? 0 : co, sums, co);
-              k += rows;
-            }
-          }
-      }
-    }
-  });
-
-  program.add(ci / LANES, {partial}, {gradient}, [=](Index task, float*) {
-    for (Index at = task * LANES * co; at < (task + 1) * LANES * co; at += LANES) {
-      Vec points[16] = {}, taps[9];
-      for (Index slice = 0; slice < used; ++slice)
-        for (int e = 0; e < 16; ++e) points[e] += load(partial.data + slice * size + e * ci * co + at);
-      both_ways<4, 3>(points, taps, KernelLineBack());
-      for (int tap = 0; tap < 9; ++tap) store(gradient.data + tap * ci * co + at, taps[tap]);
-    }
+  with_constant<ANY>(op.finish().ending(), [&](auto ending) {
+    program.add(blocks.size(), {op.x, kernel, op.bias, op.addend, op.gates}, {op.y}, [passes, blocks](Index task, float* scratch) {
+      blocks[task].pass->template run<decltype(ending)::value>(blocks[task].first, blocks[task].second, scratch);
+    });
   });
 }

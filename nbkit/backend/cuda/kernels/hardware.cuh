@@ -47,7 +47,7 @@ NB_INLINE unsigned to_tf32(float x) {
 //   b: (t, g), (t + 4, g)
 //   c: (g, 2 t), (g, 2 t + 1), (g + 8, 2 t), (g + 8, 2 t + 1)
 // as CUTLASS's mma_traits_sm80.hpp gives it for SM80_16x8x8_F32TF32TF32F32_TN.
-NB_INLINE void mma_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+NB_INLINE void mma_tf32(float* c, const unsigned (&a)[4], const unsigned (&b)[2]) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

@@ -1,4 +1,4 @@
-// What generated kernels need for their reductions, which use no atomics.
+// Sums and maxima over threads and over blocks, in an order that timing does not change.
 #include "common.cuh"
 
 // Combines the values of `together` threads that are `apart` from one another, in a fixed order.
@@ -16,4 +16,42 @@ NB_INLINE float combine_threads(float value, int part, int together, int apart) 
     }
   }
   return value;
+}
+
+// Combines the `values` of the `slices` blocks of one `set`, thread by thread, and returns true in
+// the one block that then has the results. Bit i of MAXIMA says that value i is a maximum.
+//
+// The slices are the leaves of a tree. The last block to arrive at a node reads what all of the
+// node's children stored, in their order, and goes on upwards. No block waits for another. Each set
+// has room for 2 * slices blocks' values in `parts`, and for `slices` counts in `arrivals`, which
+// are zero before and afterwards.
+template <int BLOCK_SIZE, unsigned MAXIMA, int COUNT>
+NB_INLINE bool combine_blocks(float (&values)[COUNT], float* parts, unsigned* arrivals, int set,
+                              int slice, int slices) {
+  constexpr int CHILDREN = 16, SIZE = COUNT * BLOCK_SIZE, TOGETHER = COUNT <= 4 ? 8 : 1;
+  __shared__ bool is_last;
+  if (slices == 1) return true;
+  parts += 2ll * set * slices * SIZE + threadIdx.x, arrivals += set * slices;
+  while (slices > 1) {
+    const int node = slice / CHILDREN, left = slices - node * CHILDREN;
+    const int children = left < CHILDREN ? left : CHILDREN;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) parts[slice * SIZE + i * BLOCK_SIZE] = values[i];
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) is_last = atomicInc(arrivals + node, children - 1) == children - 1;
+    __syncthreads();
+    if (!is_last) return false;
+    __threadfence();
+#pragma unroll TOGETHER
+    for (int child = 0; child < children; ++child)
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {  // Past this multiprocessor's cache, which may be stale.
+        const float other = __ldcg(parts + (node * CHILDREN + child) * SIZE + i * BLOCK_SIZE);
+        values[i] = !child ? other : MAXIMA >> i & 1 ? maximum(values[i], other) : values[i] + other;
+      }
+    parts += slices * SIZE, slice = node, slices = (slices + CHILDREN - 1) / CHILDREN;
+    arrivals += slices;
+  }
+  return true;
 }

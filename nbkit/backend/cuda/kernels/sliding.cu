@@ -1,6 +1,6 @@
 // Grouped convolutions and max pooling. A thread computes one result, and neighbouring threads
 // take neighbouring channels, so that their reads coalesce and the taps' re-reads hit the cache.
-#include "common.cuh"
+#include "reduce.cuh"
 
 // Two shapes (count, height, width, channels), and then down and across the window's
 // (kernel, stride, padding, dilation).
@@ -58,24 +58,26 @@ extern "C" __global__ void grouped(const int4* geometry, const float* x, const f
   }
 }
 
-// Writes one gradient of `size` weights for each slice of `length` pixels.
+// A thread adds up one of the `size` weights' gradients over a slice of `length` pixels.
 extern "C" __global__ void grouped_gradient(const int4* geometry, const float* image,
-                                            const float* features, float* parts, int count, int size,
-                                            int length, int groups) {
+                                            const float* features, float* out, float* parts,
+                                            unsigned* arrivals, int size, int length, int groups) {
   const Geometry g = *reinterpret_cast<const Geometry*>(geometry);
   const int rows = g.image.w / groups, pixels = g.features.x * g.features.y * g.features.z;
-  FOR_EACH(index, count) {
-    const Place w = place_of(int(index) % size, {g.down.x, g.across.x, rows, g.features.w});
-    const int channel = w.c / (g.features.w / groups) * rows + w.x, first = int(index) / size * length;
-    float sum = 0.f;
+  const int index = blockIdx.x * THREADS + threadIdx.x;
+  float sum[1] = {};
+  if (index < size) {
+    const Place w = place_of(index, {g.down.x, g.across.x, rows, g.features.w});
+    const int channel = w.c / (g.features.w / groups) * rows + w.x, first = blockIdx.y * length;
     for (int pixel = first; pixel < first + length && pixel < pixels; ++pixel) {
       const Place p = place_of(pixel * g.features.w, g.features);
       const int row = met(g.down, p.y, w.n, g.image.y), column = met(g.across, p.x, w.y, g.image.z);
       if (row >= 0 && column >= 0)
-        sum = fmaf(image[at(g.image, p.n, row, column) + channel], features[pixel * g.features.w + w.c], sum);
+        sum[0] = fmaf(image[at(g.image, p.n, row, column) + channel], features[pixel * g.features.w + w.c], sum[0]);
     }
-    parts[index] = sum;
   }
+  if (combine_blocks<THREADS, 0>(sum, parts, arrivals, blockIdx.x, blockIdx.y, gridDim.y) && index < size)
+    out[index] = sum[0];
 }
 
 // The place in `x` of the first largest value in a window, or of a NaN.

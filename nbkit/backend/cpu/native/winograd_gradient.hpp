@@ -1,0 +1,95 @@
+// A weight's gradient by Winograd's method: the convolution run backwards.
+//
+// Each point's gradient is a matrix product over the cells. A slice's is gathered in scratch, and
+// only what it gives for the taps is stored.
+template <int R>
+struct WinogradGradient : WinogradPass<R> {
+  using Pass = WinogradPass<R>;
+  using Pass::POINTS, Pass::in, Pass::out, Pass::parts, Pass::in_width, Pass::out_width, Pass::cells;
+
+  WeightGradient op;
+  std::vector<Panel> panels = cut_panels(out.channels);
+  Index blocks = ceil_div(cells, knob("GCELLS", 64)), most = ceil_div(cells, blocks);  // Cells are transformed by blocks.
+  // A cell's scratch has a plane for each point: the output's gradient, and then each part's input.
+  Index plane = out_width + parts.size() * in_width, pitch = odd_lines(POINTS * plane);
+  Index point_size = odd_lines(in.channels * out_width);
+  std::vector<int> cell_steps, channel_rows;
+
+  WinogradGradient(const Pass& pass, const WeightGradient& op) : Pass(pass), op(op) {
+    for (int cell = 0; cell < most; ++cell) cell_steps.push_back(int(cell * pitch));
+    for (int k = 0; k < MOST_ROWS; ++k) channel_rows.push_back(k);
+  }
+
+  Index scratch() const { return most * pitch + parts.size() * POINTS * point_size; }
+  float* sums(float* scratch, Index part, int point) const {
+    return scratch + most * pitch + (part * POINTS + point) * point_size;
+  }
+
+  // Adds a block to the sums of parts [first, last).
+  void add_block(Index block, bool is_first, Index first, Index last, float* scratch) const {
+    const Index start = cells * block / blocks, count = cells * (block + 1) / blocks - start;
+    for (Index cell = 0; cell < count; ++cell) {
+      const auto at = this->place(start + cell);
+      float* own = scratch + cell * pitch;
+      Index where[CELL * CELL];
+      const float* pixels[CELL * CELL];
+      this->find_outputs(at, where);
+      for (int i = 0; i < CELL * CELL; ++i) pixels[i] = where[i] < 0 ? this->zeros.data() : op.dy.data + where[i];
+      Pass::template transform<typename Lines<R>::OutputBack>(pixels, out.channels, own, plane);
+      for (Index part = first; part < last; ++part)
+        this->transform_input(op.x.data, at, part, own + out_width + part * in_width, plane);
+    }
+    const Index turns = panels.size() * ceil_div(in.channels, rows_for(panels[0].vecs));
+    for (int point = 0; point < POINTS; ++point) {
+      const float* slopes = scratch + point * plane;
+      Prefetcher later(slopes + plane, plane, point + 1 < POINTS ? count : 0, pitch, turns);
+      for (Index part = first; part < last; ++part) {
+        if (this->is_zero(part, point)) continue;
+        for (Panel panel : panels)
+          for (Index k = 0; k < in.channels;) {
+            const int rows = next_rows(in.channels - k, panel.vecs), width = panel.width();
+            const float* inputs = slopes + out_width + part * in_width + k;
+            const Product product{inputs, cell_steps.data(), int(count), slopes + panel.first, pitch};
+            float* to = sums(scratch, part, point) + panel.first * in.channels + k * width;
+            later.turn();
+            pick_tile(rows, panel.vecs)(product, channel_rows.data(), is_first ? ZEROS : to, is_first ? 0 : width, to, width);
+            k += rows;
+          }
+      }
+    }
+  }
+
+  // Points that `is_zero` hold anything, but reach only the taps that the part lacks.
+  void store_taps(Index part, float* scratch, float* weights) const {
+    float* taps[R * R];
+    for (int i = 0; i < R * R; ++i)
+      taps[i] = this->tap(part, i) < 0 ? nullptr : weights + this->tap(part, i) * in.channels * out_width;
+    const float* from = sums(scratch, part, 0);
+    const Index apart = point_size, width = out_width;
+    for (Panel panel : panels)
+      for (Index k = 0; k < in.channels; ++k)
+        for (Index n = panel.first; n < panel.first + panel.width(); n += LANES, from += LANES)
+          both_ways<typename Lines<R>::KernelBack>(
+              [&](int point) NB_LAMBDA { return load(from + point * apart); },
+              [&](int i, Vec value) NB_LAMBDA { if (taps[i]) store(taps[i] + k * width + n, value); });
+  }
+};
+
+template <int R>
+void add_winograd_gradient(Program& program, const WeightGradient& op) {
+  const auto w = std::make_shared<WinogradGradient<R>>(winograd_passes<R>(op.image, op.features, op.window, false)[0], op);
+  program.need_scratch(w->scratch());
+  const Index blocks = w->blocks, slices = std::min<Index>(blocks, 16), parts = w->parts.size();
+  const Index cuts = program.threads == 1 ? 1 : std::min(parts, ceil_div(2 * program.threads, slices));
+  const PartialSums partial(program, op, slices, false);
+  program.add(slices * cuts, {op.x, op.dy}, partial.spans(), [=](Index task, float* scratch) {
+    const Index slice = task / cuts, cut = task % cuts, start = blocks * slice / slices;
+    const Index first = parts * cut / cuts, last = parts * (cut + 1) / cuts;
+    for (Index block = start; block < blocks * (slice + 1) / slices; ++block) {
+      if (cut == 0) partial.add_to_bias(slice, block == start, block, blocks);
+      w->add_block(block, block == start, first, last, scratch);
+    }
+    for (Index part = first; part < last; ++part) w->store_taps(part, scratch, partial.weights(slice));
+  });
+  partial.finish(program);
+}

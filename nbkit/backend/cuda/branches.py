@@ -1,0 +1,52 @@
+"""Arranges a segment's launches on the two branches of a graph.
+
+Nothing needs a weight's gradient until the update, so those go on a side branch, and fill the
+multiprocessors that the main branch's small products leave idle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbkit.backend import ops
+from nbkit.backend.buffer import Buffer
+from nbkit.backend.cuda.launches import Launches
+from nbkit.backend.cuda.runtime import Gpu, Node
+
+
+class Graph:
+    """Calling this starts a CUDA graph. It keeps the nodes, which keep the memory that it uses."""
+
+    def __init__(self, gpu: Gpu, parts: Sequence[Sequence[Node]]) -> None:
+        self.parts, self._replay = parts, gpu.capture(parts)
+
+    def __call__(self) -> None:
+        self._replay()
+
+
+def arrange(gpu: Gpu, operations: list[ops.Op], tf32: bool) -> list[Node]:
+    """Return a node for each operation. They give the result of running those in order."""
+    main, side = Launches(gpu, tf32), Launches(gpu, tf32)
+    nodes: list[Node] = []
+    running: dict[int, ops.Op] = {}  # On the side branch, and not yet waited for.
+    last_main = None
+
+    def overlap(some: Sequence[Buffer], others: Sequence[Buffer]) -> bool:
+        starts = {buffer: gpu.address(buffer.array) for buffer in (*some, *others)}
+        return any(-a.size < (starts[a] - starts[b]) / 4 < b.size for a in some for b in others)
+
+    for index, op in enumerate(operations):
+        if isinstance(op, ops.WeightGradient) and last_main is not None:
+            nodes.append(Node(side.launch(op), True, last_main))
+            running[index] = op
+            continue
+        conflicts = (
+            at
+            for at, other in reversed(running.items())
+            if overlap(op.outputs(), other.buffers()) or overlap(op.buffers(), other.outputs())
+        )
+        if (after := next(conflicts, None)) is not None:
+            running = {at: other for at, other in running.items() if at > after}
+        nodes.append(Node(main.launch(op), False, after))
+        last_main = index
+    return nodes

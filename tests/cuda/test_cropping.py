@@ -1,0 +1,196 @@
+"""Batches that are cut on the GPU, several steps for each call."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import nbkit as nk
+from nbkit.data import device_crops
+from nbkit.data.device_crops import DeviceCrops, cropping_of
+from nbkit.run.control import loop
+from tests.support import devices, small, viewer
+
+GPUS = [n for n in devices.BACK_ENDS if n.startswith(("cuda", "emul")) and "reference" not in n]
+
+
+@pytest.fixture(params=GPUS[-1:])
+def gpu(request):
+    return devices.make(request.param)
+
+
+@pytest.fixture
+def long_calls(monkeypatch):
+    """Steps go in calls as long as on a GPU that is quick."""
+    monkeypatch.setattr(loop.Speedometer, "speed", property(lambda _: 1e5, lambda *_: None), False)
+
+
+def on_host(monkeypatch):
+    monkeypatch.setattr(device_crops, "MEMORY_SHARE", 0)
+
+
+def images_on_device(run):
+    return run._view.loader.usage().images_on_device
+
+
+def drawn_crops(rng):
+    def images(scale, channels, dtype):
+        arrays = [rng.random((scale * h, scale * w, channels)) for h, w in sides]
+        top = {"uint8": 255, "uint16": 40000}.get(dtype, 1)
+        return nk.get_images([(top * a).astype(dtype) for a in arrays], "auto", axes="YXC")
+
+    sides, types = rng.integers(7, 15, (5, 2)), ["uint8", "uint16", "float32"]
+    channels, scale = int(rng.choice([1, 3, 5])), int(rng.integers(1, 4))
+    options = {
+        "size": [5, (4, 7), 1][rng.integers(3)],
+        "noise": [0, 0.1, (0, 0.3)][rng.integers(3)],
+        "noise_power": [1, 2.5][rng.integers(2)],
+        "normalize": [None, True, "percentile"][rng.integers(3)],
+        "augment": rng.random() < 0.8,
+        "shuffle_channels": rng.random() < 0.4,
+    }
+    if rng.random() < 0.5:
+        return nk.Crops(
+            images(scale, channels, rng.choice(types)), batch_size=5, scale=scale, **options
+        )
+    others = channels if options["shuffle_channels"] else 2
+    x, y = images(1, channels, rng.choice(types)), images(scale, others, rng.choice(types))
+    return nk.Crops(x, batch_size=5, targets=y, scale=scale, **options)
+
+
+@pytest.mark.parametrize("number", range(30))
+def test_the_device_cuts_the_hosts_batches_to_the_bit(gpu, number):
+    rng = np.random.default_rng(number)
+    data, rows = drawn_crops(rng), range(number % 3, 5)
+    seed, step = int(rng.integers(2**62)), int(rng.choice([0, 203, 2**33]))
+    with gpu.active():
+        shapes = [(len(rows), *shape) for shape in (data.x_shape, data.y_shape)]
+        x, y = (gpu.zeros(int(np.prod(shape))).reshape(shape) for shape in shapes)
+        channel = gpu.channel(gpu.zeros(1), gpu.zeros(1), cropping_of(data, x, y, rows.start))
+        crops, end = DeviceCrops(data, seed, rows, gpu, lambda targets: None), step + 9
+        while step < end:
+            windows = crops.windows(step, 4)
+            channel.start([], [[0.0]] * len(windows), windows)
+            channel.collect(wait=True)
+            step += len(windows)
+            for ours, expected in zip((x, y), data.batch(step - 1, seed), strict=True):
+                np.testing.assert_array_equal(gpu.download(ours), expected[rows.start :])
+
+
+def steered(device):
+    model = nk.Sequential(nk.Conv(3, 1), nk.Dropout(0.1))
+    optimizer = nk.Adam(0.01, schedule=nk.CosineSchedule(30))
+    halve = nk.every(37, lambda moment: moment.set(rate_scale=37 / moment.step))
+    options = {"validation": small.held_out(), "validate_every": 50, "callbacks": [halve]}
+    run = nk.Run(model, small.crops(size=4), optimizer, device=device, **options)
+    run.step(61)
+    run.set(learning_rate=0.02)
+    run.step(60)
+    run.rewind(100)
+    run.step(20)
+    return run
+
+
+def test_long_calls_give_the_run_that_the_ring_gives(gpu, long_calls, monkeypatch):
+    run = steered(gpu)
+    assert images_on_device(run) == sum(picture.nbytes for picture in small.pictures())
+    assert [edit.step for edit in run.edits] == [37, 61, 74, 111]
+    on_host(monkeypatch)
+    expected = steered(gpu)
+    assert images_on_device(expected) is None
+    small.assert_same_run(run, expected)
+
+
+def test_hundreds_of_steps_take_few_calls(long_calls):
+    device = devices.make("emulated", idle=True)
+    run = small.run(device=device, validate_every=1000)
+    run.step(1000)
+    device.xp.machine.calls.clear()
+    run.step(640)
+    calls = device.xp.machine.calls
+    assert calls["graph", "nbkit-run"] < 640 / 5
+    assert not {what for what, _ in calls} & {"allocate", "capture", "kernel"}
+
+
+class Ending(nk.Schedule):
+    rate: float
+
+    def get_learning_rate(self, learning_rate, epoch):
+        return self.rate if 7 <= epoch < 8 else learning_rate
+
+
+@pytest.mark.filterwarnings("ignore:Training diverged")
+@pytest.mark.parametrize(("rate", "state"), [(-1, "failed"), (1e38, "diverged")])
+def test_a_step_that_goes_wrong_within_a_call_halts_there(gpu, long_calls, rate, state):
+    def make(device):
+        optimizer = nk.SGD(0.1, schedule=Ending(rate))
+        run = nk.Run(nk.Conv(3, 1), small.crops(size=4), optimizer, device=device)
+        run.start(100)
+        small.eventually(lambda: run.state == state)
+        return run
+
+    run, expected = make(gpu), make("cpu")
+    assert run.steps_done == expected.steps_done >= 35
+    np.testing.assert_allclose(run.history["loss"], expected.history["loss"], rtol=0.02)
+
+
+def test_images_that_stop_fitting_go_through_the_ring(gpu, monkeypatch):
+    def make():
+        data = nk.Crops(nk.get_images(small.pictures(40)), 4, 2)
+        (run := nk.Run(nk.Conv(3, 1), data, nk.Adam(), device=gpu)).step(30)
+        return run
+
+    def upload_some(self, indices):
+        if self.nbytes > 20_000:
+            raise MemoryError
+        upload(self, indices)
+
+    expected, upload = make(), DeviceCrops._upload
+    monkeypatch.setattr(DeviceCrops, "_upload", upload_some)
+    run = make()
+    assert images_on_device(run) is None
+    small.assert_same_run(run, expected)
+
+
+def test_a_users_code_keeps_the_ring(gpu):
+    class Inverted(nk.Crops):
+        def fill(self, n, seed, x, y):
+            super().fill(n, seed, x, y)
+            x[...] = 1 - x
+
+    transformed = small.crops(transform=lambda x, y, rng: (1 - x, y))
+    for data in transformed, Inverted(nk.get_images(small.pictures()), 8, 4):
+        assert images_on_device(small.run(data=data, device=gpu)) is None
+
+
+def test_a_damaged_file_and_wrong_targets_are_dealt_with_as_on_the_host(gpu, tmp_path):
+    for index, picture in enumerate(small.pictures(4, 40, 40)):
+        Image.fromarray(picture).save(tmp_path / f"{index}.png")
+    (tmp_path / "2.png").write_bytes((tmp_path / "2.png").read_bytes()[:900])
+    losses = []
+    for device in gpu, "cpu":
+        with pytest.warns(UserWarning, match="2.png"):  # noqa: PT031
+            run = nk.Run(nk.Conv(3, 1), nk.Crops(tmp_path, 4, 4), nk.Adam(), device=device)
+            run.fit(10, progress=False)
+        losses.append(run.history["loss"])
+    np.testing.assert_allclose(*losses, rtol=0.01)
+
+    labels = [np.full((8, 8), 7 * (index == 199), np.uint8) for index in range(200)]
+    data = nk.Crops(small.pictures(200, 8, 8), 2, 4, targets=nk.get_images(labels, "labels"))
+    run = nk.Run(nk.Conv(2, 1), data, nk.Adam(), loss="cross_entropy", device=gpu)
+    with pytest.raises(ValueError, match="but one is 7"):
+        run.fit(500, progress=False)
+
+
+def test_the_loader_panel_shows_the_batches_and_where_they_are_cut(gpu):
+    run = small.run(device=gpu)
+    run.step(3)
+    run.set_loader(buffers=3)
+    small.eventually(lambda: [slot.state for slot in run.loader.inspect()] == ["ready"] * 3)
+    panel = nk.LoaderPanel(run)
+    texts = viewer.texts(panel.figure())
+    assert {"batches 3 to 66 · ready", "cut on the GPU, from 8.06 kB of images there"} <= set(texts)
+    for slot in run.loader.inspect(samples=2):
+        np.testing.assert_array_equal(slot.samples[0], small.crops().batch(slot.batch)[0][:2])
+    panel.slot.value = 1
+    assert panel.figure().axes
+    panel.close()
