@@ -61,13 +61,43 @@ def test_the_wheel_trains_and_carries_the_notebooks(tmp_path, compiler):
 
 
 @pytest.mark.slow
-def test_the_panels_also_work_on_ipykernel_6(tmp_path):
+def test_the_panels_also_work_on_colabs_ipykernel_and_ipython(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path]
-    subprocess.run([*install, "ipykernel<7", "nest-asyncio"], check=True)
+    subprocess.run(
+        [
+            *install,
+            "ipykernel==6.17.1",
+            "ipython==7.34.0",
+            "backcall",
+            "pickleshare",
+            "decorator",
+            "nest-asyncio",
+        ],
+        check=True,
+    )
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     version = [sys.executable, "-c", "import ipykernel; print(ipykernel.__version__)"]
-    assert subprocess.check_output(version, env=environment, text=True).startswith("6.")
+    assert subprocess.check_output(version, env=environment, text=True).startswith("6.17.1")
     tests = ["tests/panels", "tests/run/test_cells.py", "tests/browser/test_lab.py"]
     command = [sys.executable, "-m", "pytest", "-q", *tests]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
+
+
+def test_nothing_at_import_or_in_saving_needs_posix(tmp_path):
+    """Other libraries are loaded first, as they would take the pretence further."""
+    code = f"""
+import os, subprocess, sys, nbkit, nbkit.cluster.local.workers
+for name in [name for name in sys.modules if name.startswith("nbkit")]:
+    del sys.modules[name]
+sys.platform, sys.modules["fcntl"] = "win32", None
+del os.fork, os.register_at_fork
+subprocess.CREATE_NEW_PROCESS_GROUP, subprocess.CREATE_NO_WINDOW = 0x200, 0x8000000
+import numpy as np, nbkit as nk, nbkit.cluster.local.workers as workers
+data = nk.Arrays(np.ones((2, 3), np.float32), batch_size=2)
+nk.Run(nk.Dense(3), data, nk.Adam(), device="reference").save({str(tmp_path / "run")!r})
+print(workers._detached())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == f"{{'creationflags': {0x8000200}}}\n"
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]

@@ -85,5 +85,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     from nbkit.base.checks import suggest
+    from nbkit.functional.tensor import OTHER_NAMES
 
-    raise AttributeError(f"nbkit.functional has no {name!r}. {suggest(name, __all__)}")
+    hint = OTHER_NAMES.get(name) or suggest(name, __all__)
+    raise AttributeError(f"nbkit.functional has no {name!r}. {hint}")

@@ -100,14 +100,14 @@ _UFUNCS = {
 """What NumPy calls for an operator with an array on its left."""
 
 
-def _refuse(library: str, function: Any) -> NoReturn:
+def _refuse(library: str, function: Any, more: str = "") -> NoReturn:
     name = getattr(function, "__name__", str(function))
     name = {"concatenate": "cat", "absolute": "abs", "clip": "clamp"}.get(name, name)
     fix = f"F.{name}" if name in (*_METHODS, "cat", "where") else "its functions"
     raise TypeError(
         f"{library}'s {getattr(function, '__name__', name)} cannot take an nbkit tensor, which has "
         f"no values while forward is traced. Import nbkit.functional as F, and use {fix}. Code on "
-        "NumPy arrays goes in an nk.Layer, with its own backward."
+        f"NumPy arrays goes in an nk.Layer, with its own backward.{more}"
     )
 
 
@@ -141,7 +141,7 @@ class Operand:
     def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
         parts = tuple(node(part) if isinstance(part, Operand) else part for part in parts)
-        if any(isinstance(part, Node) and part.op in _MASKS for part in parts):
+        if any(isinstance(part, Node) and _is_mask(part) for part in parts):
             raise IndexError(
                 "A mask cannot index a tensor, as the result's shape would depend on the values. "
                 "Multiply by the mask, or use F.where(mask, a, b)."
@@ -160,7 +160,7 @@ class Operand:
             return len(self.shape)
         if name.startswith("_"):
             raise AttributeError(name)
-        hint = _LOOK if name in ("item", "numpy", "tolist") else _OTHER_NAMES.get(name)
+        hint = _LOOK if name in ("item", "numpy", "tolist") else OTHER_NAMES.get(name)
         raise AttributeError(
             f"{type(self).__name__} has no {name!r}. {hint or checks.suggest(name, _METHODS)}"
         )
@@ -179,8 +179,25 @@ class Operand:
         _refuse("PyTorch", function)
 
 
-_MASKS = Function.LESS, Function.LESS_EQUAL, Function.EQUAL
-_OTHER_NAMES = {
+def _is_mask(x: Node) -> bool:
+    """Return whether a node is a comparison, or made of comparisons with &, |, ~, * and views."""
+    match x.op:
+        case Function.LESS | Function.LESS_EQUAL | Function.EQUAL:
+            return True
+        case Function.SUBTRACT:
+            return x.inputs[0].attrs.get("value") == 1 and _is_mask(x.inputs[1])
+        case Function.MINIMUM | Function.MAXIMUM | Function.MULTIPLY:
+            return all(map(_is_mask, x.inputs))
+        case "reshape" | "permute" | "expand" | "select" | "place" | "detach":
+            return all(map(_is_mask, x.inputs))
+    return False
+
+
+OTHER_NAMES = {
+    "square": "Use x**2.",
+    "zeros_like": "Use np.zeros(x.shape), or just 0.",
+    "ones_like": "Use np.ones(x.shape), or just 1.",
+    **dict.fromkeys(["repeat", "expand", "expand_as"], "Add np.zeros(shape), which broadcasts."),
     "view": "Use reshape.",
     "size": "Use shape.",
     "max": "Use amax, or F.maximum.",
@@ -238,7 +255,7 @@ class Tensor(Operand):
     __int__ = __index__ = __float__
 
     def __array__(self, *details: Any, **options: Any) -> NoReturn:
-        _refuse("NumPy", np.array)
+        _refuse("NumPy", np.array, " To index an array with a tensor, use F.embedding.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the graph behind when a model that kept a tensor is copied or sent."""

@@ -37,6 +37,8 @@ class Trace:
         """Where each of the model's layers is in it, by the layer's id."""
         self.parameters: dict[Any, Node] = {}
         """A placeholder for each of the model's parameters and running statistics."""
+        self.values_read = set[Any]()
+        """The parameters whose present `value` was looked at."""
         self.takes_others = True
         """Whether any other parameter is taken as a constant. If not, using one is a mistake."""
         self.build: Callable[[Trace, Any, Shape], None] | None = None

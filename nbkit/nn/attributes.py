@@ -6,19 +6,23 @@ drawn at random in the constructor, is stored beside that call.
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Iterator, Mapping
+from operator import eq
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkit.base import code
+from nbkit.base import checks, code
 from nbkit.base.arguments import from_config, from_stored, only_types, to_stored, types_in
+from nbkit.nn import building
 from nbkit.nn.layer import Layer
 from nbkit.nn.model import makes_weights
 from nbkit.nn.module import Module
 from nbkit.nn.parameter import Parameter
+from nbkit.nn.tracing import Graph
 
 
 class Assignment(NamedTuple):
@@ -65,11 +69,12 @@ def remade(model: Layer) -> tuple[Layer, list[Assignment]]:
         return model, []
     types = {code.name_of(kind): kind for kind in own_types(model)}
     with only_types(types):
-        twin, needed = from_config(Layer, model.config(), "model"), []
+        twin, needed, unstored = construct(model.config()), [], []
         twins = {place.path: place.layer for place in twin._walk()}
         for path, layer, _ in model._walk():
             for name, value in _attributes(layer).items() if path in twins else ():
                 text = _text(value)
+                unstored += [f"{path}.{name}".lstrip(".")] * (text is None)
                 if text is not None and text != _text(getattr(twins[path], name, NotImplemented)):
                     needed.append(Assignment(path, name, value))
                     setattr(twins[path], name, _restored(json.loads(text)))
@@ -80,7 +85,25 @@ def remade(model: Layer) -> tuple[Layer, list[Assignment]]:
             f"{type(model).__name__} cannot be stored, as its constructor's arguments do not "
             f"describe its {where}. Make and share layers and parameters inside __init__."
         )
+    if unstored and not _computes_alike(model, twin):
+        checks.warn(
+            f"Once loaded, this {type(model).__name__} will compute something else, as its "
+            f"{', '.join(unstored)} cannot be stored, and is not what its constructor makes. Keep "
+            "settings in attributes that are numbers, text, lists, dicts or plain functions."
+        )
     return twin, needed
+
+
+def construct(config: Mapping[str, Any]) -> Layer:
+    """Return a new model. A constructor may take in layers from outside, so those are copied."""
+    return copy.deepcopy(from_config(Layer, config, "model"))
+
+
+def _computes_alike(model: Layer, twin: Layer) -> bool:
+    shape = building.SAMPLES, *model._check_built()
+    building.build(twin := copy.deepcopy(twin), shape[1:], None)
+    pair = copy.deepcopy(model), twin
+    return all(eq(*(Graph(m, shape, mode).signature() for m in pair)) for mode in (True, False))
 
 
 def _paths(model: Layer) -> set[str]:

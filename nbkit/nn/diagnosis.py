@@ -9,8 +9,9 @@ from nbkit.nn import attributes
 from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss
 from nbkit.nn.model import makes_weights
+from nbkit.nn.module import Module
 from nbkit.nn.objective import Objective
-from nbkit.nn.tracing import Graph, signature
+from nbkit.nn.tracing import Graph
 
 
 def _listed(names: list[str]) -> str:
@@ -28,19 +29,27 @@ def warn_of_mistakes(model: Layer, loss: Loss, objective: Objective) -> None:
             "Call it in forward, or remove it."
         )
     keys = {p: place.key(key) for place in places[::-1] for key, p in place.layer.params.items()}
+    traced = {
+        p
+        for place in places
+        if isinstance(place.layer, Module)
+        for p in place.layer.params.values()
+    }
+    if read := sorted(keys[p] for p in graph.trace.values_read & traced):
+        raise ValueError(
+            f"{name}.forward reads the .value of {_listed(read)}. It is traced once, so training "
+            "would keep the starting value. Use the parameter itself, through F.detach if it is "
+            "to pass on no gradient."
+        )
     reached = objective.gradients(keys)
     if missed := [key for parameter, key in keys.items() if parameter not in reached][::-1]:
         checks.warn(
             f"{_listed(missed)} of {name} gets no gradient, and so will not be trained. The loss "
-            "does not depend on it, or only through F.detach, a comparison, argmin or `.value`. "
+            "does not depend on it, or only through F.detach, a comparison or argmin. "
             "Use it in the first output, in a loss function, or in a term of self.add_loss. To "
             "keep values fixed, hold them in a NumPy array."
         )
-    first, second = (
-        signature([*each.outputs, *(term.weighted for term in each.trace.terms.values())])
-        for each in (graph, Graph(model, graph.x.shape, training=True))
-    )
-    if first != second:
+    if graph.signature() != Graph(model, graph.x.shape, training=True).signature():
         checks.warn(
             f"{name}.forward computes something else each time that it is called. It is traced "
             "once, so random numbers from NumPy or Python, and counters, stay the same in every "

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from nbkit.backend import Array, Device, Shape
+from nbkit.backend.windows import to_float
 from nbkit.base import checks
 from nbkit.base.arguments import Configurable, argument
 from nbkit.base.files import PathLike
@@ -266,6 +267,7 @@ class Layer(Configurable):
         if current() is not None:
             return tracing.call(self, batch, *more, **named)
         if more or named:
+            batch = to_float(batch) if isinstance(batch, np.ndarray) else batch
             return traced(tracing.call)(self, batch, *more, **named)
         return predictor.forward(self, batch, device)
 

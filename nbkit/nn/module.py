@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -137,10 +138,11 @@ class Module(Layer):
         return {k: item for k, item in members(self._attributes()) if isinstance(item, Parameter)}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _INTERNAL and any(members({name: value})):
-            self._check_initialized()
-        elif name in _INTERNAL and "_encoding" in vars(self) and isinstance(value, Layer | list):
+        is_taken = name in _INTERNAL or (name != "forward" and callable(getattr(Module, name, 0)))
+        if is_taken and not sys._getframe(1).f_code.co_filename.startswith(checks.PACKAGE):
             raise AttributeError(f"A Module uses the name {name!r} itself. Choose another.")
+        if not is_taken and any(members({name: value})):
+            self._check_initialized()
         super().__setattr__(name, value)
 
     def _check_initialized(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkit.backend import Array, Device, Shape
 from nbkit.backend.buffer import aligned
-from nbkit.functional.tensor import Operand
+from nbkit.functional.tensor import Operand, Tensor
 from nbkit.graph.node import Node, constant
 from nbkit.graph.primitives import permute
 from nbkit.graph.trace import current
@@ -70,6 +70,8 @@ class Parameter(Operand):
     @property
     def value(self) -> Array:
         """The weights."""
+        if (trace := current()) is not None:
+            trace.values_read.add(self)
         return self._value
 
     @value.setter
@@ -86,6 +88,23 @@ class Parameter(Operand):
     @grad.setter
     def grad(self, grad: Any) -> None:
         self.grad[...] = grad
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            raise AttributeError(
+                "A Parameter has no requires_grad. Hold fixed values in a NumPy array, or give it "
+                "a group in a MultiOptimizer and call run.freeze(group)."
+            )
+        super().__setattr__(name, value)
+
+    def __eq__(self, other: Any) -> Any:
+        is_number = isinstance(other, int | float | np.ndarray | Tensor)
+        return (self <= other) * (self >= other) if is_number else self is other
+
+    def __ne__(self, other: Any) -> Any:
+        return not equal if isinstance(equal := self == other, bool) else 1 - equal
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"<Parameter {self.shape}>"

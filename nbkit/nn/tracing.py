@@ -60,6 +60,11 @@ class Graph:
             _locate(error)
             raise
 
+    def signature(self) -> list[object]:
+        """Return what graphs share if they compute the same outputs and terms from one shape."""
+        roots = [*self.outputs, *(term.weighted for term in self.trace.terms.values())]
+        return [*signature(roots), *(n.attrs.get("box") for n in in_order(roots, fields.sources))]
+
     def inputs(self, x: Buffer, key: Buffer) -> dict[Node, Buffer]:
         """Return the buffers of the placeholders, given those of the batch and the random key."""
         weights = {leaf: Buffer.of(p.value) for p, leaf in self.trace.parameters.items()}
@@ -139,18 +144,18 @@ def note_call(layer: Model, x: Tensor, y: Tensor) -> None:
 @contextmanager
 def _as_constant(layer: Model, trace: Trace) -> Iterator[None]:
     """Take a layer that is not part of the model as it is now, and in prediction mode."""
-    if not layer.built and any(makes_weights(place.layer) for place in layer._walk()):
+    if any(makes_weights(place.layer) and not place.layer.built for place in layer._walk()):
         raise ValueError(
             f"{layer!r} has no weights, and is not part of the model. Make it in __init__, and "
             "keep it in an attribute or in a list or dict there."
         )
-    before = trace.training, trace.takes_others
-    if layer.parameters():
-        trace.training, trace.takes_others = False, True
+    before = trace.training, trace.takes_others, trace.terms
+    if layer.parameters():  # The terms that it adds are for its own training.
+        trace.training, trace.takes_others, trace.terms = False, True, {}
     try:
         yield
     finally:
-        trace.training, trace.takes_others = before
+        trace.training, trace.takes_others, trace.terms = before
 
 
 def _outputs(label: str, result: Any) -> list[Node]:
@@ -185,9 +190,11 @@ def receptive_field(model: Model) -> fields.ReceptiveField | None:
         return None
     try:
         sides = (side + -side % field.multiple + field.multiple for side in shape[:2])
-        Graph(model, (1, *sides, shape[2]))
+        larger = field_of(Graph(model, (1, *sides, shape[2])))
     except ValueError:
         return None
+    if larger and larger.multiple != field.multiple:  # It pools or resizes by the image's size.
+        return fields.ReceptiveField(field.scale, 1, fields.EVERYWHERE)
     return field
 
 

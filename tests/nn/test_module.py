@@ -147,6 +147,10 @@ MISTAKES = [
     (lambda _, x: x.reshape(4, 192), r"batch's size varies"),
     (lambda self, x: self.conv(x[..., :2]), r"3 channels.*2"),
     (lambda _, x: x if x.mean() > 0 else -x, r"cannot decide an if.*F\.where"),
+    (lambda _, x: x[(x > 0) & (x < 1)], r"mask cannot index"),
+    (lambda _, x: x[~(x > 0)[:, 0, 0, 0]], r"mask cannot index"),
+    (lambda _, x: np.ones(3)[x], r"F\.embedding"),
+    (lambda _, x: F.square(x), r"x\*\*2"),
     (lambda _, x: np.exp(x), r"NumPy's exp.*F\.exp"),
     (lambda _, x: np.concatenate([x, x]), r"NumPy's concatenate.*F\.cat"),
     (lambda _, x: torch.sigmoid(x), r"PyTorch's sigmoid.*F\.sigmoid"),
@@ -212,3 +216,40 @@ def test_what_would_spoil_training_in_silence_is_a_warning(fault, message):
     nk.Run(Careless(None), small.crops(), nk.Adam()).step()
     with pytest.warns(UserWarning, match=message):
         nk.Run(Careless(fault), small.crops(), nk.Adam()).step()
+
+
+@pytest.mark.parametrize("name", ["config", "params", "predict"])
+def test_a_name_that_a_module_needs_cannot_be_assigned(name):
+    with pytest.raises(AttributeError, match=f"uses the name '{name}' itself"):
+        setattr(nk.Module(), name, {"width": 3})
+
+
+def test_a_parameter_compares_with_numbers_and_is_not_frozen_by_an_attribute():
+    parameter = nk.Parameter([1, 2])
+    assert [(parameter == 1).tolist(), (parameter != 1).tolist()] == [[1, 0], [0, 1]]
+    assert parameter not in [nk.Parameter([1, 2])]
+    with pytest.raises(AttributeError, match=r"run\.freeze"):
+        parameter.requires_grad = False
+
+
+def test_reading_a_parameters_value_in_forward_is_refused():
+    class Normalized(nk.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nk.Parameter(np.ones(3))
+
+        def forward(self, x):
+            return x * self.gain / np.linalg.norm(self.gain.value)
+
+    with pytest.raises(ValueError, match=r"reads the \.value of gain"):
+        nk.Run(Normalized(), small.crops(), nk.Adam())
+
+
+def test_pooling_over_the_whole_image_is_not_taken_for_a_stride(rng):
+    class Context(nk.Module):
+        def forward(self, x):
+            return x + F.interpolate(F.avg_pool2d(x, x.shape[1:3]), size=x.shape[1:3])
+
+    image = rng.random((11, 13, 3), np.float32)
+    predicted = Context().build((8, 8, 3)).predict(image)
+    np.testing.assert_allclose(predicted, image + image.mean((0, 1)), atol=1e-6)

@@ -1,5 +1,8 @@
 """All that a run does, for models that are only a forward pass."""
 
+import copy
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -182,3 +185,51 @@ def test_loading_without_the_class_says_which_to_pass(tmp_path):
     modules.run("two decoders", small.crops()).save(tmp_path / "a")
     with pytest.raises(TypeError, match=r"types=.*TwoDecoders"):
         nk.Run.load(tmp_path / "a", small.crops())
+
+
+def test_a_trained_model_from_outside_is_neither_changed_nor_adds_its_terms(tmp_path):
+    teacher = modules.run("vae", small.crops()).model
+    before = copy.deepcopy(teacher)
+
+    class Student(nk.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone = teacher.encoder
+
+        def forward(self, x):
+            return teacher(x + self.backbone(x).mean())
+
+    (run := nk.Run(Student(), small.crops(), nk.Adam())).step(2)
+    assert "loss/kl" not in run.history
+    run.save(tmp_path / "run")
+    small.assert_same_weights(nk.load_model(tmp_path / "run", types=[Student]), run)
+    small.assert_same_weights(teacher, before)
+    with pytest.raises(ValueError, match="uses teacher, a VAE that a script cannot make"):
+        run.to_script(tmp_path / "script.py")
+
+
+def test_saving_warns_only_of_an_attribute_that_is_lost_and_matters(tmp_path):
+    class Scaled(nk.Module):
+        def __init__(self):
+            super().__init__()
+            self.settings, self.conv = SimpleNamespace(gain=1, note=""), nk.Conv(3, 1)
+
+        def forward(self, x):
+            return self.conv(x) * self.settings.gain
+
+    model = Scaled()
+    model.settings.note = "changes nothing"
+    nk.Run(model, small.crops(), nk.Adam()).save(tmp_path / "run")
+    model.settings.gain = 3
+    with pytest.warns(UserWarning, match="its settings cannot be stored"):
+        nk.Run(model, small.crops(), nk.Adam()).save(tmp_path / "run")
+
+
+def test_a_script_holds_the_values_in_a_losss_closure(tmp_path):
+    gain = 2.5
+
+    def scaled(output, target):
+        return gain * F.mean((output - target) ** 2)
+
+    small.run(loss=scaled).to_script(tmp_path / "script.py")
+    assert "\ngain = 2.5\n" in (tmp_path / "script.py").read_text()

@@ -18,7 +18,8 @@ class Weighted(Module):
         if "weight" not in self.params:
             raise RuntimeError(
                 f"{self!r} has no weight yet: it gets one when forward first calls it. Use the "
-                "weight after that call, or make an nk.Parameter for both uses."
+                "weight after that call, or make an nk.Parameter for both uses. To set starting "
+                "values, build the layer first, as in nk.Conv(3, 1).build((8, 8, 32))."
             )
         return self.params["weight"]
 

@@ -186,7 +186,7 @@ class Checkpoint:
     def model(self, part: str, types: Mapping[str, Any]) -> Layer:
         stored = self.document["recipe"]
         with only_types(types):
-            model = from_config(Layer, stored["model"], "model")
+            model = attributes.construct(stored["model"])
             attributes.assign(model, stored.get("attributes", []))
         inner = {code.name_of(kind): kind for kind in attributes.own_types(model)}
         self._warn_if_edited({name: kind for name, kind in inner.items() if not types.get(name)})

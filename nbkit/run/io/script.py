@@ -252,6 +252,11 @@ def _definitions(things: list[Any]) -> tuple[list[str], list[str]]:
             imports.append(f"import {thing.__name__}" + f" as {name}" * (name != thing.__name__))
         elif not callable(thing):
             sources[name] = f"{name} = {_exactly(thing)}"
+        elif not hasattr(thing, "__name__"):
+            raise ValueError(
+                f"This run's code uses {name}, a {type(thing).__name__} that a script cannot make "
+                "again. Use run.save, and have that object at hand when you load the run."
+            )
         elif thing in things or thing.__module__ == "__main__":
             define_from_source(name, thing)
         else:
@@ -266,7 +271,7 @@ def _definitions(things: list[Any]) -> tuple[list[str], list[str]]:
             )
         scope = vars(inspect.getmodule(thing) or code)
         for function in code.functions_of(thing):
-            scope = function.__globals__
+            scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
         for used in code.globals_read(source):
             if used in scope:
                 define(used, scope[used])

@@ -1,5 +1,6 @@
 """A pretend GPU: its memory, and streams whose work is put off until something waits for it."""
 
+import bisect
 import os
 import threading
 import weakref
@@ -79,6 +80,7 @@ class Machine:
         self.calls = Counter()
         """How often each kind of thing was asked for, by (what, the thread's name)."""
         self.allocations = weakref.WeakValueDictionary()
+        self.starts = []
         self.queues = {}
         self.local = threading.local()
 
@@ -120,17 +122,21 @@ class Machine:
                 raise OutOfMemoryError(nbytes)
             allocation = Allocation(nbytes, None if pinned else self.device())
             self.allocations[allocation.start] = allocation
+            bisect.insort(self.starts, allocation.start)
         return allocation
 
     def find(self, address, nbytes=1):
         """The live allocation that holds these bytes, or None for ordinary host memory."""
         with self.lock:
-            for allocation in list(self.allocations.values()):
-                if 0 <= address - allocation.start < allocation.bytes.size:
-                    if address + nbytes > allocation.start + allocation.bytes.size:
-                        raise CUDARuntimeError("cudaErrorInvalidValue: past an allocation's end")
-                    return allocation
-        return None
+            while below := bisect.bisect(self.starts, address):
+                if allocation := self.allocations.get(self.starts[below - 1]):
+                    break
+                del self.starts[below - 1]
+        if not below or address >= allocation.start + allocation.bytes.size:
+            return None
+        if address + nbytes > allocation.start + allocation.bytes.size:
+            raise CUDARuntimeError("cudaErrorInvalidValue: past an allocation's end")
+        return allocation
 
     def submit(self, queue, work, allocations=()):
         """Captured work keeps only addresses, as a real graph does."""
