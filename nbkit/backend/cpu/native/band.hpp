@@ -1,5 +1,5 @@
-// A task works on a band: a few whole images, or some rows of one. It first copies the input
-// that the band needs into scratch, with its zero padding, so that the kernel checks no bounds
+// A task works on a band: a few whole images, or some rows of one. It first copies any input
+// that needs padding into scratch, with its zeros, so that the kernel checks no bounds
 // and reads from cache. The copy costs a few percent of the arithmetic that follows.
 struct Images {
   Index count, height, width, channels;
@@ -32,6 +32,20 @@ struct Reach {
 
 struct Band {
   Index image, images, row, rows;
+};
+
+// Asks for a stretch of memory a few lines at a time, so that it comes while arithmetic goes on.
+class Prefetcher {
+ public:
+  Prefetcher(const float* first, Index size, Index turns) : next_(first), lines_(ceil_div(size, 16 * turns)) {}
+
+  inline __attribute__((always_inline)) void turn() {
+    for (Index line = 0; line < lines_; ++line, next_ += 16) prefetch(next_);
+  }
+
+ private:
+  const float* next_;
+  Index lines_;
 };
 
 class Bands {
@@ -71,6 +85,22 @@ class Bands {
   int offset(Index y, Index x) const {
     return int((y - down_.low) * row_stride + (x - across_.low) * input_.channels);
   }
+
+  // Returns the copy or, where that would be no different, the band in the input itself.
+  const float* view(const Band& band, const float* input, float* scratch) const {
+    auto is_whole = [](Reach r, Index size) { return r.low == 0 && r.extent(r.cells) == size; };
+    if (is_whole(down_, input_.height) && is_whole(across_, input_.width) && input_.pitch == input_.channels)
+      return input + input_.at(band.image, band.row * down_.step, 0);
+    copy(band, input, scratch);
+    return scratch;
+  }
+
+  // Where the input goes on after what a band reads. A thread's next band mostly starts there.
+  Index end(const Band& band) const {
+    const Index rows = (band.row + band.rows - 1) * down_.step + down_.high + 1;
+    return input_.at(band.image + band.images - 1, std::clamp<Index>(rows, 0, input_.height), 0);
+  }
+  Index advance() const { return images_ * rows_ * down_.step * input_.width * input_.pitch; }
 
   void copy(const Band& band, const float* input, float* to) const {
     Index c = input_.channels, width = row_stride / c;

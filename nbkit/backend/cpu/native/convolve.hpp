@@ -97,25 +97,30 @@ struct Convolution {
   void run(const Band& band, Index first, Index last, float* scratch) const {
     alignas(64) float sums[(MOST_ROWS * MOST_VECS + 1) * LANES];
     const Finish finish = this->finish;  // A copy, which no store can change.
-    bands.copy(band, x, scratch);
+    const float* inputs = bands.view(band, x, scratch);
     for (const Pass& pass : passes) {
       const Cells cells = list(band, pass, scratch);
       const bool blocks = pass.down.block * pass.across.block > 1;
       const Index origin =
           out.at(band.image, pass.down.first + band.row * pass.down.out_step, pass.across.first);
+      const Index ahead = 3 * MOST_ROWS * pass.across.out_step * out.pitch;
       for (Index p = first; p < last; ++p) {
         const Panel panel = panels[p];
         const int width = panel.width();
         const int count = int(std::min<Index>(width, out.channels - panel.first));
         const float* biases = pass.panel(panel);
-        const Product product{scratch, pass.steps.data(), int(pass.steps.size()), biases + width, width};
+        const Product product{inputs, pass.steps.data(), int(pass.steps.size()), biases + width, width};
         for (Index cell = 0; cell < cells.count;) {
           const int rows = next_rows(cells.count - cell, panel.vecs);
           pick_tile(rows, panel.vecs)(product, cells.reads + cell, biases, 0, sums, width);
           for (int m = 0; m < rows; ++m, ++cell) {
             const Index at = origin + cells.writes[cell];
-            if (blocks) write_block<ENDING>(finish, pass, at, cells.ys[cell], cells.xs[cell], sums + m * width);
-            else finish.write<ENDING>(at + panel.first, sums + m * width, count);
+            if (blocks) {
+              write_block<ENDING>(finish, pass, at, cells.ys[cell], cells.xs[cell], sums + m * width);
+              continue;
+            }
+            for (int n = 0; n < count; n += 16) finish.prefetch_at(at + ahead + panel.first + n);
+            finish.write<ENDING>(at + panel.first, sums + m * width, count);
           }
         }
       }

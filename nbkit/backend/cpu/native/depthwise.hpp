@@ -63,10 +63,13 @@ struct Depthwise {
     for (Index cell = 0; cell * width < length;) {
       const bool many = (cell + CELLS) * width <= length;
       const Index filled = std::min(width, length - cell * width);
-      for (Index c = 0; c < filled; c += LANES)
+      Prefetcher later(op.y.data + to + (cell + 2 * CELLS) * out_step, many * CELLS * out_step, ceil_div(filled, LANES));
+      for (Index c = 0; c < filled; c += LANES) {
+        later.turn();
         (this->*(many ? &Depthwise::cells<CELLS> : &Depthwise::cells<1>))(
             pass, pass.packed + c, from + cell * in_step + c, in_step, to + cell * out_step + c, out_step,
             int(std::min<Index>(LANES, filled - c)));
+      }
       cell += many ? CELLS : 1;
     }
   }

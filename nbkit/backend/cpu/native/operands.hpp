@@ -14,6 +14,12 @@ struct Finish {
     return !gates ? ACTIVATED : slope == 1.f ? GATED : ANY;
   }
 
+  inline __attribute__((always_inline)) void prefetch_at(Index at) const {
+    prefetch(y + at);
+    if (addend) prefetch(addend + at);
+    if (gates) prefetch(gates + at);
+  }
+
   // Writes the first `lanes` of `sums` from `at` on.
   template <int ENDING>
   inline __attribute__((always_inline)) void write(Index at, Vec sums, int lanes) const {

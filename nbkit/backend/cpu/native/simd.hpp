@@ -8,6 +8,7 @@ typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4), ma
 
 NB_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 NB_INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
+NB_INLINE void prefetch(const float* at) { __builtin_prefetch(at, 0, 2); }
 NB_INLINE Vec splat(float x) { return x - Vec{}; }
 
 // Spelt out, so that every tile shape rounds alike whatever the compiler would contract.

@@ -14,10 +14,12 @@ struct Correlation {
                 float* scratch) const {
     const Band band = bands[index];
     const Index pixels = band.images * band.rows * features.width, c = features.pitch;
-    bands.copy(band, x, scratch);
+    const float* inputs = bands.view(band, x, scratch);
     const float* b = dy + features.at(band.image, band.row, 0);
+    const Index turns = panels.size() * ceil_div(last - first, MOST_ROWS);
+    Prefetcher next_inputs(x + bands.end(band), bands.advance(), turns), next_slopes(b + pixels * c, pixels * c, turns);
     for (Panel panel : panels) {
-      Product product{scratch, steps.data(), int(pixels), b + panel.first, c};
+      Product product{inputs, steps.data(), int(pixels), b + panel.first, c};
       if (panels.size() > 1 || width != c) {  // Make the panel contiguous and whole.
         float* copy = scratch + bands.scratch();
         for (int n = 0; n < panel.width(); n += LANES) {
@@ -30,6 +32,7 @@ struct Correlation {
       for (Index row = first; row < last;) {
         const int count = next_rows(last - row, panel.vecs);
         float* sums = out + row * width + panel.first;
+        next_inputs.turn(), next_slopes.turn();
         pick_tile(count, panel.vecs)(product, rows.data() + row, first_band ? ZEROS : sums,
                                      first_band ? 0 : width, sums, width);
         row += count;
@@ -85,8 +88,8 @@ void add_weight_gradient(Program& program, const WeightGradient& op) {
   program.add(slices * cuts, {x, dy}, partial.spans(), [=](Index task, float* scratch) {
     Index slice = task / cuts, cut = task % cuts, first = bands * slice / slices;
     for (Index band = first; band < bands * (slice + 1) / slices; ++band) {
-      if (cut == 0) partial.add_to_bias(slice, band == first, band, bands);
       c->add_band(band, band == first, rows * cut / cuts, rows * (cut + 1) / cuts, partial.weights(slice), scratch);
+      if (cut == 0) partial.add_to_bias(slice, band == first, band, bands);
     }
   });
   partial.finish(program);

@@ -5,7 +5,6 @@
 // stride 2 is four. Inputs and kernels are transformed to 25 or 36 points, and each point is an
 // ordinary matrix product over the parts and channels. A 3x3 kernel then needs 36 products for a
 // pair of channels where the direct way needs 144.
-Index knob(const char* name, Index usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
 struct Part {
   Index offset;  // Of its first input. The others follow at the axis's `in_step`.
   int taps[3];   // Kernel positions, or -1.
@@ -124,30 +123,11 @@ int choose_winograd(Images in, Images out, Window window, bool transposed, doubl
   if (window.taps() == 1) return 0;
   const double two = cost(winograd_passes<2>(in, out, window, transposed));
   const double three = cost(winograd_passes<3>(in, out, window, transposed));
-  return std::min(two, three) > knob("WINO", 90) / 100. * direct ? 0 : two < three ? 2 : 3;
+  return std::min(two, three) > 0.85 * direct ? 0 : two < three ? 2 : 3;
 }
 
 // An odd number of cache lines, so that what lies that far apart falls in different sets.
 Index odd_lines(Index floats) { return round_up(floats, 32) + 16; }
-
-// Asks for stretches of memory a few lines at a time, between the tiles that work on earlier ones.
-class Prefetcher {
- public:
-  Prefetcher(const float* first, Index length, Index count, Index stride, Index turns)
-      : row_(first), length_(length), left_(count), stride_(stride),
-        lines_(ceil_div(count * ceil_div(length, 16), turns)) {}
-
-  inline __attribute__((always_inline)) void turn() {
-    for (Index line = 0; line < lines_ && left_; ++line) {
-      __builtin_prefetch(row_ + at_, 0, 2);
-      if ((at_ += 16) >= length_) at_ = 0, row_ += stride_, --left_;
-    }
-  }
-
- private:
-  const float* row_;
-  Index at_ = 0, length_, left_, stride_, lines_;
-};
 
 template <int R>
 struct WinogradConvolution : WinogradPass<R> {
@@ -209,17 +189,13 @@ struct WinogradConvolution : WinogradPass<R> {
   float* weights(int point, Panel panel) const { return kernel + starts[point] + panel.first * steps[point].size(); }
 
   void multiply(Index count, float* scratch) const {
-    const Index turns = panels.size() * ceil_div(count, rows_for(panels[0].vecs));
     for (int point = 0; point < POINTS; ++point) {
-      const int next = std::min(point + 1, POINTS - 1), depth = int(steps[point].size());
-      Prefetcher later_weights(kernel + starts[next], starts[next + 1] - starts[next], 1, 0, turns);
-      Prefetcher later_inputs(scratch + (next + 1) * plane, plane, count, pitch, turns);
+      const int depth = int(steps[point].size());
       for (Panel panel : panels)
         for (Index cell = 0; cell < count;) {
           const int rows = next_rows(count - cell, panel.vecs);
           float* own = scratch + cell * pitch + point * plane;
           const Product product{own + plane, steps[point].data(), depth, weights(point, panel), panel.width()};
-          later_weights.turn(), later_inputs.turn();
           pick_tile(rows, panel.vecs)(product, cell_rows.data(), ZEROS, 0, own + panel.first, pitch);
           cell += rows;
         }
@@ -260,7 +236,7 @@ void add_winograd(Program& program, const Convolve& op) {
   }
   const Span kernel = program.temporary(size);
   // Enough cells at a time to pay for reading the weights, and enough tasks to even out the threads.
-  const Index most = std::clamp<Index>(round_up(cells / (4 * program.threads), 6), 12, knob("CELLS", 24));
+  const Index most = std::clamp<Index>(round_up(cells / (4 * program.threads), 6), 12, 24);
   struct Job { const Pass* pass; Index first, second; };
   std::vector<Job> packing, blocks;
   float* next = kernel.data;

@@ -9,7 +9,7 @@ struct WinogradGradient : WinogradPass<R> {
 
   WeightGradient op;
   std::vector<Panel> panels = cut_panels(out.channels);
-  Index blocks = ceil_div(cells, knob("GCELLS", 64)), most = ceil_div(cells, blocks);  // Cells are transformed by blocks.
+  Index blocks = ceil_div(cells, 64), most = ceil_div(cells, blocks);  // Cells are transformed by blocks.
   // A cell's scratch has a plane for each point: the output's gradient, and then each part's input.
   Index plane = out_width + parts.size() * in_width, pitch = odd_lines(POINTS * plane);
   Index point_size = odd_lines(in.channels * out_width);
@@ -39,10 +39,8 @@ struct WinogradGradient : WinogradPass<R> {
       for (Index part = first; part < last; ++part)
         this->transform_input(op.x.data, at, part, own + out_width + part * in_width, plane);
     }
-    const Index turns = panels.size() * ceil_div(in.channels, rows_for(panels[0].vecs));
     for (int point = 0; point < POINTS; ++point) {
       const float* slopes = scratch + point * plane;
-      Prefetcher later(slopes + plane, plane, point + 1 < POINTS ? count : 0, pitch, turns);
       for (Index part = first; part < last; ++part) {
         if (this->is_zero(part, point)) continue;
         for (Panel panel : panels)
@@ -51,7 +49,6 @@ struct WinogradGradient : WinogradPass<R> {
             const float* inputs = slopes + out_width + part * in_width + k;
             const Product product{inputs, cell_steps.data(), int(count), slopes + panel.first, pitch};
             float* to = sums(scratch, part, point) + panel.first * in.channels + k * width;
-            later.turn();
             pick_tile(rows, panel.vecs)(product, channel_rows.data(), is_first ? ZEROS : to, is_first ? 0 : width, to, width);
             k += rows;
           }

@@ -69,11 +69,12 @@ struct Lines {
 };
 
 // Transforms a square down and then across. `get(i)` and `put(i, value)` count row by row.
+// With the outer loops unrolled too, compilers start every load at once and run out of registers.
 template <class Line, class Get, class Put>
 NB_INLINE void both_ways(Get get, Put put) {
   constexpr int FROM = Line::FROM, TO = Line::TO;
   Vec half[TO * FROM];
-#pragma GCC unroll 6
+#pragma GCC unroll 1
   for (int j = 0; j < FROM; ++j) {
     Vec from[FROM], to[TO];
 #pragma GCC unroll 6
@@ -82,7 +83,7 @@ NB_INLINE void both_ways(Get get, Put put) {
 #pragma GCC unroll 6
     for (int i = 0; i < TO; ++i) half[i * FROM + j] = to[i];
   }
-#pragma GCC unroll 6
+#pragma GCC unroll 1
   for (int i = 0; i < TO; ++i) {
     Vec to[TO];
     Line::apply(half + i * FROM, to);
