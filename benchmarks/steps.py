@@ -119,7 +119,7 @@ def main() -> None:
             times, work = compare_predict(peers)
         else:
             others = [*peers, *["autocast"] * arguments.autocast, "sgemm"]
-            times = compare(WORKLOADS[name], others, rounds=5, seconds=0.4)
+            times = compare(WORKLOADS[name], others, rounds=9, seconds=0.6)
             work = sum(
                 map(flop, WORKLOADS[name].run()._view.driver._loop.engine._program.operations)
             )

@@ -13,7 +13,7 @@ def race(
     """Median milliseconds a step."""
 
     def timed(train: Train, steps: int) -> float:
-        time.sleep(0.05)  # The other side's threads stop spinning.
+        time.sleep(0.15)  # The other side's threads stop spinning.
         start = time.perf_counter()
         train(steps)
         return (time.perf_counter() - start) / steps

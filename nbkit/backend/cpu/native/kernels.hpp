@@ -10,6 +10,7 @@ namespace {
 #include "passes.hpp"
 #include "operands.hpp"
 #include "partial_sums.hpp"
+#include "prefetch.hpp"
 #include "winograd_lines.hpp"
 #include "winograd.hpp"
 #include "winograd_gradient.hpp"

@@ -92,6 +92,25 @@ struct WinogradPass {
     });
   }
 
+  // Queues the pixels that cells [first, last) cover in an input or an output, unless it is null.
+  void queue_cells(PrefetchQueue& ahead, const float* data, bool of_input, Index first, Index last) const {
+    const Images& images = of_input ? in : out;
+    for (last = std::min(last, cells); data && first < last;) {
+      const Place at = place(first);
+      const Index count = std::min(last - first, columns - at.column / CELL);
+      auto span = [&](const Axis& axis, Index start, Index size, Index side) {
+        const Index from = of_input ? start * axis.in_step + axis.offsets.front() : axis.first + start * axis.out_step;
+        const Index to = of_input ? (start + size - 1) * axis.in_step + axis.offsets.back() : from + (size - 1) * axis.out_step;
+        return std::pair{std::clamp<Index>(from, 0, side), std::clamp<Index>(to + 1, 0, side)};
+      };
+      const auto [top, bottom] = span(down, at.row, CELL, images.height);
+      const auto [left, right] = span(across, at.column, count * CELL, images.width);
+      for (Index row = top; row < bottom && left < right; ++row)
+        ahead.add(data + images.at(at.image, row, left), (right - left) * images.channels);
+      first += count;
+    }
+  }
+
   // Where a cell's outputs are, or -1 for those past an edge.
   void find_outputs(Place at, Index* where) const {
     for (int i = 0; i < CELL; ++i)
@@ -188,7 +207,8 @@ struct WinogradConvolution : WinogradPass<R> {
 
   float* weights(int point, Panel panel) const { return kernel + starts[point] + panel.first * steps[point].size(); }
 
-  void multiply(Index count, float* scratch) const {
+  void multiply(Index count, float* scratch, PrefetchQueue& ahead) const {
+    ahead.spread_over(POINTS * panels.size() * ceil_div(count, MOST_ROWS));
     for (int point = 0; point < POINTS; ++point) {
       const int depth = int(steps[point].size());
       for (Panel panel : panels)
@@ -196,19 +216,25 @@ struct WinogradConvolution : WinogradPass<R> {
           const int rows = next_rows(count - cell, panel.vecs);
           float* own = scratch + cell * pitch + point * plane;
           const Product product{own + plane, steps[point].data(), depth, weights(point, panel), panel.width()};
+          ahead.fetch_some();
           pick_tile(rows, panel.vecs)(product, cell_rows.data(), ZEROS, 0, own + panel.first, pitch);
           cell += rows;
         }
     }
   }
 
+  // The same thread will go on to so many `following` cells.
   template <int ENDING>
-  void run(Index first, Index count, float* scratch) const {
+  void run(Index first, Index count, Index following, float* scratch) const {
     for (Index cell = 0; cell < count; ++cell)
       for (size_t part = 0; part < parts.size(); ++part)
         this->transform_input(op.x.data, this->place(first + cell), part, scratch + cell * pitch + plane + part * in_width, plane);
-    multiply(count, scratch);
     const Finish finish = op.finish();
+    PrefetchQueue ahead;
+    for (const float* data : {finish.addend, finish.gates, static_cast<const float*>(finish.y)})
+      this->queue_cells(ahead, data, false, first, first + count);
+    this->queue_cells(ahead, op.x.data, true, first + count, first + count + following);
+    multiply(count, scratch, ahead);
     const float* bias = op.bias.data;
     const Index apart = plane;
     for (Index cell = 0; cell < count; ++cell) {
@@ -237,6 +263,7 @@ void add_winograd(Program& program, const Convolve& op) {
   const Span kernel = program.temporary(size);
   // Enough cells at a time to pay for reading the weights, and enough tasks to even out the threads.
   const Index most = std::clamp<Index>(round_up(cells / (4 * program.threads), 6), 12, 24);
+  const Index in_task = cells < 16 * most * program.threads ? most : 2 * most;
   struct Job { const Pass* pass; Index first, second; };
   std::vector<Job> packing, blocks;
   float* next = kernel.data;
@@ -246,15 +273,19 @@ void add_winograd(Program& program, const Convolve& op) {
       for (Index k = 0; k < op.in.channels; k += LANES) packing.push_back({&pass, Index(part), k});
     program.need_scratch(most * pass.pitch);
   }
-  for (Index first = 0; first < passes->front().cells; first += most)  // No pass has more cells.
+  for (Index first = 0; first < passes->front().cells; first += in_task)  // No pass has more cells.
     for (const Pass& pass : *passes)
-      if (first < pass.cells) blocks.push_back({&pass, first, std::min(most, pass.cells - first)});
+      if (first < pass.cells) blocks.push_back({&pass, first, std::min(in_task, pass.cells - first)});
   program.add(packing.size(), {op.weight}, {kernel}, [passes, packing](Index task, float*) {
     packing[task].pass->pack(packing[task].first, packing[task].second);
   });
   with_constant<ANY>(op.finish().ending(), [&](auto ending) {
-    program.add(blocks.size(), {op.x, kernel, op.bias, op.addend, op.gates}, {op.y}, [passes, blocks](Index task, float* scratch) {
-      blocks[task].pass->template run<decltype(ending)::value>(blocks[task].first, blocks[task].second, scratch);
+    program.add(blocks.size(), {op.x, kernel, op.bias, op.addend, op.gates}, {op.y}, [passes, blocks, most](Index task, float* scratch) {
+      const auto [pass, first, count] = blocks[task];
+      for (Index done = 0; done < count; done += most) {
+        const Index now = std::min(most, count - done);
+        pass->template run<decltype(ending)::value>(first + done, now, count - done - now, scratch);
+      }
     });
   });
 }

@@ -39,6 +39,10 @@ struct WinogradGradient : WinogradPass<R> {
       for (Index part = first; part < last; ++part)
         this->transform_input(op.x.data, at, part, own + out_width + part * in_width, plane);
     }
+    PrefetchQueue ahead;
+    this->queue_cells(ahead, op.dy.data, false, start + count, start + 2 * count);
+    this->queue_cells(ahead, op.x.data, true, start + count, start + 2 * count);
+    ahead.spread_over(POINTS * (last - first) * panels.size() * ceil_div(in.channels, MOST_ROWS));
     for (int point = 0; point < POINTS; ++point) {
       const float* slopes = scratch + point * plane;
       for (Index part = first; part < last; ++part) {
@@ -49,6 +53,7 @@ struct WinogradGradient : WinogradPass<R> {
             const float* inputs = slopes + out_width + part * in_width + k;
             const Product product{inputs, cell_steps.data(), int(count), slopes + panel.first, pitch};
             float* to = sums(scratch, part, point) + panel.first * in.channels + k * width;
+            ahead.fetch_some();
             pick_tile(rows, panel.vecs)(product, channel_rows.data(), is_first ? ZEROS : to, is_first ? 0 : width, to, width);
             k += rows;
           }
@@ -76,7 +81,8 @@ template <int R>
 void add_winograd_gradient(Program& program, const WeightGradient& op) {
   const auto w = std::make_shared<WinogradGradient<R>>(winograd_passes<R>(op.image, op.features, op.window, false)[0], op);
   program.need_scratch(w->scratch());
-  const Index blocks = w->blocks, slices = std::min<Index>(blocks, 16), parts = w->parts.size();
+  const Index blocks = w->blocks, slices = std::min(blocks, std::clamp<Index>(blocks / 2, 4, 16));
+  const Index parts = w->parts.size();
   const Index cuts = program.threads == 1 ? 1 : std::min(parts, ceil_div(2 * program.threads, slices));
   const PartialSums partial(program, op, slices, false);
   program.add(slices * cuts, {op.x, op.dy}, partial.spans(), [=](Index task, float* scratch) {
