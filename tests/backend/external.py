@@ -83,7 +83,7 @@ class ExternalDevice(HostDevice):
             head = packed([len(regions), len(operations)], np.int64)
             given = head + b"".join(packed(values, np.float32) for values in memory) + listing
             done = subprocess.run(self._command, input=given, capture_output=True)
-            assert (done.returncode, done.stderr.decode()) == (0, "")
+            assert (done.returncode, done.stderr.decode()) == (0, ""), done.stderr.decode()
             result = done.stdout
             for start, end in regions:
                 ctypes.memmove(start, result, end - start)

@@ -34,20 +34,6 @@ struct Band {
   Index image, images, row, rows;
 };
 
-// Asks for a stretch of memory a few lines at a time, so that it comes while arithmetic goes on.
-class Prefetcher {
- public:
-  Prefetcher(const float* first, Index size, Index turns) : next_(first), lines_(ceil_div(size, 16 * turns)) {}
-
-  inline __attribute__((always_inline)) void turn() {
-    for (Index line = 0; line < lines_; ++line, next_ += 16) prefetch(next_);
-  }
-
- private:
-  const float* next_;
-  Index lines_;
-};
-
 class Bands {
  public:
   Bands() = default;

@@ -6,11 +6,11 @@ namespace {
 
 #include "../../arithmetic.h"
 #include "tile.hpp"
+#include "prefetch.hpp"
 #include "band.hpp"
 #include "passes.hpp"
 #include "operands.hpp"
 #include "partial_sums.hpp"
-#include "prefetch.hpp"
 #include "winograd_lines.hpp"
 #include "winograd.hpp"
 #include "winograd_gradient.hpp"

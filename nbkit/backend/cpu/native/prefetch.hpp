@@ -1,5 +1,18 @@
-// Memory that will soon be needed. It is fetched a few lines at a time between matrix products,
-// during which the memory would else be idle.
+// Asks for a stretch of memory a few lines at a time, so that it comes while arithmetic goes on.
+class Prefetcher {
+ public:
+  Prefetcher(const float* first, Index size, Index turns) : next_(first), lines_(ceil_div(size, 16 * turns)) {}
+
+  inline __attribute__((always_inline)) void turn() {
+    for (Index line = 0; line < lines_; ++line, next_ += 16) prefetch(next_);
+  }
+
+ private:
+  const float* next_;
+  Index lines_;
+};
+
+// The same for many stretches, one after another.
 class PrefetchQueue {
  public:
   // What does not fit in the queue is left out.

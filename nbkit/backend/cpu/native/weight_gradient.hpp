@@ -20,7 +20,7 @@ struct Correlation {
     Prefetcher next_inputs(x + bands.end(band), bands.advance(), turns), next_slopes(b + pixels * c, pixels * c, turns);
     for (Panel panel : panels) {
       Product product{inputs, steps.data(), int(pixels), b + panel.first, c};
-      if (panels.size() > 1 || width != c) {  // Make the panel contiguous and whole.
+      if (panels.size() > 1 || width != c || width != features.channels) {  // Make the panel contiguous and whole.
         float* copy = scratch + bands.scratch();
         for (int n = 0; n < panel.width(); n += LANES) {
           const int count = int(std::min<Index>(LANES, features.channels - panel.first - n));
