@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Other people's models get an environment of their own, as torchvision decides its PyTorch.
+LIBRARIES := $(VENV)/libraries
 BUILD := pyproject.toml setup.py nbkit/backend/arithmetic.h $(wildcard nbkit/backend/cpu/native/*)
 
 .PHONY: lab test test-full lint browser gpu benchmarks notebooks screenshots clean
@@ -13,10 +15,11 @@ test: lint browser
 	$(BIN)/pytest -n 2 --dist loadscope --timeout=300 --nbval-lax --nbval-current-env \
 	  tests notebooks --doctest-modules nbkit --ignore nbkit/__main__.py
 
-test-full: test
+test-full: test $(LIBRARIES)/.made
 	@command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && command -v clang++ \
 	  || { apt-get update -qq && apt-get install -y -qq qemu-user g++-aarch64-linux-gnu clang; }
 	$(BIN)/pytest --timeout=1800 -m slow tests
+	$(LIBRARIES)/bin/pytest --timeout=900 tests/libraries
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -55,6 +58,11 @@ $(VENV)/.lab: $(BUILD) | $(BIN)/python
 
 $(VENV)/.test: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[test]'
+	touch $@
+
+$(LIBRARIES)/.made: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/python -m pip install -q -e '.[onnx,torch,test-libraries]'
 	touch $@
 
 clean:

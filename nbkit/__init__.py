@@ -53,6 +53,7 @@ from nbkit.nn import (
     UNet,
     Upsample,
     check_gradients,
+    from_torch,
 )
 from nbkit.optim import (
     SGD,
@@ -171,6 +172,7 @@ __all__ = [
     "create_rand_crop_batch",
     "early_stopping",
     "every",
+    "from_torch",
     "get_images",
     "get_pairs",
     "load_model",

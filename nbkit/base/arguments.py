@@ -304,7 +304,7 @@ def from_stored(base: type[Configurable], stored: Any, label: str) -> Any:
 
 def find_callable(name: str) -> Any:
     """Return a function or class that a file names: the user's own, or a public one of nbkit's."""
-    own = _allowed.get() or {}
+    own = given_types()
     if name in own and own[name] is None:
         raise TypeError(
             f"The file needs your own function {name}. Define it as it was, and when loading pass "
@@ -349,6 +349,11 @@ def only_types(own: Mapping[str, Any]) -> Iterator[None]:
         yield
     finally:
         _allowed.reset(token)
+
+
+def given_types() -> Mapping[str, Any]:
+    """Return the user's own classes and functions, while a file is read."""
+    return _allowed.get() or {}
 
 
 def _find(base: type[T], name: Any, label: str) -> type[T]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
 import inspect
 import math
 import numbers
@@ -119,3 +120,12 @@ def _warn_here(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
+
+
+def installed(extra: str, user: str, *others: str) -> None:
+    """Raise unless the package that an extra is named after, and any others, can be imported."""
+    for package in extra, *others:
+        if importlib.util.find_spec(package) is None:
+            raise ImportError(
+                f"{user} needs {package}: pip install '.[{extra}]' in nbkit's folder."
+            )

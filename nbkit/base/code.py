@@ -7,14 +7,27 @@ import hashlib
 import inspect
 import linecache
 import symtable
+import sys
+import sysconfig
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
+
+from nbkit.base.checks import PACKAGE
 
 
 def is_ours(thing: Any) -> bool:
     return (getattr(thing, "__module__", None) or "").partition(".")[0] == "nbkit"
+
+
+def is_installed(thing: Any) -> bool:
+    """Return whether a module, or the module of a class, is a library's and not the user's own."""
+    module = thing if inspect.ismodule(thing) else sys.modules.get(thing.__module__)
+    path = Path(getattr(module, "__file__", None) or "")
+    is_package = bool({"site-packages", "dist-packages"}.intersection(path.parts))
+    return is_package or str(path).startswith((sysconfig.get_path("stdlib"), PACKAGE))
 
 
 def name_of(thing: Any) -> str:
@@ -63,7 +76,7 @@ def fingerprint(thing: Any) -> str:
     texts = [
         source_of(part) or repr([list(_compiled(f.__code__)) for f in functions_of(part)])
         for part in parts
-        if not is_ours(part) and part.__module__ not in ("abc", "typing")
+        if not is_ours(part) and part.__module__.partition(".")[0] not in ("abc", "typing", "torch")
     ]
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16]
 

@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     TRANSFORM = 7
     NOISE_LEVEL = 8
     CHANNELS = 9
+    DATASET = 10
 
 
 class _Sources(threading.local):

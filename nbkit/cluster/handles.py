@@ -17,9 +17,8 @@ from nbkit.cluster.client.sessions import Session
 from nbkit.cluster.protocol.serialize import Reference, naming_unsendable
 from nbkit.cluster.worker.models import ResidentModel
 from nbkit.nn import Layer
-from nbkit.nn.access import built_shape, get_encoding
+from nbkit.nn.access import built_shape, get_encoding, receptive_field
 from nbkit.nn.inference import prediction
-from nbkit.nn.tracing import receptive_field
 
 
 def _free_with(handle: object, client: SessionClient, key: str) -> None:

@@ -16,6 +16,7 @@ from nbkit.cluster.listing import DeviceInfo, devices_of
 from nbkit.cluster.protocol.messages import ResultRef
 from nbkit.cluster.protocol.serialize import naming_unsendable
 from nbkit.nn import Layer
+from nbkit.nn.pytorch.given import as_trained
 from nbkit.run import Run
 from nbkit.run.control.placement import Host, Placement
 
@@ -105,7 +106,7 @@ class WorkerSession(Host):
             return self._session.retrying(request)
 
     @uninterrupted
-    def register(self, model: Layer, *, device: str = "auto") -> RemoteModel:
+    def register(self, model: Any, *, device: str = "auto") -> RemoteModel:
         """Send a copy of a model once, and return a handle that can be called and can `predict`.
 
         Args:
@@ -117,7 +118,7 @@ class WorkerSession(Host):
             >>> remote.predict(images[0]).shape == images[0].shape
             True
         """
-        if not isinstance(model, Layer):
+        if not isinstance(model := as_trained(model), Layer):
             raise TypeError(f"register takes a model, such as run.model, but got {model!r}.")
         return RemoteModel(self._session, model, device_name(device))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbkit.base import code
 from nbkit.data.crops import Crops
+from nbkit.data.dataset import DatasetBatches, is_dataset
 from nbkit.data.images import Entry, ImageSet
 from nbkit.data.lineage import Lineage
 from nbkit.data.loader import GPULoader
@@ -25,7 +26,7 @@ class DataView:
         self.batch_size, self.steps_per_epoch = batches.batch_size, batches.steps_per_epoch
         self.x_shape, self.y_shape = batches.x_shape, batches.y_shape
         self.preprocessing, self.dry_run = batches._preprocessing, batches._dry_run
-        self.has_targets = batches._has_targets
+        self.has_targets, self.forms = batches._has_targets, batches._forms
         self.settings, self.overridden_axes = batches._settings, batches._overridden_axes
         self.make, self.whole = batches._make, batches._whole
         self.examples, self.previews = batches._examples, batches._previews
@@ -33,13 +34,34 @@ class DataView:
         self.take_warnings = batches._take_warnings
 
     def applied_to(self, held_out: Any, label: str) -> DataView:
-        return DataView(self.batches._applied_to(held_out, label))
+        if not is_dataset(held_out, label):
+            return DataView(self.batches._applied_to(held_out, label))
+        units = self.preprocessing.inputs, self.preprocessing.targets
+        return DataView(DatasetBatches(held_out, self.batch_size, workers=1)._in_units(*units))
 
     def in_units(self, inputs: Units, targets: Units) -> DataView:
         return DataView(self.batches._in_units(inputs, targets))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DataView, (self.batches,)
+
+
+def as_batches(data: Any, batch_size: Any) -> Batches:
+    """Return what a user gave a run as its data, or raise."""
+    if isinstance(data, Batches):
+        if batch_size not in (None, data.batch_size):
+            raise TypeError(
+                f"batch_size is only for a Dataset. Give it to {type(data).__name__} itself."
+            )
+        return data
+    if not is_dataset(data, "data"):
+        raise TypeError(
+            "data must be nk.Crops(images, size, batch_size), nk.Arrays(x, batch_size=...) or a "
+            f"PyTorch Dataset, but got {type(data).__name__}."
+        )
+    if batch_size is None:
+        raise TypeError("A run on a Dataset needs batch_size=, as in Run(..., batch_size=16).")
+    return DatasetBatches(data, batch_size)
 
 
 def why_batches_differ(data: DataView, step: int, seed: int) -> list[str]:
@@ -49,6 +71,9 @@ def why_batches_differ(data: DataView, step: int, seed: int) -> list[str]:
     if changed := list(dict.fromkeys(e.name for e in entries if e.origin.has_changed())):
         more = f" and {len(changed) - 3:,} more" * (len(changed) > 3)
         return [f"files have changed since they were read: {', '.join(changed[:3])}{more}"]
+    if data.forms is not None:
+        is_pure = all(map(np.array_equal, data.make(step, seed), data.make(step, seed)))
+        return ["the Dataset's samples have changed" if is_pure else "the Dataset is impure"]
     reasons = []
     if (transform := data.preprocessing.transform) is not None:
         name = f"the transform {code.name_of(transform)}"

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,11 +12,11 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.backend.windows import to_float
-from nbkit.base import checks, random
-from nbkit.base.threads import cached_property
+from nbkit.base import checks
 from nbkit.data import normalization
 from nbkit.data.pixels import full_scale, looks_channels_first, stored
 from nbkit.data.preprocessing import Preprocessing, Transform
+from nbkit.data.sampler import Shuffler
 from nbkit.data.source import FIXED_SEED, Batches, Examples
 from nbkit.data.statistics import Sample, mask_peak, spread
 from nbkit.data.units import UNIT, Units
@@ -78,7 +77,7 @@ class Arrays(Batches):
                     break
         self.batch_size = checks.integer("Arrays: batch_size", batch_size, at_least=1)
         self.shuffle = checks.flag("Arrays: shuffle", shuffle)
-        self._has_targets = self.y is not self.x
+        self._has_targets, self._shuffler = self.y is not self.x, Shuffler(len(self.x))
         if isinstance(normalize, Preprocessing):  # That of the training data.
             self._set_preprocessing(normalize.inputs, normalize.targets, transform)
         else:
@@ -102,13 +101,6 @@ class Arrays(Batches):
         arrays._set_preprocessing(inputs, targets, self._preprocessing.transform)
         return arrays
 
-    @cached_property
-    def _order(self) -> Callable[..., np.ndarray]:
-        return functools.lru_cache(4)(random.permutation)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_order"}
-
     def _settings(self) -> dict[str, Any]:
         return {
             "batch_size": self.batch_size,
@@ -125,11 +117,10 @@ class Arrays(Batches):
         return Arrays(self.x, self.y if self._has_targets else None, **settings)
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        passes, rows = np.divmod(n * self.batch_size + first + np.arange(len(x)), len(self.x))
+        start = n * self.batch_size + first
+        rows = (start + np.arange(len(x))) % len(self.x)
         if self.shuffle:
-            for number in range(passes[0], passes[-1] + 1):
-                order = self._order(seed, random.Purpose.ORDER, number, len(self.x))
-                rows[passes == number] = order[rows[passes == number]]
+            rows = self._shuffler.rows(seed, start, len(x))
         if self._preprocessing.transform is not None:
             x[...], y[...] = self._rows(rows, seed, n, first)
             return
@@ -160,8 +151,7 @@ class Arrays(Batches):
         )
 
     def _examples(self) -> Examples:
-        fitting = max(VALIDATION_VALUES // math.prod(self.x_shape), self.batch_size)
-        return self._previews(min(fitting, VALIDATION_SAMPLES), None)
+        return self._previews(validation_count(self.x_shape, self.batch_size), None)
 
     def _previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         count = min(count, len(self.x))
@@ -178,6 +168,11 @@ class Arrays(Batches):
             f"<Arrays: batches of {self.batch_size} × {self.x_shape} → {self.y_shape} from "
             f"{len(self.x)} samples>"
         )
+
+
+def validation_count(shape: Shape, batch_size: int) -> int:
+    """Return the most samples of a shape that a validation takes."""
+    return min(max(VALIDATION_VALUES // math.prod(shape), batch_size), VALIDATION_SAMPLES)
 
 
 def _is_scaled(values: np.ndarray) -> bool:

@@ -58,7 +58,7 @@ def unpacked(packed: bytes) -> Json:
 
 
 def _describe(data: Batches) -> Json:
-    content: Json = {"type": type(data).__name__, **data._settings()}
+    content: Json = data._description() | data._settings()
     if (transform := data._preprocessing.transform) is not None:
         content["transform"] = code.name_of(transform)
     if isinstance(data, Arrays):
@@ -192,6 +192,9 @@ def differences(stored: Json | None, now: Json | None, label: str) -> list[str]:
         old, new = before.get(key), after.get(key)
         if key in ("images", "targets") and old and new:
             found += _image_differences(old, new, f"{label}'s {key}")
+        elif key == "means":  # Transforms may round differently on another machine.
+            if old and new and not np.allclose(old, new, 1e-4, 1e-6):
+                found.append(f"{label}'s samples changed")
         elif old != new and key in ("x", "y", "targets", "images"):
             found.append(f"{label}'s {key} changed")
         elif old != new:

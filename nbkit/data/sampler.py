@@ -74,3 +74,21 @@ class Sampler:
     def _shuffle(self, seed: int, number: int) -> tuple[np.ndarray, np.ndarray]:
         order = random.permutation(seed, Purpose.ORDER, number, len(self._weights))
         return order, self._weights[order].cumsum()
+
+
+class Shuffler:
+    """Goes through `count` rows again and again, in a new order on each pass."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._order = count, functools.lru_cache(4)(random.permutation)
+
+    def __reduce__(self) -> tuple[type[Shuffler], tuple[int]]:
+        return Shuffler, (self._count,)
+
+    def rows(self, seed: int, first: int, count: int) -> np.ndarray:
+        """Return `count` rows of the endless series, from its place `first` on."""
+        passes, rows = np.divmod(first + np.arange(count), self._count)
+        for number in range(passes[0], passes[-1] + 1):
+            order = self._order(seed, Purpose.ORDER, number, self._count)
+            rows[passes == number] = order[rows[passes == number]]
+        return rows

@@ -33,6 +33,13 @@ class Provenance(NamedTuple):
     window: tuple[int, int, int, int]
 
 
+class Form(NamedTuple):
+    """How PyTorch gets one side of a batch, which here is float32 with the channels last."""
+
+    dtype: str = "float32"
+    has_channels: bool = True
+
+
 class ReadStats(NamedTuple):
     """How reading the data has gone."""
 
@@ -54,6 +61,8 @@ class Batches(ABC):
     _has_targets: bool
     """Whether the targets are data of their own, and not made from the inputs."""
     _dry_run: DryRun
+    _forms: tuple[Form, Form] | None = None
+    """How a `Dataset` gave the inputs and the targets."""
     _fixed_settings: frozenset[str] = frozenset()
     """The constructor's arguments that it has used up, so that assigning would change nothing."""
 
@@ -90,6 +99,10 @@ class Batches(ABC):
         y = np.empty((self.batch_size, *self.y_shape), np.float32)
         self.fill(n, seed, x, y)
         return x, y
+
+    def _description(self) -> dict[str, Any]:
+        """Return what a checkpoint stores, beside the settings, to recognise the data."""
+        return {"type": type(self).__name__}
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:

@@ -163,8 +163,15 @@ class Units:
             or (depths == (65535, 255) and peak < usual / 8 and divisor is None)
             or ((sample.dtype.kind == "f" or depths[0] > depths[1]) and peak < usual / 50)
         )
+        is_standardized = (low < -0.75 or (low < -0.25 and high > 2)) and high < 16
+        doubtful |= is_standardized and sample.dtype.kind == "u" and self.full == 1
         is_read_picture = depths == (1, 255) and divisor is None
-        if peak and doubtful and not is_read_picture and not (divisor and sample.is_whole):
+        if (
+            peak
+            and doubtful
+            and not is_read_picture
+            and (is_standardized or not (divisor and sample.is_whole))
+        ):
             return (
                 f"{values}, but the training images had {training}, so its units cannot be told. "
                 "Convert it to the type and the units of the training images."

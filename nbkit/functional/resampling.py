@@ -115,7 +115,9 @@ def interpolate(
             result = primitives.gather(result, axis, *map(constant, taps))
     field = ReceptiveField(scale, scale.denominator, max(Fraction(1), 2 / scale))
     is_regular = scale == scales[1] and 1 in scale.as_integer_ratio() and not align_corners
-    return composite("interpolate", result, x, field=field if is_regular else None)
+    given = None if scale_factor is None else scale
+    settings = {"mode": mode, "corners": bool(align_corners), "factor": given}
+    return composite("interpolate", result, x, field=field if is_regular else None, **settings)
 
 
 def _taps(old: int, new: int, scale: Fraction, mode: str, corners: bool) -> list[np.ndarray]:

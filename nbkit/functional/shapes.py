@@ -155,7 +155,8 @@ def pad(x: Any, pad: Sequence[int], mode: str = "constant", value: float = 0.0) 
     if result is x or len(x.shape) != 4 or not any(pairs[1] + pairs[2]):
         return result
     halo = EVERYWHERE if mode == "circular" else Fraction(max(map(sum, pairs[1:3])))
-    return composite("pad", result, x, field=ReceptiveField(halo=halo))
+    settings = {"pairs": pairs, "mode": mode, "fill": value}
+    return composite("pad", result, x, field=ReceptiveField(halo=halo), **settings)
 
 
 def _filled(x: Node, pairs: list[tuple[int, int]], value: float) -> Node:

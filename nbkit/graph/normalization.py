@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nbkit.backend.elementwise import Function
-from nbkit.graph.node import Node, apply, composite, expand, reshape
+from nbkit.graph.node import Node, ShapeError, apply, composite, expand, reshape
 from nbkit.graph.primitives import mean, total_to
 
 
@@ -44,6 +44,32 @@ def normalize(
     gain = inverse * weight
     attrs = {"centre": centre, "inverse": inverse, "axes": axes, "groups": groups}
     return composite("normalize", (x - centre) * gain + bias, x, weight, bias, **attrs)
+
+
+def batch_norm(
+    x: Node,
+    weight: Node,
+    bias: Node,
+    running: tuple[Node, Node],
+    momentum: float | None,
+    eps: float,
+) -> list[Node]:
+    """Return the output and the new running mean and variance or, with no momentum, the output.
+
+    That is then normalised with the running statistics, and not with the batch's.
+    """
+    if momentum is None:
+        gain = inverse_deviation(running[1], eps) * weight
+        return [(x - running[0]) * gain + bias]
+    if (count := x.size // x.shape[-1]) < 2:
+        raise ShapeError("BatchNorm needs two values for each channel: raise batch_size.")
+    axes, channels = range(len(x.shape) - 1), x.shape[-1]
+    statistics, shares = moments(x, axes, channels), (momentum, momentum * count / (count - 1))
+    updated = [
+        reshape(new * share + reshape(old, new.shape) * (1 - momentum), (channels,))
+        for new, share, old in zip(statistics, shares, running, strict=True)
+    ]
+    return [normalize(x, weight, bias, statistics, axes, channels, eps), *updated]
 
 
 def gradients(y: Node, dy: Node) -> tuple[Node, Node, Node]:

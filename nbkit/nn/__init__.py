@@ -15,6 +15,8 @@ from nbkit.nn.models.encoder_decoder import Decoder, Encoder
 from nbkit.nn.models.unet import UNet
 from nbkit.nn.module import Module
 from nbkit.nn.parameter import Parameter
+from nbkit.nn.pytorch.converted import Converted
+from nbkit.nn.pytorch.given import from_torch
 
 __all__ = [
     "GELU",
@@ -23,6 +25,7 @@ __all__ = [
     "BatchNorm",
     "Conv",
     "ConvTranspose",
+    "Converted",
     "Decoder",
     "Dense",
     "Dropout",
@@ -49,4 +52,5 @@ __all__ = [
     "UNet",
     "Upsample",
     "check_gradients",
+    "from_torch",
 ]

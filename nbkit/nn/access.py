@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from nbkit.backend import Shape
+from nbkit.backend import Device, Shape
+from nbkit.data.access import DataView
+from nbkit.graph.receptive_field import ReceptiveField
 from nbkit.nn import building
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer import Layer, Place
 from nbkit.nn.losses import Loss
+from nbkit.nn.objective import Outline
 from nbkit.nn.parameter import Parameter
 
 
@@ -54,9 +58,29 @@ def build_missing(model: Layer, shape: Shape, seed: int) -> None:
         layer.params, layer._statistics = params | layer._attribute_parameters(), statistics
 
 
-def head_of(loss: Loss, outputs: int) -> str | None:
-    """Return what turns so many output channels into probabilities, if a loss takes logits."""
-    return loss._head(outputs)
+def outline(model: Layer, loss: Loss, data: DataView, training: bool) -> Outline:
+    """Return what a model and its loss make of some data, or raise if they do not fit."""
+    return model._outline(loss, data, training)
+
+
+def for_user(model: Layer) -> Any:
+    """Return the model, or the PyTorch module that it stands for."""
+    return model._for_user()
+
+
+def has_graph(model: Layer) -> bool:
+    """Return whether the model can be traced, which one that PyTorch runs cannot."""
+    return model._has_graph
+
+
+def receptive_field(model: Layer) -> ReceptiveField | None:
+    """Return how a built model maps pixels to pixels, or None if it takes only one size."""
+    return model._receptive_field()
+
+
+def dead_shares(model: Layer, batch: np.ndarray, device: Device) -> dict[str, float]:
+    """Return, for each layer that feeds a ReLU, the share of its channels that stay below zero."""
+    return model._dead_shares(batch, device)
 
 
 def check_targets(loss: Loss, outputs: int, targets: np.ndarray) -> None:

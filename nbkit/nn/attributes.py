@@ -38,6 +38,7 @@ def own_types(model: Layer) -> list[Any]:
     found = [
         *types_in(model),
         *map(type, layers),
+        *model._own_types(),
         *(t for t in held if isinstance(t, FunctionType | type)),
     ]
     return [kind for kind in dict.fromkeys(found) if not code.is_ours(kind)]

@@ -11,11 +11,13 @@ from nbkit.backend import Array, Device, Shape
 from nbkit.backend.windows import to_float
 from nbkit.base import checks
 from nbkit.base.arguments import Configurable, argument
-from nbkit.base.files import PathLike
+from nbkit.base.files import PathLike, as_path
+from nbkit.data.access import DataView
 from nbkit.functional.tensor import traced
 from nbkit.graph.node import ShapeError
+from nbkit.graph.receptive_field import ReceptiveField
 from nbkit.graph.trace import current
-from nbkit.nn import array_code, building, inspection, summary, tracing
+from nbkit.nn import array_code, building, inspection, objective, summary, tracing
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.inference import predictor, restoring
 from nbkit.nn.inference.restoring import Restored
@@ -31,6 +33,11 @@ class Place(NamedTuple):
     path: str
     layer: Layer
     names: tuple[str, ...]
+
+    @property
+    def kind(self) -> str:
+        """The layer's class name."""
+        return self.layer._kind()
 
     def key(self, parameter: str) -> str:
         return f"{self.path}.{parameter}" if self.path else parameter
@@ -163,6 +170,32 @@ class Layer(Configurable):
 
     def _check_repeats(self) -> None:
         """Raise if the model's description would turn a shared layer into two."""
+
+    def _kind(self) -> str:
+        """Return the class name that a `MultiOptimizer` and a summary know the layer by."""
+        return type(self).__name__
+
+    # What a whole model that PyTorch runs does differently. access.py documents these.
+
+    _has_graph: ClassVar[bool] = True
+
+    def _outline(self, loss: Any, data: DataView, training: bool) -> objective.Outline:
+        return objective.outline(self, loss, data, training)
+
+    def _new_predictor(self, device: Device) -> predictor.Predictor:
+        return predictor.GraphPredictor.with_copy(self, device)
+
+    def _receptive_field(self) -> ReceptiveField | None:
+        return tracing.receptive_field(self)
+
+    def _dead_shares(self, batch: np.ndarray, device: Device) -> dict[str, float]:
+        return inspection.dead_shares(self, batch, device)
+
+    def _for_user(self) -> Any:
+        return self
+
+    def _own_types(self) -> list[Any]:
+        return []
 
     # What every layer can do.
 
@@ -325,6 +358,37 @@ class Layer(Configurable):
             2
         """
         return restoring.restore(self, source, out, device, axes)
+
+    def to_torch(self) -> Any:
+        """Return a `torch.nn.Module` that computes what `predict` does, normalisation included.
+
+        It takes and gives batches of floats with the channels first, of any size that the model
+        takes. It has this model's `state_dict`, and runs without nbkit. BatchNorm and Dropout stay
+        as they are in prediction.
+
+        Example:
+            >>> import torch
+            >>> run.model.to_torch()(torch.zeros(1, 3, 50, 70)).shape
+            torch.Size([1, 3, 50, 70])
+        """
+        checks.installed("torch", "to_torch")
+        from nbkit.nn.export.pytorch import to_torch
+
+        return to_torch(self)
+
+    def to_onnx(self, path: PathLike) -> None:
+        """Write an ONNX file that computes what `to_torch` does, from "input" to "output".
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> run.model.to_onnx("denoiser.onnx")
+        """
+        checks.installed("onnx", "to_onnx")
+        from nbkit.nn.export.onnx import to_onnx
+
+        to_onnx(self, as_path("path", path))
 
     def summary(self, shape: Shape | None = None) -> summary.Summary:
         """Return a table of the layers, their output shapes and their parameters.

@@ -11,7 +11,7 @@ import numpy as np
 import nbkit.functional as F
 from nbkit.backend import Array, Shape
 from nbkit.base import checks, code
-from nbkit.base.arguments import Configurable, argument, find_callable, from_config
+from nbkit.base.arguments import Configurable, argument, find_callable, from_config, given_types
 from nbkit.functional.tensor import Operand, Tensor, node, traced
 from nbkit.graph.node import ShapeError, reshape
 from nbkit.graph.trace import Term, current
@@ -83,11 +83,9 @@ class Loss(Configurable):
         """Return the parts of the loss by name, given a model's output or its tuple of them."""
         shape = first(output).shape[1:]
         self._check_shapes(shape, target.shape[1:])
-        head, terms, names = self._head(shape[-1] if shape else 1), {}, list[str]()
-        for loss, weight in self._parts():
-            names.append(loss._name())
+        head, terms = self._head(shape[-1] if shape else 1), {}
+        for name, (loss, weight) in zip(term_names(self), self._parts(), strict=True):
             value = reshape(node(loss._value(output, target, head)), ())
-            name = f"{names[-1]} {names.count(names[-1])}".removesuffix(" 1")
             terms[name] = Term(value, value * weight)
         return terms
 
@@ -103,6 +101,12 @@ class Loss(Configurable):
             return functools.reduce(lambda a, b: a + b, (term.weighted for term in terms))
 
         return total() if current() else float(total())
+
+
+def term_names(loss: Loss) -> list[str]:
+    """Return a name for each part of a loss. One that comes again is numbered."""
+    names = [part._name() for part, _ in loss._parts()]
+    return [f"{n} {names[: i + 1].count(n)}".removesuffix(" 1") for i, n in enumerate(names)]
 
 
 def first(output: Any) -> Tensor:
@@ -271,11 +275,23 @@ class FunctionLoss(Loss):
         return value
 
     def config(self) -> dict[str, Any]:
-        return {"type": "FunctionLoss", "function": code.name_of(self.function)}
+        config: dict[str, Any] = {"type": "FunctionLoss", "function": code.name_of(self.function)}
+        if hasattr(self.function, "state_dict"):  # PyTorch's, whose settings tell two runs apart.
+            held = vars(self.function).items()
+            config["settings"] = {
+                name: value
+                for name, value in held
+                if isinstance(value, str | int | float) and name != "training" and name[0] != "_"
+            }
+        return config
 
     @classmethod
     def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         function = arguments["function"]
+        if "settings" in arguments and not hasattr(given_types().get(function), "_modules"):
+            raise TypeError(
+                f"The file needs your {function}. Make it as before, and pass it as loss=."
+            )
         return cls(find_callable(function) if isinstance(function, str) else function)
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from nbkit.backend import Buffer, Plan, Shape
+from nbkit.backend.elementwise import Function
+from nbkit.data.access import DataView
 from nbkit.functional.tensor import Tensor
 from nbkit.graph.gradients import differentiate
 from nbkit.graph.lowering import lower
 from nbkit.graph.node import Node, placeholder, where
 from nbkit.graph.partition import Partition
 from nbkit.graph.trace import Term
+from nbkit.nn.model import Model
 from nbkit.nn.parameter import Parameter
 from nbkit.nn.tracing import Graph
 
@@ -84,6 +88,38 @@ class Objective:
         buffers = [*step.values, *(Buffer.of(p.grad) for p in gradients), *statistics.values()]
         lower(plan, zip(nodes + updates, buffers, strict=True), inputs)
         return statistics
+
+
+def objective_of(
+    model: Model, loss: Scorer, data: DataView, batch_size: int | None = None, training: bool = True
+) -> Objective:
+    """Trace a model and its loss for batches of some data, or raise if they do not fit."""
+    batch_size = batch_size or data.batch_size
+    graph = Graph(model, (batch_size, *data.x_shape), training)
+    return Objective(graph, loss, (batch_size, *data.y_shape))
+
+
+class Outline(NamedTuple):
+    """What a model and its loss make of some data."""
+
+    output: Shape
+    """Of one sample."""
+    head: str | None
+    """The function that turns logits into probabilities: "sigmoid", "softmax" or none."""
+    terms: tuple[str, ...]
+    objective: Objective | None = None
+    """If the model has a graph."""
+
+
+def outline(model: Model, loss: Any, data: DataView, training: bool) -> Outline:
+    objective = objective_of(model, loss, data, training=training)
+    output = objective.graph.outputs[0]
+    head = loss._head(math.prod(output.shape[1:][-1:]))
+    if head and output.op in (Function.SIGMOID, "softmax"):
+        raise ValueError(
+            "This loss takes logits: remove the Sigmoid or softmax at the model's end."
+        )
+    return Outline(output.shape[1:], head, tuple(objective.terms), objective)
 
 
 def record_updates(plan: Plan, statistics: dict[Parameter, Buffer], halted: Buffer) -> None:

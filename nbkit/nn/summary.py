@@ -68,7 +68,7 @@ def summarise(model: Model, shape: Shape | None) -> Summary:
         outputs = {path: output.shape[1:] for path, output in reversed(graph.trace.outputs)}
         result = graph.outputs[0].shape[1:]
         title = (
-            f"{type(model).__name__}: {_size(model.input_shape)} → {_size(result)}, "
+            f"{model._kind()}: {_size(model.input_shape)} → {_size(result)}, "
             f"{_count(model):,} parameters"
         )
     rows = []
@@ -76,7 +76,7 @@ def summarise(model: Model, shape: Shape | None) -> Summary:
         if path or not layer._children():
             label = repr(layer)
             if layer._children():
-                label = type(layer).__name__ + (f" {layer.name!r}" if layer.name else "")
+                label = layer._kind() + (f" {layer.name!r}" if layer.name else "")
             output = _size(outputs.get(path, ()))
             count = f"{_count(layer):,}" if _count(layer) else ""
             rows.append(Row(path.count("."), path, label, output, count))

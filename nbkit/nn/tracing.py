@@ -22,7 +22,10 @@ from nbkit.nn.model import Model, makes_weights
 
 
 class Graph:
-    """What one of a model's methods, by default `forward`, does to a batch of one shape."""
+    """What one of a model's methods, by default `forward`, does to a batch of one shape.
+
+    `before` is applied to the batch first.
+    """
 
     def __init__(
         self,
@@ -32,6 +35,7 @@ class Graph:
         *,
         method: str | None = None,
         build: Callable[[Trace, Any, Shape], None] | None = None,
+        before: Callable[[Any], Any] = lambda x: x,
     ) -> None:
         self.x, self.trace = placeholder(shape), Trace(training)
         self.trace.takes_others, self.trace.build = False, build
@@ -40,7 +44,7 @@ class Graph:
         for parameter in model.parameters().values():
             self.trace.parameters[parameter] = placeholder(parameter.value.shape)
         with self.tracing():
-            x = Tensor(self.x)
+            x = before(Tensor(self.x))
             self.result = call(model, x) if method is None else getattr(model, method)(x)
         self.outputs = _outputs(f"{type(model).__name__}.{method or 'forward'}", self.result)
         if self.outputs[0].shape[:1] != shape[:1]:

@@ -110,7 +110,7 @@ def _keys(place: Place, parameter: str) -> list[str]:
     """Return the keys that a layer's parameter answers to, nearest first."""
     attribute = parameter.partition(".")[0] * (parameter in attribute_parameters(place.layer))
     own = [place.key(parameter), attribute and place.key(attribute), attribute]
-    keys = [*own, place.layer.name, place.path, *place.names, type(place.layer).__name__]
+    keys = [*own, place.layer.name, place.path, *place.names, place.kind]
     return [key for key in keys if key]
 
 
@@ -133,5 +133,13 @@ def to_optimizer(config: Any) -> Optimizer | MultiOptimizer:
 
 def as_multi(optimizer: Any) -> MultiOptimizer:
     """A lone optimizer is the one group "default"."""
+    if type(optimizer).__module__.startswith("torch.optim"):
+        raise TypeError(
+            f"optimizer is PyTorch's {type(optimizer).__name__}, but a run steers its own. Use "
+            "nk.SGD, nk.Adam, nk.AdamW, nk.RMSProp or nk.Adagrad, as in nk.Adam(1e-3), which take "
+            "no parameters."
+        )
+    if isinstance(optimizer, Mapping) and any(isinstance(o, Optimizer) for o in optimizer.values()):
+        return MultiOptimizer(optimizer)
     chosen = to_optimizer(optimizer)
     return chosen if isinstance(chosen, MultiOptimizer) else MultiOptimizer({DEFAULT: chosen})

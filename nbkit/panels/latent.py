@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkit.backend import get_device
 from nbkit.nn import Autoencoder, Module
-from nbkit.nn.access import get_encoding
+from nbkit.nn.access import for_user, get_encoding
 from nbkit.nn.encoding import probabilities
 from nbkit.nn.inference.predictor import Predictor
 from nbkit.panels.view import Panel, check_run, slider
@@ -65,9 +65,9 @@ class LatentPanel(Panel):
         run, view = self._live, self.view.value
         for control in self._sliders:
             control.layout.display = None if control in self._needed[view] else "none"
-        model: Any = run.model
+        model: Any = view_of(run).model()
         crops = self._crops
-        if not all(callable(getattr(model, name, None)) for name in ("encode", "decode")):
+        if not all(callable(getattr(for_user(model), name, None)) for name in ("encode", "decode")):
             return GalleryData("To have a latent space, a model needs encode and decode.", (), ())
         is_autoencoder = isinstance(model, Autoencoder)
         if is_autoencoder and model.skips and view in ("blend", "directions"):

@@ -10,8 +10,7 @@ import ipywidgets as widgets
 import numpy as np
 
 from nbkit.nn import Conv, Layer, Parameter
-from nbkit.nn.access import attribute_parameters, walk
-from nbkit.nn.inspection import dead_shares
+from nbkit.nn.access import attribute_parameters, dead_shares, walk
 from nbkit.optim.access import parameters_by_group
 from nbkit.panels.controls import Control
 from nbkit.panels.view import Panel, button, check_run, plain
@@ -102,7 +101,7 @@ class LayerPanel(Panel):
         status, measured, model = (
             view_of(run).status,
             view_of(run).call(commands.MeasureLayers()),
-            run.model,
+            view_of(run).model(),
         )
         for group, switch in self._switches.items():
             switch.show(group in status.frozen)
@@ -133,8 +132,11 @@ def _of_row(row: _Row, squares: dict[str, tuple[float, ...]]) -> tuple[float, fl
 
 
 def _filters(model: Layer) -> np.ndarray | None:
-    made = (p.layer for p in walk(model) if p.layer.params.keys() - attribute_parameters(p.layer))
-    if not isinstance(first := next(made, None), Conv):
+    made = (p for p in walk(model) if p.layer.params.keys() - attribute_parameters(p.layer))
+    first = next(made, None)
+    if first is None or not (isinstance(first.layer, Conv) or first.kind == "Conv2d"):
         return None
-    kernels = np.moveaxis(first.params["weight"].value, 3, 0)[:64]
+    if (weight := first.layer.params.get("weight")) is None:
+        return None
+    kernels = np.moveaxis(weight.value.transpose(weight.axes), 1, 3)[:64]
     return mosaic([stretched(kernel).repeat(3, 0).repeat(3, 1) for kernel in kernels], 10)

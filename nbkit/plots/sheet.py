@@ -136,7 +136,13 @@ class Picture(Artist):
 
 
 def displayable(values: np.ndarray) -> np.ndarray:
-    """Any sample as 8-bit RGB: up to three channels of an image, or a vector folded to a square."""
+    """Return any sample as 8-bit RGB.
+
+    That is up to three channels of an image or of a volume's middle slice. Vectors and signals are
+    folded to a square.
+    """
+    if values.ndim == 4:
+        values = values[len(values) // 2]
     if values.dtype != np.uint8:
         values = (np.nan_to_num(values.astype(np.float32)).clip(0, 1) * 255 + 0.5).astype(np.uint8)
     if values.ndim not in (2, 3):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import checks
-from nbkit.nn import Layer
 from nbkit.optim import Optimizer
 from nbkit.run.engine.protocol import Engine
 from nbkit.run.state.journal import Journal
@@ -43,10 +42,10 @@ class Moment:
         return self._parts
 
     @property
-    def model(self) -> Layer:
+    def model(self) -> Any:
         """A copy of the model at this step."""
         journal, engine, _ = self._live
-        return journal.recipe.model_with(engine.get_weights())
+        return journal.recipe.users_model(engine.get_weights())
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:

@@ -16,8 +16,10 @@ from nbkit.backend import Device
 from nbkit.base import checks, files
 from nbkit.base.arguments import ALIASES, changed, declared_arguments
 from nbkit.base.interrupts import uninterrupted
-from nbkit.data import Batches, GPULoader
-from nbkit.nn import Layer, Loss
+from nbkit.data import GPULoader
+from nbkit.data.access import as_batches
+from nbkit.nn import Loss
+from nbkit.nn.access import for_user
 from nbkit.nn.inference.restoring import Restored
 from nbkit.optim import MultiOptimizer, Optimizer
 from nbkit.optim.momentum import warn_of_idle_nesterov
@@ -52,11 +54,13 @@ class Run:
     returns once it has taken effect.
 
     Args:
-        model: The layers to train. Those without weights get them from `seed`.
-        data: The batches: `Crops` or `Arrays`.
+        model: nbkit's layers, or a `torch.nn.Module`. Those without weights get them from `seed`.
+        data: `Crops`, `Arrays`, or a map-style PyTorch `Dataset` of `x` or `(x, y)`.
         optimizer: An optimizer, or a dict of optimizers by layer name or class.
-        loss: A name such as "mse" or "l1", a `Loss`, or a dict of those with their weights.
-        validation: Held-out images, which get the training task, or `Arrays`.
+        loss: A name such as "mse" or "l1", a function of (output, target), a `Loss`, or a dict of
+            those with their weights.
+        batch_size: The number of samples in a batch, for a `Dataset`.
+        validation: Held-out images, which get the training task, `Arrays` or a `Dataset`.
         validate_every: The number of steps between validations.
         metrics: Functions of (output, target) by name, which validation also measures.
         callbacks: Results of `every`, `reduce_on_plateau` and `early_stopping`.
@@ -80,11 +84,12 @@ class Run:
 
     def __init__(
         self,
-        model: Layer,
-        data: Batches,
+        model: Any,
+        data: Any,
         optimizer: Optimizer | MultiOptimizer | Mapping[str, Any],
         *,
-        loss: str | Loss | Mapping[Any, float] = "mse",
+        loss: str | Loss | Callable[..., Any] | Mapping[Any, float] = "mse",
+        batch_size: int | None = None,
         validation: Any = None,
         validate_every: int = 100,
         metrics: Metrics | None = None,
@@ -103,7 +108,9 @@ class Run:
         folder = None if directory is None else files.as_path("directory", directory).resolve()
         if origin is None:
             placement = place(device, on)
-            recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
+            recipe = Recipe.checked(
+                model, as_batches(data, batch_size), optimizer, loss, validation, seed
+            )
             recipe = recipe.measured(validate_every, metrics)
             origin = Origin(recipe if folder is None else as_saved_in(folder, recipe), placement)
         checked = checked_callbacks(callbacks, origin.recipe.validation_keys())
@@ -126,7 +133,7 @@ class Run:
                 raise AttributeError(f"Use run.set({argument}=...), which logs the change.")
             if name in ("steps", "epochs"):
                 raise AttributeError(f"Use run.start({name}=...) or run.fit({name}=...).")
-            if name in inspect.signature(Run).parameters or name == "batch_size":
+            if name in inspect.signature(Run).parameters:
                 fix = "Use run.swap(optimizer)." if name == "optimizer" else "Make a new nk.Run."
                 raise AttributeError(f"A run's {name} cannot be assigned. {fix}")
         super().__setattr__(name, value)
@@ -174,9 +181,12 @@ class Run:
         return self._view.driver.loader
 
     @property
-    def model(self) -> Layer:
-        """A copy of the model at the present step, safe to use while training goes on."""
-        return self._view.recipe.model_with(self._view.call(commands.GetWeights()))
+    def model(self) -> Any:
+        """A copy of the model at the present step, safe to use while training goes on.
+
+        A `torch.nn.Module` is on the CPU, and in evaluation mode.
+        """
+        return for_user(self._view.model())
 
     @property
     def best(self) -> Best | None:
@@ -478,7 +488,7 @@ class Run:
             >>> run.predict(np.zeros((30, 40, 3), np.uint8)).shape
             (30, 40, 3)
         """
-        return self.model.predict(image, axes=axes, device=self._view.device)
+        return self._view.model().predict(image, axes=axes, device=self._view.device)
 
     def restore(self, source: Any, out: files.PathLike, *, axes: str | None = None) -> Restored:
         """Write the present model's output for each image to a folder, as `Layer.restore` does.
@@ -492,7 +502,7 @@ class Run:
             >>> len(run.restore(images, "restored").written)
             2
         """
-        return self.model.restore(source, out, axes=axes, device=self._view.device)
+        return self._view.model().restore(source, out, axes=axes, device=self._view.device)
 
     def evaluate(self, images: Any = None) -> dict[str, float]:
         """Return the PSNR and SSIM of the training task on whole images, as means over the images.
@@ -511,7 +521,7 @@ class Run:
         source = recipe.validation if images is None else recipe.data.applied_to(images, label)
         if source is None:
             raise ValueError("This run has no validation images: call evaluate(images).")
-        scores = evaluate(recipe, self.model, source, self._view.device)
+        scores = evaluate(recipe, self._view.model(), source, self._view.device)
         for message in source.take_warnings():
             checks.warn(message)
         return scores
@@ -701,15 +711,17 @@ class Run:
         Example:
             >>> run.save_weights("denoiser.safetensors")
         """
-        checkpoint.save_weights(files.as_path("path", path), self.model)
+        checkpoint.save_weights(files.as_path("path", path), self._view.model())
 
     @classmethod
     def load(
         cls,
         path: files.PathLike,
-        data: Batches | None = None,
+        data: Any = None,
         types: Iterable[Any] = (),
         *,
+        model: Any = None,
+        loss: Any = None,
         validation: Any = None,
         metrics: Metrics | None = None,
         callbacks: Iterable[Callback] = (),
@@ -722,6 +734,8 @@ class Run:
             path: A file from `save`, or an autosave directory.
             data: The training data, if it did not come from files or they have moved.
             types: Your own classes, and any function that is the loss or the data's transform.
+            model: For a run of a PyTorch module, one that is made in the same way. It is copied.
+            loss: The loss, if it is PyTorch's or your own and not among `types`.
             validation: The held-out data, in the same cases as `data`.
             metrics: As for `Run`. Functions are not stored, so pass them again.
             callbacks: As for `Run`.
@@ -736,7 +750,7 @@ class Run:
         registry.flush_autosave(files.as_path("path", path).resolve())
         stored = checkpoint.Checkpoint.read(path)
         own = stored.types(types)
-        recipe = stored.recipe(own, data, validation)
+        recipe = stored.recipe(own, data, validation, model, loss)
         recipe = recipe.measured(recipe.validate_every, metrics)
         origin = Origin(recipe, place(device, on), stored.record(recipe, own))
         run = made_from(origin, callbacks, cls=cls)

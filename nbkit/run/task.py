@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.backend.elementwise import Function
-from nbkit.nn import Loss
-from nbkit.nn.access import head_of
+from nbkit.data.access import DataView
 from nbkit.nn.encoding import probabilities
-from nbkit.nn.objective import Objective
+from nbkit.nn.objective import Outline
 
 
 class Task(NamedTuple):
@@ -27,20 +25,15 @@ class Task(NamedTuple):
     """Whether the targets are images, and not vectors."""
     has_baseline: bool
     """Whether an input, enlarged if need be, can be scored as if it were the output."""
+    channels: int
+    """Of the model's output."""
 
     @classmethod
-    def of(cls, objective: Objective, loss: Loss) -> Task:
-        """Return the task of a model's graph with its loss."""
-        graph, terms = objective.graph, objective.terms
-        x, y, output = (n.shape[1:] for n in (graph.x, objective.target, graph.outputs[0]))
-        head = head_of(loss, math.prod(output[-1:]))
-        if head and graph.outputs[0].op in (Function.SIGMOID, "softmax"):
-            raise ValueError(
-                "This loss takes logits: remove the Sigmoid or softmax at the model's end."
-            )
+    def of(cls, outline: Outline, data: DataView) -> Task:
+        x, y, (output, head, terms, _) = data.x_shape, data.y_shape, outline
         metric = "accuracy" if head else "psnr" if output == y else None
         comparable = metric == "psnr" and len(x) == len(y) == 3 and x[2] == y[2]
-        return cls(head, tuple(terms), metric, len(y) == 3, comparable)
+        return cls(head, terms, metric, len(y) == 3, comparable, math.prod(output[-1:]))
 
     @property
     def validation_metric(self) -> str | None:

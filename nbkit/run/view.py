@@ -10,6 +10,7 @@ from nbkit.base import checks
 from nbkit.base.interrupts import TICK, uninterrupted
 from nbkit.data import GPULoader
 from nbkit.data.access import LoaderView
+from nbkit.nn import Layer
 from nbkit.run.control import commands, waiting
 from nbkit.run.control.commands import Command, R
 from nbkit.run.control.placement import RunSpec
@@ -46,6 +47,10 @@ class RunView:
     def snapshot(self) -> tuple[Status, History]:
         """Return the status and the history, taken at the same step."""
         return self.driver.snapshot()
+
+    def model(self) -> Layer:
+        """Return a copy of the model at the present step. A PyTorch module is wrapped as one."""
+        return self.recipe.model_with(self.call(commands.GetWeights()))
 
     def call(self, command: Command[R]) -> R:
         """Have the loop carry out a command between two steps. Return its result, or raise."""

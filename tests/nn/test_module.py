@@ -131,10 +131,12 @@ WHOLE = {
 def test_predict_tiles_just_where_that_changes_nothing(monkeypatch, rng, name):
     model = (TILED | WHOLE)[name]().build((16, 16, 3))
     image, shapes = rng.random((256, 240, 3), np.float32), []
-    expected, forward = model(image), predictor.Predictor.forward
+    expected, forward = model(image), predictor.GraphPredictor.forward
     monkeypatch.setattr(predictor, "TILE", 32)
     monkeypatch.setattr(
-        predictor.Predictor, "forward", lambda self, x: shapes.append(x.shape) or forward(self, x)
+        predictor.GraphPredictor,
+        "forward",
+        lambda self, x: shapes.append(x.shape) or forward(self, x),
     )
     Bench(get_device("cpu")).close(model.predict(image), expected)
     assert (len(shapes) > 1) == (name in TILED)

@@ -29,12 +29,19 @@ def set_threads(count: int | None) -> None:
     _chosen = None if count is None else checks.integer("count", count, at_least=1, at_most=1024)
 
 
-def get_threads() -> int:
+def chosen_threads() -> int | None:
+    """Return the number of threads that was asked for, if one was."""
     if _chosen is not None:
         return _chosen
     if text := os.environ.get("NBKIT_THREADS"):
         value = int(text) if text.isdecimal() else text
         return checks.integer("NBKIT_THREADS", value, at_least=1, at_most=1024)
+    return None
+
+
+def get_threads() -> int:
+    if (chosen := chosen_threads()) is not None:
+        return chosen
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(allowed or 1, container_limit() or MOST_BY_DEFAULT, MOST_BY_DEFAULT)
 

@@ -59,6 +59,11 @@ class OnWorkers(Placement):
         target, existing, self._existing = self._target, self._existing, None
         if not target.is_open:  # The fork of a run whose session has ended stays on this machine.
             return super().new_driver(spec, owner)
+        if len(target.sessions) > 1 and not spec.recipe.has_graph:
+            raise ValueError(
+                "Several sessions cannot share the batches of a PyTorch module. Give on= one "
+                "session, or convert the module with nk.from_torch."
+            )
         if (size := spec.recipe.data.batch_size) < len(target.sessions):
             raise ValueError(
                 f"{len(target.sessions)} sessions cannot share a batch of {size}. Raise batch_size."

@@ -5,24 +5,20 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib
-import sysconfig
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
-from nbkit.base import checks
+from nbkit.base import code
 
 _seen: dict[str, tuple[object, str | None]] = {}
 
 
 def _hash_source(module: ModuleType) -> str | None:
     path = Path(getattr(module, "__file__", None) or "")
-    installed = {"site-packages", "dist-packages"}.intersection(path.parts) or str(path).startswith(
-        (sysconfig.get_path("stdlib"), checks.PACKAGE)
-    )
-    if path.suffix != ".py" or installed or not path.is_file():
+    if path.suffix != ".py" or code.is_installed(module) or not path.is_file():
         return None
     return hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
 

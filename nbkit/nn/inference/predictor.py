@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,24 +34,47 @@ Resident = Callable[[], Callable[[], np.ndarray]]
 """Starts a forward pass, and gives the function that waits for its output."""
 
 
-class Predictor:
-    """Keeps plans for the last few input shapes, for a model that is on `device` already."""
+class Predictor(ABC):
+    """Runs a model that is on a device already."""
 
-    def __init__(self, model: Model, device: Device) -> None:
-        self.model = model
-        self._device = device
-        self._graph = functools.lru_cache(8)(functools.partial(Graph, model))
-        self._compiled = functools.lru_cache(4)(functools.partial(_compile, self._graph, device))
+    model: Model
 
-    @classmethod
-    def for_copy(cls, model: Model, device: Device) -> Predictor:
-        model = copy.deepcopy(model)
-        Weights(list(dict.fromkeys(model.parameters().values())), device)
-        return cls(model, device)
+    @staticmethod
+    def for_copy(model: Model, device: Device) -> Predictor:
+        """Return a predictor with a copy of the model on a device."""
+        return model._new_predictor(device)
 
     @cached_property
-    def _field(self) -> ReceptiveField | None:
+    def field(self) -> ReceptiveField | None:
+        """How the model maps pixels to pixels, or None if it takes only one size."""
         return tracing.receptive_field(self.model)
+
+    @abstractmethod
+    def forward(self, batch: np.ndarray) -> np.ndarray:
+        """Return the model's output for a batch, or the first if it has several."""
+
+    @abstractmethod
+    def scored(self, loss: Scorer, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return `forward` of a batch, and its loss with the terms that the model adds."""
+
+    @abstractmethod
+    def samples(self, batch: Any) -> Any:
+        """Return the output, or the tuple of them, for a batch or one sample of any type."""
+
+    @abstractmethod
+    def through(self, method: str, batch: np.ndarray) -> np.ndarray:
+        """Return the first result of another of the model's methods, such as "encode"."""
+
+    @abstractmethod
+    def resident(self, batch: np.ndarray) -> Resident:
+        """Keep a batch on the device, and return a function that starts predicting it."""
+
+    @abstractmethod
+    def _result_shape(self, shape: Shape) -> Shape: ...
+
+    @abstractmethod
+    def _tiling(self, shape: Shape, full: Shape) -> tuple[list[Tile], list[Tile]]:
+        """Return the tiles down and across an image: one each, unless more give the same result."""
 
     @property
     def channels(self) -> int:
@@ -60,28 +84,16 @@ class Predictor:
     @property
     def scale(self) -> float | None:
         """The output pixels for each input pixel, or None if the model takes only one size."""
-        return None if self._field is None else float(self._field.scale)
-
-    def _result_shape(self, shape: Shape) -> Shape:
-        return self._graph((1, *shape)).outputs[0].shape[1:]
+        return None if self.field is None else float(self.field.scale)
 
     def output_shape(self, shape: Shape) -> Shape:
         """Return the shape that `image` gives for an image of `shape`."""
-        if (field := self._field) is None:
+        if (field := self.field) is None:
             return self._result_shape(shape)
         extra = [-side % field.multiple for side in shape[:2]]
         full = self._result_shape((shape[0] + extra[0], shape[1] + extra[1], shape[2]))
         rows, columns = (full[i] - int(extra[i] * field.scale) for i in (0, 1))
         return rows, columns, full[2]
-
-    def forward(self, batch: np.ndarray) -> np.ndarray:
-        """Return the model's output for a batch, or the first if it has several."""
-        return self._compiled(batch.shape, 1, None)(batch)[0]
-
-    def scored(self, loss: Scorer, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
-        """Return `forward` of a batch, and its loss with the terms that the model adds."""
-        output, value = self._compiled(x.shape, 1, (loss, y.shape))(x, y)
-        return output, float(value)
 
     def as_batch(self, batch: Any) -> tuple[np.ndarray, bool]:
         """Return what a user passes as a batch of floats, and whether it was one sample."""
@@ -92,46 +104,6 @@ class Predictor:
             )
         return (values[None], True) if values.ndim == len(shape) else (values, False)
 
-    def samples(self, batch: Any) -> Any:
-        """Return the output, or the tuple of them, for a batch or one sample of any type."""
-        values, is_sample = self.as_batch(batch)
-        outputs = self._compiled(values.shape, None, None)(values)
-        outputs = [out[0] if is_sample and out.shape[:1] == (1,) else out for out in outputs]
-        is_tuple = isinstance(self._graph(values.shape).result, tuple | list)
-        return tuple(outputs) if is_tuple else outputs[0]
-
-    def through(self, method: str, batch: np.ndarray) -> np.ndarray:
-        """Return the first result of another of the model's methods, such as "encode"."""
-        graph = Graph(self.model, batch.shape, method=method)
-        return Compiled(graph, graph.outputs[:1], self._device)(batch)[0]
-
-    def resident(self, batch: np.ndarray) -> Resident:
-        """Keep a batch on the device, and return a function that starts predicting it."""
-        compiled = _compile(self._graph, self._device, batch.shape, 1, None)
-        compiled.load(batch)
-
-        def start() -> Callable[[], np.ndarray]:
-            compiled.program.run()
-            return self._device.download_later(compiled.results[0].array)
-
-        return start
-
-    def _tiling(self, shape: Shape, full: Shape) -> tuple[list[Tile], list[Tile]]:
-        """Return the tiles down and across an image: one each, unless more give the same result."""
-        down, across = ([_whole(*sides)] for sides in zip(shape[:2], full[:2], strict=True))
-        whole = self._graph((1, *shape))
-        if max(shape[:2]) <= TILE or (field := tracing.field_of(whole)) is None:
-            return down, across
-        if field.halo >= EVERYWHERE or shape[0] % field.multiple or shape[1] % field.multiple:
-            return down, across
-        rows, columns = (list(_tiles(shape[axis], full[axis], field)) for axis in (0, 1))
-        read = (tiles[0][0] for tiles in (rows, columns))
-        tile = self._graph((1, *(part.stop - part.start for part in read), shape[2]))
-        # A forward may compute with its input's size, and so do something else to a tile.
-        first, second = (tracing.signature(graph.outputs[:1]) for graph in (tile, whole))
-        is_alike = tracing.field_of(tile) == field and first == second
-        return (rows, columns) if is_alike else (down, across)
-
     def image(self, pixels: np.ndarray, encoding: Encoding = _PLAIN) -> np.ndarray:
         """The output for stored pixels."""
 
@@ -139,7 +111,7 @@ class Predictor:
             values = encoding.inputs.range.apply(to_float(tile))
             return encoding.decode(self.forward(values[None])[0])
 
-        field = self._field
+        field = self.field
         if field is None or pixels.ndim != 3:
             return through(pixels)
         height, width, channels = pixels.shape
@@ -156,6 +128,68 @@ class Predictor:
                 out[put_down, put_across] = through(tile)[keep_down, keep_across]
         kept = self.output_shape(pixels.shape)
         return out[: kept[0], : kept[1]]
+
+
+class GraphPredictor(Predictor):
+    """Keeps plans for the last few input shapes."""
+
+    def __init__(self, model: Model, device: Device) -> None:
+        self.model = model
+        self._device = device
+        self._graph = functools.lru_cache(8)(functools.partial(Graph, model))
+        self._compiled = functools.lru_cache(4)(functools.partial(_compile, self._graph, device))
+
+    @classmethod
+    def with_copy(cls, model: Model, device: Device) -> GraphPredictor:
+        model = copy.deepcopy(model)
+        Weights(list(dict.fromkeys(model.parameters().values())), device)
+        return cls(model, device)
+
+    def _result_shape(self, shape: Shape) -> Shape:
+        return self._graph((1, *shape)).outputs[0].shape[1:]
+
+    def forward(self, batch: np.ndarray) -> np.ndarray:
+        return self._compiled(batch.shape, 1, None)(batch)[0]
+
+    def scored(self, loss: Scorer, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
+        output, value = self._compiled(x.shape, 1, (loss, y.shape))(x, y)
+        return output, float(value)
+
+    def samples(self, batch: Any) -> Any:
+        values, is_sample = self.as_batch(batch)
+        outputs = self._compiled(values.shape, None, None)(values)
+        outputs = [out[0] if is_sample and out.shape[:1] == (1,) else out for out in outputs]
+        is_tuple = isinstance(self._graph(values.shape).result, tuple | list)
+        return tuple(outputs) if is_tuple else outputs[0]
+
+    def through(self, method: str, batch: np.ndarray) -> np.ndarray:
+        graph = Graph(self.model, batch.shape, method=method)
+        return Compiled(graph, graph.outputs[:1], self._device)(batch)[0]
+
+    def resident(self, batch: np.ndarray) -> Resident:
+        compiled = _compile(self._graph, self._device, batch.shape, 1, None)
+        compiled.load(batch)
+
+        def start() -> Callable[[], np.ndarray]:
+            compiled.program.run()
+            return self._device.download_later(compiled.results[0].array)
+
+        return start
+
+    def _tiling(self, shape: Shape, full: Shape) -> tuple[list[Tile], list[Tile]]:
+        down, across = ([whole_side(*sides)] for sides in zip(shape[:2], full[:2], strict=True))
+        whole = self._graph((1, *shape))
+        if max(shape[:2]) <= TILE or (field := tracing.field_of(whole)) is None:
+            return down, across
+        if field.halo >= EVERYWHERE or shape[0] % field.multiple or shape[1] % field.multiple:
+            return down, across
+        rows, columns = (list(_tiles(shape[axis], full[axis], field)) for axis in (0, 1))
+        read = (tiles[0][0] for tiles in (rows, columns))
+        tile = self._graph((1, *(part.stop - part.start for part in read), shape[2]))
+        # A forward may compute with its input's size, and so do something else to a tile.
+        first, second = (tracing.signature(graph.outputs[:1]) for graph in (tile, whole))
+        is_alike = tracing.field_of(tile) == field and first == second
+        return (rows, columns) if is_alike else (down, across)
 
 
 def _compile(
@@ -178,7 +212,7 @@ def _padded(side: int, multiple: int) -> np.ndarray:
     return np.pad(np.arange(side), (0, -side % multiple), "symmetric")
 
 
-def _whole(side: int, out_side: int) -> Tile:
+def whole_side(side: int, out_side: int) -> Tile:
     return slice(0, side), slice(0, out_side), slice(0, out_side)
 
 
@@ -190,7 +224,7 @@ def _tiles(side: int, out_side: int, field: ReceptiveField) -> Iterator[Tile]:
     unit, scale = field.multiple, field.scale
     halo = math.ceil(field.halo / unit) * unit
     if side <= TILE + 2 * halo:
-        yield _whole(side, out_side)
+        yield whole_side(side, out_side)
         return
     count = max(math.ceil((side - 2 * halo) / max(TILE, 4 * halo)), 1)
     core = math.ceil((side - 2 * halo) / count / unit) * unit

@@ -26,7 +26,9 @@ class Dropout(Module):
     rate: float = argument(default=0.5, at_least=0, below=1)
 
     def forward(self, x: Any) -> Any:
-        if not self.training:
-            return x
-        threshold = round(self.rate * 2**24) / 2**24  # The random numbers have 24 bits.
-        return F.where(F.rand_like(x) < threshold, 0, x * (1 / (1 - self.rate)))
+        return dropped(x, self.rate) if self.training else x
+
+
+def dropped(x: Any, rate: float) -> Any:
+    threshold = round(rate * 2**24) / 2**24  # The random numbers have 24 bits.
+    return F.where(F.rand_like(x) < threshold, 0, x * (1 / (1 - rate)))

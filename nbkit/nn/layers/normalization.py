@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,8 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.base.arguments import argument
 from nbkit.functional.tensor import Tensor, node
-from nbkit.graph.node import Node, ShapeError, reshape
-from nbkit.graph.normalization import inverse_deviation, moments, normalize
+from nbkit.graph.node import Node, ShapeError
+from nbkit.graph.normalization import batch_norm, moments, normalize
 from nbkit.graph.trace import current
 from nbkit.nn.layer import Uniform
 from nbkit.nn.layers.weighted import Weighted
@@ -65,24 +64,13 @@ class BatchNorm(_Norm):
     def forward(self, x: Any) -> Any:
         x, weight, bias = self._operands(x)
         old_mean, old_variance, batches = map(node, self._statistics.values())
-        if not self.training or (trace := current()) is None:
-            gain = inverse_deviation(old_variance, self.eps) * weight
-            return Tensor((x - old_mean) * gain + bias)
-        if (count := math.prod(x.shape[:-1])) < 2:
-            raise ShapeError("BatchNorm needs two values for each channel: raise batch_size.")
-        axes, channels, new = range(len(x.shape) - 1), x.shape[-1], self.momentum
-        mean, variance = moments(x, axes, channels)
-        updates = (
-            reshape(mean * new + reshape(old_mean, mean.shape) * (1 - new), (channels,)),
-            reshape(
-                variance * (new * count / (count - 1))
-                + reshape(old_variance, mean.shape) * (1 - new),
-                (channels,),
-            ),
-            batches + 1,
-        )
-        trace.updates.update(zip(self._statistics.values(), updates, strict=True))
-        return Tensor(normalize(x, weight, bias, (mean, variance), axes, channels, self.eps))
+        momentum = self.momentum if self.training else None
+        y, *updated = batch_norm(x, weight, bias, (old_mean, old_variance), momentum, self.eps)
+        if updated and (trace := current()) is not None:
+            trace.updates.update(
+                zip(self._statistics.values(), [*updated, batches + 1], strict=True)
+            )
+        return Tensor(y)
 
 
 class GroupNorm(_Norm):

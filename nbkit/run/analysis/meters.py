@@ -38,7 +38,7 @@ class Speedometer:
 def sample_layers(engine: Engine, step: int, before: Mapping[str, np.ndarray]) -> LayerSample:
     """Measure each parameter just after a step, given the weights from before it."""
     after, gradients, squares = engine.get_weights(), engine.get_gradients(), {}
-    for key, old in before.items():
-        parts = gradients[key], after[key] - old, old
+    for key, gradient in gradients.items():
+        parts = gradient, after[key] - before[key], before[key]
         squares[key] = tuple(float(np.square(part, dtype=float).sum()) for part in parts)
     return step, squares

@@ -12,8 +12,8 @@ from nbkit.base.threads import cached_property
 from nbkit.data.access import DataView
 from nbkit.data.source import Examples
 from nbkit.nn import Layer
+from nbkit.nn.access import receptive_field
 from nbkit.nn.inference.predictor import Predictor, Resident
-from nbkit.nn.tracing import receptive_field
 from nbkit.run.analysis import metrics
 from nbkit.run.recipe import Recipe
 from nbkit.run.task import Task

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.backend import Device
+from nbkit.nn.access import state_views
 from nbkit.run.analysis.meters import LayerSample, Speedometer, sample_layers
 from nbkit.run.analysis.validation import Validator
 from nbkit.run.callbacks import Callback, Moment
@@ -169,7 +170,11 @@ class Loop:
             self.note(*validation.take_warnings())
 
     def _is_finite(self) -> bool:
-        return all(np.isfinite(values).all() for values in self.engine.get_weights().values())
+        """Return whether all weights are finite, apart from such as a mask that never was."""
+        weights = self.engine.get_weights()
+        suspects = [key for key, values in weights.items() if not np.isfinite(values).all()]
+        initial = state_views(self.recipe.model) if suspects else {}
+        return all(np.array_equal(weights[key], initial[key], equal_nan=True) for key in suspects)
 
     def _diverge(self, loss: float) -> None:
         step = self.journal.step
@@ -276,6 +281,11 @@ def new_loop(
     ranks: ProcessGroup | None = None,
 ) -> Loop:
     """Return a loop at step 0, with the engine that suits it."""
+    if not recipe.has_graph:
+        from nbkit.run.engine.pytorch import TorchEngine
+
+        with device.active():
+            return Loop(recipe, device, TorchEngine(recipe, device), callbacks)
     with suppress(MemoryError), device.active():
         engine = NativeEngine(recipe, device) if ranks is None else Leader(recipe, device, ranks)
         return Loop(recipe, device, engine, callbacks)

@@ -7,8 +7,8 @@ import math
 
 from nbkit.backend import Device, Plan
 from nbkit.data.prefetcher import ring_size
-from nbkit.nn.objective import Step
-from nbkit.run.recipe import Recipe, objective_of
+from nbkit.nn.objective import Step, objective_of
+from nbkit.run.recipe import Recipe
 
 _TABLE_SHARE = 1.25
 """Room for a back end's own tables and partial sums."""
@@ -19,7 +19,7 @@ def needed(recipe: Recipe, device: Device, batch_size: int) -> int:
     data, plan = recipe.data, Plan()
     x, y = (plan.buffer((batch_size, *shape)) for shape in (data.x_shape, data.y_shape))
     values = [plan.buffer((1,)) for _ in range(1 + len(recipe.task.terms))]
-    objective = objective_of(recipe.model, recipe.loss, data.batches, batch_size)
+    objective = objective_of(recipe.model, recipe.loss, data, batch_size)
     objective.record(plan, Step(x, y, plan.buffer((2,)), values), objective.graph.trace.parameters)
     states = max(len(optimizer.state_names) for optimizer in recipe.optimizer.mapping.values())
     weights = sum(parameter.value.nbytes for parameter in recipe.model.parameters().values())

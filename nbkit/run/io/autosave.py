@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from nbkit.data import manifest
 from nbkit.nn.access import state_views
 from nbkit.run.io import checkpoint, migration, storage
 from nbkit.run.io.checkpoint import Checkpoint
+from nbkit.run.io.differences import changes
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.record import Record
 
@@ -109,10 +111,19 @@ def _latest(directory: Path) -> Checkpoint | None:
 
 
 def as_saved_in(directory: Path, recipe: Recipe) -> Recipe:
-    """Return the recipe with the units of the run in `directory`, if that began in format 1."""
-    if (stored := _latest(directory)) and migration.keeps_stored_units(
-        recipe.data, stored.encoding
+    """Return the recipe with what it takes from the run in `directory`.
+
+    That is the units, if that run began in format 1. A PyTorch module takes the starting weights,
+    since its constructor draws other ones each time.
+    """
+    if (stored := _latest(directory)) is None:
+        return recipe
+    if (
+        not recipe.has_graph
+        and stored.document["recipe"]["model"] == checkpoint.describe(recipe)["model"]
     ):
+        recipe = replace(recipe, model=recipe.model_with(stored.arrays("initial")))
+    if migration.keeps_stored_units(recipe.data, stored.encoding):
         return recipe.in_units(stored.encoding)
     return recipe
 
@@ -141,7 +152,7 @@ def saved_in(directory: Path, recipe: Recipe) -> Record | None:
 def _differences(stored: Checkpoint, now: dict[str, Any], recipe: Recipe) -> Iterator[str]:
     before = stored.document["recipe"]
     for key in "model", "optimizer", "loss", "seed":
-        yield from _changes(key, before[key], now[key])
+        yield from changes(key, before[key], now[key])
     old, new = (
         {f"{path}.{name}".lstrip("."): value for path, name, value in side.get("attributes", [])}
         for side in (before, now)
@@ -152,29 +163,8 @@ def _differences(stored: Checkpoint, now: dict[str, Any], recipe: Recipe) -> Ite
         yield from manifest.differences(stored.data(key), checkpoint.describe_data(data), key)
     if (before["model"], before["seed"]) == (now["model"], now["seed"]):
         initial, given = stored.arrays("initial"), state_views(recipe.model)
-        if not all(np.array_equal(initial.get(key, ()), value) for key, value in given.items()):
+        if not all(
+            np.array_equal(initial.get(key, ()), value, equal_nan=True)
+            for key, value in given.items()
+        ):
             yield "the starting weights differ"
-
-
-def _changes(path: str, old: Any, new: Any) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        if old.get("type") != new.get("type"):
-            yield f"{path} was {old.get('type')} and is now {new.get('type')}"
-            return
-        # The expansion of an encoder would only repeat a change to its arguments.
-        keys = list(dict.fromkeys([*old, *new]))
-        same_arguments = all(old.get(key) == new.get(key) for key in keys if key != "layers")
-        for key in keys:
-            if key != "layers" or same_arguments:
-                yield from _changes(
-                    f"{path}.{key}".replace(".mapping", ""), old.get(key), new.get(key)
-                )
-    elif isinstance(old, list) and isinstance(new, list) and any(isinstance(i, dict) for i in old):
-        if len(old) != len(new):
-            yield f"{path} had {len(old)} items and now has {len(new)}"
-        else:
-            for index, pair in enumerate(zip(old, new, strict=True)):
-                yield from _changes(f"{path}.{index}", *pair)
-    elif old != new:
-        old, new = (value.get("type") if isinstance(value, dict) else value for value in (old, new))
-        yield f"{path} was {old!r} and is now {new!r}"

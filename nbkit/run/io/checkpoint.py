@@ -13,16 +13,19 @@ import numpy as np
 from nbkit.base import checks, code, files
 from nbkit.base.arguments import changed, from_config, only_types, to_json, types_in
 from nbkit.data import Batches, manifest
-from nbkit.data.access import DataView
+from nbkit.data.access import DataView, as_batches
 from nbkit.data.preprocessing import Preprocessing
+from nbkit.data.source import Form
 from nbkit.nn import Layer, attributes
-from nbkit.nn.access import build_from, get_encoding, set_encoding, state_views
+from nbkit.nn.access import build_from, for_user, get_encoding, set_encoding, state_views
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
+from nbkit.nn.pytorch.given import is_torch_module, own_model
 from nbkit.optim import Optimizer
 from nbkit.optim.multi import as_multi
 from nbkit.run.engine.protocol import Group, State
 from nbkit.run.io import migration, storage
+from nbkit.run.io.differences import changes
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.edits import ACTIONS, Edit
 from nbkit.run.state.history import History
@@ -183,8 +186,30 @@ class Checkpoint:
                 "saved, so results may differ."
             )
 
-    def model(self, part: str, types: Mapping[str, Any]) -> Layer:
+    def _around(self, module: Any, part: str) -> Layer:
+        """Return a copy of a user's PyTorch module, with the stored weights."""
         stored = self.document["recipe"]
+        if not is_torch_module(module):
+            kind = stored["model"]["modules"]["class"].partition("(")[0]
+            raise TypeError(
+                f"{self.path.name} holds the weights of a PyTorch module, but no code. Make a "
+                f"{kind} as before, and pass it as model=."
+            )
+        model = own_model(module, stored["input_shape"], Form(*stored["model"]["input"]), 0)
+        try:
+            model.load_state_dict(self.arrays(part))
+        except (KeyError, ValueError) as error:
+            raise ValueError(f"model does not fit {self.path.name}. {error.args[0]}") from None
+        if found := list(changes("model", stored["model"], _as_json(model.config()))):
+            checks.warn(f"Since {self.path.name} was saved, {'; '.join(found[:3])}.")
+        self._warn_if_edited({code.name_of(kind): kind for kind in attributes.own_types(model)})
+        set_encoding(model, self.encoding)
+        return model
+
+    def model(self, part: str, types: Mapping[str, Any], module: Any = None) -> Layer:
+        stored = self.document["recipe"]
+        if stored["model"]["type"] == "TorchModel":
+            return self._around(module, part)
         with only_types(types):
             model = attributes.construct(stored["model"])
             attributes.assign(model, stored.get("attributes", []))
@@ -194,19 +219,25 @@ class Checkpoint:
         set_encoding(model, self.encoding)
         return model
 
-    def recipe(self, types: Mapping[str, Any], data: Any, validation: Any) -> Recipe:
+    def recipe(
+        self, types: Mapping[str, Any], data: Any, validation: Any, module: Any, loss: Any
+    ) -> Recipe:
         """Return the recipe, or raise if the data is not what the run was trained on."""
         stored = self.document["recipe"]
         trained_on, held_out = self.data("data"), self.data("validation")
-        model = self.model("initial", types)
+        model = self.model("initial", types, module)
         with only_types(types):
-            optimizer, loss = as_multi(stored["optimizer"]), to_loss(stored["loss"])
+            optimizer = as_multi(stored["optimizer"])
+            loss = to_loss(stored["loss"] if loss is None else loss)
+        if found := list(changes("loss", stored["loss"], _as_json(loss.config()))):
+            raise ValueError(f"{self.path} was trained with another loss: {'; '.join(found)}.")
         units = Preprocessing(self.encoding.inputs, self.encoding.targets)
         if data is None:
             data = manifest.rebuild(trained_on or {}, "data", types, units)
-        if not isinstance(data, Batches):
-            raise TypeError(f"data must be nk.Crops or nk.Arrays, but got {type(data).__name__}.")
-        data = DataView(data)
+        batch_size = (
+            None if isinstance(data, Batches) else (trained_on or {})["content"]["batch_size"]
+        )
+        data = DataView(as_batches(data, batch_size))
         if migration.keeps_stored_units(data, self.encoding):
             data = data.in_units(units.inputs, units.targets)
         self._check_data("data", trained_on, data)
@@ -269,13 +300,17 @@ def _edits(stored: list[Json], recipe: Recipe) -> Iterable[Edit]:
         yield replace(edit, step=int(edit.step), arguments=arguments)
 
 
-def load_model(path: files.PathLike, types: Iterable[Any] = (), *, best: bool = False) -> Layer:
+def load_model(
+    path: files.PathLike, types: Iterable[Any] = (), *, best: bool = False, model: Any = None
+) -> Any:
     """Return the model in a checkpoint. It needs no data, and can `predict`.
 
     Args:
         path: A file from `Run.save`, or a run's autosave directory.
         types: Your own module and layer classes, if the model has any.
         best: Take the weights with the lowest validation loss instead of the last.
+        model: For a run of a PyTorch module, one that is made in the same way. The result is then
+            a copy of that module.
 
     Example:
         >>> run.save("denoiser.nbkit")
@@ -285,4 +320,4 @@ def load_model(path: files.PathLike, types: Iterable[Any] = (), *, best: bool = 
     checkpoint = Checkpoint.read(path)
     if best and checkpoint.document["best"] is None:
         raise ValueError(f"{checkpoint.path} has no best model, as the run was never validated.")
-    return checkpoint.model("best" if best else "model", checkpoint.types(types))
+    return for_user(checkpoint.model("best" if best else "model", checkpoint.types(types), model))

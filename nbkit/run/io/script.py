@@ -16,8 +16,8 @@ from nbkit.base import code, files
 from nbkit.base.arguments import Configurable, written_arguments
 from nbkit.data import Arrays, Batches, Crops, ImageSet, lineage
 from nbkit.data.access import DataView, lineage_of, stored_pixels
-from nbkit.nn import Layer, Loss, Module, Parameter, attributes
-from nbkit.nn.access import built_shape
+from nbkit.nn import Converted, Layer, Loss, Module, Parameter, attributes
+from nbkit.nn.access import built_shape, walk
 from nbkit.nn.losses import NAMES, FunctionLoss, WeightedSum
 from nbkit.optim.multi import DEFAULT
 from nbkit.run.io import checkpoint, storage
@@ -37,6 +37,11 @@ _DEFAULTS = "loss='mse'", "seed=0", "validate_every=100"
 
 def to_script(record: Record, device: str, path: Path | None) -> str:
     recipe, arrays = record.recipe, dict[str, np.ndarray]()
+    if not recipe.has_graph or recipe.data.forms:
+        raise TypeError(
+            "A PyTorch module or Dataset cannot be written as code, as nbkit does not know how it "
+            "was made. Use run.save, or list the changes with run.edits."
+        )
     optimizers = recipe.optimizer.mapping
     optimizer = optimizers[DEFAULT] if list(optimizers) == [DEFAULT] else recipe.optimizer
     remade, assignments = attributes.remade(recipe.model)
@@ -49,7 +54,9 @@ def to_script(record: Record, device: str, path: Path | None) -> str:
     initial = recipe.model.state_dict()
     shape = built_shape(recipe.model)
     fresh = copy.deepcopy(remade).build(shape, recipe.seed).state_dict()
-    if shape != recipe.data.x_shape or not all(np.array_equal(fresh[k], initial[k]) for k in fresh):
+    is_seeded = all(np.array_equal(fresh[key], initial[key]) for key in fresh)
+    is_converted = any(isinstance(place.layer, Converted) for place in walk(recipe.model))
+    if shape != recipe.data.x_shape or is_converted or not is_seeded:
         arrays |= {f"initial/{key}": value for key, value in initial.items()}
         lines.append(f"model.build({shape!r})")
         lines.append(
@@ -154,6 +161,8 @@ def _exactly(value: Any) -> str:
 
 def as_code(value: Any, inner: Callable[[Any], str] | None = None) -> str:
     write = inner or as_code
+    if isinstance(value, Converted):  # A container makes a layer from its description.
+        return f"nk.Sequential({value.config()!r})[0]"
     if isinstance(value, Configurable):
         write = _exactly if _is_own_module(value) else as_code
         return f"{_name(type(value))}({', '.join(written_arguments(value, write))})"
@@ -193,7 +202,7 @@ def _call(head: str, parts: list[str], used: int = 0) -> str:
 def _wrapped(value: Any, used: int = 4) -> str:
     if isinstance(value, Mapping) and len(as_code(value)) > WIDTH - 20:
         return "{\n" + "".join(f"    {k!r}: {as_code(item)},\n" for k, item in value.items()) + "}"
-    if not isinstance(value, Configurable) or _is_own_module(value):
+    if not isinstance(value, Configurable) or _is_own_module(value) or isinstance(value, Converted):
         return as_code(value)
     return _call(_name(type(value)), written_arguments(value, _wrapped), used)
 

@@ -13,6 +13,7 @@ import numpy as np
 from nbkit.base import code
 from nbkit.base.arguments import types_in
 from nbkit.data.access import why_batches_differ
+from nbkit.nn.attributes import own_types
 from nbkit.run.engine.protocol import Group, Result, State
 from nbkit.run.engine.stepper import Stepper
 from nbkit.run.state import edits
@@ -30,11 +31,13 @@ def compare(record: Record, first: int, losses: np.ndarray, arithmetic: str) -> 
     index, recipe = int(differing[0]), record.recipe
     causes = why_batches_differ(recipe.data, first + index, recipe.seed)
     parts = [recipe.model, recipe.optimizer, recipe.loss, [edit.arguments for edit in record.edits]]
-    if own := sorted({code.name_of(cls) for cls in types_in(parts) if not code.is_ours(cls)}):
+    kinds = [*types_in(parts), *own_types(recipe.model)]
+    if own := sorted({code.name_of(cls) for cls in kinds if not code.is_ours(cls)}):
         causes.append(
             f"{', '.join(own)} is impure: it draws its own random numbers, or reads a value that "
             "has changed"
         )
+    causes += ["PyTorch has no deterministic algorithm for an operation"] * (not recipe.has_graph)
     return [
         f"Computed again, this run differs from step {first + index:,} on: the loss there was "
         f"{logged[index]:.9g} and is now {losses[index]:.9g}. The likely cause is that "

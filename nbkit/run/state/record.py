@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from nbkit.base import checks
-from nbkit.nn import Layer
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.edits import Edit
 from nbkit.run.state.history import History, before
@@ -31,9 +31,9 @@ class Best:
     _recipe: Recipe = field(repr=False)
 
     @property
-    def model(self) -> Layer:
+    def model(self) -> Any:
         """A copy of the model with the best step's weights."""
-        return self._recipe.model_with(self._weights)
+        return self._recipe.users_model(self._weights)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,225 @@
+"""Reads a `Dataset`'s samples in other processes, with every random generator seeded for each.
+
+Transforms draw from generators that belong to the whole process, so threads could not keep their
+numbers apart. The processes are started afresh, as forking a process that trains is not safe.
+"""
+
+from __future__ import annotations
+
+import gc
+import io
+import itertools
+import os
+import pickle
+import random
+import signal
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import loky
+import numpy as np
+import torch
+
+from nbkit.base import checks
+
+IDLE_SECONDS = 120
+"""After this long with nothing to read, a process ends. The next batch starts another."""
+
+Request = tuple[int, int]
+"""A sample's index, and the seed of its random numbers."""
+Sample = list[np.ndarray]
+
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+_reading_here = threading.Lock()
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
+def _sample(dataset: Any, index: int) -> Sample:
+    try:
+        item = dataset[index]
+    except Exception as error:
+        name = type(dataset).__name__
+        raise RuntimeError(f"{name}[{index}] raised {type(error).__name__}: {error}") from error
+    parts = item if isinstance(item, tuple | list) else [item]
+    numbers = torch.Tensor, np.ndarray, np.generic, int, float
+    if not 1 <= len(parts) <= 2 or not all(isinstance(part, numbers) for part in parts):
+        got = f"({', '.join(type(part).__name__ for part in parts)})"
+        if isinstance(item, Mapping):
+            got = f"a dict of {', '.join(map(repr, item))}"
+        raise TypeError(
+            f"{type(dataset).__name__}[{index}] must be x or (x, y), as tensors, arrays or "
+            f"numbers, but is {got}. Convert it in __getitem__, or in a last transform."
+        )
+    return [np.array(p.detach().cpu().numpy() if torch.is_tensor(p) else p) for p in parts]
+
+
+def _read(
+    dataset: Any, own: Sequence[Any], shared: Iterable[Any], requests: Sequence[Request]
+) -> list[Sample]:
+    """Read samples. The dataset's `own` generators get a seed each, and `shared` ones a kind's."""
+    samples = []
+    for index, seed in requests:
+        seeds = np.random.SeedSequence(seed).generate_state(len(own) + 4, np.uint64).tolist()
+        for generator in shared:
+            kind = next(i for i, kind in enumerate(_GENERATORS) if isinstance(generator, kind))
+            _seed(generator, seeds[kind])
+        for generator, each in zip(own, seeds[4:], strict=True):
+            _seed(generator, each)
+        samples.append(_sample(dataset, index))
+    return samples
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Notes the generators that it meets, and leaves tensors' values to the buffer callback."""
+
+    def __init__(self, file: io.BytesIO, on_buffer: Callable[[pickle.PickleBuffer], Any]) -> None:
+        super().__init__(file, protocol=5, buffer_callback=on_buffer)
+        self.generators: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _GENERATORS):
+            self.generators.append(value)
+        elif type(value) is torch.Tensor and value.nbytes > 2**16 and not value.requires_grad:
+            return torch.from_numpy, (value.cpu().contiguous().numpy(),)
+        return super().reducer_override(value)
+
+
+def _store(dataset: Any, path: Path) -> None:
+    """Write a dataset so that all processes can map its large arrays, and share their memory."""
+    spans, text = list[slice](), io.BytesIO()
+    with path.with_suffix(".arrays").open("wb") as file:
+
+        def write(buffer: pickle.PickleBuffer) -> None:
+            file.write(bytes(64 - file.tell() % 64))
+            spans.append(slice(file.tell(), file.tell() + file.write(buffer.raw())))
+
+        pickler = _Pickler(text, write)
+        pickler.dump(dataset)
+        pickler.dump(list(pickler.generators))
+        file.write(b"\0")  # An empty file cannot be mapped.
+    path.write_bytes(pickle.dumps((spans, text.getvalue())))
+
+
+_loaded: list[Any] = []
+"""In a reading process: the dataset, its own generators, and all the others."""
+
+
+def _start_process(folder: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole process group.
+    os.chdir(folder)
+
+
+class _LoadingError(Exception):
+    pass
+
+
+def _read_there(path: Path, requests: Sequence[Request]) -> list[Sample]:
+    if not _loaded:
+        spans, text = pickle.loads(path.read_bytes())
+        arrays = np.memmap(path.with_suffix(".arrays"), mode="c")
+        unpickler = pickle.Unpickler(io.BytesIO(text), buffers=[arrays[s].data for s in spans])
+        try:
+            dataset, own = unpickler.load(), unpickler.load()
+        except Exception as error:
+            raise _LoadingError(f"{type(error).__name__}: {error}") from error
+        others = [item for item in gc.get_objects() if issubclass(type(item), _GENERATORS[:3])]
+        _loaded.extend([dataset, own, [torch.default_generator, *others]])
+    return _read(_loaded[0], _loaded[1], _loaded[2], requests)
+
+
+def _only_indexes(dataset: Any) -> bool:
+    """Return whether a dataset only picks rows of tensors, which needs no other process."""
+    data = torch.utils.data
+    if type(dataset) is data.Subset:
+        return _only_indexes(dataset.dataset)
+    if type(dataset) is data.ConcatDataset:
+        return all(map(_only_indexes, dataset.datasets))
+    return type(dataset) in (data.TensorDataset, list)
+
+
+class DatasetReader:
+    """Reads a dataset as it is now. Any thread may call `read`."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._lock, self._folder = dataset, threading.Lock(), os.getcwd()
+        self._pool: Any = None
+        self._size, self._path = 0, None
+        if _only_indexes(dataset):
+            return
+        self._files = tempfile.TemporaryDirectory(prefix="nbkit-", ignore_cleanup_errors=True)
+        weakref.finalize(self, self._files.cleanup)
+        self._path = Path(self._files.name, "dataset")
+        try:
+            _store(dataset, self._path)
+            self._read_there([], 1)
+        except (_LoadingError, TypeError, pickle.PicklingError, AssertionError) as error:
+            self._path = None
+            checks.warn(
+                f"{type(dataset).__name__} cannot go to other processes ({error}), so it is read "
+                "by one thread, and its random transforms repeat only if nothing else draws "
+                "numbers meanwhile. Open files inside __getitem__, and not in __init__."
+            )
+
+    @property
+    def is_parallel(self) -> bool:
+        return self._path is not None
+
+    def read(self, requests: Sequence[Request], workers: int) -> list[Sample]:
+        if _only_indexes(self._dataset):
+            return [_sample(self._dataset, index) for index, _ in requests]
+        if self._path is None:
+            return self._read_here(requests)
+        try:
+            return self._read_there(requests, workers)
+        except BrokenProcessPool as error:
+            self._size = 0
+            raise RuntimeError(
+                f"A process ended while it read {type(self._dataset).__name__} at one of the "
+                f"indices {[index for index, _ in requests]}. It crashed, or ran out of memory."
+            ) from error
+
+    def _read_there(self, requests: Sequence[Request], workers: int) -> list[Sample]:
+        parts = max(min(workers, len(requests)), 1)
+        edges = (len(requests) * part // parts for part in range(parts + 1))
+        with self._lock:
+            if self._size < workers:
+                self._size, self._pool = (
+                    workers,
+                    loky.ProcessPoolExecutor(
+                        workers,
+                        timeout=IDLE_SECONDS,
+                        initializer=_start_process,
+                        initargs=(self._folder,),
+                        env={f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")},
+                    ),
+                )
+            futures = [
+                self._pool.submit(_read_there, self._path, requests[start:stop])
+                for start, stop in itertools.pairwise(edges)
+            ]
+        return [sample for future in futures for sample in future.result()]
+
+    def _read_here(self, requests: Sequence[Request]) -> list[Sample]:
+        shared = torch.default_generator, np.random.mtrand._rand, sys.modules["random"]._inst
+        with _reading_here, torch.random.fork_rng([]):
+            before = np.random.get_state(), random.getstate()
+            try:
+                return _read(self._dataset, [], shared, requests)
+            finally:
+                np.random.set_state(before[0])
+                random.setstate(before[1])

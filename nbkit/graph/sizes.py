@@ -1,0 +1,95 @@
+"""Finds how the whole numbers in a trace follow from the sizes of its tensors.
+
+A trace is for one shape. To hold for others, it is made at several, and each number that differs
+between them is replaced by a formula in the sides of earlier tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from nbkit.backend import Shape
+
+Side = tuple[int, int]
+"""The number of a tensor, and one of its axes."""
+
+
+class SizeDependentError(ValueError):
+    """Traces at several sizes differ in a way that no formula describes."""
+
+
+class Formula(NamedTuple):
+    """(`times` × the product of `sides` + `plus`) // `over`."""
+
+    sides: Sequence[Side]
+    times: int = 1
+    plus: int = 0
+    over: int = 1
+
+    def evaluate(self, side: Callable[[int, int], Any]) -> Any:
+        """Return the number, given a function from a tensor's number and an axis to its size."""
+        value = functools.reduce(operator.mul, itertools.starmap(side, self.sides))
+        value = value * self.times if self.times != 1 else value
+        value = value + self.plus if self.plus else value
+        return value // self.over if self.over != 1 else value
+
+
+class Sizes:
+    """The sides of the tensors so far, each with its value in every trace."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], Side] = {}
+
+    def add(self, tensor: int, shapes: Sequence[Shape]) -> None:
+        for axis, values in enumerate(zip(*shapes, strict=True)):
+            if len(set(values)) > 1:
+                self._known.setdefault(values, (tensor, axis))
+
+    def formula(self, values: Sequence[int]) -> int | Formula:
+        """Return the one number that all traces have, or else the formula that gives each's."""
+        if len(set(values)) == 1:
+            return values[0]
+        if (side := self._known.get(tuple(values))) is not None:
+            return Formula([side])
+        for count in 1, 2, 3:
+            for factors in itertools.combinations_with_replacement(self._known, count):
+                products = list(map(math.prod, zip(*factors, strict=True)))
+                if (line := _line(products, values)) is not None:
+                    return Formula([self._known[factor] for factor in factors], *line)
+        raise SizeDependentError("it computes a number from the input's size")
+
+
+def _line(xs: Sequence[int], ys: Sequence[int]) -> tuple[int, int, int] | None:
+    """Return `times`, `plus` and `over` of the line through all points, if there is one."""
+    (x0, y0), *_, (x1, y1) = sorted(zip(xs, ys, strict=True))
+    times, over = Fraction(y1 - y0, x1 - x0 or 1).as_integer_ratio()
+    plus = y0 * over - times * x0
+    fits = all(times * x + plus == y * over for x, y in zip(xs, ys, strict=True))
+    return (times, plus, over) if fits else None
+
+
+def same(values: Sequence[Any], what: str) -> Any:
+    """Return the value that all traces have, or raise."""
+    if any(value != values[0] for value in values):
+        raise SizeDependentError(f"{what} depends on the input's size")
+    return values[0]
+
+
+def batch_shapes(sample: Shape, step: int = 0) -> list[Shape]:
+    """Return shapes to trace at. With a `step`, height and width grow by multiples of it.
+
+    The three sizes vary independently, so that no formula fits by chance.
+    """
+    if not step:
+        return [(count, *sample) for count in (2, 3, 5)]
+    height, width, channels = sample
+    growth = [(3, 1, 2), (2, 0, 0), (2, 4, 1), (4, 2, 3), (3, 3, 7), (2, 6, 4)]
+    return [
+        (n, height + down * step, width + across * step, channels) for n, down, across in growth
+    ]

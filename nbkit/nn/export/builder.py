@@ -1,0 +1,70 @@
+"""What a framework must offer, for a graph to be written in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from nbkit.backend.elementwise import Function
+from nbkit.backend.ops import Windows
+
+Handle = Any
+"""A float32 tensor in the framework's graph. Images and weights have PyTorch's layouts."""
+Integer = Any
+"""An int, or a handle on one or on a vector of them, with the operators + - * // and %."""
+
+
+class Builder(Protocol):
+    def input(self) -> Handle: ...
+    def weight(self, key: str, values: np.ndarray, is_trained: bool) -> Handle: ...
+    def constant(self, values: np.ndarray) -> Handle: ...
+    def side(self, x: Handle, axis: int) -> Integer: ...
+    def arange(self, count: Integer) -> Integer: ...
+    def to_float(self, number: Integer) -> Handle: ...
+    def apply(self, function: Function, *arguments: Handle) -> Handle: ...
+    def detach(self, x: Handle) -> Handle: ...
+    def uniform_like(self, x: Handle) -> Handle: ...
+    def reshape(self, x: Handle, shape: Sequence[Integer]) -> Handle: ...
+    def expand(self, x: Handle, shape: Sequence[Integer]) -> Handle: ...
+    def permute(self, x: Handle, order: Sequence[int]) -> Handle: ...
+    def cat(self, parts: Sequence[Handle], axis: int) -> Handle: ...
+    def matmul(self, a: Handle, b: Handle) -> Handle: ...
+    def linear(self, x: Handle, weight: Handle, bias: Handle | None) -> Handle: ...
+    def max_pool(self, x: Handle, kernel: Sequence[int], windows: Windows) -> Handle: ...
+    def softmax(self, x: Handle, axis: int, log: bool) -> Handle: ...
+    def slice(self, x: Handle, axis: int, start: Integer, stop: Integer, step: int) -> Handle: ...
+
+    def reduce(self, kind: str, x: Handle, axes: Sequence[int]) -> Handle:
+        """Return the "sum", "mean" or "max" over some axes, which are kept."""
+
+    def take(self, x: Handle, axis: int, indices: Integer) -> Handle:
+        """Return the slices along an axis that a vector of integers names."""
+
+    def to_indices(self, x: Handle) -> Integer:
+        """Return a vector of whole numbers as integers."""
+
+    def pad(self, x: Handle, pairs: Sequence[tuple[Integer, Integer]]) -> Handle:
+        """Return `x` with so many zeros before and after each axis."""
+
+    def convolve(
+        self,
+        x: Handle,
+        weight: Handle,
+        bias: Handle | None,
+        windows: Windows,
+        groups: int,
+        output_padding: Sequence[int] | None,
+    ) -> Handle:
+        """Return a convolution or, with `output_padding`, a transposed one."""
+
+    def resize(
+        self,
+        x: Handle,
+        size: Sequence[Integer] | None,
+        factor: float | None,
+        mode: str,
+        corners: bool,
+    ) -> Handle:
+        """Return what PyTorch's `interpolate` does."""

@@ -1,0 +1,230 @@
+"""Makes a `Converted` model from recordings of a module at several sizes, and checks it."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+import nbkit.functional as F
+from nbkit.backend import Shape, get_device
+from nbkit.data.source import Form
+from nbkit.functional.tensor import Tensor, node
+from nbkit.graph.gradients import differentiate
+from nbkit.graph.primitives import permute
+from nbkit.graph.sizes import Formula, SizeDependentError, Sizes, batch_shapes, same
+from nbkit.nn.pytorch import tree
+from nbkit.nn.pytorch.converted import VERSION, Converted
+from nbkit.nn.pytorch.model import TorchModel
+from nbkit.nn.pytorch.predictor import MULTIPLES
+from nbkit.nn.pytorch.randomness import Seeded
+from nbkit.nn.pytorch.recording import Recording, Ref, record, tensors_in
+from nbkit.nn.pytorch.runner import copied
+from nbkit.nn.tracing import Compiled, Graph
+
+_WEIGHT_AXES = {"conv2d": (3, 2, 0, 1), "conv_transpose2d": (3, 2, 0, 1), "linear": (1, 0)}
+"""The layouts of nbkit's own layers, as `Parameter.axes`."""
+CHECKED_SAMPLES = 4
+
+
+def _refusal(module: Any, what: str, layer: str = "") -> NotImplementedError:
+    return NotImplementedError(
+        f"from_torch cannot convert {what}, in {layer or type(module).__name__}. Give the module "
+        "to nk.Run as it is, and PyTorch will compute it."
+    )
+
+
+def _batch(shape: Shape, seed: int) -> torch.Tensor:
+    return (
+        torch.from_numpy(np.random.default_rng(seed).random(shape, np.float32))
+        .movedim(-1, 1)
+        .contiguous()
+    )
+
+
+def _recorded(module: Any, shape: Shape) -> Recording:
+    with torch.random.fork_rng([]):
+        return record(module, _batch(shape, sum(shape)))
+
+
+def _program(recordings: Sequence[Recording]) -> dict[str, Any]:
+    """Return the steps that the recordings share, with formulas for the numbers that differ."""
+    outlines = [
+        [(s.op, s.layer, list(map(len, s.shapes))) for s in r.steps.values()] for r in recordings
+    ]
+    same(outlines, "which operations it does")
+    starts = list(itertools.accumulate((len(ranks) for *_, ranks in outlines[0]), initial=0))
+    numbers, sizes = [dict(zip(r.steps, starts, strict=False)) for r in recordings], Sizes()
+
+    def merged(items: Sequence[Any]) -> Any:
+        kind = same([type(item) for item in items], "an argument")
+        if kind is Ref:
+            places = (own[ref.step] + ref.item for own, ref in zip(numbers, items, strict=True))
+            return {"tensor": same(list(places), "which tensors it uses")}
+        if kind in (list, tuple, dict):
+            keys = same(
+                [list(item) if kind is dict else range(len(item)) for item in items], "a list"
+            )
+            values = {key: merged([item[key] for item in items]) for key in keys}
+            return values if kind is dict else list(values.values())
+        if kind is int and isinstance(formula := sizes.formula(items), Formula):
+            return {"size": formula}
+        return same(items, "a number or a constant")
+
+    steps = []
+    for start, each in zip(
+        starts, zip(*(r.steps.values() for r in recordings), strict=True), strict=False
+    ):
+        steps.append([start, *merged([step[:4] for step in each])])
+        for number, shapes in enumerate(zip(*(step.shapes for step in each), strict=True), start):
+            sizes.add(number, shapes)
+    fields = "outputs", "is_tuple", "updates", "layers"
+    return {"steps": steps} | {f: merged([getattr(r, f) for r in recordings]) for f in fields}
+
+
+def _programs(modules: dict[str, Any], sample: Shape) -> tuple[int, dict[str, Any]]:
+    """Return the least step by which the sides may change, or 0, and a program for each mode."""
+
+    def programs(step: int) -> tuple[int, dict[str, Any]]:
+        shapes = batch_shapes(sample, step)
+        return step, {k: _program([_recorded(m, s) for s in shapes]) for k, m in modules.items()}
+
+    try:
+        for_one_size = programs(0)
+    except SizeDependentError:
+        what = "a forward that depends on the batch's size, or on values taken out of its tensors"
+        raise _refusal(modules["training"], what) from None
+    for step in MULTIPLES if len(sample) == 3 else ():
+        with suppress(Exception):  # Models refuse a size with all kinds of errors.
+            return programs(step)
+    return for_one_size
+
+
+def _check_recordable(module: Any, sample: Shape) -> None:
+    """Raise if the module does not take the shape, or does what nbkit has no rule for."""
+    x = _batch((2, *sample), 0)
+    try:
+        with torch.enable_grad(), Seeded(0):
+            pending, seen = [t.grad_fn for t in tensors_in(module(x.clone()))], set[Any]()
+    except RuntimeError as error:
+        raise ValueError(
+            f"from_torch: shape={sample} gives batches of {tuple(x.shape)}, which "
+            f"{type(module).__name__} cannot take. The shape has its channels last. {error}"
+        ) from error
+    while pending:
+        if isinstance(function := pending.pop(), torch.autograd.function.BackwardCFunction):
+            name = type(function).__name__.removesuffix("Backward")
+            raise _refusal(module, f"the autograd.Function {name}")
+        if function is not None and function not in seen:
+            seen.add(function)
+            pending += [earlier for earlier, _ in function.next_functions]
+    try:
+        recording = _recorded(module, (2, *sample))
+    except NotImplementedError as error:
+        raise _refusal(module, *error.args) from None
+    for step in recording.steps.values():
+        if step.op == "unsupported":
+            raise _refusal(module, step.first, step.layer)
+    for key in recording.updates.keys() & dict(module.named_parameters()):
+        raise _refusal(module, f"a forward that changes the parameter {key}")
+
+
+def _tensors(held: TorchModel, programs: dict[str, Any]) -> list[list[Any]]:
+    """Describe each tensor once: its keys, shape, layout and type, and whether it is trained."""
+    parameters, axes = held.parameters(), {}
+    trained = {p for place in held._walk() for p in place.layer.params.values()}
+    for program in programs.values():
+        keys = {number: first for number, op, first, *_ in program["steps"] if op == "state"}
+        for _, op, _, named, _ in program["steps"]:
+            weight = (
+                parameters.get(keys.get(named["weight"]["tensor"], ""))
+                if op in _WEIGHT_AXES
+                else None
+            )
+            if (
+                weight is not None
+                and weight in trained
+                and len(weight.shape) == len(_WEIGHT_AXES[op])
+            ):
+                axes[weight] = _WEIGHT_AXES[op]
+    names: dict[Any, list[str]] = {}
+    for key, parameter in parameters.items():
+        names.setdefault(parameter, []).append(key)
+    return [
+        [keys, p.shape, axes.get(p, list(range(len(p.shape)))), p.dtype.name, p in trained]
+        for p, keys in names.items()
+    ]
+
+
+def _differs(ours: np.ndarray, theirs: torch.Tensor, tolerance: float, floor: float = 1e-6) -> bool:
+    expected = theirs.detach().double().numpy()
+    if ours.shape != expected.shape:
+        return True
+    return not np.linalg.norm(ours - expected) <= tolerance * np.linalg.norm(expected) + floor
+
+
+def _check(model: Converted, module: Any, sample: Shape, training: bool) -> None:
+    """Compare the outputs and the gradients with the module's, unless they are random."""
+    x, mode = _batch((CHECKED_SAMPLES, *sample), 1), "training" if training else "evaluation"
+    try:
+        graph = Graph(model, (len(x), *sample), training)
+    except ValueError as error:
+        what, _, layer = getattr(error, "__notes__", ["its forward"])[0].partition(" in ")
+        reason = str(error).split("\n")[0].rstrip(".")
+        raise _refusal(module, f"{what} ({reason})", layer.replace("forward", "")) from None
+    if graph.trace.is_random:
+        return
+    with torch.enable_grad():
+        theirs = [t.movedim(1, -1) if t.ndim > 2 else t for t in tensors_in(module(x.clone()))]
+        weights = np.random.default_rng(2).standard_normal(theirs[0].shape).astype(np.float32)
+        if theirs[0].requires_grad:
+            (theirs[0] * torch.from_numpy(weights)).sum().backward()
+    reached = {key: t.grad for key, t in module.named_parameters() if t.grad is not None}
+    parameters = model.parameters()
+    leaves = {key: graph.trace.parameters[parameters[key]] for key in reached}
+    with graph.tracing():
+        is_alike = graph.outputs[0].shape == weights.shape
+        total = node(F.sum(Tensor(graph.outputs[0]) * (weights if is_alike else 1)))
+    found = differentiate(total, list(leaves.values()))
+    gradients = [
+        permute(found.get(leaf, leaf * 0), parameters[k].axes) for k, leaf in leaves.items()
+    ]
+    results = Compiled(graph, graph.outputs + gradients, get_device("cpu"))(
+        x.movedim(1, -1).numpy()
+    )
+    if any(_differs(*pair, 1e-3) for pair in zip(results, theirs, strict=False)):
+        raise _refusal(module, f"its forward: in {mode}, the converted model gives other outputs")
+    # A unit on the other side of a ReLU's kink changes a gradient by far more than rounding.
+    floor = 1e-3 * max((float(each.norm()) for each in reached.values()), default=0)
+    for ours, (key, expected) in zip(results[len(theirs) :], reached.items(), strict=True):
+        if _differs(ours, expected, 0.1, floor):
+            raise _refusal(module, f"its backward: in {mode}, {key} gets another gradient")
+
+
+def convert(given: torch.nn.Module, sample: Shape) -> Converted:
+    held = TorchModel.of(given, sample, Form(), 0)
+
+    def fresh() -> dict[str, Any]:
+        return {"evaluation": copied(held.module).eval(), "training": copied(held.module)}
+
+    for module in fresh().values():
+        _check_recordable(module, sample)
+    step, programs = _programs(fresh(), sample)
+    classes = {path: type(inner).__name__ for path, inner in tree.submodules(held.module).items()}
+    described = {"version": VERSION, "shape": sample, "step": step, "classes": classes}
+    described |= {"tensors": _tensors(held, programs), **programs}
+    model = Converted(json.dumps(described, separators=(",", ":")))
+    model.input_shape = sample
+    model.load_state_dict(held.state_dict())
+    for mode, module in fresh().items():
+        _check(model, module, sample, mode == "training")
+    if step:
+        other = sample[0] + 5 * step, sample[1] + step, sample[2]
+        _check(model, fresh()["evaluation"], other, training=False)
+    model._encoding = tree.trained_on(given)[1]
+    return model

@@ -1,0 +1,206 @@
+"""A PyTorch module in the place of a model, for the runs that PyTorch computes."""
+
+from __future__ import annotations
+
+import copy
+import html
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbkit.backend import Device, Shape, get_device
+from nbkit.base import code, random
+from nbkit.data.access import DataView
+from nbkit.data.source import Form
+from nbkit.graph.receptive_field import ReceptiveField
+from nbkit.nn.losses import Loss
+from nbkit.nn.objective import Outline
+from nbkit.nn.parameter import Parameter
+from nbkit.nn.pytorch import tree
+from nbkit.nn.pytorch.losses import TorchLoss, head_of
+from nbkit.nn.pytorch.predictor import TorchPredictor
+from nbkit.nn.pytorch.randomness import Seeded
+from nbkit.nn.pytorch.runner import Runner, copied, prediction_of
+from nbkit.nn.pytorch.tree import _Tree
+
+TRIAL_SAMPLES = 2
+"""The size of the batch with which a new run tries its module and its loss."""
+
+
+def in_memory_order(tensor: torch.Tensor) -> list[int]:
+    """Return a tensor's axes from the longest stride to the shortest."""
+    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+
+
+def _parameter(key: str, tensor: torch.Tensor) -> Parameter:
+    """Return a parameter that shares a tensor's memory, and has its type and its layout."""
+    if tensor.is_floating_point() and tensor.dtype != torch.float32 and tensor.requires_grad:
+        raise TypeError(f"{key} is {tensor.dtype}, but nbkit trains float32. Use module.float().")
+    if tensor.is_complex() or tensor.dtype == torch.bfloat16 or tensor.is_sparse:
+        raise TypeError(f"{key} is a {tensor.layout} {tensor.dtype}, which nbkit cannot store.")
+    order, parameter = in_memory_order(tensor), Parameter(0)
+    parameter._value = tensor.detach().permute(order).numpy()
+    parameter.axes, parameter.dtype = tuple(np.argsort(order).tolist()), parameter._value.dtype
+    return parameter
+
+
+class _Findings(dict[Any, Any]):
+    """What has been found out about a module by running it, which its copies share."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Findings:
+        return self
+
+
+class TorchModel(_Tree):
+    """Holds a module on the CPU, in its training mode. The parameters are views of its tensors.
+
+    `draws` says where a training step takes random numbers: "forward", "backward" or "nowhere".
+    """
+
+    _has_graph = False
+
+    def __init__(self, module: torch.nn.Module, shape: Shape, form: Form) -> None:
+        super().__init__()
+        self.module, self.input_shape, self.forms = module, shape, (form, Form())
+        self.target_rank, self.draws, self._findings = len(shape) + 1, "nowhere", _Findings()
+        vars(self)["_given"] = None
+        self._mirror()
+
+    def _mirror(self) -> None:
+        self._inner, self.params, self._statistics = {}, {}, {}
+        tensors, made = tree.tensors(self.module), dict[int, Parameter]()
+        held = {key: made.setdefault(id(t), _parameter(key, t)) for key, t in tensors.items()}
+        trained = {
+            key: held.pop(key)
+            for key, tensor in tensors.items()
+            if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad and tensor.numel()
+        }
+        kinds = {path: type(inner).__name__ for path, inner in tree.submodules(self.module).items()}
+        self._grow(kinds, trained, held)
+
+    def __getstate__(self) -> dict[str, Any]:
+        views = "_inner", "params", "_statistics"
+        return {name: value for name, value in vars(self).items() if name not in views}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._mirror()
+
+    @classmethod
+    def of(cls, given: torch.nn.Module, shape: Shape, form: Form, seed: int) -> TorchModel:
+        """Return a model with a copy of a user's module. Lazy layers get weights from `seed`."""
+        module = copied(given)
+        vars(module).pop(tree.TRAINED_ON, None)
+        if not module.training:  # Else, any parts that are in evaluation mode stay so.
+            module.train()
+        if any(map(torch.nn.parameter.is_lazy, tree.tensors(module).values())):
+            key = int(random.bits(seed, random.Purpose.WEIGHTS, 0, 1)[0])
+            runner, modes = Runner(module, (form, form)), [m.training for m in module.modules()]
+            with torch.no_grad(), Seeded(key):
+                module.eval()
+                runner(torch.zeros(TRIAL_SAMPLES, *shape))
+            for inner, training in zip(module.modules(), modes, strict=True):
+                inner.training = training
+        return cls(module, shape, form)
+
+    def runner(self, device: Device | None = None) -> Runner:
+        """Return a runner with a copy of the module."""
+        return Runner(copy.deepcopy(self.module), self.forms, device)
+
+    def predictor_for(self, runner: Runner) -> TorchPredictor:
+        return TorchPredictor(self, runner, self.target_rank, self._findings)
+
+    def _new_predictor(self, device: Device) -> TorchPredictor:
+        return self.predictor_for(self.runner(device))
+
+    def _receptive_field(self) -> ReceptiveField | None:
+        findings = self._findings
+        return findings["field"] if "field" in findings else self._on_cpu().field
+
+    def _on_cpu(self) -> TorchPredictor:
+        return self._new_predictor(get_device("reference"))
+
+    def _dead_shares(self, batch: np.ndarray, device: Device) -> dict[str, float]:
+        with device.active():
+            return self._new_predictor(device).dead_shares(batch)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self._on_cpu().output_shape(tuple(shape))
+
+    def _outline(self, loss: Loss, data: DataView, training: bool) -> Outline:
+        """Try a few samples. For training data, this also settles how the loss gets targets."""
+        sides = data.previews(TRIAL_SAMPLES, None)[:2]
+        x, y = (torch.tensor(np.resize(side, (TRIAL_SAMPLES, *side.shape[1:]))) for side in sides)
+        runner = self.runner()
+        if not training:
+            runner.module.eval()
+        with torch.enable_grad(), Seeded(0) as seeded:
+            try:
+                output = runner(x)
+            except RuntimeError as error:
+                shape = tuple(runner.as_given(x, self.forms[0]).shape)
+                raise ValueError(
+                    f"{self!r} cannot take a batch of shape {shape}: {error}"
+                ) from error
+            if training:
+                self.target_rank, form = y.ndim, data.forms[1] if data.forms else Form()
+                if not data.forms and _are_classes(y, prediction_of(output).movedim(1, -1)):
+                    form = Form("int64", has_channels=False)
+                self.forms = runner.forms = self.forms[0], form
+            found = runner.channels_last(output, y.ndim)
+            total, terms = TorchLoss(loss, runner)(output, y)
+            if training:
+                if not total.requires_grad:
+                    raise ValueError(
+                        "The loss does not depend on any parameter that has requires_grad. Compute "
+                        "it with PyTorch's functions, and without .item() or .detach()."
+                    )
+                forward = seeded.draws
+                total.backward()
+                self.draws = (
+                    "backward" if seeded.draws > forward else "forward" if forward else "nowhere"
+                )
+        head = head_of(loss, found.shape[-1])
+        if head is None and self.forms[1].dtype == "int64" and _are_classes(y, found):
+            head = "softmax"
+        return Outline(tuple(found.shape[1:]), head, tuple(terms))
+
+    def _for_user(self) -> torch.nn.Module:
+        tree.note_training(self.module, self._check_built(), self._encoding)
+        return self.module.eval()
+
+    def _own_types(self) -> list[Any]:
+        kinds = dict.fromkeys(type(inner) for inner in self.module.modules())
+        return [kind for kind in kinds if not code.is_installed(kind)]
+
+    def _arguments(self) -> dict[str, Any]:
+        return {}
+
+    def config(self) -> dict[str, Any]:
+        """Return a description, from which the module can be recognised but not made."""
+        layers = {
+            path or "class": re.sub(r" at 0x\w+", "", f"{type(m).__name__}({m.extra_repr()})")
+            for path, m in tree.submodules(self.module).items()
+        }
+        trained = {p for place in self._walk() for p in place.layer.params.values()}
+        tensors = {
+            key: f"{list(p.shape)}{', trained' * (p in trained)}"
+            for key, p in self.parameters().items()
+        }
+        return {"type": "TorchModel", "modules": layers, "tensors": tensors, "input": self.forms[0]}
+
+    @classmethod
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Any:
+        raise TypeError("A PyTorch module cannot be made from its description.")
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self.module))}</pre>"
+
+
+def _are_classes(target: torch.Tensor, output: torch.Tensor) -> bool:
+    """Return whether targets are one whole number where the output has several channels."""
+    fits = target.shape[:-1] == output.shape[:-1] and target.shape[-1] == 1 < output.shape[-1]
+    return fits and bool((target % 1 == 0).all())

@@ -1,0 +1,288 @@
+"""What the engines share: the weights, the optimizers' state, and the plan that updates both."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections import deque
+
+import numpy as np
+
+from nbkit.backend import Array, Buffer, Device, Plan, Program, elementwise, ops
+from nbkit.base import random
+from nbkit.data.device_crops import cropping_of
+from nbkit.data.loader import pack
+from nbkit.nn import Parameter
+from nbkit.nn.objective import Step, record_updates
+from nbkit.nn.parameter import Weights
+from nbkit.optim import Optimizer
+from nbkit.optim.access import kernel_of, parameters_by_group, settings_at, update
+from nbkit.run.engine import timing
+from nbkit.run.engine.protocol import Engine, Group, Result, State, Timing
+from nbkit.run.recipe import Recipe
+
+_SETTINGS = len(ops.Settings._fields)
+_INACTIVE = ops.Settings(active=0.0)
+_HALTED, _LOSS, _NORMS = 0, 1, 2
+"""Places in the report that each step sends back. Groups' squared norms, then the loss's terms."""
+
+
+class PlannedEngine(Engine):
+    """A subclass adds the gradients to the plan, and ends its constructor with `_record`.
+
+    Without `keeps_statistics` only trained parameters are in the weights, and the rest is its job.
+    """
+
+    _program: Program
+    _needs_key = False
+    """Whether a step reads the random key in the settings."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        device: Device,
+        rows: range | None = None,
+        keeps_statistics: bool = True,
+    ) -> None:
+        self.rows = rows = rows or range(recipe.data.batch_size)
+        self.arithmetic = device.arithmetic
+        self._recipe = recipe
+        self._device = device
+        self._model = copy.deepcopy(recipe.model)
+        self._members = parameters_by_group(recipe.optimizer, self._model)
+        # Group by group, so that each optimizer updates one stretch of memory.
+        trained = [p for ps in self._members.values() for p in ps]
+        kept = set(self._model.parameters().values() if keeps_statistics else trained)
+        self._parameters = {key: p for key, p in self._model.parameters().items() if p in kept}
+        self._keys = {parameter: key for key, parameter in reversed(self._parameters.items())}
+        """A shared parameter has several keys, and its optimizer's state goes under the first."""
+        self._weights = Weights(list(dict.fromkeys([*trained, *self._parameters.values()])), device)
+        self._spans = {name: self._weights.span(ps) for name, ps in self._members.items()}
+        self.optimizers = dict(recipe.optimizer.mapping)
+        self._frozen: frozenset[str] = frozenset()
+        self._counts = dict.fromkeys(self._members, 0)
+        self._moments = {name: self._new_moments(name) for name in self._members}
+
+        data = recipe.data
+        shapes = [(len(rows), *data.x_shape), (len(rows), *data.y_shape)]
+        places, size = pack(shapes)
+        self.batch = device.zeros(size)
+        self._x, self._y = (
+            Buffer.of(self.batch[place].reshape(shape))
+            for place, shape in zip(places, shapes, strict=True)
+        )
+        self._settings = device.zeros(_SETTINGS * len(self._members) + 2)  # And a random key.
+        self._terms = _NORMS + len(self._members)
+        self._report = device.zeros(self._terms + len(recipe.task.terms))
+        cropping = cropping_of(data.batches, self._x.array, self._y.array, rows.start)
+        self._channel = device.channel(self._settings, self._report, cropping)
+        self.most_cropped = self._channel.most_cropped
+        self._sent: list[ops.Settings] = []
+        self._launched: deque[list[float]] = deque()
+
+    def _new_moments(self, group: str) -> Array:
+        span, rows = self._spans[group], len(self.optimizers[group].state_names)
+        size = span.stop - span.start
+        return self._device.zeros(rows * size).reshape(rows, size)
+
+    def _reported(self, index: int) -> Buffer:
+        return Buffer.of(self._report[index : index + 1])
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, groups: frozenset[str]) -> None:
+        if groups != self._frozen:
+            self.rest()
+            self._frozen = groups
+            self._program = self._record()
+
+    def _record_gradients(
+        self, plan: Plan, step: Step, trained: list[Parameter]
+    ) -> dict[Parameter, Buffer]:
+        """Add what fills `step.values` and each `grad`. Return the statistics' new values."""
+        raise NotImplementedError
+
+    def _record_ending(self, plan: Plan) -> None:
+        """Add what follows the updates."""
+
+    def _has_halted(self) -> bool:
+        return bool(self._device.download(self._report)[_HALTED])
+
+    def _state_of(self, parameter: Parameter) -> list[Array]:
+        """Return a parameter's weights and its optimizer's state, as views of the device's."""
+        group = next(name for name, members in self._members.items() if parameter in members)
+        origin = self._spans[group].start
+        moments = (self._weights.part(row, parameter, origin) for row in self._moments[group])
+        return [parameter.value, *moments]
+
+    def _record(self) -> Program:
+        """Compile a step. It leaves out the gradients that only frozen groups would need."""
+        plan, active = Plan(), [name for name in self._members if name not in self._frozen]
+        self._device.upload(self._weights.grads, np.zeros(1, np.float32))
+        values = [self._reported(i) for i in (_LOSS, *range(self._terms, self._report.size))]
+        step = Step(self._x, self._y, Buffer.of(self._settings[-2:]), values)
+        statistics = self._record_gradients(
+            plan, step, [p for n in active for p in self._members[n]]
+        )
+        grads = {name: Buffer.of(self._weights.grads[span]) for name, span in self._spans.items()}
+        for index, (name, grad) in enumerate(grads.items()):
+            norm = self._reported(_NORMS + index)
+            plan.add(
+                elementwise.squared_norm(grad, norm)
+                if name in active
+                else elementwise.fill(norm, 0)
+            )
+        halted = self._reported(_HALTED)
+        plan.add(ops.Guard(Buffer.of(self._report[_LOSS:]), halted))
+        if None in map(kernel_of, self.optimizers.values()):
+            plan.add(ops.Call(self._own_updates, ()))
+        record_updates(plan, statistics, halted)
+        for index, (name, span) in enumerate(self._spans.items()):
+            if (kernel := kernel_of(self.optimizers[name])) is None or name not in active:
+                continue
+            plan.add(
+                ops.Update(
+                    Buffer.of(self._weights.values[span]),
+                    grads[name],
+                    Buffer.of(self._moments[name]),
+                    Buffer.of(self._settings[index * _SETTINGS : (index + 1) * _SETTINGS]),
+                    self._reported(_NORMS + index),
+                    halted,
+                    kernel,
+                )
+            )
+        self._record_ending(plan)
+        return plan.compile(self._device)
+
+    def _own_updates(self) -> None:
+        """Apply the optimizers that users wrote, to copies, so that an error changes nothing."""
+        report, changed = self._device.download(self._report).tolist(), []
+        for index, (name, optimizer) in enumerate(self.optimizers.items()):
+            settings, span = self._sent[index], self._spans[name]
+            if report[_HALTED] or not settings.active or kernel_of(optimizer) is not None:
+                continue
+            values, moments = self._weights.values[span].copy(), self._moments[name].copy()
+            for p in self._members[name]:
+                value, *state = (self._weights.part(a, p, span.start) for a in (values, *moments))
+                update(optimizer, value, p.grad, state, settings, report[_NORMS + index])
+            changed += [(self._weights.values[span], values), (self._moments[name], moments)]
+        for array, new in changed:
+            array[...] = new
+
+    @property
+    def pending(self) -> int:
+        return len(self._launched)
+
+    @property
+    def most_steps(self) -> int:
+        return self.most_cropped if len(self._program.segments) == 1 else 1
+
+    def step(self, step: int, windows: np.ndarray | None = None) -> None:
+        settings, rates = list[list[float]](), list[list[float]]()
+        try:
+            for ahead in range(1 if windows is None else len(windows)):
+                settings.append(self._settings_of(step + ahead, ahead))
+                rates.append([group.rate for group in self._sent])
+        finally:  # If a schedule raises, the steps before that one are taken all the same.
+            if settings:
+                windows = None if windows is None else windows[: len(settings)]
+                self._channel.start(self._program.segments, settings, windows)
+                self._count(len(settings))
+                self._launched += rates
+
+    def _settings_of(self, step: int, ahead: int) -> list[float]:
+        """Return the settings array for a step that comes `ahead` steps after the next."""
+        epoch, key = step / self._recipe.data.steps_per_epoch, [0, 0]
+        if self._needs_key:
+            key = random.step_key(self._recipe.seed, step)
+        self._sent = [
+            _INACTIVE
+            if name in self._frozen
+            else settings_at(optimizer, epoch, self._counts[name] + ahead + 1)
+            for name, optimizer in self.optimizers.items()
+        ]
+        return [*itertools.chain(*self._sent, key)]
+
+    def rest(self) -> None:
+        pass
+
+    def _count(self, steps: int) -> None:
+        for name in self._counts.keys() - self.frozen:
+            self._counts[name] += steps
+
+    def results(self, wait: bool) -> list[Result]:
+        results = []
+        for report in self._channel.collect(wait):
+            rates = self._launched.popleft()
+            norms, terms = report[_NORMS : self._terms], report[self._terms :]
+            results.append(Result(not report[_HALTED], report[_LOSS], rates, norms, terms))
+            if report[_HALTED]:
+                self._channel.collect(wait=True)
+                self._count(-1 - len(self._launched))
+                self._launched.clear()
+                self._device.upload(self._report, np.zeros(self._report.shape, np.float32))
+                break
+        return results
+
+    def use(self, group: str, optimizer: Optimizer) -> None:
+        earlier = self.optimizers[group]
+        self.optimizers = self.optimizers | {group: optimizer}
+        if type(optimizer) is not type(earlier):
+            self._moments[group], self._counts[group] = self._new_moments(group), 0
+            self._program = self._record()
+
+    def reset(self, group: str) -> None:
+        self._device.upload(self._moments[group], np.zeros(1, np.float32))
+        self._counts[group] = 0
+
+    def _moment_views(self, group: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Return views, in PyTorch's layouts, of a host array shaped like a group's state."""
+        origin, part = self._spans[group].start, self._weights.part
+        return {
+            f"{self._keys[p]}/{name}": part(row, p, origin).transpose(p.axes)
+            for name, row in zip(self.optimizers[group].state_names, rows, strict=True)
+            for p in self._members[group]
+        }
+
+    def _weight_views(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        part = self._weights.part
+        return {key: part(values, p).transpose(p.axes) for key, p in self._parameters.items()}
+
+    def get_state(self) -> State:
+        moments: dict[str, np.ndarray] = {}
+        groups = {}
+        for name, optimizer in self.optimizers.items():
+            moments |= self._moment_views(name, self._device.download(self._moments[name]))
+            groups[name] = Group(optimizer, self._counts[name], name in self.frozen)
+        return State(self.get_weights(), moments, groups)
+
+    def set_state(self, state: State) -> None:
+        values = np.zeros(self._weights.values.shape, np.float32)
+        for key, view in self._weight_views(values).items():
+            view[...] = state.weights[key]
+        self._device.upload(self._weights.values, values)
+        for name, group in state.groups.items():
+            self.use(name, group.optimizer)
+            rows = np.zeros(self._moments[name].shape, np.float32)
+            for key, view in self._moment_views(name, rows).items():
+                view[...] = state.moments[key] if state.moments else 0
+            self._device.upload(self._moments[name], rows)
+            self._counts[name] = group.count
+        self.frozen = frozenset(name for name, group in state.groups.items() if group.frozen)
+
+    def time_operations(self) -> list[Timing]:
+        try:
+            return timing.measure(
+                self._program, self._device, lambda: self._device.download(self._report)
+            )
+        finally:
+            self._device.upload(self._report, np.zeros(1, np.float32))
+
+    def get_gradients(self) -> dict[str, np.ndarray]:
+        return self._weight_views(self._device.download(self._weights.grads))
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        return self._weight_views(self._device.download(self._weights.values))
