@@ -7,6 +7,7 @@ for name in [
     "steps",
     "sweep",
     "prediction",
+    "pytorch_models",
     "gpu_host",
     "sharing",
     "quality",

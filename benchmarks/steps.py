@@ -7,7 +7,7 @@ channels-last tensors and the fused optimizer. The sides take turns, and medians
 import argparse
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -29,10 +29,12 @@ def torch_trainer(workload: Workload, model: nk.Layer, peer: str) -> Callable[[i
     layout = torch.contiguous_format if peer == "contiguous" else torch.channels_last
     module, data = peer_of(model).to(memory_format=layout), workload.data()
     optimizer = optimizer_of(workload, module)
-    batches = itertools.cycle(
-        [to_torch(array, torch.float32).contiguous(memory_format=layout) for array in data.batch(n)]
-        for n in range(CHECKED_STEPS)
+    batches: Iterator[list[torch.Tensor]] = (
+        [torch.from_numpy(a).movedim(3, 1).contiguous(memory_format=layout) for a in data.batch(n)]
+        for n in itertools.count()
     )
+    if peer != "cropping":
+        batches = itertools.cycle(itertools.islice(batches, CHECKED_STEPS))
 
     # The steps that are compared get nbkit's random numbers. The timed ones draw their own.
     checked = list(itertools.islice(noises(model, workload.batch), CHECKED_STEPS))

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 from nbkit.backend import Shape
 
+MOST_STRIDE = 64
+
 Side = tuple[int, int]
 """The number of a tensor, and one of its axes."""
 
@@ -81,15 +83,16 @@ def same(values: Sequence[Any], what: str) -> Any:
     return values[0]
 
 
-def batch_shapes(sample: Shape, step: int = 0) -> list[Shape]:
+def batch_shapes(sample: Shape, step: int = 0, stride: int = MOST_STRIDE) -> list[Shape]:
     """Return shapes to trace at. With a `step`, height and width grow by multiples of it.
 
-    The three sizes vary independently, so that no formula fits by chance.
+    The three sizes vary independently, so that no formula fits by chance. They still do after the
+    model has shrunk them by its `stride`.
     """
     if not step:
         return [(count, *sample) for count in (2, 3, 5)]
-    height, width, channels = sample
+    (height, width, channels), unit = sample, (stride // step | 1) * step
     growth = [(3, 1, 2), (2, 0, 0), (2, 4, 1), (4, 2, 3), (3, 3, 7), (2, 6, 4)]
     return [
-        (n, height + down * step, width + across * step, channels) for n, down, across in growth
+        (n, height + down * unit, width + across * unit, channels) for n, down, across in growth
     ]

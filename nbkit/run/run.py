@@ -13,9 +13,9 @@ from typing import Any, Self
 import numpy as np
 
 from nbkit.backend import Device
-from nbkit.base import checks, files
+from nbkit.base import checks, files, openmp
 from nbkit.base.arguments import ALIASES, changed, declared_arguments
-from nbkit.base.interrupts import uninterrupted
+from nbkit.base.interrupts import on_calling_thread, uninterrupted
 from nbkit.data import GPULoader
 from nbkit.data.access import as_batches
 from nbkit.nn import Loss
@@ -289,6 +289,9 @@ class Run:
         return commands.Start(steps, until, repeated=instead is not None)
 
     def _register(self) -> None:
+        """Get ready to train."""
+        if not self._view.recipe.has_graph:
+            on_calling_thread(openmp.release_threads)
         if not self._view.status.closed:
             registry.add(self._view)
 

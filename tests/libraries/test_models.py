@@ -15,7 +15,7 @@ from torchvision import transforms
 import nbkit as nk
 from nbkit.run import view_of
 from tests.nn.test_export import assert_like_predict, random_images
-from tests.support import small
+from tests.support import small, viewer
 from tests.support.torch_modules import seeded
 
 
@@ -88,9 +88,10 @@ def test_twenty_steps_match_a_plain_loop(name, tmp_path):
     fresh = CASES[name]()[0]
     loaded = nk.Run.load(tmp_path / "run.nbkit", TensorDataset(*samples), model=fresh, loss=loss)
     small.assert_same_run(loaded.replay(), run)
-    with nk.Dashboard(run) as dashboard:
-        for panel in dashboard.reconstructions, dashboard.layers, dashboard.loader:
-            assert panel.figure().axes or panel.figure().artists
+    dashboard = nk.Dashboard(run)
+    for panel in dashboard.reconstructions, dashboard.layers, dashboard.loader:
+        assert viewer.pixels(panel).std() > 0
+    dashboard.close()
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "3-D" not in name])

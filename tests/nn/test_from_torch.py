@@ -230,6 +230,16 @@ def test_sizes_at_which_the_module_does_something_else_are_refused_or_padded():
         fixed(np.zeros((1, 16, 8, 3)))
 
 
+def test_sides_are_told_apart_after_many_strides():
+    def coarse(x):
+        small = TF.avg_pool2d(x, 3, 32, 1)
+        return small + TF.interpolate(x, small.shape[2:])
+
+    module, (batch,) = seeded(lambda: After(coarse)), random_images((1, 40, 200, 3))
+    model = nk.from_torch(module, (32, 32, 3))
+    np.testing.assert_allclose(model(batch), output_of(module, batch), atol=1e-5)
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x.clone())
     backward = staticmethod(lambda context, dy: -dy)

@@ -3,6 +3,7 @@
 import copy
 import json
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from torch.utils.data import TensorDataset
 import nbkit as nk
 from nbkit.nn.pytorch import predictor
 from tests.support import small
-from tests.support.torch_modules import Awkward, Denoiser, seeded, with_sparsity
+from tests.support.torch_modules import Awkward, Denoiser, seeded, stored_dataset, with_sparsity
 
 
 def batches(data, steps):
@@ -386,3 +387,13 @@ def test_mistakes_are_explained(changes, message):
     given = {"model": Denoiser, "data": small.crops(), "optimizer": nk.Adam()} | changes
     with pytest.raises((TypeError, ValueError), match=message):
         nk.Run(**given | {"model": given["model"]()})
+
+
+@pytest.mark.filterwarnings("ignore:Part of this run was computed", "ignore:The source of")
+def test_stored_runs_go_on_with_the_same_batches():
+    files, data = Path(__file__).parents[1] / "files", stored_dataset()
+    module = nk.Run.load(files / "version-3-pytorch.nbkit", data, model=Denoiser())
+    np.testing.assert_allclose(module.replay().history["loss"], module.history["loss"], rtol=1e-4)
+    converted = nk.load_model(files / "version-3-converted.nbkit")
+    image = np.random.default_rng(0).random((12, 20, 3), np.float32)
+    np.testing.assert_allclose(converted.predict(image), module.predict(image), atol=1e-5)

@@ -77,3 +77,17 @@ class Pictures(Dataset):
         y = self.images[index].flip(2) if random.random() < 0.5 else self.images[index]
         shift = 0.02 * np.random.randn() + 0.02 * self.rng.standard_normal()
         return y + 0.05 * torch.randn_like(y) + shift, y
+
+
+def stored_dataset():
+    """That of the runs in tests/files. It draws its noise from NumPy's frozen legacy generator."""
+
+    class Noisy(Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            clean = np.random.RandomState(index).rand(3, 8, 8)
+            return clean + 0.1 * np.random.randn(3, 8, 8), clean
+
+    return Noisy()

@@ -17,18 +17,19 @@ from nbkit.data.source import Form
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.gradients import differentiate
 from nbkit.graph.primitives import permute
-from nbkit.graph.sizes import Formula, SizeDependentError, Sizes, batch_shapes, same
+from nbkit.graph.sizes import MOST_STRIDE, Formula, SizeDependentError, Sizes, batch_shapes, same
 from nbkit.nn.pytorch import tree
 from nbkit.nn.pytorch.converted import VERSION, Converted
 from nbkit.nn.pytorch.model import TorchModel
 from nbkit.nn.pytorch.predictor import MULTIPLES
 from nbkit.nn.pytorch.randomness import Seeded
-from nbkit.nn.pytorch.recording import Recording, Ref, record, tensors_in
+from nbkit.nn.pytorch.recording import Recording, Ref, record, refs_in, tensors_in
 from nbkit.nn.pytorch.runner import copied
 from nbkit.nn.tracing import Compiled, Graph
 
 _WEIGHT_AXES = {"conv2d": (3, 2, 0, 1), "conv_transpose2d": (3, 2, 0, 1), "linear": (1, 0)}
 """The layouts of nbkit's own layers, as `Parameter.axes`."""
+_SHRINKING = "conv2d", "max_pool2d", "avg_pool2d", "slice"
 CHECKED_SAMPLES = 4
 
 
@@ -87,11 +88,22 @@ def _program(recordings: Sequence[Recording]) -> dict[str, Any]:
     return {"steps": steps} | {f: merged([getattr(r, f) for r in recordings]) for f in fields}
 
 
-def _programs(modules: dict[str, Any], sample: Shape) -> tuple[int, dict[str, Any]]:
+def _stride(recording: Recording) -> int:
+    """Return about how many times smaller than the input the smallest images are."""
+    strides: dict[int, int] = {}
+    for number, step in recording.steps.items():
+        given = [step.named.get(name) for name in ("stride", "kernel_size", "step")]
+        own = np.max(next(filter(None, given), 1)) if step.op in _SHRINKING else 1
+        before = (strides[ref.step] for ref in refs_in([step.first, step.named]))
+        strides[number] = min(int(own) * max(before, default=1), MOST_STRIDE)
+    return max(strides.values())
+
+
+def _programs(modules: dict[str, Any], sample: Shape, stride: int) -> tuple[int, dict[str, Any]]:
     """Return the least step by which the sides may change, or 0, and a program for each mode."""
 
     def programs(step: int) -> tuple[int, dict[str, Any]]:
-        shapes = batch_shapes(sample, step)
+        shapes = batch_shapes(sample, step, stride)
         return step, {k: _program([_recorded(m, s) for s in shapes]) for k, m in modules.items()}
 
     try:
@@ -214,7 +226,8 @@ def convert(given: torch.nn.Module, sample: Shape) -> Converted:
 
     for module in fresh().values():
         _check_recordable(module, sample)
-    step, programs = _programs(fresh(), sample)
+    stride = _stride(_recorded(fresh()["evaluation"], (2, *sample)))
+    step, programs = _programs(fresh(), sample, stride)
     classes = {path: type(inner).__name__ for path, inner in tree.submodules(held.module).items()}
     described = {"version": VERSION, "shape": sample, "step": step, "classes": classes}
     described |= {"tensors": _tensors(held, programs), **programs}
@@ -224,7 +237,8 @@ def convert(given: torch.nn.Module, sample: Shape) -> Converted:
     for mode, module in fresh().items():
         _check(model, module, sample, mode == "training")
     if step:
-        other = sample[0] + 5 * step, sample[1] + step, sample[2]
+        unit = (stride // step + 1) * step
+        other = sample[0] + 3 * unit + step, sample[1] + unit, sample[2]
         _check(model, fresh()["evaluation"], other, training=False)
     model._encoding = tree.trained_on(given)[1]
     return model

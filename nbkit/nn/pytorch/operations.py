@@ -88,6 +88,11 @@ def _divide(a: Any, b: Any, rounding: str | None) -> Any:
     return a / b
 
 
+def _hardtanh(x: Any, low: float, high: float) -> Any:
+    """Unlike `clamp`, this passes no gradient at its ends."""
+    return F.where(x <= low, low, F.where(x >= high, high, x))
+
+
 def _floor(x: Any) -> Any:
     return F.round(x) - (F.round(x) > x)
 
@@ -119,7 +124,7 @@ _ELEMENTWISE: dict[str, tuple[Any, ...]] = {
     "clamp": (F.clamp, "min", "max"),
     "clamp_min": (F.clamp, "min"),
     "clamp_max": (lambda x, most: F.clamp(x, max=most), "max"),
-    "hardtanh": (F.clamp, "min_val", "max_val"),
+    "hardtanh": (_hardtanh, "min_val", "max_val"),
     "leaky_relu": (F.leaky_relu, "negative_slope"),
     "gelu": (_gelu, "approximate"),
     "softplus": (lambda x, beta: F.softplus(x * beta) * (1 / beta), "beta"),

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from nbkit.backend import Device
+from nbkit.base import openmp
 from nbkit.data.source import Form
 from nbkit.nn.pytorch.randomness import Seeded
 
@@ -51,6 +52,8 @@ class Runner:
             )
         self.device = torch.device(self._gpu.name if self._gpu else "cpu")
         self.module, self.forms = module.to(self.device), forms
+        self.is_training_here = False
+        """Whether the thread that uses it also trains, and so should keep PyTorch's threads."""
         self._modes = [(inner, inner.training) for inner in module.modules()]
         self._buffers = [
             (inner, name)
@@ -94,6 +97,8 @@ class Runner:
                 self.restore_buffers(saved)
                 for inner, training in self._modes:
                     inner.training = training
+                if not self.is_training_here:
+                    openmp.release_threads()
 
     def save_buffers(self) -> list[torch.Tensor]:
         return [getattr(inner, name).detach().clone() for inner, name in self._buffers]
