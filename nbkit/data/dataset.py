@@ -20,6 +20,7 @@ from nbkit.data.pixels import looks_channels_first
 from nbkit.data.preprocessing import DryRun, Preprocessing
 from nbkit.data.sampler import Shuffler
 from nbkit.data.source import FIXED_SEED, Batches, Examples, Form, ReadStats
+from nbkit.data.stages import stage
 from nbkit.data.statistics import Sample, spread
 from nbkit.data.units import UNIT, Units
 
@@ -112,7 +113,8 @@ class DatasetBatches(Batches):
         self, indices: Any, seed: int, position: int, first: int = 0
     ) -> list[list[np.ndarray]]:
         seeds = random.bits(seed, random.Purpose.DATASET, position, len(indices), first).tolist()
-        return self._reader.read(list(zip(map(int, indices), seeds, strict=True)), self.workers)
+        with stage("the Dataset"):
+            return self._reader.read(list(zip(map(int, indices), seeds, strict=True)), self.workers)
 
     def _stacked(self, indices: Any, samples: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
         """Return the inputs and the targets with their channels last, or name a sample at fault."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from nbkit.backend import Array, Device
 from nbkit.base import threads
+from nbkit.data import stages
 from nbkit.data.device_crops import DeviceCrops, WindowLoader, fits
 from nbkit.data.loader import GPULoader, LoaderClosedError, pack
 from nbkit.data.source import Batches
@@ -161,7 +162,9 @@ class Prefetcher:
     @contextmanager
     def _timed(self) -> Iterator[None]:
         start, decoded = time.perf_counter(), self._data._decoding_seconds()
-        yield
-        decoded = self._data._decoding_seconds() - decoded
-        self.loader._note("decoding", decoded)
-        self.loader._note("cropping", max(time.perf_counter() - start - decoded, 0))
+        with stages.timing() as seconds:
+            yield
+        seconds["decoding"] = self._data._decoding_seconds() - decoded
+        seconds["cropping"] = max(time.perf_counter() - start - sum(seconds.values()), 0)
+        for name, spent in seconds.items():
+            self.loader._note(name, spent)

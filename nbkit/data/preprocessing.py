@@ -11,6 +11,7 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.base import checks, random
 from nbkit.data import normalization
+from nbkit.data.stages import stage
 from nbkit.data.units import Units
 
 Transform = Callable[[np.ndarray, np.ndarray, np.random.Generator], tuple[Any, Any]]
@@ -74,7 +75,8 @@ class Preprocessing:
             return x, y
         pairs = []
         for sample, pair in enumerate(zip(x, y, strict=True), first):
-            result = self.transform(*pair, random.generator(seed, position, sample))
+            with stage("the transform"):
+                result = self.transform(*pair, random.generator(seed, position, sample))
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(
                     "transform must end with `return x, y`, giving both for one sample."

@@ -71,27 +71,47 @@ class Control(widgets.VBox):
         self.field.value = value
 
 
-class _LogSlider(Control):
+class _Slider(Control):
+    """A slider with a field to type in. Its own readout would clamp a typed value in silence."""
+
+    def __init__(self, slider: Any, change: Change) -> None:
+        super().__init__(slider, change, "100%")
+        self.entry = widgets.Text(
+            continuous_update=False, layout={"flex": "0 0 70px", "width": "70px"}
+        )
+        self.entry.observe(self._typed, "value")
+        slider.readout, slider.layout.flex = False, "1 1 0"
+        self.children = widgets.HBox([slider, self.entry]), self.message
+
+    def _typed(self, event: Any) -> None:
+        if not _showing.active:
+            self.message.attempt(lambda: self._change(_parsed(event["new"])))
+
     def _read(self, entry: float) -> float:
         return float(f"{entry:.3g}")
 
     def _write(self, value: float) -> None:
-        if value > 0:
+        self.entry.value = _literal(value)
+        if value > 0 and isinstance(self.field, widgets.FloatLogSlider):
             self.field.min = min(self.field.min, math.floor(math.log10(value)))
             self.field.max = max(self.field.max, math.ceil(math.log10(value)))
-        self.field.value = max(value, 10.0**self.field.min)
+        self.field.value = value
+
+
+def _parsed(entry: str) -> Any:
+    if entry.strip().lower() in ("", "none"):
+        return None
+    try:
+        return ast.literal_eval(entry.strip())
+    except (ValueError, SyntaxError):
+        return entry  # The argument's own check says what it wants instead.
 
 
 class _Entry(Control):
     """A Python literal, so that lists and "none" can be typed as well as numbers."""
 
     def _read(self, entry: str) -> Any:
-        if entry.strip().lower() in ("", "none"):
-            return None
-        try:
-            return ast.literal_eval(entry.strip())
-        except (ValueError, SyntaxError):
-            return entry  # The argument's own check says what it wants instead.
+        return _parsed(entry)
 
     def _write(self, value: Any) -> None:
         self.field.value = "" if value is None else _literal(to_json(value), outermost=True)
@@ -187,13 +207,9 @@ def control_for(
         return Control(widgets.Checkbox(description=label, indent=False), change, "130px")
     if name in _DECADES:
         low, high = _DECADES[name]
-        slider = widgets.FloatLogSlider(
-            1, min=low, max=high, step=0.05, readout_format=".3g", **shared
-        )
-        return _LogSlider(slider, change, "100%")
+        return _Slider(widgets.FloatLogSlider(1, min=low, max=high, step=0.05, **shared), change)
     if name in ("momentum_coef", "beta1"):
-        slider = widgets.FloatSlider(min=0, max=0.999, step=0.005, readout_format=".3f", **shared)
-        return Control(slider, change, "100%")
+        return _Slider(widgets.FloatSlider(min=0, max=0.999, step=0.005, **shared), change)
     return _Entry(
         widgets.Text(placeholder="none" * declared.optional, **shared),
         change,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
@@ -20,7 +21,7 @@ from nbkit.panels.toolbar import Toolbar
 from nbkit.panels.view import Panel, View, check_run, close_all
 from nbkit.plots.drawing import still
 from nbkit.plots.sheet import Box
-from nbkit.run import Run, runs, view_of
+from nbkit.run import Run, forks, runs, view_of
 from nbkit.run.run import branch_of
 
 COLUMN = 465
@@ -45,7 +46,7 @@ class Dashboard(View):
     def __init__(self, run: Run) -> None:
         super().__init__(check_run("Dashboard", run))
         self.layout.max_width = "1300px"
-        self._family = [run]
+        self._family, self._root, self._saved = [run], run, forks.saved_forks(run)
         self._views: list[View] = []
         self.tabs = widgets.ToggleButtons(options=["Loader", "Layers", "Latent", "Branches"])
         self.tabs.add_class("nbkit-tabs")
@@ -65,8 +66,8 @@ class Dashboard(View):
         self.reconstructions = self._keep(ReconstructionPanel(run, count=2, height=276))
         self.loss = self._keep(LossPanel(run, height=165))
         self.schedule = self._keep(SchedulePanel(run, height=200, loss=False))
-        self.timeline = self._keep(TimelinePanel(run, self._forked, self._acted), 620)
-        self.toolbar = self._keep(Toolbar(run, self._watched, self._acted))
+        self.timeline = self._keep(TimelinePanel(run, self._fork, self._acted), 620)
+        self.toolbar = self._keep(Toolbar(run, self._watched, self._acted, self._label))
         self._makers: dict[str, Callable[[], Panel]] = {
             "Loader": lambda: LoaderPanel(run, height=TAB_HEIGHT),
             "Layers": lambda: LayerPanel(run, height=TAB_HEIGHT),
@@ -153,15 +154,29 @@ class Dashboard(View):
     def _update(self) -> None:
         choices = labelled(self._relatives())
         self.steering.unobserve(self._steer, "value")
-        self.steering.options = list(choices)
+        self.steering.options = [*choices, *self._unopened()]
         self.steering.value = next(label for label, run in choices.items() if run is self.run)
         self.steering.observe(self._steer, "value")
-        self.steering.layout.display = None if len(choices) > 1 else "none"
+        self.steering.layout.display = None if len(self.steering.options) > 1 else "none"
+        self.toolbar._request_redraw()
         if "Branches" in self._made:
             self.branches._request_redraw()
 
     def _steer(self, event: Any) -> None:
-        self._problem.attempt(lambda: self._switch(labelled(self._relatives())[event["new"]]))
+        if (saved := self._unopened().get(event["new"])) is not None:
+            self._in_background(lambda: self._switch(forks.open_fork(self._root, saved)))
+        else:
+            self._problem.attempt(lambda: self._switch(labelled(self._relatives())[event["new"]]))
+
+    def _unopened(self) -> dict[str, Path]:
+        """Return the forks that an earlier kernel saved, by label."""
+        opened = {run.directory for run in self._relatives()}
+        return {path.name: path for path in self._saved if path not in opened}
+
+    def _label(self) -> str | None:
+        """Return what the toolbar calls the run, unless it has no name and no relatives."""
+        labels = {run: label for label, run in labelled(self._relatives()).items()}
+        return labels[self._live] if len(labels) > 1 else self._live.name
 
     def _switch(self, run: Run) -> None:
         with self._lock:
@@ -171,8 +186,8 @@ class Dashboard(View):
             self._fill()
             self._update()
 
-    def _forked(self, fork: Run) -> None:
-        self._switch(fork)
+    def _fork(self, step: int | None) -> None:
+        self._switch(forks.fork_beside(self._root, self._live, step))
         self.tabs.value = "Branches"
 
     def _shows(self, run: Run) -> bool:
@@ -218,6 +233,7 @@ class Dashboard(View):
 
     def _release(self) -> None:
         self._family, self._makers = [], {}
+        del self._root
         for view in self._views:
             close_all(view)
 

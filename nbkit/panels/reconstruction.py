@@ -14,7 +14,7 @@ from nbkit.data.preprocessing import Preprocessing
 from nbkit.data.source import Examples
 from nbkit.nn.inference.predictor import Predictor
 from nbkit.panels.surface import Pointer
-from nbkit.panels.view import Panel, check_run, slider, toggle
+from nbkit.panels.view import Panel, button, check_run, slider, toggle
 from nbkit.plots.reconstruction import ReconstructionData, ReconstructionDrawing, Zoom
 from nbkit.run import Run, view_of
 from nbkit.run.analysis import figures
@@ -58,10 +58,14 @@ class ReconstructionPanel(Panel):
         self.zoom = toggle("zoom", False)
         self.upload = widgets.FileUpload(description="Upload", layout={"flex": "0 0 100px"})
         self.upload.observe(lambda _: self._problem.attempt(self._take_upload), "value")
+        self.leave = button("", "times", self._leave_upload)
+        self.leave.tooltip = "Back to the run's own images"
+        self.leave.layout.flex, self.leave.layout.width = "none", "auto"
+        self.leave.layout.display = "none"
         self.worst.observe(lambda _: setattr(self, "_worst", None), "value")
         self._redraw_on(self.scrub, self.worst, self.wipe, self.zoom)
         self.surface.listen(self._pointed, "drags")
-        controls = [self.scrub, self.worst, self.wipe, self.zoom, self.upload]
+        controls = [self.scrub, self.worst, self.wipe, self.zoom, self.upload, self.leave]
         self._open(self.surface, widgets.HBox(controls))
 
     def _take_upload(self) -> None:
@@ -73,14 +77,18 @@ class ReconstructionPanel(Panel):
             images = get_images(bytes(file["content"]), mode)
         except ValueError:
             raise ValueError(f"{file['name']} is not an image that nbkit can read.") from None
-        if recipe.data.images is None or recipe.data.images.targets is not None:
-            # No target can be made for it, so it is shown against itself.
+        if recipe.data.images is None or recipe.data.has_targets:
             side = recipe.data.x_shape[0], recipe.data.x_shape[1]
             units = recipe.data.preprocessing.inputs
             source = DataView(Crops(images, side, 1, normalize=Preprocessing(units, units)))
         else:
             source = recipe.data.applied_to(images, file["name"])
         self._uploaded = previews_of(recipe, source, 1)._replace(names=(file["name"],))
+        self.worst.value, self.leave.layout.display = False, None
+        self._request_redraw()
+
+    def _leave_upload(self) -> None:
+        self._uploaded, self.leave.layout.display = None, "none"
         self._request_redraw()
 
     def _pointed(self, pointer: Pointer) -> None:
@@ -123,12 +131,18 @@ class ReconstructionPanel(Panel):
                 return Preview(step, held_out, names, x, outputs, y, recipe.task)
 
             if self._uploaded is not None and not self.worst.value:
-                return look(*self._uploaded)._replace(held_out=True)
+                shown = look(*self._uploaded)._replace(held_out=True)
+                return shown._replace(targets=None) if recipe.data.has_targets else shown
             if not self.worst.value:
                 return look(*previews_of(recipe, source, self._count))
             if self._worst is None:  # Chosen once, so that the rows do not jump about.
-                pool = look(*previews_of(recipe, source, CANDIDATES))
-                order = sorted(range(len(pool.names)), key=pool.score)[: self._count]
-                names = tuple(pool.names[i] for i in order)
-                self._worst = Examples(pool.inputs[order], pool.targets[order], names)
+                x, y, names = previews_of(recipe, source, CANDIDATES)
+                losses = [
+                    predictor.scored(recipe.loss, a[None], b[None])[1]
+                    for a, b in zip(x, y, strict=True)
+                ]
+                ranked = np.argsort(losses)[::-1].tolist()
+                each_once = {names[i]: i for i in ranked[::-1]}.values()
+                order = sorted(ranked, key=lambda i: i not in each_once)[: self._count]
+                self._worst = Examples(x[order], y[order], tuple(names[i] for i in order))
             return look(*self._worst)

@@ -23,6 +23,7 @@ from nbkit.plots.schedule import ScheduleData, ScheduleDrawing
 from nbkit.run import Run, view_of
 from nbkit.run.analysis import figures
 from nbkit.run.analysis.rate_search import RateSearch
+from nbkit.run.analysis.recovery import peaking_at
 from nbkit.run.analysis.series import BinnedSeries, edit_epochs, horizon, natural_length
 from nbkit.run.control import commands
 from nbkit.run.io.script import as_code
@@ -74,6 +75,7 @@ class SchedulePanel(Panel):
         self._editor: OptimizerControls | None = None
         self._holder = widgets.VBox()
         self._in_controls: Hashable = None
+        self.group.observe(lambda _: setattr(self, "_search", None), "value")
         for control in self.group, self.log_axis, self.more:
             control.observe(self._chosen, "value")
         self._loss = BinnedSeries("loss") if loss else None
@@ -108,18 +110,16 @@ class SchedulePanel(Panel):
 
     def _find(self) -> None:
         """The same button goes back to the schedule."""
-        self._search = None if self._search else self._live.find_learning_rate(self.group.value)
+        group = self.group.value
+        search = None if self._search else self._live.find_learning_rate(group)
+        self.group.value = group  # Another may have been chosen meanwhile.
+        self._search = search
         self._chosen(None)
 
     def _use(self) -> None:
-        assert self._search is not None
-        ((group, rate),), run = self._search.suggestions.items(), self._live
-        optimizer = self._optimizers()[group]
-        scheduled = optimizer.schedule.get_learning_rate(optimizer.learning_rate, run.epoch)
-        if scheduled:
-            run.set(group, rate_scale=float(f"{rate / scheduled:.3g}"))
-        else:
-            run.set(group, learning_rate=rate, rate_scale=1, schedule=None)
+        if self._search is not None:
+            ((group, rate),), status = self._search.suggestions.items(), view_of(self._live).status
+            self._live.set(group, **peaking_at(status.optimizers[group], status, rate))
         self._search = None
         self._chosen(None)
 

@@ -23,10 +23,12 @@ class TimelinePanel(Panel):
     _alt_text = "The run's timeline, with its edits marked"
     _priority = 0.7
 
-    def __init__(self, run: Run, forked: Callable[[Run], None], acted: Callable[[], None]) -> None:
+    def __init__(
+        self, run: Run, fork: Callable[[int | None], None], acted: Callable[[], None]
+    ) -> None:
         super().__init__(run, 34)
         self.layout.max_width = None
-        self._forked, self._acted = forked, acted
+        self._make_fork, self._acted = fork, acted
         self.step = widgets.Text(description="step", placeholder="now", continuous_update=False)
         self.step.layout.flex, self.step.layout.width = "none", "125px"
         self.step.observe(lambda _: self._request_redraw(), "value")
@@ -61,7 +63,7 @@ class TimelinePanel(Panel):
         self._acted()
 
     def _fork(self) -> None:
-        self._forked(self._live.fork(self._chosen()))
+        self._make_fork(self._chosen())
 
     def _version(self) -> Hashable:
         return super()._version(), self.step.value

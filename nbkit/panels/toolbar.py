@@ -9,9 +9,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbkit.panels.view import Message, View, button
+from nbkit.panels.view import Message, View, button, plain
 from nbkit.run import Run, view_of
-from nbkit.run.analysis.recovery import plan_recovery
+from nbkit.run.analysis.recovery import peaking_at, plan_recovery, planned_peak
 from nbkit.run.control import commands
 from nbkit.run.status import Status
 
@@ -19,9 +19,15 @@ from nbkit.run.status import Status
 class Toolbar(View):
     _priority = 3.0
 
-    def __init__(self, run: Run, watched: Callable[[], bool], acted: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        watched: Callable[[], bool],
+        acted: Callable[[], None],
+        label: Callable[[], str | None],
+    ) -> None:
         super().__init__(run)
-        self._watched, self._acted = watched, acted
+        self._watched, self._acted, self._label = watched, acted, label
         self._state = ""
         self.play = self._button("Play", "play", commands.Start())
         self.pause = self._button("Pause", "pause", commands.Pause())
@@ -47,11 +53,13 @@ class Toolbar(View):
 
     def _recover(self) -> None:
         run = self._live
-        step, most = plan_recovery(*view_of(run).snapshot())
-        run.rewind(step)
-        for group, optimizer in run.optimizers.items():
-            if (rate := optimizer.rate(run.epoch)) > most[group] > 0:
-                run.set(group, rate_scale=float(f"{optimizer.rate_scale * most[group] / rate:.3g}"))
+        if (plan := plan_recovery(*view_of(run).snapshot())) is None:
+            return
+        run.rewind(plan.step)
+        status = view_of(run).status
+        for group, most in plan.most.items():
+            if planned_peak(status.optimizers[group], status) > most:
+                run.set(group, **peaking_at(status.optimizers[group], status, most))
         view_of(run).call(commands.Resume())
         self._acted()
 
@@ -73,18 +81,22 @@ class Toolbar(View):
         finished = float(status.target is None and status.steps_done > 0)
         self.progress.value = status.steps_done / status.end if status.end else finished
         self.progress.bar_style = "danger" if status.state in ("failed", "diverged") else ""
-        self.status.value = _describe(status, self._live.name)
+        self.status.value = _describe(status, self._label())
         if progress := view_of(self._live).driver.progress:
             self.status.value = "<b>computing</b> · step {:,} of {:,}".format(*progress)
-        self.recover.layout.display = None if status.state == "diverged" else "none"
-        if status.state == "diverged":
-            step = plan_recovery(*view_of(self._live).snapshot()).step
-            self.recover.description = f"Go back to step {step:,} with a lower rate"
+        plan = plan_recovery(*view_of(self._live).snapshot())
+        self.recover.layout.display = "none" if plan is None else None
+        if plan is not None:
+            whose = f" for {', '.join(plan.most)}" * (0 < len(plan.most) < len(status.optimizers))
+            self.recover.description = (
+                f"Go back to step {plan.step:,} with a lower rate{plain(whose)}"
+            )
+        exploded = "The loss has exploded." * (plan is not None and status.state != "diverged")
         problem = "".join(traceback.format_exception_only(status.error)) if status.error else ""
         self.error.say(
             problem and f"{problem.strip()} (run.wait() raises this with its traceback.)"
         )
-        self.notice.say(" ".join(filter(None, [status.notice, _zero_rate(status)])))
+        self.notice.say(" ".join(filter(None, [status.notice, exploded, _zero_rate(status)])))
 
 
 def _describe(status: Status, name: str | None) -> str:

@@ -18,7 +18,7 @@ class ComparedRun(NamedTuple):
     label: str
     curve: Curve
     output: np.ndarray
-    psnr: float
+    psnr: float | None
     unit: str
 
 
@@ -72,4 +72,4 @@ class CompareDrawing(Drawing[CompareData]):
         for (line, picture, score), run in zip(self._parts, data.runs, strict=True):
             line.set_data(*run.curve)
             picture.pixels = displayable(run.output)
-            score.set_text(f"{run.psnr:.1f}{run.unit}")
+            score.set_text("" if run.psnr is None else f"{run.psnr:.1f}{run.unit}")

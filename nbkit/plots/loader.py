@@ -35,7 +35,7 @@ class LoaderData(NamedTuple):
             return "Nothing has been read yet."
         if usage.waiting < STARVED:
             return "The loader keeps up: training hardly waits for data."
-        cause = max(("decoding", "cropping", "copying"), key=usage.seconds.__getitem__)
+        cause = max(usage.seconds.keys() - {"waiting"}, key=usage.seconds.__getitem__)
         if usage.images_on_device is not None:
             cause = "reading new images into the GPU's memory"
         blame = f": {cause} is the cause" if usage.seconds["cropping"] else ""

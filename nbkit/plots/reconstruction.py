@@ -43,8 +43,8 @@ class ReconstructionData(NamedTuple):
     names: tuple[str, ...]
     inputs: np.ndarray
     outputs: np.ndarray
-    targets: np.ndarray
-    psnr: tuple[float, ...]
+    targets: np.ndarray | None
+    psnr: tuple[float | None, ...]
     baselines: tuple[float | None, ...]
     unit: str
     lens: Zoom
@@ -103,19 +103,22 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         tallest = (sheet.height - _TOP) / len(data.names) - _CAPTION
         side = max(int(min((sheet.width - 14) / 4 - _GAP, tallest)), 8)
         lefts = [4 + column * (side + _GAP) for column in range(4)]
-        for left, label in zip(lefts, _COLUMNS, strict=True):
+        shown = 2 if data.targets is None else 3 if data.psnr[0] is None else 4
+        for left, label in zip(lefts[:shown], _COLUMNS, strict=False):
             self._faint(left, _TOP - 9, label)
         for row, name in enumerate(data.names):
             top = _TOP + row * (side + _CAPTION)
-            source, output, target, error = (self._picture(left, top, side) for left in lefts)
+            source, output, *others = (self._picture(left, top, side) for left in lefts[:shown])
             source.pixels = self._inputs[row]
-            target.pixels = data.lens.apply(displayable(data.targets[row]))
+            if data.targets is not None:
+                others[0].pixels = data.lens.apply(displayable(data.targets[row]))
+            error = sheet.moves(others[1]) if shown == 4 else None
             self._faint(lefts[2], top + side + 8, shorten(name, side // 3))
             if (baseline := data.baselines[row]) is not None:
-                how = "as it is" if data.inputs.shape == data.targets.shape else "bicubic"
+                how = "as it is" if data.inputs.shape == data.outputs.shape else "bicubic"
                 self._faint(lefts[0], top + side + 8, f"{baseline:.1f} dB {how}")
             score = sheet.text(lefts[1], top + side + 8, size=SMALL)
-            self._rows.append((sheet.moves(output), sheet.moves(error), sheet.moves(score)))
+            self._rows.append((sheet.moves(output), error, sheet.moves(score)))
 
     def _make_wipes(self, data: ReconstructionData) -> None:
         sheet = self.sheet
@@ -134,6 +137,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
                 edge = min(int(data.lens.split * pixels.shape[1]), pixels.shape[1] - 1)
                 pixels[:, :edge], pixels[:, edge] = self._inputs[row][:, :edge], 255
             output.pixels = pixels
-            if error is not None:
+            if error is not None and data.targets is not None:
                 error.pixels = data.lens.apply(error_map(data.outputs[row], data.targets[row]))
-            score.set_text(f"{'PSNR ' * ('dB' in data.unit)}{data.psnr[row]:.1f}{data.unit}")
+            if (value := data.psnr[row]) is not None:
+                score.set_text(f"{'PSNR ' * ('dB' in data.unit)}{value:.1f}{data.unit}")

@@ -40,6 +40,12 @@ def add(view: RunView, in_cell: bool = True) -> None:
         _live.setdefault(view, execution)
 
 
+def add_beside(view: RunView, other: RunView) -> None:
+    """Register a run as made by the cell that made `other`, so that both are replaced together."""
+    with shared_lock:
+        _live[view] = _live.get(other)
+
+
 def remove(view: RunView) -> None:
     with shared_lock:
         _live.pop(view, None)

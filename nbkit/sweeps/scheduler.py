@@ -13,6 +13,7 @@ from nbkit.cluster.client.driver import RemoteDriver
 from nbkit.cluster.client.placement import move
 from nbkit.cluster.session import session_of
 from nbkit.run import Run, view_of
+from nbkit.run.analysis.recovery import explosion
 from nbkit.run.control import commands
 from nbkit.run.control.placement import making_trial
 from nbkit.sweeps.slots import Slot, Slots
@@ -149,6 +150,8 @@ class TrialScheduler:
         self._suspend(trial)
         if status.state != "idle":
             trial.error, trial.state = status.error, status.state
+        elif explosion(run.history["loss"][:rung]) is not None:
+            trial.state = "diverged"
         elif (key := self._objective.key) not in run.history:
             trial.error = _no_such_metric(key, run.history)
             trial.state = "failed"

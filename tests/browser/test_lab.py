@@ -1,6 +1,7 @@
 """JupyterLab in a real Chromium."""
 
 from PIL import Image
+from playwright.sync_api import expect
 
 from nbkit.cli.lab import FIRST
 
@@ -12,6 +13,10 @@ run = nk.Run(model, nk.Crops(train, 32, 8), nk.Adam(2e-3), validation=held_out)
 dashboard = nk.Dashboard(run)
 display(dashboard)
 """
+
+
+def rate_field(page):
+    return page.locator(".widget-hslider + .widget-text input").first
 
 
 def test_the_quick_start_is_live_and_the_rate_slider_steers_it(lab):
@@ -35,7 +40,8 @@ def test_the_quick_start_is_live_and_the_rate_slider_steers_it(lab):
         page.mouse.move(x - 60, y, steps=5)
         page.mouse.up()
         notebook.until("run.history['learning_rate/default'][-1] < 1e-3")
-        rate = float(slider.locator(".widget-readout").inner_text())
+        rate = notebook.value("run.optimizers['default'].learning_rate")
+        expect(rate_field(page)).to_have_value(f"{rate:.6g}")
         assert notebook.value("run.history['learning_rate/default'][-1]") == rate
         assert notebook.value("[dict(e.arguments) for e in run.edits[1:]]") == [
             {"learning_rate": rate}
@@ -230,3 +236,26 @@ def test_workers_and_a_sweep_are_live_and_a_restarted_kernel_finds_its_run(lab):
             assert notebook.errors() == []
         finally:
             notebook.value("__import__('nbkit').connect().session('night').close()")
+
+
+def test_a_typed_rate_holds_and_a_fork_outlives_the_kernel(lab):
+    with lab.open(
+        lab.write(SETUP.replace("held_out)", "held_out, directory='kept')") + "run.step(9)")
+    ) as notebook:
+        page = notebook.page
+        notebook.run("run.step")
+        settled(notebook)
+        page.get_by_role("button", name="Fork").click()
+        page.get_by_text("fork at 9: idle").wait_for()
+        rate_field(page).fill("2.5")
+        rate_field(page).press("Enter")
+        notebook.until("dashboard.run.optimizers['default'].learning_rate == 2.5")
+
+        notebook.command("kernelmenu:restart")
+        page.get_by_role("button", name="Confirm Kernel Restart").click()
+        notice = "view => getComputedStyle(view, '::before').content.includes('kernel has gone')"
+        page.wait_for_function(notice, arg=page.locator(".nbkit-view").first.element_handle())
+        notebook.run("run.step")
+        page.get_by_label("steering").select_option(label="fork at 9")
+        page.get_by_text("fork at 9: idle").wait_for()
+        expect(rate_field(page)).to_have_value("2.5")

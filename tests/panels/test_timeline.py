@@ -80,3 +80,26 @@ def test_compare_takes_any_runs(opened):
     assert opened(nk.compare({"x": first})).shown.runs[0].label == "x"
     with pytest.raises(TypeError, match="list or a dict of runs"):
         nk.compare(first)
+
+
+def test_a_fork_is_saved_beside_its_run_and_found_again(opened, tmp_path):
+    run = small.run(directory=tmp_path)
+    run.step(20)
+    dashboard = opened(nk.Dashboard(run))
+    for label in "fork at 20", "fork at 20 (2)":
+        dashboard.timeline.fork.click()
+        small.eventually(lambda label=label: dashboard.steering.value == label)
+        small.eventually(lambda: "nbkit-action" not in small.our_threads())
+    fork = dashboard.run
+    fork.set(learning_rate=0.01)
+    fork.step(5)
+    dashboard.refresh()
+    assert "fork at 20 (2): idle" in dashboard.toolbar.status.value
+    for each in dashboard._relatives():
+        each.close()
+
+    again = opened(nk.Dashboard(small.run(directory=tmp_path)))
+    assert again.steering.options == ("main", "fork at 20", "fork at 20 (2)")
+    again.steering.value = "fork at 20 (2)"
+    small.eventually(lambda: again.run.directory == fork.directory)
+    small.assert_same_run(again.run, fork)

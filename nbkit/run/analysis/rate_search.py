@@ -38,7 +38,7 @@ class RateSearch:
 
     @property
     def suggestion(self) -> float:
-        """The suggested rate for this moment, after any schedule and `rate_scale`."""
+        """The highest rate to train with, after any schedule and `rate_scale`."""
         if len(self.groups) > 1:
             raise ValueError(f"There is one for each group: use .suggestions, {self.suggestions}.")
         return next(iter(self.suggestions.values()))

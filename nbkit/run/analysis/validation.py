@@ -29,27 +29,33 @@ class Preview(NamedTuple):
     names: tuple[str, ...]
     inputs: np.ndarray
     outputs: np.ndarray
-    targets: np.ndarray
+    targets: np.ndarray | None
+    """None where the truth is not known."""
     task: Task
 
-    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return outputs and targets of one shape, in 0..1. Classes become shades of grey."""
-        if self.task.head == "softmax":
-            found, true = metrics.classes(self.outputs, self.targets, self.task.head)
-            return found / (self.outputs.shape[-1] - 1), true / (self.outputs.shape[-1] - 1)
-        return (
-            self.outputs,
-            self.targets if self.targets.shape == self.outputs.shape else self.outputs,
+    def pictures(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the outputs and the targets in 0..1. Classes become shades of grey."""
+        if self.task.head != "softmax":
+            return self.outputs, self.targets
+        targets = self.outputs if self.targets is None else self.targets
+        found, true = (
+            classes / (self.outputs.shape[-1] - 1)
+            for classes in metrics.classes(self.outputs, targets, self.task.head)
         )
+        return found, None if self.targets is None else true
 
-    def score(self, index: int) -> float:
-        """Return an example's PSNR or, for classes, the percentage that is right."""
+    def score(self, index: int) -> float | None:
+        """Return an example's PSNR or, for classes, the percentage that is right, if it has one."""
+        if self.targets is None or self.task.metric is None:
+            return None
         if self.task.head:
             return 100 * metrics.accuracy(self.outputs[index], self.targets[index], self.task.head)
-        return metrics.psnr(*(side[index] for side in self.pictures()))
+        return metrics.psnr(self.outputs[index], self.targets[index])
 
     def baseline(self, index: int) -> float | None:
         """Return the PSNR of an example's input, if it can be scored."""
+        if self.targets is None:
+            return None
         plain = metrics.baseline(self.task, self.inputs[index], self.targets[index])
         return None if plain is None else metrics.psnr(plain, self.targets[index])
 
