@@ -1,18 +1,26 @@
 """What a GPU step asks of the host, and its launches. It needs no GPU.
 
 Runs train on the tests' stand-in for CuPy, with kernels that do nothing. The time therefore
-includes the stand-in's own Python, and leaves out the driver's.
+includes the stand-in's own Python, and leaves out the driver's. Calls are as long as on a card that
+takes `STEPS_A_SECOND`.
 """
 
 import math
 import statistics
 import time
+from unittest import mock
 
 from benchmarks.workloads import WORKLOADS
 from nbkit.backend.cuda.tables import MULTIPROCESSORS
+from nbkit.run.analysis.meters import Speedometer
 from tests.support import devices
 
+STEPS_A_SECOND = 4000
 
+
+@mock.patch.object(
+    Speedometer, "speed", mock.PropertyMock(return_value=STEPS_A_SECOND), create=True
+)
 def main() -> None:
     for name, workload in WORKLOADS.items():
         device = devices.make("emulated", idle=True)

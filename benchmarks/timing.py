@@ -18,8 +18,13 @@ def race(
         train(steps)
         return (time.perf_counter() - start) / steps
 
-    steps = {
-        name: max(int(seconds / timed(train, fewest)), fewest) for name, train in trainers.items()
-    }
+    def round_length(train: Train) -> int:
+        """A short call is mostly its start, so calls grow until one takes long enough to judge."""
+        steps = fewest
+        while (each := timed(train, steps)) * steps < seconds / 4:
+            steps *= 4
+        return max(int(seconds / each), fewest)
+
+    steps = {name: round_length(train) for name, train in trainers.items()}
     times = [[timed(train, steps[name]) for name, train in trainers.items()] for _ in range(rounds)]
     return {name: 1e3 * statistics.median(t[i] for t in times) for i, name in enumerate(trainers)}

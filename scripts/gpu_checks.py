@@ -10,7 +10,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 OPERATIONS = "tests/backend/test_operations.py"
 TESTS = [OPERATIONS, "tests/backend/test_plan.py", "tests/nn/test_layers.py"]
@@ -18,12 +21,20 @@ TESTS += ["tests/data/test_loader.py", "tests/run/test_training.py", "tests/nn/t
 TESTS += ["tests/graph/test_functions.py", "tests/graph/test_random_graphs.py"]
 TESTS += ["tests/cuda/test_cropping.py", "tests/cuda/test_pytorch.py"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+PYTEST += ["-p", "scripts.gpu_checks"]
+CUDA_VARIANTS = "cuda,cuda-fma,cuda-reference"
 GRACE_SECONDS = 5.0
 
 
+def pytest_runtest_logreport(report: Any) -> None:
+    """Print a failure at once, as a later test that hangs would keep pytest from reporting it."""
+    if report.failed:
+        print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
+
+
 def stop(process: subprocess.Popen[bytes]) -> None:
-    """Interrupt, so that pytest reports its failures. If it is stuck, have Python say where."""
-    for number in signal.SIGINT, signal.SIGABRT, signal.SIGKILL:
+    """End a stage, and have Python say where it was."""
+    for number in signal.SIGABRT, signal.SIGKILL:
         process.send_signal(number)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS)
@@ -40,26 +51,36 @@ def sanitizer() -> str | None:
 
 
 def stage(title: str, command: list[str], seconds: int, devices: str = "") -> bool:
-    """The limits add up to 9 minutes, so one stage that hangs does not hide the others."""
-    print(f"\n== {title}", flush=True)
+    """Run a command, and then print its output. One that hangs does not hide the others."""
     environment = os.environ | {
         "NBKIT_TEST_DEVICES": devices,
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTHONFAULTHANDLER": "1",
+        "PYTHONUNBUFFERED": "1",
     }
     start = time.monotonic()
-    with subprocess.Popen(command, env=environment | {"PYTHONUNBUFFERED": "1"}) as process:
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
         try:
-            process.wait(seconds)
+            verdict = "FAILED" if process.wait(seconds) else "ok"
         except subprocess.TimeoutExpired:
-            print(f"\n== {title}: stopped after {seconds} s", flush=True)
+            verdict = "STOPPED"
             stop(process)
-    passed = process.returncode == 0
-    print(
-        f"== {title}: {'ok' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s",
-        flush=True,
-    )
-    return passed
+        output.seek(0)
+        ending = f"== {title}: {verdict} after {time.monotonic() - start:.0f} s"
+        print(f"\n== {title}\n{output.read()}{ending}", flush=True)
+    return verdict == "ok"
+
+
+def run_tests(processes: int, seconds: int, devices: str) -> bool:
+    """Run the tests side by side, as compiling their hundreds of kernels takes most of the time."""
+
+    def run_share(index: int) -> bool:
+        files = TESTS[index::processes]
+        return stage(" ".join(files), [*PYTEST, *files], seconds, devices)
+
+    with ThreadPoolExecutor(processes) as pool:
+        return all(list(pool.map(run_share, range(processes))))
 
 
 def main() -> int:
@@ -69,10 +90,9 @@ def main() -> int:
     )
     rehearse = parser.parse_args().rehearse
     gpu = "emulated" if rehearse else "cuda"
-    variants = gpu if rehearse else "cuda,cuda-fma,cuda-reference"
     results = [
         stage("doctor", [sys.executable, "-m", "nbkit", "doctor"], 40),
-        stage("tests", [*PYTEST, *TESTS], 600 if rehearse else 200, variants),
+        run_tests(2, 600, gpu) if rehearse else run_tests(len(TESTS), 200, CUDA_VARIANTS),
     ]
     load = [sys.executable, "-m", "scripts.gpu_sanitize", gpu]
     if not rehearse and (path := sanitizer()):

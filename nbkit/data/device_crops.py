@@ -11,6 +11,7 @@ import numpy as np
 from nbkit.backend import Array, Device
 from nbkit.backend.cropping import CROP_WORDS, Cropping, walk
 from nbkit.backend.windows import to_float
+from nbkit.data import stages
 from nbkit.data.crops import Crops
 from nbkit.data.images import UnreadableImageError
 from nbkit.data.loader import GPULoader, Slot, Usage
@@ -76,7 +77,9 @@ class DeviceCrops:
             column.reshape(most, -1)[:, rows.start : rows.stop] for column in drawn
         )
         if missing := set(images[0, self._images[images[0], 0] == 0].tolist()):
-            self._upload(missing)
+            pairs = crops._pairs.fetch(missing, crops.workers)
+            with stages.stage("uploading"):
+                self._upload(pairs)
         count = int(np.append(self._images[images, 0].all(axis=1), False).argmin())
         height, width, *places = np.moveaxis(self._images[images[:count]], -1, 0)
         top = (down[:count] * (height - crops.size[0] + 1)).astype(np.int64)
@@ -97,9 +100,12 @@ class DeviceCrops:
             table[..., CROP_WORDS:] = preprocessing.channel_orders(*where, crops.x_shape[2])
         return table
 
-    def _upload(self, indices: set[int]) -> None:
+    def clear(self) -> None:
+        """Free the images. Work already started is safe, as the device takes it in order."""
+        self._memory, self.nbytes, self._images[:] = [], 0, 0
+
+    def _upload(self, pairs: dict[int, tuple[int, np.ndarray, np.ndarray]]) -> None:
         """Copy images to the device in one piece, each from the start of a float."""
-        pairs = self._crops._pairs.fetch(indices, self._crops.workers)
         for _, _, target in pairs.values():
             self._check_targets(self._crops._preprocessing.targets.range.apply(to_float(target)))
         images = {id(image): image for _, *pair in pairs.values() for image in pair}

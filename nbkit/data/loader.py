@@ -16,7 +16,7 @@ import numpy as np
 from nbkit.backend import Array, Device, Shape, get_device
 from nbkit.backend.buffer import aligned
 from nbkit.base import checks
-from nbkit.data.stages import OWN_STAGES
+from nbkit.data.stages import OPTIONAL_STAGES
 
 FILL_SECONDS = 0.5
 """How long a viewer waits for a slot that is being filled."""
@@ -60,7 +60,7 @@ class Usage:
     waiting: float
     """The share of the reader's recent time that it waited for a batch."""
     seconds: dict[str, float]
-    """For a recent batch: "decoding", "cropping", any of `OWN_STAGES`, "copying" and "waiting"."""
+    """For a recent batch: "decoding", "cropping", `OPTIONAL_STAGES`, "copying" and "waiting"."""
     images_on_device: int | None = None
     """Their bytes, where the device cuts the crops."""
 
@@ -315,7 +315,7 @@ class GPULoader:
             float, {k: float(np.mean(v.copy() or 0)) for k, v in self._times.copy().items()}
         )
         seconds = {name: means[name] for name in ("decoding", "cropping")}
-        seconds |= {name: means[name] for name in OWN_STAGES if name in means}
+        seconds |= {name: means[name] for name in OPTIONAL_STAGES if name in means}
         seconds |= {
             "copying": means["submitting"] + means["delivering"],
             "waiting": means["waiting"],

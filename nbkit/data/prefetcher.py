@@ -55,6 +55,8 @@ class Prefetcher:
         self.loader = self._new_loader()
         self._windows = _NO_WINDOWS
         """What is left of the last slot that was read."""
+        self._stages: set[str] = set()
+        """Those timed so far. One that a batch does without counts as taking no time."""
         self._next = 0
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -90,11 +92,22 @@ class Prefetcher:
             try:
                 self._windows = self.loader._take()
             except MemoryError:  # The images do not fit after all.
-                self._crops = None
-                self.resize(None, self._next)
+                self._crop_on_host()
                 return False, None
         windows, self._windows = self._windows[:most], self._windows[most:]
         return True, windows
+
+    def _crop_on_host(self) -> None:
+        """Free the device's images, and only then make the ring of pixels."""
+        self.seek(self._next)
+        assert self._crops is not None
+        crops, self._crops = self._crops, None
+        crops.clear()
+        try:
+            self.resize(None, self._next)
+        except MemoryError:
+            self._crops = crops
+            raise
 
     def rest(self) -> None:
         """Let the thread fill the ring and then end."""
@@ -166,5 +179,6 @@ class Prefetcher:
             yield
         seconds["decoding"] = self._data._decoding_seconds() - decoded
         seconds["cropping"] = max(time.perf_counter() - start - sum(seconds.values()), 0)
-        for name, spent in seconds.items():
-            self.loader._note(name, spent)
+        self._stages.update(seconds)
+        for name in self._stages:
+            self.loader._note(name, seconds[name])

@@ -1,4 +1,4 @@
-"""Times the stages of making a batch that are a user's own code."""
+"""Times the stages of making a batch that only some data have."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 _seconds: ContextVar[dict[str, float] | None] = ContextVar("seconds", default=None)
 
-OWN_STAGES = "the transform", "the Dataset"
+OPTIONAL_STAGES = "the transform", "the Dataset", "uploading"
 
 
 @contextmanager

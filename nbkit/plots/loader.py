@@ -36,8 +36,6 @@ class LoaderData(NamedTuple):
         if usage.waiting < STARVED:
             return "The loader keeps up: training hardly waits for data."
         cause = max(usage.seconds.keys() - {"waiting"}, key=usage.seconds.__getitem__)
-        if usage.images_on_device is not None:
-            cause = "reading new images into the GPU's memory"
         blame = f": {cause} is the cause" if usage.seconds["cropping"] else ""
         return f"Training waits for data {usage.waiting:.0%} of the time{blame}."
 

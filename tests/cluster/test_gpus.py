@@ -70,11 +70,12 @@ def test_gpus_sum_by_nccl_in_the_same_order_as_over_dask(farm):
         small.assert_same_run(direct, relayed)
 
 
-def test_gpus_that_nccl_cannot_connect_sum_over_dask(farm):
+@pytest.mark.parametrize("function", ["comm_init_rank_config", "get_unique_id"])
+def test_gpus_that_nccl_cannot_connect_sum_over_dask(farm, function):
     short = "cuda.nccl.JOIN_SECONDS = 0.3\n"
-    fails = "(n := sys.modules['nccl.bindings.nccl']).comm_init_rank_config = "
-    farm.add("one", first=WITH_A_GPU + short)
-    farm.add("two", first=WITH_A_GPU + fails + "lambda *_: n.check_status(2)\n")
+    fails = f"(n := sys.modules['nccl.bindings.nccl']).{function} = lambda *_: n.check_status(2)\n"
+    farm.add("one", first=WITH_A_GPU + short + fails * (function == "get_unique_id"))
+    farm.add("two", first=WITH_A_GPU + fails)
     with nk.connect(farm.address) as cluster:
         on = [cluster.session(name) for name in "ab"]
         (run := make_run(on=on)).step(3)

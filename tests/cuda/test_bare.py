@@ -37,11 +37,10 @@ def test_the_gpu_command_runs_from_a_bare_checkout(tmp_path):
 
 
 def test_a_stage_that_runs_out_of_time_keeps_its_tracebacks(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(gpu_checks, "GRACE_SECONDS", 2)
+    monkeypatch.chdir(ROOT)
     tests = "import time\ndef test_a(): assert 1 == 2\ndef test_b(): time.sleep(60)\n"
     (tmp_path / "test_it.py").write_text(tests)
-    assert not gpu_checks.stage("slow", [*gpu_checks.PYTEST, str(tmp_path)], 4)
-    assert "assert 1 == 2" in capfd.readouterr().out
-    stuck = "import signal, time\nsignal.signal(2, signal.SIG_IGN)\ntime.sleep(60)"
-    assert not gpu_checks.stage("stuck", [sys.executable, "-c", stuck], 1)
-    assert '"<string>", line 3' in capfd.readouterr().err
+    assert not gpu_checks.stage("slow", [*gpu_checks.PYTEST, str(tmp_path)], 10)
+    printed = capfd.readouterr().out
+    assert "assert 1 == 2" in printed
+    assert "line 3 in test_b" in printed

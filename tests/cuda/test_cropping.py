@@ -1,5 +1,9 @@
 """Batches that are cut on the GPU, several steps for each call."""
 
+import itertools
+import time
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,6 +11,8 @@ from PIL import Image
 import nbkit as nk
 from nbkit.data import device_crops
 from nbkit.data.device_crops import DeviceCrops, cropping_of
+from nbkit.plots.loader import LoaderData
+from nbkit.run.analysis import meters
 from nbkit.run.control import loop
 from tests.support import devices, small, viewer
 
@@ -133,22 +139,46 @@ def test_a_step_that_goes_wrong_within_a_call_halts_there(gpu, long_calls, rate,
     np.testing.assert_allclose(run.history["loss"], expected.history["loss"], rtol=0.02)
 
 
-def test_images_that_stop_fitting_go_through_the_ring(gpu, monkeypatch):
-    def make():
-        data = nk.Crops(nk.get_images(small.pictures(40)), 4, 2)
-        (run := nk.Run(nk.Conv(3, 1), data, nk.Adam(), device=gpu)).step(30)
+def test_a_run_of_short_calls_to_fit_learns_its_speed(monkeypatch):
+    clock = itertools.count(step=0.001)
+    monkeypatch.setattr(meters, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    meter = meters.Speedometer()
+    for step in range(0, 200, 4):
+        meter.mark(step)
+    assert meter.speed == pytest.approx(4000)
+
+
+def test_images_that_stop_fitting_go_through_the_ring():
+    def make(device):
+        data = nk.Crops(nk.get_images(small.pictures(40, 60, 60)), 4, 2)
+        (run := nk.Run(nk.Conv(3, 1), data, nk.Adam(), device=device)).step(2)
         return run
 
-    def upload_some(self, indices):
-        if self.nbytes > 20_000:
-            raise MemoryError
-        upload(self, indices)
-
-    expected, upload = make(), DeviceCrops._upload
-    monkeypatch.setattr(DeviceCrops, "_upload", upload_some)
-    run = make()
+    expected, run = make(devices.make("emulated")), make(device := devices.make("emulated"))
+    assert images_on_device(run) > 0
+    small.eventually(lambda: run.loader._full)
+    device.xp.machine.memory = device.xp.machine.used()
+    for each in expected, run:
+        each.step(30)
     assert images_on_device(run) is None
     small.assert_same_run(run, expected)
+
+
+def test_uploads_are_blamed_only_while_they_take_the_time(monkeypatch):
+    def slowly(function):
+        return lambda *arguments: (time.sleep(0.05), function(*arguments))[1]
+
+    def verdict(run):
+        return LoaderData((), run._view.loader.usage()).verdict
+
+    monkeypatch.setattr(DeviceCrops, "_upload", slowly(DeviceCrops._upload))
+    data = nk.Crops(nk.get_images(small.pictures(40)), 4, 2)
+    (run := small.run(data=data, device=devices.make("emulated", idle=True))).step(10)
+    assert "uploading is the cause" in verdict(run)
+    monkeypatch.undo()
+    monkeypatch.setattr(device_crops, "walk", slowly(device_crops.walk))
+    run.step(1000)
+    assert "cropping is the cause" in verdict(run)
 
 
 def test_a_users_code_keeps_the_ring(gpu):

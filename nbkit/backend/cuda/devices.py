@@ -15,7 +15,7 @@ from nbkit.backend.cuda.cropping import Cropper
 from nbkit.backend.cuda.nccl import Nccl
 from nbkit.backend.cuda.runtime import Gpu
 from nbkit.backend.cuda.transfers import CudaChannel, CudaRing, Download
-from nbkit.backend.device import KERNELS, Communicator, Device, Ring, StepChannel
+from nbkit.backend.device import KERNELS, Communicator, CommunicatorError, Device, Ring, StepChannel
 from nbkit.backend.ops import Op
 from nbkit.backend.reference.operations import run_all
 
@@ -45,7 +45,10 @@ class _GpuDevice(Device):
         return None if self.gpu.nccl is None else self.gpu.bus_id()
 
     def new_unique_id(self) -> bytes:
-        return bytes(self.gpu.nccl.get_unique_id())
+        try:
+            return bytes(self.gpu.nccl.get_unique_id())
+        except self.gpu.nccl.NCCLError as error:
+            raise CommunicatorError(f"NCCL failed: {error}") from error
 
     def join(self, unique_id: bytes, rank: int, ranks: int) -> Communicator:
         return Nccl(self, self.gpu, unique_id, rank, ranks)

@@ -182,10 +182,12 @@ class Gpu:
         stream.wait_event(event)
 
     def is_done(self, event: Any) -> bool:
-        return bool(event.done)
+        with self.selected():
+            return bool(event.done)
 
     def wait(self, event_or_stream: Any) -> None:
-        event_or_stream.synchronize()
+        with self.selected():
+            event_or_stream.synchronize()
 
     # Kernels.
 

@@ -141,7 +141,11 @@ class MailboxGroup(ProcessGroup):
     def _join(self) -> None:
         if self.rank == 0:
             gpus = {hardware.gpu for hardware in self.everyone} - {None}
-            unique_id = self._device.new_unique_id() if len(gpus) == self.size else b""
+            try:
+                unique_id = self._device.new_unique_id() if len(gpus) == self.size else b""
+            except CommunicatorError as error:
+                _warn_without_nccl(error)
+                unique_id = b""
             for rank in self._others:
                 self._post(rank, _UNIQUE_ID, unique_id)
         else:
@@ -159,7 +163,7 @@ class MailboxGroup(ProcessGroup):
             connected = True
         except CommunicatorError as error:
             self.check()
-            logging.getLogger("nbkit").warning("%s Gradients go over Dask's connections.", error)
+            _warn_without_nccl(error)
             connected = False
         finally:
             if self.broken and self._joining is not None:
@@ -221,3 +225,7 @@ def _add_in_order(parts: list[np.ndarray], total: np.ndarray) -> None:
         np.add(parts[0], parts[1], out=total)
         for part in parts[2:]:
             total += part
+
+
+def _warn_without_nccl(error: CommunicatorError) -> None:
+    logging.getLogger("nbkit").warning("%s Gradients go over Dask's connections.", error)

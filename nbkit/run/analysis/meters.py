@@ -25,13 +25,13 @@ class Speedometer:
         self._marks.clear()
 
     def mark(self, step: int) -> bool:
-        """Take a reading, and return True, if a quarter of a second has passed since the last."""
-        now = time.perf_counter()
-        if self._marks and now - self._marks[-1][0] < 0.25:
+        """Take a reading and return True, if one is due. They come sooner after a restart."""
+        now, interval = time.perf_counter(), min(0.005 * 2 ** len(self._marks), 0.25)
+        if self._marks and now - self._marks[-1][0] < interval:
             return False
         self._marks.append((now, step))
         then, earlier = self._marks[0]
-        self.speed = (step - earlier) / (now - then) if now > then else self.speed
+        self.speed = (step - earlier) / (now - then) if step > earlier else self.speed
         return True
 
 
