@@ -27,6 +27,7 @@ class DataView:
         self.x_shape, self.y_shape = batches.x_shape, batches.y_shape
         self.preprocessing, self.dry_run = batches._preprocessing, batches._dry_run
         self.has_targets, self.forms = batches._has_targets, batches._forms
+        self.has_classes = batches._has_classes
         self.settings, self.overridden_axes = batches._settings, batches._overridden_axes
         self.make, self.whole = batches._make, batches._whole
         self.examples, self.previews = batches._examples, batches._previews

@@ -96,6 +96,11 @@ class Arrays(Batches):
         self._dry_run = self._preprocessing.dry_run(_sample_shape(self.x), _sample_shape(self.y))
         self.x_shape, self.y_shape = self._dry_run[:2]
 
+    def _has_classes(self) -> bool:
+        if self.y.dtype.kind == "f":
+            return self._has_targets and not (self.y % 1).any()
+        return self._preprocessing.targets.mask or not _is_scaled(self.y)
+
     def _in_units(self, inputs: Units, targets: Units) -> Self:
         arrays = copy.copy(self)
         arrays._set_preprocessing(inputs, targets, self._preprocessing.transform)

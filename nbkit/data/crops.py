@@ -207,6 +207,12 @@ class Crops(Batches):
         window = *self._corner(index, down, across, *self.size), *self.size
         return Provenance(self._pairs.images._entries[index].name, pixels, window)
 
+    def _has_classes(self) -> bool:
+        targets = self.images.targets
+        return self._preprocessing.targets.mask or (
+            targets is not None and targets.mode == "labels"
+        )
+
     def _read_stats(self) -> ReadStats:
         cache = self.images._cache
         reads = cache.hits + cache.misses

@@ -44,7 +44,9 @@ def is_dataset(data: Any, label: str) -> bool:
             "__len__ and __getitem__ as a Dataset or, if it fits in memory, pass list(dataset)."
         )
     if isinstance(data, list):
-        return bool(data) and (isinstance(data[0], tuple) or hasattr(data[0], "requires_grad"))
+        return bool(data) and (
+            isinstance(data[0], tuple | Mapping) or hasattr(data[0], "requires_grad")
+        )
     is_other = isinstance(data, ImageSet | str | bytes | tuple | Mapping) or hasattr(data, "dtype")
     return hasattr(data, "__getitem__") and not is_other
 

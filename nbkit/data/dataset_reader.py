@@ -20,6 +20,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -27,7 +28,7 @@ import loky
 import numpy as np
 import torch
 
-from nbkit.base import checks
+from nbkit.base import checks, code
 
 IDLE_SECONDS = 120
 """After this long with nothing to read, a process ends. The next batch starts another."""
@@ -37,6 +38,7 @@ Request = tuple[int, int]
 Sample = list[np.ndarray]
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+_DEFAULTS = torch.default_generator, np.random.mtrand._rand, sys.modules["random"]._inst
 _reading_here = threading.Lock()
 
 
@@ -71,7 +73,7 @@ def _sample(dataset: Any, index: int) -> Sample:
 def _read(
     dataset: Any, own: Sequence[Any], shared: Iterable[Any], requests: Sequence[Request]
 ) -> list[Sample]:
-    """Read samples. The dataset's `own` generators get a seed each, and `shared` ones a kind's."""
+    """Read samples. The `own` generators get a seed each, and other `shared` ones a kind's."""
     samples = []
     for index, seed in requests:
         seeds = np.random.SeedSequence(seed).generate_state(len(own) + 4, np.uint64).tolist()
@@ -116,12 +118,29 @@ def _store(dataset: Any, path: Path) -> None:
 
 
 _loaded: list[Any] = []
-"""In a reading process: the dataset, its own generators, and all the others."""
+"""In a reading process: the dataset, the generators that have an order, and all there are."""
 
 
 def _start_process(folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Jupyter interrupts the whole process group.
     os.chdir(folder)
+
+
+def _generators_of_own_modules() -> list[Any]:
+    """Return those that the user's imported files hold, in an order that all processes share."""
+    modules = [m for _, m in sorted(sys.modules.items()) if isinstance(m, ModuleType)]
+    files = (m for m in modules if os.path.isabs(vars(m).get("__file__") or ""))
+    own = [module for module in files if not code.is_installed(module)]
+    names = {module.__name__ for module in own}
+    queue = [value for m in own for name, value in vars(m).items() if not name.startswith("__")]
+    found, seen = [], {*map(id, modules), *(id(vars(module)) for module in modules)}
+    for item in queue:
+        is_foreign = issubclass(type(item), type | FunctionType) and item.__module__ not in names
+        if id(item) not in seen and not is_foreign:
+            seen.add(id(item))
+            found += [item] * issubclass(type(item), _GENERATORS)
+            queue += gc.get_referents(item)
+    return found
 
 
 class _LoadingError(Exception):
@@ -138,7 +157,7 @@ def _read_there(path: Path, requests: Sequence[Request]) -> list[Sample]:
         except Exception as error:
             raise _LoadingError(f"{type(error).__name__}: {error}") from error
         others = [item for item in gc.get_objects() if issubclass(type(item), _GENERATORS[:3])]
-        _loaded.extend([dataset, own, [torch.default_generator, *others]])
+        _loaded.extend([dataset, [*_DEFAULTS, *own, *_generators_of_own_modules()], others])
     return _read(_loaded[0], _loaded[1], _loaded[2], requests)
 
 
@@ -215,11 +234,10 @@ class DatasetReader:
         return [sample for future in futures for sample in future.result()]
 
     def _read_here(self, requests: Sequence[Request]) -> list[Sample]:
-        shared = torch.default_generator, np.random.mtrand._rand, sys.modules["random"]._inst
         with _reading_here, torch.random.fork_rng([]):
             before = np.random.get_state(), random.getstate()
             try:
-                return _read(self._dataset, [], shared, requests)
+                return _read(self._dataset, _DEFAULTS, (), requests)
             finally:
                 np.random.set_state(before[0])
                 random.setstate(before[1])

@@ -161,6 +161,10 @@ class Batches(ABC):
     def _provenance(self, n: int, seed: int, sample: int) -> Provenance | None:
         return None
 
+    def _has_classes(self) -> bool:
+        """Return whether the targets were given as class numbers or masks, in floats here."""
+        return False
+
     def _read_stats(self) -> ReadStats:
         return ReadStats()
 

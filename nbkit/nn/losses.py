@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -252,6 +253,10 @@ class SSIM(_BuiltIn):
         return 1 - F.mean(brightness * structure)
 
 
+MOST_SETTING_VALUES = 1000
+"""A loss's tensors of up to this size, such as class weights, are stored to recognise it."""
+
+
 class FunctionLoss(Loss):
     """A user's function of `(output, target)`, which is traced like a `forward`."""
 
@@ -261,6 +266,11 @@ class FunctionLoss(Loss):
         return code.name_of(self.function).strip("<>")
 
     def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        if hasattr(self.function, "named_buffers"):
+            raise TypeError(
+                f"{code.name_of(self.function)} is PyTorch's, but this model runs on nbkit's "
+                f"kernels. Use one of loss={', '.join(map(repr, NAMES))}, or nbkit.functional."
+            )
         value = self.function(output, target)
         if not isinstance(value, Operand) or node(value).size != 1:
             got = (
@@ -276,13 +286,8 @@ class FunctionLoss(Loss):
 
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = {"type": "FunctionLoss", "function": code.name_of(self.function)}
-        if hasattr(self.function, "state_dict"):  # PyTorch's, whose settings tell two runs apart.
-            held = vars(self.function).items()
-            config["settings"] = {
-                name: value
-                for name, value in held
-                if isinstance(value, str | int | float) and name != "training" and name[0] != "_"
-            }
+        if hasattr(self.function, "state_dict") or isinstance(self.function, functools.partial):
+            config["settings"] = _settings(self.function)
         return config
 
     @classmethod
@@ -293,6 +298,25 @@ class FunctionLoss(Loss):
                 f"The file needs your {function}. Make it as before, and pass it as loss=."
             )
         return cls(find_callable(function) if isinstance(function, str) else function)
+
+
+def _settings(function: Any) -> dict[str, Any]:
+    """Return the numbers and texts that tell a PyTorch loss, or a `partial`, from another."""
+    if isinstance(function, functools.partial):
+        held = {"func": code.name_of(function.func), **function.keywords}
+    else:
+        held = dict(function.named_buffers()) | {
+            f"{path}.{name}".lstrip("."): value
+            for path, inner in function.named_modules()
+            for name, value in vars(inner).items()
+            if name != "training" and name[0] != "_"
+        }
+    return {
+        name: value.tolist() if hasattr(value, "tolist") else value
+        for name, value in held.items()
+        if isinstance(value, str | int | float)
+        or (hasattr(value, "tolist") and math.prod(value.shape) <= MOST_SETTING_VALUES)
+    }
 
 
 def _checked_terms(label: str, value: Any) -> tuple[tuple[Loss, float], ...]:
@@ -343,6 +367,8 @@ def to_loss(loss: Any) -> Loss:
         return NAMES[checks.choice("loss", loss.lower(), NAMES)]()
     if isinstance(loss, Mapping) and "type" not in loss:
         return WeightedSum(list(loss.items()))
+    if isinstance(loss, type) and hasattr(loss, "named_buffers"):
+        raise TypeError(f"loss is a class. Pass an instance: loss={loss.__name__}().")
     if callable(loss) and not isinstance(loss, Loss | type):
         return FunctionLoss(loss)
     return from_config(Loss, loss, "loss")

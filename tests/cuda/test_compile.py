@@ -24,14 +24,15 @@ def report(module, capability):
     return log
 
 
-@pytest.mark.parametrize("capability", [75, 80, 90])
+CAPABILITIES = [90, *(pytest.param(c, marks=pytest.mark.slow) for c in (75, 80))]
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_variant_compiles_without_spills_or_warnings(capability):
     check(sources.every_module(tensor_cores=capability >= 80), capability)
 
 
-@pytest.mark.parametrize(
-    "capability", [90, *(pytest.param(c, marks=pytest.mark.slow) for c in (75, 80))]
-)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_generated_kernels_compile_without_spills_or_warnings(capability, rng):
     with devices.use("emulated-fma") as device:
         cases.run_all(device, rng)

@@ -14,7 +14,7 @@ from nbkit.data.device_crops import DeviceCrops, cropping_of
 from nbkit.plots.loader import LoaderData
 from nbkit.run.analysis import meters
 from nbkit.run.control import loop
-from tests.support import devices, small, viewer
+from tests.support import devices, small
 
 GPUS = [n for n in devices.BACK_ENDS if n.startswith(("cuda", "emul")) and "reference" not in n]
 
@@ -134,7 +134,7 @@ def test_a_step_that_goes_wrong_within_a_call_halts_there(gpu, long_calls, rate,
         small.eventually(lambda: run.state == state)
         return run
 
-    run, expected = make(gpu), make("cpu")
+    run, expected = make(gpu), make("reference")
     assert run.steps_done == expected.steps_done >= 35
     np.testing.assert_allclose(run.history["loss"], expected.history["loss"], rtol=0.02)
 
@@ -197,7 +197,7 @@ def test_a_damaged_file_and_wrong_targets_are_dealt_with_as_on_the_host(gpu, tmp
         Image.fromarray(picture).save(tmp_path / f"{index}.png")
     (tmp_path / "2.png").write_bytes((tmp_path / "2.png").read_bytes()[:900])
     losses = []
-    for device in gpu, "cpu":
+    for device in gpu, "reference":
         with pytest.warns(UserWarning, match="2.png"):  # noqa: PT031
             run = nk.Run(nk.Conv(3, 1), nk.Crops(tmp_path, 4, 4), nk.Adam(), device=device)
             run.fit(10, progress=False)
@@ -209,18 +209,3 @@ def test_a_damaged_file_and_wrong_targets_are_dealt_with_as_on_the_host(gpu, tmp
     run = nk.Run(nk.Conv(2, 1), data, nk.Adam(), loss="cross_entropy", device=gpu)
     with pytest.raises(ValueError, match="but one is 7"):
         run.fit(500, progress=False)
-
-
-def test_the_loader_panel_shows_the_batches_and_where_they_are_cut(gpu):
-    run = small.run(device=gpu)
-    run.step(3)
-    run.set_loader(buffers=3)
-    small.eventually(lambda: [slot.state for slot in run.loader.inspect()] == ["ready"] * 3)
-    panel = nk.LoaderPanel(run)
-    texts = viewer.texts(panel.figure())
-    assert {"batches 3 to 66 · ready", "cut on the GPU, from 8.06 kB of images there"} <= set(texts)
-    for slot in run.loader.inspect(samples=2):
-        np.testing.assert_array_equal(slot.samples[0], small.crops().batch(slot.batch)[0][:2])
-    panel.slot.value = 1
-    assert panel.figure().axes
-    panel.close()

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 def test_a_module_trains_as_on_the_cpu():
     runs = [
         nk.Run(seeded(Denoiser), small.crops(), small.two_groups(), device=device)
-        for device in ("cpu", "cuda")
+        for device in ("reference", "cuda")
     ]
     for run in runs:
         run.fit(steps=20)

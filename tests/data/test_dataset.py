@@ -1,5 +1,6 @@
 """A PyTorch `Dataset` as a run's data."""
 
+import importlib
 import os
 import random
 import threading
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import nbkit as nk
+from nbkit.data.dataset import DatasetBatches
 from nbkit.run import view_of
 from tests.support import small
 from tests.support.torch_modules import Denoiser, Pictures, seeded
@@ -157,3 +159,26 @@ def test_it_can_be_the_validation_of_crops():
     assert run.history["validation/loss"][-1] == pytest.approx(
         ((run.model(x) - x) ** 2).mean(), 1e-5
     )
+
+
+IMPORTED = """
+import numpy as np, torch
+class Noise:
+    def __init__(self): self.rng = np.random.default_rng()
+first, second, stages = np.random.default_rng(1), torch.Generator(), [Noise(), Noise()]
+class Draws:
+    def __len__(self): return 8
+    def __getitem__(self, index):
+        draws = [g.random() for g in (first, *(stage.rng for stage in stages))]
+        return torch.tensor([*draws, torch.rand((), generator=second), torch.rand(())])
+"""
+
+
+def test_each_generator_of_an_imported_file_gets_numbers_of_its_own(tmp_path, monkeypatch):
+    (tmp_path / "own_draws.py").write_text(IMPORTED)
+    monkeypatch.syspath_prepend(tmp_path)
+    data = DatasetBatches(importlib.import_module("own_draws").Draws(), 4, workers=2)
+    x = data.batch(0)[0]
+    assert len(np.unique(x)) == 4 * 5
+    data.workers = 1
+    np.testing.assert_array_equal(data.batch(0)[0], x)

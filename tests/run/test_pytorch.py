@@ -1,6 +1,7 @@
 """Runs of PyTorch modules, against plain PyTorch loops and against their own replays."""
 
 import copy
+import functools
 import json
 import threading
 from pathlib import Path
@@ -144,6 +145,125 @@ def test_classes_in_any_number_of_dimensions(loss, kind, sides):
     np.testing.assert_allclose(
         run.predict(x[0].movedim(0, -1).numpy()), expected[0].movedim(0, -1), atol=1e-6
     )
+
+
+def dice(output, target):
+    return -(output * TF.one_hot(target, 3).movedim(-1, 1)).mean()
+
+
+def one_against_rest(output, target):
+    return TF.binary_cross_entropy_with_logits(output, TF.one_hot(target, 3).movedim(-1, 1).float())
+
+
+def flattened(output, target):
+    return TF.cross_entropy(output.movedim(1, -1).reshape(-1, 3), target.flatten())
+
+
+@pytest.mark.parametrize(
+    ("last", "loss", "head"),
+    [
+        (nn.Softmax(1), dice, lambda o: o),
+        (nn.Softmax(1), nn.CrossEntropyLoss(), lambda o: o),
+        (nn.LogSoftmax(1), nn.NLLLoss(), torch.exp),
+        (nn.Identity(), lambda o, t: dice(o.softmax(1), t), lambda o: o.softmax(1)),
+        (nn.Identity(), flattened, lambda o: o.softmax(1)),
+        (nn.Identity(), one_against_rest, torch.sigmoid),
+        (nn.Identity(), lambda o, t: ((o[:, 0] - t) ** 2 * o[:, 1].sigmoid()).mean(), lambda o: o),
+        (nn.Identity(), lambda o, t: o.flatten(2).softmax(-1).square().sum(), lambda o: o),
+    ],
+)
+def test_outputs_are_logits_only_if_the_loss_takes_them_so(last, loss, head):
+    x, module = torch.rand(4, 3, 8, 8), nn.Sequential(nn.Conv2d(3, 3, 1), last)
+    run = nk.Run(module, TensorDataset(x, x.argmax(1)), nk.SGD(0.1), loss=loss, batch_size=4)
+    expected = head(module(x)).detach().movedim(1, -1)
+    np.testing.assert_allclose(run.predict(x[0].movedim(0, -1).numpy()), expected[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("ignored", [-100, 255])
+def test_ignored_targets_count_in_no_accuracy(ignored):
+    y, module = torch.randint(3, (4, 8, 8)), nn.Conv2d(3, 3, 1, bias=False)
+    x, module.weight.data = 9.0 * TF.one_hot(y, 3).movedim(-1, 1), torch.eye(3)[..., None, None]
+    y[:, :4] = y[1] = ignored
+    data, loss = TensorDataset(x, y), nn.CrossEntropyLoss(ignore_index=ignored)
+    (run := nk.Run(module, data, nk.SGD(1e-9), loss=loss, batch_size=4, validation=data)).fit(1)
+    assert run.history["validation/accuracy"][-1] == run.evaluate()["accuracy"] == 1
+
+
+@pytest.mark.parametrize("as_crops", [False, True])
+def test_targets_that_are_blank_at_first_are_not_taken_for_classes(as_crops, rng):
+    x, y, seen = rng.random((4, 32, 32, 1), "f"), np.zeros((4, 32, 32, 1), "f"), set()
+    y[1::2, :3, :3] = rng.random((3, 3, 1))
+
+    def loss(output, target):
+        seen.add((target.dtype, target.ndim))
+        return TF.gaussian_nll_loss(output[:, :1], target, output[:, 1:].exp())
+
+    data = nk.Arrays(x, y, batch_size=4)
+    if as_crops:
+        data = nk.Crops(nk.get_images(list(x), "L"), 8, 4, targets=nk.get_images(list(y), "L"))
+    nk.Run(nn.Conv2d(1, 2, 1), data, nk.SGD(0.01), loss=loss).step(2)
+    assert seen == {(torch.float32, 4)}
+
+
+def test_a_volume_may_lack_its_channel_axis_and_other_shapes_are_refused():
+    x, module = torch.rand(4, 1, 4, 6, 8), nn.Conv3d(1, 1, 3, padding=1)
+    run = nk.Run(module, TensorDataset(x, x), nk.SGD(0.1), batch_size=4)
+    volume, expected = x[0, 0].numpy(), module(x)[0, 0, ..., None].detach()
+    for given, axes in (volume, None), (volume, "ZYX"), (volume[None], "CZYX"):
+        np.testing.assert_allclose(run.predict(given, axes=axes), expected, atol=1e-6)
+    for given in volume[None], volume[0], x.movedim(1, -1).numpy():
+        with pytest.raises(ValueError, match="channels last"):
+            run.predict(given)
+    with pytest.raises(TypeError, match="Read a file first"):
+        run.predict("volume.tif")
+
+
+def test_what_a_copy_of_the_module_would_miss_is_reported():
+    class Counting(nn.Conv2d):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    class Averaging(nn.Conv2d):
+        def forward(self, x):
+            self.mean.lerp_(x.mean(), 0.1)
+            return super().forward(x)
+
+    averaging, hooked = Averaging(3, 3, 1), nn.Conv2d(3, 3, 1)
+    averaging.register_buffer("mean", torch.zeros(()), persistent=False)
+    hooked.weight.register_hook(torch.zeros_like)
+    cases = {"changes calls": Counting(3, 3, 1), "changes mean": averaging, "hook": hooked}
+    for message, module in cases.items():
+        with pytest.warns(UserWarning, match=message):
+            nk.Run(module, small.crops(), nk.Adam())
+
+    def penalised(output, target):
+        return TF.mse_loss(output, target) + plain.weight.square().sum()
+
+    with pytest.raises(ValueError, match="trains a copy"):
+        nk.Run(plain := nn.Conv2d(3, 3, 1), small.crops(), nk.Adam(), loss=penalised)
+    assert plain.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: nn.BCEWithLogitsLoss(pos_weight=torch.tensor([n])),
+        lambda n: functools.partial(TF.huber_loss, delta=n),
+    ],
+)
+def test_autosave_notices_other_settings_of_a_loss(tmp_path, make):
+    def start(n):
+        return nk.Run(Denoiser(), small.crops(), nk.Adam(), loss=make(n), directory=tmp_path)
+
+    with start(1.0) as run:
+        run.fit(steps=2)
+    with pytest.raises(ValueError, match=r"was \[?1.0\]? and is now \[?5.0"):
+        start(5.0)
+    with start(1.0) as run:
+        assert run.steps_done == 2
 
 
 def test_tokens_and_one_number_for_each_sample():
@@ -379,6 +499,9 @@ def test_a_sweep():
         ({"model": lambda: nn.Conv2d(3, 1, 1)}, "the targets have"),
         ({"loss": lambda o, t: (o - t) ** 2}, r"Take its .mean\(\)"),
         ({"loss": lambda o, t: (o - t).mean().detach()}, "does not depend on any parameter"),
+        ({"loss": nn.L1Loss}, r"loss=L1Loss\(\)"),
+        ({"model": lambda: nk.Conv(3, 1), "loss": nn.L1Loss()}, "Use one of loss='mse', 'l1'"),
+        ({"data": [{"image": torch.ones(3, 8, 8)}], "batch_size": 1}, "a dict of 'image'"),
         ({"optimizer": torch.optim.Adam(Denoiser().parameters())}, r"nk.Adam\(1e-3\)"),
         ({"optimizer": {"encodr": nk.Adam()}}, "Did you mean 'encoder'"),
     ],

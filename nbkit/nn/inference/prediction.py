@@ -111,13 +111,35 @@ def missing_in_output(missing: np.ndarray, shape: Shape, scale: float | None) ->
     return np.broadcast_to(on_grid(missing, shape, scale), shape)
 
 
+def _one_sample(given: Any, shape: Shape, axes: str | None) -> np.ndarray:
+    """Return a vector, a signal or a volume with its channels last, as samples of `shape` are."""
+    values = np.asarray(given)
+    if values.dtype.kind not in "buif":
+        raise TypeError(
+            f"The model's samples are not 2-D images, so predict takes an array like {shape}, not "
+            f"{given!r:.80}. Read a file first, as with tifffile.imread."
+        )
+    if axes is not None and "C" in axes and len(axes) == values.ndim:
+        values = np.moveaxis(values, axes.index("C"), -1)
+    elif values.ndim == len(shape) - 1 and shape[-1] == 1:
+        values = values[..., None]
+    if len(shape) == 1 and values.size == shape[0]:
+        return values.reshape(shape)
+    if values.ndim != len(shape) or (len(shape) > 1 and values.shape[-1] != shape[-1]):
+        raise ValueError(
+            f"predict takes one sample like {shape}, with its channels last, but got the shape "
+            f"{np.shape(given)}."
+        )
+    return values
+
+
 def predict(
     forward: Forward, image: Any, shape: Shape, encoding: Encoding, scale: float | None, axes: Any
 ) -> np.ndarray:
     """Return the output for one array, PIL image or file, of a model that was built for `shape`."""
     axes = checked_axes("predict: axes", axes)
     if len(shape) != 3:
-        return forward(np.asarray(image))
+        return forward(_one_sample(image, shape, axes))
     name, declared, channels, by_plane = "The image", None, shape[2], False
     if isinstance(image, np.ndarray) and axes is None:
         array = own_copy(image, "image") if np.ma.is_masked(image) else image

@@ -38,7 +38,9 @@ def restore(
 ) -> Restored:
     shape, folder = model._check_built(), files.as_path("out", out).resolve()
     if len(shape) != 3 or len(model.output_shape(shape)) != 3:
-        raise ValueError("restore needs a model from images to images. Use predict on each input.")
+        raise ValueError(
+            "restore needs a model from 2-D images to images. Use predict on each array."
+        )
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"out must be a folder, but {folder} is a file.")
     images, axes = source, checked_axes("restore: axes", axes)

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from nbkit.backend import Shape
-from nbkit.base import code
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.node import placeholder
 from nbkit.graph.trace import Trace
@@ -22,18 +22,43 @@ from nbkit.nn.pytorch.runner import Runner
 TOTALS = "loss", "total"
 """In a dict of terms, either key holds the whole loss. The others are then only logged."""
 
-_SOFTMAX = {"CrossEntropyLoss", "cross_entropy", "NLLLoss", "nll_loss"}
-_SIGMOID = {"BCEWithLogitsLoss", "binary_cross_entropy_with_logits"}
+_CROSS_ENTROPIES = {"cross_entropy", "nll_loss"}
+_SOFTMAXES = {"softmax", "log_softmax"}
+_SIGMOIDS = {"binary_cross_entropy_with_logits", "sigmoid", "log_sigmoid"}
 
 
-def head_of(loss: Loss, outputs: int) -> str | None:
-    """Return what turns the outputs into probabilities, as far as the loss's parts tell."""
-    heads = [loss._head(outputs)]
-    for function in (part.function for part, _ in loss._parts() if isinstance(part, FunctionLoss)):
-        for head, names in ("softmax", _SOFTMAX), ("sigmoid", _SIGMOID):
-            is_named = code.name_of(function) in names or getattr(function, head, None) is True
-            heads += [head] * is_named
-    return next(filter(None, heads), None)
+class HeadFinder(TorchFunctionMode):
+    """Sees whether a loss takes a prediction as logits: `head` is then "softmax" or "sigmoid"."""
+
+    def __init__(self, prediction: torch.Tensor) -> None:
+        super().__init__()
+        self.head: str | None = None
+        self._values = prediction.detach().flatten().sort().values
+        self._channels = prediction.shape[1] if prediction.ndim > 1 else 1
+        are_probabilities = self._channels > 1 and bool(
+            (prediction >= 0).all() and ((prediction.sum(1) - 1).abs() < 1e-4).all()
+        )
+        self._is_looking = not are_probabilities
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, given = getattr(f, "__name__", ""), dict(zip(("input", "dim"), args, strict=False))
+        given |= kwargs or {}
+        is_head = name in _CROSS_ENTROPIES | _SOFTMAXES | _SIGMOIDS
+        if self._is_looking and is_head and self._is_prediction(logits := given["input"]):
+            axis = given.get("dim") if name in _SOFTMAXES else None
+            if name in _SIGMOIDS:
+                self.head = "sigmoid"
+            elif logits.ndim > 1 and logits.shape[1 if axis is None else axis] == self._channels:
+                self.head = "softmax"
+            self._is_looking = False
+        return f(*args, **(kwargs or {}))
+
+    def _is_prediction(self, tensor: Any) -> bool:
+        """Return whether a tensor holds the prediction's values, in any shape and order."""
+        if not isinstance(tensor, torch.Tensor):  # One of nbkit's losses is being translated.
+            return False
+        values = tensor.detach().flatten().sort().values
+        return torch.equal(values.to(self._values.dtype), self._values)
 
 
 class TorchLoss:

@@ -19,8 +19,8 @@ from nbkit.graph.receptive_field import ReceptiveField
 from nbkit.nn.losses import Loss
 from nbkit.nn.objective import Outline
 from nbkit.nn.parameter import Parameter
-from nbkit.nn.pytorch import tree
-from nbkit.nn.pytorch.losses import TorchLoss, head_of
+from nbkit.nn.pytorch import diagnosis, tree
+from nbkit.nn.pytorch.losses import HeadFinder, TorchLoss
 from nbkit.nn.pytorch.predictor import TorchPredictor
 from nbkit.nn.pytorch.randomness import Seeded
 from nbkit.nn.pytorch.runner import Runner, copied, prediction_of
@@ -92,6 +92,7 @@ class TorchModel(_Tree):
     @classmethod
     def of(cls, given: torch.nn.Module, shape: Shape, form: Form, seed: int) -> TorchModel:
         """Return a model with a copy of a user's module. Lazy layers get weights from `seed`."""
+        diagnosis.check_copyable(given)
         module = copied(given)
         vars(module).pop(tree.TRAINED_ON, None)
         if not module.training:  # Else, any parts that are in evaluation mode stay so.
@@ -104,7 +105,9 @@ class TorchModel(_Tree):
                 runner(torch.zeros(TRIAL_SAMPLES, *shape))
             for inner, training in zip(module.modules(), modes, strict=True):
                 inner.training = training
-        return cls(module, shape, form)
+        model = cls(module, shape, form)
+        model._findings["originals"] = set(map(id, given.parameters()))
+        return model
 
     def runner(self, device: Device | None = None) -> Runner:
         """Return a runner with a copy of the module."""
@@ -147,25 +150,27 @@ class TorchModel(_Tree):
                 ) from error
             if training:
                 self.target_rank, form = y.ndim, data.forms[1] if data.forms else Form()
-                if not data.forms and _are_classes(y, prediction_of(output).movedim(1, -1)):
+                if _may_be_classes(y, prediction_of(output)) and data.has_classes():
                     form = Form("int64", has_channels=False)
                 self.forms = runner.forms = self.forms[0], form
             found = runner.channels_last(output, y.ndim)
-            total, terms = TorchLoss(loss, runner)(output, y)
+            with HeadFinder(prediction_of(output)) as finder:
+                total, terms = TorchLoss(loss, runner)(output, y)
             if training:
                 if not total.requires_grad:
                     raise ValueError(
                         "The loss does not depend on any parameter that has requires_grad. Compute "
                         "it with PyTorch's functions, and without .item() or .detach()."
                     )
+                diagnosis.check_loss_uses_the_copy(total, self._findings.pop("originals", ()))
                 forward = seeded.draws
                 total.backward()
                 self.draws = (
                     "backward" if seeded.draws > forward else "forward" if forward else "nowhere"
                 )
-        head = head_of(loss, found.shape[-1])
-        if head is None and self.forms[1].dtype == "int64" and _are_classes(y, found):
-            head = "softmax"
+        if training:
+            diagnosis.warn_of_unsaved_state(runner.module, lambda: runner(x))
+        head = loss._head(found.shape[-1]) or finder.head
         return Outline(tuple(found.shape[1:]), head, tuple(terms))
 
     def _for_user(self) -> torch.nn.Module:
@@ -200,7 +205,8 @@ class TorchModel(_Tree):
         return f"<pre>{html.escape(repr(self.module))}</pre>"
 
 
-def _are_classes(target: torch.Tensor, output: torch.Tensor) -> bool:
-    """Return whether targets are one whole number where the output has several channels."""
-    fits = target.shape[:-1] == output.shape[:-1] and target.shape[-1] == 1 < output.shape[-1]
-    return fits and bool((target % 1 == 0).all())
+def _may_be_classes(target: torch.Tensor, output: torch.Tensor) -> bool:
+    """Return whether targets are one whole number where a module's output has several channels."""
+    if output.ndim < 2 or output.shape[1] == 1:
+        return False
+    return target.shape == (len(output), *output.shape[2:], 1) and bool((target % 1 == 0).all())

@@ -72,7 +72,10 @@ def classes(output: np.ndarray, target: np.ndarray, head: str) -> tuple[np.ndarr
 
 
 def accuracy(output: np.ndarray, target: np.ndarray, head: str) -> float:
-    return float(np.equal(*classes(output, target, head)).mean())
+    """Return the share that is right. A target that is no class, such as -100, does not count."""
+    found, true = classes(output, target, head)
+    counted = (true >= 0) & (true < max(output.shape[-1], 2))
+    return float((found == true)[counted].mean()) if counted.any() else math.nan
 
 
 def measure(
@@ -91,7 +94,7 @@ def score(
     own: Mapping[str, Callable[..., Any]],
 ) -> dict[str, float]:
     """Return each score's mean over (input, prediction, target) triples."""
-    values = defaultdict(list)
+    values = defaultdict[str, list[float]](list)
     for x, output, target in triples:
         if output.shape[:-1] != target.shape[:-1]:
             raise ValueError(
@@ -107,4 +110,6 @@ def score(
                     values[f"{prefix}ssim"].append(ssim(result, target))
         for name, function in own.items():
             values[name].append(measure(name, function, output, target))
+    if scored := [share for share in values.get("accuracy", ()) if not math.isnan(share)]:
+        values["accuracy"] = scored
     return {name: float(np.mean(series)) for name, series in values.items()}

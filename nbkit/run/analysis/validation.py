@@ -49,7 +49,8 @@ class Preview(NamedTuple):
         if self.targets is None or self.task.metric is None:
             return None
         if self.task.head:
-            return 100 * metrics.accuracy(self.outputs[index], self.targets[index], self.task.head)
+            share = metrics.accuracy(self.outputs[index], self.targets[index], self.task.head)
+            return None if np.isnan(share) else 100 * share
         return metrics.psnr(self.outputs[index], self.targets[index])
 
     def baseline(self, index: int) -> float | None:
