@@ -11,8 +11,9 @@ BUILD := pyproject.toml setup.py nbkit/backend/arithmetic.h $(wildcard nbkit/bac
 lab: $(VENV)/.lab
 	$(BIN)/nbkit lab -- $(JUPYTER)
 
+# Two processes share the cores, so PyTorch's threads should not spin while they wait.
 test: lint browser
-	$(BIN)/pytest -n 2 --dist loadscope --timeout=300 --nbval-lax --nbval-current-env \
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadscope --timeout=300 --nbval-lax --nbval-current-env \
 	  tests notebooks --doctest-modules nbkit --ignore nbkit/__main__.py
 
 test-full: test $(LIBRARIES)/.made
