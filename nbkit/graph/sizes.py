@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 from nbkit.backend import Shape
 
 MOST_STRIDE = 64
+MULTIPLES = 1, 2, 4, 8, 16, 32, 64, 128
+"""What the sides of a model's images commonly have to be multiples of."""
 
 Side = tuple[int, int]
 """The number of a tensor, and one of its axes."""

@@ -230,3 +230,17 @@ def test_a_missing_extra_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"pip install '.\[onnx\]'"):
         nk.Dense(1).build((2,)).to_onnx("model.onnx")
+
+
+def test_sizes_stay_free_where_a_model_takes_only_multiples_and_cannot_be_tiled(tmp_path):
+    class Aligned(nk.Module):
+        def __init__(self):
+            super().__init__()
+            self.down = nk.Conv(3, 4, stride=4, padding=0)
+
+        def forward(self, x):
+            up = F.interpolate(self.down(x), scale_factor=4, mode="bilinear", align_corners=True)
+            return F.reshape(up, x.shape)
+
+    model = Aligned().build((8, 8, 3))
+    assert_like_predict(model, tmp_path, random_images((8, 8, 3), (12, 20, 3)))

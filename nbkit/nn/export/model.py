@@ -13,7 +13,7 @@ from nbkit.base import checks
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.node import Node
 from nbkit.graph.receptive_field import ReceptiveField
-from nbkit.graph.sizes import SizeDependentError, batch_shapes
+from nbkit.graph.sizes import MULTIPLES, SizeDependentError, batch_shapes
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.export.builder import Builder, Handle
 from nbkit.nn.export.translation import Translation, Value, continued
@@ -41,10 +41,9 @@ def channels_first(rank: int) -> list[int]:
 def export(model: Model, new_builder: Callable[[], B]) -> tuple[B, Exported]:
     """Write a model for any batch size and, if it takes other sizes, for any height and width."""
     sample, reason = model._check_built(), None
-    if len(sample) == 3:
-        field = receptive_field(model)
-        step = field.multiple if field else 1
-        height, width = (side + -side % step + 2 * step for side in sample[:2])
+    field = receptive_field(model)
+    for step in [field.multiple] if field else MULTIPLES if len(sample) == 3 else ():
+        height, width = (side + (-side % step if field else 0) + 2 * step for side in sample[:2])
         shapes = batch_shapes((height, width, sample[2]), step)
         far = (LARGE // step + 1) * step
         shapes.append((2, height + far, width + far + 3 * step, sample[2]))
@@ -52,8 +51,9 @@ def export(model: Model, new_builder: Callable[[], B]) -> tuple[B, Exported]:
             return _write(model, new_builder(), shapes, field)
         except SizeDependentError as error:
             reason = error
-        except ValueError:  # It takes only one size.
-            pass
+            break
+        except ValueError:  # It does not take those sizes.
+            continue
     try:
         result = _write(model, new_builder(), batch_shapes(sample), None)
     except SizeDependentError as error:

@@ -17,11 +17,18 @@ from nbkit.data.source import Form
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.gradients import differentiate
 from nbkit.graph.primitives import permute
-from nbkit.graph.sizes import MOST_STRIDE, Formula, SizeDependentError, Sizes, batch_shapes, same
+from nbkit.graph.sizes import (
+    MOST_STRIDE,
+    MULTIPLES,
+    Formula,
+    SizeDependentError,
+    Sizes,
+    batch_shapes,
+    same,
+)
 from nbkit.nn.pytorch import tree
 from nbkit.nn.pytorch.converted import VERSION, Converted
 from nbkit.nn.pytorch.model import TorchModel
-from nbkit.nn.pytorch.predictor import MULTIPLES
 from nbkit.nn.pytorch.randomness import Seeded
 from nbkit.nn.pytorch.recording import Recording, Ref, record, refs_in, tensors_in
 from nbkit.nn.pytorch.runner import copied

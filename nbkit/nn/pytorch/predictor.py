@@ -15,12 +15,12 @@ from torch.overrides import TorchFunctionMode
 from nbkit.backend import Shape
 from nbkit.base.threads import cached_property
 from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
+from nbkit.graph.sizes import MULTIPLES
 from nbkit.nn.inference.predictor import Predictor, Resident, Tile, whole_side
 from nbkit.nn.model import Model
 from nbkit.nn.pytorch.losses import TorchLoss
 from nbkit.nn.pytorch.runner import Runner
 
-MULTIPLES = 1, 2, 4, 8, 16, 32, 64, 128
 CORE = 6 * MULTIPLES[-1]
 """The side of a tile without its overlap. Images of up to four such tiles are taken whole."""
 _RECTIFIERS = {"relu", "relu_", "leaky_relu", "leaky_relu_"}
