@@ -19,7 +19,7 @@ STEPS_A_SECOND = 4000
 
 
 @mock.patch.object(
-    Speedometer, "speed", mock.PropertyMock(return_value=STEPS_A_SECOND), create=True
+    Speedometer, "speed", property(lambda _: STEPS_A_SECOND, lambda *_: None), create=True
 )
 def main() -> None:
     for name, workload in WORKLOADS.items():

@@ -75,6 +75,7 @@ def test_the_panels_also_work_on_colabs_ipykernel_and_ipython(tmp_path):
         ],
         check=True,
     )
+    shutil.rmtree(tmp_path / "IPython/extensions/tests")  # In a kernel, it would hide ours.
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     version = [sys.executable, "-c", "import ipykernel; print(ipykernel.__version__)"]
     assert subprocess.check_output(version, env=environment, text=True).startswith("6.17.1")

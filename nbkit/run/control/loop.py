@@ -34,7 +34,7 @@ from nbkit.run.state.recompute import Recomputation
 from nbkit.run.state.record import Record
 from nbkit.run.status import Status
 
-SECONDS_A_CALL, SECONDS_IN_FLIGHT = 0.005, 0.02
+SECONDS_A_CALL, SECONDS_IN_FLIGHT = 0.01, 0.02
 """About how much work a GPU gets at a time, and in all. A command waits for that to be done."""
 
 
