@@ -18,9 +18,7 @@ from tests.support import devices
 STEPS_A_SECOND = 4000
 
 
-@mock.patch.object(
-    Speedometer, "speed", property(lambda _: STEPS_A_SECOND, lambda *_: None), create=True
-)
+@mock.patch.object(Speedometer, "speed", property(lambda _: STEPS_A_SECOND, lambda *_: None))
 def main() -> None:
     for name, workload in WORKLOADS.items():
         device = devices.make("emulated", idle=True)

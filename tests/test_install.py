@@ -80,7 +80,7 @@ def test_the_panels_also_work_on_colabs_ipykernel_and_ipython(tmp_path):
     version = [sys.executable, "-c", "import ipykernel; print(ipykernel.__version__)"]
     assert subprocess.check_output(version, env=environment, text=True).startswith("6.17.1")
     tests = ["tests/panels", "tests/run/test_cells.py", "tests/browser/test_lab.py"]
-    command = [sys.executable, "-m", "pytest", "-q", *tests]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", *tests]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
 

@@ -194,6 +194,7 @@ display(run.model, dashboard)
         assert notebook.page.evaluate("window.hacked") is None
 
 
+@pytest.mark.slow
 def test_workers_and_a_sweep_are_live_and_a_restarted_kernel_finds_its_run(lab):
     detached = SETUP.replace("held_out)", "held_out, name='<b>', on=session)").replace(
         "model =", "session = nk.connect(keep_alive=None).session('night')\nmodel =", 1

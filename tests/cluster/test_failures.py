@@ -55,7 +55,7 @@ def finish(run):
     return " ".join(str(warning.message) for warning in said)
 
 
-@pytest.mark.parametrize("harm", ["kill", "freeze"])
+@pytest.mark.parametrize("harm", ["kill", pytest.param("freeze", marks=pytest.mark.slow)])
 def test_a_run_outlives_its_worker(farm, harm):
     farm.add("one", "two")
     with nk.connect(farm.address) as cluster:
@@ -79,7 +79,10 @@ def test_a_run_outlives_its_worker(farm, harm):
             small.eventually(lambda: [m.name for m, _ in cluster._pool.listed()] == ["two"])
 
 
-@pytest.mark.parametrize(("harm", "victim"), [("kill", 0), ("kill", 1), ("freeze", 1)])
+@pytest.mark.parametrize(
+    ("harm", "victim"),
+    [("kill", 0), ("kill", 1), pytest.param("freeze", 1, marks=pytest.mark.slow)],
+)
 def test_a_shared_run_outlives_any_of_its_workers(farm, harm, victim):
     farm.add("one", "two")
     with nk.connect(farm.address) as cluster:
@@ -259,7 +262,9 @@ small.assert_same_run(twin, run)
     assert process.returncode == 0
 
 
-@pytest.mark.parametrize(("kill", "ranks"), [(True, 1), (False, 2)])
+@pytest.mark.parametrize(
+    ("kill", "ranks"), [(True, 1), pytest.param(False, 2, marks=pytest.mark.slow)]
+)
 def test_a_detached_run_on_local_workers_is_picked_up_by_a_new_process(kill, ranks, capsys):
     process = client(None, None, ranks)
     end(process, kill)

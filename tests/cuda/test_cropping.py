@@ -27,7 +27,7 @@ def gpu(request):
 @pytest.fixture
 def long_calls(monkeypatch):
     """Steps go in calls as long as on a GPU that is quick."""
-    monkeypatch.setattr(loop.Speedometer, "speed", property(lambda _: 1e5, lambda *_: None), False)
+    monkeypatch.setattr(loop.Speedometer, "speed", property(lambda _: 1e5, lambda *_: None))
 
 
 def on_host(monkeypatch):

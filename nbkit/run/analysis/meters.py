@@ -17,8 +17,9 @@ LayerSample = tuple[int, dict[str, tuple[float, ...]]]
 class Speedometer:
     """Steps a second, over the last two seconds of training."""
 
+    speed = 0.0
+
     def __init__(self) -> None:
-        self.speed = 0.0
         self._marks: deque[tuple[float, int]] = deque(maxlen=8)
 
     def restart(self) -> None:

@@ -206,8 +206,6 @@ class Loop:
             self.halt("idle" if self.target is None else "paused")
 
     def halt(self, state: str) -> None:
-        if state != "failed":
-            self.engine.rest()
         self.state = state
         if state == "idle":
             self.target = None
