@@ -1,3 +1,4 @@
+import functools
 import multiprocessing
 import os
 import subprocess
@@ -8,12 +9,15 @@ import numpy as np
 import pytest
 
 import nbkit as nk
-from nbkit.backend import windows
+import nbkit.functional as F
+from nbkit.backend import get_device, windows
 from nbkit.backend.cpu import CpuDevice
 from nbkit.backend.cpu.library import instruction_sets
 from nbkit.backend.cpu.threads import container_limit, get_threads
 from nbkit.run.engine.native import NativeEngine
+from tests.graph.random_graphs import RandomGraph
 from tests.support import small
+from tests.support.harness import Bench
 
 
 def wide_run(device):
@@ -116,3 +120,14 @@ def test_every_byte_becomes_exactly_its_quotient():
     )
     windows.cut_windows(out, [(image, 0, 0, 0)])
     np.testing.assert_array_equal(out[0], image.astype(np.float32) / np.float32(255))
+
+
+def test_no_bit_of_a_random_graph_depends_on_the_number_of_threads(threads, rng):
+    for seed in range(15):
+        graph, results = RandomGraph(seed, batch=90), []
+        dy = rng.standard_normal(graph.arrays[0].shape)
+        for count in 1, 2, 5:
+            threads(count)
+            found = Bench(get_device("cpu")).function(functools.partial(graph, F), graph.arrays, dy)
+            results.append([array.tobytes() for array in found])
+        assert results[0] == results[1] == results[2], seed

@@ -1,5 +1,6 @@
 """JupyterLab in a real Chromium."""
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 

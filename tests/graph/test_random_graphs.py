@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import nbkit.functional as F
-from nbkit.backend import get_device
 from tests.graph.random_graphs import RandomGraph
 from tests.support import devices
 from tests.support.harness import Bench, check_by_differences
@@ -37,14 +36,3 @@ def test_outputs_and_gradients_match_pytorch(name, count):
 def test_gradients_match_finite_differences(seed, rng):
     graph = RandomGraph(seed)
     check_by_differences(functools.partial(graph, F), graph.arrays, rng)
-
-
-def test_no_bit_depends_on_the_number_of_threads(threads, rng):
-    for seed in range(15):
-        graph, results = RandomGraph(seed, batch=90), []
-        dy = rng.standard_normal(graph.arrays[0].shape)
-        for count in 1, 2, 5:
-            threads(count)
-            found = Bench(get_device("cpu")).function(functools.partial(graph, F), graph.arrays, dy)
-            results.append([array.tobytes() for array in found])
-        assert results[0] == results[1] == results[2], seed
