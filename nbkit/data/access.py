@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,19 @@ class DataView:
         self.examples, self.previews = batches._examples, batches._previews
         self.provenance, self.read_stats = batches._provenance, batches._read_stats
         self.take_warnings = batches._take_warnings
+        self.changeable, self.names = batches._changeable, batches._names
+        self.parts_of = batches._parts_of
+
+    def changed(
+        self, settings: Mapping[str, Any], excluded: Collection[str], offset: int
+    ) -> DataView:
+        indices = set[int]()
+        if excluded:
+            names = self.names()
+            indices.update(index for name in excluded for index in names.find(name))
+            if len(indices) == len(names):
+                raise ValueError("exclude would leave nothing to train on. Keep at least one.")
+        return DataView(self.batches._changed(settings, frozenset(indices), offset))
 
     def applied_to(self, held_out: Any, label: str) -> DataView:
         if not is_dataset(held_out, label):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from nbkit.data import normalization
 from nbkit.data.pixels import full_scale, looks_channels_first, stored
 from nbkit.data.preprocessing import Preprocessing, Transform
 from nbkit.data.sampler import Shuffler
+from nbkit.data.selection import SampleNames
 from nbkit.data.source import FIXED_SEED, Batches, Examples
 from nbkit.data.statistics import Sample, mask_peak, spread
 from nbkit.data.units import UNIT, Units
@@ -106,6 +107,17 @@ class Arrays(Batches):
         arrays._set_preprocessing(inputs, targets, self._preprocessing.transform)
         return arrays
 
+    def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:
+        twin = super()._changed(settings, excluded, offset)
+        twin._shuffler = Shuffler(len(self.x), excluded)
+        return twin
+
+    def _names(self) -> SampleNames:
+        return SampleNames(len(self.x))
+
+    def _parts_of(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._rows([index])
+
     def _settings(self) -> dict[str, Any]:
         return {
             "batch_size": self.batch_size,
@@ -122,10 +134,7 @@ class Arrays(Batches):
         return Arrays(self.x, self.y if self._has_targets else None, **settings)
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        start = n * self.batch_size + first
-        rows = (start + np.arange(len(x))) % len(self.x)
-        if self.shuffle:
-            rows = self._shuffler.rows(seed, start, len(x))
+        rows = self._shuffler.rows(seed, self._start(n) + first, len(x), self.shuffle)
         if self._preprocessing.transform is not None:
             x[...], y[...] = self._rows(rows, seed, n, first)
             return
@@ -161,7 +170,7 @@ class Arrays(Batches):
     def _previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         count = min(count, len(self.x))
         rows = np.arange(count) * len(self.x) // count
-        return Examples(*self._rows(rows), tuple(f"sample {row}" for row in rows))
+        return Examples(*self._rows(rows), tuple(self._names()[row] for row in rows.tolist()))
 
     def _whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for row in range(len(self.x)):

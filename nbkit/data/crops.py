@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from nbkit.backend import Shape
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.windows import Window, cut_windows, to_float
 from nbkit.base import checks, random
+from nbkit.base.arguments import Argument
+from nbkit.base.threads import cached_property
 from nbkit.data import normalization, survey
 from nbkit.data.arrays import Arrays
 from nbkit.data.find import as_images
@@ -21,11 +23,14 @@ from nbkit.data.image_pairs import ImagePairs
 from nbkit.data.images import ImageSet, leave_out
 from nbkit.data.preprocessing import Noise, Preprocessing, Transform, checked_noise
 from nbkit.data.sampler import Draw, Sampler
+from nbkit.data.selection import ImageNames
 from nbkit.data.source import FIXED_SEED, Batches, Examples, Provenance, ReadStats
 from nbkit.data.units import Units
 
 VALIDATION_BATCHES = 8
 VALIDATION_IMAGES = 32
+GRID = 4
+"""An image's own loss is measured on up to this many windows down and across."""
 _LATER_DEFAULTS = {"noise_power": 1, "shuffle_channels": False, "sampling": "area"}
 """These are stored only with other values, so that data still equals that of format 1."""
 
@@ -66,6 +71,11 @@ class Crops(Batches):
         {"images", "size", "targets", "noise", "noise_power", "scale", "shuffle_channels"}
         | {"sampling", "normalize", "transform"}
     )
+    _changeable: ClassVar[Mapping[str, Argument]] = {
+        "noise": Argument(check=checked_noise),
+        "augment": Argument(kind="bool"),
+        **Batches._changeable,
+    }
 
     def __init__(
         self,
@@ -152,6 +162,30 @@ class Crops(Batches):
         crops._pairs = ImagePairs(self._pairs.images, self.scale, inputs, targets)
         return crops
 
+    def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:
+        twin = super()._changed(settings, excluded, offset)
+        twin._preprocessing = replace(self._preprocessing, noise=twin.noise)
+        twin._sampler, twin._pairs = self._sampler.without(excluded), copy.copy(self._pairs)
+        twin._pairs.excluded = excluded
+        return twin
+
+    def _names(self) -> ImageNames:
+        return ImageNames(self._pairs.images.names, self.images.names)
+
+    @cached_property
+    def _grid(self) -> list[tuple[float, float]]:
+        """Places for windows from edge to edge: enough to cover the largest image, or `GRID`."""
+        largest = np.max(self._pairs.sizes, axis=0)
+        counts = np.minimum(np.ceil(largest / self.size), GRID).astype(int)
+        downs, acrosses = (np.linspace(0, 1 - 2**-30, count).tolist() for count in counts)
+        return [(down, across) for down in downs for across in acrosses]
+
+    def _parts_of(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+        draws = [(index, down, across, 0) for down, across in self._grid]
+        x, y = (np.empty((len(draws), *s), np.float32) for s in (self._x_shape, self._y_shape))
+        is_readable = self._cut(draws, x, y)[0] == index
+        return self._preprocessing.apply(x, y, FIXED_SEED, 0) if is_readable else None
+
     def _overridden_axes(self) -> dict[str, str]:
         images = self._pairs.images
         if images.axes is None:
@@ -160,7 +194,7 @@ class Crops(Batches):
         return {stack.series.axes: stack.axes for stack in stacks}
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        draws = self._sampler.draws(seed, n * self.batch_size + first, len(x))
+        draws = self._sampler.draws(seed, self._start(n) + first, len(x))
         if self._preprocessing.transform is None:
             self._cut(draws, x, y)
             self._preprocessing.apply(x, y, seed, n, first)
@@ -200,7 +234,7 @@ class Crops(Batches):
         return int(down * (rows - height + 1)), int(across * (columns - width + 1))
 
     def _provenance(self, n: int, seed: int, sample: int) -> Provenance:
-        ((image, down, across, _),) = self._sampler.draws(seed, n * self.batch_size + sample, 1)
+        ((image, down, across, _),) = self._sampler.draws(seed, self._start(n) + sample, 1)
         index, pixels, _ = self._pairs.readable(image)
         if pixels.dtype != np.uint8:
             pixels = self._preprocessing.inputs.range.apply(to_float(pixels))

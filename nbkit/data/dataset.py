@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +19,7 @@ from nbkit.data.images import ImageSet
 from nbkit.data.pixels import looks_channels_first
 from nbkit.data.preprocessing import DryRun, Preprocessing
 from nbkit.data.sampler import Shuffler
+from nbkit.data.selection import SampleNames
 from nbkit.data.source import FIXED_SEED, Batches, Examples, Form, ReadStats
 from nbkit.data.stages import stage
 from nbkit.data.statistics import Sample, spread
@@ -146,8 +147,19 @@ class DatasetBatches(Batches):
         return self._preprocessing.apply(x, y, seed, position, first)
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        indices = self._shuffler.rows(seed, n * self.batch_size + first, len(x))
+        indices = self._shuffler.rows(seed, self._start(n) + first, len(x))
         x[...], y[...] = self._rows(indices, seed, n, first)
+
+    def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:
+        twin = super()._changed(settings, excluded, offset)
+        twin._shuffler, vars(twin)["_reader"] = Shuffler(self._length, excluded), self._reader
+        return twin
+
+    def _names(self) -> SampleNames:
+        return SampleNames(self._length)
+
+    def _parts_of(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._rows([index])
 
     def _settings(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size}
@@ -175,7 +187,7 @@ class DatasetBatches(Batches):
     def _previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         count = min(count, self._length)
         indices = np.arange(count) * self._length // count
-        return Examples(*self._rows(indices), tuple(f"sample {index}" for index in indices))
+        return Examples(*self._rows(indices), tuple(self._names()[i] for i in indices.tolist()))
 
     def _whole(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, self._length, self.batch_size):

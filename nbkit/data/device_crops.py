@@ -61,18 +61,23 @@ class DeviceCrops:
     def __init__(
         self, crops: Crops, seed: int, rows: range, device: Device, check: Callable[..., None]
     ) -> None:
-        self.device, self.shape = device, (len(rows), _words(crops))
-        self.nbytes = 0
-        self._crops, self._seed, self._rows, self._check_targets = crops, seed, rows, check
+        self.device, self.nbytes = device, 0
+        self._seed, self._check_targets = seed, check
         self._memory: list[Array] = []
         self._images = np.zeros((len(crops._pairs.sizes), 8), np.int64)
         """The rows and columns that windows may cover; and for the input and for the target, the
         address, the item size and the columns. All zero until the image is on the device."""
+        self.use(crops, rows)
+
+    def use(self, crops: Crops, rows: range) -> None:
+        """Cut other batches from the same images."""
+        self._crops, self._rows, self.shape = crops, rows, (len(rows), _words(crops))
+        self._images[list(crops._pairs.failed)] = 0  # What took their place may be excluded now.
 
     def windows(self, step: int, most: int) -> np.ndarray:
         """Return the windows of one step, and of up to `most` if no further image is needed."""
         crops, rows, steps = self._crops, self._rows, np.arange(step, step + most)
-        drawn = crops._sampler.columns(self._seed, step * crops.batch_size, most * crops.batch_size)
+        drawn = crops._sampler.columns(self._seed, crops._start(step), most * crops.batch_size)
         images, down, across, turns = (
             column.reshape(most, -1)[:, rows.start : rows.stop] for column in drawn
         )

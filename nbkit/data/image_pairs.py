@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -32,6 +33,8 @@ class ImagePairs:
         self.scale = scale
         self.seconds = 0.0
         self.failed: dict[int, str] = {}
+        self.excluded: Collection[int] = ()
+        """The pairs that never take a damaged one's place."""
         self.notes: list[str] = []
         self._units = targets
         self._inputs = self._targets = Converted(images, inputs, self.notes)
@@ -83,7 +86,7 @@ class ImagePairs:
         """Return the pair at `index` or, if that is damaged, the next one that is not."""
         for step in range(len(self.sizes)):
             candidate = (index + step) % len(self.sizes)
-            if candidate not in self.failed:
+            if candidate not in self.failed and not (step and candidate in self.excluded):
                 try:
                     return candidate, *self.pair(candidate)
                 except UnreadableImageError as error:

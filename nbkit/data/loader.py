@@ -270,10 +270,10 @@ class GPULoader:
         """
         self._ring.wait()
 
-    def _clear(self) -> None:
-        """Forget the batches that are ready, and any error."""
+    def _clear(self, used: bool = False) -> None:
+        """Forget any error and the batches that are ready, or also those that have been `used`."""
         with self._lock:
-            for number in range(self._read, self._written):
+            for number in range(self.n_buffers) if used else range(self._read, self._written):
                 self._slots[number % self.n_buffers] = Slot(number % self.n_buffers)
             self._read = self._written
             self._error = None

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from nbkit.backend import Array, Device
+from nbkit.backend import Array, Device, Shape
 from nbkit.base import threads
 from nbkit.data import stages
+from nbkit.data.crops import Crops
 from nbkit.data.device_crops import DeviceCrops, WindowLoader, fits
 from nbkit.data.loader import GPULoader, LoaderClosedError, pack
 from nbkit.data.source import Batches
@@ -43,16 +44,14 @@ class Prefetcher:
         check: Callable[[np.ndarray], None],
         most_cropped: int = 0,
     ) -> None:
-        self._first = rows.start
-        self._check_targets = check
-        self._data = data
-        self._seed = seed
-        self._shapes = [(len(rows), *data.x_shape), (len(rows), *data.y_shape)]
+        self._data, self._rows, self._seed, self._check_targets = data, rows, seed, check
+        self._buffers: int | None = None
+        """The ring's length, if somebody has chosen it."""
         self._device, self._most_cropped = device, most_cropped
         self._crops: DeviceCrops | None = None
         if most_cropped and fits(data, device):
             self._crops = DeviceCrops(data, seed, rows, device, check)
-        self.loader = self._new_loader()
+        self.loader, self._ring_rows = self._new_loader(), len(rows)
         self._windows = _NO_WINDOWS
         """What is left of the last slot that was read."""
         self._stages: set[str] = set()
@@ -62,6 +61,10 @@ class Prefetcher:
         self._thread: threading.Thread | None = None
         self._wanted = False
         self._cancelled = False
+
+    @property
+    def _shapes(self) -> list[Shape]:
+        return [(len(self._rows), *shape) for shape in (self._data.x_shape, self._data.y_shape)]
 
     def _new_loader(self, buffers: int | None = None) -> GPULoader:
         if self._crops is not None:
@@ -132,8 +135,19 @@ class Prefetcher:
         """Replace the ring with one of another length, which starts at `batch`."""
         earlier, later = self.loader, self._new_loader(buffers)
         self.seek(batch)
-        self.loader = later
+        self.loader, self._buffers, self._ring_rows = later, buffers, len(self._rows)
         earlier.close()
+
+    def use(self, data: Batches, rows: range, most_cropped: int, batch: int) -> None:
+        """Make the batches from `batch` on from a changed copy of the data."""
+        self.seek(batch)
+        self._data, self._rows, self._most_cropped = data, rows, most_cropped
+        if self._crops is not None and isinstance(data, Crops):
+            self._crops.use(data, rows)
+        if len(rows) == self._ring_rows:
+            self.loader._clear(used=True)
+        else:
+            self.resize(self._buffers, batch)
 
     def close(self) -> None:
         self.seek(0)
@@ -163,7 +177,7 @@ class Prefetcher:
         if self._crops is None:
             with self.loader._filling(self._shapes, batch=self._next) as (x, y):
                 with self._timed():
-                    self._data._fill_part(self._next, self._seed, self._first, x, y)
+                    self._data._fill_part(self._next, self._seed, self._rows.start, x, y)
                 self._check_targets(y)
             return 1
         with self._timed():

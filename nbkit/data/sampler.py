@@ -8,7 +8,8 @@ decoded once a visit, and serves many crops while it is in the window.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,9 +31,17 @@ Draw = tuple[int, float, float, int]
 """An image's index, how far down and across it the window lies (0 to 1), and a turn (0 to 7)."""
 
 
+def _without(count: int, excluded: Collection[int]) -> np.ndarray:
+    return np.delete(np.arange(count), list(excluded))
+
+
 class Sampler:
-    def __init__(self, areas: Sequence[int], crop_area: int) -> None:
-        self._given = areas, crop_area
+    def __init__(
+        self, areas: Sequence[int], crop_area: int, excluded: Collection[int] = ()
+    ) -> None:
+        self._given = areas, crop_area, excluded
+        self._kept = _without(len(areas), excluded)
+        areas = [areas[index] for index in self._kept.tolist()]
         area = np.asarray(areas, np.float64)
         mean = sum(areas) / len(areas)
         self._weights = np.maximum(np.rint(area / max(crop_area, mean / MOST_CROPS_A_VISIT)), 1)
@@ -42,8 +51,11 @@ class Sampler:
         self._block = functools.lru_cache(8)(self._draw_block)
         self._walk = functools.lru_cache(4)(self._shuffle)
 
-    def __reduce__(self) -> tuple[type[Sampler], tuple[Sequence[int], int]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return Sampler, self._given
+
+    def without(self, excluded: Collection[int]) -> Sampler:
+        return Sampler(*self._given[:2], excluded) if excluded else self
 
     def draws(self, seed: int, first: int, count: int) -> list[Draw]:
         columns = (column.tolist() for column in self.columns(seed, first, count))
@@ -69,7 +81,7 @@ class Sampler:
                 order, ends = self._walk(seed, number)
                 here = passes == number
                 images[here] = order[np.searchsorted(ends, within[here], "right")]
-        return images, down, across, (8 * turn).astype(int)
+        return self._kept[images], down, across, (8 * turn).astype(int)
 
     def _shuffle(self, seed: int, number: int) -> tuple[np.ndarray, np.ndarray]:
         order = random.permutation(seed, Purpose.ORDER, number, len(self._weights))
@@ -77,18 +89,20 @@ class Sampler:
 
 
 class Shuffler:
-    """Goes through `count` rows again and again, in a new order on each pass."""
+    """Goes through `count` rows, but for the `excluded` ones, again and again."""
 
-    def __init__(self, count: int) -> None:
-        self._count, self._order = count, functools.lru_cache(4)(random.permutation)
+    def __init__(self, count: int, excluded: Collection[int] = ()) -> None:
+        self._given, self._count = (count, excluded), count - len(excluded)
+        self._kept = _without(count, excluded) if excluded else None
+        self._order = functools.lru_cache(4)(random.permutation)
 
-    def __reduce__(self) -> tuple[type[Shuffler], tuple[int]]:
-        return Shuffler, (self._count,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shuffler, self._given
 
-    def rows(self, seed: int, first: int, count: int) -> np.ndarray:
-        """Return `count` rows of the endless series, from its place `first` on."""
+    def rows(self, seed: int, first: int, count: int, shuffle: bool = True) -> np.ndarray:
+        """Return `count` rows from place `first` on. `shuffle` gives each pass its own order."""
         passes, rows = np.divmod(first + np.arange(count), self._count)
-        for number in range(passes[0], passes[-1] + 1):
+        for number in range(passes[0], passes[-1] + 1) if shuffle else ():
             order = self._order(seed, Purpose.ORDER, number, self._count)
             rows[passes == number] = order[rows[passes == number]]
-        return rows
+        return rows if self._kept is None else self._kept[rows]

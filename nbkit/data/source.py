@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.base import checks, code
+from nbkit.base.arguments import Argument
 from nbkit.data.preprocessing import DryRun, Preprocessing
+from nbkit.data.selection import Names
 from nbkit.data.units import Units
 
 FIXED_SEED = 2**63
@@ -65,6 +68,11 @@ class Batches(ABC):
     """How a `Dataset` gave the inputs and the targets."""
     _fixed_settings: frozenset[str] = frozenset()
     """The constructor's arguments that it has used up, so that assigning would change nothing."""
+    _changeable: ClassVar[Mapping[str, Argument]] = {
+        "batch_size": Argument(bounds={"at_least": 1, "at_most": 2**24}, kind="int")
+    }
+    """The settings that a run can change while it trains."""
+    _offset = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_made = "_dry_run" in vars(self)
@@ -99,6 +107,29 @@ class Batches(ABC):
         y = np.empty((self.batch_size, *self.y_shape), np.float32)
         self.fill(n, seed, x, y)
         return x, y
+
+    def _start(self, n: int) -> int:
+        """Return the place of batch n's first sample in the endless series of samples."""
+        return self._offset + n * self.batch_size
+
+    def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:
+        """Return a copy with other `_changeable` settings, which leaves out some of `_names`."""
+        twin = copy.copy(self)
+        vars(twin).update(settings, _offset=offset)
+        return twin
+
+    def _names(self) -> Names:
+        """Return the names of the images or samples that are trained on."""
+        raise TypeError(
+            f"{type(self).__name__} does not name its samples. Use nk.Crops or nk.Arrays."
+        )
+
+    def _parts_of(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return a fixed batch that stands for one of `_names`, or None if it cannot be read.
+
+        Each has the same size, and gets the same random numbers, so that their losses compare.
+        """
+        raise NotImplementedError
 
     def _description(self) -> dict[str, Any]:
         """Return what a checkpoint stores, beside the settings, to recognise the data."""

@@ -23,6 +23,12 @@ class Term(NamedTuple):
 
     value: Node
     weighted: Node
+    weight: float | None
+    """None for a sum of values that have different weights."""
+
+    def plus(self, other: Term) -> Term:
+        weight = self.weight if self.weight == other.weight else None
+        return Term(self.value + other.value, self.weighted + other.weighted, weight)
 
 
 class Trace:

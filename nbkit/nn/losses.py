@@ -87,7 +87,7 @@ class Loss(Configurable):
         head, terms = self._head(shape[-1] if shape else 1), {}
         for name, (loss, weight) in zip(term_names(self), self._parts(), strict=True):
             value = reshape(node(loss._value(output, target, head)), ())
-            terms[name] = Term(value, value * weight)
+            terms[name] = Term(value, value * weight, weight)
         return terms
 
     def _parts(self) -> Sequence[tuple[Loss, float]]:

@@ -72,7 +72,7 @@ class Module(Layer):
             name: The term is logged, without its weight, as "loss/<name>". Terms with one name are
                 added up.
             value: A tensor with one element, such as the result of `F.mean`.
-            weight: The number that the term is multiplied by.
+            weight: The number that the term is multiplied by, until `Run.set_loss` changes it.
 
         Example:
             >>> class Sparse(nk.Module):
@@ -93,10 +93,8 @@ class Module(Layer):
                 "Take F.mean of it."
             )
         term = reshape(term, ())
-        new, earlier = Term(term, term * weight), trace.terms.get(name)
-        trace.terms[name] = (
-            Term(term + earlier.value, new.weighted + earlier.weighted) if earlier else new
-        )
+        new, earlier = Term(term, term * weight, weight), trace.terms.get(name)
+        trace.terms[name] = new.plus(earlier) if earlier else new
 
     def watch(self, name: str, value: Any) -> None:
         """Make `activations` return a value from inside `forward`. Training does not change.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from nbkit.backend import Buffer, Plan, Shape
@@ -12,12 +12,15 @@ from nbkit.data.access import DataView
 from nbkit.functional.tensor import Tensor
 from nbkit.graph.gradients import differentiate
 from nbkit.graph.lowering import lower
-from nbkit.graph.node import Node, placeholder, where
+from nbkit.graph.node import Node, placeholder, reshape, where
 from nbkit.graph.partition import Partition
 from nbkit.graph.trace import Term
 from nbkit.nn.model import Model
 from nbkit.nn.parameter import Parameter
 from nbkit.nn.tracing import Graph
+
+LossWeights = tuple[tuple[str, float], ...]
+"""Names of the loss's terms, each with a weight that replaces its own."""
 
 
 class Scorer(Protocol):
@@ -47,16 +50,34 @@ class Step(NamedTuple):
 
 
 class Objective:
-    """A model's graph, continued to its `total` loss for targets of a shape."""
+    """A model's graph, continued to its `total` loss for targets of a shape.
 
-    def __init__(self, graph: Graph, loss: Scorer, target_shape: Shape) -> None:
+    `weights` replace those of some terms. One that is a buffer may change between steps.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        loss: Scorer,
+        target_shape: Shape,
+        weights: Mapping[str, float | Buffer] | None = None,
+    ) -> None:
         self.graph, self.target = graph, placeholder(target_shape)
+        self._variables: dict[Node, Buffer] = {}
         added = dict(graph.trace.terms)
         with graph.tracing():
             own = loss._terms(graph.result, Tensor(self.target))
         if both := own.keys() & added.keys():
             raise ValueError(f"add_loss cannot use the name {both.pop()!r}, which the loss has.")
-        first, *others = (term.weighted for term in (own | added).values())
+        weighted = {name: term.weighted for name, term in (own | added).items()}
+        for name, weight in (weights or {}).items():
+            factor: Any = weight
+            if isinstance(weight, Buffer):
+                self._variables[leaf := placeholder(weight.shape)] = weight
+                factor = reshape(leaf, ())
+            if name in weighted:  # A `forward` may add a term only while it trains.
+                weighted[name] = (own | added)[name].value * factor
+        first, *others = weighted.values()
         self.total: Node = sum(others, first)
         self.terms = own | added if added or loss._is_sum() else {}
         """The parts that are logged."""
@@ -76,7 +97,7 @@ class Objective:
         Return the new values of the running statistics, for `record_updates`.
         """
         graph, gradients = self.graph, self.gradients(trained)
-        inputs = graph.inputs(step.x, step.key) | {self.target: step.y}
+        inputs = graph.inputs(step.x, step.key) | {self.target: step.y} | self._variables
         nodes = [self.total, *(term.value for term in self.terms.values()), *gradients.values()]
         updates = list(graph.trace.updates.values())
         if part is not None:
@@ -91,12 +112,17 @@ class Objective:
 
 
 def objective_of(
-    model: Model, loss: Scorer, data: DataView, batch_size: int | None = None, training: bool = True
+    model: Model,
+    loss: Scorer,
+    data: DataView,
+    batch_size: int | None = None,
+    training: bool = True,
+    weights: Mapping[str, float | Buffer] | None = None,
 ) -> Objective:
     """Trace a model and its loss for batches of some data, or raise if they do not fit."""
     batch_size = batch_size or data.batch_size
     graph = Graph(model, (batch_size, *data.x_shape), training)
-    return Objective(graph, loss, (batch_size, *data.y_shape))
+    return Objective(graph, loss, (batch_size, *data.y_shape), weights)
 
 
 class Outline(NamedTuple):
@@ -107,6 +133,8 @@ class Outline(NamedTuple):
     head: str | None
     """The function that turns logits into probabilities: "sigmoid", "softmax" or none."""
     terms: tuple[str, ...]
+    weights: Mapping[str, float | None]
+    """Of the terms that the total is a weighted sum of."""
     objective: Objective | None = None
     """If the model has a graph."""
 
@@ -119,7 +147,8 @@ def outline(model: Model, loss: Any, data: DataView, training: bool) -> Outline:
         raise ValueError(
             "This loss takes logits: remove the Sigmoid or softmax at the model's end."
         )
-    return Outline(output.shape[1:], head, tuple(objective.terms), objective)
+    weights = {name: term.weight for name, term in objective.terms.items()}
+    return Outline(output.shape[1:], head, tuple(weights), weights, objective)
 
 
 def record_updates(plan: Plan, statistics: dict[Parameter, Buffer], halted: Buffer) -> None:

@@ -98,7 +98,9 @@ class LoaderPanel(Panel):
         slot, source = self._close_up.slot, None
         if self.run is not None and slot.batch is not None:
             recipe = view_of(self.run).recipe
-            source = recipe.data.provenance(slot.batch, recipe.seed, crop)
+            source = (
+                view_of(self._live).overrides.data(recipe).provenance(slot.batch, recipe.seed, crop)
+            )
         self._close_up = SlotData(slot, crop, source)
         self._request_redraw()
 

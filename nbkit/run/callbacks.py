@@ -79,6 +79,28 @@ class Moment:
         """
         self._live[2]("set", group, arguments)
 
+    def set_loss(self, /, **weights: float) -> None:
+        """Change the weights of the loss's terms from the next step on, as `Run.set_loss` does.
+
+        Args:
+            **weights: New weights, by the terms' names.
+
+        Example:
+            >>> warm_up = nk.every(10, lambda moment: moment.set_loss(kl=min(moment.epoch, 1)))
+        """
+        self._live[2]("set_loss", None, weights)
+
+    def set_data(self, **settings: Any) -> None:
+        """Change how batches are made from the next step on, as `Run.set_data` does.
+
+        Args:
+            **settings: Any of `noise`, `augment` and `batch_size`.
+
+        Example:
+            >>> callback = nk.every(100, lambda moment: moment.set_data(noise=0.2 / moment.epoch))
+        """
+        self._live[2]("set_data", None, settings)
+
     def stop(self) -> None:
         """End training here, as if this step were the target.
 
@@ -112,7 +134,7 @@ def every(n: int, function: Callable[[Moment], object]) -> Callback:
     Args:
         n: The number of steps between calls.
         function: Takes a moment, which has `step`, `epoch`, `history`, `edits`, `model` and
-            `optimizers` to read, and `log(key, value)`, `set(group, **arguments)` and `stop()`.
+            `optimizers` to read, and the methods `log`, `set`, `set_loss`, `set_data` and `stop`.
 
     Example:
         >>> log_epoch = nk.every(5, lambda moment: moment.log("epoch", moment.epoch))

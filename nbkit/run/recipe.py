@@ -37,6 +37,8 @@ class Recipe:
     seed: int
     validate_every: int = 100
     metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    ema: float | None = None
+    """The decay of the weights' moving average, if the run keeps one."""
 
     @property
     def has_graph(self) -> bool:
@@ -74,6 +76,12 @@ class Recipe:
             raise ValueError("metrics are measured on held-out data: give the run validation=.")
         every = checks.integer("validate_every", every, at_least=1)
         return replace(self, validate_every=every, metrics=dict(metrics))
+
+    def averaging(self, ema: Any) -> Recipe:
+        """Return the recipe with a moving average of the weights, which training never reads."""
+        return (
+            self if ema is None else replace(self, ema=checks.number("ema", ema, above=0, below=1))
+        )
 
     def validation_keys(self) -> list[str]:
         """Return the keys that every validation adds to the history."""

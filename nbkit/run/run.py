@@ -23,7 +23,7 @@ from nbkit.nn.access import for_user
 from nbkit.nn.inference.restoring import Restored
 from nbkit.optim import MultiOptimizer, Optimizer
 from nbkit.optim.momentum import warn_of_idle_nesterov
-from nbkit.run import registry
+from nbkit.run import hardest, overrides, registry
 from nbkit.run.analysis.profile import Profile
 from nbkit.run.analysis.rate_search import RateSearch
 from nbkit.run.analysis.validation import evaluate
@@ -64,6 +64,8 @@ class Run:
         validate_every: The number of steps between validations.
         metrics: Functions of (output, target) by name, which validation also measures.
         callbacks: Results of `every`, `reduce_on_plateau` and `early_stopping`.
+        ema: The decay, such as 0.999, of a moving average of the weights. Validation and
+            predictions then use that average, which is `ema_model`.
         device: "auto", "cuda", "cuda:1", "cpu" or "reference".
         seed: Decides the starting weights, the batches and dropout.
         name: A label. A new run stops an earlier one of the same name.
@@ -94,6 +96,7 @@ class Run:
         validate_every: int = 100,
         metrics: Metrics | None = None,
         callbacks: Iterable[Callback] = (),
+        ema: float | None = None,
         device: str | Device = "auto",
         seed: int = 0,
         name: str | None = None,
@@ -111,7 +114,7 @@ class Run:
             recipe = Recipe.checked(
                 model, as_batches(data, batch_size), optimizer, loss, validation, seed
             )
-            recipe = recipe.measured(validate_every, metrics)
+            recipe = recipe.measured(validate_every, metrics).averaging(ema)
             origin = Origin(recipe if folder is None else as_saved_in(folder, recipe), placement)
         checked = checked_callbacks(callbacks, origin.recipe.validation_keys())
         self._start_up(RunSpec(origin.recipe, checked, name, folder, origin.placement), origin)
@@ -131,6 +134,8 @@ class Run:
             optimizers, argument = self._view.status.optimizers.values(), ALIASES.get(name, name)
             if any(argument in declared_arguments(each) for each in optimizers):
                 raise AttributeError(f"Use run.set({argument}=...), which logs the change.")
+            if name in self._view.recipe.data.changeable:
+                raise AttributeError(f"Use run.set_data({name}=...), which logs the change.")
             if name in ("steps", "epochs"):
                 raise AttributeError(f"Use run.start({name}=...) or run.fit({name}=...).")
             if name in inspect.signature(Run).parameters:
@@ -186,7 +191,17 @@ class Run:
 
         A `torch.nn.Module` is on the CPU, and in evaluation mode.
         """
-        return for_user(self._view.model())
+        return for_user(self._view.model(averaged=False))
+
+    @property
+    def ema_model(self) -> Any:
+        """As `model`, with the moving average of the weights. It is None without `ema`."""
+        return None if self._view.recipe.ema is None else for_user(self._view.model())
+
+    @property
+    def excluded(self) -> list[str]:
+        """The names of the images that `exclude` has taken out of training."""
+        return sorted(self._view.overrides.excluded)
 
     @property
     def best(self) -> Best | None:
@@ -378,6 +393,8 @@ class Run:
 
     @uninterrupted
     def _edit(self, action: str, group: str | None, arguments: dict[str, Any]) -> None:
+        if action in overrides.ACTIONS:
+            arguments = overrides.checked(action, arguments, self._view.recipe)
         if self._resumption is not None:
             optimizers = self._view.status.optimizers
             optimizer = optimizers.get(group or next(iter(optimizers)))
@@ -461,6 +478,59 @@ class Run:
             raise TypeError("swap takes the optimizer first: swap(optimizer, group).")
         self._edit("swap", group, {"optimizer": optimizer})
 
+    def set_loss(self, /, **weights: float) -> None:
+        """Change the weights of the loss's terms from the next step on.
+
+        Validation keeps the starting weights of the terms, so that its losses stay comparable.
+
+        Args:
+            **weights: New weights for terms of `loss={...}` or of `add_loss`, by their names.
+
+        Example:
+            >>> run = nk.Run(model, data, nk.Adam(), loss={"mse": 1, "l1": 0})
+            >>> run.set_loss(l1=0.5)
+        """
+        self._edit("set_loss", None, weights)
+
+    def set_data(self, **settings: Any) -> None:
+        """Change how training batches are made, from the next step on.
+
+        Validation keeps the starting settings, and an epoch keeps its number of steps.
+
+        Args:
+            **settings: `batch_size` and, for `Crops`, `noise` and `augment`.
+
+        Example:
+            >>> run.set_data(noise=0.2, batch_size=8)
+        """
+        self._edit("set_data", None, settings)
+
+    def exclude(self, names: Any) -> None:
+        """Leave some images out of training, from the next step on.
+
+        Args:
+            names: One name or several, as in `images.names` and `hardest`, or positions in the
+                training data. A stack's file name stands for all its slices.
+
+        Example:
+            >>> run.exclude(images.names[0])
+            >>> run.excluded == images.names[:1]
+            True
+        """
+        self._edit("exclude", None, {"names": names})
+
+    def include(self, names: Any) -> None:
+        """Train on excluded images again, from the next step on.
+
+        Args:
+            names: As for `exclude`.
+
+        Example:
+            >>> run.exclude(images.names[0])
+            >>> run.include(run.excluded)
+        """
+        self._edit("include", None, {"names": names})
+
     def set_loader(self, *, buffers: int | None = None, workers: int | None = None) -> None:
         """Change how batches are loaded. No result depends on these settings.
 
@@ -528,6 +598,21 @@ class Run:
         for message in source.take_warnings():
             checks.warn(message)
         return scores
+
+    def hardest(self, n: int = 10) -> list[tuple[str, float]]:
+        """Return the training images with the highest loss now, each as `(name, loss)`.
+
+        A wrong or misaligned target is usually among them. Every image that is not excluded is
+        measured, on up to 4 × 4 crops from edge to edge. Training goes on meanwhile.
+
+        Args:
+            n: How many to return, hardest first.
+
+        Example:
+            >>> name, loss = run.hardest(1)[0]
+        """
+        n = checks.integer("hardest: n", n, at_least=1)
+        return hardest.Ranking(self._view).top(n)
 
     def find_learning_rate(
         self, group: str | None = None, *, low: float = 1e-6, high: float = 10.0, steps: int = 100
@@ -706,7 +791,8 @@ class Run:
     def save_weights(self, path: files.PathLike) -> None:
         """Write the weights to `path`, as a safetensors file that the same `torch.nn` model loads.
 
-        Its metadata holds the normalisation of the inputs and the targets, and their units.
+        Its metadata holds the normalisation of the inputs and the targets, and their units. With
+        `ema`, the weights are the averaged ones.
 
         Args:
             path: The file to write.

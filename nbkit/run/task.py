@@ -27,13 +27,16 @@ class Task(NamedTuple):
     """Whether an input, enlarged if need be, can be scored as if it were the output."""
     channels: int
     """Of the model's output."""
+    weights: tuple[tuple[str, float | None], ...]
+    """The terms whose weights can be changed, each with its own: None if it has several."""
 
     @classmethod
     def of(cls, outline: Outline, data: DataView) -> Task:
-        x, y, (output, head, terms, _) = data.x_shape, data.y_shape, outline
+        x, y, (output, head, terms, weights, _) = data.x_shape, data.y_shape, outline
         metric = "accuracy" if head else "psnr" if output == y else None
         comparable = metric == "psnr" and len(x) == len(y) == 3 and x[2] == y[2]
-        return cls(head, terms, metric, len(y) == 3, comparable, math.prod(output[-1:]))
+        channels = math.prod(output[-1:])
+        return cls(head, terms, metric, len(y) == 3, comparable, channels, tuple(weights.items()))
 
     @property
     def validation_metric(self) -> str | None:

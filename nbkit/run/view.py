@@ -14,6 +14,8 @@ from nbkit.nn import Layer
 from nbkit.run.control import commands, waiting
 from nbkit.run.control.commands import Command, R
 from nbkit.run.control.placement import RunSpec
+from nbkit.run.overrides import Overrides
+from nbkit.run.state.edits import overrides_after
 from nbkit.run.state.history import History
 from nbkit.run.status import Status
 
@@ -29,6 +31,7 @@ class RunView:
         """Shared with the run's forks, replays and branches."""
         self.driver = spec.placement.new_driver(spec, owner)
         self._notes_shown = 0
+        self._overrides: tuple[object, Overrides] = None, Overrides()
 
     @property
     def device(self) -> Device:
@@ -48,9 +51,21 @@ class RunView:
         """Return the status and the history, taken at the same step."""
         return self.driver.snapshot()
 
-    def model(self) -> Layer:
-        """Return a copy of the model at the present step. A PyTorch module is wrapped as one."""
-        return self.recipe.model_with(self.call(commands.GetWeights()))
+    def model(self, averaged: bool = True) -> Layer:
+        """Return a copy of the model at the present step. A PyTorch module is wrapped as one.
+
+        If the run keeps a moving average of the weights, the copy has that, unless not `averaged`.
+        """
+        return self.recipe.model_with(self.call(commands.GetWeights(averaged)))
+
+    @property
+    def overrides(self) -> Overrides:
+        """What the edits so far have changed about the loss and the data."""
+        status, (revision, overrides) = self.status, self._overrides
+        if revision != status.revision:
+            overrides = overrides_after(status.edits, self.recipe)
+            self._overrides = status.revision, overrides
+        return overrides
 
     def call(self, command: Command[R]) -> R:
         """Have the loop carry out a command between two steps. Return its result, or raise."""

@@ -7,6 +7,7 @@ import pytest
 
 import nbkit as nk
 from nbkit.run.control import commands
+from tests.run.test_steering import plain, steer
 from tests.support import modules, small
 
 
@@ -182,3 +183,21 @@ def test_a_checkpoint_records_the_number_of_ranks(sessions, tmp_path):
 def test_more_ranks_than_samples_is_an_error(sessions):
     with pytest.raises(ValueError, match="3 sessions cannot share a batch of 2"):
         small.run(data=small.crops(batch_size=2), on=sessions(3))
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_edits_of_the_loss_and_the_data_reach_every_worker(sessions, ranks):
+    on, options = sessions(ranks), {"loss": {"mse": 1, "l1": 0}, "ema": 0.9}
+    one, many = (
+        steer(nk.Run(plain(), small.crops(), nk.SGD(0.05), on=at, **options)) for at in (None, on)
+    )
+    assert_close(one, many)
+    assert dict(many.hardest()) == pytest.approx(dict(one.hardest()), rel=1e-3)
+    if ranks > 1:
+        assert_ranks_identical(many, on)
+        with pytest.raises(ValueError, match="3 sessions cannot share a batch of 2"):
+            many.set_data(batch_size=2)
+    losses = many.history["loss"]
+    many.rewind(7)
+    many.step()
+    np.testing.assert_array_equal(many.history["loss"], losses[:8])

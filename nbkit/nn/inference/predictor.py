@@ -19,7 +19,7 @@ from nbkit.nn import tracing
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.inference import prediction
 from nbkit.nn.model import Model
-from nbkit.nn.objective import Objective, Scorer
+from nbkit.nn.objective import LossWeights, Objective, Scorer
 from nbkit.nn.parameter import Weights
 from nbkit.nn.tracing import Compiled, Graph
 
@@ -54,7 +54,9 @@ class Predictor(ABC):
         """Return the model's output for a batch, or the first if it has several."""
 
     @abstractmethod
-    def scored(self, loss: Scorer, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
+    def scored(
+        self, loss: Scorer, x: np.ndarray, y: np.ndarray, weights: LossWeights = ()
+    ) -> tuple[np.ndarray, float]:
         """Return `forward` of a batch, and its loss with the terms that the model adds."""
 
     @abstractmethod
@@ -151,8 +153,10 @@ class GraphPredictor(Predictor):
     def forward(self, batch: np.ndarray) -> np.ndarray:
         return self._compiled(batch.shape, 1, None)(batch)[0]
 
-    def scored(self, loss: Scorer, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
-        output, value = self._compiled(x.shape, 1, (loss, y.shape))(x, y)
+    def scored(
+        self, loss: Scorer, x: np.ndarray, y: np.ndarray, weights: LossWeights = ()
+    ) -> tuple[np.ndarray, float]:
+        output, value = self._compiled(x.shape, 1, (loss, y.shape, weights))(x, y)
         return output, float(value)
 
     def samples(self, batch: Any) -> Any:
@@ -197,13 +201,13 @@ def _compile(
     device: Device,
     shape: Shape,
     outputs: int | None,
-    scoring: tuple[Scorer, Shape] | None,
+    scoring: tuple[Scorer, Shape, LossWeights] | None,
 ) -> Compiled:
     """Compile so many of the outputs for batches of a shape, and any loss for targets of one."""
     graph = graph_of(shape)
     if scoring is None:
         return Compiled(graph, graph.outputs[:outputs], device)
-    objective = Objective(graph, *scoring)
+    objective = Objective(graph, *scoring[:2], dict(scoring[2]))
     return Compiled(graph, [*graph.outputs[:outputs], objective.total], device, objective.target)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -61,9 +61,15 @@ class HeadFinder(TorchFunctionMode):
         return torch.equal(values.to(self._values.dtype), self._values)
 
 
-class TorchLoss:
-    """Calling this gives the total, and the terms that are logged."""
+class LossValue(NamedTuple):
+    total: torch.Tensor
+    terms: dict[str, torch.Tensor]
+    """Those that are logged."""
+    weights: dict[str, float]
+    """The weights that can be replaced, as the loss itself has them."""
 
+
+class TorchLoss:
     def __init__(self, loss: Loss, runner: Runner) -> None:
         self._loss, self._runner, self._parts = loss, runner, list[tuple[str, Any, float]]()
         for name, (part, weight) in zip(term_names(loss), loss._parts(), strict=True):
@@ -76,9 +82,11 @@ class TorchLoss:
         )
 
     def __call__(
-        self, output: Any, target: torch.Tensor
-    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        self, output: Any, target: torch.Tensor, weights: Mapping[str, float] | None = None
+    ) -> LossValue:
+        """Return the loss, in which `weights` replace those of some terms."""
         runner, parts, terms = self._runner, [], dict[str, torch.Tensor]()
+        weights, own_weights = weights or {}, dict[str, float]()
         for name, function, weight in self._parts:
             if isinstance(function, Loss):
                 found = runner.channels_last(output, target.ndim)
@@ -88,13 +96,20 @@ class TorchLoss:
             if isinstance(value, Mapping) and value:
                 own = {str(key): _number(f"{name}[{key!r}]", each) for key, each in value.items()}
                 totals = [own.pop(key) for key in TOTALS if key in own]
-                terms |= {f"{name} {key}" if key in terms else key: v for key, v in own.items()}
-                value = totals[0] if totals else sum(own.values())
+                own = {f"{name} {key}" if key in terms else key: v for key, v in own.items()}
+                added = {name: totals[0]} if totals else own
+                is_named = self._loss._is_sum() or not totals
             else:
-                value = _number(name, value)
-                terms |= {name: value} if self._loss._is_sum() else {}
-            parts.append(value if weight == 1 else weight * value)
-        return sum(parts[1:], parts[0]), terms
+                added, is_named = {name: _number(name, value)}, self._loss._is_sum()
+                own = added if is_named else {}
+            terms |= own
+            own_weights |= dict.fromkeys(added, weight) if is_named else {}
+            if weights.keys() & added.keys():
+                parts += [weights.get(key, weight) * each for key, each in added.items()]
+            else:
+                first, *others = added.values()
+                parts.append(sum(others, first) if weight == 1 else weight * sum(others, first))
+        return LossValue(sum(parts[1:], parts[0]), terms, own_weights)
 
 
 def _number(name: str, value: Any) -> torch.Tensor:

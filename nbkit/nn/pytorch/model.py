@@ -155,7 +155,7 @@ class TorchModel(_Tree):
                 self.forms = runner.forms = self.forms[0], form
             found = runner.channels_last(output, y.ndim)
             with HeadFinder(prediction_of(output)) as finder:
-                total, terms = TorchLoss(loss, runner)(output, y)
+                total, terms, weights = TorchLoss(loss, runner)(output, y)
             if training:
                 if not total.requires_grad:
                     raise ValueError(
@@ -171,7 +171,7 @@ class TorchModel(_Tree):
         if training:
             diagnosis.warn_of_unsaved_state(runner.module, lambda: runner(x))
         head = loss._head(found.shape[-1]) or finder.head
-        return Outline(tuple(found.shape[1:]), head, tuple(terms))
+        return Outline(tuple(found.shape[1:]), head, tuple(terms), weights)
 
     def _for_user(self) -> torch.nn.Module:
         tree.note_training(self.module, self._check_built(), self._encoding)

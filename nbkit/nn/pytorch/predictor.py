@@ -18,6 +18,7 @@ from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
 from nbkit.graph.sizes import MULTIPLES
 from nbkit.nn.inference.predictor import Predictor, Resident, Tile, whole_side
 from nbkit.nn.model import Model
+from nbkit.nn.objective import LossWeights
 from nbkit.nn.pytorch.losses import TorchLoss
 from nbkit.nn.pytorch.runner import Runner
 
@@ -40,10 +41,13 @@ class TorchPredictor(Predictor):
         with self._runner.evaluating():
             return self._array(self._runner(self._runner.tensor(batch)))
 
-    def scored(self, loss: Any, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
+    def scored(
+        self, loss: Any, x: np.ndarray, y: np.ndarray, weights: LossWeights = ()
+    ) -> tuple[np.ndarray, float]:
         with self._runner.evaluating():
             output = self._runner(self._runner.tensor(x))
-            return self._array(output), float(self._losses(loss)(output, self._runner.tensor(y))[0])
+            value = self._losses(loss)(output, self._runner.tensor(y), dict(weights))
+            return self._array(output), float(value.total)
 
     def samples(self, batch: Any) -> np.ndarray:
         values, is_sample = self.as_batch(batch)

@@ -67,11 +67,13 @@ def search(
     groups = names if group is None else [checks.choice("group", group, names)]
     # Fixed batches, since the loss differs more from batch to batch than a good rate lowers it.
     probes = [
-        recipe.data.make(now.step + len(rates) + n, recipe.seed) for n in range(PROBE_BATCHES)
+        engine.data.make(now.step + len(rates) + n, recipe.seed) for n in range(PROBE_BATCHES)
     ]
+    weights = tuple(engine.overrides.loss_weights.items())
 
     def probe() -> float:
-        return sum(engine.predictor.scored(recipe.loss, x, y)[1] for x, y in probes) / len(probes)
+        scored = (engine.predictor.scored(recipe.loss, x, y, weights) for x, y in probes)
+        return sum(loss for _, loss in scored) / len(probes)
 
     curves: dict[str, RateCurve] = {}
     for name in groups:

@@ -145,7 +145,7 @@ class SetLoader(Command[None]):
     def apply(self, loop: Loop) -> None:
         loop.check_open()
         if self.workers is not None:
-            loop.recipe.data.batches.workers = self.workers
+            loop.recipe.data.batches.workers = loop.engine.data.batches.workers = self.workers
         if self.buffers is not None:
             loop.prefetcher.resize(self.buffers, loop.journal.step)
             Prefetch().apply(loop)
@@ -271,8 +271,10 @@ class GetBranch(Query[Record]):
 
 
 class GetWeights(Query[dict[str, np.ndarray]]):
+    averaged: bool = False
+
     def apply(self, loop: Loop) -> dict[str, np.ndarray]:
-        return loop.engine.get_weights()
+        return loop.engine.get_weights(self.averaged)
 
 
 class GetPastWeights(Query[dict[int, Mapping[str, np.ndarray]]]):
@@ -301,7 +303,8 @@ class Preview(Query[validation.Preview]):
 
     def apply(self, loop: Loop) -> Any:
         step = loop.journal.step + loop.engine.pending
-        return loop.validator.preview(loop.engine.predictor, step, self.count)
+        with loop.engine.averaged_weights():
+            return loop.validator.preview(loop.engine.predictor, step, self.count)
 
 
 class Prefetch(Query[None]):

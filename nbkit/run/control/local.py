@@ -113,7 +113,7 @@ class LocalDriver(Driver):
         loop = self._loop
         if isinstance(loop, LoopState):
             if isinstance(command, GetWeights) and (present := loop.record.present):
-                return cast(R, present.state.weights)
+                return cast(R, present.state.get_weights(command.averaged))
         elif command.any_thread:
             return command.apply(loop)
         if self.on_own_thread:

@@ -166,7 +166,9 @@ class Loop:
     def _validate(self) -> None:
         validation, journal = self.recipe.validation, self.journal
         if validation is not None and journal.log.last_step("validation/loss") != journal.step:
-            journal.validated(self.validator.measure(self.engine.predictor), self.engine)
+            with self.engine.averaged_weights():
+                metrics = self.validator.measure(self.engine.predictor)
+            journal.validated(metrics, self.engine)
             self.note(*validation.take_warnings())
 
     def _is_finite(self) -> bool:
@@ -259,7 +261,9 @@ class Loop:
     def edit(self, action: str, group: str | None, arguments: dict[str, Any]) -> None:
         self.check_open()
         journal = self.journal
-        journal.edits += (edits.apply(Edit(journal.step, action, group, arguments), self.engine),)
+        edit = Edit(journal.step, action, group, arguments)
+        journal.edits += (edits.apply(edit, self.engine, self.recipe),)
+        self.stepper.follow_data(journal.step)
         if action == "stop":
             self.halt("idle")
         elif self.state != "running" and self.autosave is not None:

@@ -5,13 +5,14 @@ follow. Once told where to begin they take step after step, held back only by th
 costs no message besides those.
 
 To change anything the leader *skips* a step: it takes part in the sums with a loss of NaN. No rank
-then updates, and the followers wait for an order, which has the step and the optimizers to go on
+then updates, and the followers wait for an order, which has the step and the settings to go on
 with. So an edit holds from one step on every rank. A rank whose own code raises skips the step too.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from nbkit.run.engine.native import NativeEngine
 from nbkit.run.engine.process_group import GroupBrokenError, ProcessGroup
 from nbkit.run.engine.protocol import Result, State, Timing
 from nbkit.run.engine.stepper import Stepper
+from nbkit.run.overrides import Overrides
 from nbkit.run.recipe import Recipe
 
 
@@ -35,6 +37,7 @@ class Order(NamedTuple):
     step: int
     optimizers: Mapping[str, Optimizer]
     frozen: frozenset[str]
+    overrides: Overrides
     state: State | None
     """Sent only if the leader's state differs from the followers'."""
 
@@ -44,8 +47,15 @@ class _Rank(NativeEngine):
         self._ranks = ranks
         self._summed: int | None = 0
         """How many of this step's sums the rank has joined. None while it works alone."""
-        super().__init__(recipe, device, ranks.rows(recipe.data.batch_size))
+        super().__init__(recipe, device)
         self.arithmetic += f" on {ranks.size} ranks"
+
+    def _rows_of(self, batch_size: int) -> range:
+        if batch_size < (size := self._ranks.size):
+            raise ValueError(
+                f"{size} sessions cannot share a batch of {batch_size}. Raise batch_size."
+            )
+        return self._ranks.rows(batch_size)
 
     def _record_gradients(
         self, plan: Plan, step: Step, trained: list[Parameter]
@@ -102,18 +112,18 @@ class Leader(_Rank):
     def __init__(self, recipe: Recipe, device: Device, ranks: ProcessGroup) -> None:
         self._followers_at: int | None = None
         """The followers' present step, or None while they wait for an order."""
-        self._ordered: tuple[object, object] = None, None
+        self._ordered: tuple[object, ...] = None, None, None
         self._same_state = True
         super().__init__(recipe, device, ranks)
 
     def step(self, step: int, windows: np.ndarray | None = None) -> None:
-        changed = self._ordered[0] is not self.optimizers or self._ordered[1] is not self.frozen
+        settings = self.optimizers, self.frozen, self.overrides
+        changed = any(map(operator.is_not, self._ordered, settings))
         if changed or step != self._followers_at or not self._same_state:
             self.rest()
             state = None if self._same_state else self.get_state()
-            order = Order(step, self.optimizers, self.frozen, state)
-            self._ranks.send(range(1, self._ranks.size), order)
-            self._ordered, self._same_state = (self.optimizers, self.frozen), True
+            self._ranks.send(range(1, self._ranks.size), Order(step, *settings, state))
+            self._ordered, self._same_state = settings, True
         self._followers_at = step + 1
         try:
             super().step(step, windows)
@@ -187,6 +197,7 @@ class Follower:
             for group, optimizer in order.optimizers.items():
                 engine.use(group, optimizer)
             engine.frozen = order.frozen
+            engine.override(order.overrides)
             prefetcher.seek(order.step)
             for step in itertools.count(order.step):
                 if not self._stepper.step(step, wait=True)[0].finite:

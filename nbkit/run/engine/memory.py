@@ -25,7 +25,7 @@ def needed(recipe: Recipe, device: Device, batch_size: int) -> int:
     weights = sum(parameter.value.nbytes for parameter in recipe.model.parameters().values())
     ring = math.prod(ring_size(4 * (x.size + y.size)))
     working = plan.working_bytes(device, keep=(x, y))
-    return int(_TABLE_SHARE * working) + (2 + states) * weights + ring
+    return int(_TABLE_SHARE * working) + (2 + states + 2 * bool(recipe.ema)) * weights + ring
 
 
 def out_of_memory(recipe: Recipe, device: Device) -> MemoryError:

@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from nbkit.backend import Buffer, Device, Plan
 from nbkit.nn import Parameter
 from nbkit.nn.inference.predictor import GraphPredictor
 from nbkit.nn.objective import Step, objective_of
 from nbkit.run.engine.planned import PlannedEngine
+from nbkit.run.overrides import Overrides
 from nbkit.run.recipe import Recipe
 
 
 class NativeEngine(PlannedEngine):
-    def __init__(self, recipe: Recipe, device: Device, rows: range | None = None) -> None:
-        super().__init__(recipe, device, rows)
-        self._objective = objective_of(self._model, recipe.loss, recipe.data)
-        self._needs_key = self._objective.graph.trace.is_random
+    def __init__(self, recipe: Recipe, device: Device) -> None:
+        super().__init__(recipe, device)
         self.predictor = GraphPredictor(self._model, device)
+        self._trace()
+
+    def _trace(self) -> None:
+        """Compile a step that reads the changed loss weights, so that new values cost nothing."""
+        self._loss_weights = {
+            name: Buffer.of(self._device.zeros(1)) for name in self.overrides.loss_weights
+        }
+        self._objective = objective_of(
+            self._model, self._recipe.loss, self.data, weights=self._loss_weights
+        )
+        self._needs_key = self._objective.graph.trace.is_random
         self._program = self._record()
+
+    def _follow_overrides(self, earlier: Overrides, is_resized: bool) -> None:
+        weights = self.overrides.loss_weights
+        if is_resized or weights.keys() != earlier.loss_weights.keys():
+            self._trace()
+        for name, buffer in self._loss_weights.items():
+            self._device.upload(buffer.array, np.array([weights[name]], np.float32))
 
     def _record_gradients(
         self, plan: Plan, step: Step, trained: list[Parameter]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections import deque
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -18,7 +19,9 @@ from nbkit.nn.parameter import Weights
 from nbkit.optim import Optimizer
 from nbkit.optim.access import kernel_of, parameters_by_group, settings_at, update
 from nbkit.run.engine import timing
+from nbkit.run.engine.averaging import MovingAverage
 from nbkit.run.engine.protocol import Engine, Group, Result, State, Timing
+from nbkit.run.overrides import Overrides
 from nbkit.run.recipe import Recipe
 
 _SETTINGS = len(ops.Settings._fields)
@@ -37,14 +40,7 @@ class PlannedEngine(Engine):
     _needs_key = False
     """Whether a step reads the random key in the settings."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        device: Device,
-        rows: range | None = None,
-        keeps_statistics: bool = True,
-    ) -> None:
-        self.rows = rows = rows or range(recipe.data.batch_size)
+    def __init__(self, recipe: Recipe, device: Device, keeps_statistics: bool = True) -> None:
         self.arithmetic = device.arithmetic
         self._recipe = recipe
         self._device = device
@@ -63,22 +59,36 @@ class PlannedEngine(Engine):
         self._counts = dict.fromkeys(self._members, 0)
         self._moments = {name: self._new_moments(name) for name in self._members}
 
-        data = recipe.data
+        self._average: MovingAverage | None = None
+        if recipe.ema is not None:
+            values = self._weights.values[self._weights.span(trained)]
+            self._average = MovingAverage(recipe.ema, values, device)
+
+        # After the optimizers' settings come the moving average's share and a random key.
+        self._settings = device.zeros(_SETTINGS * len(self._members) + bool(self._average) + 2)
+        self._terms = _NORMS + len(self._members)
+        self._report = device.zeros(self._terms + len(recipe.task.terms))
+        self._sent: list[ops.Settings] = []
+        self._launched: deque[list[float]] = deque()
+        self.overrides, self.data = Overrides(), recipe.data
+        self._allocate_batch()
+
+    def _rows_of(self, batch_size: int) -> range:
+        return range(batch_size)
+
+    def _allocate_batch(self) -> None:
+        data = self.data
+        self.rows = rows = self._rows_of(data.batch_size)
         shapes = [(len(rows), *data.x_shape), (len(rows), *data.y_shape)]
         places, size = pack(shapes)
-        self.batch = device.zeros(size)
+        self.batch = self._device.zeros(size)
         self._x, self._y = (
             Buffer.of(self.batch[place].reshape(shape))
             for place, shape in zip(places, shapes, strict=True)
         )
-        self._settings = device.zeros(_SETTINGS * len(self._members) + 2)  # And a random key.
-        self._terms = _NORMS + len(self._members)
-        self._report = device.zeros(self._terms + len(recipe.task.terms))
         cropping = cropping_of(data.batches, self._x.array, self._y.array, rows.start)
-        self._channel = device.channel(self._settings, self._report, cropping)
+        self._channel = self._device.channel(self._settings, self._report, cropping)
         self.most_cropped = self._channel.most_cropped
-        self._sent: list[ops.Settings] = []
-        self._launched: deque[list[float]] = deque()
 
     def _new_moments(self, group: str) -> Array:
         span, rows = self._spans[group], len(self.optimizers[group].state_names)
@@ -98,6 +108,26 @@ class PlannedEngine(Engine):
             self.rest()
             self._frozen = groups
             self._program = self._record()
+
+    def override(self, overrides: Overrides) -> None:
+        if overrides == self.overrides:
+            return
+        self.rest()
+        earlier, attributes = self.overrides, dict(vars(self))
+        try:
+            self.overrides, size = overrides, self.data.batch_size
+            if not overrides.has_data_of(earlier):
+                self.data = overrides.data(self._recipe)
+            if self.data.batch_size != size:
+                self._allocate_batch()
+            self._follow_overrides(earlier, self.data.batch_size != size)
+        except BaseException:
+            vars(self).update(attributes)
+            raise
+
+    def _follow_overrides(self, earlier: Overrides, is_resized: bool) -> None:
+        """Make steps use `overrides` in place of the `earlier` ones."""
+        raise NotImplementedError
 
     def _record_gradients(
         self, plan: Plan, step: Step, trained: list[Parameter]
@@ -155,6 +185,8 @@ class PlannedEngine(Engine):
                 )
             )
         self._record_ending(plan)
+        if self._average is not None:
+            self._average.record(plan, Buffer.of(self._settings[-3:-2]), halted)
         return plan.compile(self._device)
 
     def _own_updates(self) -> None:
@@ -204,7 +236,8 @@ class PlannedEngine(Engine):
             else settings_at(optimizer, epoch, self._counts[name] + ahead + 1)
             for name, optimizer in self.optimizers.items()
         ]
-        return [*itertools.chain(*self._sent, key)]
+        share = [self._average.share(step)] if self._average else []
+        return [*itertools.chain(*self._sent, share, key)]
 
     def rest(self) -> None:
         pass
@@ -248,8 +281,23 @@ class PlannedEngine(Engine):
         }
 
     def _weight_views(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        part = self._weights.part
-        return {key: part(values, p).transpose(p.axes) for key, p in self._parameters.items()}
+        """Return views of a host array that is laid out like the weights, or like their start."""
+        part, starts = self._weights.part, self._weights.starts
+        inside = {key: p for key, p in self._parameters.items() if starts[p] < values.size}
+        return {key: part(values, p).transpose(p.axes) for key, p in inside.items()}
+
+    def _upload(self, array: Array, weights: dict[str, np.ndarray]) -> None:
+        values = np.zeros(array.shape, np.float32)
+        for key, view in self._weight_views(values).items():
+            view[...] = weights[key]
+        self._device.upload(array, values)
+
+    def _averages(self) -> dict[str, np.ndarray]:
+        average = self._average
+        return self._weight_views(self._device.download(average.values)) if average else {}
+
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        return self._average.in_place_of_weights() if self._average else nullcontext()
 
     def get_state(self) -> State:
         moments: dict[str, np.ndarray] = {}
@@ -257,13 +305,13 @@ class PlannedEngine(Engine):
         for name, optimizer in self.optimizers.items():
             moments |= self._moment_views(name, self._device.download(self._moments[name]))
             groups[name] = Group(optimizer, self._counts[name], name in self.frozen)
-        return State(self.get_weights(), moments, groups)
+        return State(self.get_weights(), moments, groups, self.overrides, self._averages())
 
     def set_state(self, state: State) -> None:
-        values = np.zeros(self._weights.values.shape, np.float32)
-        for key, view in self._weight_views(values).items():
-            view[...] = state.weights[key]
-        self._device.upload(self._weights.values, values)
+        self.override(state.overrides)
+        self._upload(self._weights.values, state.weights)
+        if self._average is not None:
+            self._upload(self._average.values, state.get_weights(averaged=True))
         for name, group in state.groups.items():
             self.use(name, group.optimizer)
             rows = np.zeros(self._moments[name].shape, np.float32)
@@ -284,5 +332,6 @@ class PlannedEngine(Engine):
     def get_gradients(self) -> dict[str, np.ndarray]:
         return self._weight_views(self._device.download(self._weights.grads))
 
-    def get_weights(self) -> dict[str, np.ndarray]:
-        return self._weight_views(self._device.download(self._weights.values))
+    def get_weights(self, averaged: bool = False) -> dict[str, np.ndarray]:
+        weights = self._weight_views(self._device.download(self._weights.values))
+        return weights | self._averages() if averaged else weights

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from nbkit.backend import Array
 from nbkit.base.threads import cached_property
+from nbkit.data.access import DataView
 from nbkit.nn.inference.predictor import Predictor
 from nbkit.optim import Optimizer
+from nbkit.run.overrides import Overrides
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,17 @@ class State:
     moments: dict[str, np.ndarray]
     """The optimizers' state, under "<weight's key>/<state's name>"."""
     groups: dict[str, Group]
+    overrides: Overrides = field(default_factory=Overrides)
+    averages: dict[str, np.ndarray] = field(default_factory=dict)
+    """The trained parameters' moving averages, if the run keeps them."""
+
+    def get_weights(self, averaged: bool) -> dict[str, np.ndarray]:
+        return self.weights | self.averages if averaged else self.weights
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(array.nbytes for part in (self.weights, self.moments) for array in part.values())
+        parts = self.weights, self.moments, self.averages
+        return sum(array.nbytes for part in parts for array in part.values())
 
 
 class Result(NamedTuple):
@@ -70,6 +80,9 @@ class Engine(Protocol):
     """By group. A change replaces the dict, so that other threads may keep it."""
     predictor: Predictor
     """Runs the model with its present weights."""
+    overrides: Overrides
+    data: DataView
+    """What the overrides make of the recipe's data."""
 
     @property
     def frozen(self) -> frozenset[str]:
@@ -98,15 +111,21 @@ class Engine(Protocol):
     def use(self, group: str, optimizer: Optimizer) -> None:
         """Change a group's optimizer. One of another class starts from zero state."""
 
+    def override(self, overrides: Overrides) -> None:
+        """Train with another loss or other data, or raise and change nothing."""
+
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """Have `predictor` use the weights' moving average meanwhile, if the run keeps one."""
+
     def reset(self, group: str) -> None:
         """Set a group's optimizer state to zero."""
 
     def get_state(self) -> State: ...
 
     def set_state(self, state: State) -> None:
-        """Load a state. If it has no moments, they are zero."""
+        """Load a state. If it has no moments they are zero, and no averages, the weights."""
 
-    def get_weights(self) -> dict[str, np.ndarray]: ...
+    def get_weights(self, averaged: bool = False) -> dict[str, np.ndarray]: ...
 
     def get_gradients(self) -> dict[str, np.ndarray]:
         """Return the gradients of the last step."""

@@ -27,7 +27,10 @@ from nbkit.nn.pytorch.runner import Runner
 from nbkit.run.engine import timing
 from nbkit.run.engine.planned import PlannedEngine
 from nbkit.run.engine.protocol import State, Timing
+from nbkit.run.overrides import Overrides
 from nbkit.run.recipe import Recipe
+
+_FINISH = "Finish"
 
 
 class TorchEngine(PlannedEngine):
@@ -48,12 +51,15 @@ class TorchEngine(PlannedEngine):
         with runner.active():
             self._values = {p: torch.from_dlpack(p.value).permute(p.axes) for p in self._keys}
             self._grads = {p: torch.from_dlpack(p.grad).permute(p.axes) for p in self._keys}
-            self._inputs = [torch.from_dlpack(side.array) for side in (self._x, self._y)]
         self._attach()
         self._buffers_before: list[torch.Tensor] = []
         self._unused: list[tuple[Any, Any]] = []
         self.predictor = self._model.predictor_for(runner)
         self._program = self._record()
+
+    def _follow_overrides(self, earlier: Overrides, is_resized: bool) -> None:
+        if is_resized:
+            self._program = self._record()
 
     def _attach(self) -> None:
         """Make each parameter a view of the weights, also if a `forward` has assigned its data."""
@@ -68,12 +74,13 @@ class TorchEngine(PlannedEngine):
         for parameter, tensor in self._tensors.items():
             tensor.requires_grad_(parameter in wanted)
         with self._runner.active():
+            self._inputs = [torch.from_dlpack(side.array) for side in (step.x, step.y)]
             reported = [torch.from_dlpack(value.array) for value in step.values]
         plan.add(ops.Call(functools.partial(self._differentiate, trained, reported), ()))
         return {}
 
     def _record_ending(self, plan: Plan) -> None:
-        plan.add(ops.Call(self._finish, ()))
+        plan.add(ops.Call(self._finish, (), label=_FINISH))
 
     def step(self, step: int, windows: np.ndarray | None = None) -> None:
         self._step = step
@@ -100,7 +107,7 @@ class TorchEngine(PlannedEngine):
         for tensor in self._tensors.values():
             tensor.grad = None
         with torch.enable_grad(), self._random_numbers():
-            total, terms = self._loss(self._runner(x), y)
+            total, terms, _ = self._loss(self._runner(x), y, self.overrides.loss_weights)
             if total.requires_grad:
                 total.backward()
         if terms.keys() != set(names := self._recipe.task.terms):
@@ -138,10 +145,10 @@ class TorchEngine(PlannedEngine):
         module = self._runner.module
         return {key: functools.reduce(getattr, key.split("."), module) for key in self._others}
 
-    def get_weights(self) -> dict[str, np.ndarray]:
+    def get_weights(self, averaged: bool = False) -> dict[str, np.ndarray]:
         with self._runner.active():
             others = {k: t.detach().cpu().numpy().copy() for k, t in self._other_tensors().items()}
-        return super().get_weights() | others
+        return super().get_weights(averaged) | others
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
@@ -173,4 +180,5 @@ class TorchEngine(PlannedEngine):
             for path, each in seconds.items()
         ]
         rest = max(step.milliseconds - sum(row.milliseconds for row in rows), 0)
-        return [*rows, Timing("", "Loss and backward", rest, None), *others[:-1]]
+        updates = [row for row in others if row.operation != _FINISH]
+        return [*rows, Timing("", "Loss and backward", rest, None), *updates]

@@ -20,8 +20,8 @@ class CancelledError(Exception):
 
 class Stepper:
     def __init__(self, engine: Engine, recipe: Recipe, device: Device) -> None:
-        self.engine = engine
-        data, check = recipe.data.batches, recipe.check_targets
+        self.engine, self._data = engine, engine.data
+        data, check = engine.data.batches, recipe.check_targets
         self.prefetcher = Prefetcher(
             data, recipe.seed, engine.rows, device, check, engine.most_cropped
         )
@@ -29,9 +29,17 @@ class Stepper:
         self.progress: tuple[int, int] | None = None
         """Steps done and steps in all, during a long command."""
 
+    def follow_data(self, step: int) -> None:
+        """If the engine's data has changed, make the batches again from number `step` on."""
+        engine = self.engine
+        if engine.data is not self._data:
+            self.prefetcher.use(engine.data.batches, engine.rows, engine.most_cropped, step)
+            self._data = engine.data
+
     def try_step(self, step: int, most: int = 1) -> bool:
         """Start up to `most` steps from number `step`, and return True, if batches come in time."""
         engine = self.engine
+        self.follow_data(step)
         ready, windows = self.prefetcher.read(
             engine.batch, BATCH_TIMEOUT, min(most, engine.most_steps)
         )
@@ -50,3 +58,4 @@ class Stepper:
         self.engine.results(wait=True)
         self.engine.set_state(state)
         self.prefetcher.seek(step)
+        self.follow_data(step)

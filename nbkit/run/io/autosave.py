@@ -151,8 +151,8 @@ def saved_in(directory: Path, recipe: Recipe) -> Record | None:
 
 def _differences(stored: Checkpoint, now: dict[str, Any], recipe: Recipe) -> Iterator[str]:
     before = stored.document["recipe"]
-    for key in "model", "optimizer", "loss", "seed":
-        yield from changes(key, before[key], now[key])
+    for key in "model", "optimizer", "loss", "seed", "ema":
+        yield from changes(key, before.get(key), now[key])
     old, new = (
         {f"{path}.{name}".lstrip("."): value for path, name, value in side.get("attributes", [])}
         for side in (before, now)

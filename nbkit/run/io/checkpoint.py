@@ -23,11 +23,12 @@ from nbkit.nn.losses import to_loss
 from nbkit.nn.pytorch.given import is_torch_module, own_model
 from nbkit.optim import Optimizer
 from nbkit.optim.multi import as_multi
+from nbkit.run import overrides
 from nbkit.run.engine.protocol import Group, State
 from nbkit.run.io import migration, storage
 from nbkit.run.io.differences import changes
 from nbkit.run.recipe import Recipe
-from nbkit.run.state.edits import ACTIONS, Edit
+from nbkit.run.state.edits import ACTIONS, Edit, overrides_after
 from nbkit.run.state.history import History
 from nbkit.run.state.record import Best, Record
 from nbkit.run.state.snapshots import Snapshot
@@ -63,6 +64,7 @@ def describe(recipe: Recipe) -> Json:
         "loss": recipe.loss.config(),
         "seed": recipe.seed,
         "validate_every": recipe.validate_every,
+        "ema": recipe.ema,
     }
     return _as_json(document)
 
@@ -107,6 +109,7 @@ def encode(record: Record, name: str | None) -> tuple[Json, dict[str, np.ndarray
     parts = {
         "model": state.weights,
         "optimizer": state.moments,
+        "averaged": state.averages,
         "initial": state_views(record.recipe.model),
         "manifest": {
             role: np.frombuffer(manifest.compressed(data.batches), np.uint8)
@@ -186,7 +189,7 @@ class Checkpoint:
                 "saved, so results may differ."
             )
 
-    def _around(self, module: Any, part: str) -> Layer:
+    def _around(self, module: Any, weights: dict[str, np.ndarray]) -> Layer:
         """Return a copy of a user's PyTorch module, with the stored weights."""
         stored = self.document["recipe"]
         if not is_torch_module(module):
@@ -197,7 +200,7 @@ class Checkpoint:
             )
         model = own_model(module, stored["input_shape"], Form(*stored["model"]["input"]), 0)
         try:
-            model.load_state_dict(self.arrays(part))
+            model.load_state_dict(weights)
         except (KeyError, ValueError) as error:
             raise ValueError(f"model does not fit {self.path.name}. {error.args[0]}") from None
         if found := list(changes("model", stored["model"], _as_json(model.config()))):
@@ -206,16 +209,18 @@ class Checkpoint:
         set_encoding(model, self.encoding)
         return model
 
-    def model(self, part: str, types: Mapping[str, Any], module: Any = None) -> Layer:
+    def model(
+        self, weights: dict[str, np.ndarray], types: Mapping[str, Any], module: Any = None
+    ) -> Layer:
         stored = self.document["recipe"]
         if stored["model"]["type"] == "TorchModel":
-            return self._around(module, part)
+            return self._around(module, weights)
         with only_types(types):
             model = attributes.construct(stored["model"])
             attributes.assign(model, stored.get("attributes", []))
         inner = {code.name_of(kind): kind for kind in attributes.own_types(model)}
         self._warn_if_edited({name: kind for name, kind in inner.items() if not types.get(name)})
-        build_from(model, stored["input_shape"], self.arrays(part))
+        build_from(model, stored["input_shape"], weights)
         set_encoding(model, self.encoding)
         return model
 
@@ -225,7 +230,7 @@ class Checkpoint:
         """Return the recipe, or raise if the data is not what the run was trained on."""
         stored = self.document["recipe"]
         trained_on, held_out = self.data("data"), self.data("validation")
-        model = self.model("initial", types, module)
+        model = self.model(self.arrays("initial"), types, module)
         with only_types(types):
             optimizer = as_multi(stored["optimizer"])
             loss = to_loss(stored["loss"] if loss is None else loss)
@@ -250,7 +255,7 @@ class Checkpoint:
         recipe = recipe.in_units(self.encoding)
         if recipe.validation is not None and held_out is not None:
             self._check_data("validation", held_out, recipe.validation)
-        return replace(recipe, validate_every=stored["validate_every"])
+        return replace(recipe, validate_every=stored["validate_every"]).averaging(stored.get("ema"))
 
     def _check_data(self, label: str, stored: Json | None, data: DataView) -> None:
         if found := manifest.differences(stored, describe_data(data), label):
@@ -267,7 +272,8 @@ class Checkpoint:
                 for name, g in document["groups"].items()
             }
             edits = tuple(_edits(document["edits"], recipe))
-        state = State(self.arrays("model"), self.arrays("optimizer"), groups)
+        weights, moments, averages = map(self.arrays, ("model", "optimizer", "averaged"))
+        state = State(weights, moments, groups, overrides_after(edits, recipe), averages)
         best = document["best"]
         return Record(
             recipe,
@@ -286,7 +292,7 @@ class Checkpoint:
 
 
 def _edits(stored: list[Json], recipe: Recipe) -> Iterable[Edit]:
-    """Yield stored edits, with their arguments checked by the optimizer that each was for."""
+    """Yield stored edits, with their arguments checked as when they were made."""
     optimizers = dict(recipe.optimizer.mapping)
     for edit in (Edit(**fields) for fields in stored):
         group = edit.group or next(iter(optimizers))
@@ -297,6 +303,8 @@ def _edits(stored: list[Json], recipe: Recipe) -> Iterable[Edit]:
         elif edit.action == "set":
             optimizers[group] = changed(optimizers[group], edit.arguments)
             arguments = {name: getattr(optimizers[group], name) for name in edit.arguments}
+        elif edit.action in overrides.ACTIONS:
+            arguments = overrides.checked(edit.action, edit.arguments, recipe)
         yield replace(edit, step=int(edit.step), arguments=arguments)
 
 
@@ -304,6 +312,8 @@ def load_model(
     path: files.PathLike, types: Iterable[Any] = (), *, best: bool = False, model: Any = None
 ) -> Any:
     """Return the model in a checkpoint. It needs no data, and can `predict`.
+
+    If the run had `ema`, the model has the averaged weights, and so predicts as the run did.
 
     Args:
         path: A file from `Run.save`, or a run's autosave directory.
@@ -320,4 +330,9 @@ def load_model(
     checkpoint = Checkpoint.read(path)
     if best and checkpoint.document["best"] is None:
         raise ValueError(f"{checkpoint.path} has no best model, as the run was never validated.")
-    return for_user(checkpoint.model("best" if best else "model", checkpoint.types(types), model))
+    weights = (
+        checkpoint.arrays("best")
+        if best
+        else checkpoint.arrays("model") | checkpoint.arrays("averaged")
+    )
+    return for_user(checkpoint.model(weights, checkpoint.types(types), model))

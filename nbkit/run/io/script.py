@@ -7,6 +7,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,6 +22,7 @@ from nbkit.nn.access import built_shape, walk
 from nbkit.nn.losses import NAMES, FunctionLoss, WeightedSum
 from nbkit.optim.multi import DEFAULT
 from nbkit.run.io import checkpoint, storage
+from nbkit.run.state.edits import Edit
 from nbkit.run.state.record import Record
 
 WIDTH = 100
@@ -32,7 +34,7 @@ if differing := [step for step, loss in logged.items() if run.history["loss"][st
         "or array has changed, some code is impure, or this device rounds differently."
     )
 """
-_DEFAULTS = "loss='mse'", "seed=0", "validate_every=100"
+_DEFAULTS = "loss='mse'", "seed=0", "validate_every=100", "ema=None"
 
 
 def to_script(record: Record, device: str, path: Path | None) -> str:
@@ -63,6 +65,7 @@ def to_script(record: Record, device: str, path: Path | None) -> str:
             'model.load_state_dict({k: stored[f"initial/{k}"] for k in model.state_dict()})'
         )
     options = [f"loss={_loss(recipe.loss)}", f"seed={recipe.seed!r}", f"device={device!r}"]
+    options.append(f"ema={recipe.ema!r}")
     if recipe.validation is not None:
         held_out = recipe.validation.batches
         given = _images(held_out.images, "validation", arrays) if type(held_out) is Crops else None
@@ -112,10 +115,19 @@ def _training(record: Record) -> list[str]:
     for edit in record.edits:
         if edit.action != "stop":
             lines += [f"run.fit(steps={edit.step - done})"] * (edit.step > done)
-            lines.append(f"run.{edit.call(as_code)}")
+            lines.append(f"run.{_portable(edit, record.recipe.data.images).call(as_code)}")
             done = edit.step
     lines += [f"run.fit(steps={record.step - done})"] * (record.step > done)
     return [*lines, *_check(record), '# To keep the result: run.save("result.nbkit")']
+
+
+def _portable(edit: Edit, images: ImageSet | None) -> Edit:
+    """Name images by position if the script gets them as arrays, which have other names."""
+    if edit.action not in ("exclude", "include") or images is None or lineage_of(images):
+        return edit
+    names = set(edit.arguments["names"])
+    positions = [index for index, name in enumerate(images.names) if name in names]
+    return replace(edit, arguments={"names": positions})
 
 
 def _check(record: Record) -> list[str]:

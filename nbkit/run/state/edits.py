@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import keyword
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbkit.base import checks
 from nbkit.base.arguments import changed, from_config
 from nbkit.optim import Optimizer
+from nbkit.run import overrides
 from nbkit.run.engine.protocol import Engine
+from nbkit.run.recipe import Recipe
 
-ACTIONS = ("set", "freeze", "unfreeze", "reset", "swap", "stop")
+ACTIONS = ("set", "freeze", "unfreeze", "reset", "swap", "stop", *overrides.ACTIONS)
 """The methods of Run that make edits. "stop" only notes that a callback ended training."""
 
 
@@ -33,12 +36,36 @@ class Edit:
         parts = [] if self.group is None else [repr(self.group)]
         if self.action == "swap":
             return f"swap({', '.join([write(self.arguments['optimizer']), *parts])})"
-        parts += [f"{name}={write(value)}" for name, value in self.arguments.items()]
+        if self.action in ("exclude", "include"):
+            parts.append(write(self.arguments["names"]))
+        elif all(map(_is_plain, self.arguments)):
+            parts += [f"{name}={write(value)}" for name, value in self.arguments.items()]
+        else:
+            parts.append(f"**{write(dict(self.arguments))}")
         return f"{self.action}({', '.join(parts)})"
 
 
-def apply(edit: Edit, engine: Engine) -> Edit:
+def _is_plain(name: str) -> bool:
+    """Return whether a name can be written as a keyword argument."""
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+
+
+def overrides_after(edits: Iterable[Edit], recipe: Recipe) -> overrides.Overrides:
+    result = overrides.Overrides()
+    for edit in edits:
+        result = result.after(edit.action, edit.arguments, edit.step, recipe)
+    return result
+
+
+def apply(edit: Edit, engine: Engine, recipe: Recipe) -> Edit:
     """Make an edit and return it with checked arguments, or raise and change nothing."""
+    if edit.action in overrides.ACTIONS:
+        arguments = overrides.checked(edit.action, edit.arguments, recipe)
+        try:
+            engine.override(engine.overrides.after(edit.action, arguments, edit.step, recipe))
+        except MemoryError:
+            raise MemoryError(f"There is not enough memory for {edit}. Nothing changed.") from None
+        return replace(edit, arguments=arguments)
     names = list(engine.optimizers)
     groups = names if edit.group is None else [checks.choice("group", edit.group, names)]
     for_all = edit.action != "swap" and set(edit.arguments) <= {"rate_scale"}

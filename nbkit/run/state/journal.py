@@ -62,7 +62,7 @@ class Journal:
         return max(step + 1, round(1.5 * step))
 
     def keep_keyframe(self, engine: Engine) -> None:
-        weights = engine.get_weights()
+        weights = engine.get_weights(averaged=True)
         kept = [*self.keyframes.items(), (self.step, weights)]
         nbytes = sum(values.nbytes for values in weights.values())
         while len(kept) * nbytes > KEYFRAME_BYTES:
@@ -70,20 +70,22 @@ class Journal:
         self.keyframes, self.next_keyframe = dict(kept), self._after(self.step)
 
     def past_weights(self, engine: Engine) -> dict[int, Mapping[str, np.ndarray]]:
-        """Return the weights at every step for which they are kept, from 0 to the present."""
+        """Return the weights that predict, at every step for which they are kept."""
         usable = (shot for shot in self.snapshots.kept if shot.leads_to(self.edits, self.step))
         past = {0: self.recipe.model.state_dict(), **self.keyframes}
         return (
             past
-            | {shot.step: shot.state.weights for shot in usable}
-            | {self.step: engine.get_weights()}
+            | {shot.step: shot.state.get_weights(averaged=True) for shot in usable}
+            | {self.step: engine.get_weights(averaged=True)}
         )
 
     def validated(self, metrics: Mapping[str, float], engine: Engine) -> None:
         for name, value in metrics.items():
             self.log.add(f"validation/{name}", self.step, value)
         if metrics["loss"] < (self.best.metrics["loss"] if self.best else float("inf")):
-            self.best = Best(self.step, dict(metrics), engine.get_weights(), self.recipe)
+            self.best = Best(
+                self.step, dict(metrics), engine.get_weights(averaged=True), self.recipe
+            )
 
 
 BRANCHES_WITH_STATE = 4

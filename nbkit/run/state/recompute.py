@@ -29,7 +29,9 @@ def compare(record: Record, first: int, losses: np.ndarray, arithmetic: str) -> 
     if not len(differing) or set(record.arithmetics) - {arithmetic}:
         return []
     index, recipe = int(differing[0]), record.recipe
-    causes = why_batches_differ(recipe.data, first + index, recipe.seed)
+    made = (edit for edit in record.edits if edit.step <= first + index)
+    data = edits.overrides_after(made, recipe).data(recipe)
+    causes = why_batches_differ(data, first + index, recipe.seed)
     parts = [recipe.model, recipe.optimizer, recipe.loss, [edit.arguments for edit in record.edits]]
     kinds = [*types_in(parts), *own_types(recipe.model)]
     if own := sorted({code.name_of(cls) for cls in kinds if not code.is_ours(cls)}):
@@ -57,7 +59,7 @@ class Recomputation:
         if record.best is None and (step := best_step(record.history)) is not None:
             passed = self._run(record.at(step))
             metrics = validation_at(record.history, step)
-            best = Best(step, metrics, self._engine.get_weights(), record.recipe)
+            best = Best(step, metrics, self._engine.get_weights(averaged=True), record.recipe)
             record = replace(record, best=best, snapshots=_merged(record.snapshots, passed))
         return replace(record, snapshots=_merged(record.snapshots, self._run(record)))
 
@@ -96,10 +98,11 @@ class Recomputation:
                 if step > start.step and (step == record.step or passed.due()):
                     passed.take(partial(snapshot, step))
             while ahead and ahead[0].step == step:
-                edits.apply(ahead.popleft(), engine)
+                edits.apply(ahead.popleft(), engine, record.recipe)
             if last:
                 break
             take(stepper.step(step, wait=False))
+        stepper.follow_data(step)
         self.warnings = differences()
         return passed.kept
 
