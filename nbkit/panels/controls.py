@@ -1,11 +1,11 @@
-"""Controls for optimizers and schedules, made from the arguments that they declare."""
+"""Controls for optimizers, schedules, the loss and the data, made from their declarations."""
 
 from __future__ import annotations
 
 import ast
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,10 @@ from nbkit.base.arguments import (
     to_json,
 )
 from nbkit.optim import Optimizer, Schedule
-from nbkit.panels.view import Message, close_all
+from nbkit.panels.view import Message, close_all, plain
+from nbkit.run import RunView
+from nbkit.run.control import commands
+from nbkit.run.overrides import LOSS_WEIGHT, Overrides
 
 Change = Callable[[Any], None]
 """Applies a new value, or raises."""
@@ -199,7 +202,7 @@ def _example(declared: Argument, epochs: float) -> Any:
 def control_for(
     name: str, declared: Argument, change: Change, epochs: Callable[[], float]
 ) -> Control:
-    label = _LABELS.get(name, name)
+    label = plain(_LABELS.get(name, name))
     shared = {"description": label, "tooltip": name, "continuous_update": False}
     if declared.kind == "Schedule":
         return ScheduleControl(label, declared.optional, change, epochs)
@@ -237,3 +240,36 @@ class OptimizerControls(widgets.VBox):
     def show(self, optimizer: Optimizer) -> None:
         for name, control in self.controls.items():
             control.show(getattr(optimizer, name))
+
+
+class TrainingControls(widgets.VBox):
+    """A row for the weights of the loss's terms, and one for the data's settings."""
+
+    def __init__(self, run: RunView, changed: Callable[[], None]) -> None:
+        def row(action: str, declared: Mapping[str, Argument]) -> dict[str, Control]:
+            def change(name: str, value: Any) -> None:
+                run.call(commands.MakeEdit(action, None, {name: value}))
+                changed()
+
+            return {
+                name: control_for(name, each, partial(change, name), lambda: 1)
+                for name, each in declared.items()
+            }
+
+        self._starting = dict(run.recipe.task.weights), run.recipe.data.settings()
+        self.loss = row("set_loss", dict.fromkeys(self._starting[0], LOSS_WEIGHT))
+        self.data = row("set_data", run.recipe.data.changeable)
+        rows = [
+            [widgets.Label(title, layout={"flex": "0 0 40px"}), *controls.values()]
+            for title, controls in (("Loss", self.loss), ("Data", self.data))
+            if controls
+        ]
+        super().__init__([widgets.Box(each, layout={"flex_flow": "row wrap"}) for each in rows])
+
+    def show(self, overrides: Overrides) -> None:
+        changes = overrides.loss_weights, overrides.data_settings
+        for controls, start, new in zip(
+            (self.loss, self.data), self._starting, changes, strict=True
+        ):
+            for name, control in controls.items():
+                control.show_changed(new.get(name, start.get(name)))

@@ -12,19 +12,20 @@ import numpy as np
 from nbkit.base.arguments import changed
 from nbkit.optim import MultiOptimizer, Optimizer, Schedule
 from nbkit.optim.multi import as_multi
-from nbkit.panels.controls import OptimizerControls
+from nbkit.panels.controls import OptimizerControls, TrainingControls
 from nbkit.panels.dragging import dragged, handles
 from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, button, close_all, toggle
 from nbkit.plots.curves import NOTHING, Curve
 from nbkit.plots.drawing import Drawing
 from nbkit.plots.rate_search import RateSearchDrawing
-from nbkit.plots.schedule import ScheduleData, ScheduleDrawing
+from nbkit.plots.schedule import STRIP, ScheduleData, ScheduleDrawing, Strip
 from nbkit.run import Run, view_of
 from nbkit.run.analysis import figures
 from nbkit.run.analysis.rate_search import RateSearch
 from nbkit.run.analysis.recovery import peaking_at
 from nbkit.run.analysis.series import BinnedSeries, edit_epochs, horizon, natural_length
+from nbkit.run.analysis.setting_curves import SettingCurves, momentum
 from nbkit.run.control import commands
 from nbkit.run.io.script import as_code
 
@@ -35,7 +36,9 @@ GRIP = 12
 class SchedulePanel(Panel):
     """Shows each optimizer's rate, as applied and as planned, with controls for its arguments.
 
-    Drag a point to reshape the curve ahead.
+    Drag a point to reshape the curve ahead. Under the rate are the momentum and the weights of
+    the loss's terms, once they vary. *more* shows them anyway, with controls for the loss and the
+    data.
 
     Args:
         source: A run, which the controls change from its next step on, or a bare optimizer.
@@ -73,7 +76,12 @@ class SchedulePanel(Panel):
         self.more = toggle("more", False)
         self._title = widgets.HTML(layout={"flex": "1 1 0", "min_width": "0", "overflow": "hidden"})
         self._editor: OptimizerControls | None = None
-        self._holder = widgets.VBox()
+        self._holder, self._height = widgets.VBox(), height
+        self._settings: SettingCurves | None = None
+        self._training: TrainingControls | None = None
+        if self.run is not None:
+            self._settings = SettingCurves(view_of(self.run).recipe)
+            self._training = TrainingControls(view_of(self.run), self._request_redraw)
         self._in_controls: Hashable = None
         self.group.observe(lambda _: setattr(self, "_search", None), "value")
         for control in self.group, self.log_axis, self.more:
@@ -91,7 +99,8 @@ class SchedulePanel(Panel):
         self.code = widgets.HTML().add_class("nbkit-code")
         self.surface.listen(self._pointed, "moves")
         row = [self.group, self._title, self.use, self.find, self.log_axis, self.more]
-        self._open(self.surface, widgets.HBox(row), self._holder, self.code)
+        training = [self._training] if self._training else []
+        self._open(self.surface, widgets.HBox(row), self._holder, self.code, *training)
 
     @property
     def controls(self) -> dict[str, Any]:
@@ -186,6 +195,9 @@ class SchedulePanel(Panel):
                 self.code.value = (
                     f'<code title="Click to select">{html.escape(_code(optimizer))}</code>'
                 )
+            if self._training is not None:
+                self._training.layout.display = None if self.more.value else "none"
+                self._training.show(view_of(self._live).overrides)
             self.use.layout.display = None if self._search else "none"
             self.find.description = "Back" if self._search else "Find rate"
 
@@ -197,6 +209,18 @@ class SchedulePanel(Panel):
         self._show_controls()
         super()._update()
 
+    def _release(self) -> None:
+        self._settings = self._training = None
+        super()._release()
+
+    def _strips(self, momenta: Mapping[str, Curve], weights: Mapping[str, Curve]) -> list[Strip]:
+        strips = [Strip("Momentum", momenta), Strip("Loss weights", weights, 2)]
+        return [
+            strip
+            for strip in strips
+            if any(self.more.value or _varies(curve) for curve in strip.curves.values())
+        ]
+
     def _data(self) -> ScheduleData | RateSearch:
         if (search := self._search) is not None:
             return search
@@ -205,14 +229,19 @@ class SchedulePanel(Panel):
         optimizers, now, end = self._bare, 0.0, self._epochs
         edits: tuple[float, ...] = ()
         frozen: frozenset[str] = frozenset()
-        if self.run is not None:
-            status, history = view_of(self.run).snapshot()
+        if self._settings is None:
+            strips = self._strips({n: momentum([(0, o)], end) for n, o in optimizers.items()}, {})
+        else:
+            status, history = view_of(self._live).snapshot()
             applied = {
                 name: series.curve(history, status) for name, series in self._applied.items()
             }
             optimizers, now, end = status.optimizers, status.epoch, horizon(status)
             loss = self._loss.curve(history, status) if self._loss else NOTHING
             edits, frozen = edit_epochs(status), status.frozen
+            strips = self._strips(*self._settings.curves(status, end))
+        height = self._height + STRIP * len(strips)
+        self.surface.viewport = self.surface.viewport._replace(height=height)
         chosen, points = self.group.value, handles(now, end)
         if self._drag is not None:
             optimizers = {
@@ -224,8 +253,22 @@ class SchedulePanel(Panel):
         grips = Curve(np.array(points), np.array([optimizers[chosen].rate(at) for at in points]))
         log = self.log_axis.value
         return ScheduleData(
-            groups, chosen, now, end, log, edits, loss, grips, self._hover, self._held
+            groups,
+            chosen,
+            now,
+            end,
+            log,
+            edits,
+            loss,
+            grips,
+            self._hover,
+            self._held,
+            tuple(strips),
         )
+
+
+def _varies(curve: Curve) -> bool:
+    return len(np.unique(curve.values[np.diff(curve.epochs, append=np.inf) > 0])) > 1
 
 
 def _code(optimizer: Optimizer) -> str:

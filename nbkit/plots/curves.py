@@ -48,13 +48,15 @@ def time_axes(
     width: float | None = None,
     unit: str = "epoch",
     top: float = 26,
+    bottom: float | None = None,
 ) -> Axes:
     """Axes under a title, with epochs across. All such plots line up when they are stacked."""
-    axes = sheet.axes(Box(52, top, (width or sheet.width) - 66, sheet.height - 20 - top), log)
+    bottom = bottom or sheet.height
+    axes = sheet.axes(Box(52, top, (width or sheet.width) - 66, bottom - 20 - top), log)
     axes.set(xlim=(0, horizon), ylim=span)
     if log and span[1] / span[0] < 50:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=8))
-    sheet.text(4, sheet.height - 10, unit, size=SMALL, color=sheet.theme.faint)
+    sheet.text(4, bottom - 10, unit, size=SMALL, color=sheet.theme.faint)
     return axes
 
 

@@ -1,21 +1,37 @@
-"""Each optimizer's learning rate, as applied so far and as planned."""
+"""Each optimizer's learning rate, as applied so far and as planned, above other settings."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.plots.curves import Curve, EditMarks, limits, time_axes
+from nbkit.plots.curves import Curve, EditMarks, limits, round_up, time_axes
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.sheet import SMALL, Sheet, number
+from nbkit.plots.sheet import SMALL, Box, Sheet, number, shorten
+
+STRIP = 56
+"""The height of each small plot under the rates."""
 
 
 class Rates(NamedTuple):
     applied: Curve
     planned: Curve
     """It starts at the present."""
+
+
+class Strip(NamedTuple):
+    """A setting other than the rate, over all the epochs."""
+
+    title: str
+    curves: Mapping[str, Curve]
+    first_colour: int = 0
+
+    @property
+    def top(self) -> float:
+        values = np.concatenate([curve.values for curve in self.curves.values()])
+        return round_up(float(np.nanmax(values, initial=0)) or 1, (1, 2, 5))
 
 
 class ScheduleData(NamedTuple):
@@ -31,6 +47,7 @@ class ScheduleData(NamedTuple):
     hover: float | None
     held: tuple[float, float] | None
     """The rate axis's limits during a drag, when they must not move."""
+    strips: tuple[Strip, ...] = ()
 
 
 def _span(data: ScheduleData) -> tuple[float, float]:
@@ -40,10 +57,35 @@ def _span(data: ScheduleData) -> tuple[float, float]:
     return max(low, high * 1e-4) if data.log else -0.03 * high, high
 
 
+class _StripDrawing:
+    def __init__(self, sheet: Sheet, strip: Strip, horizon: float, top: float) -> None:
+        theme = sheet.theme
+        sheet.text(4, top + 8, strip.title, weight="bold", size=SMALL)
+        colours = [theme.colour(strip.first_colour + i) for i in range(len(strip.curves))]
+        entries = list(zip(strip.curves, colours, strict=True)) if len(colours) > 1 else []
+        sheet.legend(4 + 6.5 * len(strip.title), entries, sheet.width - 130, top + 8)
+        axes = sheet.axes(Box(52, top + 19, sheet.width - 66, STRIP - 24))
+        axes.set(xlim=(0, horizon), ylim=(-0.08 * strip.top, 1.08 * strip.top))
+        axes.set_yticks([0, strip.top])
+        axes.tick_params(labelbottom=False)
+        self._present = sheet.moves(axes.axvline(0, color=theme.faint, lw=0.8))
+        self._lines = [sheet.moves(axes.plot([], [], color=c, lw=1.4)[0]) for c in colours]
+        self._values = sheet.moves(sheet.text(sheet.width - 14, top + 8, ha="right", size=SMALL))
+
+    def update(self, strip: Strip, now: float, shown: float) -> None:
+        self._present.set_xdata([now] * 2)
+        for line, curve in zip(self._lines, strip.curves.values(), strict=True):
+            line.set_data(*curve)
+        values = (number(float(np.interp(shown, *curve))) for curve in strip.curves.values())
+        self._values.set_text(shorten(", ".join(values), 22))
+
+
 class ScheduleDrawing(Drawing[ScheduleData]):
     @staticmethod
     def layout(data: ScheduleData) -> Hashable:
-        return tuple(data.groups), data.horizon, _span(data), data.log, len(data.loss.values) > 0
+        strips = tuple((strip.title, tuple(strip.curves), strip.top) for strip in data.strips)
+        has_loss = len(data.loss.values) > 0
+        return tuple(data.groups), data.horizon, _span(data), data.log, has_loss, strips
 
     def __init__(self, sheet: Sheet, data: ScheduleData) -> None:
         super().__init__(sheet, data)
@@ -53,7 +95,12 @@ class ScheduleDrawing(Drawing[ScheduleData]):
         sheet.legend(
             end, entries + [("loss", theme.faint)] * bool(len(data.loss.values)), sheet.width - 90
         )
-        self.axes = axes = time_axes(sheet, data.horizon, _span(data), data.log)
+        bottom = sheet.height - STRIP * len(data.strips)
+        self.axes = axes = time_axes(sheet, data.horizon, _span(data), data.log, bottom=bottom)
+        self._strips = [
+            _StripDrawing(sheet, strip, data.horizon, bottom + STRIP * index)
+            for index, strip in enumerate(data.strips)
+        ]
         self._loss = sheet.moves(axes.plot([], [], color=theme.faint, lw=0.7, alpha=0.6)[0])
         self._loss.set_transform(axes.get_xaxis_transform())
         self._hover = sheet.moves(axes.axvline(0, color=theme.faint, lw=0.6, dashes=(2, 2)))
@@ -77,6 +124,8 @@ class ScheduleDrawing(Drawing[ScheduleData]):
             applied.set_data(*rates.applied)
             planned.set_data(*rates.planned)
             dot.set_data(rates.planned.epochs[:1], rates.planned.values[:1])
+        for drawing, strip in zip(self._strips, data.strips, strict=True):
+            drawing.update(strip, data.epoch, data.epoch if data.hover is None else data.hover)
         self._edits.update(data.edits)
         self._handles.set(data=data.handles, mec=self._colours[data.selected])
         logs = np.log(np.maximum(data.loss.values, 1e-30))  # On a scale of its own.

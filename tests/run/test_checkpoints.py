@@ -209,6 +209,17 @@ def test_a_stored_run_keeps_its_batches_also_where_its_data_is_now_read_otherwis
 
 
 @pytest.mark.filterwarnings("ignore:Part of this run was computed")
+def test_a_stored_run_goes_on_with_its_changed_loss_and_data_and_its_average():
+    fresh = stored.steered_run()
+    loaded = nk.Run.load(FILES / "version-3-steered.nbkit", fresh._view.recipe.data.batches)
+    for run in fresh, loaded:
+        run.step(2)
+    np.testing.assert_allclose(fresh.history["loss"], loaded.history["loss"], rtol=1e-4)
+    for key, values in fresh.ema_model.state_dict().items():
+        np.testing.assert_allclose(loaded.ema_model.state_dict()[key], values, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Part of this run was computed")
 def test_a_stored_module_goes_on_with_its_terms_and_its_random_numbers():
     types = [*modules.TYPES, stored.quartic]
     loaded = nk.Run.load(FILES / "version-3-module.nbkit", stored.stains_data(), types)

@@ -105,11 +105,11 @@ def test_a_stack_is_excluded_whole_and_a_damaged_file_is_not_replaced_by_it(tmp_
     )
     Image.fromarray(noise).save(photos / "c.png")
     (photos / "a.png").write_bytes((photos / "a.png").read_bytes()[:-900])
+    run = nk.Run(nk.Conv(3, 1), nk.Crops(photos, 8, 16), nk.SGD(0.0))
+    run.exclude(Path("c.png"))
+    run.include("c.png")
+    run.exclude("b.tif")
     with pytest.warns(UserWarning, match="a.png"):
-        run = nk.Run(nk.Conv(3, 1), nk.Crops(photos, 8, 16), nk.SGD(0.0))
-        run.exclude(Path("c.png"))
-        run.include("c.png")
-        run.exclude("b.tif")
         run.step(5)
     assert run.excluded == [f"b.tif[{page}]" for page in range(5)]
     assert max(slot.samples[0].max() for slot in run.loader.inspect(16) if slot.samples) < 0.1

@@ -47,5 +47,18 @@ def module_run():
     return nk.Run(nk.Sequential(modules.VAE(1), model), stains_data(), nk.Adam(0.01), loss=loss)
 
 
+def steered_run():
+    data = nk.Crops(nk.get_images(list(COUNTS), "L"), 8, 4, noise=0.1)
+    run = nk.Run(nk.Conv(1, 3), data, nk.Adam(0.01), loss={"mse": 1, "l1": 0}, ema=0.5)
+    run.step(3)
+    run.set_loss(l1=0.5)
+    run.exclude([0, 1])
+    run.step(3)
+    run.set_data(noise=(0, 0.2), augment=False, batch_size=3)
+    run.include(0)
+    run.step(4)
+    return run
+
+
 def quartic(output, target):
     return ((output - target) ** 4).mean()
