@@ -56,7 +56,8 @@ def main(options: argparse.Namespace) -> int:
     if run.state == "diverged":
         return 1
 
-    shown = figures.reconstructions(view_of(run).call(commands.Preview(4)))
+    preview = view_of(run).call(commands.Preview(4))
+    shown = figures.reconstructions(preview, figures.display_of(view_of(run).recipe))
     still([(ReconstructionDrawing, shown, Box(0, 0, 560, 625))]).savefig(options.out, dpi=192)
     scores = run.evaluate((train if held_out is None else held_out)[:16])
     which = "Training image" if held_out is None else "Held out"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from nbkit.panels.view import Panel, check_run, version_of
 from nbkit.plots.compare import CompareData, CompareDrawing, ComparedRun
 from nbkit.run import Run, view_of
+from nbkit.run.analysis import figures
 from nbkit.run.analysis.series import BinnedSeries, horizon
 from nbkit.run.control import commands
 
@@ -57,9 +58,8 @@ class ComparePanel(Panel):
         for (label, run), slot, (status, history) in zip(runs.items(), slots, moments, strict=True):
             preview = view_of(run).call(commands.Preview(1))
             curve = self._series[slot].curve(history, status)
-            compared.append(
-                ComparedRun(label, curve, preview.pictures()[0][0], preview.score(0), preview.unit)
-            )
+            picture = figures.result(preview, figures.display_of(view_of(run).recipe))
+            compared.append(ComparedRun(label, curve, picture, preview.score(0), preview.unit))
         return CompareData(tuple(compared), held_out, max(horizon(s) for s, _ in moments))
 
     def _release(self) -> None:

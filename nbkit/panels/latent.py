@@ -14,8 +14,9 @@ from nbkit.nn.encoding import probabilities
 from nbkit.nn.inference.predictor import Predictor
 from nbkit.panels.view import Panel, check_run, slider
 from nbkit.plots.gallery import GalleryData, GalleryDrawing, mosaic, scattered, stretched
-from nbkit.plots.sheet import displayable
+from nbkit.plots.pictures import side_by_side
 from nbkit.run import Run, view_of
+from nbkit.run.analysis.figures import display_of
 
 MOST_CROPS = 128
 
@@ -42,7 +43,10 @@ class LatentPanel(Panel):
     def __init__(self, run: Run, *, height: int = 260) -> None:
         super().__init__(check_run("LatentPanel", run), height)
         source = view_of(run).recipe.validation or view_of(run).recipe.data
-        self._crops = source.examples().x[:MOST_CROPS]
+        x, y, _ = source.examples()
+        self._crops, every = x[:MOST_CROPS], max(min(len(x), MOST_CROPS) // 16, 1)
+        strips = (side_by_side(side[:MOST_CROPS:every]) for side in (x, y))
+        self._scales = display_of(view_of(run).recipe).scales(*strips)
         last = len(self._crops) - 1
         self.view = widgets.Dropdown(
             options=["channels", "blend", "directions", "map"], description="view"
@@ -85,21 +89,24 @@ class LatentPanel(Panel):
 
         def decode(code: np.ndarray) -> np.ndarray:
             output = probabilities(through("decode", code[None])[0], get_encoding(model).head)
-            # A correction is drawn around grey.
-            return displayable(output + 0.5 * (is_autoencoder and model.residual))
+            scale = self._scales[1]
+            if is_autoencoder and model.residual:  # A correction is drawn around grey.
+                output = output + (scale.low + scale.high) / 2
+            return scale.rgb(output)
 
+        draw = self._scales[0].rgb
         first, second = crops[int(self.first.value)], crops[int(self.second.value)]
         if view == "channels":
             code = encode(first[None])[0]
             maps = np.moveaxis(code, -1, 0)[:64] if code.ndim == 3 else [code]
-            pictures = displayable(first), mosaic([stretched(values) for values in maps], 1.4)
+            pictures = draw(first), mosaic([stretched(values) for values in maps], 1.4)
             return GalleryData(
                 "The code's channels", ("crop", "each from its least to its most"), pictures
             )
         if view == "blend":
             a, b = encode(np.stack([first, second]))
             share = self.blend.value
-            blended = displayable(first), decode((1 - share) * a + share * b), displayable(second)
+            blended = draw(first), decode((1 - share) * a + share * b), draw(second)
             return GalleryData(
                 "A blend of two codes", ("crop", f"{share:.0%} of the way", "with"), blended
             )
@@ -107,7 +114,9 @@ class LatentPanel(Panel):
         points, axes = main_directions(codes)
         if view == "map":
             label = "each crop at its place along the two main directions"
-            return GalleryData("A map of the codes", (label,), (scattered(list(crops), points),))
+            return GalleryData(
+                "A map of the codes", (label,), (scattered(list(map(draw, crops)), points),)
+            )
         shift: Any = np.array([control.value for control in self.directions]) @ axes
         start = codes[int(self.first.value)]
         moved = decode(start), decode(start + shift.reshape(start.shape))

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import ipywidgets as widgets
+import numpy as np
 
 from nbkit.data import GPULoader
 from nbkit.data.access import LoaderView
@@ -15,8 +16,10 @@ from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, check_run
 from nbkit.plots.drawing import Drawing
 from nbkit.plots.loader import THUMBNAILS, LoaderData, LoaderDrawing
+from nbkit.plots.pictures import Display, Scale, side_by_side
 from nbkit.plots.slot import SlotData, SlotDrawing
 from nbkit.run import Run, view_of
+from nbkit.run.analysis.figures import display_of
 from nbkit.run.control import commands
 
 
@@ -43,6 +46,8 @@ class LoaderPanel(Panel):
         super().__init__(run, height)
         self._bare = source if isinstance(source, GPULoader) else None
         self._close_up: SlotData | None = None
+        self._display = Display() if run is None else display_of(view_of(run).recipe)
+        self._scale: Scale | None = None
         self.slot = widgets.Dropdown(
             options=["all"], description="slot", layout={"flex": "1 1 90px"}
         )
@@ -90,7 +95,7 @@ class LoaderPanel(Panel):
             if not slot.samples or slot.samples[0].size == 0:
                 self.slot.value = "all"
                 raise ValueError(f"Slot {slot.index} holds no batch just now.")
-            self._close_up = SlotData(slot, 0, None)
+            self._close_up = SlotData(slot, 0, None, self._display)
             self._look_at_crop(0)
 
     def _look_at_crop(self, crop: int) -> None:
@@ -99,7 +104,7 @@ class LoaderPanel(Panel):
         if self.run is not None and slot.batch is not None:
             recipe = view_of(self.run).recipe
             source = recipe.data.provenance(slot.batch, recipe.seed, crop)
-        self._close_up = SlotData(slot, crop, source)
+        self._close_up = SlotData(slot, crop, source, self._display)
         self._request_redraw()
 
     def _version(self) -> Hashable:
@@ -123,7 +128,12 @@ class LoaderPanel(Panel):
         if (close_up := self._close_up) is not None:
             return close_up
         slots = tuple(loader.inspect(THUMBNAILS))
-        return LoaderData(slots, loader.usage(), supply.hits, supply.skipped)
+        filled = [slot.samples[0] for slot in slots if slot.samples and slot.samples[0].size]
+        if self._scale is None and filled:  # Once, so that the thumbnails do not flicker.
+            strip = side_by_side(np.concatenate(filled))
+            self._scale = self._display.fitted(self._display.inputs, strip)
+        scale = self._scale or Scale()
+        return LoaderData(slots, loader.usage(), supply.hits, supply.skipped, scale)
 
     def _release(self) -> None:
         super()._release()

@@ -115,7 +115,7 @@ class ReconstructionPanel(Panel):
         lens = Zoom(
             8 if self.zoom.value else 1, self._centre, self._split if self.wipe.value else None
         )
-        return figures.reconstructions(preview, lens)
+        return figures.reconstructions(preview, figures.display_of(view_of(run).recipe), lens)
 
     def _own_preview(self, run: Run) -> Preview:
         """Predict here: other examples than the run's own, or with an earlier step's weights."""

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from nbkit.plots.curves import Curve, limits, time_axes
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.sheet import SMALL, Box, Sheet, displayable, shorten
+from nbkit.plots.sheet import SMALL, Box, Sheet, shorten
 
 
 class ComparedRun(NamedTuple):
@@ -71,5 +71,5 @@ class CompareDrawing(Drawing[CompareData]):
     def update(self, data: CompareData) -> None:
         for (line, picture, score), run in zip(self._parts, data.runs, strict=True):
             line.set_data(*run.curve)
-            picture.pixels = displayable(run.output)
+            picture.pixels = run.output
             score.set_text("" if run.psnr is None else f"{run.psnr:.1f}{run.unit}")

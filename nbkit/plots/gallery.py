@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.sheet import SMALL, Box, Sheet, displayable, shorten
+from nbkit.plots.pictures import Scale, full_limits
+from nbkit.plots.sheet import SMALL, Box, Sheet, shorten
 
 
 class GalleryData(NamedTuple):
@@ -20,29 +21,33 @@ class GalleryData(NamedTuple):
 
 
 def mosaic(tiles: Sequence[np.ndarray], aspect: float) -> np.ndarray:
-    """Return tiles of one size in a grid, about `aspect` times as wide as it is high."""
+    """Return RGB tiles of one size in a grid, about `aspect` times as wide as it is high."""
     rows = max(round(math.sqrt(len(tiles) / aspect)), 1)
     columns = math.ceil(len(tiles) / rows)
-    height, width = (side + 1 for side in displayable(tiles[0]).shape[:2])
+    height, width = (side + 1 for side in tiles[0].shape[:2])
     result = np.full((rows * height + 1, columns * width + 1, 3), 128, np.uint8)
     for index, tile in enumerate(tiles):
         top, left = index // columns * height + 1, index % columns * width + 1
-        result[top : top + height - 1, left : left + width - 1] = displayable(tile)
+        result[top : top + height - 1, left : left + width - 1] = tile
     return result
 
 
 def stretched(values: np.ndarray) -> np.ndarray:
-    return (values - values.min()) / (np.ptp(values) or 1)
+    """Return a sample as 8-bit RGB, from its least value to its greatest."""
+    low, high = full_limits(values)
+    return Scale(low, high if high > low else low + abs(low) + 1).rgb(values)
 
 
 def scattered(
     tiles: Sequence[np.ndarray], points: np.ndarray, height: int = 300, width: int = 800
 ) -> np.ndarray:
-    """Each tile, at most 32 pixels across, at its point."""
+    """Each RGB tile, at most 32 pixels across, at its point."""
     result = np.full((height, width, 3), 128, np.uint8)
-    for tile, x, y in zip(tiles, stretched(points[:, 0]), stretched(points[:, 1]), strict=True):
-        every = math.ceil(max(displayable(tile).shape[:2]) / 32)
-        small = displayable(tile)[::every, ::every]
+    spans = np.ptp(points[:, :2], axis=0)
+    places = (points[:, :2] - points[:, :2].min(axis=0)) / np.where(spans > 0, spans, 1)
+    for tile, (x, y) in zip(tiles, places, strict=True):
+        every = math.ceil(max(tile.shape[:2]) / 32)
+        small = tile[::every, ::every]
         top, left = int(y * (height - small.shape[0])), int(x * (width - small.shape[1]))
         result[top : top + small.shape[0], left : left + small.shape[1]] = small
     return result

@@ -11,7 +11,8 @@ from matplotlib.patches import Wedge
 
 from nbkit.data.loader import Slot, Usage
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.sheet import SMALL, Box, Sheet, byte_size, displayable, shorten
+from nbkit.plots.pictures import Scale, side_by_side
+from nbkit.plots.sheet import SMALL, Box, Sheet, byte_size, shorten
 
 THUMBNAILS = 5
 MOST_ROWS = 12
@@ -27,6 +28,7 @@ class LoaderData(NamedTuple):
     usage: Usage
     hit_rate: float | None = None
     skipped: tuple[str, ...] = ()
+    scale: Scale = Scale()
 
     @property
     def verdict(self) -> str:
@@ -49,7 +51,7 @@ def describe(slot: Slot) -> str:
     return f"batch {slot.batch:,} · {byte_size(slot.nbytes)} · {slot.state}{device}"
 
 
-def thumbnails(slot: Slot, count: int) -> np.ndarray | None:
+def thumbnails(slot: Slot, count: int, scale: Scale) -> np.ndarray | None:
     """The first inputs of a slot, side by side."""
     if not slot.samples or slot.samples[0].size == 0:
         return None
@@ -57,7 +59,7 @@ def thumbnails(slot: Slot, count: int) -> np.ndarray | None:
     if samples.ndim == 4:  # No need to convert more pixels than will be seen.
         every = max(max(samples.shape[1:3]) // 64, 1)
         samples = samples[:, ::every, ::every]
-    return np.concatenate([displayable(np.asarray(sample)) for sample in samples], axis=1)
+    return scale.rgb(side_by_side(samples))
 
 
 class LoaderDrawing(Drawing[LoaderData]):
@@ -165,7 +167,8 @@ class LoaderDrawing(Drawing[LoaderData]):
         for wedge, slot in zip(self._device_wedges, data.slots, strict=False):
             wedge.set_facecolor(sides.get(slot.device_state or "", theme.grid))
         for (picture, label), slot in zip(self._rows, data.slots, strict=False):
-            picture.pixels = thumbnails(slot, max(int(picture.box.width // picture.box.height), 1))
+            count = max(int(picture.box.width // picture.box.height), 1)
+            picture.pixels = thumbnails(slot, count, data.scale)
             label.set(
                 text=describe(slot), color=theme.ink if slot.state in colours else theme.faint
             )

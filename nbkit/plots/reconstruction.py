@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import functools
+import zlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.text import Text
 
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.sheet import SMALL, Box, Picture, Sheet, displayable, shorten
+from nbkit.plots.pictures import Display, Scale, as_image
+from nbkit.plots.sheet import SMALL, Box, Picture, Sheet, shorten
 
-FULL_ERROR = 0.25
-"""The error that gets the brightest colour. It is fixed, so that the map darkens with training."""
-
-_COLUMNS = "input", "reconstruction", "target", f"error, 0 to {FULL_ERROR}"
 _TOP, _GAP, _CAPTION = 40, 4, 17
 
 
@@ -48,45 +44,49 @@ class ReconstructionData(NamedTuple):
     baselines: tuple[float | None, ...]
     unit: str
     lens: Zoom
-
-
-@functools.cache
-def _error_colours() -> np.ndarray:
-    return colormaps["magma"](np.arange(256), bytes=True)[:, :3]
-
-
-def error_map(output: np.ndarray, target: np.ndarray) -> np.ndarray:
-    error = np.abs(output - target)
-    if error.ndim == 3:
-        error = error @ np.full(error.shape[2], 1 / error.shape[2], np.float32)
-    return _error_colours().take(displayable(error / FULL_ERROR)[..., 0], axis=0)
+    display: Display
 
 
 def _input_of(data: ReconstructionData, row: int) -> np.ndarray:
     """Return an input with its pixels repeated to the output's size, so that the two line up."""
-    pixels, (height, width) = (
-        displayable(data.inputs[row]),
-        displayable(data.outputs[row]).shape[:2],
-    )
+    image, (height, width) = as_image(data.inputs[row]), as_image(data.outputs[row]).shape[:2]
     if data.inputs.ndim != data.outputs.ndim:
-        return pixels
+        return image
     rows, columns = (
-        np.arange(new) * old // new for new, old in zip((height, width), pixels.shape, strict=False)
+        np.arange(new) * old // new for new, old in zip((height, width), image.shape, strict=False)
     )
-    return pixels[np.ix_(rows, columns)]
+    return image[np.ix_(rows, columns)]
+
+
+def range_caption(inputs: Scale, targets: Scale) -> str:
+    """Return the ranges that are drawn, in the files' units: once if they are the same."""
+    return " → ".join(filter(None, dict.fromkeys([inputs.caption(), targets.caption()])))
 
 
 class ReconstructionDrawing(Drawing[ReconstructionData]):
     @staticmethod
     def layout(data: ReconstructionData) -> Hashable:
-        fixed = float(data.inputs[:, ::7].sum()), data.baselines
-        return data.names, data.held_out, fixed, data.lens[:2], data.lens.split is None
+        fixed = zlib.crc32(np.ascontiguousarray(data.inputs).data), repr(data.baselines)
+        return (
+            data.names,
+            data.held_out,
+            fixed,
+            data.lens[:2],
+            data.lens.split is None,
+            data.display,
+        )
 
     def __init__(self, sheet: Sheet, data: ReconstructionData) -> None:
         super().__init__(sheet, data)
         sheet.title("Held-out images" if data.held_out else "Training images")
         self._step = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
-        self._inputs = [data.lens.apply(_input_of(data, row)) for row in range(len(data.names))]
+        targets = [None] * len(data.names) if data.targets is None else data.targets
+        rows = zip(data.inputs, targets, data.outputs, strict=True)
+        self._scales = [data.display.scales(*row) for row in rows]
+        self._inputs = [
+            data.lens.apply(scale.rgb(_input_of(data, row)))
+            for row, (scale, _) in enumerate(self._scales)
+        ]
         self.boxes: list[Box] = []
         self._rows: list[tuple[Picture, Picture | None, Text]] = []
         (self._make_columns if data.lens.split is None else self._make_wipes)(data)
@@ -104,21 +104,30 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         side = max(int(min((sheet.width - 14) / 4 - _GAP, tallest)), 8)
         lefts = [4 + column * (side + _GAP) for column in range(4)]
         shown = 2 if data.targets is None else 3 if data.psnr[0] is None else 4
-        for left, label in zip(lefts[:shown], _COLUMNS, strict=False):
+        error = f"error, 0 to {self._scales[0][1].full_error:.0%}"
+        columns = (
+            "input",
+            "reconstruction",
+            "target",
+            "wrong" if data.display.targets.classes else error,
+        )
+        for left, label in zip(lefts[:shown], columns, strict=False):
             self._faint(left, _TOP - 9, label)
         for row, name in enumerate(data.names):
             top = _TOP + row * (side + _CAPTION)
             source, output, *others = (self._picture(left, top, side) for left in lefts[:shown])
             source.pixels = self._inputs[row]
             if data.targets is not None:
-                others[0].pixels = data.lens.apply(displayable(data.targets[row]))
-            error = sheet.moves(others[1]) if shown == 4 else None
-            self._faint(lefts[2], top + side + 8, shorten(name, side // 3))
+                others[0].pixels = data.lens.apply(self._scales[row][1].rgb(data.targets[row]))
+            wrong = sheet.moves(others[1]) if shown == 4 else None
+            limits, end = range_caption(*self._scales[row]), lefts[3] + side
+            self._faint(lefts[2], top + side + 8, shorten(name, side // 3 - len(limits) - 1))
+            sheet.text(end, top + side + 8, limits, ha="right", size=SMALL, color=sheet.theme.faint)
             if (baseline := data.baselines[row]) is not None:
                 how = "as it is" if data.inputs.shape == data.outputs.shape else "bicubic"
                 self._faint(lefts[0], top + side + 8, f"{baseline:.1f} dB {how}")
             score = sheet.text(lefts[1], top + side + 8, size=SMALL)
-            self._rows.append((sheet.moves(output), error, sheet.moves(score)))
+            self._rows.append((sheet.moves(output), wrong, sheet.moves(score)))
 
     def _make_wipes(self, data: ReconstructionData) -> None:
         sheet = self.sheet
@@ -132,12 +141,13 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
     def update(self, data: ReconstructionData) -> None:
         self._step.set_text(f"step {data.step:,}")
         for row, (output, error, score) in enumerate(self._rows):
-            pixels = data.lens.apply(displayable(data.outputs[row]))
+            scale = self._scales[row][1]
+            pixels = data.lens.apply(scale.rgb(data.outputs[row]))
             if data.lens.split is not None and pixels.shape == self._inputs[row].shape:
                 edge = min(int(data.lens.split * pixels.shape[1]), pixels.shape[1] - 1)
                 pixels[:, :edge], pixels[:, edge] = self._inputs[row][:, :edge], 255
             output.pixels = pixels
             if error is not None and data.targets is not None:
-                error.pixels = data.lens.apply(error_map(data.outputs[row], data.targets[row]))
+                error.pixels = data.lens.apply(scale.error(data.outputs[row], data.targets[row]))
             if (value := data.psnr[row]) is not None:
                 score.set_text(f"{'PSNR ' * ('dB' in data.unit)}{value:.1f}{data.unit}")

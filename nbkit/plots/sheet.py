@@ -135,25 +135,6 @@ class Picture(Artist):
         context.restore()
 
 
-def displayable(values: np.ndarray) -> np.ndarray:
-    """Return any sample as 8-bit RGB.
-
-    That is up to three channels of an image or of a volume's middle slice. Vectors and signals are
-    folded to a square.
-    """
-    if values.ndim == 4:
-        values = values[len(values) // 2]
-    if values.dtype != np.uint8:
-        values = (np.nan_to_num(values.astype(np.float32)).clip(0, 1) * 255 + 0.5).astype(np.uint8)
-    if values.ndim not in (2, 3):
-        side = max(int(np.ceil(np.sqrt(values.size))), 1)
-        values = np.pad(values.ravel(), (0, side * side - values.size)).reshape(side, side)
-    if values.ndim == 2:
-        values = values[..., None]
-    channels = {1: [0, 0, 0], 2: [0, 1, 0]}.get(values.shape[2], [0, 1, 2])
-    return values[..., channels]
-
-
 def number(value: float, digits: int = 3) -> str:
     if value and not 1e-3 <= abs(value) < 1e6 and np.isfinite(value):
         mantissa, exponent = f"{value:.{min(digits, 3) - 1}e}".split("e")

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.patches import Rectangle
 
+from nbkit.backend.windows import to_float
 from nbkit.data.loader import Slot
 from nbkit.data.source import Provenance
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.sheet import SMALL, Box, Sheet, displayable, number, shorten
+from nbkit.plots.pictures import Display, side_by_side
+from nbkit.plots.sheet import SMALL, Box, Sheet, number, shorten
 
 CROPS = 8
 
@@ -21,6 +23,7 @@ class SlotData(NamedTuple):
     """With all its samples."""
     crop: int
     source: Provenance | None
+    display: Display
 
 
 class SlotDrawing(Drawing[SlotData]):
@@ -28,7 +31,7 @@ class SlotDrawing(Drawing[SlotData]):
 
     @staticmethod
     def layout(data: SlotData) -> Hashable:
-        return data.slot.index, data.slot.batch, data.crop
+        return data.slot.index, data.slot.batch, data.crop, data.display
 
     def __init__(self, sheet: Sheet, data: SlotData) -> None:
         super().__init__(sheet, data)
@@ -42,13 +45,15 @@ class SlotDrawing(Drawing[SlotData]):
         ]
         axes = sheet.axes(Box(44, 44 + 2 * side, half - 54, sheet.height - 64 - 2 * side))
         ranges = []
+        strips = [side_by_side(samples[:CROPS]) for samples in slot.samples]
+        scales = data.display.scales(strips[0], strips[1] if len(strips) > 1 else None)
         for row, (label, samples) in enumerate(
             zip(("input", "target"), slot.samples, strict=False)
         ):
             sheet.text(4, 24 + (row + 0.5) * side, label, size=SMALL, color=theme.colour(row))
             for box, sample in zip(self.crops, samples, strict=False):
                 place = Box(box.left, 24 + row * side, side - 2, side - 2)
-                sheet.picture(place).pixels = displayable(np.asarray(sample))
+                sheet.picture(place).pixels = scales[row].rgb(np.asarray(sample))
             values = samples[np.isfinite(samples)].astype(np.float32)
             low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
             ranges.append(f"{label} {number(low)} to {number(high)}")
@@ -58,17 +63,20 @@ class SlotDrawing(Drawing[SlotData]):
         sheet.text(44, 34 + 2 * side, ", ".join(ranges), **faint)
         if data.source is not None:
             self._outline(self.crops[data.crop]._replace(height=2 * side - 2))
-            self._show_source(data.source, Box(half, 24, sheet.width - half - 6, sheet.height - 28))
+            self._show_source(
+                data.source, data.display, Box(half, 24, sheet.width - half - 6, sheet.height - 28)
+            )
 
     def _outline(self, box: Box) -> None:
         colour = self.sheet.theme.colour(4)
         self.sheet.add(Rectangle(box[:2], box.width, box.height, fill=False, ec=colour, lw=1.5))
 
-    def _show_source(self, source: Provenance, box: Box) -> None:
+    def _show_source(self, source: Provenance, display: Display, box: Box) -> None:
         self.sheet.text(box.left, 11, shorten(source.name, int(box.width / 5.6)), size=SMALL)
         rows, columns = source.pixels.shape[:2]
         every = max(max(rows, columns) // 400, 1)
-        self.sheet.picture(box).pixels = displayable(source.pixels[::every, ::every])
+        values = to_float(source.pixels[::every, ::every])
+        self.sheet.picture(box).pixels = display.fitted(display.inputs, values).rgb(values)
         zoom = min(box.width / columns, box.height / rows)
         top, left, height, width = (zoom * value for value in source.window)
         self._outline(Box(box.left + left, box.top + top, width, height))

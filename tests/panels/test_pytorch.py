@@ -7,7 +7,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import nbkit as nk
-from nbkit.plots.sheet import displayable
 from tests.support import small, viewer
 from tests.support.torch_modules import Awkward, Denoiser, with_sparsity
 
@@ -59,8 +58,3 @@ def test_the_layers_and_the_code_are_the_modules(opened):
     assert layers.shown.filters is not None
     latent.view.value = "blend"
     assert "A blend of two codes" in viewer.texts(latent.figure())
-
-
-def test_a_volume_is_shown_by_its_middle_slice():
-    volume = np.random.default_rng(0).random((5, 8, 9, 1))
-    np.testing.assert_array_equal(displayable(volume), displayable(volume[2]))

@@ -9,10 +9,12 @@ import numpy as np
 from nbkit.optim import Optimizer
 from nbkit.plots.curves import Curve
 from nbkit.plots.loss import LossData
+from nbkit.plots.pictures import Display
 from nbkit.plots.reconstruction import ReconstructionData, Zoom
 from nbkit.plots.schedule import Rates
 from nbkit.run.analysis.series import BinnedSeries, edit_epochs, horizon
 from nbkit.run.analysis.validation import Preview
+from nbkit.run.recipe import Recipe
 from nbkit.run.state.history import History
 from nbkit.run.status import Status
 
@@ -58,16 +60,34 @@ def needs_log_axis(optimizers: Mapping[str, Optimizer]) -> bool:
     return max(bases) > 8 * min(bases) > 0
 
 
-def reconstructions(preview: Preview, lens: Zoom | None = None) -> ReconstructionData:
+def display_of(recipe: Recipe) -> Display:
+    """Return how to draw a run's inputs, results and targets."""
+    return Display.of(recipe.data, recipe.task.head, recipe.task.channels)
+
+
+def result(preview: Preview, display: Display, index: int = 0) -> np.ndarray:
+    """Return one of a preview's outputs as 8-bit RGB, in the contrast of its target."""
+    target, output = preview.targets, preview.outputs[index]
+    scales = display.scales(
+        preview.inputs[index], None if target is None else target[index], output
+    )
+    return scales[1].rgb(output)
+
+
+def reconstructions(
+    preview: Preview, display: Display, lens: Zoom | None = None
+) -> ReconstructionData:
     indices = range(len(preview.names))
     return ReconstructionData(
         preview.step,
         preview.held_out,
         preview.names,
         preview.inputs,
-        *preview.pictures(),
+        preview.outputs,
+        preview.targets,
         tuple(map(preview.score, indices)),
         tuple(map(preview.baseline, indices)),
         preview.unit,
         lens or Zoom(),
+        display,
     )

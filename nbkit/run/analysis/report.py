@@ -42,7 +42,7 @@ def _picture(kind: type[Drawing[Any]], data: Any, height: int, alt: str) -> str:
     return f'<img alt="{alt}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
 
 
-def _pictures(status: Status, history: History, preview: Preview) -> str:
+def _pictures(recipe: Recipe, status: Status, history: History, preview: Preview) -> str:
     loss, groups = figures.LossCurves().data(status, history), status.optimizers
     applied = {g: BinnedSeries(f"learning_rate/{g}").curve(history, status) for g in groups}
     ahead = np.linspace(status.epoch, loss.horizon, figures.PLANNED_POINTS)
@@ -58,8 +58,9 @@ def _pictures(status: Status, history: History, preview: Preview) -> str:
         None,
         None,
     )
+    shown = figures.reconstructions(preview, figures.display_of(recipe))
     return (
-        _picture(ReconstructionDrawing, figures.reconstructions(preview), 475, "Reconstructions")
+        _picture(ReconstructionDrawing, shown, 475, "Reconstructions")
         + _picture(LossDrawing, loss, 240, "The loss over the epochs")
         + _picture(ScheduleDrawing, schedule, 240, "The learning rate over the epochs")
     )
@@ -84,7 +85,7 @@ def page(name: str | None, recipe: Recipe, status: Status, history: History, sho
         ("device", status.device),
     ]
     edits = [(f"step {edit.step:,}", edit) for edit in status.edits]
-    pictures = _pictures(status, history, shown)
+    pictures = _pictures(recipe, status, history, shown)
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
         f"<style>{_STYLE}</style><h1>{title}</h1>{_table(results)}{pictures}"

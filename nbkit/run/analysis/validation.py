@@ -33,17 +33,6 @@ class Preview(NamedTuple):
     """None where the truth is not known."""
     task: Task
 
-    def pictures(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return the outputs and the targets in 0..1. Classes become shades of grey."""
-        if self.task.head != "softmax":
-            return self.outputs, self.targets
-        targets = self.outputs if self.targets is None else self.targets
-        found, true = (
-            classes / (self.outputs.shape[-1] - 1)
-            for classes in metrics.classes(self.outputs, targets, self.task.head)
-        )
-        return found, None if self.targets is None else true
-
     def score(self, index: int) -> float | None:
         """Return an example's PSNR or, for classes, the percentage that is right, if it has one."""
         if self.targets is None or self.task.metric is None:
