@@ -79,6 +79,7 @@ from nbkit.optim import (
 )
 from nbkit.presets import preset
 from nbkit.run import Run, early_stopping, every, load_model, reduce_on_plateau, runs
+from nbkit.run.experiments import experiments
 
 if TYPE_CHECKING:
     from nbkit.cluster import Cluster, WorkerSession
@@ -172,6 +173,7 @@ __all__ = [
     "create_rand_crop_batch",
     "early_stopping",
     "every",
+    "experiments",
     "from_torch",
     "get_images",
     "get_pairs",

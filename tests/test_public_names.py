@@ -12,11 +12,12 @@ import nbkit.functional as F
 from nbkit.cluster.handles import RemoteModel, RemoteResult
 from nbkit.run import History
 from nbkit.run.callbacks import Moment
+from nbkit.run.experiments import Experiment, Experiments
 from nbkit.sweeps import Sweep, Trial
 
 RELEASES = sorted((Path(__file__).parent / "files").glob("public-names-*.txt"))
 """What each release offered. A file is never changed."""
-GIVEN = [History, Moment, RemoteModel, RemoteResult, Sweep, Trial]
+GIVEN = [Experiment, Experiments, History, Moment, RemoteModel, RemoteResult, Sweep, Trial]
 """Users get these, but never make one."""
 NOT_MADE = [*GIVEN, nk.Cluster, nk.ImageSet, nk.WorkerSession, F.Tensor]
 

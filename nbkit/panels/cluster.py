@@ -7,12 +7,12 @@ from collections.abc import Hashable
 
 import ipywidgets as widgets
 
+from nbkit.base.tables import html_table
 from nbkit.cluster import Cluster
 from nbkit.cluster.client.membership import Member
 from nbkit.cluster.cluster import pool_of
 from nbkit.cluster.protocol.messages import RunInfo, SessionInfo
 from nbkit.panels.surface import Surface
-from nbkit.panels.table import table
 from nbkit.panels.view import Message, View
 from nbkit.plots.sheet import byte_size
 
@@ -65,12 +65,12 @@ class ClusterPanel(View):
         self._surface.show(b"", "")
         members, trouble = pool.membership.members, pool.membership.scheduler_error
         self.notice.say("The scheduler does not answer." * bool(trouble and not pool.closed))
-        self.workers.value = table(
+        self.workers.value = html_table(
             ["worker", "host", "devices", "threads", "state"],
             map(_worker_row, members),
             "This cluster is closed." if pool.closed else "No worker has joined.",
         )
-        self.sessions.value = table(
+        self.sessions.value = html_table(
             ["session", "worker", "lease", "images", "runs"],
             (self._session_row(member, info) for member in members for info in member.sessions),
             "None is open.",

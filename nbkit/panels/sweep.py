@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 import ipywidgets as widgets
 
-from nbkit.panels.table import table
+from nbkit.base.tables import html_table
 from nbkit.panels.view import Message, Panel, button
 from nbkit.plots.curves import NOTHING, Curve
 from nbkit.plots.sheet import number, shorten
@@ -96,7 +96,7 @@ class SweepPanel(Panel):
             )
             for trial in ranking[:MOST_ROWS]
         )
-        self.ranking.value = table(["trial", metric, *names, "steps", "state"], rows)
+        self.ranking.value = html_table(["trial", metric, *names, "steps", "state"], rows)
 
 
 def _state(trial: Trial) -> str:

@@ -18,7 +18,7 @@ from nbkit.run.control import waiting
 from nbkit.sweeps.scheduler import TrialScheduler
 from nbkit.sweeps.slots import slots_for
 from nbkit.sweeps.space import Settings, settings_of
-from nbkit.sweeps.trial import Objective, Trial
+from nbkit.sweeps.trial import Objective, Trial, steps_trained
 
 _active: dict[Sweep, Execution] = {}
 
@@ -58,6 +58,32 @@ class Sweep:
         if best.state in ("failed", "diverged") or math.isnan(best.score):
             raise ValueError("No trial has a score: each diverged, failed or never began.")
         return best
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Return columns for `pandas.DataFrame`, with a row for each trial as it stands now.
+
+        They are "trial", each of the grid's names, "score", "steps", "state" and "error". A name
+        in the grid that is one of those gets the prefix "settings.".
+
+        Example:
+            >>> make = lambda rate: nk.Run(model, data, nk.Adam(rate))
+            >>> search = nk.sweep(make, {"rate": [1e-5, 1e-2]}, steps=5)
+            >>> search.wait()
+            >>> search.to_dict()["rate"], search.to_dict()["state"]
+            ([1e-05, 0.01], ['done', 'done'])
+        """
+        trials = self.trials
+        results: dict[str, list[Any]] = {
+            "score": [trial.score for trial in trials],
+            "steps": [steps_trained(trial) for trial in trials],
+            "state": [trial.state for trial in trials],
+            "error": [t.error and f"{type(t.error).__name__}: {t.error}" for t in trials],
+        }
+        columns: dict[str, list[Any]] = {"trial": [trial.number for trial in trials]}
+        for name in dict.fromkeys(name for trial in trials for name in trial.settings):
+            column = f"settings.{name}" if name in ("trial", *results) else name
+            columns[column] = [trial.settings.get(name) for trial in trials]
+        return columns | results
 
     @uninterrupted
     def wait(self, timeout: float | None = None) -> None:

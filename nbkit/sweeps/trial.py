@@ -6,13 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from nbkit.run import Run
-from nbkit.run.state.history import is_sparse
-
-SMOOTHING = 20
-"""A metric that has a value at every step is scored as the mean of its last few."""
+from nbkit.run.state.history import latest
 
 
 @dataclass
@@ -24,13 +19,7 @@ class Objective:
 
     def of(self, run: Run, step: int) -> float:
         """Return a run's score at `step`, or the next one if it was restored beyond that step."""
-        history, key = run.history, self.key or ""
-        values = history.get(key, np.empty(0))
-        if is_sparse(history, key):
-            values = values[: np.searchsorted(history.steps(key), step) + 1][-1:]
-        else:
-            values = values[:step][-SMOOTHING:]
-        return float(values.mean()) if len(values) else math.nan
+        return latest(run.history, self.key or "", step)
 
 
 class Trial:

@@ -12,6 +12,9 @@ import numpy as np
 
 from nbkit.base import checks, files
 
+SMOOTHING = 20
+"""A key that has a value at every step is scored as the mean of its last few."""
+
 
 class History(Mapping[str, np.ndarray]):
     """Read-only arrays by key, as they stood when `run.history` was asked for.
@@ -110,6 +113,17 @@ class History(Mapping[str, np.ndarray]):
 def is_sparse(history: History, key: str) -> bool:
     """Return whether a key has values only at some steps, as validation's keys do."""
     return key in history._steps
+
+
+def latest(history: History, key: str, step: int | None = None) -> float:
+    """Return a key's score at the end, or at `step`, or NaN. A sparse key's may be its next."""
+    values = history.get(key, np.empty(0))
+    if is_sparse(history, key):
+        end = None if step is None else np.searchsorted(history.steps(key), step) + 1
+        values = values[:end][-1:]
+    else:
+        values = values[:step][-SMOOTHING:]
+    return float(values.mean()) if len(values) else math.nan
 
 
 def before(history: History, step: int) -> History:

@@ -1,0 +1,217 @@
+"""A run's recipe as settings with dotted names, and which of them differ between runs."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from nbkit.base import code
+from nbkit.nn.access import state_views
+from nbkit.run.io import checkpoint
+from nbkit.run.io.checkpoint import Checkpoint
+from nbkit.run.recipe import Recipe
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+LONGEST_TEXT = 200
+"""A longer text, such as a converted module's graph, is replaced by its hash."""
+_DERIVED = "input_shape", "encoding"
+
+
+class Settings(NamedTuple):
+    """What a run was made from. Two runs are compared without their data or their classes."""
+
+    tree: Json
+    """The configs of the model, the optimizers, the loss and the data, and the run's options."""
+    sources: Mapping[str, str]
+    """A hash of the source of each of the user's own classes and functions."""
+    start: str
+    """A hash of the weights at step 0."""
+
+    @classmethod
+    def stored(cls, saved: Checkpoint) -> Settings:
+        document, start = saved.document, _weights_hash(saved.arrays("initial"))
+        tree = _tree(document["recipe"], saved.data("data"), saved.data("validation"))
+        return cls(tree, document["types"], start)
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Settings:
+        """Return a live run's settings. Raise TypeError or ValueError if it cannot be stored."""
+        data = map(checkpoint.describe_data, (recipe.data, recipe.validation))
+        sources = {code.name_of(t): code.fingerprint(t) for t in checkpoint.own_types(recipe)}
+        tree = _tree(checkpoint.describe(recipe), *data)
+        return cls(tree, sources, _weights_hash(state_views(recipe.model)))
+
+    def flat(self) -> dict[str, Any]:
+        """Return each setting by its dotted name. An object's value is its class's name."""
+        return {
+            **dict(pair for key, node in self.tree.items() for pair in _flat(key, node)),
+            **{f"source of {name}": digest for name, digest in self.sources.items()},
+            "starting weights": self.start,
+        }
+
+    def without_seed(self) -> str:
+        """Return a hash of everything but the seed and the starting weights."""
+        given = {key: node for key, node in self.tree.items() if node is not None}
+        return _hash([given | {"seed": None}, self.sources])
+
+
+def differing(runs: Sequence[Settings]) -> list[str]:
+    """Return the names of the settings that differ, without those that merely follow from others.
+
+    Adam's `beta1` is no difference between Adam and SGD, and neither are the starting weights of
+    runs with different seeds.
+    """
+    trees = [run.tree for run in runs]
+    keys = dict.fromkeys(key for tree in trees for key in tree)
+    names = [name for key in keys for name in _differing(key, [t.get(key) for t in trees])]
+    for name in dict.fromkeys(name for run in runs for name in run.sources):
+        if len({run.sources[name] for run in runs if name in run.sources}) > 1:
+            names.append(f"source of {name}")
+
+    def decides_start(run: Settings) -> str:
+        return _hash({k: v for k, v in run.tree.items() if k.startswith(("model", "seed"))})
+
+    if any(len({run.start for run in alike}) > 1 for alike in grouped(runs, decides_start)):
+        names.append("starting weights")
+    return list(dict.fromkeys(names))
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Return dotted names without as many leading parts as leaves them distinct and meaningful."""
+
+    def short(name: str) -> str:
+        parts = name.split(".")
+        if parts[0] == "validation":
+            return name
+        if parts[0] == "model" and len(parts) > 1:
+            return ".".join(parts[1:])
+        if parts[0].startswith("optimizer[") and len(parts) > 1:
+            return name.removeprefix("optimizer[").replace("]", "", 1)
+        return ".".join(parts[1:]) if parts[0] in ("optimizer", "data") and parts[1:] else name
+
+    shorter = list(map(short, names))
+    return [s if shorter.count(s) == 1 else name for s, name in zip(shorter, names, strict=True)]
+
+
+def written(value: Any) -> str:
+    """Return a stored value as a person would type it, such as `CosineSchedule(total_epochs=8)`."""
+    if isinstance(value, dict) and "type" in value:
+        given = (f"{k}={written(v)}" for k, v in value.items() if k != "type" and v is not None)
+        return f"{value['type']}({', '.join(given)})"
+    if isinstance(value, list):
+        return f"[{', '.join(map(written, value))}]"
+    return f"{value:.6g}" if isinstance(value, float) else repr(value)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Return the items with equal keys together, in the order in which they first come."""
+    groups = defaultdict[Hashable, list[T]](list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _weights_hash(weights: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for key in sorted(weights):
+        digest.update(np.ascontiguousarray(weights[key]).tobytes())
+    return digest.hexdigest()[:8]
+
+
+def _tree(recipe: Json, data: Json | None, validation: Json | None) -> Json:
+    rest = {key: value for key, value in recipe.items() if key not in _DERIVED}
+    tree = {"model": rest.pop("model")}
+    for path, name, value in rest.pop("attributes", []):
+        tree[".".join(filter(None, ["model", path, name]))] = value
+    for group, optimizer in rest.pop("optimizer")["mapping"].items():
+        tree["optimizer" if group == "default" else f"optimizer[{group}]"] = optimizer
+    tree |= {"loss": _loss(rest.pop("loss")), "data": _data(data), "validation": _data(validation)}
+    if tree["validation"] is not None:  # Held-out images get the training data's settings.
+        tree["validation"] = {
+            key: value
+            for key, value in tree["validation"].items()
+            if key in ("type", "images", "targets", "x", "y")
+            or (key != "steps_per_epoch" and value != tree["data"].get(key))
+        }
+    return tree | {key: value for key, value in rest.items() if key not in tree}
+
+
+def _loss(config: Json) -> Json:
+    """Return a loss's config with its terms, and a function, under their own names."""
+    if config["type"] == "FunctionLoss":
+        return {"type": config["function"], **config.get("settings", {})}
+    if config["type"] != "WeightedSum":
+        return config
+    weights = defaultdict[str, float](float)
+    for term, weight in config["terms"]:
+        weights[written(_loss(term)).removesuffix("()")] += weight
+    return {"type": "WeightedSum", **weights}
+
+
+def _data(manifest: Json | None) -> Json | None:
+    """Return the data's settings, with its images as their number and a hash of their content."""
+    if manifest is None:
+        return None
+    content = dict(manifest["content"])
+    for role in {"images", "targets"} & content.keys():
+        entries = [entry[1:] for entry in content[role]["entries"]]  # Their names do not matter.
+        content[role] = f"{len(entries):,} #{_hash(content[role] | {'entries': entries})}"
+    if means := content.pop("means", None):  # Transforms may round differently elsewhere.
+        content["samples"] = f"#{_hash([f'{mean:.3g}' for mean in np.ravel(means)])}"
+    return content
+
+
+def _children(node: Any) -> Json | None:
+    if isinstance(node, list) and any(isinstance(item, dict) for item in node):
+        return {str(index): item for index, item in enumerate(node)}
+    if isinstance(node, dict) and node.get("type") not in ("tuple", "ndarray", "callable"):
+        return {key: item for key, item in node.items() if key != "type"}
+    return None
+
+
+def _value(node: Any) -> Any:
+    """Return a plain value, or for an object its class's name, or for a list of them its length."""
+    if (children := _children(node)) is not None:
+        return node.get("type", len(children)) if isinstance(node, dict) else len(children)
+    if isinstance(node, dict):
+        node = node.get("items", node.get("values", node.get("name")))
+    text = written(node) if isinstance(node, list) else node
+    return f"#{_hash(text)}" if isinstance(text, str) and len(text) > LONGEST_TEXT else text
+
+
+def _flat(name: str, node: Any) -> Iterator[tuple[str, Any]]:
+    yield name, _value(node)
+    for key, child in (_children(node) or {}).items():
+        yield from _flat(f"{name}.{key}", child)
+
+
+def _differing(name: str, nodes: list[Any]) -> Iterator[str]:
+    if all(node == nodes[0] for node in nodes):
+        return
+    if len(set(map(_value, nodes))) > 1:
+        yield name
+    parents = [(node, children) for node in nodes if (children := _children(node)) is not None]
+    # Objects share the names of their arguments. Lists of different lengths share nothing.
+    for alike in grouped(parents, lambda pair: "type" in pair[0] or len(pair[1])):
+        for key in dict.fromkeys(key for _, children in alike for key in children):
+            kinds = {_value(node) for node, children in alike if key in children}
+            having = [children for node, children in alike if _value(node) in kinds]
+            # The expansion of an encoder would only repeat a difference in its arguments.
+            is_expansion = key == "layers" and "hidden" in having[0]
+            for same in grouped(having, _arguments_hash) if is_expansion else [having]:
+                yield from _differing(f"{name}.{key}", [children.get(key) for children in same])
+
+
+def _arguments_hash(children: Json) -> str:
+    return _hash(children | {"layers": None})
