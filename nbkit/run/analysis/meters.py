@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from nbkit.run.engine.protocol import Engine
+
+T = TypeVar("T")
+
+MOST_SAMPLES = 64
 
 LayerSample = tuple[int, dict[str, tuple[float, ...]]]
 """A step, and for each parameter the squared norms of its gradient, its update and itself."""
@@ -43,3 +48,11 @@ def sample_layers(engine: Engine, step: int, before: Mapping[str, np.ndarray]) -
         parts = gradient, after[key] - before[key], before[key]
         squares[key] = tuple(float(np.square(part, dtype=float).sum()) for part in parts)
     return step, squares
+
+
+def thinned(samples: Sequence[tuple[int, T]], most: int = MOST_SAMPLES) -> list[tuple[int, T]]:
+    """Return at most `most` samples by step, without those that are closest to their neighbours."""
+    kept = list(samples)
+    while len(kept) > most:
+        del kept[min(range(1, len(kept) - 1), key=lambda i: kept[i + 1][0] - kept[i - 1][0])]
+    return kept

@@ -12,7 +12,7 @@ from nbkit.data.access import LoaderView
 from nbkit.data.loader import Slot, Usage
 from nbkit.data.source import ReadStats
 from nbkit.run.analysis import rate_search, validation
-from nbkit.run.analysis.meters import LayerSample
+from nbkit.run.analysis.meters import LayerSample, sample_layers
 from nbkit.run.analysis.profile import Profile
 from nbkit.run.control.loop import Loop, LoopState
 from nbkit.run.state.journal import add_branch
@@ -287,12 +287,27 @@ class GetBest(Query[Best | None]):
         return loop.journal.best
 
 
-class MeasureLayers(Query[LayerSample | None]):
-    """Have the next step measured, and return the last step that was."""
+class MeasureLayers(Query[list[LayerSample]]):
+    """Have the next step measured, and return the steps after `after` that were."""
+
+    after: int
+
+    def apply(self, loop: Loop) -> list[LayerSample]:
+        loop.measure_next = True
+        return [sample for sample in loop.measured if sample[0] > self.after]
+
+
+class TryStep(Query[LayerSample | None]):
+    """Measure the next step of a run that is halted, and take that step back."""
+
+    long = True
 
     def apply(self, loop: Loop) -> LayerSample | None:
-        loop.measure_next = True
-        return loop.measured
+        if loop.closed or loop.state in ("running", "failed"):
+            return None
+        with loop.borrowing_engine() as here:
+            loop.stepper.step(here.step, wait=True)
+            return sample_layers(loop.engine, here.step + 1, here.snapshots[-1].state.weights)
 
 
 class Preview(Query[validation.Preview]):

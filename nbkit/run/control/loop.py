@@ -16,7 +16,7 @@ import numpy as np
 
 from nbkit.backend import Device
 from nbkit.nn.access import state_views
-from nbkit.run.analysis.meters import LayerSample, Speedometer, sample_layers
+from nbkit.run.analysis.meters import LayerSample, Speedometer, sample_layers, thinned
 from nbkit.run.analysis.validation import Validator
 from nbkit.run.callbacks import Callback, Moment
 from nbkit.run.engine import memory
@@ -69,7 +69,7 @@ class Loop:
         self.branches: tuple[Record, ...] = ()
         self.branch = 0
         self.measure_next = False
-        self.measured: LayerSample | None = None
+        self.measured: list[LayerSample] = []
         self._callbacks = callbacks
         self._uncalled: deque[Callback] = deque()
         self._intervals = {recipe.validate_every, *(c.every for c in callbacks if c.every)}
@@ -125,7 +125,8 @@ class Loop:
             self._log_results(wait=before is not None)
             if before is not None and self.journal.step > step:
                 self.measure_next = False
-                self.measured = sample_layers(self.engine, step + 1, before)
+                sample = sample_layers(self.engine, step + 1, before)
+                self.measured = thinned([*self.measured, sample])
 
     def _between_steps(self, step: int) -> None:
         journal, regular = self.journal, step % self.recipe.validate_every == 0
@@ -135,6 +136,7 @@ class Loop:
             journal.snapshots.take(lambda: journal.snapshot(self.engine))
         if step >= journal.next_keyframe:
             journal.keep_keyframe(self.engine)
+            self.measure_next |= bool(journal.keyframes)  # Not if the model is too large for them.
         if regular or step == self.target:
             self._validate()
         if step > max(journal.called_at, 0):
@@ -254,7 +256,7 @@ class Loop:
         with self.borrowing_engine(comes_back=False):
             self.journal = Journal(recomputation.reach(record))
         self._uncalled.clear()
-        self.measured = None
+        self.measured = [sample for sample in self.measured if sample[0] <= record.step]
         self.branch += 1
         return recomputation.warnings
 
