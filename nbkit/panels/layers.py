@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -13,13 +14,18 @@ from nbkit.nn import Conv, Layer, Parameter
 from nbkit.nn.access import attribute_parameters, dead_shares, walk
 from nbkit.optim.access import parameters_by_group
 from nbkit.panels.controls import Control
+from nbkit.panels.surface import Pointer
 from nbkit.panels.view import Panel, button, check_run, plain
+from nbkit.plots import layers
 from nbkit.plots.gallery import mosaic, stretched
 from nbkit.plots.layers import LayerRow, LayersData, LayersDrawing
 from nbkit.run import Run, view_of
+from nbkit.run.analysis.meters import LayerSample, thinned
 from nbkit.run.control import commands
+from nbkit.run.status import Status
 
-MOST_SAMPLES = 120
+MOST_HEIGHT = 520
+"""Without a `height`, the panel grows with the number of layers up to this."""
 
 
 class _Row(NamedTuple):
@@ -29,6 +35,14 @@ class _Row(NamedTuple):
     path: str
     group: str
     keys: list[str]
+
+
+class _Present(NamedTuple):
+    """What the panel has worked out about a run at one step."""
+
+    values: np.ndarray | None
+    """A row for each layer, if the step that led here was not measured."""
+    filters: np.ndarray | None
 
 
 def _rows(model: Layer, assigned: dict[str, list[Parameter]]) -> list[_Row]:
@@ -48,12 +62,12 @@ def _rows(model: Layer, assigned: dict[str, list[Parameter]]) -> list[_Row]:
 class LayerPanel(Panel):
     """Shows each layer's optimizer, gradient norm, update-to-weight ratio and share of dead units.
 
-    It measures one step for each frame that it draws, so it costs nothing while it is not seen.
+    A deep model also gets a bar for each layer, and a click on one shows that layer's row.
     `frozen` has a switch for each optimizer group.
 
     Args:
         run: The run to show.
-        height: The drawing's height in pixels.
+        height: The drawing's height in pixels. It grows if the rows would not be legible.
 
     Example:
         >>> nk.LayerPanel(run)
@@ -63,14 +77,19 @@ class LayerPanel(Panel):
     _drawing = LayersDrawing
     _alt_text = "Each layer's gradient norm, update ratio and dead units over time"
     _priority = 0.5
+    _dragging = False
 
     def __init__(self, run: Run, *, height: int | None = None) -> None:
         recipe = view_of(check_run("LayerPanel", run)).recipe
         assigned = parameters_by_group(recipe.optimizer, recipe.model)
         self._rows = _rows(recipe.model, assigned)
-        super().__init__(run, height or 66 + 26 * len(self._rows))
+        count = len(self._rows)
+        height = max(height or min(66 + 26 * count, MOST_HEIGHT), layers.least_height(count))
+        super().__init__(run, height)
         self._batch = recipe.data.make(0, recipe.seed)[0]
-        self._samples: dict[int, np.ndarray] = {}
+        self._samples: list[tuple[int, np.ndarray]] = []
+        """The steps that were taken, each with a row for each layer."""
+        self._present: tuple[object, _Present] | None = None
         self._branch = view_of(run).status.branch
         self._switches = {
             group: Control(
@@ -83,10 +102,28 @@ class LayerPanel(Panel):
         self.frozen = {group: switch.field for group, switch in self._switches.items()}
         self.timings = widgets.HTML().add_class("nbkit-timings")
         self.profile = button("Profile", "clock-o", lambda: self._in_background(self._profile))
-        row = widgets.Box(
-            [*self._switches.values(), self.profile], layout={"flex_flow": "row wrap"}
+        hidden = count - layers.rows_shown(count, height)
+        self.first = widgets.IntSlider(max=hidden, description="rows", readout=False)
+        self.first.add_class("nbkit-short")
+        self.first.layout.flex, self.first.layout.display = "1 1 140px", None if hidden else "none"
+        self._redraw_on(self.first)
+        if hidden:
+            self.surface.listen(self._point, "drags")
+        switches = widgets.Box(
+            list(self._switches.values()),
+            layout={"flex_flow": "row wrap", "flex": "1 1 auto", "max_height": "84px"},
         )
+        row = widgets.Box([switches, self.first, self.profile], layout={"flex_flow": "row wrap"})
         self._open(self.surface, row, self.timings)
+
+    def _point(self, pointer: Pointer) -> None:
+        """Bring the layer whose bar is under the pointer to the middle of the rows."""
+        bars, count = layers.bars_box(self.surface.viewport.width), len(self._rows)
+        if pointer.phase == "down":
+            self._dragging = bars.contains(pointer.x, pointer.y)
+        if self._dragging and pointer.phase in ("down", "drag"):
+            index = int((pointer.x - bars.left) / bars.width * count)
+            self.first.value = index - (count - self.first.max) // 2
 
     def _profile(self) -> None:
         """Show the table of timings, or hide it."""
@@ -96,32 +133,48 @@ class LayerPanel(Panel):
         view_of(self._live).call(commands.MakeEdit("freeze" if frozen else "unfreeze", group, {}))
         self._request_redraw()
 
+    def _values(self, sample: LayerSample | None) -> np.ndarray:
+        squares = sample[1] if sample else {}
+        return np.array([[*_of_row(row, squares), math.nan] for row in self._rows])
+
+    def _measure(self, status: Status) -> _Present:
+        """Add the steps that the loop has measured, and the dead units at the present step."""
+        view = view_of(self._live)
+        if status.branch != self._branch:
+            self._branch, self._samples = status.branch, []
+        new = view.call(commands.MeasureLayers(self._samples[-1][0] if self._samples else 0))
+        self._samples = thinned([*self._samples, *((s[0], self._values(s)) for s in new)])
+        last = self._samples[-1][0] if self._samples else -1
+        own = None
+        if status.state != "running" and last != status.steps_done:
+            with suppress(Exception):  # The run itself will report why it cannot take a step.
+                own = self._values(view.call(commands.TryStep()))
+        if own is None and not self._samples:
+            own = self._values(None)
+        model = view.model()
+        dead = dead_shares(model, self._batch, view.device)
+        latest = self._samples[-1][1] if own is None else own
+        latest[:, 2] = [dead.get(row.path, math.nan) for row in self._rows]
+        return _Present(own, _filters(model))
+
     def _data(self) -> LayersData:
-        run = self._live
-        status, measured, model = (
-            view_of(run).status,
-            view_of(run).call(commands.MeasureLayers()),
-            view_of(run).model(),
-        )
+        status = view_of(self._live).status
         for group, switch in self._switches.items():
             switch.show(group in status.frozen)
-        if status.branch != self._branch:
-            self._branch, self._samples = status.branch, {}
-        step, norms = measured or (0, {})
-        if step not in self._samples:
-            dead = dead_shares(model, self._batch, view_of(run).device)
-            rows = [[*_of_row(row, norms), dead.get(row.path, math.nan)] for row in self._rows]
-            self._samples[step] = np.array(rows)
-        if len(self._samples) > MOST_SAMPLES:
-            self._samples = dict(list(self._samples.items())[::-2][::-1])
-        series = np.stack(list(self._samples.values()), axis=1)
+        moment = status.steps_done, status.state, status.revision
+        if self._present is None or self._present[0] != moment:  # Scrolling measures nothing.
+            self._present = moment, self._measure(status)
+        own, filters = self._present[1]
+        samples = self._samples if own is None else [*self._samples, (status.steps_done + 1, own)]
+        series = np.stack([values for _, values in samples], axis=1)
         table = []
         for (label, _, group, _), values in zip(self._rows, series, strict=True):
             optimizer = (
                 "frozen" if group in status.frozen else type(status.optimizers[group]).__name__
             )
             table.append(LayerRow(label, optimizer, values))
-        return LayersData(tuple(table), _filters(model))
+        steps = np.array([step for step, _ in samples])
+        return LayersData(tuple(table), steps, filters, self.first.value)
 
 
 def _of_row(row: _Row, squares: dict[str, tuple[float, ...]]) -> tuple[float, float]:

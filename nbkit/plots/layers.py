@@ -1,29 +1,115 @@
-"""Each layer's health over time, and the first layer's filters."""
+"""Each layer's health over time, and the first layer's filters.
+
+Rows never shrink. If they do not all fit, some are shown, under a bar for every layer.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
 
 from nbkit.plots.drawing import Drawing
+from nbkit.plots.readout import printable
 from nbkit.plots.sheet import SMALL, Box, Sheet, number, shorten
 
 _HEADINGS = "gradient norm", "update / weight", "dead units"
+_DEAD = 2
+"""The column that is a share from 0 to 1. The others are logarithmic."""
+TITLE, FILTERS, BAR = 22, 40, 27
+"""The heights in pixels of the title, of the filters, and of each heading's bars."""
+LEAST_PITCH, MOST_PITCH = 16, 30
+ALWAYS_SHOWN = 16
+"""A live panel grows to show up to this many rows at once."""
+_ABOVE_ROWS = TITLE + 3 * BAR + 22
+"""Where the rows begin, under the bars."""
+LETTER = 5.7
 
 
 class LayerRow(NamedTuple):
     name: str
     optimizer: str
     series: np.ndarray
-    """Over time, a column for each of the three headings. NaN where there is no value."""
+    """For each step, a column for each of the three headings. NaN where there is no value."""
 
 
 class LayersData(NamedTuple):
     rows: tuple[LayerRow, ...]
+    steps: np.ndarray
     filters: np.ndarray | None
+    first: int
+    """The first row to show, if they do not all fit."""
+
+
+def least_height(count: int) -> int:
+    """Return the height that a panel needs for so many layers."""
+    if count <= ALWAYS_SHOWN:
+        return TITLE + count * LEAST_PITCH + FILTERS
+    return _ABOVE_ROWS + 10 * LEAST_PITCH + FILTERS
+
+
+def rows_shown(count: int, height: float) -> int:
+    if TITLE + count * LEAST_PITCH + FILTERS <= height:
+        return count
+    return min(max(int((height - _ABOVE_ROWS - FILTERS) // LEAST_PITCH), 1), count)
+
+
+def bars_box(width: float) -> Box:
+    return Box(112, TITLE, width - 118, 3 * BAR)
+
+
+def _text(column: int, value: float) -> str:
+    return "–" if np.isnan(value) else f"{value:.0%}" if column == _DEAD else number(value, 2)
+
+
+def _tail(name: str, most: int) -> str:
+    """Return a path shortened at its start, since its end tells it from its neighbours."""
+    return name if len(name) <= most else "…" + name[len(name) - max(most - 1, 1) :]
+
+
+class _Bars:
+    """The latest values of all layers, from the input on the left, and a frame around the rows."""
+
+    def __init__(self, sheet: Sheet, count: int, shown: int) -> None:
+        self._box = box = bars_box(sheet.width)
+        self._pitch, theme = box.width / count, sheet.theme
+        self._frame = Rectangle(
+            (0, box.top), shown * self._pitch, box.height + 1, fc=theme.grid, ec=theme.faint, lw=0.6
+        )
+        sheet.moves(sheet.add(self._frame))
+        self._parts = []
+        for column, heading in enumerate(_HEADINGS):
+            bottom, colour = box.top + (column + 1) * BAR, theme.colour(column)
+            sheet.add(Line2D([box.left, box.left + box.width], [bottom] * 2, c=theme.grid, lw=1))
+            sheet.text(4, bottom - 19, heading, size=SMALL, color=theme.faint)
+            bars = PolyCollection([], facecolors=colour, linewidths=0, snap=False)
+            span = sheet.text(4, bottom - 7, size=SMALL)
+            self._parts.append((sheet.moves(sheet.add(bars)), sheet.moves(span)))
+
+    def update(self, latest: np.ndarray, first: int) -> None:
+        box, pitch = self._box, self._pitch
+        self._frame.set_x(box.left + first * pitch)
+        for column, (bars, span) in enumerate(self._parts):
+            values = latest[:, column]
+            known = values[np.isfinite(values)]
+            ends = (_text(column, end(known)) for end in (np.min, np.max))
+            span.set_text(" to ".join(dict.fromkeys(ends)) if len(known) else "–")
+            (drawn,) = np.nonzero(np.isfinite(values) & (values > 0))
+            heights = values[drawn]
+            if column != _DEAD and len(drawn):
+                logs = np.log10(heights)
+                heights = 1 - 0.9 * (logs.max() - logs) / max(np.ptp(logs), 1)
+            left, bottom = (
+                box.left + drawn * pitch,
+                np.full(len(drawn), box.top + (column + 1) * BAR),
+            )
+            right, top = left + pitch - (pitch > 4), bottom - np.maximum((BAR - 4) * heights, 1)
+            corners = [(left, bottom), (left, top), (right, top), (right, bottom)]
+            bars.set_verts(list(np.transpose(corners, (2, 0, 1))))
 
 
 class LayersDrawing(Drawing[LayersData]):
@@ -33,34 +119,44 @@ class LayersDrawing(Drawing[LayersData]):
 
     def __init__(self, sheet: Sheet, data: LayersData) -> None:
         super().__init__(sheet, data)
-        faint, strip = (
-            {"size": SMALL, "color": sheet.theme.faint},
-            0 if data.filters is None else 40,
-        )
-        sheet.title("Layers")
-        left = 0.36 * sheet.width
+        theme, count = sheet.theme, len(data.rows)
+        faint: dict[str, Any] = {"size": SMALL, "color": theme.faint}
+        shown, strip = rows_shown(count, sheet.height), 0 if data.filters is None else FILTERS
+        self._bars = None if shown == count else _Bars(sheet, count, shown)
+        top = _ABOVE_ROWS if self._bars else TITLE
+        after_title = sheet.title("Layers") + 8
+        # One optimizer for all is named once, which leaves its column to the layers' names.
+        optimizers = {row.optimizer for row in data.rows}
+        remarks = [*optimizers] * (len(optimizers) == 1)
+        remarks += [f"all {count:,}, from the input on the left"] * (shown < count)
+        left = max(0.36 * sheet.width, min(sheet.width - 300, 0.45 * sheet.width))
+        room = (sheet.width if self._bars else left) - after_title
+        sheet.text(after_title, 11, shorten(" · ".join(remarks), int(room / LETTER)), **faint)
+        self._optimizer_room = 0 if len(optimizers) == 1 else min(max(map(len, optimizers)), 10)
+        names_end = left - 6 - self._optimizer_room * LETTER
+        self._name_room = int((names_end - 8) / LETTER)
         width, pitch = (
             (sheet.width - left) / 3,
-            min((sheet.height - 22 - strip) / len(data.rows), 30),
+            min((sheet.height - top - strip) / shown, MOST_PITCH),
         )
         for column, heading in enumerate(_HEADINGS):
-            sheet.text(left + column * width, 11, heading, **faint)
-        self._cells = []
-        for index, row in enumerate(data.rows):
-            top = 22 + index * pitch
-            sheet.text(4, top + pitch / 2, shorten(row.name, int(left / 10)), size=SMALL)
-            sheet.text(
-                0.56 * left, top + pitch / 2, shorten(row.optimizer, int(left / 13)), **faint
-            )
-            for column in range(3):
-                box = Box(left + column * width, top + 2, width - 52, pitch - 4)
-                line = sheet.moves(
-                    sheet.add(Line2D([], [], color=sheet.theme.colour(column), lw=1))
-                )
-                text = sheet.moves(
-                    sheet.text(box.left + box.width + 3, top + pitch / 2, size=SMALL)
-                )
-                self._cells.append((index, column, box, line, text))
+            sheet.text(left + column * width, top - 10, heading, **faint)
+        self._range = sheet.moves(sheet.text(4, top - 10, **faint))
+        self._lines, self._dots = [], []
+        for column in range(3):
+            lines = LineCollection([], colors=theme.colour(column), linewidths=1)
+            dots = Line2D([], [], ls="", marker="o", ms=2.5, mew=0, color=theme.colour(column))
+            self._lines.append(sheet.moves(sheet.add(lines)))
+            self._dots.append(sheet.moves(sheet.add(dots)))
+        self._rows = []
+        for place in range(shown):
+            y = top + (place + 0.5) * pitch
+            boxes = [
+                Box(left + c * width, y - pitch / 2 + 2, width - 52, pitch - 4) for c in range(3)
+            ]
+            texts = [sheet.text(4, y, size=SMALL), sheet.text(names_end, y, **faint)]
+            texts += [sheet.text(box.left + box.width + 4, y, size=SMALL) for box in boxes]
+            self._rows.append((boxes, list(map(sheet.moves, texts))))
         self._filters = sheet.moves(
             sheet.picture(Box(70, sheet.height - strip + 2, sheet.width - 76, strip - 4))
         )
@@ -69,17 +165,31 @@ class LayersDrawing(Drawing[LayersData]):
 
     def update(self, data: LayersData) -> None:
         self._filters.pixels = data.filters
-        for index, column, box, line, text in self._cells:
-            values = data.rows[index].series[:, column]
-            values = values[np.isfinite(values)]
-            if len(values) == 0:
-                line.set_data([], [])
-                text.set_text("–")
-                continue
-            heights = values  # The share of dead units, from 0 to 1. The others are logarithmic.
-            if column < 2:
-                logs = np.log10(np.maximum(values, 1e-12))
-                heights = 0.5 + (logs - (logs.max() + logs.min()) / 2) / max(np.ptp(logs), 1)
-            xs = np.linspace(box.left, box.left + box.width, len(values))
-            line.set_data(xs, box.top + box.height * (1 - heights))
-            text.set_text(f"{values[-1]:.0%}" if column == 2 else number(values[-1], 2))
+        shown = len(self._rows)
+        first = min(data.first, len(data.rows) - shown)
+        if self._bars:
+            self._bars.update(np.array([row.series[-1] for row in data.rows]), first)
+            self._range.set_text(f"{first + 1:,} to {first + shown:,}")
+        across = 1 - (data.steps[-1] - data.steps) / max(np.ptp(data.steps), 1)
+        curves: list[list[np.ndarray]] = [[], [], []]
+        for row, (boxes, (name, optimizer, *texts)) in zip(
+            data.rows[first:], self._rows, strict=False
+        ):
+            name.set_text(printable(_tail(row.name, self._name_room)))
+            if self._optimizer_room:
+                optimizer.set_text(printable(shorten(row.optimizer, self._optimizer_room)))
+            for column, (box, text) in enumerate(zip(boxes, texts, strict=True)):
+                values = row.series[:, column]
+                text.set_text(_text(column, values[-1]))
+                drawn = np.isfinite(values) & ((values > 0) | (column == _DEAD))
+                if not drawn.any():
+                    continue
+                heights = values[drawn]
+                if column != _DEAD:
+                    logs = np.log10(heights)
+                    heights = 0.5 + (logs - (logs.max() + logs.min()) / 2) / max(np.ptp(logs), 1)
+                points = box.left + box.width * across[drawn], box.top + box.height * (1 - heights)
+                curves[column].append(np.column_stack(points))
+        for lines, dots, drawn_curves in zip(self._lines, self._dots, curves, strict=True):
+            lines.set_segments(drawn_curves)
+            dots.set_data(*np.reshape([curve[-1] for curve in drawn_curves], (-1, 2)).T)

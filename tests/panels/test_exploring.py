@@ -254,7 +254,9 @@ def test_hidden_panels_ask_nothing_of_the_run_and_two_views_stay_in_step(opened)
     first.schedule.controls["learning_rate"].value = 0.01
     small.eventually(lambda: second.schedule.controls["learning_rate"].value == 0.01)
     run.stop()
-    assert (run._view.driver._loop.measured[0], len(run.edits)) == (1, 1)
+    measured = {step - 1 for step, _ in run._view.driver._loop.measured}
+    assert measured <= {0, *run._view.driver._loop.journal.keyframes}
+    assert (len(layers.shown.steps), len(run.edits)) == (1, 1)
 
 
 def test_the_report_is_one_file_with_names_as_text(tmp_path):
