@@ -10,6 +10,8 @@ from collections.abc import Hashable
 import ipywidgets as widgets
 
 from nbkit.base.tables import html_table
+from nbkit.panels.dashboard import Dashboard
+from nbkit.panels.table import Table
 from nbkit.panels.view import Message, Panel, button
 from nbkit.plots.curves import NOTHING, Curve
 from nbkit.plots.sheet import number, shorten
@@ -25,6 +27,8 @@ MOST_ROWS = 200
 
 class SweepPanel(Panel):
     """Shows every trial's curve, and the ranking. A sweep that ends a cell shows as this panel.
+
+    A click on a row opens that trial's dashboard under the table. It is the attribute `dashboard`.
 
     Args:
         sweep: A result of `nk.sweep`.
@@ -48,8 +52,45 @@ class SweepPanel(Panel):
         self.stop = button("Stop", "stop", lambda: self._in_background(sweep.stop))
         self.status = widgets.HTML().add_class("nbkit-status")
         self.notice = Message("notice")
-        self.ranking = widgets.HTML().add_class("nbkit-table")
-        self._open(widgets.HBox([self.stop, self.status]), self.notice, self.surface, self.ranking)
+        self.ranking = Table(lambda key: self._problem.attempt(lambda: self._clicked(int(key))))
+        self.dashboard: Dashboard | None = None
+        self._opened: Trial | None = None
+        self._heading, self._holder = widgets.HTML(layout={"flex": "1 1 0"}), widgets.VBox()
+        self.back = button("Close", "times", lambda: self._problem.attempt(self._close_trial))
+        self._title = widgets.HBox([self._heading, self.back], layout={"display": "none"})
+        top = widgets.HBox([self.stop, self.status])
+        self._open(top, self.notice, self.surface, self.ranking, self._title, self._holder)
+
+    def _clicked(self, number: int) -> None:
+        """Open a trial, or close it if it is open."""
+        trial = self._sweep.trials[number]
+        was_open = trial is self._opened and self.dashboard is not None
+        self._close_trial()
+        if was_open:
+            return
+        if trial.run is not None:
+            self.dashboard = Dashboard(trial.run)
+            self.dashboard._owned = True
+            self._holder.children = (self.dashboard,)
+        remark = " · it had not begun" * (trial.run is None)
+        remark = remark if trial.error is None else f" · {_failure(trial.error)}"
+        self._heading.value = f"<b>Trial {number}</b> · {html.escape(describe(trial) + remark)}"
+        self._opened, self.ranking.chosen, self._title.layout.display = trial, str(number), None
+
+    def _close_trial(self) -> None:
+        trial, dashboard = self._opened, self.dashboard
+        self._opened = self.dashboard = self.ranking.chosen = None
+        self._holder.children, self._title.layout.display = (), "none"
+        if dashboard is not None:
+            dashboard.close()
+        # Looking at a trial whose turn is over gave it a device again.
+        is_over = trial is not None and trial.state not in ("waiting", "running")
+        if trial and trial.run and is_over and trial.run.state != "running":
+            view_of(trial.run).driver.suspend()
+
+    def _release(self) -> None:
+        super()._release()
+        self._problem.attempt(self._close_trial)
 
     def _is_training(self) -> bool:
         return not self._sweep.done
@@ -79,7 +120,8 @@ class SweepPanel(Panel):
     def _describe(self, ranking: list[Trial], metric: str) -> None:
         sweep = self._sweep
         counts = (f"{n} {state}" for state, n in sorted(Counter(t.state for t in ranking).items()))
-        self.status.value = f"<b>{len(ranking)} trials</b> · {html.escape(' · '.join(counts))}"
+        summary = html.escape(" · ".join([*counts, "click a row to open it"]))
+        self.status.value = f"<b>{len(ranking)} trials</b> · {summary}"
         self.stop.disabled = sweep.done
         self.notice.say(status_of(sweep).notice)
         names = list(dict.fromkeys(name for trial in sweep.trials for name in trial.settings))
@@ -99,8 +141,9 @@ class SweepPanel(Panel):
         self.ranking.value = html_table(["trial", metric, *names, "steps", "state"], rows)
 
 
+def _failure(error: BaseException) -> str:
+    return f"failed: {type(error).__name__}: {error}"
+
+
 def _state(trial: Trial) -> str:
-    error = trial.error
-    return (
-        trial.state if error is None else shorten(f"failed: {type(error).__name__}: {error}", 160)
-    )
+    return trial.state if trial.error is None else shorten(_failure(trial.error), 160)
