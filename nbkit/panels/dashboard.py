@@ -15,6 +15,7 @@ from nbkit.panels.layers import LayerPanel
 from nbkit.panels.loader import LoaderPanel
 from nbkit.panels.loss import LossPanel
 from nbkit.panels.reconstruction import ReconstructionPanel
+from nbkit.panels.samples import SamplesPanel
 from nbkit.panels.schedule import SchedulePanel
 from nbkit.panels.timeline import TimelinePanel
 from nbkit.panels.toolbar import Toolbar
@@ -48,7 +49,9 @@ class Dashboard(View):
         self.layout.max_width = "1300px"
         self._family, self._root, self._saved = [run], run, forks.saved_forks(run)
         self._views: list[View] = []
-        self.tabs = widgets.ToggleButtons(options=["Loader", "Layers", "Latent", "Branches"])
+        self.tabs = widgets.ToggleButtons(
+            options=["Loader", "Samples", "Layers", "Latent", "Branches"]
+        )
         self.tabs.add_class("nbkit-tabs")
         self.tabs.observe(lambda _: self._show_tab(), "value")
         self.steering = widgets.Dropdown(description="steering", layout={"flex": "0 1 190px"})
@@ -70,6 +73,7 @@ class Dashboard(View):
         self.toolbar = self._keep(Toolbar(run, self._watched, self._acted, self._label))
         self._makers: dict[str, Callable[[], Panel]] = {
             "Loader": lambda: LoaderPanel(run, height=TAB_HEIGHT),
+            "Samples": lambda: SamplesPanel(run),
             "Layers": lambda: LayerPanel(run, height=TAB_HEIGHT),
             "Latent": lambda: LatentPanel(run, height=TAB_HEIGHT),
             "Branches": lambda: ComparePanel(self._compared, TAB_HEIGHT),
@@ -108,6 +112,11 @@ class Dashboard(View):
     def loader(self) -> LoaderPanel:
         """The `LoaderPanel`."""
         return self._panel("Loader")
+
+    @property
+    def samples(self) -> SamplesPanel:
+        """The panel of the hardest training images."""
+        return self._panel("Samples")
 
     @property
     def layers(self) -> LayerPanel:

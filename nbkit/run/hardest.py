@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from nbkit.nn.inference.predictor import Predictor
-from nbkit.run.analysis.validation import Preview
 from nbkit.run.view import RunView
 
 
@@ -24,7 +22,7 @@ class Ranking:
         self._recipe, self._device, overrides = run.recipe, run.device, run.overrides
         self._data, self._excluded = overrides.data(run.recipe), overrides.excluded
         self._names, self._weights = self._data.names(), tuple(overrides.loss_weights.items())
-        self._step, model = run.status.steps_done, run.model()
+        self.step, model = run.status.steps_done, run.model()
         with self._device.active():
             self._predictor = Predictor.for_copy(model, self._device)
 
@@ -32,26 +30,22 @@ class Ranking:
         with self._device.active():
             return self._predictor.scored(self._recipe.loss, x, y, self._weights)
 
-    def top(
-        self, count: int, progress: Callable[[int, int], object] = lambda done, total: None
+    def losses(
+        self, progress: Callable[[int, int], object] = lambda done, total: None
     ) -> list[tuple[str, float]]:
-        """Return the names and losses of the hardest images. `progress` may raise, to give up."""
+        """Return each image's name and loss, hardest first. `progress` may raise, to give up."""
         losses = []
         for index in range(len(self._names)):
             progress(index, len(self._names))
             name = self._names[index]
             if name not in self._excluded and (parts := self._data.parts_of(index)) is not None:
                 losses.append((name, self._scored(*parts)[1]))
-        return heapq.nlargest(count, losses, key=lambda row: _rank(row[1]))
+        return sorted(losses, key=lambda row: -_rank(row[1]))
 
-    def preview(self, names: Sequence[str]) -> Preview:
-        """Return, for each of some images that `top` gave, the crop with the highest loss."""
-        rows = []
-        for name in names:
-            parts = self._data.parts_of(self._names.find(name)[0])
-            assert parts is not None
-            crops = [(x, y, *self._scored(x[None], y[None])) for x, y in zip(*parts, strict=True)]
-            x, y, output, _ = max(crops, key=lambda crop: _rank(crop[3]))
-            rows.append((x, self._recipe.task.predictions(output)[0], y))
-        inputs, outputs, targets = map(np.stack, zip(*rows, strict=True))
-        return Preview(self._step, False, tuple(names), inputs, outputs, targets, self._recipe.task)
+    def worst_crop(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the input, the prediction and the target where an image's loss is highest."""
+        parts = self._data.parts_of(self._names.find(name)[0])
+        assert parts is not None
+        crops = [(x, y, *self._scored(x[None], y[None])) for x, y in zip(*parts, strict=True)]
+        x, y, output, _ = max(crops, key=lambda crop: _rank(crop[3]))
+        return x, self._recipe.task.predictions(output)[0], y

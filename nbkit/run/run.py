@@ -612,7 +612,7 @@ class Run:
             >>> name, loss = run.hardest(1)[0]
         """
         n = checks.integer("hardest: n", n, at_least=1)
-        return hardest.Ranking(self._view).top(n)
+        return hardest.Ranking(self._view).losses()[:n]
 
     def find_learning_rate(
         self, group: str | None = None, *, low: float = 1e-6, high: float = 10.0, steps: int = 100

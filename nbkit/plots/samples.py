@@ -1,0 +1,92 @@
+"""The training images with the highest loss, each above its target and its error."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.plots.drawing import Drawing
+from nbkit.plots.pictures import Display
+from nbkit.plots.sheet import SMALL, Box, Sheet, number
+
+COLUMNS = 4
+MARGIN = 18
+"""The room on the left for the rows' labels."""
+_TOP, _GAP, _CAPTION = 24, 3, 30
+
+
+class Sample(NamedTuple):
+    """An image's loss, and its crop with the highest loss."""
+
+    name: str
+    loss: float
+    x: np.ndarray
+    output: np.ndarray
+    target: np.ndarray
+
+
+class SamplesData(NamedTuple):
+    samples: tuple[Sample, ...]
+    excluded: frozenset[str]
+    caption: str
+    """What was measured or, if there are no samples yet, how far measuring is."""
+    display: Display
+
+
+def _shorten_middle(text: str, most: int) -> str:
+    """Keep both ends, as files of one folder tend to differ at the end."""
+    start = most // 3
+    return text if len(text) <= most else f"{text[:start]}…{text[start + 1 - most :]}"
+
+
+class SamplesDrawing(Drawing[SamplesData]):
+    @staticmethod
+    def layout(data: SamplesData) -> Hashable:
+        rows = tuple((s.name, repr(s.loss), s.name in data.excluded) for s in data.samples)
+        return rows, data.display
+
+    def __init__(self, sheet: Sheet, data: SamplesData) -> None:
+        super().__init__(sheet, data)
+        faint: dict[str, Any] = {"size": SMALL, "color": sheet.theme.faint}
+        sheet.title("Hardest images")
+        self._caption = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", **faint))
+        pitch = (sheet.width - MARGIN) / COLUMNS
+        side = min(pitch - 2 * _GAP, (sheet.height - _TOP - _CAPTION) / 3 - _GAP)
+        tops = [_TOP + row * (side + _GAP) for row in range(4)]
+        for column, sample in enumerate(data.samples):
+            middle = MARGIN + (column + 0.5) * pitch
+            for top, (label, shown) in zip(tops, _rows(sample, data.display).items(), strict=False):
+                if isinstance(shown, str):
+                    text = _shorten_middle(shown, int(pitch / 6))
+                    sheet.text(middle, top + side / 2, text, ha="center", size=SMALL)
+                else:
+                    sheet.picture(Box(middle - side / 2, top, side, side)).pixels = shown
+                if column == 0:
+                    sheet.text(9, top + side / 2, label, ha="center", rotation=90, **faint)
+            name = _shorten_middle(sample.name, int(pitch / 6.2))
+            loss = f"loss {number(sample.loss)}"
+            sheet.text(middle, tops[3] + 7, name, ha="center", size=SMALL)
+            if sample.name in data.excluded:
+                sheet.text(middle, tops[3] + 20, "excluded", ha="center", size=SMALL, weight="bold")
+            else:
+                sheet.text(middle, tops[3] + 20, loss, ha="center", **faint)
+
+    def update(self, data: SamplesData) -> None:
+        self._caption.set_text(data.caption)
+
+
+def _rows(sample: Sample, display: Display) -> dict[str, np.ndarray | str]:
+    """Return a sample's pictures by label. A vector, such as a class, is given as text."""
+    inputs, targets = display.scales(sample.x, sample.target)
+    rows: dict[str, np.ndarray | str] = {"input": inputs.rgb(sample.x)}
+    if sample.target.ndim == 1 and (targets.classes or sample.target.size <= 6):
+        return rows | {
+            "target": targets.value(sample.target),
+            "result": targets.value(sample.output),
+        }
+    rows["target"] = targets.rgb(sample.target)
+    if sample.output.shape == sample.target.shape or targets.classes:
+        return rows | {"error": targets.error(sample.output, sample.target)}
+    return rows | {"result": targets.rgb(sample.output)}
