@@ -27,7 +27,7 @@ from nbkit.run.run import branch_of
 
 COLUMN = 465
 """A guess at a column's width, until the browser says."""
-MOST_COMPARED = 6
+MOST_COMPARED = 11
 TAB_HEIGHT = 208
 
 

@@ -148,10 +148,11 @@ class LayerPanel(Panel):
         own = None
         if status.state != "running" and last != status.steps_done:
             with suppress(Exception):  # The run itself will report why it cannot take a step.
-                own = self._values(view.call(commands.TryStep()))
+                if (tried := view.call(commands.TryStep())) is not None:
+                    own = self._values(tried)
         if own is None and not self._samples:
             own = self._values(None)
-        model = view.model()
+        model = view.model(averaged=False)
         dead = dead_shares(model, self._batch, view.device)
         latest = self._samples[-1][1] if own is None else own
         latest[:, 2] = [dead.get(row.path, math.nan) for row in self._rows]

@@ -97,7 +97,7 @@ class SweepPanel(Panel):
 
     def _version(self) -> Hashable:
         sweep = self._sweep
-        trials = tuple((trial.state, steps_trained(trial)) for trial in sweep.trials)
+        trials = tuple((_state(trial), steps_trained(trial)) for trial in sweep.trials)
         return super()._version(), trials, sweep.done, status_of(sweep).notice
 
     def _curve(self, trial: Trial, key: str) -> Curve:
@@ -146,4 +146,7 @@ def _failure(error: BaseException) -> str:
 
 
 def _state(trial: Trial) -> str:
-    return trial.state if trial.error is None else shorten(_failure(trial.error), 160)
+    if trial.error is not None:
+        return shorten(_failure(trial.error), 160)
+    is_held = trial.state == "running" and trial.run is not None and trial.run.state == "paused"
+    return "paused: the sweep waits for it" if is_held else trial.state

@@ -1,75 +1,222 @@
-"""Several runs' loss curves and reconstructions, side by side."""
+"""Several runs' curves and reconstructions."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.lines import Line2D
 
 from nbkit.plots.curves import Curve, limits, time_axes
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.sheet import SMALL, Box, Sheet, shorten
+from nbkit.plots.sheet import SMALL, Box, Sheet, number, shorten
+from nbkit.plots.theme import DISTINCT
+
+LEAST_SIDE, MOST_SIDE = 140, 256
+"""Of a picture, in pixels. A live panel grows until its pictures are large enough."""
+GAP, CAPTION, KEY_HEIGHT, KEY_WIDTH = 6, 32, 16, 220
+LEAST_PLOT = 300, 170
+"""The width and the height that are kept for the curves."""
+LETTER = 5.6
+
+_TITLES = {
+    "loss": "Training loss",
+    "validation/loss": "Held-out loss",
+    "validation/psnr": "Held-out PSNR",
+    "validation/accuracy": "Held-out accuracy",
+}
 
 
 class ComparedRun(NamedTuple):
+    """One run, or several that differ only in seed."""
+
     label: str
     curve: Curve
-    output: np.ndarray
-    psnr: float | None
-    unit: str
+    """The mean over the seeds, as far as all have come."""
+    band: tuple[np.ndarray, np.ndarray]
+    """The lowest and the highest seed, at each point of the curve."""
+    rest: tuple[Curve, ...]
+    """The seeds that have gone further."""
+    seeds: Sequence[int]
+    output: np.ndarray | None = None
+    """The first seed's result, as 8-bit RGB."""
+    psnr: float | None = None
+    unit: str = ""
 
 
 class CompareData(NamedTuple):
     runs: tuple[ComparedRun, ...]
-    held_out: bool
-    """Whether the curves are of the validation loss."""
+    target: np.ndarray | None
+    metric: str
+    caveat: str
+    """Why the curves do not measure the same thing, if they do not."""
+    unit: str
+    """Of the time axis."""
     horizon: float
 
 
+class Arrangement(NamedTuple):
+    plot: tuple[float, float]
+    """The width and the height of the curves, which are at the top left."""
+    pictures: tuple[Box, ...]
+    keys: tuple[Box, ...]
+    """For the labels of the runs that have no picture."""
+
+
+def _counts(data: CompareData) -> tuple[int, int]:
+    pictures = sum(run.output is not None for run in data.runs)
+    return pictures + (data.target is not None), len(data.runs) - pictures
+
+
+def _grid(count: int, width: float, height: float) -> tuple[float, int]:
+    """Return the largest side at which so many pictures fit, and the most columns that give it."""
+    return max(
+        (
+            min(width / columns - GAP, height / math.ceil(count / columns) - CAPTION, MOST_SIDE),
+            columns,
+        )
+        for columns in range(1, count + 1)
+    )
+
+
+def _arranged(pictures: int, keys: int, width: float, height: float) -> Arrangement:
+    """Put the pictures beside the curves or under them, whichever makes them larger."""
+    across = max(int(width // KEY_WIDTH), 1)
+    top = max(height - math.ceil(keys / across) * KEY_HEIGHT, min(height, LEAST_PLOT[1]))
+    pitch = (width - 4) / across
+    places = tuple(
+        Box(4 + i % across * pitch, top + i // across * KEY_HEIGHT, pitch, KEY_HEIGHT)
+        for i in range(keys)
+    )
+    if not pictures:
+        return Arrangement((width, top), (), places)
+    beside = _grid(pictures, width - max(LEAST_PLOT[0], 0.4 * width), top - 4)
+    under = _grid(pictures, width - 4, top - LEAST_PLOT[1])
+    side, columns = max(beside, under)
+    side, rows = max(int(side), 8), math.ceil(pictures / columns)
+    if beside >= under:
+        left, upper = width - columns * (side + GAP), 4.0
+        plot = left, top
+    else:
+        left, upper = 4, top - rows * (side + CAPTION)
+        plot = width, upper - 4
+    boxes = (
+        Box(left + i % columns * (side + GAP), upper + i // columns * (side + CAPTION), side, side)
+        for i in range(pictures)
+    )
+    return Arrangement(plot, tuple(boxes), places)
+
+
+@functools.lru_cache(64)
+def _needed_height(pictures: int, keys: int, width: int, height: int) -> int:
+    while True:
+        _, boxes, places = _arranged(pictures, keys, width, height)
+        fits = all(box.top + box.height <= height for box in places[-1:])
+        if fits and all(box.width >= min(LEAST_SIDE, width // 2 - 2 * GAP) for box in boxes[:1]):
+            return height
+        height += 2
+
+
+def needed_height(data: CompareData, width: int, least: int) -> int:
+    """Return the height at which the pictures are large enough to judge."""
+    return _needed_height(*_counts(data), width, least)
+
+
+def _curves(data: CompareData) -> list[Curve]:
+    return [
+        curve
+        for run in data.runs
+        for curve in (*(Curve(run.curve.epochs, edge) for edge in run.band), *run.rest)
+    ]
+
+
+def _is_log(data: CompareData) -> bool:
+    return "loss" in data.metric and not any((c.values < 0).any() for c in _curves(data))
+
+
 def _span(data: CompareData) -> tuple[float, float]:
-    return limits((run.curve for run in data.runs), log=True, most=300)
+    if _is_log(data):
+        return limits(_curves(data), log=True, most=300)
+    # A score at step 0 is far from the rest, and would leave no room for their differences.
+    later = [c.values[c.epochs > 0] if len(c.values) > 2 else c.values for c in _curves(data)]
+    values = np.concatenate(later)
+    values = values[np.isfinite(values)]
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
+    step = 10.0 ** math.floor(math.log10((high - low) / 2 or abs(high) / 10 or 1))
+    return (math.ceil(low / step) - 1) * step, (math.floor(high / step) + 1) * step
+
+
+def _middle_shortened(text: str, most: int) -> str:
+    """Return a label with both its ends, since runs' labels tend to begin alike."""
+    head = max(most // 3, 1)
+    return text if len(text) <= most else f"{text[:head]}…{text[head + 1 - max(most, 4) :]}"
 
 
 class CompareDrawing(Drawing[CompareData]):
     @staticmethod
     def layout(data: CompareData) -> Hashable:
-        return tuple(run.label for run in data.runs), data.held_out, data.horizon, _span(data)
+        runs = tuple((run.label, len(run.seeds), run.output is None) for run in data.runs)
+        return runs, data.target is None, *data[2:], _span(data), _is_log(data)
 
     def __init__(self, sheet: Sheet, data: CompareData) -> None:
         super().__init__(sheet, data)
-        sheet.title("Held-out loss" if data.held_out else "Training loss")
-        count, room = len(data.runs), 0.5 * sheet.width
-
-        def side_for(columns: int) -> float:
-            return min(room / columns - 6, (sheet.height - 4) / math.ceil(count / columns) - 30)
-
-        columns = max(range(1, count + 1), key=side_for)
-        side, pitch = max(side_for(columns), 8), room / columns
-        axes = time_axes(sheet, data.horizon, _span(data), True, sheet.width - room)
+        theme = sheet.theme
+        faint: dict[str, Any] = {"size": SMALL, "color": theme.faint}
+        (width, height), boxes, keys = _arranged(*_counts(data), sheet.width, sheet.height)
+        left = sheet.title(shorten(_TITLES.get(data.metric, data.metric), int(width / 8))) + 6
+        has_bands = any(len(run.seeds) > 1 for run in data.runs)
+        remarks = filter(None, [data.caveat, "mean and range of seeds" * has_bands])
+        sheet.text(left, 11, shorten(" · ".join(remarks), int((width - left) / LETTER)), **faint)
+        span = _span(data)
+        axes = time_axes(sheet, data.horizon, span, _is_log(data), width, data.unit, bottom=height)
+        free_boxes, free_keys = iter(boxes), iter(keys)
+        self._target = None
+        if data.target is not None:
+            self._target = sheet.moves(sheet.picture(box := next(free_boxes)))
+            sheet.text(box.left, box.top + box.height + 9, "target", **faint)
         self._parts = []
         for index, run in enumerate(data.runs):
-            colour = sheet.theme.colour(index)
-            left = sheet.width - room + index % columns * pitch
-            top = 4 + index // columns * (side + 30)
-            sheet.add(Line2D([left, left + 8], [top + side + 8] * 2, color=colour, lw=3))
-            sheet.text(
-                left + 13, top + side + 8, shorten(run.label, int(pitch / 5.6) - 2), size=SMALL
+            colour, dashes = theme.colour(index), (3, 1.2) if index >= DISTINCT else ()
+            seeds, picture = f" · {len(run.seeds)} seeds" * (len(run.seeds) > 1), None
+            if run.output is None:
+                box = next(free_keys)
+                y, room = box.top + box.height / 2, box.width - 72
+                score = sheet.text(box.left + box.width - 10, y, ha="right", **faint)
+            else:
+                picture = sheet.moves(sheet.picture(box := next(free_boxes)))
+                y, room = box.top + box.height + 9, box.width - 20
+                score = sheet.text(box.left + 20, y + 12, **faint)
+            sheet.add(
+                Line2D([box.left + 1, box.left + 15], [y, y], c=colour, lw=2.5, dashes=dashes)
             )
-            self._parts.append(
-                (
-                    sheet.moves(axes.plot([], [], color=colour, lw=1.4)[0]),
-                    sheet.moves(sheet.picture(Box(left, top, side, side))),
-                    sheet.moves(
-                        sheet.text(left + 13, top + side + 20, size=SMALL, color=sheet.theme.faint)
-                    ),
-                )
-            )
+            label = _middle_shortened(run.label, int(room / LETTER) - len(seeds))
+            sheet.text(box.left + 20, y, label + seeds, size=SMALL)
+            band = PolyCollection([], facecolors=colour, linewidths=0, alpha=0.22)
+            rest = LineCollection([], colors=colour, linewidths=0.7)
+            for collection in band, rest:
+                axes.add_collection(sheet.moves(collection), autolim=False)
+            line = sheet.moves(axes.plot([], [], color=colour, lw=1.4, dashes=dashes, ms=3)[0])
+            self._parts.append((line, band, rest, picture, sheet.moves(score)))
 
     def update(self, data: CompareData) -> None:
-        for (line, picture, score), run in zip(self._parts, data.runs, strict=True):
-            line.set_data(*run.curve)
+        if self._target is not None:
+            self._target.pixels = data.target
+        for (line, band, rest, picture, score), run in zip(self._parts, data.runs, strict=True):
+            (times, values), (low, high) = run.curve, run.band
+            line.set_data(times, values)
+            line.set_marker("o" if len(values) < 3 else "")
+            rest.set_segments([np.column_stack(curve) for curve in run.rest])
+            if len(run.seeds) > 1:
+                outline = np.column_stack([np.r_[times, times[::-1]], np.r_[low, high[::-1]]])
+                band.set_verts([outline[np.isfinite(outline[:, 1])]])
+            if picture is None:
+                score.set_text(number(values[-1]) if len(values) else "")
+                continue
             picture.pixels = run.output
-            score.set_text("" if run.psnr is None else f"{run.psnr:.1f}{run.unit}")
+            texts = [f"seed {run.seeds[0]}"] * (len(run.seeds) > 1)
+            texts += [] if run.psnr is None else [f"{run.psnr:.1f}{run.unit}"]
+            score.set_text(": ".join(texts))

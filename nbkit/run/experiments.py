@@ -187,7 +187,7 @@ class Experiments(Sequence[Experiment]):
                 row.name,
                 f"{row.steps_done:,}",
                 *("" if math.isnan(v := latest(row.history, k)) else f"{v:.4g}" for k in scores),
-                *(_cell(row.settings.get(name, "")) for name in names),
+                *(settings.cell(row.settings.get(name, "")) for name in names),
                 *[_edits_cell(row.edits)] * has_edits,
             ]
             for row in rows
@@ -219,11 +219,6 @@ def _column(setting: str) -> str:
     return "loss function" if setting == "loss" else setting
 
 
-def _cell(value: Any, most: int = 32) -> str:
-    text = value if isinstance(value, str) else settings.written(value)
-    return text if len(text) <= most else text[: most - 1] + "…"
-
-
 def _written_edit(edit: Edit) -> str:
     return f"{edit.step}: {edit.call(settings.written)}"
 
@@ -231,14 +226,15 @@ def _written_edit(edit: Edit) -> str:
 def _edits_cell(edits: Sequence[Edit]) -> str:
     """Return the last edit, which is what tells a fork from its run."""
     earlier = f" and {len(edits) - 1:,} before" * (len(edits) > 1)
-    return _cell(_written_edit(edits[-1]), 48) + earlier if edits else ""
+    return settings.cell(_written_edit(edits[-1]), 48) + earlier if edits else ""
 
 
 def _place(path: Path, folder: Path) -> str:
     """Return where a checkpoint is under a folder. An autosave is called as its directory is."""
     if path.name != AUTOSAVE:
         return path.relative_to(folder).with_suffix("").as_posix()
-    return folder.name if path.parent == folder else path.parent.relative_to(folder).as_posix()
+    place = path.parent.relative_to(folder)
+    return place.as_posix() if place.parts else folder.name
 
 
 def _checkpoints(folder: Path, skipped: dict[str, str]) -> Iterator[Path]:

@@ -259,6 +259,12 @@ def test_hidden_panels_ask_nothing_of_the_run_and_two_views_stay_in_step(opened)
     assert (len(layers.shown.steps), len(run.edits)) == (1, 1)
 
 
+def test_a_preset_takes_ema_and_its_report_says_so(tmp_path):
+    run = nk.preset("denoise", small.pictures(4, 40, 40), size=16, ema=0.75)
+    run.report(tmp_path / "report.html")
+    assert "<td>ema</td><td>0.75" in (tmp_path / "report.html").read_text()
+
+
 def test_the_report_is_one_file_with_names_as_text(tmp_path):
     model = nk.Sequential(nk.Conv(3, 1, name="<script>"))
     run = nk.Run(model, small.crops(), nk.MultiOptimizer({"<script>": nk.Adam()}), name='<script>"')

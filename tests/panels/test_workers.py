@@ -93,3 +93,51 @@ def test_the_sweep_panel_has_every_curve_and_the_ranking(opened):
     assert "7 done · 1 failed" in panel.status.value
     (axes,) = panel.figure().axes
     assert (len(axes.lines), len(axes.collections[0].get_segments())) == (5, 3)
+
+
+def click_row(panel, number):
+    panel.ranking._handle_custom_msg({"kind": "row", "key": str(number)}, [])
+    assert panel._problem.value == ""
+
+
+def test_a_row_opens_its_trial_after_the_workers_have_let_it_go(cluster, opened):
+    sweep = nk.sweep(lambda r: small.run(nk.Adam(r)), {"r": [0.01, -1]}, steps=10, on=cluster)
+    with pytest.warns(UserWarning, match="1 of 2 trials failed"):
+        sweep.wait()
+    panel = opened(nk.SweepPanel(sweep))
+    click_row(panel, 0)
+    board = panel.dashboard
+    board.refresh()
+    assert (board.run, board.reconstructions.shown.step) == (sweep.trials[0].run, 10)
+    assert np.isfinite(board.layers.shown.rows[0].series[-1, 0])
+    click_row(panel, 1)
+    assert (board.run, panel.dashboard) == (None, None)
+    assert "failed: ValueError" in panel._heading.value
+
+
+def test_a_trial_that_is_paused_in_its_dashboard_says_that_the_sweep_waits(opened):
+    sweep = nk.sweep(lambda r: small.run(nk.Adam(r)), {"r": [1e-4]}, steps=10**8)
+    panel = opened(nk.SweepPanel(sweep))
+    small.eventually(lambda: (run := sweep.trials[0].run) and run.steps_done)
+    click_row(panel, 0)
+    panel.dashboard.toolbar.pause.click()
+    panel.refresh()
+    assert "paused: the sweep waits for it" in panel.ranking.value
+    sweep.stop()
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_the_loader_panel_follows_a_new_batch_size(cluster, opened, is_remote):
+    with cluster.session("sizes") as session:
+        run = small.run(on=session if is_remote else None)
+        run.step(3)
+        panel = opened(nk.LoaderPanel(run))
+        before = panel.shown.slots[0].nbytes
+        run.set_data(batch_size=6)
+        small.eventually(lambda: panel.refresh() or panel.shown.slots[0].state == "ready")
+        assert panel.shown.slots[0].nbytes == before * 6 // 4
+        panel.slot.value = 0
+        panel._look_at_crop(5)
+        panel.refresh()
+        assert len(panel.shown.slot.samples[0]) == 6
+        assert panel.shown.source.name.startswith("image")

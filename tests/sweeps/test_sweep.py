@@ -4,6 +4,7 @@ import signal
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import nbkit as nk
@@ -212,3 +213,19 @@ def test_a_random_search_is_seeded_and_repeats_nothing():
 def test_wrong_arguments_are_named(grid, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nk.sweep(make_run, grid, steps=10, **options)
+
+
+def test_the_results_go_into_pandas_and_a_trial_is_scored_by_its_averaged_weights(on):
+    def make(steps, ema):
+        return make_run(0.01 * steps, ema=ema)
+
+    sweep = nk.sweep(make, {"steps": [1], "ema": [None, 0.9, 7]}, steps=10, on=on)
+    with pytest.warns(UserWarning, match="1 of 3 trials failed"):
+        sweep.wait()
+    frame = pd.DataFrame(sweep.to_dict())
+    assert list(frame) == ["trial", "settings.steps", "ema", "score", "steps", "state", "error"]
+    assert list(frame["steps"]) == [10, 10, 0]
+    assert frame["error"][2].startswith("ValueError: ema must be")
+    (averaged := make(1, 0.9)).fit(10, progress=False)
+    assert frame["score"][0] != frame["score"][1] == averaged.history["validation/loss"][-1]
+    small.assert_same_weights(sweep.trials[1].run.ema_model, averaged.ema_model)

@@ -81,6 +81,7 @@ def page(name: str | None, recipe: Recipe, status: Status, history: History, sho
         *((name, getattr(value, "__name__", value)) for name, value in settings.items()),
         *((f"optimizer {group}", as_code(o)) for group, o in recipe.optimizer.mapping.items()),
         ("loss", repr(recipe.loss)),
+        *[("ema", f"{recipe.ema} (scores and pictures use the average)")] * bool(recipe.ema),
         ("seed", recipe.seed),
         ("device", status.device),
     ]

@@ -22,6 +22,7 @@ T = TypeVar("T")
 LONGEST_TEXT = 200
 """A longer text, such as a converted module's graph, is replaced by its hash."""
 _DERIVED = "input_shape", "encoding"
+_ONLY_FOR_TRAINING = "augment", "shuffle", "steps_per_epoch"
 
 
 class Settings(NamedTuple):
@@ -33,20 +34,25 @@ class Settings(NamedTuple):
     """A hash of the source of each of the user's own classes and functions."""
     start: str
     """A hash of the weights at step 0."""
+    held_out: str
+    """A hash of all that decides which examples validation scores."""
 
     @classmethod
     def stored(cls, saved: Checkpoint) -> Settings:
         document, start = saved.document, _weights_hash(saved.arrays("initial"))
-        tree = _tree(document["recipe"], saved.data("data"), saved.data("validation"))
-        return cls(tree, document["types"], start)
+        data, validation = _data(saved.data("data")), _data(saved.data("validation"))
+        tree = _tree(document["recipe"], data, validation)
+        return cls(tree, document["types"], start, _held_out_hash(validation))
 
     @classmethod
     def of(cls, recipe: Recipe) -> Settings:
         """Return a live run's settings. Raise TypeError or ValueError if it cannot be stored."""
-        data = map(checkpoint.describe_data, (recipe.data, recipe.validation))
+        data = _data(checkpoint.describe_data(recipe.data))
+        validation = _data(checkpoint.describe_data(recipe.validation))
         sources = {code.name_of(t): code.fingerprint(t) for t in checkpoint.own_types(recipe)}
-        tree = _tree(checkpoint.describe(recipe), *data)
-        return cls(tree, sources, _weights_hash(state_views(recipe.model)))
+        tree = _tree(checkpoint.describe(recipe), data, validation)
+        start = _weights_hash(state_views(recipe.model))
+        return cls(tree, sources, start, _held_out_hash(validation))
 
     def flat(self) -> dict[str, Any]:
         """Return each setting by its dotted name. An object's value is its class's name."""
@@ -110,6 +116,12 @@ def written(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
 
+def cell(value: Any, most: int = 32) -> str:
+    """Return a setting's value for a table or a label."""
+    text = value if isinstance(value, str) else written(value)
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """Return the items with equal keys together, in the order in which they first come."""
     groups = defaultdict[Hashable, list[T]](list)
@@ -129,6 +141,12 @@ def _weights_hash(weights: Mapping[str, np.ndarray]) -> str:
     return digest.hexdigest()[:8]
 
 
+def _held_out_hash(validation: Json | None) -> str:
+    content = {k: v for k, v in (validation or {}).items() if k not in _ONLY_FOR_TRAINING}
+    # Of images, a number of batches is scored. Of other data, a number of samples.
+    return _hash(content if "images" in content else content | {"batch_size": None})
+
+
 def _tree(recipe: Json, data: Json | None, validation: Json | None) -> Json:
     rest = {key: value for key, value in recipe.items() if key not in _DERIVED}
     tree = {"model": rest.pop("model")}
@@ -136,13 +154,13 @@ def _tree(recipe: Json, data: Json | None, validation: Json | None) -> Json:
         tree[".".join(filter(None, ["model", path, name]))] = value
     for group, optimizer in rest.pop("optimizer")["mapping"].items():
         tree["optimizer" if group == "default" else f"optimizer[{group}]"] = optimizer
-    tree |= {"loss": _loss(rest.pop("loss")), "data": _data(data), "validation": _data(validation)}
+    tree |= {"loss": _loss(rest.pop("loss")), "data": data, "validation": validation}
     if tree["validation"] is not None:  # Held-out images get the training data's settings.
         tree["validation"] = {
             key: value
             for key, value in tree["validation"].items()
             if key in ("type", "images", "targets", "x", "y")
-            or (key != "steps_per_epoch" and value != tree["data"].get(key))
+            or (key not in _ONLY_FOR_TRAINING and value != tree["data"].get(key))
         }
     return tree | {key: value for key, value in rest.items() if key not in tree}
 
