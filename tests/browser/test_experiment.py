@@ -39,7 +39,7 @@ def test_clicks_exclude_images_weigh_the_loss_and_open_a_trial(lab):
         notebook.until("run.steps_done == 0 and run.edits")
         assert notebook.value("run.excluded") == sorted(hardest[:2]) == ["image 2", "image 5"]
 
-        page.get_by_label("more").check()
+        page.get_by_role("checkbox", name="more").check()
         weight = page.get_by_label("l1", exact=True)
         weight.fill("0.25")
         weight.press("Enter")
