@@ -20,7 +20,7 @@ TESTS = [OPERATIONS, "tests/backend/test_plan.py", "tests/nn/test_layers.py"]
 TESTS += ["tests/data/test_loader.py", "tests/run/test_training.py", "tests/nn/test_own_code.py"]
 TESTS += ["tests/graph/test_functions.py", "tests/graph/test_random_graphs.py"]
 TESTS += ["tests/cuda/test_cropping.py", "tests/cuda/test_pytorch.py"]
-TESTS += ["tests/run/test_steering.py"]
+TESTS += ["tests/run/test_steering.py", "tests/nn/test_ignoring.py"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 PYTEST += ["-p", "scripts.gpu_checks"]
 CUDA_VARIANTS = "cuda,cuda-fma,cuda-reference"

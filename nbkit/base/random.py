@@ -28,6 +28,7 @@ class Purpose(IntEnum):
     NOISE_LEVEL = 8
     CHANNELS = 9
     DATASET = 10
+    ANCHORS = 11
 
 
 class _Sources(threading.local):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import copy
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from nbkit.data.images import Entry, ImageSet
 from nbkit.data.lineage import Lineage
 from nbkit.data.loader import GPULoader
 from nbkit.data.origins import Page
-from nbkit.data.source import Batches
+from nbkit.data.source import Batches, are_equal
 from nbkit.data.units import Units
 
 
@@ -28,7 +29,8 @@ class DataView:
         self.x_shape, self.y_shape = batches.x_shape, batches.y_shape
         self.preprocessing, self.dry_run = batches._preprocessing, batches._dry_run
         self.has_targets, self.forms = batches._has_targets, batches._forms
-        self.has_classes = batches._has_classes
+        self.has_classes, self.may_ignore = batches._has_classes, batches._may_ignore
+        self.self_supervised = batches.self_supervised
         self.settings, self.overridden_axes = batches._settings, batches._overridden_axes
         self.make, self.whole = batches._make, batches._whole
         self.examples, self.previews = batches._examples, batches._previews
@@ -87,12 +89,12 @@ def why_batches_differ(data: DataView, step: int, seed: int) -> list[str]:
         more = f" and {len(changed) - 3:,} more" * (len(changed) > 3)
         return [f"files have changed since they were read: {', '.join(changed[:3])}{more}"]
     if data.forms is not None:
-        is_pure = all(map(np.array_equal, data.make(step, seed), data.make(step, seed)))
+        is_pure = are_equal(data.make(step, seed), data.make(step, seed))
         return ["the Dataset's samples have changed" if is_pure else "the Dataset is impure"]
     reasons = []
     if (transform := data.preprocessing.transform) is not None:
         name = f"the transform {code.name_of(transform)}"
-        if not all(map(np.array_equal, data.make(step, seed), data.make(step, seed))):
+        if not are_equal(data.make(step, seed), data.make(step, seed)):
             return [f"{name} is impure: it must take all its random numbers from its rng"]
         reasons.append(f"{name} reads a value that has changed")
     if data.images is None or any(entry.origin.location() is None for entry in entries):
@@ -116,6 +118,17 @@ def entries_of(images: ImageSet) -> tuple[Entry, ...]:
 def page_of(images: ImageSet, entry: Entry) -> Page:
     """Return the stack that an image is in, and its position there."""
     return images._page(entry)
+
+
+def subset(images: ImageSet, indices: Sequence[int]) -> ImageSet:
+    """Return the images at some ascending positions, with their targets."""
+    return images if len(indices) == len(images) else images._subset(indices)
+
+
+def without_targets(images: ImageSet) -> ImageSet:
+    inputs = copy.copy(images)
+    inputs.targets = None
+    return inputs
 
 
 def lineage_of(images: ImageSet) -> Lineage | None:

@@ -35,7 +35,7 @@ class Arrays(Batches):
 
     Args:
         x: The inputs: (samples, height, width, channels), the same without channels, or vectors.
-        y: The targets, one for each input. By default, the inputs.
+        y: The targets, one for each input. By default, the inputs. A NaN counts in no loss.
         batch_size: The number of samples in a batch.
         shuffle: Take the samples in a new order in each pass.
         normalize: What is mapped to 0..1, as for `Crops`.
@@ -62,7 +62,7 @@ class Arrays(Batches):
     ) -> None:
         checks.no_other_arguments(Arrays.__init__, unknown)
         self.x = _samples("Arrays: x", x)
-        self.y = self.x if y is None else _samples("Arrays: y", y)
+        self.y = self.x if y is None else _samples("Arrays: y", y, may_have_gaps=True)
         if len(self.x) != len(self.y):
             raise ValueError(
                 f"Arrays: x has {len(self.x)} samples but y has {len(self.y)}. They must match."
@@ -79,6 +79,8 @@ class Arrays(Batches):
         self.batch_size = checks.integer("Arrays: batch_size", batch_size, at_least=1)
         self.shuffle = checks.flag("Arrays: shuffle", shuffle)
         self._has_targets, self._shuffler = self.y is not self.x, Shuffler(len(self.x))
+        if self._has_targets and self.y.dtype.kind == "f":
+            self._has_gaps = isinstance(self.y, np.memmap) or bool(np.isnan(self.y.min()))
         if isinstance(normalize, Preprocessing):  # That of the training data.
             self._set_preprocessing(normalize.inputs, normalize.targets, transform)
         else:
@@ -99,7 +101,7 @@ class Arrays(Batches):
 
     def _has_classes(self) -> bool:
         if self.y.dtype.kind == "f":
-            return self._has_targets and not (self.y % 1).any()
+            return self._has_targets and not (self.y % 1 > 0).any()
         return self._preprocessing.targets.mask or not _is_scaled(self.y)
 
     def _in_units(self, inputs: Units, targets: Units) -> Self:
@@ -232,7 +234,9 @@ def _fit_units(array: np.ndarray, choice: Any, are_targets: bool) -> Units:
         choice = None if normalization.is_fitted(choice) else choice
     if choice is True:
         rows = _fitted_rows(array)
-        low, high = _floats(np.array([[rows.min(), rows.max()]], sample.dtype))[0].tolist()
+        low, high = _floats(np.array([[np.nanmin(rows), np.nanmax(rows)]], sample.dtype))[
+            0
+        ].tolist()
         sample = replace(sample, low=low, high=high)
     scaling = normalization.resolve("Arrays: normalize", choice, sample, units.full, channels)
     return replace(units, range=scaling)
@@ -248,7 +252,7 @@ def _divisor(array: np.ndarray, units: Units) -> int | None:
     return None if full_scale(array.dtype) == units.full else units.divisor(_sample(array))
 
 
-def _samples(label: str, values: Any) -> np.ndarray:
+def _samples(label: str, values: Any, may_have_gaps: bool = False) -> np.ndarray:
     try:
         array = values if isinstance(values, np.memmap) else np.asarray(values)
     except ValueError:
@@ -261,12 +265,14 @@ def _samples(label: str, values: Any) -> np.ndarray:
             f"features), but is {array.dtype} of shape {array.shape}."
         )
     if array.dtype.kind == "f" and not isinstance(array, np.memmap):
-        finite = np.isfinite(array).reshape(len(array), -1).all(axis=1)
-        if not finite.all():
+        wrong = np.isinf(array) if may_have_gaps else ~np.isfinite(array)
+        if (rows := wrong.reshape(len(array), -1).any(axis=1)).any():
             raise ValueError(
-                f"{label} has NaN or infinite values, first in sample {finite.argmin()}. "
-                "Replace or remove them."
+                f"{label} has {'NaN or ' * (not may_have_gaps)}infinite values, first in sample "
+                f"{rows.argmax()}. Replace or remove them."
             )
+        if may_have_gaps and np.isnan(array).all():
+            raise ValueError(f"{label} holds only NaN, so there is nothing to learn from.")
     return array
 
 

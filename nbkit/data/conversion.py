@@ -6,7 +6,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from nbkit.data import nodata, survey
+from nbkit.backend.windows import to_float
+from nbkit.data import labels, nodata, survey
 from nbkit.data.images import Entry, ImageSet
 from nbkit.data.origins import Origin
 from nbkit.data.pixels import full_scale
@@ -17,11 +18,15 @@ from nbkit.data.units import Units, converted
 class Converted:
     """The stored pixels of `images` as a model is trained on them.
 
-    Missing data is filled in, masks become 0 and 1, and counts in a file of another type than the
-    set's are rescaled. `notes` gathers warnings, as the threads that decode must not print.
+    Masks become 0 and 1, listed classes their numbers, and counts in a file of another type than
+    the set's are rescaled. Missing data is filled in or, `as_targets`, becomes NaN, as do ignored
+    pixels. `notes` gathers warnings, as the threads that decode must not print.
     """
 
-    def __init__(self, images: ImageSet, units: Units, notes: list[str]) -> None:
+    def __init__(
+        self, images: ImageSet, units: Units, notes: list[str], as_targets: bool = False
+    ) -> None:
+        self._as_targets = as_targets
         self._images, self._units, self._notes = images, units, notes
         self._changed: dict[int, bool] = {}
         self._divisors: dict[Origin, int | None] = {}
@@ -42,7 +47,7 @@ class Converted:
     def key(self, index: int) -> Hashable:
         """Return what the cache knows this image by."""
         entry = self._images._entries[index]
-        return (entry, self._units) if self._changed.get(index) else entry
+        return (entry, self._units, self._as_targets) if self._changed.get(index) else entry
 
     def _convert(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Return an image as it is stored and as it is trained on, which may be the same array."""
@@ -50,8 +55,14 @@ class Converted:
         pixels = original = self._images._stored(index)
         declared = survey.declared_nodata(self._images, entry)
         # A mask's background is often declared as no data.
-        missing = nodata.find(pixels, None if units.mask and declared == 0 else declared)
+        declared = None if units.mask and declared == 0 else declared
+        missing = nodata.find(pixels, declared, units.ignore if self._as_targets else None)
         divisor = None if units.mask else self._divisor(entry, pixels)
+        ignored = None
+        if self._as_targets and missing is not None:
+            pixels, ignored, missing = np.where(missing, 0, pixels), missing, None
+        if units.classes:
+            pixels = labels.class_numbers(pixels, ignored, units.classes, entry.name)
         pixels = converted(pixels, divisor, missing, units.seen[0] if units.seen else 0)
         peak = mask_peak(pixels) if units.mask else 0
         if peak and peak != full_scale(pixels.dtype):
@@ -61,6 +72,9 @@ class Converted:
                 f"The targets are masks of two values, but {entry.name} has others, and is taken "
                 "as a picture. Repair it, or read class numbers with target_mode='labels'."
             )
+        if ignored is not None:
+            pixels = to_float(pixels)
+            pixels[ignored] = np.nan
         return original, pixels
 
     def _divisor(self, entry: Entry, pixels: np.ndarray) -> int | None:

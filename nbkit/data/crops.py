@@ -16,22 +16,30 @@ from nbkit.backend.windows import Window, cut_windows, to_float
 from nbkit.base import checks, random
 from nbkit.base.arguments import Argument
 from nbkit.base.threads import cached_property
-from nbkit.data import normalization, survey
+from nbkit.data import neighbors, normalization
+from nbkit.data.anchors import Anchors
 from nbkit.data.arrays import Arrays
 from nbkit.data.find import as_images
 from nbkit.data.image_pairs import ImagePairs
-from nbkit.data.images import ImageSet, leave_out
 from nbkit.data.preprocessing import Noise, Preprocessing, Transform, checked_noise
 from nbkit.data.sampler import Draw, Sampler
 from nbkit.data.selection import ImageNames
 from nbkit.data.source import FIXED_SEED, Batches, Examples, Provenance, ReadStats
 from nbkit.data.units import Units
+from nbkit.data.usable import channels_of, fit_units, large_enough, paired, with_one_depth
 
 VALIDATION_BATCHES = 8
 VALIDATION_IMAGES = 32
 GRID = 4
 """An image's own loss is measured on up to this many windows down and across."""
-_LATER_DEFAULTS = {"noise_power": 1, "shuffle_channels": False, "sampling": "area"}
+_LATER_DEFAULTS = {
+    "noise_power": 1,
+    "shuffle_channels": False,
+    "sampling": "area",
+    "ignore": None,
+    "classes": None,
+    "self_supervised": False,
+}
 """These are stored only with other values, so that data still equals that of format 1."""
 
 
@@ -54,7 +62,14 @@ class Crops(Batches):
         shuffle_channels: Put each crop's channels in a random order. A model then keeps colours
             that its few training photos lack.
         sampling: "area" draws from each image in proportion to its pixels, and "uniform" from all
-            images equally often.
+            images equally often. "labels" does so too, and puts each crop on a labelled pixel. It
+            chooses half of those evenly among the classes, so that rare ones are seen.
+        ignore: A count in the targets' files, such as 255, that marks a pixel as unlabelled. It
+            becomes NaN, and a NaN in a target counts in no loss and no score.
+        classes: The values in the masks, such as `[0, 128, 255]`. They are trained on as classes
+            0, 1 and 2, and `restore` writes the values again.
+        self_supervised: Learn to denoise from noisy images alone. A crop takes every second pixel
+            of every second row, and its target is interpolated from the pixels between.
         steps_per_epoch: By default, enough crops to cover the pixels once.
         normalize: What is mapped to 0..1: with "percentile" nearly all of each channel, whatever
             hot pixels there are; with True the least and the greatest value; or `(low, high)`, in
@@ -69,7 +84,7 @@ class Crops(Batches):
 
     _fixed_settings = frozenset(
         {"images", "size", "targets", "noise", "noise_power", "scale", "shuffle_channels"}
-        | {"sampling", "normalize", "transform"}
+        | {"sampling", "ignore", "classes", "self_supervised", "normalize", "transform"}
     )
     _changeable: ClassVar[Mapping[str, Argument]] = {
         "noise": Argument(check=checked_noise),
@@ -90,6 +105,9 @@ class Crops(Batches):
         augment: bool = True,
         shuffle_channels: bool = False,
         sampling: str = "area",
+        ignore: float | None = None,
+        classes: Sequence[int] | None = None,
+        self_supervised: bool = False,
         steps_per_epoch: int | None = None,
         normalize: Any = None,
         transform: Transform | None = None,
@@ -103,25 +121,36 @@ class Crops(Batches):
         self.scale = checks.integer("Crops: scale", scale, at_least=1)
         self.augment = checks.flag("Crops: augment", augment)
         self.shuffle_channels = checks.flag("Crops: shuffle_channels", shuffle_channels)
-        self.sampling = checks.choice("Crops: sampling", sampling, ["area", "uniform"])
-        self.images = _paired(as_images(images), targets)
-        usable, self._too_small = large_enough(self.images, self.size, self.scale)
+        self.sampling = checks.choice("Crops: sampling", sampling, ["area", "uniform", "labels"])
+        self.self_supervised = checks.flag("Crops: self_supervised", self_supervised)
+        self.images = paired(as_images(images), targets, classes is not None)
+        if self.self_supervised and (self.images.targets is not None or self.scale > 1):
+            raise ValueError("Crops: self_supervised makes its own targets, at a scale of 1.")
+        self._stride = neighbors.STRIDE if self.self_supervised else 1
+        self._span = neighbors.span(self.size, self._stride)
+        usable, self._too_small = large_enough(self.images, self.size, self.scale, self._stride)
         # Held-out data is given the training data's `Preprocessing`, and takes its units from that.
         given = normalize if isinstance(normalize, Preprocessing) else None
         usable = with_one_depth(usable, given)
-        self._x_shape: Shape = height, width, _channels(usable)
+        self._x_shape: Shape = height, width, channels_of(usable)
         self._y_shape: Shape = (
             height * self.scale,
             width * self.scale,
-            _channels(usable.targets or usable),
+            channels_of(usable.targets or usable),
         )
         if self.shuffle_channels and self._x_shape[2] != self._y_shape[2]:
             raise ValueError(
                 f"Crops: shuffle_channels needs as many channels in the targets as in the inputs, "
                 f"but they have {self._y_shape[2]} and {self._x_shape[2]}. Leave it out."
             )
-        units = (given.inputs, given.targets) if given else _fit_units(usable, normalize)
-        self._pairs = ImagePairs(usable, self.scale, *units)
+        units = (
+            (given.inputs, given.targets)
+            if given
+            else fit_units(usable, normalize, ignore, classes)
+        )
+        self.ignore, self.classes = units[1].ignore, list(units[1].classes) or None
+        self._pairs = ImagePairs(usable, self.scale, *units, self.self_supervised)
+        self._has_gaps = self._pairs.has_gaps
         self._preprocessing = Preprocessing(
             *units, self.noise, transform, self.noise_power, self.shuffle_channels
         )
@@ -136,9 +165,10 @@ class Crops(Batches):
         if steps_per_epoch is None:
             steps_per_epoch = math.ceil(sum(areas) / (height * width * self.batch_size))
         self.steps_per_epoch = checks.integer("Crops: steps_per_epoch", steps_per_epoch, at_least=1)
-        if self.sampling == "uniform":
+        if self.sampling != "area":
             areas = [sum(areas) // len(areas)] * len(areas)
-        self._sampler = Sampler(areas, height * width)
+        anchors = Anchors(self._pairs, self._has_classes()) if sampling == "labels" else None
+        self._sampler = Sampler(areas, self._span, anchors)
         self._reported = self._noted = 0
 
     @property
@@ -159,7 +189,9 @@ class Crops(Batches):
     def _in_units(self, inputs: Units, targets: Units) -> Self:
         crops = copy.copy(self)
         crops._preprocessing = replace(self._preprocessing, inputs=inputs, targets=targets)
-        crops._pairs = ImagePairs(self._pairs.images, self.scale, inputs, targets)
+        crops._pairs = ImagePairs(
+            self._pairs.images, self.scale, inputs, targets, self.self_supervised
+        )
         return crops
 
     def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:
@@ -176,12 +208,16 @@ class Crops(Batches):
     def _grid(self) -> list[tuple[float, float]]:
         """Places for windows from edge to edge: enough to cover the largest image, or `GRID`."""
         largest = np.max(self._pairs.sizes, axis=0)
-        counts = np.minimum(np.ceil(largest / self.size), GRID).astype(int)
+        counts = np.minimum(np.ceil(largest / self._span), GRID).astype(int)
         downs, acrosses = (np.linspace(0, 1 - 2**-30, count).tolist() for count in counts)
         return [(down, across) for down in downs for across in acrosses]
 
     def _parts_of(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
-        draws = [(index, down, across, 0) for down, across in self._grid]
+        places = np.array(self._grid)
+        if (anchors := self._sampler.anchors) is not None:
+            which = (np.arange(len(places)) + 0.5) / len(places)
+            places = anchors.windows(np.full(len(places), index), which, places, self._span)
+        draws = [(index, down, across, 0) for down, across in places.tolist()]
         x, y = (np.empty((len(draws), *s), np.float32) for s in (self._x_shape, self._y_shape))
         is_readable = self._cut(draws, x, y)[0] == index
         return self._preprocessing.apply(x, y, FIXED_SEED, 0) if is_readable else None
@@ -209,7 +245,16 @@ class Crops(Batches):
         return (7 if self.size[0] == self.size[1] else 3) if self.augment else 0
 
     def _cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
-        """Fill `x` and `y`, and return which image each crop is from."""
+        """Fill `x` and `y` as for training, and return which image each crop is from."""
+        if (stride := self._stride) == 1:
+            return self._cut_whole(draws, x, y)
+        windows = np.empty((2, len(x), *self._span, x.shape[3]), np.float32)
+        images = self._cut_whole(draws, *windows)
+        x[...], y[...] = windows[:, :, ::stride, ::stride]
+        return images
+
+    def _cut_whole(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
+        """As `_cut`, with every pixel of each window."""
         scale = self.scale
         pairs = self._pairs.fetch({draw[0] for draw in draws}, self.workers)
         inputs: list[Window] = []
@@ -219,7 +264,7 @@ class Crops(Batches):
             index, source, _ = pairs[image]
             top, left = self._corner(index, down, across, height, width)
             inputs.append((source, top, left, turn & turns))
-        if scale == 1 and self._pairs.targets is self._pairs.images:
+        if all(source is target for _, source, target in pairs.values()):
             cut_windows(x, inputs, twin=y)
         else:
             cut_windows(x, inputs)
@@ -238,7 +283,7 @@ class Crops(Batches):
         index, pixels, _ = self._pairs.readable(image)
         if pixels.dtype != np.uint8:
             pixels = self._preprocessing.inputs.range.apply(to_float(pixels))
-        window = *self._corner(index, down, across, *self.size), *self.size
+        window = *self._corner(index, down, across, *self._span), *self._span
         return Provenance(self._pairs.images._entries[index].name, pixels, window)
 
     def _has_classes(self) -> bool:
@@ -267,6 +312,8 @@ class Crops(Batches):
             )
         task: dict[str, Any] = {"noise": self.noise, "scale": self.scale}
         task |= {"normalize": self._preprocessing, "transform": self._preprocessing.transform}
+        task |= {"classes": self.classes, "self_supervised": self.self_supervised}
+        task |= {"sampling": "labels"} if self.sampling == "labels" else {}
         try:
             return Crops(images, self.size, self.batch_size, **task)
         except ValueError as error:
@@ -287,20 +334,24 @@ class Crops(Batches):
         self, count: int, most_images: int, size: tuple[int, int], central: bool = False
     ) -> Examples:
         """Return windows that are spread evenly over at most `most_images` images."""
-        total = len(self._pairs.sizes)
-        used = min(total, most_images)
+        anchors = self._sampler.anchors
+        kept = np.delete(
+            np.arange(len(self._pairs.sizes)), list(anchors.unlabelled if anchors else ())
+        )
+        used, order = min(len(kept), most_images), np.arange(count)
+        images = kept[(order % used if central else order * used // count) * len(kept) // used]
         places = random.uniform(FIXED_SEED, random.Purpose.WINDOWS, 0, 2 * count).reshape(count, 2)
         if central:
             places = 0.15 + 0.7 * places
             places[:used] = 0.5
+        if anchors is not None:  # Previews show the rarest class, and validation favours none.
+            which = 1 - (order + 1) / (16 * count) if central else (order + 0.5) / (2 * count)
+            places = anchors.windows(images, which, places, size if central else self._span)
         x = np.empty((count, *size, self._x_shape[2]), np.float32)
         y = np.empty((count, *(side * self.scale for side in size), self._y_shape[2]), np.float32)
-        names = []
+        names, cut = [], self._cut_whole if central else self._cut
         for i, (down, across) in enumerate(places.tolist()):  # One image in memory at a time.
-            draw = i * used // count * total // used, down, across, 0
-            if central:
-                draw = i % used * total // used, down, across, 0
-            (index,) = self._cut([draw], x[i : i + 1], y[i : i + 1])
+            (index,) = cut([(int(images[i]), down, across, 0)], x[i : i + 1], y[i : i + 1])
             names.append(self._pairs.images._entries[index].name)
         return Examples(*self._preprocessing.apply(x, y, FIXED_SEED, 0), tuple(names))
 
@@ -325,74 +376,3 @@ class Crops(Batches):
             f"<Crops: batches of {self.batch_size} × {self.x_shape} → {self.y_shape} from "
             f"{len(self._pairs.sizes)} images, {self.steps_per_epoch} steps an epoch>"
         )
-
-
-def _paired(images: ImageSet, targets: Any) -> ImageSet:
-    if len(images) == 0:
-        raise ValueError("Crops: images is empty. Give a set with at least one image.")
-    if targets is None:
-        return images
-    return images.with_targets(as_images(targets, images.mode, images.axes))
-
-
-def large_enough(
-    images: ImageSet, size: tuple[int, int], scale: int
-) -> tuple[ImageSet, dict[str, str]]:
-    """Return the images that hold a crop of `size`, and the reason for each of the others."""
-    height, width = size
-    sizes = ImagePairs(images, scale).sizes
-    fits = [rows >= height and columns >= width for rows, columns in sizes]
-    if not any(fits):
-        side, index = max((min(sides), index) for index, sides in enumerate(sizes))
-        largest = images._entries[index]
-        fix = f"use size={side} or less" if side else "use larger images"
-        at_scale = f" at scale={scale}" if scale > 1 else ""
-        raise ValueError(
-            f"A crop of size {height}×{width}{at_scale} is larger than every image. The "
-            f"largest, {largest.name}, is {largest.height}×{largest.width}: {fix}."
-        )
-    too_small = {
-        entry.name: f"at {entry.height}×{entry.width} it is smaller than the crop"
-        for entry, fit in zip(images._entries, fits, strict=True)
-        if not fit
-    }
-    leave_out(too_small, images.strict)
-    lineage = None if too_small else images._lineage
-    return images._subset((i for i, fit in enumerate(fits) if fit), lineage), too_small
-
-
-def with_one_depth(images: ImageSet, training: Preprocessing | None = None) -> ImageSet:
-    """Give grey images three channels where mode="auto" has found colour ones beside them."""
-
-    def promoted(side: ImageSet, units: Units | None) -> ImageSet:
-        colour = any(entry.channels == 3 for entry in side._entries)
-        colour |= units is not None and units.kind == "colour"
-        return side._with_grey_as_rgb() if side.mode == "auto" and colour else side
-
-    result = promoted(images, training.inputs if training else None)
-    if images.targets is None:
-        return result
-    targets = promoted(images.targets, training.targets if training else None)
-    return result._paired(targets, images._lineage)
-
-
-def _fit_units(images: ImageSet, normalize: Any) -> tuple[Units, Units]:
-    label = "Crops: normalize"
-    for_inputs, for_targets = normalization.parse(label, normalize)
-    inputs = survey.fit_units(label, images, for_inputs)
-    if images.targets is not None:
-        return inputs, survey.fit_units(label, images.targets, for_targets, are_targets=True)
-    same = for_targets == for_inputs
-    return inputs, inputs if same else survey.fit_units(label, images, for_targets)
-
-
-def _channels(images: ImageSet) -> int:
-    first = images._entries[0]
-    for entry in images._entries:
-        if entry.channels != first.channels:
-            raise ValueError(
-                f"{first.name} has {first.channels} channels but {entry.name} has "
-                f"{entry.channels}. Train on files with the same channels, or read pictures with "
-                "mode='RGB' or mode='L'."
-            )
-    return first.channels

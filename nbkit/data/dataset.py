@@ -20,7 +20,7 @@ from nbkit.data.pixels import looks_channels_first
 from nbkit.data.preprocessing import DryRun, Preprocessing
 from nbkit.data.sampler import Shuffler
 from nbkit.data.selection import SampleNames
-from nbkit.data.source import FIXED_SEED, Batches, Examples, Form, ReadStats
+from nbkit.data.source import FIXED_SEED, Batches, Examples, Form, ReadStats, are_equal
 from nbkit.data.stages import stage
 from nbkit.data.statistics import Sample, spread
 from nbkit.data.units import UNIT, Units
@@ -71,6 +71,7 @@ class DatasetBatches(Batches):
         first, again = (self._read(indices, FIXED_SEED, 0) for _ in range(2))
         self._has_targets = len(first[0]) > 1
         x, y = first[0][0], first[0][-1]
+        self._has_gaps = self._has_targets and y.dtype.kind == "f"
         has_channels = y.ndim > 0 and not (
             y.shape == x.shape[1:] and (y.ndim > 1 or y.dtype.kind != "f")
         )
@@ -85,9 +86,11 @@ class DatasetBatches(Batches):
                 "channels. If they come last, move them to the front: x.permute(2, 0, 1)."
             )
         sides = self._stacked(indices, first)
-        self._means: list[float] | None = [float(side.mean(dtype=float)) for side in sides]
+        self._means: list[float] | None = [
+            float(np.nan_to_num(side).mean(dtype=float)) for side in sides
+        ]
         """Of the surveyed samples, by which the dataset is recognised again."""
-        if not all(map(np.array_equal, sides, self._stacked(indices, again))):
+        if not are_equal(sides, self._stacked(indices, again)):
             self._means = None
             checks.warn(
                 f"{self._name} gives other values each time, though every random generator was "
@@ -127,8 +130,8 @@ class DatasetBatches(Batches):
                     f"{self._name}[{index}] has the shapes {shapes}, but the first sample has "
                     f"{self._given}. Crop or resize all samples to one size."
                 )
-            for part in sample:
-                if not np.isfinite(part).all():
+            for side, part in enumerate(sample):  # A NaN in a target is a pixel to ignore.
+                if np.isinf(part).any() if side else not np.isfinite(part).all():
                     raise ValueError(f"{self._name}[{index}] has NaN or infinite values.")
                 if part.dtype.kind in "iu" and max(int(part.max()), -int(part.min())) > 2**24:
                     raise ValueError(
@@ -216,5 +219,9 @@ def _units(batch: np.ndarray, may_be_masks: bool) -> Units:
     shape: Shape = batch.shape
     sample = Sample.of(batch.reshape(-1, *(1, *shape[1:])[-2:]), batch.dtype)
     kind = {1: "grey", 3: "colour"}.get(shape[-1], "measured")
-    is_mask = may_be_masks and batch.ndim > 2 and set(np.unique(batch).tolist()) == {0, 1}
+    is_mask = (
+        may_be_masks
+        and batch.ndim > 2
+        and set(np.unique(batch[~np.isnan(batch)]).tolist()) == {0, 1}
+    )
     return Units(UNIT, "float32", (0.0, 1.0) if is_mask else sample.extent, kind, is_mask)

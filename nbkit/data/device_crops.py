@@ -87,13 +87,14 @@ class DeviceCrops:
                 self._upload(pairs)
         count = int(np.append(self._images[images, 0].all(axis=1), False).argmin())
         height, width, *places = np.moveaxis(self._images[images[:count]], -1, 0)
-        top = (down[:count] * (height - crops.size[0] + 1)).astype(np.int64)
-        left = (across[:count] * (width - crops.size[1] + 1)).astype(np.int64)
+        top = (down[:count] * (height - crops._span[0] + 1)).astype(np.int64)
+        left = (across[:count] * (width - crops._span[1] + 1)).astype(np.int64)
         turns, scale = turns[:count] & crops._turns, crops.scale
         table = np.empty((count, *self.shape), np.int64)
+        x, y = places[:3], places[3:]
         words = [
-            *walk(places[0], places[1], places[2], top, left, turns, crops.x_shape),
-            *walk(places[3], places[4], places[5], top * scale, left * scale, turns, crops.y_shape),
+            *walk(x[0], x[1], x[2], top, left, turns, crops.x_shape, crops._stride),
+            *walk(y[0], y[1], y[2], top * scale, left * scale, turns, crops.y_shape, crops._stride),
             self._seed,
             steps[:count, None],
         ]

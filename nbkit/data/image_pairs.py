@@ -5,11 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
 from nbkit.backend.windows import to_float
 from nbkit.base.interrupts import uninterrupted
+from nbkit.data import neighbors, survey
 from nbkit.data.conversion import Converted
 from nbkit.data.images import ImageSet, UnreadableImageError
 from nbkit.data.pairs import check_sizes
@@ -19,14 +21,31 @@ from nbkit.data.units import Units
 _AS_READ = Units()
 
 
+def usable_sizes(images: ImageSet, scale: int) -> list[tuple[int, int]]:
+    """Return the rows and columns of each input that its target covers, or raise if they differ."""
+    if images.targets is not None:
+        check_sizes(images, scale)
+    targets = images if images.targets is None else images.targets
+    return [
+        (min(x.height, y.height // scale), min(x.width, y.width // scale))
+        for x, y in zip(images._entries, targets._entries, strict=True)
+    ]
+
+
 class ImagePairs:
     """Whole inputs and their targets, `scale` times as large and aligned at the top left.
 
     Without targets an image is its own, and its input is shrunk from it if there is a scale.
+    With `self_supervised` each pixel of the target is interpolated from its neighbours.
     """
 
     def __init__(
-        self, images: ImageSet, scale: int, inputs: Units = _AS_READ, targets: Units = _AS_READ
+        self,
+        images: ImageSet,
+        scale: int,
+        inputs: Units = _AS_READ,
+        targets: Units = _AS_READ,
+        self_supervised: bool = False,
     ) -> None:
         self.images = images
         self.targets = images if images.targets is None else images.targets
@@ -36,25 +55,27 @@ class ImagePairs:
         self.excluded: Collection[int] = ()
         """The pairs that never take a damaged one's place."""
         self.notes: list[str] = []
-        self._units = targets
+        self._units, self._self_supervised = targets, self_supervised
+        self.has_gaps = targets.ignore is not None or survey.may_lack_data(self.targets)
+        """Whether a target may hold NaN."""
         self._inputs = self._targets = Converted(images, inputs, self.notes)
         if images.targets is not None:
-            self._targets = Converted(images.targets, targets, self.notes)
-            check_sizes(images, scale)
-        self.sizes = [
-            (min(x.height, y.height // scale), min(x.width, y.width // scale))
-            for x, y in zip(images._entries, self.targets._entries, strict=True)
-        ]
+            self._targets = Converted(images.targets, targets, self.notes, as_targets=True)
+        elif self.has_gaps:
+            self._targets = Converted(images, replace(inputs, ignore=targets.ignore), [], True)
+        self.sizes = usable_sizes(images, scale)
 
     def pair(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Return an input and its target as stored pixels."""
-        target = self._targets[index]
-        if self.targets is not self.images:
-            return self._inputs[index], target
-        if self.scale == 1:
-            return target, target
-        key = self.images._entries[index], self.scale, self._units
-        return self.images._cache.get(key, lambda: self._shrink(index, target)), target
+        source, cached = self._inputs[index], self.images._cache.get
+        entry = self.images._entries[index]
+        if self._self_supervised:
+            key = entry, "interpolated", self._units
+            return source, cached(key, lambda: neighbors.interpolated(self._targets[index]))
+        target = source if self._targets is self._inputs else self._targets[index]
+        if self.targets is not self.images or self.scale == 1:
+            return source, target
+        return cached((entry, self.scale, self._units), lambda: self._shrink(index, source)), target
 
     def fetch(
         self, indices: set[int], workers: int
@@ -77,9 +98,9 @@ class ImagePairs:
         with ThreadPoolExecutor(workers, "nbkit-decoder") as pool:
             return list(pool.map(self.readable, indices))
 
-    def _shrink(self, index: int, target: np.ndarray) -> np.ndarray:
+    def _shrink(self, index: int, image: np.ndarray) -> np.ndarray:
         height, width = self.sizes[index]
-        whole = to_float(target[: height * self.scale, : width * self.scale])
+        whole = to_float(image[: height * self.scale, : width * self.scale])
         return resize(whole, (height, width)).clip(min(whole.min(), 0), max(whole.max(), 1))
 
     def readable(self, index: int) -> tuple[int, np.ndarray, np.ndarray]:

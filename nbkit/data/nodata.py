@@ -9,12 +9,17 @@ _USUAL_VALUES = (-999, -9999, -32767, -32768, -99999, -999999, -(2**31))
 _HUGE = 1e19
 
 
-def find(pixels: np.ndarray, declared: float | None = None) -> np.ndarray | None:
+def find(
+    pixels: np.ndarray, declared: float | None = None, ignore: float | None = None
+) -> np.ndarray | None:
     """Return where stored pixels hold no data, or None if they all do.
 
     That is NaN, an infinity, the value that the file declares, or a usual value for the purpose
-    that lies far from all others.
+    that lies far from all others. It is also a pixel whose channels all equal `ignore`.
     """
+    if ignore is not None and (equal := (pixels == ignore).all(axis=-1, keepdims=True)).any():
+        others = find(pixels, declared)
+        return equal.repeat(pixels.shape[-1], axis=-1) if others is None else equal | others
     if pixels.dtype.kind == "u":
         missing = None if declared is None else pixels == declared
         return missing if missing is not None and missing.any() else None

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from nbkit.base import checks
 from nbkit.data import names
 from nbkit.data.find import as_images
 from nbkit.data.images import ImageSet
@@ -68,6 +69,26 @@ def get_pairs(
     pairs = left._paired(right._subset(outs[shared] for shared in ins), lineage)
     check_sizes(pairs, scale_of(pairs))
     _check_page_order(pairs)
+    return pairs
+
+
+def labelled_pairs(inputs: Any, masks: Any, axes: str | None) -> ImageSet:
+    """Return the pairs of the inputs that have a mask, and warn of any that have none."""
+    # A mask has no channels, whatever the image has.
+    planes = axes and axes.replace("C", "").replace("S", "")
+    left, right = as_images(inputs, "auto", axes), as_images(masks, "labels", planes)
+    if _is_one_file(inputs, left) and _is_one_file(masks, right):
+        return get_pairs(left, right, key=bool)
+    own, others = (
+        [names.split_page(key)[0] for key in keys]
+        for keys in names.shared_keys(left.names, right.names)
+    )
+    partnered = set(others)
+    kept = [index for index, key in enumerate(own) if key in partnered]
+    if not 0 < len(kept) < len(left):
+        return get_pairs(left, right)
+    pairs = get_pairs(left._subset(kept), right)
+    checks.warn(f"Only the {len(kept):,} of {len(left):,} images that have a mask are trained on.")
     return pairs
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from nbkit.base import random
 from nbkit.base.random import Purpose
+from nbkit.data.anchors import Anchors
 
 VERSION = 1
 """Stored with a run. Any change to what this module draws needs a new one."""
@@ -36,11 +37,20 @@ def _without(count: int, excluded: Collection[int]) -> np.ndarray:
 
 
 class Sampler:
+    """Draws windows of `size` anywhere or, given `anchors`, on labelled pixels."""
+
     def __init__(
-        self, areas: Sequence[int], crop_area: int, excluded: Collection[int] = ()
+        self,
+        areas: Sequence[int],
+        size: tuple[int, int],
+        anchors: Anchors | None = None,
+        excluded: Collection[int] = (),
     ) -> None:
-        self._given = areas, crop_area, excluded
-        self._kept = _without(len(areas), excluded)
+        self._given = areas, size, anchors, excluded
+        self._size, self.anchors, crop_area = size, anchors, size[0] * size[1]
+        self._kept = _without(len(areas), {*excluded, *(anchors.unlabelled if anchors else ())})
+        if not self._kept.size:
+            raise ValueError("No image with a labelled pixel is left to draw crops from.")
         areas = [areas[index] for index in self._kept.tolist()]
         area = np.asarray(areas, np.float64)
         mean = sum(areas) / len(areas)
@@ -55,7 +65,7 @@ class Sampler:
         return Sampler, self._given
 
     def without(self, excluded: Collection[int]) -> Sampler:
-        return Sampler(*self._given[:2], excluded) if excluded else self
+        return Sampler(*self._given[:3], excluded) if excluded else self
 
     def draws(self, seed: int, first: int, count: int) -> list[Draw]:
         columns = (column.tolist() for column in self.columns(seed, first, count))
@@ -81,7 +91,12 @@ class Sampler:
                 order, ends = self._walk(seed, number)
                 here = passes == number
                 images[here] = order[np.searchsorted(ends, within[here], "right")]
-        return self._kept[images], down, across, (8 * turn).astype(int)
+        images = self._kept[images]
+        if self.anchors is not None:
+            which = random.uniform(seed, Purpose.ANCHORS, block, BLOCK)
+            places = np.stack([down, across], axis=1)
+            down, across = self.anchors.windows(images, which, places, self._size).T
+        return images, down, across, (8 * turn).astype(int)
 
     def _shuffle(self, seed: int, number: int) -> tuple[np.ndarray, np.ndarray]:
         order = random.permutation(seed, Purpose.ORDER, number, len(self._weights))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -52,6 +52,11 @@ class ReadStats(NamedTuple):
     skipped: tuple[str, ...] = ()
 
 
+def are_equal(first: Iterable[np.ndarray], second: Iterable[np.ndarray]) -> bool:
+    """Return whether two batches are the same, in their ignored pixels too."""
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
+
+
 class Batches(ABC):
     """An endless series of batches, in which batch n depends only on the seed and n."""
 
@@ -73,6 +78,10 @@ class Batches(ABC):
     }
     """The settings that a run can change while it trains."""
     _offset = 0
+    _has_gaps = False
+    """Whether the stored targets may have pixels to ignore."""
+    self_supervised = False
+    """Whether the targets are as noisy as the inputs, so that there is no truth to score by."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_made = "_dry_run" in vars(self)
@@ -191,6 +200,12 @@ class Batches(ABC):
 
     def _provenance(self, n: int, seed: int, sample: int) -> Provenance | None:
         return None
+
+    @property
+    def _may_ignore(self) -> bool:
+        """Whether a target may hold NaN. If not, a step need not look for any."""
+        has_own_code = self._preprocessing.transform or type(self).fill is not Batches.fill
+        return bool(self._has_gaps or has_own_code)
 
     def _has_classes(self) -> bool:
         """Return whether the targets were given as class numbers or masks, in floats here."""

@@ -43,9 +43,15 @@ class Sample:
     """Whether any pixel holds no data."""
 
     @classmethod
-    def of(cls, pixels: np.ndarray, dtype: np.dtype, declared: float | None = None) -> Sample:
-        """Sample stored pixels, from a file of type `dtype` with the no-data value `declared`."""
-        missing = nodata.find(pixels, declared)
+    def of(
+        cls,
+        pixels: np.ndarray,
+        dtype: np.dtype,
+        declared: float | None = None,
+        ignore: float | None = None,
+    ) -> Sample:
+        """Sample stored pixels from a file of type `dtype`, apart from what `nodata.find` finds."""
+        missing = nodata.find(pixels, declared, ignore)
         step = math.isqrt(pixels.shape[0] * pixels.shape[1] // MOST_PIXELS) | 1  # Odd, for mosaics.
         rows, columns = (np.arange(0, side, step) for side in pixels.shape[:2])
         channels = []
@@ -146,8 +152,9 @@ def _without_outliers(values: np.ndarray, despeckled: np.ndarray) -> np.ndarray:
 def mask_peak(values: np.ndarray) -> float | None:
     """Return the value that stands for "yes", or 0 if none does, or None if this is no mask.
 
-    A mask holds only zero and one of 1, 255 and 65535.
+    A mask holds only zero and one of 1, 255 and 65535, and perhaps NaN.
     """
+    values = values[~np.isnan(values)] if values.dtype.kind == "f" else values
     peak = float(values.max(initial=0))
     is_mask = peak in (0, 1, 255, 65535) and ((values == 0) | (values == peak)).all()
     return peak if is_mask else None

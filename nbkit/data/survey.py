@@ -50,6 +50,18 @@ def stored_type(images: ImageSet, entry: Entry) -> np.dtype:
     return np.dtype(np.float32) if images.mode == "labels" else images._page(entry).stack.dtype
 
 
+def may_lack_data(images: ImageSet) -> bool:
+    """Return whether any file's header allows for pixels that hold no data."""
+    for entry in images._entries:
+        try:
+            stack = images._page(entry).stack
+        except Exception:  # A file that cannot be opened is reported when it is used.
+            return True
+        if stack.dtype.kind in "if" or stack.series.nodata is not None:
+            return True
+    return False
+
+
 def _decoded(images: ImageSet, most: int) -> Iterator[tuple[Entry, np.ndarray]]:
     """Yield evenly spaced images, with the next one in the place of any that cannot be read."""
     for first in spread(len(images), most):
@@ -64,9 +76,9 @@ def _decoded(images: ImageSet, most: int) -> Iterator[tuple[Entry, np.ndarray]]:
                 break
 
 
-def _are_masks(images: ImageSet, most: int) -> bool:
+def _are_masks(images: ImageSet, most: int, ignore: float | None) -> bool:
     for entry, pixels in _decoded(images, most):
-        missing = nodata.find(pixels, declared_nodata(images, entry))
+        missing = nodata.find(pixels, declared_nodata(images, entry), ignore)
         if mask_peak(pixels if missing is None else pixels[~missing]) is None:
             return False
     return True
@@ -90,10 +102,10 @@ def _are_grey(images: ImageSet) -> bool:
     return all((pixels == pixels[..., :1]).all() for _, pixels in _decoded(images, 16))
 
 
-def _pooled(images: ImageSet, most: int) -> Sample | None:
+def _pooled(images: ImageSet, most: int, ignore: float | None) -> Sample | None:
     """Sample the set, in the units of its first image."""
     samples = [
-        Sample.of(pixels, stored_type(images, entry), declared_nodata(images, entry))
+        Sample.of(pixels, stored_type(images, entry), declared_nodata(images, entry), ignore)
         for entry, pixels in _decoded(images, most)
     ]
     if not samples:
@@ -103,7 +115,13 @@ def _pooled(images: ImageSet, most: int) -> Sample | None:
     return Sample.joined([sample.divided(units.divisor(sample)) for sample in samples])
 
 
-def fit_units(label: str, images: ImageSet, choice: Any, are_targets: bool = False) -> Units:
+def fit_units(
+    label: str,
+    images: ImageSet,
+    choice: Any,
+    are_targets: bool = False,
+    ignore: float | None = None,
+) -> Units:
     """Return the units of a set, normalised by a choice from `normalization.parse`."""
     first, stacks = images._entries[0], []
     for index in spread(len(images), MOST_IMAGES):
@@ -117,14 +135,14 @@ def fit_units(label: str, images: ImageSet, choice: Any, are_targets: bool = Fal
     if first.channels == 1 or (is_paired and _are_grey(images)):
         kind = "grey"
     dtype = stored_type(images, stacks[0][0])
-    units = Units(UNIT, dtype.name, (0.0, 1.0), kind)
+    units = Units(UNIT, dtype.name, (0.0, 1.0), kind, ignore=ignore)
     size = max(entry.height * entry.width * entry.channels for entry in images._entries)
     most = MOST_IMAGES if choice is True else int(np.clip(MOST_PIXELS // size, 4, MOST_IMAGES))
-    if are_targets and _are_masks(images, most):
+    if are_targets and _are_masks(images, most, ignore):
         return replace(units, mask=True)
     if are_targets and images.mode == "labels":
         return replace(units, seen=None)
-    if are_targets and _are_two_valued(images):
+    if are_targets and ignore is None and _are_two_valued(images):
         checks.warn(
             f"The targets, such as {first.name}, have one colour on black. If they are masks, read "
             "them with target_mode='labels', or save them as black and white."
@@ -132,7 +150,7 @@ def fit_units(label: str, images: ImageSet, choice: Any, are_targets: bool = Fal
     needed = (
         dtype != np.uint8 or normalization.is_fitted(choice) or normalization.is_in_counts(choice)
     )
-    if sample := _pooled(images, most) if needed else None:
+    if sample := _pooled(images, most, ignore) if needed else None:
         units = replace(units, dtype=sample.dtype.name, seen=sample.extent)
     scaling = normalization.resolve(label, choice, sample, units.full, first.channels)
     return replace(units, range=scaling)

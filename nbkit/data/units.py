@@ -82,6 +82,10 @@ class Units:
     """What the files' channels were: "grey", "colour" or "measured"."""
     mask: bool = False
     """Whether these are masks, which are trained on as 0 and 1 whatever the files hold."""
+    ignore: float | None = None
+    """The count that marks a target's pixel as unlabelled."""
+    classes: tuple[int, ...] = ()
+    """The value that the files hold for each class, if the classes were listed."""
 
     @property
     def full(self) -> int:
@@ -89,12 +93,13 @@ class Units:
         return full_scale(self.dtype or np.float32)
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"range": self.range.to_json(), "seen": self.seen and list(self.seen)}
+        lists = {"seen": self.seen and list(self.seen), "classes": list(self.classes)}
+        return vars(self) | {"range": self.range.to_json()} | lists
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Units:
-        seen = fields["seen"] and tuple(fields["seen"])
-        return replace(cls(**fields), range=Range.of(*fields["range"]), seen=seen)
+        seen, classes = fields["seen"] and tuple(fields["seen"]), tuple(fields.get("classes", ()))
+        return replace(cls(**fields), range=Range.of(*fields["range"]), seen=seen, classes=classes)
 
     def divisor(self, sample: Sample) -> int | None:
         """Return what a file's counts are divided by to be in these units, or None to read it.

@@ -88,6 +88,14 @@ def check_targets(loss: Loss, outputs: int, targets: np.ndarray) -> None:
     loss._check_targets(targets, outputs)
 
 
+def ignored_classes(loss: Loss) -> tuple[int, ...]:
+    """Return the class numbers that PyTorch's losses in a loss are told to ignore."""
+    functions = (getattr(part, "function", None) for part, _ in loss._parts())
+    return tuple(
+        index for f in functions if (index := getattr(f, "ignore_index", None)) is not None
+    )
+
+
 def build_from(model: Layer, shape: Shape, state: Mapping[str, np.ndarray]) -> None:
     """Build a model with stored weights, without first drawing random ones."""
     if type(model).build is Layer.build:

@@ -16,7 +16,7 @@ from nbkit.base.arguments import Configurable, argument, find_callable, from_con
 from nbkit.functional.tensor import Operand, Tensor, node, traced
 from nbkit.graph.node import ShapeError, reshape
 from nbkit.graph.trace import Term, current
-from nbkit.nn import array_code
+from nbkit.nn import array_code, ignoring
 
 
 class Loss(Configurable):
@@ -80,13 +80,24 @@ class Loss(Configurable):
         """Return the loss as a tensor. `head` is that of the whole sum which this is a term of."""
         return array_code.loss_value(self, node(first(output)), node(target))
 
-    def _terms(self, output: Any, target: Tensor) -> dict[str, Term]:
+    def _value_ignoring(self, output: Any, target: Tensor, head: str | None) -> Any:
+        """As `_value`, without the targets that are NaN."""
+        if first(output).shape[:-1] != target.shape[:-1]:  # No output is known to belong to them.
+            return self._value(output, target, head)
+        counted = target == target
+        if first(output).shape != target.shape:
+            counted = ignoring.whole_pixels(counted)
+        output, target = ignoring.made_right(output, counted, head), F.where(counted, target, 0)
+        return node(self._value(output, target, head)) * node(ignoring.rescaling(counted))
+
+    def _terms(self, output: Any, target: Tensor, may_ignore: bool = False) -> dict[str, Term]:
         """Return the parts of the loss by name, given a model's output or its tuple of them."""
         shape = first(output).shape[1:]
         self._check_shapes(shape, target.shape[1:])
         head, terms = self._head(shape[-1] if shape else 1), {}
         for name, (loss, weight) in zip(term_names(self), self._parts(), strict=True):
-            value = reshape(node(loss._value(output, target, head)), ())
+            compute = loss._value_ignoring if may_ignore else loss._value
+            value = reshape(node(compute(output, target, head)), ())
             terms[name] = Term(value, value * weight, weight)
         return terms
 
@@ -96,9 +107,11 @@ class Loss(Configurable):
     def __call__(self, output: Any, target: Any) -> Any:
         """The mean loss of a batch: a number for NumPy arrays, and a tensor for tensors."""
 
+        has_gaps = isinstance(target, np.ndarray) and bool(np.isnan(target).any())
+
         @traced
         def total() -> Any:
-            terms = self._terms(Tensor(node(output)), Tensor(node(target))).values()
+            terms = self._terms(Tensor(node(output)), Tensor(node(target)), has_gaps).values()
             return functools.reduce(lambda a, b: a + b, (term.weighted for term in terms))
 
         return total() if current() else float(total())
@@ -118,6 +131,17 @@ def first(output: Any) -> Tensor:
 class _BuiltIn(Loss):
     """A loss on outputs and targets of one shape."""
 
+    def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
+        """Return the loss over the targets that are `counted`. The others are zero."""
+        raise NotImplementedError
+
+    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
+        return self._of(first(output), target, None, head)
+
+    def _value_ignoring(self, output: Any, target: Tensor, head: str | None) -> Any:
+        counted = target == target
+        return self._of(first(output), F.where(counted, target, 0), counted, head)
+
     def _check_shapes(self, output: Shape, target: Shape) -> None:
         if output == target:
             return
@@ -132,22 +156,33 @@ class _BuiltIn(Loss):
 class MSE(_BuiltIn):
     """The mean squared error."""
 
-    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
-        return F.mean((first(output) - target) ** 2)
+    def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
+        return ignoring.mean((output - target) ** 2, counted)
 
 
 class L1(_BuiltIn):
     """The mean absolute error."""
 
-    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
-        return F.mean(F.abs(first(output) - target))
+    def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
+        return ignoring.mean(F.abs(output - target), counted)
 
 
 class Charbonnier(_BuiltIn):
     """The mean of sqrt(error² + 0.001²): L1 with a smooth bottom."""
 
-    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
-        return F.mean(F.sqrt((first(output) - target) ** 2 + 1e-6))
+    def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
+        return ignoring.mean(F.sqrt((output - target) ** 2 + 1e-6), counted)
+
+
+class Huber(_BuiltIn):
+    """Half the squared error up to 1, and a line beyond, as `torch.nn.HuberLoss`.
+
+    For images in 0..1 that is the squared error, which a hot pixel cannot dominate.
+    """
+
+    def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
+        error = F.abs(output - target)
+        return ignoring.mean(F.where(error < 1, error**2 / 2, error - 0.5), counted)
 
 
 class BinaryCrossEntropy(_BuiltIn):
@@ -156,15 +191,15 @@ class BinaryCrossEntropy(_BuiltIn):
     def _head(self, outputs: int) -> str:
         return "sigmoid"
 
-    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
-        return F.mean(F.softplus(first(output)) - first(output) * target)
+    def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
+        return ignoring.mean(F.softplus(output) - output * target, counted)
 
     def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
-        if targets.min() < 0 or targets.max() > 1:
+        if (targets < 0).any() or (targets > 1).any():
             raise ValueError(
                 f"A loss on masks needs targets from 0 to 1, but they reach from "
-                f"{targets.min():g} to "
-                f"{targets.max():g}. Read black-and-white masks with mode='L'."
+                f"{np.nanmin(targets):g} to {np.nanmax(targets):g}. Read black-and-white masks "
+                "with mode='L'."
             )
 
 
@@ -185,16 +220,18 @@ class CrossEntropy(_BuiltIn):
         super()._check_shapes(output, (*target[:-1], output[-1]) if target[-1] == 1 else target)
 
     def _check_targets(self, targets: np.ndarray, outputs: int) -> None:
-        wrong = targets[(targets % 1 != 0) | (targets < 0) | (targets >= outputs)]
+        wrong = targets[(targets % 1 > 0) | (targets < 0) | (targets >= outputs)]
         if targets.shape[-1] == 1 and wrong.size:
             raise ValueError(
                 f"With {outputs} outputs targets must be class numbers from 0 to {outputs - 1}, "
-                f"but one is {wrong[0]:g}. Read masks with mode='labels', and give arrays as int."
+                f"but one is {wrong[0]:g}. Read masks with mode='labels', and give arrays as int. "
+                "If it means unlabelled, pass it to Crops as ignore=, or make it NaN."
             )
 
-    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
-        logits = first(output)
-        return F.mean(_by_class(target, logits) * F.log_softmax(logits)) * -logits.shape[-1]
+    def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
+        counted = None if counted is None else ignoring.whole_pixels(counted)
+        likelihoods = _by_class(target, output) * F.log_softmax(output)
+        return ignoring.mean(likelihoods, counted) * -output.shape[-1]
 
 
 def _by_class(target: Tensor, logits: Tensor) -> Tensor:
@@ -218,10 +255,12 @@ class Dice(_BuiltIn):
         like = BinaryCrossEntropy if targets.shape[-1] == outputs else CrossEntropy
         like()._check_targets(targets, outputs)
 
-    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
-        logits = first(output)
-        found = F.softmax(logits) if head == "softmax" else F.sigmoid(logits)
-        true, pixels = _by_class(target, logits), range(len(logits.shape) - 1)
+    def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
+        found = F.softmax(output) if head == "softmax" else F.sigmoid(output)
+        true, pixels = _by_class(target, output), range(len(output.shape) - 1)
+        if counted is not None:
+            counted = ignoring.whole_pixels(counted) if head == "softmax" else counted
+            found, true = found * counted, true * counted
         overlap, both = F.sum(found * true, pixels), F.sum(found + true, pixels)
         return 1 - F.mean((2 * overlap + 1e-5) / (both + 1e-5))
 
@@ -229,7 +268,8 @@ class Dice(_BuiltIn):
 class SSIM(_BuiltIn):
     """One less Wang et al.'s structural similarity, for images in 0..1.
 
-    Its Gaussian window of 11 pixels, with a deviation of 1.5, is cut to fit smaller images.
+    Its Gaussian window of 11 pixels, with a deviation of 1.5, is cut to fit smaller images. It
+    leaves out ignored pixels, and counts only where its centre does.
     """
 
     def _check_shapes(self, output: Shape, target: Shape) -> None:
@@ -237,8 +277,8 @@ class SSIM(_BuiltIn):
         if len(output) != 3 or min(output[:2]) < 3:
             raise ValueError(f"loss='ssim' needs images of at least 3×3 pixels, not {output}.")
 
-    def _value(self, output: Any, target: Tensor, head: str | None) -> Any:
-        x, channels = first(output), target.shape[3]
+    def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
+        x, channels = output, target.shape[3]
         reach = min(5, (min(x.shape[1:3]) - 1) // 2)
         bell = np.exp(-(np.arange(-reach, reach + 1) ** 2) / (2 * 1.5**2))
         across = np.tile(bell / bell.sum(), (channels, 1, 1, 1))
@@ -247,10 +287,18 @@ class SSIM(_BuiltIn):
             image = F.conv2d(image, across.swapaxes(2, 3), groups=channels)
             return F.conv2d(image, across, groups=channels)
 
-        a, b, squares, products = map(blur, (x, target, x**2 + target**2, x * target))
+        x = x if counted is None else x * counted
+        means = list(map(blur, (x, target, x**2 + target**2, x * target)))
+        if counted is not None:
+            weights = F.maximum(blur(counted), 1e-3)
+            means = [mean / weights for mean in means]
+            counted = counted[:, reach:-reach, reach:-reach]
+        a, b, squares, products = means
         brightness = (2 * a * b + 0.01**2) / (a**2 + b**2 + 0.01**2)
         structure = (2 * (products - a * b) + 0.03**2) / (squares - (a**2 + b**2) + 0.03**2)
-        return 1 - F.mean(brightness * structure)
+        if counted is None:
+            return 1 - F.mean(brightness * structure)
+        return ignoring.mean(1 - brightness * structure, counted)
 
 
 MOST_SETTING_VALUES = 1000
@@ -355,6 +403,7 @@ NAMES: dict[str, type[Loss]] = {
     "mse": MSE,
     "l1": L1,
     "charbonnier": Charbonnier,
+    "huber": Huber,
     "bce": BinaryCrossEntropy,
     "cross_entropy": CrossEntropy,
     "dice": Dice,

@@ -26,7 +26,7 @@ LossWeights = tuple[tuple[str, float], ...]
 class Scorer(Protocol):
     """What an objective needs of a loss. `Loss` implements and documents these."""
 
-    def _terms(self, output: Any, target: Tensor) -> dict[str, Term]: ...
+    def _terms(self, output: Any, target: Tensor, may_ignore: bool) -> dict[str, Term]: ...
     def _is_sum(self) -> bool: ...
     def __hash__(self) -> int: ...
 
@@ -52,7 +52,8 @@ class Step(NamedTuple):
 class Objective:
     """A model's graph, continued to its `total` loss for targets of a shape.
 
-    `weights` replace those of some terms. One that is a buffer may change between steps.
+    `weights` replace those of some terms. One that is a buffer may change between steps. Only with
+    `may_ignore` are targets that are NaN looked for, and left out.
     """
 
     def __init__(
@@ -61,12 +62,13 @@ class Objective:
         loss: Scorer,
         target_shape: Shape,
         weights: Mapping[str, float | Buffer] | None = None,
+        may_ignore: bool = False,
     ) -> None:
         self.graph, self.target = graph, placeholder(target_shape)
         self._variables: dict[Node, Buffer] = {}
         added = dict(graph.trace.terms)
         with graph.tracing():
-            own = loss._terms(graph.result, Tensor(self.target))
+            own = loss._terms(graph.result, Tensor(self.target), may_ignore)
         if both := own.keys() & added.keys():
             raise ValueError(f"add_loss cannot use the name {both.pop()!r}, which the loss has.")
         weighted = {name: term.weighted for name, term in (own | added).items()}
@@ -122,7 +124,7 @@ def objective_of(
     """Trace a model and its loss for batches of some data, or raise if they do not fit."""
     batch_size = batch_size or data.batch_size
     graph = Graph(model, (batch_size, *data.x_shape), training)
-    return Objective(graph, loss, (batch_size, *data.y_shape), weights)
+    return Objective(graph, loss, (batch_size, *data.y_shape), weights, data.may_ignore)
 
 
 class Outline(NamedTuple):

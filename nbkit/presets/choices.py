@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,18 +10,18 @@ import numpy as np
 
 from nbkit.data import Crops, ImageSet, normalization, survey
 from nbkit.data.access import DataView, entries_of
-from nbkit.data.crops import with_one_depth
-from nbkit.data.image_pairs import ImagePairs
+from nbkit.data.image_pairs import usable_sizes
 from nbkit.data.preprocessing import Noise
 from nbkit.data.units import UNIT, Range, Units
+from nbkit.data.usable import with_one_depth
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 32
 FEW_PHOTOS = 50
 
 
-def crop_size(images: ImageSet, scale: int, preferred: int) -> int:
+def crop_size(images: ImageSet, scale: int, preferred: int, stride: int = 1) -> int:
     """Return `preferred`, or a smaller side if that would leave out much of the data."""
-    sizes = np.array(ImagePairs(images, scale).sizes)
+    sizes = -(-np.array(usable_sizes(images, scale)) // stride)
     sides, areas = sizes.min(axis=1), sizes.prod(axis=1)
     side = max(
         s for s in {0, *sides.clip(0, preferred)} if areas[sides >= s].sum() >= 0.9 * areas.sum()
@@ -28,17 +29,29 @@ def crop_size(images: ImageSet, scale: int, preferred: int) -> int:
     return max(int(min(sides.min(), side) if 2 * sides.min() >= side else side), 1)
 
 
-def split(images: ImageSet) -> tuple[ImageSet, ImageSet | None]:
-    """Return the training and the held-out images: whole files, or the end of the only stack."""
-    files = len({entry.origin for entry in entries_of(images)})
-    if files > 1:
-        # Where grey and colour are mixed, the model must get to see colour.
-        splits = (images.split(min(HELD_OUT_SHARE, MOST_HELD_OUT / files), s) for s in range(32))
-        return next((s for s in splits if _depths(s[0]) == _depths(images)), (images, None))
-    if len(images) == 1:
-        return images, None
+def split(
+    images: ImageSet, classes_in: Callable[[ImageSet], set[int]] = lambda _: set()
+) -> tuple[ImageSet, ImageSet | None]:
+    """Return the training and the held-out images: whole files, or the end of the only stack.
+
+    Training gets every class, and colour where that is mixed with grey. The held-out part gets as
+    many classes as it can.
+    """
+    files, classes = len({entry.origin for entry in entries_of(images)}), classes_in(images)
     count = min(max(round(HELD_OUT_SHARE * len(images)), 1), MOST_HELD_OUT)
-    return images[:-count], images[-count:]
+    best: tuple[ImageSet, ImageSet | None] = images, None
+    for seed in range(32 if files > 1 else min(len(images) - 1, 1)):
+        if files > 1:
+            train, held_out = images.split(min(HELD_OUT_SHARE, MOST_HELD_OUT / files), seed)
+        else:
+            train, held_out = images[:-count], images[-count:]
+        if _depths(train) != _depths(images) or classes_in(train) != classes:
+            continue
+        if classes_in(held_out) == classes:
+            return train, held_out
+        if best[1] is None or len(classes_in(held_out)) > len(classes_in(best[1])):
+            best = train, held_out
+    return best
 
 
 def _depths(images: ImageSet) -> list[int]:
@@ -60,25 +73,35 @@ def input_resembles_target(data: Crops) -> bool:
     return bool(np.abs(x - y).mean() <= np.abs(y - y.mean()).mean())
 
 
-def units(images: ImageSet, one_range: bool) -> tuple[Units, Units]:
+def units(
+    images: ImageSet, one_range: bool, fits_8_bit: bool, ignore: float | None
+) -> tuple[Units, Units]:
     """Return the units of the inputs and the targets, with the normalisation that suits them.
 
     With `one_range` all channels share it, so that noise in counts is the same in each.
+    8-bit files are left as they are, unless `fits_8_bit` and they are dim.
     """
     images = with_one_depth(images)
-    inputs = _side(images, one_range, are_targets=False)
+    inputs = _side(images, one_range, fits_8_bit)
     if images.targets is None:
         return inputs, inputs
-    targets = _side(images.targets, one_range, are_targets=True)
+    targets = _side(images.targets, one_range, fits_8_bit, True, ignore)
     same_depth = entries_of(images)[0].channels == entries_of(images.targets)[0].channels
     if same_depth and _are_alike(inputs, targets):
         inputs = replace(inputs, range=targets.range)  # Doing nothing then changes nothing.
     return inputs, targets
 
 
-def _side(images: ImageSet, one_range: bool, are_targets: bool) -> Units:
+def _side(
+    images: ImageSet,
+    one_range: bool,
+    fits_8_bit: bool,
+    are_targets: bool = False,
+    ignore: float | None = None,
+) -> Units:
     is_8_bit = survey.stored_type(images, entries_of(images)[0]) == np.uint8
-    fitted = survey.fit_units("preset", images, None if is_8_bit else "percentile", are_targets)
+    choice = None if is_8_bit and not fits_8_bit else "percentile"
+    fitted = survey.fit_units("preset", images, choice, are_targets, ignore)
     low, high = float(np.min(fitted.range.low)), float(np.max(fitted.range.high))
     if low > -0.25 and high < 1.25 and np.min(_widths(fitted)) > 0.4:
         return replace(fitted, range=UNIT)

@@ -1,7 +1,8 @@
 """The networks of the presets.
 
-All are residual blocks that start as the identity, between convolutions with no activation. A
-linear path then runs from input to output, so an overshoot cannot leave a model with no gradient.
+Those that restore images are residual blocks that start as the identity, between convolutions with
+no activation. A linear path then runs from input to output, so an overshoot cannot leave a model
+with no gradient.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from nbkit.nn import (
     PixelShuffle,
     Residual,
     Sequential,
+    UNet,
     Upsample,
 )
 from nbkit.nn.models.encoder_decoder import residual_block
@@ -65,3 +67,9 @@ def translator(inputs: int, outputs: int, residual: bool) -> Layer:
         skips=True,
         residual=residual,
     )
+
+
+def segmenter(inputs: int, classes: int) -> Layer:
+    """Return a U-Net that halves the side three times, and sees some 90 pixels across."""
+    width = _width(inputs, classes // 2) // 2
+    return UNet([width, 2 * width, 3 * width, 4 * width], classes, batch_norm=True)

@@ -6,16 +6,16 @@ import math
 from typing import Any, NamedTuple
 
 from nbkit.base import checks
-from nbkit.data import Crops, ImageSet, get_pairs
-from nbkit.data.access import DataView, entries_of
-from nbkit.data.crops import large_enough
+from nbkit.data import Crops, ImageSet, get_pairs, neighbors
+from nbkit.data.access import DataView, entries_of, without_targets
 from nbkit.data.find import as_images
-from nbkit.data.pairs import scale_of
+from nbkit.data.pairs import labelled_pairs, scale_of
 from nbkit.data.preprocessing import Noise, checked_noise
-from nbkit.data.units import UNIT
+from nbkit.data.units import UNIT, Units
+from nbkit.data.usable import large_enough
 from nbkit.nn import Layer
 from nbkit.optim import Adam, PolySchedule, WarmupSchedule
-from nbkit.presets import choices, models
+from nbkit.presets import choices, masks, models
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
 
@@ -31,6 +31,8 @@ TASKS = {
     "denoise": Defaults(20_000, 32, 8),
     "upscale": Defaults(15_000, 16, 8),
     "pairs": Defaults(8_000, 48, 8),
+    "self-denoise": Defaults(7_000, 32, 8),
+    "segment": Defaults(2_000, 64, 8),
 }
 ANY_NOISE, NOISE_POWER = (0.0, 0.2), 3
 STEPS_PER_EPOCH = 100
@@ -46,6 +48,7 @@ def preset(
     steps: int | None = None,
     noise: Noise | None = None,
     scale: int | None = None,
+    ignore: Any = "auto",
     axes: str | None = None,
     size: int | None = None,
     batch_size: int | None = None,
@@ -57,15 +60,19 @@ def preset(
     The channels, the normalisation, the crop size and the held-out images come from the files.
 
     Args:
-        task: "autoencode", "denoise", "upscale", or "pairs" to learn from inputs to `targets`.
+        task: "autoencode", "denoise", "self-denoise" to learn from noisy images alone, "upscale",
+            "pairs" to learn from inputs to `targets`, or "segment".
         source: An `ImageSet`, or anything that `get_images` takes. For "denoise" these are clean
             images, to which noise is added.
-        targets: The partners of `source`, matched as by `get_pairs`. "pairs" needs them, and
-            "upscale" takes them as the large images.
+        targets: The partners of `source`, matched as by `get_pairs`. "pairs" needs them,
+            and "upscale" takes them as the large images. For "segment" they are masks with one
+            value for each class, which only some images need have.
         steps: How long to train. The schedule ends there.
         noise: For "denoise", the standard deviation as a share of the images' range or, if it is
             above 1, in counts; or `(low, high)`. By default every level up to 0.2.
         scale: For "upscale", how many times larger to make each side. By default 2.
+        ignore: The count in `targets` that marks a pixel as unlabelled, or None. For "segment" it
+            is 255 by default, unless the masks hold only 0 and 255.
         axes: As for `get_images`.
         size: The side of a training crop.
         batch_size: The number of crops in a step.
@@ -84,23 +91,32 @@ def preset(
     for name, value, owner in ("noise", noise, "denoise"), ("scale", scale, "upscale"):
         if value is not None and task != owner:
             raise ValueError(f"preset: {name}= is for the task {owner!r}, and not for {task!r}.")
-    images = _images(task, source, targets, axes)
+    images, labelled = _images(task, source, targets, axes), None
+    if task == "segment":
+        labelled = masks.read(images, ignore)
+        images, ignore = labelled.images, labelled.ignore
+    elif isinstance(ignore, str) and ignore == "auto":
+        ignore = None
     if scale is None:
-        scale = scale_of(images) if images.targets else 2 if task == "upscale" else 1
+        is_paired = images.targets is not None and labelled is None
+        scale = scale_of(images) if is_paired else 2 if task == "upscale" else 1
     scale = checks.integer("preset: scale", scale, at_least=2 if task == "upscale" else 1)
     if noise is None:
         noise = ANY_NOISE if task == "denoise" else 0
     noise = checked_noise("preset: noise", noise)
 
-    size = choices.crop_size(images, scale, defaults.size) if size is None else size
-    train, _ = large_enough(images, checks.sides("preset: size", size), scale)
+    stride = neighbors.STRIDE if task == "self-denoise" else 1
+    size = choices.crop_size(images, scale, defaults.size, stride) if size is None else size
+    train, _ = large_enough(images, checks.sides("preset: size", size), scale, stride)
     if "validation" not in options:
-        train, options["validation"] = choices.split(train)
-    units = choices.units(train, one_range=choices.is_in_counts(noise))
-    if train.targets is not None and train.targets.mode == "labels" and not units[1].mask:
-        raise ValueError(
-            "preset: the targets are class numbers, which need a Run with loss='cross_entropy'."
-        )
+        parts = choices.split(train, labelled.classes_in) if labelled else choices.split(train)
+        train, options["validation"] = parts
+    if labelled:
+        units = choices.units(without_targets(train), False, True, None)[0], Units()
+    else:
+        units = choices.units(train, choices.is_in_counts(noise), task == "self-denoise", ignore)
+        if train.targets is not None and train.targets.mode == "labels" and not units[1].mask:
+            raise ValueError("preset: the targets are class numbers. Use the task 'segment'.")
     data = Crops(
         train,
         size,
@@ -109,7 +125,10 @@ def preset(
         noise_power=NOISE_POWER if noise == ANY_NOISE else 1,
         scale=scale,
         shuffle_channels=choices.has_few_colours(train, units[0]),
-        sampling="uniform",
+        sampling="uniform" if ignore is None and not labelled else "labels",
+        ignore=ignore,
+        classes=labelled and labelled.classes,
+        self_supervised=task == "self-denoise",
         steps_per_epoch=STEPS_PER_EPOCH,
         normalize=choices.normalize(*units),
     )
@@ -135,23 +154,34 @@ def _images(task: str, source: Any, targets: Any, axes: str | None) -> ImageSet:
         raise ValueError("preset: an ImageSet has its axes already. Pass axes= to get_images.")
     if targets is None:
         images = as_images(source, "auto", axes)
+    elif task == "segment":
+        images = labelled_pairs(source, targets, axes)
     else:
         images = get_pairs(source, targets, "auto", axes=axes)
     if len(images) == 0:
         raise ValueError("preset: source is empty. Give a set with at least one image.")
-    if images.targets is None and task == "pairs":
-        raise ValueError("preset: the task 'pairs' needs targets=, or a source from get_pairs.")
-    if images.targets is not None and task in ("autoencode", "denoise"):
+    if images.targets is None and task in ("pairs", "segment"):
+        raise ValueError(f"preset: the task {task!r} needs targets=, or a source from get_pairs.")
+    if task == "segment" and images.targets is not None and images.targets.mode != "labels":
+        raise ValueError(
+            "preset: 'segment' needs masks that keep their own numbers. Give their folder as "
+            "targets=, or read them with the mode 'labels'."
+        )
+    if images.targets is not None and task in ("autoencode", "denoise", "self-denoise"):
         raise ValueError(f"preset: {task!r} makes its own targets. With yours, use 'pairs'.")
     return images
 
 
-def _loss(task: str, data: Crops) -> str:
+def _loss(task: str, data: Crops) -> Any:
     """Return the squared error where it is safe, as it gives the best PSNR, or else a robust loss.
 
     Hot pixels, misaligned pairs and the noisiest of many levels would dominate a squared error.
     """
     targets = DataView(data).preprocessing.targets
+    if task == "segment":
+        return {"cross_entropy": 1, "dice": 1}
+    if task == "self-denoise":  # Charbonnier would learn the median, which for Poisson is darker.
+        return "huber"
     if targets.mask:
         return "bce"
     is_even = task != "pairs" and targets.range == UNIT and not isinstance(data.noise, tuple)
@@ -160,9 +190,11 @@ def _loss(task: str, data: Crops) -> str:
 
 def _model(task: str, data: Crops) -> Layer:
     inputs, outputs = data.x_shape[-1], data.y_shape[-1]
+    if data.classes:
+        return models.segmenter(inputs, len(data.classes))
     residual = data.images.targets is None or choices.input_resembles_target(data)
     if data.scale > 1:
         return models.upscaler(inputs, outputs, data.scale, residual)
     if task == "pairs":
         return models.translator(inputs, outputs, residual)
-    return models.denoiser(inputs) if task == "denoise" else models.autoencoder(inputs)
+    return models.autoencoder(inputs) if task == "autoencode" else models.denoiser(inputs)

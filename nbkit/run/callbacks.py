@@ -152,7 +152,7 @@ def higher_is_better(metric: str, mode: str | None) -> bool:
     if not isinstance(metric, str):
         raise TypeError(f"metric must be a key such as 'validation/loss', but got {metric!r}.")
     if mode is None:
-        return metric.endswith(("psnr", "ssim", "accuracy"))
+        return metric.endswith(("psnr", "ssim", "accuracy", "/iou"))
     return checks.choice("mode", mode, ["min", "max"]) == "max"
 
 

@@ -85,7 +85,7 @@ class Recipe:
 
     def validation_keys(self) -> list[str]:
         """Return the keys that every validation adds to the history."""
-        names = filter(None, ("loss", self.task.validation_metric, *self.metrics))
+        names = dict.fromkeys(["loss", *self.task.validation_metrics, *self.metrics])
         return [f"validation/{name}" for name in names if self.validation is not None]
 
     @threads.cached_property
@@ -107,7 +107,7 @@ class Recipe:
         if not any(place.layer.params for place in access.walk(model)):
             raise ValueError("model has no parameters to train. Add a Conv or Dense layer.")
         outline = access.outline(model, loss, view, training=True)
-        task = Task.of(outline, view)
+        task = Task.of(outline, view, access.ignored_classes(loss))
         access.set_encoding(model, Encoding.of(view, task.head))
         if validation is not None:
             validation = DataView(copy.copy(view.applied_to(validation, "validation").batches))

@@ -20,7 +20,8 @@ class Task(NamedTuple):
     terms: tuple[str, ...]
     """The names of the loss's terms, if it has several."""
     metric: str | None
-    """The built-in score: "accuracy", "psnr", or none if outputs and targets differ in shape."""
+    """The built-in score: "psnr", "accuracy", "iou" for listed classes, "relative_error" where
+    the targets are no truth, or none if outputs and targets differ in shape."""
     has_images: bool
     """Whether the targets are images, and not vectors."""
     has_baseline: bool
@@ -29,20 +30,67 @@ class Task(NamedTuple):
     """Of the model's output."""
     weights: tuple[tuple[str, float | None], ...]
     """The terms whose weights can be changed, each with its own: None if it has several."""
+    classes: tuple[int, ...] = ()
+    """The value that the masks hold for each class, if they were listed."""
+    ignored: tuple[int, ...] = ()
+    """Class numbers that the loss does not count."""
 
     @classmethod
-    def of(cls, outline: Outline, data: DataView) -> Task:
+    def of(cls, outline: Outline, data: DataView, ignored: tuple[int, ...]) -> Task:
         x, y, (output, head, terms, weights, _) = data.x_shape, data.y_shape, outline
         metric = "accuracy" if head else "psnr" if output == y else None
+        classes = data.preprocessing.targets.classes if head == "softmax" else ()
+        if classes and output[-1] != len(classes):
+            raise ValueError(
+                f"The data has {len(classes)} classes, but the model {output[-1]} outputs. Give "
+                f"its last layer out_channels={len(classes)}."
+            )
+        if classes:
+            metric = "iou"
+        elif data.self_supervised and metric == "psnr":
+            metric = "relative_error"
         comparable = metric == "psnr" and len(x) == len(y) == 3 and x[2] == y[2]
         channels = math.prod(output[-1:])
-        return cls(head, terms, metric, len(y) == 3, comparable, channels, tuple(weights.items()))
+        return cls(
+            head,
+            terms,
+            metric,
+            len(y) == 3,
+            comparable,
+            channels,
+            tuple(weights.items()),
+            classes,
+            ignored,
+        )
 
     @property
-    def validation_metric(self) -> str | None:
-        """The score that validation logs beside the loss."""
-        return self.metric if self.head or self.has_images else None
+    def has_truth(self) -> bool:
+        """Whether the targets are what a perfect model would give."""
+        return self.metric != "relative_error"
+
+    @property
+    def is_segmentation(self) -> bool:
+        return self.head is not None and self.has_images
+
+    @property
+    def validation_metrics(self) -> tuple[str, ...]:
+        """The scores that every validation logs beside the loss."""
+        if self.head:
+            return ("accuracy", "iou", "baseline_iou") if self.has_images else ("accuracy",)
+        return (self.metric,) if self.metric and self.has_images else ()
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
         """Return a model's raw outputs as metrics and panels get them: never as logits."""
         return probabilities(outputs, self.head)
+
+    def classes_of(self, output: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return the predicted and the true classes, from probabilities, and where they count.
+
+        A target that is no class, such as NaN or -100, does not.
+        """
+        if self.head == "sigmoid":
+            return output > 0.5, target > 0.5, ~np.isnan(target)
+        true = target if target.shape[-1] == 1 else target.argmax(axis=-1, keepdims=True)
+        counted = (true >= 0) & (true < max(output.shape[-1], 2)) & ~np.isin(true, self.ignored)
+        counted &= ~np.isnan(target).any(axis=-1, keepdims=True)
+        return output.argmax(axis=-1, keepdims=True), true, counted

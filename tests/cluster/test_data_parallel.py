@@ -59,6 +59,21 @@ def test_an_uneven_batch_matches_one_worker(sessions, ranks, make_model):
     assert abs(one.history["loss"][-1] / one.history["loss"][0] - 1) > 0.3
 
 
+@pytest.mark.parametrize("loss", [{"cross_entropy": 1, "dice": 1}, "mse"])
+def test_ignored_pixels_count_over_the_whole_batch(sessions, rng, loss):
+    """Ranks have very different numbers of labelled pixels, and often none."""
+    x, on = rng.random((12, 6, 6, 2), np.float32), sessions(3)
+    y = np.where(rng.random((12, 6, 6, 1)) < rng.random((12, 1, 1, 1)), x[..., :1] > 0.5, np.nan)
+    y[:7] = np.nan
+    layers = nk.Sequential(nk.Conv(4, 3), nk.Tanh(), nk.Conv(1 if loss == "mse" else 2, 1))
+    data = nk.Arrays(x, y, batch_size=4, shuffle=False)
+    one, many = (nk.Run(layers, data, nk.SGD(0.2), loss=loss, on=at) for at in (None, on))
+    for run in one, many:
+        run.step(9)
+    assert_close(one, many)
+    assert many.history["loss"][0] == 0 < many.history["loss"][1]
+
+
 @pytest.mark.parametrize("name", modules.RECIPES)
 def test_a_module_on_shared_batches_matches_one_worker(sessions, name):
     on, data = sessions(3), small.crops(batch_size=5)

@@ -54,6 +54,12 @@ def drawn_crops(rng):
         "augment": rng.random() < 0.8,
         "shuffle_channels": rng.random() < 0.4,
     }
+    if rng.random() < 0.3:
+        options |= {"ignore": 7, "sampling": "labels"}
+    if rng.random() < 0.25:
+        options["size"] = [4, (2, 3)][rng.integers(2)]
+        noisy = images(1, channels, rng.choice(types))
+        return nk.Crops(noisy, batch_size=5, self_supervised=True, **options)
     if rng.random() < 0.5:
         return nk.Crops(
             images(scale, channels, rng.choice(types)), batch_size=5, scale=scale, **options
@@ -63,7 +69,7 @@ def drawn_crops(rng):
     return nk.Crops(x, batch_size=5, targets=y, scale=scale, **options)
 
 
-@pytest.mark.parametrize("number", range(30))
+@pytest.mark.parametrize("number", range(36))
 def test_the_device_cuts_the_hosts_batches_to_the_bit(gpu, number):
     rng = np.random.default_rng(number)
     data, rows = drawn_crops(rng), range(number % 3, 5)

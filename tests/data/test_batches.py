@@ -69,7 +69,7 @@ def test_an_input_that_is_not_given_is_the_bicubic_shrinking_of_the_target():
 
 
 def test_a_set_larger_than_the_window_is_visited_evenly_and_a_few_images_at_a_time():
-    draws = sampler.Sampler([12_000_000] * 200, 64 * 64).draws(0, 0, 2 * 200 * 1024)
+    draws = sampler.Sampler([12_000_000] * 200, (64, 64)).draws(0, 0, 2 * 200 * 1024)
     images = np.array([draw[0] for draw in draws])
     counts = np.bincount(images)
     assert len(counts) == 200

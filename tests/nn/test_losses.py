@@ -28,6 +28,7 @@ CASES = {
     "mse": ("mse", "values", functional.mse_loss),
     "l1": ("l1", "values", functional.l1_loss),
     "charbonnier": ("charbonnier", "values", lambda x, y: ((x - y) ** 2 + 1e-6).sqrt().mean()),
+    "huber": ("huber", "values", functional.huber_loss),
     "bce": ("bce", "values", functional.binary_cross_entropy_with_logits),
     "probabilities": ("cross_entropy", "values", cross_entropy),
     "classes": ("cross_entropy", "classes", lambda x, y: cross_entropy(x, one_hot(y))),

@@ -139,7 +139,7 @@ class GraphPredictor(Predictor):
         self.model = model
         self._device = device
         self._graph = functools.lru_cache(8)(functools.partial(Graph, model))
-        self._compiled = functools.lru_cache(4)(functools.partial(_compile, self._graph, device))
+        self._compiled = functools.lru_cache(6)(functools.partial(_compile, self._graph, device))
 
     @classmethod
     def with_copy(cls, model: Model, device: Device) -> GraphPredictor:
@@ -156,7 +156,8 @@ class GraphPredictor(Predictor):
     def scored(
         self, loss: Scorer, x: np.ndarray, y: np.ndarray, weights: LossWeights = ()
     ) -> tuple[np.ndarray, float]:
-        output, value = self._compiled(x.shape, 1, (loss, y.shape, weights))(x, y)
+        scoring = loss, y.shape, weights, bool(np.isnan(y).any())
+        output, value = self._compiled(x.shape, 1, scoring)(x, y)
         return output, float(value)
 
     def samples(self, batch: Any) -> Any:
@@ -201,13 +202,13 @@ def _compile(
     device: Device,
     shape: Shape,
     outputs: int | None,
-    scoring: tuple[Scorer, Shape, LossWeights] | None,
+    scoring: tuple[Scorer, Shape, LossWeights, bool] | None,
 ) -> Compiled:
     """Compile so many of the outputs for batches of a shape, and any loss for targets of one."""
     graph = graph_of(shape)
     if scoring is None:
         return Compiled(graph, graph.outputs[:outputs], device)
-    objective = Objective(graph, *scoring[:2], dict(scoring[2]))
+    objective = Objective(graph, *scoring[:2], dict(scoring[2]), scoring[3])
     return Compiled(graph, [*graph.outputs[:outputs], objective.total], device, objective.target)
 
 

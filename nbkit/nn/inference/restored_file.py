@@ -123,7 +123,10 @@ class RestoredFile:
         encoding, targets = self._encoding, self._encoding.targets
         own = np.dtype(np.uint8) if stack.dtype == bool else stack.dtype
         if encoding.head == "softmax":
-            return np.min_scalar_type(outputs - 1), False
+            values = targets.classes or (0, outputs - 1)
+            spare = stack.series.nodata is not None  # An end of the type then stands for no data.
+            ends = min(values) - (spare and min(values) < 0), max(values) + spare
+            return np.result_type(*map(np.min_scalar_type, ends)), False
         if encoding.head == "sigmoid" or targets.mask:
             return np.dtype(np.uint8), False
         if targets.dtype is None:
@@ -168,7 +171,8 @@ class RestoredFile:
         if not np.isfinite(output).all():
             raise ValueError("the model's output is not finite")
         if self._encoding.head == "softmax":
-            return output.argmax(axis=2, keepdims=True).astype(np.float32)
+            values = np.array(self._encoding.targets.classes or range(output.shape[2]), np.float32)
+            return values[output.argmax(axis=2, keepdims=True)]
         return output
 
     def _mark_missing(

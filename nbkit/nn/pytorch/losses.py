@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from nbkit.backend import Shape
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.node import placeholder
 from nbkit.graph.trace import Trace
+from nbkit.nn import ignoring
 from nbkit.nn.export.pytorch import TorchBuilder
 from nbkit.nn.export.translation import Translation, Value
 from nbkit.nn.losses import FunctionLoss, Loss, term_names
@@ -70,7 +72,12 @@ class LossValue(NamedTuple):
 
 
 class TorchLoss:
-    def __init__(self, loss: Loss, runner: Runner) -> None:
+    """With `may_ignore` it leaves out targets that are NaN. `head` is that of the run, if known."""
+
+    def __init__(
+        self, loss: Loss, runner: Runner, head: str | None = None, may_ignore: bool = True
+    ) -> None:
+        self._head, self._may_ignore = head, may_ignore
         self._loss, self._runner, self._parts = loss, runner, list[tuple[str, Any, float]]()
         for name, (part, weight) in zip(term_names(loss), loss._parts(), strict=True):
             function: Any = part.function if isinstance(part, FunctionLoss) else part
@@ -87,10 +94,15 @@ class TorchLoss:
         """Return the loss, in which `weights` replace those of some terms."""
         runner, parts, terms = self._runner, [], dict[str, torch.Tensor]()
         weights, own_weights = weights or {}, dict[str, float]()
+        has_gaps = self._may_ignore and bool(target.isnan().any())
         for name, function, weight in self._parts:
             if isinstance(function, Loss):
                 found = runner.channels_last(output, target.ndim)
-                value = self._translated(function, found.shape, target.shape)(found, target)
+                value = self._translated(function, found.shape, target.shape, has_gaps)(
+                    found, target
+                )
+            elif has_gaps:
+                value = self._ignoring(function, output, target)
             else:
                 value = function(output, runner.as_given(target, runner.forms[1]))
             if isinstance(value, Mapping) and value:
@@ -111,6 +123,34 @@ class TorchLoss:
                 parts.append(sum(others, first) if weight == 1 else weight * sum(others, first))
         return LossValue(sum(parts[1:], parts[0]), terms, own_weights)
 
+    def _ignoring(self, function: Any, output: Any, target: torch.Tensor) -> Any:
+        """Call a user's loss so that no target that is NaN counts, as `Loss` does."""
+        runner, counted, form = self._runner, ~target.isnan(), self._runner.forms[1]
+        found = runner.channels_last(output, target.ndim)
+        if found.shape[:-1] != target.shape[:-1]:
+            return function(output, runner.as_given(target, form))
+        if hasattr(function, "ignore_index") and form.dtype != "float32" and counted.any():
+            return function(output, runner.as_given(target.nan_to_num(function.ignore_index), form))
+        if found.shape != target.shape:
+            counted = counted.all(-1, keepdim=True)
+
+        def made_right(each: torch.Tensor) -> torch.Tensor:
+            if (
+                not each.ndim
+                or (last := runner.channels_last(each, target.ndim)).shape[:-1] != found.shape[:-1]
+            ):
+                return each
+            kept = counted if last.shape == counted.shape else counted.all(-1, keepdim=True)
+            right = last.new_tensor(ignoring.output_for_zero(self._head, last.shape[-1]))
+            return last.where(kept, right).movedim(-1, 1).reshape(each.shape).contiguous()
+
+        output = tree_map_only(torch.Tensor, made_right, output)
+        value = function(output, runner.as_given(target.where(counted, 0), form))
+        factor = counted.numel() / counted.sum().clamp(min=1)
+        if isinstance(value, Mapping):
+            return {name: term * factor for name, term in value.items()}
+        return value * factor
+
 
 def _number(name: str, value: Any) -> torch.Tensor:
     if isinstance(value, int | float):
@@ -127,13 +167,14 @@ def _number(name: str, value: Any) -> torch.Tensor:
 
 
 def _translated(
-    whole: Loss, device: torch.device, part: Loss, output: Shape, target: Shape
+    whole: Loss, device: torch.device, part: Loss, output: Shape, target: Shape, has_gaps: bool
 ) -> torch.nn.Module:
     """Return one of nbkit's losses as a module, for batches that have their channels last."""
     builder, leaves = TorchBuilder(), [placeholder(tuple(shape)) for shape in (output, target)]
     part._check_shapes(leaves[0].shape[1:], leaves[1].shape[1:])
     with Trace().active():
-        value = node(part._value(Tensor(leaves[0]), Tensor(leaves[1]), whole._head(output[-1])))
+        compute = part._value_ignoring if has_gaps else part._value
+        value = node(compute(Tensor(leaves[0]), Tensor(leaves[1]), whole._head(output[-1])))
     given = {leaf: Value(builder.input(), range(len(leaf.shape))) for leaf in leaves}
     translation = Translation(builder, given)
     (result,) = translation.write([[value]])

@@ -137,7 +137,7 @@ class TorchModel(_Tree):
         """Try a few samples. For training data, this also settles how the loss gets targets."""
         sides = data.previews(TRIAL_SAMPLES, None)[:2]
         x, y = (torch.tensor(np.resize(side, (TRIAL_SAMPLES, *side.shape[1:]))) for side in sides)
-        runner = self.runner()
+        runner, y = self.runner(), y.nan_to_num()
         if not training:
             runner.module.eval()
         with torch.enable_grad(), Seeded(0) as seeded:

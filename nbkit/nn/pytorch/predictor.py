@@ -32,7 +32,9 @@ class TorchPredictor(Predictor):
 
     def __init__(self, model: Model, runner: Runner, rank: int, probed: dict[Any, Any]) -> None:
         self.model, self._runner, self._rank, self._probed = model, runner, rank, probed
-        self._losses = functools.lru_cache(2)(functools.partial(TorchLoss, runner=runner))
+        self._losses = functools.lru_cache(2)(
+            functools.partial(TorchLoss, runner=runner, head=model._encoding.head)
+        )
 
     def _array(self, output: Any) -> np.ndarray:
         return np.array(self._runner.channels_last(output, self._rank).cpu().numpy(), order="C")

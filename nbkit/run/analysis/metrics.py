@@ -1,6 +1,7 @@
 """How close an output is to its target, for images in 0..1.
 
 After training with a cross-entropy, outputs here are probabilities. Only a loss sees logits.
+Targets that are NaN do not count, and where none is left a score is NaN.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ import numpy as np
 
 from nbkit.data.pixels import resize
 from nbkit.data.statistics import Sample
+from nbkit.nn.losses import SSIM
+from nbkit.run.analysis.overlap import Overlap
 from nbkit.run.task import Task
 
 MOST_PSNR = 100.0
@@ -25,7 +28,7 @@ def _clipped(output: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.nda
 
     Hot pixels are clipped in both, as the error at one of them would outweigh the whole image.
     """
-    low, high = min(float(target.min()), 0.0), max(float(target.max()), 1.0)
+    low, high = (float(f(target, initial=end)) for f, end in ((np.nanmin, 0), (np.nanmax, 1)))
     if high - low > 4 and target.ndim == 3:
         least, most = Sample.of(target, target.dtype).extent
         low, high = max(low, min(2 * least - most, 0)), min(high, max(2 * most - least, 1))
@@ -35,7 +38,27 @@ def _clipped(output: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def squared_error(output: np.ndarray, target: np.ndarray) -> float:
     """Return the mean squared error of the clipped output."""
-    return float(np.square(np.subtract(*_clipped(output, target))).mean(dtype=np.float64))
+    errors = np.square(np.subtract(*_clipped(output, target)))
+    counted = ~np.isnan(target)
+    return float(errors.mean(dtype=np.float64, where=counted)) if counted.any() else math.nan
+
+
+def relative_error(x: np.ndarray, output: np.ndarray, target: np.ndarray) -> float:
+    """Return the output's squared error over the input's. Below 1 it is better than doing nothing.
+
+    That also holds for a noisy target, as long as its noise is independent of the input's.
+    """
+    counted = ~np.isnan(target)
+    # Errors are limited, or else a few hot pixels would decide.
+    after, before = (np.square((side - target)[counted].clip(-1, 1)).sum() for side in (output, x))
+    return float(after / before) if before else 1.0 if counted.any() else math.nan
+
+
+def mean(scores: Iterable[float], targets: Iterable[np.ndarray]) -> float:
+    """Return the mean of some images' scores, without the images in which no pixel counts."""
+    pairs = zip(scores, targets, strict=True)
+    kept = [score for score, target in pairs if not np.isnan(target).all()]
+    return float(np.mean(kept)) if kept else math.nan
 
 
 def psnr(output: np.ndarray, target: np.ndarray) -> float:
@@ -51,6 +74,10 @@ def ssim(output: np.ndarray, target: np.ndarray) -> float:
     side = min(target.shape[:2])
     if side < 3:
         return math.nan
+    if np.isnan(target).any():
+        reach = min(5, (side - 1) // 2)
+        is_empty = np.isnan(target[reach:-reach, reach:-reach]).all()
+        return math.nan if is_empty else 1 - SSIM()(*(a[None] for a in _clipped(output, target)))
     window = {"gaussian_weights": True} if side >= 11 else {"win_size": side - 1 + side % 2}
     settings = {"data_range": 1.0, "channel_axis": 2, "use_sample_covariance": False}
     return float(structural_similarity(*_clipped(output, target), **settings, **window))
@@ -58,23 +85,14 @@ def ssim(output: np.ndarray, target: np.ndarray) -> float:
 
 def baseline(task: Task, x: np.ndarray, target: np.ndarray) -> np.ndarray | None:
     """Return the result of doing nothing: the input, enlarged with a bicubic filter if need be."""
-    if not task.has_baseline or np.array_equal(x, target):
+    if not task.has_baseline or (x.shape == target.shape and not (abs(x - target) > 0).any()):
         return None
     return x if x.shape == target.shape else resize(x, (target.shape[0], target.shape[1]))
 
 
-def classes(output: np.ndarray, target: np.ndarray, head: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the predicted and the true class of each pixel or sample, from probabilities."""
-    if head == "sigmoid":
-        return output > 0.5, target > 0.5
-    truth = target if target.shape[-1] == 1 else target.argmax(axis=-1, keepdims=True)
-    return output.argmax(axis=-1, keepdims=True), truth
-
-
-def accuracy(output: np.ndarray, target: np.ndarray, head: str) -> float:
-    """Return the share that is right. A target that is no class, such as -100, does not count."""
-    found, true = classes(output, target, head)
-    counted = (true >= 0) & (true < max(output.shape[-1], 2))
+def accuracy(output: np.ndarray, target: np.ndarray, task: Task) -> float:
+    """Return the share of the classes that are right."""
+    found, true, counted = task.classes_of(output, target)
     return float((found == true)[counted].mean()) if counted.any() else math.nan
 
 
@@ -93,23 +111,38 @@ def score(
     task: Task,
     own: Mapping[str, Callable[..., Any]],
 ) -> dict[str, float]:
-    """Return each score's mean over (input, prediction, target) triples."""
-    values = defaultdict[str, list[float]](list)
+    """Return each score's mean over (input, prediction, target) triples.
+
+    IoU and Dice are of all their pixels together, as a small class may be in few images.
+    """
+    values, overlap = defaultdict[str, list[float]](list), None
     for x, output, target in triples:
         if output.shape[:-1] != target.shape[:-1]:
             raise ValueError(
                 f"The model's output has shape {output.shape}, but its target {target.shape}."
             )
+        if np.isnan(target).all():
+            continue
         if task.head is not None:
-            values["accuracy"].append(accuracy(output, target, task.head))
+            values["accuracy"].append(accuracy(output, target, task))
+        if task.is_segmentation:
+            counts = Overlap.of(output, target, task)
+            overlap = counts if overlap is None else overlap.plus(counts)
         elif task.metric == "psnr":
             for prefix, result in ("", output), ("baseline_", baseline(task, x, target)):
                 if result is not None:
                     values[f"{prefix}psnr"].append(psnr(result, target))
                 if result is not None and task.has_images:
                     values[f"{prefix}ssim"].append(ssim(result, target))
+        elif not task.has_truth:
+            removed = (x - output)[~np.isnan(target)]
+            values["removed"].append(float(removed.std(dtype=np.float64)))
+            values["brightness_shift"].append(-float(removed.mean(dtype=np.float64)))
         for name, function in own.items():
             values[name].append(measure(name, function, output, target))
-    if scored := [share for share in values.get("accuracy", ()) if not math.isnan(share)]:
-        values["accuracy"] = scored
-    return {name: float(np.mean(series)) for name, series in values.items()}
+    if not values and task.metric:
+        raise ValueError("No pixel of these images is labelled, so there is nothing to score.")
+    for name in values.keys() & {"accuracy", "ssim", "baseline_ssim"}:
+        values[name] = [score for score in values[name] if not math.isnan(score)] or [math.nan]
+    means = {name: float(np.mean(series)) for name, series in values.items()}
+    return means if overlap is None else overlap.scores(task) | means

@@ -23,8 +23,10 @@ def explosion(losses: np.ndarray) -> int | None:
     """Return the last calm step before an explosion that the loss has not recovered from.
 
     That is a peak above the starting loss and ten times the lowest, and a loss that is still three
-    times the lowest.
+    times the lowest. Steps with a loss of zero, in which no pixel counted, are passed over.
     """
+    (steps,) = np.nonzero(losses)
+    losses = losses[steps]
     size = max(len(losses) // 500, WINDOW)
     if len(losses) < 2 * size:
         return None
@@ -38,7 +40,7 @@ def explosion(losses: np.ndarray) -> int | None:
         return None
     first = max(skipped + (calm - 1) * size, 0)
     high = losses[first:] > lowest[calm] + 2 * abs(lowest[calm])
-    return first + int(high.argmax())
+    return int(steps[first + high.argmax()])
 
 
 class Recovery(NamedTuple):
@@ -54,7 +56,9 @@ def plan_recovery(status: Status, history: History) -> Recovery | None:
     """
     losses = history["loss"]
     if (climb := explosion(losses)) is None and status.state == "diverged":
-        (calm,) = np.nonzero(losses <= 10 * np.minimum.accumulate(abs(losses)))
+        (calm,) = np.nonzero(
+            losses <= 10 * np.minimum.accumulate(np.where(losses, abs(losses), np.inf))
+        )
         climb = int(calm[-1]) if len(calm) else 0
     if climb is None:
         return None

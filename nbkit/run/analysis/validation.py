@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,12 +10,14 @@ import numpy as np
 
 from nbkit.backend import Device
 from nbkit.base.threads import cached_property
+from nbkit.data import neighbors
 from nbkit.data.access import DataView
 from nbkit.data.source import Examples
 from nbkit.nn import Layer
 from nbkit.nn.access import receptive_field
 from nbkit.nn.inference.predictor import Predictor, Resident
 from nbkit.run.analysis import metrics
+from nbkit.run.analysis.overlap import Overlap
 from nbkit.run.recipe import Recipe
 from nbkit.run.task import Task
 
@@ -34,13 +37,18 @@ class Preview(NamedTuple):
     task: Task
 
     def score(self, index: int) -> float | None:
-        """Return an example's PSNR or, for classes, the percentage that is right, if it has one."""
+        """Return an example's PSNR, or its IoU or accuracy in percent, if it has one."""
         if self.targets is None or self.task.metric is None:
             return None
-        if self.task.head:
-            share = metrics.accuracy(self.outputs[index], self.targets[index], self.task.head)
-            return None if np.isnan(share) else 100 * share
-        return metrics.psnr(self.outputs[index], self.targets[index])
+        output, target = self.outputs[index], self.targets[index]
+        if self.task.metric == "iou":
+            overlap = Overlap.of(output, target, self.task)
+            score = 100 * overlap.mean(overlap.iou())
+        elif self.task.head:
+            score = 100 * metrics.accuracy(output, target, self.task)
+        else:
+            score = metrics.psnr(output, target)
+        return None if np.isnan(target).all() or (self.task.head and np.isnan(score)) else score
 
     def baseline(self, index: int) -> float | None:
         """Return the PSNR of an example's input, if it can be scored."""
@@ -51,7 +59,7 @@ class Preview(NamedTuple):
 
     @property
     def unit(self) -> str:
-        return "% right" if self.task.head else " dB"
+        return {"iou": "% IoU", "accuracy": "% right"}.get(self.task.metric or "", " dB")
 
 
 def previews_of(recipe: Recipe, source: DataView, count: int) -> Examples:
@@ -77,8 +85,8 @@ class Validator:
     def _psnr(self, outputs: np.ndarray) -> float:
         _, y, names = self._examples
         starts = [i for i, name in enumerate(names) if i and name != names[i - 1]]
-        images = zip(np.split(outputs, starts), np.split(y, starts), strict=True)
-        return float(np.mean([metrics.psnr(*image) for image in images]))
+        targets = np.split(y, starts)
+        return metrics.mean(map(metrics.psnr, np.split(outputs, starts), targets), targets)
 
     @cached_property
     def _baseline(self) -> float | None:
@@ -94,21 +102,27 @@ class Validator:
         """Return the loss over all examples, and the PSNR as a mean over their images."""
         x, y, _ = self._examples
         size, task = self._recipe.data.batch_size, self._recipe.task
-        batches = (slice(start, start + size) for start in range(0, len(x), size))
+        batches = [slice(start, start + size) for start in range(0, len(x), size)]
         scored = [predictor.scored(self._recipe.loss, x[rows], y[rows]) for rows in batches]
-        measured = {"loss": sum(len(output) * loss for output, loss in scored) / len(x)}
+        counts = [np.count_nonzero(~np.isnan(y[rows])) / y[0].size for rows in batches]
+        total = sum(count * loss for count, (_, loss) in zip(counts, scored, strict=True))
+        measured = {"loss": total / sum(counts) if any(counts) else math.nan}
         outputs = task.predictions(np.concatenate([output for output, _ in scored]))
         if task.head:
-            measured["accuracy"] = metrics.accuracy(outputs, y, task.head)
-        elif task.validation_metric:
+            measured["accuracy"] = metrics.accuracy(outputs, y, task)
+        if task.is_segmentation:
+            scores = Overlap.of(outputs, y, task).scores(task)
+            measured |= {name: scores[name] for name in ("iou", "baseline_iou")}
+        elif not task.has_truth:
+            measured["relative_error"] = metrics.relative_error(x, outputs, y)
+        elif "psnr" in task.validation_metrics:
             measured["psnr"] = self._psnr(outputs)
             if self._baseline is not None:
                 measured["baseline_psnr"] = self._baseline
         for name, function in self._recipe.metrics.items():
-            values = [
-                metrics.measure(name, function, *pair) for pair in zip(outputs, y, strict=True)
-            ]
-            measured[name] = float(np.mean(values))
+            pairs = [pair for pair in zip(outputs, y, strict=True) if not np.isnan(pair[1]).all()]
+            values = [metrics.measure(name, function, *pair) for pair in pairs]
+            measured[name] = float(np.mean(values or math.nan))
         return measured
 
     def preview(self, predictor: Predictor, step: int, count: int) -> Callable[[], Preview]:
@@ -119,7 +133,8 @@ class Validator:
         (x, y, names), start = self._previews[count]
         outputs, held_out = start(), self._recipe.validation is not None
         task = self._recipe.task
-        return lambda: Preview(step, held_out, names, x, task.predictions(outputs()), y, task)
+        truth = y if task.has_truth else None
+        return lambda: Preview(step, held_out, names, x, task.predictions(outputs()), truth, task)
 
 
 def evaluate(recipe: Recipe, model: Layer, source: DataView, device: Device) -> dict[str, float]:
@@ -127,4 +142,10 @@ def evaluate(recipe: Recipe, model: Layer, source: DataView, device: Device) -> 
     with device.active():
         predictor, task = Predictor.for_copy(model, device), recipe.task
         triples = ((x, task.predictions(predictor.image(x)), y) for x, y in source.whole())
-        return metrics.score(triples, task, recipe.metrics)
+        scores = metrics.score(triples, task, recipe.metrics)
+        if not task.has_truth:
+            every = np.s_[:: neighbors.STRIDE, :: neighbors.STRIDE]
+            pairs = ((np.ascontiguousarray(x[every]), y[every]) for x, y in source.whole())
+            errors = [metrics.relative_error(x, predictor.image(x), y) for x, y in pairs]
+            scores["relative_error"] = float(np.nanmean(errors))
+        return scores

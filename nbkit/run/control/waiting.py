@@ -57,7 +57,10 @@ def headline(history: History) -> str:
         parts.append(f"held out {history['validation/psnr'][-1]:.1f} dB")
     if "validation/baseline_psnr" in history:
         parts[-1] += f" (doing nothing: {history['validation/baseline_psnr'][-1]:.1f})"
-    if "validation/accuracy" in history:
+    if "validation/baseline_iou" in history:
+        iou, guessed = (history[f"validation/{key}"][-1] for key in ("iou", "baseline_iou"))
+        parts.append(f"held out IoU {iou:.3f} (guessing: {guessed:.3f})")
+    elif "validation/accuracy" in history:
         parts.append(f"held out {history['validation/accuracy'][-1]:.1%} right")
     return ", ".join(parts)
 

@@ -40,7 +40,8 @@ class TorchEngine(PlannedEngine):
         super().__init__(recipe, device, keeps_statistics=False)
         self._runner = runner = Runner(self._model.module, self._model.forms, device)
         runner.is_training_here = True
-        self._loss, self._step = TorchLoss(recipe.loss, runner), 0
+        self._loss = TorchLoss(recipe.loss, runner, recipe.task.head, recipe.data.may_ignore)
+        self._step = 0
         self._threads = chosen_threads() or torch.get_num_threads()
         threads = f" on {self._threads} threads" * (runner.device.type == "cpu")
         self.arithmetic += f", PyTorch {torch.__version__}{threads}"

@@ -1,0 +1,69 @@
+"""What the preset "segment" reads off the masks: the classes, and which images are labelled."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from nbkit.base import checks
+from nbkit.data import ImageSet, labels
+from nbkit.data.access import entries_of, subset
+
+UNLABELLED = 255
+MANY_CLASSES = 20
+
+
+class Masks(NamedTuple):
+    images: ImageSet
+    """The pairs that have a labelled pixel."""
+    classes: list[int]
+    ignore: float | None
+    counts: dict[object, Counter[int]]
+    """For the entry of each of those images, the pixels of each class."""
+
+    def classes_in(self, images: ImageSet) -> set[int]:
+        return {value for entry in entries_of(images) for value in self.counts[entry]}
+
+
+def default_ignore(values: set[int]) -> int | None:
+    """Return the value that means unlabelled in masks that hold these values."""
+    return None if values <= {0, UNLABELLED} else UNLABELLED
+
+
+def read(images: ImageSet, ignore: Any) -> Masks:
+    """Decode every mask. Raise if they do not give at least two classes."""
+    assert images.targets is not None
+    counts = labels.count_values(images.targets)
+    values = set[int]().union(*counts)
+    if isinstance(ignore, str) and ignore == "auto":
+        ignore = default_ignore(values)
+        if ignore in values and len(values) <= MANY_CLASSES < sorted(values)[-2]:
+            checks.warn(
+                f"The masks hold {', '.join(map(str, sorted(values)))}, and {ignore} is taken to "
+                "mean unlabelled. If it is a class, pass ignore=None."
+            )
+    elif ignore is not None:
+        ignore = checks.integer("preset: ignore", ignore)
+    classes = sorted(values - {ignore})
+    if len(classes) < 2:
+        found = f"only {classes[0]}" if classes else "no class"
+        beside = f" beside {ignore}, which means unlabelled" * (ignore in values)
+        reasons = "".join(f" {n}: {why}." for n, why in list(images.targets.skipped.items())[:1])
+        raise ValueError(
+            f"The masks hold {found}{beside}. Label at least two classes, of which one may be "
+            f"the background.{reasons}"
+        )
+    if len(classes) > MANY_CLASSES:
+        message = (
+            f"The masks hold {len(classes):,} different values, and each would be a class. If they "
+            "number single objects, give all objects of one kind the same value. If they were "
+            "saved as JPEG or with smoothing, save them again as PNG or TIFF."
+        )
+        if len(classes) > labels.MOST_CLASSES:
+            raise ValueError(message)
+        checks.warn(message)
+    for each in counts:
+        each.pop(ignore, None)
+    labelled = [index for index, each in enumerate(counts) if each]
+    by_entry = dict[object, Counter[int]](zip(entries_of(images), counts, strict=True))
+    return Masks(subset(images, labelled), classes, ignore, by_entry)

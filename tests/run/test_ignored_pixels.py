@@ -1,0 +1,176 @@
+"""Unlabelled pixels and missing data, from the files to the scores."""
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+
+import nbkit as nk
+from nbkit.run.analysis.recovery import explosion
+from tests.support import small
+from tests.support.files import write
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+def whole(images, targets=None, target_mode="auto", **options):
+    """Return the only image's input and target, as they are trained on."""
+    targets = None if targets is None else nk.get_images(targets, target_mode)
+    data = nk.Crops(nk.get_images(images, "auto"), 8, 1, targets=targets, augment=False, **options)
+    return [side[0, ..., 0] for side in data.batch(0)]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "mode", "options", "expected"),
+    [
+        ([0, 1, 255], np.uint8, "labels", {"ignore": 255}, [0, 1, np.nan]),
+        ([0, 1, 255], np.uint8, "L", {"ignore": 255}, [0, 1, np.nan]),
+        ([0, 255, 128], np.uint8, "L", {"ignore": 128}, [0, 1, np.nan]),
+        ([2, 1, -1], np.int16, "labels", {"ignore": -1}, [2, 1, np.nan]),
+        ([7, 300, 0], np.uint16, "labels", {"ignore": 0, "classes": [300, 7]}, [1, 0, np.nan]),
+        ([900, 1000, 0], np.uint16, "L", {"ignore": 0, "normalize": True}, [0, 1, np.nan]),
+        ([0.25, 0.5, np.nan], np.float32, "L", {}, [0.25, 0.5, np.nan]),
+        ([0.25, 0.5, -9999], np.float32, "L", {}, [0.25, 0.5, np.nan]),
+    ],
+)
+def test_what_is_unlabelled_becomes_nan_and_sets_no_scale(
+    rng, values, dtype, mode, options, expected
+):
+    which = rng.integers(0, 3, (8, 8))
+    mask = write("mask.tif", np.array(values, dtype)[which])
+    _, y = whole([np.uint8(100 * which)], mask, mode, **options)
+    np.testing.assert_allclose(y, np.array(expected)[which], atol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_an_image_that_is_its_own_target_is_filled_in_only_as_the_input(rng, scale):
+    image = rng.random((8 * scale, 8 * scale), np.float32)
+    image[2:4, 3] = np.nan
+    x, y = whole([image], scale=scale)
+    assert np.isfinite(x).all()
+    np.testing.assert_array_equal(y, image)
+
+
+def test_a_late_file_with_a_no_data_tag_among_many_without_is_ignored_too(rng):
+    for index in range(70):
+        pixels = rng.integers(1, 256, (4, 4), np.uint8)
+        pixels[:2] *= index != 69
+        write(f"set/{index}.tif", pixels, extratags=[(42113, "s", 0, "0", True)] * (index == 69))
+    data = nk.Crops(nk.get_images("set", "L"), 4, 400)
+    assert np.isnan(data.batch(0)[1]).any()
+    run = nk.Run(nk.Conv(1, 1), data, nk.Adam())
+    run.step(2)
+    assert np.isfinite(run.history["loss"]).all()
+
+
+def test_scores_leave_out_ignored_pixels_and_images_with_no_others(rng):
+    x = rng.random((4, 16, 16, 1), np.float32)
+    y = np.where(rng.random(x.shape) < 0.5, x / 2, np.nan)
+    y[1] = np.nan
+    data = nk.Arrays(x, y, batch_size=2)
+    run = nk.Run(nk.Conv(1, 1), data, nk.Adam(0.05), validation=data, validate_every=20)
+    run.fit(20, progress=False)
+    errors, scores = run.model(x) - y, run.evaluate()
+    assert run.history["validation/loss"][-1] == pytest.approx(np.nanmean(errors**2), rel=1e-4)
+    for key, result in ("psnr", run.model(x).clip(0, 1)), ("baseline_psnr", x):
+        expected = np.mean([-10 * np.log10(np.nanmean((result - y)[i] ** 2)) for i in (0, 2, 3)])
+        assert scores[key] == pytest.approx(expected, rel=1e-4)
+        assert run.history[f"validation/{key}"][-1] == pytest.approx(expected, rel=1e-4)
+    assert 0 < scores["baseline_ssim"] < 1
+
+
+def test_batches_with_no_label_do_no_harm(rng):
+    x = rng.random((40, 4, 4, 1), np.float32)
+    y = x / 2
+    y[:32] = np.nan
+    run = nk.Run(nk.Conv(1, 1), nk.Arrays(x, y, batch_size=1, shuffle=False), nk.Adam(0.02))
+    before = run.model
+    run.step(32)
+    small.assert_same_weights(before, run)
+    run.fit(760, progress=False)
+    assert abs(run.model(x) - x / 2).max() < 0.05
+    assert explosion(run.history["loss"]) is None
+
+
+@pytest.mark.parametrize(
+    ("outputs", "loss", "theirs"),
+    [
+        (
+            3,
+            torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3])),
+            torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3])),
+        ),
+        (3, lambda x, y: torch.nn.functional.cross_entropy(x, y), torch.nn.CrossEntropyLoss()),
+        (3, "cross_entropy", torch.nn.CrossEntropyLoss()),
+        (1, torch.nn.BCEWithLogitsLoss(), torch.nn.BCEWithLogitsLoss()),
+        (1, torch.nn.L1Loss(), torch.nn.L1Loss()),
+        (1, "mse", torch.nn.MSELoss()),
+    ],
+)
+def test_a_pytorch_module_gets_the_gradients_of_the_labelled_pixels(rng, outputs, loss, theirs):
+    x = rng.random((4, 5, 6, 2), np.float32)
+    y = np.where(
+        rng.random((4, 5, 6, 1)) < 0.3, rng.integers(0, max(outputs, 2), (4, 5, 6, 1)), np.nan
+    )
+    y[:2] = np.nan
+    module = torch.nn.Conv2d(2, outputs, 1)
+    run = nk.Run(module, nk.Arrays(x, y, batch_size=2, shuffle=False), nk.SGD(1.0), loss=loss)
+    run.step(2)
+    counted = torch.tensor(~np.isnan(y[..., 0]))
+    found, true = module(torch.tensor(x).movedim(-1, 1)).movedim(1, -1), torch.tensor(y).float()
+    true = true[counted][:, 0].long() if outputs > 1 else true[counted]
+    (expected := theirs(found[counted], true)).backward()
+    np.testing.assert_allclose(run.history["loss"], [0, expected.item()], rtol=1e-5, atol=1e-9)
+    torch.testing.assert_close(run.model.weight, module.weight - module.weight.grad)
+
+
+def test_a_dataset_may_have_nan_in_its_targets_but_not_in_its_inputs():
+    x = torch.rand(6, 1, 4, 4)
+    y = torch.where(x > 0.5, x, torch.nan)
+    run = nk.Run(nk.Conv(1, 1), torch.utils.data.TensorDataset(x, y), nk.Adam(), batch_size=6)
+    expected = np.nanmean((run.model(x.movedim(1, -1).numpy()) - y.movedim(1, -1).numpy()) ** 2)
+    run.step()
+    assert run.history["loss"][0] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="NaN"):
+        nk.Run(nk.Conv(1, 1), torch.utils.data.TensorDataset(y, x), nk.Adam(), batch_size=6)
+
+
+def test_a_class_that_pytorchs_loss_ignores_counts_in_no_score(rng):
+    x, y = rng.random((4, 5, 6, 2), np.float32), rng.integers(0, 3, (4, 5, 6))
+    data, loss = nk.Arrays(x, y, batch_size=4), torch.nn.CrossEntropyLoss(ignore_index=0)
+    run = nk.Run(torch.nn.Conv2d(2, 3, 1), data, nk.Adam(), loss=loss, validation=data)
+    found = run.model(torch.tensor(x).movedim(-1, 1)).argmax(1).numpy()
+    expected = np.mean([(a == b)[b > 0].mean() for a, b in zip(found, y, strict=True)])
+    assert run.evaluate()["accuracy"] == pytest.approx(expected)
+
+
+def test_crops_on_labels_always_hold_one_and_see_the_rare_class():
+    masks = np.zeros((3, 200, 300), np.uint8)
+    masks[0, :3, 10:200], masks[0, 199, 298:], masks[2, 100, 100:110] = 1, 2, 1
+    images = nk.get_images(list(masks * 100), "L").with_targets(
+        nk.get_images(list(masks), "labels")
+    )
+    data = nk.Crops(images, 16, 400, ignore=0, classes=[1, 2], sampling="labels")
+    x, y = data.batch(0)
+    np.testing.assert_allclose(np.nan_to_num(y + 1), x * 2.55, atol=1e-5)
+    assert (~np.isnan(y)).any(axis=(1, 2, 3)).all()
+    assert (y == 1).any(axis=(1, 2, 3)).mean() == pytest.approx(1 / 8, abs=0.05)
+    with pytest.raises(ValueError, match="No image with a labelled pixel"):
+        nk.Run(nk.Conv(2, 1), data, nk.Adam(), loss="cross_entropy").exclude([0, 2])
+
+
+def test_listed_classes_are_checked_and_written_again(rng):
+    which = rng.integers(0, 3, (16, 16))
+    write("images/a.png", np.uint8(120 * which))
+    write("masks/a.tif", np.array([-5, 40, 300], np.int16)[which])
+    pairs = nk.get_pairs("images", "masks", "L", target_mode="labels")
+    with pytest.raises(ValueError, match=r"a\.tif has the value 40.*ignore="):
+        nk.Crops(pairs, 8, 4, classes=[-5, 300]).batch(0)
+    data = nk.Crops(pairs, 8, 4, classes=[300, -5, 40])
+    with pytest.raises(ValueError, match=r"3 classes.*out_channels=3"):
+        nk.Run(nk.Conv(4, 1), data, nk.Adam(), loss="cross_entropy")
+    run = nk.Run(nk.Conv(3, 1), data, nk.Adam(0.3), loss="cross_entropy")
+    run.fit(200, progress=False)
+    run.save("run.nbkit")
+    (name,) = nk.load_model("run.nbkit").restore("images", "out").written
+    np.testing.assert_array_equal(tifffile.imread(f"out/{name}"), tifffile.imread("masks/a.tif"))
