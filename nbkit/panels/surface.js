@@ -8,11 +8,13 @@ function isDark(element) {
 // Reports the pointer in the frame's own pixels, with at most 30 moves a second.
 function followPointer(model, el) {
   let waiting = null;
+  let turn = 0;
   const send = (phase, event) => {
     const box = el.getBoundingClientRect();
     const shrink = Math.max((model.get("frame").width ?? 0) / box.width, 1);
     const [x, y] = [event.clientX - box.left, event.clientY - box.top];
-    model.send({ kind: "pointer", phase, x: x * shrink, y: y * shrink });
+    model.send({ kind: "pointer", phase, x: x * shrink, y: y * shrink, turn });
+    turn = 0;
   };
   const atOnce = (phase) => (event) => {
     if (model.get("reports") === "nothing" || event.button > 0) return;
@@ -23,9 +25,7 @@ function followPointer(model, el) {
   el.addEventListener("pointerdown", atOnce("down"));
   el.addEventListener("pointerup", atOnce("up"));
   el.addEventListener("pointerleave", atOnce("leave"));
-  el.addEventListener("pointermove", (event) => {
-    const phase = el.hasPointerCapture(event.pointerId) ? "drag" : "move";
-    if (phase === "move" && model.get("reports") !== "moves") return;
+  const soon = (phase, event) => {
     if (!waiting) {
       setTimeout(() => {
         if (waiting) send(...waiting);
@@ -33,15 +33,28 @@ function followPointer(model, el) {
       }, 33);
     }
     waiting = [phase, event];
+  };
+  el.addEventListener("pointermove", (event) => {
+    if (el.hasPointerCapture(event.pointerId)) soon("drag", event);
+    else if (["moves", "wheel"].includes(model.get("reports")) && !turn) soon("move", event);
   });
-  el.dataset.reports = model.get("reports");
+  const wheel = (event) => {
+    if (model.get("reports") !== "wheel") return;
+    event.preventDefault();
+    event.stopPropagation();
+    turn -= Math.max(Math.min(event.deltaY * (event.deltaMode ? 30 : 1), 300), -300) / 300;
+    soon("wheel", event);
+  };
+  el.addEventListener("wheel", wheel, { passive: false });
 }
 
 function render({ model, el }) {
   const image = document.createElement("img");
   image.draggable = false;
   el.classList.add("nbkit-surface");
-  el.append(image);
+  const readout = document.createElement("div");
+  readout.className = "nbkit-readout";
+  el.append(image, readout);
   followPointer(model, el);
   let inView = false;
   let answered = "";
@@ -71,7 +84,13 @@ function render({ model, el }) {
     if (earlier) URL.revokeObjectURL(earlier);
   }
 
+  function label() {
+    readout.textContent = model.get("readout");
+    el.dataset.reports = model.get("reports");
+  }
+
   image.addEventListener("load", answer);
+  model.on("change:readout change:reports", label);
   model.on("change:frame", show);
   const sight = new IntersectionObserver((entries) => {
     inView = entries.at(-1).isIntersecting;
@@ -83,14 +102,14 @@ function render({ model, el }) {
   // A change of theme or of screen has no event that every front end sends.
   const timer = setInterval(answer, 500);
   show();
+  label();
 
   return () => {
     model.off("change:frame", show);
+    model.off("change:readout change:reports", label);
     sight.disconnect();
     size.disconnect();
     clearInterval(timer);
     URL.revokeObjectURL(image.src);
   };
 }
-
-export default { render };

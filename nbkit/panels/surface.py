@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import anywidget
 import traitlets
 
 from nbkit.base.cells import cells
+from nbkit.panels.scripted import FOLDER, ScriptedWidget, script
 from nbkit.plots.drawing import Viewport
 from nbkit.plots.theme import DARK, LIGHT
 
@@ -28,17 +27,19 @@ class Pointer(NamedTuple):
     y: float
 
 
-class Surface(anywidget.AnyWidget):
+class Surface(ScriptedWidget):
     """Takes a frame only when the last was answered, as the server buffers all that nobody reads.
 
     Answers queue behind a running cell. During one, frames go unanswered, ever more slowly and
     up to a limit.
     """
 
-    _esm = (Path(__file__).parent / "surface.js").read_text()
-    _css = (Path(__file__).parent / "surface.css").read_text()
+    _esm = script("surface.js")
+    _css = (FOLDER / "surface.css").read_text("utf-8")
     frame = traitlets.Dict().tag(sync=True)
     reports = traitlets.Unicode("nothing").tag(sync=True)
+    readout = traitlets.Unicode().tag(sync=True)
+    """Text that the browser lays over the top of the frame, which need not be drawn again."""
 
     def __init__(self, width: int, height: int, resized: Callable[[], None]) -> None:
         super().__init__(frame={"serial": 0, "height": height, "png": None, "text": ""})
@@ -48,10 +49,12 @@ class Surface(anywidget.AnyWidget):
         self._sent_at = self._unanswered_since = time.monotonic()
         self._unanswered_idle = cells().idle_seconds()
         self._pointed: Callable[[Pointer], None] = lambda pointer: None
+        self.on_wheel: Callable[[float, float, float], None] = lambda x, y, factor: None
+        """Called with the pointer's place, and the factor by which the wheel asks to zoom."""
         self.on_msg(self._receive)
 
     def listen(self, pointed: Callable[[Pointer], None], reports: str) -> None:
-        """`reports` is "drags", which includes clicks, or "moves", which includes both."""
+        """`reports` is "drags" with clicks, "moves" with both, or "wheel" with all three."""
         self._pointed, self.reports = pointed, reports
 
     def show(self, png: bytes, text: str) -> None:
@@ -83,7 +86,11 @@ class Surface(anywidget.AnyWidget):
 
     def _receive(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
         if message.get("kind") == "pointer":
-            self._pointed(Pointer(message["phase"], float(message["x"]), float(message["y"])))
+            x, y = float(message["x"]), float(message["y"])
+            if message["phase"] == "wheel":
+                self.on_wheel(x, y, 2 ** float(message["turn"]))
+            else:
+                self._pointed(Pointer(message["phase"], x, y))
         elif message.get("kind") == "seen":
             earlier = self.viewport
             self.viewport = earlier._replace(
