@@ -15,7 +15,7 @@ from nbkit.base import threads
 from nbkit.base.cells import cells
 from nbkit.panels.refresher import refresher
 from nbkit.panels.surface import Surface
-from nbkit.plots.drawing import Drawing, FrameRenderer, still
+from nbkit.plots.drawing import Drawing, FrameRenderer, figure_box, still
 from nbkit.plots.sheet import Box
 from nbkit.run import Run, registry, view_of
 
@@ -56,6 +56,12 @@ def button(label: str, icon: str, clicked: Callable[[], object]) -> Any:
     made = widgets.Button(description=label, icon=icon, layout={"flex": width})
     made.on_click(lambda _: clicked())
     return made
+
+
+def icon_button(icon: str, hint: str, clicked: Callable[[], object]) -> Any:
+    made = widgets.Button(icon=icon, tooltip=hint, layout={"flex": "none", "width": "28px"})
+    made.on_click(lambda _: clicked())
+    return made.add_class("nbkit-icon")
 
 
 def toggle(label: str, value: bool) -> Any:
@@ -157,6 +163,13 @@ class View(widgets.VBox):
         Example:
             >>> nk.LossPanel(run).refresh()
         """
+        self._finish_work()
+        self._refresh()
+
+    def _finish_work(self) -> None:
+        """Wait for what the view computes on a thread, which a live frame goes without."""
+
+    def _refresh(self) -> None:
         with self._lock:
             if self._is_open:
                 self._urgent, self._drawn_at = False, time.monotonic()
@@ -177,7 +190,7 @@ class View(widgets.VBox):
         """An error from drawing shows until a frame succeeds. One from a control is left alone."""
         failed, self._failed = self._failed, True
         try:
-            self.refresh()
+            self._refresh()
         except Exception as error:
             return self._problem.say(str(error))
         self._failed = False
@@ -254,17 +267,21 @@ class Panel(View):
 
     def _part(self, box: Box) -> tuple[type[Drawing[Any]], Any, Box]:
         """This panel's share of a still figure."""
+        self._finish_work()
         with self._lock:
             data = self._data() if self._is_open else self.shown
             return self._kind(data), data, box
 
-    def figure(self) -> Figure:
+    def figure(self, figsize: tuple[float, float] | None = None) -> Figure:
         """Return the present state as a matplotlib figure, for a paper or a saved notebook.
 
+        Args:
+            figsize: The width and the height in inches, at least (3, 2). Text keeps its size.
+
         Example:
-            >>> nk.LossPanel(run).figure().savefig("loss.pdf")
+            >>> nk.LossPanel(run).figure(figsize=(3.5, 2.5)).savefig("loss.pdf")
         """
-        return still([self._part(Box(0, 0, 640, self.surface.viewport.height))])
+        return still([self._part(figure_box(figsize, (640, self.surface.viewport.height)))])
 
 
 def _views() -> list[View]:

@@ -12,6 +12,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
+from nbkit.base import checks
 from nbkit.plots.sheet import DPI, Box, Sheet
 from nbkit.plots.theme import LIGHT, Theme
 
@@ -35,6 +36,10 @@ class Drawing(Generic[Data]):
     def update(self, data: Data) -> None:
         raise NotImplementedError
 
+    def readout(self, x: float, y: float) -> str:
+        """Return the text to show while the pointer is at a place in the last frame."""
+        return ""
+
 
 class Viewport(NamedTuple):
     """The size of a frame in CSS pixels, and the screen's pixels to each of those."""
@@ -54,19 +59,32 @@ class NotebookFigure(Figure):
         return file.getvalue(), {"width": round(self.get_figwidth() * DPI)}
 
 
-def _blank(view: Viewport) -> Figure:
-    size = view.width / DPI, view.height / DPI
-    figure = NotebookFigure(size, DPI * view.ratio, facecolor=view.theme.paper)
+def _blank(width: float, height: float, ratio: float, theme: Theme) -> Figure:
+    figure = NotebookFigure((width / DPI, height / DPI), DPI * ratio, facecolor=theme.paper)
     figure.set_layout_engine("none")
     FigureCanvasAgg(figure)
     return figure
+
+
+def figure_box(figsize: Any, default: tuple[int, int], least: tuple[float, float] = (3, 2)) -> Box:
+    """Return the pixels of a figure that a user gave a size in inches, or None for `default`."""
+    if figsize is None:
+        return Box(0, 0, *default)
+    sides = checks.sequence("figure: figsize", figsize, "(6, 4)")
+    if len(sides) != 2:
+        raise ValueError(f"figure: figsize must be (width, height), but got {figsize!r}.")
+    width, height = (
+        DPI * checks.number(f"figure: figsize's {name} in inches", side, at_least=low, at_most=100)
+        for name, side, low in zip(("width", "height"), sides, least, strict=True)
+    )
+    return Box(0, 0, width, height)
 
 
 def still(parts: Sequence[tuple[type[Drawing[Any]], Any, Box]]) -> Figure:
     """A figure with each drawing, of its data, in its box."""
     width = max(box.left + box.width for _, _, box in parts)
     height = max(box.top + box.height for _, _, box in parts)
-    figure = _blank(Viewport(round(width), round(height)))
+    figure = _blank(width, height, 1, LIGHT)
     for kind, data, box in parts:
         kind(Sheet(figure, box, LIGHT), data).update(data)
     return figure
@@ -96,7 +114,7 @@ class FrameRenderer(Generic[Data]):
         return file.getvalue()
 
     def _begin(self, kind: type[Drawing[Data]], data: Data, view: Viewport) -> Drawing[Data]:
-        sheet = Sheet(_blank(view), Box(0, 0, view.width, view.height), view.theme)
+        sheet = Sheet(_blank(*view), Box(0, 0, view.width, view.height), view.theme)
         drawing = kind(sheet, data)
         for artist in sheet.moving:
             artist.set_animated(True)

@@ -266,3 +266,26 @@ def _alike(a: Scale, b: Scale) -> bool:
 def side_by_side(samples: np.ndarray) -> np.ndarray:
     """Return a batch's samples as one image, to draw them or to fit one range to them all."""
     return np.concatenate([as_image(np.asarray(sample)) for sample in samples], axis=1)
+
+
+def values_at(
+    scales: tuple[Scale, Scale],
+    x: np.ndarray,
+    result: np.ndarray,
+    target: np.ndarray | None,
+    across: float,
+    down: float,
+) -> str:
+    """Return the values at a place, given as shares of the width and the height, as text."""
+    if not (0 <= across < 1 and 0 <= down < 1):
+        return ""
+    parts = []
+    for label, scale, values in zip(
+        ("input", "result", "target"), (*scales, scales[1]), (x, result, target), strict=True
+    ):
+        if values is not None:
+            is_one_class = scale.classes and values.ndim < 2
+            image = values.reshape(1, 1, -1) if is_one_class else as_image(values)
+            pixel = image[int(down * image.shape[0]), int(across * image.shape[1])]
+            parts.append(f"{label} {scale.value(pixel)}")
+    return " · ".join(parts)

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.text import Text
 
 from nbkit.plots.drawing import Drawing
-from nbkit.plots.pictures import Display, Scale, as_image
+from nbkit.plots.pictures import Display, Scale, as_image, values_at
 from nbkit.plots.sheet import SMALL, Box, Picture, Sheet, shorten
 
 _TOP, _GAP, _CAPTION = 40, 4, 17
@@ -23,14 +23,18 @@ class Zoom(NamedTuple):
     centre: tuple[float, float] = (0.5, 0.5)
     split: float | None = None
 
-    def apply(self, pixels: np.ndarray) -> np.ndarray:
-        sides = pixels.shape[:2]
+    def window(self, sides: tuple[int, ...]) -> Box:
+        """Return the part that is seen of an image of so many rows and columns."""
         spans = [max(side // self.zoom, min(side, 8)) for side in sides]
         top, left = (
             min(max(round(at * side - span / 2), 0), side - span)
             for at, side, span in zip(self.centre, sides, spans, strict=True)
         )
-        return pixels[top : top + spans[0], left : left + spans[1]]
+        return Box(left, top, spans[1], spans[0])
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        left, top, width, height = map(int, self.window(pixels.shape[:2]))
+        return pixels[top : top + height, left : left + width]
 
 
 class ReconstructionData(NamedTuple):
@@ -45,6 +49,11 @@ class ReconstructionData(NamedTuple):
     unit: str
     lens: Zoom
     display: Display
+
+    def scales(self, row: int) -> tuple[Scale, Scale]:
+        """Return the scale of a row's input, and that of its result and target."""
+        target = None if self.targets is None else self.targets[row]
+        return self.display.scales(self.inputs[row], target, self.outputs[row])
 
 
 def _input_of(data: ReconstructionData, row: int) -> np.ndarray:
@@ -80,13 +89,12 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         super().__init__(sheet, data)
         sheet.title("Held-out images" if data.held_out else "Training images")
         self._step = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
-        targets = [None] * len(data.names) if data.targets is None else data.targets
-        rows = zip(data.inputs, targets, data.outputs, strict=True)
-        self._scales = [data.display.scales(*row) for row in rows]
+        self._scales = [data.scales(row) for row in range(len(data.names))]
         self._inputs = [
             data.lens.apply(scale.rgb(_input_of(data, row)))
             for row, (scale, _) in enumerate(self._scales)
         ]
+        self._data = data
         self.boxes: list[Box] = []
         self._rows: list[tuple[Picture, Picture | None, Text]] = []
         (self._make_columns if data.lens.split is None else self._make_wipes)(data)
@@ -139,6 +147,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
             self._rows.append((sheet.moves(picture), None, sheet.moves(score)))
 
     def update(self, data: ReconstructionData) -> None:
+        self._data = data
         self._step.set_text(f"step {data.step:,}")
         for row, (output, error, score) in enumerate(self._rows):
             scale = self._scales[row][1]
@@ -151,3 +160,22 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
                 error.pixels = data.lens.apply(scale.error(data.outputs[row], data.targets[row]))
             if (value := data.psnr[row]) is not None:
                 score.set_text(f"{'PSNR ' * ('dB' in data.unit)}{value:.1f}{data.unit}")
+
+    def readout(self, x: float, y: float) -> str:
+        data = self._data
+        index = next((i for i, box in enumerate(self.boxes) if box.contains(x, y)), None)
+        if index is None:
+            return ""
+        box, row = self.boxes[index], index * len(data.names) // len(self.boxes)
+        source, result = _input_of(data, row), data.outputs[row]
+        target = None if data.targets is None else data.targets[row]
+        column = index % (len(self.boxes) // len(data.names)) + (data.lens.split is not None)
+        drawn = target if column == 2 and target is not None else result if column else source
+        rows, columns = as_image(drawn).shape[:2]
+        part = data.lens.window((rows, columns))
+        zoom = box.width / max(part.width, part.height)
+        across, down = (x - box.left) // zoom, (y - box.top) // zoom
+        if across >= part.width or down >= part.height:
+            return ""
+        place = (part.left + across + 0.5) / columns, (part.top + down + 0.5) / rows
+        return values_at(self._scales[row], source, result, target, *place)

@@ -2,7 +2,6 @@
 
 import io
 import time
-from datetime import datetime
 
 import numpy as np
 import pytest
@@ -110,13 +109,6 @@ def test_a_typed_value_is_taken_or_refused_and_never_clamped(opened):
     assert len(run.edits) == 2
 
 
-def upload(panel):
-    Image.new("RGB", (50, 40), "teal").save(file := io.BytesIO(), "png")
-    fields = {"name": "mine.png", "type": "", "size": 1, "last_modified": datetime.now()}
-    panel.upload.value = [fields | {"content": file.getbuffer()}]
-    panel.refresh()
-
-
 def scores(panel):
     return [text for text in viewer.texts(panel.figure()) if "dB" in text]
 
@@ -125,8 +117,9 @@ def test_an_upload_to_a_run_on_pairs_has_no_score_and_can_be_left(opened):
     run = small.run(data=small.crops(targets=nk.get_images(small.pictures(seed=1))))
     panel = opened(nk.ReconstructionPanel(run))
     panel.worst.value = True
-    upload(panel)
-    assert (panel.shown.names, scores(panel)) == (("mine.png",), [])
+    Image.new("RGB", (50, 40), "teal").save(file := io.BytesIO(), "png")
+    viewer.upload(panel, "mine.png", file.getvalue())
+    assert (panel.shown.scene.name, scores(panel)) == ("mine.png", [])
     panel.leave.click()
     panel.refresh()
     assert "mine.png" not in panel.shown.names

@@ -1,14 +1,11 @@
 """What the panels do when they are clicked, dragged and asked."""
 
-import io
 import threading
 import time
 from dataclasses import replace
-from datetime import datetime
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import nbkit as nk
 from nbkit.panels.latent import main_directions
@@ -153,7 +150,7 @@ def test_scrubbing_shows_the_model_of_an_earlier_step(opened):
     assert (steps[0], steps[-1]) == (0, 300)
 
 
-def test_worst_first_zoom_wipe_and_upload(opened):
+def test_worst_first_zoom_and_wipe(opened):
     noisy = np.random.default_rng(0).integers(0, 256, (24, 28, 3), np.uint8)
     run = small.run(validation=[*small.pictures(3, seed=1), noisy])
     run.step(200)
@@ -177,22 +174,6 @@ def test_worst_first_zoom_wipe_and_upload(opened):
         wiped[:, :6], np.rint(panel.shown.inputs[0, :, :6].clip(0, 1) * 255)
     )
     np.testing.assert_array_equal(wiped[:, 7:], expected[:, 7:])
-
-    panel.worst.value, file = False, io.BytesIO()
-    Image.new("L", (50, 40), 51).save(file, "png")
-    for name, content in ("mine.png", file.getvalue()), ("<b>.png", b"junk"):
-        panel.upload.value = [
-            {
-                "name": name,
-                "content": memoryview(content),
-                "type": "",
-                "size": 0,
-                "last_modified": datetime.now(),
-            }
-        ]
-    panel.refresh()
-    assert (panel.shown.names, panel.shown.targets.mean()) == (("mine.png",), pytest.approx(0.2))
-    assert "&lt;b&gt;.png is not an image" in panel._problem.value
 
 
 def test_the_latent_views(opened, rng):

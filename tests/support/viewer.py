@@ -27,5 +27,18 @@ def texts(figure):
     return [artist.get_text() for artist in figure.findobj(lambda a: hasattr(a, "get_text"))]
 
 
-def point(surface, phase, x, y):
-    surface._handle_custom_msg({"kind": "pointer", "phase": phase, "x": x, "y": y}, [])
+def point(surface, phase, x, y, turn=0):
+    message = {"kind": "pointer", "phase": phase, "x": x, "y": y, "turn": turn}
+    surface._handle_custom_msg(message, [])
+
+
+def upload(panel, name, content, size=None):
+    """Sends a file in the pieces that the button asks for, and draws the panel."""
+    asked, button = [], panel.upload
+    button.send = asked.append
+    size = len(content) if size is None else size
+    button._handle_custom_msg({"kind": "begin", "id": 1, "name": name, "size": size}, [])
+    while (message := asked.pop())["kind"] == "next":
+        piece = memoryview(content[message["start"] : message["stop"]])
+        button._handle_custom_msg({"kind": "piece", "id": 1}, [piece])
+    panel.refresh()

@@ -1,0 +1,179 @@
+"""A whole image beside its result, or wiped over it, at any zoom."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.lines import Line2D
+from PIL import Image
+
+from nbkit.plots.drawing import Drawing
+from nbkit.plots.pictures import Scale, values_at
+from nbkit.plots.readout import printable
+from nbkit.plots.reconstruction import range_caption
+from nbkit.plots.sheet import DPI, SMALL, Box, Sheet, shorten
+
+MOST_ZOOM = 64
+_TOP, _GAP, _FOOT = 40, 4, 17
+
+
+class Pyramid:
+    """An RGB image and its halvings, so that a frame costs the same however large it is."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self.levels = [Image.fromarray(pixels)]
+        while max(self.levels[-1].size) > 256:
+            self.levels.append(self.levels[-1].reduce(2))
+
+    def window(self, box: Box, size: tuple[int, int]) -> np.ndarray:
+        """Return a part at a size (width, height): enlarged in blocks, or shrunk by averaging."""
+        shrink = box.width / size[0]
+        level = min(max(int(math.log2(shrink)), 0), len(self.levels) - 1)
+        image, (left, top, width, height) = self.levels[level], np.divide(box, 2**level).tolist()
+        corners = left, top, min(left + width, image.width), min(top + height, image.height)
+        method = Image.Resampling.NEAREST if shrink <= 1 else Image.Resampling.BOX
+        return np.array(image.resize(size, method, corners))
+
+
+class Scene(NamedTuple):
+    """An input, a result and any target of one size, and the two pictures that are compared."""
+
+    name: str
+    step: int
+    x: np.ndarray
+    result: np.ndarray
+    target: np.ndarray | None
+    score: str
+    scales: tuple[Scale, Scale]
+    beside: str
+    """What the first picture is: "input", "target" or "error". The second is the result."""
+    pictures: tuple[Pyramid, Pyramid]
+
+
+class Look(NamedTuple):
+    """The part that is seen. `centre` (across, down) and `split` are shares, in 0..1."""
+
+    zoom: float | None = None
+    """CSS pixels for each of the image's, or None to fit the image."""
+    centre: tuple[float, float] = (0.5, 0.5)
+    split: float | None = None
+
+
+class Placement(NamedTuple):
+    """Where an image of `size` (width, height) lies behind a pane, in the pane's pixels."""
+
+    zoom: float
+    corner: np.ndarray
+    size: np.ndarray
+    room: np.ndarray
+
+    @classmethod
+    def of(cls, look: Look, shape: tuple[int, ...], pane: Box) -> Placement:
+        size, room = np.array(shape[1::-1], float), np.array(pane[2:], float)
+        fitting = float((room / size).min())
+        zoom = max(min(look.zoom or 0, MOST_ZOOM), fitting)
+        spare = room - size * zoom
+        corner = (room / 2 - np.multiply(look.centre, size) * zoom).clip(np.minimum(spare, 0), 0)
+        return cls(zoom, np.where(spare > 0, spare / 2, corner).round(), size, room)
+
+    def pixel(self, point: np.ndarray) -> np.ndarray:
+        """Return the image's coordinates (across, down) of a point in the pane."""
+        return (point - self.corner) / self.zoom
+
+    def holding(self, pixel: np.ndarray, point: np.ndarray, zoom: float) -> Look:
+        """Return the look at another zoom, in which a place in the image lies at a point."""
+        fitting = float((self.room / self.size).min())
+        if (zoom := min(zoom, MOST_ZOOM)) <= fitting:
+            return Look()
+        across, down = (pixel + (self.room / 2 - point) / zoom) / self.size
+        return Look(zoom, (float(across), float(down)))
+
+
+class ViewerData(NamedTuple):
+    scene: Scene | None
+    look: Look
+    working: bool
+    """Whether another image than this one has been chosen, and is being computed."""
+
+
+class ViewerDrawing(Drawing[ViewerData]):
+    detail = ": one whole image"
+
+    @staticmethod
+    def layout(data: ViewerData) -> Hashable:
+        return data.look.split is None
+
+    def __init__(self, sheet: Sheet, data: ViewerData) -> None:
+        super().__init__(sheet, data)
+        count, faint = 2 if data.look.split is None else 1, {"color": sheet.theme.faint}
+        width = (sheet.width - 8 - _GAP * (count - 1)) // count
+        height, foot = sheet.height - _TOP - _FOOT, sheet.height - _FOOT + 9
+        self.panes = [Box(4 + i * (width + _GAP), _TOP, width, height) for i in range(count)]
+        self._pictures = [sheet.moves(sheet.picture(pane)) for pane in self.panes]
+        self._line = sheet.moves(sheet.add(Line2D([], [], color="white", lw=1.5)))
+        self._handle = sheet.moves(sheet.add(Line2D([], [], marker="o", mfc="white", mec="black")))
+        self._title = sheet.moves(sheet.text(4, 11, weight="bold", size=9))
+        self._step = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
+        self._labels = [
+            sheet.moves(sheet.text(4, _TOP - 9, size=SMALL, **faint)),
+            sheet.moves(sheet.text(sheet.width - 4, _TOP - 9, size=SMALL, ha="right")),
+        ]
+        self._size = sheet.moves(sheet.text(4, foot, size=SMALL, **faint))
+        self._range = sheet.moves(
+            sheet.text(sheet.width - 4, foot, ha="right", size=SMALL, **faint)
+        )
+        self._data = data
+
+    def update(self, data: ViewerData) -> None:
+        self._data, scene = data, data.scene
+        self._step.set_text("computing…" if data.working else scene and f"step {scene.step:,}")
+        for artist in self.sheet.moving:
+            artist.set_visible(scene is not None or artist is self._step)
+        if scene is None:
+            return
+        self._title.set_text(printable(shorten(scene.name, int((self.sheet.width - 100) / 7.7))))
+        place = Placement.of(data.look, scene.x.shape, self.panes[0])
+        height, width = scene.x.shape[:2]
+        error = f", 0 to {scene.scales[1].full_error:.0%}" * (not scene.scales[1].classes)
+        self._labels[0].set_text(scene.beside + error * (scene.beside == "error"))
+        self._labels[1].set_text(", ".join(filter(None, ["result", scene.score])))
+        self._size.set_text(f"{width:,} × {height:,} at {place.zoom:.0%}")
+        self._range.set_text(range_caption(*scene.scales))
+        self._draw_pictures(scene, place, data.look.split)
+
+    def _draw_pictures(self, scene: Scene, place: Placement, split: float | None) -> None:
+        start = place.corner.clip(0)
+        end = np.minimum(place.corner + place.size * place.zoom, place.room).round()
+        span, ratio = (end - start).clip(1), self.sheet.figure.dpi / DPI
+        part = Box(*place.pixel(start), *(span / place.zoom))
+        size = max(round(span[0] * ratio), 1), max(round(span[1] * ratio), 1)
+        windows = [pyramid.window(part, size) for pyramid in scene.pictures]
+        if split is not None:
+            pane = self.panes[0]
+            edge = float(np.clip(split * pane.width, start[0], end[0]))
+            columns = round((edge - start[0]) * ratio)
+            windows[0][:, columns:] = windows[1][:, columns:]
+            self._line.set_data([pane.left + edge] * 2, [_TOP + start[1], _TOP + end[1]])
+            self._handle.set_data([pane.left + edge], [_TOP + pane.height / 2])
+        for picture, pane, pixels in zip(self._pictures, self.panes, windows, strict=False):
+            picture.box = Box(pane.left + start[0], pane.top + start[1], *span)
+            picture.pixels = pixels
+
+    def is_on_line(self, x: float) -> bool:
+        return any(abs(x - edge) <= 8 for edge in np.asarray(self._handle.get_xdata()))
+
+    def pane_at(self, x: float, y: float) -> Box | None:
+        return next((pane for pane in self.panes if pane.contains(x, y)), None)
+
+    def readout(self, x: float, y: float) -> str:
+        (scene, look, _), pane = self._data, self.pane_at(x, y)
+        if scene is None or pane is None:
+            return ""
+        place = Placement.of(look, scene.x.shape, pane)
+        pixel = np.floor(place.pixel(np.subtract((x, y), pane[:2])))
+        shares = (pixel + 0.5) / place.size
+        values = values_at(scene.scales, scene.x, scene.result, scene.target, *shares)
+        return values and f"x {pixel[0]:.0f}, y {pixel[1]:.0f}: {values}"
