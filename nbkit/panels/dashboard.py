@@ -20,7 +20,7 @@ from nbkit.panels.schedule import SchedulePanel
 from nbkit.panels.timeline import TimelinePanel
 from nbkit.panels.toolbar import Toolbar
 from nbkit.panels.view import Panel, View, check_run, close_all
-from nbkit.plots.drawing import still
+from nbkit.plots.drawing import figure_box, still
 from nbkit.plots.sheet import Box
 from nbkit.run import Run, forks, runs, view_of
 from nbkit.run.run import branch_of
@@ -225,18 +225,23 @@ class Dashboard(View):
     def _redraw(self) -> None:
         self._problem.attempt(super().refresh)
 
-    def figure(self) -> Figure:
+    def figure(self, figsize: tuple[float, float] | None = None) -> Figure:
         """Return the panels as one matplotlib figure.
 
+        Args:
+            figsize: The width and the height in inches, at least (7, 4.5). Text keeps its size.
+
         Example:
-            >>> nk.Dashboard(run).figure().savefig("dashboard.png")
+            >>> nk.Dashboard(run).figure(figsize=(9, 6)).savefig("dashboard.png")
         """
+        _, _, width, height = figure_box(figsize, (980, 315 + TAB_HEIGHT), least=(7, 4.5))
+        left, top = round(width * 0.51), height - max(round(0.39 * height), TAB_HEIGHT)
         return still(
             [
-                self.reconstructions._part(Box(0, 0, 500, 310)),
-                self._made[self.tabs.value]._part(Box(0, 315, 500, TAB_HEIGHT)),
-                self.loss._part(Box(500, 0, 480, 310)),
-                self.schedule._part(Box(500, 315, 480, TAB_HEIGHT)),
+                self.reconstructions._part(Box(0, 0, left, top - 5)),
+                self._made[self.tabs.value]._part(Box(0, top, left, height - top)),
+                self.loss._part(Box(left, 0, width - left, top - 5)),
+                self.schedule._part(Box(left, top, width - left, height - top)),
             ]
         )
 

@@ -1,5 +1,7 @@
 """Contrast, channels, class colours and units."""
 
+import io
+
 import numpy as np
 import pytest
 import tifffile
@@ -105,3 +107,21 @@ def test_classes_differ_and_an_ignored_label_is_no_class():
 def test_a_volume_is_shown_by_its_middle_slice():
     volume = np.random.default_rng(0).random((5, 8, 9, 1))
     np.testing.assert_array_equal(Scale().rgb(volume), Scale().rgb(volume[2]))
+
+
+def test_every_figure_takes_a_size_in_inches(opened):
+    run = small.run(validation=small.held_out())
+    run.step(20)
+    dashboard = opened(nk.Dashboard(run))
+    tabs = [dashboard._panel(tab) for tab in dashboard.tabs.options]
+    sizes = dict.fromkeys(
+        [dashboard.loss, dashboard.schedule, dashboard.reconstructions, *tabs], (3.3, 2)
+    )
+    for source, size in (sizes | {dashboard: (7.1, 9)}).items():
+        figure = source.figure(figsize=size)
+        assert tuple(figure.get_size_inches()) == pytest.approx(size)
+        figure.savefig(io.BytesIO(), format="pdf")
+    assert dashboard.loss.figure((8, 5)).axes[0].get_position().x1 > 0.95
+    for bad in 5, (5,), (640, 480), (5, 0.1), ("5", 4):
+        with pytest.raises((TypeError, ValueError), match="figure: figsize"):
+            dashboard.loss.figure(bad)

@@ -43,13 +43,12 @@ class RateSearch:
             raise ValueError(f"There is one for each group: use .suggestions, {self.suggestions}.")
         return next(iter(self.suggestions.values()))
 
-    def figure(self) -> Any:
-        """Return the plot of loss against rate, as a matplotlib figure."""
-        from nbkit.plots.drawing import still
+    def figure(self, figsize: tuple[float, float] | None = None) -> Any:
+        """Return the plot of loss against rate, as a matplotlib figure of `figsize` inches."""
+        from nbkit.plots.drawing import figure_box, still
         from nbkit.plots.rate_search import RateSearchDrawing
-        from nbkit.plots.sheet import Box
 
-        return still([(RateSearchDrawing, self, Box(0, 0, 640, 260))])
+        return still([(RateSearchDrawing, self, figure_box(figsize, (640, 260)))])
 
     def _repr_png_(self) -> Any:
         return self.figure()._repr_png_()
