@@ -1,9 +1,19 @@
+import functools
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
+import nbkit as nk
 from nbkit.cli import lab, main
 from tests.support import small
+from tests.support.files import write
 
 
 def test_lab_copies_the_notebooks_but_never_over_a_users(tmp_path):
@@ -28,3 +38,91 @@ def test_train_writes_a_picture(tmp_path, capsys, count, label):
 def test_an_error_is_one_line_and_a_failing_status(tmp_path, capsys):
     assert main(["train", str(tmp_path)]) == 1
     assert capsys.readouterr().err.startswith("nbkit: No images in")
+
+
+@pytest.fixture
+def labelled(in_tmp_path):
+    """Four 16-bit images, of which three have a mask."""
+    for i, pixels in enumerate(small.pictures(4, 24, 24)):
+        write(f"images/cell_{i}.tif", pixels[..., 0] * np.uint16(16))
+        if i:
+            write(f"masks/mask_{i}.png", np.where(pixels[..., 0] > 128, 7, 0).astype(np.uint8))
+    return ["train", "images", "--task=segment", "--targets=masks", "--size=16"]
+
+
+def test_train_restore_and_export(labelled, capsys):
+    import onnxruntime
+
+    assert main([*labelled, "--steps=100"]) == 0
+    printed = capsys.readouterr()
+    assert "3 of 4 images that have a mask" in printed.err
+    assert float(re.search(r"class 7: IoU (\S+),", printed.out)[1]) > 0.8
+    model = re.search(r"The model is (.+)\. Apply", printed.out)[1]
+    assert main([*labelled, "--steps=100"]) == 0
+    assert "going on from step 100" in capsys.readouterr().out
+
+    assert main(["restore", model, "images", "out"]) == 0
+    image, labels = (tifffile.imread(f"{folder}/cell_0.tif") for folder in ("images", "out"))
+    assert (labels == np.where(image > 128 * 16, 7, 0)).mean() > 0.9
+    Path("images/cut.png").write_bytes(Path("masks/mask_1.png").read_bytes()[:60])
+    assert main(["restore", str(Path(model).parent), "images", "out"]) == 1
+    printed = capsys.readouterr()
+    assert "could not restore cut.png" in printed.err
+    assert "4 were there already" in printed.out
+
+    assert main(["export", model, "model.onnx"]) == 0
+    batch = {"input": image[None, None] / np.float32(65535)}
+    (output,) = onnxruntime.InferenceSession("model.onnx").run(None, batch)
+    np.testing.assert_array_equal(7 * output[0].argmax(axis=0), labels)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_train_goes_on_after_a_signal_as_if_there_had_been_none(
+    labelled, capsys, monkeypatch, number
+):
+    command, preset = ["train", "images", "--task=self-denoise", "--steps=60"], nk.preset
+    assert main([*command, "--directory=whole"]) == 0
+
+    def interrupt(moment):
+        if moment.step == 20:
+            os.kill(os.getpid(), number)
+        time.sleep(0.05)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(nk, "preset", functools.partial(preset, callbacks=[nk.every(1, interrupt)]))
+        assert main([*command, "--directory=images/stopped"]) == 130
+    assert "The same command goes on" in capsys.readouterr().err
+    assert 20 <= nk.Run.load("images/stopped").steps_done < 60
+    for _ in range(2):  # The second finds the first one's picture among the images.
+        assert main([*command, "--directory=images/stopped"]) == 0
+    small.assert_same_weights(nk.load_model("whole"), nk.load_model("images/stopped"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train images --task segment", "--task segment needs --targets"),
+        ("train images --targets masks", "--targets goes with"),
+        ("train images --task upscale --noise 0.1", "--noise goes with --task denoise"),
+        ("restore missing.nbkit images out", "missing.nbkit"),
+        ("restore images/cell_0.tif images out", "cell_0.tif"),
+        ("export missing.nbkit model.pt", ".onnx"),
+    ],
+)
+def test_a_mistake_names_the_flag_or_the_file(labelled, capsys, arguments, message):
+    assert main(arguments.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_model_of_a_users_own_code_is_sent_to_python(labelled, capsys):
+    class Own(nk.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nk.Conv(3, 1)
+
+        def forward(self, x):
+            return self.conv(x)
+
+    nk.Run(Own(), small.crops(), nk.Adam()).save("own.nbkit")
+    assert main(["restore", "own.nbkit", "images", "out"]) == 1
+    assert "only Python can apply it" in capsys.readouterr().err

@@ -9,7 +9,9 @@ import math
 import numbers
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -107,8 +109,23 @@ def no_other_arguments(function: Callable[..., Any], unknown: Iterable[str]) -> 
         raise TypeError(f"{owner} has no argument {name!r}. {suggest(name, known)}")
 
 
+_collected: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Gather this thread's calls of `warn` in a list, in place of showing them."""
+    token = _collected.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
+
+
 def warn(message: str) -> None:
     """Warn on the thread of the user's call, pointing at the nearest line that is not nbkit's."""
+    if (collected := _collected.get()) is not None:
+        return collected.append(message)
     # From a background thread it would land under whichever cell ran last.
     if interrupts.in_foreground() or not threading.current_thread().name.startswith("nbkit-"):
         interrupts.on_calling_thread(lambda: _warn_here(message))

@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Sequence
 
 import nbkit
-from nbkit.cli import dashboard, doctor, lab, train
+from nbkit.cli import dashboard, doctor, export, lab, restore, train
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("nbkit", description=nbkit.__doc__.splitlines()[0])
     parser.add_argument("--version", action="version", version=f"nbkit {nbkit.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in lab, train, dashboard, doctor:
+    for module in lab, train, restore, export, dashboard, doctor:
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(command=module.main)
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             return options.command(options)
-    except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError, ImportError) as error:
         print(f"nbkit: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

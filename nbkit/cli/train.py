@@ -1,65 +1,179 @@
-"""Train an autoencoder or a denoiser on a folder of images, and draw its reconstructions."""
+"""Train a model on a folder of images. Run the same command again to go on after a stop."""
 
 from __future__ import annotations
 
 import argparse
+import hashlib
+import signal
+import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import nbkit as nk
 from nbkit.base import checks
+from nbkit.data import manifest
+from nbkit.data.access import entries_of, subset
+from nbkit.data.pairs import labelled_pairs
+from nbkit.presets.preset import TASKS
 from nbkit.run import view_of
-from nbkit.run.analysis import figures
+from nbkit.run.analysis import figures, metrics
 from nbkit.run.control import commands
+from nbkit.run.io.checkpoint import AUTOSAVE
+
+RUNS, PICTURE = Path("nbkit-runs"), "reconstructions.png"
+STEPS_WITHOUT_TASK = 2000
+SCORED_IMAGES = 16
+
+
+def _ignored(text: str) -> int | None:
+    return None if text == "none" else int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="FOLDER", help="a folder, glob or zip of images")
-    add("--steps", type=int, default=2000, help="default: %(default)s")
+    add("--task", choices=list(TASKS), help="default: autoencode, or with --noise denoise")
+    add("--targets", metavar="FOLDER", help="the masks for segment, or the partners for pairs")
+    add(
+        "--directory",
+        metavar="DIR",
+        type=Path,
+        help=f"where the run saves itself (default: with --task, a folder in {RUNS})",
+    )
+    add("--steps", type=int, help=f"default: the preset's, or without --task {STEPS_WITHOUT_TASK}")
     add("--size", type=int, help="a crop's side (default: the preset's)")
     add("--batch-size", type=int, help="default: the preset's")
     add("--learning-rate", type=float, default=2e-3, help="Adam's (default: %(default)s)")
-    add("--noise", type=float, default=0.0, help="learn to remove this much noise, such as 0.1")
+    add("--noise", type=float, default=0.0, help="for denoise, the level to remove, such as 0.1")
+    add("--scale", type=int, help="for upscale, how many times to enlarge (default: 2)")
+    add(
+        "--ignore",
+        type=_ignored,
+        default=argparse.SUPPRESS,
+        help="the targets' value for unlabelled pixels, or none (default: for segment 255)",
+    )
     add("--mode", default="auto", help="auto, RGB, L or native (default: %(default)s)")
     add("--axes", help="the files' axes, such as ZYX, if their tags do not give them")
     add("--device", default="auto", help="auto, cuda, cpu or reference (default: %(default)s)")
     add("--seed", type=int, default=0, help="default: %(default)s")
-    add("--out", type=Path, default=Path("reconstructions.png"), help="default: %(default)s")
+    add("--out", type=Path, help=f"a picture of some results (default: {PICTURE}, in any DIR)")
 
 
-def main(options: argparse.Namespace) -> int:
+def _check_flags(options: argparse.Namespace, task: str) -> None:
+    if options.steps is not None:
+        checks.integer("--steps", options.steps, at_least=1)
+    if options.targets is None and task in ("pairs", "segment"):
+        raise ValueError(f"--task {task} needs --targets FOLDER.")
+    if options.targets is not None and task not in ("pairs", "segment", "upscale"):
+        raise ValueError("--targets goes with --task pairs, segment or upscale.")
+    for name, owner in ("noise", "denoise"), ("scale", "upscale"):
+        if getattr(options, name) and task != owner:
+            raise ValueError(f"--{name} goes with --task {owner}.")
+    if (out := options.out) is not None:
+        checks.choice("The ending of --out", out.suffix.lower(), [".png", ".jpg", ".pdf", ".svg"])
+        if not out.parent.is_dir():
+            raise FileNotFoundError(f"--out: there is no folder {out.parent}. Make it first.")
+
+
+def _default_directory(task: str, sets: list[nk.ImageSet], arguments: Mapping[str, Any]) -> Path:
+    """Return a folder that is the same for the same images and arguments."""
+    content = [manifest.content_of(images) for images in sets], sorted(arguments.items())
+    return RUNS / f"{task}-{hashlib.sha256(repr(content).encode()).hexdigest()[:8]}"
+
+
+def _images(options: argparse.Namespace) -> nk.ImageSet:
+    """Return the images in the folder, but for the pictures that earlier runs have drawn there."""
+    images = nk.get_images(options.folder, options.mode, axes=options.axes)
+    drawn = {path.parent / PICTURE for path in RUNS.absolute().glob(f"*/{AUTOSAVE}")}
+    drawn |= {options.directory.absolute() / PICTURE} if options.directory else set()
+    places = (entry.origin.location() for entry in entries_of(images))
+    return subset(images, [i for i, at in enumerate(places) if not at or at[0] not in drawn])
+
+
+def _make_run(options: argparse.Namespace, task: str) -> tuple[nk.Run, int]:
+    """Return the run, and the number of images that were found."""
+    images = _images(options)
+    names = "size", "batch_size", "learning_rate", "seed", "scale", "ignore", "steps", "axes"
+    given = {name: value for name, value in vars(options).items() if name in names}
+    given["noise"] = options.noise or None
+    if options.task is None and options.steps is None:
+        given["steps"] = STEPS_WITHOUT_TASK
+    source = images
+    if task == "segment":
+        source = labelled_pairs(images, options.targets, options.axes)
+    elif options.targets is not None:
+        source = nk.get_pairs(
+            images if Path(options.folder).is_dir() else options.folder,
+            options.targets,
+            options.mode,
+            axes=options.axes,
+        )
+    directory = options.directory
+    if directory is None and options.task is not None:
+        directory = _default_directory(task, [source, *filter(None, [source.targets])], given)
+    return nk.preset(task, source, directory=directory, device=options.device, **given), len(images)
+
+
+def _draw(run: nk.Run, path: Path) -> None:
     from nbkit.plots.drawing import still
     from nbkit.plots.reconstruction import ReconstructionDrawing
     from nbkit.plots.sheet import Box
 
-    steps = checks.integer("--steps", options.steps, at_least=1)
-    checks.choice(
-        "The ending of --out", options.out.suffix.lower(), [".png", ".jpg", ".pdf", ".svg"]
-    )
-    if not options.out.parent.is_dir():
-        raise FileNotFoundError(f"--out: there is no folder {options.out.parent}. Make it first.")
-    images = nk.get_images(options.folder, options.mode, axes=options.axes)
-    names = "size", "batch_size", "learning_rate", "device", "seed"
-    given = {name: getattr(options, name) for name in names}
-    task = "denoise" if options.noise else "autoencode"
-    run = nk.preset(task, images, steps=steps, noise=options.noise or None, **given)
-    train, held_out = (
-        getattr(d, "images", None)
-        for d in (view_of(run).recipe.data, view_of(run).recipe.validation)
-    )
-    assert train is not None
-    print(
-        f"Training on {len(train)} of {len(images)} images ({view_of(run).status.device}).",
-        flush=True,
-    )
-    run.fit()
-    if run.state == "diverged":
-        return 1
-
     preview = view_of(run).call(commands.Preview(4))
     shown = figures.reconstructions(preview, figures.display_of(view_of(run).recipe))
-    still([(ReconstructionDrawing, shown, Box(0, 0, 560, 625))]).savefig(options.out, dpi=192)
-    scores = run.evaluate((train if held_out is None else held_out)[:16])
-    which = "Training image" if held_out is None else "Held out"
-    print(f"{which}: PSNR {scores['psnr']:.1f} dB, SSIM {scores['ssim']:.3f}. Wrote {options.out}.")
+    still([(ReconstructionDrawing, shown, Box(0, 0, 560, 625))]).savefig(path, dpi=192)
+
+
+def _in_words(scores: Mapping[str, float]) -> str:
+    if "iou" in scores:
+        classes = [key.removeprefix("iou/") for key in scores if key.startswith("iou/")]
+        return f"mean IoU {scores['iou']:.3f} (guessing: {scores['baseline_iou']:.3f})." + "".join(
+            f"\n  class {c}: IoU {scores[f'iou/{c}']:.3f}, Dice {scores[f'dice/{c}']:.3f}"
+            for c in classes
+        )
+    if "removed" in scores:
+        return f"it removes noise of {scores['removed']:.1%} of the images' range."
+    text = f"PSNR {scores['psnr']:.1f} dB, SSIM {scores['ssim']:.3f}"
+    if "baseline_psnr" in scores:
+        text += f" (doing nothing: {scores['baseline_psnr']:.1f} dB)"
+    return f"{text}."
+
+
+def main(options: argparse.Namespace) -> int:
+    task = options.task or ("denoise" if options.noise else "autoencode")
+    _check_flags(options, task)
+    run, found = _make_run(options, task)
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _train(run, found, options.out or (run.directory or Path()) / PICTURE)
+    except KeyboardInterrupt:
+        if run.directory is not None:
+            print(
+                f"\nStopped at step {run.steps_done:,}. The same command goes on.", file=sys.stderr
+            )
+        raise
+    finally:
+        run.close()
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def _train(run: nk.Run, found: int, picture: Path) -> int:
+    recipe, status = view_of(run).recipe, view_of(run).status
+    train, held_out = recipe.data.images, recipe.validation and recipe.validation.images
+    assert train is not None
+    saving = f", saving to {run.directory}" * (run.directory is not None)
+    print(f"Training on {len(train)} of {found} images ({status.device}){saving}.", flush=True)
+    if run.steps_done < (status.end or 0):
+        run.fit()
+    if run.state == "diverged":
+        return 1
+    _draw(run, picture)
+    scores = run.evaluate((held_out or train)[:SCORED_IMAGES])
+    print(f"{'Held out' if held_out else 'Training image'}: {_in_words(scores)}")
+    if metrics.is_better_than_nothing(scores) is False:
+        print("That is no better than doing nothing. Train for longer, or on more images.")
+    print(f"Wrote {picture}.")
+    if run.directory is not None:
+        print(f"The model is {run.directory / AUTOSAVE}. Apply it with nbkit restore.")
     return 0

@@ -67,7 +67,9 @@ def _describe(data: Batches) -> Json:
         return {"content": content, "place": None}
     sets = {"images": data.images, "targets": data.images.targets}
     present = {role: images for role, images in sets.items() if images is not None}
-    content |= {"sampler": sampler.VERSION} | {r: _content(images) for r, images in present.items()}
+    content |= {"sampler": sampler.VERSION} | {
+        r: content_of(images) for r, images in present.items()
+    }
     places = {role: _place(images) for role, images in present.items()}
     return {
         "content": content,
@@ -105,7 +107,8 @@ def origin_hash(origin: origins.Origin, whole: bool) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def _content(images: ImageSet) -> Json:
+def content_of(images: ImageSet) -> Json:
+    """Return the names, hashes and sizes of a set's images, and how they are read."""
     files = list(dict.fromkeys(entry.origin for entry in images._entries))
     whole = sum(origin.nbytes() for origin in files) <= WHOLE_BYTES
     if changed := [e.name for e in images._entries if e.origin.has_changed()]:

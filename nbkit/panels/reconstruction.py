@@ -195,7 +195,15 @@ class ReconstructionPanel(Panel):
 
             def look(x: np.ndarray, y: np.ndarray, names: tuple[str, ...]) -> Preview:
                 outputs = recipe.task.predictions(predictor.forward(x))
-                return Preview(step, held_out, names, x, outputs, y, recipe.task)
+                return Preview(
+                    step,
+                    held_out,
+                    names,
+                    x,
+                    outputs,
+                    y if recipe.task.has_truth else None,
+                    recipe.task,
+                )
 
             if not self.worst.value:
                 return look(*previews_of(recipe, source, self._count))

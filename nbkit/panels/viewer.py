@@ -71,9 +71,8 @@ class Viewer:
             slider.add_class("nbkit-short").layout.flex = "1 1 180px"
         self.plain = toggle("as it is", False)
         self.plain.tooltip = "Give the model the image itself, without the training task"
-        self.beside = widgets.Dropdown(
-            options=["input", "target", "error"], layout={"width": "76px"}
-        )
+        others = ["target", "error"] if view_of(run()).recipe.task.has_truth else ["removed"]
+        self.beside = widgets.Dropdown(options=["input", *others], layout={"width": "86px"})
         self.beside.tooltip = "What the result is compared with"
         self.zoom_in = icon_button("search-plus", "Zoom in", lambda: self._zoom_by(2))
         self.zoom_out = icon_button("search-minus", "Zoom out", lambda: self._zoom_by(0.5))
@@ -191,14 +190,17 @@ class Viewer:
         display = request.display._replace(inputs=image.display[0], targets=image.display[1])
         scales = display.scales(x, target, result)
         beside = request.beside
-        if target is None or (beside == "error" and not score):
-            beside, first = "input", scales[0].rgb(x)
+        source = scales[0].rgb(x)
+        if beside == "removed":
+            first = scales[1].removed(x, result)
+        elif target is None or (beside == "error" and not score):
+            beside, first = "input", source
         elif beside == "error":
             first = scales[1].error(result, target)
         else:
-            first = scales[0].rgb(x) if beside == "input" else scales[1].rgb(target)
-        pictures = Pyramid(first), Pyramid(scales[1].rgb(result))
-        self.beside.layout.display = "none" if target is None else None
+            first = source if beside == "input" else scales[1].over(source, target)
+        pictures = Pyramid(first), Pyramid(scales[1].over(source, result))
+        self.beside.layout.display = None if target is not None or display.shows_removed else "none"
         if done is None or done[:3] != request[:3]:
             self._rest_until = start + (time.monotonic() - start) / SHARE
         return Scene(image.name, step, x, result, target, score, scales, beside, pictures)

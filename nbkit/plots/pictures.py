@@ -19,6 +19,8 @@ NO_VALUE = 96, 96, 128
 """The colour of NaN, of infinities, and of a label that is no class."""
 FULL_ERROR = 0.25
 """The share of the drawn range at which an error gets the brightest colour."""
+OPACITY = 0.55
+"""Of the colours of classes, over an input."""
 MOST_APART = 8
 """Two sides share a range unless it is this many times too wide or narrow for one of them."""
 
@@ -79,7 +81,7 @@ class Scale(NamedTuple):
     def rgb(self, values: np.ndarray) -> np.ndarray:
         """Return a sample of floats as 8-bit RGB."""
         if self.classes:
-            return class_colours(self.classes)[as_image(self._labels(values))[..., 0]]
+            return self.colours()[as_image(self._labels(values))[..., 0]]
         image = as_image(values) if self.masks else self.drawn(values)
         with np.errstate(all="ignore"):
             levels = np.subtract(image, self.low, dtype=np.float32)
@@ -98,6 +100,28 @@ class Scale(NamedTuple):
         if not is_whole:
             pixels[~finite.all(axis=2)] = NO_VALUE
         return pixels
+
+    def over(self, picture: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return `rgb` of a sample. Classes and masks are laid over a picture of the same size."""
+        colours = self.rgb(values)
+        if self.has_range or colours.shape != picture.shape or values.ndim < 3:
+            return colours
+        opacity = colours.max(axis=2, keepdims=True) > 0
+        if self.masks:  # The colour is as strong as the probability already.
+            opacity = np.nan_to_num(as_image(values), nan=1).clip(0, 1).max(axis=2, keepdims=True)
+        return (
+            (picture * (1 - OPACITY * opacity) + OPACITY * colours + 0.5).clip(0, 255).astype("u1")
+        )
+
+    def removed(self, x: np.ndarray, result: np.ndarray) -> np.ndarray:
+        """Return a picture of the input less the result, around a middle grey."""
+        reach = (self.high - self.low) / 2
+        return self._replace(low=-reach, high=reach).rgb(x - result)
+
+    def colours(self) -> np.ndarray:
+        """Return each class's colour and then `NO_VALUE`. Only a class 0 that is first is black."""
+        skipped = int(any(self.units.classes[:1]))
+        return class_colours(self.classes + skipped)[skipped:]
 
     def _labels(self, values: np.ndarray) -> np.ndarray:
         """Return each pixel's class, or the number of classes where it has none."""
@@ -140,7 +164,8 @@ class Scale(NamedTuple):
             label = int(self._labels(pixel)[0])
             if label == self.classes:
                 return "no class"
-            return f"class {label}" + (f" ({pixel[label]:.0%})" if len(pixel) > 1 else "")
+            name = self.units.classes[label] if self.units.classes else label
+            return f"class {name}" + (f" ({pixel[label]:.0%})" if len(pixel) > 1 else "")
         values = pixel if self.masks else self.in_file(pixel)
         values = values if self.channel is None else values[self.channel, None]
         texts = [f"{v:.2g}" if self.masks else self._number(v) for v in values[:6].tolist()]
@@ -189,18 +214,21 @@ class Display(NamedTuple):
     """One of `CONTRASTS`, or the values in the file's units that are black and white."""
     channel: int | None = None
     """Sides with one channel, or without this one, are drawn as if none were chosen."""
+    shows_removed: bool = False
+    """Whether a result has no truth, and is judged by what it has taken from the input."""
 
     @classmethod
     def of(cls, data: DataView, head: str | None = None, channels: int = 0) -> Display:
         """Return the display for a run's data, and the head and channels of its `Task`."""
         inputs, targets = data.preprocessing.inputs, data.preprocessing.targets
         if head == "softmax":
-            side = Scale(classes=channels)
+            side = Scale(classes=channels, units=targets)
         elif targets.mask or (head == "sigmoid" and data.has_classes()):
             side = Scale(masks=True)
         else:
             side = Scale(units=targets if data.dry_run.keeps_units else Units())
-        return cls(Scale(units=inputs if data.dry_run.keeps_units else Units()), side)
+        first = Scale(units=inputs if data.dry_run.keeps_units else Units())
+        return cls(first, side, shows_removed=data.self_supervised)
 
     def scales(
         self, x: np.ndarray, target: np.ndarray | None, result: np.ndarray | None = None

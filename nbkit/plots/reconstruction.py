@@ -90,10 +90,10 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         sheet.title("Held-out images" if data.held_out else "Training images")
         self._step = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
         self._scales = [data.scales(row) for row in range(len(data.names))]
-        self._inputs = [
-            data.lens.apply(scale.rgb(_input_of(data, row)))
-            for row, (scale, _) in enumerate(self._scales)
+        self._whole_inputs = [
+            scale.rgb(_input_of(data, row)) for row, (scale, _) in enumerate(self._scales)
         ]
+        self._inputs = list(map(data.lens.apply, self._whole_inputs))
         self._data = data
         self.boxes: list[Box] = []
         self._rows: list[tuple[Picture, Picture | None, Text]] = []
@@ -106,17 +106,22 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         self.boxes.append(Box(left, top, side, side))
         return self.sheet.picture(self.boxes[-1])
 
+    def _drawn(self, row: int, values: np.ndarray) -> np.ndarray:
+        """Return a row's result or target as it is seen."""
+        return self._data.lens.apply(self._scales[row][1].over(self._whole_inputs[row], values))
+
     def _make_columns(self, data: ReconstructionData) -> None:
         sheet = self.sheet
         tallest = (sheet.height - _TOP) / len(data.names) - _CAPTION
         side = max(int(min((sheet.width - 14) / 4 - _GAP, tallest)), 8)
         lefts = [4 + column * (side + _GAP) for column in range(4)]
-        shown = 2 if data.targets is None else 3 if data.psnr[0] is None else 4
+        has_scores = any(score is not None for score in data.psnr)
+        shown = 2 + data.display.shows_removed if data.targets is None else 3 + has_scores
         error = f"error, 0 to {self._scales[0][1].full_error:.0%}"
         columns = (
             "input",
             "reconstruction",
-            "target",
+            "removed" if data.targets is None else "target",
             "wrong" if data.display.targets.classes else error,
         )
         for left, label in zip(lefts[:shown], columns, strict=False):
@@ -126,8 +131,8 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
             source, output, *others = (self._picture(left, top, side) for left in lefts[:shown])
             source.pixels = self._inputs[row]
             if data.targets is not None:
-                others[0].pixels = data.lens.apply(self._scales[row][1].rgb(data.targets[row]))
-            wrong = sheet.moves(others[1]) if shown == 4 else None
+                others[0].pixels = self._drawn(row, data.targets[row])
+            wrong = sheet.moves(others[-1]) if len(others) > (data.targets is not None) else None
             limits, end = range_caption(*self._scales[row]), lefts[3] + side
             self._faint(lefts[2], top + side + 8, shorten(name, side // 3 - len(limits) - 1))
             sheet.text(end, top + side + 8, limits, ha="right", size=SMALL, color=sheet.theme.faint)
@@ -151,13 +156,15 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         self._step.set_text(f"step {data.step:,}")
         for row, (output, error, score) in enumerate(self._rows):
             scale = self._scales[row][1]
-            pixels = data.lens.apply(scale.rgb(data.outputs[row]))
+            pixels = self._drawn(row, data.outputs[row])
             if data.lens.split is not None and pixels.shape == self._inputs[row].shape:
                 edge = min(int(data.lens.split * pixels.shape[1]), pixels.shape[1] - 1)
                 pixels[:, :edge], pixels[:, edge] = self._inputs[row][:, :edge], 255
             output.pixels = pixels
             if error is not None and data.targets is not None:
                 error.pixels = data.lens.apply(scale.error(data.outputs[row], data.targets[row]))
+            elif error is not None:
+                error.pixels = data.lens.apply(scale.removed(data.inputs[row], data.outputs[row]))
             if (value := data.psnr[row]) is not None:
                 score.set_text(f"{'PSNR ' * ('dB' in data.unit)}{value:.1f}{data.unit}")
 

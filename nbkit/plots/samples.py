@@ -86,7 +86,7 @@ def _rows(sample: Sample, display: Display) -> dict[str, np.ndarray | str]:
             "target": targets.value(sample.target),
             "result": targets.value(sample.output),
         }
-    rows["target"] = targets.rgb(sample.target)
+    rows["target"] = targets.over(inputs.rgb(sample.x), sample.target)
     if sample.output.shape == sample.target.shape or targets.classes:
         return rows | {"error": targets.error(sample.output, sample.target)}
     return rows | {"result": targets.rgb(sample.output)}

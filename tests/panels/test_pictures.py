@@ -7,7 +7,7 @@ import pytest
 import tifffile
 
 import nbkit as nk
-from nbkit.plots.pictures import NO_VALUE, Display, Scale, class_colours
+from nbkit.plots.pictures import NO_VALUE, OPACITY, Display, Scale, class_colours
 from nbkit.plots.sheet import Picture
 from tests.support import small
 
@@ -88,11 +88,45 @@ def test_a_chosen_channel_gets_its_own_range():
 
 
 @pytest.mark.parametrize("classes", [2, 4])
-def test_masks_are_drawn_in_class_colours(opened, classes):
+def test_masks_are_laid_over_the_input_in_class_colours(opened, classes):
     panel = opened(nk.ReconstructionPanel(mask_run(classes), count=1))
     labels = panel.shown.targets[0, ..., 0].astype(int)
     assert len(np.unique(labels)) == classes
-    np.testing.assert_array_equal(drawn(panel)[2], class_colours(classes)[labels])
+    source, _, target, _ = drawn(panel)
+    mixed = (1 - OPACITY) * source + OPACITY * class_colours(classes)[labels]
+    np.testing.assert_allclose(target, np.where(labels[..., None], mixed, source), atol=1)
+
+
+def test_scribbles_are_laid_over_the_input_and_named_by_their_values(opened):
+    images = small.pictures(3, 32, 32)
+    masks = np.zeros((3, 32, 32), np.uint8)
+    masks[:, 8], masks[:, 20] = 5, 9
+    targets = nk.get_images(list(masks), "labels")
+    run = nk.preset("segment", images, targets=targets, ignore=0, steps=1)
+    panel = opened(nk.ReconstructionPanel(run, count=1))
+    source, _, target, _ = drawn(panel)
+    colours = (target - (1 - OPACITY) * source) / OPACITY
+    for row, colour in (8, class_colours(3)[1]), (20, class_colours(3)[2]), (0, NO_VALUE):
+        np.testing.assert_allclose(colours[row], np.tile(colour, (32, 1)), atol=2)
+    assert panel.shown.display.targets.value(np.float32([1])) == "class 9"
+    assert panel.shown.unit == "% IoU"
+
+
+def test_a_self_denoiser_shows_what_it_removed_and_no_score(opened):
+    run = nk.preset("self-denoise", small.pictures(3, 32, 32), steps=30)
+    run.fit(progress=False)
+    panel = opened(nk.ReconstructionPanel(run, count=1))
+    _, _, removed = drawn(panel)
+    expected = 255 * (0.5 + panel.shown.inputs[0] - panel.shown.outputs[0])
+    np.testing.assert_allclose(removed, expected.clip(0, 255), atol=1)
+    assert removed.std() > 0.5
+    panel.whole.value, panel.viewer.beside.value = True, "removed"
+    panel.refresh()
+    assert (panel.shown.scene.beside, panel.shown.scene.score) == ("removed", "")
+    panel.whole.value, panel.worst.value = False, True
+    panel.refresh()
+    assert panel.shown.psnr == panel.shown.baselines == (None,)
+    assert not [key for key in [*run.history, *run.evaluate()] if "psnr" in key or "ssim" in key]
 
 
 def test_classes_differ_and_an_ignored_label_is_no_class():

@@ -59,7 +59,8 @@ class Prediction(NamedTuple):
 
 def predict(recipe: Recipe, predictor: Predictor, image: WholeImage, step: int) -> Prediction:
     """Return a model's result for an image, and its score where the truth is known."""
-    task, x, target = recipe.task, image.x, image.target
+    task, x = recipe.task, image.x
+    target = image.target if task.has_truth else None
     planes = np.split(x, x.shape[-1], axis=-1) if image.by_plane else [x]
     results = [task.predictions(predictor.image(plane)) for plane in planes]
     result, score = np.concatenate(results, axis=-1) if image.by_plane else results[0], ""

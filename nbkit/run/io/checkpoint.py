@@ -336,3 +336,16 @@ def load_model(
         else checkpoint.arrays("model") | checkpoint.arrays("averaged")
     )
     return for_user(checkpoint.model(weights, checkpoint.types(types), model))
+
+
+def self_contained_model(path: files.PathLike) -> Layer:
+    """Return the model in a checkpoint, or raise if it needs its author's Python code."""
+    checkpoint = Checkpoint.read(path)
+    weights = checkpoint.arrays("model") | checkpoint.arrays("averaged")
+    try:
+        return checkpoint.model(weights, checkpoint.types(()))
+    except TypeError as error:
+        raise TypeError(
+            f"The model in {checkpoint.path.name} is made of its author's own code, which a saved "
+            f"file does not hold, so only Python can apply it. With nk.load_model: {error}"
+        ) from None

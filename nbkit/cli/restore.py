@@ -1,0 +1,38 @@
+"""Apply a saved model to images, and write the results to a folder."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from nbkit.base import checks
+from nbkit.run.io.checkpoint import self_contained_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a .nbkit file, or the folder that a run saved itself in")
+    add("input", metavar="INPUT", help="a folder, glob, zip or file of images")
+    add("output", metavar="OUTPUT", type=Path, help="a folder; files in it are never replaced")
+    add("--axes", help="the files' axes, such as ZYX, if their tags do not give them")
+    add("--device", default="auto", help="auto, cuda, cpu or reference (default: %(default)s)")
+
+
+def main(options: argparse.Namespace) -> int:
+    model = self_contained_model(options.model)
+    with checks.collected_warnings() as warnings:
+        report = model.restore(
+            options.input, options.output, axes=options.axes, device=options.device
+        )
+    for message in warnings[: -1 if report.failed else None]:  # The last lists a few failures.
+        print(message, file=sys.stderr)
+    for name, reason in report.failed.items():
+        print(f"nbkit: could not restore {name}: {reason}.", file=sys.stderr)
+    print(f"{len(report.written):,} written to {options.output}, {len(report.failed):,} failed.")
+    if report.skipped:
+        print(
+            f"{len(report.skipped):,} were there already, and may be from another model. To make "
+            "them again, delete them or give another folder."
+        )
+    return 1 if report.failed else 0
