@@ -9,7 +9,7 @@ import re
 import unicodedata
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -88,12 +88,31 @@ def _report_ambiguities(images: ImageSet) -> None:
 
 def index(source: Any, mode: str, axes: str | None, cache_bytes: int) -> ImageSet:
     """Do as `get_images` does, but without warnings."""
+    images, _ = scan(source, mode, axes, cache_bytes)
+    if not images:
+        where = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the source"
+        advice = "Give a folder with JPEG, PNG, TIFF or WebP files, or try nk.sample_images()."
+        detail = f"Could not read {list_skipped(images.skipped)}." if images.skipped else advice
+        raise ValueError(f"No images in {where}. {detail}")
+    return images
+
+
+def scan(
+    source: Any, mode: str, axes: str | None, cache_bytes: int, apart: Sequence[Path] = ()
+) -> tuple[ImageSet, list[str]]:
+    """Return the images, which may be none, and the names of the files that are no images.
+
+    Files under the folders in `apart` are passed over.
+    """
     cache = Cache(int(checks.number("get_images: cache_bytes", cache_bytes, at_least=0)))
     entries: list[Entry] = []
     skipped: dict[str, str] = {}
+    others: list[str] = []
     seen: Counter[str] = Counter()
     decoding = Decoding.LABELS if mode == "labels" else Decoding.ON_WHITE
-    for name, origin, expected in _with_progress(list(_find(source, decoding, axes))):
+    found = list(_find(source, decoding, axes))
+    kept = [item for item in found if not _is_under(item[1], apart)] if apart else found
+    for name, origin, expected in _with_progress(kept):
         seen[name] += 1
         if seen[name] > 1:
             name = re.sub(r"(\.\w+)?$", lambda end: f" ({seen[end.string]}){end[0]}", name, count=1)
@@ -102,13 +121,16 @@ def index(source: Any, mode: str, axes: str | None, cache_bytes: int) -> ImageSe
         except Exception as error:  # Decoders raise all kinds of errors on damaged files.
             if expected or not isinstance(error, UnknownFormatError | OSError):
                 skipped[name] = describe(error)
-    if not entries:
-        where = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the source"
-        advice = "Give a folder with JPEG, PNG, TIFF or WebP files, or try nk.sample_images()."
-        detail = f"Could not read {list_skipped(skipped)}." if skipped else advice
-        raise ValueError(f"No images in {where}. {detail}")
+            else:
+                others.append(name)
     options = ({} if mode == "RGB" else {"mode": mode}) | ({"axes": axes} if axes else {})
-    return ImageSet(entries, mode, cache, skipped, axes=axes, lineage=_lineage(source, options))
+    lineage = _lineage(source, options) if len(kept) == len(found) else None
+    return ImageSet(entries, mode, cache, skipped, axes=axes, lineage=lineage), others
+
+
+def _is_under(origin: origins.Origin, folders: Sequence[Path]) -> bool:
+    location = origin.location()
+    return location is not None and any(map(location[0].is_relative_to, folders))
 
 
 def _with_progress(found: list[Found]) -> Iterable[Found]:

@@ -72,11 +72,14 @@ def get_pairs(
     return pairs
 
 
+def mask_axes(axes: str | None) -> str | None:
+    """Return the axes of the masks for images with these. A mask has no channels."""
+    return axes and axes.replace("C", "").replace("S", "")
+
+
 def labelled_pairs(inputs: Any, masks: Any, axes: str | None) -> ImageSet:
     """Return the pairs of the inputs that have a mask, and warn of any that have none."""
-    # A mask has no channels, whatever the image has.
-    planes = axes and axes.replace("C", "").replace("S", "")
-    left, right = as_images(inputs, "auto", axes), as_images(masks, "labels", planes)
+    left, right = as_images(inputs, "auto", axes), as_images(masks, "labels", mask_axes(axes))
     if _is_one_file(inputs, left) and _is_one_file(masks, right):
         return get_pairs(left, right, key=bool)
     own, others = (

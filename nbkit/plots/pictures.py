@@ -69,6 +69,10 @@ class Scale(NamedTuple):
     """Whether each channel is the probability of a mask, which is drawn in its own colour."""
     units: Units = Units()
 
+    @classmethod
+    def of_classes(cls, values: tuple[int, ...]) -> Scale:
+        return cls(classes=len(values), units=Units(classes=values))
+
     @property
     def has_range(self) -> bool:
         return not (self.classes or self.masks)

@@ -133,9 +133,7 @@ def preset(
         normalize=choices.normalize(*units),
     )
 
-    if steps is None:
-        share = math.sqrt(sum(e.height * e.width for e in entries_of(train)) / FULL_PIXELS)
-        steps = int(round(defaults.steps * min(max(share, 0.1), 1), -2))
+    steps = default_steps(task, train) if steps is None else steps
     steps = checks.integer("preset: steps", steps, at_least=1)
     epochs = steps / STEPS_PER_EPOCH
     schedule = WarmupSchedule(epochs / 20, then=PolySchedule(epochs, 1))
@@ -147,6 +145,11 @@ def preset(
     if view_of(run).status.end is None and run.steps_done <= steps:
         view_of(run).call(commands.SetTarget(steps))
     return run
+
+
+def default_steps(task: str, images: ImageSet) -> int:
+    share = math.sqrt(sum(e.height * e.width for e in entries_of(images)) / FULL_PIXELS)
+    return int(round(TASKS[task].steps * min(max(share, 0.1), 1), -2))
 
 
 def _images(task: str, source: Any, targets: Any, axes: str | None) -> ImageSet:

@@ -1,4 +1,4 @@
-"""Forks that save themselves beside their run, and are found there again."""
+"""Runs and their forks that save themselves in one directory, and are found there again."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import itertools
 from pathlib import Path
 
 from nbkit.run import registry
-from nbkit.run.io.checkpoint import AUTOSAVE
+from nbkit.run.control.placement import place
+from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.run import Run, made_from, view_of
 from nbkit.run.startup import Origin
 
@@ -41,3 +42,11 @@ def open_fork(root: Run, directory: Path) -> Run:
     fork: Run = made_from(origin, view.spec.callbacks, None, directory)
     registry.add_beside(view_of(fork), view)
     return fork
+
+
+def reopen(directory: Path) -> Run:
+    """Return the run that a directory holds, halted, and saving itself there again."""
+    stored = Checkpoint.read(directory)
+    recipe = stored.recipe(stored.types(()), None, None, None, None)
+    run: Run = made_from(Origin(recipe, place("auto", None)), (), None, directory)
+    return run

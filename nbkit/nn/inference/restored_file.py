@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -49,7 +49,7 @@ class RestoredFile:
         """Return the results as far as the header tells, which is enough to name their file."""
         return [self._plan(list(pages), None, False) for pages in self._by_stack()]
 
-    def results(self) -> list[Result]:
+    def results(self, after_each: Callable[..., object]) -> list[Result]:
         """Return the results, whose images are computed as they are written."""
         results = []
         for pages in map(list, self._by_stack()):
@@ -60,7 +60,9 @@ class RestoredFile:
                 has_gaps = sample.has_gaps
             self.warnings += filter(None, [conversion.warning])
             result = self._plan(pages, conversion.divisor, has_gaps)
-            results.append(replace(result, images=self._images(pages, result, conversion)))
+            results.append(
+                replace(result, images=self._images(pages, result, conversion, after_each))
+            )
         return results
 
     def _by_stack(self) -> Iterator[Iterator[Page]]:
@@ -141,7 +143,11 @@ class RestoredFile:
         return (np.dtype(np.float32) if trained.kind == "b" else trained), False
 
     def _images(
-        self, pages: Sequence[Page], result: Result, conversion: Conversion
+        self,
+        pages: Sequence[Page],
+        result: Result,
+        conversion: Conversion,
+        after_each: Callable[[], object],
     ) -> Iterator[np.ndarray]:
         stack, takes = pages[0].stack, self._predictor.channels
         by_plane = not self._labels and prediction.is_by_plane(stack, takes, self._encoding)
@@ -164,6 +170,7 @@ class RestoredFile:
             if result.alpha:
                 opacity = _opacity(read[..., stack.channels :], result, self._predictor.scale)
                 image = np.dstack([image, opacity])
+            after_each()
             yield image
 
     def _forward(self, pixels: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -34,8 +35,14 @@ class Restored:
 
 
 def restore(
-    model: Model, source: Any, out: files.PathLike, device: str | Device, axes: str | None
+    model: Model,
+    source: Any,
+    out: files.PathLike,
+    device: str | Device,
+    axes: str | None,
+    advance: Callable[[int, int], None] | None = None,
 ) -> Restored:
+    """Do as `Layer.restore` says. `advance` is told the images that are done, and their number."""
     shape, folder = model._check_built(), files.as_path("out", out).resolve()
     if len(shape) != 3 or len(model.output_shape(shape)) != 3:
         raise ValueError(
@@ -51,9 +58,12 @@ def restore(
     inputs = _inputs(images, folder)
     report, warnings = Restored(failed=dict(images.skipped)), dict[str, str]()
     chosen = get_device(device)
-    with chosen.active(), progress.bar(len(inputs), unit="file", delay=1) as bar:
+    *starts, total = itertools.accumulate(map(len, inputs.values()), initial=0)
+    with chosen.active(), progress.bar(total, unit="image", delay=1, disable=bool(advance)) as bar:
         predictor = Predictor.for_copy(model, chosen)
-        for name, entries in inputs.items():
+        advance = advance or (lambda done, _: bar.update(done - bar.n))
+        for start, (name, entries) in zip(starts, inputs.items(), strict=True):
+            advance(start, total)
             try:
                 if ".." in PurePosixPath(name).parts or name.startswith("/"):
                     raise ValueError("its name leads out of the folder")
@@ -62,13 +72,15 @@ def restore(
                 if (folder / target).exists():
                     report.skipped.append(target)
                 else:
-                    writing.write(folder / target, file.results())
+                    numbers = itertools.count(start + 1)
+                    results = file.results(lambda n=numbers: advance(min(next(n), total), total))
+                    writing.write(folder / target, results)
                     report.written.append(target)
                     if file.warnings:
                         warnings[name] = file.warnings[0]
             except Exception as error:  # Decoders raise all kinds of errors on damaged files.
                 report.failed[name] = describe(error)
-            bar.update()
+        bar.update(total - bar.n)
     for name, warning in itertools.islice(warnings.items(), 3):
         checks.warn(f"{name} {warning}")
     if others := list(warnings)[3:]:

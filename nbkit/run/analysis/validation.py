@@ -62,12 +62,12 @@ class Preview(NamedTuple):
         return {"iou": "% IoU", "accuracy": "% right"}.get(self.task.metric or "", " dB")
 
 
-def previews_of(recipe: Recipe, source: DataView, count: int) -> Examples:
+def previews_of(recipe: Recipe, source: DataView, count: int, side: int = PREVIEW_SIDE) -> Examples:
     """Return examples that are larger than the training crops, if the model takes any size."""
     field = receptive_field(recipe.model)
     if field is None or len(source.x_shape) != 3:
         return source.previews(count, None)
-    return source.previews(count, PREVIEW_SIDE, field.multiple)
+    return source.previews(count, side, field.multiple)
 
 
 class Validator:

@@ -254,3 +254,8 @@ class Log:
             if count := int(np.searchsorted(when.view(what.length), step, "right")):
                 steps[key], values[key] = when.view(count), what.view(count)
         return History(values, steps)
+
+
+def latest_validation(history: History) -> dict[str, float]:
+    steps = history._steps.get("validation/loss", np.empty(0))
+    return validation_at(history, int(steps[-1])) if len(steps) else {}

@@ -1,0 +1,1 @@
+"""The web page that `nbkit dashboard` serves, for somebody who writes no code."""

@@ -1,0 +1,107 @@
+// The parts of the page that are made from the server's state. Text is never parsed as HTML.
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children.flat().filter(Boolean));
+  return made;
+}
+
+export const paragraph = (text, className = "") => text && element("p", { className }, text);
+export const problem = (text) => text && element("p", { className: "problem", role: "alert" }, text);
+export const notes = (texts = []) => texts.map((text) => paragraph(text, "note"));
+
+const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
+
+function files(reasons, count, what) {
+  if (!count) return null;
+  const more = count > reasons.length && paragraph(`And ${count - reasons.length} more.`);
+  return element(
+    "details",
+    { open: count <= 5 },
+    element("summary", {}, `${count} ${count === 1 ? "file" : "files"} ${what}`),
+    element("table", {}, reasons.map((cells) => row("td", cells))),
+    more,
+  );
+}
+
+export function images(state) {
+  if (state.working) return [paragraph("Reading the folder…", "faint")];
+  const fact = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+  const thumbnail = (_, index) =>
+    element("img", { src: `/pictures/images/0/${index}?${state.serial}`, alt: "One of the images" });
+  return [
+    problem(state.problem),
+    element("dl", {}, (state.facts ?? []).map(fact)),
+    element("div", { className: "thumbnails" }, Array.from({ length: state.thumbnails }, thumbnail)),
+    notes(state.notes),
+    files(state.left_out, state.left_out_count, "left out"),
+  ];
+}
+
+export function partners(state) {
+  if (state.working) return [paragraph("Reading the folder…", "faint")];
+  if (!state.values?.length) return [problem(state.problem), paragraph(state.text)];
+  const percent = (share) => (share < 0.001 ? "under 0.1" : (100 * share).toFixed(1));
+  const described = state.values.map(([value, share]) => [value, `${value} (${percent(share)}%)`]);
+  const option = ([value, text]) =>
+    element("option", { value, selected: value === state.ignore }, `Those with the value ${text}`);
+  const all = element("option", { value: "" }, "None: every value is a class");
+  const listed = described.slice(0, 12).map(([, text]) => text).join(", ") + (described[12] ? ", …" : "");
+  const choice = element("select", { id: "ignore" }, all, described.map(option));
+  return [
+    paragraph(`${state.text} They hold the values ${listed}.`),
+    element("div", { className: "row" }, element("label", {}, "Unlabelled pixels", choice)),
+    paragraph("If you only scribbled, choose the value of all the rest, which is usually 0.", "faint"),
+  ];
+}
+
+export function progress({ text, share, problem: trouble, notes: texts }) {
+  const bar = share !== undefined && share < 1 && element("progress", { value: share });
+  return [text && element("p", { role: "status" }, text), bar, problem(trouble), notes(texts)];
+}
+
+export function verdict([state, isFinal]) {
+  if (!state) return [];
+  const headline = isFinal ? state.headline : `So far: ${state.headline}`;
+  const className = state.good ? "good" : isFinal ? "problem" : "note";
+  const name = ({ name, colour }) => [
+    element("span", { className: "swatch", style: `background: ${colour}` }),
+    name,
+  ];
+  const headings = ["Class", "Overlap (IoU)", "Dice", "IoU by guessing", "Dice by guessing"];
+  const classes = state.table.map((each) => row("td", [name(each), ...each.scores]));
+  return [
+    element("p", { className }, element("strong", {}, headline), ` ${state.text}`),
+    classes.length > 0 && element("table", {}, row("th", headings), classes),
+  ];
+}
+
+export function comparison([headings, names]) {
+  const figure = (text) =>
+    element("figure", {}, element("figcaption", {}, text), element("img", { alt: text }));
+  return (names ?? []).flatMap((name) => [
+    element("div", { className: "pictures" }, headings.map(figure)),
+    paragraph(`From ${name}`, "faint"),
+  ]);
+}
+
+export function result(state, ask) {
+  const button = (text, action) =>
+    element("button", { onclick: (event) => ask(action, { name: state.id }, event.target) }, text);
+  const actions = {
+    working: () => button("Stop", "stop_applying"),
+    unfinished: () => button("Finish these results", "go_on_applying"),
+    failed: () => button("Try again", "go_on_applying"),
+    done: () => element("a", { className: "button main", href: `/results/${state.id}.zip` }, "Download"),
+  };
+  const doubt = state.verdict && !state.verdict.good && state.state !== "failed";
+  return [
+    element("h3", {}, state.title),
+    paragraph(`Model: ${state.model}`, "faint"),
+    element("div", { className: "progress" }),
+    doubt && paragraph(state.verdict.headline, "problem"),
+    files(state.failed, state.failed_count, "failed"),
+    state.state === "done" && paragraph(`They are in ${state.path}`),
+    element("div", { className: "row" }, actions[state.state]()),
+  ];
+}

@@ -1,0 +1,227 @@
+"""What the page understands of a folder of images, and of their masks or partners."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkit.app import pictures
+from nbkit.app.stored import Json
+from nbkit.app.words import counted, plain
+from nbkit.data import ImageSet, find, labels, names, sample_images
+from nbkit.data.access import entries_of, page_of, stored_pixels, subset
+from nbkit.data.axes import Stack, checked_axes
+from nbkit.data.cache import DEFAULT_BYTES
+from nbkit.data.images import UnreadableImageError
+from nbkit.data.pairs import mask_axes
+from nbkit.data.statistics import spread
+from nbkit.presets import masks
+
+SMALLEST = 16
+CHECKED_VALUES = 2**27
+"""So much is decoded at once, to find damaged files. Training passes over any later ones."""
+THUMBNAILS, MOST_LISTED = 6, 200
+FORMATS = "nbkit reads TIFF, PNG, JPEG, WebP, BMP, MRC and NumPy files."
+
+
+def resolved(text: str) -> str:
+    """Return a typed or pasted path in full. No text stands for the sample photos."""
+    text = text.strip().strip("'\"")
+    return text and os.path.abspath(os.path.expanduser(text))
+
+
+def check_exists(path: str) -> None:
+    if path and not os.path.exists(path) and not set(path) & set("*?["):
+        raise FileNotFoundError(f"There is no folder {path}. Check its spelling.")
+
+
+def scan(
+    path: str, mode: str, axes: str | None, apart: Iterable[Path]
+) -> tuple[ImageSet, list[str]]:
+    """Return a folder's images and its other files, without the folders inside it in `apart`."""
+    if not path:
+        return sample_images(mode), []
+    check_exists(path)
+    inside = [folder for folder in apart if Path(path) in folder.parents]
+    return find.scan(path, mode, axes, DEFAULT_BYTES, inside)
+
+
+def why_empty(path: str, images: ImageSet, others: Sequence[str]) -> str:
+    if images.skipped or others:
+        return f"None of the files in {path} can be used. {FORMATS}"
+    return f"There are no files in {path}. Choose another folder, or put images there."
+
+
+class Folder(NamedTuple):
+    path: str
+    axes: str | None
+    images: ImageSet
+    """Those that can be trained on."""
+    shown: Json
+    thumbnails: list[bytes]
+
+
+def read(path: str, axes: str | None, apart: Iterable[Path]) -> Folder:
+    axes = checked_axes("Axes", axes)
+    found, others = scan(path, "auto", axes, apart)
+    left_out = _unusable(found)
+    images = subset(found, [i for i, name in enumerate(found.names) if name not in left_out])
+    reasons = {name: plain(reason) for name, reason in (found.skipped | left_out).items()}
+    reasons |= dict.fromkeys(others, "it is not an image in a format that nbkit reads.")
+    stacks = [page_of(images, entry).stack for entry in entries_of(images)]
+    doubts = {
+        plain(s.ambiguity): name
+        for name, s in zip(images.names, stacks, strict=True)
+        if s.ambiguity
+    }
+    notes = [
+        f"{names.split_page(name)[0]} can be read in two ways, as {why}"
+        for why, name in doubts.items()
+    ]
+    if len(images) == 1:
+        notes.append(
+            "There is only one image, so none can be kept back to test the model on. Training "
+            "works, but its scores will be too kind."
+        )
+    problem = "" if images else why_empty(path, found, others)
+    if found and not images and all("smaller" in reason for reason in left_out.values()):
+        problem = (
+            f"The images are too small to learn from. They need {SMALLEST} × {SMALLEST} pixels."
+        )
+    shown = {
+        "problem": problem,
+        "facts": _facts(images, stacks) if images else [],
+        "notes": notes[:4],
+        "left_out": list(reasons.items())[:MOST_LISTED],
+        "left_out_count": len(reasons),
+        "asks_axes": bool(axes or doubts or any("the axes" in r for r in reasons.values())),
+    }
+    return Folder(path, axes, images, shown, _thumbnails(images))
+
+
+def _unusable(images: ImageSet) -> dict[str, str]:
+    """Return why each image that has a header cannot be trained on."""
+    reasons, budget = {}, CHECKED_VALUES
+    entries = entries_of(images)
+    kinds = [1 if entry.channels == 3 else entry.channels for entry in entries]  # Those two mix.
+    usual = max(kinds, key=Counter(kinds).__getitem__, default=1)
+    for index, entry in enumerate(entries):
+        if min(entry.height, entry.width) < SMALLEST:
+            size = f"{entry.width} × {entry.height}"
+            reasons[entry.name] = f"at {size} pixels it is smaller than {SMALLEST} × {SMALLEST}"
+        elif kinds[index] != usual:
+            reasons[entry.name] = f"it has {counted(entry.channels, 'channel')}, unlike the others"
+        elif budget > 0:
+            budget -= entry.height * entry.width * entry.channels
+            try:
+                stored_pixels(images, index)
+            except UnreadableImageError:
+                reasons[entry.name] = images.skipped[entry.name]
+    return reasons
+
+
+def _facts(images: ImageSet, stacks: Sequence[Stack]) -> list[tuple[str, str]]:
+    entries = entries_of(images)
+    files = len({entry.origin for entry in entries})
+    sizes = sorted({(e.width, e.height) for e in entries}, key=np.prod)
+    ends = dict.fromkeys("{:,} × {:,}".format(*size) for size in (sizes[0], sizes[-1]))
+    return [
+        ("Images", f"{len(images):,}" + f", in {counted(files, 'file')}" * (files < len(images))),
+        ("Size", f"{' to '.join(ends)} pixels"),
+        ("Bit depth", _tally(_depth(stack.dtype) for stack in stacks)),
+        ("Channels", _tally(map(_channels, stacks))),
+    ]
+
+
+def _depth(dtype: np.dtype) -> str:
+    kind = {"f": " floating point", "i": " signed"}.get(dtype.kind, "")
+    return f"{1 if dtype.kind == 'b' else 8 * dtype.itemsize}-bit{kind}"
+
+
+def _channels(stack: Stack) -> str:
+    if stack.channels == 1:
+        return "grey"
+    return "colour" if stack.colour else f"{stack.channels} channels"
+
+
+def _tally(kinds: Iterable[str]) -> str:
+    counts = Counter(kinds).most_common()
+    return counts[0][0] if len(counts) == 1 else ", ".join(f"{k} ({n:,})" for k, n in counts)
+
+
+def _thumbnails(images: ImageSet) -> list[bytes]:
+    found = []
+    for index in spread(len(images), THUMBNAILS):
+        try:
+            found.append(pictures.thumbnail(stored_pixels(images, index)))
+        except UnreadableImageError:
+            continue
+    return found
+
+
+class Targets(NamedTuple):
+    """The images that have a mask or a partner, and those."""
+
+    images: ImageSet
+    targets: ImageSet
+    shown: Json
+
+
+def read_targets(folder: Folder, task: str, path: str, apart: Iterable[Path]) -> Targets:
+    noun = "mask" if task == "segment" else "partner"
+    if not path or path == folder.path:
+        raise ValueError(f"Choose the folder of the {noun}s. They need one of their own.")
+    mode, axes = ("labels", mask_axes(folder.axes)) if task == "segment" else ("auto", folder.axes)
+    targets, others = scan(path, mode, axes, apart)
+    if not targets:
+        raise ValueError(f"{why_empty(path, targets, others)} {_first_reason(targets)}")
+    places = (entry.origin.location() for entry in entries_of(folder.images))
+    outside = [i for i, at in enumerate(places) if not (at and at[0].is_relative_to(path))]
+    sides = subset(folder.images, outside), targets
+    keys = names.shared_keys(sides[0].names, targets.names)
+    shared = set(keys[0]) & set(keys[1])
+    if not shared:
+        raise ValueError(
+            f"No {noun} has the name of an image. For cell_7.tif, the {noun} may be called "
+            f"cell_7.png, cell_7_{noun}.tif or {noun}_7.tif. A stack needs one with as many slices."
+        )
+    images, partners = (
+        subset(side, [index for index, key in enumerate(own) if key in shared])
+        for side, own in zip(sides, keys, strict=True)
+    )
+    text = f"{len(images):,} of {counted(len(sides[0]), 'image')} have a {noun}."
+    if spare := len(targets) - len(partners):
+        text += f" Left out: {counted(spare, noun)} with no image."
+    values = sum(labels.count_values(partners), Counter[int]()) if task == "segment" else Counter()
+    if task == "segment" and not values:
+        raise ValueError(f"None of the masks can be used. {_first_reason(targets)}")
+    shown = {
+        "text": f"{text} {_first_reason(targets)}",
+        "values": [(v, n / values.total()) for v, n in sorted(values.items())][
+            : labels.MOST_CLASSES
+        ],
+        "ignore": masks.default_ignore(set(values)),
+    }
+    return Targets(images, partners, shown)
+
+
+def _first_reason(images: ImageSet) -> str:
+    return next((plain(f"{n} is left out, as {why}") for n, why in images.skipped.items()), "")
+
+
+def listing(path: str, ending: str) -> Json:
+    """Return the folders in the nearest folder to `path`, and its files with an `ending` if any."""
+    start = Path(resolved(path) or Path.home())
+    folder = next(place for place in (start, *start.parents) if os.path.isdir(place))
+    items = sorted(item for item in folder.iterdir() if not item.name.startswith("."))
+    return {
+        "path": str(folder),
+        "parent": str(folder.parent),
+        "folders": [(item.name, str(item)) for item in items if os.path.isdir(item)],
+        "files": [(item.name, str(item)) for item in items if ending and item.suffix == ending],
+    }

@@ -1,0 +1,109 @@
+"""The page's routes: its files, its requests, its pictures and its downloads."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import zipfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from jupyter_server.base.handlers import APIHandler, JupyterHandler
+from tornado import web
+
+from nbkit.app import results
+from nbkit.app.stored import Json
+from nbkit.app.workspace import RESULTS, Workspace
+
+Ask = Callable[[str, Json], Awaitable[Json]]
+CHUNK = 2**20
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
+
+
+class _Private(JupyterHandler):
+    """Refuses a request that has neither the token nor the cookie that the token gives."""
+
+    def initialize(self, ask: Ask, directory: Path) -> None:
+        self.ask, self.directory = ask, directory
+
+    async def prepare(self) -> None:  # type: ignore[override]
+        await super().prepare()
+        if not self.current_user:
+            self.set_status(403)
+            self.set_header("Content-Type", "text/plain; charset=utf-8")
+            self.finish("Open the whole address that nbkit printed, with the token at its end.\n")
+
+    def write_error(self, status_code: int, **details: Any) -> None:
+        web.RequestHandler.write_error(self, status_code)
+
+
+class Page(_Private):
+    def get(self, name: str | None) -> None:
+        path = Path(__file__).with_name(name or "page.html")
+        self.set_header("Content-Type", f"{_TYPES[path.suffix]}; charset=utf-8")
+        self.set_header("Cache-Control", "no-cache")
+        self.xsrf_token  # noqa: B018 - This sets the cookie that the page's requests must repeat.
+        self.finish(path.read_bytes())
+
+
+class Request(APIHandler):
+    """As all of Jupyter's API, it also refuses requests from other sites."""
+
+    def initialize(self, ask: Ask, directory: Path) -> None:
+        self.ask = ask
+
+    @web.authenticated
+    async def post(self, name: str) -> None:
+        if name not in {"state", *Workspace.ACTIONS}:
+            raise web.HTTPError(404)
+        self.finish(json.dumps(await self.ask(name, self.get_json_body() or {})))
+
+
+class Picture(_Private):
+    async def get(self, owner: str, row: str, column: str) -> None:
+        reply = await self.ask("picture", {"owner": owner, "row": int(row), "column": int(column)})
+        if "png" not in reply:
+            raise web.HTTPError(404)
+        self.set_header("Content-Type", "image/png")
+        self.finish(base64.b64decode(reply["png"]))
+
+
+class _Response(io.RawIOBase):
+    """A response as a file that cannot seek."""
+
+    def __init__(self, handler: web.RequestHandler) -> None:
+        self._handler = handler
+
+    def write(self, data: Any) -> int:
+        self._handler.write(bytes(data))
+        return len(data)
+
+
+class Download(_Private):
+    """Sends a folder of results as a zip, a chunk at a time, so that it may be of any size."""
+
+    async def get(self, name: str) -> None:
+        folder = self.directory / RESULTS / name
+        if not results.is_complete(folder):
+            raise web.HTTPError(404)
+        self.set_header("Content-Type", "application/zip")
+        self.set_attachment_header(f"nbkit-results-{name}.zip")
+        with zipfile.ZipFile(_Response(self), "w") as archive:
+            for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+                member = zipfile.ZipInfo.from_file(path, path.relative_to(folder))
+                with path.open("rb") as source, archive.open(member, "w") as packed:
+                    while chunk := source.read(CHUNK):
+                        packed.write(chunk)
+                        await self.flush()
+
+
+def routes(ask: Ask, directory: Path) -> list[Any]:
+    given = {"ask": ask, "directory": directory}
+    return [
+        (r"/(page\.js|page\.css|elements\.js)?", Page, given),
+        (r"/page/(\w+)", Request, given),
+        (r"/pictures/([\w-]+)/(\d+)/(\d+)", Picture, given),
+        (r"/results/(\d+-[a-z-]+)\.zip", Download, given),
+    ]

@@ -1,0 +1,178 @@
+// Shows the server's state, and sends it requests. A tab keeps nothing but what is being typed.
+import * as make from "/elements.js";
+
+const POLL_MILLISECONDS = 600;
+const $ = (id) => document.getElementById(id);
+const lastData = new WeakMap();
+let state = null;
+let sent = 0;
+let shown = 0;
+let isRefused = false;
+
+/** Returns whether `data` is not what it was the last time for this element. */
+function changed(target, data) {
+  const text = JSON.stringify(data);
+  return lastData.get(target) !== text && Boolean(lastData.set(target, text));
+}
+
+/** Rebuilds an element only when its data changes, so that clicks and choices in it survive. */
+function fill(target, data, build) {
+  if (changed(target, data)) target.replaceChildren(...build(data).flat().filter(Boolean));
+}
+
+function follow(input, value) {
+  if (changed(input, value)) input.value = value;
+}
+
+/** Sends a request. Any error shows in the section of the control that it came from. */
+async function ask(name, body = {}, control = null) {
+  const number = ++sent;
+  const headers = { "X-XSRFToken": document.cookie.match(/\b_xsrf=([^;]*)/)?.[1] };
+  const options = { method: "POST", headers, body: JSON.stringify(body) };
+  const response = await fetch(`/page/${name}`, options).catch(() => null);
+  document.querySelector("main").inert = !response?.ok;
+  isRefused = response?.status === 403;
+  if (!response?.ok) {
+    $("connection").textContent = response
+      ? "nbkit has been started again. Open the new address that it printed. Your work is saved."
+      : "nbkit is not running. Start it again as you did before, and your work will be there.";
+    return null;
+  }
+  const reply = await response.json();
+  const place = control?.closest("section").querySelector(":scope > .problem") ?? $("connection");
+  place.textContent = reply.error ?? "";
+  if (reply.state && number > shown) {
+    [state, shown] = [reply.state, number];
+    show();
+  }
+  return reply.result;
+}
+
+const chosenTask = () => state.tasks.find(({ name }) => name === document.querySelector("#tasks :checked").value);
+
+function showTask() {
+  const card = ({ name, title, text }, index) =>
+    make.element(
+      "label",
+      {},
+      make.element("input", {
+        type: "radio",
+        name: "task",
+        value: name,
+        checked: state.targets.task ? name === state.targets.task : index === 0,
+        onchange: showTask,
+      }),
+      make.element("strong", {}, ` ${title}`),
+      make.element("span", { className: "faint" }, text),
+    );
+  fill($("tasks"), state.tasks, (tasks) => tasks.map(card));
+  const task = chosenTask();
+  const targets = state.targets.task === task.name ? state.targets : {};
+  $("open-targets").hidden = !task.targets;
+  $("targets-label").textContent = task.targets;
+  if (state.targets.path) follow($("targets"), state.targets.path);
+  fill($("partners"), targets, make.partners);
+  const isReady = state.images.facts?.length && (!task.targets || targets.text);
+  $("start").disabled = !isReady || state.starting.working;
+  const text = state.starting.working ? "Getting ready…" : "";
+  fill($("starting"), { ...state.starting, text }, make.progress);
+}
+
+function showRun({ run, runs }) {
+  $("training").hidden = !run;
+  $("apply-number").textContent = run ? 4 : 3;
+  if (!run) return;
+  const option = ([value, text]) => make.element("option", { value, selected: value === run.id }, text);
+  fill($("runs"), [runs, run.id], () => runs.map(option));
+  $("pause").hidden = run.state !== "training";
+  $("resume").hidden = run.state !== "paused";
+  $("dashboard").hidden = run.share === undefined;
+  fill($("progress"), run, make.progress);
+  fill($("verdict"), [run.verdict, run.is_final], make.verdict);
+  fill($("comparison"), [run.headings, run.names, run.id], make.comparison);
+  $("comparison").querySelectorAll("img").forEach((image, index) => {
+    const source = `/pictures/${run.id}/${Math.floor(index / 3)}/${index % 3}?${run.serial}`;
+    if (changed(image, source)) image.src = source;
+  });
+}
+
+function showResults({ run, applying, results }) {
+  $("which-model").options[0].disabled = !run;
+  follow($("which-model"), run ? "run" : "file");
+  $("model-field").hidden = $("browse-model").hidden = $("which-model").value === "run";
+  $("apply-button").disabled = applying.working;
+  fill($("applying"), { ...applying, text: applying.working ? "Getting ready…" : "" }, make.progress);
+  fill($("results"), results.map(({ id }) => id), (ids) => ids.map(() => make.element("article")));
+  results.forEach((result, index) => {
+    const article = $("results").children[index];
+    fill(article, result.state, () => make.result(result, ask));
+    const share = result.state === "working" ? result.share : undefined;
+    fill(article.querySelector(".progress"), { ...result, share }, make.progress);
+  });
+}
+
+function show() {
+  document.querySelector("main").hidden = false;
+  $("where").textContent = [`Your work is saved in ${state.directory}`, ...state.damaged].join(". ");
+  follow($("folder"), state.images.path);
+  follow($("source"), state.images.path);
+  follow($("axes"), state.images.axes);
+  $("axes-field").hidden = !state.images.asks_axes && !state.images.axes;
+  fill($("images"), state.images, make.images);
+  showTask();
+  showRun(state);
+  showResults(state);
+}
+
+/** Lets the user walk through the folders of the server's machine, to fill in a path. */
+async function browse(button, path) {
+  const input = $(button.dataset.browse);
+  const ending = button.dataset.ending ?? "";
+  const listing = await ask("browse", { path: path ?? (input.value || $("folder").value), ending }, button);
+  if (!listing) return $("browser").close();
+  const choose = (chosen) => {
+    input.value = chosen;
+    $("browser").close();
+    if (input.form?.id.startsWith("open")) input.form.requestSubmit();
+  };
+  const item = (text, onclick) => make.element("button", { onclick }, text);
+  $("browser-path").textContent = listing.path;
+  $("browser-items").replaceChildren(
+    item("↑ Up", () => browse(button, listing.parent)),
+    ...listing.folders.map(([name, inner]) => item(`${name}/`, () => browse(button, inner))),
+    ...listing.files.map(([name, file]) => item(name, () => choose(file))),
+  );
+  $("browser-choose").hidden = Boolean(ending);
+  $("browser-choose").onclick = () => choose(listing.path);
+  if (!$("browser").open) $("browser").showModal();
+}
+
+function onSubmit(id, name, body) {
+  $(id).onsubmit = (event) => {
+    event.preventDefault();
+    ask(name, body(), $(id));
+  };
+}
+
+onSubmit("open", "choose_folder", () => ({ path: $("folder").value, axes: $("axes").value }));
+onSubmit("open-targets", "choose_targets", () => ({ task: chosenTask().name, path: $("targets").value }));
+onSubmit("train", "train", () => ({
+  task: chosenTask().name,
+  length: $("length").value,
+  ignore: $("ignore")?.value ? Number($("ignore").value) : null,
+}));
+onSubmit("apply", "apply", () => ({
+  folder: $("source").value,
+  model: $("which-model").value === "file" ? $("model").value : null,
+}));
+$("runs").onchange = ({ target }) => ask("select", { name: target.value }, target);
+$("pause").onclick = ({ target }) => ask("pause", {}, target);
+$("resume").onclick = ({ target }) => ask("resume", {}, target);
+$("which-model").onchange = () => showResults(state);
+for (const button of document.querySelectorAll("[data-browse]")) button.onclick = () => browse(button);
+
+history.replaceState(null, "", "/"); // A cookie has taken the token's place.
+while (!isRefused) {
+  await ask("state");
+  await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+}

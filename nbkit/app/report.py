@@ -1,0 +1,68 @@
+"""The report in a folder of results, in the words of the page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from html import escape
+from pathlib import Path
+
+from nbkit.app.pictures import Comparison
+from nbkit.app.stored import Json
+from nbkit.base import files
+
+SCORES = "IoU", "Dice", "IoU by guessing", "Dice by guessing"
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 50em; margin: 2em auto; padding: 0 1em }
+td { padding: .2em .8em .2em 0; vertical-align: top; overflow-wrap: anywhere }
+img { width: 240px; image-rendering: pixelated }
+"""
+
+
+def _picture(row: int, column: int) -> str:
+    return f"report/{row}-{column}.png"
+
+
+def write_pictures(directory: Path, comparison: Comparison) -> None:
+    for row, (_, pictures) in enumerate(comparison.rows):
+        for column, png in enumerate(pictures):
+            with files.replacing(directory / _picture(row, column)) as file:
+                file.write(png)
+
+
+def _row(cells: Iterable[object]) -> str:
+    return "<tr>" + "".join(f"<td>{escape(str(cell))}</td>" for cell in cells) + "</tr>"
+
+
+def _table(rows: Iterable[Iterable[object]]) -> str:
+    return f"<table>{''.join(map(_row, rows))}</table>"
+
+
+def write(directory: Path, description: Json) -> None:
+    facts = {
+        "Images from": description["folder"] or "the sample photos",
+        "Model": description["model"],
+        "Training steps": f"{description['step']:,}",
+        "Files written": f"{description['written']:,}",
+    }
+    parts = [_table(facts.items()), *(f"<p>{escape(note)}</p>" for note in description["notes"])]
+    if verdict := description["verdict"]:
+        parts.append(f"<h2>{escape(verdict['headline'])}</h2><p>{escape(verdict['text'])}</p>")
+        classes = [(each["name"], *each["scores"]) for each in verdict["table"]]
+        parts.append(_table([("Class", *SCORES), *classes]) if classes else "")
+    headings = description["headings"]
+    for row, name in enumerate(description["names"]):
+        cells = (
+            f'<td><img src="{_picture(row, c)}" alt="{escape(h)}"></td>'
+            for c, h in enumerate(headings)
+        )
+        parts.append(
+            f"<h3>{escape(name)}</h3><table>{_row(headings)}<tr>{''.join(cells)}</tr></table>"
+        )
+    if description["failed"]:
+        parts.append(f"<h2>Files that failed</h2>{_table(description['failed'].items())}")
+    page = (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>Results from nbkit</title>'
+        f"<style>{_STYLE}</style><h1>Results from nbkit</h1>{''.join(parts)}</html>\n"
+    )
+    with files.replacing(directory / "report.html") as file:
+        file.write(page.encode(errors="replace"))

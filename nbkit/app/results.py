@@ -1,0 +1,196 @@
+"""Applies one step of one model to a folder, and keeps the images, the model and a report."""
+
+from __future__ import annotations
+
+import shutil
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from nbkit.app import folders, report, stored, verdict
+from nbkit.app.job import Job
+from nbkit.app.stored import Json
+from nbkit.app.training import Training, assess
+from nbkit.app.words import counted, plain
+from nbkit.base import checks, files, threads
+from nbkit.data import ImageSet
+from nbkit.nn.inference import restoring
+from nbkit.run import view_of
+from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint, self_contained_model
+
+DESCRIPTION = "results.json"
+
+
+class _Stopped(BaseException):
+    """Not an `Exception`, which would count as the failure of one file."""
+
+
+def is_complete(directory: Path) -> bool:
+    path = directory / DESCRIPTION
+    return path.is_file() and stored.read(path)["state"] == "done"
+
+
+class Results:
+    """A folder of results. Its images are made by the model file in it, and by no other."""
+
+    def __init__(self, directory: Path, apart: Sequence[Path]) -> None:
+        self.directory, self._apart = directory, apart
+        self.description = stored.read(directory / DESCRIPTION)
+        self._job: Job[None] | None = None
+        self._stop, self._progress = threading.Event(), (0, 0)
+
+    @classmethod
+    def create(
+        cls,
+        parent: Path,
+        model: Training | Path,
+        folder: str,
+        axes: str | None,
+        apart: Sequence[Path],
+    ) -> Results:
+        """Take the model as it is now. Raise, and leave nothing, if it or the folder is no use."""
+        training = model if isinstance(model, Training) else None
+        targets = training and training.description["targets"]
+        source = {"folder": folder, "axes": axes, "targets": targets or None}
+        _images(source, apart)
+        directory = stored.new_folder(parent, training.task if training else "saved-model")
+        try:
+            if training is not None and training.run is not None:
+                description = _take_from_run(training, directory)
+            else:
+                path = model.directory if isinstance(model, Training) else model
+                description = _take_from_file(path, directory, training.task if training else None)
+        except BaseException:
+            shutil.rmtree(directory)
+            raise
+        notes = []
+        if training and training.task == "denoise" and folder == training.description["folder"]:
+            notes.append(
+                "These are the clean images that the model learnt from, so it can only take "
+                "detail away. Apply it to a folder of noisy ones."
+            )
+        label = training.label if training else str(model)
+        start = {"state": "unfinished", "model": label, "notes": notes}
+        stored.write(directory / DESCRIPTION, start | source | description)
+        return cls(directory, apart)
+
+    @property
+    def is_working(self) -> bool:
+        return self._job is not None and self._job.is_working
+
+    def start(self) -> None:
+        """Make the images that are not there yet."""
+        if not self.is_working and self.description["state"] != "done":
+            self._stop.clear()
+            self._job = Job(self._work)
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def _advance(self, done: int, total: int) -> None:
+        self._progress = done, total
+        if self._stop.is_set() or threads.exiting.is_set():
+            raise _Stopped
+
+    def _work(self) -> None:
+        model, images = self_contained_model(self.directory), _images(self.description, self._apart)
+        try:
+            with checks.collected_warnings() as warnings:
+                out = self.directory / "images"
+                done = restoring.restore(model, images, out, "auto", None, self._advance)
+        except _Stopped:
+            return
+        failed = {name: plain(reason) for name, reason in done.failed.items()}
+        if not (written := len(done.written) + len(done.skipped)):
+            name, reason = next(iter(failed.items()))
+            raise ValueError(f"The model could not be applied to any file. For {name}, {reason}")
+        notes = self.description["notes"] + list(map(plain, warnings[: -1 if failed else None]))
+        description = self.description | {
+            "state": "done",
+            "written": written,
+            "failed": failed,
+            "notes": notes,
+        }
+        report.write(self.directory, description)
+        stored.write(self.directory / DESCRIPTION, description)
+        self.description = description
+
+    def shown(self) -> Json:
+        description, (done, total) = self.description, self._progress
+        state, problem = description["state"], self._job.problem if self._job else ""
+        text = "Stopped before the end."
+        if state == "done":
+            text = f"{counted(description['written'], 'file')} written."
+        elif self.is_working:
+            state, text = (
+                "working",
+                f"Working: {done:,} of {counted(total, 'image')}." if total else "Starting…",
+            )
+        elif problem:
+            state, text = "failed", ""
+        source = description["folder"] or "the sample photos"
+        failed = list(description.get("failed", {}).items())
+        return {
+            "id": self.directory.name,
+            "path": str(self.directory),
+            "title": f"Results {stored.number_of(self.directory)}: {source}",
+            "model": f"{description['model']}, after {counted(description['step'], 'step')}",
+            "state": state,
+            "text": text,
+            "share": done / max(total, 1),
+            "problem": problem,
+            "verdict": description["verdict"],
+            "notes": description["notes"],
+            "failed": failed[: folders.MOST_LISTED],
+            "failed_count": len(failed),
+        }
+
+
+def _images(source: Json, apart: Sequence[Path]) -> ImageSet:
+    apart = [*apart, *map(Path, filter(None, [source["targets"]]))]
+    images, others = folders.scan(source["folder"], "native", source["axes"], apart)
+    if not images:
+        raise ValueError(folders.why_empty(source["folder"], images, others))
+    return images
+
+
+def _take_from_run(training: Training, directory: Path) -> Json:
+    """Save a run's model, and score it. A fork holds still while the run goes on."""
+    assert training.run is not None
+    with training.run.fork() as fork:
+        if not fork.steps_done:
+            raise ValueError("This model has not been trained yet. Press Continue first.")
+        fork.save(directory / AUTOSAVE)
+        fork.report(directory / "training.html")
+        seen = assess(training.task, view_of(fork), on_whole_images=True)
+    report.write_pictures(directory, seen.comparison)
+    names = [name for name, _ in seen.comparison.rows]
+    return {
+        "step": seen.step,
+        "verdict": seen.verdict,
+        "headings": seen.comparison.headings,
+        "names": names,
+    }
+
+
+def _take_from_file(path: Path, directory: Path, task: str | None) -> Json:
+    path = path / AUTOSAVE if path.is_dir() else path
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no model {path}. Choose a file that ends in .nbkit.")
+    Checkpoint.read(path)  # So that an error names the file that was chosen.
+    with path.open("rb") as source, files.replacing(directory / AUTOSAVE) as copy:
+        shutil.copyfileobj(source, copy)
+    try:
+        self_contained_model(directory)
+    except TypeError:
+        raise ValueError(
+            f"{path.name} needs its author's Python code, so the page cannot use it."
+        ) from None
+    checkpoint = Checkpoint.read(directory)
+    scores = {
+        key.removeprefix("validation/"): float(values[-1])
+        for key, values in checkpoint.arrays("history").items()
+        if key.startswith("validation/") and len(values)
+    }
+    step = checkpoint.document["step"]
+    return {"step": step, "verdict": verdict.of(task, scores, True), "headings": [], "names": []}

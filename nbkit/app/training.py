@@ -1,0 +1,183 @@
+"""One of the page's runs: its folder, how far it is, and its before and after."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbkit.app import pictures, stored, verdict
+from nbkit.app.job import Job
+from nbkit.app.stored import Json
+from nbkit.app.words import LENGTHS, TASKS, duration, plain
+from nbkit.base import checks
+from nbkit.data import ImageSet
+from nbkit.nn.inference.predictor import Predictor
+from nbkit.presets.preset import default_steps, preset
+from nbkit.run import Run, forks, runs, view_of
+from nbkit.run.control import commands
+from nbkit.run.state.history import latest_validation
+from nbkit.run.view import RunView
+
+DESCRIPTION = "task.json"
+REST_SECONDS, REST_FACTOR = 2.0, 20
+"""While training, pictures are made this rarely: in seconds, and as a multiple of their time."""
+
+
+class Assessment(NamedTuple):
+    step: int
+    comparison: pictures.Comparison
+    verdict: Json | None
+
+
+def assess(task: str, run: RunView, on_whole_images: bool) -> Assessment:
+    """Look at a run's present model. Without whole images, the scores are the last validation's."""
+    (status, history), model, recipe = run.snapshot(), run.model(), run.recipe
+    with run.device.active():
+        comparison = pictures.before_and_after(task, recipe, Predictor.for_copy(model, run.device))
+    scores = verdict.measure(run, model) if on_whole_images else latest_validation(history)
+    held_out = recipe.validation is not None
+    return Assessment(status.steps_done, comparison, verdict.of(task, scores, held_out))
+
+
+class Training:
+    """A run's folder. The run itself is in memory only between `open` and `close`."""
+
+    def __init__(self, directory: Path, run: Run | None = None) -> None:
+        self.directory, self.run = directory, run
+        self.description = stored.read(directory / DESCRIPTION)
+        self.task: str = self.description["task"]
+        self.assessment: Assessment | None = None
+        self._opening: Job[None] | None = None
+        self._assessing: Job[None] | None = None
+        self._assessed: object = None
+        self._rest_until, self._serial = 0.0, 0
+
+    @classmethod
+    def create(cls, parent: Path, description: Json, images: ImageSet, **options: Any) -> Training:
+        """Make a run that has not started. `description` has the task, length and folders."""
+        task, factor = description["task"], LENGTHS[description["length"]]
+        directory = stored.new_folder(parent, task)
+        try:
+            with checks.collected_warnings() as warnings:
+                steps = round(factor * default_steps(task, images))
+                run = preset(task, images, steps=steps, directory=directory, **options)
+            view_of(run).driver.flush_autosave()
+        except BaseException:
+            shutil.rmtree(directory)
+            raise
+        more = {
+            "steps": steps,
+            "made": time.strftime("%Y-%m-%d %H:%M"),
+            "notes": list(map(plain, warnings)),
+        }
+        stored.write(directory / DESCRIPTION, description | more)
+        return cls(directory, run)
+
+    @property
+    def label(self) -> str:
+        folder = Path(self.description["folder"]).name or "sample photos"
+        parts = TASKS[self.task].title, folder, self.description["made"]
+        return f"{stored.number_of(self.directory)}. {', '.join(parts)}"
+
+    @property
+    def is_training(self) -> bool:
+        return self.run is not None and self.run.state == "running"
+
+    def open(self) -> None:
+        """Start loading the run, unless it is in memory or on its way."""
+
+        def load() -> None:
+            self.run = forks.reopen(self.directory)
+
+        if self.run is None and not self._is_opening:
+            self._opening = Job(load)
+
+    @property
+    def _is_opening(self) -> bool:
+        return self._opening is not None and self._opening.is_working
+
+    def close(self) -> None:
+        """Save the run and its forks, and free their memory."""
+        if self._opening is not None:
+            self._opening.wait()
+        run, self.run, self._opening, self._assessed = self.run, None, None, None
+        for relative in runs() if run else ():
+            if run and view_of(relative).family is view_of(run).family:
+                relative.close()
+
+    def _live(self) -> RunView:
+        if self.run is None:
+            raise ValueError("This run is not open yet. Try again in a moment.")
+        return view_of(self.run)
+
+    def resume(self) -> None:
+        run = self._live()
+        run.call(commands.Start(None, run.status.end or self.description["steps"]))
+
+    def pause(self) -> None:
+        if self.is_training:
+            self._live().call(commands.Pause())
+
+    def _keep_assessed(self, run: RunView) -> bool:
+        """Start looking at the model again if that is due. Return whether the last look holds."""
+        status = run.status
+        halted = status.state != "running"
+        version = status.steps_done, status.branch, halted
+        if self._assessing is not None and self._assessing.is_working:
+            return False
+        if version != self._assessed and (halted or time.monotonic() > self._rest_until):
+
+            def look() -> None:
+                start = time.monotonic()
+                self.assessment = assess(self.task, run, halted and status.steps_done > 0)
+                self._serial, now = self._serial + 1, time.monotonic()
+                self._rest_until = now + max(
+                    REST_SECONDS, REST_FACTOR * (now - start) * (not halted)
+                )
+
+            self._assessed, self._assessing = version, Job(look)
+        return version == self._assessed and not (self._assessing and self._assessing.is_working)
+
+    def shown(self) -> Json:
+        shown: Json = {"id": self.directory.name, "notes": self.description["notes"], "problem": ""}
+        if self.run is None:
+            if self._is_opening or self._opening is None:
+                return shown | {"state": "opening", "text": "Opening…"}
+            problem = (
+                f"This run cannot go on, but its model can be applied. {self._opening.problem}"
+            )
+            return shown | {"state": "unopened", "text": "", "problem": problem}
+        run = view_of(self.run)
+        status, is_current = run.status, self._keep_assessed(run)
+        done, steps = status.steps_done, status.end or self.description["steps"]
+        share = min(done / max(steps, 1), 1)
+        if status.state == "running":
+            state, text = "training", f"Training: {share:.0%} done."
+            if status.speed and status.end:
+                text += f" About {duration((steps - done) / status.speed)} left."
+        elif status.state == "diverged":
+            state, text = (
+                "failed",
+                "Training went wrong, and has stopped. Start again, with more images.",
+            )
+        elif done >= steps:
+            state, text = "finished", "Training has finished."
+        else:
+            state, text = "paused", f"Paused, with {share:.0%} done."
+        if status.state == "failed":
+            shown["problem"] = plain(status.error)
+        elif is_current and self._assessing is not None:
+            shown["problem"] = self._assessing.problem
+        notes = [] if status.state == "diverged" else list(map(plain, status.notes[-3:]))
+        shown |= {"state": state, "text": text, "share": share, "notes": shown["notes"] + notes}
+        if (seen := self.assessment) is not None:
+            shown["headings"], shown["serial"] = (
+                seen.comparison.headings,
+                f"{seen.step}-{self._serial}",
+            )
+            shown["names"] = [name for name, _ in seen.comparison.rows]
+            shown["verdict"] = seen.verdict
+            shown["is_final"] = is_current and state != "training"
+        return shown

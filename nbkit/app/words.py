@@ -1,0 +1,66 @@
+"""The tasks, errors and amounts in the words of the page."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+
+class Wording(NamedTuple):
+    title: str
+    text: str
+    targets: str = ""
+    """What the second folder holds, if the task needs one."""
+
+
+TASKS = {
+    "self-denoise": Wording(
+        "Remove noise", "These images are noisy. It learns from them alone, with no clean ones."
+    ),
+    "segment": Wording(
+        "Mark regions",
+        "It learns from your masks to label every pixel. Scribbles on a few images will do.",
+        "Folder of masks",
+    ),
+    "pairs": Wording(
+        "Match partner images",
+        "Each image has a better or different partner, such as a longer exposure.",
+        "Folder of partners",
+    ),
+    "denoise": Wording(
+        "Learn from clean images",
+        "These images are clean. It learns to remove noise from others like them.",
+    ),
+    "upscale": Wording(
+        "Enlarge twice", "It doubles the width and the height, and keeps edges sharp."
+    ),
+    "autoencode": Wording(
+        "Compress and redraw", "It shows what is left of an image after a third of its numbers."
+    ),
+}
+LENGTHS = {"Quick": 0.25, "Normal": 1.0, "Thorough": 4.0}
+"""Multiples of a preset's own number of steps."""
+
+_ARGUMENTS = "axes|mode|target_mode|key|size|ignore|normalize|strict|scale|types|model|data|device"
+_PYTHON = re.compile(rf"\b({_ARGUMENTS})=|\bnk\.\w|\b[rR]un\.\w+\(|`|\bget_(images|pairs)\b")
+
+
+def plain(message: object) -> str:
+    """Return one of nbkit's errors or warnings without its advice on Python's arguments."""
+    text = re.sub(r"^(preset|Crops|get_images|restore|validation): ", "", str(message))
+    text = re.sub(r"at scale=\d+ | and the scale", "", text)
+    text = re.sub(r"axes='(\w*)'", r"the axes \1", text).replace("pass the axes", "give the axes")
+    clauses = re.split(r"(?<=[.:;]) |(?<=,) (?=or )", text)
+    kept = " ".join(clause for clause in clauses if not _PYTHON.search(clause))
+    return (kept or "It cannot be used for this").rstrip(".:;, ") + "."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 55:
+        return counted(max(5 * round(seconds / 5), 5), "second")
+    minutes = round(seconds / 60)
+    return counted(minutes, "minute") if minutes < 90 else f"{minutes / 60:.1f} hours"

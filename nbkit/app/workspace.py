@@ -1,0 +1,220 @@
+"""All that the page shows and does, kept in one folder. Every tab sees the same."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nbkit.app import folders, results, stored, training
+from nbkit.app.job import Job
+from nbkit.app.results import Results
+from nbkit.app.stored import Json
+from nbkit.app.training import Training
+from nbkit.app.words import LENGTHS, TASKS
+from nbkit.base import checks
+
+SETTINGS, RUNS, RESULTS = "page.json", "runs", "results"
+T = TypeVar("T")
+
+
+def _standing(job: Job[Any] | None) -> Json:
+    return {"working": bool(job and job.is_working), "problem": job.problem if job else ""}
+
+
+class Workspace:
+    """The methods in `ACTIONS` are the page's requests. They return at once.
+
+    `folder` holds the images that the server was started with. The page shows those, unless it was
+    started with them before and the user then chose others.
+    """
+
+    ACTIONS = frozenset(
+        {"browse", "choose_folder", "choose_targets", "train", "select", "pause", "resume"}
+        | {"apply", "stop_applying", "go_on_applying"}
+    )
+
+    def __init__(self, directory: Path, folder: str) -> None:
+        self.directory, self._lock, self._serials = directory, threading.RLock(), itertools.count()
+        self._settings: Json = {"started_with": None, "selected": None}
+        self._damaged: list[str] = []
+        if (directory / SETTINGS).exists():
+            self._settings |= self._unless_damaged(stored.read, directory / SETTINGS) or {}
+        self._runs = self._stored(RUNS, training.DESCRIPTION, Training)
+        self._results = self._stored(
+            RESULTS, results.DESCRIPTION, lambda path: Results(path, [directory])
+        )
+        self._starting: Job[None] | None = None
+        self._applying: Job[None] | None = None
+        if self._settings["started_with"] != folder:
+            self._settings |= {"started_with": folder, "folder": folder, "axes": ""}
+        self.choose_folder(self._settings["folder"], self._settings["axes"])
+        if self._runs:
+            selected = self._settings["selected"]
+            self.select(selected if selected in self._runs else list(self._runs)[-1])
+
+    def _unless_damaged(self, read: Callable[[Path], T], path: Path) -> T | None:
+        try:
+            return read(path)
+        except ValueError as error:
+            self._damaged.append(str(error))
+            return None
+
+    def _stored(self, kind: str, description: str, read: Callable[[Path], T]) -> dict[str, T]:
+        paths = [p for p in stored.numbered(self.directory / kind) if (p / description).is_file()]
+        return {p.name: item for p in paths if (item := self._unless_damaged(read, p)) is not None}
+
+    def _remember(self, **settings: Any) -> None:
+        with self._lock:
+            self._settings |= settings
+            stored.write(self.directory / SETTINGS, self._settings)
+
+    @property
+    def selected(self) -> Training | None:
+        return self._runs.get(self._settings["selected"])
+
+    # The images and the task.
+
+    def browse(self, path: str, ending: str) -> Json:
+        return folders.listing(path, ending)
+
+    def choose_folder(self, path: str, axes: str) -> None:
+        path, axes = folders.resolved(path), axes.strip()
+        self._remember(folder=path, axes=axes)
+        self._folder = Job(lambda: folders.read(path, axes or None, [self.directory]))
+        self._folder_serial = next(self._serials)
+        self._targets: Job[folders.Targets] | None = None
+        self._targets_for, self._starting = ["", ""], None
+
+    def _images(self) -> folders.Folder:
+        if (folder := self._folder.result) is None or not folder.images:
+            raise ValueError("Open a folder with images first.")
+        return folder
+
+    def choose_targets(self, task: str, path: str) -> None:
+        folder, path = self._images(), folders.resolved(path)
+        self._targets = Job(lambda: folders.read_targets(folder, task, path, [self.directory]))
+        self._targets_for, self._starting = [task, path], None
+
+    # Training.
+
+    def train(self, task: str, length: str, ignore: int | None = None) -> None:
+        """Start a new run. Any other that is training is paused, and all are kept."""
+        wording, folder = TASKS[checks.choice("The task", task, TASKS)], self._images()
+        length, images, options = checks.choice("The length", length, LENGTHS), folder.images, {}
+        description = {"task": task, "length": length, "folder": folder.path, "targets": None}
+        if wording.targets:
+            targets = (
+                self._targets.result if self._targets and self._targets_for[0] == task else None
+            )
+            if targets is None:
+                raise ValueError(f"Open the {wording.targets.lower()} first.")
+            images, description["targets"] = targets.images, self._targets_for[1]
+            options = {"targets": targets.targets, "ignore": ignore if task == "segment" else None}
+
+        def start() -> None:
+            new = Training.create(self.directory / RUNS, description, images, **options)
+            with self._lock:
+                self._runs = self._runs | {new.directory.name: new}
+                self.select(new.directory.name)
+                self.resume()
+
+        if not _standing(self._starting)["working"]:
+            self._starting = Job(start)
+
+    def select(self, name: str) -> None:
+        """Show a run. Of the others, only one that is training stays in memory."""
+        with self._lock:
+            self._runs[checks.choice("The run", name, self._runs)].open()
+            self._remember(selected=name)
+            self._close_others(but_training=True)
+
+    def _close_others(self, but_training: bool) -> None:
+        for other in self._runs.values():
+            if other is not self.selected and not (but_training and other.is_training):
+                other.close()
+
+    def _run(self) -> Training:
+        if self.selected is None:
+            raise ValueError("Train a model first, or choose a saved one.")
+        return self.selected
+
+    def pause(self) -> None:
+        self._run().pause()
+
+    def resume(self) -> None:
+        with self._lock:
+            self._close_others(but_training=False)
+            self._run().resume()
+
+    # Applying.
+
+    def apply(self, folder: str, model: str | None = None) -> None:
+        """Apply the selected run's model, or the one in a file."""
+        if model is not None and not folders.resolved(model):
+            raise ValueError("Choose the model's file first. Its name ends in .nbkit.")
+        source = self._run() if model is None else Path(folders.resolved(model))
+        folder, apart = folders.resolved(folder), [self.directory]
+        axes = self._settings["axes"] or None if folder == self._settings["folder"] else None
+
+        def start() -> None:
+            new = Results.create(self.directory / RESULTS, source, folder, axes, apart)
+            new.start()
+            self._results = self._results | {new.directory.name: new}
+
+        if not _standing(self._applying)["working"]:
+            self._applying = Job(start)
+
+    def stop_applying(self, name: str) -> None:
+        self._results[name].stop()
+
+    def go_on_applying(self, name: str) -> None:
+        self._results[name].start()
+
+    # What the page shows.
+
+    def shown(self) -> Json:
+        # A job's standing is read before what it makes, so that no finished job seems to lack that.
+        images, targets = _standing(self._folder), _standing(self._targets)
+        starting, applying = _standing(self._starting), _standing(self._applying)
+        images |= {"path": self._settings["folder"], "axes": self._settings["axes"]}
+        if (folder := self._folder.result) is not None:
+            images |= folder.shown | {
+                "thumbnails": len(folder.thumbnails),
+                "serial": self._folder_serial,
+            }
+        if self._targets is not None and self._targets.result is not None:
+            targets |= self._targets.result.shown
+        return {
+            "directory": str(self.directory),
+            "damaged": self._damaged,
+            "tasks": [{"name": name, **wording._asdict()} for name, wording in TASKS.items()],
+            "images": images,
+            "targets": targets | dict(zip(("task", "path"), self._targets_for, strict=True)),
+            "starting": starting,
+            "runs": [
+                (name, run.label + " (training)" * run.is_training)
+                for name, run in self._runs.items()
+            ],
+            "run": self.selected and self.selected.shown(),
+            "applying": applying,
+            "results": [each.shown() for each in reversed(self._results.values())],
+        }
+
+    def picture(self, owner: str, row: int, column: int) -> bytes:
+        """Return a thumbnail of the "images", or a picture of a run's before and after."""
+        if owner == "images":
+            return self._images().thumbnails[column]
+        assessment = self._runs[owner].assessment
+        assert assessment is not None
+        return assessment.comparison.rows[row][1][column]
+
+    def close(self) -> None:
+        for each in self._results.values():
+            each.stop()
+        for job in filter(None, [self._starting, self._applying]):
+            job.wait()
+        for run in self._runs.values():
+            run.close()
