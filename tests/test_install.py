@@ -54,7 +54,7 @@ def test_the_wheel_trains_and_carries_the_notebooks(tmp_path, compiler):
     )
     wanted = {
         p.relative_to(ROOT)
-        for kind in ("js", "css", "h", "cu", "cuh")
+        for kind in ("html", "js", "css", "h", "cu", "cuh")
         for p in ROOT.glob(f"nbkit/**/*.{kind}")
     }
     assert [path for path in wanted if not (site / path).exists()] == []

@@ -29,14 +29,12 @@ class _Private(JupyterHandler):
         self.ask, self.directory = ask, directory
 
     async def prepare(self) -> None:  # type: ignore[override]
-        await super().prepare()
-        if not self.current_user:
-            self.set_status(403)
-            self.set_header("Content-Type", "text/plain; charset=utf-8")
-            self.finish("Open the whole address that nbkit printed, with the token at its end.\n")
+        await super().prepare(_redirect_to_login=False)
 
     def write_error(self, status_code: int, **details: Any) -> None:
-        web.RequestHandler.write_error(self, status_code)
+        self.set_header("Content-Type", "text/plain; charset=utf-8")
+        refusal = "Open the whole address that nbkit printed, with the token at its end."
+        self.finish(refusal if status_code == 403 else f"Error {status_code}.")
 
 
 class Page(_Private):

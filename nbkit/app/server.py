@@ -132,6 +132,7 @@ async def serve(directory: Path, folder: str, port: int, token: str, opens_brows
         for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(ended.set))
         settings = voila.init_settings() | {"allow_remote_access": False, "log_function": id}
+        settings["allow_unauthenticated_access"] = False
         settings["ws_ping_timeout"] = 30_000  # Tornado warns of Jupyter's default.
         kernels = voila.kernel_manager
         environment = os.environ | {kernel.DIRECTORY: str(directory), kernel.FOLDER: folder}

@@ -34,6 +34,8 @@ def measure(run: RunView, model: Layer) -> dict[str, float]:
     scores = evaluate(recipe, model, source, run.device)
     if source.has_targets and "psnr" in scores:
         scores["flat_psnr"] = _flat_psnr(source)
+        if recipe.task.has_baseline:  # It is left out where the inputs equal their targets.
+            scores.setdefault("baseline_psnr", metrics.MOST_PSNR)
     return scores
 
 

@@ -55,7 +55,7 @@ def read(images: ImageSet, ignore: Any) -> Masks:
         )
     if len(classes) > MANY_CLASSES:
         message = (
-            f"The masks hold {len(classes):,} different values, and each would be a class. If they "
+            f"The masks hold {len(values):,} different values, and each would be a class. If they "
             "number single objects, give all objects of one kind the same value. If they were "
             "saved as JPEG or with smoothing, save them again as PNG or TIFF."
         )

@@ -1,0 +1,273 @@
+"""The page's state and requests, without a browser."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+
+import nbkit as nk
+from nbkit.app import results, verdict
+from nbkit.app.workspace import Workspace
+from nbkit.presets.preset import TASKS
+from tests.support import small
+from tests.support.cells import cells, photon_counts
+from tests.support.files import write
+
+FILES = Path(__file__).parent.parent / "files"
+PYTHON = re.compile(r"\w=|nk\.|`|preset|Crops|get_images|run\.\w+\(")
+
+
+@pytest.fixture(autouse=True)
+def short_runs(monkeypatch, in_tmp_path):
+    for task, defaults in TASKS.items():
+        monkeypatch.setitem(TASKS, task, defaults._replace(steps=1000, size=8))
+
+
+@pytest.fixture
+def opened():
+    made = []
+
+    def open_workspace(folder="images", directory="work"):
+        made.append(Workspace(Path(directory).absolute(), str(Path(folder).absolute())))
+        settled(made[-1])
+        return made[-1]
+
+    yield open_workspace
+    for workspace in made:
+        workspace.close()
+
+
+def settled(workspace):
+    """Return what the page shows once nothing is under way."""
+    shown = {}
+
+    def is_settled():
+        shown.update(json.loads(json.dumps(workspace.shown(), allow_nan=False)))
+        run, jobs = shown["run"], ("images", "targets", "starting", "applying")
+        is_known = not run or run.get("is_final") or run["problem"]
+        is_busy = any(shown[job]["working"] for job in jobs)
+        return is_known and not is_busy and all(r["state"] != "working" for r in shown["results"])
+
+    small.eventually(is_settled, 90)
+    return shown
+
+
+def noisy_folder(name="images", count=3):
+    for index, image in enumerate(photon_counts(cells(count, 32)[0], 20)):
+        write(f"{name}/{index}.tif", 50 * image)
+
+
+def trained(workspace, task="self-denoise"):
+    workspace.train(task, "Quick")
+    return settled(workspace)
+
+
+def test_what_was_understood_and_why_files_are_left_out(opened, rng):
+    write(
+        "images/stack.tif", np.ones((5, 20, 30), np.uint16), imagej=True, metadata={"axes": "ZYX"}
+    )
+    write("images/photo.png", small.pictures(1, 40, 50)[0])
+    write("images/icon.png", np.zeros((8, 8), np.uint8))
+    write(
+        "images/stains.tif", np.ones((5, 20, 20), np.uint16), imagej=True, metadata={"axes": "CYX"}
+    )
+    whole = write("images/cut.png", rng.integers(0, 255, (64, 64), np.uint8)).read_bytes()
+    Path("images/cut.png").write_bytes(whole[: len(whole) // 2])
+    Path("images/scan.czi").write_bytes(b"ZISRAWFILE")
+    write("images/work/results/old.png", small.pictures(1)[0])
+    shown = settled(opened(directory="images/work"))["images"]
+    assert dict(shown["facts"]) == {
+        "Images": "6, in 2 files",
+        "Size": "30 × 20 to 50 × 40 pixels",
+        "Bit depth": "16-bit (5), 8-bit (1)",
+        "Channels": "grey (5), colour (1)",
+    }
+    reasons = dict(shown["left_out"])
+    assert sorted(reasons) == ["cut.png", "icon.png", "scan.czi", "stains.tif"]
+    assert "8 × 8" in reasons["icon.png"]
+    assert "5 channels" in reasons["stains.tif"]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "There are no files in"),
+        ({"a.png": b"nothing", "b.tif": b""}, "None of the files"),
+        ({"a.png": np.zeros((4, 90), np.uint8)}, "too small to learn from"),
+        ({"a.png": np.zeros((20, 20), np.uint8)}, "only one image"),
+        ({"a.npy": np.zeros((30, 64, 64), np.uint8)}, "give the axes ZYX for slices"),
+        ({"a.tif": np.zeros((3, 20, 20), np.uint16)}, "two ways.*the axes ZYX for slices"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_doubtful_folder_is_explained_without_python(opened, files, message):
+    Path("images").mkdir()
+    for name, content in files.items():
+        Path("images", name).write_bytes(content) if isinstance(content, bytes) else write(
+            f"images/{name}", content
+        )
+    workspace = opened()
+    shown = settled(workspace)["images"]
+    assert re.search(message, str(shown))
+    assert not PYTHON.search(str(shown))
+    if "axes" in message:
+        assert shown["asks_axes"]
+        workspace.choose_folder("images", "zyx")
+        assert "in 1 file" in dict(settled(workspace)["images"]["facts"])["Images"]
+
+
+@pytest.mark.parametrize(
+    ("masks", "message"),
+    [
+        ({"x.png": np.eye(32, dtype=np.uint8)}, "No mask has the name of an image"),
+        ({"1.png": np.eye(20, dtype=np.uint8)}, r"1\.tif is 32×32, so its target should be 32×32"),
+        ({"1.png": np.zeros((32, 32), np.uint8)}, "hold only 0. Label at least two classes"),
+        ({"1.png": small.pictures(1, 32, 32)[0]}, r"1\.png is left out, as it is in colour"),
+    ],
+)
+def test_wrong_masks_are_explained_and_leave_no_run(opened, masks, message):
+    noisy_folder()
+    for name, mask in masks.items():
+        write(f"masks/{name}", mask)
+    workspace = opened()
+    workspace.choose_targets("segment", "masks")
+    problem = (
+        settled(workspace)["targets"]["problem"]
+        or trained(workspace, "segment")["starting"]["problem"]
+    )
+    assert re.search(message, problem)
+    assert not PYTHON.search(problem)
+    assert not list(Path("work").glob("runs/*"))
+
+
+def test_a_model_that_is_no_better_than_doing_nothing_is_called_so(opened):
+    """Partners that equal their images leave nothing to improve."""
+    noisy_folder(), noisy_folder("images/partners")
+    workspace = opened()
+    workspace.choose_targets("pairs", "images/partners")
+    assert settled(workspace)["targets"]["text"].startswith("3 of 3 images")
+    said = trained(workspace, "pairs")["run"]["verdict"]
+    assert (said["good"], said["headline"]) == (False, "The model is no better than doing nothing.")
+    workspace.apply("images")
+    (result,) = settled(workspace)["results"]
+    assert (result["verdict"], result["text"]) == (said, "3 files written.")
+    assert said["headline"] in Path(result["path"], "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("task", "scores", "good"),
+    [
+        ("upscale", {"psnr": 44.5, "baseline_psnr": 46.0}, False),
+        ("upscale", {"psnr": 30.0, "baseline_psnr": 29.0}, True),
+        ("pairs", {"psnr": 14.0, "baseline_psnr": 5.0, "flat_psnr": 14.0}, False),
+        ("autoencode", {"psnr": 44.5}, False),
+        ("segment", {"iou": 0.49, "baseline_iou": 0.49}, False),
+        ("self-denoise", {"relative_error": 0.99, "removed": 0.1}, False),
+        ("self-denoise", {"relative_error": 0.6, "removed": 0.001}, False),
+        ("denoise", {"psnr": np.nan, "baseline_psnr": 20.0}, False),
+    ],
+)
+def test_a_high_score_alone_is_no_success(task, scores, good):
+    assert verdict.of(task, scores, held_out=True)["good"] is good
+
+
+def test_images_model_and_report_are_of_one_step_while_training_goes_on(opened):
+    noisy_folder()
+    workspace = opened()
+    trained(workspace)
+    (run := workspace.selected.run).set(schedule=None)
+    run.start()
+    workspace.apply("images")
+    small.eventually(lambda: [r for r in workspace.shown()["results"] if r["state"] == "done"], 90)
+    folder = Path("work/results/1-self-denoise")
+    step = nk.Run.load(folder).steps_done
+    assert run.steps_done > step
+    for report in "report.html", "training.html":
+        assert f"<td>{step:,}" in (folder / report).read_text()
+    nk.load_model(folder).restore("images", "again")
+    for name in "0.tif", "1.tif", "2.tif":
+        assert (folder / "images" / name).read_bytes() == Path("again", name).read_bytes()
+
+
+def test_after_an_error_no_results_are_offered_for_that_attempt(opened):
+    (
+        noisy_folder(),
+        write(
+            "stains/a.tif", np.ones((2, 20, 20), np.uint16), imagej=True, metadata={"axes": "CYX"}
+        ),
+    )
+    small.run().save("colour.nbkit")
+    workspace = opened()
+    for folder, model, message in [
+        ("images", "images/0.tif", r"0\.tif"),
+        ("images", "missing.nbkit", "There is no model"),
+        ("nowhere", "colour.nbkit", "There is no folder"),
+    ]:
+        workspace.apply(folder, model)
+        shown = settled(workspace)
+        assert re.search(message, shown["applying"]["problem"])
+        assert not shown["results"]
+    for folder in "images", "stains":
+        workspace.apply(folder, "colour.nbkit")
+        shown = settled(workspace)
+    failed, done = shown["results"]
+    assert (failed["state"], done["state"]) == ("failed", "done")
+    assert "it has 2 channels" in failed["problem"]
+    assert not PYTHON.search(failed["problem"])
+    assert not results.is_complete(Path(failed["path"]))
+
+
+def test_stopped_results_are_finished_after_a_restart_by_the_model_they_began_with(
+    opened, monkeypatch
+):
+    noisy_folder()
+    workspace, advance = opened(), results.Results._advance
+    trained(workspace)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            results.Results,
+            "_advance",
+            lambda r, n, total: (n == 2 and r.stop(), advance(r, n, total)),
+        )
+        workspace.apply("images")
+        assert settled(workspace)["results"][0]["state"] == "unfinished"
+    expected = workspace.selected.run.restore("images", "expected").written
+    trained(workspace, "autoencode")
+    workspace.close()
+    (again := opened()).go_on_applying("1-self-denoise")
+    assert settled(again)["results"][0]["text"] == "3 files written."
+    for name in expected:
+        found = tifffile.imread(f"work/results/1-self-denoise/images/{name}")
+        np.testing.assert_array_equal(found, tifffile.imread(f"expected/{name}"))
+
+
+def test_a_run_outlives_new_images_and_its_model_outlives_all_of_them(opened):
+    noisy_folder()
+    trained(first := opened())
+    first.close()
+    write("images/new.png", small.pictures(1)[0])
+    second = opened()
+    assert settled(second)["run"]["state"] == "finished"
+    second.close()
+    shutil.move("images", "moved")
+    third = opened()
+    assert "its model can be applied" in settled(third)["run"]["problem"]
+    third.apply("moved")
+    assert settled(third)["results"][0]["text"] == "4 files written."
+
+
+def test_a_folder_of_format_1_opens(opened):
+    noisy_folder()
+    shutil.copytree(FILES / "page-1", "work")
+    for folder in "runs/1-denoise", "results/1-denoise":
+        shutil.copy(FILES / "version-1.nbkit", f"work/{folder}/run.nbkit")
+    Path("work/runs/2-segment").mkdir()
+    Path("work/runs/2-segment/task.json").write_text('{"version": 99}')
+    shown = settled(opened())
+    assert shown["runs"] == [["1-denoise", "1. Learn from clean images, photos, 2026-12-29 06:00"]]
+    assert [(r["state"], r["text"]) for r in shown["results"]] == [("done", "2 files written.")]
+    assert "newer nbkit" in shown["damaged"][0]
