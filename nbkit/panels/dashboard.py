@@ -15,6 +15,7 @@ from nbkit.panels.layers import LayerPanel
 from nbkit.panels.loader import LoaderPanel
 from nbkit.panels.loss import LossPanel
 from nbkit.panels.reconstruction import ReconstructionPanel
+from nbkit.panels.reveal import Reveal
 from nbkit.panels.samples import SamplesPanel
 from nbkit.panels.schedule import SchedulePanel
 from nbkit.panels.timeline import TimelinePanel
@@ -60,7 +61,7 @@ class Dashboard(View):
         menu = widgets.HBox([self.tabs, self.steering], layout={"justify_content": "space-between"})
         columns = [_column(self._left, menu, self._tab), _column(self._right)]
         self._fill()
-        self._open(self._top, widgets.Box(columns, layout={"flex_flow": "row wrap"}))
+        self._open(Reveal(), self._top, widgets.Box(columns, layout={"flex_flow": "row wrap"}))
 
     def _fill(self) -> None:
         """Make the panels for the run being steered."""

@@ -1,7 +1,10 @@
 """JupyterLab in a real Chromium."""
 
+import re
+
+import numpy as np
 import pytest
-from PIL import Image
+import tifffile
 from playwright.sync_api import expect
 
 from nbkit.cli.lab import FIRST
@@ -108,7 +111,7 @@ def settled(notebook):
     )
 
 
-def test_dragging_a_slot_scrubbing_and_uploading(lab, tmp_path):
+def test_dragging_a_slot_scrubbing_and_viewing_a_large_upload(lab, tmp_path, rng):
     with lab.open(lab.write(SETUP + "run.fit(400, progress=False); run.rewind(150)")) as notebook:
         page = notebook.page
         notebook.run("run.fit")
@@ -138,11 +141,40 @@ def test_dragging_a_slot_scrubbing_and_uploading(lab, tmp_path):
         page.locator(".widget-hslider", has_text="time").locator(".noUi-handle").press("Home")
         notebook.until("dashboard.reconstructions.shown.step == 0")
 
-        Image.new("RGB", (70, 60), "teal").save(tmp_path / "<b>mine.png")
+        stack = rng.integers(0, 256, (44, 400, 400, 3), np.uint8)  # 21 MB.
+        tifffile.imwrite(tmp_path / "<b>mine.tif", stack, photometric="rgb")
         with page.expect_file_chooser() as chooser:
-            page.locator(".widget-upload").click()
-        chooser.value.set_files(tmp_path / "<b>mine.png")
-        notebook.until("dashboard.reconstructions.shown.names == ('<b>mine.png',)")
+            page.get_by_role("button", name="Upload", exact=True).click()
+        chooser.value.set_files(tmp_path / "<b>mine.tif")
+        notebook.surface("one whole image").wait_for()
+        page.locator(".widget-hslider", has_text="slice").locator(".noUi-handle").press("End")
+        scene = "dashboard.reconstructions.shown.scene"
+        notebook.until(f"{scene} and {scene}.name == '<b>mine.tif[43]'")
+
+        def pixel_under_pointer():
+            text = page.locator(".nbkit-readout", has_text="input").inner_text()
+            x, y, *values = map(float, re.findall(r"-?[\d.]+", text))
+            assert values[:3] == stack[43, int(y), int(x)].tolist()
+            return x, y
+
+        x, y = place(notebook, "one whole image", "(100, 150)")
+        page.mouse.move(x, y)
+        before = pixel_under_pointer()
+        for _ in range(3):
+            page.mouse.wheel(0, -300)
+        zoom = "dashboard.reconstructions.shown.look.zoom"
+        notebook.until(f"({zoom} or 0) > 4")
+        page.mouse.down()
+        page.mouse.move(x + 60, y - 40, steps=4)
+        page.mouse.up()
+        notebook.until("dashboard.reconstructions.viewer._held is None")
+        notebook.value("dashboard.reconstructions.refresh()")
+        assert pixel_under_pointer() == pytest.approx(before, abs=2)
+        assert notebook.value("dashboard.reconstructions._pointer.x") == pytest.approx(160, abs=1)
+
+        page.get_by_title("Contrast and channel").click()
+        page.get_by_label("channel", exact=True).select_option(label="1")
+        notebook.until(f"{scene}.scales[0].channel == 1")
         assert notebook.errors() == []
 
 
@@ -261,3 +293,36 @@ def test_a_typed_rate_holds_and_a_fork_outlives_the_kernel(lab):
         page.get_by_label("steering").select_option(label="fork at 9")
         page.get_by_text("fork at 9: idle").wait_for()
         expect(rate_field(page)).to_have_value("2.5")
+
+
+SLOW_SCRIPT = """() => {
+    const wait = "await new Promise(done => setTimeout(done, 2200));";
+    let scripts = 0; // The first is that of the reconstructions.
+    window.Blob = class extends Blob {
+        constructor(parts, options) {
+            const isLate = options?.type === "text/javascript" && !scripts++;
+            super(isLate ? [wait, ...parts] : parts, options);
+        }
+    };
+}"""
+
+
+def test_run_all_shows_the_dashboard_even_if_a_script_loads_late_and_a_rerun_stops_its_fork(lab):
+    with lab.open(lab.write(SETUP + "run.start()", *["print('\\n' * 20)"] * 4)) as notebook:
+        page = notebook.page
+        page.evaluate(SLOW_SCRIPT)  # As on a busy page: anywidget waits only two seconds.
+        notebook.command("notebook:run-all-cells")
+        expect(page.get_by_role("button", name="Pause")).to_be_in_viewport(timeout=60_000)
+        notebook.surface("reconstructions").wait_for()
+        notebook.wait_for_frames("reconstructions", 3)
+        expect(notebook.surface("reconstructions")).to_be_in_viewport(ratio=1)
+        assert page.get_by_text("Failed to initialize").count() == 0
+
+        page.get_by_role("button", name="Fork").click()
+        page.get_by_text(re.compile("fork at .*: ")).wait_for()
+        page.get_by_role("button", name="Play").click()
+        notebook.until("(fork := dashboard.run) is not run and fork.state == 'running'")
+        notebook.run("run.start")
+        notebook.until("dashboard.run is run and fork not in nk.runs()")
+        assert notebook.value("fork.state") != "running"
+        assert page.locator(".jp-OutputArea").first.inner_text().count("stopped the run") == 2

@@ -22,7 +22,6 @@ QUIET_SERVER = [
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "notebook-extension/tracker": {"windowingMode": "none"},
     "docmanager-extension/plugin": {"autosave": False},
 }
 
