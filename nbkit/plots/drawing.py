@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import io
-import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from PIL import Image
 
 from nbkit.base import checks
+from nbkit.plots import png
 from nbkit.plots.sheet import DPI, Box, Sheet
 from nbkit.plots.theme import LIGHT, Theme
 
@@ -108,13 +107,10 @@ class FrameRenderer(Generic[Data]):
         self.drawing.update(data)
         for artist in sheet.moving:
             sheet.figure.draw_artist(artist)
-        file = io.BytesIO()
-        image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-        image.save(file, "png", compress_level=1, compress_type=zlib.Z_RLE)
-        return file.getvalue()
+        return png.encode(np.asarray(canvas.buffer_rgba()))
 
     def _begin(self, kind: type[Drawing[Data]], data: Data, view: Viewport) -> Drawing[Data]:
-        sheet = Sheet(_blank(*view), Box(0, 0, view.width, view.height), view.theme)
+        sheet = Sheet(_blank(*view), Box(0, 0, view.width, view.height), view.theme, live=True)
         drawing = kind(sheet, data)
         for artist in sheet.moving:
             artist.set_animated(True)

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.lines import Line2D
 from matplotlib.patches import Wedge
 
 from nbkit.data.loader import Slot, Usage
@@ -16,6 +17,8 @@ from nbkit.plots.sheet import SMALL, Box, Sheet, byte_size, shorten
 
 THUMBNAILS = 5
 MOST_ROWS = 12
+READS = 256
+"""So many of the latest reads are charted."""
 STARVED = 0.1
 """The share of its time that training may wait before the loader is blamed."""
 _FOOT = 44
@@ -78,10 +81,13 @@ class LoaderDrawing(Drawing[LoaderData]):
             sides = [("host", sheet.theme.colour(0)), ("GPU", sheet.theme.colour(2))]
             sheet.legend(end, sides, end + 160)
         colour = sheet.theme.colour(0)
-        axes = sheet.axes(Box(20, sheet.height - _FOOT - 34, _LEFT - 40, 20))
-        axes.set(xlim=(-256, 0), ylim=(0, 1.08 * len(data.slots)), xticks=[])
-        axes.set_yticks([0, len(data.slots)])
-        self._fullness = sheet.moves(axes.plot([], [], color=colour, lw=1)[0])
+        # Without an Axes, which would take longer to make than all the rest.
+        self._chart = chart = Box(20, sheet.height - _FOOT - 33, _LEFT - 40, 19)
+        for y, count in (chart.top, len(data.slots)), (chart.top + chart.height, 0):
+            ends = [chart.left, chart.left + chart.width]
+            sheet.add(Line2D(ends, [y, y], color=sheet.theme.grid, lw=0.75))
+            sheet.text(16, y, str(count), ha="right", size=SMALL, color=sheet.theme.faint)
+        self._fullness = sheet.moves(sheet.add(Line2D([], [], color=colour, lw=1)))
         label = "ready at each recent read"
         sheet.text(20, sheet.height - _FOOT - 7, label, size=SMALL, color=sheet.theme.faint)
         self._footer = [
@@ -174,8 +180,11 @@ class LoaderDrawing(Drawing[LoaderData]):
             )
         ready = sum(slot.state == "ready" for slot in data.slots)
         self._ready.set_text(f"{ready}/{len(data.slots)}")
-        fullness = data.usage.fullness
-        self._fullness.set_data(np.arange(-len(fullness), 0) + 1, fullness)
+        shares, chart = np.divide(data.usage.fullness[-READS:], len(data.slots)), self._chart
+        self._fullness.set_data(
+            chart.left + chart.width * np.arange(READS - len(shares), READS) / (READS - 1),
+            chart.top + chart.height * (1 - shares.clip(0, 1)),
+        )
         if data.usage.memory:
             used, total = map(byte_size, data.usage.memory)
             self._memory.set_text(f"GPU memory: {used} of {total}")

@@ -250,8 +250,11 @@ class Display(NamedTuple):
             return 0.0, 1.0
         if self.contrast == "min to max":
             return full_limits(image)
+        is_8_bit = self.contrast == "auto" and side.units.dtype == "uint8"
+        if is_8_bit and image.min() > -1 and image.max() < 2 and np.mean(image > 1 / 8) > 0.05:
+            return 0.0, 1.0  # What the rest finds too, but sooner.
         low, high = robust_limits(image)
-        is_photo = side.units.dtype == "uint8" and low > -1 and 1 / 8 < high < 2
+        is_photo = is_8_bit and low > -1 and 1 / 8 < high < 2
         fills = high - low >= 0.5 and low > -0.25 and high < 1.25
         return (0.0, 1.0) if self.contrast == "auto" and (is_photo or fills) else (low, high)
 

@@ -1,4 +1,4 @@
-"""Text that changes with every frame."""
+"""Quick text for live frames."""
 
 from __future__ import annotations
 
@@ -15,27 +15,36 @@ FONT = "DejaVu Sans"
 
 
 class Readout(Text):
-    """Text that changes often: plain in a still figure, and cached glyphs in a live frame.
+    """A line of text in a live frame, drawn from cached glyphs.
 
     matplotlib takes about 3 ms to lay out and render a line, and this a twentieth of that.
     """
 
     def draw(self, renderer: Any) -> None:
-        if not self.get_animated():
-            return super().draw(renderer)
         if not self.get_visible() or not self.get_text():
             return
         size = round(renderer.points_to_pixels(self.get_fontsize()))
         bold = self.get_fontweight() == "bold"
-        mask = np.hstack([_glyph(character, size, bold) for character in self.get_text()])
-        pixels = np.empty((*mask.shape, 4), np.uint8)
-        pixels[..., :3] = [round(255 * part) for part in to_rgb(self.get_color())]
-        pixels[..., 3] = mask[::-1]
+        pixels = _line(self.get_text(), size, bold, to_rgb(self.get_color()))
         x, y = self.get_transform().transform(self.get_position())
-        x -= mask.shape[1] * {"left": 0, "center": 0.5, "right": 1}[self.get_horizontalalignment()]
+        x -= (
+            pixels.shape[1] * {"left": 0, "center": 0.5, "right": 1}[self.get_horizontalalignment()]
+        )
         context = renderer.new_gc()
-        renderer.draw_image(context, round(x), round(y - mask.shape[0] / 2), pixels)
+        renderer.draw_image(context, round(x), round(y - pixels.shape[0] / 2), pixels)
         context.restore()
+
+
+@functools.lru_cache(256)
+def _line(text: str, size: int, bold: bool, colour: tuple[float, float, float]) -> np.ndarray:
+    """Return a line as RGBA, with its bottom row first."""
+    mask = np.concatenate([_glyph(character, size, bold) for character in text], axis=1)
+    pixels = np.empty((*mask.shape, 4), np.uint8)
+    pixels.view(np.uint32)[:] = np.array([round(255 * part) for part in (*colour, 0)], "u1").view(
+        "u4"
+    )
+    pixels[..., 3] = mask[::-1]
+    return pixels
 
 
 def _path(bold: bool) -> str:

@@ -39,8 +39,8 @@ class Box(NamedTuple):
 
 
 class Sheet:
-    def __init__(self, figure: Figure, box: Box, theme: Theme) -> None:
-        self.figure = figure
+    def __init__(self, figure: Figure, box: Box, theme: Theme, live: bool = False) -> None:
+        self.figure, self._live = figure, live
         self.width, self.height = box.width, box.height
         self.theme = theme
         self.moving: list[Artist] = []
@@ -61,8 +61,9 @@ class Sheet:
 
     def text(self, x: float, y: float, text: str = "", **style: Any) -> Text:
         style = {"color": self.theme.ink, "size": NORMAL, "va": "center", **style}
+        kind = Readout if self._live and "rotation" not in style else Text
         return self.add(
-            Readout(x, y, printable(text), family=FONT, parse_math=False, usetex=False, **style)
+            kind(x, y, printable(text), family=FONT, parse_math=False, usetex=False, **style)
         )
 
     def title(self, text: str) -> float:
@@ -129,9 +130,12 @@ class Picture(Artist):
         density = zoom * renderer.get_image_magnification()
         size = max(round(columns * density), 1), max(round(rows * density), 1)
         method = Image.Resampling.NEAREST if density >= 2 else Image.Resampling.BILINEAR
-        image = Image.fromarray(self.pixels[::-1]).resize(size, method).convert("RGBA")
+        image = Image.fromarray(self.pixels).resize(size, method).convert("RGBA")
+        upwards = np.frombuffer(bytearray(image.tobytes("raw", "RGBA", 0, -1)), np.uint8)
         context = renderer.new_gc()
-        renderer.draw_image(context, round(left), round(top - rows * zoom), np.array(image))
+        renderer.draw_image(
+            context, round(left), round(top - rows * zoom), upwards.reshape(*size[::-1], 4)
+        )
         context.restore()
 
 

@@ -6,7 +6,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
 
 from nbkit.backend.windows import to_float
 from nbkit.data.loader import Slot
@@ -43,8 +45,7 @@ class SlotDrawing(Drawing[SlotData]):
             Box(44 + i * side, 24, side - 2, 2 * side)
             for i in range(min(CROPS, len(slot.samples[0])))
         ]
-        axes = sheet.axes(Box(44, 44 + 2 * side, half - 54, sheet.height - 64 - 2 * side))
-        ranges = []
+        ranges, histograms = [], []
         strips = [side_by_side(samples[:CROPS]) for samples in slot.samples]
         scales = data.display.scales(strips[0], strips[1] if len(strips) > 1 else None)
         for row, (label, samples) in enumerate(
@@ -57,14 +58,34 @@ class SlotDrawing(Drawing[SlotData]):
             values = samples[np.isfinite(samples)].astype(np.float32)
             low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
             ranges.append(f"{label} {number(low)} to {number(high)}")
-            counts, edges = np.histogram(values, 48)
-            axes.stairs(counts / max(counts.max(), 1), edges, color=theme.colour(row))
-        axes.set(xlim=axes.dataLim.intervalx, ylim=(0, 1.05), yticks=[])
+            histograms.append(np.histogram(values, 48))
+        self._chart(histograms, Box(44, 44 + 2 * side, half - 54, sheet.height - 64 - 2 * side))
         sheet.text(44, 34 + 2 * side, ", ".join(ranges), **faint)
         if data.source is not None:
             self._outline(self.crops[data.crop]._replace(height=2 * side - 2))
             self._show_source(
                 data.source, data.display, Box(half, 24, sheet.width - half - 6, sheet.height - 28)
+            )
+
+    def _chart(self, histograms: list[tuple[np.ndarray, np.ndarray]], box: Box) -> None:
+        """Draw histograms without an Axes, which would double the time from click to picture."""
+        sheet, bottom = self.sheet, box.top + box.height
+        low = min(float(edges[0]) for _, edges in histograms)
+        high = max(float(edges[-1]) for _, edges in histograms)
+        for tick in MaxNLocator(max(int(box.width / 60), 2), steps=[1, 2, 5, 10]).tick_values(
+            low, high
+        ):
+            if low <= tick <= high:
+                x = box.left + box.width * (tick - low) / (high - low)
+                sheet.add(Line2D([x, x], [box.top, bottom], color=sheet.theme.grid, lw=0.75))
+                sheet.text(
+                    x, bottom + 9, number(tick, 6), ha="center", size=SMALL, color=sheet.theme.faint
+                )
+        for row, (counts, edges) in enumerate(histograms):
+            xs = box.left + box.width * (edges.repeat(2) - low) / (high - low)
+            shares = np.pad(counts.repeat(2), 1) / max(counts.max(), 1)
+            sheet.add(
+                Line2D(xs, bottom - 0.95 * box.height * shares, color=sheet.theme.colour(row), lw=1)
             )
 
     def _outline(self, box: Box) -> None:
