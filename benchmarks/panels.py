@@ -2,6 +2,7 @@
 
 import gc
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -15,6 +16,7 @@ from benchmarks.long_run import resident_mb
 from tests.support import small, viewer
 from tests.support.lab import jupyterlab
 
+ROUNDS = 11
 SETUP = """
 import nbkit as nk
 train, held_out = nk.sample_images().split(0.2)
@@ -48,22 +50,25 @@ def cost() -> None:
     dashboard.close()
     speeds: dict[str, list[float]] = {"none": [], "watched": [], "tab closed": []}
     frames = dict.fromkeys(speeds, 0)
-    for _ in range(7):
+    for _ in range(ROUNDS):
         for name, measured in speeds.items():
             shown = [] if name == "none" else [nk.Dashboard(run)]
             panels = shown[0]._panels if shown else []
             viewer.watch(*panels * (name == "watched"))
             time.sleep(2.2 if shown else 0)
             sent, done = sum(p.surface.frame["serial"] for p in panels), run.steps_done
-            time.sleep(1.5)
-            measured.append((run.steps_done - done) / 1.5)
+            start = time.perf_counter()
+            time.sleep(2)
+            measured.append((run.steps_done - done) / (time.perf_counter() - start))
             frames[name] += sum(p.surface.frame["serial"] for p in panels) - sent
             for dashboard in shown:
                 dashboard.close()
     run.close()
     for name in "watched", "tab closed":
         ratio = statistics.median(np.divide(speeds[name], speeds["none"]))
-        print(f"{name}: {ratio:.0%} of the speed without, {frames[name] / 10.5:.1f} frames/s")
+        print(
+            f"{name}: {ratio:.1%} of the speed without, {frames[name] / (2 * ROUNDS):.1f} frames/s"
+        )
 
 
 def long_history() -> None:
@@ -110,7 +115,7 @@ def latency() -> None:
         notebook.show_dashboard()
         time.sleep(3)
         image, times = notebook.surface("ring of buffers").element_handle(), []
-        for _ in range(40):
+        for _ in range(60):
             times.append(image.evaluate(CLICK))
             time.sleep(0.3)
     median, slow = np.percentile(times, [50, 95])
@@ -119,4 +124,5 @@ def latency() -> None:
 
 if __name__ == "__main__":
     for part in latency, cost, long_history, churn:
-        part()
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()

@@ -12,7 +12,7 @@ from nbkit.base import threads
 from nbkit.base.interrupts import TICK, uninterrupted
 from nbkit.run.control import waiting
 
-SHARE = 0.07
+SHARE = 0.035
 """The share of the wall-clock time that drawing may take. The rest is left to training."""
 FASTEST = 0.08
 """The shortest time between two frames of one panel."""

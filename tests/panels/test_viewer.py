@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image
 
 import nbkit as nk
-from nbkit.panels import upload
+from nbkit.panels import reconstruction, upload
 from nbkit.plots.pictures import NO_VALUE
 from nbkit.run.analysis import whole_images
 from tests.panels.test_pictures import drawn, mask_run, twelve_bit_run
@@ -233,3 +233,18 @@ def test_a_channel_can_be_picked(opened, tmp_path):
     panel.display.black.value, panel.display.white.value = 0, 3060
     blue = tifffile.imread(tmp_path / "0.tif")[..., 2:] / 12
     np.testing.assert_allclose(drawn(panel)[0], blue.clip(0, 255).repeat(3, 2), atol=0.01)
+
+
+def test_a_slow_model_is_previewed_seldom_but_a_click_is_answered(opened, monkeypatch):
+    monkeypatch.setattr(reconstruction, "SHARE", 1e-9)
+    run = small.run()
+    panel = opened(nk.ReconstructionPanel(run))
+    viewer.watch(panel)
+    run.start(steps=10**8)
+    small.eventually(lambda: panel.surface.frame["serial"] and not panel._urgent)
+    small.eventually(lambda: run.steps_done > panel.shown.step + 20)
+    assert not panel._is_due()
+    panel.wipe.value = True
+    small.eventually(lambda: panel.shown.lens.split)
+    run.pause()
+    small.eventually(lambda: panel.shown.step == run.steps_done)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ class Preview(NamedTuple):
     targets: np.ndarray | None
     """None where the truth is not known."""
     task: Task
+    seconds: float = 0.0
+    """How long predicting held up training."""
 
     def score(self, index: int) -> float | None:
         """Return an example's PSNR, or its IoU or accuracy in percent, if it has one."""
@@ -131,10 +134,13 @@ class Validator:
             examples = previews_of(self._recipe, self._source, count)
             self._previews[count] = examples, predictor.resident(examples.x)
         (x, y, names), start = self._previews[count]
+        began = time.monotonic()
         outputs, held_out = start(), self._recipe.validation is not None
-        task = self._recipe.task
+        task, seconds = self._recipe.task, time.monotonic() - began
         truth = y if task.has_truth else None
-        return lambda: Preview(step, held_out, names, x, task.predictions(outputs()), truth, task)
+        return lambda: Preview(
+            step, held_out, names, x, task.predictions(outputs()), truth, task, seconds
+        )
 
 
 def evaluate(recipe: Recipe, model: Layer, source: DataView, device: Device) -> dict[str, float]:
