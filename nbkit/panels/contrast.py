@@ -28,8 +28,8 @@ class DisplayControls:
         self.contrast = widgets.Dropdown(options=[*CONTRASTS, OWN], description="contrast")
         self.channel = widgets.Dropdown(options=["all"], description="channel")
         self.black, self.white = (widgets.FloatText(description=end) for end in ("black", "white"))
-        parts = self.contrast, self.black, self.white, self.channel
-        for part, width in zip(parts, (160, 130, 130, 115), strict=True):
+        parts = self.contrast, self.channel, self.black, self.white
+        for part, width in zip(parts, (160, 115, 130, 130), strict=True):
             part.layout.width, part.layout.flex = f"{width}px", "none"
         self.row = widgets.HBox(parts, layout={"flex_flow": "row wrap", "display": "none"})
         self.contrast.observe(lambda _: self._choose(), "value")
@@ -53,6 +53,11 @@ class DisplayControls:
         self._problem.say("")
         self._contrast = (black, white) if self.contrast.value == OWN else self.contrast.value
         self._changed()
+
+    def forget_range(self) -> None:
+        """Drop a typed range, since another file may be in other units."""
+        if self.contrast.value == OWN:
+            self.contrast.value = CONTRASTS[0]
 
     def offer_channels(
         self, scales: tuple[Scale, Scale], x: np.ndarray, result: np.ndarray

@@ -103,11 +103,13 @@ class ReconstructionPanel(Panel):
 
     def _take_upload(self, file: io.BytesIO) -> None:
         self._given = whole_images.given_images(view_of(self._live).recipe, file)
+        self.display.forget_range()
         self.whole.value = True
         self._show_mode()
 
     def _leave_upload(self) -> None:
         self._given, self.whole.value = None, False
+        self.display.forget_range()
 
     def _toggle_adjusting(self) -> None:
         layout = self.display.row.layout

@@ -32,12 +32,12 @@ class Toolbar(View):
         self.play = self._button("Play", "play", commands.Start())
         self.pause = self._button("Pause", "pause", commands.Pause())
         self.step = self._button("Step", "step-forward", commands.Step(1))
-        self.progress = widgets.FloatProgress(max=1, layout={"flex": "1 1 80px", "height": "14px"})
-        self.status = widgets.HTML(layout={"flex": "0 1 520px"})
+        self.progress = widgets.FloatProgress(max=1, layout={"flex": "1 1 60px", "height": "14px"})
+        self.status = widgets.HTML(layout={"flex": "8 1 340px", "max_width": "520px"})
         self.status.add_class("nbkit-status")
         self.error, self.notice = Message(), Message("notice")
         row = widgets.HBox([self.play, self.pause, self.step, self.progress, self.status])
-        row.layout.align_items = "center"
+        row.layout.align_items, row.layout.flex_flow = "center", "row wrap"
         self.recover = button("", "undo", lambda: self._in_background(self._recover))
         self.recover.layout.flex, self.recover.layout.width = "none", "auto"
         self.recover.button_style = "warning"

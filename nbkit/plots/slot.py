@@ -60,7 +60,7 @@ class SlotDrawing(Drawing[SlotData]):
             ranges.append(f"{label} {number(low)} to {number(high)}")
             histograms.append(np.histogram(values, 48))
         self._chart(histograms, Box(44, 44 + 2 * side, half - 54, sheet.height - 64 - 2 * side))
-        sheet.text(44, 34 + 2 * side, ", ".join(ranges), **faint)
+        sheet.text(4, 34 + 2 * side, shorten(", ".join(ranges), int(half / 5.4)), **faint)
         if data.source is not None:
             self._outline(self.crops[data.crop]._replace(height=2 * side - 2))
             self._show_source(

@@ -44,6 +44,10 @@ def test_every_panel_draws_and_looking_changes_nothing(name, opened):
         for panel in dashboard.reconstructions, dashboard.loss, dashboard.schedule, *tabs:
             assert viewer.pixels(panel).std() > 0
     assert np.isfinite(dashboard.layers.shown.rows[0].series[-1, :2]).all()
+    dashboard.reconstructions.whole.value = True
+    dashboard.reconstructions.refresh()
+    assert dashboard.reconstructions.shown.scene.target is not None
+    assert dashboard.reconstructions.viewer.slice.max == (4 if name == "volumes" else 0)
     small.assert_same_run(run.replay(), run)
 
 

@@ -218,6 +218,8 @@ def test_the_windows_read_out_counts_and_take_a_typed_range(opened, tmp_path):
     panel.display.white.value = 10
     assert "white (10) must be above black (1000)" in panel._problem.value
     assert "1000 to 2000" in viewer.texts(panel.figure())
+    viewer.upload(panel, "floats.tif", tiff(counts / np.float32(65535)))
+    assert panel.display.contrast.value == "auto"
 
 
 def test_a_channel_can_be_picked(opened, tmp_path):
