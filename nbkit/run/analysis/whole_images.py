@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -172,15 +173,17 @@ class TaskImages(_Files):
         entry = self._entries[index]
         page = page_of(images, entry)
         pages = entry.origin.pages(images.axes, page.stack.colour is None)
-        name, source = self._name(file, page, entry.page, len(pages)), self.source(index)
-        conversion = self._conversion(entry.origin, pages)
+        name = self._name(file, page, entry.page, len(pages))
+        with _reading(name):
+            pixels, source = stored_pixels(images, index), self.source(index)
+            conversion = self._conversion(entry.origin, pages)
         display = self._display(page.stack.dtype, conversion.divisor)
         warning = f"{name} {conversion.warning}" if conversion.warning else ""
         if receptive_field(self._recipe.model) is None:
             x, y, _ = source.previews(1, None)
             return WholeImage(name, x[0], y[0], display, warning=_ONE_SIZE)
         x, y = next(source.whole())
-        missing = nodata.find(stored_pixels(images, index), page.stack.series.nodata)
+        missing = nodata.find(pixels, page.stack.series.nodata)
         if source.preprocessing.transform or (missing is not None and missing.shape != x.shape):
             missing = None  # The input's pixels may not be where the file's are.
         return WholeImage(name, x, y, display, missing, warning=warning)
@@ -201,12 +204,10 @@ class PlainImages(_Files):
     def load(self, file: int, place: int) -> WholeImage:
         origin, (pages, doubt) = self._entries[self._indices[file][0]].origin, self._pages(file)
         page, name = pages[place], self._name(file, pages[place], place, len(pages))
-        try:
+        with _reading(name):
             by_plane = prediction.is_by_plane(page.stack, self._channels, self._encoding)
             pixels = origin.pixels(page, Decoding.ON_WHITE)
             conversion = self._conversion(origin, pages)
-        except Exception as error:  # Decoders raise all kinds of errors on damaged files.
-            raise ValueError(f"{name} cannot be shown, since {error}.") from error
         missing = nodata.find(pixels, page.stack.series.nodata)
         pixels = conversion.apply(pixels, missing)
         pixels = pixels if by_plane else with_channels(pixels, self._channels)
@@ -220,6 +221,14 @@ class PlainImages(_Files):
 
 
 _ONE_SIZE = "The model takes only one size, so this is the middle of the image."
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Decoders raise all kinds of errors on damaged files.
+        raise ValueError(f"{name} cannot be shown, since {str(error).rstrip('.')}.") from error
 
 
 def _middle(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
