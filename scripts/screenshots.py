@@ -45,6 +45,16 @@ def take(notebook: Notebook) -> None:
     time.sleep(2)
     notebook.surface("latent").screenshot(path=IMAGES / "latent.png")
 
+    for label in "wipe", "whole":
+        page.get_by_label(label).check()
+    notebook.until("getattr(dashboard.reconstructions.shown, 'scene', None)")
+    for title in "Contrast and channel", "Zoom in", "Zoom in":
+        page.get_by_title(title).click()
+    whole = notebook.surface("one whole image")
+    whole.hover(position={"x": 300, "y": 150})
+    time.sleep(2)
+    page.locator(".nbkit-view", has=whole).last.screenshot(path=IMAGES / "viewer.png")
+
 
 def take_workers(notebook: Notebook) -> None:
     notebook.command("notebook:run-all-cells")
