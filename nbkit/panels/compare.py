@@ -53,7 +53,7 @@ def _shared_label(labels: Sequence[str]) -> str:
     split = [re.findall(r"[^\W\d_]+|\d+(?:\.\d+)?(?:e-\d+)?|.", label) for label in labels]
     same = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*split, strict=False))
     common = "".join(parts[0] for parts in same)
-    return re.sub(r"[\W_]*((?<![^\W\d_])(seed|s))?[\W_]*$", "", common) or ", ".join(labels)
+    return re.sub(r"[\W_]*((?<![^\W\d_])(seed|s))?[\W_]*$", "", common) or "mean"
 
 
 class ComparePanel(Panel):
@@ -202,17 +202,24 @@ def _listed(runs: Any) -> Iterator[Source]:
 def _by_difference(
     sources: Sequence[Source], described: Mapping[Source, Settings | None]
 ) -> dict[str, Source]:
-    """Return runs by label. Those whose names do not tell them apart are called as they differ."""
-    labels = [s.name or view_of(s).label if isinstance(s, Run) else s.name for s in sources]
-    for same in settings.grouped(range(len(labels)), labels.__getitem__):
-        known = [each for place in same if (each := described.get(sources[place]))]
+    """Return runs by label. Those without a name are called as they differ, if that is short."""
+    labels = {s: s.name or view_of(s).label if isinstance(s, Run) else s.name for s in sources}
+    unnamed = [source for source in labels if not source.name]
+    # A pass over all of them comes last, so that it wins.
+    for alike in *settings.grouped(labels, labels.__getitem__), unnamed:
+        known = [each for source in alike if (each := described.get(source))]
         names = sorted(settings.differing(known), key="seed".__eq__)
-        if len(known) == len(same) and 0 < len(set(names) - {"seed"}) <= 2:
-            for place, each in zip(same, known, strict=True):
-                values = (settings.cell(each.flat().get(name)) for name in names)
-                pairs = zip(settings.short_names(names), values, strict=True)
-                labels[place] = ", ".join(f"{name}={value}" for name, value in pairs)
-    return _distinct(zip(labels, sources, strict=True))
+        if len(known) == len(alike) and names and len(set(names) - {"seed"}) <= 2:
+            texts = [_written(each, names) for each in known]
+            # Forks have their run's settings, and are better told apart by their labels.
+            if len(set(texts)) == len(texts) or alike is not unnamed:
+                labels.update(zip(alike, texts, strict=True))
+    return _distinct((labels[source], source) for source in sources)
+
+
+def _written(run: Settings, names: Sequence[str]) -> str:
+    values = map(settings.cell, map(run.flat().get, names))
+    return ", ".join(map("=".join, zip(settings.short_names(names), values, strict=True)))
 
 
 def _check_metric(metric: Any, sources: Sequence[Source]) -> None:

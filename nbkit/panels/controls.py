@@ -216,7 +216,7 @@ def control_for(
     return _Entry(
         widgets.Text(placeholder="none" * declared.optional, **shared),
         change,
-        f"{60 + 7 * len(label)}px",
+        f"{max(60 + 7 * len(label), 106)}px",
     )
 
 

@@ -54,10 +54,11 @@ class Dashboard(View):
         )
         self.tabs.add_class("nbkit-tabs")
         self.tabs.observe(lambda _: self._show_tab(), "value")
-        self.steering = widgets.Dropdown(description="steering", layout={"flex": "0 1 190px"})
+        self.steering = widgets.Dropdown(description="steering", layout={"flex": "1 1 150px"})
+        self.steering.layout.width = "150px"
         self.steering.observe(self._steer, "value")
         self._top, self._left, self._right, self._tab = (widgets.VBox() for _ in range(4))
-        menu = widgets.HBox([self.tabs, self.steering], layout={"justify_content": "space-between"})
+        menu = widgets.Box([self.tabs, self.steering], layout={"flex_flow": "row wrap"})
         columns = [_column(self._left, menu, self._tab), _column(self._right)]
         self._fill()
         self._open(self._top, widgets.Box(columns, layout={"flex_flow": "row wrap"}))

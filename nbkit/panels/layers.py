@@ -175,7 +175,12 @@ class LayerPanel(Panel):
             )
             table.append(LayerRow(label, optimizer, values))
         steps = np.array([step for step, _ in samples])
-        return LayersData(tuple(table), steps, filters, self.first.value)
+        # A schedule that has ended at zero would leave no update to look at.
+        has_ended = not any(o.rate(status.epoch) for o in status.optimizers.values())
+        (moved,) = np.nonzero((series[:, :, 1] > 0).any(axis=0))
+        is_earlier = has_ended and len(moved) and moved[-1] < len(steps) - 1
+        updated = int(moved[-1]) if is_earlier else -1
+        return LayersData(tuple(table), steps, filters, self.first.value, updated)
 
 
 def _of_row(row: _Row, squares: dict[str, tuple[float, ...]]) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -10,10 +10,11 @@ import numpy as np
 
 from nbkit.data import GPULoader
 from nbkit.data.access import LoaderView
+from nbkit.data.loader import Slot
 from nbkit.data.source import ReadStats
 from nbkit.panels.controls import Control
 from nbkit.panels.surface import Pointer
-from nbkit.panels.view import Panel, check_run
+from nbkit.panels.view import Panel, check_run, version_of
 from nbkit.plots.drawing import Drawing
 from nbkit.plots.loader import THUMBNAILS, LoaderData, LoaderDrawing
 from nbkit.plots.pictures import Display, Scale, side_by_side
@@ -21,6 +22,7 @@ from nbkit.plots.slot import SlotData, SlotDrawing
 from nbkit.run import Run, view_of
 from nbkit.run.analysis.figures import display_of
 from nbkit.run.control import commands
+from nbkit.run.overrides import Overrides
 
 
 class LoaderPanel(Panel):
@@ -46,8 +48,10 @@ class LoaderPanel(Panel):
         super().__init__(run, height)
         self._bare = source if isinstance(source, GPULoader) else None
         self._close_up: SlotData | None = None
+        self._made_from = Overrides()
         self._display = Display() if run is None else display_of(view_of(run).recipe)
         self._scale: Scale | None = None
+        self._empty_at: Hashable = None
         self.slot = widgets.Dropdown(
             options=["all"], description="slot", layout={"flex": "1 1 90px"}
         )
@@ -95,6 +99,8 @@ class LoaderPanel(Panel):
             if not slot.samples or slot.samples[0].size == 0:
                 self.slot.value = "all"
                 raise ValueError(f"Slot {slot.index} holds no batch just now.")
+            if self.run is not None:  # A later edit must not change where these crops are from.
+                self._made_from = view_of(self.run).overrides
             self._close_up = SlotData(slot, 0, None, self._display)
             self._look_at_crop(0)
 
@@ -103,7 +109,7 @@ class LoaderPanel(Panel):
         slot, source = self._close_up.slot, None
         if self.run is not None and slot.batch is not None:
             run = view_of(self.run)
-            source = run.overrides.data(run.recipe).provenance(slot.batch, run.recipe.seed, crop)
+            source = self._made_from.data(run.recipe).provenance(slot.batch, run.recipe.seed, crop)
         self._close_up = SlotData(slot, crop, source, self._display)
         self._request_redraw()
 
@@ -128,12 +134,21 @@ class LoaderPanel(Panel):
         if (close_up := self._close_up) is not None:
             return close_up
         slots = tuple(loader.inspect(THUMBNAILS))
+        self._refill(slots)
         filled = [slot.samples[0] for slot in slots if slot.samples and slot.samples[0].size]
         if self._scale is None and filled:  # Once, so that the thumbnails do not flicker.
             strip = side_by_side(np.concatenate(filled))
             self._scale = self._display.fitted(self._display.inputs, strip)
         scale = self._scale or Scale()
         return LoaderData(slots, loader.usage(), supply.hits, supply.skipped, scale)
+
+    def _refill(self, slots: Sequence[Slot]) -> None:
+        """Have a halted run fill its ring again, once, after a rewind or an edit has emptied it."""
+        run, earlier, self._empty_at = self.run, self._empty_at, None
+        if run is not None and run.state != "running" and all(s.state == "empty" for s in slots):
+            self._empty_at = version_of(run)
+            if self._empty_at != earlier:
+                view_of(run).call(commands.Prefetch())
 
     def _release(self) -> None:
         super()._release()

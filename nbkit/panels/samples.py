@@ -47,12 +47,14 @@ class SamplesPanel(Panel):
         self.again = button("Measure", "refresh", self._start)
         self.back = button("Harder", "chevron-left", partial(self._turn, -1))
         self.next = button("Easier", "chevron-right", partial(self._turn, 1))
-        self.put_back = widgets.Dropdown(layout={"flex": "1 1 0", "min_width": "0"})
+        self.put_back = widgets.Dropdown(layout={"flex": "1 1 165px", "width": "auto"})
         self.put_back.observe(self._put_back, "value")
         self._open(
             self.surface,
             widgets.HBox(self._cards, layout={"padding": f"0 0 0 {MARGIN}px"}),
-            widgets.HBox([self.again, self.back, self.next, self.put_back]),
+            widgets.Box(
+                [self.again, self.back, self.next, self.put_back], layout={"flex_flow": "row wrap"}
+            ),
         )
 
     def _position(self) -> Hashable:
@@ -149,7 +151,7 @@ class SamplesPanel(Panel):
 def _action(label: str, clicked: partial[None]) -> widgets.Button:
     made = widgets.Button(description=label, layout={"width": "auto", "padding": "0"})
     made.on_click(lambda _: clicked())
-    return made
+    return made.add_class("nbkit-wrapping")
 
 
 def _rewind_without(run: Run, name: str) -> None:

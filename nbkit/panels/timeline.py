@@ -35,9 +35,9 @@ class TimelinePanel(Panel):
         self.rewind = button("Rewind", "undo", lambda: self._in_background(self._rewind))
         self.fork = button("Fork", "code-fork", lambda: self._in_background(self._fork))
         self.surface.listen(self._pointed, "drags")
-        self.surface.layout.flex, self.surface.layout.min_width = "1 1 0", "0"
+        self.surface.layout.flex, self.surface.layout.min_width = "1 1 280px", "0"
         row = widgets.HBox([self.surface, self.step, self.rewind, self.fork])
-        row.layout.align_items = "center"
+        row.layout.align_items, row.layout.flex_flow = "center", "row wrap"
         self._open(row)
 
     def _chosen(self) -> int | None:

@@ -27,6 +27,7 @@ _TITLES = {
     "loss": "Training loss",
     "validation/loss": "Held-out loss",
     "validation/psnr": "Held-out PSNR",
+    "validation/iou": "Held-out IoU",
     "validation/accuracy": "Held-out accuracy",
 }
 
@@ -135,7 +136,11 @@ def _curves(data: CompareData) -> list[Curve]:
 
 
 def _is_log(data: CompareData) -> bool:
-    return "loss" in data.metric and not any((c.values < 0).any() for c in _curves(data))
+    """Return whether the curves are losses that span enough for a logarithmic axis."""
+    values = np.concatenate([curve.values for curve in _curves(data)])
+    values = values[np.isfinite(values)]
+    is_wide = len(values) == 0 or values.max() > 3 * values.min() >= 0
+    return "loss" in data.metric and bool(is_wide)
 
 
 def _span(data: CompareData) -> tuple[float, float]:
@@ -181,8 +186,9 @@ class CompareDrawing(Drawing[CompareData]):
         self._parts = []
         for index, run in enumerate(data.runs):
             colour, dashes = theme.colour(index), (3, 1.2) if index >= DISTINCT else ()
-            seeds, picture = f" · {len(run.seeds)} seeds" * (len(run.seeds) > 1), None
+            seeds, picture = "", None
             if run.output is None:
+                seeds = f" · {len(run.seeds)} seeds" * (len(run.seeds) > 1)
                 box = next(free_keys)
                 y, room = box.top + box.height / 2, box.width - 72
                 score = sheet.text(box.left + box.width - 10, y, ha="right", **faint)
@@ -190,9 +196,8 @@ class CompareDrawing(Drawing[CompareData]):
                 picture = sheet.moves(sheet.picture(box := next(free_boxes)))
                 y, room = box.top + box.height + 9, box.width - 20
                 score = sheet.text(box.left + 20, y + 12, **faint)
-            sheet.add(
-                Line2D([box.left + 1, box.left + 15], [y, y], c=colour, lw=2.5, dashes=dashes)
-            )
+            ends = [box.left + 1, box.left + 15]
+            sheet.add(Line2D(ends, [y, y], c=colour, lw=2.5, dashes=dashes and (1.7, 0.8)))
             label = _middle_shortened(run.label, int(room / LETTER) - len(seeds))
             sheet.text(box.left + 20, y, label + seeds, size=SMALL)
             band = PolyCollection([], facecolors=colour, linewidths=0, alpha=0.22)
@@ -217,6 +222,6 @@ class CompareDrawing(Drawing[CompareData]):
                 score.set_text(number(values[-1]) if len(values) else "")
                 continue
             picture.pixels = run.output
-            texts = [f"seed {run.seeds[0]}"] * (len(run.seeds) > 1)
-            texts += [] if run.psnr is None else [f"{run.psnr:.1f}{run.unit}"]
-            score.set_text(": ".join(texts))
+            text = "" if run.psnr is None else f"{run.psnr:.1f}{run.unit}"
+            several = f"{len(run.seeds)} seeds, first {text or 'shown'}"
+            score.set_text(several if len(run.seeds) > 1 else text)

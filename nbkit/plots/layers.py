@@ -18,6 +18,7 @@ from nbkit.plots.readout import printable
 from nbkit.plots.sheet import SMALL, Box, Sheet, number, shorten
 
 _HEADINGS = "gradient norm", "update / weight", "dead units"
+_SHORT_HEADINGS = "gradient", "update", "dead units"
 _DEAD = 2
 """The column that is a share from 0 to 1. The others are logarithmic."""
 TITLE, FILTERS, BAR = 22, 40, 27
@@ -43,6 +44,16 @@ class LayersData(NamedTuple):
     filters: np.ndarray | None
     first: int
     """The first row to show, if they do not all fit."""
+    updated: int = -1
+    """The index of the step whose updates are shown as the latest."""
+
+    def latest(self, row: LayerRow) -> np.ndarray:
+        gradient, _, dead = row.series[-1]
+        return np.array([gradient, row.series[self.updated, 1], dead])
+
+    @property
+    def remark(self) -> str:
+        return "" if self.updated == -1 else f"updates at step {self.steps[self.updated]:,}"
 
 
 def least_height(count: int) -> int:
@@ -115,7 +126,7 @@ class _Bars:
 class LayersDrawing(Drawing[LayersData]):
     @staticmethod
     def layout(data: LayersData) -> Hashable:
-        return tuple(row[:2] for row in data.rows)
+        return tuple(row[:2] for row in data.rows), data.remark
 
     def __init__(self, sheet: Sheet, data: LayersData) -> None:
         super().__init__(sheet, data)
@@ -127,7 +138,7 @@ class LayersDrawing(Drawing[LayersData]):
         after_title = sheet.title("Layers") + 8
         # One optimizer for all is named once, which leaves its column to the layers' names.
         optimizers = {row.optimizer for row in data.rows}
-        remarks = [*optimizers] * (len(optimizers) == 1)
+        remarks = [data.remark] * bool(data.remark) + [*optimizers] * (len(optimizers) == 1)
         remarks += [f"all {count:,}, from the input on the left"] * (shown < count)
         left = max(0.36 * sheet.width, min(sheet.width - 300, 0.45 * sheet.width))
         room = (sheet.width if self._bars else left) - after_title
@@ -139,7 +150,7 @@ class LayersDrawing(Drawing[LayersData]):
             (sheet.width - left) / 3,
             min((sheet.height - top - strip) / shown, MOST_PITCH),
         )
-        for column, heading in enumerate(_HEADINGS):
+        for column, heading in enumerate(_HEADINGS if width > 90 else _SHORT_HEADINGS):
             sheet.text(left + column * width, top - 10, heading, **faint)
         self._range = sheet.moves(sheet.text(4, top - 10, **faint))
         self._lines, self._dots = [], []
@@ -168,7 +179,7 @@ class LayersDrawing(Drawing[LayersData]):
         shown = len(self._rows)
         first = min(data.first, len(data.rows) - shown)
         if self._bars:
-            self._bars.update(np.array([row.series[-1] for row in data.rows]), first)
+            self._bars.update(np.array(list(map(data.latest, data.rows))), first)
             self._range.set_text(f"{first + 1:,} to {first + shown:,}")
         across = 1 - (data.steps[-1] - data.steps) / max(np.ptp(data.steps), 1)
         curves: list[list[np.ndarray]] = [[], [], []]
@@ -180,7 +191,7 @@ class LayersDrawing(Drawing[LayersData]):
                 optimizer.set_text(printable(shorten(row.optimizer, self._optimizer_room)))
             for column, (box, text) in enumerate(zip(boxes, texts, strict=True)):
                 values = row.series[:, column]
-                text.set_text(_text(column, values[-1]))
+                text.set_text(_text(column, data.latest(row)[column]))
                 drawn = np.isfinite(values) & ((values > 0) | (column == _DEAD))
                 if not drawn.any():
                     continue

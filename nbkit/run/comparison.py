@@ -94,9 +94,9 @@ def _seed_groups(alike: Sequence[Member]) -> Iterator[list[Member]]:
 
 def fair_key(members: Sequence[Member]) -> str:
     """Return the history's key to compare by. Losses that are defined differently are avoided."""
-    scores = ["validation/psnr", "validation/accuracy"] if _losses_differ(members) else []
-    keys = (k for k in [*scores, "validation/loss"] if all(k in m.history for m in members))
-    return next(keys, "loss")
+    scores = ["psnr", "iou", "accuracy", "relative_error"] if _losses_differ(members) else []
+    keys = (f"validation/{name}" for name in [*scores, "loss"])
+    return next((key for key in keys if all(key in m.history for m in members)), "loss")
 
 
 def caveat(members: Sequence[Member], key: str) -> str:

@@ -177,7 +177,7 @@ class Experiments(Sequence[Experiment]):
         """Return the headings, the cells and the remarks under them."""
         rows, differences = self._rows[:MOST_PRINTED_ROWS], self.differences
         names = differences[:MOST_PRINTED_SETTINGS]
-        scores = [key for key in self._scores() if key != "validation/baseline_psnr"]
+        scores = [key for key in self._scores() if not key.startswith("validation/baseline_")]
         if rows and all("validation/loss" in row.history for row in rows):
             scores.remove("loss")
         has_edits = any(row.edits for row in rows)

@@ -3,8 +3,8 @@
 from playwright.sync_api import expect
 
 PAIRS = """
-import nbkit as nk
-inputs = [image[:32, :32] for image in nk.sample_images()[:8]]
+import nbkit as nk, numpy as np
+inputs = list(np.random.default_rng(0).random((8, 32, 32, 3), np.float32))
 targets = [1 - image if index in (2, 5) else image for index, image in enumerate(inputs)]
 data = nk.Crops(inputs, 32, 4, targets=targets)
 make = lambda rate: nk.Run(nk.Conv(3, 1), data, nk.Adam(rate), loss={"mse": 1, "l1": 0})
@@ -33,6 +33,8 @@ def test_clicks_exclude_images_weigh_the_loss_and_open_a_trial(lab):
         notebook.surface("highest loss").scroll_into_view_if_needed()
         page.get_by_role("button", name="Exclude").first.click()
         page.get_by_role("button", name="Put back").wait_for()
+        for label in page.get_by_role("button", name="Rewind without").all():
+            assert label.evaluate("button => button.scrollWidth <= button.clientWidth")
         hardest = notebook.value("[sample.name for sample in dashboard.samples.shown.samples]")
         assert notebook.value("run.excluded") == hardest[:1]
         page.get_by_role("button", name="Rewind without").nth(1).click()
@@ -40,7 +42,7 @@ def test_clicks_exclude_images_weigh_the_loss_and_open_a_trial(lab):
         assert notebook.value("run.excluded") == sorted(hardest[:2]) == ["image 2", "image 5"]
 
         page.get_by_role("checkbox", name="more").check()
-        weight = page.get_by_label("l1", exact=True)
+        weight = page.get_by_label("l1", exact=True).last  # Adam has one too.
         weight.fill("0.25")
         weight.press("Enter")
         notebook.until("str(run.edits[-1]) == 'set_loss(l1=0.25)'")

@@ -37,6 +37,18 @@ def test_seeds_are_drawn_as_their_mean_and_range_as_far_as_all_have_come(opened)
     assert len(opened(nk.compare(runs, average_seeds=False)).shown.runs) == 6
 
 
+def test_a_sweeps_trials_are_labelled_by_their_settings_and_forks_by_their_steps(opened):
+    def make(rate, seed):
+        return small.run(nk.Adam(rate), seed=seed)
+
+    (sweep := nk.sweep(make, {"rate": [0.01, 0.02], "seed": [0, 1]}, steps=3)).wait()
+    runs = [trial.run for trial in sweep.trials]
+    assert list(groups(opened(nk.compare(runs)))) == ["learning_rate=0.01", "learning_rate=0.02"]
+    assert list(groups(opened(nk.compare(runs[:2], average_seeds=False)))) == ["seed=0", "seed=1"]
+    mixed = nk.compare([runs[0], runs[0].fork(1), runs[2]])
+    assert list(groups(opened(mixed))) == ["trial 0", "fork at 1", "trial 2"]
+
+
 def test_only_independent_repeats_of_one_experiment_are_averaged(opened):
     runs = {f"plain-seed-{seed}": trained(seed=seed) for seed in (0, 1)}
     runs["copy"] = runs["plain-seed-0"].fork(5)

@@ -32,6 +32,13 @@ def test_first_opened_after_training_it_shows_the_past_and_the_present_and_chang
     np.testing.assert_allclose(shown, logged, rtol=1e-4)
 
 
+def test_after_a_schedule_has_ended_the_updates_are_the_last_that_were_not_zero(opened):
+    (run := small.run(nk.Adam(0.01, schedule=nk.CosineSchedule(4)))).fit(20, progress=False)
+    shown = (panel := opened(nk.LayerPanel(run))).shown
+    assert shown.rows[0].series[-1, 1] == 0 < shown.latest(shown.rows[0])[1]
+    assert f"updates at step {shown.steps[-2]} · Adam" in viewer.texts(panel.figure())
+
+
 def test_a_rewound_a_forked_and_a_closed_run_have_figures_of_their_own_steps(opened):
     (run := small.run()).fit(40, progress=False)
     panel = opened(nk.LayerPanel(run))

@@ -132,6 +132,7 @@ def test_the_loader_panel_follows_a_new_batch_size(cluster, opened, is_remote):
         run = small.run(on=session if is_remote else None)
         run.step(3)
         panel = opened(nk.LoaderPanel(run))
+        small.eventually(lambda: panel.refresh() or panel.shown.slots[0].state == "ready")
         before = panel.shown.slots[0].nbytes
         run.set_data(batch_size=6)
         small.eventually(lambda: panel.refresh() or panel.shown.slots[0].state == "ready")
@@ -140,4 +141,9 @@ def test_the_loader_panel_follows_a_new_batch_size(cluster, opened, is_remote):
         panel._look_at_crop(5)
         panel.refresh()
         assert len(panel.shown.slot.samples[0]) == 6
-        assert panel.shown.source.name.startswith("image")
+        source = panel.shown.source
+        run.set_data(batch_size=2)
+        panel._look_at_crop(5)
+        panel.refresh()
+        assert source.name.startswith("image")
+        np.testing.assert_equal(panel.shown.source, source)
