@@ -235,16 +235,19 @@ class Dashboard(View):
         Example:
             >>> nk.Dashboard(run).figure(figsize=(9, 6)).savefig("dashboard.png")
         """
-        _, _, width, height = figure_box(figsize, (980, 315 + TAB_HEIGHT), least=(7, 4.5))
-        left, top = round(width * 0.51), height - max(round(0.39 * height), TAB_HEIGHT)
-        return still(
-            [
-                self.reconstructions._part(Box(0, 0, left, top - 5)),
-                self._made[self.tabs.value]._part(Box(0, top, left, height - top)),
-                self.loss._part(Box(left, 0, width - left, top - 5)),
-                self.schedule._part(Box(left, top, width - left, height - top)),
-            ]
+        panels = self.reconstructions, self._made[self.tabs.value], self.loss, self.schedule
+        parts = [panel._part(Box(0, 0, 0, 0))[:2] for panel in panels]
+        # Those of the lower row grow with what they show.
+        lower = max(panel.surface.viewport.height for panel in panels[1::2])
+        _, _, width, height = figure_box(figsize, (980, 315 + lower), least=(7, 4.5))
+        left, top = round(width * 0.51), max(round(height * 315 / (315 + lower)), 200)
+        top = min(top, int(height) - TAB_HEIGHT)
+        boxes = (
+            Box(x, y, across, down)
+            for x, across in ((0, left), (left, width - left))
+            for y, down in ((0, top - 5), (top, height - top))
         )
+        return still([(kind, data, box) for (kind, data), box in zip(parts, boxes, strict=True)])
 
     def _release(self) -> None:
         self._family, self._makers = [], {}

@@ -69,6 +69,10 @@ class SamplesPanel(Panel):
     def _start(self) -> None:
         self._in_background(self._measure)
 
+    def _finish_work(self) -> None:
+        if (worker := self._worker) is not None:
+            worker.join()
+
     def _measure(self) -> None:
         def progress(done: int, total: int) -> None:
             if not (self._is_open and self._visible) or threads.exiting.is_set():

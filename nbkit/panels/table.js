@@ -48,5 +48,3 @@ function render({ model, el }) {
     for (const type of ["pointerup", "pointercancel"]) window.removeEventListener(type, release, true);
   };
 }
-
-export default { render };

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import anywidget
 import traitlets
 
+from nbkit.panels.scripted import FOLDER, ScriptedWidget, script
 
-class Table(anywidget.AnyWidget):
+
+class Table(ScriptedWidget):
     """Shows `value`, a result of `html_table`. A row is known by the text of its first cell."""
 
-    _esm = (Path(__file__).parent / "table.js").read_text()
-    _css = (Path(__file__).parent / "table.css").read_text()
+    _esm = script("table.js")
+    _css = (FOLDER / "table.css").read_text("utf-8")
     value = traitlets.Unicode().tag(sync=True)
     chosen = traitlets.Unicode(None, allow_none=True).tag(sync=True)
     """The row that is highlighted."""

@@ -147,8 +147,10 @@ def _span(data: CompareData) -> tuple[float, float]:
     if _is_log(data):
         return limits(_curves(data), log=True, most=300)
     # A score at step 0 is far from the rest, and would leave no room for their differences.
-    later = [c.values[c.epochs > 0] if len(c.values) > 2 else c.values for c in _curves(data)]
-    values = np.concatenate(later)
+    curves, is_score = _curves(data), "loss" not in data.metric
+    values = np.concatenate(
+        [c.values[c.epochs > 0] if is_score and len(c.values) > 3 else c.values for c in curves]
+    )
     values = values[np.isfinite(values)]
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
     step = 10.0 ** math.floor(math.log10((high - low) / 2 or abs(high) / 10 or 1))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
+from nbkit.plots.sheet import Picture
 from tests.support import small, viewer
 
 
@@ -22,7 +23,6 @@ def measured(opened, run):
 
 
 def finished(panel):
-    panel._worker.join()
     panel.refresh()
     return panel
 
@@ -126,6 +126,16 @@ def test_controls_edit_the_loss_and_the_data_and_follow_a_rewind(opened):
     panel.more.value = True
     assert list(strips(panel)) == ["Momentum", "Loss weights"]
     assert run.edits == []
+
+
+def test_the_dashboards_figure_waits_for_the_samples_and_has_room_for_them(opened):
+    dashboard = opened(nk.Dashboard(small.run(loss={"mse": 1, "l1": 0})))
+    dashboard.schedule.more.value, dashboard.tabs.value = True, "Samples"
+    figure = dashboard.figure()
+    assert "image 0" in viewer.texts(figure)
+    assert min(picture.box.width for picture in figure.findobj(Picture)) > 75
+    rates = figure.axes[1]
+    assert rates.get_position().height * figure.get_figheight() * 96 > 150
 
 
 def test_the_momentum_is_drawn_as_it_was_applied_and_as_it_is_planned(opened):
