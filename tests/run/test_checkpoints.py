@@ -208,7 +208,7 @@ def test_a_stored_run_keeps_its_batches_also_where_its_data_is_now_read_otherwis
         run.close()
 
 
-@pytest.mark.filterwarnings("ignore:Part of this run was computed")
+@pytest.mark.filterwarnings("ignore:Part of this run was computed", "ignore:The images have")
 def test_a_stored_run_goes_on_with_its_changed_loss_and_data_and_its_average():
     fresh = stored.steered_run()
     loaded = nk.Run.load(FILES / "version-3-steered.nbkit", fresh._view.recipe.data.batches)
