@@ -55,10 +55,11 @@ class Dashboard(View):
         )
         self.tabs.add_class("nbkit-tabs")
         self.tabs.observe(lambda _: self._show_tab(), "value")
-        self.steering = widgets.Dropdown(description="steering", layout={"flex": "0 1 190px"})
+        self.steering = widgets.Dropdown(description="steering", layout={"flex": "1 1 150px"})
+        self.steering.layout.width = "150px"
         self.steering.observe(self._steer, "value")
         self._top, self._left, self._right, self._tab = (widgets.VBox() for _ in range(4))
-        menu = widgets.HBox([self.tabs, self.steering], layout={"justify_content": "space-between"})
+        menu = widgets.Box([self.tabs, self.steering], layout={"flex_flow": "row wrap"})
         columns = [_column(self._left, menu, self._tab), _column(self._right)]
         self._fill()
         self._open(Reveal(), self._top, widgets.Box(columns, layout={"flex_flow": "row wrap"}))
@@ -235,16 +236,19 @@ class Dashboard(View):
         Example:
             >>> nk.Dashboard(run).figure(figsize=(9, 6)).savefig("dashboard.png")
         """
-        _, _, width, height = figure_box(figsize, (980, 315 + TAB_HEIGHT), least=(7, 4.5))
-        left, top = round(width * 0.51), height - max(round(0.39 * height), TAB_HEIGHT)
-        return still(
-            [
-                self.reconstructions._part(Box(0, 0, left, top - 5)),
-                self._made[self.tabs.value]._part(Box(0, top, left, height - top)),
-                self.loss._part(Box(left, 0, width - left, top - 5)),
-                self.schedule._part(Box(left, top, width - left, height - top)),
-            ]
+        panels = self.reconstructions, self._made[self.tabs.value], self.loss, self.schedule
+        parts = [panel._part(Box(0, 0, 0, 0))[:2] for panel in panels]
+        # Those of the lower row grow with what they show.
+        lower = max(panel.surface.viewport.height for panel in panels[1::2])
+        _, _, width, height = figure_box(figsize, (980, 315 + lower), least=(7, 4.5))
+        left, top = round(width * 0.51), max(round(height * 315 / (315 + lower)), 200)
+        top = min(top, int(height) - TAB_HEIGHT)
+        boxes = (
+            Box(x, y, across, down)
+            for x, across in ((0, left), (left, width - left))
+            for y, down in ((0, top - 5), (top, height - top))
         )
+        return still([(kind, data, box) for (kind, data), box in zip(parts, boxes, strict=True)])
 
     def _release(self) -> None:
         self._family, self._makers = [], {}
