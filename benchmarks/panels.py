@@ -13,10 +13,11 @@ from ipywidgets.widgets import widget
 
 import nbkit as nk
 from benchmarks.long_run import resident_mb
+from nbkit.panels.refresher import refresher
 from tests.support import small, viewer
 from tests.support.lab import jupyterlab
 
-ROUNDS = 11
+TURNS = 50
 SETUP = """
 import nbkit as nk
 train, held_out = nk.sample_images().split(0.2)
@@ -43,32 +44,54 @@ CLICK = """async image => {
 
 
 def cost() -> None:
-    """The viewer is a stand-in that answers at once, so that only the kernel's share counts."""
+    """The viewer is a stand-in that answers at once, so that only the kernel's share counts.
+
+    The machine's speed drifts by more than the cost, so many short turns are compared in pairs.
+    """
     scope: dict = {}
     exec(SETUP, scope)
     run, dashboard = scope["run"], scope["dashboard"]
+    panels, views = dashboard._panels, refresher.views
+    viewer.watch(*panels)
+    time.sleep(5)
+    busy = drawing_seconds()
+    time.sleep(10)
+    print(f"watched: drawing takes {(drawing_seconds() - busy) / 10:.1%} of one core")
+
+    def turn(watched: bool) -> tuple[float, float]:
+        """Return steps and frames a second. A turn starts and ends as a step does."""
+        refresher.views = views if watched else (dashboard,)
+        marks = []
+        for seconds in 0.3, 1.0:
+            time.sleep(seconds)
+            done = run.steps_done
+            while run.steps_done == done:
+                time.sleep(0.001)
+            frames = sum(panel.surface.frame["serial"] for panel in panels)
+            marks.append((run.steps_done, frames, time.perf_counter()))
+        steps, frames, seconds = np.subtract(marks[1], marks[0])
+        return steps / seconds, frames / seconds
+
+    without, watched = np.transpose([(turn(False), turn(True)) for _ in range(TURNS)], (1, 2, 0))
+    error = np.std(watched[0] - without[0]) / np.sqrt(TURNS) / without[0].mean()
+    ratio = watched[0].mean() / without[0].mean()
+    print(
+        f"watched: {ratio:.1%} ± {error:.1%} of the speed without, {watched[1].mean():.1f} frames/s"
+    )
     dashboard.close()
-    speeds: dict[str, list[float]] = {"none": [], "watched": [], "tab closed": []}
-    frames = dict.fromkeys(speeds, 0)
-    for _ in range(ROUNDS):
-        for name, measured in speeds.items():
-            shown = [] if name == "none" else [nk.Dashboard(run)]
-            panels = shown[0]._panels if shown else []
-            viewer.watch(*panels * (name == "watched"))
-            time.sleep(2.2 if shown else 0)
-            sent, done = sum(p.surface.frame["serial"] for p in panels), run.steps_done
-            start = time.perf_counter()
-            time.sleep(2)
-            measured.append((run.steps_done - done) / (time.perf_counter() - start))
-            frames[name] += sum(p.surface.frame["serial"] for p in panels) - sent
-            for dashboard in shown:
-                dashboard.close()
+
+    unseen = nk.Dashboard(run)
+    time.sleep(3)
+    sent, busy = sum(p.surface.frame["serial"] for p in unseen._panels), drawing_seconds()
+    time.sleep(5)
+    sent = sum(p.surface.frame["serial"] for p in unseen._panels) - sent
+    print(f"tab closed: {sent} frames, {(drawing_seconds() - busy) / 5:.1%} of one core")
+    unseen.close()
     run.close()
-    for name in "watched", "tab closed":
-        ratio = statistics.median(np.divide(speeds[name], speeds["none"]))
-        print(
-            f"{name}: {ratio:.1%} of the speed without, {frames[name] / (2 * ROUNDS):.1f} frames/s"
-        )
+
+
+def drawing_seconds() -> float:
+    return time.clock_gettime(time.pthread_getcpuclockid(refresher._thread.ident))
 
 
 def long_history() -> None:

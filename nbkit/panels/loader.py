@@ -92,21 +92,24 @@ class LoaderPanel(Panel):
 
     def _look_at_slot(self) -> None:
         """Keep a copy, as the ring moves on."""
-        self._close_up = None
-        self._request_redraw()
-        if isinstance(self.slot.value, int):
+        if not isinstance(self.slot.value, int):
+            self._close_up = None
+            self._request_redraw()
+        else:  # Nothing is drawn until all is ready, as the close-up would wait behind that frame.
             slot = self._loader.slot(self.slot.value)
             if not slot.samples or slot.samples[0].size == 0:
                 self.slot.value = "all"
                 raise ValueError(f"Slot {slot.index} holds no batch just now.")
             if self.run is not None:  # A later edit must not change where these crops are from.
                 self._made_from = view_of(self.run).overrides
-            self._close_up = SlotData(slot, 0, None, self._display)
-            self._look_at_crop(0)
+            self._show_close_up(slot, 0)
 
     def _look_at_crop(self, crop: int) -> None:
         assert self._close_up is not None
-        slot, source = self._close_up.slot, None
+        self._show_close_up(self._close_up.slot, crop)
+
+    def _show_close_up(self, slot: Slot, crop: int) -> None:
+        source = None
         if self.run is not None and slot.batch is not None:
             run = view_of(self.run)
             source = self._made_from.data(run.recipe).provenance(slot.batch, run.recipe.seed, crop)

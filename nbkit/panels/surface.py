@@ -15,6 +15,7 @@ from nbkit.plots.theme import DARK, LIGHT
 
 ANSWER_SECONDS = 2.0
 """A viewer that has not answered after the kernel was idle this long has gone."""
+ON_ITS_WAY_SECONDS = 1.0
 BLIND_SECONDS = 0.4
 MOST_BLIND_FRAMES = 500
 
@@ -77,10 +78,12 @@ class Surface(ScriptedWidget):
         waited = cells().idle_seconds() - self._unanswered_idle
         return unanswered == 0 or (waited < ANSWER_SECONDS and unanswered < MOST_BLIND_FRAMES)
 
-    def wants_frame(self) -> bool:
-        if self._answered == self.frame["serial"]:
-            return True
+    def wants_frame(self, urgent: bool = False) -> bool:
+        """An `urgent` frame, which somebody waits for, may follow one that is still on its way."""
         now = time.monotonic()
+        on_its_way = urgent and self._answered > 0 and now - self._sent_at < ON_ITS_WAY_SECONDS
+        if self.frame["serial"] - self._answered <= on_its_way:
+            return True
         pause = max(BLIND_SECONDS, (now - self._unanswered_since) / 60)
         return cells().busy and self.watched and now - self._sent_at > pause
 

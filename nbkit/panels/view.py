@@ -230,7 +230,7 @@ class Panel(View):
         self.surface = Surface(640, height, self._request_redraw)
         self.shown: Any = None
         self._visible = True
-        self._renderer = FrameRenderer[Any]()
+        self._renderer = FrameRenderer[Any](self._drawing)
 
     def _data(self) -> Any:
         raise NotImplementedError
@@ -241,7 +241,8 @@ class Panel(View):
     def _is_due(self) -> bool:
         run = self.run
         busy = run is not None and view_of(run).driver.busy
-        return self._visible and not busy and self.surface.wants_frame() and super()._is_due()
+        wanted = self._visible and not busy and self.surface.wants_frame(self._urgent)
+        return wanted and super()._is_due()
 
     def _set_visible(self, visible: bool) -> None:
         self._visible, self.layout.display = visible, None if visible else "none"

@@ -90,31 +90,38 @@ def still(parts: Sequence[tuple[type[Drawing[Any]], Any, Box]]) -> Figure:
 
 
 class FrameRenderer(Generic[Data]):
-    """Renders frames as PNG, keeping what does not move from one to the next."""
+    """Renders frames as PNG, keeping what does not move from one to the next.
 
-    def __init__(self) -> None:
-        self._layout: object = None
+    That of the `main` kind of drawing is kept while another is shown, so going back is quick.
+    """
+
+    def __init__(self, main: type[Drawing[Data]] | None = None) -> None:
+        self._main = main
         self.drawing: Drawing[Data] | None = None
-        self._background: Any = None
+        self._kept: dict[type, tuple[Hashable, Drawing[Data], Any]] = {}
+        """The layout, the drawing and its background."""
 
     def frame(self, kind: type[Drawing[Data]], data: Data, view: Viewport) -> bytes:
-        layout = kind, kind.layout(data), view
-        if self.drawing is None or layout != self._layout:
-            self.drawing, self._layout = self._begin(kind, data, view), layout
+        layout = kind.layout(data), view
+        self._kept = {key: kept for key, kept in self._kept.items() if key in (kind, self._main)}
+        if kind not in self._kept or layout != self._kept[kind][0]:
+            self._kept[kind] = layout, *self._begin(kind, data, view)
+        _, self.drawing, background = self._kept[kind]
         sheet = self.drawing.sheet
         canvas: Any = sheet.figure.canvas
-        canvas.restore_region(self._background)
+        canvas.restore_region(background)
         self.drawing.update(data)
         for artist in sheet.moving:
             sheet.figure.draw_artist(artist)
         return png.encode(np.asarray(canvas.buffer_rgba()))
 
-    def _begin(self, kind: type[Drawing[Data]], data: Data, view: Viewport) -> Drawing[Data]:
+    def _begin(
+        self, kind: type[Drawing[Data]], data: Data, view: Viewport
+    ) -> tuple[Drawing[Data], Any]:
         sheet = Sheet(_blank(*view), Box(0, 0, view.width, view.height), view.theme, live=True)
         drawing = kind(sheet, data)
         for artist in sheet.moving:
             artist.set_animated(True)
         canvas: Any = sheet.figure.canvas
         canvas.draw()
-        self._background = canvas.copy_from_bbox(sheet.figure.bbox)
-        return drawing
+        return drawing, canvas.copy_from_bbox(sheet.figure.bbox)

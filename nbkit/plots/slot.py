@@ -15,7 +15,7 @@ from nbkit.data.loader import Slot
 from nbkit.data.source import Provenance
 from nbkit.plots.drawing import Drawing
 from nbkit.plots.pictures import Display, side_by_side
-from nbkit.plots.sheet import SMALL, Box, Sheet, number, shorten
+from nbkit.plots.sheet import DPI, SMALL, Box, Sheet, number, shorten
 
 CROPS = 8
 
@@ -95,7 +95,9 @@ class SlotDrawing(Drawing[SlotData]):
     def _show_source(self, source: Provenance, display: Display, box: Box) -> None:
         self.sheet.text(box.left, 11, shorten(source.name, int(box.width / 5.6)), size=SMALL)
         rows, columns = source.pixels.shape[:2]
-        every = max(max(rows, columns) // 400, 1)
+        every = max(
+            int(max(rows / box.height, columns / box.width) / self.sheet.figure.dpi * DPI), 1
+        )
         values = to_float(source.pixels[::every, ::every])
         self.sheet.picture(box).pixels = display.fitted(display.inputs, values).rgb(values)
         zoom = min(box.width / columns, box.height / rows)

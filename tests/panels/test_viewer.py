@@ -10,7 +10,8 @@ import tifffile
 from PIL import Image
 
 import nbkit as nk
-from nbkit.panels import reconstruction, upload
+from nbkit.panels import reconstruction, surface, upload
+from nbkit.panels.refresher import refresher
 from nbkit.plots.pictures import NO_VALUE
 from nbkit.run.analysis import whole_images
 from tests.panels.test_pictures import drawn, mask_run, twelve_bit_run
@@ -252,3 +253,17 @@ def test_a_slow_model_is_previewed_seldom_but_a_click_is_answered(opened, monkey
     small.eventually(lambda: panel.shown.lens.split)
     run.pause()
     small.eventually(lambda: panel.shown.step == run.steps_done)
+
+
+def test_a_click_on_a_slot_is_drawn_at_once_and_with_no_frame_before_it(opened, monkeypatch):
+    monkeypatch.setattr(surface, "ON_ITS_WAY_SECONDS", 1e9)
+    panel, texts = opened(nk.LoaderPanel(small.run())), []
+    small.eventually(lambda: panel.refresh() or panel.shown.slots[1].state == "ready")
+    with refresher._drawing_lock:
+        viewer.answer(panel.surface, width=640)
+        panel.refresh()  # This frame is never answered.
+    panel.surface.observe(lambda event: texts.append(event["new"]["text"]), "frame")
+    panel.slot.value = 1
+    small.eventually(lambda: texts)
+    assert texts[0].endswith("close up")
+    assert not panel.surface.wants_frame(urgent=True)
