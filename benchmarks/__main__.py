@@ -11,6 +11,7 @@ for name in [
     "gpu_host",
     "sharing",
     "quality",
+    "segmentation",
     "first_frame",
     "long_run",
     "loading",

@@ -3,14 +3,18 @@
 A saved widget shows nothing without its kernel, and its state makes the file huge.
 """
 
+import base64
+import io
 import json
 import sys
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from PIL import Image
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+MOST_WIDTH = 1000
 STILLS = """
 import base64, json
 from ipywidgets.widgets.widget import _instances
@@ -39,10 +43,28 @@ def run(path: Path) -> None:
     for key, (data, metadata) in json.loads("".join(printed)).items():
         live[key].data = data | {"text/plain": live[key].data["text/plain"]}
         live[key].metadata = metadata
+    for output in outputs:
+        if "image/png" in output.get("data", {}):
+            shrink(output)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = merged(cell.outputs)
     nbformat.write(notebook, path)
+
+
+def shrink(output: nbformat.NotebookNode) -> None:
+    """Store an output's picture at the size that it is shown, as JPEG if that is smaller."""
+    image = Image.open(io.BytesIO(base64.b64decode(output.data.pop("image/png"))))
+    width = output.metadata.pop("image/png", {}).get("width", image.width)
+    white = Image.new("RGBA", image.size, "white")
+    image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    image.thumbnail((min(width, MOST_WIDTH), image.height), Image.Resampling.LANCZOS)
+    files = {}
+    for kind in "png", "jpeg":
+        image.save(file := io.BytesIO(), kind, optimize=True, quality=80)
+        files[f"image/{kind}"] = file.getvalue()
+    kind = min(files, key=lambda kind: len(files[kind]))
+    output.data[kind] = base64.b64encode(files[kind]).decode()
 
 
 def merged(outputs: list) -> list:

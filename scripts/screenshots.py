@@ -4,8 +4,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
+import nbkit as nk
 from nbkit.cli.lab import FIRST
-from tests.support.lab import Notebook, jupyterlab
+from tests.support.files import write
+from tests.support.lab import Notebook, chromium, jupyterlab
+from tests.support.page import Page, dashboard
 
 IMAGES = Path("docs/images")
 
@@ -66,8 +71,31 @@ def take_workers(notebook: Notebook) -> None:
         view.screenshot(path=IMAGES / f"{name}.png")
 
 
+def take_page(home: Path) -> None:
+    rng = np.random.default_rng(0)
+    for image, name in zip(images := nk.sample_images("L")[:4], images.names, strict=True):
+        counts = rng.poisson(60 * image[:384, :384, 0] + 2).astype(np.uint16)
+        write(home / "noisy" / Path(name).with_suffix(".tif"), counts)
+    with dashboard(home, home / "noisy") as (_, address), chromium() as browser:
+        page = Page(browser, address, viewport={"width": 900, "height": 700})
+        page.start()
+        page.finish()
+        page.page.wait_for_timeout(1000)
+        sections = page.page.locator("section")
+        top, last = sections.nth(1).bounding_box(), sections.nth(2).bounding_box()
+        assert top is not None
+        assert last is not None
+        clip = top | {
+            "y": top["y"] + page.page.evaluate("scrollY"),
+            "height": last["y"] + last["height"] - top["y"],
+        }
+        page.page.screenshot(path=IMAGES / "page.png", full_page=True, clip=clip)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home, jupyterlab(Path(home)) as lab:
         for name, taker in (FIRST, take), ("08-workers-and-sweeps.ipynb", take_workers):
             with lab.open(name, ratio=1.5) as opened:
                 taker(opened)
+    with tempfile.TemporaryDirectory() as home:
+        take_page(Path(home))

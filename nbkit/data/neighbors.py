@@ -3,8 +3,8 @@
 The input is every second pixel of every second row. Its target is interpolated, at the same places,
 from the pixels between. If each pixel's noise is independent and has a mean of zero, the input
 tells nothing of the target's noise, so the least squared error is that of the clean signal
-(Lehtinen et al., Noise2Noise, 2018). Neighbor2Neighbor (Huang et al., 2021) takes one neighbour as
-the target, which lies a pixel away and so teaches a blur. This interpolation is centred.
+(the principle of Noise2Noise). Neighbor2Neighbor takes one neighbour as the target, which lies a
+pixel away. This interpolation is centred, and less noisy.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ import numpy as np
 from nbkit.backend.windows import to_float
 
 STRIDE = 2
-KERNEL = np.array([[-1, 2, -1], [2, 0, 2], [-1, 2, -1]], np.float32) / 4
-"""It is exact for polynomials up to the third degree, and for any edge along a row or a column."""
+KERNEL = np.array([[-1, 3, -1], [3, 0, 3], [-1, 3, -1]], np.float32) / 8
+"""Halfway between the mean of the four nearest, which blurs, and the weights that are exact for any
+edge along a row or a column, which pass on more noise. It gives a better denoiser than either."""
 
 
 def interpolated(pixels: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from nbkit.nn.layers.pooling import AvgPool, MaxPool
 from nbkit.nn.layers.rearrange import Flatten, PixelShuffle, Reshape, Upsample
 from nbkit.nn.losses import Loss
 from nbkit.nn.models.autoencoder import Autoencoder
+from nbkit.nn.models.cycle_spinning import CycleSpinning
 from nbkit.nn.models.encoder_decoder import Decoder, Encoder
 from nbkit.nn.models.unet import UNet
 from nbkit.nn.module import Module
@@ -26,6 +27,7 @@ __all__ = [
     "Conv",
     "ConvTranspose",
     "Converted",
+    "CycleSpinning",
     "Decoder",
     "Dense",
     "Dropout",

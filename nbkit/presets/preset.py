@@ -13,7 +13,7 @@ from nbkit.data.pairs import labelled_pairs, scale_of
 from nbkit.data.preprocessing import Noise, checked_noise
 from nbkit.data.units import UNIT, Units
 from nbkit.data.usable import large_enough
-from nbkit.nn import Layer
+from nbkit.nn import CycleSpinning, Layer
 from nbkit.optim import Adam, PolySchedule, WarmupSchedule
 from nbkit.presets import choices, masks, models
 from nbkit.run import Run, view_of
@@ -200,4 +200,6 @@ def _model(task: str, data: Crops) -> Layer:
         return models.upscaler(inputs, outputs, data.scale, residual)
     if task == "pairs":
         return models.translator(inputs, outputs, residual)
+    if task == "self-denoise":
+        return CycleSpinning(models.denoiser(inputs))
     return models.autoencoder(inputs) if task == "autoencode" else models.denoiser(inputs)

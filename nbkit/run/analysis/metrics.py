@@ -145,7 +145,7 @@ def score(
                 if result is not None and task.has_images:
                     values[f"{prefix}ssim"].append(ssim(result, target))
         elif not task.has_truth:
-            removed = (x - output)[~np.isnan(target)]
+            removed = (x - output)[~np.isnan(target)].clip(-1, 1)  # Or hot pixels would decide.
             values["removed"].append(float(removed.std(dtype=np.float64)))
             values["brightness_shift"].append(-float(removed.mean(dtype=np.float64)))
         for name, function in own.items():
