@@ -31,7 +31,7 @@ TASKS = {
     "denoise": Defaults(20_000, 32, 8),
     "upscale": Defaults(15_000, 16, 8),
     "pairs": Defaults(8_000, 48, 8),
-    "self-denoise": Defaults(7_000, 32, 8),
+    "self-denoise": Defaults(10_000, 32, 8),
     "segment": Defaults(2_000, 64, 8),
 }
 ANY_NOISE, NOISE_POWER = (0.0, 0.2), 3
@@ -201,5 +201,5 @@ def _model(task: str, data: Crops) -> Layer:
     if task == "pairs":
         return models.translator(inputs, outputs, residual)
     if task == "self-denoise":
-        return CycleSpinning(models.denoiser(inputs))
+        return CycleSpinning(models.denoiser(inputs), keep_brightness=True)
     return models.autoencoder(inputs) if task == "autoencode" else models.denoiser(inputs)

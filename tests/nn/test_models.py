@@ -167,3 +167,27 @@ def shared_layer():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("shape", [(30, 44, 2), (7, 9, 2), (620, 41, 2)])
+def test_cycle_spinning_is_the_mean_over_shifts_with_the_inputs_local_mean(rng, shape):
+    from scipy.ndimage import gaussian_filter
+
+    inner = nk.Sequential(nk.Conv(8, 3, stride=2), nk.Tanh(), nk.PixelShuffle(2))
+    model = nk.CycleSpinning(inner, keep_brightness=True).build((8, 8, 2))
+    image = rng.random(shape, np.float32)
+    x = np.pad(image, [(0, side % 2) for side in shape], "symmetric")
+    mean = sum(
+        model.model(np.pad(x, [(i, i), (j, j), (0, 0)], "reflect"))[
+            i : i + len(x), j : j + x.shape[1]
+        ]
+        / 4
+        for i in (0, 1)
+        for j in (0, 1)
+    )
+    sums = (
+        gaussian_filter(values, 8, mode="constant", radius=20, axes=(0, 1))
+        for values in ((x - mean).clip(-1, 1), np.ones_like(x))
+    )
+    expected = (mean + np.divide(*sums))[: shape[0], : shape[1]]
+    np.testing.assert_allclose(model.predict(image), expected, atol=2e-5)
