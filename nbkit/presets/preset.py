@@ -13,7 +13,7 @@ from nbkit.data.pairs import labelled_pairs, scale_of
 from nbkit.data.preprocessing import Noise, checked_noise
 from nbkit.data.units import UNIT, Units
 from nbkit.data.usable import large_enough
-from nbkit.nn import Layer
+from nbkit.nn import CycleSpinning, Layer
 from nbkit.optim import Adam, PolySchedule, WarmupSchedule
 from nbkit.presets import choices, masks, models
 from nbkit.run import Run, view_of
@@ -31,7 +31,7 @@ TASKS = {
     "denoise": Defaults(20_000, 32, 8),
     "upscale": Defaults(15_000, 16, 8),
     "pairs": Defaults(8_000, 48, 8),
-    "self-denoise": Defaults(7_000, 32, 8),
+    "self-denoise": Defaults(10_000, 32, 8),
     "segment": Defaults(2_000, 64, 8),
 }
 ANY_NOISE, NOISE_POWER = (0.0, 0.2), 3
@@ -200,4 +200,6 @@ def _model(task: str, data: Crops) -> Layer:
         return models.upscaler(inputs, outputs, data.scale, residual)
     if task == "pairs":
         return models.translator(inputs, outputs, residual)
+    if task == "self-denoise":
+        return CycleSpinning(models.denoiser(inputs), keep_brightness=True)
     return models.autoencoder(inputs) if task == "autoencode" else models.denoiser(inputs)
