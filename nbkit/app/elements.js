@@ -99,7 +99,7 @@ export function result(state, ask) {
     element("h3", {}, state.title),
     paragraph(`Model: ${state.model}`, "faint"),
     element("div", { className: "progress" }),
-    doubt && paragraph(state.verdict.headline, "problem"),
+    doubt && paragraph(state.verdict.headline, state.verdict.good === null ? "note" : "problem"),
     files(state.failed, state.failed_count, "failed"),
     state.state === "done" && paragraph(`They are in ${state.path}`),
     element("div", { className: "row" }, actions[state.state]()),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from nbkit.app.words import plain
-from nbkit.base import checks, threads
+from nbkit.base import threads
 
 T = TypeVar("T")
 
@@ -17,18 +17,13 @@ class Job(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self.result: T | None = None
         self.problem = ""
-        self.notes: list[str] = []
         self._thread = threads.start("page", self._run, work)
 
     def _run(self, work: Callable[[], T]) -> None:
-        with checks.collected_warnings() as warnings:
-            try:
-                result = work()
-            except Exception as error:
-                self.problem = plain(str(error) or type(error).__name__)
-            else:
-                self.notes = list(dict.fromkeys(map(plain, warnings)))
-                self.result = result
+        try:
+            self.result = work()
+        except Exception as error:
+            self.problem = plain(str(error) or type(error).__name__)
 
     @property
     def is_working(self) -> bool:

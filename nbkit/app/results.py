@@ -17,6 +17,7 @@ from nbkit.data import ImageSet
 from nbkit.nn.inference import restoring
 from nbkit.run import view_of
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint, self_contained_model
+from nbkit.run.judging import is_better_than_nothing
 
 DESCRIPTION = "results.json"
 
@@ -86,6 +87,11 @@ class Results:
 
     def stop(self) -> None:
         self._stop.set()
+
+    def close(self) -> None:
+        self.stop()
+        if self._job is not None:
+            self._job.wait()
 
     def _advance(self, done: int, total: int) -> None:
         self._progress = done, total
@@ -187,10 +193,25 @@ def _take_from_file(path: Path, directory: Path, task: str | None) -> Json:
             f"{path.name} needs its author's Python code, so the page cannot use it."
         ) from None
     checkpoint = Checkpoint.read(directory)
+    said, step = _stored_verdict(checkpoint, path, task), checkpoint.document["step"]
+    return {"step": step, "verdict": said, "headings": [], "names": []}
+
+
+def _stored_verdict(checkpoint: Checkpoint, path: Path, task: str | None) -> Json:
+    """Return what was said of a model with its earlier results, or what its validation proves."""
+    if path.name == AUTOSAVE and (beside := path.with_name(DESCRIPTION)).is_file():
+        earlier = stored.read(beside)
+        if earlier["step"] == checkpoint.document["step"]:
+            return earlier["verdict"]
     scores = {
         key.removeprefix("validation/"): float(values[-1])
         for key, values in checkpoint.arrays("history").items()
         if key.startswith("validation/") and len(values)
     }
-    step = checkpoint.document["step"]
-    return {"step": step, "verdict": verdict.of(task, scores, True), "headings": [], "names": []}
+    if is_better_than_nothing(scores) is False and (said := verdict.of(task, scores, True)):
+        return said
+    headline, text = (
+        "This saved model was not scored here.",
+        "Compare some results with their originals.",
+    )
+    return {"good": None, "headline": headline, "text": text, "table": []}

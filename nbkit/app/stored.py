@@ -21,9 +21,10 @@ def write(path: Path, content: Json) -> None:
 def read(path: Path) -> Json:
     try:
         content = json.loads(path.read_bytes())
-    except ValueError:
+        is_newer = content.pop("version") > VERSION
+    except (ValueError, TypeError, KeyError, AttributeError):
         raise ValueError(f"{path} is damaged. Delete it, or put back a copy.") from None
-    if content.pop("version") > VERSION:
+    if is_newer:
         raise ValueError(f"{path} is from a newer nbkit. Update nbkit to open it.")
     return content
 

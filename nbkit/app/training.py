@@ -15,7 +15,7 @@ from nbkit.base import checks
 from nbkit.data import ImageSet
 from nbkit.nn.inference.predictor import Predictor
 from nbkit.presets.preset import default_steps, preset
-from nbkit.run import Run, forks, runs, view_of
+from nbkit.run import Run, forks, judging, runs, view_of
 from nbkit.run.control import commands
 from nbkit.run.state.history import latest_validation
 from nbkit.run.view import RunView
@@ -36,7 +36,7 @@ def assess(task: str, run: RunView, on_whole_images: bool) -> Assessment:
     (status, history), model, recipe = run.snapshot(), run.model(), run.recipe
     with run.device.active():
         comparison = pictures.before_and_after(task, recipe, Predictor.for_copy(model, run.device))
-    scores = verdict.measure(run, model) if on_whole_images else latest_validation(history)
+    scores = judging.measure(run, model) if on_whole_images else latest_validation(history)
     held_out = recipe.validation is not None
     return Assessment(status.steps_done, comparison, verdict.of(task, scores, held_out))
 

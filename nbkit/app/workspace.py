@@ -86,7 +86,12 @@ class Workspace:
         self._folder = Job(lambda: folders.read(path, axes or None, [self.directory]))
         self._folder_serial = next(self._serials)
         self._targets: Job[folders.Targets] | None = None
-        self._targets_for, self._starting = ["", ""], None
+        self._targets_for = ["", ""]
+        self._forget_failed_start()
+
+    def _forget_failed_start(self) -> None:
+        if not _standing(self._starting)["working"]:
+            self._starting = None
 
     def _images(self) -> folders.Folder:
         if (folder := self._folder.result) is None or not folder.images:
@@ -96,7 +101,8 @@ class Workspace:
     def choose_targets(self, task: str, path: str) -> None:
         folder, path = self._images(), folders.resolved(path)
         self._targets = Job(lambda: folders.read_targets(folder, task, path, [self.directory]))
-        self._targets_for, self._starting = [task, path], None
+        self._targets_for = [task, path]
+        self._forget_failed_start()
 
     # Training.
 
@@ -212,9 +218,9 @@ class Workspace:
         return assessment.comparison.rows[row][1][column]
 
     def close(self) -> None:
-        for each in self._results.values():
-            each.stop()
         for job in filter(None, [self._starting, self._applying]):
             job.wait()
+        for each in self._results.values():
+            each.close()
         for run in self._runs.values():
             run.close()

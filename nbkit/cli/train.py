@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import math
 import signal
 import sys
 from collections.abc import Mapping
@@ -16,14 +17,13 @@ from nbkit.data import manifest
 from nbkit.data.access import entries_of, subset
 from nbkit.data.pairs import labelled_pairs
 from nbkit.presets.preset import TASKS
-from nbkit.run import view_of
-from nbkit.run.analysis import figures, metrics
+from nbkit.run import judging, view_of
+from nbkit.run.analysis import figures
 from nbkit.run.control import commands
 from nbkit.run.io.checkpoint import AUTOSAVE
 
 RUNS, PICTURE = Path("nbkit-runs"), "reconstructions.png"
 STEPS_WITHOUT_TASK = 2000
-SCORED_IMAGES = 16
 
 
 def _ignored(text: str) -> int | None:
@@ -137,6 +137,8 @@ def _in_words(scores: Mapping[str, float]) -> str:
     text = f"PSNR {scores['psnr']:.1f} dB, SSIM {scores['ssim']:.3f}"
     if "baseline_psnr" in scores:
         text += f" (doing nothing: {scores['baseline_psnr']:.1f} dB)"
+    if scores.get("blank_psnr", -math.inf) > scores.get("baseline_psnr", -math.inf):
+        text += f" (a blank image: {scores['blank_psnr']:.1f} dB)"
     return f"{text}."
 
 
@@ -169,9 +171,9 @@ def _train(run: nk.Run, found: int, picture: Path) -> int:
     if run.state == "diverged":
         return 1
     _draw(run, picture)
-    scores = run.evaluate((held_out or train)[:SCORED_IMAGES])
+    scores = judging.measure(view_of(run), view_of(run).model())
     print(f"{'Held out' if held_out else 'Training image'}: {_in_words(scores)}")
-    if metrics.is_better_than_nothing(scores) is False:
+    if judging.is_better_than_nothing(scores) is False:
         print("That is no better than doing nothing. Train for longer, or on more images.")
     print(f"Wrote {picture}.")
     if run.directory is not None:

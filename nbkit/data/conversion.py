@@ -55,7 +55,7 @@ class Converted:
         pixels = original = self._images._stored(index)
         declared = survey.declared_nodata(self._images, entry)
         # A mask's background is often declared as no data.
-        declared = None if units.mask and declared == 0 else declared
+        declared = None if (units.mask and declared == 0) or declared in units.classes else declared
         missing = nodata.find(pixels, declared, units.ignore if self._as_targets else None)
         divisor = None if units.mask else self._divisor(entry, pixels)
         ignored = None

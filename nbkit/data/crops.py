@@ -75,6 +75,7 @@ class Crops(Batches):
             hot pixels there are; with True the least and the greatest value; or `(low, high)`, in
             counts if `high` is above 1. Predictions are mapped back.
         transform: A function of `(x, y, rng)` that returns a changed `(x, y)` for each sample.
+            `y` is NaN where it is ignored or has no data.
 
     Example:
         >>> x, y = nk.Crops(nk.sample_images(), 32, 8, noise=0.1).batch(0)
@@ -303,6 +304,11 @@ class Crops(Batches):
     def _applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):
             return held_out._scaled_like(self)
+        if isinstance(held_out, Crops) and held_out.ignore not in (None, self.ignore):
+            raise ValueError(
+                f"{label} takes ignore= from the training data, which has {self.ignore}. Give that "
+                f"ignore={held_out.ignore:g} too."
+            )
         images = held_out.images if isinstance(held_out, Crops) else held_out
         images = as_images(images, self.images.mode, self.images.axes)
         if self.images.targets is not None and images.targets is None:
@@ -320,7 +326,13 @@ class Crops(Batches):
             raise ValueError(f"{label}: {error}") from None
 
     def _examples(self) -> Examples:
-        return self._fixed(VALIDATION_BATCHES * self.batch_size, VALIDATION_IMAGES, self.size)
+        wanted = VALIDATION_BATCHES * self.batch_size, VALIDATION_IMAGES, self.size
+        examples = self._fixed(*wanted, self._sampler.anchors)
+        if np.isnan(examples.y).all() and self.sampling != "labels":  # They missed sparse labels.
+            anchors = Anchors(self._pairs, self._has_classes())
+            if len(anchors.unlabelled) < len(self._pairs.sizes):
+                return self._fixed(*wanted, anchors)
+        return examples
 
     def _previews(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         size = self.size
@@ -328,13 +340,17 @@ class Crops(Batches):
             smallest = min(min(size) for size in self._pairs.sizes)
             fitting = min(side // self.scale, smallest) // multiple * multiple
             size = (fitting, fitting) if fitting > min(size) else size
-        return self._fixed(count, count, size, central=True)
+        return self._fixed(count, count, size, self._sampler.anchors, central=True)
 
     def _fixed(
-        self, count: int, most_images: int, size: tuple[int, int], central: bool = False
+        self,
+        count: int,
+        most_images: int,
+        size: tuple[int, int],
+        anchors: Anchors | None,
+        central: bool = False,
     ) -> Examples:
         """Return windows that are spread evenly over at most `most_images` images."""
-        anchors = self._sampler.anchors
         kept = np.delete(
             np.arange(len(self._pairs.sizes)), list(anchors.unlabelled if anchors else ())
         )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import checks
-from nbkit.data import nodata
+from nbkit.data import nodata, survey
 from nbkit.data.images import ImageSet, UnreadableImageError
 
 MOST_CLASSES = 256
@@ -37,7 +37,7 @@ def count_values(masks: ImageSet) -> list[Counter[int]]:
                 raise
             counts.append(Counter[int]())
             continue
-        missing = nodata.find(pixels)
+        missing = nodata.find(pixels, survey.declared_nodata(masks, masks._entries[index]))
         values, pixel_counts = np.unique_counts(pixels if missing is None else pixels[~missing])
         if (fractions := values[values % 1 != 0]).size:
             raise ValueError(

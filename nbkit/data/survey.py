@@ -41,8 +41,9 @@ def sample_file(origin: Origin, pages: Sequence[Page]) -> Sample:
 
 
 def declared_nodata(images: ImageSet, entry: Entry) -> float | None:
-    """Return the no-data value of an image's file. Class numbers are all data."""
-    return None if images.mode == "labels" else images._page(entry).stack.series.nodata
+    """Return the no-data value of an image's file. Class 0 is data, whatever a tag says."""
+    declared = images._page(entry).stack.series.nodata
+    return None if images.mode == "labels" and declared == 0 else declared
 
 
 def stored_type(images: ImageSet, entry: Entry) -> np.dtype:

@@ -15,6 +15,8 @@ from nbkit.functional.tensor import Tensor
 
 CERTAIN = 30.0
 """A logit whose probability rounds to one."""
+TINY = 1e-12
+"""As good as zero, but with a logarithm."""
 
 
 def rescaling(counted: Tensor) -> Tensor:
@@ -36,7 +38,7 @@ def whole_pixels(counted: Tensor) -> Tensor:
 
 def output_for_zero(head: str | None, channels: int) -> np.ndarray:
     """Return the output for one pixel that is right if its target is zero."""
-    output = np.full(channels, -CERTAIN if head else 0, np.float32)
+    output = np.full(channels, -CERTAIN if head else TINY, np.float32)
     output[0] *= head != "softmax"
     return output
 
@@ -47,7 +49,8 @@ def made_right(output: Any, counted: Tensor, head: str | None) -> Any:
     A user's own loss then gets no gradient from those pixels. Outputs of another size are kept.
     """
     if isinstance(output, tuple | list):
-        return type(output)(made_right(each, counted, head) for each in output)
+        make = getattr(output, "_make", type(output))
+        return make(made_right(each, counted, head) for each in output)
     if output.shape[:-1] != counted.shape[:-1]:
         return output
     counted = counted if output.shape == counted.shape else whole_pixels(counted)

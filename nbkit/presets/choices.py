@@ -70,7 +70,8 @@ def input_resembles_target(data: Crops) -> bool:
         return False
     x, y, _ = DataView(data).previews(16, None)
     x = x.repeat(data.scale, axis=1).repeat(data.scale, axis=2)
-    return bool(np.abs(x - y).mean() <= np.abs(y - y.mean()).mean())
+    x, y = (side[~np.isnan(y)] for side in (x, y))
+    return bool(y.size and np.abs(x - y).mean() <= np.abs(y - y.mean()).mean())
 
 
 def units(

@@ -181,6 +181,8 @@ class _Plateau:
         values = moment.history[self.metric][regular] * (-1 if self.higher_is_better else 1)
         if len(values) <= self.patience or steps[regular][-self.patience] <= since:
             return False
+        if np.isnan(values).all():  # No held-out pixel counts.
+            return False
         best = np.nanmin(values[: -self.patience])
         return not (values[-self.patience :] < best - self.threshold * abs(best)).any()
 

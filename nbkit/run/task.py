@@ -39,7 +39,12 @@ class Task(NamedTuple):
     def of(cls, outline: Outline, data: DataView, ignored: tuple[int, ...]) -> Task:
         x, y, (output, head, terms, weights, _) = data.x_shape, data.y_shape, outline
         metric = "accuracy" if head else "psnr" if output == y else None
-        classes = data.preprocessing.targets.classes if head == "softmax" else ()
+        classes = data.preprocessing.targets.classes
+        if classes and head != "softmax":
+            raise ValueError(
+                "Data with classes= needs an output for each class, and a loss that takes their "
+                "softmax, such as 'cross_entropy'."
+            )
         if classes and output[-1] != len(classes):
             raise ValueError(
                 f"The data has {len(classes)} classes, but the model {output[-1]} outputs. Give "

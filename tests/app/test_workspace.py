@@ -156,6 +156,13 @@ def test_a_model_that_is_no_better_than_doing_nothing_is_called_so(opened):
     (result,) = settled(workspace)["results"]
     assert (result["verdict"], result["text"]) == (said, "3 files written.")
     assert said["headline"] in Path(result["path"], "report.html").read_text()
+    shutil.copy(Path(result["path"], "run.nbkit"), "alone.nbkit")
+    for model, expected in (
+        (f"{result['path']}/run.nbkit", said["headline"]),
+        ("alone.nbkit", "not scored"),
+    ):
+        workspace.apply("images", model)
+        assert expected in settled(workspace)["results"][0]["verdict"]["headline"]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +170,7 @@ def test_a_model_that_is_no_better_than_doing_nothing_is_called_so(opened):
     [
         ("upscale", {"psnr": 44.5, "baseline_psnr": 46.0}, False),
         ("upscale", {"psnr": 30.0, "baseline_psnr": 29.0}, True),
-        ("pairs", {"psnr": 14.0, "baseline_psnr": 5.0, "flat_psnr": 14.0}, False),
+        ("pairs", {"psnr": 14.0, "baseline_psnr": 5.0, "blank_psnr": 14.0}, False),
         ("autoencode", {"psnr": 44.5}, False),
         ("segment", {"iou": 0.49, "baseline_iou": 0.49}, False),
         ("self-denoise", {"relative_error": 0.99, "removed": 0.1}, False),
@@ -267,7 +274,22 @@ def test_a_folder_of_format_1_opens(opened):
         shutil.copy(FILES / "version-1.nbkit", f"work/{folder}/run.nbkit")
     Path("work/runs/2-segment").mkdir()
     Path("work/runs/2-segment/task.json").write_text('{"version": 99}')
+    Path("work/results/2-segment").mkdir()
+    Path("work/results/2-segment/results.json").write_text("[]")
     shown = settled(opened())
+    assert "is damaged" in shown["damaged"][1]
     assert shown["runs"] == [["1-denoise", "1. Learn from clean images, photos, 2026-12-29 06:00"]]
     assert [(r["state"], r["text"]) for r in shown["results"]] == [("done", "2 files written.")]
     assert "newer nbkit" in shown["damaged"][0]
+
+
+def test_closing_waits_for_what_is_starting_and_leaves_nothing_at_work(opened):
+    noisy_folder()
+    trained(workspace := opened())
+    workspace.apply("images")
+    workspace.train("upscale", "Thorough")
+    workspace.choose_folder("images", "")
+    workspace.close()
+    assert not [run for run in nk.runs() if run.directory and Path.cwd() in run.directory.parents]
+    assert [result["state"] != "working" for result in workspace.shown()["results"]] == [True]
+    assert len(settled(opened())["runs"]) == 2

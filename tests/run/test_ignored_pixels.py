@@ -1,11 +1,14 @@
 """Unlabelled pixels and missing data, from the files to the scores."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import pytest
 import tifffile
 import torch
 
 import nbkit as nk
+import nbkit.functional as F
 from nbkit.run.analysis.recovery import explosion
 from tests.support import small
 from tests.support.files import write
@@ -85,7 +88,8 @@ def test_batches_with_no_label_do_no_harm(rng):
     y[:32] = np.nan
     run = nk.Run(nk.Conv(1, 1), nk.Arrays(x, y, batch_size=1, shuffle=False), nk.Adam(0.02))
     before = run.model
-    run.step(32)
+    with pytest.warns(UserWarning, match="exactly zero for a while"):
+        run.step(32)
     small.assert_same_weights(before, run)
     run.fit(760, progress=False)
     assert abs(run.model(x) - x / 2).max() < 0.05
@@ -104,6 +108,7 @@ def test_batches_with_no_label_do_no_harm(rng):
         (3, "cross_entropy", torch.nn.CrossEntropyLoss()),
         (1, torch.nn.BCEWithLogitsLoss(), torch.nn.BCEWithLogitsLoss()),
         (1, torch.nn.L1Loss(), torch.nn.L1Loss()),
+        (1, torch.nn.MSELoss(reduction="sum"), torch.nn.MSELoss(reduction="sum")),
         (1, "mse", torch.nn.MSELoss()),
     ],
 )
@@ -169,8 +174,60 @@ def test_listed_classes_are_checked_and_written_again(rng):
     data = nk.Crops(pairs, 8, 4, classes=[300, -5, 40])
     with pytest.raises(ValueError, match=r"3 classes.*out_channels=3"):
         nk.Run(nk.Conv(4, 1), data, nk.Adam(), loss="cross_entropy")
+    with pytest.raises(ValueError, match="classes= needs an output for each class"):
+        nk.Run(nk.Conv(1, 1), data, nk.Adam(), loss="bce")
     run = nk.Run(nk.Conv(3, 1), data, nk.Adam(0.3), loss="cross_entropy")
     run.fit(200, progress=False)
     run.save("run.nbkit")
     (name,) = nk.load_model("run.nbkit").restore("images", "out").written
     np.testing.assert_array_equal(tifffile.imread(f"out/{name}"), tifffile.imread("masks/a.tif"))
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_validation_and_the_rate_finder_find_a_few_labelled_pixels(rng, scale):
+    x = rng.random((2, 100, 100), np.float32)
+    y = np.full((2, 100 * scale, 100 * scale), np.nan, np.float32)
+    y[0, -1, -1], y[1, 1:60:2] = 0.5, 0.5
+    pairs = nk.get_pairs(list(x), list(y), "L")
+    model = nk.Sequential(nk.Conv(1, 1), nk.Upsample(scale))
+    data = nk.Crops(pairs, 4, 1, scale=scale)
+    run = nk.Run(model, data, nk.Adam(), validation=pairs[:1], validate_every=20)
+    assert run.find_learning_rate(steps=10, high=0.1).suggestion > 0
+    run.fit(40, progress=False)
+    assert np.isfinite(run.history["validation/loss"]).all()
+    with pytest.raises(ValueError, match="ignore=7 too"):
+        run.evaluate(nk.Crops(pairs, 4, 1, scale=scale, ignore=7))
+
+
+def test_a_loss_with_a_logarithm_and_a_named_tuple(rng):
+    class Output(NamedTuple):
+        rate: Any
+
+    class Rates(nk.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nk.Conv(1, 1)
+
+        def forward(self, x):
+            return Output(F.exp(self.conv(x)))
+
+    def poisson(output, target):
+        return F.mean(output.rate - target * F.log(output.rate))
+
+    x = rng.random((2, 4, 4, 1), np.float32)
+    y = np.where(x > 0.5, x, np.nan)
+    run = nk.Run(Rates(), nk.Arrays(x, y, batch_size=2), nk.Adam(), loss=poisson)
+    (rate,) = run.model(x)
+    run.step(2)
+    assert run.history["loss"][0] == pytest.approx(np.nanmean(rate - y * np.log(rate)), rel=1e-5)
+
+
+def test_presets_see_past_missing_data_in_targets(rng):
+    clean = np.float32(small.pictures(2, 32, 32))[..., 0] / 255
+    noisy, labels = clean + np.float32(rng.normal(0, 0.02, clean.shape)), np.uint16(clean > 0.5)
+    clean[:, 16, 16], labels[:, :4] = np.nan, 65535
+    assert nk.preset("pairs", list(noisy), targets=list(clean)).evaluate()["psnr"] > 30
+    tag = [(42113, "s", 0, "65535", True)]
+    masks = [write(f"masks/image {i}.tif", mask, extratags=tag) for i, mask in enumerate(labels)]
+    scores = nk.preset("segment", list(noisy), targets=masks).evaluate()
+    assert [key for key in scores if key.startswith("iou/")] == ["iou/0", "iou/1"]

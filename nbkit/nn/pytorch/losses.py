@@ -146,6 +146,8 @@ class TorchLoss:
 
         output = tree_map_only(torch.Tensor, made_right, output)
         value = function(output, runner.as_given(target.where(counted, 0), form))
+        if getattr(function, "reduction", None) == "sum":
+            return value
         factor = counted.numel() / counted.sum().clamp(min=1)
         if isinstance(value, Mapping):
             return {name: term * factor for name, term in value.items()}

@@ -96,16 +96,6 @@ def accuracy(output: np.ndarray, target: np.ndarray, task: Task) -> float:
     return float((found == true)[counted].mean()) if counted.any() else math.nan
 
 
-def is_better_than_nothing(scores: Mapping[str, float]) -> bool | None:
-    """Return whether scores clearly beat their baseline, or None if they have none."""
-    if "relative_error" in scores:
-        return scores["relative_error"] < 0.97
-    for name, margin in ("iou", 0.02), ("psnr", 0.1):
-        if f"baseline_{name}" in scores:
-            return scores[name] > scores[f"baseline_{name}"] + margin
-    return None
-
-
 def measure(
     name: str, function: Callable[..., Any], output: np.ndarray, target: np.ndarray
 ) -> float:

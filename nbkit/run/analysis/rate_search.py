@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,9 +66,10 @@ def search(
     names = list(engine.optimizers)
     groups = names if group is None else [checks.choice("group", group, names)]
     # Fixed batches, since the loss differs more from batch to batch than a good rate lowers it.
-    probes = [
-        engine.data.make(now.step + len(rates) + n, recipe.seed) for n in range(PROBE_BATCHES)
-    ]
+    batches = (engine.data.make(now.step + len(rates) + n, recipe.seed) for n in range(1000))
+    probes = list(itertools.islice((b for b in batches if not np.isnan(b[1]).all()), PROBE_BATCHES))
+    if not probes:
+        raise ValueError("No batch has a labelled pixel. Use Crops(..., sampling='labels').")
     weights = tuple(engine.overrides.loss_weights.items())
 
     def probe() -> float:

@@ -34,6 +34,7 @@ from nbkit.run.state.recompute import Recomputation
 from nbkit.run.state.record import Record
 from nbkit.run.status import Status
 
+UNLABELLED_STEPS = 100
 SECONDS_A_CALL, SECONDS_IN_FLIGHT = 0.01, 0.02
 """About how much work a GPU gets at a time, and in all. A command waits for that to be done."""
 
@@ -139,6 +140,8 @@ class Loop:
             self.measure_next |= bool(journal.keyframes)  # Not if the model is too large for them.
         if regular or step == self.target:
             self._validate()
+        if (regular or step == self.halt_at) and step and self.recipe.data.may_ignore:
+            self._check_labels()
         if step > max(journal.called_at, 0):
             journal.called_at = step
             due = (c for c in self._callbacks if (step % c.every == 0 if c.every else regular))
@@ -173,6 +176,15 @@ class Loop:
             journal.validated(metrics, self.engine)
             self.note(*validation.take_warnings())
 
+    def _check_labels(self) -> None:
+        losses = self.journal.log.until(self.journal.step)["loss"][-UNLABELLED_STEPS:]
+        message = (
+            "The loss has been exactly zero for a while, as it is when every target is NaN. "
+            "Check any transform or, if labels are sparse, use Crops(..., sampling='labels')."
+        )
+        if len(losses) > 2 and not losses.any() and message not in self.notes:
+            self.note(message)
+
     def _is_finite(self) -> bool:
         """Return whether all weights are finite, apart from such as a mask that never was."""
         weights = self.engine.get_weights()
@@ -192,6 +204,8 @@ class Loop:
         self.note(
             f"Training diverged at step {step}: the {what} not finite. The last finite state is "
             "kept. Rewind, and lower the learning rate."
+            + " At step 0, look for NaN in the inputs, or a logarithm of zero in the loss."
+            * (not step)
         )
         self.halt("diverged")
 
