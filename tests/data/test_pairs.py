@@ -140,7 +140,10 @@ def test_metrics_panels_and_predict_all_get_probabilities():
     np.testing.assert_allclose(
         run._view.driver.call(commands.Preview(1)).outputs[0, ..., 0], expected, 1e-6
     )
-    assert run.evaluate() == {"accuracy": 1, "most": pytest.approx(expected.max())}
+    scores = run.evaluate()
+    assert [scores[key] for key in ("accuracy", "iou", "most")] == pytest.approx(
+        [1, 1, expected.max()]
+    )
     assert run.history["validation/most"][-1] == pytest.approx(expected.max())
     np.testing.assert_array_equal(run.model(logits[..., None])[..., 0], logits)
 
