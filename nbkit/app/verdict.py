@@ -60,7 +60,7 @@ def _of_noise(scores: Mapping[str, float], better: bool) -> str:
     amount = f" of {scores['removed']:.1%} of the images' range" if "removed" in scores else ""
     return (
         f"It removes noise{amount}. With no clean images there is no score, so look at what was "
-        "removed: shapes or texture there are detail that is lost."
+        "removed. It should be plain grain: edges or texture there are detail that is lost."
     )
 
 

@@ -120,7 +120,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         error = f"error, 0 to {self._scales[0][1].full_error:.0%}"
         columns = (
             "input",
-            "reconstruction",
+            "reconstruction" if data.display.targets.has_range else "prediction",
             "removed" if data.targets is None else "target",
             "wrong" if data.display.targets.classes else error,
         )
