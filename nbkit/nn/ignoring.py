@@ -28,7 +28,9 @@ def mean(values: Tensor, counted: Tensor | None) -> Tensor:
     """Return the mean of the values that count, or zero if none does."""
     if counted is None:
         return F.mean(values)
-    return F.mean(F.where(counted, values, 0)) * rescaling(counted)
+    # With the factor inside, the sums are fused as those of a plain mean are. So where all values
+    # count, the loss and its gradients have the same bits.
+    return F.mean(F.where(counted, values, 0) * rescaling(counted))
 
 
 def whole_pixels(counted: Tensor) -> Tensor:

@@ -122,3 +122,16 @@ def test_a_transform_may_mark_pixels_to_ignore(device):
     run.step(3)
     assert run.history["loss"][0] == pytest.approx(expected, rel=2e-3)
     assert run.history["loss"][2] < run.history["loss"][0]
+
+
+@pytest.mark.parametrize("loss", ["mse", "charbonnier", "bce", {"mse": 1, "l1": 0.3}], ids=str)
+def test_looking_for_nan_changes_no_bit_where_there_is_none(device, loss):
+    plain, looking = (
+        small.run(
+            data=small.crops(size=12, batch_size=3, transform=change), loss=loss, device=device
+        )
+        for change in (None, lambda x, y, rng: (x, y))
+    )
+    for run in plain, looking:
+        run.step(3)
+    small.assert_same_run(plain, looking)

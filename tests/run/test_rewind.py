@@ -187,7 +187,7 @@ class Slow(nk.Crops):
 def test_interrupting_a_long_rewind_leaves_the_run_as_it_was(monkeypatch):
     monkeypatch.setattr(snapshots, "SHORTEST_GAP", 1e9)
     data = Slow(small.pictures(), 8, 4, noise=0.05, steps_per_epoch=5)
-    run, straight = small.run(data=data), small.run(data=data)
+    run, straight = small.run(data=data), small.run()
     run.step(300)
     monkeypatch.setattr(Slow, "delay", 0.05)
 
