@@ -68,7 +68,7 @@ def test_train_restore_and_export(labelled, capsys):
     assert main(["restore", str(Path(model).parent), "images", "out"]) == 1
     printed = capsys.readouterr()
     assert "could not restore cut.png" in printed.err
-    assert "4 were there already" in printed.out
+    assert "4 already there" in printed.out
 
     assert main(["export", model, "model.onnx"]) == 0
     batch = {"input": image[None, None] / np.float32(65535)}
@@ -106,6 +106,7 @@ def test_train_goes_on_after_a_signal_as_if_there_had_been_none(
         ("train images --task upscale --noise 0.1", "--noise goes with --task denoise"),
         ("restore missing.nbkit images out", "missing.nbkit"),
         ("restore images/cell_0.tif images out", "cell_0.tif"),
+        ("train images --task segment --targets masks --size 99", "use --size 24 or less"),
         ("export missing.nbkit model.pt", ".onnx"),
     ],
 )

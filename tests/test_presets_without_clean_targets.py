@@ -135,3 +135,25 @@ def test_doubtful_masks_are_named():
         segment(labels / 2)
     with pytest.raises(ValueError, match="needs targets="):
         nk.preset("segment", list(images))
+
+
+def test_masks_that_disagree_on_their_numbers_are_named():
+    images, labels = cells(2, 32)
+    filled = np.uint8(labels > 0)
+    with pytest.warns(UserWarning, match="Some masks hold 0 and 1, and others 0 and 255"):
+        nk.preset("segment", list(images), targets=[filled[0], 255 * filled[1]])
+    for index, palette in enumerate([[0, 0, 0, 255, 0, 0], [255, 0, 0, 0, 0, 0]]):
+        mask = Image.fromarray(filled[index] ^ index)
+        mask.putpalette(palette)
+        mask.save(f"image {index}.png")
+    with pytest.warns(UserWarning, match="store the same colour as different numbers"):
+        nk.preset("segment", list(images), targets="*.png")
+
+
+@pytest.mark.parametrize(("gain", "offset", "word"), [(0.1, 0, "darker"), (1, 2000, "brighter")])
+def test_an_image_on_another_scale_of_brightness_is_named(gain, offset, word):
+    counts = 10 * photon_counts(cells(3)[0], 200) + 100
+    run = nk.preset("self-denoise", list(counts[1:]))
+    run.predict(counts[0]), run.predict(np.full_like(counts[0], 400))
+    with pytest.warns(UserWarning, match=f"mostly {word} than the training images"):
+        run.predict(np.uint16(gain * counts[0] + offset))

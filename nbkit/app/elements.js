@@ -50,6 +50,7 @@ export function partners(state) {
   const choice = element("select", { id: "ignore" }, all, described.map(option));
   return [
     paragraph(`${state.text} They hold the values ${listed}.`),
+    notes(state.notes),
     element("div", { className: "row" }, element("label", {}, "Unlabelled pixels", choice)),
     paragraph("If you only scribbled, choose the value of all the rest, which is usually 0.", "faint"),
   ];
@@ -63,7 +64,7 @@ export function progress({ text, share, problem: trouble, notes: texts }) {
 export function verdict([state, isFinal]) {
   if (!state) return [];
   const headline = isFinal ? state.headline : `So far: ${state.headline}`;
-  const className = state.good ? "good" : isFinal ? "problem" : "note";
+  const className = state.good ? "good" : isFinal && state.good !== null ? "problem" : "note";
   const name = ({ name, colour }) => [
     element("span", { className: "swatch", style: `background: ${colour}` }),
     name,
@@ -94,12 +95,20 @@ export function result(state, ask) {
     failed: () => button("Try again", "go_on_applying"),
     done: () => element("a", { className: "button main", href: `/results/${state.id}.zip` }, "Download"),
   };
+  const figure = (text, column) =>
+    element(
+      "figure",
+      {},
+      element("figcaption", {}, text),
+      element("img", { src: `/pictures/results-${state.id}/0/${column}`, alt: text }),
+    );
   const doubt = state.verdict && !state.verdict.good && state.state !== "failed";
   return [
     element("h3", {}, state.title),
     paragraph(`Model: ${state.model}`, "faint"),
     element("div", { className: "progress" }),
     doubt && paragraph(state.verdict.headline, state.verdict.good === null ? "note" : "problem"),
+    state.has_pictures && element("div", { className: "thumbnails" }, ["Before", "After"].map(figure)),
     files(state.failed, state.failed_count, "failed"),
     state.state === "done" && paragraph(`They are in ${state.path}`),
     element("div", { className: "row" }, actions[state.state]()),

@@ -13,12 +13,12 @@ import numpy as np
 from nbkit.app import pictures
 from nbkit.app.stored import Json
 from nbkit.app.words import counted, plain
-from nbkit.data import ImageSet, find, labels, names, sample_images
+from nbkit.data import ImageSet, find, get_pairs, labels, names, sample_images
 from nbkit.data.access import entries_of, page_of, stored_pixels, subset
 from nbkit.data.axes import Stack, checked_axes
 from nbkit.data.cache import DEFAULT_BYTES
 from nbkit.data.images import UnreadableImageError
-from nbkit.data.pairs import mask_axes
+from nbkit.data.pairs import check_sizes, mask_axes
 from nbkit.data.statistics import spread
 from nbkit.presets import masks
 
@@ -52,6 +52,10 @@ def scan(
 
 
 def why_empty(path: str, images: ImageSet, others: Sequence[str]) -> str:
+    if any("axes=" in reason for reason in images.skipped.values()):
+        return (
+            f"The files in {path} do not say what their axes are. Open it in step 1 to give them."
+        )
     if images.skipped or others:
         return f"None of the files in {path} can be used. {FORMATS}"
     return f"There are no files in {path}. Choose another folder, or put images there."
@@ -109,7 +113,8 @@ def _unusable(images: ImageSet) -> dict[str, str]:
     reasons, budget = {}, CHECKED_VALUES
     entries = entries_of(images)
     kinds = [1 if entry.channels == 3 else entry.channels for entry in entries]  # Those two mix.
-    usual = max(kinds, key=Counter(kinds).__getitem__, default=1)
+    by_file = Counter(dict(zip((entry.origin for entry in entries), kinds, strict=True)).values())
+    usual = max(by_file, key=by_file.__getitem__, default=1)
     for index, entry in enumerate(entries):
         if min(entry.height, entry.width) < SMALLEST:
             size = f"{entry.width} × {entry.height}"
@@ -197,17 +202,28 @@ def read_targets(folder: Folder, task: str, path: str, apart: Iterable[Path]) ->
     text = f"{len(images):,} of {counted(len(sides[0]), 'image')} have a {noun}."
     if spare := len(targets) - len(partners):
         text += f" Left out: {counted(spare, noun)} with no image."
-    values = sum(labels.count_values(partners), Counter[int]()) if task == "segment" else Counter()
-    if task == "segment" and not values:
-        raise ValueError(f"None of the masks can be used. {_first_reason(targets)}")
-    shown = {
-        "text": f"{text} {_first_reason(targets)}",
-        "values": [(v, n / values.total()) for v, n in sorted(values.items())][
-            : labels.MOST_CLASSES
-        ],
-        "ignore": masks.default_ignore(set(values)),
-    }
-    return Targets(images, partners, shown)
+    pairs = get_pairs(images, partners)  # It checks their sizes.
+    shown: Json = {}
+    if task == "segment":
+        check_sizes(pairs, 1)
+        shown = _of_masks(partners)
+    return Targets(images, partners, shown | {"text": f"{text} {_first_reason(targets)}"})
+
+
+def _of_masks(images: ImageSet) -> Json:
+    """Return the masks' values with their shares, the one for unlabelled pixels, and any doubts."""
+    counts = labels.count_values(images)
+    if not (values := sum(counts, Counter[int]())):
+        raise ValueError(f"None of the masks can be used. {_first_reason(images)}")
+    shares = {value: count / values.total() for value, count in sorted(values.items())}
+    notes, ignore = masks.doubts(images, counts), masks.default_ignore(set(values))
+    if masks.looks_like_shades(set(values)):
+        ignore = None
+    elif ignore in values:
+        notes.append(f"{ignore} is taken to mean unlabelled. If it is a class, change that here.")
+    if shares.get(0, 0) > 0.85 and len(values) > 2:
+        notes.append(f"{shares[0]:.0%} of the masks is 0. If you only scribbled, choose 0 here.")
+    return {"values": list(shares.items())[: labels.MOST_CLASSES], "ignore": ignore, "notes": notes}
 
 
 def _first_reason(images: ImageSet) -> str:

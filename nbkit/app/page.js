@@ -40,7 +40,7 @@ async function ask(name, body = {}, control = null) {
   }
   const reply = await response.json();
   const place = control?.closest("section").querySelector(":scope > .problem") ?? $("connection");
-  place.textContent = reply.error ?? "";
+  place.textContent = reply.error ?? reply.notice ?? "";
   if (reply.state && number > shown) {
     [state, shown] = [reply.state, number];
     show();

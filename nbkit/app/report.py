@@ -18,15 +18,22 @@ img { width: 240px; image-rendering: pixelated }
 """
 
 
-def _picture(row: int, column: int) -> str:
+EXAMPLE = "result"
+
+
+def picture(row: int | str, column: int) -> str:
     return f"report/{row}-{column}.png"
 
 
 def write_pictures(directory: Path, comparison: Comparison) -> None:
     for row, (_, pictures) in enumerate(comparison.rows):
-        for column, png in enumerate(pictures):
-            with files.replacing(directory / _picture(row, column)) as file:
-                file.write(png)
+        write_example(directory, pictures, row)
+
+
+def write_example(directory: Path, pictures: list[bytes], row: int | str = EXAMPLE) -> None:
+    for column, png in enumerate(pictures):
+        with files.replacing(directory / picture(row, column)) as file:
+            file.write(png)
 
 
 def _row(cells: Iterable[object]) -> str:
@@ -37,6 +44,14 @@ def _table(rows: Iterable[Iterable[object]]) -> str:
     return f"<table>{''.join(map(_row, rows))}</table>"
 
 
+def _pictures(name: str, row: int | str, headings: list[str]) -> str:
+    cells = "".join(
+        f'<td><img src="{picture(row, column)}" alt="{escape(heading)}"></td>'
+        for column, heading in enumerate(headings)
+    )
+    return f"<h3>{escape(name)}</h3><table>{_row(headings)}<tr>{cells}</tr></table>"
+
+
 def write(directory: Path, description: Json) -> None:
     facts = {
         "Images from": description["folder"] or "the sample photos",
@@ -45,19 +60,15 @@ def write(directory: Path, description: Json) -> None:
         "Files written": f"{description['written']:,}",
     }
     parts = [_table(facts.items()), *(f"<p>{escape(note)}</p>" for note in description["notes"])]
+    if example := description["example"]:
+        parts.append(_pictures(example, EXAMPLE, ["Before", "After"]))
     if verdict := description["verdict"]:
-        parts.append(f"<h2>{escape(verdict['headline'])}</h2><p>{escape(verdict['text'])}</p>")
+        parts.append("<h2>The model, on its own training folder</h2>")
+        parts.append(f"<p><b>{escape(verdict['headline'])}</b> {escape(verdict['text'])}</p>")
         classes = [(each["name"], *each["scores"]) for each in verdict["table"]]
         parts.append(_table([("Class", *SCORES), *classes]) if classes else "")
-    headings = description["headings"]
     for row, name in enumerate(description["names"]):
-        cells = (
-            f'<td><img src="{_picture(row, c)}" alt="{escape(h)}"></td>'
-            for c, h in enumerate(headings)
-        )
-        parts.append(
-            f"<h3>{escape(name)}</h3><table>{_row(headings)}<tr>{''.join(cells)}</tr></table>"
-        )
+        parts.append(_pictures(name, row, description["headings"]))
     if description["failed"]:
         parts.append(f"<h2>Files that failed</h2>{_table(description['failed'].items())}")
     page = (

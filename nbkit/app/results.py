@@ -7,13 +7,14 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbkit.app import folders, report, stored, verdict
+from nbkit.app import folders, pictures, report, stored, verdict
 from nbkit.app.job import Job
 from nbkit.app.stored import Json
 from nbkit.app.training import Training, assess
 from nbkit.app.words import counted, plain
 from nbkit.base import checks, files, threads
-from nbkit.data import ImageSet
+from nbkit.data import ImageSet, find, names
+from nbkit.data.access import stored_pixels
 from nbkit.nn.inference import restoring
 from nbkit.run import view_of
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint, self_contained_model
@@ -53,7 +54,7 @@ class Results:
         training = model if isinstance(model, Training) else None
         targets = training and training.description["targets"]
         source = {"folder": folder, "axes": axes, "targets": targets or None}
-        _images(source, apart)
+        _, others = _images(source, apart)
         directory = stored.new_folder(parent, training.task if training else "saved-model")
         try:
             if training is not None and training.run is not None:
@@ -65,6 +66,15 @@ class Results:
             shutil.rmtree(directory)
             raise
         notes = []
+        if others:
+            notes.append(
+                f"Passed over {counted(len(others), 'file')} in no format that nbkit reads, such as {others[0]}."
+            )
+        if training is None or folder != training.description["folder"]:
+            notes.append(
+                "The model's scores are of its own training folder. They hold for these images "
+                "only if they are alike, so compare some results with their originals."
+            )
         if training and training.task == "denoise" and folder == training.description["folder"]:
             notes.append(
                 "These are the clean images that the model learnt from, so it can only take "
@@ -99,7 +109,10 @@ class Results:
             raise _Stopped
 
     def _work(self) -> None:
-        model, images = self_contained_model(self.directory), _images(self.description, self._apart)
+        model, (images, _) = (
+            self_contained_model(self.directory),
+            _images(self.description, self._apart),
+        )
         try:
             with checks.collected_warnings() as warnings:
                 out = self.directory / "images"
@@ -117,6 +130,9 @@ class Results:
             "failed": failed,
             "notes": notes,
         }
+        for partial in self.directory.rglob(files.PARTIAL):  # From a server that was killed.
+            partial.unlink()
+        description["example"] = _write_example(self.directory, images, failed)
         report.write(self.directory, description)
         stored.write(self.directory / DESCRIPTION, description)
         self.description = description
@@ -132,6 +148,7 @@ class Results:
                 "working",
                 f"Working: {done:,} of {counted(total, 'image')}." if total else "Starting…",
             )
+            text = "Stopping, once this image is done…" if self._stop.is_set() else text
         elif problem:
             state, text = "failed", ""
         source = description["folder"] or "the sample photos"
@@ -147,17 +164,35 @@ class Results:
             "problem": problem,
             "verdict": description["verdict"],
             "notes": description["notes"],
+            "has_pictures": bool(description.get("example")),
             "failed": failed[: folders.MOST_LISTED],
             "failed_count": len(failed),
         }
 
 
-def _images(source: Json, apart: Sequence[Path]) -> ImageSet:
+def _images(source: Json, apart: Sequence[Path]) -> tuple[ImageSet, list[str]]:
     apart = [*apart, *map(Path, filter(None, [source["targets"]]))]
     images, others = folders.scan(source["folder"], "native", source["axes"], apart)
     if not images:
         raise ValueError(folders.why_empty(source["folder"], images, others))
-    return images
+    return images, others
+
+
+def _write_example(directory: Path, inputs: ImageSet, failed: Json) -> str | None:
+    """Draw the first input beside the result that was written for it, and return its name."""
+    index, name = next(
+        (i, n) for i, n in enumerate(inputs.names) if names.split_page(n)[0] not in failed
+    )
+    paths = (
+        directory / "images" / (names.split_page(name)[0] + end) for end in ("", ".png", ".tif")
+    )
+    try:
+        written = find.index(list(filter(Path.is_file, paths))[:1], "native", inputs.axes, 0)
+        sides = stored_pixels(inputs, index), stored_pixels(written, 0)
+    except ValueError:  # A result may have other axes than were given for its input.
+        return None
+    report.write_example(directory, list(map(pictures.thumbnail, sides)))
+    return name
 
 
 def _take_from_run(training: Training, directory: Path) -> Json:
@@ -170,12 +205,12 @@ def _take_from_run(training: Training, directory: Path) -> Json:
         fork.report(directory / "training.html")
         seen = assess(training.task, view_of(fork), on_whole_images=True)
     report.write_pictures(directory, seen.comparison)
-    names = [name for name, _ in seen.comparison.rows]
+    shown = [name for name, _ in seen.comparison.rows]
     return {
         "step": seen.step,
         "verdict": seen.verdict,
         "headings": seen.comparison.headings,
-        "names": names,
+        "names": shown,
     }
 
 

@@ -32,6 +32,10 @@ from nbkit.app.stored import Json
 
 HOST, PORTS_TRIED = "127.0.0.1", 50
 REPLY_SECONDS = 60
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)
+_RESTARTED = (
+    "nbkit stopped unexpectedly, perhaps for lack of memory, and has gone back to its last save."
+)
 _DASHBOARD = "from nbkit.app import kernel\n\nkernel.dashboard()"
 
 
@@ -68,21 +72,36 @@ class Connection:
         session = Session(key=manager.session.key)
         self._client, self._lock = manager.client(session=session), asyncio.Lock()
         self._client.start_channels(iopub=False, stdin=False, hb=False, control=False)
+        self._waiting: asyncio.Future[Any] | None = None
+        self._notice: Json = {}
+        self._is_closed = False
+        manager.add_restart_callback(self._on_restart)
+
+    def _on_restart(self) -> None:
+        self._notice = {"notice": _RESTARTED}
+        print(_RESTARTED, file=sys.stderr, flush=True)
+        if self._waiting is not None:
+            self._waiting.cancel()
 
     async def ask(self, name: str, arguments: Json) -> Json:
         request = json.dumps([name, arguments])
-        code = f"__import__('nbkit.app.kernel').app.kernel.answer({request!r})"
+        code = {"reply": f"__import__('nbkit.app.kernel').app.kernel.answer({request!r})"}
+        if name not in ("state", "picture"):
+            self._notice = {}
         async with self._lock:
-            try:
-                reply = await self._client.execute(
-                    "", True, user_expressions={"reply": code}, reply=True, timeout=REPLY_SECONDS
-                )
-            except TimeoutError:
-                return {"error": "nbkit is busy, and has not answered yet."}
+            if self._is_closed:
+                return {"error": "nbkit is stopping."}
+            self._is_closed = name == "close"
+            sent = self._client.execute("", True, user_expressions=code, reply=True)
+            self._waiting = waiting = asyncio.ensure_future(sent)
+            await asyncio.wait([waiting], timeout=REPLY_SECONDS)
+            if waiting.cancel() or waiting.cancelled():
+                return self._notice or {"error": "nbkit is busy, and has not answered yet."}
+        reply = waiting.result()
         value = reply["content"]["user_expressions"]["reply"]
         if value["status"] != "ok":
             return {"error": f"{value['ename']}: {value['evalue']}"}
-        return json.loads(ast.literal_eval(value["data"]["text/plain"]))
+        return json.loads(ast.literal_eval(value["data"]["text/plain"])) | self._notice
 
     async def close(self) -> None:
         await self.ask("close", {})
@@ -129,7 +148,7 @@ async def serve(directory: Path, folder: str, port: int, token: str, opens_brows
         home, sockets = Path(stack.enter_context(tempfile.TemporaryDirectory())), _bind(port)
         voila, ended = _voila(home, token), asyncio.Event()
         loop = asyncio.get_running_loop()
-        for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+        for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(ended.set))
         settings = voila.init_settings() | {"allow_remote_access": False, "log_function": id}
         settings["allow_unauthenticated_access"] = False
@@ -159,3 +178,6 @@ async def serve(directory: Path, folder: str, port: int, token: str, opens_brows
             stack.callback((opener := directory / "open.html").unlink, missing_ok=True)
             _open_browser(address, opener)
         await ended.wait()
+        print("Saving, and stopping…", flush=True)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)

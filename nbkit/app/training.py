@@ -67,6 +67,8 @@ class Training:
         except BaseException:
             shutil.rmtree(directory)
             raise
+        if (ignore := options.get("ignore")) is not None:
+            warnings.append(f"Pixels with the value {ignore} count as unlabelled.")
         more = {
             "steps": steps,
             "made": time.strftime("%Y-%m-%d %H:%M"),

@@ -35,8 +35,11 @@ def of(task: str | None, scores: Mapping[str, float], held_out: bool) -> Json | 
     headline = f"The model is {'' if better else 'no '}better than doing nothing."
     if better is None:
         headline = "There is nothing to compare this model with."
+    good: bool | None = bool(better)
+    if better and "relative_error" in scores:  # Fine detail would score as noise does.
+        good, headline = None, "The model removes grain, but only you can tell if that is noise."
     text += f" This was measured {where}." + f" {_ADVICE}" * (better is False)
-    return {"good": bool(better), "headline": headline, "text": text, "table": table}
+    return {"good": good, "headline": headline, "text": text, "table": table}
 
 
 def _of_images(task: str | None, scores: Mapping[str, float]) -> str:
@@ -59,8 +62,9 @@ def _of_noise(scores: Mapping[str, float], better: bool) -> str:
         )
     amount = f" of {scores['removed']:.1%} of the images' range" if "removed" in scores else ""
     return (
-        f"It removes noise{amount}. With no clean images there is no score, so look at what was "
-        "removed. It should be plain grain: edges or texture there are detail that is lost."
+        f"It removes grain{amount}. With no clean images there is no score. If what was removed "
+        "shows edges or texture, detail is lost, and the images may be clean already. If they are "
+        "still grainy afterwards, their noise is of a kind that needs partner images."
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nbkit.app import folders, results, stored, training
+from nbkit.app import folders, report, results, stored, training
 from nbkit.app.job import Job
 from nbkit.app.results import Results
 from nbkit.app.stored import Json
@@ -210,9 +210,11 @@ class Workspace:
         }
 
     def picture(self, owner: str, row: int, column: int) -> bytes:
-        """Return a thumbnail of the "images", or a picture of a run's before and after."""
+        """Return a thumbnail of the "images", or a before or after of a run or of "results-…"."""
         if owner == "images":
             return self._images().thumbnails[column]
+        if (made := self._results.get(owner.removeprefix("results-"))) and owner not in self._runs:
+            return (made.directory / report.picture(report.EXAMPLE, column)).read_bytes()
         assessment = self._runs[owner].assessment
         assert assessment is not None
         return assessment.comparison.rows[row][1][column]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import nbkit
 from nbkit.cli import dashboard, doctor, export, lab, restore, train
+from nbkit.cli.wording import with_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,10 +28,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: print(
+                with_flags(message), file=sys.stderr
+            )
             return options.command(options)
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError, ImportError) as error:
-        print(f"nbkit: {error}", file=sys.stderr)
+        print(f"nbkit: {with_flags(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

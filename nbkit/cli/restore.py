@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from nbkit.base import checks
+from nbkit.cli.wording import with_flags
 from nbkit.run.io.checkpoint import self_contained_model
 
 
@@ -26,13 +27,13 @@ def main(options: argparse.Namespace) -> int:
             options.input, options.output, axes=options.axes, device=options.device
         )
     for message in warnings[: -1 if report.failed else None]:  # The last lists a few failures.
-        print(message, file=sys.stderr)
+        print(with_flags(message), file=sys.stderr)
     for name, reason in report.failed.items():
-        print(f"nbkit: could not restore {name}: {reason}.", file=sys.stderr)
+        print(f"nbkit: could not restore {name}: {with_flags(reason)}.", file=sys.stderr)
     print(f"{len(report.written):,} written to {options.output}, {len(report.failed):,} failed.")
     if report.skipped:
         print(
-            f"{len(report.skipped):,} were there already, and may be from another model. To make "
+            f"{len(report.skipped):,} already there, perhaps from another model. To make "
             "them again, delete them or give another folder."
         )
     return 1 if report.failed else 0

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
 from nbkit.base import checks
 from nbkit.data import nodata, survey
+from nbkit.data.formats.series import Decoding
 from nbkit.data.images import ImageSet, UnreadableImageError
 
 MOST_CLASSES = 256
+COMPARED_PALETTES = 32
 
 
 def checked_classes(label: str, classes: Any) -> tuple[int, ...]:
@@ -64,3 +66,21 @@ def class_numbers(
             f"classes {list(classes)}. Repair it or, if it means unlabelled, pass it as ignore=."
         )
     return order.astype(np.float32)[places]
+
+
+def palette_conflict(masks: ImageSet) -> tuple[str, str] | None:
+    """Return two of some masks that show one colour for different numbers, if there are such."""
+    seen: dict[bytes, tuple[set[float], str]] = {}
+    for entry, numbers in survey.decoded(masks, COMPARED_PALETTES):
+        page = masks._page(entry)
+        if page.stack.colour is None or page.stack.channels != 3:
+            continue
+        colours = entry.origin.pixels(page, Decoding.ON_WHITE).reshape(numbers.size, -1)
+        own = defaultdict[bytes, set[float]](set)
+        for value, first in zip(*np.unique(numbers, return_index=True), strict=True):
+            own[colours[first].tobytes()].add(float(value))
+        for colour, values in own.items():
+            earlier, name = seen.setdefault(colour, (values, entry.name))
+            if not earlier & values:
+                return name, entry.name
+    return None

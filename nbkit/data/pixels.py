@@ -104,7 +104,10 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
 def as_labels(pixels: np.ndarray) -> np.ndarray:
     """Return a mask's own numbers as one channel of floats."""
     if pixels.shape[2] > 1 and (pixels != pixels[..., :1]).any():
-        raise ValueError("it is in colour, and labels need a grey or a palette image")
+        raise ValueError(
+            "it is in colour, and labels need a grey or a palette image: save it as grey, with one "
+            "shade for each class"
+        )
     return pixels[..., :1].astype(np.float32)
 
 

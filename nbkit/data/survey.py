@@ -63,7 +63,7 @@ def may_lack_data(images: ImageSet) -> bool:
     return False
 
 
-def _decoded(images: ImageSet, most: int) -> Iterator[tuple[Entry, np.ndarray]]:
+def decoded(images: ImageSet, most: int) -> Iterator[tuple[Entry, np.ndarray]]:
     """Yield evenly spaced images, with the next one in the place of any that cannot be read."""
     for first in spread(len(images), most):
         for index in itertools.chain(range(first, len(images)), range(first)):
@@ -78,7 +78,7 @@ def _decoded(images: ImageSet, most: int) -> Iterator[tuple[Entry, np.ndarray]]:
 
 
 def _are_masks(images: ImageSet, most: int, ignore: float | None) -> bool:
-    for entry, pixels in _decoded(images, most):
+    for entry, pixels in decoded(images, most):
         missing = nodata.find(pixels, declared_nodata(images, entry), ignore)
         if mask_peak(pixels if missing is None else pixels[~missing]) is None:
             return False
@@ -88,7 +88,7 @@ def _are_masks(images: ImageSet, most: int, ignore: float | None) -> bool:
 def _are_two_valued(images: ImageSet) -> bool:
     """Return whether the pictures all hold black and one other colour, as palette masks do."""
     colours = set()
-    for _, pixels in _decoded(images, 8):
+    for _, pixels in decoded(images, 8):
         if pixels.dtype != np.uint8:
             return False
         lit = pixels.any(axis=2)
@@ -100,14 +100,14 @@ def _are_two_valued(images: ImageSet) -> bool:
 
 
 def _are_grey(images: ImageSet) -> bool:
-    return all((pixels == pixels[..., :1]).all() for _, pixels in _decoded(images, 16))
+    return all((pixels == pixels[..., :1]).all() for _, pixels in decoded(images, 16))
 
 
 def _pooled(images: ImageSet, most: int, ignore: float | None) -> Sample | None:
     """Sample the set, in the units of its first image."""
     samples = [
         Sample.of(pixels, stored_type(images, entry), declared_nodata(images, entry), ignore)
-        for entry, pixels in _decoded(images, most)
+        for entry, pixels in decoded(images, most)
     ]
     if not samples:
         return None

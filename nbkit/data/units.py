@@ -6,6 +6,7 @@ Values are *as read* when uint8 and uint16 are scaled to 0..1 and other types ar
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from nbkit.data.statistics import Sample
 
 FAR = 3
 """An input is far outside the training range if it passes it by this many times its width."""
+SLACK = 0.03
+"""An input's median may pass the normalised range by this share of its width."""
 
 
 class Range(NamedTuple):
@@ -133,6 +136,25 @@ class Units:
             # Wider than for the whole image, as a sparse stain often passes its percentiles.
             if max(most - high, low - least) > 7 * FAR * (high - low) + margin:
                 return channel, (least, most)
+        return None
+
+    def shift_warning(self, sample: Sample, divisor: int | None) -> str | None:
+        """Return a warning if most of a file's values lie outside the range that was normalised."""
+        channels = sample.divided(divisor).channels
+        lows, highs = (np.ravel(end) for end in self.range)
+        if self.range == UNIT or self.seen is None or len(lows) not in (1, len(channels)):
+            return None
+        for values, low, high in zip(channels, itertools.cycle(lows), itertools.cycle(highs)):
+            slack = SLACK * (high - low)
+            if (
+                len(values)
+                and not low - slack <= (middle := np.median(values[:, 0])) <= high + slack
+            ):
+                return (
+                    f"is mostly {'darker' if middle < low else 'brighter'} than the training "
+                    f"images, which lay between {low * self.full:.4g} and {high * self.full:.4g}, "
+                    "so the result may not be reliable. Train on images like it."
+                )
         return None
 
     def warning(self, sample: Sample, divisor: int | None, margin: float = 0) -> str | None:

@@ -245,8 +245,13 @@ def test_stopped_results_are_finished_after_a_restart_by_the_model_they_began_wi
     expected = workspace.selected.run.restore("images", "expected").written
     trained(workspace, "autoencode")
     workspace.close()
+    Path("work/results/1-self-denoise/images/.nbkit-killed.partial").touch()
     (again := opened()).go_on_applying("1-self-denoise")
     assert settled(again)["results"][0]["text"] == "3 files written."
+    assert (
+        sorted(path.name for path in Path("work/results/1-self-denoise/images").iterdir())
+        == expected
+    )
     for name in expected:
         found = tifffile.imread(f"work/results/1-self-denoise/images/{name}")
         np.testing.assert_array_equal(found, tifffile.imread(f"expected/{name}"))

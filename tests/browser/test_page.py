@@ -120,7 +120,11 @@ def test_a_task_from_start_to_download(page, home, tmp_path, task, trains_on, ta
         shrunk = result.reshape(64, scale, 64, scale).mean(axis=(1, 3))
         before, after = (np.square(image - 2000 * CLEAN[0]).mean() for image in (NOISY[0], shrunk))
         assert after < before / 2
-    assert ("never better" if task == "Compress and redraw" else "is better than") in headline
+    assert {"Compress and redraw": "never better", "Remove noise": "only you can tell"}.get(
+        task, "is better than"
+    ) in headline
+    assert (folder / "report/result-1.png").exists()
+    page.page.wait_for_function("document.querySelector('article img').naturalWidth > 0")
 
 
 def test_folders_that_cannot_be_used_are_explained(page, tmp_path):
@@ -187,6 +191,8 @@ def test_the_run_outlives_a_reload_the_dashboard_another_task_and_the_server(bro
     with dashboard(tmp_path, tmp_path / "photos") as (process, address):
         page = Page(browser, address)
         page.shows("Paused", "#progress")
+        psutil.Process(process.pid).children()[0].kill()
+        page.shows("stopped unexpectedly", "#connection")
         page.page.get_by_label("Run", exact=True).select_option(index=0)
         page.shows("What was removed", "#comparison")
         page.apply(tmp_path / "photos")

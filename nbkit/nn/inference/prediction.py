@@ -44,9 +44,8 @@ class Conversion(NamedTuple):
             return cls()
         width = float(np.max(np.subtract(units.range.high, units.range.low)))
         divisor = units.divisor(sample)
-        return cls(
-            divisor, units.seen[0], units.warning(sample, divisor, 4 * encoding.noise * width)
-        )
+        warning = units.warning(sample, divisor, 4 * encoding.noise * width)
+        return cls(divisor, units.seen[0], warning or units.shift_warning(sample, divisor))
 
     def apply(self, pixels: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
         return converted(pixels, self.divisor, missing, self.background)
