@@ -68,7 +68,8 @@ class Results:
         notes = []
         if others:
             notes.append(
-                f"Passed over {counted(len(others), 'file')} in no format that nbkit reads, such as {others[0]}."
+                f"Passed over {counted(len(others), 'file')} in no format that nbkit reads, such "
+                f"as {others[0]}."
             )
         if training is None or folder != training.description["folder"]:
             notes.append(
