@@ -25,6 +25,7 @@ dependencies:
   - scipy>=1.13
   - tifffile>=2024.8
   - tqdm>=4.66
+  - voila>=0.5.8
   - pip
   - pip:
       - .

@@ -110,10 +110,8 @@ class Results:
             raise _Stopped
 
     def _work(self) -> None:
-        model, (images, _) = (
-            self_contained_model(self.directory),
-            _images(self.description, self._apart),
-        )
+        model = self_contained_model(self.directory)
+        images, _ = _images(self.description, self._apart)
         try:
             with checks.collected_warnings() as warnings:
                 out = self.directory / "images"
@@ -145,10 +143,8 @@ class Results:
         if state == "done":
             text = f"{counted(description['written'], 'file')} written."
         elif self.is_working:
-            state, text = (
-                "working",
-                f"Working: {done:,} of {counted(total, 'image')}." if total else "Starting…",
-            )
+            state = "working"
+            text = f"Working: {done:,} of {counted(total, 'image')}." if total else "Starting…"
             text = "Stopping, once this image is done…" if self._stop.is_set() else text
         elif problem:
             state, text = "failed", ""
@@ -246,8 +242,9 @@ def _stored_verdict(checkpoint: Checkpoint, path: Path, task: str | None) -> Jso
     }
     if is_better_than_nothing(scores) is False and (said := verdict.of(task, scores, True)):
         return said
-    headline, text = (
-        "This saved model was not scored here.",
-        "Compare some results with their originals.",
-    )
-    return {"good": None, "headline": headline, "text": text, "table": []}
+    return {
+        "good": None,
+        "headline": "This saved model was not scored here.",
+        "text": "Compare some results with their originals.",
+        "table": [],
+    }

@@ -190,6 +190,8 @@ def test_a_version_1_file_opens_whole_and_still_replays():
         ("version-1-no-data", stored.no_data, stored.no_data_run),
         ("version-2", stored.stains_data, None),
         ("version-3", stored.stains_data, None),
+        ("version-3-scribbles", stored.scribbles_data, None),
+        ("version-3-self-supervised", stored.self_supervised_data, None),
     ],
 )
 def test_a_stored_run_keeps_its_batches_also_where_its_data_is_now_read_otherwise(

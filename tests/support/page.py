@@ -10,6 +10,7 @@ import zipfile
 from playwright.sync_api import expect
 
 from tests.support import small
+from tests.support.lab import stop
 
 KEPT_VARIABLES = "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES"
 WAIT = {"timeout": 120_000}
@@ -29,11 +30,7 @@ def dashboard(home, *arguments):
         assert process.poll() is None, log.read_text()
         yield process, re.search(r"http://\S+", log.read_text())[0]
     finally:
-        process.terminate()
-        try:
-            process.wait(60)
-        except subprocess.TimeoutExpired:
-            process.kill()
+        stop(process, 60)
 
 
 class Page:

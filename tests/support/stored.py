@@ -60,5 +60,24 @@ def steered_run():
     return run
 
 
+def scribbles_data():
+    masks = nk.get_images(list(np.uint8([0, 0, 0, 5, 9])[COUNTS // 900]), "labels")
+    options = {"ignore": 0, "classes": [5, 9], "sampling": "labels", "normalize": True}
+    return nk.Crops(nk.get_images(list(COUNTS), "L"), 4, 4, targets=masks, **options)
+
+
+def scribbles_run():
+    return nk.Run(nk.Conv(2, 1), scribbles_data(), nk.Adam(0.1), loss="cross_entropy")
+
+
+def self_supervised_data():
+    return nk.Crops(nk.get_images(list(COUNTS), "L"), 4, 4, self_supervised=True, normalize=True)
+
+
+def self_supervised_run():
+    model = nk.CycleSpinning(nk.Conv(1, 3), keep_brightness=True)
+    return nk.Run(model, self_supervised_data(), nk.Adam(0.01), loss="huber")
+
+
 def quartic(output, target):
     return ((output - target) ** 4).mean()
