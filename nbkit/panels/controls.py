@@ -248,7 +248,7 @@ class TrainingControls(widgets.VBox):
     def __init__(self, run: RunView, changed: Callable[[], None]) -> None:
         def row(action: str, declared: Mapping[str, Argument]) -> dict[str, Control]:
             def change(name: str, value: Any) -> None:
-                run.call(commands.MakeEdit(action, None, {name: value}))
+                self._run.call(commands.MakeEdit(action, None, {name: value}))
                 changed()
 
             return {
@@ -256,6 +256,7 @@ class TrainingControls(widgets.VBox):
                 for name, each in declared.items()
             }
 
+        self._run = run
         self._starting = dict(run.recipe.task.weights), run.recipe.data.settings()
         self.loss = row("set_loss", dict.fromkeys(self._starting[0], LOSS_WEIGHT))
         self.data = row("set_data", run.recipe.data.changeable)
@@ -265,6 +266,11 @@ class TrainingControls(widgets.VBox):
             if controls
         ]
         super().__init__([widgets.Box(each, layout={"flex_flow": "row wrap"}) for each in rows])
+
+    def close(self) -> None:
+        """Let go of the run, as the notebook's `Out` may hold on to a closed panel."""
+        vars(self).pop("_run", None)
+        super().close()
 
     def show(self, overrides: Overrides) -> None:
         changes = overrides.loss_weights, overrides.data_settings

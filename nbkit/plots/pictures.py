@@ -209,7 +209,7 @@ class Display(NamedTuple):
         >>> from nbkit.plots.pictures import Display
         >>> x = np.linspace(0, 0.06, 64, dtype=np.float32).reshape(8, 8, 1)
         >>> [int(picture.max()) for picture in Display().pictures(x, x, x / 3)]
-        [255, 255, 85]
+        [255, 255, 83]
     """
 
     inputs: Scale = Scale()

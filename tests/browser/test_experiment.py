@@ -1,5 +1,6 @@
 """The Samples and Layers tabs, the weights of the loss and a sweep's rows, in Chromium."""
 
+import pytest
 from playwright.sync_api import expect
 
 PAIRS = """
@@ -21,6 +22,7 @@ panel
 """
 
 
+@pytest.mark.slow
 def test_clicks_exclude_images_weigh_the_loss_and_open_a_trial(lab):
     with lab.open(lab.write(PAIRS, SWEEP), width=800) as notebook:
         page = notebook.page

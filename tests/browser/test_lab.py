@@ -178,6 +178,7 @@ def test_dragging_a_slot_scrubbing_and_viewing_a_large_upload(lab, tmp_path, rng
         assert notebook.errors() == []
 
 
+@pytest.mark.slow
 def test_panels_are_live_after_a_reload_and_beside_the_users_own_plots(lab):
     plots = """
 import matplotlib.pyplot as plt
@@ -195,8 +196,8 @@ finished = True
         notebook.page.evaluate(f"{notebook.PANEL}.context.save()")
         notebook.page.reload()
         notebook.wait_for_kernel()
+        notebook.show_dashboard()  # JupyterLab draws no cell that is out of view.
         notebook.surface("reconstructions").wait_for()
-        notebook.show_dashboard()
         notebook.wait_for_frames("reconstructions", 3)
         notebook.page.get_by_role("button", name="Pause").click()
         notebook.until("run.state == 'paused'")
@@ -272,6 +273,7 @@ def test_workers_and_a_sweep_are_live_and_a_restarted_kernel_finds_its_run(lab):
             notebook.value("__import__('nbkit').connect().session('night').close()")
 
 
+@pytest.mark.slow
 def test_a_typed_rate_holds_and_a_fork_outlives_the_kernel(lab):
     with lab.open(
         lab.write(SETUP.replace("held_out)", "held_out, directory='kept')") + "run.step(9)")

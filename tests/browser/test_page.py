@@ -85,10 +85,15 @@ def test_the_printed_address_opens_the_page_and_no_other_does(server, page, home
     [
         ("Remove noise", "it's <b>", None),
         ("Mark regions", "it's <b>", ("Folder of masks", "drawn")),
-        ("Match partner images", "it's <b>", ("Folder of partners", "clean")),
-        ("Learn from clean images", "clean", None),
-        ("Enlarge twice", "clean", None),
-        ("Compress and redraw", "clean", None),
+        pytest.param(
+            "Match partner images",
+            "it's <b>",
+            ("Folder of partners", "clean"),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("Learn from clean images", "clean", None, marks=pytest.mark.slow),
+        pytest.param("Enlarge twice", "clean", None, marks=pytest.mark.slow),
+        pytest.param("Compress and redraw", "clean", None, marks=pytest.mark.slow),
     ],
 )
 def test_a_task_from_start_to_download(page, home, tmp_path, task, trains_on, targets):
@@ -159,6 +164,7 @@ def test_results_of_any_size_are_downloaded(server, home, tmp_path):
         assert archive.getinfo("images/large.tif").file_size == 150 * 10**6
 
 
+@pytest.mark.slow
 def test_the_run_outlives_a_reload_the_dashboard_another_task_and_the_server(browser, tmp_path):
     for index, picture in enumerate(small.pictures(3, 200, 200)):
         write(tmp_path / f"photos/{index}.png", picture)

@@ -9,6 +9,7 @@ from tests.support import small
 from tests.support.torch_modules import Denoiser, Pictures
 
 
+@pytest.mark.slow
 def test_a_module_from_a_cell_and_a_dataset_train_on_a_worker(sessions):
     class Scaled(Denoiser):
         def forward(self, x):

@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from scripts import gpu_checks
 
 ROOT = Path(__file__).parents[2]
 ABSENT = ["ipywidgets", "anywidget", "IPython", "ipykernel", "jupyterlab", "nbformat", "playwright"]
 
 
+@pytest.mark.slow
 def test_the_gpu_command_runs_from_a_bare_checkout(tmp_path):
     clutter = shutil.ignore_patterns(".*", "*.so", "build", "*.egg-info", "__pycache__")
     checkout = shutil.copytree(ROOT, tmp_path / "checkout", ignore=clutter)

@@ -3,6 +3,7 @@
 import numpy as np
 
 import nbkit as nk
+from nbkit.plots.sheet import Picture
 from tests.support import devices, small, viewer
 
 
@@ -17,5 +18,5 @@ def test_the_loader_panel_shows_the_batches_and_where_they_are_cut():
     for slot in run.loader.inspect(samples=2):
         np.testing.assert_array_equal(slot.samples[0], small.crops().batch(slot.batch)[0][:2])
     panel.slot.value = 1
-    assert panel.figure().axes
+    assert len(panel.figure().findobj(Picture)) >= 4
     panel.close()

@@ -118,7 +118,7 @@ def test_a_transform_may_mark_pixels_to_ignore(device):
     marked, kept = (small.crops(transform=spoil(value)) for value in (np.nan, -1.0))
     run = small.run(data=marked, device=device)
     x, y = kept.batch(0)
-    expected = np.square(run.model(x) - y)[y >= 0].mean()
+    expected = np.square(run.model(x, device=device) - y)[y >= 0].mean()
     run.step(3)
     assert run.history["loss"][0] == pytest.approx(expected, rel=2e-3)
     assert run.history["loss"][2] < run.history["loss"][0]

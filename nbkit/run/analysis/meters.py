@@ -45,7 +45,8 @@ def sample_layers(engine: Engine, step: int, before: Mapping[str, np.ndarray]) -
     """Measure each parameter just after a step, given the weights from before it."""
     after, gradients, squares = engine.get_weights(), engine.get_gradients(), {}
     for key, gradient in gradients.items():
-        parts = gradient, after[key] - before[key], before[key]
+        with np.errstate(invalid="ignore"):  # A mask may hold infinities.
+            parts = gradient, after[key] - before[key], before[key]
         squares[key] = tuple(float(np.square(part, dtype=float).sum()) for part in parts)
     return step, squares
 
