@@ -248,15 +248,16 @@ class TrainingControls(widgets.VBox):
     def __init__(self, run: RunView, changed: Callable[[], None]) -> None:
         def row(action: str, declared: Mapping[str, Argument]) -> dict[str, Control]:
             def change(name: str, value: Any) -> None:
-                self._run.call(commands.MakeEdit(action, None, {name: value}))
-                changed()
+                if self._run is not None:
+                    self._run.call(commands.MakeEdit(action, None, {name: value}))
+                    changed()
 
             return {
                 name: control_for(name, each, partial(change, name), lambda: 1)
                 for name, each in declared.items()
             }
 
-        self._run = run
+        self._run: RunView | None = run
         self._starting = dict(run.recipe.task.weights), run.recipe.data.settings()
         self.loss = row("set_loss", dict.fromkeys(self._starting[0], LOSS_WEIGHT))
         self.data = row("set_data", run.recipe.data.changeable)
@@ -269,7 +270,7 @@ class TrainingControls(widgets.VBox):
 
     def close(self) -> None:
         """Let go of the run, as the notebook's `Out` may hold on to a closed panel."""
-        vars(self).pop("_run", None)
+        self._run = None
         super().close()
 
     def show(self, overrides: Overrides) -> None:
