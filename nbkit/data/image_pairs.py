@@ -18,8 +18,6 @@ from nbkit.data.pairs import check_sizes
 from nbkit.data.pixels import resize
 from nbkit.data.units import Units
 
-_AS_READ = Units()
-
 
 def usable_sizes(images: ImageSet, scale: int) -> list[tuple[int, int]]:
     """Return the rows and columns of each input that its target covers, or raise if they differ."""
@@ -43,9 +41,9 @@ class ImagePairs:
         self,
         images: ImageSet,
         scale: int,
-        inputs: Units = _AS_READ,
-        targets: Units = _AS_READ,
-        self_supervised: bool = False,
+        inputs: Units,
+        targets: Units,
+        self_supervised: bool,
     ) -> None:
         self.images = images
         self.targets = images if images.targets is None else images.targets

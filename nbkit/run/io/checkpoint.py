@@ -340,12 +340,11 @@ def load_model(
 
 def self_contained_model(path: files.PathLike) -> Layer:
     """Return the model in a checkpoint, or raise if it needs its author's Python code."""
-    checkpoint = Checkpoint.read(path)
-    weights = checkpoint.arrays("model") | checkpoint.arrays("averaged")
+    path = files.as_path("path", path)
     try:
-        return checkpoint.model(weights, checkpoint.types(()))
+        return load_model(path)
     except TypeError as error:
         raise TypeError(
-            f"The model in {checkpoint.path.name} is made of its author's own code, which a saved "
+            f"The model in {path.name} is made of its author's own code, which a saved "
             f"file does not hold, so only Python can apply it. With nk.load_model: {error}"
         ) from None
