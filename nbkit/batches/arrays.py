@@ -100,7 +100,7 @@ class Arrays(Rows):
         self.x_shape, self.y_shape = self.dry_run[:2]
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        rows = self._shuffler.rows(seed, self._start(n) + first, len(x), self.shuffle)
+        rows = self._shuffler.rows(seed, self.stream_position(n) + first, len(x), self.shuffle)
         if self.preprocessing.transform is not None or self._in_doubles:
             x[...], y[...] = self._rows(rows, seed, n, first)
             return

@@ -148,7 +148,7 @@ class Batches(ABC):
         """
         self._fill_rows(n, seed, 0, x, y)
 
-    def _fill_part(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
+    def fill_some_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
         """Write as many rows of a batch as the arrays hold, from row `first` on."""
         if len(x) == self.batch_size:
             self.fill(n, seed, x, y)
@@ -159,9 +159,9 @@ class Batches(ABC):
 
     @abstractmethod
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        """As `_fill_part`, without any subclass's `fill`."""
+        """As `fill_some_rows`, without any subclass's `fill`."""
 
-    def _start(self, n: int) -> int:
+    def stream_position(self, n: int) -> int:
         """Return the place of batch n's first sample in the endless series of samples."""
         return self._offset + n * self.batch_size
 

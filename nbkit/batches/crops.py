@@ -1,7 +1,7 @@
 """Endless batches of random windows on a set of images.
 
 For each batch the `Sampler` draws images and places, `ImagePairs` gives those images with their
-targets, the windows are cut, and `Preprocessing` finishes them.
+targets, the `Cutter` cuts the windows, and `Preprocessing` finishes them.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.backend.cpu.threads import get_threads
-from nbkit.backend.windows import Window, cut_windows, to_float
+from nbkit.backend.windows import to_float
 from nbkit.base import checks, random
 from nbkit.base.arguments import Argument
 from nbkit.base.threads import cached_property
@@ -25,6 +25,7 @@ from nbkit.batches.anchors import Anchors
 from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import FIXED_SEED, Batches, CropSource, Examples, ReadStats
 from nbkit.batches.crop_setup import channels_of, fit_units, large_enough, paired, with_one_depth
+from nbkit.batches.cutter import Cutter
 from nbkit.batches.image_pairs import ImagePairs
 from nbkit.batches.names import ImageNames
 from nbkit.batches.preprocessing import Noise, Preprocessing, Transform, checked_noise
@@ -184,60 +185,19 @@ class Crops(Batches):
     # Making a batch.
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        draws = self._sampler.draws(seed, self._start(n) + first, len(x))
+        cutter = self.window_cutter
+        draws = cutter.sampler.draws(seed, self.stream_position(n) + first, len(x))
         in_place = self.preprocessing.transform is None  # A transform may change the shapes.
-        cut = (x, y) if in_place else self._empty(len(x))
-        self._cut(draws, *cut)
-        finished = self.preprocessing.apply(*cut, seed, n, first, self._varies_exposure)
+        cut = (x, y) if in_place else cutter.empty(len(x))
+        cutter.cut(draws, *cut)
+        finished = self.preprocessing.apply(*cut, seed, n, first, self.augment)
         if not in_place:
             x[...], y[...] = finished
 
-    def _empty(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        x, y = (np.empty((count, *shape), np.float32) for shape in (self._x_shape, self._y_shape))
-        return x, y
-
-    def _cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
-        """Fill `x` and `y` as for training, and return which image each crop is from."""
-        if (stride := self._stride) == 1:
-            return self._cut_whole(draws, x, y)
-        windows = np.empty((2, len(x), *self._span, x.shape[-1]), np.float32)
-        images = self._cut_whole(draws, *windows)
-        x[...], y[...] = windows[:, :, ::stride, ::stride]
-        return images
-
-    def _cut_whole(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
-        """As `_cut`, with every pixel of each window."""
-        scale = self.scale
-        pairs = self._pairs.fetch({draw[0] for draw in draws}, self.workers)
-        inputs: list[Window] = []
-        height, width = x.shape[1:3]
-        turns = self._turns
-        for image, down, across, turn in draws:
-            index, source, _ = pairs[image]
-            top, left = self._corner(index, down, across, height, width)
-            inputs.append((source, top, left, turn & turns))
-        if all(source is target for _, source, target in pairs.values()):
-            cut_windows(x, inputs, twin=y)
-        else:
-            cut_windows(x, inputs)
-            places = zip(draws, inputs, strict=True)
-            cut_windows(y, [(pairs[d[0]][2], w[1] * scale, w[2] * scale, w[3]) for d, w in places])
-        return [pairs[draw[0]][0] for draw in draws]
-
-    def _corner(
-        self, index: int, down: float, across: float, height: int, width: int
-    ) -> tuple[int, int]:
-        rows, columns = self._pairs.sizes[index]
-        return int(down * (rows - height + 1)), int(across * (columns - width + 1))
-
     @property
-    def _varies_exposure(self) -> bool:
-        return self.augment and self.preprocessing.inputs.exposure is not None
-
-    @property
-    def _turns(self) -> int:
-        """The bits of a drawn turn that are used."""
-        return (7 if self.size[0] == self.size[1] else 3) if self.augment else 0
+    def window_cutter(self) -> Cutter:
+        shapes = self._x_shape, self._y_shape
+        return Cutter(self._pairs, self._sampler, *shapes, self._stride, self.augment, self.workers)
 
     # Changed copies.
 
@@ -351,8 +311,8 @@ class Crops(Batches):
             which = (np.arange(len(places)) + 0.5) / len(places)
             places = anchors.windows(np.full(len(places), index), which, places, self._span)
         draws = [(index, down, across, 0) for down, across in places.tolist()]
-        x, y = self._empty(len(draws))
-        is_readable = self._cut(draws, x, y)[0] == index
+        x, y = self.window_cutter.empty(len(draws))
+        is_readable = self.window_cutter.cut(draws, x, y)[0] == index
         return self.preprocessing.apply(x, y, FIXED_SEED, 0) if is_readable else None
 
     def fixed_examples(self) -> Examples:
@@ -368,7 +328,7 @@ class Crops(Batches):
         y = np.empty((count, *(side * self.scale for side in size), self._y_shape[-1]), np.float32)
         names = []
         for row, draw in enumerate(self._preview_draws(count, size)):  # One image at a time.
-            (index,) = self._cut_whole([draw], x[row : row + 1], y[row : row + 1])
+            (index,) = self.window_cutter.cut_whole([draw], x[row : row + 1], y[row : row + 1])
             names.append(self._pairs.images.entries[index].name)
         return Examples(*self.preprocessing.apply(x, y, FIXED_SEED, 0), tuple(names))
 
@@ -397,11 +357,11 @@ class Crops(Batches):
                 yield x[0], y[0]
 
     def crop_provenance(self, n: int, seed: int, sample: int) -> CropSource:
-        ((image, down, across, _),) = self._sampler.draws(seed, self._start(n) + sample, 1)
+        ((image, down, across, _),) = self._sampler.draws(seed, self.stream_position(n) + sample, 1)
         index, pixels, _ = self._pairs.readable(image)
         if pixels.dtype != np.uint8:
             pixels = self.preprocessing.ranges[0].apply(to_float(pixels))
-        window = *self._corner(index, down, across, *self._span), *self._span
+        window = *self.window_cutter.corner(index, down, across, *self._span), *self._span
         return CropSource(self._pairs.images.entries[index].name, pixels, window)
 
     def __repr__(self) -> str:

@@ -47,14 +47,15 @@ class HeldOut:
 
     def __init__(self, data: Batches, batch_size: int, samples: int | None = None) -> None:
         self._data, self._batch_size = data, batch_size
-        total = len(data._pairs.sizes if isinstance(data, Crops) else data.trained_names())
+        cutter = data.window_cutter if isinstance(data, Crops) else None
+        total = len(cutter.pairs.sizes if cutter else data.trained_names())
         self._chosen = np.arange(total) if samples is None else random_subset(total, samples)
         self.share = len(self._chosen) / total
         self._most_windows = max(WINDOW_BATCHES * batch_size // len(self._chosen), 1)
         rows = len(self._chosen)
         self.leaves_out_windows = False
-        if isinstance(data, Crops):
-            tiles = np.ceil(np.array(data._pairs.sizes)[self._chosen] / data._span).prod(axis=1)
+        if cutter:
+            tiles = np.ceil(np.array(cutter.pairs.sizes)[self._chosen] / cutter.span).prod(axis=1)
             rows = int(np.minimum(tiles, self._most_windows).sum())
             self.leaves_out_windows = bool(rows < tiles.sum())
         self.row_count, self.batch_count = rows, math.ceil(rows / batch_size)
@@ -82,18 +83,18 @@ class HeldOut:
             yield HeldOutBatch(x, y, rows)
 
     def _windows(self, crops: Crops) -> Iterator[HeldOutBatch]:
-        seen = set[float]()
+        cutter, seen = crops.window_cutter, set[float]()
         draws = (
             (index, down, across, 0)
             for index in self._chosen.tolist()
             for down, across in _places(crops, index, self._most_windows, seen)
         )
         for first in itertools.count(0, self._batch_size):
-            x, y = crops._empty(self._batch_size)
+            x, y = cutter.empty(self._batch_size)
             sources: list[int] = []
             # One by one, so that a single image is in memory at a time.
             for row, draw in enumerate(itertools.islice(draws, self._batch_size)):
-                sources += crops._cut([draw], x[row : row + 1], y[row : row + 1])
+                sources += cutter.cut([draw], x[row : row + 1], y[row : row + 1])
             if not (count := len(sources)):
                 return
             x, y = crops.preprocessing.apply(x[:count], y[:count], FIXED_SEED, 0, first)
@@ -106,21 +107,22 @@ def _places(crops: Crops, index: int, most: int, seen: set[float]) -> list[list[
     They are the labelled tiles that cover it or, of more than `most`, one from each of that many
     equal stretches. A class that no window has had so far, as `seen` notes, gets a further one.
     """
-    readable, _, target = crops._pairs.readable(index)
+    pairs, spans = crops.window_cutter.pairs, crops.window_cutter.span
+    readable, _, target = pairs.readable(index)
     if readable != index:
         return []
-    sides = crops._pairs.sizes[index]
+    sides = pairs.sizes[index]
     starts = [
         np.linspace(0, side - span, math.ceil(side / span)).round().astype(int).tolist()
-        for side, span in zip(sides, crops._span, strict=True)
+        for side, span in zip(sides, spans, strict=True)
     ]
     tiles, scale = list(itertools.product(*starts)), crops.scale
 
     def targets_in(tile: Shape) -> np.ndarray:
-        ends = zip(tile, crops._span, strict=True)
+        ends = zip(tile, spans, strict=True)
         return target[tuple(slice(start * scale, (start + span) * scale) for start, span in ends)]
 
-    if crops._has_gaps:
+    if pairs.has_gaps:
         tiles = [tile for tile in tiles if not np.isnan(targets_in(tile)).all()]
     chosen = tiles
     if len(tiles) > most:
@@ -133,7 +135,7 @@ def _places(crops: Crops, index: int, most: int, seen: set[float]) -> list[list[
             if value not in seen and not math.isnan(value):
                 chosen.append(max(tiles, key=lambda t: np.count_nonzero(targets_in(t) == value)))
                 seen.update(np.unique(targets_in(chosen[-1])).tolist())
-    rooms = np.subtract(sides, crops._span) + 1
+    rooms = np.subtract(sides, spans) + 1
     return [(np.add(tile, 0.5) / rooms).tolist() for tile in chosen]
 
 
@@ -178,4 +180,5 @@ def _identities(data: Batches) -> Sequence[Hashable]:
         folder, name = os.path.split(location[0])
         return real_folder(folder), name, location[1], entry.page
 
-    return list(map(identity, data._pairs.images.entries)) if isinstance(data, Crops) else []
+    entries = data.window_cutter.pairs.images.entries if isinstance(data, Crops) else []
+    return list(map(identity, entries))

@@ -78,7 +78,7 @@ class Preprocessing:
         seed: int,
         position: int,
         first: int = 0,
-        vary_exposure: bool = False,
+        augment: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Change a batch's rows from `first` on in place, or with a transform return new ones."""
         if self.inputs.exposure is not None and not self.is_cut:
@@ -87,7 +87,7 @@ class Preprocessing:
         for scaling, side in zip(self.ranges, (x, y), strict=True):
             scaling.apply(side)
         where = seed, [position], range(first, first + len(x))
-        if vary_exposure:
+        if augment and self.inputs.exposure is not None:
             gains, offsets = exposure.changes(*where)[0].T[..., None, None, None]
             x *= gains
             x += offsets

@@ -177,7 +177,7 @@ def test_some_rows_of_a_batch_are_those_of_the_whole(kind, transform):
     x, y = data.batch(3, seed=2)
     for first, end in (0, 2), (1, 2), (3, 7), (0, 7):
         part = np.empty_like(x[first:end]), np.empty_like(y[first:end])
-        data._fill_part(3, 2, first, *part)
+        data.fill_some_rows(3, 2, first, *part)
         np.testing.assert_array_equal(part[0], x[first:end])
         np.testing.assert_array_equal(part[1], y[first:end])
 
@@ -190,7 +190,7 @@ def test_a_range_of_noise_gives_each_crop_its_own_level(power):
     shares = np.array([0.01, 0.25, 0.5, 0.75, 0.99])
     np.testing.assert_allclose(np.quantile(levels, shares), 0.1 + 0.2 * shares**power, atol=0.015)
     part = np.empty_like(x[7:9]), np.empty_like(y[7:9])
-    data._fill_part(5, 0, 7, *part)
+    data.fill_some_rows(5, 0, 7, *part)
     np.testing.assert_array_equal(part[0], x[7:9])
     for wrong in (0.3, 0.1), (-1, 1), (0, 1, 2):
         with pytest.raises(ValueError, match="Crops: noise"):
@@ -212,7 +212,7 @@ def test_shuffling_channels_treats_input_and_target_alike_and_spares_validation(
     np.testing.assert_array_equal(np.sort(x), np.broadcast_to(image[0, 0], x.shape))
     assert len(np.unique(x, axis=0)) == 6
     part = np.empty_like(x[7:19]), np.empty_like(y[7:19])
-    data._fill_part(2, 0, 7, *part)
+    data.fill_some_rows(2, 0, 7, *part)
     np.testing.assert_array_equal(part[0], x[7:19])
     assert (data.applied_to(data.images, "validation").fixed_examples().x == image[0, 0]).all()
     with pytest.raises(ValueError, match="shuffle_channels needs as many channels"):

@@ -142,7 +142,7 @@ class DatasetBatches(Rows):
         return self.preprocessing.apply(x, y, seed, position, first)
 
     def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        indices = self._shuffler.rows(seed, self._start(n) + first, len(x))
+        indices = self._shuffler.rows(seed, self.stream_position(n) + first, len(x))
         x[...], y[...] = self._rows(indices, seed, n, first)
 
     def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:

@@ -49,12 +49,13 @@ def fits(data: Batches, device: Device) -> TypeGuard[Crops]:
     """Return whether the images may go to a device, if all are stored like the first."""
     if not _is_plain(data) or (memory := device.memory()) is None:
         return False
+    pairs = data.window_cutter.pairs
     try:
-        source, target = data._pairs.pair(0)
+        source, target = pairs.pair(0)
     except UnreadableImageError:  # That is for the batch which meets it to report.
         return False
     each = source[0, 0].nbytes + (target is not source) * target[0, 0].nbytes * data.scale**2
-    pixels = sum(map(math.prod, data._pairs.sizes))
+    pixels = sum(map(math.prod, pairs.sizes))
     return each * pixels <= MEMORY_SHARE * (memory[1] - memory[0])
 
 
@@ -67,7 +68,7 @@ class DeviceCrops:
         self.device, self.nbytes = device, 0
         self._seed, self._check_targets = seed, check
         self._memory: list[Array] = []
-        self._images = np.zeros((len(crops._pairs.sizes), 8), np.int64)
+        self._images = np.zeros((len(crops.window_cutter.pairs.sizes), 8), np.int64)
         """The rows and columns that windows may cover; and for the input and for the target, the
         address, the item size and the columns. All zero until the image is on the device."""
         self.use(crops, rows)
@@ -75,29 +76,31 @@ class DeviceCrops:
     def use(self, crops: Crops, rows: range) -> None:
         """Cut other batches from the same images."""
         self._crops, self._rows, self.shape = crops, rows, (len(rows), _words(crops))
-        self._images[list(crops._pairs.failed)] = 0  # What took their place may be excluded now.
+        self._pairs = crops.window_cutter.pairs
+        self._images[list(self._pairs.failed)] = 0  # What took their place may be excluded now.
 
     def windows(self, step: int, most: int) -> np.ndarray:
         """Return the windows of one step, and of up to `most` if no further image is needed."""
         crops, rows, steps = self._crops, self._rows, np.arange(step, step + most)
-        drawn = crops._sampler.columns(self._seed, crops._start(step), most * crops.batch_size)
+        cutter, start = crops.window_cutter, crops.stream_position(step)
+        drawn = cutter.sampler.columns(self._seed, start, most * crops.batch_size)
         images, down, across, turns = (
             column.reshape(most, -1)[:, rows.start : rows.stop] for column in drawn
         )
         if missing := set(images[0, self._images[images[0], 0] == 0].tolist()):
-            pairs = crops._pairs.fetch(missing, crops.workers)
+            pairs = self._pairs.fetch(missing, crops.workers)
             with stage_timer.stage("uploading"):
                 self._upload(pairs)
         count = int(np.append(self._images[images, 0].all(axis=1), False).argmin())
         height, width, *places = np.moveaxis(self._images[images[:count]], -1, 0)
-        top = (down[:count] * (height - crops._span[0] + 1)).astype(np.int64)
-        left = (across[:count] * (width - crops._span[1] + 1)).astype(np.int64)
-        turns, scale = turns[:count] & crops._turns, crops.scale
+        top = (down[:count] * (height - cutter.span[0] + 1)).astype(np.int64)
+        left = (across[:count] * (width - cutter.span[1] + 1)).astype(np.int64)
+        turns, scale, stride = turns[:count] & cutter.turns, crops.scale, cutter.stride
         table = np.empty((count, *self.shape), np.int64)
         x, y = places[:3], places[3:]
         words = [
-            *walk(x[0], x[1], x[2], top, left, turns, crops.x_shape, crops._stride),
-            *walk(y[0], y[1], y[2], top * scale, left * scale, turns, crops.y_shape, crops._stride),
+            *walk(x[0], x[1], x[2], top, left, turns, crops.x_shape, stride),
+            *walk(y[0], y[1], y[2], top * scale, left * scale, turns, crops.y_shape, stride),
             self._seed,
             steps[:count, None],
         ]
@@ -106,7 +109,8 @@ class DeviceCrops:
         preprocessing, where = crops.preprocessing, (self._seed, steps[:count].tolist(), rows)
         table.view(np.float64)[..., len(words)] = preprocessing.noise_levels(*where)
         changes = table[..., len(words) + 1 : CROP_WORDS].view(np.float32)
-        changes[...] = exposure.changes(*where) if crops._varies_exposure else (1, 0)
+        varies_exposure = crops.augment and preprocessing.inputs.exposure is not None
+        changes[...] = exposure.changes(*where) if varies_exposure else (1, 0)
         if crops.shuffle_channels:
             table[..., CROP_WORDS:] = preprocessing.channel_orders(*where, crops.x_shape[-1])
         return table
@@ -131,13 +135,13 @@ class DeviceCrops:
         addresses = {key: address + 4 * start for key, start in zip(images, starts, strict=True)}
         for index, (readable, *pair) in pairs.items():
             x, y = ((addresses[id(image)], image.itemsize, image.shape[1]) for image in pair)
-            self._images[index] = *self._crops._pairs.sizes[readable], *x, *y
+            self._images[index] = *self._pairs.sizes[readable], *x, *y
 
     def samples(self, step: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return a step's first inputs and targets, cut again on the host."""
         crops, count = self._crops, min(count, len(self._rows))
         x, y = (np.empty((count, *shape), np.float32) for shape in (crops.x_shape, crops.y_shape))
-        crops._fill_part(step, self._seed, self._rows.start, x, y)
+        crops.fill_some_rows(step, self._seed, self._rows.start, x, y)
         return x, y
 
 

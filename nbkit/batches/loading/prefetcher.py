@@ -177,7 +177,7 @@ class Prefetcher:
         if self._crops is None:
             with self.loader._filling(self._shapes, batch=self._next) as (x, y):
                 with self._timed():
-                    self._data._fill_part(self._next, self._seed, self._rows.start, x, y)
+                    self._data.fill_some_rows(self._next, self._seed, self._rows.start, x, y)
                 self._check_targets(y)
             return 1
         with self._timed():
