@@ -7,12 +7,12 @@ from pathlib import Path
 import nbkit
 
 ROOT = Path(nbkit.__file__).parent
-OF_LIBRARIES = {"_version"}
-"""PyTorch's count of the writes to a tensor."""
+OF_LIBRARIES = {("interop/torch/conversion/checking.py", "_version")}
+"""Where a library's own name is used: here PyTorch's count of the writes to a tensor."""
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("_") and name not in OF_LIBRARIES
+    return name.startswith("_") and not name.endswith("_")
 
 
 def defined_in(tree):
@@ -49,6 +49,7 @@ def foreign_private_names(sources):
         for path, tree in trees.items()
         for name, line in used_in(tree)
         if owners.get(name) and path.parts[0] not in owners[name]
+        if (path.as_posix(), name) not in OF_LIBRARIES
     ]
 
 
