@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from nbkit.app.storage import Json
 from nbkit.images import mask_colours
 from nbkit.plots.rendering.pictures import Scale
-from nbkit.run.scores import ON_WINDOWS, caveats, written
+from nbkit.run.scores import caveats, written
 from nbkit.run.scoring.improvement import is_better_than_nothing
 
 SCRIBBLES = 0.5
@@ -59,7 +59,7 @@ def of(
     where = "on images that the model did not train on"
     if not held_out:
         where = "on the training images, as none could be kept back, so it is too kind"
-    limits = [ON_WINDOWS] * (not on_whole_images) + caveats(scores)
+    limits = caveats(scores, on_windows=not on_whole_images)
     text = " ".join([text, f"This was measured {where}.", *limits, *advice(scores)])
     good, sentence = headline(task, scores)
     return {"good": good, "headline": sentence, "text": text, "table": table}

@@ -140,6 +140,12 @@ class Recipe:
         return [f"validation/{name}" for name in names if self.validation is not None]
 
     @threads.cached_property
+    def validates_on_windows(self) -> bool:
+        """Whether a validation leaves out parts of large images."""
+        sizes = self.data.batch_size, self.validation_samples
+        return self.validation is not None and HeldOut(self.validation, *sizes).leaves_out_windows
+
+    @threads.cached_property
     def assignments(self) -> list[attributes.Assignment]:
         """What the model's modules hold that their constructors would not give them again."""
         return attributes.remade(self.model)[1]

@@ -17,17 +17,20 @@ QUALIFIERS = "subset", "labelled", "absent_classes", "noise_correlation"
 - "noise_correlation": how far neighbouring pixels share their noise, for a self-supervised run.
 """
 UNKNOWN_SHARE = 0.0
-ON_WINDOWS = "Of large images, only some windows were scored."
-"""What a validation leaves out. That follows from the recipe, so no entry records it."""
 
 
 def _percent(share: float) -> str:
     return f"{math.floor(1000 * share + 1e-6) / 10:g}%" if share >= 0.001 else "under 0.1%"
 
 
-def caveats(scores: Mapping[str, float], brief: bool = False) -> list[str]:
-    """Return a sentence, or if `brief` a few words, for each thing that the scores leave out."""
-    found = []
+def caveats(
+    scores: Mapping[str, float], brief: bool = False, on_windows: bool = False
+) -> list[str]:
+    """Return a sentence, or if `brief` a few words, for each thing that the scores leave out.
+
+    No entry records that they are `on_windows` of large images, as that follows from the recipe.
+    """
+    found = [("on windows", "Of large images, only some windows were scored.")] * on_windows
     if (subset := scores.get("subset")) == UNKNOWN_SHARE:
         sentence = "An earlier release of nbkit scored only a sample of the held-out data."
         found.append(("on an earlier release's sample", sentence))

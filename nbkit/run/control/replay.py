@@ -18,7 +18,7 @@ def repeat(original: RunView, new: RunView, progress: bool) -> None:
     """Train a new run, which is at step 0, with the edits of the original and as far."""
     original.status.warn_of_other_arithmetic()
     record = original.call(commands.GetRecord())
-    with waiting.progress_bar(0, record.step, progress) as show:
+    with waiting.progress_bar(new.recipe, 0, record.step, progress) as show:
         for edit in record.edits:
             new.train(commands.TakeSteps(edit.step - new.status.steps_done), show)
             new.edit(edit)

@@ -52,7 +52,7 @@ class Steering:
             raise ValueError("Say how long to train, as in fit(epochs=10) or fit(steps=1000).")
         start, done = self._start_command(amount), status.steps_done
         end = start.end(done, status.end) or 0
-        with waiting.progress_bar(done, max(end, done), progress) as show:
+        with waiting.progress_bar(self.view.recipe, done, max(end, done), progress) as show:
             self.view.train(start, show)
 
     def _start_command(self, amount: Amount) -> commands.Start:

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from nbkit.base import interrupts
 from nbkit.base.progress import bar
 from nbkit.run.control.driver import Driver
+from nbkit.run.recipe import Recipe
 from nbkit.run.scores import caveats, written
 from nbkit.run.state.history import History, latest_validation
 from nbkit.run.state.status import Status
@@ -31,20 +32,20 @@ def tick() -> None:
 
 
 @contextmanager
-def progress_bar(start: int, end: int, wanted: bool) -> Iterator[Show]:
+def progress_bar(recipe: Recipe, start: int, end: int, wanted: bool) -> Iterator[Show]:
     if not wanted:
         yield lambda status, history: None
         return
     with bar(end, start) as shown:
 
         def show(status: Status, history: History) -> None:
-            shown.set_postfix_str(headline(history), refresh=False)
+            shown.set_postfix_str(headline(history, recipe.validates_on_windows), refresh=False)
             shown.update(status.steps_done - shown.n)
 
         yield show
 
 
-def headline(history: History) -> str:
+def headline(history: History, on_windows: bool) -> str:
     parts = [f"loss {history['loss'][-20:].mean():.3g}"] if len(history["loss"]) else []
     if "validation/psnr" in history:
         parts.append(f"held out {history['validation/psnr'][-1]:.1f} dB")
@@ -56,7 +57,8 @@ def headline(history: History) -> str:
         parts[-1] += f" (guessing: {guessed:.3f})" * math.isfinite(guessed)
     elif "validation/accuracy" in history:
         parts.append(f"held out {history['validation/accuracy'][-1]:.1%} right")
-    return ", ".join([*parts, *caveats(latest_validation(history), brief=True) * (len(parts) > 1)])
+    limits = caveats(latest_validation(history), brief=True, on_windows=on_windows)
+    return ", ".join([*parts, *limits * (len(parts) > 1)])
 
 
 @contextmanager

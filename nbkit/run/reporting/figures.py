@@ -27,6 +27,7 @@ class LossCurves:
 
     def __init__(self, recipe: Recipe) -> None:
         self._label = "held out" if recipe.is_held_out else "validation, also trained on"
+        self._on_windows = recipe.validates_on_windows
         self._series = BinnedSeries("loss"), BinnedSeries("validation/loss")
         self._terms: dict[str, BinnedSeries] = {}
 
@@ -40,7 +41,8 @@ class LossCurves:
             for key in history
             if key.startswith("loss/")
         )
-        label = ", ".join([self._label, *caveats(latest_validation(history), brief=True)])
+        limits = caveats(latest_validation(history), brief=True, on_windows=self._on_windows)
+        label = ", ".join([self._label, *limits])
         return LossData(training, validation, horizon(status), edit_epochs(status), terms, label)
 
 

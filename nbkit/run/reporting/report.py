@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import files
-from nbkit.batches.held_out import HeldOut
 from nbkit.plots.loss import LossDrawing
 from nbkit.plots.reconstruction import ReconstructionDrawing
 from nbkit.plots.rendering.curves import NOTHING
@@ -24,7 +23,7 @@ from nbkit.run.io.expressions import as_code
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting import figures
 from nbkit.run.reporting.series import BinnedSeries
-from nbkit.run.scores import ON_WINDOWS, QUALIFIERS, caveats, written
+from nbkit.run.scores import QUALIFIERS, caveats, written
 from nbkit.run.scoring.preview import Preview
 from nbkit.run.state.history import History, latest_validation
 from nbkit.run.state.status import Status
@@ -91,11 +90,9 @@ def _page(
     if scores := latest_validation(history):
         results.append(("validated at step", f"{history.steps('validation/loss')[-1]:,}"))
     results += [(f"validation/{k}", written(v)) for k, v in scores.items() if k not in QUALIFIERS]
-    results += [("note", sentence) for sentence in caveats(scores)]
-    if scores and recipe.validation is not None:
-        held_out = HeldOut(recipe.validation, recipe.data.batch_size, recipe.validation_samples)
-        if held_out.leaves_out_windows:
-            results.append(("note", f"{ON_WINDOWS} run.evaluate() scores every pixel."))
+    on_windows = bool(scores) and recipe.validates_on_windows
+    results += [("note", sentence) for sentence in caveats(scores, on_windows=on_windows)]
+    results += [("note", "run.evaluate() scores every pixel.")] * on_windows
     if scores and not recipe.is_held_out:
         results.append(("note", "Validation includes samples that are trained on."))
     settings = {

@@ -209,6 +209,16 @@ def test_a_subset_is_random_fixed_and_labelled(tmp_path):
         nk.Run(Plus(), data, STILL, validation_samples=5)
 
 
+@pytest.mark.parametrize("side", [24, 200])
+def test_the_bar_the_panel_and_the_report_say_if_windows_are_left_out(side, capsys, tmp_path):
+    run = small.run(validation=nk.get_images(small.pictures(2, side, side, seed=1)))
+    run.fit(steps=2)
+    run.report(tmp_path / "report.html")
+    assert ("on windows" in "".join(capsys.readouterr())) is (side == 200)
+    assert shown(nk.LossPanel(run)).label == "held out" + ", on windows" * (side == 200)
+    assert ("only some windows" in (tmp_path / "report.html").read_text()) is (side == 200)
+
+
 def test_a_sweep_ranks_only_scores_of_the_same_samples():
     def make(samples):
         return nk.Run(Plus(), rows(64), STILL, validation=rows(64), validation_samples=samples)
