@@ -35,7 +35,8 @@ from nbkit.run.scoring import hardest
 from nbkit.run.scoring.evaluation import evaluate_held_out
 from nbkit.run.state import edits
 from nbkit.run.state.edits import Edit
-from nbkit.run.state.history import History
+from nbkit.run.state.history import History, images_in
+from nbkit.run.state.logged_images import by_name
 from nbkit.run.state.record import Best
 
 Metrics = Mapping[str, Callable[[np.ndarray, np.ndarray], float]]
@@ -160,6 +161,11 @@ class Run:
     def history(self) -> History:
         """The losses, rates and metrics so far, as arrays by key."""
         return self._view.snapshot()[1]
+
+    @property
+    def images(self) -> dict[str, list[tuple[int, np.ndarray]]]:
+        """What callbacks gave `log_image`: by name, a list of (step, array), the channels last."""
+        return by_name(images_in(self.history))
 
     @property
     def edits(self) -> list[Edit]:

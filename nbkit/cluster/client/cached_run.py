@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from nbkit.cluster.protocol.updates import Cursor, RunUpdate
 from nbkit.run.control.loop import LoopState
-from nbkit.run.state.history import History, Log, before, best_step, tail
+from nbkit.run.state.history import History, Log, before, best_step, images_in, tail
+from nbkit.run.state.logged_images import LoggedImage
 from nbkit.run.state.status import Status
 
 
@@ -26,7 +27,8 @@ class CachedRun:
     def cursor(self) -> Cursor:
         status, history = self.snapshot()
         counts = {key: len(values) for key, values in history.items()}
-        return Cursor(status.branch, counts, len(status.edits), len(status.notes))
+        images = frozenset(image[:2] for image in images_in(history))
+        return Cursor(status.branch, counts, len(status.edits), len(status.notes), images)
 
     @property
     def status(self) -> Status:
@@ -53,6 +55,11 @@ class CachedRun:
                 edits=known.edits + status.edits[len(known.edits) - since.edits :],
                 notes=known.notes[: since.notes] + status.notes,
             )
+        had = {image[:2]: image for image in log.images}
+        log.images = tuple(
+            had[key] if pixels is None else LoggedImage(*key, pixels)
+            for key, pixels in update.images.items()
+        )
         self._published: tuple[Status, Log] = status, log
         self.serial, self.progress, self.loader = update.serial, update.progress, update.loader
 

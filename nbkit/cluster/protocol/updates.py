@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from nbkit.run.state.history import History
 from nbkit.run.state.status import Status
 
@@ -16,6 +18,8 @@ class Cursor(NamedTuple):
     counts: Mapping[str, int] = {}
     edits: int = 0
     notes: int = 0
+    images: frozenset[tuple[str, int]] = frozenset()
+    """Each logged image's name and step."""
 
 
 class LoaderInfo(NamedTuple):
@@ -31,5 +35,7 @@ class RunUpdate(NamedTuple):
     since: Cursor
     status: Status
     history: History
+    images: Mapping[tuple[str, int], np.ndarray | None]
+    """All that the run still keeps, by name and step. Those that the client has are None."""
     progress: tuple[int, int] | None
     loader: LoaderInfo

@@ -25,7 +25,7 @@ from nbkit.run.engine.data_parallel import Follower
 from nbkit.run.engine.process_group import GroupBrokenError
 from nbkit.run.io import autosave
 from nbkit.run.recipe import Recipe
-from nbkit.run.state.history import History, tail
+from nbkit.run.state.history import History, images_in, tail
 from nbkit.run.state.record import Record
 
 PATIENCE = 10.0
@@ -102,7 +102,11 @@ class RunServer:
         loader = self.driver.loader
         info = LoaderInfo(loader.n_buffers, loader.bytes_per_buffer, loader.revision)
         new = tail(history, since.counts)
-        return RunUpdate(serial, since, status, new, self.driver.progress, info)
+        images = {
+            (name, step): None if (name, step) in since.images else pixels
+            for name, step, pixels in images_in(history)
+        }
+        return RunUpdate(serial, since, status, new, images, self.driver.progress, info)
 
     def poll(self, since: Cursor, patience: float) -> RunUpdate:
         """Return an update after `patience` seconds, or sooner if training halts."""

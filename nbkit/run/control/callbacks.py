@@ -16,6 +16,7 @@ from nbkit.run.engine.engine import Engine
 from nbkit.run.state.edits import EarlyStop, Edit, SetArguments, SetData, SetLoss
 from nbkit.run.state.history import comparable
 from nbkit.run.state.journal import Journal
+from nbkit.run.state.logged_images import LoggedImage, checked_pixels, with_image
 
 _RISING = re.compile(
     r"(psnr|ssim|accuracy|(?<![a-z])(m?iou|acc|dice|f1|auc|precision|recall|r2))([_ ]?score)?$",
@@ -51,7 +52,7 @@ class Moment:
         if name != "_parts" and "_parts" in vars(self):
             raise AttributeError(
                 f"Assigning to moment.{name} would have no effect. Use moment.set, set_loss, "
-                "set_data, log or stop."
+                "set_data, log, log_image or stop."
             )
         super().__setattr__(name, value)
 
@@ -63,8 +64,14 @@ class Moment:
 
     @property
     def model(self) -> Any:
-        """A copy of the model at this step."""
+        """A copy of the model at this step, as `Run.model`. Nothing done to it affects training."""
         return self._live.journal.recipe.users_model(self._live.engine.get_weights())
+
+    @property
+    def ema_model(self) -> Any:
+        """As `model`, with the moving average of the weights. It is None without `ema`."""
+        recipe, engine = self._live.journal.recipe, self._live.engine
+        return None if recipe.ema is None else recipe.users_model(engine.get_weights(averaged=True))
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -85,6 +92,29 @@ class Moment:
         if not isinstance(key, str) or not key or key.partition("/")[0] in taken:
             raise ValueError(f"log cannot use the key {key!r}. Give it a name of your own.")
         self._live.journal.log.add(key, self.step, float(value))
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Keep an image or a batch of them, with this step, for `Run.images` and the dashboard.
+
+        A run keeps up to 500 of these, in 64 MiB. Beyond that, each name's are thinned out evenly.
+
+        Args:
+            name: The series to add to, once in a step.
+            image: A NumPy array with the channels last, or a PyTorch tensor with the channels
+                first. It has 1 to 3 channels or, as (height, width), no axis for them.
+
+        Example:
+            >>> x = np.zeros((4, 16, 16, 3), np.float32)
+            >>> show = nk.every(5, lambda moment: moment.log_image("output", moment.model(x)))
+            >>> run = nk.Run(model, data, nk.Adam(), callbacks=[show])
+            >>> run.fit(steps=10)
+            >>> [(step, array.shape) for step, array in run.images["output"]]
+            [(5, (4, 16, 16, 3)), (10, (4, 16, 16, 3))]
+        """
+        if not isinstance(name, str) or not name:
+            raise TypeError("log_image takes a name first, as in log_image('samples', image).")
+        log = self._live.journal.log
+        log.images = with_image(log.images, LoggedImage(name, self.step, checked_pixels(image)))
 
     def set(self, group: str | None = None, **arguments: Any) -> None:
         """Change optimizer arguments from the next step on, as `Run.set` does.
@@ -154,8 +184,9 @@ def every(n: int, function: Callable[[Moment], object]) -> Callback:
 
     Args:
         n: The number of steps between calls.
-        function: Takes a moment, which has `step`, `epoch`, `history`, `edits`, `model` and
-            `optimizers` to read, and the methods `log`, `set`, `set_loss`, `set_data` and `stop`.
+        function: Takes a moment, which has `step`, `epoch`, `history`, `edits`, `model`,
+            `ema_model` and `optimizers` to read, and the methods `log`, `log_image`, `set`,
+            `set_loss`, `set_data` and `stop`.
 
     Example:
         >>> log_epoch = nk.every(5, lambda moment: moment.log("epoch", moment.epoch))

@@ -15,7 +15,8 @@ from nbkit.nn.layer_base import OTHER_STATE
 from nbkit.run.io import description, migration, storage
 from nbkit.run.io.description import Json
 from nbkit.run.own_code import probe
-from nbkit.run.state.history import History
+from nbkit.run.state.history import History, images_in
+from nbkit.run.state.logged_images import LoggedImage
 from nbkit.run.state.record import Record
 
 AUTOSAVE = "run.nbkit"
@@ -34,6 +35,7 @@ class Checkpoint:
     def of(cls, record: Record, name: str | None, path: Path) -> Checkpoint:
         """Return a record's checkpoint, ready to `write`."""
         recipe, state, best = record.recipe, record.snapshots[-1].state, record.best
+        images = images_in(record.history)
         document = {
             "name": name,
             "recipe": description.of_recipe(recipe),
@@ -47,6 +49,7 @@ class Checkpoint:
             "edits": description.of_edits(record.edits),
             "groups": description.as_json({key: vars(g) for key, g in state.groups.items()}),
             "history": list(record.history),
+            "images": [image[:2] for image in images],
             "best": best and {"step": best.step, "metrics": best.metrics},
         }
         parts = {
@@ -62,6 +65,7 @@ class Checkpoint:
             "best": best._weights if best else {},
             "history": record.history,
             "history_steps": record.history._steps,
+            "images": {str(place): image.pixels for place, image in enumerate(images)},
         }
         tensors = {f"{part}/{key}": held[key] for part, held in parts.items() for key in held}
         return cls(path, document, tensors, recipe.model.image_encoding)
@@ -120,7 +124,11 @@ class Checkpoint:
 
     def history(self) -> History:
         values = {key: self.tensors[f"history/{key}"] for key in self.document["history"]}
-        return History(values, self.arrays("history_steps"))
+        images = tuple(
+            LoggedImage(name, step, self.tensors[f"images/{place}"])
+            for place, (name, step) in enumerate(self.document["images"])
+        )
+        return History(values, self.arrays("history_steps"), images)
 
 
 def save(path: Path, record: Record, name: str | None) -> None:

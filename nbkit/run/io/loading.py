@@ -27,7 +27,7 @@ from nbkit.run.own_code import probe
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import Scores
 from nbkit.run.state.edits import Edit, overrides_after
-from nbkit.run.state.history import History, Log
+from nbkit.run.state.history import History, Log, images_in
 from nbkit.run.state.record import Best, Record
 from nbkit.run.state.snapshots import Snapshot
 
@@ -232,6 +232,5 @@ def _edits(stored: Checkpoint, recipe: Recipe) -> Iterator[Edit]:
 def _history(stored: Checkpoint, recipe: Recipe) -> History:
     """Return the history with the groups and the loss's terms in the order that they now have."""
     history, first = stored.history(), Log.blank(list(recipe.optimizer.mapping), recipe.task.terms)
-    return History(
-        {key: history[key] for key in [*first, *history]}, stored.arrays("history_steps")
-    )
+    values = {key: history[key] for key in [*first, *history]}
+    return History(values, stored.arrays("history_steps"), images_in(history))

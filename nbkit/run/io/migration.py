@@ -33,6 +33,7 @@ def upgrade(document: Json, tensors: Tensors, version: int) -> None:
     for key, default in ("attributes", []), ("ema", None), ("validation_samples", None):
         document["recipe"].setdefault(key, default)
     document.setdefault("probe", None)
+    document.setdefault("images", [])
 
 
 def _from_format_1(document: Json, tensors: Tensors) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbkit.base import checks, files
 from nbkit.run.scores import Scores
+from nbkit.run.state.logged_images import LoggedImages, up_to
 
 SMOOTHING = 20
 """A key that has a value at every step is scored as the mean of its last few."""
@@ -30,9 +31,12 @@ class History(Mapping[str, np.ndarray]):
         [0, 10, 20]
     """
 
-    def __init__(self, values: dict[str, np.ndarray], steps: dict[str, np.ndarray]) -> None:
+    def __init__(
+        self, values: dict[str, np.ndarray], steps: dict[str, np.ndarray], images: LoggedImages = ()
+    ) -> None:
         self._values = values
         self._steps = steps
+        self._images = images
 
     def __getitem__(self, key: str) -> np.ndarray:
         if key not in self._values:
@@ -111,6 +115,15 @@ class History(Mapping[str, np.ndarray]):
         return f"<History of {len(self['loss']):,} steps: {', '.join(self)}>"
 
 
+def images_in(history: History) -> LoggedImages:
+    """Return the logged images that are kept, which go wherever the history goes."""
+    return history._images
+
+
+def without_images(history: History) -> History:
+    return History(history._values, history._steps)
+
+
 def is_sparse(history: History, key: str) -> bool:
     """Return whether a key has values only at some steps, as validation's keys do."""
     return key in history._steps
@@ -137,11 +150,11 @@ def before(history: History, step: int) -> History:
         last = step if key.startswith("validation/") else step - 1
         if count := int(np.searchsorted(history._steps[key], last, "right")):
             values[key], steps[key] = series[:count], history._steps[key][:count]
-    return History(values, steps)
+    return History(values, steps, up_to(history._images, step - 1))
 
 
 def tail(history: History, counts: Mapping[str, int]) -> History:
-    """Return the history without the first `counts[key]` values of each key."""
+    """Return the history without the first `counts[key]` values of each key, and its images."""
     values, steps = (
         {key: series[counts.get(key, 0) :] for key, series in part.items()}
         for part in (history._values, history._steps)
@@ -207,10 +220,10 @@ class _Column:
 
 
 class Log:
-    """A history that the loop adds to. It only ever grows, so views of it never change."""
+    """A history that the loop adds to. Its series only ever grow, so views of it never change."""
 
     def __init__(self, history: History) -> None:
-        sparse = history._steps
+        sparse, self.images = history._steps, history._images
         self._dense = {key: _Column(history[key]) for key in history if key not in sparse}
         self._sparse = {
             key: (_Column(sparse[key]), _Column(history[key])) for key in history if key in sparse
@@ -264,7 +277,7 @@ class Log:
         for key, (when, what) in self._sparse.items():
             if count := int(np.searchsorted(when.view(what.length), step, "right")):
                 steps[key], values[key] = when.view(count), what.view(count)
-        return History(values, steps)
+        return History(values, steps, up_to(self.images, step))
 
 
 def latest_validation(history: History) -> Scores:
