@@ -73,7 +73,7 @@ from nbkit.optim import (
     to_schedule,
 )
 from nbkit.presets import preset
-from nbkit.run import Run, early_stopping, every, load_model, reduce_on_plateau, runs
+from nbkit.run import Run, TensorBoard, early_stopping, every, load_model, reduce_on_plateau, runs
 
 if TYPE_CHECKING:
     from nbkit.cluster import Cluster, WorkerSession
@@ -158,6 +158,7 @@ __all__ = [
     "StepSchedule",
     "SweepPanel",
     "Tanh",
+    "TensorBoard",
     "UNet",
     "Upsample",
     "WarmupSchedule",

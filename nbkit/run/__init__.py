@@ -1,6 +1,6 @@
 """Training: the loop, the commands that steer it, and what it records."""
 
-from nbkit.run.control.callbacks import early_stopping, every, reduce_on_plateau
+from nbkit.run.control.callbacks import TensorBoard, early_stopping, every, reduce_on_plateau
 from nbkit.run.control.view import RunView
 from nbkit.run.io.loading import load_model
 from nbkit.run.run import Run, runs, view_of
@@ -12,6 +12,7 @@ __all__ = [
     "History",
     "Run",
     "RunView",
+    "TensorBoard",
     "early_stopping",
     "every",
     "load_model",

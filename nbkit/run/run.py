@@ -64,7 +64,7 @@ class Run:
         validation_samples: Score a fixed random subset of so many held-out samples or images, and
             not all of them.
         metrics: Functions of (output, target) by name, which validation also measures.
-        callbacks: Results of `every`, `reduce_on_plateau` and `early_stopping`.
+        callbacks: Results of `every`, `reduce_on_plateau`, `early_stopping` and `TensorBoard`.
         ema: The decay, such as 0.999, of a moving average of the weights. Validation and
             predictions then use that average, which is `ema_model`.
         precision: "fp32", or "bf16" for training steps whose activations and products are bfloat16.

@@ -75,3 +75,12 @@ def assert_same_run(a, b):
 def slowly(seconds=0.004):
     """A callback that keeps a run going for long enough to do something to it."""
     return nk.every(1, lambda moment: time.sleep(seconds))
+
+
+def assert_same_images(a, b):
+    assert {name: [step for step, _ in a[name]] for name in a} == {
+        name: [step for step, _ in b[name]] for name in b
+    }
+    for name in a:
+        for (_, first), (_, second) in zip(a[name], b[name], strict=True):
+            np.testing.assert_array_equal(first, second, err_msg=name, strict=True)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
 import re
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nbkit.base import checks
+from nbkit.base import checks, files
 from nbkit.optim import Optimizer
 from nbkit.optim.assignment import read_only_copies
 from nbkit.run.engine.engine import Engine
@@ -17,6 +21,9 @@ from nbkit.run.state.edits import EarlyStop, Edit, SetArguments, SetData, SetLos
 from nbkit.run.state.history import comparable
 from nbkit.run.state.journal import Journal
 from nbkit.run.state.logged_images import LoggedImage, checked_pixels, with_image
+
+if TYPE_CHECKING:
+    from nbkit.run.io.event_files import EventFiles
 
 _RISING = re.compile(
     r"(psnr|ssim|accuracy|(?<![a-z])(m?iou|acc|dice|f1|auc|precision|recall|r2))([_ ]?score)?$",
@@ -175,6 +182,54 @@ class Callback:
             self.function(moment)
         finally:
             moment._parts = None
+
+    def for_run(self, label: str, directory: Path | None) -> Callback:
+        """Return the callback as one run has it. Its forks call this again."""
+        return self
+
+
+class TensorBoard(Callback):
+    """A callback that writes a run's history, images and edits for TensorBoard.
+
+    A rewind takes back the steps that it undoes, and is listed among the edits. The first run to
+    use a folder writes into it. Any other, such as a fork, gets a subfolder with its name.
+
+    Args:
+        folder: What you give TensorBoard as `--logdir`. A run on a worker writes to that machine.
+
+    Example:
+        >>> run = nk.Run(model, data, nk.Adam(), callbacks=[nk.TensorBoard("logs")])
+        >>> run.fit(steps=10)
+        >>> len(list(Path("logs").glob("events.out.tfevents.*")))
+        1
+    """
+
+    def __init__(self, folder: files.PathLike) -> None:
+        checks.installed("tensorboard", "TensorBoard")
+        super().__init__(_nothing, None)  # The loop itself writes, also when it is halted.
+        self._folder = files.as_path("TensorBoard: folder", folder).resolve()
+        if self._folder.is_file():
+            raise NotADirectoryError(f"TensorBoard takes a folder, but {self._folder} is a file.")
+        self._label = self._key = ""
+
+    def for_run(self, label: str, directory: Path | None) -> Callback:
+        own = copy.copy(self)
+        # A run that goes on from its directory is the same run.
+        identity = secrets.token_bytes() if directory is None else bytes(directory)
+        own._label, own._key = label, hashlib.sha256(identity).hexdigest()[:16]
+        return own
+
+    def _event_files(self) -> EventFiles:
+        from nbkit.run.io.event_files import EventFiles  # It loads TensorBoard and matplotlib.
+
+        return EventFiles(self._folder, self._label, self._key)
+
+    def __repr__(self) -> str:
+        return f"TensorBoard({str(self._folder)!r})"
+
+
+def _nothing(moment: Moment) -> None:
+    pass
 
 
 def every(n: int, function: Callable[[Moment], object]) -> Callback:

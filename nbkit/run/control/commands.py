@@ -206,6 +206,9 @@ class Rewind(Command[None]):
         Restore(there).apply(loop)
         if (there.step, len(there.edits)) != (here.step, len(here.edits)):
             loop.branches = add_branch(loop.branches, here)
+            for each in loop.event_files:
+                each.note_rewind(loop.journal, here.step)
+            loop.write_events()
 
 
 class LoadState(Command[None]):

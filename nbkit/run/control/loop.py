@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.backend import Device
-from nbkit.run.control.callbacks import Callback, Moment
+from nbkit.run.control.callbacks import Callback, Moment, TensorBoard
 from nbkit.run.engine import memory
 from nbkit.run.engine.choice import new_engine
 from nbkit.run.engine.data_parallel import Leader
@@ -75,6 +75,7 @@ class Loop:
         self.measure_next = False
         self.measured: list[LayerSample] = []
         self._callbacks = callbacks
+        self.event_files = [c._event_files() for c in callbacks if isinstance(c, TensorBoard)]
         self._uncalled: deque[Callback] = deque()
         self._intervals = {recipe.validate_every, *(c.every for c in callbacks if c.every)}
         self._speedometer = Speedometer()
@@ -167,6 +168,7 @@ class Loop:
             self._uncalled = deque(due)
         while self._uncalled:  # If one raises, the rest are called when the run goes on.
             self._uncalled.popleft().call(Moment(journal, self.engine, self.edit))
+        self.write_events()
         if self.state == "running" and step == self.halt_at:
             self.halt("paused" if step < (self.target or 0) else "idle")
         elif self.autosave is not None and self.autosave.due():
@@ -248,7 +250,12 @@ class Loop:
             self.target = None
         self.prefetcher.rest()
         self.note(*self.recipe.data.take_warnings())
+        self.write_events()
         self.save()
+
+    def write_events(self) -> None:
+        for each in self.event_files:
+            self.note(*each.write(self.journal))
 
     def save(self) -> None:
         if (autosave := self.autosave) is not None:
@@ -277,6 +284,8 @@ class Loop:
         self.check_open()
         self.state, self.halt_at, self.error, self.notice = "running", halt_at, None, ""
         self._speedometer.restart()
+        for each in self.event_files:
+            each.is_wanted = True
         if halt_at > self.journal.step and self.engine.arithmetic not in self.journal.arithmetics:
             self.journal.arithmetics += (self.engine.arithmetic,)
 
@@ -301,6 +310,8 @@ class Loop:
         self._uncalled.clear()
         self.measured = [sample for sample in self.measured if sample[0] <= record.step]
         self.branch += 1
+        for each in self.event_files:
+            each.go_on_from(record.step)
         return recomputation.warnings
 
     def edit(self, edit: Edit) -> None:
@@ -311,6 +322,8 @@ class Loop:
         edit.apply(self.engine, self.recipe)
         journal.edits += (edit,)
         self.stepper.follow_data(journal.step)
+        if self.state != "running":
+            self.write_events()
         if isinstance(edit, EarlyStop):
             self.validate()
             self.halt("idle")

@@ -77,6 +77,8 @@ class Startup(NamedTuple):
         if listed:
             spec.placement.attach_replaced(spec.name, directory)
             registry.stop_replaced(spec, spare=self.parent)
+        label = spec.name or self.label
+        spec = replace(spec, callbacks=tuple(c.for_run(label, directory) for c in spec.callbacks))
         view, autosave, saved = RunView(spec, owner, self.label, self.parent), None, None
         with ExitStack() as on_failure:
             if directory is not None:
