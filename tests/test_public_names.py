@@ -19,6 +19,8 @@ RELEASES = sorted((Path(__file__).parent / "files").glob("public-names-*.txt"))
 """What each release offered. A file is never changed."""
 RELEASED = {line for release in RELEASES for line in release.read_text().splitlines()}
 NEW_DEFAULTS = {
+    "early_stopping(metric='validation/loss') at 0": "early_stopping(metric=None) at 0",
+    "reduce_on_plateau(metric='validation/loss') at 0": "reduce_on_plateau(metric=None) at 0",
     "Run(validate_every=100) by name": "Run(validate_every=None) by name",
     "preset(learning_rate=0.002) by name": "preset(learning_rate=None) by name",
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,8 @@ from nbkit.nn.losses import to_loss
 from nbkit.nn.objective import output_spec
 from nbkit.optim import MultiOptimizer
 from nbkit.optim.multi import as_multi, parameters_by_group
-from nbkit.run.scores import QUALIFIERS
+from nbkit.run import user_metrics
+from nbkit.run.monitor import Monitor
 from nbkit.run.task import Task
 
 PRECISIONS = "fp32", "bf16"
@@ -55,7 +56,10 @@ class Recipe:
     validation: Batches | None
     seed: int
     validate_every: int = VALIDATE_EVERY
-    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    metric_names: tuple[str, ...] = ()
+    """Of the scores that the `metrics` give, of which one may give several."""
+    monitor: Monitor = field(default_factory=Monitor)
     ema: float | None = None
     """The decay of the weights' moving average, if the run keeps one."""
     precision: str = "fp32"
@@ -115,28 +119,31 @@ class Recipe:
             self,
             validate_every=checks.integer("validate_every", validate_every, at_least=1),
             validation_samples=validation_samples,
-            metrics=self._checked_metrics(metrics),
             ema=None if ema is None else checks.number("ema", ema, above=0, below=1),
             precision=checks.choice("precision", precision, PRECISIONS),
-        )
+        )._with_metrics(metrics)
 
-    def _checked_metrics(self, metrics: Any) -> dict[str, Callable[..., Any]]:
-        metrics = {} if metrics is None else metrics
-        if not isinstance(metrics, Mapping) or not all(
-            isinstance(name, str) and callable(function) for name, function in metrics.items()
-        ):
-            raise TypeError(
-                f"metrics must map names to functions of (output, target), not {metrics!r}."
-            )
-        if taken := {"loss", "psnr", "ssim", "accuracy", "baseline_psnr", *QUALIFIERS} & {*metrics}:
-            raise ValueError(f"metrics cannot use the name {taken.pop()!r}, which is built in.")
-        if metrics and self.validation is None:
+    def _with_metrics(self, metrics: Any) -> Recipe:
+        metrics, held_out = user_metrics.checked(metrics, self.task), self.validation
+        if not metrics:
+            return self
+        if held_out is None:
             raise ValueError("metrics are measured on held-out data: give the run validation=.")
-        return dict(metrics)
+        names = user_metrics.tried_names(
+            metrics, self.task, not self.has_graph, lambda: next(iter(HeldOut(held_out, 8, 8))).y
+        )
+        return replace(self, metrics=metrics, metric_names=names)
+
+    def with_monitor(self, monitor: Any) -> Recipe:
+        return replace(self, monitor=Monitor.checked(monitor, self.validation_keys(), self.metrics))
+
+    def metric_totals(self) -> user_metrics.MetricTotals:
+        """Return what measures the `metrics` on one set."""
+        return user_metrics.MetricTotals(self.metrics, self.task, not self.has_graph)
 
     def validation_keys(self) -> list[str]:
         """Return the keys that every validation adds to the history."""
-        names = dict.fromkeys(["loss", *self.task.validation_metrics, *self.metrics])
+        names = dict.fromkeys(["loss", *self.task.validation_metrics, *self.metric_names])
         return [f"validation/{name}" for name in names if self.validation is not None]
 
     @threads.cached_property

@@ -39,8 +39,6 @@ from nbkit.run.state.history import History, images_in
 from nbkit.run.state.logged_images import by_name
 from nbkit.run.state.record import Best
 
-Metrics = Mapping[str, Callable[[np.ndarray, np.ndarray], float]]
-
 
 class Run:
     """Trains a model in the background, and logs every change so that training can be repeated.
@@ -63,7 +61,10 @@ class Run:
             enough that validating is at most a tenth of the work.
         validation_samples: Score a fixed random subset of so many held-out samples or images, and
             not all of them.
-        metrics: Functions of (output, target) by name, which validation also measures.
+        metrics: What validation also measures, by name: "auc", "f1", an object with `update`,
+            `compute` and `reset` as in torchmetrics, or a function of one (output, target).
+        monitor: The key that `best`, the callbacks and sweeps go by, such as "validation/auc". By
+            default the validation loss. For a metric of your own, `(key, "max")` or `(key, "min")`.
         callbacks: Results of `every`, `reduce_on_plateau`, `early_stopping` and `TensorBoard`.
         ema: The decay, such as 0.999, of a moving average of the weights. Validation and
             predictions then use that average, which is `ema_model`.
@@ -98,7 +99,8 @@ class Run:
         validation: Any = None,
         validate_every: int | None = None,
         validation_samples: int | None = None,
-        metrics: Metrics | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        monitor: str | tuple[str, str] | None = None,
         callbacks: Iterable[Callback] = (),
         ema: float | None = None,
         precision: str = "fp32",
@@ -113,7 +115,7 @@ class Run:
         placement, data = place(device, on), as_batches(data, batch_size)
         recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
         recipe = recipe.with_options(validate_every, validation_samples, metrics, ema, precision)
-        spec = RunSpec(recipe, placement).changed(
+        spec = RunSpec(recipe.with_monitor(monitor), placement).changed(
             callbacks=callbacks, name=name, directory=directory
         )
         self._start_up(Startup.new(spec))
@@ -208,7 +210,7 @@ class Run:
 
     @property
     def best(self) -> Best | None:
-        """The `step`, `metrics` and `model` with the lowest validation loss so far."""
+        """The `step`, `metrics` and `model` of the best validation so far, going by `monitor`."""
         code_check.warn_about_copy(self._view.recipe)
         return self._view.call(commands.GetBest())
 
@@ -739,7 +741,7 @@ class Run:
         model: Any = None,
         loss: Any = None,
         validation: Any = None,
-        metrics: Metrics | None = None,
+        metrics: Mapping[str, Any] | None = None,
         callbacks: Iterable[Callback] = (),
         device: str | Device = "auto",
         on: Any = None,
@@ -753,7 +755,7 @@ class Run:
             model: For a run of a PyTorch module, one that is made in the same way. It is copied.
             loss: The loss, if it is PyTorch's or your own and not among `types`.
             validation: The held-out data, in the same cases as `data`.
-            metrics: As for `Run`. Functions are not stored, so pass them again.
+            metrics: As for `Run`. Functions and objects are not stored, so pass them again.
             callbacks: As for `Run`.
             device: As for `Run`.
             on: As for `Run`.

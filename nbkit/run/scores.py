@@ -13,7 +13,7 @@ QUALIFIERS = "subset", "labelled", "absent_classes", "noise_correlation"
 
 - "subset": the share of the held-out samples that was scored, or `UNKNOWN_SHARE`.
 - "labelled": the share of the scored masks' pixels that have a label.
-- "absent_classes": the number of classes that the scored masks lack.
+- "absent_classes": the number of classes that the scored targets lack.
 - "noise_correlation": how far neighbouring pixels share their noise, for a self-supervised run.
 """
 UNKNOWN_SHARE = 0.0
@@ -45,6 +45,8 @@ def caveats(
         classes = f"{absent} class{'es' * (absent > 1)}"
         mean = "the mean" if math.isnan(scores.get("iou", 0)) else "their own"
         sentence = f"The scored masks lack {classes}, so {mean} IoU and Dice cannot be given."
+        if "iou" not in scores:
+            sentence = f"The scored samples lack {classes}, which these scores do not test."
         found.append((f"{classes} absent", sentence))
     if (correlation := scores.get("noise_correlation")) is not None:
         sentence = (

@@ -36,6 +36,8 @@ class Task(NamedTuple):
     """Class numbers that the loss does not count."""
     class_names: tuple[str, ...] = ()
     """Of the listed classes: the masks' values, or their colours."""
+    output_shape: tuple[int, ...] = ()
+    """Of one sample."""
 
     @classmethod
     def of(cls, outline: OutputSpec, data: Batches, ignored: tuple[int, ...]) -> Task:
@@ -69,6 +71,7 @@ class Task(NamedTuple):
             classes,
             (*ignored, *outline.ignored),
             tuple(data.preprocessing.targets.class_names),
+            output,
         )
 
     @property
@@ -79,6 +82,12 @@ class Task(NamedTuple):
     @property
     def is_segmentation(self) -> bool:
         return self.head is not None and self.has_images
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether each sample is of exactly one class."""
+        is_exclusive = self.head == "softmax" or (self.head == "sigmoid" and self.channels == 1)
+        return is_exclusive and len(self.output_shape) == 1
 
     @property
     def validation_metrics(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
+from tests.support import small
 
 
 @pytest.mark.slow
@@ -19,3 +20,15 @@ def test_ranks_validate_on_every_sample_and_hold_frozen_statistics(sessions):
     assert run.model.state_dict()["0.num_batches_tracked"] == 3
     error = np.square(run.model(x[64:]) - 2 * x[64:]).mean()
     assert run.history["validation/loss"][-1] == pytest.approx(error, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_metrics_and_the_monitor_go_to_a_worker(session):
+    from tests.run.scoring.test_metrics import classifier
+
+    runs = [classifier(monitor="validation/kappa", **on) for on in ({}, {"on": session})]
+    for run in runs:
+        run.fit(steps=20)
+        run.rewind(15)
+    small.assert_same_run(*runs)
+    assert runs[0].best.step == runs[1].best.step

@@ -96,7 +96,8 @@ class CachedRun:
         status, history = self.snapshot()
         step, kept = status.steps_done, self.kept.record
         same_branch = self.kept.status.branch == status.branch
-        is_best = same_branch and kept.best and kept.best.step == best_step(history)
+        best = best_step(history, kept.recipe.monitor)
+        is_best = same_branch and kept.best and kept.best.step == best
         record = replace(
             kept,
             step=step,

@@ -8,6 +8,7 @@ from nbkit.base.outside_values import OutsideValues
 from nbkit.batches.held_out import HeldOut
 from nbkit.run import Run, view_of
 from nbkit.run.control.callbacks import higher_is_better
+from nbkit.run.monitor import Monitor
 from nbkit.run.own_code import probe
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import Scores
@@ -32,7 +33,9 @@ class Criterion:
     def __init__(self, metric: str | None, mode: str | None) -> None:
         self.key = metric
         self.higher_is_better = higher_is_better("loss" if metric is None else metric, mode)
+        self._metric, self._mode = metric, mode
         self._is_chosen = metric is not None or mode is not None
+        self._monitors: set[Monitor] = set()
         self._first: dict[str, object] = {}
         self._differing: set[str] = set()
         """Which of "loss", "crop size" and the task's settings are not the first trial's in all."""
@@ -45,13 +48,17 @@ class Criterion:
         given = recipe.data.constructor_arguments() if has_images else {}
         parts = {"loss": _loss_of(recipe), "crop size": given.get("size")}
         parts |= {name: given.get(name) for name in _OF_THE_TASK}
-        self._first = self._first or parts
+        is_first, self._first = not self._first, self._first or parts
         self._differing = self._differing.union(n for n in parts if parts[n] != self._first[n])
         self._batch_size = max(self._batch_size, recipe.data.batch_size)
 
         keys = set(recipe.validation_keys())
         self._shared_keys = keys if self._shared_keys is None else keys & self._shared_keys
-        self.key = self.key or ("loss" if recipe.validation is None else "validation/loss")
+        self._monitors.add(recipe.monitor)
+        if is_first:
+            self.key = self._metric or ("loss" if recipe.validation is None else recipe.monitor.key)
+            self.higher_is_better = higher_is_better(self.key, self._mode, recipe)
+            self._is_chosen |= recipe.monitor != Monitor()
         own = f"validation/{recipe.task.metric}"
         if not self._is_chosen and "loss" in self._differing and own in self._shared_keys:
             self.key, self.higher_is_better = own, higher_is_better(own, None)
@@ -69,6 +76,11 @@ class Criterion:
 
     def check_comparable(self) -> None:
         """Raise if the default ranking would only tell which trial had the easiest task."""
+        if self._metric is None and len(self._monitors) > 1:
+            raise ValueError(
+                "The trials have different values of monitor=, so none can be called best. Say "
+                "what ranks them with metric=."
+            )
         if not self._is_chosen and (unlike := self._unlike()):
             raise ValueError(
                 f"Each trial's {self.key} is measured with its own {' and '.join(unlike)}, so none "

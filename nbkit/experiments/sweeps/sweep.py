@@ -199,9 +199,10 @@ def sweep(
         on: A cluster or some sessions. Without it, the trials take turns on this machine.
         samples: Draw this many combinations at random.
         seed: Decides which combinations are drawn.
-        metric: The history's key to rank by. By default the validation loss, or else the loss. If
-            the trials' losses differ, it is the held-out PSNR, IoU or accuracy. The score is the
-            key's last value, or for "loss" the mean of the last 20.
+        metric: The history's key to rank by. By default the runs' `monitor`, or else the
+            validation loss, or else the loss. In place of losses that differ, it is the held-out
+            PSNR, IoU or accuracy. The score is the key's last value, or for "loss" the mean of the
+            last 20.
         mode: "min" or "max", if the metric's name does not say which is better.
         halving: How often to stop the worse half. With 2, after a quarter of the steps and again
             after half. All trials reach that step before any is judged, so timing decides nothing.

@@ -70,7 +70,7 @@ class TimelinePanel(Panel):
 
     def _data(self) -> TimelineData:
         status, history = view_of(self._live).snapshot()
-        best = best_step(history) if status.steps_done else None
+        best = best_step(history, view_of(self._live).recipe.monitor) if status.steps_done else None
         end = max(round(horizon(status) * status.steps_per_epoch), 1)
         edits = tuple((edit.step, str(edit)) for edit in status.edits[-200:])
         chosen = None

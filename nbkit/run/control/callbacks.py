@@ -17,6 +17,8 @@ from nbkit.base import checks, files
 from nbkit.optim import Optimizer
 from nbkit.optim.assignment import read_only_copies
 from nbkit.run.engine.engine import Engine
+from nbkit.run.monitor import known_mode
+from nbkit.run.recipe import Recipe
 from nbkit.run.state.edits import EarlyStop, Edit, SetArguments, SetData, SetLoss
 from nbkit.run.state.history import comparable
 from nbkit.run.state.journal import Journal
@@ -25,6 +27,8 @@ from nbkit.run.state.logged_images import LoggedImage, checked_pixels, with_imag
 if TYPE_CHECKING:
     from nbkit.run.io.event_files import EventFiles
 
+MONITORED = "monitor"
+"""Stands for the key that a run monitors."""
 _RISING = re.compile(
     r"(psnr|ssim|accuracy|(?<![a-z])(m?iou|acc|dice|f1|auc|precision|recall|r2))([_ ]?score)?$",
     re.IGNORECASE,
@@ -255,9 +259,13 @@ def every(n: int, function: Callable[[Moment], object]) -> Callback:
     return Callback(function, checks.integer("every: n", n, at_least=1))
 
 
-def higher_is_better(metric: str, mode: str | None) -> bool:
+def higher_is_better(metric: str, mode: str | None, recipe: Recipe | None = None) -> bool:
+    """Go by `mode`, or else by what the recipe knows of the metric, or else by its name."""
     if not isinstance(metric, str):
         raise TypeError(f"metric must be a key such as 'validation/loss', but got {metric!r}.")
+    if mode is None and recipe is not None:
+        is_monitored = metric == recipe.monitor.key
+        mode = recipe.monitor.mode if is_monitored else known_mode(metric, recipe.metrics)
     if mode is None:
         return _RISING.search(metric) is not None and "loss" not in metric.lower()
     return checks.choice("mode", mode, ["min", "max"]) == "max"
@@ -267,25 +275,29 @@ def higher_is_better(metric: str, mode: str | None) -> bool:
 class _Plateau:
     """Detects a plateau from the history alone, so that rewinding and loading cannot confuse it."""
 
-    metric: str
+    metric: str | None
+    """None for the one that the run monitors."""
     patience: int
     threshold: float
-    higher_is_better: bool
+    mode: str | None
 
     @classmethod
-    def checked(cls, metric: str, patience: int, threshold: float, mode: str | None) -> _Plateau:
+    def checked(cls, metric: Any, patience: int, threshold: float, mode: str | None) -> _Plateau:
+        higher_is_better("loss" if metric is None else metric, mode)
         return cls(
             metric,
             checks.integer("patience", patience, at_least=1),
             checks.number("threshold", threshold, at_least=0, below=1),
-            higher_is_better(metric, mode),
+            mode,
         )
 
     def reached(self, moment: Moment, since: int) -> bool:
         """Return whether the last `patience` validations, all after `since`, brought no gain."""
-        steps, values = comparable(moment.history, self.metric)
+        recipe = moment._live.journal.recipe
+        metric = self.metric or recipe.monitor.key
+        steps, values = comparable(moment.history, metric)
         regular = steps % moment.validate_every == 0
-        values = values[regular] * (-1 if self.higher_is_better else 1)
+        values = values[regular] * (-1 if higher_is_better(metric, self.mode, recipe) else 1)
         if len(values) <= self.patience or steps[regular][-self.patience] <= since:
             return False
         if np.isnan(values[: -self.patience]).all():  # The score cannot be given.
@@ -295,7 +307,7 @@ class _Plateau:
 
 
 def reduce_on_plateau(
-    metric: str = "validation/loss",
+    metric: str | None = None,
     *,
     factor: float = 0.5,
     patience: int = 5,
@@ -305,7 +317,7 @@ def reduce_on_plateau(
     """Return a callback that lowers the learning rate when a metric stops improving.
 
     Args:
-        metric: A key that validation adds to the history.
+        metric: A key that validation adds to the history. By default the run's `monitor`.
         factor: What every group's `rate_scale` is multiplied by.
         patience: How many validations in a row must bring no gain.
         threshold: A gain beats the best value so far by this share of it.
@@ -324,11 +336,11 @@ def reduce_on_plateau(
             for group, optimizer in moment.optimizers.items():
                 moment.set(group, rate_scale=optimizer.rate_scale * factor)
 
-    return Callback(reduce, None, metric)
+    return Callback(reduce, None, metric or MONITORED)
 
 
 def early_stopping(
-    metric: str = "validation/loss",
+    metric: str | None = None,
     *,
     patience: int = 10,
     threshold: float = 1e-3,
@@ -337,7 +349,7 @@ def early_stopping(
     """Return a callback that ends training when a metric stops improving.
 
     Args:
-        metric: A key that validation adds to the history.
+        metric: A key that validation adds to the history. By default the run's `monitor`.
         patience: How many validations in a row must bring no gain.
         threshold: A gain beats the best value so far by this share of it.
         mode: "min" or "max". By default "max" for such names as PSNR, SSIM, accuracy and Dice.
@@ -356,10 +368,11 @@ def early_stopping(
         if plateau.reached(moment, max(stops, default=-1)):
             moment.stop()
 
-    return Callback(stop, None, metric)
+    return Callback(stop, None, metric or MONITORED)
 
 
-def checked_callbacks(given: Any, validation_keys: list[str]) -> tuple[Callback, ...]:
+def checked_callbacks(given: Any, recipe: Recipe) -> tuple[Callback, ...]:
+    validation_keys = recipe.validation_keys()
     listed = [given] if isinstance(given, Callback) or callable(given) else given
     callbacks = checks.sequence("callbacks", listed, "[nk.every(100, function)]")
     for callback in callbacks:
@@ -367,14 +380,13 @@ def checked_callbacks(given: Any, validation_keys: list[str]) -> tuple[Callback,
             raise TypeError(
                 f"callbacks holds {callback!r}. Wrap a function as nk.every(n, function)."
             )
-        if callback.needs is not None:
-            if not validation_keys:
-                raise ValueError(
-                    f"A callback watches {callback.needs!r}: give the run validation=."
-                )
-            if callback.needs not in validation_keys:
-                raise ValueError(
-                    f"A callback watches {callback.needs!r}, which this run never logs. Choose "
-                    f"from {', '.join(map(repr, validation_keys))}, or add it with metrics=."
-                )
+        if (key := recipe.monitor.key if callback.needs == MONITORED else callback.needs) is None:
+            continue
+        if not validation_keys:
+            raise ValueError(f"A callback watches {key!r}: give the run validation=.")
+        if key not in validation_keys:
+            raise ValueError(
+                f"A callback watches {key!r}, which this run never logs. Choose from "
+                f"{', '.join(map(repr, validation_keys))}, or add it with metrics=."
+            )
     return callbacks

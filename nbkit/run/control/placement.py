@@ -36,7 +36,7 @@ class RunSpec:
             raise TypeError(f"name must be text, but got {spec.name!r}.")
         if spec.directory is not None:
             spec.directory = files.as_path("directory", spec.directory).resolve()
-        spec.callbacks = checked_callbacks(spec.callbacks, spec.recipe.validation_keys())
+        spec.callbacks = checked_callbacks(spec.callbacks, spec.recipe)
         return spec
 
 

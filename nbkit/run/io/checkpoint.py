@@ -50,6 +50,7 @@ class Checkpoint:
             "groups": description.as_json({key: vars(g) for key, g in state.groups.items()}),
             "history": list(record.history),
             "images": [image[:2] for image in images],
+            "metrics": {name: m for name, m in recipe.metrics.items() if isinstance(m, str)},
             "best": best and {"step": best.step, "metrics": best.metrics},
         }
         parts = {

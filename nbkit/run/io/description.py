@@ -10,6 +10,7 @@ from nbkit.base import code
 from nbkit.base.arguments import to_json, types_in
 from nbkit.batches import Batches, manifest
 from nbkit.nn import attributes
+from nbkit.run.monitor import Monitor
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.edits import Edit
 
@@ -48,6 +49,7 @@ def of_recipe(recipe: Recipe) -> Json:
         "seed": recipe.seed,
         "validate_every": recipe.validate_every,
         "validation_samples": recipe.validation_samples,
+        "monitor": None if recipe.monitor == Monitor() else list(recipe.monitor),
         "ema": recipe.ema,
         "precision": recipe.precision,
     }

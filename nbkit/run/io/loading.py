@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from nbkit.optim.multi import as_multi
 from nbkit.run.engine.state import Group, State
 from nbkit.run.io import description, migration, sameness, storage
 from nbkit.run.io.checkpoint import Checkpoint
+from nbkit.run.monitor import Monitor
 from nbkit.run.own_code import probe
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import Scores
@@ -48,7 +50,7 @@ def load_model(
     Args:
         path: A file from `Run.save`, or a run's autosave directory.
         types: Your own module and layer classes, if the model has any.
-        best: Take the weights with the lowest validation loss instead of the last.
+        best: Take the weights of `Run.best` instead of the last.
         model: For a run of a PyTorch module, one that is made in the same way. The result is then
             a copy of that module.
 
@@ -107,9 +109,17 @@ def load_record(
     if recipe.validation is not None and stored.data("validation") is not None:
         sameness.check_data(stored, "validation", recipe.validation)
     samples = None if recipe.validation is None else saved["validation_samples"]
+    if recipe.validation is not None and isinstance(metrics or {}, Mapping):
+        metrics = stored.document["metrics"] | dict(metrics or {})
     recipe = recipe.with_options(
         saved["validate_every"], samples, metrics, saved["ema"], saved["precision"]
     )
+    recipe = replace(recipe, monitor=Monitor(*saved["monitor"] or ()))
+    if recipe.validation is not None and recipe.monitor.key not in recipe.validation_keys():
+        checks.warn(
+            f"{stored.path.name} chooses its best step by {recipe.monitor.key}. Pass that metric "
+            "again, as Run.load(path, metrics=...). Until then run.best stays as it is."
+        )
     sameness.check_loaded(stored, recipe, own)
     return record_of(stored, recipe, own)
 

@@ -32,8 +32,10 @@ def upgrade(document: Json, tensors: Tensors, version: int) -> None:
     # Whatever the format, a file may be from before these were stored.
     for key, default in ("attributes", []), ("ema", None), ("validation_samples", None):
         document["recipe"].setdefault(key, default)
+    document["recipe"].setdefault("monitor", None)
     document.setdefault("probe", None)
     document.setdefault("images", [])
+    document.setdefault("metrics", {})
 
 
 def _from_format_1(document: Json, tensors: Tensors) -> None:

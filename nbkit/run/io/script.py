@@ -30,6 +30,7 @@ from nbkit.run.io.expressions import (
     class_name,
     wrapped,
 )
+from nbkit.run.monitor import Monitor
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.record import Record
@@ -118,9 +119,18 @@ def _run(recipe: Recipe, device: str, arrays: dict[str, np.ndarray]) -> list[str
         given = _images(held_out.images, "validation", arrays) if type(held_out) is Crops else None
         lines.append(f"validation = {given or _data(held_out, 'validation', arrays)}")
         options += ["validation=validation", f"validate_every={recipe.validate_every!r}"]
-        options += [f"validation_samples={recipe.validation_samples!r}"]
+        options += [f"validation_samples={recipe.validation_samples!r}", *_scores(recipe)]
     options = [option for option in options if option not in _DEFAULTS]
     return [*lines, "", call("run = nk.Run", ["model", "data", "optimizer", *options])]
+
+
+def _scores(recipe: Recipe) -> list[str]:
+    """Return the arguments for the built-in metrics, and for a monitor that needs no others."""
+    named = {name: metric for name, metric in recipe.metrics.items() if isinstance(metric, str)}
+    name = recipe.monitor.key.removeprefix("validation/")
+    is_kept = name in named or name not in recipe.metric_names
+    is_kept &= recipe.monitor != Monitor() and recipe.monitor.key in recipe.validation_keys()
+    return [f"metrics={named!r}"] * bool(named) + [f"monitor={tuple(recipe.monitor)!r}"] * is_kept
 
 
 def _training(record: Record) -> list[str]:

@@ -49,11 +49,8 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
     with device.active():
         predictor, task = new_predictor(model, device), recipe.task
         least = model.image_encoding.least_noise
-        triples = (
-            (x, damped(x, task.predictions(predictor.image(x)), least), y)
-            for x, y in source.whole_pairs()
-        )
-        scores = metrics.score(triples, task, recipe.metrics)
+        triples = ((x, damped(x, predictor.image(x), least), y) for x, y in source.whole_pairs())
+        scores = metrics.score(triples, task, recipe.metric_totals())
         if not task.has_truth:
             every = np.s_[:: self_supervision.STRIDE, :: self_supervision.STRIDE]
             pairs = ((np.ascontiguousarray(x[every]), y[every]) for x, y in source.whole_pairs())

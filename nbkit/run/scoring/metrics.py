@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from nbkit.nn.losses import SSIM
 from nbkit.run.scores import Scores
 from nbkit.run.scoring.overlap import Overlap
 from nbkit.run.task import Task
+from nbkit.run.user_metrics import MetricTotals
 
 MOST_PSNR = 100.0
 """The PSNR of identical images, so that one such pair does not make a mean infinite."""
@@ -100,22 +100,12 @@ def accuracy(output: np.ndarray, target: np.ndarray, task: Task) -> float:
     return float((found == true)[counted].mean()) if counted.any() else math.nan
 
 
-def measure(
-    name: str, function: Callable[..., Any], output: np.ndarray, target: np.ndarray
-) -> float:
-    """Call a user's metric, with copies so that it cannot spoil the next measurement."""
-    value = function(output.copy(), target.copy())
-    if np.size(value) != 1 or np.asarray(value).dtype.kind not in "buif":
-        raise TypeError(f"The metric {name!r} must return one number, but returned {value!r}.")
-    return float(np.asarray(value).item())
-
-
 def score(
     triples: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
     task: Task,
-    own: Mapping[str, Callable[..., Any]],
+    own: MetricTotals,
 ) -> Scores:
-    """Return each score's mean over (input, prediction, target) triples.
+    """Return each score's mean over (input, the model's own output, target) triples.
 
     IoU and Dice are of all their pixels together, as a small class may be in few images.
     """
@@ -127,6 +117,8 @@ def score(
             )
         if np.isnan(target).all():
             continue
+        own.add(output[None], target[None])
+        output = task.predictions(output)
         if task.head is not None:
             values["accuracy"].append(accuracy(output, target, task))
         if task.is_segmentation:
@@ -142,11 +134,9 @@ def score(
             removed = (x - output)[~np.isnan(target)].clip(-1, 1)  # Or hot pixels would decide.
             values["removed"].append(float(removed.std(dtype=np.float64)))
             values["brightness_shift"].append(-float(removed.mean(dtype=np.float64)))
-        for name, function in own.items():
-            values[name].append(measure(name, function, output, target))
     if not values and task.metric:
         raise ValueError("No pixel of these images is labelled, so there is nothing to score.")
     for name in values.keys() & {"accuracy", "ssim", "baseline_ssim"}:
         values[name] = [score for score in values[name] if not math.isnan(score)] or [math.nan]
-    means = {name: float(np.mean(series)) for name, series in values.items()}
+    means = {name: float(np.mean(series)) for name, series in values.items()} | own.scores()
     return Scores(means if overlap is None else overlap.scores(task) | means)

@@ -38,7 +38,7 @@ class _Totals:
     """Adds up batches. An image's PSNR is of all its windows, which may be in several batches."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._task, self._own = recipe, recipe.task, recipe.metrics
+        self._recipe, self._task, self._own = recipe, recipe.task, recipe.metric_totals()
         self._sums = defaultdict[str, np.ndarray](lambda: np.zeros(2))
         self._overlap: Overlap | None = None
         self._has_windows = (recipe.validation or recipe.data).image_set is not None
@@ -53,6 +53,7 @@ class _Totals:
 
     def add(self, batch: HeldOutBatch, scored: Scored) -> None:
         (x, y, _), task = batch, self._task
+        self._own.add(scored.output, y)
         outputs, counted = task.predictions(scored.output), ~np.isnan(y)
         if task.head:
             found, true, counted = task.classes_of(outputs, y)
@@ -65,9 +66,6 @@ class _Totals:
             self._sums["errors"] += metrics.squared_errors(x, outputs, y)
         elif "psnr" in task.validation_metrics:
             self._add_images(batch, outputs)
-        for output, target in zip(outputs, y, strict=True) if self._own else ():
-            for name, function in () if np.isnan(target).all() else self._own.items():
-                self._add(f"own/{name}", metrics.measure(name, function, output, target))
 
     def _add_loss(self, batch: HeldOutBatch, scored: Scored, shares: np.ndarray) -> None:
         """`shares` has, for each row, the share of its targets that count."""
@@ -139,7 +137,7 @@ class _Totals:
         if "relative_error" in scores and not math.isnan(scores["loss"]):
             after, before = self._sums["errors"].tolist()
             scores["relative_error"] = after / before if before else 1.0
-        scores.update((name, self._mean(f"own/{name}")) for name in self._own)
+        scores.update(self._own.scores())
         return scores
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import checks, files
+from nbkit.run.monitor import Monitor
 from nbkit.run.scores import Scores
 from nbkit.run.state.logged_images import LoggedImages, up_to
 
@@ -172,12 +173,15 @@ def comparable(history: History, key: str) -> tuple[np.ndarray, np.ndarray]:
     return steps[shares == shares[-1]], values[shares == shares[-1]]
 
 
-def best_step(history: History) -> int | None:
-    """Return the step with the lowest validation loss, of those that compare with the last."""
-    if "validation/loss" not in history:
+def best_step(history: History, monitor: Monitor) -> int | None:
+    """Return the step with the best monitored score, of those that compare with the last."""
+    if monitor.key not in history:
         return None
-    steps, losses = comparable(history, "validation/loss")
-    return int(steps[np.nanargmin(losses)]) if np.isfinite(losses).any() else None
+    steps, values = comparable(history, monitor.key)
+    losses = history["validation/loss"][history.steps("validation/loss").searchsorted(steps)]
+    ranks = map(monitor.rank_of, values.tolist(), losses.tolist())
+    judged = [(rank, step) for rank, step in zip(ranks, steps.tolist(), strict=True) if rank]
+    return min(judged)[1] if judged else None
 
 
 def validation_at(history: History, step: int) -> Scores:

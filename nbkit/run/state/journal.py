@@ -90,7 +90,7 @@ class Journal:
     def validated(self, metrics: Mapping[str, float], engine: Engine) -> None:
         for name, value in metrics.items():
             self.log.add(f"validation/{name}", self.step, value)
-        if metrics["loss"] < (self.best.metrics["loss"] if self.best else float("inf")):
+        if self.recipe.monitor.is_better(metrics, self.best.metrics if self.best else None):
             self.best = Best(
                 self.step, Scores(metrics), engine.get_weights(averaged=True), self.recipe
             )

@@ -56,7 +56,8 @@ class Recomputation:
 
     def reach(self, record: Record) -> Record:
         """Put the engine in the record's state. Return the record with snapshots from the way."""
-        if record.best is None and (step := best_step(record.history)) is not None:
+        step = None if record.best else best_step(record.history, record.recipe.monitor)
+        if step is not None:
             passed = self._run(record.at(step))
             metrics = validation_at(record.history, step)
             best = Best(step, metrics, self._engine.get_weights(averaged=True), record.recipe)

@@ -24,7 +24,7 @@ Amount = tuple[int | None, int | None]
 
 @dataclass(frozen=True, repr=False)
 class Best:
-    """The validated step with the lowest loss."""
+    """The validated step with the best score, by default the lowest loss."""
 
     step: int
     metrics: Mapping[str, float]
