@@ -1,14 +1,19 @@
 """Keeps a denoiser for all levels from changing an image whose noise is below its reach.
 
 Such a model takes a photo's own fine grain for faint noise. The noise is estimated in small blocks,
-from the second difference down and across (Immerkær, 1996). Noise raises it in all the blocks, and
-texture and edges only in some. Noise that is only in some too, as that of counted photons is in the
-bright parts, is told from texture by being white. interop/export/noise_level.py repeats this for
-exported models.
+from the second difference down and across (Immerkær, 1996). The model takes effect in two cases:
+
+- Nearly all blocks are noisy. Texture all over looks so too, but noise is as strong in one block as
+  in the next, or else shows by itself in smooth blocks, and texture does neither.
+- Some blocks are very noisy, as with counted photons in the bright parts, and that noise is white.
+
+The least eigenvalue of the patches' covariance would not do: for clean grass it is that of noise
+of 9/255. interop/export/noise_level.py repeats all this for exported models.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -18,6 +23,14 @@ THRESHOLD = 1.2 * 6 * math.sqrt(2 / math.pi)
 """The mean size of the difference for Gaussian noise of 1.2 times the least noise."""
 NONE, ALL = 0.7, 0.95
 """Between these shares of noisy blocks, the model's change grows from none to all of it."""
+UNEVEN, EVEN = 0.23, 0.19
+"""The blocks' mean deviation from their mean level, as a share of it. Noise alone gives 0.13."""
+SMOOTH = 2.4
+"""In a smooth block the second difference is over so many times the first between every second
+pixel. Noise alone gives 3."""
+SMOOTH_SHARES = 0.05, 0.1
+"""Between these shares of smooth noisy blocks, they count from not at all to in full. One is taken
+for granted, as a very small image may have none by chance."""
 FLAT = 1e-3
 """Below this share of the threshold a pixel is in a flat or clipped area, which tells nothing."""
 LEAST_AREA = 0.02
@@ -39,8 +52,19 @@ def _block_sums(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _differences(x: np.ndarray, order: int) -> np.ndarray:
-    return np.abs(np.diff(np.diff(x, order, axis=0), order, axis=1))
+def _differences(x: np.ndarray, order: int, lag: int = 1) -> np.ndarray:
+    for _ in range(order):
+        x = x[lag:] - x[:-lag]
+    for _ in range(order):
+        x = x[:, lag:] - x[:, :-lag]
+    return np.abs(x)
+
+
+def _blocks(x: np.ndarray, level: Any) -> list[np.ndarray]:
+    """Return each block's count of pixels, and its sums of second, first and wide differences."""
+    seconds = _differences(x, 2)
+    parts = seconds > FLAT * level, seconds, _differences(x[1:, 1:], 1), _differences(x, 1, lag=2)
+    return list(map(_block_sums, parts))
 
 
 def _ramp(values: np.ndarray, at_zero: float, at_one: float) -> np.ndarray:
@@ -49,21 +73,23 @@ def _ramp(values: np.ndarray, at_zero: float, at_one: float) -> np.ndarray:
 
 def _effect(x: np.ndarray, level: Any) -> np.ndarray:
     """Return how much of the model's change each channel gets, from 0 to 1."""
-    totals = np.zeros((5, x.shape[2]))
-    for top in range(0, len(x), BAND):
-        band = x[top : top + BAND + 2]
-        differences = _differences(band, 2)
-        seconds, firsts = _block_sums(differences), _block_sums(_differences(band[1:, 1:], 1))
-        counts = _block_sums(differences > FLAT * level)
-        is_noisy, is_strong = seconds > level * counts, seconds > STRONG * level * counts
-        in_strong = (each * is_strong for each in (counts, seconds, firsts))
-        totals += [part.sum(axis=(0, 1)) for part in (counts, counts * is_noisy, *in_strong)]
-    counted, noisy, strong, second, first = totals
-    counted = np.maximum(counted, LEAST_AREA * x.shape[0] * x.shape[1])
-    ratio = second / np.maximum(first, FLAT * level)
+    bands = [_blocks(x[top : top + BAND + 2], level) for top in range(0, len(x), BAND)]
+    counts, seconds, firsts, wides = map(np.concatenate, zip(*bands, strict=True))
+    total = functools.partial(np.sum, axis=(0, 1), dtype=np.float64)
+    counted = np.maximum(total(counts), LEAST_AREA * x.shape[0] * x.shape[1])
+
+    noisy = counts * (seconds > level * counts)
+    mean = total(seconds) / counted
+    deviation = total(np.abs(seconds - mean * counts)) / counted / np.maximum(mean, FLAT * level)
+    smooth = (total(noisy * (seconds > SMOOTH * wides)) + BLOCK**2) / counted
+    is_no_texture = np.maximum(_ramp(deviation, UNEVEN, EVEN), _ramp(smooth, *SMOOTH_SHARES))
+    all_over = _ramp(total(noisy) / counted, NONE, ALL) * is_no_texture
+
+    is_strong = seconds > STRONG * level * counts
+    ratio = total(seconds * is_strong) / np.maximum(total(firsts * is_strong), FLAT * level)
     whiteness = np.minimum(_ramp(ratio, WHITE[0], WHITE[1]), _ramp(ratio, WHITE[3], WHITE[2]))
-    in_parts = whiteness * _ramp(strong / counted, *STRONG_SHARES)
-    return np.maximum(_ramp(noisy / counted, NONE, ALL), in_parts).astype(np.float32)
+    in_parts = whiteness * _ramp(total(counts * is_strong) / counted, *STRONG_SHARES)
+    return np.maximum(all_over, in_parts).astype(np.float32)
 
 
 def damped(x: np.ndarray, output: np.ndarray, least_noise: Any) -> np.ndarray:

@@ -53,6 +53,27 @@ def test_fine_detail_on_half_of_a_clean_image_is_no_noise(kind):
     np.testing.assert_array_equal(blurring(**BLIND).predict(image), image)
 
 
+def sample(name, counts):
+    images = nk.sample_images("L")
+    image = images[images.names.index(name)]
+    return np.float32(image + np.random.default_rng(0).normal(0, counts / 255, image.shape))
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"), [("grass.png", 0), ("grass.png", 3), ("gravel.png", 1)]
+)
+def test_a_nearly_clean_image_that_is_texture_all_over_is_left_alone(name, counts):
+    image = sample(name, counts)
+    np.testing.assert_array_equal(blurring(**BLIND).predict(image), image)
+
+
+@pytest.mark.parametrize(("name", "counts"), [("gravel.png", 5), ("grass.png", 15)])
+def test_noise_on_texture_all_over_is_removed_also_if_it_is_clipped(name, counts):
+    run, image = blurring(**BLIND), sample(name, counts)
+    for each in image, image.clip(0.1, 0.7), image[:16, :16]:
+        assert effect(run, each) > 0.95
+
+
 def test_noise_that_is_only_in_the_bright_parts_is_removed_also_by_an_export():
     light = ndimage.gaussian_filter(np.where(CLEAN > 0.7, 0.7, 0.002), 2)
     run, image = blurring(**BLIND), np.float32(np.random.default_rng(0).poisson(light * 200) / 200)
@@ -62,7 +83,7 @@ def test_noise_that_is_only_in_the_bright_parts_is_removed_also_by_an_export():
     np.testing.assert_allclose(result.detach()[0, 0], run.model(image)[..., 0], atol=1e-5)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parametrize("rows", [1, 2, 3, 9])
 def test_a_narrow_image_is_judged_alike_by_predict_and_an_export(rows):
     run, image = blurring(**BLIND), noisy(20)[:rows]
     run.model.to_onnx("model.onnx")
@@ -81,7 +102,9 @@ def test_each_slice_is_judged_in_the_units_of_training():
 
 
 def test_exports_judge_each_image_as_predict_does():
-    run, batch = blurring(**BLIND), np.stack([noisy(counts) for counts in (1, 5.1, 20)])
+    grass = [sample("grass.png", counts)[200:296, :80] for counts in (0, 3, 5, 7, 10)]
+    run, batch = blurring(**BLIND), np.stack([noisy(counts) for counts in (1, 5.1, 20)] + grass)
+    assert any(0.1 < effect(run, image) < 0.9 for image in grass)
     run.model.to_onnx("model.onnx")
     expected = np.stack([run.predict(image) for image in batch]).transpose(0, 3, 1, 2)
     x = batch.transpose(0, 3, 1, 2)
