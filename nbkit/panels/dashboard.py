@@ -13,6 +13,7 @@ from nbkit.experiments import forks
 from nbkit.panels.inspecting.compare import ComparePanel, labelled
 from nbkit.panels.inspecting.latent import LatentPanel
 from nbkit.panels.inspecting.layers import LayerPanel
+from nbkit.panels.inspecting.logged import ImagesPanel
 from nbkit.panels.inspecting.loss import LossPanel
 from nbkit.panels.inspecting.reconstruction import ReconstructionPanel
 from nbkit.panels.inspecting.samples import SamplesPanel
@@ -26,11 +27,13 @@ from nbkit.plots.rendering.drawing import figure_box, still
 from nbkit.plots.rendering.sheet import Box
 from nbkit.run import Run, runs, view_of
 from nbkit.run.run import branch_of
+from nbkit.run.state.history import images_in
 
 COLUMN = 465
 """A guess at a column's width, until the browser says."""
 MOST_COMPARED = 11
 TAB_HEIGHT = 208
+TABS = "Images", "Loader", "Samples", "Layers", "Latent", "Branches"
 
 
 class Dashboard(View):
@@ -51,11 +54,10 @@ class Dashboard(View):
         self.layout.max_width = "1300px"
         self._family, self._root, self._saved = [run], run, forks.saved_forks(run)
         self._views: list[View] = []
-        self.tabs = widgets.ToggleButtons(
-            options=["Loader", "Samples", "Layers", "Latent", "Branches"]
-        )
+        self.tabs = widgets.ToggleButtons(options=self._tabs_that_apply())
+        self._is_tab_chosen = False
         self.tabs.add_class("nbkit-tabs")
-        self.tabs.observe(lambda _: self._show_tab(), "value")
+        self.tabs.observe(self._choose_tab, "value")
         self.steering = widgets.Dropdown(description="steering", layout={"flex": "1 1 150px"})
         self.steering.layout.width = "150px"
         self.steering.observe(self._steer, "value")
@@ -75,6 +77,7 @@ class Dashboard(View):
         self.timeline = self._keep(TimelinePanel(run, self._fork, self._acted), 620)
         self.toolbar = self._keep(Toolbar(run, self._watched, self._acted, self._label))
         self._makers: dict[str, Callable[[], Panel]] = {
+            "Images": lambda: ImagesPanel(run, TAB_HEIGHT),
             "Loader": lambda: LoaderPanel(run, height=TAB_HEIGHT),
             "Samples": lambda: SamplesPanel(run),
             "Layers": lambda: LayerPanel(run, height=TAB_HEIGHT),
@@ -106,10 +109,38 @@ class Dashboard(View):
                 self._tab.children += (panel,)
             return self._made[tab]
 
+    def _tabs_that_apply(self) -> tuple[str, ...]:
+        view = view_of(self._live)
+        model = view.recipe.model
+        model = getattr(model, "module", model) if not view.recipe.has_graph else model
+        applies = {
+            "Images": bool(images_in(view.snapshot()[1])),
+            "Latent": all(callable(getattr(model, name, None)) for name in ("encode", "decode")),
+        }
+        return tuple(tab for tab in TABS if applies.get(tab, True))
+
+    def _add_images_tab(self) -> None:
+        """Add that tab once there are images, and open it unless another has been chosen."""
+        if "Images" not in self.tabs.options and "Images" in (tabs := self._tabs_that_apply()):
+            chosen = self.tabs.value if self._is_tab_chosen else "Images"
+            self.tabs.unobserve(self._choose_tab, "value")
+            self.tabs.options, self.tabs.value = tabs, chosen
+            self.tabs.observe(self._choose_tab, "value")
+            self._show_tab()
+
+    def _choose_tab(self, event: Any) -> None:
+        self._is_tab_chosen = True
+        self._show_tab()
+
     def _show_tab(self) -> None:
         chosen = self._panel(self.tabs.value)
         for panel in self._made.values():
             panel._set_visible(panel is chosen)
+
+    @property
+    def images(self) -> ImagesPanel:
+        """The panel of the images that callbacks have logged."""
+        return self._panel("Images")
 
     @property
     def loader(self) -> LoaderPanel:
@@ -158,12 +189,14 @@ class Dashboard(View):
             tuple(map(id, self._relatives())),
             id(self.run),
             self.run and view_of(self.run).status.abandoned,
+            self.run and bool(images_in(self.run.history)),
         )
 
     def _is_due(self) -> bool:
         return self._is_open and super()._is_due()
 
     def _update(self) -> None:
+        self._add_images_tab()
         choices = labelled(self._relatives())
         self.steering.unobserve(self._steer, "value")
         self.steering.options = [*choices, *self._unopened()]
