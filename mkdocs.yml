@@ -67,6 +67,7 @@ nav:
       - Experiments:
           - guides/dashboard.md
           - guides/steering.md
+          - guides/logging.md
           - guides/rewinding.md
           - guides/saving.md
           - guides/sweeps.md

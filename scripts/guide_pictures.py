@@ -121,6 +121,7 @@ DRAWINGS = {
     "guides/images": images,
     "guides/dashboard": panel("layers.png", 2.8, width=5.5),
     "guides/steering": panel("steering.png", 4.2),
+    "guides/logging": panel("logging.png", 4.8),
     "guides/rewinding": panel("rewinding.png", 3),
     "guides/saving": panel("saving.png", 2.4),
     "guides/sweeps": sweeps,

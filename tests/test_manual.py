@@ -13,7 +13,7 @@ from skimage.metrics import peak_signal_noise_ratio as psnr
 import nbkit as nk
 from nbkit import cli
 from nbkit.panels.refresher import refresher
-from tests.support import manual
+from tests.support import events, manual
 from tests.support.processes import page
 from tests.test_public_names import public
 
@@ -163,6 +163,14 @@ def test_steering():
     unchanged = {key for key, value in weights(tuned).items() if value == weights(run)[key]}
     assert unchanged == {key for key in weights(run) if key.startswith("encoder")}
     assert [edit.step for edit in names["steered"].edits][:2] == [25, 50]
+
+
+def test_logging():
+    names = guide("logging")
+    errors = [np.square(x - names["clean"]).mean() for x in (names["noisy"], names["batch"])]
+    assert (names["step"], names["shown"][0].tabs.value) == (400, "Images")
+    assert errors[1] < errors[0] / 3
+    events.assert_has_history("logs", names["run"])
 
 
 def test_rewinding():
