@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     ANCHORS = 11
     EXPOSURE = 12
     PROBE = 13
+    COLLATE = 20
 
 
 class _Sources(threading.local):

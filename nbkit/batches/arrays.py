@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,16 +11,20 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.backend.windows import to_float
-from nbkit.base import checks
+from nbkit.base import checks, random
 from nbkit.batches.batches import FIXED_SEED, Batches
-from nbkit.batches.preprocessing import Preprocessing, Transform
+from nbkit.batches.layout import BatchArrays, Field, Form, Layout, Path, leaves, mapped, written
+from nbkit.batches.preprocessing import DryRun, Preprocessing, Transform
 from nbkit.batches.rows import Rows
+from nbkit.batches.stage_timer import stage
 from nbkit.images.pixels import full_scale, looks_channels_first, stored_exactly
 from nbkit.images.units import normalization
 from nbkit.images.units.statistics import ValueSample, mask_peak, spread
 from nbkit.images.units.units import UNIT, VERSION, Units
 
 FITTED_SAMPLES = 64
+FEW_CLASSES = 32
+"""An 8- or 16-bit image with no larger value is likelier to hold class numbers."""
 
 
 class Arrays(Rows):
@@ -33,8 +37,10 @@ class Arrays(Rows):
 
     Args:
         x: The inputs: (samples, height, width, channels), the same without channels, or vectors.
-        y: The targets, one for each input. By default, the inputs. A NaN counts in no loss. One
-            integer for each sample is a class number.
+            Or a tuple or dict of arrays with a row for each sample, which may be nested. Of those,
+            only uint8 and uint16 images are scaled, and the rest arrive as they are.
+        y: The targets, one for each input. A NaN counts in no loss. One integer for each sample is
+            a class number. By default they are the inputs, and a tuple or dict is the whole batch.
         batch_size: The number of samples in a batch.
         shuffle: Take the samples in a new order in each pass.
         normalize: What is mapped to 0..1, as for `Crops`.
@@ -44,10 +50,15 @@ class Arrays(Rows):
         >>> x = np.zeros((100, 28, 28), np.uint8)
         >>> nk.Arrays(x, batch_size=10).batch(0)[0].shape
         (10, 28, 28, 1)
+        >>> data = nk.Arrays({"image": x, "label": np.arange(100)}, batch_size=3, shuffle=False)
+        >>> data.batch(1)["label"]
+        array([3, 4, 5])
     """
 
     _name = "Arrays"
     _fixed_settings = frozenset({"x", "y", "normalize", "transform"})
+    _own_layout: Layout | None = None
+    """That of tuples and dicts, before a run has chosen how they are stored."""
 
     def __init__(
         self,
@@ -61,31 +72,32 @@ class Arrays(Rows):
         **unknown: Any,
     ) -> None:
         checks.no_other_arguments(Arrays.__init__, unknown)
-        self.x = _samples("Arrays: x", x)
-        self.y = self.x if y is None else _samples("Arrays: y", y, may_have_gaps=True)
-        if len(self.x) != len(self.y):
-            raise ValueError(
-                f"Arrays: x has {len(self.x)} samples but y has {len(self.y)}. They must match."
-            )
+        self._is_plain = not isinstance(x, tuple | Mapping)
+        self.x: Any = _samples("Arrays: x", x) if self._is_plain else _structured_samples(x)
+        self.y: Any = self.x if self._is_plain else None
+        if y is not None:
+            self.y = _samples("Arrays: y", y, may_have_gaps=True)
+        named = leaves({"x": self.x} if self.y is None else {"x": self.x, "y": self.y})
+        columns = {written(path[0], path[1:]): array for path, array in named.items()}
+        self._columns = list(columns.values())
+        _check_lengths(columns)
         if not isinstance(normalize, Preprocessing):
-            for name, array in {"x": self.x, "y": self.y}.items():
-                if looks_channels_first(array.shape[1:]):
-                    checks.warn(
-                        f"Arrays: {name} has the shape {array.shape}, which is read as "
-                        f"{array.shape[3]} channels. If it is in PyTorch's order, NCHW, move the "
-                        f"channels to the end: {name}.transpose(0, 2, 3, 1)."
-                    )
-                    break
-        super().__init__(len(self.x), batch_size, "Arrays: batch_size")
+            _warn_of_channels_first(columns)
+            if normalize is not None and not self._is_plain:
+                raise ValueError(
+                    "Arrays: normalize is for an x that is one array. Scale the arrays of a tuple "
+                    "or dict beforehand, or in a transform."
+                )
+        super().__init__(len(self._columns[0]), batch_size, "Arrays: batch_size")
         self.shuffle = checks.flag("Arrays: shuffle", shuffle)
-        self.has_targets = self.y is not self.x
+        self.has_targets = self.y is not self.x and self.y is not None
         if self.has_targets and self.y.dtype.kind == "f":
             self._has_gaps = isinstance(self.y, np.memmap) or bool(np.isnan(self.y.min()))
         if isinstance(normalize, Preprocessing):  # That of the training data.
             self._set_preprocessing(*normalize.units, transform)
         else:
             for_x, for_y = normalization.parse("Arrays: normalize", normalize)
-            inputs = targets = _fit_units(self.x, for_x, False)
+            inputs = targets = _fit_units(self.x, for_x, False) if self._is_plain else Units()
             if self.has_targets or for_y != for_x:
                 targets = _fit_units(self.y, for_y, self.has_targets)
             self._set_preprocessing(inputs, targets, transform)
@@ -95,33 +107,123 @@ class Arrays(Rows):
     ) -> None:
         self.preprocessing = Preprocessing(inputs, targets, 0, transform)
         self._in_doubles = any(side.range_of_crops != side.range for side in (inputs, targets))
-        self._divisors = _divisor(self.x, inputs), _divisor(self.y, targets)
-        self.dry_run = self.preprocessing.dry_run(_sample_shape(self.x), _sample_shape(self.y))
-        self.x_shape, self.y_shape = self.dry_run[:2]
-
-    def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
-        rows = self._shuffler.rows(seed, self.stream_position(n) + first, len(x), self.shuffle)
-        if self.preprocessing.transform is not None or self._in_doubles:
-            x[...], y[...] = self._rows(rows, seed, n, first)
+        if self._is_plain:
+            self._divisors = [_divisor(self.x, inputs), _divisor(self.y, targets)]
+            self.dry_run = self.preprocessing.dry_run(*map(_sample_shape, self._columns))
+            self.x_shape, self.y_shape = self.dry_run[:2]
             return
-        for source, out, divisor in zip((self.x, self.y), (x, y), self._divisors, strict=True):
+        self._divisors = [_image_divisor(array) for array in leaves(self.x).values()]
+        self._divisors += [_divisor(self.y, targets)] if self.has_targets else []
+        if self._own_layout is None:
+            self._own_layout = self._first_layout()
+            self._set_layout(self._own_layout)
+            self.dry_run = DryRun(self.x_shape, self.y_shape)
+
+    def _nested(self, arrays: Sequence[np.ndarray]) -> tuple[Any, Any]:
+        """Return x and y, with one of some arrays in the place of each of their own."""
+        rest = iter(arrays)
+        return mapped(lambda _: next(rest), self.x), next(rest, None)
+
+    def _first_layout(self) -> Layout:
+        def field(name: str, path: Path, sample: np.ndarray) -> Field:
+            if name == "y":
+                return Field(name, sample.shape)
+            is_image = sample.ndim == 3
+            shape = sample.shape if is_image else (*sample.shape, 1)
+            return Field.exact(name, shape, Form.of(sample, is_image))
+
+        x, y = self._nested([batch[0] for batch in self._structured_rows([0], FIXED_SEED, 0, 0)])
+        return Layout.of((x, y) if self.has_targets else x, self.has_targets, field)
+
+    def stored_for(self, is_torch: bool, has_loss: bool) -> Self:
+        twin = super().stored_for(is_torch, has_loss)
+        twin._layout = self._own_layout
+        fields = list(twin.layout.fields)
+        if not has_loss and self.preprocessing.transform is None:  # Labels arrive as they are.
+            for side in (0,) * self._is_plain + (-1,) * self.has_targets:
+                fields[side] = twin._field_as_given(side)
+        layout = replace(twin.layout, fields=tuple(fields))
+        twin._set_layout(layout if is_torch else layout.with_floats(range(len(fields))))
+        for field, array in zip(twin.layout.fields, self._columns, strict=True):
+            is_known = field.form.dtype != "float32" and not isinstance(array, np.memmap)
+            if is_known and not field.holds(array):
+                raise field.rounding_error("Arrays")
+        return twin
+
+    def _field_as_given(self, side: int) -> Field:
+        """Return the plain x or the y for a step function, which gets integers as integers."""
+        field, array = self.layout.fields[side], self._columns[side]
+        is_changed = self._divisors[side] or self.preprocessing.ranges[side] != UNIT
+        is_whole = array.dtype.kind in "iu" and not (is_changed or _is_scaled(array))
+        if is_whole and (side or array.ndim < 3):
+            return Field.exact(field.name, field.shape, Form.of(array, array.ndim in (2, 4)))
+        return field._replace(form=Form(has_channels=not side or array.ndim > 1))
+
+    def _fill_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:
+        rows = self._shuffler.rows(seed, self.stream_position(n) + first, len(out[0]), self.shuffle)
+        is_direct = self.preprocessing.transform is None and not self._in_doubles
+        if not (is_direct and all(field.form == Form() for field in self.layout.fields)):
+            for array, values in zip(out, self._rows(rows, seed, n, first), strict=True):
+                array[...] = values
+            return
+        for source, array, divisor in zip(self._columns, out, self._divisors, strict=True):
             if source.dtype == np.float32 and source.flags.c_contiguous and divisor is None:
-                source.take(rows, axis=0, out=out.reshape(-1, *source.shape[1:]), mode="clip")
+                source.take(rows, axis=0, out=array.reshape(-1, *source.shape[1:]), mode="clip")
             else:
-                out[...] = _floats(source[rows], divisor).reshape(out.shape)
-        self.preprocessing.apply(x, y, seed, n, first)
+                array[...] = _floats(source[rows], divisor).reshape(array.shape)
+        self.preprocessing.apply(out[0], out[-1], seed, n, first)
 
     def _rows(
         self, rows: Any, seed: int = FIXED_SEED, position: int = 0, first: int = 0
-    ) -> tuple[np.ndarray, np.ndarray]:
-        x, y = (
-            _floats(array[rows], divisor, self._in_doubles).reshape(-1, *_sample_shape(array))
-            for array, divisor in zip((self.x, self.y), self._divisors, strict=True)
+    ) -> BatchArrays:
+        fields = self.layout.fields
+        if self._is_plain:
+            x, y = (self._side(side, rows) for side in (0, -1))
+            arrays = list(self.preprocessing.apply(x, y, seed, position, first))
+        else:
+            arrays = self._structured_rows(rows, seed, position, first)
+        for field, array in zip(fields, arrays, strict=True):
+            if not field.holds(array):
+                raise field.rounding_error("Arrays")
+        return tuple(
+            array.astype(field.dtype, copy=False).reshape(field.batch_shape(len(array)))
+            for field, array in zip(fields, arrays, strict=True)
         )
-        x, y = self.preprocessing.apply(x, y, seed, position, first)
-        return x.astype(np.float32, copy=False), y.astype(np.float32, copy=False)
+
+    def _side(self, side: int, rows: Any) -> np.ndarray:
+        """Return some rows of the plain x or of y, with an axis for channels."""
+        array = self._columns[side]
+        values = np.asarray(array[rows])
+        if self._layout is None or self._layout.fields[side].form.dtype == "float32":
+            values = _floats(values, self._divisors[side], self._in_doubles)
+        return values.reshape(-1, *_sample_shape(array))
+
+    def _structured_rows(self, rows: Any, seed: int, position: int, first: int) -> list[np.ndarray]:
+        """Return some rows of each array, with the images scaled and any transform applied."""
+        arrays = [
+            np.asarray(array[rows])
+            if divisor is None
+            else _floats(array[rows], divisor).reshape(-1, *_sample_shape(array))
+            for array, divisor in zip(leaves(self.x).values(), self._divisors, strict=False)
+        ]
+        arrays += [self._side(-1, rows)] if self.has_targets else []
+        if (transform := self.preprocessing.transform) is None:
+            return arrays
+        samples, paths = [], list(leaves(self._nested(arrays)))
+        for row, sample in enumerate(zip(*arrays, strict=True), first):
+            with stage("the transform"):
+                result = transform(*self._nested(sample), random.generator(seed, position, row))
+            if (found := leaves(result)).keys() != set(paths):
+                raise TypeError(
+                    "transform must end with `return x, y`, where x has the keys or the length "
+                    "that it came with. Without targets, y is None."
+                )
+            samples.append([found[path] for path in paths[: len(arrays)]])
+        return [np.array(column) for column in zip(*samples, strict=True)]
 
     def has_classes(self) -> bool:
+        if self.y is None:
+            return False
         if self.y.dtype.kind == "f":
             return self.has_targets and not (self.y % 1 > 0).any()
         return self.preprocessing.targets.mask or not _is_scaled(self.y)
@@ -138,6 +240,8 @@ class Arrays(Rows):
     def _scaled_like(self, training: Batches) -> Arrays:
         """Held-out data gets the training data's scaling and transform, and never its own."""
         given = training.preprocessing
+        if self._is_plain != training.layout.is_plain:  # The caller says how the two differ.
+            return self
         if Preprocessing(*given.units, 0, given.transform) == self.preprocessing:
             return self
         settings = self.constructor_arguments()
@@ -147,7 +251,8 @@ class Arrays(Rows):
     def applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):
             return held_out._scaled_like(self)
-        if self.y is self.x and isinstance(held_out, np.ndarray):
+        kind = np.ndarray if self._is_plain else tuple | Mapping
+        if not self.has_targets and isinstance(held_out, kind):
             return Arrays(held_out, batch_size=self.batch_size)._scaled_like(self)
         raise TypeError(
             f"{label} must be nk.Arrays(x, y, batch_size=...), as the training data is, but got "
@@ -155,9 +260,9 @@ class Arrays(Rows):
         )
 
     def whole_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for row in range(len(self.x)):
-            x, y = self._rows([row], position=row)
-            yield x[0], y[0]
+        for row in range(self._length):
+            arrays = self._rows([row], position=row)
+            yield arrays[0][0], arrays[-1][0]
 
 
 def _is_scaled(values: np.ndarray) -> bool:
@@ -223,13 +328,72 @@ def _divisor(array: np.ndarray, units: Units) -> int | None:
     return None if full_scale(array.dtype) == units.full else units.divisor(_sample(array))
 
 
-def _samples(label: str, values: Any, may_have_gaps: bool = False) -> np.ndarray:
+def _is_image(array: np.ndarray) -> bool:
+    return _is_scaled(array) and array.ndim in (3, 4)
+
+
+def _image_divisor(array: np.ndarray) -> int | None:
+    """Return what an array in a tuple or dict is divided by, if it holds images."""
+    if not _is_image(array):
+        return None
+    return 1 if _mask_peak(array) == 1 else full_scale(array.dtype)
+
+
+def _check_lengths(columns: Mapping[str, np.ndarray]) -> None:
+    (first, length), *others = ((name, len(array)) for name, array in columns.items())
+    for name, other in others:
+        if other != length:
+            raise ValueError(
+                f"Arrays: {first} has {length} samples but {name} has {other}. They must match."
+            )
+
+
+def _warn_of_channels_first(columns: Mapping[str, np.ndarray]) -> None:
+    for name, array in columns.items():
+        if looks_channels_first(array.shape[1:]):
+            checks.warn(
+                f"Arrays: {name} has the shape {array.shape}, which is read as "
+                f"{array.shape[3]} channels. If it is in PyTorch's order, NCHW, move the "
+                f"channels to the end: {name}.transpose(0, 2, 3, 1)."
+            )
+            return
+
+
+def _as_array(label: str, values: Any) -> np.ndarray:
     try:
-        array = values if isinstance(values, np.memmap) else np.asarray(values)
+        return values if isinstance(values, np.memmap) else np.asarray(values)
     except ValueError:
         raise ValueError(
             f"{label} has samples of different shapes. For images of mixed sizes, use nk.Crops."
         ) from None
+
+
+def _structured_samples(x: Any) -> Any:
+    """Return tuples and dicts like those given, of arrays with a row for each sample."""
+    if not (given := leaves(x)):
+        raise ValueError("Arrays: x holds no array.")
+    arrays = []
+    for path, values in given.items():
+        label = f"Arrays: {written('x', path)}"
+        arrays.append(array := _as_array(label, values))
+        if array.dtype.kind not in "buif" or not array.ndim or not array.size:
+            raise ValueError(
+                f"{label} must be numbers with a row for each sample, but is {array.dtype} of "
+                f"shape {array.shape}."
+            )
+        if _is_image(array) and 1 < _fitted_rows(array).max() < FEW_CLASSES:
+            checks.warn(
+                f"{label} is {array.dtype}, so it is scaled to 0..1 as an image. If it holds class "
+                "numbers, pass it as .astype(np.int64)."
+            )
+    rest = iter(arrays)
+    return mapped(lambda _: next(rest), x)
+
+
+def _samples(label: str, values: Any, may_have_gaps: bool = False) -> np.ndarray:
+    if isinstance(values, Mapping):
+        raise TypeError(f"{label} must be one array. Put several in x, as a tuple or a dict.")
+    array = _as_array(label, values)
     if array.dtype.kind not in "buif" or not 1 <= array.ndim <= 4 or array.size == 0:
         raise ValueError(
             f"{label} must be numbers shaped (samples, height, width, channels) or (samples, "

@@ -12,6 +12,7 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.base import checks, code
 from nbkit.base.arguments import Argument
+from nbkit.batches.layout import BatchArrays, Field, Form, Layout
 from nbkit.batches.names import Names
 from nbkit.batches.preprocessing import DryRun, Preprocessing
 from nbkit.images.sets.image_set import ImageSet
@@ -36,13 +37,6 @@ class CropSource(NamedTuple):
     name: str
     pixels: np.ndarray
     window: tuple[int, ...]
-
-
-class Form(NamedTuple):
-    """How PyTorch gets one side of a batch, which here is float32 with the channels last."""
-
-    dtype: str = "float32"
-    has_channels: bool = True
 
 
 class ReadStats(NamedTuple):
@@ -70,14 +64,16 @@ class Batches(ABC):
     workers: int
     """How many threads or processes read samples, for the kinds of data that have any."""
     x_shape: Shape
-    """Of one sample, as `y_shape` is."""
+    """Of one sample of the first field, as `y_shape` is of the last."""
     y_shape: Shape
     preprocessing: Preprocessing
     has_targets: bool
     """Whether the targets are data of their own, and not made from the inputs."""
     dry_run: DryRun
     tensor_forms: tuple[Form, Form] | None = None
-    """How a `Dataset` gave the inputs and the targets."""
+    """How a `Dataset` gave its first and its last field."""
+    held_out_batch_size: int | None = None
+    """The size of the batches in which this data is scored, if not that of a run's training."""
     _fixed_settings: frozenset[str] = frozenset()
     """The constructor's arguments that it has used up, so that assigning would change nothing."""
     changeable_settings: ClassVar[Mapping[str, Argument]] = {
@@ -85,6 +81,8 @@ class Batches(ABC):
     }
     """The settings that a run can change while it trains."""
     _offset = 0
+    _run_kind: tuple[bool, bool] | None = None
+    """The arguments of the `stored_for` that made this copy."""
     _has_gaps = False
     """Whether the stored targets may have pixels to ignore."""
     self_supervised = False
@@ -108,8 +106,23 @@ class Batches(ABC):
             )
         super().__setattr__(name, value)
 
-    def batch(self, n: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """Return the inputs and targets that a run trains on at one step.
+    @property
+    def layout(self) -> Layout:
+        """The fields of a batch."""
+        return Layout((Field("x", self.x_shape), Field("y", self.y_shape)))
+
+    def stored_for(self, is_torch: bool, has_loss: bool) -> Self:
+        """Return the data in the types that a kind of run takes. Raise if those cannot hold it."""
+        twin = copy.copy(self)
+        twin._run_kind = is_torch, has_loss
+        return twin
+
+    def stored_like(self, training: Batches) -> Self:
+        """Return held-out data in the types of the run that trains on other data."""
+        return self if training._run_kind is None else self.stored_for(*training._run_kind)
+
+    def batch(self, n: int, seed: int = 0) -> Any:
+        """Return the arrays that a run trains on at one step: (x, y), or the data's own structure.
 
         Args:
             n: The step, counted from 0.
@@ -124,15 +137,20 @@ class Batches(ABC):
         batch = self.batch_arrays(n, seed)
         for message in self.take_warnings():
             checks.warn(message)
-        return batch
+        layout = self.layout
+        if layout.is_plain:
+            return batch
+        return layout.batch([*map(Field.as_given, layout.fields, batch)])
 
-    def batch_arrays(self, n: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        x = np.empty((self.batch_size, *self.x_shape), np.float32)
-        y = np.empty((self.batch_size, *self.y_shape), np.float32)
-        self.fill(n, seed, x, y)
-        return x, y
+    def batch_arrays(self, n: int, seed: int) -> BatchArrays:
+        self.fill(n, seed, *(arrays := self.layout.empty(self.batch_size)))
+        return arrays
 
-    def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray) -> None:
+    def varying_rows(self, n: int, seed: int, rows: range) -> BatchArrays:
+        """Return some rows of a batch in their own shapes, for data whose layout varies."""
+        raise NotImplementedError
+
+    def fill(self, n: int, seed: int, x: np.ndarray, y: Any = None, *more: np.ndarray) -> None:
         """Write one batch into arrays that exist already. Several threads may call this at once.
 
         To change whole batches, subclass `Crops` or `Arrays` and wrap this method.
@@ -141,24 +159,26 @@ class Batches(ABC):
             n: The step, counted from 0.
             seed: The run's seed.
             x, y: Contiguous float32 arrays for the inputs and the targets.
+            more: Where a batch is made of tuples or dicts, there is an array for each field.
 
         Example:
             >>> x, y = np.empty((2, 4, 16, 16, 3), np.float32)
             >>> nk.Crops(images, 16, 4).fill(0, 0, x, y)
         """
-        self._fill_rows(n, seed, 0, x, y)
+        self._fill_rows(n, seed, 0, *((x,) if y is None else (x, y, *more)))
 
-    def fill_some_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
+    def fill_some_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:
         """Write as many rows of a batch as the arrays hold, from row `first` on."""
-        if len(x) == self.batch_size:
-            self.fill(n, seed, x, y)
-        elif type(self).fill is Batches.fill:
-            self._fill_rows(n, seed, first, x, y)
+        if type(self).fill is Batches.fill:
+            self._fill_rows(n, seed, first, *out)
+        elif len(out[0]) == self.batch_size:
+            self.fill(n, seed, *out)
         else:  # A subclass's own `fill` knows only whole batches.
-            x[...], y[...] = (whole[first : first + len(x)] for whole in self.batch_arrays(n, seed))
+            for part, whole in zip(out, self.batch_arrays(n, seed), strict=True):
+                part[...] = whole[first : first + len(part)]
 
     @abstractmethod
-    def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
+    def _fill_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:
         """As `fill_some_rows`, without any subclass's `fill`."""
 
     def stream_position(self, n: int) -> int:
@@ -235,7 +255,7 @@ class Batches(ABC):
     # Samples to look at and to score.
 
     @abstractmethod
-    def fixed_batch_of(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+    def fixed_batch_of(self, index: int) -> BatchArrays | None:
         """Return a batch that stands for one of `trained_names`, or None if it is unreadable.
 
         Each has the same size, and gets the same random numbers, so that their losses compare.

@@ -184,7 +184,8 @@ class Crops(Batches):
 
     # Making a batch.
 
-    def _fill_rows(self, n: int, seed: int, first: int, x: np.ndarray, y: np.ndarray) -> None:
+    def _fill_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:
+        x, y = out
         cutter = self.window_cutter
         draws = cutter.sampler.draws(seed, self.stream_position(n) + first, len(x))
         in_place = self.preprocessing.transform is None  # A transform may change the shapes.

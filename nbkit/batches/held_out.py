@@ -17,6 +17,7 @@ from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import FIXED_SEED, Batches
 from nbkit.batches.crops import Crops
 from nbkit.batches.datasets.dataset import DatasetBatches
+from nbkit.batches.layout import BatchArrays
 from nbkit.batches.rows import Rows
 from nbkit.images.origins import Decoded
 from nbkit.images.sets.image_set import Entry
@@ -28,10 +29,17 @@ KEPT_BYTES = 2**26
 
 
 class HeldOutBatch(NamedTuple):
-    x: np.ndarray
-    y: np.ndarray
+    arrays: BatchArrays
     sources: np.ndarray
     """For each row, the position of the sample or image that it is from. They never descend."""
+
+    @property
+    def x(self) -> np.ndarray:
+        return self.arrays[0]
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.arrays[-1]
 
 
 def random_subset(total: int, count: int) -> np.ndarray:
@@ -46,6 +54,7 @@ class HeldOut:
     """
 
     def __init__(self, data: Batches, batch_size: int, samples: int | None = None) -> None:
+        batch_size = data.held_out_batch_size or batch_size
         self._data, self._batch_size = data, batch_size
         cutter = data.window_cutter if isinstance(data, Crops) else None
         total = len(cutter.pairs.sizes if cutter else data.trained_names())
@@ -68,7 +77,7 @@ class HeldOut:
             return
         data, kept, nbytes = self._data, [], 0
         for batch in self._windows(data) if isinstance(data, Crops) else self._samples(data):
-            nbytes += batch.x.nbytes + batch.y.nbytes
+            nbytes += sum(array.nbytes for array in batch.arrays)
             kept.append(batch)
             if nbytes > KEPT_BYTES:
                 kept.clear()
@@ -79,8 +88,7 @@ class HeldOut:
         assert isinstance(data, Rows)
         for first in range(0, len(self._chosen), self._batch_size):
             rows = self._chosen[first : first + self._batch_size]
-            x, y = data._rows(rows, FIXED_SEED, 0, first)
-            yield HeldOutBatch(x, y, rows)
+            yield HeldOutBatch(data._rows(rows, FIXED_SEED, 0, first), rows)
 
     def _windows(self, crops: Crops) -> Iterator[HeldOutBatch]:
         cutter, seen = crops.window_cutter, set[float]()
@@ -98,7 +106,7 @@ class HeldOut:
             if not (count := len(sources)):
                 return
             x, y = crops.preprocessing.apply(x[:count], y[:count], FIXED_SEED, 0, first)
-            yield HeldOutBatch(x, y, np.array(sources))
+            yield HeldOutBatch((x, y), np.array(sources))
 
 
 def _places(crops: Crops, index: int, most: int, seen: set[float]) -> list[list[float]]:
@@ -158,8 +166,9 @@ def shared_samples(training: Batches, held_out: Batches) -> tuple[list[str], int
 
 def _identities(data: Batches) -> Sequence[Hashable]:
     if isinstance(data, Arrays):  # A row is known by its address.
-        address, stride = data.x.ctypes.data, data.x.strides[0]
-        return range(address, address + len(data.x) * stride, stride) if stride else []
+        x = data._columns[0]
+        address, stride = x.ctypes.data, x.strides[0]
+        return range(address, address + len(x) * stride, stride) if stride else []
     if isinstance(data, DatasetBatches):
         from torch.utils.data import Subset
 

@@ -23,6 +23,7 @@ from nbkit.batches import sampler
 from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import Batches, are_equal
 from nbkit.batches.crops import Crops
+from nbkit.batches.layout import leaves, written
 from nbkit.batches.preprocessing import Preprocessing
 from nbkit.images import digests, origins
 from nbkit.images.cache import Cache
@@ -60,7 +61,9 @@ def _describe(data: Batches) -> Json:
     if (transform := data.preprocessing.transform) is not None:
         content["transform"] = code.name_of(transform)
     if isinstance(data, Arrays):
-        content |= {"x": _array_hash(data.x), "y": _array_hash(data.y)}
+        sides = {"x": data.x} | ({} if data.y is None else {"y": data.y})
+        for (side, *path), array in leaves(sides).items():
+            content[written(side, tuple(path))] = _array_hash(array)
     if not isinstance(data, Crops):
         return {"content": content, "place": None}
     sets = {"images": data.images, "targets": data.images.targets}
@@ -210,7 +213,7 @@ def differences(stored: Json | None, now: Json | None, label: str) -> list[str]:
         if key in ("images", "targets") and old and new:
             found += _image_differences(old, new, f"{label}'s {key}")
         elif key == "means":  # Transforms may round differently on another machine.
-            if old and new and not np.allclose(old, new, 1e-4, 1e-6):
+            if old and new and len(old) == len(new) and not np.allclose(old, new, 1e-4, 1e-6):
                 found.append(f"{label}'s samples changed")
         elif key == "held":  # The arrays and files of a Dataset, each with a count and a hash.
             found += [
@@ -220,7 +223,9 @@ def differences(stored: Json | None, now: Json | None, label: str) -> list[str]:
             ]
         elif key in ("x", "y") and isinstance(new, str) and _is_same(old, new):
             continue
-        elif old != new and key in ("x", "y", "targets", "images"):
+        elif old != new and key.startswith("x[") and None in (old, new):
+            found.append(f"{label}'s {key} is {'new' if old is None else 'gone'}")
+        elif old != new and key.partition("[")[0] in ("x", "y", "targets", "images"):
             found.append(f"{label}'s {key} changed")
         elif old != new:
             found.append(f"{label}'s {key} was {old!r} and is now {new!r}")

@@ -11,8 +11,9 @@ import numpy as np
 
 from nbkit.base import checks
 from nbkit.batches.batches import FIXED_SEED, Batches, Examples
+from nbkit.batches.layout import BatchArrays, Layout
 from nbkit.batches.names import SampleNames
-from nbkit.batches.sampler import Shuffler
+from nbkit.batches.sampler import Order, Shuffler
 
 MOST_EXAMPLES, MOST_EXAMPLE_VALUES = 1024, 2**21
 
@@ -21,27 +22,39 @@ class Rows(Batches):
     """Batches that go through `length` rows again and again. `label` is for errors."""
 
     _name: str
+    _layout: Layout | None = None
+    """That of batches which are more than float32 inputs and targets."""
 
-    def __init__(self, length: int, batch_size: Any, label: str) -> None:
+    def __init__(
+        self, length: int, batch_size: Any, label: str, order: Order | None = None
+    ) -> None:
         self.batch_size = checks.integer(label, batch_size, at_least=1)
-        self.steps_per_epoch = math.ceil(length / self.batch_size)
-        self._length, self._shuffler = length, Shuffler(length)
+        self._length, self._shuffler = length, Shuffler(length, (), order or Order())
+        self.steps_per_epoch = math.ceil(self._shuffler.epoch_rows / self.batch_size)
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout or super().layout
+
+    def _set_layout(self, layout: Layout) -> None:
+        self._layout = layout
+        self.x_shape, self.y_shape = layout.fields[0].shape, layout.fields[-1].shape
 
     @abstractmethod
     def _rows(
         self, rows: Any, seed: int = FIXED_SEED, position: int = 0, first: int = 0
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> BatchArrays:
         """Return some rows, with the random numbers of batch `position` from row `first` on."""
 
     def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:
         twin = super()._changed(settings, excluded, offset)
-        twin._shuffler = Shuffler(self._length, excluded)
+        twin._shuffler = self._shuffler.without(excluded)
         return twin
 
     def trained_names(self) -> SampleNames:
         return SampleNames(self._length)
 
-    def fixed_batch_of(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def fixed_batch_of(self, index: int) -> BatchArrays:
         return self._rows([index])
 
     def fixed_examples(self) -> Examples:
@@ -51,10 +64,11 @@ class Rows(Batches):
     def preview_examples(self, count: int, side: int | None, multiple: int = 1) -> Examples:
         count, names = min(count, self._length), self.trained_names()
         rows = np.arange(count) * self._length // count
-        return Examples(*self._rows(rows), tuple(names[row] for row in rows.tolist()))
+        arrays = self._rows(rows)
+        return Examples(arrays[0], arrays[-1], tuple(names[row] for row in rows.tolist()))
 
     def __repr__(self) -> str:
         return (
-            f"<{self._name}: batches of {self.batch_size} × {self.x_shape} → {self.y_shape} from "
+            f"<{self._name}: batches of {self.batch_size} × {self.layout} from "
             f"{self._length} samples>"
         )

@@ -14,9 +14,9 @@ from nbkit.backend import BFLOAT16, FLOAT32, Device, DType
 from nbkit.base import checks, threads
 from nbkit.batches import Batches
 from nbkit.batches.as_batches import as_held_out
-from nbkit.batches.batches import Form
 from nbkit.batches.held_out import HeldOut, shared_samples
-from nbkit.interop.torch.user_model import own_model
+from nbkit.batches.layout import Form
+from nbkit.interop.torch.user_model import is_torch_module, own_model
 from nbkit.nn import Layer, Loss, attributes
 from nbkit.nn.diagnosis import warn_of_mistakes
 from nbkit.nn.encoding import Encoding
@@ -172,7 +172,9 @@ class Recipe:
     ) -> Recipe:
         """Return a recipe with copies of a user's arguments. Raise for what would fail later."""
         seed, loss = checks.seed("seed", seed), copy.deepcopy(to_loss(loss))
-        data = copy.copy(data)  # Its settings are now the run's own. Pixels are shared.
+        is_torch = is_torch_module(model) or not getattr(model, "has_native_graph", True)
+        # Its settings are now the run's own. Pixels are shared.
+        data = data.stored_for(is_torch, has_loss=True)
         model = own_model(
             model, data.x_shape, data.tensor_forms[0] if data.tensor_forms else Form(), seed
         )

@@ -118,13 +118,12 @@ X = torch.rand(4, 3, 8, 8)
 @pytest.mark.parametrize(
     ("data", "batch_size", "message"),
     [
-        (DataLoader(TensorDataset(X), 3), None, "Pass loader.dataset, and batch_size=3"),
+        (DataLoader(TensorDataset(X), 3), 2, "batch_size is 2, but the DataLoader's is 3"),
         (Stream(), 2, "__len__ and __getitem__"),
         (TensorDataset(X), None, "needs batch_size="),
         (TensorDataset(X), 0, "batch_size must be"),
         (TensorDataset(X[:0]), 2, "at least 1"),
-        (TensorDataset(X, X, X), 2, r"must be x or \(x, y\)"),
-        (Locked(lambda _, x, y: {"image": x, "label": y}), 2, "a dict of 'image', 'label'"),
+        ([{"image": X[0], "path": "a.png"}], 2, r"list\[0\]\['path'\] is a str"),
         ([X[0], X[1, :, :4]], 2, r"list\[1\] has the shapes"),
         ([X[0], X[1] / 0], 2, r"list\[1\] has NaN or infinite"),
         ([(X[0], 2**24 + 1)], 2, "cannot hold exactly"),

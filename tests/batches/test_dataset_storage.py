@@ -85,7 +85,7 @@ class Caching:
             time.sleep(1.1)  # loky looks at the memory once a second.
         return np.array([os.getpid(), self.mapped[index, 0, 0] * self.held[-1]])
 reader = DatasetBatches(Caching(), 1, workers=1)._reader
-print(*(int(n) for index in (1, 7, 2) for n in reader.read([(index, 0)], 1)[0][0]))
+print(*(int(n) for index in (1, 7, 2) for n in reader.read([(index, 0)], 1)[0]))
 sys.stdin.readline()
 """
 

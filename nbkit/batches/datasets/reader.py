@@ -6,6 +6,7 @@ numbers apart. The processes are started afresh, as forking a process that train
 
 from __future__ import annotations
 
+import functools
 import gc
 import io
 import itertools
@@ -15,18 +16,20 @@ import operator
 import os
 import pickle
 import random
+import reprlib
 import signal
 import sys
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing import reduction
 from types import FunctionType, ModuleType
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import cloudpickle
 import loky
@@ -35,6 +38,7 @@ import torch
 
 from nbkit.base import checks, code, files
 from nbkit.batches.datasets.memory_maps import MappedFiles
+from nbkit.batches.datasets.samples import as_arrays
 
 IDLE_SECONDS = 120
 """After this long with nothing to read, a process ends. The next batch starts another."""
@@ -43,8 +47,10 @@ LARGE = 2**16
 
 SeededIndex = tuple[int, int]
 """A sample's index, and the seed of its random numbers."""
-SampleParts = list[np.ndarray]
-"""The input, and the target if there is one."""
+Sample = Any
+"""An array, or tuples and dicts of arrays."""
+BatchRequest = tuple[tuple[SeededIndex, ...], int]
+"""The samples of a batch, and the seed of its `collate_fn`'s random numbers."""
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 _DEFAULTS = torch.default_generator, np.random.mtrand._rand, sys.modules["random"]._inst
@@ -60,39 +66,52 @@ def _seed(generator: Any, seed: int) -> None:
         generator.seed(seed % 2**32)
 
 
-def _sample(dataset: Any, index: int) -> SampleParts:
-    try:
-        item = dataset[index]
-    except Exception as error:
-        name = type(dataset).__name__
-        raise RuntimeError(f"{name}[{index}] raised {type(error).__name__}: {error}") from error
-    parts = item if isinstance(item, tuple | list) else [item]
-    numbers = torch.Tensor, np.ndarray, np.generic, int, float
-    if not 1 <= len(parts) <= 2 or not all(isinstance(part, numbers) for part in parts):
-        got = f"({', '.join(type(part).__name__ for part in parts)})"
-        if isinstance(item, Mapping):
-            got = f"a dict of {', '.join(map(repr, item))}"
-        raise TypeError(
-            f"{type(dataset).__name__}[{index}] must be x or (x, y), as tensors, arrays or "
-            f"numbers, but is {got}. Convert it in __getitem__, or in a last transform."
-        )
-    return [np.array(p.detach().cpu().numpy() if torch.is_tensor(p) else p) for p in parts]
+class _Source(NamedTuple):
+    """A dataset, and any function that makes batches of its samples."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any] | None = None
+
+    def item(self, index: int) -> Any:
+        try:
+            return self.dataset[index]
+        except Exception as error:
+            name = type(self.dataset).__name__
+            raise RuntimeError(f"{name}[{index}] raised {type(error).__name__}: {error}") from error
+
+    def sample(self, index: int) -> Sample:
+        return as_arrays(self.item(index), f"{type(self.dataset).__name__}[{index}]")
+
+    def read(
+        self, seed: Callable[[int], None], requests: Sequence[SeededIndex], batch_seed: int | None
+    ) -> Any:
+        """Return a list of samples or, given a `batch_seed`, the batch that is made of them."""
+        items = []
+        for index, own_seed in requests:
+            seed(own_seed)
+            items.append(self.sample(index) if batch_seed is None else self.item(index))
+        if batch_seed is None or self.collate is None:
+            return items
+        seed(batch_seed)
+        name = code.name_of(self.collate)
+        try:
+            batch = self.collate(items)
+        except Exception as error:
+            raise RuntimeError(
+                f"The collate_fn {name} raised {type(error).__name__} for the samples "
+                f"{reprlib.repr([index for index, _ in requests])}: {error}"
+            ) from error
+        return as_arrays(batch, f"{name}(samples)")
 
 
-def _read(
-    dataset: Any, own: Sequence[Any], shared: Iterable[Any], requests: Sequence[SeededIndex]
-) -> list[SampleParts]:
-    """Read samples. The `own` generators get a seed each, and other `shared` ones a kind's."""
-    samples = []
-    for index, seed in requests:
-        seeds = np.random.SeedSequence(seed).generate_state(len(own) + 4, np.uint64).tolist()
-        for generator in shared:
-            kind = next(i for i, kind in enumerate(_GENERATORS) if isinstance(generator, kind))
-            _seed(generator, seeds[kind])
-        for generator, each in zip(own, seeds[4:], strict=True):
-            _seed(generator, each)
-        samples.append(_sample(dataset, index))
-    return samples
+def _seed_all(own: Sequence[Any], shared: Iterable[Any], seed: int) -> None:
+    """Give the `own` generators a seed each, and other `shared` ones that of their kind."""
+    seeds = np.random.SeedSequence(seed).generate_state(len(own) + 4, np.uint64).tolist()
+    for generator in shared:
+        kind = next(i for i, kind in enumerate(_GENERATORS) if isinstance(generator, kind))
+        _seed(generator, seeds[kind])
+    for generator, each in zip(own, seeds[4:], strict=True):
+        _seed(generator, each)
 
 
 class _DatasetPickler(cloudpickle.Pickler):
@@ -156,7 +175,7 @@ def _discard(file: IO[bytes]) -> None:
 _stored: list[int] = []
 """In a reading process: the descriptor of the `_StoredDataset`."""
 _loaded: list[Any] = []
-"""In a reading process: the dataset, the generators that have an order, and all there are."""
+"""In a reading process: the `_Source`, the generators that have an order, and all there are."""
 
 
 def _start_process(folder: str, parent: int, stored: int) -> None:
@@ -195,18 +214,18 @@ class _LoadingError(Exception):
     pass
 
 
-def _read_there(requests: Sequence[SeededIndex]) -> list[SampleParts]:
+def _read_there(requests: Sequence[SeededIndex], batch_seed: int | None = None) -> Any:
     if not _loaded:
         file = memoryview(mmap.mmap(_stored[0], 0, access=mmap.ACCESS_COPY))
         spans, text = pickle.loads(file[int.from_bytes(file[-8:], "little") : -8])
         unpickler = pickle.Unpickler(io.BytesIO(text), buffers=[file[span] for span in spans])
         try:
-            dataset, own = unpickler.load(), unpickler.load()
+            source, own = unpickler.load(), unpickler.load()
         except Exception as error:
             raise _LoadingError(f"{type(error).__name__}: {error}") from error
         others = [item for item in gc.get_objects() if issubclass(type(item), _GENERATORS[:3])]
-        _loaded.extend([dataset, [*_DEFAULTS, *own, *_generators_of_own_modules()], others])
-    return _read(_loaded[0], _loaded[1], _loaded[2], requests)
+        _loaded.extend([source, [*_DEFAULTS, *own, *_generators_of_own_modules()], others])
+    return _loaded[0].read(functools.partial(_seed_all, *_loaded[1:]), requests, batch_seed)
 
 
 def _only_indexes(dataset: Any) -> bool:
@@ -220,17 +239,20 @@ def _only_indexes(dataset: Any) -> bool:
 
 
 class DatasetReader:
-    """Reads a dataset as it is now. Any thread may call `read`."""
+    """Reads a dataset as it is now. Any thread may call its methods."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self._lock, self._folder = dataset, threading.Lock(), os.getcwd()
+    def __init__(self, dataset: Any, collate: Any = None) -> None:
+        self._source, self._name = _Source(dataset, collate), type(dataset).__name__
+        self._lock, self._folder = threading.Lock(), os.getcwd()
+        self._ahead: dict[BatchRequest, Future[Any]] = {}
         self._pool: Any = None
         self._size = 0
         self._stored: _StoredDataset | None = None
-        if _only_indexes(dataset):
+        self._only_indexes = collate is None and _only_indexes(dataset)
+        if self._only_indexes:
             return
         try:
-            self._stored = _StoredDataset(dataset)
+            self._stored = _StoredDataset(self._source)
             self._read_there([], 1)
         except (_LoadingError, TypeError, pickle.PicklingError, AssertionError) as error:
             self._stay_here(str(error), "Open files inside __getitem__, and not in __init__")
@@ -242,7 +264,7 @@ class DatasetReader:
     def _stay_here(self, why: str, fix: str) -> None:
         self._stored = self._pool = None
         checks.warn(
-            f"{type(self._dataset).__name__} cannot go to other processes ({why}), so it is read "
+            f"{self._name} cannot go to other processes ({why}), so it is read "
             "by one thread, and its random transforms repeat only if nothing else draws "
             f"numbers meanwhile. {fix}."
         )
@@ -251,44 +273,63 @@ class DatasetReader:
     def is_parallel(self) -> bool:
         return self._stored is not None
 
-    def read(self, requests: Sequence[SeededIndex], workers: int) -> list[SampleParts]:
-        if _only_indexes(self._dataset):
-            return [_sample(self._dataset, index) for index, _ in requests]
+    def read(self, requests: Sequence[SeededIndex], workers: int) -> list[Sample]:
+        if self._only_indexes:
+            return [self._source.sample(index) for index, _ in requests]
         if self._stored is None:
-            return self._read_here(requests)
-        try:
+            return self._read_here(requests, None)
+        with self._naming_a_crash(requests):
             return self._read_there(requests, workers)
+
+    def read_batch(self, request: BatchRequest, workers: int, ahead: Sequence[BatchRequest]) -> Any:
+        """Return a collated batch. One process makes it, while others begin those `ahead`."""
+        if self._stored is None:
+            return self._read_here(*request)
+        with self._naming_a_crash(request[0]):
+            with self._lock:
+                future = self._ahead.pop(request, None) or self._submit(workers, *request)
+                for later in ahead:
+                    self._ahead[later] = self._ahead.get(later) or self._submit(workers, *later)
+                for stale in list(self._ahead)[: -2 * workers]:
+                    del self._ahead[stale]
+            return future.result()
+
+    @contextmanager
+    def _naming_a_crash(self, requests: Sequence[SeededIndex]) -> Iterator[None]:
+        try:
+            yield
         except BrokenProcessPool as error:
-            self._size = 0
+            self._size, self._ahead = 0, {}
             raise RuntimeError(
-                f"A process ended while it read {type(self._dataset).__name__} at one of the "
+                f"A process ended while it read {self._name} at one of the "
                 f"indices {[index for index, _ in requests]}. It crashed, or ran out of memory."
             ) from error
 
-    def _read_there(self, requests: Sequence[SeededIndex], workers: int) -> list[SampleParts]:
+    def _submit(self, workers: int, *arguments: Any) -> Future[Any]:
+        if self._size < workers:
+            self._pool = loky.ProcessPoolExecutor(
+                workers,
+                timeout=IDLE_SECONDS,
+                initializer=_start_process,
+                initargs=(self._folder, os.getpid(), self._stored),
+                env={f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")},
+            )
+            self._size = workers
+        return self._pool.submit(_read_there, *arguments)
+
+    def _read_there(self, requests: Sequence[SeededIndex], workers: int) -> list[Sample]:
         parts = max(min(workers, len(requests)), 1)
-        edges = (len(requests) * part // parts for part in range(parts + 1))
+        edges = itertools.pairwise(len(requests) * part // parts for part in range(parts + 1))
         with self._lock:
-            if self._size < workers:
-                self._pool = loky.ProcessPoolExecutor(
-                    workers,
-                    timeout=IDLE_SECONDS,
-                    initializer=_start_process,
-                    initargs=(self._folder, os.getpid(), self._stored),
-                    env={f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")},
-                )
-                self._size = workers
-            futures = [
-                self._pool.submit(_read_there, requests[start:stop])
-                for start, stop in itertools.pairwise(edges)
-            ]
+            futures = [self._submit(workers, requests[start:stop]) for start, stop in edges]
         return [sample for future in futures for sample in future.result()]
 
-    def _read_here(self, requests: Sequence[SeededIndex]) -> list[SampleParts]:
+    def _read_here(self, requests: Sequence[SeededIndex], batch_seed: int | None) -> Any:
         with _reading_here, torch.random.fork_rng([]):
             before = np.random.get_state(), random.getstate()
             try:
-                return _read(self._dataset, _DEFAULTS, (), requests)
+                seed = functools.partial(_seed_all, _DEFAULTS, ())
+                return self._source.read(seed, requests, batch_seed)
             finally:
                 np.random.set_state(before[0])
                 random.setstate(before[1])

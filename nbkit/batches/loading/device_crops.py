@@ -154,7 +154,7 @@ class WindowLoader(GPULoader):
 
     def _take(self) -> np.ndarray:
         """Return the oldest slot's windows, once `_wait_ready` has said that a read may follow."""
-        shapes = self._slots[self._read % self.n_buffers].shapes or [(0,)]
+        shapes = self._next_shapes() or [(0,)]
         self.async_load_mem(windows := np.empty(shapes[0], np.int64))
         self._note("batches", len(windows))
         return windows

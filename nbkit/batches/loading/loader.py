@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -15,8 +14,8 @@ from typing import Any, Self
 import numpy as np
 
 from nbkit.backend import Array, Device, Shape, get_device
-from nbkit.backend.buffer import aligned
 from nbkit.base import checks
+from nbkit.batches.layout import Field, pack, split
 from nbkit.batches.stage_timer import OPTIONAL_STAGES
 
 FILL_SECONDS = 0.5
@@ -46,6 +45,8 @@ class Slot:
     device_state: str | None = None
     samples: tuple[np.ndarray, ...] = ()
     batches: int = 1
+    fields: tuple[Field, ...] = ()
+    """What each array is, in a run's loader."""
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,6 @@ class Usage:
     """For a recent batch: "decoding", "cropping", `OPTIONAL_STAGES`, "copying" and "waiting"."""
     images_on_device: int | None = None
     """Their bytes, where the device cuts the crops."""
-
-
-def pack(shapes: Sequence[Shape]) -> tuple[list[slice], int]:
-    """Where arrays lie when they share a buffer, and the buffer's length, in elements."""
-    places, end = [], 0
-    for shape in shapes:
-        start = aligned(end)
-        end = start + math.prod(shape)
-        places.append(slice(start, end))
-    return places, end
 
 
 class Loader(ABC):
@@ -166,11 +157,15 @@ class GPULoader(Loader):
 
     @contextmanager
     def _filling(
-        self, shapes: Sequence[Shape], dtype: Any = np.float32, batch: int | None = None
+        self,
+        shapes: Sequence[Shape],
+        dtype: Any = np.float32,
+        batch: int | None = None,
+        fields: tuple[Field, ...] = (),
     ) -> Iterator[list[np.ndarray]]:
         """Lend the next slot as arrays of `shapes`, so that a batch can be made in place."""
         dtype = np.dtype(dtype)
-        nbytes = pack(shapes)[1] * dtype.itemsize
+        nbytes = pack(shapes, fields)[1] * dtype.itemsize
         if nbytes > self.bytes_per_buffer:
             raise ValueError(
                 f"This batch needs {nbytes:,} bytes, but a buffer holds {self.bytes_per_buffer:,}."
@@ -183,7 +178,9 @@ class GPULoader(Loader):
                     raise LoaderClosedError
                 index = self._written % self.n_buffers
                 batch = self._written if batch is None else batch
-                slot = Slot(index, "filling", batch, nbytes, tuple(shapes), dtype.str)
+                slot = Slot(
+                    index, "filling", batch, nbytes, tuple(shapes), dtype.str, fields=fields
+                )
                 self._slots[index] = slot
             try:
                 self._ring.claim(index)
@@ -203,8 +200,7 @@ class GPULoader(Loader):
 
     def _arrays(self, slot: Slot) -> list[np.ndarray]:
         flat = self._ring.host(slot.index)[: slot.nbytes].view(slot.dtype)
-        places = zip(pack(slot.shapes)[0], slot.shapes, strict=True)
-        return [flat[place].reshape(shape) for place, shape in places]
+        return split(flat, slot.shapes, slot.fields)
 
     def _note(self, activity: str, seconds: float) -> None:
         """Add to the timings of recent batches."""
@@ -251,6 +247,10 @@ class GPULoader(Loader):
             )
             self._waited += time.perf_counter() - start
         return ready
+
+    def _next_shapes(self) -> tuple[Shape, ...]:
+        """Return the shapes of the oldest batch, or () if none is ready."""
+        return self._slots[self._read % self.n_buffers].shapes if self._written > self._read else ()
 
     def async_load_mem(self, dest: Array) -> None:
         """Start copying the oldest batch out of the ring, waiting while the ring is empty.
@@ -372,7 +372,9 @@ class GPULoader(Loader):
 
 
 def _in_state(slot: Slot, state: str) -> Slot:
-    return Slot(slot.index, state, slot.batch, slot.nbytes, slot.shapes, slot.dtype)
+    return Slot(
+        slot.index, state, slot.batch, slot.nbytes, slot.shapes, slot.dtype, fields=slot.fields
+    )
 
 
 def _check_destination(dest: Array, slot: Slot) -> None:

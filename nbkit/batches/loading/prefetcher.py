@@ -9,13 +9,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from nbkit.backend import Array, Device, Shape
+from nbkit.backend import Device
 from nbkit.base import threads
 from nbkit.batches import stage_timer
 from nbkit.batches.batches import Batches
 from nbkit.batches.crops import Crops
+from nbkit.batches.loading.device_batch import DeviceBatch
 from nbkit.batches.loading.device_crops import DeviceCrops, WindowLoader, fits
-from nbkit.batches.loading.loader import GPULoader, LoaderClosedError, pack
+from nbkit.batches.loading.loader import GPULoader, LoaderClosedError
 
 BUFFERS = 8
 MOST_BYTES = 256 * 2**20
@@ -26,6 +27,10 @@ _NO_WINDOWS = np.empty(0, np.int64)
 def ring_size(nbytes: int) -> tuple[int, int]:
     """Return the number and size of the buffers for batches of `nbytes`."""
     return min(max(MOST_BYTES // nbytes, 2), BUFFERS), nbytes
+
+
+class _OutgrownError(Exception):
+    """A batch with shapes of its own is too large for the ring's buffers."""
 
 
 class Prefetcher:
@@ -48,6 +53,8 @@ class Prefetcher:
         self._buffers: int | None = None
         """The ring's length, if somebody has chosen it."""
         self._device, self._most_cropped = device, most_cropped
+        self._largest = 0
+        """The bytes that buffers need at least, as batches of varying shapes have shown."""
         self._crops: DeviceCrops | None = None
         if most_cropped and fits(data, device):
             self._crops = DeviceCrops(data, seed, rows, device, check)
@@ -62,14 +69,12 @@ class Prefetcher:
         self._wanted = False
         self._cancelled = False
 
-    @property
-    def _shapes(self) -> list[Shape]:
-        return [(len(self._rows), *shape) for shape in (self._data.x_shape, self._data.y_shape)]
-
     def _new_loader(self, buffers: int | None = None) -> GPULoader:
         if self._crops is not None:
             return WindowLoader(self._crops, buffers or BUFFERS, self._most_cropped)
-        usual, nbytes = ring_size(4 * pack(self._shapes)[1])
+        layout = self._data.layout
+        nbytes = 4 * layout.size(layout.shapes(len(self._rows)))
+        usual, nbytes = ring_size(max(nbytes, self._largest))
         return GPULoader(self._device, buffers or usual, nbytes)
 
     def feed(self) -> None:
@@ -80,7 +85,9 @@ class Prefetcher:
                 self._thread = threads.start("loader", self._work)
             self._changed.notify()
 
-    def read(self, dest: Array, timeout: float, most: int = 1) -> tuple[bool, np.ndarray | None]:
+    def read(
+        self, dest: DeviceBatch, timeout: float, most: int = 1
+    ) -> tuple[bool, np.ndarray | None]:
         """Return whether the next batch came in time, and the windows of up to `most` batches.
 
         Without windows, one batch is being copied to `dest`.
@@ -90,8 +97,7 @@ class Prefetcher:
             if not self.loader._wait_ready(timeout):
                 return False, None
             if not isinstance(self.loader, WindowLoader):
-                self.loader.async_load_mem(dest)
-                return True, None
+                return self._deliver(dest), None
             try:
                 self._windows = self.loader._take()
             except MemoryError:  # The images do not fit after all.
@@ -99,6 +105,16 @@ class Prefetcher:
                 return False, None
         windows, self._windows = self._windows[:most], self._windows[most:]
         return True, windows
+
+    def _deliver(self, dest: DeviceBatch) -> bool:
+        if dest.varies and (shapes := self.loader._next_shapes()):
+            dest.resize(shapes)
+        try:
+            self.loader.async_load_mem(dest.flat)
+        except _OutgrownError:
+            self.resize(self._buffers, self._next)
+            return False
+        return True
 
     def _crop_on_host(self) -> None:
         """Free the device's images, and only then make the ring of pixels."""
@@ -147,6 +163,7 @@ class Prefetcher:
         if len(rows) == self._ring_rows:
             self.loader._clear(used=True)
         else:
+            self._largest = 0
             self.resize(self._buffers, batch)
 
     def close(self) -> None:
@@ -175,16 +192,34 @@ class Prefetcher:
     def _fill_slot(self) -> int:
         """Return the number of batches that the slot got."""
         if self._crops is None:
-            with self.loader._filling(self._shapes, batch=self._next) as (x, y):
-                with self._timed():
-                    self._data.fill_some_rows(self._next, self._seed, self._rows.start, x, y)
-                self._check_targets(y)
+            self._fill_with_batch()
             return 1
         with self._timed():
             windows = self._crops.windows(self._next, self._most_cropped)
         with self.loader._filling([windows.shape], windows.dtype, self._next) as (slot,):
             slot[...] = windows
         return len(windows)
+
+    def _fill_with_batch(self) -> None:
+        """Make a batch in its slot or, if its shapes are not known before, copy it there."""
+        data, layout = self._data, self._data.layout
+        shapes, made = layout.shapes(len(self._rows)), None
+        if layout.varies:
+            with self._timed():
+                made = data.varying_rows(self._next, self._seed, self._rows)
+            shapes = [array.shape for array in made]
+            if (nbytes := 4 * layout.size(shapes)) > self.loader.bytes_per_buffer:
+                self._largest = nbytes + nbytes // 2
+                raise _OutgrownError
+        with self.loader._filling(shapes, batch=self._next, fields=layout.fields) as arrays:
+            if made is None:
+                with self._timed():
+                    data.fill_some_rows(self._next, self._seed, self._rows.start, *arrays)
+            else:
+                for array, values in zip(arrays, made, strict=True):
+                    array[...] = values
+            if layout.has_target:
+                self._check_targets(arrays[-1])
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -33,6 +33,7 @@ import numpy as np
 
 from nbkit.base import checks
 from nbkit.batches import Arrays
+from nbkit.batches.layout import leaves
 from nbkit.cluster.protocol import own_modules
 from nbkit.cluster.protocol.blobs import Payload
 from nbkit.cluster.protocol.messages import PROCESS
@@ -100,7 +101,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, Run):
             raise TypeError("a Run stays in its notebook (a callback can use its moment)")
         if isinstance(value, Arrays):
-            self._data |= {id(value.x), id(value.y)}
+            self._data |= set(map(id, leaves((value.x, value.y)).values()))
         elif isinstance(value, ImageSet):
             entries = [tuple(vars(entry).values()) for entry in value.entries]
             names = "mode", "skipped", "axes", "as_planes", "strict", "targets", "lineage"

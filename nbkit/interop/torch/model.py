@@ -14,7 +14,7 @@ import torch
 from nbkit.backend import Device, Shape, get_device
 from nbkit.base import code, random
 from nbkit.batches import Batches
-from nbkit.batches.batches import Form
+from nbkit.batches.layout import Form
 from nbkit.graph.receptive_field import ReceptiveField
 from nbkit.inference.inspection import dead_shares
 from nbkit.inference.predictor import new_predictor

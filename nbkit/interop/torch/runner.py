@@ -13,7 +13,7 @@ import torch
 
 from nbkit.backend import Device
 from nbkit.base import openmp
-from nbkit.batches.batches import Form
+from nbkit.batches.layout import Form
 from nbkit.interop.torch.copying import bypass_compiler, copied
 from nbkit.interop.torch.randomness import Seeded, seeded_python
 from nbkit.interop.torch.undo import Undo, modes_of, set_modes

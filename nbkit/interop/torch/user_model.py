@@ -8,7 +8,7 @@ from typing import Any
 
 from nbkit.backend import Shape
 from nbkit.base import checks
-from nbkit.batches.batches import Form
+from nbkit.batches.layout import Form
 from nbkit.interop.torch.tree import trained_on
 from nbkit.nn.layer import Layer
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from nbkit.backend import Array, Buffer, Device, Plan, Program, elementwise, ops
 from nbkit.base import random
+from nbkit.batches.loading.device_batch import DeviceBatch
 from nbkit.batches.loading.device_crops import cropping_of
-from nbkit.batches.loading.loader import pack
 from nbkit.inference.predictor import Predictor, Scored
 from nbkit.nn import Parameter
 from nbkit.nn.objective import StepBuffers, record_updates
@@ -91,14 +91,9 @@ class Engine:
         data = self.data
         self.rows = rows = self._rows_of(data.batch_size)
         """The rows of each batch that this engine computes."""
-        shapes = [(len(rows), *data.x_shape), (len(rows), *data.y_shape)]
-        places, size = pack(shapes)
-        self.batch = self._device.zeros(size)
-        """Where the loader puts the inputs and the targets of the next step."""
-        self._x, self._y = (
-            Buffer.of(self.batch[place].reshape(shape))
-            for place, shape in zip(places, shapes, strict=True)
-        )
+        self.batch = DeviceBatch(data.layout, len(rows), self._device)
+        """Where the loader puts the next step's batch."""
+        self._x, self._y = Buffer.of(self.batch.arrays[0]), Buffer.of(self.batch.arrays[-1])
         cropping = cropping_of(data, self._x.array, self._y.array, rows.start)
         self._channel = self._device.channel(self._settings, self._report, cropping)
         self.most_cropped = self._channel.most_cropped

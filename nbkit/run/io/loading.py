@@ -13,7 +13,8 @@ from nbkit.base import checks, code, files, limits
 from nbkit.base.arguments import from_config, only_types
 from nbkit.batches import Batches, manifest
 from nbkit.batches.as_batches import as_batches
-from nbkit.batches.batches import Form
+from nbkit.batches.datasets.dataset import is_data_loader
+from nbkit.batches.layout import Form
 from nbkit.batches.preprocessing import Preprocessing
 from nbkit.interop.torch.user_model import is_torch_module, own_model
 from nbkit.nn import Layer, attributes
@@ -193,7 +194,9 @@ def _training_data(stored: Checkpoint, given: Any, types: Types) -> Batches:
     trained_on = stored.data("data") or {}
     data = _from_files(stored, "data", types) if given is None else given
     if not isinstance(data, Batches):
-        data = as_batches(data, trained_on["content"]["batch_size"])
+        data = as_batches(
+            data, None if is_data_loader(data) else trained_on["content"]["batch_size"]
+        )
     data = migration.as_read_then(data, trained_on, stored.encoding)
     sameness.check_data(stored, "data", data)
     return data

@@ -19,7 +19,6 @@ from nbkit.backend import get_device
 from nbkit.base import checks, code, openmp, random
 from nbkit.base.arguments import types_in
 from nbkit.batches import Batches
-from nbkit.batches.loading.loader import pack
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn import Layer
 from nbkit.optim import SGD, MultiOptimizer, Optimizer
@@ -94,7 +93,8 @@ def of_model(recipe: Recipe, weights: Weights | None, batch: Batch, variant: int
     model = recipe.model if weights is None else recipe.model_with(weights)
     model, digests = varied(model, weights is None, variant), Digests()
     with _if_possible():
-        digests |= {"batch/x": _digest(batch[0]), "batch/y": _digest(batch[1])}
+        fields = zip(recipe.data.layout.fields, batch, strict=True)
+        digests |= {f"batch/{field.name}": _digest(array) for field, array in fields}
         digests |= _of_step(recipe, model, batch)
     if recipe.data.tensor_forms is not None or not recipe.has_graph:
         digests["generator/"] = _of_generator()
@@ -105,13 +105,9 @@ def _of_step(recipe: Recipe, model: Layer, batch: Batch) -> Digests:
     plain = MultiOptimizer({group: SGD(1e-3) for group in recipe.optimizer.mapping})
     data, device = _in_batches_of(len(batch[0]), recipe), get_device("cpu")
     small = replace(recipe, model=model, data=data, optimizer=plain, ema=None, precision="fp32")
-    places, size = pack([side.shape for side in batch])
-    packed = np.zeros(size, np.float32)
-    for place, side in zip(places, batch, strict=True):
-        packed[place] = side.ravel()
     with device.active():
         engine = new_engine(small, device)
-        device.upload(engine.batch, packed)
+        engine.batch.load(batch)
         engine.step(0)
         (result,), gradients = engine.results(wait=True), engine.get_gradients()
     terms = dict(zip(recipe.task.terms, result.terms, strict=True))

@@ -52,7 +52,7 @@ class _Totals:
         self._sums[name] += (total, weight) if weight else 0
 
     def add(self, batch: HeldOutBatch, scored: Scored) -> None:
-        (x, y, _), task = batch, self._task
+        x, y, task = batch.x, batch.y, self._task
         self._own.add(scored.output, y)
         outputs, counted = task.predictions(scored.output), ~np.isnan(y)
         if task.head:
@@ -94,7 +94,7 @@ class _Totals:
         return summed if abs(twice - 2 * once) < abs(once) / 4 else mean
 
     def _add_images(self, batch: HeldOutBatch, outputs: np.ndarray) -> None:
-        x, y, sources = batch
+        (x, y), sources = batch
         plain = y
         if self._task.has_baseline and x.shape != y.shape:
             plain, self._differs = (

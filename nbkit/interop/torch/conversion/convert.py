@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nbkit.backend import Shape
-from nbkit.batches.batches import Form
+from nbkit.batches.layout import Form
 from nbkit.graph.sizes import SizeDependentError, batch_shapes, grown
 from nbkit.graph.spatial import from_kernel_layout
 from nbkit.interop.torch import tree
