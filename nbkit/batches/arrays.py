@@ -13,7 +13,16 @@ from nbkit.backend import Shape
 from nbkit.backend.windows import to_float
 from nbkit.base import checks, random
 from nbkit.batches.batches import FIXED_SEED, Batches
-from nbkit.batches.layout import BatchArrays, Field, Form, Layout, Path, leaves, mapped, written
+from nbkit.batches.layout import (
+    BatchArrays,
+    BatchLayout,
+    Field,
+    Form,
+    Path,
+    leaves,
+    mapped,
+    written,
+)
 from nbkit.batches.preprocessing import DryRun, Preprocessing, Transform
 from nbkit.batches.rows import Rows
 from nbkit.batches.stage_timer import stage
@@ -57,7 +66,7 @@ class Arrays(Rows):
 
     _name = "Arrays"
     _fixed_settings = frozenset({"x", "y", "normalize", "transform"})
-    _own_layout: Layout | None = None
+    _own_layout: BatchLayout | None = None
     """That of tuples and dicts, before a run has chosen how they are stored."""
 
     def __init__(
@@ -124,7 +133,7 @@ class Arrays(Rows):
         rest = iter(arrays)
         return mapped(lambda _: next(rest), self.x), next(rest, None)
 
-    def _first_layout(self) -> Layout:
+    def _first_layout(self) -> BatchLayout:
         def field(name: str, path: Path, sample: np.ndarray) -> Field:
             if name == "y":
                 return Field(name, sample.shape)
@@ -133,7 +142,7 @@ class Arrays(Rows):
             return Field.exact(name, shape, Form.of(sample, is_image))
 
         x, y = self._nested([batch[0] for batch in self._structured_rows([0], FIXED_SEED, 0, 0)])
-        return Layout.of((x, y) if self.has_targets else x, self.has_targets, field)
+        return BatchLayout.of((x, y) if self.has_targets else x, self.has_targets, field)
 
     def stored_for(self, is_torch: bool, has_loss: bool) -> Self:
         twin = super().stored_for(is_torch, has_loss)

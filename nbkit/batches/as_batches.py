@@ -7,7 +7,7 @@ from typing import Any
 from nbkit.batches.batches import Batches
 from nbkit.batches.datasets.data_loader import taken_apart
 from nbkit.batches.datasets.dataset import DatasetBatches, is_data_loader, is_dataset
-from nbkit.batches.layout import Layout
+from nbkit.batches.layout import BatchLayout
 
 
 def as_batches(data: Any, batch_size: Any) -> Batches:
@@ -61,7 +61,7 @@ def _held_out_dataset(held_out: Any, training: Batches, label: str) -> Batches:
     return batches
 
 
-def _kinds(layout: Layout) -> list[tuple[Any, ...]]:
+def _kinds(layout: BatchLayout) -> list[tuple[Any, ...]]:
     """Return what must be the same for a step function to take two layouts' batches alike."""
     return [
         (field.name, len(field.shape), field.name == "y" or field.form) for field in layout.fields

@@ -12,7 +12,7 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.base import checks, code
 from nbkit.base.arguments import Argument
-from nbkit.batches.layout import BatchArrays, Field, Form, Layout
+from nbkit.batches.layout import BatchArrays, BatchLayout, Field, Form
 from nbkit.batches.names import Names
 from nbkit.batches.preprocessing import DryRun, Preprocessing
 from nbkit.images.sets.image_set import ImageSet
@@ -107,9 +107,9 @@ class Batches(ABC):
         super().__setattr__(name, value)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> BatchLayout:
         """The fields of a batch."""
-        return Layout((Field("x", self.x_shape), Field("y", self.y_shape)))
+        return BatchLayout((Field("x", self.x_shape), Field("y", self.y_shape)))
 
     def stored_for(self, is_torch: bool, has_loss: bool) -> Self:
         """Return the data in the types that a kind of run takes. Raise if those cannot hold it."""

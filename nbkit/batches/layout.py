@@ -139,7 +139,7 @@ def split(flat: Array, shapes: Sequence[Shape], fields: Sequence[Field] = ()) ->
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """The fields of some data's batches. `tree` and `inputs` hold positions among `fields`."""
 
     fields: tuple[Field, ...]
@@ -151,7 +151,9 @@ class Layout:
     """Whether each batch has shapes of its own, of which the fields' are one example."""
 
     @classmethod
-    def of(cls, sample: Any, is_pair: bool, field: Callable[[str, Path, Any], Field]) -> Layout:
+    def of(
+        cls, sample: Any, is_pair: bool, field: Callable[[str, Path, Any], Field]
+    ) -> BatchLayout:
         """Return the layout of a sample. `field` is given each leaf's name, path and value."""
         positions, fields = itertools.count(), []
         tree = mapped(lambda _: next(positions), sample)
@@ -199,7 +201,7 @@ class Layout:
     def empty(self, rows: int) -> BatchArrays:
         return tuple(np.empty(field.batch_shape(rows), field.dtype) for field in self.fields)
 
-    def with_floats(self, positions: Iterable[int]) -> Layout:
+    def with_floats(self, positions: Iterable[int]) -> BatchLayout:
         """Return a layout in which some of the fields are stored as float32."""
         fields = list(self.fields)
         for position in positions:

@@ -11,9 +11,9 @@ import numpy as np
 
 from nbkit.base import checks
 from nbkit.batches.batches import FIXED_SEED, Batches, Examples
-from nbkit.batches.layout import BatchArrays, Layout
+from nbkit.batches.layout import BatchArrays, BatchLayout
 from nbkit.batches.names import SampleNames
-from nbkit.batches.sampler import Order, Shuffler
+from nbkit.batches.sampler import RowOrder, Shuffler
 
 MOST_EXAMPLES, MOST_EXAMPLE_VALUES = 1024, 2**21
 
@@ -22,21 +22,21 @@ class Rows(Batches):
     """Batches that go through `length` rows again and again. `label` is for errors."""
 
     _name: str
-    _layout: Layout | None = None
+    _layout: BatchLayout | None = None
     """That of batches which are more than float32 inputs and targets."""
 
     def __init__(
-        self, length: int, batch_size: Any, label: str, order: Order | None = None
+        self, length: int, batch_size: Any, label: str, order: RowOrder | None = None
     ) -> None:
         self.batch_size = checks.integer(label, batch_size, at_least=1)
-        self._length, self._shuffler = length, Shuffler(length, (), order or Order())
+        self._length, self._shuffler = length, Shuffler(length, (), order or RowOrder())
         self.steps_per_epoch = math.ceil(self._shuffler.epoch_rows / self.batch_size)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> BatchLayout:
         return self._layout or super().layout
 
-    def _set_layout(self, layout: Layout) -> None:
+    def _set_layout(self, layout: BatchLayout) -> None:
         self._layout = layout
         self.x_shape, self.y_shape = layout.fields[0].shape, layout.fields[-1].shape
 

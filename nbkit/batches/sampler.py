@@ -105,7 +105,7 @@ class Sampler:
         return order, self._weights[order].cumsum()
 
 
-class Order(NamedTuple):
+class RowOrder(NamedTuple):
     """How rows are taken in each pass, if not all once: as a `DataLoader`'s sampler takes them."""
 
     weights: np.ndarray | None = None
@@ -121,7 +121,7 @@ class Order(NamedTuple):
 class Shuffler:
     """Goes through `count` rows, but for the `excluded` ones, again and again."""
 
-    def __init__(self, count: int, excluded: Collection[int], order: Order) -> None:
+    def __init__(self, count: int, excluded: Collection[int], order: RowOrder) -> None:
         self._given, self._count = (count, excluded, order), count - len(excluded)
         self.order, self._weights = order, order.weights
         self._kept = _without(count, excluded) if excluded else None

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.base import checks, code
-from nbkit.batches.sampler import Order
+from nbkit.batches.sampler import RowOrder
 
 
 class Loading(NamedTuple):
     """How a dataset's samples become batches. The defaults are for a dataset given by itself."""
 
     shuffle: bool = True
-    order: Order = Order()
+    order: RowOrder = RowOrder()
     collate: Callable[[list[Any]], Any] | None = None
     """Makes a batch of a list of samples, if that is more than stacking them."""
 
@@ -45,12 +45,12 @@ def taken_apart(loader: Any, label: str, is_held_out: bool) -> tuple[Any, int, L
             "files when it first needs them",
         )
     sampler: Any = batches.sampler
-    order, kind = Order(), type(sampler)
+    order, kind = RowOrder(), type(sampler)
     if kind is data.SubsetRandomSampler:
         dataset = data.Subset(dataset, [int(index) for index in sampler.indices])
     elif kind is data.WeightedRandomSampler:
         weights = _weights(sampler, len(dataset), label)
-        order = Order(weights, sampler.replacement, sampler.num_samples)
+        order = RowOrder(weights, sampler.replacement, sampler.num_samples)
     elif kind not in (data.RandomSampler, data.SequentialSampler):
         raise refused(
             f"the sampler {kind.__name__}, which cannot go back to an earlier batch",
@@ -61,7 +61,7 @@ def taken_apart(loader: Any, label: str, is_held_out: bool) -> tuple[Any, int, L
         raise refused(f"a {kind.__name__} of {sizes}", "To train on a part, use a Subset")
     elif kind is data.RandomSampler and (sampler.replacement or len(sampler) != len(dataset)):
         equal = np.ones(len(dataset)) if sampler.replacement else None
-        order = Order(equal, sampler.replacement, len(sampler))
+        order = RowOrder(equal, sampler.replacement, len(sampler))
     # Batches of one sample need not be of one shape.
     is_stacked = loader.collate_fn is data.default_collate and batches.batch_size > 1
     collate = None if is_stacked else loader.collate_fn

@@ -9,7 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.batches.layout import Field, Form, Layout, Path, container_like, leaves, mapped, written
+from nbkit.batches.layout import (
+    BatchLayout,
+    Field,
+    Form,
+    Path,
+    container_like,
+    leaves,
+    mapped,
+    written,
+)
 
 _NUMBERS = np.generic, int, float
 
@@ -46,7 +55,7 @@ def _is_list_of_numbers(item: Any) -> bool:
     return all(isinstance(inner, _NUMBERS) for inner in item)
 
 
-def layout_of(batch: Any, rowless: Sequence[Path] = ()) -> Layout:
+def layout_of(batch: Any, rowless: Sequence[Path] = ()) -> BatchLayout:
     """Return the layout of a batch in PyTorch's order. The `rowless` arrays have no sample axis."""
     arrays = leaves(batch)
     if list(arrays) in ([()], [(0,)]) and isinstance(batch, np.ndarray | tuple) and not rowless:
@@ -69,7 +78,7 @@ def layout_of(batch: Any, rowless: Sequence[Path] = ()) -> Layout:
         form = Form.of(values, has_channels)
         return Field.exact(name, channels_last(values, form).shape[1:], form)
 
-    return Layout.of(batch, is_pair, field)
+    return BatchLayout.of(batch, is_pair, field)
 
 
 def channels_last(batch: np.ndarray, form: Form) -> np.ndarray:

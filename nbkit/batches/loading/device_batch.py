@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbkit.backend import Device, Shape
-from nbkit.batches.layout import Layout
+from nbkit.batches.layout import BatchLayout
 
 
 class DeviceBatch:
@@ -16,7 +16,7 @@ class DeviceBatch:
     Where the layout varies, a batch of other shapes replaces `flat` and the list `arrays`.
     """
 
-    def __init__(self, layout: Layout, rows: int, device: Device) -> None:
+    def __init__(self, layout: BatchLayout, rows: int, device: Device) -> None:
         self._layout, self._device, self.varies = layout, device, layout.varies
         self._shapes: tuple[Shape, ...] = ()
         self.resize(layout.shapes(rows))
