@@ -143,14 +143,14 @@ class Batches(ABC):
         return layout.batch([*map(Field.as_given, layout.fields, batch)])
 
     def batch_arrays(self, n: int, seed: int) -> BatchArrays:
-        self.fill(n, seed, *(arrays := self.layout.empty(self.batch_size)))
+        self.fill_some_rows(n, seed, 0, *(arrays := self.layout.empty(self.batch_size)))
         return arrays
 
     def varying_rows(self, n: int, seed: int, rows: range) -> BatchArrays:
         """Return some rows of a batch in their own shapes, for data whose layout varies."""
         raise NotImplementedError
 
-    def fill(self, n: int, seed: int, x: np.ndarray, y: Any = None, *more: np.ndarray) -> None:
+    def fill(self, n: int, seed: int, x: np.ndarray, y: np.ndarray, *more: np.ndarray) -> None:
         """Write one batch into arrays that exist already. Several threads may call this at once.
 
         To change whole batches, subclass `Crops` or `Arrays` and wrap this method.
@@ -165,7 +165,7 @@ class Batches(ABC):
             >>> x, y = np.empty((2, 4, 16, 16, 3), np.float32)
             >>> nk.Crops(images, 16, 4).fill(0, 0, x, y)
         """
-        self._fill_rows(n, seed, 0, *((x,) if y is None else (x, y, *more)))
+        self._fill_rows(n, seed, 0, x, y, *more)
 
     def fill_some_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:
         """Write as many rows of a batch as the arrays hold, from row `first` on."""
