@@ -73,6 +73,7 @@ nav:
           - guides/sweeps.md
       - Models:
           - guides/own-model.md
+          - guides/training-step.md
           - guides/pytorch.md
           - guides/export.md
       - Hardware:
@@ -96,6 +97,7 @@ nav:
           - reference/presets.md
           - reference/scores.md
           - reference/panels.md
+          - reference/training-step.md
           - reference/pytorch.md
           - reference/gpu.md
           - reference/workers.md

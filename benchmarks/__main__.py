@@ -13,6 +13,7 @@ from nbkit.backend import get_device
 
 ANYWHERE = [
     "steps",
+    "training_steps",
     "memory",
     "sweep",
     "prediction",

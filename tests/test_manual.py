@@ -203,6 +203,16 @@ def test_own_model(full):
     assert names["sharper"].optimizers["default"].rate(0.25) == pytest.approx(5e-4)
 
 
+def test_training_step():
+    names = guide("training-step")
+    losses = names["run"].history["loss"]
+    assert losses[-20:].mean() < losses[0] / 4
+    assert np.corrcoef(names["predicted"].ravel(), names["noise"].ravel())[0, 1] > 0.9
+    assert (names["gan"].steps_done, names["samples"].shape) == (100, (16, 8, 8, 1))
+    assert names["wgan"].history["loss/d_penalty"].all()
+    assert names["large"].steps_done == 4
+
+
 def test_pytorch():
     names = guide("pytorch")
     losses = names["run"].history["loss"]

@@ -54,9 +54,9 @@ def bits(seed: int, purpose: Purpose, position: int, count: int, first: int = 0)
     return source.random_raw(skipped + count)[skipped:]
 
 
-def step_key(seed: int, step: int) -> list[int]:
-    """Return the key of a step's random tensors: two numbers of 24 bits, which a float32 holds."""
-    return [word % 2**24 for word in bits(seed, Purpose.MODEL, step, 2).tolist()]
+def step_key(seed: int, step: int, batches: int = 1) -> list[int]:
+    """Return the keys of a step's random tensors: for each batch two numbers that fit a float32."""
+    return [word % 2**24 for word in bits(seed, Purpose.MODEL, step, 2 * batches).tolist()]
 
 
 def generator(seed: int, position: int, sample: int) -> np.random.Generator:

@@ -10,6 +10,7 @@ from typing import Any
 from nbkit.functional.attention import scaled_dot_product_attention
 from nbkit.functional.elementwise import (
     abs,
+    as_tensor,
     clamp,
     cos,
     detach,
@@ -19,8 +20,7 @@ from nbkit.functional.elementwise import (
     log,
     maximum,
     minimum,
-    rand_like,
-    randn_like,
+    no_grad,
     relu,
     round,
     sigmoid,
@@ -31,8 +31,26 @@ from nbkit.functional.elementwise import (
     tanh,
     where,
 )
+from nbkit.functional.losses import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    l1_loss,
+    mse_loss,
+    one_hot,
+)
 from nbkit.functional.products import conv2d, conv_transpose2d, embedding, linear, matmul
-from nbkit.functional.reductions import amax, amin, argmax, argmin, log_softmax, mean, softmax, sum
+from nbkit.functional.random import rand, rand_like, randint, randn, randn_like
+from nbkit.functional.reductions import (
+    amax,
+    amin,
+    argmax,
+    argmin,
+    log_softmax,
+    mean,
+    normalize,
+    softmax,
+    sum,
+)
 from nbkit.functional.resampling import avg_pool2d, interpolate, max_pool2d
 from nbkit.functional.shapes import cat, chunk, pad, permute, reshape
 from nbkit.functional.tensor import Tensor
@@ -44,18 +62,22 @@ __all__ = [
     "amin",
     "argmax",
     "argmin",
+    "as_tensor",
     "avg_pool2d",
+    "binary_cross_entropy_with_logits",
     "cat",
     "chunk",
     "clamp",
     "conv2d",
     "conv_transpose2d",
     "cos",
+    "cross_entropy",
     "detach",
     "embedding",
     "exp",
     "gelu",
     "interpolate",
+    "l1_loss",
     "leaky_relu",
     "linear",
     "log",
@@ -65,9 +87,16 @@ __all__ = [
     "maximum",
     "mean",
     "minimum",
+    "mse_loss",
+    "no_grad",
+    "normalize",
+    "one_hot",
     "pad",
     "permute",
+    "rand",
     "rand_like",
+    "randint",
+    "randn",
     "randn_like",
     "relu",
     "reshape",

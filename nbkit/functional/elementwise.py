@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from nbkit.backend.elementwise import Function
 from nbkit.base import checks
 from nbkit.functional.tensor import method, node, traced
-from nbkit.graph.node import Node, apply, composite
-from nbkit.graph.trace import current
+from nbkit.graph.node import apply, composite
+from nbkit.graph.trace import Trace, current
 
 
 @method
@@ -290,42 +291,36 @@ def detach(x: Any) -> Any:
     return composite("detach", x, x)
 
 
-def _uniform(like: Any) -> Node:
-    trace = current()
-    assert trace is not None
-    return trace.uniform(node(like).shape)
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """Let no gradient flow through what is computed in this context, as if all were detached.
 
-
-@method
-def rand_like(x: Any) -> Any:
-    """Return random numbers that are uniform in [0, 1).
-
-    In training they depend on the run's seed, the step and the sample, and in prediction on the
-    sample's place in the batch.
-
-    Args:
-        x: A tensor, whose shape they take.
+    As in PyTorch, `BatchNorm` still updates its running statistics. `add_loss` adds nothing.
 
     Example:
-        >>> F.rand_like(np.zeros((2, 3))).shape
-        (2, 3)
+        >>> def critic(model, batch):
+        ...     with F.no_grad():
+        ...         fake = model.generator(F.randn(16, 8))
+        ...     return F.mean(model.critic(fake)) - F.mean(model.critic(batch[0]))
     """
-    return _uniform(x)
+    trace = current() or Trace()
+    before = trace.detaches, trace.terms
+    trace.detaches, trace.terms = True, {}
+    try:
+        yield
+    finally:
+        trace.detaches, trace.terms = before
 
 
-@method
-def randn_like(x: Any) -> Any:
-    """Return standard normal random numbers.
-
-    In training they depend on the run's seed, the step and the sample, and in prediction on the
-    sample's place in the batch.
+@traced
+def as_tensor(array: Any) -> Any:
+    """Return an array as a constant tensor, which another tensor can index.
 
     Args:
-        x: A tensor, whose shape they take.
+        array: A NumPy array, or a list of numbers.
 
     Example:
-        >>> F.randn_like(np.zeros((2, 3))).shape
-        (2, 3)
+        >>> def noise_levels(steps):
+        ...     return F.as_tensor(np.linspace(0, 1, 1000))[steps]
     """
-    radius = apply(Function.SQRT, apply(Function.LOG, 1 - _uniform(x)) * -2.0)  # Box and Muller.
-    return radius * apply(Function.COS, _uniform(x) * (2 * math.pi))
+    return array

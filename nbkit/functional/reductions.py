@@ -141,6 +141,24 @@ def argmin(x: Any, dim: int | None = -1, keepdim: bool = False) -> Any:
 
 
 @method
+def normalize(x: Any, *, dim: int = -1, eps: float = 1e-12) -> Any:
+    """Return `x` divided by its Euclidean length along an axis.
+
+    Args:
+        x: A tensor.
+        dim: The axis.
+        eps: The least length to divide by.
+
+    Example:
+        >>> F.normalize([0.0, -2.0]).tolist()
+        [0.0, -1.0]
+    """
+    x = node(x)
+    squares = apply(Function.MAXIMUM, primitives.total(x * x, [axis_of(x, dim)]), eps * eps)
+    return x * (1 / apply(Function.SQRT, squares))
+
+
+@method
 def softmax(x: Any, dim: int = -1) -> Any:
     """Return `exp(x)`, scaled so that it sums to 1 along an axis.
 

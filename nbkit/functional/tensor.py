@@ -18,7 +18,7 @@ from nbkit.base import checks
 from nbkit.functional import operators
 from nbkit.graph import primitives
 from nbkit.graph.lowering import lower
-from nbkit.graph.node import Node, apply, constant, reshape
+from nbkit.graph.node import Node, apply, composite, constant, reshape
 from nbkit.graph.trace import Trace, current
 
 P = ParamSpec("P")
@@ -224,6 +224,9 @@ OTHER_NAMES = {
     "ones_like": "Use np.ones(x.shape), or just 1.",
     **dict.fromkeys(["repeat", "expand", "expand_as"], "Add np.zeros(shape), which broadcasts."),
     "view": "Use reshape.",
+    "backward": "Return the loss, and the run computes its gradients.",
+    "device": "Leave it out: a tensor is on the run's device.",
+    **dict.fromkeys(["arange", "eye", "zeros", "ones", "linspace"], "Use NumPy's, for a constant."),
     "size": "Use shape.",
     "max": "Use amax, or F.maximum.",
     "min": "Use amin, or F.minimum.",
@@ -245,7 +248,8 @@ class Tensor(Operand):
     """
 
     def __init__(self, source: Node) -> None:
-        self._source = source
+        is_detached = (trace := current()) is not None and trace.detaches
+        self._source = composite("detach", source, source) if is_detached else source
 
     def __node__(self) -> Node:
         return self._source
@@ -280,7 +284,7 @@ class Tensor(Operand):
     __int__ = __index__ = __float__
 
     def __array__(self, *details: Any, **options: Any) -> NoReturn:
-        _refuse("NumPy", np.array, " To index an array with a tensor, use F.embedding.")
+        _refuse("NumPy", np.array, " To index an array with a tensor, use F.as_tensor(array).")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the graph behind when a model that kept a tensor is copied or sent."""

@@ -39,6 +39,8 @@ class Trace:
         self.key = placeholder((2,))
         """Two random numbers that change with each training step."""
         self.is_random = False
+        self.detaches = False
+        """Whether no gradient is to flow through the tensors that are made now."""
         self.held = frozenset[str]()
         """The paths of the layers that use their running statistics even in training."""
         self.paths: dict[int, str] = {}

@@ -19,7 +19,7 @@ from nbkit.nn.tracing import Compiled, Graph
 
 
 def activations(model: Layer, batch: Any, device: str | Device) -> dict[str, np.ndarray]:
-    model.built_input_shape()
+    model.sample_shape()
     with (chosen := get_device(device)).active():
         predictor = new_predictor(model, chosen)
         values, is_sample = predictor.as_batch(batch)
@@ -27,7 +27,7 @@ def activations(model: Layer, batch: Any, device: str | Device) -> dict[str, np.
         for path, output in graph.trace.outputs:
             calls[path] += 1
             nodes[f"{path or 'output'}{f' ({calls[path]})' * (calls[path] > 1)}"] = output
-        results = Compiled(graph, list(nodes.values()), chosen)(values)
+        results = Compiled(graph.trace, [graph.x], list(nodes.values()), chosen)(values)
     return {
         key: array[0] if is_sample and array.shape[:1] == (1,) else array
         for key, array in zip(nodes, results, strict=True)
@@ -51,7 +51,7 @@ def dead_shares(model: Layer, batch: np.ndarray, device: Device) -> dict[str, fl
             if node.op is Function.LEAKY and (feeding := _convolutions_before(node)):
                 peak = primitives.largest(node, range(len(node.shape) - 1))
                 peaks |= {paths[output]: peak for output in feeding if output in paths}
-        results = Compiled(graph, list(peaks.values()), device)(batch)
+        results = Compiled(graph.trace, [graph.x], list(peaks.values()), device)(batch)
     return {path: float((peak <= 0).mean()) for path, peak in zip(peaks, results, strict=True)}
 
 

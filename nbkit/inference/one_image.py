@@ -27,7 +27,7 @@ from nbkit.nn.layer import Layer
 
 def on_device(model: Layer, image: Any, device: str | Device, axes: str | None) -> np.ndarray:
     """Do as `Layer.predict` says."""
-    shape, encoding = model.built_input_shape(), model.image_encoding
+    shape, encoding = model.sample_shape(), model.image_encoding
     with (chosen := get_device(device)).active():
         predictor = new_predictor(model, chosen)
         forward = functools.partial(predictor.image, encoding=encoding)

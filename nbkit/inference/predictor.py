@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ import numpy as np
 from nbkit.backend import Device, Plan, Shape, get_device
 from nbkit.backend.windows import to_float
 from nbkit.base.threads import cached_property
+from nbkit.batches.layout import BatchLayout
 from nbkit.graph.lowering import lower
+from nbkit.graph.node import Node
 from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
 from nbkit.images.pixels import as_read
 from nbkit.inference import memory
@@ -23,6 +25,7 @@ from nbkit.nn import tracing
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss
+from nbkit.nn.losses.training_step import TrainingStep
 from nbkit.nn.objective import LossWeights, Objective
 from nbkit.nn.parameter import Weights
 from nbkit.nn.tracing import Compiled, Graph
@@ -42,12 +45,50 @@ Resident = Callable[[], Callable[[], np.ndarray]]
 class Scored(NamedTuple):
     """A batch's output and its loss."""
 
-    output: np.ndarray
+    output: Any
+    """An array, or None if the model of a training step has no output for a batch."""
     loss: float
     class_weight: float | None = None
     """The sum of the targets' class weights, if the loss holds a mean that divides by it."""
     rest: float = 0.0
     """The loss without that mean."""
+    terms: Mapping[str, float] = {}
+    """A training step's phases and terms, by their names in the history."""
+
+
+class Scorer:
+    """A model's compiled loss in evaluation mode, for batches of one kind."""
+
+    def __init__(
+        self,
+        model: Layer,
+        loss: Loss,
+        layout: BatchLayout,
+        shapes: Sequence[Shape],
+        has_gaps: bool,
+        weights: LossWeights,
+        device: Device,
+    ) -> None:
+        objective = Objective(
+            model, loss, layout, shapes, False, weights=dict(weights), may_ignore=has_gaps
+        )
+        self._terms: dict[str, Node] = {}
+        for group, phase in objective.phases.items() if isinstance(loss, TrainingStep) else ():
+            self._terms |= ({} if group is None else {group: phase.total}) | phase.terms
+        first, *others = (phase.total for phase in objective.phases.values())
+        nodes = [sum(others, first), *self._terms.values(), *filter(None, [objective.output()])]
+        given = [*objective.fields, objective.trace.key]
+        self._compiled = Compiled(objective.trace, given, nodes, device)
+
+    @staticmethod
+    def kind_of(arrays: Sequence[np.ndarray]) -> tuple[tuple[Shape, ...], bool]:
+        """Return a batch's `shapes`, and whether it `has_gaps` in its targets."""
+        return tuple(array.shape for array in arrays), bool(np.isnan(arrays[-1]).any())
+
+    def __call__(self, arrays: Sequence[np.ndarray], key: Sequence[int] = (0, 0)) -> Scored:
+        loss, *rest = self._compiled(*arrays, np.array(key, np.float32))
+        terms = dict(zip(self._terms, map(float, rest), strict=False))
+        return Scored(rest[-1] if len(rest) > len(terms) else None, float(loss), terms=terms)
 
 
 class Predictor(ABC):
@@ -67,7 +108,13 @@ class Predictor(ABC):
         """Return the model's output for a batch, or the first if it has several."""
 
     @abstractmethod
-    def scored(self, loss: Loss, x: np.ndarray, y: np.ndarray, weights: LossWeights = ()) -> Scored:
+    def scored(
+        self,
+        loss: Loss,
+        layout: BatchLayout,
+        arrays: Sequence[np.ndarray],
+        weights: LossWeights = (),
+    ) -> Scored:
         """Return `forward` of a batch, and its loss with the terms that the model adds."""
 
     @abstractmethod
@@ -189,6 +236,7 @@ class GraphPredictor(Predictor):
         self._device = device
         self._graph = functools.lru_cache(8)(functools.partial(Graph, model))
         self._compiled = functools.lru_cache(6)(functools.partial(_compile, self._graph, device))
+        self._scorers: dict[object, Scorer] = {}
 
     def _result_shape(self, shape: Shape) -> Shape:
         return self._graph((1, *shape)).outputs[0].shape[1:]
@@ -201,30 +249,39 @@ class GraphPredictor(Predictor):
 
     def _release(self) -> None:
         self._compiled.cache_clear()
+        self._scorers.clear()
         self._fitting.clear()
         self._device.release()
 
     def forward(self, batch: np.ndarray) -> np.ndarray:
-        return self._compiled(batch.shape, 1, None)(batch)[0]
+        return self._compiled(batch.shape, 1)(batch)[0]
 
-    def scored(self, loss: Loss, x: np.ndarray, y: np.ndarray, weights: LossWeights = ()) -> Scored:
-        scoring = loss, y.shape, weights, bool(np.isnan(y).any())
-        output, value = self._compiled(x.shape, 1, scoring)(x, y)
-        return Scored(output, float(value))
+    def scored(
+        self,
+        loss: Loss,
+        layout: BatchLayout,
+        arrays: Sequence[np.ndarray],
+        weights: LossWeights = (),
+    ) -> Scored:
+        kind = Scorer.kind_of(arrays)
+        if (key := (loss, kind, weights)) not in self._scorers:
+            scorer = Scorer(self.model, loss, layout, *kind, weights, self._device)
+            self._scorers = dict([*self._scorers.items(), (key, scorer)][-4:])
+        return self._scorers[key](arrays)
 
     def samples(self, batch: Any) -> Any:
         values, is_sample = self.as_batch(batch)
-        outputs = self._compiled(values.shape, None, None)(values)
+        outputs = self._compiled(values.shape, None)(values)
         outputs = [out[0] if is_sample and out.shape[:1] == (1,) else out for out in outputs]
         is_tuple = isinstance(self._graph(values.shape).result, tuple | list)
         return tuple(outputs) if is_tuple else outputs[0]
 
     def through(self, method: str, batch: np.ndarray) -> np.ndarray:
         graph = Graph(self.model, batch.shape, method=method)
-        return Compiled(graph, graph.outputs[:1], self._device)(batch)[0]
+        return Compiled(graph.trace, [graph.x], graph.outputs[:1], self._device)(batch)[0]
 
     def resident(self, batch: np.ndarray) -> Resident:
-        compiled = _compile(self._graph, self._device, batch.shape, 1, None)
+        compiled = _compile(self._graph, self._device, batch.shape, 1)
         compiled.load(batch)
 
         def start() -> Callable[[], np.ndarray]:
@@ -251,18 +308,11 @@ class GraphPredictor(Predictor):
 
 
 def _compile(
-    graph_of: Callable[..., Graph],
-    device: Device,
-    shape: Shape,
-    outputs: int | None,
-    scoring: tuple[Loss, Shape, LossWeights, bool] | None,
+    graph_of: Callable[..., Graph], device: Device, shape: Shape, outputs: int | None
 ) -> Compiled:
-    """Compile so many of the outputs for batches of a shape, and any loss for targets of one."""
+    """Compile so many of the outputs for batches of a shape."""
     graph = graph_of(shape)
-    if scoring is None:
-        return Compiled(graph, graph.outputs[:outputs], device)
-    objective = Objective(graph, *scoring[:2], dict(scoring[2]), scoring[3])
-    return Compiled(graph, [*graph.outputs[:outputs], objective.total], device, objective.target)
+    return Compiled(graph.trace, [graph.x], graph.outputs[:outputs], device)
 
 
 @functools.singledispatch

@@ -53,7 +53,7 @@ def restore(
     `advance` is told the images that are done, and their number. `home` is a folder above `out`
     that takes the records.
     """
-    shape, encoding = model.built_input_shape(), model.image_encoding
+    shape, encoding = model.sample_shape(), model.image_encoding
     if len(shape) != 3 or len(model.output_shape(shape)) != 3:
         raise ValueError(
             "restore needs a model from 2-D images to images. Use predict on each array."

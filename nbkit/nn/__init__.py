@@ -7,6 +7,7 @@ from nbkit.nn.layers.attention import Attention
 from nbkit.nn.layers.containers import Parallel, Residual, Sequential
 from nbkit.nn.layers.convolution import Conv, ConvTranspose, Dense
 from nbkit.nn.layers.dropout import Dropout
+from nbkit.nn.layers.embedding import Embedding
 from nbkit.nn.layers.normalization import BatchNorm, GroupNorm, LayerNorm
 from nbkit.nn.layers.pooling import AvgPool, MaxPool
 from nbkit.nn.layers.rearrange import Flatten, PixelShuffle, Reshape, Upsample
@@ -30,6 +31,7 @@ __all__ = [
     "Decoder",
     "Dense",
     "Dropout",
+    "Embedding",
     "Encoder",
     "Flatten",
     "GroupNorm",

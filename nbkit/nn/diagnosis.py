@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from nbkit.base import checks
 from nbkit.base.arguments import types_in
 from nbkit.base.code import is_ours
+from nbkit.batches import Batches
 from nbkit.functional.tensor import FromParameter
 from nbkit.nn import attributes
 from nbkit.nn.layer import Layer
 from nbkit.nn.layer_base import LayerBase, makes_weights
 from nbkit.nn.losses import Loss
+from nbkit.nn.losses.training_step import TrainingStep
 from nbkit.nn.module import Module, members
-from nbkit.nn.objective import Objective
+from nbkit.nn.objective import Objective, OutputSpec, objective_of
 from nbkit.nn.parameter import Parameter
-from nbkit.nn.tracing import Graph
+from nbkit.nn.tracing import signature
 
 _COMPUTED = (
     "{} was computed from a Parameter outside forward, so it is a plain array that is never "
@@ -53,19 +55,44 @@ def _left_out(model: Layer, loss: Loss) -> Iterator[tuple[LayerBase, str]]:
             yield model, _IN_A_LOSS.format(f"{type(part).__name__}.{key}")
 
 
-def warn_of_mistakes(model: Layer, loss: Loss, objective: Objective) -> None:
+def check_phases(loss: Loss, spec: OutputSpec, groups: Mapping[str, list[Parameter]]) -> None:
+    """Raise unless each phase of a training step can train its own group of the optimizer."""
+    if not isinstance(loss, TrainingStep):
+        return
+    if None not in spec.phases and spec.phases.keys() != groups.keys():
+        raise ValueError(
+            f"training_step has functions for {list(spec.phases)}, but the optimizer has the "
+            f"groups {list(groups)}. Give both the same keys, each the name of a part of the "
+            "model, as in nk.MultiOptimizer({'critic': nk.Adam(), 'generator': nk.Adam()})."
+        )
+    for group, reached in spec.reached.items():
+        if not (reached if group is None else set(reached).intersection(groups[group])):
+            what = "the model" if group is None else f"the group {group!r}"
+            raise loss.mistake(
+                group,
+                f"returns a loss that has no gradient for {what}. Compute it through the model "
+                "that the step is given, and outside detach and no_grad.",
+            )
+
+
+def warn_of_mistakes(
+    model: Layer, loss: Loss, data: Batches, spec: OutputSpec, groups: Mapping[str, list[Parameter]]
+) -> None:
     """Check a model's training objective, if any of the model or the loss is the user's code."""
+    if (objective := spec.objective) is None:
+        return
     if not attributes.own_types(model) and all(map(is_ours, types_in(loss))):
         return
     for layer, problem in _left_out(model, loss):
         if not (layer.build_record and layer.build_record.is_stored):
             raise ValueError(problem)
         checks.warn(problem)  # A model from a file must still open.
-    name, places, graph = type(model).__name__, list(model.walk_layers()), objective.graph
+    name, places = type(model).__name__, list(model.walk_layers())
+    caller = "training_step" if isinstance(loss, TrainingStep) else f"{name}.forward"
     if idle := [p.path for p in places if p.layer._is_unused and makes_weights(p.layer)]:
         checks.warn(
-            f"{name}.forward never calls {_listed(idle)}, which gets no weights and no gradient. "
-            "Call it in forward, or remove it."
+            f"{caller} never calls {_listed(idle)}, which gets no weights and no gradient. "
+            "Call it there, or remove it."
         )
     keys = {p: place.key(key) for place in places[::-1] for key, p in place.layer.params.items()}
     traced = {
@@ -74,13 +101,17 @@ def warn_of_mistakes(model: Layer, loss: Loss, objective: Objective) -> None:
         if isinstance(place.layer, Module)
         for p in place.layer.params.values()
     }
-    if read := sorted(keys[p] for p in graph.trace.values_read & traced):
+    if read := sorted(keys[p] for p in objective.trace.values_read & traced):
         raise ValueError(
-            f"{name}.forward reads the .value of {_listed(read)}. It is traced once, so training "
+            f"{caller} reads the .value of {_listed(read)}. It is traced once, so training "
             "would keep the starting value. Use the parameter itself, through F.detach if it is "
             "to pass on no gradient."
         )
-    reached = objective.gradients(keys)
+    reached = {
+        parameter
+        for group, found in spec.reached.items()
+        for parameter in (found if group is None else set(found).intersection(groups[group]))
+    }
     if missed := [key for parameter, key in keys.items() if parameter not in reached][::-1]:
         checks.warn(
             f"{_listed(missed)} of {name} gets no gradient, and so will not be trained. The loss "
@@ -88,9 +119,13 @@ def warn_of_mistakes(model: Layer, loss: Loss, objective: Objective) -> None:
             "Use it in the first output, in a loss function, or in a term of self.add_loss. To "
             "keep values fixed, hold them in a NumPy array."
         )
-    if graph.signature() != Graph(model, graph.x.shape, training=True).signature():
+    if _signature(objective) != _signature(objective_of(model, loss, data)):
         checks.warn(
-            f"{name}.forward computes something else each time that it is called. It is traced "
+            f"{caller} computes something else each time that it is called. It is traced "
             "once, so random numbers from NumPy or Python, and counters, stay the same in every "
-            "step. Use F.randn_like or F.rand_like."
+            "step. Use F.randn_like or F.rand_like, or F.randn, F.rand or F.randint."
         )
+
+
+def _signature(objective: Objective) -> list[object]:
+    return signature([phase.total for phase in objective.phases.values()], with_places=True)

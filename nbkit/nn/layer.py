@@ -105,16 +105,19 @@ class Layer(LayerBase):
         building.build_around_parts(self, shape, seed)
         return self
 
-    def __call__(self, batch: Any, *more: Any, device: str | Device = "auto", **named: Any) -> Any:
+    def __call__(
+        self, batch: Any = None, *more: Any, device: str | Device = "auto", **named: Any
+    ) -> Any:
         """Return the output for a batch, or for one sample, exactly as the layers give it.
 
         Inside a `forward` it takes and returns tensors, and elsewhere NumPy arrays.
         """
+        given = [] if batch is None and not more else [batch]
         if current() is not None:
-            return tracing.call(self, batch, *more, **named)
-        if more or named:
-            batch = to_float(batch) if isinstance(batch, np.ndarray) else batch
-            return traced(tracing.call)(self, batch, *more, **named)
+            return tracing.call(self, *given, *more, **named)
+        if more or named or self.input_shape == ():
+            given = [to_float(batch)] if isinstance(batch, np.ndarray) else given
+            return traced(tracing.call)(self, *given, *more, **named)
         from nbkit.inference import predictor
 
         return predictor.forward(self, batch, device)
@@ -232,9 +235,16 @@ class Layer(LayerBase):
         return self.summary()._repr_html_()
 
 
-def build_with_weights(model: Layer, shape: Shape, state: Mapping[str, np.ndarray]) -> None:
+def build_with_weights(
+    model: Layer,
+    shape: Shape,
+    state: Mapping[str, np.ndarray],
+    layer_shapes: Mapping[str, Shape] | None = None,
+) -> None:
     """Build a model with stored weights, without first drawing random ones."""
-    if type(model).build is Layer.build:
+    if layer_shapes is not None:
+        building.build(model, building.by_shapes(layer_shapes), None)
+    elif type(model).build is Layer.build:
         building.build(model, tuple(shape), None)
     else:
         model.build(shape)

@@ -46,6 +46,8 @@ class BuildRecord(NamedTuple):
     """Whether they were then read from a file."""
     checksum: int = 0
     """Of the starting weights, if they were drawn."""
+    by_forward: bool = True
+    """Whether the model was built by calling it on one array, as it then can be again."""
 
 
 class LayerBase(Configurable):
@@ -172,6 +174,16 @@ class LayerBase(Configurable):
                 "model: use run.model for the trained one, or call build((h, w, c)) on this one."
             )
         return self.input_shape
+
+    def sample_shape(self) -> Shape:
+        """As `built_input_shape`, for a model that is to be given one image or vector."""
+        if not (shape := self.built_input_shape()):
+            raise ValueError(
+                f"This {type(self).__name__} does not take one image or vector, so it cannot "
+                "predict or be exported. Call it with all of its arguments, or call one of its "
+                "parts, as in run.model.generator(noise)."
+            )
+        return shape
 
     def walk_layers(self, path: str = "", names: tuple[str, ...] = ()) -> Iterator[Place]:
         """Yield this layer and every layer inside it."""

@@ -131,9 +131,14 @@ class Module(Layer):
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    @classmethod
+    def is_written_by_user(cls) -> bool:
+        """Return whether `forward` is a user's or, in a class that only holds parts, is missing."""
+        return not code.is_ours(cls if cls.forward is Module.forward else cls.forward)
+
     def _attributes(self) -> dict[str, Any]:
         """Return what the user's code has assigned or, in nbkit's own modules, `_held`."""
-        if code.is_ours(type(self).forward):
+        if not self.is_written_by_user():
             return {name: vars(self)[name] for name in self._held}
         return {name: value for name, value in vars(self).items() if name not in _INTERNAL}
 
@@ -173,7 +178,7 @@ class Module(Layer):
             raise AttributeError(f"Assigning to a {kind}'s {name} would have no effect. {fix}")
 
     def _check_initialized(self) -> None:
-        if not self._is_initialized and not code.is_ours(type(self).forward):
+        if not self._is_initialized and self.is_written_by_user():
             raise TypeError(
                 f"{type(self).__name__}.__init__ must call super().__init__() first, before it "
                 "assigns any layer or parameter."
@@ -188,7 +193,7 @@ class Module(Layer):
             )
 
     def config(self) -> dict[str, Any]:
-        store = to_json if code.is_ours(type(self).forward) else to_stored
+        store = to_stored if self.is_written_by_user() else to_json
         return {"type": type(self).__name__, **store(self._arguments())}
 
     @classmethod

@@ -56,7 +56,9 @@ def _count(layer: LayerBase) -> int:
 def summarise(model: LayerBase) -> Summary:
     outputs: dict[str, Shape] = {}
     title = f"{type(model).__name__}, not built yet. For sizes, call .summary((h, w, c))."
-    if model.input_shape is not None and model.built:
+    if model.input_shape == () and model.built:
+        title = f"{model.shown_class_name()}: {_count(model):,} parameters"
+    elif model.input_shape is not None and model.built:
         graph = Graph(model, (SAMPLES, *model.input_shape), training=True)
         outputs = {path: output.shape[1:] for path, output in reversed(graph.trace.outputs)}
         result = graph.outputs[0].shape[1:]

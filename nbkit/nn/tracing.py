@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import linecache
-import math
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,11 +21,46 @@ from nbkit.graph.spatial import is_image
 from nbkit.graph.trace import Trace, current
 from nbkit.nn.layer_base import LayerBase, makes_weights
 
+Build = Callable[[Trace, Any, Shape], None]
+"""Makes the parameters of a layer, given the shape of one of its inputs."""
+
+
+class ModelTrace(Trace):
+    """A trace in which a model's layers and parameters are known."""
+
+    def __init__(
+        self,
+        model: LayerBase,
+        training: bool = False,
+        build: Build | None = None,
+        held: frozenset[str] = frozenset(),
+    ) -> None:
+        super().__init__(training)
+        self.takes_others, self.build, self.held = False, build, held
+        for place in model.walk_layers():
+            self.paths.setdefault(id(place.layer), place.path)
+        for parameter in model.parameters().values():
+            self.parameters[parameter] = placeholder(parameter.value.shape)
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Add to the graph. An error then names the user's line that it came from."""
+        try:
+            with self.active():
+                yield
+        except Exception as error:
+            _locate(error)
+            raise
+
+    def inputs(self, key: Buffer) -> dict[Node, Buffer]:
+        """Return the buffers of the parameters' placeholders, and of the random key's."""
+        return {leaf: Buffer.of(p.value) for p, leaf in self.parameters.items()} | {self.key: key}
+
 
 class Graph:
     """What one of a model's methods, by default `forward`, does to a batch of one shape.
 
-    `before` is applied to the batch first. `held` is as in `Trace`.
+    `before` is applied to the batch first.
     """
 
     def __init__(
@@ -36,74 +70,52 @@ class Graph:
         training: bool = False,
         *,
         method: str | None = None,
-        build: Callable[[Trace, Any, Shape], None] | None = None,
+        build: Build | None = None,
         before: Callable[[Any], Any] = lambda x: x,
-        held: frozenset[str] = frozenset(),
     ) -> None:
-        self.x, self.trace = placeholder(shape), Trace(training)
-        self.trace.takes_others, self.trace.build, self.trace.held = False, build, held
-        for place in model.walk_layers():
-            self.trace.paths.setdefault(id(place.layer), place.path)
-        for parameter in model.parameters().values():
-            self.trace.parameters[parameter] = placeholder(parameter.value.shape)
-        with self.tracing():
+        self.x, self.trace = placeholder(shape), ModelTrace(model, training, build)
+        with self.trace.locating_errors():
             x = before(Tensor(self.x))
             self.result = call(model, x) if method is None else getattr(model, method)(x)
-        self.outputs = _outputs(f"{type(model).__name__}.{method or 'forward'}", self.result)
-        if self.outputs[0].shape[:1] != shape[:1]:
-            raise ShapeError(
-                f"{type(model).__name__} must give an output for each sample, but for a batch of "
-                f"shape {shape} it gives {self.outputs[0].shape}. Keep the first axis for the "
-                f"batch."
-            )
-
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Add to the graph. An error then names the user's line that it came from."""
-        try:
-            with self.trace.active():
-                yield
-        except Exception as error:
-            _locate(error)
-            raise
+        self.outputs = outputs_of(model, method or "forward", self.result, shape)
 
     def signature(self) -> list[object]:
         """Return what graphs share if they compute the same outputs and terms from one shape."""
         roots = [*self.outputs, *(term.weighted for term in self.trace.terms.values())]
-        return [*signature(roots), *(n.attrs.get("box") for n in in_order(roots, fields.sources))]
+        return signature(roots, with_places=True)
 
     def inputs(self, x: Buffer, key: Buffer) -> dict[Node, Buffer]:
         """Return the buffers of the placeholders, given those of the batch and the random key."""
-        weights = {leaf: Buffer.of(p.value) for p, leaf in self.trace.parameters.items()}
-        return weights | {self.x: x, self.trace.key: key}
+        return self.trace.inputs(key) | {self.x: x}
 
 
-def signature(roots: list[Node]) -> list[object]:
-    """Return how some nodes are computed, apart from shapes and places."""
-    numbers = ("value", "values", "scale")
-    return [
+def signature(roots: list[Node], with_places: bool = False) -> list[object]:
+    """Return how some nodes are computed, apart from shapes and, by default, places."""
+    numbers, nodes = ("value", "values", "scale"), in_order(roots, fields.sources)
+    steps = (
         (n.op, [np.asarray(n.attrs[key]).tobytes() for key in numbers if key in n.attrs])
-        for n in in_order(roots, fields.sources)
+        for n in nodes
         if n.op not in ("select", "reshape")
-    ]
+    )
+    return [*steps, *(n.attrs.get("box") for n in nodes if with_places)]
 
 
 class Compiled:
-    """Computes some nodes of a graph on the device where the model's weights are."""
+    """Computes some `nodes` from `given` placeholders, on the device where the weights are."""
 
-    def __init__(self, graph: Graph, nodes: list[Node], device: Device, *more: Node) -> None:
+    def __init__(
+        self, trace: ModelTrace, given: list[Node], nodes: list[Node], device: Device
+    ) -> None:
         self._device, plan = device, Plan()
-        self._given = [
-            Buffer.of(device.zeros(math.prod(n.shape)).reshape(n.shape)) for n in (graph.x, *more)
-        ]
+        self._given = [Buffer.of(device.zeros(n.size).reshape(n.shape)) for n in given]
         self.results = [plan.buffer(n.shape) for n in nodes]
-        inputs = graph.inputs(self._given[0], plan.constant(np.zeros(2)))
-        inputs.update(zip(more, self._given[1:], strict=True))
+        inputs = trace.inputs(plan.constant(np.zeros(2)))
+        inputs.update(zip(given, self._given, strict=True))
         lower(plan, zip(nodes, self.results, strict=True), inputs)
         self.program = plan.compile(device, keep=tuple(self.results))
 
     def load(self, *arrays: np.ndarray) -> None:
-        """Put a batch on the device, and the values of any further placeholders."""
+        """Put the values of the given placeholders on the device."""
         for buffer, array in zip(self._given, arrays, strict=True):
             self._device.upload(buffer.array, array)
 
@@ -154,7 +166,8 @@ def _as_constant(layer: LayerBase, trace: Trace) -> Iterator[None]:
     if any(makes_weights(place.layer) and not place.layer.built for place in layer.walk_layers()):
         raise ValueError(
             f"{layer!r} has no weights, and is not part of the model. Make it in __init__, and "
-            "keep it in an attribute or in a list or dict there."
+            "keep it in an attribute or in a list or dict there. In a training step, reach it "
+            "through the model that the step is given, which is the run's own copy."
         )
     before = trace.training, trace.takes_others, trace.terms
     if layer.parameters():  # The terms that it adds are for its own training.
@@ -165,29 +178,41 @@ def _as_constant(layer: LayerBase, trace: Trace) -> Iterator[None]:
         trace.training, trace.takes_others, trace.terms = before
 
 
-def _outputs(label: str, result: Any) -> list[Node]:
-    parts = result if isinstance(result, tuple | list) and result else [result]
+def outputs_of(model: LayerBase, method: str, result: Any, batch: Shape) -> list[Node]:
+    """Return the nodes in what a model's method gave for a batch of a shape, or raise."""
+    name, parts = type(model).__name__, result
+    if not (isinstance(result, tuple | list) and result):
+        parts = [result]
     if not all(isinstance(part, Tensor) for part in parts):
-        raise TypeError(f"{label} must return a tensor or a tuple of them, but gave {result!r}.")
+        raise TypeError(
+            f"{name}.{method} must return a tensor or a tuple of them, but gave {result!r}."
+        )
+    if parts[0].shape[:1] != batch[:1]:
+        raise ShapeError(
+            f"{name} must give an output for each sample, but for a batch of shape {batch} it "
+            f"gives {parts[0].shape}. Keep the first axis for the batch."
+        )
     return list(map(node, parts))
+
+
+def users_line(error: Exception) -> str:
+    """Return, as a line to add to a message, where in the user's code an error came from."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
+        if not file.startswith(checks.PACKAGE) and module.partition(".")[0] not in _LIBRARIES:
+            text = linecache.getline(file, line).strip()
+            return f"\nIn {frame.f_code.co_qualname}, line {line}: {text}"
+    return ""
 
 
 def _locate(error: Exception) -> None:
     """Add the user's line to the message of an error that nbkit raised during a trace."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    is_ours = [frame.f_code.co_filename.startswith(checks.PACKAGE) for frame, _ in frames]
-    called = [
-        (frame.f_code, line)
-        for (frame, line), ours in zip(frames, is_ours, strict=True)
-        if not ours and frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
-    ]
-    if called and is_ours[-1] and len(error.args) == 1:
-        code, line = called[-1]
-        text = linecache.getline(code.co_filename, line).strip()
-        error.args = (f"{error.args[0]}\nIn {code.co_qualname}, line {line}: {text}",)
+    *_, (last, _) = traceback.walk_tb(error.__traceback__)
+    if last.f_code.co_filename.startswith(checks.PACKAGE) and len(error.args) == 1:
+        error.args = (f"{error.args[0]}{users_line(error)}",)
 
 
-_LIBRARIES = "contextlib", "numpy", "torch"
+_LIBRARIES = "contextlib", "numpy", "torch", "transformers"
 
 
 @functools.singledispatch

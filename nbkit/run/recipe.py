@@ -15,12 +15,12 @@ from nbkit.base import checks, threads
 from nbkit.batches import Batches
 from nbkit.batches.as_batches import as_held_out
 from nbkit.batches.held_out import HeldOut, shared_samples
-from nbkit.batches.layout import Form
-from nbkit.interop.torch.user_model import is_torch_module, own_model
+from nbkit.interop.torch.user_model import is_torch_module, model_to_train
 from nbkit.nn import Layer, Loss, attributes
-from nbkit.nn.diagnosis import warn_of_mistakes
+from nbkit.nn.diagnosis import check_phases, warn_of_mistakes
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
+from nbkit.nn.losses.training_step import DEFAULT_LOSS, TrainingStep
 from nbkit.nn.objective import output_spec
 from nbkit.optim import MultiOptimizer
 from nbkit.optim.multi import as_multi, parameters_by_group
@@ -29,6 +29,7 @@ from nbkit.run.monitor import Monitor
 from nbkit.run.task import Task
 
 PRECISIONS = "fp32", "bf16"
+MOST_ACCUMULATED = 1024
 VALIDATE_EVERY = 100
 """The default number of steps between validations. For a large set it is a multiple of this."""
 
@@ -52,6 +53,7 @@ class Recipe:
     data: Batches
     optimizer: MultiOptimizer
     loss: Loss
+    """Or the `TrainingStep` that takes its place."""
     task: Task
     validation: Batches | None
     seed: int
@@ -66,6 +68,8 @@ class Recipe:
     """Or "bf16", for training steps in bfloat16 on the devices that have it."""
     validation_samples: int | None = None
     """The size of the random subset of the held-out samples that is scored, if not all are."""
+    accumulate: int = 1
+    """The number of batches whose mean gradient makes one update."""
     is_held_out: bool = False
     """Whether there is validation data, and none of it is trained on."""
 
@@ -82,6 +86,19 @@ class Recipe:
     def has_graph(self) -> bool:
         """Whether nbkit computes the model itself. If not, it is a PyTorch module."""
         return self.model.has_native_graph
+
+    @property
+    def has_training_step(self) -> bool:
+        return isinstance(self.loss, TrainingStep)
+
+    @property
+    def predicts(self) -> bool:
+        """Whether the model gives a prediction for one array of inputs, as `predict` needs."""
+        return self.task.has_output and self.data.layout.is_plain
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.data.steps_per_epoch / self.accumulate)
 
     def model_with(self, weights: Mapping[str, np.ndarray]) -> Layer:
         model = copy.deepcopy(self.model)
@@ -123,7 +140,17 @@ class Recipe:
             precision=checks.choice("precision", precision, PRECISIONS),
         )._with_metrics(metrics)
 
+    def with_accumulate(self, count: Any) -> Recipe:
+        count = checks.integer("accumulate", count, at_least=1, at_most=MOST_ACCUMULATED)
+        return replace(self, accumulate=count)
+
     def _with_metrics(self, metrics: Any) -> Recipe:
+        if metrics and not self.task.has_output:
+            raise ValueError(
+                "metrics compare model(x) with y, but this run's batches are not (x, y), or its "
+                "model does not take their x. Have the training step return the score beside the "
+                "loss, as in {'loss': loss, 'accuracy': accuracy}, which validation also logs."
+            )
         metrics, held_out = user_metrics.checked(metrics, self.task), self.validation
         if not metrics:
             return self
@@ -143,7 +170,8 @@ class Recipe:
 
     def validation_keys(self) -> list[str]:
         """Return the keys that every validation adds to the history."""
-        names = dict.fromkeys(["loss", *self.task.validation_metrics, *self.metric_names])
+        terms = [f"loss/{name}" for name in self.task.terms if self.has_training_step]
+        names = dict.fromkeys(["loss", *terms, *self.task.validation_metrics, *self.metric_names])
         return [f"validation/{name}" for name in names if self.validation is not None]
 
     @threads.cached_property
@@ -171,13 +199,20 @@ class Recipe:
         cls, model: Any, data: Batches, optimizer: Any, loss: Any, validation: Any, seed: Any
     ) -> Recipe:
         """Return a recipe with copies of a user's arguments. Raise for what would fail later."""
-        seed, loss = checks.seed("seed", seed), copy.deepcopy(to_loss(loss))
-        is_torch = is_torch_module(model) or not getattr(model, "has_native_graph", True)
-        # Its settings are now the run's own. Pixels are shared.
-        data = data.stored_for(is_torch, has_loss=True)
-        model = own_model(
-            model, data.x_shape, data.tensor_forms[0] if data.tensor_forms else Form(), seed
+        seed, loss = (
+            checks.seed("seed", seed),
+            copy.deepcopy(to_loss(DEFAULT_LOSS if loss is None else loss)),
         )
+        has_loss = not isinstance(loss, TrainingStep)
+        if has_loss and not data.layout.has_target:
+            raise ValueError(
+                f"loss= compares model(x) with y, so it needs batches of (x, y) with one array as "
+                f"y, but these are {data.layout}. Pass training_step=, a function of "
+                "(model, batch)."
+            )
+        is_torch = is_torch_module(model) or not getattr(model, "has_native_graph", True)
+        data = data.stored_for(is_torch, has_loss)  # Its settings are now the run's own.
+        model = model_to_train(model, loss, data, seed)
         if not model.all_trained_params():
             raise ValueError("model has no parameters to train. Add a Conv or Dense layer.")
         outline = output_spec(model, loss, data, training=True)
@@ -190,9 +225,10 @@ class Recipe:
             except ValueError as error:
                 raise ValueError(f"validation does not fit the model. {error}") from None
         multi = as_multi(optimizer)
-        groups = {n: copy.deepcopy(multi.mapping[n]) for n in parameters_by_group(multi, model)}
-        if outline.objective is not None:
-            warn_of_mistakes(model, loss, outline.objective)
+        members = parameters_by_group(multi, model)
+        groups = {name: copy.deepcopy(multi.mapping[name]) for name in members}
+        check_phases(loss, outline, members)
+        warn_of_mistakes(model, loss, data, outline, members)
         recipe = cls(model, data, MultiOptimizer(groups), loss, task, validation, seed)
         return replace(recipe, is_held_out=validation is not None and _are_apart(data, validation))
 

@@ -18,6 +18,7 @@ from nbkit.batches import GPULoader
 from nbkit.batches.as_batches import as_batches
 from nbkit.inference.restore import Restored
 from nbkit.nn import Loss
+from nbkit.nn.losses.training_step import DEFAULT_LOSS, loss_or_step
 from nbkit.optim import MultiOptimizer, Optimizer
 from nbkit.optim.assignment import read_only_copies
 from nbkit.run.control import commands, registry, replay
@@ -55,6 +56,10 @@ class Run:
         optimizer: An optimizer, or a dict of optimizers by layer name or class.
         loss: A name such as "mse" or "l1", a function of (output, target), a `Loss`, or a dict of
             those with their weights.
+        training_step: In place of `loss`, a function of (model, batch) that returns the loss, or a
+            dict of its terms. A dict of such functions, one for each of the optimizer's groups,
+            runs in its order in every step, each followed by the update of its group alone.
+        accumulate: The number of batches whose mean gradient makes one step.
         batch_size: The number of samples in a batch, for a `Dataset`.
         validation: Held-out images, which get the training task, `Arrays` or a `Dataset`.
         validate_every: The number of steps between validations. By default 100, or for a large set
@@ -94,7 +99,9 @@ class Run:
         data: Any,
         optimizer: Optimizer | MultiOptimizer | Mapping[str, Any],
         *,
-        loss: str | Loss | Callable[..., Any] | Mapping[Any, float] = "mse",
+        loss: str | Loss | Callable[..., Any] | Mapping[Any, float] = DEFAULT_LOSS,
+        training_step: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        accumulate: int = 1,
         batch_size: int | None = None,
         validation: Any = None,
         validate_every: int | None = None,
@@ -113,9 +120,10 @@ class Run:
     ) -> None:
         checks.no_other_arguments(Run.__init__, unknown)
         placement, data = place(device, on), as_batches(data, batch_size)
-        recipe = Recipe.checked(model, data, optimizer, loss, validation, seed)
+        chosen = loss_or_step(loss, training_step)
+        recipe = Recipe.checked(model, data, optimizer, chosen, validation, seed)
         recipe = recipe.with_options(validate_every, validation_samples, metrics, ema, precision)
-        spec = RunSpec(recipe.with_monitor(monitor), placement).changed(
+        spec = RunSpec(recipe.with_accumulate(accumulate).with_monitor(monitor), placement).changed(
             callbacks=callbacks, name=name, directory=directory
         )
         self._start_up(Startup.new(spec))
@@ -425,8 +433,8 @@ class Run:
         Validation keeps the starting weights of the terms, so that its losses stay comparable.
 
         Args:
-            **weights: New weights for terms of `loss={...}` or of `add_loss`, named as in the
-                history's "loss/<name>". Start a term at 0 to bring it in later.
+            **weights: New weights for terms of `loss={...}`, `add_loss` or a training step, named
+                as in the history's "loss/<name>". Start a term at 0 to bring it in later.
 
         Example:
             >>> run = nk.Run(model, data, nk.Adam(), loss={"mse": 1, "l1": 0})
@@ -740,6 +748,7 @@ class Run:
         *,
         model: Any = None,
         loss: Any = None,
+        training_step: Any = None,
         validation: Any = None,
         metrics: Mapping[str, Any] | None = None,
         callbacks: Iterable[Callback] = (),
@@ -754,6 +763,7 @@ class Run:
             types: Your own classes, and any function that is the loss or the data's transform.
             model: For a run of a PyTorch module, one that is made in the same way. It is copied.
             loss: The loss, if it is PyTorch's or your own and not among `types`.
+            training_step: The run's own, unless its functions are among `types`.
             validation: The held-out data, in the same cases as `data`.
             metrics: As for `Run`. Functions and objects are not stored, so pass them again.
             callbacks: As for `Run`.
@@ -767,6 +777,7 @@ class Run:
         """
         registry.flush_autosave(files.as_path("path", path).resolve())
         stored = checkpoint.Checkpoint.read(path)
+        loss = loss_or_step(loss, training_step)
         record = loading.load_record(
             stored, data, types, model=model, loss=loss, validation=validation, metrics=metrics
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ class Task(NamedTuple):
     head: str | None
     """The function that turns logits into probabilities: "sigmoid", "softmax" or none."""
     terms: tuple[str, ...]
-    """The names of the loss's terms, if it has several."""
+    """The names under which a step's phases, and the terms of their losses, are logged."""
     metric: str | None
     """The built-in score: "psnr", "accuracy", "iou" for listed classes, "relative_error" where
     the targets are no truth, or none if outputs and targets differ in shape."""
@@ -38,10 +39,24 @@ class Task(NamedTuple):
     """Of the listed classes: the masks' values, or their colours."""
     output_shape: tuple[int, ...] = ()
     """Of one sample."""
+    phases: Mapping[str | None, tuple[str, ...]] = {None: ()}
+    """The terms of each phase of a step, by the group that it trains: None for all."""
+    has_output: bool = True
+    """Whether the batches are `(x, y)`, and the model gives a prediction for their x."""
 
     @classmethod
     def of(cls, outline: OutputSpec, data: Batches, ignored: tuple[int, ...]) -> Task:
-        x, y, (output, head, terms, weights, *_) = data.x_shape, data.y_shape, outline
+        x, y, (output, head, phases, weights, *_) = data.x_shape, data.y_shape, outline
+        terms = tuple(
+            name for group in phases for name in (group, *phases[group]) if name is not None
+        )
+        if repeated := [name for name in terms if terms.count(name) > 1]:
+            raise ValueError(f"training_step logs two values as loss/{repeated[0]}. Rename a term.")
+        if output is None:
+            weighted = tuple(weights.items())
+            return cls(
+                None, terms, None, False, False, 0, weighted, phases=phases, has_output=False
+            )
         metric = "accuracy" if head else "psnr" if output == y else None
         classes = data.preprocessing.targets.classes
         if classes and head != "softmax":
@@ -58,7 +73,9 @@ class Task(NamedTuple):
             metric = "iou"
         elif data.self_supervised and metric == "psnr":
             metric = "relative_error"
-        comparable = metric == "psnr" and len(x) == len(y) == 3 and x[2] == y[2]
+        comparable = (
+            data.layout.is_plain and metric == "psnr" and len(x) == len(y) == 3 and x[2] == y[2]
+        )
         channels = math.prod(output[-1:])
         return cls(
             head,
@@ -72,6 +89,7 @@ class Task(NamedTuple):
             (*ignored, *outline.ignored),
             tuple(data.preprocessing.targets.class_names),
             output,
+            phases,
         )
 
     @property

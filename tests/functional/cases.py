@@ -81,6 +81,23 @@ SMOOTH = {
         *((2, 3, 5, 4), (2, 3, 7, 4), (2, 3, 7, 6), (3, 5, 7)),
     ),
     "embedding": (_quantized, IMAGES, (11, 4)),
+    "normalize": (lambda F, x: F.normalize(x, dim=1) * F.normalize(x, dim=-1), ODD),
+    "mse and l1": (
+        lambda F, a, b: F.mse_loss(a, b) * F.l1_loss(a, b, reduction="none") + F.l1_loss(a, b),
+        *(ODD, ODD),
+    ),
+    "binary cross-entropy": (
+        lambda F, x, y: F.binary_cross_entropy_with_logits(9 * x, F.sigmoid(y), reduction="sum"),
+        *(ODD, ODD),
+    ),
+    "cross-entropy": (
+        lambda F, x, y: (
+            F.cross_entropy(9 * x, F.argmax(y[:, :3]), ignore_index=1)
+            * F.cross_entropy(x, F.softmax(y), reduction="none")
+        ),
+        *((12, 7), (12, 7)),
+    ),
+    "one_hot": (lambda F, x: F.one_hot(F.argmax(x), 19) * x, ODD),
     "max_pool2d": (lambda F, x: F.max_pool2d(F.max_pool2d(x, (3, 2), 1, 1), 2), IMAGES),
     "avg_pool2d": (lambda F, x: F.avg_pool2d(F.avg_pool2d(x, 3, 1, 1), (2, 3)), IMAGES),
     "nearest": (lambda F, x: F.interpolate(F.interpolate(x, scale_factor=2), (9, 25)), IMAGES),

@@ -51,7 +51,42 @@ def test_the_cases_use_every_function_and_every_gradient(monkeypatch, rng):
     assert gradients.RULES.keys() - used == tested_elsewhere
     text = inspect.getsource(cases)
     missing = {name for name in F.__all__ if f"F.{name}(" not in text and name not in cases.CASES}
-    assert missing == {"Tensor", "rand_like", "randn_like"}
+    assert missing == {
+        "Tensor",
+        "as_tensor",
+        "no_grad",
+        "rand",
+        "randint",
+        "randn",
+        "rand_like",
+        "randn_like",
+    }
+
+
+def test_whole_random_numbers_are_uniform_between_their_bounds(device):
+    (drawn,) = Bench(device).function(lambda: F.randint(-2, 5, (100, 700)), [])
+    values, counts = np.unique(drawn, return_counts=True)
+    assert values.tolist() == list(range(-2, 5))
+    np.testing.assert_allclose(counts, 10_000, rtol=0.04)
+
+
+def test_no_gradient_flows_through_what_is_made_under_no_grad():
+    def function(x):
+        with F.no_grad():
+            fixed = x * x
+        return fixed * x
+
+    x = np.array([2.0, 3.0])
+    assert Bench(Float64Device()).function(function, [x], np.ones(2))[1].tolist() == [4, 9]
+
+
+def test_losses_refuse_shapes_that_would_broadcast_and_classes_that_are_none():
+    with pytest.raises(ValueError, match=r"output of shape \(3, 1\) and targets of shape \(3,\)"):
+        F.mse_loss(np.ones((3, 1)), np.ones(3))
+    with pytest.raises(ValueError, match=r"must have the shape \(3,\)"):
+        F.cross_entropy(np.ones((3, 4)), np.ones(4))
+    for wrong in 2, -1, 0.5:
+        assert np.isnan(F.cross_entropy(np.ones((2, 2)), [0, wrong]))
 
 
 def test_random_numbers_have_their_distributions_and_are_alike_on_every_back_end(device):

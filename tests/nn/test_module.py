@@ -151,7 +151,7 @@ MISTAKES = [
     (lambda _, x: x if x.mean() > 0 else -x, r"cannot decide an if.*F\.where"),
     (lambda _, x: x[(x > 0) & (x < 1)], r"mask cannot index"),
     (lambda _, x: x[~(x > 0)[:, 0, 0, 0]], r"mask cannot index"),
-    (lambda _, x: np.ones(3)[x], r"F\.embedding"),
+    (lambda _, x: np.ones(3)[x], r"F\.as_tensor"),
     (lambda _, x: F.square(x), r"x\*\*2"),
     (lambda _, x: np.exp(x), r"NumPy's exp.*F\.exp"),
     (lambda _, x: np.concatenate([x, x]), r"NumPy's concatenate.*F\.cat"),

@@ -40,7 +40,7 @@ class Exported(NamedTuple):
 
 def export(model: Layer, new_builder: Callable[[], B]) -> tuple[B, Exported]:
     """Write a model for any batch size and, if it takes other sizes, for any sides."""
-    sample, reason = model.built_input_shape(), None
+    sample, reason = model.sample_shape(), None
     field = receptive_field(model)
     for step in [field.multiple] if field else MULTIPLES if is_image(sample) else ():
         small = grown(sample, ((-side % step if field else 0) + 2 * step for side in sample))
@@ -96,7 +96,7 @@ def _write(
 
 
 def _decoded(graph: Graph, encoding: Encoding) -> Node:
-    with graph.tracing():
+    with graph.trace.locating_errors():
         output: Any = Tensor(graph.outputs[0])
         if encoding.head is not None:
             output = F.sigmoid(output) if encoding.head == "sigmoid" else F.softmax(output)

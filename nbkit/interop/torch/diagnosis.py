@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from nbkit.base import checks
 from nbkit.interop.torch.state import check_extra_state
+from nbkit.nn.losses import Loss
+from nbkit.nn.losses.training_step import TrainingStep
 
 _LISTS = torch.nn.ParameterList, torch.nn.ParameterDict
 _RETURN_IT = "have forward return it after the output, as the loss gets the whole tuple"
@@ -18,6 +21,19 @@ def check_copyable(module: torch.nn.Module) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError("model is TorchScript. Pass the module from before torch.jit compiled it.")
     check_extra_state(module)
+
+
+@contextmanager
+def lazy_layers_filled(module: torch.nn.Module) -> Iterator[None]:
+    """Raise if what is done in this context leaves a lazy layer without its weights."""
+    fix = "Call each lazy layer once before you give the module to the run, or give it its size."
+    try:
+        yield
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(f"The module's forward cannot take one batch: {error}. {fix}") from error
+    for key, parameter in module.named_parameters():
+        if torch.nn.parameter.is_lazy(parameter):
+            raise ValueError(f"The module's forward leaves {key} without a size. {fix}")
 
 
 def warn_of_computed_parameters(module: torch.nn.Module) -> None:
@@ -60,7 +76,11 @@ def check_same_parameters(module: torch.nn.Module, before: Mapping[str, torch.Te
 
 
 def check_all_are_trained(
-    total: torch.Tensor, module: torch.nn.Module, originals: set[int], losses: Mapping[str, Any]
+    total: torch.Tensor,
+    module: torch.nn.Module,
+    originals: set[int],
+    losses: Mapping[str, Any],
+    kind: Loss,
 ) -> None:
     """Raise, or warn, if a loss depends on parameters that are not the module's.
 
@@ -77,6 +97,11 @@ def check_all_are_trained(
             elif inner is not loss and not isinstance(inner, _LISTS):
                 in_layers.update(map(id, inner.parameters(recurse=False)))
     others = [p for p in _parameters_of(total) if id(p) not in own | fixed]
+    if originals & set(map(id, others)) and isinstance(kind, TrainingStep):
+        raise ValueError(
+            "The training step reads your module itself, but a run trains a copy. Reach all of its "
+            "parts through the model that the step is given."
+        )
     if originals & set(map(id, others)):
         raise ValueError(
             "The loss reads your module's own parameters, but a run trains a copy, on which that "

@@ -22,9 +22,7 @@ from nbkit.interop.torch import undo
 from nbkit.interop.torch.export import TorchBuilder
 from nbkit.interop.torch.runner import Runner
 from nbkit.nn.losses import FunctionLoss, Loss, ignoring, term_names
-
-TOTALS = "loss", "total"
-"""In a dict of terms, either key holds the whole loss. The others are then only logged."""
+from nbkit.nn.losses.training_step import TOTALS
 
 _CROSS_ENTROPIES = {"cross_entropy", "nll_loss"}
 _SOFTMAXES = {"softmax", "log_softmax"}
@@ -57,30 +55,27 @@ class HeadFinder(TorchFunctionMode):
     """Sees whether a loss takes a prediction as logits: `head` is then "softmax" or "sigmoid".
 
     It also sees which classes a cross-entropy is told to ignore, and if it weighs the others.
+    `predictions` may grow meanwhile, as a training step calls its module.
     """
 
-    def __init__(self, prediction: torch.Tensor) -> None:
+    def __init__(self, predictions: list[torch.Tensor]) -> None:
         super().__init__()
         self.head: str | None = None
         self.ignored: tuple[int, ...] = ()
         self.weighs_classes = False
-        self._values = prediction.detach().flatten().sort().values
-        self._channels = prediction.shape[1] if prediction.ndim > 1 else 1
-        are_probabilities = self._channels > 1 and bool(
-            (prediction >= 0).all() and ((prediction.sum(1) - 1).abs() < 1e-4).all()
-        )
-        self._is_looking = not are_probabilities
+        self._predictions, self._is_looking = predictions, True
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(f, "__name__", "")
         second = "target" if name in _CROSS_ENTROPIES else "dim"
         given = dict(zip(("input", second), args, strict=False)) | (kwargs or {})
         is_head = name in _CROSS_ENTROPIES | _SOFTMAXES | _SIGMOIDS
-        if self._is_looking and is_head and self._is_prediction(logits := given["input"]):
-            axis = given.get("dim") if name in _SOFTMAXES else None
+        channels = self._is_looking and is_head and self._channels_if_logits(given["input"])
+        if channels:
+            logits, axis = given["input"], given.get("dim") if name in _SOFTMAXES else None
             if name in _SIGMOIDS:
                 self.head = "sigmoid"
-            elif logits.ndim > 1 and logits.shape[1 if axis is None else axis] == self._channels:
+            elif logits.ndim > 1 and logits.shape[1 if axis is None else axis] == channels:
                 self.head = "softmax"
             self._is_looking = False
         result = f(*args, **(kwargs or {}))
@@ -91,15 +86,27 @@ class HeadFinder(TorchFunctionMode):
 
     def _is_of_classes(self, scores: torch.Tensor, target: torch.Tensor) -> bool:
         """Return whether a cross-entropy has the prediction's size, and classes as targets."""
-        fits = scores.numel() == len(self._values) and scores.shape[1:2] == (self._channels,)
-        return fits and not target.is_floating_point()
+        return not target.is_floating_point() and any(
+            scores.numel() == each.numel() and scores.shape[1:2] == (_channels(each),)
+            for each in self._predictions
+        )
 
-    def _is_prediction(self, tensor: Any) -> bool:
-        """Return whether a tensor holds the prediction's values, in any shape and order."""
+    def _channels_if_logits(self, tensor: Any) -> int:
+        """Return the channels of the prediction whose values a tensor holds, in any order, or 0."""
         if not isinstance(tensor, torch.Tensor):  # One of nbkit's losses is being translated.
-            return False
+            return 0
         values = tensor.detach().flatten().sort().values
-        return torch.equal(values.to(self._values.dtype), self._values)
+        for each in self._predictions:
+            if torch.equal(values.to(each.dtype), each.detach().flatten().sort().values):
+                are_probabilities = _channels(each) > 1 and bool(
+                    (each >= 0).all() and ((each.sum(1) - 1).abs() < 1e-4).all()
+                )
+                return 0 if are_probabilities else _channels(each)
+        return 0
+
+
+def _channels(prediction: torch.Tensor) -> int:
+    return prediction.shape[1] if prediction.ndim > 1 else 1
 
 
 class LossValue(NamedTuple):
@@ -126,6 +133,14 @@ class _CallableObject(torch.nn.Module):
         return vars(self)["function"](output, target)
 
 
+def own_function(runner: Runner, name: str, function: Any) -> Any:
+    """Return a user's function or, if it is an object and so may have state, the runner's copy."""
+    if isinstance(function, torch.nn.Module):
+        return runner.own_loss(name, function)
+    suits = _CallableObject.suits(function)
+    return runner.own_loss(name, _CallableObject(function)) if suits else function
+
+
 class TorchLoss:
     """With `may_ignore` it leaves out targets that are NaN. `head` is that of the run, if known."""
 
@@ -135,11 +150,9 @@ class TorchLoss:
         self._head, self._may_ignore = head, may_ignore
         self._loss, self._runner, self._parts = loss, runner, list[tuple[str, Any, float]]()
         for name, (part, weight) in zip(term_names(loss), loss.weighted_parts(), strict=True):
-            function: Any = part.function if isinstance(part, FunctionLoss) else part
-            if isinstance(function, torch.nn.Module):
-                function = runner.own_loss(name, function)
-            elif isinstance(part, FunctionLoss) and _CallableObject.suits(function):
-                function = runner.own_loss(name, _CallableObject(function))
+            function: Any = part
+            if isinstance(part, FunctionLoss):
+                function = own_function(runner, name, part.function)
             self._parts.append((name, function, weight))
         self._translated = functools.lru_cache(16)(
             functools.partial(_translated, loss, runner.device)

@@ -19,20 +19,17 @@ from nbkit.graph.receptive_field import ReceptiveField
 from nbkit.inference.inspection import dead_shares
 from nbkit.inference.predictor import new_predictor
 from nbkit.interop.torch import copying, diagnosis, tree, undo
-from nbkit.interop.torch.losses import HeadFinder, TorchLoss
 from nbkit.interop.torch.predictor import TorchPredictor
-from nbkit.interop.torch.randomness import Seeded, python_states, seeded_python
-from nbkit.interop.torch.runner import Habits, Runner, prediction_of
+from nbkit.interop.torch.randomness import Seeded
+from nbkit.interop.torch.runner import Habits, Runner
 from nbkit.interop.torch.state import ModuleState
 from nbkit.interop.torch.tree import _Tree
+from nbkit.interop.torch.trial import TRIAL_SAMPLES, tried
 from nbkit.nn.layer_base import OTHER_STATE
 from nbkit.nn.losses import Loss
 from nbkit.nn.objective import OutputSpec, output_spec
 from nbkit.nn.parameter import Parameter, view_of_array
 from nbkit.nn.tracing import receptive_field
-
-TRIAL_SAMPLES = 2
-"""The size of the batch with which a new run tries its module and its loss."""
 
 
 def in_memory_order(tensor: torch.Tensor) -> list[int]:
@@ -132,7 +129,8 @@ class TorchModel(_Tree):
             key = int(random.bits(seed, random.Purpose.WEIGHTS, 0, 1)[0])
             with torch.no_grad(), Seeded(key), copying.bypass_compiler(module):
                 module.eval()
-                Runner(module, (form, form))(torch.zeros(TRIAL_SAMPLES, *shape))
+                with diagnosis.lazy_layers_filled(module):
+                    Runner(module, (form, form))(torch.zeros(TRIAL_SAMPLES, *shape))
         undo.set_modes(module, modes)
         model = cls(module, shape, form)
         model._findings["originals"] = set(map(id, given.parameters()))
@@ -163,66 +161,8 @@ class TorchModel(_Tree):
         return self._on_cpu().output_shape(tuple(shape))
 
     def output_spec(self, loss: Loss, data: Batches, training: bool) -> OutputSpec:
-        """Try a few samples. For training data, this also settles how the loss gets targets."""
-        sides = data.preview_examples(TRIAL_SAMPLES, None)[:2]
-        x, y = (torch.tensor(np.resize(side, (TRIAL_SAMPLES, *side.shape[1:]))) for side in sides)
-        runner, y = self.runner(), y.nan_to_num()
-        if not training:
-            runner.module.eval()
-        parameters = dict(runner.module.named_parameters())
-        with (
-            torch.enable_grad(),
-            copying.bypass_compiler(runner.module),
-            seeded_python(0),
-            Seeded(0) as seeded,
-        ):
-            python_before = python_states()
-            try:
-                output = runner(x)
-            except RuntimeError as error:
-                shape = tuple(runner.as_given(x, self.forms[0]).shape)
-                raise ValueError(
-                    f"{self!r} cannot take a batch of shape {shape}: {error}"
-                ) from error
-            if training:
-                self.target_rank, form = (
-                    y.ndim,
-                    data.tensor_forms[1] if data.tensor_forms else Form(),
-                )
-                if _may_be_classes(y, prediction_of(output)) and data.has_classes():
-                    form = Form("int64", has_channels=False)
-                self.forms = runner.forms = self.forms[0], form
-            found = runner.channels_last(output, y.ndim)
-            function = TorchLoss(loss, runner)
-            with HeadFinder(prediction_of(output)) as finder:
-                total, terms, weights = function(output, y)
-            if training:
-                diagnosis.check_same_parameters(runner.module, parameters)
-                self._try_backward(total, runner, seeded)
-            self.habits.draws_in_python |= python_states() != python_before
-            self.habits.weighs_classes = finder.weighs_classes
-            head = loss.logit_head(found.shape[-1]) or finder.head
-            if training and data.may_ignore:
-                self.habits.ignored_values = function.ignored_values(output, y, head)
-        return OutputSpec(
-            tuple(found.shape[1:]), head, tuple(terms), weights, ignored=finder.ignored
-        )
-
-    def _try_backward(self, total: torch.Tensor, runner: Runner, seeded: Seeded) -> None:
-        if not total.requires_grad:
-            raise ValueError(
-                "The loss does not depend on any parameter that has requires_grad. Compute it "
-                "with PyTorch's functions, and without .item() or .detach()."
-            )
-        if (originals := self._findings.pop("originals", None)) is not None:  # It is a new run.
-            diagnosis.check_all_are_trained(total, runner.module, originals, runner.losses)
-        forward = seeded.draws
-        total.backward()
-        self.habits.draws = (
-            "backward" if seeded.draws > forward else "forward" if forward else "nowhere"
-        )
-        pairs = zip(runner.module.parameters(), self.module.parameters(), strict=False)
-        self.habits.changes_parameters = not all(torch.equal(*pair) for pair in pairs)
+        originals = self._findings.pop("originals", None) if training else None
+        return tried(self, loss, data, training, originals)
 
     def for_user(self) -> torch.nn.Module:
         tree.note_training(self.module, self.built_input_shape(), self.image_encoding)
@@ -264,10 +204,3 @@ new_predictor.register(TorchModel, TorchModel.new_predictor)
 receptive_field.register(TorchModel, TorchModel.receptive_field)
 dead_shares.register(TorchModel, TorchModel.dead_shares)
 output_spec.register(TorchModel, TorchModel.output_spec)
-
-
-def _may_be_classes(target: torch.Tensor, output: torch.Tensor) -> bool:
-    """Return whether targets are one whole number where a module's output has several channels."""
-    if output.ndim < 2 or output.shape[1] == 1:
-        return False
-    return target.shape == (len(output), *output.shape[2:], 1) and bool((target % 1 == 0).all())

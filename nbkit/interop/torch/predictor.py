@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -15,15 +15,19 @@ from torch.overrides import TorchFunctionMode
 
 from nbkit.backend import Shape
 from nbkit.base.threads import cached_property
+from nbkit.batches.layout import BatchLayout
 from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
 from nbkit.graph.sizes import MULTIPLES
 from nbkit.graph.spatial import is_image
 from nbkit.inference.predictor import Predictor, Resident, Scored
 from nbkit.inference.tiling import Tile, whole_side
-from nbkit.interop.torch.losses import TorchLoss, WeightedMeans
+from nbkit.interop.torch.losses import WeightedMeans
 from nbkit.interop.torch.peak_memory import PeakMemory
 from nbkit.interop.torch.runner import Runner, has_statistics
+from nbkit.interop.torch.step import TorchStep
 from nbkit.nn.layer import Layer
+from nbkit.nn.losses import Loss
+from nbkit.nn.losses.training_step import TrainingStep
 from nbkit.nn.objective import LossWeights
 
 CORE = 6 * MULTIPLES[-1]
@@ -37,9 +41,7 @@ class TorchPredictor(Predictor):
     def __init__(self, model: Layer, runner: Runner, rank: int, probed: dict[Any, Any]) -> None:
         self.model, self._runner, self._rank, self._probed = model, runner, rank, probed
         self._device = runner.gpu
-        self._losses = functools.lru_cache(2)(
-            functools.partial(TorchLoss, runner=runner, head=model.image_encoding.head)
-        )
+        self._steps: dict[Loss, TorchStep] = {}
 
     def _array(self, output: Any) -> np.ndarray:
         values = self._runner.channels_last(output, self._rank).detach()
@@ -50,15 +52,33 @@ class TorchPredictor(Predictor):
         return runner.evaluate(lambda: self._array(runner(runner.tensor(batch))))
 
     def scored(
-        self, loss: Any, x: np.ndarray, y: np.ndarray, weights: LossWeights = (), seed: int = 0
+        self,
+        loss: Loss,
+        layout: BatchLayout,
+        arrays: Sequence[np.ndarray],
+        weights: LossWeights = (),
+        seed: int = 0,
     ) -> Scored:
-        runner, function = self._runner, self._losses(loss)
+        runner = self._runner
+        if loss not in self._steps:
+            self._steps = {loss: TorchStep(loss, layout, runner, self.model.image_encoding.head)}
+        step, given = self._steps[loss], dict(weights)
 
-        def compute() -> Scored:
-            output, sums = runner(runner.tensor(x)), list[float]()
+        def of_phases() -> Scored:
+            fields, total, terms = list(map(runner.tensor, arrays)), 0.0, dict[str, float]()
+            for group in loss.phase_groups():
+                value = step(group, fields, given)
+                named = ({} if group is None else {group: value.total}) | value.terms
+                terms |= {name: term.item() for name, term in named.items()}
+                total += value.total.item()
+            output = self._array(step.output(fields)) if runner.habits.has_output else None
+            return Scored(output, total, terms=terms)
+
+        def of_loss() -> Scored:
+            output, sums = step.output(list(map(runner.tensor, arrays))), list[float]()
 
             def total() -> float:
-                return function(output, runner.tensor(y), dict(weights)).total.item()
+                return step.of_output(output, runner.tensor(arrays[-1]), given).total.item()
 
             def left_out(cross_entropy: Any, given: dict[str, Any]) -> torch.Tensor:
                 classes = given["target"].long()
@@ -71,7 +91,7 @@ class TorchPredictor(Predictor):
                     rest = total()
             return Scored(self._array(output), loss, next(iter(sums), None), rest)
 
-        return runner.evaluate(compute, seed)
+        return runner.evaluate(of_phases if isinstance(loss, TrainingStep) else of_loss, seed)
 
     def samples(self, batch: Any) -> np.ndarray:
         values, is_sample = self.as_batch(batch)

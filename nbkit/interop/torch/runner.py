@@ -33,6 +33,8 @@ class Habits:
     """Whether a training step's `forward` writes to parameters."""
     differentiates: bool = False
     """Whether it takes gradients even in evaluation, as for a gradient penalty."""
+    has_output: bool = True
+    """Whether the batches are `(x, y)`, and it gives a prediction for their x."""
     weighs_classes: bool = False
     """Whether the loss holds a cross-entropy that divides by its targets' class weights."""
     ignored_values: dict[str, dict[str, float]] = field(default_factory=dict)

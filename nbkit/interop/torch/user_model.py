@@ -8,9 +8,15 @@ from typing import Any
 
 from nbkit.backend import Shape
 from nbkit.base import checks
+from nbkit.batches import Batches
 from nbkit.batches.layout import Form
 from nbkit.interop.torch.tree import trained_on
+from nbkit.nn import building
 from nbkit.nn.layer import Layer
+from nbkit.nn.losses import Loss
+from nbkit.nn.losses.training_step import TrainingStep
+from nbkit.nn.objective import objective_of
+from nbkit.nn.tracing import Build
 
 
 def is_torch_module(model: Any) -> bool:
@@ -33,6 +39,20 @@ def own_model(model: Any, shape: Shape, form: Form, seed: int) -> Layer:
         if model.all_trained_params():
             model.output_shape(shape)  # A part that was built for other inputs is a mistake.
         model.build(shape, seed)
+    return model
+
+
+def model_to_train(model: Any, loss: Loss, data: Batches, seed: int) -> Layer:
+    """As `own_model`. nbkit's layers get their weights when the loss, or the step, calls them."""
+    is_plain = data.layout.is_plain and not isinstance(loss, TrainingStep)
+    if is_plain or not (isinstance(model, Layer) and model.has_native_graph):
+        form = data.tensor_forms[0] if data.tensor_forms else Form()
+        return own_model(model, data.x_shape, form, seed)
+
+    def calls(each: Layer, training: bool, build: Build) -> None:
+        objective_of(each, loss, data, training, build=build)
+
+    building.build_by_calls(model := copy.deepcopy(model), calls, data.x_shape, seed)
     return model
 
 

@@ -29,6 +29,10 @@ class LossBase(Configurable):
     def _name(self) -> str:
         return type(self).__name__
 
+    def phase_groups(self) -> Sequence[str | None]:
+        """Return the optimizer's group that each phase of a step trains. None stands for all."""
+        return [None]
+
     def is_weighted_sum(self) -> bool:
         return False
 

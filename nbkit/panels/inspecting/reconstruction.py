@@ -217,7 +217,7 @@ class ReconstructionPanel(Panel):
             if self._worst is None:  # Chosen once, so that the rows do not jump about.
                 x, y, names = previews_of(recipe, source, CANDIDATES)
                 losses = [
-                    predictor.scored(recipe.loss, a[None], b[None]).loss
+                    predictor.scored(recipe.loss, source.layout, (a[None], b[None])).loss
                     for a, b in zip(x, y, strict=True)
                 ]
                 ranked = np.argsort(losses)[::-1].tolist()

@@ -53,7 +53,7 @@ class Moment:
 
     def __init__(self, journal: Journal, engine: Engine, edit: Callable[[Edit], None]) -> None:
         self.step = journal.step
-        self.epoch = self.step / journal.recipe.data.steps_per_epoch
+        self.epoch = self.step / journal.recipe.steps_per_epoch
         self.history = journal.log.until(self.step)
         self.edits = journal.edits
         self.validate_every = journal.recipe.validate_every

@@ -165,7 +165,7 @@ class SetLoader(Command[None]):
         if self.workers is not None:
             loop.recipe.data.workers = loop.engine.data.workers = self.workers
         if self.buffers is not None:
-            loop.prefetcher.resize(self.buffers, loop.journal.step)
+            loop.stepper.resize(self.buffers, loop.journal.step)
             Prefetch().apply(loop)
 
 

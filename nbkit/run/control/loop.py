@@ -97,7 +97,7 @@ class Loop:
         return Status(
             self.state,
             self.journal.step,
-            self.recipe.data.steps_per_epoch,
+            self.recipe.steps_per_epoch,
             self.target,
             self.journal.goal,
             self._speedometer.speed,
@@ -215,7 +215,7 @@ class Loop:
 
     def _diverge(self, loss: float) -> None:
         step = self.journal.step
-        self.prefetcher.seek(step)
+        self.stepper.seek(step)
         if step and not self._is_finite():
             # The last update itself overflowed, so the last good state is the one before.
             record = self.record()
@@ -234,7 +234,7 @@ class Loop:
         with suppress(Exception):  # The device itself may be what failed.
             self.synchronize()
         self.error = error
-        self.prefetcher.seek(self.journal.step)
+        self.stepper.seek(self.journal.step)
         self.halt("failed")
 
     def give_up(self, error: BaseException) -> None:

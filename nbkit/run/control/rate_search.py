@@ -78,27 +78,29 @@ def search(
     names = list(engine.optimizers)
     groups = names if group is None else [checks.choice("group", group, names)]
     # Fixed batches, since the loss differs more from batch to batch than a good rate lowers it.
-    batches = (
-        engine.data.batch_arrays(now.step + len(rates) + n, recipe.seed) for n in range(1000)
+    first = (now.step + len(rates)) * recipe.accumulate
+    batches = (engine.data.batch_arrays(first + n, recipe.seed) for n in range(1000))
+    probes = list(
+        itertools.islice((b for b in batches if not np.isnan(b[-1]).all()), PROBE_BATCHES)
     )
-    probes = list(itertools.islice((b for b in batches if not np.isnan(b[1]).all()), PROBE_BATCHES))
     if not probes:
         raise ValueError("No batch has a labelled pixel. Use Crops(..., sampling='labels').")
     weights = tuple(engine.overrides.loss_weights.items())
 
-    def probe() -> float:
-        scored = (engine.predictor.scored(recipe.loss, x, y, weights) for x, y in probes)
-        return sum(each.loss for each in scored) / len(probes)
+    def probe(phase: str | None) -> float:
+        layout = recipe.data.layout
+        scored = (engine.predictor.scored(recipe.loss, layout, each, weights) for each in probes)
+        return sum(s.loss if phase is None else s.terms[phase] for s in scored) / len(probes)
 
     @functools.cache
-    def drift() -> np.ndarray:
+    def drift(phase: str | None) -> np.ndarray:
         """Return how far the loss moves in these steps with no update, as statistics settle."""
         stepper.jump(now.step, now.state)
         engine.frozen = frozenset(names)
-        start, moved = probe(), np.zeros(len(rates))
+        start, moved = probe(phase), np.zeros(len(rates))
         for index in range(len(rates)):
             stepper.step(now.step + index, wait=True)
-            moved[index] = probe() - start
+            moved[index] = probe(phase) - start
             if not moved.any():  # The model has none.
                 break
         return moved
@@ -108,13 +110,14 @@ def search(
         stepper.jump(now.step, now.state)
         engine.frozen = frozenset(names) - {name}
         plain = changed(engine.optimizers[name], {"schedule": None, "rate_scale": 1})
-        start = probe()
+        phase = name if name in recipe.task.phases else None
+        start = probe(phase)
         losses, has_gradient = list[float](), False
         for index, rate in enumerate(rates.tolist()):
             stepper.progress = len(curves) * len(rates) + index, len(groups) * len(rates)
             engine.use(name, changed(plain, {"learning_rate": rate}))
             (result,) = stepper.step(now.step + index, wait=True)
-            loss = probe() if result.finite else math.inf
+            loss = probe(phase) if result.finite else math.inf
             if not loss < 4 * abs(start):
                 break
             losses.append(loss)
@@ -125,7 +128,7 @@ def search(
                 "Pass a smaller low=, or rewind to before the run diverged."
             )
         has_blown_up = len(losses) < len(rates)
-        response = np.array(losses) - (0 if has_blown_up else drift())
+        response = np.array(losses) - (0 if has_blown_up else drift(phase))
         # Without a gradient, only weight decay has moved the loss.
         suggestion = _suggest(rates, response, start) if has_gradient else None
         curves[name] = RateCurve(rates[: len(losses)], np.array(losses), suggestion)

@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.backend import Buffer, Device, Plan, elementwise, ops
+from nbkit.backend import Buffer, Device, Plan, Program, elementwise, ops
 from nbkit.backend.buffer import aligned
 from nbkit.nn import Parameter
-from nbkit.nn.objective import OwnRows, StepBuffers
+from nbkit.nn.objective import OwnRows, PhaseBuffers
 from nbkit.optim import Optimizer
 from nbkit.run.engine.native import NativeEngine
 from nbkit.run.engine.overrides import Overrides
@@ -58,18 +58,28 @@ class _Rank(NativeEngine):
             )
         return self._ranks.rows(batch_size)
 
+    def _record(self) -> Program:
+        self._new_sums: list[Callable[[], None]] = []
+        program = super()._record()
+        self._sums = self._new_sums
+        return program
+
     def _record_gradients(
-        self, plan: Plan, step: StepBuffers, trained: list[Parameter]
+        self, plan: Plan, phase: PhaseBuffers, trained: list[Parameter], part: OwnRows | None = None
     ) -> dict[Parameter, Buffer]:
-        sums = list[Callable[[], None]]()
+        sums = self._new_sums
         part = OwnRows(self.rows, lambda buffer: self._record_total(plan, sums, [buffer])[0])
-        statistics = self._objective.record(plan, step, trained, part)
+        statistics = super()._record_gradients(plan, phase, trained, part)
         plan.add(elementwise.fill(failed := plan.buffer((1,)), 0))
-        results = [*step.values, Buffer.of(self._weights.grads)]
+        grads = self._weights.grads[
+            slice(None) if phase.group is None else self._spans[phase.group]
+        ]
+        results = [*phase.values, Buffer.of(grads)]
         staged = self._record_total(plan, sums, [failed, *results])
         for total, result in zip(staged[1:], results, strict=True):
             plan.add(elementwise.copy(total, result))
-        self._failed, self._loss, self._sums = staged[0].array, staged[1].array, sums
+        # Those of the last phase remain. If that halts, the earlier ones are undone.
+        self._failed, self._loss = staged[0].array, staged[1].array
         return statistics
 
     def _record_total(
@@ -199,7 +209,7 @@ class Follower:
                 engine.use(group, optimizer)
             engine.frozen = order.frozen
             engine.override(order.overrides)
-            prefetcher.seek(order.step)
+            self._stepper.seek(order.step)
             for step in itertools.count(order.step):
                 if not self._stepper.step(step, wait=True)[0].finite:
                     break

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -17,11 +18,12 @@ from nbkit.batches.loading.device_batch import DeviceBatch
 from nbkit.batches.loading.device_crops import cropping_of
 from nbkit.inference.predictor import Predictor, Scored
 from nbkit.nn import Parameter
-from nbkit.nn.objective import StepBuffers, record_updates
+from nbkit.nn.objective import PhaseBuffers, record_updates
 from nbkit.nn.parameter import Weights
 from nbkit.optim import Optimizer
 from nbkit.optim.multi import parameters_by_group
 from nbkit.run.engine.averaging import MovingAverage
+from nbkit.run.engine.backup import Backup
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.engine.profile import Timing, time_each
 from nbkit.run.engine.state import Group, State, StepResult
@@ -36,8 +38,10 @@ _HALTED, _LOSS, _NORMS = 0, 1, 2
 class Engine:
     """A model and its optimizers on a device. Only one thread at a time uses an engine.
 
-    A subclass adds the gradients to the plan, and ends its constructor with `_record`. Without
-    `keeps_statistics` only trained parameters are in the weights, and the rest is its job.
+    A step has one or more phases. Each computes a loss and its mean gradient over the `batches`,
+    and updates its group, or all groups. A subclass adds the gradients to the plan, and ends its
+    constructor with `_record`. Without `keeps_statistics` only trained parameters are in the
+    weights, and the rest is its job.
     """
 
     predictor: Predictor
@@ -74,8 +78,9 @@ class Engine:
             values = self._weights.values[self._weights.span(trained)]
             self._average = MovingAverage(recipe.ema, values, device)
 
-        # After the optimizers' settings come the moving average's share and a random key.
-        self._settings = device.zeros(_SETTINGS * len(self._members) + bool(self._average) + 2)
+        # After the optimizers' settings come the moving average's share and the random keys.
+        self._first_key = _SETTINGS * len(self._members) + bool(self._average)
+        self._settings = device.zeros(self._first_key + 2 * recipe.accumulate)
         self._terms = _NORMS + len(self._members)
         self._report = device.zeros(self._terms + len(recipe.task.terms))
         self._sent: list[ops.Settings] = []
@@ -91,10 +96,11 @@ class Engine:
         data = self.data
         self.rows = rows = self._rows_of(data.batch_size)
         """The rows of each batch that this engine computes."""
-        self.batch = DeviceBatch(data.layout, len(rows), self._device)
-        """Where the loader puts the next step's batch."""
-        self._x, self._y = Buffer.of(self.batch.arrays[0]), Buffer.of(self.batch.arrays[-1])
-        cropping = cropping_of(data, self._x.array, self._y.array, rows.start)
+        count = self._recipe.accumulate
+        self.batches = [DeviceBatch(data.layout, len(rows), self._device) for _ in range(count)]
+        """Where the loader puts the batches of the next step."""
+        arrays = self.batches[0].arrays
+        cropping = cropping_of(data, arrays[0], arrays[-1], rows.start) if count == 1 else None
         self._channel = self._device.channel(self._settings, self._report, cropping)
         self.most_cropped = self._channel.most_cropped
         """Above 0 if the engine can cut its batches, from the windows of that many at a time."""
@@ -141,13 +147,16 @@ class Engine:
         raise NotImplementedError
 
     def _record_gradients(
-        self, plan: Plan, step: StepBuffers, trained: list[Parameter]
+        self, plan: Plan, phase: PhaseBuffers, trained: list[Parameter]
     ) -> dict[Parameter, Buffer]:
-        """Add what fills `step.values` and each `grad`. Return the statistics' new values."""
+        """Add what fills `phase.values` and each `grad`. Return the statistics' new values."""
         raise NotImplementedError
 
     def _record_ending(self, plan: Plan) -> None:
-        """Add what follows the updates."""
+        """Add what follows a phase's updates."""
+
+    def _groups_of(self, phase: str | None) -> list[str]:
+        return list(self._members) if phase is None else [phase]
 
     def _has_halted(self) -> bool:
         return bool(self._device.download(self._report)[_HALTED])
@@ -161,56 +170,83 @@ class Engine:
 
     def _record(self) -> Program:
         """Compile a step. It leaves out the gradients that only frozen groups would need."""
-        plan, active = Plan(), [name for name in self._members if name not in self._frozen]
+        plan, task, halted = Plan(), self._recipe.task, self._reported(_HALTED)
         self._device.upload(self._weights.grads, np.zeros(1, np.float32))
-        values = [self._reported(i) for i in (_LOSS, *range(self._terms, self._report.size))]
-        step = StepBuffers(self._x, self._y, Buffer.of(self._settings[-2:]), values, self._dtype)
-        statistics = self._record_gradients(
-            plan, step, [p for n in active for p in self._members[n]]
-        )
-        grads = {name: Buffer.of(self._weights.grads[span]) for name, span in self._spans.items()}
-        for index, (name, grad) in enumerate(grads.items()):
-            norm = self._reported(_NORMS + index)
-            plan.add(
-                elementwise.squared_norm(grad, norm)
-                if name in active
-                else elementwise.fill(norm, 0)
-            )
-        halted = self._reported(_HALTED)
-        plan.add(ops.Guard(Buffer.of(self._report[_LOSS:]), halted))
-        if any(each.kernel_rule is None for each in self.optimizers.values()):
-            plan.add(ops.Call(self._own_updates, ()))
-        for index, (name, span) in enumerate(self._spans.items()):
-            if (kernel := self.optimizers[name].kernel_rule) is None or name not in active:
-                continue
-            plan.add(
-                ops.Update(
-                    Buffer.of(self._weights.values[span]),
-                    grads[name],
-                    Buffer.of(self._moments[name]),
-                    Buffer.of(self._settings[index * _SETTINGS : (index + 1) * _SETTINGS]),
-                    self._reported(_NORMS + index),
-                    halted,
-                    kernel,
-                )
-            )
-        record_updates(plan, statistics, halted)
-        self._record_ending(plan)
+        backup = Backup(self._changed_early(), self._device)
+        backup.record_copying(plan)
+        keys = list(map(Buffer.of, self._settings[self._first_key :].reshape(-1, 2)))
+        loss = self._reported(_LOSS)
+        terms = {name: self._reported(self._terms + i) for i, name in enumerate(task.terms)}
+        for index, (group, names) in enumerate(task.phases.items()):
+            values = [loss if group is None else terms[group], *(terms[name] for name in names)]
+            phase = PhaseBuffers(group, keys, values, halted, self._dtype)
+            active = [name for name in self._groups_of(group) if name not in self._frozen]
+            trained = [parameter for name in active for parameter in self._members[name]]
+            statistics = self._record_gradients(plan, phase, trained)
+            if group is not None:
+                plan.add((elementwise.accumulate if index else elementwise.copy)(values[0], loss))
+            self._record_updates(plan, self._groups_of(group))
+            record_updates(plan, statistics, halted)
+            self._record_ending(plan)
+        backup.record_restoring(plan, halted)
         if self._average is not None:
-            self._average.record(plan, Buffer.of(self._settings[-3:-2]), halted)
+            share = self._settings[self._first_key - 1 : self._first_key]
+            self._average.record(plan, Buffer.of(share), halted)
         program = plan.compile(self._device)
         if not hasattr(self, "_program"):  # The first follows from the recipe alone.
             choices = [*filter(None, map(self._device.kernels_of, program.operations))]
             if choices:
                 self.arithmetic += f", choice of kernels {zlib.crc32(repr(choices).encode()):08x}"
+        self._backup = backup
         return program
 
-    def _own_updates(self) -> None:
+    def _changed_early(self) -> list[Array]:
+        """Return the arrays that a step changes before it has computed its last loss."""
+        *earlier, _ = self._recipe.task.phases
+        groups = [name for name in earlier if name is not None and name not in self._frozen]
+        arrays = [self._weights.values[self._spans[name]] for name in groups]
+        arrays += [self._moments[name] for name in groups]
+        if earlier or self._recipe.accumulate > 1:  # The running statistics.
+            arrays.append(self._weights.values[max(span.stop for span in self._spans.values()) :])
+        return arrays
+
+    def _record_updates(self, plan: Plan, groups: list[str]) -> None:
+        """Add some groups' updates, which do nothing unless all that is reported is finite."""
+        places = {name: index for index, name in enumerate(self._members)}
+        grads = {name: Buffer.of(self._weights.grads[self._spans[name]]) for name in groups}
+        norms = {name: self._reported(_NORMS + places[name]) for name in groups}
+        active = [name for name in groups if name not in self._frozen]
+        for name, norm in norms.items():
+            plan.add(
+                elementwise.squared_norm(grads[name], norm)
+                if name in active
+                else elementwise.fill(norm, 0)
+            )
+        halted = self._reported(_HALTED)
+        plan.add(ops.Guard(Buffer.of(self._report[_LOSS:]), halted))
+        if any(self.optimizers[name].kernel_rule is None for name in active):
+            plan.add(ops.Call(functools.partial(self._own_updates, active), ()))
+        for name in active:
+            if (kernel := self.optimizers[name].kernel_rule) is not None:
+                first = places[name] * _SETTINGS
+                plan.add(
+                    ops.Update(
+                        Buffer.of(self._weights.values[self._spans[name]]),
+                        grads[name],
+                        Buffer.of(self._moments[name]),
+                        Buffer.of(self._settings[first : first + _SETTINGS]),
+                        norms[name],
+                        halted,
+                        kernel,
+                    )
+                )
+
+    def _own_updates(self, groups: list[str]) -> None:
         """Apply the optimizers that users wrote, to copies, so that an error changes nothing."""
         report, changed = self._device.download(self._report).tolist(), []
         for index, (name, optimizer) in enumerate(self.optimizers.items()):
             settings, span = self._sent[index], self._spans[name]
-            if report[_HALTED] or not settings.active or optimizer.kernel_rule is not None:
+            if report[_HALTED] or name not in groups or optimizer.kernel_rule is not None:
                 continue
             values, moments = self._weights.values[span].copy(), self._moments[name].copy()
             for p in self._members[name]:
@@ -231,7 +267,7 @@ class Engine:
         return self.most_cropped if len(self._program.segments) == 1 else 1
 
     def step(self, step: int, windows: np.ndarray | None = None) -> None:
-        """Start step number `step` on `batch`, or from there a step for each batch of `windows`."""
+        """Start step number `step` on `batches`, or from there one for each batch of `windows`."""
         settings, rates = list[list[float]](), list[list[float]]()
         try:
             for ahead in range(1 if windows is None else len(windows)):
@@ -240,15 +276,24 @@ class Engine:
         finally:  # If a schedule raises, the steps before that one are taken all the same.
             if settings:
                 windows = None if windows is None else windows[: len(settings)]
-                self._channel.start(self._program.segments, settings, windows)
+                self._launch(settings, windows)
                 self._count(len(settings))
                 self._launched += rates
 
+    def _launch(self, settings: list[list[float]], windows: np.ndarray | None) -> None:
+        try:
+            self._channel.start(self._program.segments, settings, windows)
+        except BaseException:  # The user's code has raised, perhaps after an earlier phase.
+            self._backup.restore()
+            self._device.upload(self._report, np.zeros(1, np.float32))
+            raise
+
     def _settings_of(self, step: int, ahead: int) -> list[float]:
         """Return the settings array for a step that comes `ahead` steps after the next."""
-        epoch, key = step / self._recipe.data.steps_per_epoch, [0, 0]
+        recipe = self._recipe
+        epoch, keys = step / recipe.steps_per_epoch, [0, 0] * recipe.accumulate
         if self._needs_key:
-            key = random.step_key(self._recipe.seed, step)
+            keys = random.step_key(recipe.seed, step, recipe.accumulate)
         self._sent = [
             _INACTIVE
             if name in self._frozen
@@ -256,12 +301,12 @@ class Engine:
             for name, optimizer in self.optimizers.items()
         ]
         share = [self._average.share(step)] if self._average else []
-        return [*itertools.chain(*self._sent, share, key)]
+        return [*itertools.chain(*self._sent, share, keys)]
 
     def rest(self) -> None:
         """Note that no step will follow for now."""
 
-    def score(self, x: np.ndarray, y: np.ndarray, seed: int) -> Scored:
+    def score(self, arrays: Sequence[np.ndarray], seed: int) -> Scored:
         """Return a held-out batch's outputs and the recipe's loss. `seed` decides any draws."""
         raise NotImplementedError
 

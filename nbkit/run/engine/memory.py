@@ -7,7 +7,8 @@ import math
 
 from nbkit.backend import Device, Plan
 from nbkit.batches.loading.prefetcher import ring_size
-from nbkit.nn.objective import StepBuffers, objective_of
+from nbkit.nn.objective import PhaseBuffers, objective_of
+from nbkit.optim.multi import parameters_by_group
 from nbkit.run.recipe import Recipe
 
 _TABLE_SHARE = 1.25
@@ -17,16 +18,20 @@ _TABLE_SHARE = 1.25
 def needed(recipe: Recipe, device: Device, batch_size: int) -> int:
     """Return about how many bytes training takes, without allocating them."""
     data, plan = recipe.data, Plan()
-    x, y = (plan.buffer((batch_size, *shape)) for shape in (data.x_shape, data.y_shape))
-    values = [plan.buffer((1,)) for _ in range(1 + len(recipe.task.terms))]
-    objective = objective_of(recipe.model, recipe.loss, data, batch_size)
-    step = StepBuffers(x, y, plan.buffer((2,)), values, recipe.dtype_on(device))
-    objective.record(plan, step, objective.graph.trace.parameters)
+    fields = [plan.buffer(shape) for shape in data.layout.shapes(batch_size)]
+    objective = objective_of(recipe.model, recipe.loss, data, batch_size=batch_size)
+    groups = parameters_by_group(recipe.optimizer, recipe.model)
+    for group, names in recipe.task.phases.items():
+        halted, *values = (plan.buffer((1,)) for _ in range(2 + len(names)))
+        phase = PhaseBuffers(group, [plan.buffer((2,))], values, halted, recipe.dtype_on(device))
+        trained = recipe.model.all_trained_params() if group is None else groups[group]
+        objective.record(plan, phase, [fields], trained)
     states = max(len(optimizer.state_names) for optimizer in recipe.optimizer.mapping.values())
     weights = sum(parameter.value.nbytes for parameter in recipe.model.parameters().values())
-    ring = math.prod(ring_size(4 * (x.size + y.size)))
-    working = plan.working_bytes(device, keep=(x, y))
-    return int(_TABLE_SHARE * working) + (2 + states + 2 * bool(recipe.ema)) * weights + ring
+    batch = 4 * sum(field.size for field in fields)
+    batches = math.prod(ring_size(batch)) + (recipe.accumulate - 1) * batch
+    working = plan.working_bytes(device, keep=tuple(fields))
+    return int(_TABLE_SHARE * working) + (2 + states + 2 * bool(recipe.ema)) * weights + batches
 
 
 def out_of_memory(recipe: Recipe, device: Device) -> MemoryError:

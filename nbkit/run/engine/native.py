@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nbkit.backend import Buffer, Device, Plan, Shape
 from nbkit.base import random
-from nbkit.inference.predictor import GraphPredictor, Scored
+from nbkit.inference.predictor import GraphPredictor, Scored, Scorer
 from nbkit.nn import Parameter
-from nbkit.nn.objective import Objective, StepBuffers, objective_of
-from nbkit.nn.tracing import Compiled, Graph
+from nbkit.nn.objective import OwnRows, PhaseBuffers, objective_of
 from nbkit.run.engine.engine import Engine
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.recipe import Recipe
@@ -19,9 +20,9 @@ class NativeEngine(Engine):
     def __init__(self, recipe: Recipe, device: Device) -> None:
         super().__init__(recipe, device)
         self.predictor = GraphPredictor(self._model, device)
-        self._scorers: dict[tuple[Shape, bool], Compiled] = {}
+        self._scorers: dict[tuple[tuple[Shape, ...], bool], Scorer] = {}
         self._trace()
-        self._has_statistics = bool(self._objective.graph.trace.updates)
+        self._has_statistics = any(phase.statistics for phase in self._objective.phases.values())
 
     def _trace(self) -> None:
         """Compile a step that reads the changed loss weights, so that new values cost nothing."""
@@ -33,7 +34,7 @@ class NativeEngine(Engine):
         self._objective = objective_of(
             self._model, self._recipe.loss, self.data, weights=self._loss_weights, held=held
         )
-        self._needs_key = self._objective.graph.trace.is_random
+        self._needs_key = self._objective.trace.is_random
         self._program = self._record()
 
     def _follow_overrides(self, earlier: Overrides, is_resized: bool) -> None:
@@ -44,17 +45,15 @@ class NativeEngine(Engine):
         for name, buffer in self._loss_weights.items():
             self._device.upload(buffer.array, np.array([weights[name]], np.float32))
 
-    def score(self, x: np.ndarray, y: np.ndarray, seed: int) -> Scored:
-        if (kind := (x.shape, bool(np.isnan(y).any()))) not in self._scorers:
+    def score(self, arrays: Sequence[np.ndarray], seed: int) -> Scored:
+        if (kind := Scorer.kind_of(arrays)) not in self._scorers:
             self.before_tracing(False)
-            graph = Graph(self._model, x.shape)
-            objective = Objective(graph, self._recipe.loss, y.shape, may_ignore=kind[1])
-            nodes, given = [graph.outputs[0], objective.total], (objective.target, graph.trace.key)
-            self._scorers[kind] = Compiled(graph, nodes, self._device, *given)
-        output, loss = self._scorers[kind](x, y, np.array(random.step_key(seed, 0), np.float32))
-        return Scored(output, float(loss))
+            loss, layout = self._recipe.loss, self.data.layout
+            self._scorers[kind] = Scorer(self._model, loss, layout, *kind, (), self._device)
+        return self._scorers[kind](arrays, random.step_key(seed, 0))
 
     def _record_gradients(
-        self, plan: Plan, step: StepBuffers, trained: list[Parameter]
+        self, plan: Plan, phase: PhaseBuffers, trained: list[Parameter], part: OwnRows | None = None
     ) -> dict[Parameter, Buffer]:
-        return self._objective.record(plan, step, trained)
+        batches = [list(map(Buffer.of, batch.arrays)) for batch in self.batches]
+        return self._objective.record(plan, phase, batches, trained, part)

@@ -8,13 +8,12 @@ from __future__ import annotations
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from nbkit.backend import BFLOAT16, Buffer, Device, Plan, ops
 from nbkit.backend.cpu.threads import chosen_threads
@@ -22,21 +21,22 @@ from nbkit.base import random
 from nbkit.inference.predictor import Scored
 from nbkit.interop.torch import tree
 from nbkit.interop.torch.copying import bypass_compiler
-from nbkit.interop.torch.losses import LossValue, TorchLoss
+from nbkit.interop.torch.losses import LossValue
 from nbkit.interop.torch.model import TorchModel
 from nbkit.interop.torch.predictor import TorchPredictor
 from nbkit.interop.torch.randomness import Seeded, default_generator
 from nbkit.interop.torch.runner import Runner, has_statistics
 from nbkit.interop.torch.state import ModuleState
+from nbkit.interop.torch.step import Fields, TorchStep
 from nbkit.nn import Parameter
-from nbkit.nn.objective import StepBuffers
+from nbkit.nn.objective import PhaseBuffers
 from nbkit.run.engine.engine import Engine
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.engine.profile import REPEATS, Timing
 from nbkit.run.engine.state import State
 from nbkit.run.recipe import Recipe
 
-_FINISH = "Finish"
+_PASSES, _FINISH = "Passes", "Finish"
 _WATCHED_STEPS = 50
 """For how long random numbers stay seeded, which takes time, in a module that seldom draws any."""
 
@@ -52,7 +52,10 @@ class TorchEngine(Engine):
         runner.is_training_here = True
         if not model.may_compile:
             bypass_compiler(runner.module)
-        self._loss = TorchLoss(recipe.loss, runner, recipe.task.head, recipe.data.may_ignore)
+        data, is_half = recipe.data, self._dtype == BFLOAT16
+        self._loss = TorchStep(
+            recipe.loss, data.layout, runner, recipe.task.head, data.may_ignore, is_half
+        )
         for loss in runner.losses.values():
             loss.requires_grad_(False)
         self._step = self._seeded_for = 0
@@ -76,6 +79,8 @@ class TorchEngine(Engine):
             k: tensors[k] for k in self._others if type(tensors[k]) is not torch.Tensor
         }
         self._unused: list[tuple[Any, Any]] = []
+        self._inputs: dict[int, tuple[list[Any], Fields]] = {}
+        """The arrays of each of the `batches` when it was last used, and their tensors."""
         self.predictor = self._model.predictor_for(runner)
         self._program = self._record()
 
@@ -93,20 +98,22 @@ class TorchEngine(Engine):
                 tensor.data = view
 
     def _ask_for_gradients(self) -> None:
-        for parameter, tensor in self._tensors.items():
-            tensor.requires_grad_(parameter in self._trained)
+        """With several phases, one may differentiate through what a frozen group computes."""
+        is_phased = None not in self._recipe.task.phases
+        for group, members in self._members.items():
+            for parameter in members:
+                self._tensors[parameter].requires_grad_(is_phased or group not in self._frozen)
         for tensor in self._untrained.values():
             tensor.requires_grad, tensor.grad = False, None
 
     def _record_gradients(
-        self, plan: Plan, step: StepBuffers, trained: list[Parameter]
+        self, plan: Plan, phase: PhaseBuffers, trained: list[Parameter]
     ) -> dict[Parameter, Buffer]:
-        self._trained = set(trained)
         self._ask_for_gradients()
         with self._runner.active():
-            self._inputs = [torch.from_dlpack(side.array) for side in (step.x, step.y)]
-            reported = [torch.from_dlpack(value.array) for value in step.values]
-        plan.add(ops.Call(functools.partial(self._differentiate, trained, reported), ()))
+            reported = [torch.from_dlpack(value.array) for value in phase.values]
+        differentiate = functools.partial(self._differentiate, phase.group, trained, reported)
+        plan.add(ops.Call(differentiate, (), label=_PASSES))
         return {}
 
     def _record_ending(self, plan: Plan) -> None:
@@ -124,8 +131,8 @@ class TorchEngine(Engine):
                 self._before.restore()
                 raise
 
-    def score(self, x: np.ndarray, y: np.ndarray, seed: int) -> Scored:
-        return self.predictor.scored(self._recipe.loss, x, y, seed=seed)
+    def score(self, arrays: Sequence[np.ndarray], seed: int) -> Scored:
+        return self.predictor.scored(self._recipe.loss, self.data.layout, arrays, seed=seed)
 
     @contextmanager
     def _statistics_held(self) -> Iterator[None]:
@@ -138,57 +145,84 @@ class TorchEngine(Engine):
             for module in training:
                 module.training = True
 
-    def _forward_and_backward(self, seeded: Seeded | None = None) -> LossValue:
-        (x, y), habits = self._inputs, self._runner.habits
+    def _tensors_of(self, index: int) -> Fields:
+        arrays = self.batches[index].arrays
+        if index not in self._inputs or self._inputs[index][0] is not arrays:
+            self._inputs[index] = arrays, list(map(torch.from_dlpack, arrays))
+        return self._inputs[index][1]
+
+    def _forward_and_backward(
+        self, group: str | None, index: int, seeded: Seeded | None = None
+    ) -> LossValue:
         for tensor in self._tensors.values():
             tensor.grad = None
+        own = None if group is None else [self._tensors[p] for p in self._members[group]]
         with torch.enable_grad(), self._statistics_held():
-            value = self._loss(self._output(x), y, self.overrides.loss_weights)
+            value = self._loss(group, self._tensors_of(index), self.overrides.loss_weights)
             drawn = seeded and seeded.draws
-            if value.total.requires_grad:
-                value.total.backward()
+            if value.total.requires_grad and group not in self._frozen:
+                value.total.backward(inputs=own)
         if seeded and seeded.draws != drawn:
-            habits.draws = "backward"
+            self._runner.habits.draws = "backward"
         return value
 
-    def _with_seeded_numbers(self) -> LossValue:
-        """Compute the gradients. A step that turns out to have drawn unseeded numbers is redone."""
-        runner, habits = self._runner, self._runner.habits
-        seed = int(random.bits(self._recipe.seed, random.Purpose.MODEL, self._step, 1)[0])
+    def _with_seeded_numbers(self, group: str | None, index: int) -> LossValue:
+        """Compute one batch's gradients, and again if that has drawn unseeded numbers."""
+        runner, habits, recipe = self._runner, self._runner.habits, self._recipe
+        number = list(recipe.task.phases).index(group) * recipe.accumulate + index
+        seed = int(random.bits(recipe.seed, random.Purpose.MODEL, self._step, 1, number)[0])
+        before = runner.undo(habits.changes_parameters) if number else self._before
         if habits.draws == "nowhere" and not self._seeded_for:
             generator = default_generator(runner.device)
             state = generator.get_state()
             with runner.python_numbers(seed):
-                value = self._forward_and_backward()
+                value = self._forward_and_backward(group, index)
             if torch.equal(state, generator.get_state()):
                 return value
-            self._before.restore()
+            before.restore()
             self._seeded_for = _WATCHED_STEPS
         if habits.draws != "backward":
             with runner.python_numbers(seed), Seeded(seed) as seeded:
-                value = self._forward_and_backward(seeded)
+                value = self._forward_and_backward(group, index, seeded)
             self._seeded_for = _WATCHED_STEPS if seeded.draws else max(self._seeded_for - 1, 0)
             if habits.draws != "backward":
                 return value
-            self._before.restore()
+            before.restore()
         # Activation checkpointing draws again, from a saved state of the default generator.
         with runner.python_numbers(seed), Seeded(seed).as_default(runner.device):
-            return self._forward_and_backward()
+            return self._forward_and_backward(group, index)
 
-    def _output(self, x: torch.Tensor) -> Any:
-        """Call the module, under autocast if the run is in bfloat16. The loss gets float32."""
-        if self._dtype != BFLOAT16:
-            return self._runner(x)
-        with torch.autocast(self._runner.device.type, torch.bfloat16):
-            output = self._runner(x)
-        return tree_map_only(
-            torch.Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t, output
-        )
+    def _differentiate(
+        self, group: str | None, trained: list[Parameter], reported: list[torch.Tensor]
+    ) -> None:
+        """Write a phase's values and gradients, as means over the batches."""
+        names, count, reached = self._recipe.task.phases[group], len(self.batches), set[Parameter]()
+        if count > 1:
+            torch._foreach_zero_([*reported, *(self._grads[parameter] for parameter in trained)])
+        for index in range(count):
+            self._attach()
+            total, terms, _ = self._with_seeded_numbers(group, index)
+            self._check_pass(names, terms)
+            with torch.no_grad():
+                for place, value in zip(reported, [total, *(terms[n] for n in names)], strict=True):
+                    place.copy_(value) if count == 1 else place.add_(value, alpha=1 / count)
+                for parameter, tensor in self._tensors.items():
+                    if tensor.data_ptr() != (view := self._values[parameter]).data_ptr():
+                        view.copy_(tensor)
+                reached.update(found := [p for p in trained if self._tensors[p].grad is not None])
+                places = [self._grads[parameter] for parameter in found]
+                gradients = [self._tensors[parameter].grad.to_dense() for parameter in found]
+                if found and count == 1:
+                    torch._foreach_copy_(places, gradients)
+                elif found:
+                    torch._foreach_add_(places, gradients, alpha=1 / count)
+        self._unused = []
+        for parameter in (p for p in trained if p not in reached):
+            self._grads[parameter].zero_()
+            self._unused += [(part, part.copy()) for part in self._state_of(parameter)]
 
-    def _differentiate(self, trained: list[Parameter], reported: list[torch.Tensor]) -> None:
-        self._attach()
-        total, terms, _ = self._with_seeded_numbers()
-        if terms.keys() != set(names := self._recipe.task.terms):
+    def _check_pass(self, names: Sequence[str], terms: Mapping[str, Any]) -> None:
+        if terms.keys() != set(names):
             raise ValueError(
                 f"The loss must give the same terms in every step. It gave {list(names)} at first, "
                 f"and now gives {list(terms)}. Give 0 for a term that does not apply."
@@ -200,23 +234,6 @@ class TorchEngine(Engine):
                     "parameters that have it from the start. Give it a group in a MultiOptimizer, "
                     "and use run.freeze and run.unfreeze."
                 )
-        self._unused = []
-        with torch.no_grad():
-            for place, value in zip(reported, [total, *(terms[n] for n in names)], strict=True):
-                place.copy_(value)
-            places, gradients = [], []
-            for parameter in trained:
-                tensor, view = self._tensors[parameter], self._values[parameter]
-                if tensor.data_ptr() != view.data_ptr():
-                    view.copy_(tensor)
-                if tensor.grad is None:
-                    self._grads[parameter].zero_()
-                    self._unused += [(part, part.copy()) for part in self._state_of(parameter)]
-                else:
-                    places.append(self._grads[parameter])
-                    gradients.append(tensor.grad.to_dense())
-            if places:
-                torch._foreach_copy_(places, gradients)
 
     def _finish(self) -> None:
         """Undo what must not change: a parameter with no gradient, and a failed step's state."""
@@ -267,7 +284,7 @@ class TorchEngine(Engine):
                 hooks.append(module.register_forward_hook(functools.partial(mark, path, 1)))
         try:
             with self._runner.active():
-                step, *others = super().time_operations()
+                timings = super().time_operations()
         finally:
             for hook in hooks:
                 hook.remove()
@@ -275,6 +292,7 @@ class TorchEngine(Engine):
             Timing(path or "model", type(modules[path]).__name__, 1e3 * each / REPEATS, None)
             for path, each in seconds.items()
         ]
-        rest = max(step.milliseconds - sum(row.milliseconds for row in rows), 0)
-        updates = [row for row in others if row.operation != _FINISH]
+        passes = sum(row.milliseconds for row in timings if row.operation == _PASSES)
+        rest = max(passes - sum(row.milliseconds for row in rows), 0)
+        updates = [row for row in timings if row.operation not in (_PASSES, _FINISH)]
         return [*rows, Timing("", "Loss and backward", rest, None), *updates]

@@ -9,7 +9,7 @@ from typing import Any
 from nbkit.base import code
 from nbkit.base.arguments import to_json, types_in
 from nbkit.batches import Batches, manifest
-from nbkit.nn import attributes
+from nbkit.nn import attributes, building
 from nbkit.run.monitor import Monitor
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.edits import Edit
@@ -43,6 +43,7 @@ def of_recipe(recipe: Recipe) -> Json:
         "model": recipe.model.config(),
         "attributes": attributes.to_json(recipe.assignments),
         "input_shape": recipe.model.input_shape,
+        "layer_shapes": building.layer_shapes(recipe.model),
         "encoding": recipe.model.image_encoding.to_json(),
         "optimizer": recipe.optimizer.config(),
         "loss": recipe.loss.config(),
@@ -50,6 +51,7 @@ def of_recipe(recipe: Recipe) -> Json:
         "validate_every": recipe.validate_every,
         "validation_samples": recipe.validation_samples,
         "monitor": None if recipe.monitor == Monitor() else list(recipe.monitor),
+        "accumulate": recipe.accumulate,
         "ema": recipe.ema,
         "precision": recipe.precision,
     }

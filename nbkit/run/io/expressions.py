@@ -76,7 +76,7 @@ def as_code(value: Any, inner: Callable[[Any], str] | None = None) -> str:
 
 
 def _is_own_module(value: Any) -> bool:
-    return isinstance(value, Module) and not code.is_ours(type(value).forward)
+    return isinstance(value, Module) and value.is_written_by_user()
 
 
 def call(head: str, parts: list[str], used: int = 0) -> str:

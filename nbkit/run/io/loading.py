@@ -114,7 +114,7 @@ def load_record(
         metrics = stored.document["metrics"] | dict(metrics or {})
     recipe = recipe.with_options(
         saved["validate_every"], samples, metrics, saved["ema"], saved["precision"]
-    )
+    ).with_accumulate(saved["accumulate"])
     recipe = replace(recipe, monitor=Monitor(*saved["monitor"] or ()))
     if recipe.validation is not None and recipe.monitor.key not in recipe.validation_keys():
         checks.warn(
@@ -173,7 +173,7 @@ def _constructed(stored: Checkpoint, weights: dict[str, np.ndarray], types: Type
             with only_types(types):
                 model = attributes.construct(saved["model"])
                 attributes.assign(model, saved["attributes"])
-            build_with_weights(model, saved["input_shape"], weights)
+            build_with_weights(model, saved["input_shape"], weights, saved["layer_shapes"])
     except limits.LimitError:
         why = "the model that it describes is far larger than the weights that it holds"
         raise storage.damaged(stored.path, why) from None

@@ -30,9 +30,8 @@ def upgrade(document: Json, tensors: Tensors, version: int) -> None:
     for step in (_from_format_1, _from_format_2, _from_format_3)[max(version, 1) - 1 :]:
         step(document, tensors)
     # Whatever the format, a file may be from before these were stored.
-    for key, default in ("attributes", []), ("ema", None), ("validation_samples", None):
-        document["recipe"].setdefault(key, default)
-    document["recipe"].setdefault("monitor", None)
+    absent = dict.fromkeys(["ema", "validation_samples", "monitor", "layer_shapes"])
+    document["recipe"] = absent | {"attributes": [], "accumulate": 1} | document["recipe"]
     document.setdefault("probe", None)
     document.setdefault("images", [])
     document.setdefault("metrics", {})

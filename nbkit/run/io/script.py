@@ -17,8 +17,10 @@ from nbkit.batches import Arrays, Batches, Crops
 from nbkit.images import ImageSet
 from nbkit.images.sets import lineage
 from nbkit.interop.torch.conversion.converted import Converted
-from nbkit.nn import Loss, attributes
+from nbkit.interop.torch.user_model import model_to_train
+from nbkit.nn import Loss, attributes, building
 from nbkit.nn.losses import NAMES, FunctionLoss, WeightedSum
+from nbkit.nn.losses.training_step import TrainingStep
 from nbkit.optim.multi import DEFAULT
 from nbkit.run.io import description, storage
 from nbkit.run.io.expressions import (
@@ -43,7 +45,14 @@ if differing := [step for step, loss in logged.items() if run.history["loss"][st
         "or array has changed, some code is impure, or this device rounds differently."
     )
 """
-_DEFAULTS = "loss='mse'", "seed=0", "validation_samples=None", "ema=None", "precision='fp32'"
+_DEFAULTS = (
+    "loss='mse'",
+    "seed=0",
+    "accumulate=1",
+    "validation_samples=None",
+    "ema=None",
+    "precision='fp32'",
+)
 
 
 def to_script(record: Record, device: str, path: Path | None) -> str:
@@ -59,8 +68,9 @@ def to_script(record: Record, device: str, path: Path | None) -> str:
     optimizer = optimizers[DEFAULT] if list(optimizers) == [DEFAULT] else recipe.optimizer
     lines = [
         f"data = {_data(recipe.data, 'data', arrays)}",
-        *_model(recipe, arrays),
+        *_model(recipe),
         f"optimizer = {wrapped(optimizer, 12)}",
+        *_starting_weights(recipe, arrays),
         *_run(recipe, device, arrays),
         *_training(record),
     ]
@@ -94,25 +104,33 @@ def to_script(record: Record, device: str, path: Path | None) -> str:
     return f"{text}\n"
 
 
-def _model(recipe: Recipe, arrays: dict[str, np.ndarray]) -> list[str]:
-    """Return the code for the model. Starting weights that its seed does not give join `arrays`."""
-    model, shape = recipe.model, recipe.model.built_input_shape()
-    remade, assignments = attributes.remade(model)
-    lines = [f"model = {wrapped(model, 8)}"]
-    lines += [f"{attribute_path(model, a)} = {as_exact_code(a.value)}" for a in assignments]
-    initial = model.state_dict()
-    fresh = copy.deepcopy(remade).build(shape, recipe.seed).state_dict()
-    is_seeded = all(np.array_equal(fresh[key], initial[key]) for key in fresh)
-    is_converted = any(isinstance(place.layer, Converted) for place in model.walk_layers())
-    if shape == recipe.data.x_shape and is_seeded and not is_converted:
-        return lines
+def _model(recipe: Recipe) -> list[str]:
+    model = recipe.model
+    lines = [f"{attribute_path(model, a)} = {as_exact_code(a.value)}" for a in recipe.assignments]
+    return [f"model = {wrapped(model, 8)}", *lines]
+
+
+def _starting_weights(recipe: Recipe, arrays: dict[str, np.ndarray]) -> list[str]:
+    """Return the code for starting weights that the seed does not give. They join `arrays`."""
+    model, initial = recipe.model, recipe.model.state_dict()
+    remade, shape = attributes.remade(model)[0], model.built_input_shape()
+    if building.layer_shapes(model) is None:
+        fresh = copy.deepcopy(remade).build(shape, recipe.seed).state_dict()
+        build, is_seeded = f"model.build({shape!r})", shape == recipe.data.x_shape
+    else:  # Only the step itself calls all of its layers.
+        fresh = model_to_train(remade, recipe.loss, recipe.data, recipe.seed).state_dict()
+        arguments = ["model", "data", "optimizer", _loss_argument(recipe.loss)]
+        build, is_seeded = call("model = nk.Run", arguments) + ".model", True
+    is_seeded &= all(np.array_equal(fresh[key], initial[key]) for key in fresh)
+    if is_seeded and not any(isinstance(place.layer, Converted) for place in model.walk_layers()):
+        return []
     arrays |= {f"initial/{key}": value for key, value in initial.items()}
-    load = 'model.load_state_dict({k: stored[f"initial/{k}"] for k in model.state_dict()})'
-    return [*lines, f"model.build({shape!r})", load]
+    return [build, 'model.load_state_dict({k: stored[f"initial/{k}"] for k in model.state_dict()})']
 
 
 def _run(recipe: Recipe, device: str, arrays: dict[str, np.ndarray]) -> list[str]:
-    options = [f"loss={_loss(recipe.loss)}", f"seed={recipe.seed!r}", f"device={device!r}"]
+    options = [_loss_argument(recipe.loss), f"accumulate={recipe.accumulate!r}"]
+    options += [f"seed={recipe.seed!r}", f"device={device!r}"]
     options += [f"ema={recipe.ema!r}", f"precision={recipe.precision!r}"]
     lines = []
     if (held_out := recipe.validation) is not None:
@@ -152,6 +170,12 @@ def _check(record: Record) -> list[str]:
     pairs = (f"{step}:{float(record.history['loss'][step])!r}," for step in steps)
     rows = [row.replace(":", ": ") for row in textwrap.wrap(" ".join(pairs), WIDTH - 10)]
     return ["", "logged = {", *(f"    {row}" for row in rows), "}", _COMPARISON]
+
+
+def _loss_argument(loss: Loss) -> str:
+    if not isinstance(loss, TrainingStep):
+        return f"loss={_loss(loss)}"
+    return f"training_step={as_code(loss.functions.get(None, loss.functions))}"
 
 
 def _loss(loss: Loss) -> str:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 LONGEST_TEXT = 200
 """A longer text, such as a converted module's graph, is replaced by its hash."""
-_DERIVED = "input_shape", "encoding"
+_DERIVED = "input_shape", "layer_shapes", "encoding"
 _ONLY_FOR_VALIDATION = "validate_every", "validation_samples"
 _ONLY_FOR_TRAINING = "augment", "shuffle", "steps_per_epoch"
 
@@ -182,6 +182,12 @@ def _loss(config: Json) -> Json:
     """Return a loss's config with its terms, and a function, under their own names."""
     if config["type"] == "FunctionLoss":
         return {"type": config["function"], **config.get("settings", {})}
+    if config["type"] == "TrainingStep":
+        functions = (
+            (phase["group"] or "function", _loss(phase | {"type": "FunctionLoss"}))
+            for phase in config["phases"]
+        )
+        return {"type": "training_step", **dict(functions)}
     if config["type"] != "WeightedSum":
         return config
     weights = defaultdict[str, float](float)

@@ -104,10 +104,12 @@ def of_model(recipe: Recipe, weights: Weights | None, batch: Batch, variant: int
 def _of_step(recipe: Recipe, model: Layer, batch: Batch) -> Digests:
     plain = MultiOptimizer({group: SGD(1e-3) for group in recipe.optimizer.mapping})
     data, device = _in_batches_of(len(batch[0]), recipe), get_device("cpu")
-    small = replace(recipe, model=model, data=data, optimizer=plain, ema=None, precision="fp32")
+    small = replace(
+        recipe, model=model, data=data, optimizer=plain, ema=None, precision="fp32", accumulate=1
+    )
     with device.active():
         engine = new_engine(small, device)
-        engine.batch.load(batch)
+        engine.batches[0].load(batch)
         engine.step(0)
         (result,), gradients = engine.results(wait=True), engine.get_gradients()
     terms = dict(zip(recipe.task.terms, result.terms, strict=True))

@@ -31,9 +31,10 @@ class HardestImages:
         with device.active():
             self._predictor = new_predictor(model, device)
 
-    def _scored(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
+    def _scored(self, *arrays: np.ndarray) -> tuple[np.ndarray, float]:
+        loss, layout = self._recipe.loss, self._data.layout
         with self._device.active():
-            return self._predictor.scored(self._recipe.loss, x, y, self._weights)[:2]
+            return self._predictor.scored(loss, layout, arrays, self._weights)[:2]
 
     def losses(
         self, progress: Callable[[int, int], object] = lambda done, total: None

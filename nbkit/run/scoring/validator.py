@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +31,7 @@ from nbkit.run.state.journal import Journal
 
 Pending = Iterator[Scores | None]
 """A validation under way: None after each batch, and then the scores."""
-Score = Callable[[np.ndarray, np.ndarray], Scored]
+Score = Callable[[Sequence[np.ndarray]], Scored]
 
 
 class _Totals:
@@ -45,7 +45,7 @@ class _Totals:
         self._source, self._windows = -1, list[list[np.ndarray]]()
         self._differs = False
         """Whether any input differs from its target, so that doing nothing has a score."""
-        self._labelled: tuple[np.ndarray, np.ndarray] | None = None
+        self._labelled: list[np.ndarray] | None = None
         """Up to two inputs, and their targets, that have a loss."""
 
     def _add(self, name: str, total: float, weight: float = 1) -> None:
@@ -53,12 +53,17 @@ class _Totals:
 
     def add(self, batch: HeldOutBatch, scored: Scored) -> None:
         x, y, task = batch.x, batch.y, self._task
+        if self._recipe.has_training_step:
+            self._add_step(scored, len(batch.sources))
+        if not task.has_output:
+            return
         self._own.add(scored.output, y)
         outputs, counted = task.predictions(scored.output), ~np.isnan(y)
         if task.head:
             found, true, counted = task.classes_of(outputs, y)
             self._add("accuracy", float(((found == true) & counted).sum()), float(counted.sum()))
-        self._add_loss(batch, scored, counted.reshape(len(x), -1).mean(axis=1))
+        if not self._recipe.has_training_step:
+            self._add_loss(batch, scored, counted.reshape(len(y), -1).mean(axis=1))
         if task.is_segmentation:
             counts = Overlap.of(outputs, y, task)
             self._overlap = counts if self._overlap is None else self._overlap.plus(counts)
@@ -67,13 +72,19 @@ class _Totals:
         elif "psnr" in task.validation_metrics:
             self._add_images(batch, outputs)
 
+    def _add_step(self, scored: Scored, rows: int) -> None:
+        self._add("loss", rows * scored.loss, rows)
+        for name, value in scored.terms.items():
+            self._add(f"loss/{name}", rows * value, rows)
+
     def _add_loss(self, batch: HeldOutBatch, scored: Scored, shares: np.ndarray) -> None:
         """`shares` has, for each row, the share of its targets that count."""
         weight, loss = float(shares.sum()), scored.loss
         self._add("loss of a row", loss if weight else 0, len(shares))
         if weight and loss and self._labelled is None:
             rows = np.argsort(-shares, kind="stable")[:2]
-            self._labelled = batch.x[rows], batch.y[rows]
+            fields = zip(self._recipe.data.layout.fields, batch.arrays, strict=True)
+            self._labelled = [array[rows] for field, array in fields if field.has_rows]
         if weight and (class_weight := scored.class_weight) is not None:
             self._add("weighted mean", class_weight * (loss - scored.rest), class_weight)
             loss = scored.rest
@@ -86,15 +97,21 @@ class _Totals:
             mean += self._mean("weighted mean")
         summed = self._mean("loss of a row") * self._recipe.data.batch_size
         kinds = {type(part) for part, _ in self._recipe.loss.weighted_parts()}
-        if self._labelled is None or kinds <= {*NAMES.values()} or math.isclose(mean, summed):
+        is_whole = len(self._labelled or ()) == len(self._recipe.data.layout.fields)
+        if (
+            self._labelled is None
+            or not is_whole
+            or kinds <= {*NAMES.values()}
+            or math.isclose(mean, summed)
+        ):
             return mean
         # A sum is known by being twice as large for the same rows twice.
-        twice = score(*(np.concatenate([side, side]) for side in self._labelled)).loss
-        once = score(*self._labelled).loss
+        twice = score([np.concatenate([side, side]) for side in self._labelled]).loss
+        once = score(self._labelled).loss
         return summed if abs(twice - 2 * once) < abs(once) / 4 else mean
 
     def _add_images(self, batch: HeldOutBatch, outputs: np.ndarray) -> None:
-        (x, y), sources = batch
+        x, y, sources = batch.x, batch.y, batch.sources
         plain = y
         if self._task.has_baseline and x.shape != y.shape:
             plain, self._differs = (
@@ -127,7 +144,8 @@ class _Totals:
 
     def scores(self, score: Score) -> Scores:
         self._end_image()
-        names = [*self._task.validation_metrics, *["baseline_psnr"] * self._differs]
+        names = [name for name in self._sums if name.startswith("loss/")]
+        names += [*self._task.validation_metrics, *["baseline_psnr"] * self._differs]
         scores = Scores(loss=self._loss(score))
         scores.update((name, self._mean(name)) for name in names)
         if self._overlap is not None:
@@ -145,9 +163,10 @@ def validation_scores(recipe: Recipe, model: Layer, held_out: HeldOut, device: D
     """Return the scores that a validation on these batches would give a copy of a run's model."""
     totals = _Totals(recipe)
     with device.active():
-        score = functools.partial(new_predictor(model, device).scored, recipe.loss)
+        predictor = new_predictor(model, device)
+        score = functools.partial(predictor.scored, recipe.loss, recipe.data.layout)
         for batch in held_out:
-            totals.add(batch, score(batch.x, batch.y))
+            totals.add(batch, score(batch.arrays))
         return totals.scores(score)
 
 
@@ -202,7 +221,7 @@ class Validator:
         for number, batch in enumerate(self._held_out):
             self._recipe.check_targets(batch.y)
             seed = int(random.bits(FIXED_SEED, random.Purpose.MODEL, number, 1)[0]) >> 1
-            totals.add(batch, engine.score(batch.x, batch.y, seed))
+            totals.add(batch, engine.score(batch.arrays, seed))
             yield None
         scores = totals.scores(functools.partial(engine.score, seed=0))
         scores.update(self._shared_noise)

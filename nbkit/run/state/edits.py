@@ -267,7 +267,8 @@ class SetData(_NamedValues):
 
     def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
         size = overrides.data_settings.get("batch_size", recipe.data.batch_size)
-        offset = overrides.offset + self.step * (size - self.values.get("batch_size", size))
+        batches = self.step * recipe.accumulate
+        offset = overrides.offset + batches * (size - self.values.get("batch_size", size))
         settings = {**overrides.data_settings, **self.values}
         return replace(overrides, data_settings=settings, offset=offset)
 

@@ -482,7 +482,7 @@ def test_a_sweep():
         ({"loss": lambda o, t: (o - t).mean().detach()}, "does not depend on any parameter"),
         ({"loss": nn.L1Loss}, r"loss=L1Loss\(\)"),
         ({"model": lambda: nk.Conv(3, 1), "loss": nn.L1Loss()}, "Use one of loss='mse', 'l1'"),
-        ({"data": [{"image": torch.ones(3, 8, 8)}], "batch_size": 1}, "a dict of 'image'"),
+        ({"data": [{"image": torch.ones(3, 8, 8)}], "batch_size": 1}, "Pass training_step="),
         ({"optimizer": torch.optim.Adam(Denoiser().parameters())}, r"nk.Adam\(1e-3\)"),
         ({"optimizer": {"encodr": nk.Adam()}}, "Did you mean 'encoder'"),
     ],

@@ -151,14 +151,14 @@ def check_results(
     reached = {key: t.grad for key, t in module.named_parameters() if t.grad is not None}
     parameters = model.parameters()
     leaves = {key: graph.trace.parameters[parameters[key]] for key in reached}
-    with graph.tracing():
+    with graph.trace.locating_errors():
         is_alike = graph.outputs[0].shape == weights.shape
         total = node(F.sum(Tensor(graph.outputs[0]) * (weights if is_alike else 1)))
     found = differentiate(total, list(leaves.values()))
     gradients = [
         permute(found.get(leaf, leaf * 0), parameters[k].axes) for k, leaf in leaves.items()
     ]
-    compute = Compiled(graph, graph.outputs + gradients, get_device("cpu"))
+    compute = Compiled(graph.trace, [graph.x], graph.outputs + gradients, get_device("cpu"))
     results = compute(x.movedim(1, -1).numpy())
     if any(_differs(*pair, 1e-3) for pair in zip(results, theirs, strict=False)):
         raise refusal(module, f"its forward: in {mode}, the converted model gives other outputs")
