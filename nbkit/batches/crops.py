@@ -197,6 +197,7 @@ class Crops(Batches):
 
     @property
     def window_cutter(self) -> Cutter:
+        """What cuts the samples, for validation and for a device that holds the images."""
         shapes = self._x_shape, self._y_shape
         return Cutter(self._pairs, self._sampler, *shapes, self._stride, self.augment, self.workers)
 

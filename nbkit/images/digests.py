@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import sqlite3
 import time
@@ -24,7 +25,7 @@ from nbkit.images.pixels import stored
 LARGE_BYTES = 2**30
 WORTH_STORING = 2**25
 """Fewer bytes than this are hashed again by each process, which is as quick as looking them up."""
-_BLOCK, _SAMPLE = 2**22, 8192
+_BLOCK, _SAMPLE, _SMALL_FILE = 2**22, 8192, 2**16
 _SETTLED = 0.05
 """Seconds after a change within which another might get the same time stamp."""
 
@@ -218,7 +219,9 @@ def copies(found: Iterable[Origin]) -> list[list[Origin]]:
             groups[key].append(origin)
         return [same for key, same in groups.items() if key is not None and len(same) > 1]
 
-    left = list(dict.fromkeys(found))
-    for quick in (lambda origin: origin.nbytes()), (lambda origin: of_origin(origin, False)):
-        left = [origin for group in alike(left, map(quick, left)) for origin in group]
+    sizes = {origin: origin.nbytes() for origin in found}
+    left = list(itertools.chain(*alike(list(sizes), sizes.values())))
+    # A small file is hashed whole as quickly as it is sampled, and a checkpoint needs that hash.
+    if not 0 < sum(map(sizes.__getitem__, left)) <= _SMALL_FILE * len(left):
+        left = list(itertools.chain(*alike(left, (of_origin(each, False) for each in left))))
     return alike(left, of_origins(left))

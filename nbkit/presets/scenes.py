@@ -24,7 +24,7 @@ MOST_VALUES, MOST_COMPARED = 2**27, 500
 """The pixels of a set are all compared if it has no more values and files than these."""
 SAMPLED_VALUES = 2**26
 """Of a larger set, so many are."""
-SIDE, SMALL_FILE = 32, 2**16
+SIDE = 32
 SERIES, NEIGHBOURS, COPIES = 0.15, 0.25, 0.7
 """The least correlation of details: in a series, of two slices, and of two copies or shots."""
 _POSITION = re.compile(r"(?i)(?<![a-z])(?:(?:slice|frame|plane|section|time|tp)[ _-]?|[zt])(\d+)")
@@ -65,11 +65,11 @@ def _links(keys: Iterable[tuple[int, Hashable]]) -> Iterator[Group]:
 
 def _joined(count: int, links: Iterable[Sequence[int]]) -> list[Group]:
     """Return the smallest groups that keep each link's images together, by their first image."""
-    from scipy.sparse import coo_array, csgraph
-
     ends = [(link[0], other) for link in links if len(link) > 1 for other in link[1:]]
     if not ends:
         return [[index] for index in range(count)]
+    from scipy.sparse import coo_array, csgraph
+
     graph = coo_array((np.ones(len(ends)), tuple(np.array(ends).T)), (count, count))
     return _equal(enumerate(csgraph.connected_components(graph, directed=False)[1].tolist()))
 
@@ -156,12 +156,8 @@ class _Links:
     def copies(self) -> Iterator[Group]:
         """Yield the images with the same bytes, the same pixels, or a name that says so."""
         origins = [self._entries[file[0]].origin for file in self._files]
-        keys: Iterable[Hashable]
-        if sum(map(_values, self._entries)) <= SMALL_FILE * len(origins):
-            keys = digests.of_origins(origins)  # As quick as sampling, and a checkpoint needs them.
-        else:
-            groups = enumerate(digests.copies(origins))
-            keys = map({origin: n for n, same in groups for origin in same}.get, origins)
+        groups = enumerate(digests.copies(origins))
+        keys = map({origin: n for n, same in groups for origin in same}.get, origins)
         known = (pair for pair in zip(self._files, keys, strict=True) if pair[1] is not None)
         yield from _links((i, (key, self._entries[i].page)) for file, key in known for i in file)
         stems = self._stems.items()

@@ -71,8 +71,9 @@ def test_one_changed_value_in_large_data_is_noticed_and_old_manifests_still_agre
         assert "changed" in manifest.differences(before, described(make()), "data")[0]
 
 
-def test_copies_have_all_their_bytes_in_common():
-    x = counts(300, 300)
+@pytest.mark.parametrize("side", [100, 300])
+def test_copies_have_all_their_bytes_in_common(side):
+    x = counts(side, side)
     files = [origins.File(write(name, x)) for name in ("a.tif", "b.tif")]
     x[77, 5] += 1
     assert digests.copies([origins.File(write("c.tif", x)), *files]) == [files]

@@ -34,7 +34,6 @@ def parts(*arguments, **options):
 def _any_size(request, monkeypatch):
     if "too many" in request.param:
         monkeypatch.setattr(scenes, "MOST_COMPARED", 0)
-        monkeypatch.setattr(scenes, "SMALL_FILE", 0)
 
 
 @pytest.mark.usefixtures("_any_size")

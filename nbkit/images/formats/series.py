@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -125,6 +126,7 @@ class PictureMetadata(NamedTuple):
     """The count that is white in a PNM."""
 
 
+@functools.lru_cache(1024)
 def picture(
     height: int,
     width: int,
@@ -133,7 +135,10 @@ def picture(
     dpi: tuple[float, float] | None = None,
     metadata: Callable[[IO[bytes]], PictureMetadata] | None = None,
 ) -> Series:
-    """Return the series of a file that holds one picture, which `decode` gives upright."""
+    """Return the series of a file that holds one picture, which `decode` gives upright.
+
+    Files with the same header share one, which spares the garbage collector in a large set.
+    """
     samples = colour.channels + colour.alpha
     shape = (height, width) if samples == 1 else (height, width, samples)
     return Series(

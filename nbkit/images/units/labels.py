@@ -106,15 +106,15 @@ def class_numbers(
             pixels = _without_artefacts(pixels, listed, in_colour, is_jpeg(name))
     order = np.argsort(listed)
     values = np.array(listed, np.float32)[order]
-    places = values.searchsorted(pixels).clip(max=len(values) - 1)
-    if (strangers := pixels[values[places] != pixels]).size:
+    places = values[:-1].searchsorted(pixels)
+    if (strangers := pixels[values.take(places) != pixels]).size:
         shown = mask_colours.names([int(strangers[0])], True)[0] if units.in_colour else None
         raise ValueError(
             f"The mask {name} has the value {shown or f'{strangers[0]:g}'}, which is not one of "
             f"the classes [{', '.join(units.class_names)}]. Repair it or, if it means unlabelled, "
             "pass it as ignore=."
         )
-    return np.where(order < len(units.classes), order, np.nan).astype(np.float32)[places]
+    return np.where(order < len(units.classes), order, np.nan).astype(np.float32).take(places)
 
 
 def is_jpeg(name: str) -> bool:
