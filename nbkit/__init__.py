@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nbkit.backend.cpu.threads import set_threads
 from nbkit.backend.cuda import set_tf32
 from nbkit.base.arguments import argument
-from nbkit.batches import Arrays, Crops, GPULoader, create_rand_crop_batch
+from nbkit.batches import Arrays, Crops, GPULoader, LabelledImages, create_rand_crop_batch
 from nbkit.experiments.saved_runs import experiments
 from nbkit.images import ImageSet, get_images, get_pairs, sample_images
 from nbkit.interop.torch.user_model import from_torch
@@ -29,6 +29,7 @@ from nbkit.nn import (
     Embedding,
     Encoder,
     Flatten,
+    GlobalAvgPool,
     GroupNorm,
     Identity,
     Layer,
@@ -81,6 +82,7 @@ if TYPE_CHECKING:
     from nbkit.cluster.connect import connect
     from nbkit.experiments.sweeps.sweep import sweep
     from nbkit.panels import (
+        ConfusionPanel,
         Dashboard,
         LatentPanel,
         LayerPanel,
@@ -108,6 +110,7 @@ __all__ = [
     "BatchNorm",
     "Cluster",
     "ClusterPanel",
+    "ConfusionPanel",
     "Conv",
     "ConvTranspose",
     "CosineSchedule",
@@ -123,10 +126,12 @@ __all__ = [
     "ExpSchedule",
     "Flatten",
     "GPULoader",
+    "GlobalAvgPool",
     "GradientDescentMomentum",
     "GroupNorm",
     "Identity",
     "ImageSet",
+    "LabelledImages",
     "LatentPanel",
     "Layer",
     "LayerNorm",

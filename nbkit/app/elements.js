@@ -73,10 +73,10 @@ export function verdict([state, isFinal]) {
   const headline = isFinal ? state.headline : `So far: ${state.headline}`;
   const className = state.good ? "good" : isFinal && state.good !== null ? "problem" : "note";
   const name = ({ name, colour }) => [
-    element("span", { className: "swatch", style: `background: ${colour}` }),
+    colour && element("span", { className: "swatch", style: `background: ${colour}` }),
     name,
   ];
-  const headings = ["Class", "Overlap (IoU)", "Dice", "IoU by guessing", "Dice by guessing"];
+  const headings = ["Class", ...state.columns];
   const classes = state.table.map((each) => row("td", [name(each), ...each.scores]));
   return [
     element("p", { className }, element("strong", {}, headline), ` ${state.text}`),

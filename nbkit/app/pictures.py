@@ -12,12 +12,13 @@ from nbkit.backend.windows import to_float
 from nbkit.images import nodata
 from nbkit.images.units.units import Units
 from nbkit.inference.predictor import Predictor
+from nbkit.plots.confusion import Confusion
 from nbkit.plots.rendering.pictures import Display, Scale
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting.figures import display_of
 from nbkit.run.scoring.preview import previews_of
 
-THUMBNAIL_SIDE, SIDE, ROWS = 200, 256, 2
+THUMBNAIL_SIDE, SIDE, ROWS, MISTAKES = 200, 256, 2, 3
 _BEFORE = {
     "denoise": "Before, with noise added as a test",
     "upscale": "Before, shrunk as a test",
@@ -44,6 +45,14 @@ class Comparison(NamedTuple):
 
     headings: list[str]
     rows: list[tuple[str, list[bytes]]]
+
+
+def worst_mistakes(shown: Confusion) -> Comparison:
+    """Return one row with a classifier's worst mistakes, or no row if it makes none."""
+    worst, names = shown.mistakes[:MISTAKES], shown.classes
+    headings = [f"{names[m.true]}, taken for {names[m.found]} ({m.probability:.0%})" for m in worst]
+    row = ", ".join(m.name for m in worst), [_png(m.picture) for m in worst]
+    return Comparison(headings, [row] * bool(worst))
 
 
 def before_and_after(task: str, recipe: Recipe, predictor: Predictor) -> Comparison:

@@ -7,9 +7,9 @@ from html import escape
 from pathlib import Path
 
 from nbkit.app.storage import Json
+from nbkit.app.verdict import OF_MASKS
 from nbkit.base import files
 
-SCORES = "IoU", "Dice", "IoU by guessing", "Dice by guessing"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 50em; margin: 2em auto; padding: 0 1em }
 td { padding: .2em .8em .2em 0; vertical-align: top; overflow-wrap: anywhere }
@@ -59,7 +59,8 @@ def write(directory: Path, description: Json) -> None:
         parts.append("<h2>The model, on its own training folder</h2>")
         parts.append(f"<p><b>{escape(verdict['headline'])}</b> {escape(verdict['text'])}</p>")
         classes = [(each["name"], *each["scores"]) for each in verdict["table"]]
-        parts.append(_table([("Class", *SCORES), *classes]) if classes else "")
+        columns = verdict.get("columns", OF_MASKS)
+        parts.append(_table([("Class", *columns), *classes]) if classes else "")
     for row, name in enumerate(description["names"]):
         parts.append(_pictures(name, row, description["headings"]))
     if description["failed"]:

@@ -16,7 +16,7 @@ from nbkit.base import checks, files, threads
 from nbkit.images import ImageSet
 from nbkit.images.sets import find, names, result_records
 from nbkit.images.sets.image_set import faults
-from nbkit.inference import restore
+from nbkit.inference import restore, table
 from nbkit.run import view_of
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.io.loading import self_contained_model
@@ -142,7 +142,12 @@ class Results:
         }
         for partial in self.directory.rglob(files.PARTIAL):  # From a server that was killed.
             partial.unlink()
-        description["example"] = _write_example(self.directory, images, failed)
+        description["example"] = None
+        if model.image_encoding.targets.labels:
+            files_of = (names.split_page(name)[0] for name in images.names)
+            description["classified"] = sum(name not in failed for name in files_of)
+        else:
+            description["example"] = _write_example(self.directory, images, failed)
         report.write(self.directory, description)
         storage.write(self.directory / DESCRIPTION, description)
         self.description = description
@@ -154,6 +159,9 @@ class Results:
         if state == "done":
             missing = len(description.get("failed", ()))
             text = f"{counted(description['written'], 'file')} written"
+            if "classified" in description:
+                text = f"The classes of {counted(description['classified'], 'image')} are in "
+                text += f"images/{table.NAME}"
             text += f", and {missing:,} not done." if missing else "."
         elif self.is_working:
             state = "working"

@@ -21,7 +21,7 @@ from nbkit.run import Run, runs, view_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
 from nbkit.run.io.autosave import SaveError
-from nbkit.run.scoring import improvement
+from nbkit.run.scoring import confusion, improvement
 from nbkit.run.state.history import latest_validation
 
 DESCRIPTION = "task.json"
@@ -38,8 +38,12 @@ class Assessment(NamedTuple):
 def assess(task: str, run: RunView, on_whole_images: bool) -> Assessment:
     """Look at a run's present model. Without whole images, the scores are the last validation's."""
     (status, history), model, recipe = run.snapshot(), run.model(), run.recipe
-    with run.device.active():
-        comparison = pictures.before_and_after(task, recipe, new_predictor(model, run.device))
+    if recipe.is_classifier:
+        found = confusion.measure(recipe, model, run.device, status.steps_done)
+        comparison = pictures.worst_mistakes(found)
+    else:
+        with run.device.active():
+            comparison = pictures.before_and_after(task, recipe, new_predictor(model, run.device))
     scores = (
         improvement.measure(recipe, model, run.device)
         if on_whole_images

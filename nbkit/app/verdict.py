@@ -13,6 +13,8 @@ from nbkit.run.scoring.improvement import is_better_than_nothing
 
 SCRIBBLES = 0.5
 """Masks with labels on less than this share of their pixels say little of whole images."""
+OF_MASKS = "Overlap (IoU)", "Dice", "IoU by guessing", "Dice by guessing"
+OF_LABELS = "Images", "Found (recall)", "Right when named (precision)"
 
 
 def headline(task: str | None, scores: Mapping[str, float]) -> tuple[bool | None, str]:
@@ -24,8 +26,14 @@ def headline(task: str | None, scores: Mapping[str, float]) -> tuple[bool | None
         return False, "A redrawn image is never better than the original."
     if better is None and "iou" in scores:
         return None, "The model cannot be scored on every class."
+    if better is None and "baseline_accuracy" in scores:
+        return None, "Too few images were scored to tell the model from guessing."
+    if better is None and task == "classify":
+        return None, "The model is judged when training stops."
     if better is None:
         return False, "There is nothing to compare this model with."
+    if "baseline_accuracy" in scores:
+        return better, f"The model is {'better' if better else 'no better'} than guessing."
     if not better:
         return False, "The model is no better than doing nothing."
     if "relative_error" in scores:  # Fine detail would score as noise does.
@@ -40,6 +48,8 @@ def advice(scores: Mapping[str, float]) -> list[str]:
     if "noise_correlation" in scores:
         return ["Use the camera's raw images, or partner images."]
     text = "Keep your originals. Longer training, more images or another task may help."
+    if "baseline_accuracy" in scores:
+        text = "Longer training or more images may help. Check that each is in the right folder."
     return [text] if is_better_than_nothing(scores) is False else []
 
 
@@ -48,12 +58,16 @@ def of(
 ) -> Json | None:
     """Return whether the scores are `good`, a `headline`, a `text` and any `table` of classes."""
     table = list[Json]()
+    columns: tuple[str, ...] = OF_MASKS
     if "iou" in scores:
         text, table = _of_classes(scores)
     elif "relative_error" in scores:
         text = _of_noise(scores)
     elif "psnr" in scores:
         text = _of_images(task, scores)
+    elif "accuracy" in scores:
+        (text, table), columns = of_labels(scores), OF_LABELS
+        on_whole_images = True
     else:
         return None
     where = "on images that the model did not train on"
@@ -62,7 +76,7 @@ def of(
     limits = caveats(scores, on_windows=not on_whole_images)
     text = " ".join([text, f"This was measured {where}.", *limits, *advice(scores)])
     good, sentence = headline(task, scores)
-    return {"good": good, "headline": sentence, "text": text, "table": table}
+    return {"good": good, "headline": sentence, "text": text, "table": table, "columns": columns}
 
 
 def _of_images(task: str | None, scores: Mapping[str, float]) -> str:
@@ -93,6 +107,27 @@ def _of_noise(scores: Mapping[str, float]) -> str:
         "shows edges or texture, detail is lost, and the images may be clean already. If they are "
         "still grainy afterwards, their noise is of a kind that needs partner images."
     )
+
+
+def of_labels(scores: Mapping[str, float]) -> tuple[str, list[Json]]:
+    """Return a text on a classifier of whole images, and a row of `OF_LABELS` for each class."""
+    names = [key.removeprefix("count/") for key in scores if key.startswith("count/")]
+    table = [
+        {
+            "name": name,
+            "scores": [
+                f"{scores[f'count/{name}']:,.0f}",
+                *(written(scores[f"{key}/{name}"], ".0%") for key in ("recall", "precision")),
+            ],
+        }
+        for name in names
+    ]
+    text = f"It names the right class for {scores['accuracy']:.0%} of the images."
+    if names:
+        text += f" Always guessing the commonest class gives {scores['baseline_accuracy']:.0%}."
+    if missed := [name for name in names if scores[f"recall/{name}"] < 0.1]:
+        text += f" It has not learnt the class {' or '.join(missed[:5])}."
+    return text, table
 
 
 def _number(colour: str) -> int:

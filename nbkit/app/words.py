@@ -24,6 +24,10 @@ TASKS = {
         "It learns from your masks to label every pixel. Scribbles on a few images will do.",
         "Folder of masks",
     ),
+    "classify": Wording(
+        "Sort into classes",
+        "Each class has a folder inside this one. It learns to name the class of a whole image.",
+    ),
     "pairs": Wording(
         "Match partner images",
         "Each image has a better or different partner, such as a longer exposure.",
@@ -45,7 +49,7 @@ LENGTHS = {"Quick": 0.25, "Normal": 1.0, "Thorough": 4.0}
 
 _ARGUMENTS = (
     "axes|mode|target_mode|key|size|classes|ignore|blank|normalize|strict|scale|types|model|data|"
-    "device|overwrite"
+    "device|overwrite|validation"
 )
 _PYTHON = re.compile(rf"\b({_ARGUMENTS})=|\bnk\.\w|\b[rR]un\.\w+\(|`|\bget_(images|pairs)\b")
 
@@ -55,10 +59,11 @@ def plain(message: object) -> str:
     text = getattr(message, "facts", "") or str(message) or type(message).__name__
     if isinstance(message, OSError) and text.startswith("[Errno"):
         text = f"{message.filename or 'A file'} cannot be used: {files.reason(message)}"
-    text = re.sub(r"^(preset|Crops|get_images|restore|validation): ", "", text)
+    text = re.sub(r"^(preset|Crops|LabelledImages|get_images|restore|validation): ", "", text)
     text = re.sub(r"at scale=\d+ | and the scale", "", text)
     text = re.sub(r"axes='(\w*)'", r"the axes \1", text).replace("pass the axes", "give the axes")
     text = re.sub(r"(?<=the task )'segment'", f"“{TASKS['segment'].title}”", text)
+    text = re.sub(r"^'classify'", f"“{TASKS['classify'].title}”", text)
     text = re.sub(r"'([A-Z]{3,})' for", r"\1 for", text)
     clauses = re.split(r"(?<=[.:;]) |(?<=,) (?=or )", text)
     kept = " ".join(clause for clause in clauses if not _PYTHON.search(clause))

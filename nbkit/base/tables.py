@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
@@ -13,6 +14,12 @@ def html_table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty:
     body = "".join(row(cells, "td") for cells in rows)
     body = body or f'<tr><td colspan="{len(headings)}">{escape(empty)}</td></tr>'
     return f"<table><thead>{row(headings, 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+def as_text_cell(text: str) -> str:
+    """Return text for a CSV file, with an apostrophe before what would be taken for a formula."""
+    is_formula = text.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
+    return f"'{text}" if is_formula and not re.fullmatch(r"-[0-9]+", text) else text
 
 
 def one_line(text: str) -> str:

@@ -7,7 +7,8 @@ In `loading/`, a thread puts those batches into a ring of buffers, from which th
 from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import Batches
 from nbkit.batches.crops import Crops
+from nbkit.batches.labelled_images import LabelledImages
 from nbkit.batches.loading.loader import GPULoader
 from nbkit.batches.rand_crop_batch import create_rand_crop_batch
 
-__all__ = ["Arrays", "Batches", "Crops", "GPULoader", "create_rand_crop_batch"]
+__all__ = ["Arrays", "Batches", "Crops", "GPULoader", "LabelledImages", "create_rand_crop_batch"]

@@ -154,7 +154,7 @@ def shared_samples(training: Batches, held_out: Batches) -> tuple[list[str], int
     """
     trained: Collection[Hashable] = _identities(training)
     others = _identities(held_out)
-    if isinstance(training, Crops) != isinstance(held_out, Crops):
+    if (training.image_set is None) != (held_out.image_set is None):
         return [], len(others)
     trained = trained if isinstance(trained, range) else set(trained)
     shared = [index for index, identity in enumerate(others) if identity in trained]
@@ -189,5 +189,5 @@ def _identities(data: Batches) -> Sequence[Hashable]:
         folder, name = os.path.split(location[0])
         return real_folder(folder), name, location[1], entry.page
 
-    entries = data.window_cutter.pairs.images.entries if isinstance(data, Crops) else []
-    return list(map(identity, entries))
+    images = data.window_cutter.pairs.images if isinstance(data, Crops) else data.image_set
+    return list(map(identity, images.entries if images else []))

@@ -23,6 +23,7 @@ from nbkit.batches import sampler
 from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import Batches, are_equal
 from nbkit.batches.crops import Crops
+from nbkit.batches.labelled_images import LabelledImages
 from nbkit.batches.layout import leaves, written
 from nbkit.batches.preprocessing import Preprocessing
 from nbkit.images import digests, origins
@@ -31,6 +32,7 @@ from nbkit.images.sets import samples
 from nbkit.images.sets.image_set import Entry, ImageSet
 
 Json = dict[str, Any]
+_REBUILT = {"Crops": Crops, "LabelledImages": LabelledImages}
 
 
 class DataNeededError(ValueError):
@@ -64,7 +66,7 @@ def _describe(data: Batches) -> Json:
         sides = {"x": data.x} | ({} if data.y is None else {"y": data.y})
         for (side, *path), array in leaves(sides).items():
             content[written(side, tuple(path))] = _array_hash(array)
-    if not isinstance(data, Crops):
+    if not isinstance(data, Crops | LabelledImages):
         return {"content": content, "place": None}
     sets = {"images": data.images, "targets": data.images.targets}
     present = {role: images for role, images in sets.items() if images is not None}
@@ -74,7 +76,7 @@ def _describe(data: Batches) -> Json:
     places = {role: _place(images) for role, images in present.items()}
     return {
         "content": content,
-        "place": places if type(data) is Crops and all(places.values()) else None,
+        "place": places if type(data) in _REBUILT.values() and all(places.values()) else None,
     }
 
 
@@ -151,7 +153,7 @@ def _place(images: ImageSet) -> Json | None:
     }
 
 
-def rebuild(manifest: Json, label: str, types: Mapping[str, Any], units: Preprocessing) -> Crops:
+def rebuild(manifest: Json, label: str, types: Mapping[str, Any], units: Preprocessing) -> Batches:
     """Return the data, from the files that it was read from and in the units that were stored."""
     content, place = manifest["content"], manifest["place"]
     if place is None:
@@ -162,7 +164,7 @@ def rebuild(manifest: Json, label: str, types: Mapping[str, Any], units: Preproc
     sets = {role: _images(content[role], place[role], label) for role in place}
     images = sets["images"]
     images.targets = sets.get("targets")
-    settings = {k: v for k, v in content.items() if k not in ("type", "sampler", *sets)}
+    settings = {k: v for k, v in content.items() if k not in ("type", "sampler", "counts", *sets)}
     if (name := settings.get("transform")) is not None:
         if types.get(name) is None:
             raise TypeError(
@@ -170,7 +172,7 @@ def rebuild(manifest: Json, label: str, types: Mapping[str, Any], units: Preproc
             )
         settings["transform"] = types[name]
     settings["normalize"] = units
-    return Crops(images, **settings)
+    return _REBUILT[content["type"]](images, **settings)
 
 
 def _images(content: Json, place: Json, label: str) -> ImageSet:

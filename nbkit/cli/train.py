@@ -16,16 +16,15 @@ from typing import Any
 import nbkit as nk
 from nbkit.app import verdict
 from nbkit.base import checks, files
+from nbkit.base.tables import one_line
 from nbkit.batches import manifest
 from nbkit.cli import flags
 from nbkit.images.sets.pairs import labelled_pairs
 from nbkit.presets import sizes
 from nbkit.run import view_of
-from nbkit.run.control import commands
 from nbkit.run.io.autosave import SaveError
 from nbkit.run.io.checkpoint import AUTOSAVE
 from nbkit.run.recipe import PRECISIONS
-from nbkit.run.reporting import figures
 from nbkit.run.scores import caveats, written
 from nbkit.run.scoring import improvement
 
@@ -47,7 +46,11 @@ def _ignored(text: str) -> int | str | None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", metavar="FOLDER", help="a folder, glob or zip of images")
+    add(
+        "folder",
+        metavar="FOLDER",
+        help="a folder, glob or zip of images; for classify, a folder for each class",
+    )
     add("--task", choices=list(sizes.TASKS), required=True, help="what to learn")
     add("--targets", metavar="FOLDER", help="the masks for segment, or the partners for pairs")
     add(
@@ -59,7 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model-size", choices=sizes.MODEL_SIZES, help="default: large on a GPU, or else small")
     add("--precision", choices=PRECISIONS, help="default: bf16 for a large model on a GPU with it")
     add("--steps", type=int, help="default: the preset's")
-    add("--size", type=int, help="a crop's side (default: the preset's)")
+    add(
+        "--size", type=int, help="a crop's side, or for classify an image's (default: the preset's)"
+    )
     add("--batch-size", type=int, help="default: the preset's")
     add("--learning-rate", type=float, help="Adam's (default: the preset's)")
     add("--noise", type=float, help="for denoise, the level to remove, such as 0.1")
@@ -73,9 +78,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--classes",
         nargs="+",
-        type=_label,
         default=argparse.SUPPRESS,
-        help="for segment, the masks' values or '#rrggbb' colours that are classes",
+        help="for segment, the masks' values or '#rrggbb' colours; for classify, the folders",
     )
     add(
         "--blank",
@@ -98,6 +102,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check_flags(options: argparse.Namespace) -> None:
     """Raise for a mistake that shows before any file is read."""
     task = options.task
+    if "classes" in options and task != "classify":
+        try:
+            options.classes = list(map(_label, options.classes))
+        except ValueError:
+            raise ValueError("--classes takes the masks' numbers, or '#rrggbb' colours.") from None
     if options.steps is not None:
         checks.integer("--steps", options.steps, at_least=1)
     if options.targets is None and task in ("pairs", "segment"):
@@ -156,13 +165,13 @@ def _make_run(options: argparse.Namespace, images: nk.ImageSet) -> nk.Run:
 
 
 def _draw(run: nk.Run, path: Path) -> None:
-    from nbkit.plots.reconstruction import ReconstructionDrawing
     from nbkit.plots.rendering.drawing import still
     from nbkit.plots.rendering.sheet import Box
+    from nbkit.run.reporting import report
 
-    preview = view_of(run).call(commands.GetPreview(4))
-    shown = figures.reconstructions(preview, figures.display_of(view_of(run).recipe))
-    figure = still([(ReconstructionDrawing, shown, Box(0, 0, 560, 625))])
+    kind, shown, _ = report.results(view_of(run), 4)
+    size = (720, 400) if view_of(run).recipe.is_classifier else (560, 625)
+    figure = still([(kind, shown, Box(0, 0, *size))])
     with files.replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=192)
 
@@ -174,6 +183,14 @@ def _in_words(scores: Mapping[str, float]) -> str:
         guessing = f" (guessing: {shown['baseline_iou']})" * math.isfinite(scores["baseline_iou"])
         return f"mean IoU {shown['iou']}{guessing}." + "".join(
             f"\n  class {c}: IoU {shown[f'iou/{c}']}, Dice {shown[f'dice/{c}']}" for c in classes
+        )
+    if "baseline_accuracy" in scores:
+        text = f"{scores['accuracy']:.1%} right (guessing: {scores['baseline_accuracy']:.1%})"
+        text += f", AUC {written(scores['auc'], '.3f')}" if "auc" in scores else ""
+        return f"{text}." + "".join(
+            f"\n  {one_line(row['name'])}: {count} images, recall {recall}, precision {precision}"
+            for row in verdict.of_labels(scores)[1]
+            for count, recall, precision in [row["scores"]]
         )
     if "removed" in scores:
         return f"it removes noise of {scores['removed']:.1%} of the images' range."

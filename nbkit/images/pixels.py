@@ -143,6 +143,19 @@ def resize(values: np.ndarray, size: tuple[int, int], resample: str = "bicubic")
     return np.stack([np.asarray(plane) for plane in planes], axis=2)
 
 
+def resized(pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Return stored pixels at (height, width), with Pillow's bilinear filter, in their own type."""
+    height, width = size
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        return np.array(Image.fromarray(pixels).resize((width, height), RESAMPLING["bilinear"]))
+    if pixels.dtype == np.float64:
+        middle = pixels.mean(axis=(0, 1))
+        return middle + resize((pixels - middle).astype(np.float32), (height, width), "bilinear")
+    return _like(resize(to_float(pixels), (height, width), "bilinear"), pixels)
+
+
 def looks_channels_first(shape: tuple[int, ...]) -> bool:
     """Return whether a sample's shape is far more likely to be (channels, height, width)."""
     return len(shape) == 3 and shape[0] <= 4 and min(shape[1:]) >= 8

@@ -31,7 +31,8 @@ def from_header(encoding: Encoding, channels: int, stack: Stack, by_position: bo
     order = channel_order.order_for(stack, encoding.inputs.names, by_position)
     as_colour = (stack.channels, channels) == (1, 3) and encoding.inputs.kind != "measured"
     fits = stack.channels == channels or as_colour
-    if not fits and channels != 1:
+    needs_all = channels != 1 or (encoding.targets.labels and stack.colour is None)
+    if not fits and needs_all:
         raise ValueError(
             f"it has {stack.channels} channel{'s' * (stack.channels > 1)} (axes {stack.axes}), but "
             f"the model takes {channels}: if its axes are others, pass axes="

@@ -74,7 +74,8 @@ def _from_array(
     array = own_copy(image, "image") if np.ma.is_masked(image) else image
     pixels = stored_exactly(array, "image")
     source = StackPixels.of_image(pixels, array.dtype, None)
-    if pixels.shape[2] == channels:
+    is_picture = encoding.targets.labels and encoding.inputs.kind != "measured"
+    if pixels.shape[2] == channels or (is_picture and {pixels.shape[2], channels} == {1, 3}):
         return source, convert.for_model(encoding, channels)
     if pixels.shape[0] == channels:
         raise ValueError(

@@ -18,7 +18,7 @@ from nbkit.batches.layout import BatchLayout
 from nbkit.graph.lowering import lower
 from nbkit.graph.node import Node
 from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
-from nbkit.images.pixels import as_read
+from nbkit.images.pixels import as_read, resized
 from nbkit.inference import memory
 from nbkit.inference.tiling import Tile, along_side, padded, whole_side
 from nbkit.nn import tracing
@@ -201,6 +201,8 @@ class Predictor(ABC):
             values = encoding.inputs.range.apply(as_read(tile)).astype(np.float32, copy=False)
             return reduce(encoding.decode(self.forward(values[None])[0][kept]))
 
+        if encoding.targets.labels:
+            return through(resized(pixels, self.model.built_input_shape()[:-1]))
         field = self.field
         if field is None or pixels.ndim != 3:
             self._check_memory(pixels.shape)

@@ -13,14 +13,14 @@ import numpy as np
 
 from nbkit.backend import Device, get_device
 from nbkit.base import checks, files, progress
-from nbkit.images import digests
+from nbkit.images import digests, writing
 from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.origins import Page
 from nbkit.images.sets import find
 from nbkit.images.sets.image_set import ImageSet, describe, faults, list_skipped
 from nbkit.images.units.conversion import Conversion
 from nbkit.images.writing import ResultStack
-from nbkit.inference import convert, convert_back, predict, read, write
+from nbkit.inference import convert, convert_back, predict, read, table, write
 from nbkit.inference.predictor import Predictor, new_predictor
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer import Layer
@@ -54,6 +54,11 @@ def restore(
     that takes the records.
     """
     shape, encoding = model.sample_shape(), model.image_encoding
+    if encoding.targets.labels and encoding.head:
+        images = _indexed(source, axes, shape[2])
+        return _as_table(
+            model, images, files.as_path("out", out), get_device(device), advance, home
+        )
     if len(shape) != 3 or len(model.output_shape(shape)) != 3:
         raise ValueError(
             "restore needs a model from 2-D images to images. Use predict on each array."
@@ -81,7 +86,8 @@ def restore(
                 results, warning = _results(
                     predictor, encoding, file, lambda n=done: advance(min(next(n), total), total)
                 )
-                folder.write(target, results, provenance)
+                fill = functools.partial(writing.write, name=target, results=results)
+                folder.write(target, fill, provenance)
                 report.written.append(target)
                 warnings |= {name: warning} if warning else {}
             except Exception as error:  # Decoders raise all kinds of errors on damaged files.
@@ -90,6 +96,41 @@ def restore(
     for name, target in folder.lost().items():
         report.written.remove(target)
         report.failed[name] = write.ANOTHER_RESTORE.format(target)
+    _warn(warnings, report.failed)
+    return report
+
+
+def _as_table(
+    model: Layer,
+    images: ImageSet,
+    out: Path,
+    device: Device,
+    advance: Callable[[int, int], None] | None,
+    home: Path | None,
+) -> Restored:
+    """Write a classifier's results as one table, with a row for each image that it can take."""
+    path, target = table.place(out)
+    folder, total = write.ResultFolder(path, home), len(images)
+    report, warnings = Restored(failed=faults(images.skipped)), dict[str, str]()
+    with device.active(), progress.bar(total, unit="image", delay=1, disable=bool(advance)) as bar:
+        predictor, rows, done = new_predictor(model, device), list[table.Row](), 0
+        provenance = table.provenance(write.identify(model, predictor), images, folder)
+        if is_done := folder.is_done(target, provenance):
+            report.skipped.append(target)
+        for name, entries in () if is_done else read.entries_by_file(images).items():
+            advance(done, total) if advance else bar.update(done - bar.n)
+            try:
+                warn = functools.partial(warnings.setdefault, name)
+                rows += list(table.rows(predictor, images, entries, warn))
+            except Exception as error:  # Decoders raise all kinds of errors on damaged files.
+                report.failed[name] = describe(error)
+                provenance = provenance._replace(input=None)  # So that it is tried again.
+            done += len(entries)
+        bar.update(total - bar.n)
+    if rows:
+        classes = model.image_encoding.targets.labels
+        folder.write(target, lambda file: table.write(file, classes, rows), provenance)
+        report.written.append(target)
     _warn(warnings, report.failed)
     return report
 

@@ -6,9 +6,10 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -92,11 +93,15 @@ class ResultFolder:
         """Return all that a file's result depends on, given what `identify` says of the model."""
         place = None
         if (location := file.origin.location()) is not None:
-            path = os.path.join(os.path.realpath(location[0].parent), location[0].name)
-            with suppress(ValueError):  # On Windows it may be on another drive.
-                path = os.path.relpath(path, self.path)  # This holds if both folders move together.
-            place = "/".join(filter(None, [Path(path).as_posix(), location[1]]))
+            place = "/".join(filter(None, [self.relative(location[0]), location[1]]))
         return Provenance(*identity, digest, place, file.part, file.axes, file.labels)
+
+    def relative(self, source: Path) -> str:
+        """Return an input's path from this folder, which holds if both move together."""
+        path = os.path.join(os.path.realpath(source.parent), source.name)
+        with suppress(ValueError):  # On Windows it may be on another drive.
+            path = os.path.relpath(path, self.path)
+        return Path(path).as_posix()
 
     def is_done(self, name: str, provenance: Provenance) -> bool:
         """Return whether a result is there already. Raise if another file is in its way."""
@@ -121,12 +126,10 @@ class ResultFolder:
             raise FileExistsError(f"{name} is the result for {other}: give another folder")
         return False
 
-    def write(
-        self, name: str, results: Sequence[writing.ResultStack], provenance: Provenance
-    ) -> None:
+    def write(self, name: str, fill: Callable[[Any], None], provenance: Provenance) -> None:
         """Write all of a file, or nothing. Its record comes first, so no crash leaves it out."""
         with ExitStack() as until_renamed, files.replacing(self.path / name) as file:
-            writing.write(file, name, results)
+            fill(file)
             file.flush()
             digest, found = digests.of_file(file), os.fstat(file.fileno())
             add = until_renamed.enter_context(self._records.locked())

@@ -9,7 +9,7 @@ from nbkit.nn.layers.convolution import Conv, ConvTranspose, Dense
 from nbkit.nn.layers.dropout import Dropout
 from nbkit.nn.layers.embedding import Embedding
 from nbkit.nn.layers.normalization import BatchNorm, GroupNorm, LayerNorm
-from nbkit.nn.layers.pooling import AvgPool, MaxPool
+from nbkit.nn.layers.pooling import AvgPool, GlobalAvgPool, MaxPool
 from nbkit.nn.layers.rearrange import Flatten, PixelShuffle, Reshape, Upsample
 from nbkit.nn.losses import Loss
 from nbkit.nn.models.autoencoder import Autoencoder
@@ -34,6 +34,7 @@ __all__ = [
     "Embedding",
     "Encoder",
     "Flatten",
+    "GlobalAvgPool",
     "GroupNorm",
     "Identity",
     "Layer",

@@ -147,7 +147,8 @@ class Layer(LayerBase):
         A convolutional model takes any size: sides are mirrored up to a multiple of the strides,
         and a large image goes through in tiles that leave no seam. The result is not clipped. It is
         in the units in which `get_images` gives the training targets, or probabilities after
-        training with a cross-entropy, and NaN where the image holds no data.
+        training with a cross-entropy, and NaN where the image holds no data. A model from
+        "classify" resizes the image, and gives a probability for each class.
 
         Args:
             image: An array, a PIL image or a file.
@@ -170,7 +171,8 @@ class Layer(LayerBase):
         Names, axes, calibration and transparency are kept. A name gets a further ending if its
         format cannot hold the result. The values are in the units of the training targets or, if
         the images were their own targets, in each input's. What is returned lists the files that
-        were `written`, `skipped` and `failed`.
+        were `written`, `skipped` and `failed`. A model from "classify" writes one table,
+        predictions.csv, or the file `out` if that ends in ".csv".
 
         Args:
             source: Whatever `get_images` takes, or a set. Files are read with their own channels,

@@ -2,6 +2,7 @@
 
 from nbkit.panels.dashboard import Dashboard
 from nbkit.panels.inspecting.compare import compare
+from nbkit.panels.inspecting.confusion import ConfusionPanel
 from nbkit.panels.inspecting.latent import LatentPanel
 from nbkit.panels.inspecting.layers import LayerPanel
 from nbkit.panels.inspecting.loss import LossPanel
@@ -10,6 +11,7 @@ from nbkit.panels.steering.loader import LoaderPanel
 from nbkit.panels.steering.schedule import SchedulePanel
 
 __all__ = [
+    "ConfusionPanel",
     "Dashboard",
     "LatentPanel",
     "LayerPanel",

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from nbkit.experiments import forks
 from nbkit.panels.inspecting.compare import ComparePanel, labelled
+from nbkit.panels.inspecting.confusion import ConfusionPanel
 from nbkit.panels.inspecting.latent import LatentPanel
 from nbkit.panels.inspecting.layers import LayerPanel
 from nbkit.panels.inspecting.logged import ImagesPanel
@@ -71,7 +72,11 @@ class Dashboard(View):
         """Make the panels for the run being steered."""
         run, earlier = self._live, self._views
         self._views = []
-        self.reconstructions = self._keep(ReconstructionPanel(run, count=2, height=276))
+        self.reconstructions = self._keep(
+            ConfusionPanel(run, height=276)
+            if view_of(run).recipe.is_classifier
+            else ReconstructionPanel(run, count=2, height=276)
+        )
         self.loss = self._keep(LossPanel(run, height=165))
         self.schedule = self._keep(SchedulePanel(run, height=200, loss=False))
         self.timeline = self._keep(TimelinePanel(run, self._fork, self._acted), 620)

@@ -14,12 +14,16 @@ import numpy as np
 from nbkit.batches import Crops
 from nbkit.nn import (
     Autoencoder,
+    BatchNorm,
     Conv,
     CycleSpinning,
     Decoder,
+    Dense,
     Encoder,
+    GlobalAvgPool,
     Layer,
     PixelShuffle,
+    ReLU,
     Residual,
     Sequential,
     UNet,
@@ -144,3 +148,17 @@ def segmenter(inputs: int, classes: int, large: bool) -> Layer:
     width = _width(inputs, classes // 2, large=large) // 2
     factors = (1, 2, 4, 8, 8) if large else (1, 2, 3, 4)
     return UNet([width * f for f in factors], classes, batch_norm=True, name=_name(large))
+
+
+def classifier(shape: tuple[int, ...], classes: int, large: bool) -> Layer:
+    """Return a network that halves an image down to a few pixels, and takes their mean."""
+
+    def unit(width: int, stride: int = 1) -> list[Layer]:
+        return [Conv(width, 3, stride=stride, bias=False), BatchNorm(), ReLU()]
+
+    halvings = int(np.clip(np.ceil(np.log2(max(shape[:-1]) / 6)), 1, 6))
+    widths = [min(32 * 2**level, 512 if large else 128) for level in range(large, halvings + large)]
+    layers = unit(widths[0]) if max(shape[:-1]) <= 32 else []
+    for width in widths:
+        layers += unit(width, stride=2) + unit(width) + (unit(width) if large else [])
+    return Sequential(*layers, GlobalAvgPool(), Dense(classes), name=_name(large))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from nbkit.base import checks
-from nbkit.batches import Crops, self_supervision
+from nbkit.batches import Batches, Crops, self_supervision
 from nbkit.batches.as_batches import as_held_out
 from nbkit.batches.crop_setup import large_enough, with_one_depth
 from nbkit.batches.preprocessing import Noise, checked_noise
@@ -16,8 +16,8 @@ from nbkit.images.sets.image_set import Entry
 from nbkit.images.sets.pairs import labelled_pairs, scale_of
 from nbkit.images.units import noise_correlation, survey
 from nbkit.images.units.units import UNIT
-from nbkit.optim import Adam, PolySchedule, WarmupSchedule
-from nbkit.presets import masks, models, scaling, sizes, split
+from nbkit.optim import Adam, PolySchedule, Schedule, WarmupSchedule
+from nbkit.presets import classify, masks, models, scaling, sizes, split
 from nbkit.presets.earlier_run import EarlierRun
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
@@ -26,6 +26,8 @@ from nbkit.run.recipe import validation_interval
 ANY_NOISE, NOISE_POWER = (0.0, 0.2), 3
 STEPS_PER_EPOCH = 100
 VALIDATION_SHARE = 0.05
+SHARE_FOR_CLASSES = 0.25
+"""Counting a validated batch as a step. A classifier's costs a third of one."""
 FEW_PHOTOS = 50
 
 
@@ -34,6 +36,7 @@ def preset(
     source: Any,
     *,
     targets: Any = None,
+    model: Any = None,
     model_size: str = "auto",
     steps: int | None = None,
     noise: Noise | None = None,
@@ -54,12 +57,16 @@ def preset(
 
     Args:
         task: "autoencode", "denoise", "self-denoise" to learn from noisy images alone, "upscale",
-            "pairs" to learn from inputs to `targets`, or "segment".
+            "pairs" to learn from inputs to `targets`, "segment", or "classify".
         source: An `ImageSet`, or anything that `get_images` takes. For "denoise" these are clean
-            images, to which noise is added.
+            images, to which noise is added. For "classify" they are in a folder for each class,
+            and those may be inside the folders train and val.
         targets: The partners of `source`, matched as by `get_pairs`. "pairs" needs them,
             and "upscale" takes them as the large images. For "segment" they are masks with one
             value or colour for each class, which only some images need have.
+        model: For "classify", a PyTorch module to fine-tune. If its last layer has another number
+            of outputs, the run's copy gets a new one. That layer is a group of the optimizer, and
+            the rest, the group "default", learns at a tenth of its rate.
         model_size: "small", which trains in minutes on a CPU, or "large", with the crops, batch
             and length that suit a GPU, and there in bfloat16. "auto" is "large" on a GPU. A run
             that `directory` holds keeps its size, and all else that was chosen for it.
@@ -68,16 +75,18 @@ def preset(
             above 1, in counts; or `(low, high)`. By default every level up to 0.2.
         scale: For "upscale", how many times larger to make each side. By default 2.
         classes: For "segment", the masks' values or colours that are classes, such as `[0, 1, 2]`
-            or `["#000000", "#ff0000"]`. By default they are told from the masks.
+            or `["#000000", "#ff0000"]`. By default they are told from the masks. For "classify",
+            the folders to use, in order.
         ignore: The count in `targets` that marks a pixel as unlabelled, or None. For "segment" it
             may be a colour, and by default it is any 255 or -1 that stands beside class numbers.
         blank: For "segment" and "pairs", whether a wholly blank mask is "unlabelled" or
             "background". By default it is unlabelled in a stack that is only partly drawn, or if
             the images of blank masks show what the other masks mark.
         normalize: As for `Crops`. By default "segment" scales each image or stack by its own
-            percentiles, and "percentile" gives it one scale for all, where counts matter.
+            percentiles, and "percentile" gives it one scale for all, where counts matter. For
+            "classify" it may be `{"mean": ..., "std": ...}`, as a pretrained `model` expects.
         axes: As for `get_images`.
-        size: The side of a training crop.
+        size: The side of a training crop. For "classify", the side that images are resized to.
         batch_size: The number of crops in a step.
         learning_rate: Adam's rate at the top of the schedule.
         options: Passed to `Run`, such as `seed`, `device`, `precision`, `directory` and `on`.
@@ -95,14 +104,40 @@ def preset(
     for name, is_given, owner in [
         ("noise", noise is not None, "denoise"),
         ("scale", scale is not None, "upscale"),
-        ("classes", classes is not None, "segment"),
+        ("classes", classes is not None and task != "classify", "segment"),
+        ("model", model is not None, "classify"),
+        ("targets", targets is not None and task == "classify", "pairs"),
+        ("ignore", not masks.is_auto(ignore) and task == "classify", "segment"),
         ("blank", blank != "auto" and task != "pairs", "segment"),
     ]:
         if is_given and task != owner:
             raise ValueError(f"preset: {name}= is for the task {owner!r}, and not for {task!r}.")
+    if model is not None and model_size != "auto":
+        raise ValueError(
+            "preset: model_size= is for nbkit's own network. With model=, leave it out."
+        )
     earlier = EarlierRun.of(options)
     model_size, precision = sizes.choose(model_size, options, earlier)
     defaults = sizes.TASKS[task][model_size]
+    options.setdefault("precision", precision)
+    if task == "classify":
+        defaults = defaults if model is None else sizes.FINE_TUNING
+        images = _images(task, source, None, axes, classify.mode_for(model))
+        classes, train, held_out = classify.parts(
+            images, classes, earlier, "validation" not in options
+        )
+        batch_size = defaults.batch_size if batch_size is None else batch_size
+        labels = classify.data_for(
+            train, classes, model, size, defaults.size, batch_size, normalize
+        )
+        if options.setdefault("validation", held_out) is not None:
+            classify.add_scores(options)
+        steps = sizes.steps_to_classify(defaults, len(train)) if steps is None else steps
+        rate = defaults.learning_rate if learning_rate is None else learning_rate
+        model, optimizer = classify.model_and_optimizer(
+            model, labels, model_size == sizes.LARGE, rate, _schedule(steps, labels)
+        )
+        return _ready(model, labels, optimizer, steps, {"loss": "cross_entropy"} | options)
     blanks_are_open = blank == "auto"
     if earlier and blanks_are_open:  # Keep all of them for now, as the run tells which it used.
         blank = "background"
@@ -149,29 +184,37 @@ def preset(
     )
 
     steps = sizes.default_steps(task, model_size, train) if steps is None else steps
-    steps = checks.integer("preset: steps", steps, at_least=1)
-    epochs = steps / STEPS_PER_EPOCH
-    schedule = WarmupSchedule(epochs / 20, then=PolySchedule(epochs, 1))
+    schedule = _schedule(steps, data)
     learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
     # With Adam's usual 0.999, one large gradient throws these networks back by several decibels.
     # The gradients deep inside a large one are as small as Adam's usual eps, which would damp them.
     eps = 1e-12 if model_size == sizes.LARGE else 1e-8
     optimizer = Adam(learning_rate, beta2=0.95, eps=eps, schedule=schedule)
-    options.setdefault("precision", precision)
     options.setdefault("loss", _loss(task, data))
+    model = models.for_task(task, data, model_size == sizes.LARGE)
+    return _ready(model, data, optimizer, steps, options)
+
+
+def _schedule(steps: int, data: Batches) -> Schedule:
+    epochs = checks.integer("preset: steps", steps, at_least=1) / data.steps_per_epoch
+    return WarmupSchedule(epochs / 20, then=PolySchedule(epochs, 1))
+
+
+def _ready(model: Any, data: Batches, optimizer: Any, steps: int, options: dict[str, Any]) -> Run:
+    """Return the run, with `steps` as its target."""
     if "validate_every" not in options:
         options["validate_every"] = max(steps // 40, 25, _least_interval(data, options))
-    run = Run(models.for_task(task, data, model_size == sizes.LARGE), data, optimizer, **options)
+    run = Run(model, data, optimizer, **options)
     if view_of(run).status.end is None and run.steps_done <= steps:
         view_of(run).call(commands.SetTarget(steps))
     return run
 
 
-def _images(task: str, source: Any, targets: Any, axes: str | None) -> ImageSet:
+def _images(task: str, source: Any, targets: Any, axes: str | None, mode: str = "auto") -> ImageSet:
     if isinstance(source, ImageSet) and axes not in (None, source.axes):
         raise ValueError("preset: an ImageSet has its axes already. Pass axes= to get_images.")
     if targets is None:
-        images = as_images(source, "auto", axes)
+        images = as_images(source, mode, axes)
     elif task == "segment":
         images = labelled_pairs(source, targets, axes)
     else:
@@ -226,7 +269,7 @@ def _has_few_colours(images: ImageSet) -> bool:
     return survey.fit_units("preset", with_one_depth(images), None).kind == "colour"
 
 
-def _least_interval(data: Crops, options: dict[str, Any]) -> int:
+def _least_interval(data: Batches, options: dict[str, Any]) -> int:
     """Return the fewest steps between validations that keep them to their share of the work."""
     if options["validation"] is None:
         return 1
@@ -234,7 +277,8 @@ def _least_interval(data: Crops, options: dict[str, Any]) -> int:
     samples = options.get("validation_samples")
     if samples is not None:
         samples = checks.integer("validation_samples", samples, at_least=1)
-    return validation_interval(held_out, data.batch_size, samples, VALIDATION_SHARE)
+    share = VALIDATION_SHARE if isinstance(data, Crops) else SHARE_FOR_CLASSES
+    return validation_interval(held_out, data.batch_size, samples, share)
 
 
 def _loss(task: str, data: Crops) -> Any:

@@ -50,23 +50,24 @@ def _units(
     With `one_range` all channels share it, so that noise in counts is the same in each.
     8-bit files are left as they are, unless `fits_8_bit` and they are dim.
     """
-    inputs = _side(images, one_range, fits_8_bit)
+    inputs = units_of(images, one_range, fits_8_bit)
     if images.targets is None:
         return inputs, inputs
-    targets = _side(images.targets, one_range, fits_8_bit, True, ignore)
+    targets = units_of(images.targets, one_range, fits_8_bit, True, ignore)
     same_depth = images.entries[0].channels == images.targets.entries[0].channels
     if same_depth and _are_alike(inputs, targets):
         inputs = replace(inputs, range=targets.range)  # Doing nothing then changes nothing.
     return inputs, targets
 
 
-def _side(
+def units_of(
     images: ImageSet,
     one_range: bool,
     fits_8_bit: bool,
     are_targets: bool = False,
     ignore: float | None = None,
 ) -> Units:
+    """Return one side's units. Values that fill 0..1 well enough are left as they are."""
     is_8_bit = survey.stored_type(images, images.entries[0]) == np.uint8
     choice = None if is_8_bit and not fits_8_bit else "percentile"
     fitted = survey.fit_units("preset", images, choice, are_targets, ignore)

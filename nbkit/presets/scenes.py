@@ -50,6 +50,13 @@ def copies(images: ImageSet) -> list[Group]:
     return _joined(len(images), _Links(images).copies())
 
 
+def is_known_series(images: ImageSet, group: Group) -> bool:
+    """Return whether some images are one file, or have names that number them as frames."""
+    entries = [images.entries[index] for index in group]
+    is_one_file = len({entry.origin for entry in entries}) == 1
+    return is_one_file or all(_POSITION.search(e.name.rpartition("/")[2]) for e in entries)
+
+
 def _equal(keys: Iterable[tuple[int, Hashable]]) -> list[Group]:
     found = defaultdict[Hashable, Group](list)
     for index, key in keys:

@@ -32,7 +32,9 @@ TASKS = {
     "pairs": {SMALL: Defaults(8_000, 48, 8), LARGE: Defaults(20_000, 96, 16, 5e-4)},
     "self-denoise": {SMALL: Defaults(10_000, 32, 8), LARGE: Defaults(20_000, 64, 16, 1e-3)},
     "segment": {SMALL: Defaults(2_000, 64, 8), LARGE: Defaults(10_000, 128, 16, 1e-3)},
+    "classify": {SMALL: Defaults(3_000, 64, 32), LARGE: Defaults(20_000, 160, 64, 1e-3)},
 }
+FINE_TUNING = Defaults(3_000, 224, 32, 1e-3)
 FULL_PIXELS = {SMALL: 2**20, LARGE: 2**24}
 """With fewer training pixels than this, the default length shrinks."""
 FEWEST_LARGE_STEPS = 500
@@ -41,10 +43,18 @@ FEWEST_LARGE_STEPS = 500
 def default_steps(task: str, model_size: str, images: ImageSet) -> int:
     """Return how long to train. A large model could learn few images by heart, so it gets less."""
     steps = TASKS[task][model_size].steps
+    if task == "classify":
+        return steps_to_classify(TASKS[task][model_size], len(images))
     share = min(sum(e.height * e.width for e in images.entries) / FULL_PIXELS[model_size], 1)
     if model_size == LARGE:
         return int(round(max(steps * share, FEWEST_LARGE_STEPS), -2))
     return int(round(steps * max(math.sqrt(share), 0.1), -2))
+
+
+def steps_to_classify(defaults: Defaults, images: int) -> int:
+    """Return the steps of 60 epochs, or of 10 for a user's model, within limits."""
+    epochs, fewest = (10, 100) if defaults is FINE_TUNING else (60, 400)
+    return int(np.clip(round(epochs * images / defaults.batch_size, -2), fewest, defaults.steps))
 
 
 def choose(

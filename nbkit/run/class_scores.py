@@ -64,6 +64,17 @@ class ClassScore:
     def compute(self) -> float:
         return math.nan if self._has_nan else _mean(self._by_class())
 
+    def of_each_class(self) -> dict[str, float]:
+        """Return each named class's recall, precision and count, and the score of guessing."""
+        hits, found, true = self._counts
+        with np.errstate(invalid="ignore"):
+            each = {"recall": hits / true, "precision": hits / found, "count": true}
+        return {"baseline_accuracy": float(true.max() / true.sum())} | {
+            f"{key}/{name}": value
+            for key, values in each.items()
+            for name, value in zip(self._task.class_names, values.tolist(), strict=True)
+        }
+
     @property
     def absent(self) -> int:
         """The number of classes that no target has."""

@@ -100,6 +100,11 @@ class Recipe:
     def steps_per_epoch(self) -> int:
         return math.ceil(self.data.steps_per_epoch / self.accumulate)
 
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the model gives one class to each sample, and a sample is one array."""
+        return self.predicts and self.task.is_classifier
+
     def model_with(self, weights: Mapping[str, np.ndarray]) -> Layer:
         model = copy.deepcopy(self.model)
         model.load_state_dict(weights)

@@ -217,6 +217,11 @@ class Run:
         return sorted(self._view.overrides.excluded)
 
     @property
+    def classes(self) -> list[str]:
+        """The classes' names, in the order of the model's outputs, if the data has named any."""
+        return list(self._view.recipe.task.class_names)
+
+    @property
     def best(self) -> Best | None:
         """The `step`, `metrics` and `model` of the best validation so far, going by `monitor`."""
         code_check.warn_about_copy(self._view.recipe)
@@ -533,9 +538,10 @@ class Run:
         """Return the scores of the training task on whole images, such as the mean PSNR and SSIM.
 
         "baseline_psnr" and "baseline_ssim" score the input itself, enlarged if need be. Classes
-        get "accuracy", and masks also "iou" and "dice". A self-supervised run gets "removed",
-        "brightness_shift" and "relative_error". A score that cannot be given is NaN, and the result
-        is shown with a note of anything that it leaves out, such as unlabelled pixels.
+        get "accuracy", masks also "iou" and "dice", and folders of classes each one's recall and
+        precision. A self-supervised run gets "removed", "brightness_shift" and "relative_error". A
+        score that cannot be given is NaN, and the result is shown with a note of anything that it
+        leaves out, such as unlabelled pixels.
 
         Args:
             images: What to score. By default, the validation images.

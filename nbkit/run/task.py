@@ -36,7 +36,7 @@ class Task(NamedTuple):
     ignored: tuple[int, ...] = ()
     """Class numbers that the loss does not count."""
     class_names: tuple[str, ...] = ()
-    """Of the listed classes: the masks' values, or their colours."""
+    """Of the listed classes: the masks' values or colours, or the images' folders."""
     output_shape: tuple[int, ...] = ()
     """Of one sample."""
     phases: Mapping[str | None, tuple[str, ...]] = {None: ()}
@@ -68,6 +68,12 @@ class Task(NamedTuple):
             raise ValueError(
                 f"The data has {len(classes)} classes, but the model {output[-1]} outputs. Give "
                 f"its last layer out_channels={len(classes)}."
+            )
+        labels = data.preprocessing.targets.labels
+        if labels and head and output != (len(labels) if head == "softmax" else len(labels) - 1,):
+            raise ValueError(
+                f"The data has {len(labels)} classes, but the model's output has the shape "
+                f"{output}. Give it {len(labels)} outputs, and use loss='cross_entropy'."
             )
         if classes:
             metric = "iou"

@@ -109,7 +109,9 @@ class MetricTotals:
                     self._values[name].append(_one_number(name, function, output, target))
         batch = _counted(outputs, targets, self._task) if self._objects else ()
         for name, metric in self._objects.items() if batch and len(batch[0]) else ():
-            given = _as_given(*batch, self._task, self._is_torch or is_torch_module(metric))
+            given = _as_given(
+                batch[0], batch[1], self._task, self._is_torch or is_torch_module(metric)
+            )
             try:
                 metric.update(*given)
             except Exception as error:
@@ -138,7 +140,10 @@ class MetricTotals:
         except Exception as error:
             error.add_note(f"It came from compute() of the metric {name!r}.")
             raise
-        parts, scores = result if isinstance(result, Mapping) else {None: result}, {}
+        parts, scores = (
+            result if isinstance(result, Mapping) else {None: result},
+            dict[str, float](),
+        )
         for key, part in parts.items():
             label = name if key is None else f"{name}/{key}"
             values = np.array(part.tolist() if hasattr(part, "tolist") else part, object)
@@ -167,7 +172,7 @@ def _counted(outputs: np.ndarray, targets: np.ndarray, task: Task) -> tuple[np.n
     counted = task.classes_of(outputs, targets)[2] if task.head else ~np.isnan(targets)
     if counted.all():
         return outputs, targets
-    kept = counted.all(axis=-1)
+    kept: Any = counted.all(axis=-1)
     if outputs.shape[:-1] != kept.shape:
         kept = kept.reshape(len(kept), -1).all(axis=1)
     return outputs[kept], targets[kept]

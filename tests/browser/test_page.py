@@ -14,7 +14,7 @@ import tifffile
 from PIL import Image
 
 import nbkit as nk
-from tests.support import small
+from tests.support import classes, small
 from tests.support.cells import cells, photon_counts, scribbles
 from tests.support.files import write
 from tests.support.marks import first_quick
@@ -236,3 +236,26 @@ def test_the_run_outlives_a_reload_the_dashboard_another_task_and_the_server(bro
         page.apply(tmp_path / "photos")
         assert Image.open(page.download(tmp_path / "out") / "images/0.png").size == (400, 400)
         assert page.errors == []
+
+
+@pytest.mark.slow
+def test_sorting_a_folder_of_classes(page, home, tmp_path):
+    folder = home / "sorted"
+    for seed, part in enumerate(["train", "val"]):
+        classes.write(folder / part, {"<i>across": 10, "down": 10}, seed, (16, 16))
+    (folder / "val/down/0.png").rename(folder / "val/<i>across/wrong.png")
+    page.open_folder(folder)
+    page.shows("40", "#images")
+    page.choose("Sort into classes")
+    page.start()
+    page.finish()
+    page.shows("better than guessing", "#verdict")
+    page.shows("<i>across", "#verdict table")
+    page.shows(", taken for ", "#comparison")
+    page.apply(folder)
+    page.shows("The classes of 40 images are in images/predictions.csv.", "article")
+    page.page.screenshot(path="/tmp/scores-work/page.png", full_page=True)
+    results = page.download(tmp_path)
+    (table,) = results.rglob("predictions.csv")
+    assert len(table.read_text().splitlines()) == 41
+    assert "&lt;i&gt;across" in next(results.rglob("report.html")).read_text()

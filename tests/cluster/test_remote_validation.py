@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
-from tests.support import small
+from tests.support import classes, small
 
 
 @pytest.mark.slow
@@ -32,3 +32,15 @@ def test_metrics_and_the_monitor_go_to_a_worker(session):
         run.rewind(15)
     small.assert_same_run(*runs)
     assert runs[0].best.step == runs[1].best.step
+
+
+@pytest.mark.slow
+def test_a_folder_of_classes_trains_on_workers(sessions, tmp_path):
+    folder, options = classes.write(tmp_path), {"size": 12, "batch_size": 8, "steps": 10}
+    here, there, shared = (
+        nk.preset("classify", folder, **options, on=on) for on in (None, *sessions(1), sessions(2))
+    )
+    for run in here, there, shared:
+        run.fit()
+    small.assert_same_run(here, there)
+    np.testing.assert_allclose(shared.history["loss"], here.history["loss"], rtol=1e-3)

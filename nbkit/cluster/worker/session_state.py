@@ -13,7 +13,6 @@ import numpy as np
 from nbkit.backend import Device, get_device
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.base import files
-from nbkit.batches import Crops
 from nbkit.cluster.protocol import serialize
 from nbkit.cluster.protocol.blobs import Payload
 from nbkit.cluster.protocol.messages import (
@@ -124,7 +123,7 @@ class SessionState:
             )
         device = self._device(spec.device, spec.tf32)
         for data in recipe.data, recipe.validation:
-            if isinstance(data, Crops):
+            if data is not None and data.image_set is not None:
                 data.workers = get_threads()
         arithmetic, is_shared = recipe.arithmetic_on(device), len(spec.ranks) > 1
         group = self._mailbox.new_group(spec, rank, device, arithmetic) if is_shared else None

@@ -27,6 +27,8 @@ UNKNOWN = 0
 """The `full_count` of a Dataset whose values do not show how it scaled its files."""
 PER_IMAGE = -1
 """That of a Dataset which divides 8-bit files by another number, such as each one's maximum."""
+LABELS = "labels"
+"""The `kind` of targets that are one class for each image, whose `names` are the classes'."""
 
 
 class Range(NamedTuple):
@@ -122,7 +124,12 @@ class Units:
     @property
     def class_names(self) -> list[str]:
         """What users call each class."""
-        return mask_colours.names(self.classes, self.in_colour)
+        return list(self.labels) or mask_colours.names(self.classes, self.in_colour)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The classes, if each image has one as a whole, and is resized for the model."""
+        return self.names if self.kind == LABELS else ()
 
     @property
     def needs_doubles(self) -> bool:

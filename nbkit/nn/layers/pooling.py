@@ -51,3 +51,18 @@ class AvgPool(Module):
 
     def forward(self, x: Any) -> Any:
         return F.avg_pool2d(x, self.kernel, self.stride, self.padding)
+
+
+class GlobalAvgPool(Module):
+    """Takes each channel's mean over the whole image, which makes it a vector.
+
+    Args:
+        name: A label, under which a `MultiOptimizer` finds the layer.
+
+    Example:
+        >>> nk.GlobalAvgPool().output_shape((9, 8, 3))
+        (3,)
+    """
+
+    def forward(self, x: Any) -> Any:
+        return F.mean(x, range(1, len(x.shape) - 1))

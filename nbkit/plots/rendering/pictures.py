@@ -168,7 +168,7 @@ class Scale(NamedTuple):
             label = int(self._labels(pixel)[0])
             if label == self.classes:
                 return "no class"
-            name = self.units.class_names[label] if self.units.classes else label
+            name = (self.units.class_names or range(self.classes))[label]
             return f"class {name}" + (f" ({pixel[label]:.0%})" if len(pixel) > 1 else "")
         values = pixel if self.masks else self.in_file(pixel)
         values = values if self.channel is None else values[self.channel, None]

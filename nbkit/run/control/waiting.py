@@ -39,13 +39,13 @@ def progress_bar(recipe: Recipe, start: int, end: int, wanted: bool) -> Iterator
     with bar(end, start) as shown:
 
         def show(status: Status, history: History) -> None:
-            shown.set_postfix_str(headline(history, recipe.validates_on_windows), refresh=False)
+            shown.set_postfix_str(headline(history, recipe), refresh=False)
             shown.update(status.steps_done - shown.n)
 
         yield show
 
 
-def headline(history: History, on_windows: bool) -> str:
+def headline(history: History, recipe: Recipe) -> str:
     parts = [f"loss {history['loss'][-20:].mean():.3g}"] if len(history["loss"]) else []
     if "validation/psnr" in history:
         parts.append(f"held out {history['validation/psnr'][-1]:.1f} dB")
@@ -57,6 +57,10 @@ def headline(history: History, on_windows: bool) -> str:
         parts[-1] += f" (guessing: {guessed:.3f})" * math.isfinite(guessed)
     elif "validation/accuracy" in history:
         parts.append(f"held out {history['validation/accuracy'][-1]:.1%} right")
+    name = (key := recipe.monitor.key).removeprefix("validation/")
+    if name in recipe.metric_names and key in history:
+        parts.append(f"{name} {written(history[key][-1])}")
+    on_windows = recipe.validates_on_windows
     limits = caveats(latest_validation(history), brief=True, on_windows=on_windows)
     return ", ".join([*parts, *limits * (len(parts) > 1)])
 

@@ -153,6 +153,10 @@ def _copy_of_module(stored: Checkpoint, weights: dict[str, np.ndarray], module: 
             f"{name} holds the weights of a PyTorch module, but no code. Make a {kind} as before, "
             "and pass it as model=."
         )
+    if (labels := stored.encoding.targets.labels) and stored.encoding.head == "softmax":
+        from nbkit.interop.torch import classifier
+
+        module, _ = classifier.with_head(module, len(labels), saved["input_shape"])
     model = own_model(module, saved["input_shape"], Form(*saved["model"]["input"]), 0)
     try:
         model.load_state_dict(weights)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import code, files
-from nbkit.batches import Arrays, Batches, Crops
+from nbkit.batches import Arrays, Batches, Crops, LabelledImages
 from nbkit.images import ImageSet
 from nbkit.images.sets import lineage
 from nbkit.interop.torch.conversion.converted import Converted
@@ -199,7 +199,8 @@ def _images(images: ImageSet, role: str, arrays: dict[str, np.ndarray]) -> str:
 
 
 def _data(data: Batches, role: str, arrays: dict[str, np.ndarray]) -> str:
-    if isinstance(data, Crops):
+    is_labelled = isinstance(data, LabelledImages)
+    if isinstance(data, Crops) or (isinstance(data, LabelledImages) and data.images.lineage):
         given = [_images(data.images, role, arrays)]
     elif isinstance(data, Arrays):
         parts = {f"{role}/x": data.x} | ({} if data.y is data.x else {f"{role}/y": data.y})
@@ -209,7 +210,8 @@ def _data(data: Batches, role: str, arrays: dict[str, np.ndarray]) -> str:
         raise TypeError(
             f"{type(data).__name__} cannot be written as code. Use nk.Crops or nk.Arrays."
         )
-    defaults = inspect.signature(Crops if isinstance(data, Crops) else Arrays).parameters
+    kind = LabelledImages if is_labelled else Crops if isinstance(data, Crops) else Arrays
+    defaults = inspect.signature(kind).parameters
     settings = [
         f"{k}={as_code(v)}"
         for k, v in data.constructor_arguments().items()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import files
+from nbkit.plots.confusion import ConfusionData, ConfusionDrawing
 from nbkit.plots.loss import LossDrawing
 from nbkit.plots.reconstruction import ReconstructionDrawing
 from nbkit.plots.rendering.curves import NOTHING
@@ -24,10 +25,12 @@ from nbkit.run.recipe import Recipe
 from nbkit.run.reporting import figures
 from nbkit.run.reporting.series import BinnedSeries
 from nbkit.run.scores import QUALIFIERS, caveats, written
-from nbkit.run.scoring.preview import Preview
+from nbkit.run.scoring import confusion
 from nbkit.run.state.history import History, latest_validation
 from nbkit.run.state.status import Status
 
+Results = tuple[type[Drawing[Any]], Any, str]
+"""A kind of drawing, its data, and a few words on what it shows."""
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 46em; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; margin-bottom: 1em }
@@ -47,7 +50,7 @@ def _picture(kind: type[Drawing[Any]], data: Any, height: int, alt: str) -> str:
     return f'<img alt="{alt}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
 
 
-def _pictures(recipe: Recipe, status: Status, history: History, preview: Preview) -> str:
+def _pictures(recipe: Recipe, status: Status, history: History, shown: Results) -> str:
     loss, groups = figures.LossCurves(recipe).data(status, history), status.optimizers
     applied = {g: BinnedSeries(f"learning_rate/{g}").curve(history, status) for g in groups}
     ahead = np.linspace(status.epoch, loss.horizon, figures.PLANNED_POINTS)
@@ -63,22 +66,31 @@ def _pictures(recipe: Recipe, status: Status, history: History, preview: Preview
         None,
         None,
     )
-    shown = figures.reconstructions(preview, figures.display_of(recipe))
     return (
-        _picture(ReconstructionDrawing, shown, 475, "Reconstructions")
+        _picture(*shown[:2], 360 if recipe.is_classifier else 475, shown[2])
         + _picture(LossDrawing, loss, 240, "The loss over the epochs")
         + _picture(ScheduleDrawing, schedule, 240, "The learning rate over the epochs")
     )
 
 
+def results(run: RunView, count: int) -> Results:
+    """Return a picture of the present model's work: a classifier's mistakes, or some examples."""
+    if run.recipe.is_classifier:
+        found = confusion.measure(run.recipe, run.model(), run.device, run.status.steps_done)
+        return ConfusionDrawing, ConfusionData(found), "The confusion matrix and the worst mistakes"
+    preview = run.call(commands.GetPreview(count))
+    shown = figures.reconstructions(preview, figures.display_of(run.recipe))
+    return ReconstructionDrawing, shown, "Reconstructions"
+
+
 def write(run: RunView, path: Path) -> None:
-    text = _page(run.spec.name, run.recipe, *run.snapshot(), run.call(commands.GetPreview(3)))
+    text = _page(run.spec.name, run.recipe, *run.snapshot(), results(run, 3))
     with files.replacing(path) as file:
         file.write(text.encode())
 
 
 def _page(
-    name: str | None, recipe: Recipe, status: Status, history: History, shown: Preview
+    name: str | None, recipe: Recipe, status: Status, history: History, shown: Results
 ) -> str:
     title = html.escape(name or "An nbkit run")
     results = [("steps", f"{status.steps_done:,} ({status.epoch:.1f} epochs), {status.state}")]

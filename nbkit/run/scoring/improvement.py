@@ -58,5 +58,10 @@ def is_better_than_nothing(scores: Mapping[str, float]) -> bool | None:
     if "baseline_iou" in scores:
         gain = scores["iou"] - scores["baseline_iou"]
         return None if math.isnan(gain) else gain > 0.02
+    if counts := [n for key, n in scores.items() if key.startswith("count/") and n]:
+        recalls = [value for key, value in scores.items() if key.startswith("recall/")]
+        chance = 1 / len(counts)  # The mean recall of any way of guessing.
+        error = math.sqrt(sum(chance * (1 - chance) / n for n in counts)) / len(counts)
+        return None if (bar := chance + 2 * error) >= 1 else bool(np.nanmean(recalls) > bar)
     baselines = [scores[key] for key in ("baseline_psnr", "blank_psnr") if key in scores]
     return scores["psnr"] > max(baselines) + 0.1 if baselines else None

@@ -15,6 +15,7 @@ import numpy as np
 from nbkit.images.pixels import resize
 from nbkit.images.units.statistics import ValueSample
 from nbkit.nn.losses import SSIM
+from nbkit.run.class_scores import MeanF1
 from nbkit.run.scores import Scores
 from nbkit.run.scoring.overlap import Overlap
 from nbkit.run.task import Task
@@ -110,6 +111,7 @@ def score(
     IoU and Dice are of all their pixels together, as a small class may be in few images.
     """
     values, overlap = defaultdict[str, list[float]](list), None
+    by_class = MeanF1(task) if task.is_classifier and task.class_names else None
     for x, output, target in triples:
         if output.shape[:-1] != target.shape[:-1]:
             raise ValueError(
@@ -118,6 +120,8 @@ def score(
         if np.isnan(target).all():
             continue
         own.add(output[None], target[None])
+        if by_class:
+            by_class.update(output, target)
         output = task.predictions(output)
         if task.head is not None:
             values["accuracy"].append(accuracy(output, target, task))
@@ -139,4 +143,5 @@ def score(
     for name in values.keys() & {"accuracy", "ssim", "baseline_ssim"}:
         values[name] = [score for score in values[name] if not math.isnan(score)] or [math.nan]
     means = {name: float(np.mean(series)) for name, series in values.items()} | own.scores()
+    means |= by_class.of_each_class() if by_class else {}
     return Scores(means if overlap is None else overlap.scores(task) | means)

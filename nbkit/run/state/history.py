@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import checks, files
+from nbkit.base.tables import as_text_cell
 from nbkit.run.monitor import Monitor
 from nbkit.run.scores import Scores
 from nbkit.run.state.logged_images import LoggedImages, up_to
@@ -96,8 +97,7 @@ class History(Mapping[str, np.ndarray]):
         """
         columns, text = self.to_dict(), io.StringIO()
         writer = csv.writer(text)
-        # A spreadsheet would take such a name for a formula.
-        writer.writerow("'" * key.startswith(tuple("=+-@\t\r")) + key for key in columns)
+        writer.writerow(map(as_text_cell, columns))
         for row in zip(*(column.tolist() for column in columns.values()), strict=True):
             writer.writerow("" if math.isnan(value) else value for value in row)
         with files.replacing(files.as_path("path", path)) as file:
