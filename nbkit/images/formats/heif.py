@@ -8,7 +8,9 @@ from typing import IO, Any
 import numpy as np
 
 from nbkit.images.formats import colour
+from nbkit.images.formats.pillow import SPARE_ZEROS, coded_end
 from nbkit.images.formats.series import (
+    CUT_SHORT,
     Colour,
     Decoding,
     FormatError,
@@ -46,8 +48,17 @@ def _metadata(file: IO[bytes]) -> PictureMetadata:
     return PictureMetadata(_open(file).info.get("exif"))
 
 
+def _check_end(file: IO[bytes], exif: bytes) -> None:
+    """Raise if the file's data end in zeros that are not the EXIF's. HEVC has no three in a row."""
+    file.seek(0)
+    data, allowed = file.read(), len(exif) - len(exif.rstrip(b"\0"))
+    if data.endswith(SPARE_ZEROS + bytes(allowed), 0, coded_end(data)):
+        raise FormatError(CUT_SHORT)
+
+
 def _decode(file: IO[bytes], decoding: Decoding) -> np.ndarray:
     image = _open(file)
+    _check_end(file, image.info.get("exif") or b"")
     pixels, profile = stored(np.array(image), "It"), image.info.get("icc_profile")
     decoding = Decoding.ON_WHITE if decoding is Decoding.LABELS else decoding
     pixels = colour.to_srgb(pixels, 3 if image.mode.startswith("RGB") else 1, profile, decoding)

@@ -36,7 +36,7 @@ _PLUGINS = {
 }
 _ORIENTATION = 0x0112
 _ENDS = {"PNG": b"IEND\xaeB`\x82", "GIF": b"\0;"}
-_ZEROS = bytes(16)
+SPARE_ZEROS = bytes(16)
 """More than an encoder adds after the last bit that it needs."""
 
 
@@ -176,8 +176,8 @@ def _check_end(file: IO[bytes], end: bytes) -> None:
             raise FormatError(CUT_SHORT)
 
 
-def _coded_end(data: bytes) -> int:
-    """Return where the compressed pixels of a still WebP or of an AVIF end, or else 0."""
+def coded_end(data: bytes) -> int:
+    """Return where the compressed pixels of a still WebP, an AVIF or a HEIC end, or else 0."""
     at = 12 if (is_webp := data.startswith(b"RIFF")) else 0
     while at + 8 <= len(data):
         if is_webp:
@@ -185,6 +185,7 @@ def _coded_end(data: bytes) -> int:
             end = at + 8 + size
         else:
             size, kind = struct.unpack_from(">I4s", data, at)
+            size = int.from_bytes(data[at + 8 : at + 16]) if size == 1 else size
             end = at + size if size >= 8 else len(data)
         if kind in (b"VP8 ", b"VP8L", b"mdat"):
             return end
@@ -203,15 +204,38 @@ def _check_coded_end(file: IO[bytes]) -> None:
         return image.tobytes(), image.info.get("exif")
 
     file.seek(0)
-    end = _coded_end(data := file.read())
+    end = coded_end(data := file.read())
     file.seek(0)
-    if data.endswith(_ZEROS, 0, end):
+    if data.endswith(SPARE_ZEROS, 0, end):
         given = content(data)
         try:
-            changed = content(data[: end - len(_ZEROS)] + b"\xa5" * len(_ZEROS) + data[end:])
+            changed = content(
+                data[: end - len(SPARE_ZEROS)] + b"\xa5" * len(SPARE_ZEROS) + data[end:]
+            )
         except (OSError, RuntimeError, ValueError, SyntaxError, EOFError):
             return
         if changed == given:
+            raise FormatError(CUT_SHORT)
+
+
+def _check_rows(file: IO[bytes], image: Any) -> None:
+    """Raise if the bytes of an uncompressed photo break off within a row, and only zeros follow.
+
+    A black border begins with a row, and a mask or a dark field has zeros in the row before too.
+    """
+    if image.tile[0][0] not in ("raw", "ppm"):
+        return
+    file.seek(-len(SPARE_ZEROS), io.SEEK_END)
+    if file.read() != SPARE_ZEROS:
+        return
+    file.seek(image.tile[0][2])
+    stride = len(data := file.read()) // image.height
+    row, column = divmod(len(data.rstrip(b"\0")), max(stride, 1))
+    if 0 < row < image.height - 1 and column < stride - len(SPARE_ZEROS):
+        before = np.frombuffer(data, np.uint8, stride, (row - 1) * stride)
+        is_filled = all(2 * np.count_nonzero(p) > p.size for p in np.array_split(before, 16))
+        is_abrupt = column and before[column:].mean() > 16
+        if is_abrupt and is_filled and len(np.unique(before)) > 16:
             raise FormatError(CUT_SHORT)
 
 
@@ -223,6 +247,8 @@ def _decode(file: IO[bytes], decoding: Decoding) -> np.ndarray:
         _check_end(file, _ENDS[image.format])
     elif image.format in ("WEBP", "AVIF"):
         _check_coded_end(file)
+    elif image.format in ("BMP", "PPM"):
+        _check_rows(file, image)
     depth, kind = _png_kind(file) if image.format == "PNG" else (8, 0)
     # Pillow cuts 16-bit colour to 8 bits, and loses the transparency of grey under 8 bits.
     is_clear_grey = image.format == "PNG" and kind == 0 and "transparency" in image.info

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import imagecodecs
 import numpy as np
+import pillow_heif
 import pytest
 import tifffile
 from PIL import Image, ImageFile
@@ -189,6 +190,32 @@ def test_a_picture_with_no_end_mark_is_refused_if_its_copy_ends_in_zeros(kind):
     for share in 0.5, 0.7, 0.9:
         with pytest.raises(ValueError, match=PLAIN):
             read(data[: int(share * len(data))].ljust(len(data), b"\0"))
+
+
+def test_a_heic_is_refused_if_its_copy_ends_in_zeros_that_are_not_its_exif():
+    exif, pixels = Image.Exif(), small.pictures(1, 96, 128)[0]
+    exif[0x927C] = bytes(200)
+    for options in {}, {"exif": exif.tobytes()}:
+        pillow_heif.from_pillow(Image.fromarray(pixels)).save(file := io.BytesIO(), **options)
+        data = file.getvalue()
+        np.testing.assert_array_equal(read(data + bytes(99)), read(data))
+        with pytest.raises(ValueError, match=PLAIN):
+            read(data[: int(0.7 * len(data))].ljust(len(data), b"\0"))
+
+
+@pytest.mark.parametrize(
+    ("name", "channels"), [("a.bmp", 3), ("a.bmp", 1), ("a.ppm", 3), ("a.pgm", 1)]
+)
+def test_an_uncompressed_photo_is_refused_if_it_breaks_off_within_a_row(name, channels):
+    pixels = small.pictures(1, 96, 130)[0][..., :channels].squeeze()
+    data = write(name, pixels).read_bytes()
+    with pytest.raises(ValueError, match="it is cut short"):
+        read(data[:8000].ljust(len(data), b"\0"))
+    y, x = np.mgrid[:96, :130]
+    for is_black in abs(y - 48) > 30, np.hypot(y - 48, x - 90) > 39, abs(y - x / 50 - 48) > 30:
+        bordered = pixels.copy()
+        bordered[is_black] = 0
+        np.testing.assert_allclose(read(write(name, bordered)).squeeze(), bordered / 255, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", CODECS)
