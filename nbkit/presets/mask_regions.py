@@ -145,6 +145,16 @@ def are_strokes(pairs: Sequence[MaskedImage], paper: int, widest: float = np.inf
     return 2 * sum(verdicts) > len(verdicts)
 
 
+def are_boxes(pairs: Sequence[MaskedImage], paper: int) -> bool:
+    """Return whether what is drawn on `paper` mostly fills one box, smaller both ways than it."""
+    verdicts = []
+    for pair in pairs:
+        rows, columns = ((pair.mask != paper).any(axis=axis) for axis in (1, 0))
+        is_filled = (pair.mask != paper).sum() >= 0.99 * rows.sum() * columns.sum()
+        verdicts.append(is_filled and not (rows.all() or columns.all()))
+    return 2 * sum(verdicts) > len(verdicts)
+
+
 def look_unfinished(pairs: Sequence[MaskedImage], paper: int, classes: Sequence[int]) -> bool:
     """Return whether far more pixels that look like those of some class were left as `paper`."""
     alike = drawn = 0

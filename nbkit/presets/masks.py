@@ -194,6 +194,8 @@ def _classes(images: ImageSet, values: MaskValues, ignore: Any) -> tuple[list[in
             f"The masks hold {len(classes):,} different values, but there can be at most "
             f"{labels.MOST_CLASSES} classes. Give all regions of one kind the same value."
         )
+    if is_open and len(classes) > 2 and ignore is None:
+        _check_not_boxes(values, {background, commonest}, classes, pairs)
     if share >= LARGER_PART and ignore != commonest:
         _check_not_scribbles(values, commonest, classes, pairs, are_strokes)
     if slips := values.slips(classes):
@@ -244,6 +246,22 @@ def _check_not_objects(
     if are_objects:
         raise AmbiguousMasksError("classes", message)
     checks.warn(message)
+
+
+def _check_not_boxes(
+    values: MaskValues, papers: set[int], classes: list[int], pairs: list[MaskedImage]
+) -> None:
+    """Raise if one of `papers` lies around a box of the other classes, and no edge is there."""
+    for paper in sorted(papers):
+        others = [value for value in classes if value != paper]
+        is_around = mask_regions.are_boxes(pairs, paper)
+        if is_around and not mask_regions.are_outlined(pairs, paper, others):
+            raise AmbiguousMasksError(
+                "ignore",
+                f"{values.written([paper])} lies around a box of the other classes, so it may be "
+                f"unlabelled or the background. Pass ignore={values.written([paper], quoted=True)} "
+                "if you labelled only that box, or ignore=None if it is a class.",
+            )
 
 
 def _check_not_scribbles(

@@ -206,6 +206,17 @@ def test_labels_of_any_shape_that_end_where_nothing_does_are_asked_about(kind):
         segment(is_drawn * (FILLED + 1))
 
 
+@pytest.mark.parametrize("box", [np.s_[:, 8:44, 10:46], np.s_[:, :56, :56]])
+def test_what_lies_around_one_large_labelled_box_is_asked_about(box):
+    drawn = np.zeros_like(FILLED)
+    drawn[box] = FILLED[box] + 1
+    with pytest.raises(ValueError, match=r"0 lies around a box.*ignore=0"):
+        segment(drawn)
+    assert learnt(segment(drawn, ignore=0))[0] == ["1", "2"]
+    assert learnt(segment(drawn, ignore=None))[0] == ["0", "1", "2"]
+    assert learnt(segment(drawn, images=photon_counts(0.1 + drawn, 100)))[0] == ["0", "1", "2"]
+
+
 def test_fibres_of_two_kinds_are_no_broad_scribbles():
     y = np.mgrid[:64, :64][0]
     masks = np.uint8([(y % 16 < 4) * (1 + (y < 32))] * 4)
