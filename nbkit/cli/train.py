@@ -169,9 +169,10 @@ def _draw(run: nk.Run, path: Path) -> None:
     from nbkit.plots.rendering.sheet import Box
     from nbkit.run.reporting import report
 
-    kind, shown, _ = report.results(view_of(run), 4)
+    results = report.results(view_of(run), 4)
+    assert results is not None
     size = (720, 400) if view_of(run).recipe.is_classifier else (560, 625)
-    figure = still([(kind, shown, Box(0, 0, *size))])
+    figure = still([(*results[:2], Box(0, 0, *size))])
     with files.replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=192)
 

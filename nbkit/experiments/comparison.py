@@ -173,7 +173,8 @@ def saved_preview(experiment: Experiment) -> tuple[Preview, Recipe] | None:
         except (OSError, TypeError, ValueError):
             return None
         has_moved_on = stored.document["step"] != experiment.steps_done
-        if has_moved_on or (recipe.validation is None) != (stored.data("validation") is None):
+        lacks_data = (recipe.validation is None) != (stored.data("validation") is None)
+        if has_moved_on or lacks_data or not recipe.predicts:
             return None
         with made_from(startup) as run:
             return view_of(run).call(commands.GetPreview(1)), recipe

@@ -13,6 +13,7 @@ import numpy as np
 
 from nbkit.backend import Device, Plan, Shape, get_device
 from nbkit.backend.windows import to_float
+from nbkit.base import random
 from nbkit.base.threads import cached_property
 from nbkit.batches.layout import BatchLayout
 from nbkit.graph.lowering import lower
@@ -114,6 +115,7 @@ class Predictor(ABC):
         layout: BatchLayout,
         arrays: Sequence[np.ndarray],
         weights: LossWeights = (),
+        seed: int = 0,
     ) -> Scored:
         """Return `forward` of a batch, and its loss with the terms that the model adds."""
 
@@ -264,12 +266,13 @@ class GraphPredictor(Predictor):
         layout: BatchLayout,
         arrays: Sequence[np.ndarray],
         weights: LossWeights = (),
+        seed: int = 0,
     ) -> Scored:
         kind = Scorer.kind_of(arrays)
         if (key := (loss, kind, weights)) not in self._scorers:
             scorer = Scorer(self.model, loss, layout, *kind, weights, self._device)
             self._scorers = dict([*self._scorers.items(), (key, scorer)][-4:])
-        return self._scorers[key](arrays)
+        return self._scorers[key](arrays, random.step_key(seed, 0))
 
     def samples(self, batch: Any) -> Any:
         values, is_sample = self.as_batch(batch)

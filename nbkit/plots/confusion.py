@@ -22,7 +22,8 @@ class Mistake(NamedTuple):
     found: int
     probability: float
     """That the model gave to the class that it found."""
-    picture: np.ndarray
+    picture: np.ndarray | None
+    """None if the sample is no image."""
 
 
 class Confusion(NamedTuple):
@@ -128,7 +129,12 @@ class ConfusionDrawing(Drawing[ConfusionData]):
         sheet.note(left, _TOP - 10, f"worst mistakes, {first + 1} to {first + len(mistakes)}")
         for index, mistake in enumerate(mistakes):
             x, y = left + index % columns * pitch, _TOP + index // columns * down
-            box, (tall, wide) = Box(x, y, side, side), mistake.picture.shape[:2]
+            box = Box(x, y, side, side)
+            tall, wide = (1, 6) if mistake.picture is None else mistake.picture.shape[:2]
+            if mistake.picture is None:
+                sheet.text(
+                    x, y + 8, shorten_middle(mistake.name, letters), size=SMALL, weight="bold"
+                )
             sheet.picture(box).pixels = mistake.picture
             true, found = shown.classes[mistake.true], shown.classes[mistake.found]
             y, sure = y + side * min(tall / wide, 1), f"{mistake.probability:.0%}"

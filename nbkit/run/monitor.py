@@ -17,7 +17,8 @@ _BUILT_IN = {"loss": "min", "relative_error": "min"} | dict.fromkeys(
 def known_mode(key: str, metrics: Mapping[str, Any]) -> str | None:
     """Return "min" or "max" for a built-in score, or an object with `higher_is_better`."""
     name = key.removeprefix("validation/")
-    name = name if name in metrics else name.partition("/")[0]
+    if name not in metrics and name.partition("/")[0] in metrics:
+        name = name.partition("/")[0]
     if name not in metrics:
         return _BUILT_IN.get(name)
     if isinstance(metrics[name], str):

@@ -21,7 +21,7 @@ from nbkit.nn.diagnosis import check_phases, warn_of_mistakes
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
 from nbkit.nn.losses.training_step import DEFAULT_LOSS, TrainingStep
-from nbkit.nn.objective import output_spec
+from nbkit.nn.objective import OutputSpec, output_spec
 from nbkit.optim import MultiOptimizer
 from nbkit.optim.multi import as_multi, parameters_by_group
 from nbkit.run import user_metrics
@@ -102,8 +102,8 @@ class Recipe:
 
     @property
     def is_classifier(self) -> bool:
-        """Whether the model gives one class to each sample, and a sample is one array."""
-        return self.predicts and self.task.is_classifier
+        """Whether the model gives one class to each sample."""
+        return self.task.has_output and self.task.is_classifier
 
     def model_with(self, weights: Mapping[str, np.ndarray]) -> Layer:
         model = copy.deepcopy(self.model)
@@ -204,10 +204,8 @@ class Recipe:
         cls, model: Any, data: Batches, optimizer: Any, loss: Any, validation: Any, seed: Any
     ) -> Recipe:
         """Return a recipe with copies of a user's arguments. Raise for what would fail later."""
-        seed, loss = (
-            checks.seed("seed", seed),
-            copy.deepcopy(to_loss(DEFAULT_LOSS if loss is None else loss)),
-        )
+        seed, is_chosen = checks.seed("seed", seed), loss is not None
+        loss = copy.deepcopy(to_loss(loss if is_chosen else DEFAULT_LOSS))
         has_loss = not isinstance(loss, TrainingStep)
         if has_loss and not data.layout.has_target:
             raise ValueError(
@@ -220,7 +218,9 @@ class Recipe:
         model = model_to_train(model, loss, data, seed)
         if not model.all_trained_params():
             raise ValueError("model has no parameters to train. Add a Conv or Dense layer.")
-        outline = output_spec(model, loss, data, training=True)
+        outline = (
+            output_spec(model, loss, data, True) if is_chosen else _by_default(model, loss, data)
+        )
         task = Task.of(outline, data, loss.ignored_class_numbers())
         model.image_encoding = Encoding.of(data, task.head)
         if validation is not None:
@@ -236,6 +236,35 @@ class Recipe:
         warn_of_mistakes(model, loss, data, outline, members)
         recipe = cls(model, data, MultiOptimizer(groups), loss, task, validation, seed)
         return replace(recipe, is_held_out=validation is not None and _are_apart(data, validation))
+
+
+def _by_default(model: Layer, loss: Loss, data: Batches) -> OutputSpec:
+    """Return `output_spec` for the default loss. For class numbers, say which loss to pass."""
+    are_whole = data.has_classes() or data.layout.fields[-1].form.dtype != "float32"
+    are_classes = data.y_shape[-1:] == (1,) and are_whole
+    try:
+        outline = output_spec(model, loss, data, True)
+    except ValueError as error:
+        try:
+            outputs = (
+                are_classes and output_spec(model, to_loss("cross_entropy"), data, True).output
+            )
+        except ValueError:
+            outputs = False
+        if not outputs:
+            raise error from None
+        raise ValueError(
+            f"The targets are class numbers, and the model has {outputs[-1]} outputs. Pass "
+            "loss='cross_entropy', as the default loss, 'mse', is for values."
+        ) from None
+    if are_classes and data.y_shape == (1,):
+        targets = np.concatenate([batch.y for batch in HeldOut(data, data.batch_size, 32)])
+        if np.isin(targets, (0, 1)).all():
+            checks.warn(
+                "The targets are 0 and 1, and the default loss is 'mse'. If they are two classes, "
+                "pass loss='bce'. If they are values, pass loss='mse'."
+            )
+    return outline
 
 
 def _are_apart(training: Batches, held_out: Batches) -> bool:

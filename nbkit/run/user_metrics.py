@@ -72,7 +72,9 @@ def tried_names(
         if hasattr(metric, "validate_args"):  # torchmetrics checks shapes only if it is told to.
             metric.validate_args = True
         totals = MetricTotals({name: metric}, task, is_torch)
-        outputs = np.random.default_rng(0).random((len(y), *task.output_shape), np.float32)
+        # A batch of sequences has a length of its own.
+        sides = y.shape[1:-1] if y.ndim == len(task.output_shape) + 1 else task.output_shape[:-1]
+        outputs = np.random.default_rng(0).random((len(y), *sides, task.channels), np.float32)
         with warnings.catch_warnings(action="ignore"):
             totals.add(outputs, y)
             try:

@@ -254,7 +254,6 @@ def test_sorting_a_folder_of_classes(page, home, tmp_path):
     page.shows(", taken for ", "#comparison")
     page.apply(folder)
     page.shows("The classes of 40 images are in images/predictions.csv.", "article")
-    page.page.screenshot(path="/tmp/scores-work/page.png", full_page=True)
     results = page.download(tmp_path)
     (table,) = results.rglob("predictions.csv")
     assert len(table.read_text().splitlines()) == 41

@@ -104,6 +104,8 @@ class ComparePanel(Panel):
             return known
         if isinstance(source, Experiment):
             return version, comparison.saved_preview(source)
+        if not view_of(source).recipe.predicts:
+            return version, None
         preview = view_of(source).call(commands.GetPreview(1))
         self._rest_after(preview.seconds)
         return version, (preview, view_of(source).recipe)

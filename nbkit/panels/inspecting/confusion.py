@@ -45,7 +45,7 @@ class ConfusionPanel(Panel):
     def __init__(self, run: Run, *, height: int = 340) -> None:
         if not view_of(check_run("ConfusionPanel", run)).recipe.is_classifier:
             raise ValueError(
-                "ConfusionPanel needs a run that gives one class to each image or array, with a "
+                "ConfusionPanel needs a run that gives one class to each sample, with a "
                 "loss such as 'cross_entropy'. For this run, use nk.Dashboard(run)."
             )
         super().__init__(run, height)

@@ -266,6 +266,8 @@ def higher_is_better(metric: str, mode: str | None, recipe: Recipe | None = None
     if mode is None and recipe is not None:
         is_monitored = metric == recipe.monitor.key
         mode = recipe.monitor.mode if is_monitored else known_mode(metric, recipe.metrics)
+    if mode is None and metric.startswith("validation/loss/") and _RISING.search(metric):
+        raise ValueError(f"{metric} may be a loss or a score. Pass mode='min' or mode='max'.")
     if mode is None:
         return _RISING.search(metric) is not None and "loss" not in metric.lower()
     return checks.choice("mode", mode, ["min", "max"]) == "max"

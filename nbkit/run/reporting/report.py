@@ -50,7 +50,7 @@ def _picture(kind: type[Drawing[Any]], data: Any, height: int, alt: str) -> str:
     return f'<img alt="{alt}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
 
 
-def _pictures(recipe: Recipe, status: Status, history: History, shown: Results) -> str:
+def _pictures(recipe: Recipe, status: Status, history: History, shown: Results | None) -> str:
     loss, groups = figures.LossCurves(recipe).data(status, history), status.optimizers
     applied = {g: BinnedSeries(f"learning_rate/{g}").curve(history, status) for g in groups}
     ahead = np.linspace(status.epoch, loss.horizon, figures.PLANNED_POINTS)
@@ -67,17 +67,19 @@ def _pictures(recipe: Recipe, status: Status, history: History, shown: Results) 
         None,
     )
     return (
-        _picture(*shown[:2], 360 if recipe.is_classifier else 475, shown[2])
+        (_picture(*shown[:2], 360 if recipe.is_classifier else 475, shown[2]) if shown else "")
         + _picture(LossDrawing, loss, 240, "The loss over the epochs")
         + _picture(ScheduleDrawing, schedule, 240, "The learning rate over the epochs")
     )
 
 
-def results(run: RunView, count: int) -> Results:
+def results(run: RunView, count: int) -> Results | None:
     """Return a picture of the present model's work: a classifier's mistakes, or some examples."""
     if run.recipe.is_classifier:
         found = confusion.measure(run.recipe, run.model(), run.device, run.status.steps_done)
         return ConfusionDrawing, ConfusionData(found), "The confusion matrix and the worst mistakes"
+    if not run.recipe.predicts:
+        return None
     preview = run.call(commands.GetPreview(count))
     shown = figures.reconstructions(preview, figures.display_of(run.recipe))
     return ReconstructionDrawing, shown, "Reconstructions"
@@ -90,7 +92,7 @@ def write(run: RunView, path: Path) -> None:
 
 
 def _page(
-    name: str | None, recipe: Recipe, status: Status, history: History, shown: Results
+    name: str | None, recipe: Recipe, status: Status, history: History, shown: Results | None
 ) -> str:
     title = html.escape(name or "An nbkit run")
     results = [("steps", f"{status.steps_done:,} ({status.epoch:.1f} epochs), {status.state}")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -31,23 +32,29 @@ def measure(
     task, source = recipe.task, recipe.validation or recipe.data
     samples = recipe.validation_samples if recipe.validation else TRAINING_SAMPLES
     held_out, names = HeldOut(source, recipe.data.batch_size, samples), source.trained_names()
-    pairs, worst = [np.empty((0, 2), int)], list[tuple[float, int, int, int, float, np.ndarray]]()
+    pairs, worst = [np.empty((0, 2), int)], list[tuple[float, int, int, int, float, Any]]()
+    layout = recipe.data.layout
+    images = (
+        n for n, field in enumerate(layout.fields) if field.has_rows and len(field.shape) == 3
+    )
+    drawn = next(images, None)
     with device.active():
         predictor = new_predictor(model, device)
         for number, batch in enumerate(held_out):
             progress(number, held_out.batch_count)
-            shares = task.predictions(predictor.forward(batch.x))
+            output = predictor.scored(recipe.loss, layout, batch.arrays).output
+            shares = task.predictions(output)
             found, true, counted = (side[:, 0] for side in task.classes_of(shares, batch.y))
             found, true = found.astype(int), np.where(counted, true, 0).astype(int)
             shares = np.hstack([1 - shares, shares]) if task.channels == 1 else shares
             pairs.append(np.stack([true, found], axis=1)[counted])
             for row in np.flatnonzero(counted & (found != true)).tolist():
                 own, taken = np.nan_to_num(shares[row, [true[row], found[row]]]).tolist()
-                x = batch.x[row].copy()
+                x = None if drawn is None else batch.arrays[drawn][row].copy()
                 worst.append((own, int(batch.sources[row]), true[row], found[row], taken, x))
             worst = heapq.nsmallest(MOST_MISTAKES, worst, key=lambda each: each[:2])
     mistakes = tuple(
-        Mistake(names[index], int(true), int(found), taken, _picture(recipe, x))
+        Mistake(names[index], int(true), int(found), taken, x if x is None else _picture(recipe, x))
         for _, index, true, found, taken, x in worst
     )
     classes = task.class_names or tuple(map(str, range(max(task.channels, 2))))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,25 +10,14 @@ from nbkit.backend import Device
 from nbkit.base import checks
 from nbkit.batches import Batches, self_supervision
 from nbkit.batches.as_batches import as_held_out
-from nbkit.images.units import noise_correlation
+from nbkit.batches.held_out import HeldOut
 from nbkit.inference.noise_level import damped
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn import Layer
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import Scores
 from nbkit.run.scoring import metrics
-
-
-def shared_noise(source: Batches) -> dict[str, float]:
-    """Return what replaces a self-supervised run's score, if neighbours share their noise.
-
-    The target then has the input's noise, so that keeping the noise would score well.
-    """
-    if source.image_set is None or source.preprocessing.noise:  # Added noise is independent.
-        return {}
-    correlation = noise_correlation.of_set(source.image_set)
-    is_shared = correlation > noise_correlation.LIMIT
-    return {"relative_error": math.nan, "noise_correlation": correlation} if is_shared else {}
+from nbkit.run.scoring.validator import shared_noise, validation_scores
 
 
 def evaluate_held_out(recipe: Recipe, model: Layer, images: Any, device: Device) -> Scores:
@@ -45,7 +33,12 @@ def evaluate_held_out(recipe: Recipe, model: Layer, images: Any, device: Device)
 
 
 def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> Scores:
-    """Return a model's mean scores on the whole images of `source`."""
+    """Return a model's mean scores on the whole images of `source`.
+
+    Where there is no prediction to score in that way, they are those of a validation on it all.
+    """
+    if not recipe.predicts or (recipe.has_training_step and recipe.task.metric is None):
+        return validation_scores(recipe, model, HeldOut(source, recipe.data.batch_size), device)
     with device.active():
         predictor, task = new_predictor(model, device), recipe.task
         least = model.image_encoding.least_noise

@@ -14,9 +14,11 @@ import numpy as np
 from nbkit.backend import Device
 from nbkit.base import random
 from nbkit.base.threads import cached_property
+from nbkit.batches import Batches
 from nbkit.batches.batches import FIXED_SEED
 from nbkit.batches.held_out import WINDOW_BATCHES, HeldOut, HeldOutBatch
 from nbkit.images.pixels import resize
+from nbkit.images.units import noise_correlation
 from nbkit.inference.predictor import Scored, new_predictor
 from nbkit.nn import Layer
 from nbkit.nn.losses import NAMES
@@ -24,7 +26,6 @@ from nbkit.run.engine.engine import Engine
 from nbkit.run.recipe import VALIDATE_EVERY, Recipe
 from nbkit.run.scores import Scores
 from nbkit.run.scoring import metrics
-from nbkit.run.scoring.evaluation import shared_noise
 from nbkit.run.scoring.overlap import Overlap
 from nbkit.run.state.history import latest_validation
 from nbkit.run.state.journal import Journal
@@ -159,14 +160,30 @@ class _Totals:
         return scores
 
 
+def shared_noise(source: Batches) -> dict[str, float]:
+    """Return what replaces a self-supervised run's score, if neighbours share their noise.
+
+    The target then has the input's noise, so that keeping the noise would score well.
+    """
+    if source.image_set is None or source.preprocessing.noise:  # Added noise is independent.
+        return {}
+    correlation = noise_correlation.of_set(source.image_set)
+    is_shared = correlation > noise_correlation.LIMIT
+    return {"relative_error": math.nan, "noise_correlation": correlation} if is_shared else {}
+
+
+def _seed_of(batch: int) -> int:
+    return int(random.bits(FIXED_SEED, random.Purpose.MODEL, batch, 1)[0]) >> 1
+
+
 def validation_scores(recipe: Recipe, model: Layer, held_out: HeldOut, device: Device) -> Scores:
     """Return the scores that a validation on these batches would give a copy of a run's model."""
     totals = _Totals(recipe)
     with device.active():
         predictor = new_predictor(model, device)
         score = functools.partial(predictor.scored, recipe.loss, recipe.data.layout)
-        for batch in held_out:
-            totals.add(batch, score(batch.arrays))
+        for number, batch in enumerate(held_out):
+            totals.add(batch, score(batch.arrays, seed=_seed_of(number)))
         return totals.scores(score)
 
 
@@ -220,8 +237,7 @@ class Validator:
         totals = _Totals(self._recipe)
         for number, batch in enumerate(self._held_out):
             self._recipe.check_targets(batch.y)
-            seed = int(random.bits(FIXED_SEED, random.Purpose.MODEL, number, 1)[0]) >> 1
-            totals.add(batch, engine.score(batch.arrays, seed))
+            totals.add(batch, engine.score(batch.arrays, _seed_of(number)))
             yield None
         scores = totals.scores(functools.partial(engine.score, seed=0))
         scores.update(self._shared_noise)
