@@ -362,7 +362,7 @@ class Crops(Batches):
         ((image, down, across, _),) = self._sampler.draws(seed, self.stream_position(n) + sample, 1)
         index, pixels, _ = self._pairs.readable(image)
         if pixels.dtype != np.uint8:
-            pixels = self.preprocessing.ranges[0].apply(to_float(pixels))
+            pixels = self.preprocessing.ranges[0].normalised(pixels)
         window = *self.window_cutter.corner(index, down, across, *self._span), *self._span
         return CropSource(self._pairs.images.entries[index].name, pixels, window)
 

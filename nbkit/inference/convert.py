@@ -11,6 +11,7 @@ from nbkit.images.axes import Stack
 from nbkit.images.origins import Origin, Page
 from nbkit.images.units import channel_order, mismatch
 from nbkit.images.units.conversion import Conversion, StackPixels, stack_around
+from nbkit.inference.read import InputFile
 from nbkit.nn.encoding import Encoding
 
 Fitted = tuple[Conversion, str | None]
@@ -72,3 +73,20 @@ class StackConversions:
             found = fitted(self._encoding, conversion, StackPixels.of_pages(origin, stack))
             self._known.update(dict.fromkeys([page, *stack], found))
         return self._known[page]
+
+
+class FileConversions:
+    """Chooses the conversions of one file's stacks, for a model of so many input channels."""
+
+    def __init__(self, encoding: Encoding, file: InputFile, channels: int) -> None:
+        self._encoding, self._file, self._channels = encoding, file, channels
+        self._stacks = StackConversions(encoding, by_position=file.axes is not None)
+
+    def of(self, page: Page, header_only: bool = False) -> Fitted:
+        """Return that of a page's stack or, with `header_only`, as much as needs no pixels."""
+        encoding, file, channels = self._encoding, self._file, self._channels
+        if file.labels:
+            return for_model(encoding, channels), None
+        if header_only:
+            return from_header(encoding, channels, page.stack, file.axes is not None), None
+        return self._stacks.of(file.origin, page, file.pages, channels)

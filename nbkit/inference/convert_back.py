@@ -100,16 +100,16 @@ class BackConversion:
 
 def planned(
     predictor: Predictor,
-    encoding: Encoding,
     file: InputFile,
     pages: list[Page],
     conversion: Conversion,
-    from_header: bool = False,
+    from_header: bool,
 ) -> BackConversion:
     """Return the way back for the pages of one stack, with a result that has no images yet.
 
     `from_header`, no pixel is read. That is enough to choose the result's format.
     """
+    encoding = predictor.model.image_encoding
     stack, takes, by_plane = pages[0].stack, predictor.channels, conversion.channels is None
     height, width, outputs = predictor.output_shape((stack.height, stack.width, takes))
     is_labels, is_mask = encoding.head == "softmax", bool(encoding.head) or encoding.targets.mask

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,11 +25,11 @@ from nbkit.nn.layer import Layer
 
 
 def on_device(model: Layer, image: Any, device: str | Device, axes: str | None) -> np.ndarray:
-    """Do as `Layer.predict` says."""
+    """Return a model's output for one image, in the units of its training targets."""
     shape, encoding = model.sample_shape(), model.image_encoding
     with (chosen := get_device(device)).active():
         predictor = new_predictor(model, chosen)
-        forward = functools.partial(predictor.image, encoding=encoding)
+        forward = predict.forward_of(predictor)
         return through(forward, image, shape, encoding, predictor.scale, axes)
 
 

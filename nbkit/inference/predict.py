@@ -1,4 +1,4 @@
-"""Gives a converted image to a model, whole or channel by channel."""
+"""Gives a converted image to a model in its own units, whole or channel by channel."""
 
 from __future__ import annotations
 
@@ -6,13 +6,30 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nbkit.images.pixels import as_read
+from nbkit.images.pixels import as_read, resized
 from nbkit.images.units.conversion import Conversion
 from nbkit.inference.noise_level import damped
+from nbkit.inference.predictor import Predictor
 from nbkit.nn.encoding import Encoding
 
 Forward = Callable[[np.ndarray], np.ndarray]
-"""`Predictor.image` with the model's encoding, here or on a worker."""
+"""Gives a model's decoded output for stored pixels, here or on a worker."""
+
+
+def forward_of(predictor: Predictor, reduce: Forward = lambda output: output) -> Forward:
+    """Return the function that normalises pixels as in training, and decodes their output.
+
+    That happens tile by tile. Of each tile's output only what `reduce` makes of it is kept.
+    """
+    encoding = predictor.model.image_encoding
+    normalised = encoding.inputs.range.normalised
+
+    def forward(pixels: np.ndarray) -> np.ndarray:
+        if encoding.targets.labels:  # A classifier was trained on images of one size.
+            pixels = resized(pixels, predictor.model.built_input_shape()[:-1])
+        return predictor.image(pixels, normalised, lambda output: reduce(encoding.decode(output)))
+
+    return forward
 
 
 def output(

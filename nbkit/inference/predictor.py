@@ -19,11 +19,9 @@ from nbkit.batches.layout import BatchLayout
 from nbkit.graph.lowering import lower
 from nbkit.graph.node import Node
 from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
-from nbkit.images.pixels import as_read, resized
 from nbkit.inference import memory
 from nbkit.inference.tiling import Tile, along_side, padded, whole_side
 from nbkit.nn import tracing
-from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss
 from nbkit.nn.losses.training_step import TrainingStep
@@ -31,7 +29,6 @@ from nbkit.nn.objective import LossWeights, Objective
 from nbkit.nn.parameter import Weights
 from nbkit.nn.tracing import Compiled, Graph
 
-_PLAIN = Encoding()
 TILE = 384
 """The side of a tile without its overlap, in input pixels."""
 TILE_CHANNELS = 32
@@ -191,20 +188,18 @@ class Predictor(ABC):
     def image(
         self,
         pixels: np.ndarray,
-        encoding: Encoding = _PLAIN,
-        reduce: Callable[[np.ndarray], np.ndarray] = lambda output: output,
+        before: Callable[[np.ndarray], np.ndarray] = to_float,
+        after: Callable[[np.ndarray], np.ndarray] = lambda output: output,
     ) -> np.ndarray:
-        """Return the output for stored pixels.
+        """Return the output for an image of any size.
 
-        Of each tile's output only what `reduce` makes of it is kept, which may have other channels.
+        `before` makes a tile's pixels into the model's input. Of the tile's output only what
+        `after` makes of it is kept, which may have other channels.
         """
 
         def through(tile: np.ndarray, kept: Any = ...) -> np.ndarray:
-            values = encoding.inputs.range.apply(as_read(tile)).astype(np.float32, copy=False)
-            return reduce(encoding.decode(self.forward(values[None])[0][kept]))
+            return after(self.forward(before(tile)[None])[0][kept])
 
-        if encoding.targets.labels:
-            return through(resized(pixels, self.model.built_input_shape()[:-1]))
         field = self.field
         if field is None or pixels.ndim != 3:
             self._check_memory(pixels.shape)

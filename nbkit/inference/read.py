@@ -9,12 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.images import mask_colours, nodata
-from nbkit.images.axes import Stack
+from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.formats.series import ONE_FRAME, Decoding
 from nbkit.images.origins import Origin, Page
-from nbkit.images.sets import names
+from nbkit.images.sets import find, names
 from nbkit.images.sets.image_set import Entry, ImageSet
 from nbkit.nn.encoding import Encoding
+
+
+def index(source: Any, axes: str | None, channels: int) -> ImageSet:
+    """Return the images of what `restore` is given, for a model of so many input channels."""
+    axes = checked_axes("restore: axes", axes)
+    if not isinstance(source, ImageSet):
+        # A model of one channel takes OME-TIFF with a file for each channel file by file.
+        return find.index(source, "native", axes, cache_bytes=0, join=channels > 1)
+    if axes not in (None, source.axes):
+        raise ValueError("restore: an ImageSet has its axes already. Pass axes= to get_images.")
+    return source
 
 
 def pages_for(

@@ -17,7 +17,7 @@ from nbkit.images.formats.series import Decoding
 from nbkit.images.sets.image_set import Entry, ImageSet
 from nbkit.images.sets.names import split_page
 from nbkit.images.sets.result_records import Provenance
-from nbkit.inference import convert, read
+from nbkit.inference import convert, predict, read
 from nbkit.inference.predictor import Predictor
 from nbkit.inference.write import ResultFolder
 
@@ -48,24 +48,23 @@ def provenance(
 
 def rows(
     predictor: Predictor,
-    images: ImageSet,
+    file: read.InputFile,
     entries: list[Entry],
     warn: Callable[[str], object],
 ) -> Iterator[Row]:
     """Yield a row for each image of one file."""
-    encoding, channels = predictor.model.image_encoding, predictor.channels
-    file = read.InputFile(images, entries, channels, encoding)
-    conversions = convert.StackConversions(encoding, by_position=file.axes is not None)
+    conversions = convert.FileConversions(predictor.model.image_encoding, file, predictor.channels)
+    forward = predict.forward_of(predictor)
     pages = [page for stack in file.stacks for page in stack]
     names = [entry.name for entry in entries]
     if len(names) != len(pages):  # The model reads the file's axes in its own way.
         stem = split_page(names[0])[0] if len(names) > 1 else names[0]
         names = [stem + f"[{n}]" * (len(pages) > 1) for n in range(len(pages))]
     for name, page in zip(names, pages, strict=True):
-        conversion, doubt = conversions.of(file.origin, page, file.pages, channels)
+        conversion, doubt = conversions.of(page)
         pixels = file.origin.pixels(page, Decoding.ON_WHITE)
         pixels = conversion.apply(pixels, nodata.find(pixels, page.stack.series.nodata))
-        if not np.isfinite(output := predictor.image(pixels, encoding)).all():
+        if not np.isfinite(output := forward(pixels)).all():
             raise ValueError("the model's output is not finite")
         if warning := file.warning or doubt:
             warn(warning)

@@ -11,7 +11,6 @@ import numpy as np
 
 from nbkit.backend import Array, Device
 from nbkit.backend.cropping import CROP_WORDS, Cropping, walk
-from nbkit.backend.windows import to_float
 from nbkit.batches import stage_timer
 from nbkit.batches.batches import Batches
 from nbkit.batches.crops import Crops
@@ -122,7 +121,7 @@ class DeviceCrops:
     def _upload(self, pairs: dict[int, ReadPair]) -> None:
         """Copy images to the device in one piece, each from the start of a float."""
         for _, _, target in pairs.values():
-            self._check_targets(self._crops.preprocessing.ranges[1].apply(to_float(target)))
+            self._check_targets(self._crops.preprocessing.ranges[1].normalised(target))
         images = {id(image): image for _, *pair in pairs.values() for image in pair}
         *starts, size = np.cumsum([0, *(-(-i.nbytes // 4) for i in images.values())]).tolist()
         host = np.zeros(size, np.float32)

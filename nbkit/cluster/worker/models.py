@@ -7,13 +7,14 @@ import threading
 import numpy as np
 
 from nbkit.backend import Device
+from nbkit.inference.predict import forward_of
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn import Layer
 
 
 class ResidentModel:
     def __init__(self, model: Layer, device: Device) -> None:
-        self._encoding, self._device = model.image_encoding, device
+        self._device = device
         self._using = threading.Lock()
         with device.active():
             self._predictor = new_predictor(model, device)
@@ -24,4 +25,4 @@ class ResidentModel:
 
     def predict(self, pixels: np.ndarray) -> np.ndarray:
         with self._using, self._device.active():
-            return self._predictor.image(pixels, self._encoding)
+            return forward_of(self._predictor)(pixels)

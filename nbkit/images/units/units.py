@@ -71,6 +71,10 @@ class Range(NamedTuple):
             values /= width
         return values
 
+    def normalised(self, pixels: np.ndarray) -> np.ndarray:
+        """Return stored pixels as new float32 values in the range 0..1, as a model gets them."""
+        return self.apply(as_read(pixels)).astype(np.float32, copy=False)
+
     def undo(self, values: np.ndarray) -> np.ndarray:
         """Map values back from the range 0..1, in place."""
         if self != UNIT:

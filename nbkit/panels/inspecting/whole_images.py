@@ -15,7 +15,7 @@ from nbkit.batches import Batches
 from nbkit.images import nodata
 from nbkit.images.formats.series import Decoding
 from nbkit.images.origins import Origin, Page
-from nbkit.images.pixels import as_read, full_scale
+from nbkit.images.pixels import full_scale
 from nbkit.images.sets import find
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units.units import Range
@@ -208,7 +208,7 @@ class PlainImages(_Files):
         if receptive_field(self._recipe.model) is None:
             pixels, missing = _middle(pixels, *self._recipe.data.x_shape[:2]), None
             warnings.append(_ONE_SIZE)
-        x = self._encoding.inputs.range.apply(as_read(pixels)).astype(np.float32, copy=False)
+        x = self._encoding.inputs.range.normalised(pixels)
         display = self._display(page.stack.dtype, conversion.divisor)
         return WholeImage(name, x, None, display, missing, by_plane, warning=" ".join(warnings))
 
