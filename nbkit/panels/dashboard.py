@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ipywidgets as widgets
 from matplotlib.figure import Figure
@@ -33,7 +33,7 @@ from nbkit.run.state.history import images_in
 COLUMN = 465
 """A guess at a column's width, until the browser says."""
 MOST_COMPARED = 11
-TAB_HEIGHT = 208
+RESULTS_HEIGHT, TAB_HEIGHT = 276, 208
 TABS = "Images", "Loader", "Samples", "Layers", "Latent", "Branches"
 
 
@@ -41,6 +41,7 @@ class Dashboard(View):
     """All of a run's panels in one widget, under buttons that steer it and its timeline.
 
     The attribute `run` is the run being steered, which a fork or a choice in the menu changes.
+    What does not apply is absent: `reconstructions` is None for a model that predicts nothing.
 
     Args:
         run: The run to show.
@@ -72,26 +73,29 @@ class Dashboard(View):
         """Make the panels for the run being steered."""
         run, earlier = self._live, self._views
         self._views = []
-        self.reconstructions = self._keep(
-            ConfusionPanel(run, height=276)
-            if view_of(run).recipe.is_classifier
-            else ReconstructionPanel(run, count=2, height=276)
-        )
+        recipe = view_of(run).recipe
+        self.reconstructions: Any = None
+        if recipe.is_classifier:
+            self.reconstructions = self._keep(ConfusionPanel(run, height=RESULTS_HEIGHT))
+        elif recipe.predicts:
+            panel = ReconstructionPanel(run, count=2, height=RESULTS_HEIGHT)
+            self.reconstructions = self._keep(panel)
+        height = TAB_HEIGHT + RESULTS_HEIGHT * (self.reconstructions is None)
         self.loss = self._keep(LossPanel(run, height=165))
         self.schedule = self._keep(SchedulePanel(run, height=200, loss=False))
         self.timeline = self._keep(TimelinePanel(run, self._fork, self._acted), 620)
         self.toolbar = self._keep(Toolbar(run, self._watched, self._acted, self._label))
         self._makers: dict[str, Callable[[], Panel]] = {
-            "Images": lambda: ImagesPanel(run, TAB_HEIGHT),
-            "Loader": lambda: LoaderPanel(run, height=TAB_HEIGHT),
+            "Images": lambda: ImagesPanel(run, height),
+            "Loader": lambda: LoaderPanel(run, height=max(TAB_HEIGHT, height * 2 // 3)),
             "Samples": lambda: SamplesPanel(run),
-            "Layers": lambda: LayerPanel(run, height=TAB_HEIGHT),
+            "Layers": lambda: LayerPanel(run, height=height if height == TAB_HEIGHT else None),
             "Latent": lambda: LatentPanel(run, height=TAB_HEIGHT),
-            "Branches": lambda: ComparePanel(self._compared, TAB_HEIGHT),
+            "Branches": lambda: ComparePanel(self._compared, height),
         }
         self._made: dict[str, Any] = {}
         self._top.children = self.toolbar, self.timeline
-        self._left.children = (self.reconstructions,)
+        self._left.children = (self.reconstructions,) if self.reconstructions else ()
         self._right.children = self.loss, self.schedule
         self._tab.children = ()
         self._show_tab()
@@ -116,11 +120,13 @@ class Dashboard(View):
 
     def _tabs_that_apply(self) -> tuple[str, ...]:
         view = view_of(self._live)
-        model = view.recipe.model
-        model = getattr(model, "module", model) if not view.recipe.has_graph else model
+        recipe = view.recipe
+        model = recipe.model if recipe.has_graph else cast(Any, recipe.model).module
+        has_code = all(callable(getattr(model, name, None)) for name in ("encode", "decode"))
         applies = {
             "Images": bool(images_in(view.snapshot()[1])),
-            "Latent": all(callable(getattr(model, name, None)) for name in ("encode", "decode")),
+            "Samples": recipe.predicts,
+            "Latent": has_code and recipe.data.layout.is_plain,
         }
         return tuple(tab for tab in TABS if applies.get(tab, True))
 
@@ -276,17 +282,20 @@ class Dashboard(View):
             >>> nk.Dashboard(run).figure(figsize=(9, 6)).savefig("dashboard.png")
         """
         panels = self.reconstructions, self._made[self.tabs.value], self.loss, self.schedule
-        parts = [panel._part(Box(0, 0, 0, 0))[:2] for panel in panels]
-        # Those of the lower row grow with what they show.
-        lower = max(panel.surface.viewport.height for panel in panels[1::2])
+        parts = [panel._part(Box(0, 0, 0, 0))[:2] for panel in panels if panel is not None]
+        # Those of the lower row grow with what they show. Without results, the tab has both rows.
+        tab, rates = (panel.surface.viewport.height for panel in panels[1::2])
+        lower = max(tab - 315 * (self.reconstructions is None), rates)
         _, _, width, height = figure_box(figsize, (980, 315 + lower), least=(7, 4.5))
         left, top = round(width * 0.51), max(round(height * 315 / (315 + lower)), 200)
         top = min(top, int(height) - TAB_HEIGHT)
-        boxes = (
+        boxes = [
             Box(x, y, across, down)
             for x, across in ((0, left), (left, width - left))
             for y, down in ((0, top - 5), (top, height - top))
-        )
+        ]
+        if self.reconstructions is None:
+            boxes[:2] = [Box(0, 0, left, height)]
         return still([(kind, data, box) for (kind, data), box in zip(parts, boxes, strict=True)])
 
     def _release(self) -> None:

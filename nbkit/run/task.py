@@ -99,6 +99,11 @@ class Task(NamedTuple):
         )
 
     @property
+    def has_phases(self) -> bool:
+        """Whether a step has several losses. They may be opposed, so their sum need not fall."""
+        return len(self.phases) > 1
+
+    @property
     def has_truth(self) -> bool:
         """Whether the targets are what a perfect model would give."""
         return self.metric != "relative_error"

@@ -25,6 +25,11 @@ from nbkit.run.state.edits import stopped_at
 TICK = 0.02
 
 
+def _has_exploded(run: Run, steps: int) -> bool:
+    has_phases = view_of(run).recipe.task.has_phases
+    return not has_phases and explosion(run.history["loss"][:steps]) is not None
+
+
 def _was_ended(run: Run) -> bool:
     """Return whether a callback has stopped the run at its present step."""
     status = view_of(run).status
@@ -159,7 +164,7 @@ class TrialScheduler:
         self._suspend(trial)
         if status.state != "idle":
             trial.error, trial.state = status.error, status.state
-        elif explosion(run.history["loss"][:rung]) is not None:
+        elif _has_exploded(run, rung):
             trial.state = "diverged"
         elif (key := self._criterion.key) not in run.history:
             trial.error = _no_such_metric(key, run.history)

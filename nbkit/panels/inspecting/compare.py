@@ -17,6 +17,7 @@ from nbkit.experiments.comparison import RunAtStep
 from nbkit.experiments.labels import cell, short_names
 from nbkit.experiments.saved_runs import Experiment, experiments
 from nbkit.panels.view import Panel, version_of
+from nbkit.plots import logged
 from nbkit.plots.compare import CompareData, CompareDrawing, ComparedRun, needed_height
 from nbkit.plots.rendering.curves import Curve
 from nbkit.run import Run, view_of
@@ -28,6 +29,7 @@ from nbkit.run.recipe import Recipe
 from nbkit.run.reporting import figures
 from nbkit.run.reporting.series import horizon
 from nbkit.run.scoring.preview import Preview
+from nbkit.run.state.history import images_in
 
 Source = Run | Experiment
 Shown = tuple[Preview, Recipe]
@@ -35,6 +37,8 @@ S = TypeVar("S", Run, Source)
 
 MOST_PICTURES = 11
 """Further runs have only their curves."""
+MOST_TILES = 16
+"""Of a logged batch."""
 
 
 def _distinct(pairs: Iterable[tuple[str, S]]) -> dict[str, S]:
@@ -125,6 +129,10 @@ class ComparePanel(Panel):
             _compared(label, group, key, in_epochs, preview)
             for label, group, preview in zip(_labels(groups), groups, previews, strict=True)
         )
+        compared = (
+            *map(_with_logged_image, compared, groups[:MOST_PICTURES]),
+            *compared[MOST_PICTURES:],
+        )
         statuses = [view_of(run).status for run in live]
         ends = [horizon(s) * (1 if in_epochs else s.steps_per_epoch) for s in statuses]
         ends += [max(m.steps_done, 1) for m in members if isinstance(m.source, Experiment)]
@@ -172,6 +180,15 @@ def _compared(
     preview, recipe = shown
     picture = figures.result(preview, figures.display_of(recipe))
     return run._replace(output=picture, psnr=preview.score(0), unit=preview.unit)
+
+
+def _with_logged_image(run: ComparedRun, group: Sequence[RunAtStep]) -> ComparedRun:
+    """Give a run that has no result to show the latest of its first series of logged images."""
+    if run.output is not None or not (images := images_in(group[0].history)):
+        return run
+    pixels = next(image.pixels for image in reversed(images) if image.name == images[0].name)
+    few = logged.as_batch(pixels)[:MOST_TILES]
+    return run._replace(output=logged.picture_of(few, logged.scale_of(pixels), aspect=1))
 
 
 def _shared_target(shown: Sequence[Shown]) -> np.ndarray | None:

@@ -41,7 +41,12 @@ class LatentPanel(Panel):
     _priority = 0.5
 
     def __init__(self, run: Run, *, height: int = 260) -> None:
-        super().__init__(check_run("LatentPanel", run), height)
+        if not view_of(check_run("LatentPanel", run)).recipe.data.layout.is_plain:
+            raise ValueError(
+                "LatentPanel encodes one array of inputs, but this run's batches have several "
+                "fields. Show pictures with moment.log_image in a callback."
+            )
+        super().__init__(run, height)
         source = view_of(run).recipe.validation or view_of(run).recipe.data
         x, y, _ = source.fixed_examples()
         self._crops, every = x[:MOST_CROPS], max(min(len(x), MOST_CROPS) // 16, 1)

@@ -90,9 +90,11 @@ class LayerPanel(Panel):
         count = len(self._rows)
         height = max(height or min(66 + 26 * count, MOST_HEIGHT), layers.least_height(count))
         super().__init__(run, height)
-        samples = math.ceil(MOST_POSITIONS / math.prod(recipe.data.x_shape[:-1]))
-        x, _ = recipe.data.batch_arrays(0, recipe.seed)
-        self._batch = x[: max(samples, 2)]  # BatchNorm needs two.
+        self._batch: np.ndarray | None = None
+        if recipe.predicts:
+            samples = math.ceil(MOST_POSITIONS / math.prod(recipe.data.x_shape[:-1]))
+            x, _ = recipe.data.batch_arrays(0, recipe.seed)
+            self._batch = x[: max(samples, 2)]  # BatchNorm needs two.
         self._samples: list[tuple[int, np.ndarray]] = []
         """The steps that were taken, each with a row for each layer."""
         self._present: tuple[object, _Present] | None = None
@@ -159,7 +161,7 @@ class LayerPanel(Panel):
         if own is None and not self._samples:
             own = self._values(None)
         model, began = view.model(averaged=False), time.monotonic()
-        dead = dead_shares(model, self._batch, view.device)
+        dead = {} if self._batch is None else dead_shares(model, self._batch, view.device)
         self._rest_after(time.monotonic() - began)
         latest = self._samples[-1][1] if own is None else own
         latest[:, 2] = [dead.get(row.path, math.nan) for row in self._rows]

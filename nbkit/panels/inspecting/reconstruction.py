@@ -26,7 +26,7 @@ from nbkit.plots.viewer import ViewerData, ViewerDrawing
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
 from nbkit.run.reporting import figures
-from nbkit.run.scoring.preview import Preview, previews_of
+from nbkit.run.scoring.preview import Preview, check_predicts, previews_of
 
 LIVE = 100
 """The scrubber's last position."""
@@ -60,6 +60,7 @@ class ReconstructionPanel(Panel):
     ) -> None:
         count = checks.integer("ReconstructionPanel: count", count, at_least=1, at_most=16)
         recipe = view_of(check_run("ReconstructionPanel", run)).recipe
+        check_predicts(recipe)
         given = None if images is None else whole_images.given_images(recipe, images)
         super().__init__(run, height or 40 + 145 * count)
         self._count, self._given = count, given

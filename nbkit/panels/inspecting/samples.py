@@ -17,6 +17,7 @@ from nbkit.run import Run, view_of
 from nbkit.run.engine.stepper import CancelledError
 from nbkit.run.reporting.figures import display_of
 from nbkit.run.scoring.hardest import HardestImages
+from nbkit.run.scoring.preview import check_predicts
 from nbkit.run.state.edits import EarlyStop, Exclude, Include
 
 PAGES = 6
@@ -31,6 +32,7 @@ class SamplesPanel(Panel):
     _alt_text = "The training images with the highest loss, with their targets and errors"
 
     def __init__(self, run: Run, height: int = 300) -> None:
+        check_predicts(view_of(run).recipe)
         super().__init__(run, height)
         self._display = display_of(view_of(run).recipe)
         self._samples: list[Sample] = []

@@ -13,7 +13,7 @@ from nbkit.panels.view import View, button, plain
 from nbkit.panels.widgets.message import Message
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
-from nbkit.run.reporting.recovery import peaking_at, plan_recovery, planned_peak
+from nbkit.run.reporting.recovery import Recovery, peaking_at, plan_recovery, planned_peak
 from nbkit.run.state.status import Status
 
 
@@ -53,9 +53,13 @@ class Toolbar(View):
 
         return button(label, icon, clicked)
 
+    def _recovery(self) -> Recovery | None:
+        view = view_of(self._live)
+        return plan_recovery(view.recipe.task, *view.snapshot())
+
     def _recover(self) -> None:
         run = self._live
-        if (plan := plan_recovery(*view_of(run).snapshot())) is None:
+        if (plan := self._recovery()) is None:
             return
         run.rewind(plan.step)
         status = view_of(run).status
@@ -86,7 +90,7 @@ class Toolbar(View):
         self.status.value = _describe(status, self._label())
         if progress := view_of(self._live).driver.progress:
             self.status.value = "<b>computing</b> · step {:,} of {:,}".format(*progress)
-        plan = plan_recovery(*view_of(self._live).snapshot())
+        plan = self._recovery()
         self.recover.layout.display = "none" if plan is None else None
         if plan is not None:
             whose = f" for {', '.join(plan.most)}" * (0 < len(plan.most) < len(status.optimizers))

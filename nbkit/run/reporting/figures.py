@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from nbkit.optim import Optimizer
-from nbkit.plots.loss import LossData
+from nbkit.plots.loss import LossData, PhaseLoss
 from nbkit.plots.reconstruction import ReconstructionData, Zoom
 from nbkit.plots.rendering.curves import Curve
 from nbkit.plots.rendering.pictures import Display
@@ -28,22 +28,23 @@ class LossCurves:
     def __init__(self, recipe: Recipe) -> None:
         self._label = "held out" if recipe.is_held_out else "validation, also trained on"
         self._on_windows = recipe.validates_on_windows
-        self._series = BinnedSeries("loss"), BinnedSeries("validation/loss")
-        self._terms: dict[str, BinnedSeries] = {}
+        self._groups = list(map(str, recipe.task.phases)) if recipe.task.has_phases else []
+        self._terms = [name for name in recipe.task.terms if name not in self._groups]
+        self._series: dict[str, BinnedSeries] = {}
 
     def data(self, status: Status, history: History) -> LossData:
-        training, validation = (series.curve(history, status) for series in self._series)
-        terms = tuple(
-            (
-                key.removeprefix("loss/"),
-                self._terms.setdefault(key, BinnedSeries(key)).curve(history, status),
-            )
-            for key in history
-            if key.startswith("loss/")
+        def curve(key: str) -> Curve:
+            return self._series.setdefault(key, BinnedSeries(key)).curve(history, status)
+
+        terms = tuple((name, curve(f"loss/{name}")) for name in self._terms)
+        phases = tuple(
+            PhaseLoss(group, curve(f"loss/{group}"), curve(f"validation/loss/{group}"))
+            for group in self._groups
         )
         limits = caveats(latest_validation(history), brief=True, on_windows=self._on_windows)
         label = ", ".join([self._label, *limits])
-        return LossData(training, validation, horizon(status), edit_epochs(status), terms, label)
+        curves = curve("loss"), curve("validation/loss")
+        return LossData(*curves, horizon(status), edit_epochs(status), terms, label, phases)
 
 
 def rates(

@@ -12,6 +12,7 @@ from nbkit.optim import Optimizer
 from nbkit.run.reporting.series import horizon, natural_length
 from nbkit.run.state.history import History
 from nbkit.run.state.status import Status
+from nbkit.run.task import Task
 
 MARGIN = 20
 """Steps before the loss began to climb."""
@@ -49,16 +50,19 @@ class Recovery(NamedTuple):
     """For each group to blame, the highest rate to go on with: a tenth of the one that failed."""
 
 
-def plan_recovery(status: Status, history: History) -> Recovery | None:
+def plan_recovery(task: Task, status: Status, history: History) -> Recovery | None:
     """Return how to save a run that has diverged or exploded, or None if it has done neither.
 
     The groups to blame are those whose rates rose the most just before, or else all that train.
     """
     losses = history["loss"]
-    if (climb := explosion(losses)) is None and status.state == "diverged":
-        (calm,) = np.nonzero(
-            losses <= 10 * np.minimum.accumulate(np.where(losses, abs(losses), np.inf))
-        )
+    climb = None if task.has_phases else explosion(losses)
+    if climb is None and status.state == "diverged":
+        if task.has_phases:  # Their sum may cross zero, and has no lowest value to go by.
+            (calm,) = np.nonzero(abs(losses) <= 10 * np.median(abs(losses) if len(losses) else 0))
+        else:
+            lowest = np.minimum.accumulate(np.where(losses, abs(losses), np.inf))
+            (calm,) = np.nonzero(losses <= 10 * lowest)
         climb = int(calm[-1]) if len(calm) else 0
     if climb is None:
         return None

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbkit.base import files
 from nbkit.plots.confusion import ConfusionData, ConfusionDrawing
+from nbkit.plots.logged import LoggedData, LoggedDrawing
 from nbkit.plots.loss import LossDrawing
 from nbkit.plots.reconstruction import ReconstructionDrawing
 from nbkit.plots.rendering.curves import NOTHING
@@ -26,11 +27,13 @@ from nbkit.run.reporting import figures
 from nbkit.run.reporting.series import BinnedSeries
 from nbkit.run.scores import QUALIFIERS, caveats, written
 from nbkit.run.scoring import confusion
-from nbkit.run.state.history import History, latest_validation
+from nbkit.run.state.history import History, images_in, latest_validation
 from nbkit.run.state.status import Status
 
 Results = tuple[type[Drawing[Any]], Any, str]
 """A kind of drawing, its data, and a few words on what it shows."""
+MOST_LOGGED = 8
+"""The latest image of so many names is shown."""
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 46em; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; margin-bottom: 1em }
@@ -66,8 +69,11 @@ def _pictures(recipe: Recipe, status: Status, history: History, shown: Results |
         None,
         None,
     )
+    latest = list({image.name: image for image in images_in(history)}.values())[-MOST_LOGGED:]
+    logged = (_picture(LoggedDrawing, LoggedData(*each), 320, "A logged image") for each in latest)
     return (
         (_picture(*shown[:2], 360 if recipe.is_classifier else 475, shown[2]) if shown else "")
+        + "".join(logged)
         + _picture(LossDrawing, loss, 240, "The loss over the epochs")
         + _picture(ScheduleDrawing, schedule, 240, "The learning rate over the epochs")
     )
@@ -119,7 +125,8 @@ def _page(
         ("data", f"{recipe.data!r}".strip("<>")),
         *((name, getattr(value, "__name__", value)) for name, value in settings.items()),
         *((f"optimizer {group}", as_code(o)) for group, o in recipe.optimizer.mapping.items()),
-        ("loss", repr(recipe.loss)),
+        ("training_step" if recipe.has_training_step else "loss", repr(recipe.loss)),
+        *[("accumulate", recipe.accumulate)] * (recipe.accumulate > 1),
         *[("ema", f"{recipe.ema} (scores and pictures use the average)")] * bool(recipe.ema),
         ("precision", recipe.precision),
         ("seed", recipe.seed),

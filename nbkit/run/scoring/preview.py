@@ -65,13 +65,17 @@ class Preview(NamedTuple):
         return unit
 
 
-def previews_of(recipe: Recipe, source: Batches, count: int, side: int = PREVIEW_SIDE) -> Examples:
-    """Return examples that are larger than the training crops, if the model takes any size."""
+def check_predicts(recipe: Recipe) -> None:
     if not recipe.predicts:
         raise ValueError(
             "This run has no predictions to show, as its model does not map one array of inputs "
             "to a result. Show pictures with moment.log_image in a callback."
         )
+
+
+def previews_of(recipe: Recipe, source: Batches, count: int, side: int = PREVIEW_SIDE) -> Examples:
+    """Return examples that are larger than the training crops, if the model takes any size."""
+    check_predicts(recipe)
     field = receptive_field(recipe.model)
     if field is None or len(source.x_shape) != 3:
         return source.preview_examples(count, None)
