@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Wedge
 
 from nbkit.batches.loading.loader import Slot, Usage
+from nbkit.plots.fields import is_picture
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Scale, side_by_side
 from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, byte_size, shorten
@@ -54,11 +55,21 @@ def describe(slot: Slot) -> str:
     return f"batch {slot.batch:,} · {byte_size(slot.nbytes)} · {slot.state}{device}"
 
 
+def shown_samples(slot: Slot) -> np.ndarray | None:
+    """Return the samples that stand for a slot: those of its first field with pictures, if any."""
+    if not slot.samples:
+        return None
+    samples = slot.samples[next((i for i, f in enumerate(slot.fields) if is_picture(f)), 0)]
+    if samples.ndim == 3 and samples.shape[-1] == 1:  # As a vector, which is folded to a square.
+        samples = samples[..., 0]
+    return samples.astype(np.float32, copy=False) if samples.size else None
+
+
 def thumbnails(slot: Slot, count: int, scale: Scale) -> np.ndarray | None:
     """The first inputs of a slot, side by side."""
-    if not slot.samples or slot.samples[0].size == 0:
+    if (samples := shown_samples(slot)) is None:
         return None
-    samples = slot.samples[0][:count]
+    samples = samples[:count]
     if samples.ndim == 4:  # No need to convert more pixels than will be seen.
         every = max(max(samples.shape[1:3]) // 64, 1)
         samples = samples[:, ::every, ::every]
@@ -156,6 +167,9 @@ class LoaderDrawing(Drawing[LoaderData]):
         facts = [] if data.hit_rate is None else [f"cache hits {data.hit_rate:.1%}"]
         if (nbytes := data.usage.images_on_device) is not None:
             facts = [f"cut on the GPU, from {byte_size(nbytes)} of images there"]
+        names = next(([field.name for field in s.fields] for s in data.slots if s.fields), [])
+        if names and names != ["x", "y"]:
+            facts += [f"click a slot for {', '.join(names)}"]
         facts += [f"{len(data.skipped)} skipped: {', '.join(data.skipped[:9])}"] * bool(
             data.skipped
         )

@@ -14,7 +14,8 @@ from nbkit.batches.loading.loader import Loader, Slot
 from nbkit.panels.steering.controls import Control
 from nbkit.panels.view import Panel, check_run, version_of
 from nbkit.panels.widgets.surface import Pointer
-from nbkit.plots.loader import THUMBNAILS, LoaderData, LoaderDrawing
+from nbkit.plots.fields import FieldsData, FieldsDrawing, is_picture
+from nbkit.plots.loader import THUMBNAILS, LoaderData, LoaderDrawing, shown_samples
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Display, Scale, side_by_side
 from nbkit.plots.slot import SlotData, SlotDrawing
@@ -27,7 +28,7 @@ from nbkit.run.reporting.figures import display_of
 class LoaderPanel(Panel):
     """Shows each slot of a loader, and whether training waits for data.
 
-    Click a slot for its crops, and a crop for its source. Looking changes no batch.
+    Click a slot for each field of its batch, and a crop for its source. Looking changes no batch.
 
     Args:
         source: A run, or a bare `GPULoader`.
@@ -46,7 +47,7 @@ class LoaderPanel(Panel):
         run = None if isinstance(source, GPULoader) else check_run("LoaderPanel", source)
         super().__init__(run, height)
         self._bare = source if isinstance(source, GPULoader) else None
-        self._close_up: SlotData | None = None
+        self._close_up: SlotData | FieldsData | None = None
         self._made_from = Overrides()
         self._display = Display() if run is None else display_of(view_of(run).recipe)
         self._scale: Scale | None = None
@@ -80,6 +81,8 @@ class LoaderPanel(Panel):
         if isinstance(drawing, LoaderDrawing):
             if (index := drawing.slot_at(pointer.x, pointer.y)) is not None:
                 self.slot.value = index
+        elif isinstance(drawing, FieldsDrawing):
+            self.slot.value = "all"
         elif self._close_up is not None:
             crop = next(
                 (i for i, box in enumerate(drawing.crops) if box.contains(*pointer[1:])), None
@@ -96,7 +99,7 @@ class LoaderPanel(Panel):
             self._request_redraw()
         else:  # Nothing is drawn until all is ready, as the close-up would wait behind that frame.
             slot = self._loader.slot(self.slot.value)
-            if not slot.samples or slot.samples[0].size == 0:
+            if not any(samples.size for samples in slot.samples):
                 self.slot.value = "all"
                 raise ValueError(f"Slot {slot.index} holds no batch just now.")
             if self.run is not None:  # A later edit must not change where these crops are from.
@@ -108,6 +111,10 @@ class LoaderPanel(Panel):
         self._show_close_up(self._close_up.slot, crop)
 
     def _show_close_up(self, slot: Slot, crop: int) -> None:
+        names = [field.name for field in slot.fields if is_picture(field)]
+        if slot.fields and names != ["x", "y"]:
+            self._close_up = FieldsData(slot)
+            return self._request_redraw()
         source = None
         if self.run is not None and slot.batch is not None:
             run = view_of(self.run)
@@ -119,13 +126,14 @@ class LoaderPanel(Panel):
 
     def _version(self) -> Hashable:
         if self._close_up is not None:
-            return SlotDrawing.layout(self._close_up), self.surface.viewport
+            return self._kind(self._close_up).layout(self._close_up), self.surface.viewport
         return super()._version(), self._loader.revision
 
     def _kind(self, data: Any) -> type[Drawing[Any]]:
-        return SlotDrawing if isinstance(data, SlotData) else LoaderDrawing
+        kinds: dict[type, type[Drawing[Any]]] = {SlotData: SlotDrawing, FieldsData: FieldsDrawing}
+        return kinds.get(type(data), LoaderDrawing)
 
-    def _data(self) -> LoaderData | SlotData:
+    def _data(self) -> LoaderData | SlotData | FieldsData:
         loader = self._loader
         supply = (
             ReadStats() if self.run is None else view_of(self.run).call(commands.GetReadStats())
@@ -139,9 +147,10 @@ class LoaderPanel(Panel):
             return close_up
         slots = tuple(loader.inspect(THUMBNAILS))
         self._refill(slots)
-        filled = [slot.samples[0] for slot in slots if slot.samples and slot.samples[0].size]
+        filled = [samples for samples in map(shown_samples, slots) if samples is not None]
         if self._scale is None and filled:  # Once, so that the thumbnails do not flicker.
-            strip = side_by_side(np.concatenate(filled))
+            alike = [samples for samples in filled if samples.shape[1:] == filled[0].shape[1:]]
+            strip = side_by_side(np.concatenate(alike))
             self._scale = self._display.fitted(self._display.inputs, strip)
         scale = self._scale or Scale()
         return LoaderData(slots, loader.usage(), supply.hits, supply.skipped, scale)
