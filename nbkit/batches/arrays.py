@@ -400,7 +400,8 @@ def _structured_samples(x: Any) -> Any:
 
 
 def _samples(label: str, values: Any, may_have_gaps: bool = False) -> np.ndarray:
-    if isinstance(values, Mapping):
+    is_several = isinstance(values, tuple) and len(set(map(np.shape, values))) > 1
+    if is_several or isinstance(values, Mapping):
         raise TypeError(f"{label} must be one array. Put several in x, as a tuple or a dict.")
     array = _as_array(label, values)
     if array.dtype.kind not in "buif" or not 1 <= array.ndim <= 4 or array.size == 0:

@@ -172,13 +172,13 @@ def _identities(data: Batches) -> Sequence[Hashable]:
     if isinstance(data, DatasetBatches):
         from torch.utils.data import Subset
 
-        dataset = data._dataset
+        dataset = data.dataset
         indices: Sequence[int] = range(data._length)
         while isinstance(dataset, Subset):
             indices = [int(dataset.indices[i]) for i in indices]
             dataset = dataset.dataset
         first = id(dataset) << 64
-        is_whole = dataset is data._dataset
+        is_whole = dataset is data.dataset
         return range(first, first + data._length) if is_whole else [first + i for i in indices]
     real_folder = functools.cache(os.path.realpath)
 

@@ -670,7 +670,8 @@ class Run:
 
         Args:
             path: A file to write the program to. It is needed if the data or the starting weights
-                are not in files, as they are saved beside it, as <name>.inputs.safetensors.
+                are not in files, as they are saved beside it, as <name>.inputs.safetensors. A
+                PyTorch module and a `Dataset` always are, as <name>.inputs.pickle.
 
         Example:
             >>> "run.fit(steps=20)" in run.to_script("repeat.py")

@@ -70,7 +70,7 @@ class DatasetBatches(Rows):
         self, dataset: Any, batch_size: Any, workers: int = 0, loading: Loading | None = None
     ) -> None:
         checks.installed("torch", "A Dataset", "loky")
-        self._dataset, self._name = dataset, type(dataset).__name__
+        self.dataset, self._name = dataset, type(dataset).__name__
         self._loading = loading = loading or Loading()
         if not hasattr(dataset, "__len__") or not len(dataset):
             raise ValueError(f"{self._name} needs a __len__ that is at least 1.")
@@ -153,7 +153,7 @@ class DatasetBatches(Rows):
     def _reader(self) -> Any:
         from nbkit.batches.datasets.reader import DatasetReader
 
-        return DatasetReader(self._dataset, self._loading.collate)
+        return DatasetReader(self.dataset, self._loading.collate)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_reader"}
@@ -286,9 +286,31 @@ class DatasetBatches(Rows):
     def constructor_arguments(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size}
 
+    def loader_arguments(self) -> dict[str, Any] | None:
+        """Return those of a `DataLoader` that gives these batches, or None if none is needed."""
+        from torch.utils import data
+
+        (shuffle, order, collate), is_held_out = self._loading, bool(self.held_out_batch_size)
+        sampler: Any = None
+        if order.weights is not None:
+            weights: Any = order.weights
+            sampler = data.WeightedRandomSampler(weights, order.samples or 0, order.replacement)
+        elif order.samples is not None:
+            sampler = data.RandomSampler(self.dataset, num_samples=order.samples)
+        if shuffle and not (sampler or collate or order.multiple > 1 or is_held_out):
+            return None
+        given = {
+            "batch_size": self.batch_size,
+            "shuffle": shuffle and not (sampler or is_held_out),
+            "sampler": sampler,
+            "drop_last": order.multiple > 1,
+            "collate_fn": collate is not data.default_collate and collate,
+        }
+        return {name: value for name, value in given.items() if value}
+
     def _description(self) -> dict[str, Any]:
         shapes = {"x_shape": self.x_shape, "y_shape": self.y_shape}
-        samples = {"means": self._means, "held": contents_of(self._dataset)}
+        samples = {"means": self._means, "held": contents_of(self.dataset)}
         (shuffle, order, collate), layout = self._loading, self._own_layout
         unusual = {
             "fields": None if layout.is_plain else layout.listed(),

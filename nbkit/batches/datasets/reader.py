@@ -36,7 +36,7 @@ import loky
 import numpy as np
 import torch
 
-from nbkit.base import checks, code, files
+from nbkit.base import checks, code, files, pickling
 from nbkit.batches.datasets.memory_maps import MappedFiles
 from nbkit.batches.datasets.samples import as_arrays
 
@@ -135,7 +135,7 @@ class _DatasetPickler(cloudpickle.Pickler):
             array = value.cpu().numpy()
             is_mapped = self._mapped.reduced(array) is not None
             return torch.from_numpy, (array if is_mapped else np.ascontiguousarray(array),)
-        return super().reducer_override(value)
+        return pickling.reduced_for_torch(value) or super().reducer_override(value)
 
 
 class _StoredDataset:

@@ -31,7 +31,7 @@ from typing import Any, cast
 import cloudpickle
 import numpy as np
 
-from nbkit.base import checks
+from nbkit.base import checks, pickling
 from nbkit.batches import Arrays
 from nbkit.batches.layout import leaves
 from nbkit.cluster.protocol import own_modules
@@ -115,7 +115,7 @@ class _Pickler(cloudpickle.Pickler):
             if not value.co_filename.startswith(checks.PACKAGE):
                 self.sources[value.co_filename] = linecache.getlines(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        return pickling.reduced_for_torch(value) or super().reducer_override(value)
 
     def _reduce_code(self, value: type | FunctionType) -> Any:
         reduced = super().reducer_override(value)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import re
-import sys
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -13,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import code, files
-from nbkit.batches import Arrays, Batches, Crops, LabelledImages
-from nbkit.images import ImageSet
-from nbkit.images.sets import lineage
+from nbkit.batches import Crops
 from nbkit.interop.torch.conversion.converted import Converted
 from nbkit.interop.torch.user_model import model_to_train
 from nbkit.nn import Loss, attributes, building
@@ -23,15 +19,16 @@ from nbkit.nn.losses import NAMES, FunctionLoss, WeightedSum
 from nbkit.nn.losses.training_step import TrainingStep
 from nbkit.optim.multi import DEFAULT
 from nbkit.run.io import description, storage
+from nbkit.run.io.definitions import Definitions
 from nbkit.run.io.expressions import (
     WIDTH,
     as_code,
     as_exact_code,
     attribute_path,
     call,
-    class_name,
     wrapped,
 )
+from nbkit.run.io.script_data import data_code, images_code, needs_batch_size
 from nbkit.run.monitor import Monitor
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
@@ -45,6 +42,7 @@ if differing := [step for step, loss in logged.items() if run.history["loss"][st
         "or array has changed, some code is impure, or this device rounds differently."
     )
 """
+_VARIABLES = {"data", "model", "optimizer", "validation", "stored"}
 _DEFAULTS = (
     "loss='mse'",
     "seed=0",
@@ -57,51 +55,86 @@ _DEFAULTS = (
 
 def to_script(record: Record, device: str, path: Path | None) -> str:
     recipe, arrays = record.recipe, dict[str, np.ndarray]()
-    if not recipe.has_graph or recipe.data.tensor_forms:
-        raise TypeError(
-            "A PyTorch module or Dataset cannot be written as code, as nbkit does not know how it "
-            "was made. Use run.save, or list the changes with run.edits."
-        )
+    sets = [data for data in (recipe.data, recipe.validation) if data]
+    top = Definitions(not recipe.has_graph or any(data.tensor_forms for data in sets))
     code_check.check(recipe)  # The script would have the values of the globals as they are now.
     code_check.check_step(recipe)
     optimizers = recipe.optimizer.mapping
     optimizer = optimizers[DEFAULT] if list(optimizers) == [DEFAULT] else recipe.optimizer
     lines = [
-        f"data = {_data(recipe.data, 'data', arrays)}",
-        *_model(recipe),
+        f"data = {data_code(recipe.data, 'data', arrays, top)}",
+        *(_model(recipe) if recipe.has_graph else _torch_module(record, top)),
         f"optimizer = {wrapped(optimizer, 12)}",
-        *_starting_weights(recipe, arrays),
-        *_run(recipe, device, arrays),
+        *(_starting_weights(recipe, arrays, top) if recipe.has_graph else ()),
+        *_run(recipe, device, arrays, top),
         *_training(record),
     ]
-
-    classes = description.own_types(recipe, record.edits)
-    kinds = (type(data) for data in (recipe.data, recipe.validation) if data)
-    classes += [kind for kind in kinds if not code.is_ours(kind)]
-    imports, definitions = _definitions(classes)
-    imports += ["import warnings"] * (record.step > 0)
-    for line, prefix in ("import numpy as np", "np."), ("import nbkit.functional as F", "F."):
-        imports += [line] * any(
-            re.search(rf"[ (\[=]{re.escape(prefix)}\w", text) for text in lines + definitions
+    kinds = [*description.own_types(recipe, record.edits), *map(type, sets)]
+    for kind in (kind for kind in kinds if not code.is_ours(kind)):
+        name = code.name_of(kind)  # What only a pickle holds is defined as that is made.
+        if not top.prefers_pickle or (hasattr(kind, "__name__") and _mentions(lines, rf"{name}\b")):
+            top.define(name, kind, is_copied=True)
+    if path is None and (arrays or top.has_pickle):
+        raise ValueError(
+            "This run's data or starting weights are not in files. Call to_script(path), which "
+            "saves them beside the script."
         )
     if arrays:
-        if path is None:
-            raise ValueError(
-                "This run's data or starting weights are not in files. Call to_script(path), which "
-                "saves them beside the script."
-            )
-        storage.write_tensors(path.with_suffix(".inputs.safetensors"), arrays)
-        imports += ["from pathlib import Path", "from safetensors.numpy import load_file"]
         lines.insert(0, 'stored = load_file(Path(__file__).with_suffix(".inputs.safetensors"))')
-    head = f'"""Repeats an nbkit run of {record.step:,} steps, with its edits."""'
-    ordered = sorted({"import nbkit as nk", *imports}, key=lambda line: (line[0] == "f", line))
-    text = "\n\n".join(
-        [head, "\n".join(ordered), *(f"\n{d}\n" for d in definitions), "\n".join(lines)]
-    )
+    text = _program(record.step, top, lines, has_arrays=bool(arrays))
     if path is not None:
+        if arrays:
+            storage.write_tensors(path.with_suffix(".inputs.safetensors"), arrays)
+        if top.has_pickle:
+            top.write(path)
         with files.replacing(path) as file:
-            file.write(f"{text}\n".encode())
-    return f"{text}\n"
+            file.write(text.encode())
+    return text
+
+
+def _mentions(texts: list[str], pattern: str) -> bool:
+    return any(re.search(rf"(^|[ (\[{{=]){pattern}", text) for text in texts)
+
+
+def _program(steps: int, top: Definitions, lines: list[str], has_arrays: bool) -> str:
+    """Return the whole script, with the imports that its parts need."""
+    blocks, imports = top.blocks(), {"import nbkit as nk", *top.imports}
+    needed = {
+        "import warnings": steps > 0,
+        "import numpy as np": _mentions(lines + blocks, r"np\.\w"),
+        "import nbkit.functional as F": "F" not in top.names
+        and _mentions(lines + blocks, r"F\.\w"),
+        "import torch": _mentions(lines, r"torch\.\w"),
+        "import pickle": top.has_pickle,
+        "from pathlib import Path": top.has_pickle or has_arrays,
+        "from safetensors.numpy import load_file": has_arrays,
+    }
+    imports.update(line for line, is_needed in needed.items() if is_needed)
+    body = "\n".join(lines)
+    if top.names.keys() & _VARIABLES:  # The user's code reads a global of the same name.
+        body = f"def repeat():\n{textwrap.indent(body, '    ')}\n    return run\n\n\nrun = repeat()"
+    head = f'"""Repeats an nbkit run of {steps:,} steps, with its edits."""'
+    ordered = "\n".join(sorted(imports, key=lambda line: (line[0] == "f", line)))
+    gap = "\n\n\n" if blocks else "\n\n"
+    return f"{head}\n\n{gap.join([ordered, *blocks, body])}\n"
+
+
+def _torch_module(record: Record, top: Definitions) -> list[str]:
+    """Return the code for a module as it was at step 0, and for what its rounding depends on."""
+    import torch
+
+    from nbkit.interop.torch.copying import gradient_hooks
+
+    model: Any = record.recipe.model
+    hooks = gradient_hooks(model.module)
+    lines = [f"model = {top.pickled('model', model.module)}"]
+    for index, (key, method, hook) in enumerate(hooks):  # A pickle drops them.
+        lines.append(f"model.get_parameter({key!r}).{method}({top.pickled(f'hook {index}', hook)})")
+    if threads := re.search(r" on (\d+) threads", " ".join(record.arithmetics)):
+        lines.append(f"nk.set_threads({threads[1]})  # PyTorch's sums depend on their number.")
+    if (precision := torch.get_float32_matmul_precision()) != "highest":
+        lines.append(f"torch.set_float32_matmul_precision({precision!r})")
+    return lines
 
 
 def _model(recipe: Recipe) -> list[str]:
@@ -110,7 +143,7 @@ def _model(recipe: Recipe) -> list[str]:
     return [f"model = {wrapped(model, 8)}", *lines]
 
 
-def _starting_weights(recipe: Recipe, arrays: dict[str, np.ndarray]) -> list[str]:
+def _starting_weights(recipe: Recipe, arrays: dict[str, np.ndarray], top: Definitions) -> list[str]:
     """Return the code for starting weights that the seed does not give. They join `arrays`."""
     model, initial = recipe.model, recipe.model.state_dict()
     remade, shape = attributes.remade(model)[0], model.built_input_shape()
@@ -119,7 +152,8 @@ def _starting_weights(recipe: Recipe, arrays: dict[str, np.ndarray]) -> list[str
         build, is_seeded = f"model.build({shape!r})", shape == recipe.data.x_shape
     else:  # Only the step itself calls all of its layers.
         fresh = model_to_train(remade, recipe.loss, recipe.data, recipe.seed).state_dict()
-        arguments = ["model", "data", "optimizer", _loss_argument(recipe.loss)]
+        arguments = ["model", "data", "optimizer", _loss_argument(recipe.loss, top)]
+        arguments += [f"batch_size={recipe.data.batch_size}"] * needs_batch_size(recipe.data)
         build, is_seeded = call("model = nk.Run", arguments) + ".model", True
     is_seeded &= all(np.array_equal(fresh[key], initial[key]) for key in fresh)
     if is_seeded and not any(isinstance(place.layer, Converted) for place in model.walk_layers()):
@@ -128,14 +162,17 @@ def _starting_weights(recipe: Recipe, arrays: dict[str, np.ndarray]) -> list[str
     return [build, 'model.load_state_dict({k: stored[f"initial/{k}"] for k in model.state_dict()})']
 
 
-def _run(recipe: Recipe, device: str, arrays: dict[str, np.ndarray]) -> list[str]:
-    options = [_loss_argument(recipe.loss), f"accumulate={recipe.accumulate!r}"]
+def _run(recipe: Recipe, device: str, arrays: dict[str, np.ndarray], top: Definitions) -> list[str]:
+    options = [_loss_argument(recipe.loss, top), f"accumulate={recipe.accumulate!r}"]
     options += [f"seed={recipe.seed!r}", f"device={device!r}"]
     options += [f"ema={recipe.ema!r}", f"precision={recipe.precision!r}"]
+    options += [f"batch_size={recipe.data.batch_size}"] * needs_batch_size(recipe.data)
     lines = []
     if (held_out := recipe.validation) is not None:
-        given = _images(held_out.images, "validation", arrays) if type(held_out) is Crops else None
-        lines.append(f"validation = {given or _data(held_out, 'validation', arrays)}")
+        given = (
+            images_code(held_out.images, "validation", arrays) if type(held_out) is Crops else None
+        )
+        lines.append(f"validation = {given or data_code(held_out, 'validation', arrays, top)}")
         options += ["validation=validation", f"validate_every={recipe.validate_every!r}"]
         options += [f"validation_samples={recipe.validation_samples!r}", *_scores(recipe)]
     options = [option for option in options if option not in _DEFAULTS]
@@ -172,101 +209,20 @@ def _check(record: Record) -> list[str]:
     return ["", "logged = {", *(f"    {row}" for row in rows), "}", _COMPARISON]
 
 
-def _loss_argument(loss: Loss) -> str:
+def _loss_argument(loss: Loss, top: Definitions) -> str:
     if not isinstance(loss, TrainingStep):
-        return f"loss={_loss(loss)}"
-    return f"training_step={as_code(loss.functions.get(None, loss.functions))}"
+        return f"loss={_loss(loss, top)}"
+    steps = {
+        group: top.function(f"{group or 'training'} step", f) for group, f in loss.functions.items()
+    }
+    return f"training_step={steps.get(None) or as_code(steps, str)}"
 
 
-def _loss(loss: Loss) -> str:
+def _loss(loss: Loss, top: Definitions, key: str = "loss") -> str:
     if isinstance(loss, WeightedSum):
-        return "{" + ", ".join(f"{_loss(term)}: {weight!r}" for term, weight in loss.terms) + "}"
+        terms = (f"{_loss(t, top, f'{key} {i}')}: {w!r}" for i, (t, w) in enumerate(loss.terms))
+        return "{" + ", ".join(terms) + "}"
     if isinstance(loss, FunctionLoss):
-        return as_code(loss.function)
+        return top.function(key, loss.function)
     short = {cls: name for name, cls in NAMES.items()}
     return repr(short[type(loss)]) if type(loss) in short else as_code(loss)
-
-
-def _images(images: ImageSet, role: str, arrays: dict[str, np.ndarray]) -> str:
-    if (made := images.lineage) is not None:
-        return lineage.as_code(made)
-    arrays |= {f"{role}/{i}": images.stored_pixels(i) for i in range(len(images))}
-    options = repr(images.mode) + ", axes='YXC'" * (images.mode == "auto")
-    text = f'nk.get_images([stored[f"{role}/{{i}}"] for i in range({len(images)})], {options})'
-    if images.targets is not None:
-        text += f".with_targets({_images(images.targets, f'{role}_targets', arrays)})"
-    return text
-
-
-def _data(data: Batches, role: str, arrays: dict[str, np.ndarray]) -> str:
-    is_labelled = isinstance(data, LabelledImages)
-    if isinstance(data, Crops) or (isinstance(data, LabelledImages) and data.images.lineage):
-        given = [_images(data.images, role, arrays)]
-    elif isinstance(data, Arrays):
-        parts = {f"{role}/x": data.x} | ({} if data.y is data.x else {f"{role}/y": data.y})
-        arrays |= parts
-        given = [f"stored[{key!r}]" for key in parts]
-    else:
-        raise TypeError(
-            f"{type(data).__name__} cannot be written as code. Use nk.Crops or nk.Arrays."
-        )
-    kind = LabelledImages if is_labelled else Crops if isinstance(data, Crops) else Arrays
-    defaults = inspect.signature(kind).parameters
-    settings = [
-        f"{k}={as_code(v)}"
-        for k, v in data.constructor_arguments().items()
-        if v != defaults[k].default
-    ]
-    return call(class_name(type(data)), given + settings, 13)
-
-
-def _public_module(thing: Any) -> str:
-    """Return where to import something from. Of nbkit's modules, only the public ones will stay."""
-    for name in ("nbkit", "nbkit.functional") if code.is_ours(thing) else ():
-        if getattr(sys.modules[name], thing.__name__, None) is thing:
-            return name
-    return thing.__module__
-
-
-def _definitions(things: list[Any]) -> tuple[list[str], list[str]]:
-    """Return the imports and the source of the user's classes, and of the names that they use."""
-    imports: list[str] = []
-    sources: dict[str, str] = {}
-    seen: set[str] = set()
-
-    def define(name: str, thing: Any) -> None:
-        if name in seen:
-            return
-        seen.add(name)
-        if inspect.ismodule(thing):
-            imports.append(f"import {thing.__name__}" + f" as {name}" * (name != thing.__name__))
-        elif not callable(thing):
-            sources[name] = f"{name} = {as_exact_code(thing)}"
-        elif not hasattr(thing, "__name__"):
-            raise ValueError(
-                f"This run's code uses {name}, a {type(thing).__name__} that a script cannot make "
-                "again. Use run.save, and have that object at hand when you load the run."
-            )
-        elif thing in things or thing.__module__ == "__main__":
-            define_from_source(name, thing)
-        else:
-            alias = f" as {name}" * (name != thing.__name__)
-            imports.append(f"from {_public_module(thing)} import {thing.__name__}{alias}")
-
-    def define_from_source(name: str, thing: Any) -> None:
-        source = code.source_of(thing)
-        if source is None:
-            raise ValueError(
-                f"Python has not kept the source of {name}. Define it in a cell or a file."
-            )
-        scope = vars(inspect.getmodule(thing) or code)
-        for function in code.functions_of(thing):
-            scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
-        for used in code.globals_read(source):
-            if used in scope:
-                define(used, scope[used])
-        sources[name] = source
-
-    for thing in things:
-        define(code.name_of(thing), thing)
-    return imports, list(sources.values())

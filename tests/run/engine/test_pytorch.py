@@ -406,7 +406,7 @@ def test_a_checkpoint_takes_a_fresh_module_and_goes_on(tmp_path):
     Denoiser().load_state_dict(safetensors.torch.load_file(tmp_path / "weights"))
     run.report(tmp_path / "report.html")
     assert "ConvTranspose2d" in (tmp_path / "report.html").read_text()
-    with pytest.raises(TypeError, match="cannot be written as code"):
+    with pytest.raises(ValueError, match=r"Call to_script\(path\)"):
         run.to_script()
 
 

@@ -65,7 +65,7 @@ def test_it_replays_forks_and_rewinds_to_the_bit(name):
     assert state_of(run) == state_of(fork) == state_of(straight)
 
 
-@pytest.mark.parametrize("name", ["accumulated gan"])
+@pytest.mark.parametrize("name", ["accumulated gan", "diffusion"])
 def test_it_saves_loads_and_becomes_a_script(name, tmp_path):
     run = steered(RUNS[name](ema=0.9, seed=3))
     run.save(path := tmp_path / "run.nbkit")
