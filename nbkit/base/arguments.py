@@ -112,7 +112,7 @@ class Configurable:
         cls._declared = dict(sorted(declared.items(), key=lambda item: item[1].kw_only))
         cls.__signature__ = _signature(cls)
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         limits.spend(objects=1)
         self = super().__new__(cls)
         for name, declared in cls._declared.items():
@@ -144,12 +144,11 @@ class Configurable:
             raise AttributeError(f"Assigning to {name} would have no effect. Use {ALIASES[name]}.")
         super().__setattr__(name, value)
 
-    @classmethod
-    def _check_names(cls, names: Iterable[str]) -> None:
+    def _check_names(self, names: Iterable[str]) -> None:
         for name in names:
-            if name not in cls._declared:
-                hint = checks.suggest(ALIASES.get(name, name), cls._declared)
-                raise TypeError(f"{cls.__name__} has no argument {name!r}. {hint}")
+            if name not in self._declared:
+                hint = checks.suggest(ALIASES.get(name, name), self._declared)
+                raise TypeError(f"{type(self).__name__} has no argument {name!r}. {hint}")
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Warn of, or refuse, a call of the constructor that was meant for another library."""

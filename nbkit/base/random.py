@@ -32,6 +32,7 @@ class Purpose(IntEnum):
     EXPOSURE = 12
     PROBE = 13
     COLLATE = 20
+    UPDATE = 21
 
 
 class _Sources(threading.local):

@@ -154,6 +154,14 @@ class LayerBase(Configurable):
         """Return the user's classes in the model that are not those of its layers."""
         return []
 
+    def fixed_parameter_types(self) -> dict[str, str]:
+        """Return the type, such as "bfloat16", of each parameter without `requires_grad`."""
+        return {}
+
+    def bfloat16_keys(self) -> set[str]:
+        """Return the keys of the weights that are bfloat16, and so held as the bits in a uint16."""
+        return set()
+
     def stop_compiling(self) -> None:
         """Have a PyTorch module bypass `torch.compile`, which does not pay for a few steps."""
 

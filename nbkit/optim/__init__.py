@@ -17,6 +17,7 @@ from nbkit.optim.schedules import (
     WarmupSchedule,
     to_schedule,
 )
+from nbkit.optim.torch_optimizer import TorchOptimizer
 
 __all__ = [
     "SGD",
@@ -36,6 +37,7 @@ __all__ = [
     "RMSProp",
     "Schedule",
     "StepSchedule",
+    "TorchOptimizer",
     "WarmupSchedule",
     "to_optimizer",
     "to_schedule",

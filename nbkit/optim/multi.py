@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from nbkit.base import checks
@@ -11,6 +12,7 @@ from nbkit.nn import Layer, Parameter
 from nbkit.nn.layer_base import Place
 from nbkit.optim.assignment import check_assignment
 from nbkit.optim.optimizer import Optimizer
+from nbkit.optim.torch_optimizer import refuse_unwrapped
 
 DEFAULT = "default"
 
@@ -21,15 +23,20 @@ def _mapping(label: str, value: Any) -> dict[str, Optimizer]:
             f"{label} must map names to optimizers, as in {{'encoder': nk.SGD(0.1), "
             f"'default': nk.Adam(1e-3)}}, but got {value!r}."
         )
+    for key, item in value.items():
+        refuse_unwrapped(item, f"{label}[{key!r}]")
     return {key: from_config(Optimizer, item, f"{label}[{key!r}]") for key, item in value.items()}
 
 
 class MultiOptimizer(Configurable):
     """Gives each parameter the optimizer under the first key that matches it.
 
-    In order, a parameter answers to: its key in `state_dict`, or its name as an attribute; its
-    layer's name or path (such as "encoder.0"); the names, attribute names and paths of the layer's
-    containers, from the nearest outwards; the layer's class name; and "default".
+    A key with `*` is a pattern over the keys of `state_dict`, as in `fnmatch`. Patterns are tried
+    first, in their order.
+
+    Then, in order, a parameter answers to: its key in `state_dict`, or its name as an attribute;
+    its layer's name or path (such as "encoder.0"); the names, attribute names and paths of the
+    layer's containers, from the nearest outwards; the layer's class name; and "default".
 
     Args:
         mapping: Optimizers by key. Each key is a group, which can be steered by itself.
@@ -38,6 +45,8 @@ class MultiOptimizer(Configurable):
         >>> optimizer = nk.MultiOptimizer({"encoder": nk.SGD(0.01), "default": nk.Adam()})
         >>> list(nk.Run(model, data, optimizer).optimizers)
         ['encoder', 'default']
+        >>> groups = {"*.bias": nk.AdamW(wdecay=0), "default": nk.AdamW(wdecay=0.05)}
+        >>> nk.Run(model, data, nk.MultiOptimizer(groups)).fit(steps=5)
     """
 
     mapping: Mapping[str, Optimizer] = argument(check=_mapping)
@@ -82,15 +91,27 @@ def parameters_by_group(
     roots = [layers] if isinstance(layers, Layer) else list(layers)
     candidates: dict[Parameter, list[str]] = {}
     places: dict[Parameter, Place] = {}
+    names: dict[Parameter, list[str]] = {}
     for root in roots:
         root.built_input_shape()
         for place in root.walk_layers():
             for name, parameter in place.layer.params.items():
                 candidates.setdefault(parameter, []).extend(_keys(place, name))
                 places.setdefault(parameter, place)
+                names.setdefault(parameter, []).append(place.key(name))
+    for parameter, keys in candidates.items():
+        keys[:0] = _matching(patterns_among(optimizer.mapping), names[parameter])
     known = dict.fromkeys(key for keys in candidates.values() for key in keys)
     for key in optimizer.mapping:
         if key not in known and key != DEFAULT:
+            for root in roots:
+                check_not_fixed(root, key)
+            if "*" in key:
+                some = ", ".join(repr(each[0]) for each in list(names.values())[:4])
+                raise ValueError(
+                    f"MultiOptimizer: the pattern {key!r} matches the whole name of no trained "
+                    f"parameter. They have names such as {some}."
+                )
             raise ValueError(
                 f"MultiOptimizer: the key {key!r} matches no layer with parameters. "
                 + checks.suggest(key, known)
@@ -108,9 +129,35 @@ def parameters_by_group(
     for key, members in groups.items():
         if not members and key != DEFAULT:
             raise ValueError(
-                f"MultiOptimizer: every layer that {key!r} matches has a nearer key. Remove it."
+                f"MultiOptimizer: every layer that {key!r} matches has a nearer key, or a pattern "
+                "that is tried before it. Remove it."
             )
     return {key: members for key, members in groups.items() if members}
+
+
+def patterns_among(keys: Iterable[str]) -> list[str]:
+    """Return the keys that are patterns, in the order in which they are tried."""
+    return [key for key in keys if "*" in key]
+
+
+def _matching(patterns: list[str], names: list[str]) -> list[str]:
+    return [each for each in patterns if any(fnmatchcase(name, each) for name in names)]
+
+
+def check_not_fixed(model: Layer, key: str) -> None:
+    """Raise if a key names parameters of a PyTorch module that have no `requires_grad`."""
+    types = model.fixed_parameter_types()
+    for place in model.walk_layers() if types else ():
+        for name in place.layer.untrained_params:
+            kind, patterns = types.get(path := place.key(name)), patterns_among([key])
+            if kind and key in _keys(place, name) + _matching(patterns, [path]):
+                is_half = kind != "float32"
+                raise ValueError(
+                    f"{key!r} cannot be trained or unfrozen, as {path} "
+                    f"{f'is {kind} and ' * is_half}has no requires_grad. To train it, call "
+                    f"{'.float()' * is_half}.requires_grad_() on that part and make a new run, in "
+                    "which run.freeze can hold it at first."
+                )
 
 
 def _keys(place: Place, parameter: str) -> list[str]:
@@ -140,12 +187,8 @@ def to_optimizer(config: Any) -> Optimizer | MultiOptimizer:
 
 def as_multi(optimizer: Any) -> MultiOptimizer:
     """A lone optimizer is the one group "default"."""
-    if type(optimizer).__module__.startswith("torch.optim"):
-        raise TypeError(
-            f"optimizer is PyTorch's {type(optimizer).__name__}, but a run steers its own. Use "
-            "nk.SGD, nk.Adam, nk.AdamW, nk.RMSProp or nk.Adagrad, as in nk.Adam(1e-3), which take "
-            "no parameters."
-        )
+    for part in optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]:
+        refuse_unwrapped(part, "optimizer")
     if isinstance(optimizer, Mapping) and any(isinstance(o, Optimizer) for o in optimizer.values()):
         return MultiOptimizer(optimizer)
     chosen = to_optimizer(optimizer)

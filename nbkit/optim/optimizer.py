@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nbkit.backend import Array
+from nbkit.backend import Array, Shape
 from nbkit.backend.ops import Rule, Settings
 from nbkit.backend.reference import rules
 from nbkit.base import checks
 from nbkit.base.arguments import Configurable, argument
 from nbkit.nn import Layer, Parameter
+from nbkit.nn.layer_base import LayerBase
 from nbkit.optim.assignment import check_assignment
 from nbkit.optim.schedules import Schedule, check_schedule
 
@@ -109,6 +110,32 @@ class OptimizerBase(Configurable):
         """Update one parameter with array code. `norm2` is its group's squared gradient norm."""
         step = self._call_update if self.kernel_rule is None else rules.RULES[self.kernel_rule]
         rules.apply(step, value, grad, state, settings, norm2)
+
+    @property
+    def class_in_use(self) -> type:
+        """The class that has the rule. Only optimizers of one such class can share a state."""
+        return type(self)
+
+    @property
+    def averages_weights(self) -> bool:
+        """Whether the weights for evaluation are others than those that it trains."""
+        return False
+
+    def check_model(
+        self,
+        model: LayerBase,
+        shapes: Mapping[str, Shape],
+        earlier: OptimizerBase | None = None,
+    ) -> None:
+        """Raise if it cannot train parameters of some shapes, or go on from an `earlier`."""
+
+    def trial_updates(self, start: Array, gradients: list[Array], rate: float) -> Array:
+        """Return what a step for each gradient, at a fixed rate, adds to some weights."""
+        value, state = start.copy(), np.zeros((len(self.state_names), *start.shape), np.float32)
+        for count, gradient in enumerate(gradients, 1):
+            settings = self.settings_of_update(0, count)._replace(rate=rate)
+            self.update_with_arrays(value, gradient, state, settings, float((gradient**2).sum()))
+        return value - start
 
     def _call_update(self, value: Array, grad: Array, state: Array, settings: Settings) -> None:
         arrays = dict(zip(self.state_names, state, strict=True))

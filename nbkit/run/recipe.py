@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.backend import BFLOAT16, FLOAT32, Device, DType
+from nbkit.backend import BFLOAT16, FLOAT32, Device, DType, Shape
 from nbkit.base import checks, threads
 from nbkit.batches import Batches
 from nbkit.batches.as_batches import as_held_out
@@ -22,7 +22,7 @@ from nbkit.nn.encoding import Encoding
 from nbkit.nn.losses import to_loss
 from nbkit.nn.losses.training_step import DEFAULT_LOSS, TrainingStep
 from nbkit.nn.objective import OutputSpec, output_spec
-from nbkit.optim import MultiOptimizer
+from nbkit.optim import MultiOptimizer, Optimizer
 from nbkit.optim.multi import as_multi, parameters_by_group
 from nbkit.run import user_metrics
 from nbkit.run.monitor import Monitor
@@ -70,6 +70,8 @@ class Recipe:
     """The size of the random subset of the held-out samples that is scored, if not all are."""
     accumulate: int = 1
     """The number of batches whose mean gradient makes one update."""
+    gradient_clip_norm: float | None = None
+    """The largest norm of all the gradients that one update uses, if there is a limit."""
     is_held_out: bool = False
     """Whether there is validation data, and none of it is trained on."""
 
@@ -168,6 +170,33 @@ class Recipe:
 
     def with_monitor(self, monitor: Any) -> Recipe:
         return replace(self, monitor=Monitor.checked(monitor, self.validation_keys(), self.metrics))
+
+    def with_updates(self, gradient_clip_norm: Any) -> Recipe:
+        """Return the recipe with a limit on the gradients, or raise if it cannot update a group."""
+        for group, optimizer in self.optimizer.mapping.items():
+            self.check_optimizer(group, optimizer)
+        if gradient_clip_norm is None:
+            return self
+        limit = checks.number("gradient_clip_norm", gradient_clip_norm, above=0)
+        return replace(self, gradient_clip_norm=limit)
+
+    def check_optimizer(
+        self, group: str, optimizer: Optimizer, earlier: Optimizer | None = None
+    ) -> None:
+        """Raise if an optimizer cannot train a group, or go on from the state of an `earlier`."""
+        optimizer.check_model(self.model, self._trained_shapes[group], earlier)
+        if self.ema is not None and optimizer.averages_weights:
+            raise ValueError(
+                f"{optimizer!r} has averaged weights of its own for evaluation, so the run cannot "
+                "also have ema=. Leave one of them out."
+            )
+
+    @threads.cached_property
+    def _trained_shapes(self) -> dict[str, dict[str, Shape]]:
+        """The shapes of each group's parameters, by their keys."""
+        keys = {parameter: key for key, parameter in reversed(self.model.parameters().items())}
+        groups = parameters_by_group(self.optimizer, self.model)
+        return {name: {keys[p]: p.shape for p in members} for name, members in groups.items()}
 
     def metric_totals(self) -> user_metrics.MetricTotals:
         """Return what measures the `metrics` on one set."""

@@ -60,6 +60,8 @@ class Run:
             dict of its terms. A dict of such functions, one for each of the optimizer's groups,
             runs in its order in every step, each followed by the update of its group alone.
         accumulate: The number of batches whose mean gradient makes one step.
+        gradient_clip_norm: The largest norm of all the gradients that one update uses, whichever
+            groups they belong to. An optimizer's own `gradient_clip_norm` is for its group alone.
         batch_size: The number of samples in a batch, for a `Dataset`.
         validation: Held-out images, which get the training task, `Arrays` or a `Dataset`.
         validate_every: The number of steps between validations. By default 100, or for a large set
@@ -102,6 +104,7 @@ class Run:
         loss: str | Loss | Callable[..., Any] | Mapping[Any, float] = DEFAULT_LOSS,
         training_step: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         accumulate: int = 1,
+        gradient_clip_norm: float | None = None,
         batch_size: int | None = None,
         validation: Any = None,
         validate_every: int | None = None,
@@ -123,7 +126,8 @@ class Run:
         chosen = loss_or_step(loss, training_step)
         recipe = Recipe.checked(model, data, optimizer, chosen, validation, seed)
         recipe = recipe.with_options(validate_every, validation_samples, metrics, ema, precision)
-        spec = RunSpec(recipe.with_accumulate(accumulate).with_monitor(monitor), placement).changed(
+        recipe = recipe.with_accumulate(accumulate).with_updates(gradient_clip_norm)
+        spec = RunSpec(recipe.with_monitor(monitor), placement).changed(
             callbacks=callbacks, name=name, directory=directory
         )
         self._start_up(Startup.new(spec))
@@ -197,9 +201,10 @@ class Run:
         """A copy of the model at the present step, safe to use while training goes on.
 
         A `torch.nn.Module` is on the CPU, and in evaluation mode. With `ema` these are the trained
-        weights, while `predict` and the run's exports use `ema_model`.
+        weights, while `predict` and the run's exports use `ema_model`. A `TorchOptimizer` with an
+        evaluation mode gives the weights of that mode.
         """
-        return self._view.users_model(averaged=False)
+        return self._view.users_model(averaged=self._view.recipe.ema is None)
 
     @property
     def ema_model(self) -> Any:

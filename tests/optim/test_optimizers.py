@@ -147,6 +147,35 @@ def assign(*keys):
     )
 
 
+def test_patterns_are_tried_first_and_in_their_order():
+    model = small.model().build((8, 8, 3))
+    names = {parameter: key for key, parameter in model.parameters().items()}
+
+    def groups(*keys):
+        found = parameters_by_group(nk.MultiOptimizer({key: nk.Adam() for key in keys}), model)
+        return {group: [names[p] for p in members] for group, members in found.items()}
+
+    biases = [key for key in names.values() if key.endswith(".bias")]
+    encoder = [key for key in names.values() if key.startswith("encoder.")]
+    found = groups("encoder", "*.bias", "default")
+    assert found["*.bias"] == biases
+    assert found["encoder"] == [key for key in encoder if key not in biases]
+    assert groups("*.bias", "encoder.*", "*")["*.bias"] == biases
+    assert groups("encoder.*", "*.bias", "*")["encoder.*"] == encoder
+
+
+def test_a_directory_knows_the_order_of_the_patterns(tmp_path):
+    def run(*keys):
+        return small.run({key: nk.SGD(0.1) for key in keys}, directory=tmp_path)
+
+    with run("*.bias", "encoder.*", "default") as first:
+        first.step(2)
+    with pytest.raises(ValueError, match="patterns were tried in the order"):
+        run("encoder.*", "*.bias", "default")
+    with run("default", "*.bias", "encoder.*") as again:
+        assert again.steps_done == 2
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -164,6 +193,8 @@ def assign(*keys):
         (lambda: assign("encodr", "default"), "'encodr' matches no layer.*Did you mean 'encoder'"),
         (lambda: assign("encoder"), r"no key covers Conv\(6, 3\) at decoder.0. Add one of"),
         (lambda: assign("encoder", "decoder", "Conv"), "'Conv' matches has a nearer key"),
+        (lambda: assign("*.b", "default"), "whole name of no trained.*such as 'encoder.0.weight'"),
+        (lambda: assign("*", "*.bias"), "or a pattern that is tried before it"),
     ],
 )
 def test_mistakes_are_explained(mistake, message):

@@ -25,6 +25,7 @@ from nbkit.interop.torch.runner import Habits, Runner
 from nbkit.interop.torch.state import ModuleState
 from nbkit.interop.torch.tree import _Tree
 from nbkit.interop.torch.trial import TRIAL_SAMPLES, tried
+from nbkit.interop.torch.values import as_array, in_memory_order
 from nbkit.nn.layer_base import OTHER_STATE
 from nbkit.nn.losses import Loss
 from nbkit.nn.objective import OutputSpec, output_spec
@@ -32,19 +33,24 @@ from nbkit.nn.parameter import Parameter, view_of_array
 from nbkit.nn.tracing import receptive_field
 
 
-def in_memory_order(tensor: torch.Tensor) -> list[int]:
-    """Return a tensor's axes from the longest stride to the shortest."""
-    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
-
-
 def _parameter(key: str, tensor: torch.Tensor) -> Parameter:
     """Return a parameter that shares a tensor's memory, and has its type and its layout."""
     if tensor.is_floating_point() and tensor.dtype != torch.float32 and tensor.requires_grad:
-        raise TypeError(f"{key} is {tensor.dtype}, but nbkit trains float32. Use module.float().")
-    if tensor.is_complex() or tensor.dtype == torch.bfloat16 or tensor.is_sparse:
+        raise TypeError(
+            f"{key} is {tensor.dtype}, but nbkit trains float32. Use module.float(), or freeze "
+            "that part with .requires_grad_(False)."
+        )
+    if tensor.is_complex() or tensor.is_sparse:
         raise TypeError(f"{key} is a {tensor.layout} {tensor.dtype}, which nbkit cannot store.")
     order = in_memory_order(tensor)
-    return view_of_array(tensor.detach().permute(order).numpy(), np.argsort(order).tolist())
+    return view_of_array(as_array(tensor.permute(order)), np.argsort(order).tolist())
+
+
+def _check_type(key: str, tensor: torch.Tensor, stored: np.ndarray) -> None:
+    """Raise if a stored weight has another type, so that it would be rounded or misread."""
+    saved = "bfloat16" if stored.dtype == np.uint16 else stored.dtype.name
+    if (own := str(tensor.dtype).removeprefix("torch.")) != saved and "float" in saved:
+        raise ValueError(f"{key} was {saved}, but is {own}. Use .to(torch.{saved}) on that part.")
 
 
 class _Findings(dict[Any, Any]):
@@ -102,6 +108,14 @@ class TorchModel(_Tree):
     def state_views(self) -> dict[str, np.ndarray]:
         return super().state_views() | ModuleState(self.module).arrays()
 
+    def fixed_parameter_types(self) -> dict[str, str]:
+        parameters = self.module.named_parameters(remove_duplicate=False)
+        fixed = ((key, p) for key, p in parameters if not p.requires_grad)
+        return {key: str(p.dtype).removeprefix("torch.") for key, p in fixed}
+
+    def bfloat16_keys(self) -> set[str]:
+        return {key for key, t in tree.tensors(self.module).items() if t.dtype == torch.bfloat16}
+
     def stop_compiling(self) -> None:
         self.may_compile = False
 
@@ -110,6 +124,9 @@ class TorchModel(_Tree):
         weights = {key: value for key, value in state.items() if key not in OTHER_STATE}
         loaded = ModuleState(self.module).load(state, torch.device("cpu"))
         self._mirror()
+        for key, tensor in tree.tensors(self.module).items():
+            if key in weights and key not in loaded and tensor.is_floating_point():
+                _check_type(key, tensor, weights[key])
         present = {k: v for k, v in self.state_dict().items() if k in loaded} if loaded else {}
         super().load_state_dict({k: v for k, v in weights.items() if k not in loaded} | present)
         self._findings.pop("originals", None)

@@ -74,13 +74,21 @@ def set_modes(module: torch.nn.Module, modes: Iterable[bool]) -> None:
 
 
 class Undo:
-    """The attributes and the buffers of some modules as they are now, and some parameters."""
+    """The attributes and the buffers of some modules as they are now, and some parameters.
+
+    `others` are further containers, which are kept with what they hold.
+    """
 
     def __init__(
-        self, modules: Iterable[torch.nn.Module], parameters: Iterable[torch.Tensor] = ()
+        self,
+        modules: Iterable[torch.nn.Module],
+        parameters: Iterable[torch.Tensor] = (),
+        others: Iterable[Any] = (),
     ) -> None:
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._parameters = [(p, p.data, p.data.clone()) for p in parameters]
+        for value in others:
+            self._save(value)
         for module in modules:
             attributes = vars(module)
             self._saved[id(attributes)] = attributes, attributes.copy()

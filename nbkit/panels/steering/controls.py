@@ -30,6 +30,7 @@ Change = Callable[[Any], None]
 """Applies a new value, or raises."""
 
 _LABELS = {"learning_rate": "rate", "rate_scale": "rate ×", "momentum_coef": "momentum"}
+_MOMENTA = "momentum_coef", "beta1", "momentum"
 _DECADES = {"learning_rate": (-6, 0), "rate_scale": (-2, 2)}
 
 
@@ -212,7 +213,7 @@ def control_for(
     if name in _DECADES:
         low, high = _DECADES[name]
         return _Slider(widgets.FloatLogSlider(1, min=low, max=high, step=0.05, **shared), change)
-    if name in ("momentum_coef", "beta1"):
+    if name in _MOMENTA and declared.kind == "float":
         return _Slider(widgets.FloatSlider(min=0, max=0.999, step=0.005, **shared), change)
     return _Entry(
         widgets.Text(placeholder="none" * declared.optional, **shared),
@@ -227,16 +228,21 @@ class OptimizerControls(widgets.VBox):
     def __init__(
         self, optimizer: Optimizer, change: Callable[[str, Any], None], epochs: Callable[[], float]
     ) -> None:
-        self.kind = type(optimizer)
+        self.kind = optimizer.class_in_use
         self.controls = {
             name: control_for(name, declared, partial(change, name), epochs)
             for name, declared in declared_arguments(optimizer).items()
         }
-        order = ["learning_rate", "rate_scale", "momentum_coef", "beta1", "schedule"]
+        order = ["learning_rate", "rate_scale", *_MOMENTA, "schedule"]
         main = [self.controls[name] for name in order if name in self.controls]
         rest = [control for name, control in self.controls.items() if name not in order]
         self.rest = widgets.Box(rest, layout={"flex_flow": "row wrap", "display": "none"})
         super().__init__([widgets.Box(main, layout={"flex_flow": "row wrap"}), self.rest])
+
+    def fits(self, optimizer: Optimizer) -> bool:
+        """Return whether these are the controls that an optimizer needs."""
+        has_arguments = self.controls.keys() == declared_arguments(optimizer).keys()
+        return self.kind is optimizer.class_in_use and has_arguments
 
     def show(self, optimizer: Optimizer) -> None:
         for name, control in self.controls.items():

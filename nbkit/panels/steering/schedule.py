@@ -182,11 +182,11 @@ class SchedulePanel(Panel):
     def _show_controls(self) -> None:
         with self._lock:
             optimizer = self._optimizers()[self.group.value]
-            if self._editor is None or self._editor.kind is not type(optimizer):
+            if self._editor is None or not self._editor.fits(optimizer):
                 earlier, self._in_controls = self._editor, None
                 self._editor = OptimizerControls(optimizer, self._change, self._horizon)
                 self._holder.children = (self._editor,)
-                self._title.value = type(optimizer).__name__
+                self._title.value = html.escape(optimizer.class_in_use.__name__)
                 if earlier is not None:
                     close_all(earlier)
             self._editor.rest.layout.display = None if self.more.value else "none"

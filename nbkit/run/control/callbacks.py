@@ -76,7 +76,8 @@ class Moment:
     @property
     def model(self) -> Any:
         """A copy of the model at this step, as `Run.model`. Nothing done to it affects training."""
-        return self._live.journal.recipe.users_model(self._live.engine.get_weights())
+        recipe, engine = self._live.journal.recipe, self._live.engine
+        return recipe.users_model(engine.get_weights(averaged=recipe.ema is None))
 
     @property
     def ema_model(self) -> Any:

@@ -77,7 +77,8 @@ class RunView:
         model = self.model()
         if self.recipe.has_graph:
             return model
-        return from_torch(model.for_user(), model.built_input_shape())
+        module = model.for_user()
+        return from_torch(module.float() if model.bfloat16_keys() else module, model.built_input_shape())
 
     @property
     def overrides(self) -> Overrides:

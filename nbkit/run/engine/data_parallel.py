@@ -165,7 +165,7 @@ class Leader(_Rank):
         return [self._ranks.recv() for _ in range(int(failures))]
 
     def use(self, group: str, optimizer: Optimizer) -> None:
-        self._same_state &= type(optimizer) is type(self.optimizers[group])
+        self._same_state &= optimizer.class_in_use is self.optimizers[group].class_in_use
         super().use(group, optimizer)
 
     def reset(self, group: str) -> None:

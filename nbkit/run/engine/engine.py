@@ -21,6 +21,7 @@ from nbkit.nn import Parameter
 from nbkit.nn.objective import PhaseBuffers, record_updates
 from nbkit.nn.parameter import Weights
 from nbkit.optim import Optimizer
+from nbkit.optim.clipping import record_joint_clipping
 from nbkit.optim.multi import parameters_by_group
 from nbkit.run.engine.averaging import MovingAverage
 from nbkit.run.engine.backup import Backup
@@ -224,37 +225,52 @@ class Engine:
             )
         halted = self._reported(_HALTED)
         plan.add(ops.Guard(Buffer.of(self._report[_LOSS:]), halted))
-        if any(self.optimizers[name].kernel_rule is None for name in active):
-            plan.add(ops.Call(functools.partial(self._own_updates, active), ()))
+        rows = self._settings[: _SETTINGS * len(places)].reshape(-1, _SETTINGS)
+        settings = {name: Buffer.of(rows[places[name]]) for name in active}
+        if (limit := self._recipe.gradient_clip_norm) is not None and active:
+            settings = record_joint_clipping(plan, limit, settings, norms)
+        if own := [name for name in active if self.optimizers[name].kernel_rule is None]:
+            update = functools.partial(self._own_updates, own)
+            plan.add(ops.Call(update, tuple(settings[name] for name in own)))
         for name in active:
             if (kernel := self.optimizers[name].kernel_rule) is not None:
-                first = places[name] * _SETTINGS
                 plan.add(
                     ops.Update(
                         Buffer.of(self._weights.values[self._spans[name]]),
                         grads[name],
                         Buffer.of(self._moments[name]),
-                        Buffer.of(self._settings[first : first + _SETTINGS]),
+                        settings[name],
                         norms[name],
                         halted,
                         kernel,
                     )
                 )
 
-    def _own_updates(self, groups: list[str]) -> None:
-        """Apply the optimizers that users wrote, to copies, so that an error changes nothing."""
-        report, changed = self._device.download(self._report).tolist(), []
-        for index, (name, optimizer) in enumerate(self.optimizers.items()):
-            settings, span = self._sent[index], self._spans[name]
-            if report[_HALTED] or name not in groups or optimizer.kernel_rule is not None:
-                continue
-            values, moments = self._weights.values[span].copy(), self._moments[name].copy()
-            for p in self._members[name]:
-                value, *state = (self._weights.part(a, p, span.start) for a in (values, *moments))
-                optimizer.update_with_arrays(value, p.grad, state, settings, report[_NORMS + index])
-            changed += [(self._weights.values[span], values), (self._moments[name], moments)]
+    def _own_updates(self, groups: list[str], *arrays: Array) -> None:
+        """Apply the optimizers that have no kernel, given each one's settings on the device."""
+        if (report := self._device.download(self._report).tolist())[_HALTED]:
+            return
+        changed = []
+        for name, array in zip(groups, arrays, strict=True):
+            index = list(self._members).index(name)
+            settings = self._sent[index]
+            if self._recipe.gradient_clip_norm is not None:
+                clipped = ops.Settings(*self._device.download(array).tolist())
+                settings = settings._replace(clip_norm=clipped.clip_norm)
+            changed += self._own_update(name, settings, report[_NORMS + index])
         for array, new in changed:
             array[...] = new
+
+    def _own_update(
+        self, group: str, settings: ops.Settings, squared_norm: float
+    ) -> list[tuple[Array, Array]]:
+        """Return a group's arrays, each with an updated copy, so that an error changes nothing."""
+        span, optimizer = self._spans[group], self.optimizers[group]
+        values, moments = self._weights.values[span].copy(), self._moments[group].copy()
+        for p in self._members[group]:
+            value, *state = (self._weights.part(a, p, span.start) for a in (values, *moments))
+            optimizer.update_with_arrays(value, p.grad, state, settings, squared_norm)
+        return [(self._weights.values[span], values), (self._moments[group], moments)]
 
     @property
     def pending(self) -> int:
@@ -333,7 +349,7 @@ class Engine:
         """Change a group's optimizer. One of another class starts from zero state."""
         earlier = self.optimizers[group]
         self.optimizers = self.optimizers | {group: optimizer}
-        if type(optimizer) is not type(earlier):
+        if optimizer.class_in_use is not earlier.class_in_use:
             self._moments[group], self._counts[group] = self._new_moments(group), 0
             self._program = self._record()
 
@@ -368,7 +384,7 @@ class Engine:
         return self._weight_views(self._device.download(average.values)) if average else {}
 
     def averaged_weights(self) -> AbstractContextManager[None]:
-        """Have `predictor` use the weights' moving average meanwhile, if the run keeps one."""
+        """Have `predictor` use averaged weights meanwhile, if the run or an optimizer has any."""
         return self._average.in_place_of_weights() if self._average else nullcontext()
 
     def get_state(self) -> State:

@@ -1,6 +1,7 @@
 """The engine for a PyTorch module: PyTorch computes the gradients, and nbkit's kernels update.
 
-The module's trained parameters are views of the engine's weights, so nothing is copied back.
+The module's trained parameters are views of the engine's weights, so nothing is copied back. A
+group with a `TorchOptimizer` is updated by an instance of its class, in those same weights.
 """
 
 from __future__ import annotations
@@ -9,13 +10,14 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from nbkit.backend import BFLOAT16, Buffer, Device, Plan, ops
+from nbkit.backend import BFLOAT16, Array, Buffer, Device, Plan, ops
 from nbkit.backend.cpu.threads import chosen_threads
 from nbkit.base import random
 from nbkit.inference.predictor import Scored
@@ -28,8 +30,12 @@ from nbkit.interop.torch.randomness import Seeded, default_generator
 from nbkit.interop.torch.runner import Runner, has_statistics
 from nbkit.interop.torch.state import ModuleState
 from nbkit.interop.torch.step import Fields, TorchStep
+from nbkit.interop.torch.undo import Undo
+from nbkit.interop.torch.values import as_array, copy_from_array
 from nbkit.nn import Parameter
 from nbkit.nn.objective import PhaseBuffers
+from nbkit.optim import Optimizer, TorchOptimizer
+from nbkit.optim.torch_instance import STORED, TorchInstance
 from nbkit.run.engine.engine import Engine
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.engine.profile import REPEATS, Timing
@@ -78,11 +84,55 @@ class TorchEngine(Engine):
         self._untrained = {
             k: tensors[k] for k in self._others if type(tensors[k]) is not torch.Tensor
         }
+        self._reached: set[Parameter] = set()
+        """The parameters that have a gradient in the present phase."""
         self._unused: list[tuple[Any, Any]] = []
+        self._instances: dict[str, TorchInstance] = {}
+        self._before_updates: dict[str, Undo] = {}
+        """What takes back the present step's update, for each of the `_instances` that made one."""
+        for group in self._members:
+            self._new_instance(group)
         self._inputs: dict[int, tuple[list[Any], Fields]] = {}
         """The arrays of each of the `batches` when it was last used, and their tensors."""
         self.predictor = self._model.predictor_for(runner)
         self._program = self._record()
+
+    def _new_instance(self, group: str) -> None:
+        self._instances.pop(group, None)
+        if isinstance(optimizer := self.optimizers[group], TorchOptimizer):
+            with self._runner.active():
+                weights = [self._values[parameter] for parameter in self._members[group]]
+                self._instances[group] = TorchInstance(optimizer, weights)
+
+    def use(self, group: str, optimizer: Optimizer) -> None:
+        is_another = optimizer.class_in_use is not self.optimizers[group].class_in_use
+        super().use(group, optimizer)
+        if is_another:
+            self._new_instance(group)
+
+    def reset(self, group: str) -> None:
+        super().reset(group)
+        self._new_instance(group)
+
+    def _own_update(
+        self, group: str, settings: ops.Settings, squared_norm: float
+    ) -> list[tuple[Array, Array]]:
+        if not isinstance(optimizer := self.optimizers[group], TorchOptimizer):
+            return super()._own_update(group, settings, squared_norm)
+        instance, members = self._instances[group], self._members[group]
+        self._before_updates[group] = instance.undo()
+        gradients = [self._grads[p] if p in self._reached else None for p in members]
+        seed = self._seed(random.Purpose.UPDATE, list(self._members).index(group))
+        instance.step(optimizer, gradients, settings, squared_norm, seed)
+        return []
+
+    def _seed(self, purpose: random.Purpose, number: int) -> int:
+        return int(random.bits(self._recipe.seed, purpose, self._step, 1, number)[0])
+
+    def _take_step_back(self) -> None:
+        while self._before_updates:
+            self._before_updates.popitem()[1].restore()
+        self._before.restore()
 
     def _follow_overrides(self, earlier: Overrides, is_resized: bool) -> None:
         modules = tree.submodules(self._runner.module)
@@ -128,8 +178,9 @@ class TorchEngine(Engine):
             try:
                 super().step(step, windows)
             except BaseException:
-                self._before.restore()
+                self._take_step_back()
                 raise
+            self._before_updates.clear()
 
     def score(self, arrays: Sequence[np.ndarray], seed: int) -> Scored:
         return self.predictor.scored(self._recipe.loss, self.data.layout, arrays, seed=seed)
@@ -166,11 +217,13 @@ class TorchEngine(Engine):
             self._runner.habits.draws = "backward"
         return value
 
+    def _pass_number(self, group: str | None, index: int) -> int:
+        return list(self._recipe.task.phases).index(group) * self._recipe.accumulate + index
+
     def _with_seeded_numbers(self, group: str | None, index: int) -> LossValue:
         """Compute one batch's gradients, and again if that has drawn unseeded numbers."""
-        runner, habits, recipe = self._runner, self._runner.habits, self._recipe
-        number = list(recipe.task.phases).index(group) * recipe.accumulate + index
-        seed = int(random.bits(recipe.seed, random.Purpose.MODEL, self._step, 1, number)[0])
+        runner, habits, number = self._runner, self._runner.habits, self._pass_number(group, index)
+        seed = self._seed(random.Purpose.MODEL, number)
         before = runner.undo(habits.changes_parameters) if number else self._before
         if habits.draws == "nowhere" and not self._seeded_for:
             generator = default_generator(runner.device)
@@ -216,10 +269,17 @@ class TorchEngine(Engine):
                     torch._foreach_copy_(places, gradients)
                 elif found:
                     torch._foreach_add_(places, gradients, alpha=1 / count)
-        self._unused = []
         for parameter in (p for p in trained if p not in reached):
             self._grads[parameter].zero_()
+        self._reached, self._unused = self._pooled(trained, reached, reported), []
+        for parameter in (p for p in trained if p not in self._reached):
             self._unused += [(part, part.copy()) for part in self._state_of(parameter)]
+
+    def _pooled(
+        self, trained: list[Parameter], reached: set[Parameter], reported: list[torch.Tensor]
+    ) -> set[Parameter]:
+        """Add in what other ranks computed, if any did. Return the parameters that any reached."""
+        return reached
 
     def _check_pass(self, names: Sequence[str], terms: Mapping[str, Any]) -> None:
         if terms.keys() != set(names):
@@ -241,7 +301,7 @@ class TorchEngine(Engine):
         for part, before in self._unused:
             part[...] = before
         if self._has_halted():
-            self._before.restore()
+            self._take_step_back()
 
     def _other_tensors(self) -> dict[str, Any]:
         module = self._runner.module
@@ -252,11 +312,31 @@ class TorchEngine(Engine):
             others = self._state.arrays()
             for key, tensor in self._other_tensors().items():
                 if self._state.is_fixed(key, tensor):
-                    others[key] = tensor.detach().to("cpu", copy=True).numpy()
+                    others[key] = as_array(tensor.detach().to("cpu", copy=True))
                 else:  # The arrays have its value. The keys and the shapes stay those of step 0.
                     first = self._recipe.model.parameters()[key]
                     others[key] = first.value.transpose(first.axes)
         return super().get_weights(averaged) | others
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        with self._runner.active(), super().averaged_weights(), ExitStack() as stack:
+            for instance in self._instances.values():
+                stack.enter_context(instance.evaluation_weights())
+            yield
+
+    def _averages(self) -> dict[str, np.ndarray]:
+        if not any(optimizer.averages_weights for optimizer in self.optimizers.values()):
+            return super()._averages()
+        with self.averaged_weights():
+            return super().get_weights()
+
+    def get_state(self) -> State:
+        state, own = super().get_state(), dict[str, np.ndarray]()
+        with self._runner.active():
+            for group, instance in self._instances.items():
+                own |= {f"{group}/{key}": array for key, array in instance.arrays().items()}
+        return replace(state, moments=state.moments | own)
 
     def set_state(self, state: State) -> None:
         with self._runner.active(), torch.no_grad():
@@ -264,9 +344,14 @@ class TorchEngine(Engine):
             loaded = self._state.load(state.weights, self._runner.device)
             for key, tensor in self._other_tensors().items():
                 if key not in loaded:
-                    tensor.copy_(torch.tensor(state.weights[key]))
+                    copy_from_array(tensor, state.weights[key])
             self._attach()
         super().set_state(state)
+        for group in list(self._instances):
+            self._new_instance(group)
+            if state.moments:
+                with self._runner.active():
+                    self._instances[group].load(*(state.moments[f"{group}/{k}"] for k in STORED))
         self._ask_for_gradients()
 
     def time_operations(self) -> list[Timing]:
@@ -286,6 +371,7 @@ class TorchEngine(Engine):
             with self._runner.active():
                 timings = super().time_operations()
         finally:
+            self._before_updates.clear()
             for hook in hooks:
                 hook.remove()
         rows = [

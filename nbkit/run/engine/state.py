@@ -27,11 +27,12 @@ class State:
 
     weights: dict[str, np.ndarray]
     moments: dict[str, np.ndarray]
-    """The optimizers' state, under "<weight's key>/<state's name>"."""
+    """The optimizers' state, under "<weight's key>/<state's name>". A `TorchOptimizer`'s is two
+    arrays under its group's name."""
     groups: dict[str, Group]
     overrides: Overrides = field(default_factory=Overrides)
     averages: dict[str, np.ndarray] = field(default_factory=dict)
-    """The trained parameters' moving averages, if the run keeps them."""
+    """The trained parameters' moving averages, or what a `TorchOptimizer`'s `eval` makes them."""
 
     def get_weights(self, averaged: bool) -> dict[str, np.ndarray]:
         return self.weights | self.averages if averaged else self.weights

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nbkit.base import code, files, threads
 from nbkit.base.arguments import Configurable, subclasses
+from nbkit.optim.torch_optimizer import imported_classes
 from nbkit.run.io import description, loading, sameness
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.recipe import Recipe
@@ -165,7 +166,7 @@ def saved_in(directory: Path, recipe: Recipe) -> Record | None:
         return None
     # Classes that only edits use are not in the recipe, so they are looked up by name.
     own = {code.name_of(kind): kind for kind in description.own_types(recipe)}
-    defined = subclasses(Configurable) | own
+    defined = imported_classes() | subclasses(Configurable) | own
     types = {name: defined.get(name) for name in stored.document["types"]}
     sameness.check_resumed(stored, recipe, types)
     return loading.record_of(stored, recipe, types)

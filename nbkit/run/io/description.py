@@ -52,6 +52,7 @@ def of_recipe(recipe: Recipe) -> Json:
         "validation_samples": recipe.validation_samples,
         "monitor": None if recipe.monitor == Monitor() else list(recipe.monitor),
         "accumulate": recipe.accumulate,
+        "gradient_clip_norm": recipe.gradient_clip_norm,
         "ema": recipe.ema,
         "precision": recipe.precision,
     }

@@ -115,6 +115,7 @@ def load_record(
     recipe = recipe.with_options(
         saved["validate_every"], samples, metrics, saved["ema"], saved["precision"]
     ).with_accumulate(saved["accumulate"])
+    recipe = recipe.with_updates(saved["gradient_clip_norm"])
     recipe = replace(recipe, monitor=Monitor(*saved["monitor"] or ()))
     if recipe.validation is not None and recipe.monitor.key not in recipe.validation_keys():
         checks.warn(

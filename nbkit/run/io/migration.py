@@ -31,6 +31,7 @@ def upgrade(document: Json, tensors: Tensors, version: int) -> None:
         step(document, tensors)
     # Whatever the format, a file may be from before these were stored.
     absent = dict.fromkeys(["ema", "validation_samples", "monitor", "layer_shapes"])
+    absent["gradient_clip_norm"] = None
     document["recipe"] = absent | {"attributes": [], "accumulate": 1} | document["recipe"]
     document.setdefault("probe", None)
     document.setdefault("images", [])

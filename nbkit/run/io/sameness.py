@@ -109,6 +109,10 @@ def _are_drawn_alike(first: np.ndarray, second: np.ndarray) -> bool:
         return False
     if first.size < 2 or np.array_equal(first, second, equal_nan=True):
         return True
+    if first.dtype == second.dtype == np.uint16:  # The bits of bfloat16.
+        first, second = (
+            (side.astype(np.uint32) << 16).view(np.float32) for side in (first, second)
+        )
     if not (np.ptp(first) and np.ptp(second)):
         return False
     if first.size < _FEWEST_TO_TELL:

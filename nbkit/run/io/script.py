@@ -47,6 +47,7 @@ _DEFAULTS = (
     "loss='mse'",
     "seed=0",
     "accumulate=1",
+    "gradient_clip_norm=None",
     "validation_samples=None",
     "ema=None",
     "precision='fp32'",
@@ -164,6 +165,7 @@ def _starting_weights(recipe: Recipe, arrays: dict[str, np.ndarray], top: Defini
 
 def _run(recipe: Recipe, device: str, arrays: dict[str, np.ndarray], top: Definitions) -> list[str]:
     options = [_loss_argument(recipe.loss, top), f"accumulate={recipe.accumulate!r}"]
+    options += [f"gradient_clip_norm={recipe.gradient_clip_norm!r}"]
     options += [f"seed={recipe.seed!r}", f"device={device!r}"]
     options += [f"ema={recipe.ema!r}", f"precision={recipe.precision!r}"]
     options += [f"batch_size={recipe.data.batch_size}"] * needs_batch_size(recipe.data)

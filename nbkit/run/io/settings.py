@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from nbkit.optim.multi import patterns_among
 from nbkit.run.io import description
 from nbkit.run.io.checkpoint import Checkpoint
 from nbkit.run.io.description import Json
@@ -96,6 +97,9 @@ def changes(before: Json, now: Json) -> list[str]:
     old, new = map(_flat_tree, trees)
     names = _differing_in(trees)
     found = [f"{n} was {_in_words(old.get(n))} and is now {_in_words(new.get(n))}" for n in names]
+    was, patterns = (patterns_among(recipe["optimizer"]["mapping"]) for recipe in (before, now))
+    if was != patterns and sorted(was) == sorted(patterns):
+        found.append(f"the optimizer's patterns were tried in the order {was}")
     # A tree leaves out the order of a loss's terms, and the last digits of a list's numbers.
     parts = "model", "optimizer", "loss"
     unlike = (key for key in parts if _without_none(before[key]) != _without_none(now[key]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +48,16 @@ def _checksum(text: str, tensors: Tensors, version: int) -> str:
     return f"{checksum:08x}"
 
 
-def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
-    """Write a safetensors file, one array at a time. The library would first copy them all."""
+def write_tensors(
+    path: Path,
+    tensors: Tensors,
+    metadata: dict[str, str] | None = None,
+    bfloat16: Container[str] = (),
+) -> None:
+    """Write a safetensors file, one array at a time. The library would first copy them all.
+
+    `bfloat16` names the arrays of uint16 that hold the bits of that type.
+    """
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end, names = 0, sorted(tensors, key=lambda name: -tensors[name].itemsize)  # To align them.
     for name in names:
@@ -58,7 +66,11 @@ def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None 
             raise TypeError(f"A safetensors file cannot hold {name!r}, of the type {array.dtype}.")
         kind = "BOOL" if array.dtype == bool else f"{_KINDS[array.dtype.kind]}{8 * array.itemsize}"
         span = end, (end := end + array.nbytes)
-        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": span}
+        header[name] = {
+            "dtype": "BF16" if name in bfloat16 else kind,
+            "shape": array.shape,
+            "data_offsets": span,
+        }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MOST_HEADER_BYTES:

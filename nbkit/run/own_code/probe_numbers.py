@@ -21,7 +21,7 @@ from nbkit.base.arguments import types_in
 from nbkit.batches import Batches
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn import Layer
-from nbkit.optim import SGD, MultiOptimizer, Optimizer
+from nbkit.optim import SGD, MultiOptimizer
 from nbkit.run.engine.choice import new_engine
 from nbkit.run.recipe import Recipe
 
@@ -150,17 +150,8 @@ def of_optimizers(recipe: Recipe) -> Digests:
                 with _if_possible():
                     rates[index] = optimizer.rate(epoch)
             digests[f"schedule/{group}"] = _digest(rates)
-        if not code.is_ours(type(optimizer)):
+        if not code.is_ours(optimizer.class_in_use):
+            start, *gradients = _vectors()[:, :64].reshape(4, 8, 8).astype(np.float32)
             with _if_possible():
-                digests[f"update/{group}"] = _digest(_updates(optimizer))
+                digests[f"update/{group}"] = _digest(optimizer.trial_updates(start, gradients, 0.1))
     return digests
-
-
-def _updates(optimizer: Optimizer) -> np.ndarray:
-    """Return what three steps at a fixed rate add to a small matrix."""
-    start, *gradients = _vectors()[:, :64].reshape(4, 8, 8).astype(np.float32)
-    value, state = start.copy(), np.zeros((len(optimizer.state_names), 8, 8), np.float32)
-    for count, gradient in enumerate(gradients, 1):
-        settings = optimizer.settings_of_update(0, count)._replace(rate=0.1)
-        optimizer.update_with_arrays(value, gradient, state, settings, float((gradient**2).sum()))
-    return value - start

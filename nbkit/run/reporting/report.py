@@ -128,6 +128,7 @@ def _page(
         ("training_step" if recipe.has_training_step else "loss", repr(recipe.loss)),
         *[("accumulate", recipe.accumulate)] * (recipe.accumulate > 1),
         *[("ema", f"{recipe.ema} (scores and pictures use the average)")] * bool(recipe.ema),
+        *[("gradient_clip_norm", recipe.gradient_clip_norm)] * bool(recipe.gradient_clip_norm),
         ("precision", recipe.precision),
         ("seed", recipe.seed),
         ("device", status.device),

@@ -16,6 +16,8 @@ from typing import Any, ClassVar, Self, dataclass_transform
 from nbkit.base import checks
 from nbkit.base.arguments import Argument, changed, from_config
 from nbkit.optim import Optimizer
+from nbkit.optim.multi import check_not_fixed
+from nbkit.optim.torch_optimizer import refuse_unwrapped
 from nbkit.run.engine.engine import Engine
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.recipe import Recipe
@@ -149,7 +151,8 @@ class SetArguments(_NamedValues):
     def checked(self, recipe: Recipe, optimizers: Optimizers) -> Self:
         if not self.values:
             raise TypeError("set needs something to change, as in set(learning_rate=1e-3).")
-        *_, optimizer = self.new_optimizers(optimizers).values()
+        for group, optimizer in self.new_optimizers(optimizers).items():
+            recipe.check_optimizer(group, optimizer, earlier=optimizers[group])
         return replace(self, values={name: getattr(optimizer, name) for name in self.values})
 
     def new_optimizers(self, optimizers: Optimizers) -> Optimizers:
@@ -172,8 +175,10 @@ class SwapOptimizer(Edit):
     def checked(self, recipe: Recipe, optimizers: Optimizers) -> Self:
         if isinstance(self.group, Optimizer):
             raise TypeError("swap takes the optimizer first: swap(optimizer, group).")
-        self._groups(optimizers, may_be_several=False)
+        (group,) = self._groups(optimizers, may_be_several=False)
+        refuse_unwrapped(self.optimizer, "swap: optimizer")
         given = from_config(Optimizer, self.optimizer, "swap: optimizer")
+        recipe.check_optimizer(group, given)
         return replace(self, optimizer=copy.deepcopy(given))
 
     def new_optimizers(self, optimizers: Optimizers) -> Optimizers:
@@ -211,6 +216,11 @@ class Freeze(Edit):
 
 class Unfreeze(Edit):
     action = "unfreeze"
+
+    def checked(self, recipe: Recipe, optimizers: Optimizers) -> Self:
+        if isinstance(self.group, str) and self.group not in optimizers:
+            check_not_fixed(recipe.model, self.group)
+        return super().checked(recipe, optimizers)
 
     def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
         groups = self._groups(recipe.optimizer.mapping)
