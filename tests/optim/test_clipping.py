@@ -33,9 +33,9 @@ def backward(module, step):
     squared_error(module, list(map(torch.tensor, DATA.batch(step)))).backward()
 
 
-def assert_close(run, module):
+def assert_close(run, module, atol=5e-6):
     for key, value in run.model.state_dict().items():
-        np.testing.assert_allclose(value, module.state_dict()[key], atol=5e-6, err_msg=key)
+        np.testing.assert_allclose(value, module.state_dict()[key], atol=atol, err_msg=key)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,18 @@ def test_each_phase_is_clipped_by_itself(is_native):
             torch.optim.SGD(layer.parameters(), 0.1).step()
     assert all(run.history[f"gradient_norm/{group}"].max() > 0.4 for group in groups)
     assert_close(run, module)
+
+
+@pytest.mark.parametrize("last", [nk.SGD(0.1), Descent(0.1)], ids=repr)
+def test_every_back_end_clips(device, last):
+    model, module = twins()
+    run = nk.Run(model, DATA, {"0": nk.SGD(0.1), "2": last}, gradient_clip_norm=0.1, device=device)
+    run.step(3)
+    for step in range(3):
+        backward(module, step)
+        assert nn.utils.clip_grad_norm_(module.parameters(), 0.1) > 0.2
+        torch.optim.SGD(module.parameters(), 0.1).step()
+    assert_close(run, module, atol=1e-4)
 
 
 def test_the_stricter_of_a_groups_limit_and_the_runs_holds():
