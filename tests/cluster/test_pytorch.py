@@ -15,7 +15,7 @@ def test_a_module_from_a_cell_and_a_dataset_train_on_a_worker(sessions):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    first, second = sessions(2)
+    (first,) = sessions(1)
     module, options = Scaled(0.2), {"batch_size": 4, "loss": torch.nn.L1Loss()}
     here, there = (
         nk.Run(module, Pictures(), small.two_groups(), on=on, **options) for on in (None, first)
@@ -31,5 +31,3 @@ def test_a_module_from_a_cell_and_a_dataset_train_on_a_worker(sessions):
     np.testing.assert_allclose(
         first.register(there.model).predict(image), there.predict(image), atol=1e-5
     )
-    with pytest.raises(ValueError, match="from_torch"):
-        here.fork(on=[first, second])

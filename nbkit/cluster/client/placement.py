@@ -67,10 +67,9 @@ class OnWorkers(Placement):
         if not target.is_open:  # The fork of a run whose session has ended stays on this machine.
             return super().new_driver(spec, owner)
         if len(target.sessions) > 1 and not spec.recipe.has_graph:
-            raise ValueError(
-                "Several sessions cannot share the batches of a PyTorch module. Give on= one "
-                "session, or convert the module with nk.from_torch."
-            )
+            from nbkit.run.own_code.sharing_check import check_shareable
+
+            check_shareable(spec.recipe)
         return RemoteDriver(spec, owner, target, existing or target.deploy(spec))
 
 

@@ -17,7 +17,7 @@ from nbkit.backend import Array, Device
 from nbkit.backend.device import Communicator, CommunicatorError
 from nbkit.cluster.protocol import serialize
 from nbkit.cluster.protocol.messages import DeploymentSpec, Hardware
-from nbkit.run.engine.process_group import GroupBrokenError, ProcessGroup
+from nbkit.run.engine.parallel.process_group import GroupBrokenError, ProcessGroup
 
 if TYPE_CHECKING:
     from nbkit.cluster.transport.channel import Channel, DaskWorker

@@ -21,8 +21,9 @@ from nbkit.run.control.callbacks import Callback
 from nbkit.run.control.commands import Close, Command, GetState, Pause
 from nbkit.run.control.local import LocalDriver
 from nbkit.run.control.loop import LoopState, new_loop
-from nbkit.run.engine.data_parallel import Follower
-from nbkit.run.engine.process_group import GroupBrokenError
+from nbkit.run.engine.choice import new_rank
+from nbkit.run.engine.parallel.process_group import GroupBrokenError
+from nbkit.run.engine.parallel.ranks import Follower
 from nbkit.run.io import autosave
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.history import History, images_in, tail
@@ -38,7 +39,7 @@ class FollowingRank:
         self, spec: DeploymentSpec, recipe: Recipe, device: Device, group: MailboxGroup
     ) -> None:
         self.spec, self.device, self._group = spec, device, group
-        self.follower = Follower(recipe, device, group)
+        self.follower = Follower(new_rank(recipe, device, group), recipe, device, group)
         self._thread = threading.Thread(target=self.follower.follow, name="nbkit-rank", daemon=True)
         self._thread.start()
 

@@ -29,7 +29,7 @@ def _with_generator(op: Any) -> Any:
     return next(fitting, None)
 
 
-def _draws(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def draws_numbers(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     names = [argument.name for argument in op._schema.arguments]
@@ -95,7 +95,7 @@ class Seeded(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _draws(op, args, kwargs):
+        if not draws_numbers(op, args, kwargs):
             return op(*args, **kwargs)
         self.draws += 1
         like = next((value.device for value in args if isinstance(value, torch.Tensor)), "cpu")

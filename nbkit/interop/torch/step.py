@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -37,6 +37,8 @@ class TorchStep:
     ) -> None:
         self._loss, self._layout, self._runner = loss, layout, runner
         self._in_bfloat16 = in_bfloat16
+        self.of_whole_batch: Callable[[tuple[Any, Any]], Any] = lambda both: both
+        """Where ranks share a batch, this joins their parts of the output and of the target."""
         if isinstance(loss, TrainingStep):
             self._functions = {
                 group: own_function(runner, group or "step", function)
@@ -68,7 +70,8 @@ class TorchStep:
     ) -> LossValue:
         """Return a phase's loss, in which `weights` replace those of some terms."""
         if not isinstance(loss := self._loss, TrainingStep):
-            return self.of_output(self.output(fields), fields[-1], weights)
+            output, target = self.of_whole_batch((self.output(fields), fields[-1]))
+            return self.of_output(output, target, weights)
         # Copies, as the function may write to them, and may have to be called again.
         batch = self._layout.batch([leaf.clone() for leaf in self.leaves(fields)])
         with self._autocast():

@@ -18,11 +18,10 @@ import numpy as np
 from nbkit.backend import Device
 from nbkit.run.control.callbacks import Callback, Moment, TensorBoard
 from nbkit.run.engine import memory
-from nbkit.run.engine.choice import new_engine
-from nbkit.run.engine.data_parallel import Leader
+from nbkit.run.engine.choice import new_engine, new_rank
 from nbkit.run.engine.engine import Engine
 from nbkit.run.engine.meters import LayerSample, Speedometer, sample_layers, thinned
-from nbkit.run.engine.process_group import ProcessGroup
+from nbkit.run.engine.parallel.process_group import ProcessGroup
 from nbkit.run.engine.stepper import Stepper
 from nbkit.run.io.autosave import Autosave
 from nbkit.run.own_code import code_check
@@ -346,10 +345,7 @@ def new_loop(
     ranks: ProcessGroup | None = None,
 ) -> Loop:
     """Return a loop at step 0, with the engine that suits it."""
-    if not recipe.has_graph:
-        with device.active():
-            return Loop(recipe, device, new_engine(recipe, device), callbacks)
-    with suppress(MemoryError), device.active():
-        engine = new_engine(recipe, device) if ranks is None else Leader(recipe, device, ranks)
+    with suppress(*[MemoryError] * recipe.has_graph), device.active():
+        engine = new_engine(recipe, device) if ranks is None else new_rank(recipe, device, ranks)
         return Loop(recipe, device, engine, callbacks)
     raise memory.out_of_memory(recipe, device)

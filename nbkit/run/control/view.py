@@ -78,7 +78,9 @@ class RunView:
         if self.recipe.has_graph:
             return model
         module = model.for_user()
-        return from_torch(module.float() if model.bfloat16_keys() else module, model.built_input_shape())
+        return from_torch(
+            module.float() if model.bfloat16_keys() else module, model.built_input_shape()
+        )
 
     @property
     def overrides(self) -> Overrides:

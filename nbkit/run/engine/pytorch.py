@@ -202,6 +202,9 @@ class TorchEngine(Engine):
             self._inputs[index] = arrays, list(map(torch.from_dlpack, arrays))
         return self._inputs[index][1]
 
+    def _loss_of(self, group: str | None, index: int) -> LossValue:
+        return self._loss(group, self._tensors_of(index), self.overrides.loss_weights)
+
     def _forward_and_backward(
         self, group: str | None, index: int, seeded: Seeded | None = None
     ) -> LossValue:
@@ -209,7 +212,7 @@ class TorchEngine(Engine):
             tensor.grad = None
         own = None if group is None else [self._tensors[p] for p in self._members[group]]
         with torch.enable_grad(), self._statistics_held():
-            value = self._loss(group, self._tensors_of(index), self.overrides.loss_weights)
+            value = self._loss_of(group, index)
             drawn = seeded and seeded.draws
             if value.total.requires_grad and group not in self._frozen:
                 value.total.backward(inputs=own)

@@ -4,7 +4,7 @@ Rank 0 leads: it alone has the loop, with the history, the callbacks and the val
 follow. Once told where to begin they take step after step, held back only by the sums, so a step
 costs no message besides those.
 
-To change anything the leader *skips* a step: it takes part in the sums with a loss of NaN. No rank
+To change anything the leader *skips* a step: it takes part in the sums only to halt it. No rank
 then updates, and the followers wait for an order, which has the step and the settings to go on
 with. So an edit holds from one step on every rank. A rank whose own code raises skips the step too.
 """
@@ -13,19 +13,17 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.backend import Buffer, Device, Plan, Program, elementwise, ops
-from nbkit.backend.buffer import aligned
-from nbkit.nn import Parameter
-from nbkit.nn.objective import OwnRows, PhaseBuffers
+from nbkit.backend import Device
 from nbkit.optim import Optimizer
-from nbkit.run.engine.native import NativeEngine
+from nbkit.run.engine.engine import Engine
 from nbkit.run.engine.overrides import Overrides
-from nbkit.run.engine.process_group import GroupBrokenError, ProcessGroup
+from nbkit.run.engine.parallel.process_group import GroupBrokenError, ProcessGroup
 from nbkit.run.engine.profile import Timing
 from nbkit.run.engine.state import State, StepResult
 from nbkit.run.engine.stepper import Stepper
@@ -43,11 +41,11 @@ class Order(NamedTuple):
     """Sent only if the leader's state differs from the followers'."""
 
 
-class _Rank(NativeEngine):
+class Rank(Engine):
+    """What sharing adds to any kind of engine."""
+
     def __init__(self, recipe: Recipe, device: Device, ranks: ProcessGroup) -> None:
         self._ranks = ranks
-        self._summed: int | None = 0
-        """How many of this step's sums the rank has joined. None while it works alone."""
         super().__init__(recipe, device)
         self.arithmetic += f" on {ranks.size} ranks"
 
@@ -58,59 +56,17 @@ class _Rank(NativeEngine):
             )
         return self._ranks.rows(batch_size)
 
-    def _record(self) -> Program:
-        self._new_sums: list[Callable[[], None]] = []
-        program = super()._record()
-        self._sums = self._new_sums
-        return program
-
-    def _record_gradients(
-        self, plan: Plan, phase: PhaseBuffers, trained: list[Parameter], part: OwnRows | None = None
-    ) -> dict[Parameter, Buffer]:
-        sums = self._new_sums
-        part = OwnRows(self.rows, lambda buffer: self._record_total(plan, sums, [buffer])[0])
-        statistics = super()._record_gradients(plan, phase, trained, part)
-        plan.add(elementwise.fill(failed := plan.buffer((1,)), 0))
-        grads = self._weights.grads[
-            slice(None) if phase.group is None else self._spans[phase.group]
-        ]
-        results = [*phase.values, Buffer.of(grads)]
-        staged = self._record_total(plan, sums, [failed, *results])
-        for total, result in zip(staged[1:], results, strict=True):
-            plan.add(elementwise.copy(total, result))
-        # Those of the last phase remain. If that halts, the earlier ones are undone.
-        self._failed, self._loss = staged[0].array, staged[1].array
-        return statistics
-
-    def _record_total(
-        self, plan: Plan, sums: list[Callable[[], None]], buffers: Sequence[Buffer]
-    ) -> list[Buffer]:
-        """Record a sum over the ranks, and return the buffers that then hold it."""
-        *starts, end = itertools.accumulate((aligned(b.size) for b in buffers), initial=0)
-        array = self._device.zeros(self._ranks.size * aligned(-(-end // self._ranks.size)))
-        staged = [
-            Buffer.of(array[start : start + buffer.size].reshape(buffer.shape))
-            for start, buffer in zip(starts, buffers, strict=True)
-        ]
-        all_reduce = self._ranks.all_reduce(array)
-
-        def take_part() -> None:
-            if self._summed is not None:
-                all_reduce()
-                self._summed = (self._summed + 1) % len(sums)
-
-        sums.append(take_part)
-        for buffer, place in zip(buffers, staged, strict=True):
-            plan.add(elementwise.copy(buffer, place))
-        plan.add(ops.Call(take_part, ()))
-        return staged
-
     def skip(self, failed: bool) -> None:
-        """Take part in what is left of a step's sums, so that no rank updates."""
-        self._device.upload(self._loss, np.array([np.nan], np.float32))
-        self._device.upload(self._failed, np.array([failed], np.float32))
-        for take_part in self._sums[self._summed :]:
-            take_part()
+        """Leave the present step, so that no rank updates in it."""
+        raise NotImplementedError
+
+    def _failures(self) -> int:
+        """Return how many ranks have raised in the step that was skipped."""
+        raise NotImplementedError
+
+    def _alone(self) -> AbstractContextManager[None]:
+        """Return a context in which a step takes no part in the sums."""
+        raise NotImplementedError
 
     def results(self, wait: bool) -> list[StepResult]:
         """Always wait: ranks that ran ahead unequally could not agree on which step to skip."""
@@ -119,7 +75,7 @@ class _Rank(NativeEngine):
         return results
 
 
-class Leader(_Rank):
+class Leader(Rank):
     def __init__(self, recipe: Recipe, device: Device, ranks: ProcessGroup) -> None:
         self._followers_at: int | None = None
         """The followers' present step, or None while they wait for an order."""
@@ -159,10 +115,10 @@ class Leader(_Rank):
     def _halted(self) -> list[BaseException]:
         """Return what the followers raised in a step that changed nothing."""
         self._followers_at = None
-        failures = self._device.download(self._failed).item()
+        failures = self._failures()
         self._ranks.check()
         self._same_state &= not failures
-        return [self._ranks.recv() for _ in range(int(failures))]
+        return [self._ranks.recv() for _ in range(failures)]
 
     def use(self, group: str, optimizer: Optimizer) -> None:
         self._same_state &= optimizer.class_in_use is self.optimizers[group].class_in_use
@@ -178,17 +134,13 @@ class Leader(_Rank):
 
     def time_operations(self) -> list[Timing]:
         self.rest()
-        self._summed = None
-        try:
+        with self._alone():
             return super().time_operations()
-        finally:
-            self._summed = 0
 
 
 class Follower:
-    def __init__(self, recipe: Recipe, device: Device, ranks: ProcessGroup) -> None:
-        self._device, self._ranks = device, ranks
-        self.engine = _Rank(recipe, device, ranks)
+    def __init__(self, engine: Rank, recipe: Recipe, device: Device, ranks: ProcessGroup) -> None:
+        self.engine, self._device, self._ranks = engine, device, ranks
         self._stepper = Stepper(self.engine, recipe, device)
 
     def follow(self) -> None:

@@ -1,0 +1,1 @@
+"""Engines that share each batch between workers."""
