@@ -61,7 +61,6 @@ class RemoteDriver(HostedDriver):
         self._taken_over: str | None = None
         """The session that another notebook has taken, until a call has raised that."""
         self._autosave: Autosave | None = None
-        self._saved = self._save_mark()
         self._saving = threading.RLock()
         self._requests: dict[Future[Any], str] = {}
         self._cancelled: set[str] = set()
@@ -319,16 +318,12 @@ class RemoteDriver(HostedDriver):
             self._taken_over = next(taken, None)
             self._local, self._copy = local, None
 
-    # Autosave. The directory is this machine's, so the saving is done here.
-
-    def _save_mark(self) -> tuple[object, object, int]:
-        status = self.status
-        return status.goal, (status.branch, status.steps_done), len(status.edits)
+    # Autosave. The directory is this machine's, so the saving is done here, when it says so.
 
     def set_autosave(self, autosave: Autosave | None) -> None:
         if self._local:
             return self._local.set_autosave(autosave)
-        self._autosave, self._saved = autosave, self._save_mark()
+        self._autosave = autosave
 
     def flush_autosave(self) -> None:
         if self._local:
@@ -354,27 +349,25 @@ class RemoteDriver(HostedDriver):
 
     @property
     def _has_unsaved_work(self) -> bool:
-        can_save = self._autosave is not None and (self.is_deployed or self._replica.cached.is_kept)
-        return can_save and self._save_mark() != self._saved
+        can_save = self.is_deployed or self._replica.cached.is_kept
+        return (
+            can_save
+            and (autosave := self._autosave) is not None
+            and autosave.is_behind(self.status)
+        )
 
     def _save_if_due(self, at_once: bool = False) -> None:
         with self._saving:
             if (autosave := self._autosave) is None or not self._has_unsaved_work:
                 return
-            mark, saved = self._save_mark(), self._saved
-            if self.status.state == "running":
-                due, for_edit = autosave.due() or mark[0] != saved[0], False
-            else:
-                for_edit = mark[:2] == saved[:2]
-                due = at_once or not (for_edit and autosave.edit_delay())
-            problems = self._save(autosave, for_edit) if due else []
+            problems = self._save(autosave) if at_once or autosave.is_due(self.status) else []
         for problem in problems:
             if self.is_deployed:
                 self.call(commands.Note(problem))
             else:
                 self._replica.note(problem)
 
-    def _save(self, autosave: Autosave, for_edit: bool = False) -> list[str]:
+    def _save(self, autosave: Autosave) -> list[str]:
         @functools.cache
         def record() -> Record:
             if (deployment := self._replica.deployment) is None:
@@ -382,9 +375,9 @@ class RemoteDriver(HostedDriver):
             return self._replica.command(deployment, commands.GetRecord())
 
         with self._saving:
-            self._saved = self._save_mark()
-            is_last = self.status.state != "running" and not for_edit
-            problems = autosave.save(record, for_edit, is_last)
+            status = self.status
+            is_last = status.state != "running" and not autosave.is_for_edit(status)
+            problems = autosave.save(record, status)
             if is_last and autosave.error is None:
                 self.note_saved(record(), autosave.path)
             return problems

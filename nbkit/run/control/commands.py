@@ -132,7 +132,7 @@ class Retire(Command[None]):
         goal, autosave, loop.autosave = loop.journal.goal, loop.autosave, None
         Stop(validates=False).apply(loop)
         if autosave is not None:
-            autosave.save(lambda: replace(loop.record(), goal=goal), is_last=True)
+            autosave.save(lambda: replace(loop.record(), goal=goal), loop.status())
             autosave.release()
             autosave.check()
 

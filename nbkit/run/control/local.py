@@ -40,8 +40,7 @@ class _Save(Command[None]):
 class _Suspend(Command[LoopState]):
     def apply(self, loop: Loop) -> LoopState:
         loop.pause()
-        if loop.has_unsaved_edits:
-            loop.save()
+        loop.save_edits(at_once=True)
         state = loop.export()
         return state._replace(record=state.record.thinned())
 
@@ -93,7 +92,8 @@ class LocalDriver(Driver):
             self.call(_Suspend())
 
     def flush_autosave(self) -> None:
-        if isinstance(loop := self._loop, Loop) and loop.has_unsaved_edits:
+        autosave = loop.autosave if isinstance(loop := self._loop, Loop) else None
+        if autosave and autosave.lacks_edits(self.status):
             self.call(_Save())
 
     @uninterrupted
@@ -105,7 +105,7 @@ class LocalDriver(Driver):
             if isinstance(loop, Loop):
                 self.call(_Save())
             else:
-                autosave.save(lambda: loop.record, is_last=True)
+                autosave.save(lambda: loop.record, loop.status)
             autosave.check()
 
     def set_autosave(self, autosave: Autosave | None) -> None:
@@ -188,7 +188,7 @@ class LocalDriver(Driver):
         if self._commands or (loop and loop.state == "running"):
             return True
         with self._changed:
-            if loop and loop.has_unsaved_edits and loop.autosave:
+            if loop and loop.has_unsaved_edits:
                 self._changed.wait_for(lambda: self._commands, TICK)
             elif not self._commands:
                 self._thread = None
@@ -203,9 +203,7 @@ class LocalDriver(Driver):
             self._guarded(loop, loop.advance)
         if loop.state != "running":
             self._guarded(loop, loop.engine.rest)
-            autosave = loop.autosave if loop.has_unsaved_edits else None
-            if autosave and (exiting or not autosave.edit_delay()):
-                self._guarded(loop, loop.save)
+            self._guarded(loop, lambda: loop.save_edits(at_once=exiting))
 
     def _answer_all(self, long: bool) -> None:
         # Only those that wait now, so that a stream of commands cannot starve training.

@@ -61,7 +61,6 @@ class Loop:
         self.validator, self.previewer = Validator(recipe), Previewer(recipe)
         self.journal = Journal.blank(recipe)
         self.autosave: Autosave | None = None
-        self.has_unsaved_edits = False
         self.state = "idle"
         self.target: int | None = None
         self.halt_at = 0
@@ -128,7 +127,7 @@ class Loop:
             or step >= self.journal.next_keyframe
             or 0 < speed * SECONDS_IN_FLIGHT <= self.engine.pending
             or self.measure_next
-            or (self.autosave is not None and self.autosave.due())
+            or (self.autosave is not None and self.autosave.interval_is_over)
         ):
             self.synchronize()
             if self.state == "running" and step == self.halt_at and not self._is_finite():
@@ -170,7 +169,7 @@ class Loop:
         self.write_events()
         if self.state == "running" and step == self.halt_at:
             self.halt("paused" if step < (self.target or 0) else "idle")
-        elif self.autosave is not None and self.autosave.due():
+        elif self.autosave is not None and self.autosave.interval_is_over:
             self.save()
 
     def synchronize(self) -> None:
@@ -258,13 +257,22 @@ class Loop:
 
     def save(self) -> None:
         if (autosave := self.autosave) is not None:
-            for_edit, self.has_unsaved_edits = self.has_unsaved_edits, False
-            is_last = self.state != "running" and not for_edit
             if self.notice == str(autosave.error):
                 self.notice = ""
-            self.note(*autosave.save(self.record, for_edit, is_last))
-            if is_last and autosave.error is not None:
+            self.note(*(problems := autosave.save(self.record, self.status())))
+            if autosave.error is not None and self.state != "running" and not problems:
                 self.notice = str(autosave.error)
+
+    @property
+    def has_unsaved_edits(self) -> bool:
+        return self.autosave is not None and self.autosave.lacks_edits(self.status())
+
+    def save_edits(self, at_once: bool = False) -> None:
+        """Save a halted run's edits, unless so many have come that this should wait."""
+        if self.autosave is None or self.state == "running" or not self.has_unsaved_edits:
+            return
+        if at_once or self.autosave.is_due(self.status()):
+            self.save()
 
     def note(self, *messages: str) -> None:
         if messages:
@@ -326,10 +334,7 @@ class Loop:
         if isinstance(edit, EarlyStop):
             self.validate()
             self.halt("idle")
-        elif self.state != "running" and self.autosave is not None:
-            self.has_unsaved_edits = True
-            if not self.autosave.edit_delay():
-                self.save()
+        self.save_edits()
 
     def record(self) -> Record:
         return self.journal.record(self.engine)

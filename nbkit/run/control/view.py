@@ -145,6 +145,7 @@ class RunView:
     def keep_saving(self, autosave: Autosave) -> None:
         """Have the run save itself from now on."""
         self._autosave, self.spec.directory = autosave, autosave.path.parent
+        autosave.start_from(self.status)
         self.driver.set_autosave(autosave)
 
     def rename(self, name: Any) -> None:

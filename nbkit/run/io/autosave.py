@@ -1,4 +1,4 @@
-"""A directory that one run keeps saving itself to."""
+"""A directory that one run keeps saving itself to, and when it does so, here or on a worker."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from nbkit.base import code, files, threads
 from nbkit.base.arguments import Configurable, subclasses
@@ -14,6 +15,7 @@ from nbkit.run.io import description, loading, sameness
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.record import Record
+from nbkit.run.state.status import Status
 
 INTERVAL = 30.0
 """Seconds between saves while training, unless they would take more than SHARE of the time."""
@@ -66,6 +68,18 @@ def _version_on_disk(path: Path) -> object:
     return path.stat().st_mtime_ns if path.exists() else path.parent.exists()
 
 
+class _Mark(NamedTuple):
+    """What a status says of a checkpoint's content."""
+
+    goal: int | None
+    position: tuple[int, int]
+    edits: int
+
+    @classmethod
+    def of(cls, status: Status) -> _Mark:
+        return cls(status.goal, (status.branch, status.steps_done), len(status.edits))
+
+
 class Autosave:
     """Saves one run to a directory, and holds its lock until `release` or the process's end."""
 
@@ -89,6 +103,7 @@ class Autosave:
         self._next = time.monotonic() + INTERVAL
         self._repaid_at = 0.0
         self._warned = False
+        self._saved = _Mark(None, (0, 0), 0)
         self.error: SaveError | None = None
 
     @classmethod
@@ -97,20 +112,40 @@ class Autosave:
         if (directory / LOCK).exists():
             cls(directory, None).release()
 
-    def due(self) -> bool:
+    def start_from(self, status: Status) -> None:
+        """Take a run as it is now to need no saving."""
+        self._saved = _Mark.of(status)
+
+    def is_behind(self, status: Status) -> bool:
+        """Return whether the run has changed since the latest save, even if that failed."""
+        return _Mark.of(status) != self._saved
+
+    def lacks_edits(self, status: Status) -> bool:
+        return len(status.edits) != self._saved.edits
+
+    def is_for_edit(self, status: Status) -> bool:
+        """Return whether a halted run has only been edited since the latest save."""
+        is_in_place = _Mark.of(status)._replace(edits=self._saved.edits) == self._saved
+        return status.state != "running" and is_in_place and self.lacks_edits(status)
+
+    @property
+    def interval_is_over(self) -> bool:
         return time.monotonic() >= self._next
 
-    def edit_delay(self) -> float:
-        """Return how many seconds the next save for an edit should wait."""
-        return max(self._repaid_at - BURST / EDIT_SHARE - time.monotonic(), 0.0)
+    def is_due(self, status: Status) -> bool:
+        """Return whether a run that has changed should be saved now, and not later."""
+        if status.state == "running":
+            return self.interval_is_over or status.goal != self._saved.goal
+        can_afford = time.monotonic() >= self._repaid_at - BURST / EDIT_SHARE
+        return can_afford or not self.is_for_edit(status)
 
-    def save(
-        self, record: Callable[[], Record], for_edit: bool = False, is_last: bool = False
-    ) -> list[str]:
+    def save(self, record: Callable[[], Record], status: Status) -> list[str]:
         """Save, and never raise: `check` does. Return a warning for the first of some failures.
 
-        There is none for a save that `is_last`, as nothing will try again.
+        There is none for the save of a run that has just halted, as nothing will try again.
         """
+        for_edit, self._saved = self.is_for_edit(status), _Mark.of(status)
+        is_last = status.state != "running" and not for_edit
         start, stored, problems = time.monotonic(), None, []
         try:
             stored = Checkpoint.of(record(), self.name, self.path)
