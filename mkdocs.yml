@@ -74,6 +74,7 @@ nav:
       - Models:
           - guides/own-model.md
           - guides/training-step.md
+          - guides/batches.md
           - guides/pytorch.md
           - guides/export.md
       - Hardware:
@@ -98,6 +99,7 @@ nav:
           - reference/scores.md
           - reference/panels.md
           - reference/training-step.md
+          - reference/batches.md
           - reference/pytorch.md
           - reference/gpu.md
           - reference/workers.md

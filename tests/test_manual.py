@@ -213,6 +213,12 @@ def test_training_step():
     assert names["large"].steps_done == 4
 
 
+def test_batches():
+    names = guide("batches")
+    assert names["data"].batch(0)[0]["instrument"].dtype == np.int64
+    assert names["run"].history["validation/accuracy"][-1] > 0.9
+
+
 def test_pytorch():
     names = guide("pytorch")
     losses = names["run"].history["loss"]

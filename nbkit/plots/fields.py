@@ -35,7 +35,8 @@ def summary(field: Field, values: np.ndarray) -> str:
     low, high = (values.min(), values.max()) if values.size else (0, 0)
     if field.form.dtype == "float32":
         low, high = full_limits(values)
-    return f"{field.form.dtype} {shape}, {_written(field, low)} to {_written(field, high)}"
+    ends = dict.fromkeys(_written(field, end) for end in (low, high))
+    return f"{field.form.dtype} {shape}, {' to '.join(ends)}"
 
 
 def _written(field: Field, value: float) -> str:
@@ -53,7 +54,7 @@ def _lines(field: Field, values: np.ndarray, width: float) -> list[str]:
                 break
             lines.append("")
         lines[-1] = f"{lines[-1]} {word}".lstrip()
-    return [shorten(line, letters) for line in lines]
+    return [shorten(line, letters - (" " not in line)) for line in lines]
 
 
 class FieldsDrawing(Drawing[FieldsData]):

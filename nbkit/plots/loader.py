@@ -169,7 +169,7 @@ class LoaderDrawing(Drawing[LoaderData]):
             facts = [f"cut on the GPU, from {byte_size(nbytes)} of images there"]
         names = next(([field.name for field in s.fields] for s in data.slots if s.fields), [])
         if names and names != ["x", "y"]:
-            facts += [f"click a slot for {', '.join(names)}"]
+            facts += [f"Click a slot to see each field of its batch: {', '.join(names)}"]
         facts += [f"{len(data.skipped)} skipped: {', '.join(data.skipped[:9])}"] * bool(
             data.skipped
         )

@@ -52,7 +52,8 @@ class Run:
     Args:
         model: nbkit's layers, or a `torch.nn.Module`. Layers that have weights keep them, and the
             others get them from `seed`.
-        data: `Crops`, `Arrays`, or a map-style PyTorch `Dataset` of `x` or `(x, y)`.
+        data: `Crops`, `Arrays`, or a map-style PyTorch `Dataset` or a `DataLoader` of one. A
+            sample is `x`, `(x, y)`, or tuples and dicts of arrays.
         optimizer: An optimizer, or a dict of optimizers by layer name or class.
         loss: A name such as "mse" or "l1", a function of (output, target), a `Loss`, or a dict of
             those with their weights.
@@ -63,7 +64,8 @@ class Run:
         gradient_clip_norm: The largest norm of all the gradients that one update uses, whichever
             groups they belong to. An optimizer's own `gradient_clip_norm` is for its group alone.
         batch_size: The number of samples in a batch, for a `Dataset`.
-        validation: Held-out images, which get the training task, `Arrays` or a `Dataset`.
+        validation: Held-out images, which get the training task, `Arrays`, a `Dataset` or a
+            `DataLoader`.
         validate_every: The number of steps between validations. By default 100, or for a large set
             enough that validating is at most a tenth of the work.
         validation_samples: Score a fixed random subset of so many held-out samples or images, and

@@ -250,3 +250,11 @@ def test_no_setting_is_passed_over_in_silence():
         run(validation=D.DataLoader(NUMBERS, 4, drop_last=True))
     with pytest.raises(TypeError, match="counts each held-out sample once"):
         run(validation=D.DataLoader(NUMBERS, 4, sampler=D.WeightedRandomSampler([1] * 10, 10)))
+
+
+def test_a_stored_run_would_go_on_with_the_same_weighted_draws():
+    def rows(replacement):
+        sampler = D.WeightedRandomSampler(range(10), 4, replacement)
+        return rows_of(D.DataLoader(NUMBERS, 4, sampler=sampler), 2).tolist()
+
+    assert (rows(True), rows(False)) == ([7, 7, 7, 7, 8, 9, 9, 5], [6, 7, 5, 8, 9, 7, 5, 4])

@@ -10,7 +10,7 @@ import pytest
 import nbkit as nk
 from nbkit.panels.inspecting.latent import main_directions
 from nbkit.plots.rendering.curves import Curve
-from tests.support import modules, small, viewer
+from tests.support import modules, small, steps, viewer
 from tests.support.marks import first_quick
 
 
@@ -281,3 +281,17 @@ def test_the_latent_panel_takes_any_model_with_encode_and_decode(opened):
     panel.refresh()
     expected = np.rint(run.model(panel._crops[-1]).clip(0, 1) * 255)
     np.testing.assert_array_equal(panel.shown.pictures[1], expected)
+
+
+def test_a_slot_shows_each_field_of_a_structured_batch(opened):
+    run = steps.diffusion_run()
+    panel = opened(nk.LoaderPanel(run))
+    small.eventually(lambda: run.loader._full)
+    panel.slot.value = 1
+    panel.refresh()
+    labels, texts = steps.diffusion_data().batch(1)["label"], viewer.texts(panel.figure())
+    row = texts[texts.index("batch['label']") + 1 :]
+    assert row == [f"int64 6, {labels.min()} to {labels.max()}", *map(str, labels)]
+    assert texts[texts.index("batch['image']") + 1].startswith("float32 6×8×8×1, ")
+    viewer.point(panel.surface, "down", 50, 50)
+    assert panel.slot.value == "all"
