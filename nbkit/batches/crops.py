@@ -20,16 +20,22 @@ from nbkit.backend.windows import to_float
 from nbkit.base import checks, random
 from nbkit.base.arguments import Argument
 from nbkit.base.threads import cached_property
-from nbkit.batches import self_supervision
-from nbkit.batches.anchors import Anchors
 from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import FIXED_SEED, Batches, CropSource, Examples, ReadStats
-from nbkit.batches.crop_setup import channels_of, fit_units, large_enough, paired, with_one_depth
-from nbkit.batches.cutter import Cutter
-from nbkit.batches.image_pairs import ImagePairs
+from nbkit.batches.cutting import self_supervision
+from nbkit.batches.cutting.anchors import Anchors
+from nbkit.batches.cutting.crop_setup import (
+    channels_of,
+    fit_units,
+    large_enough,
+    paired,
+    with_one_depth,
+)
+from nbkit.batches.cutting.cutter import Cutter
+from nbkit.batches.cutting.image_pairs import ImagePairs
+from nbkit.batches.cutting.sampler import Draw, Sampler
 from nbkit.batches.names import ImageNames
 from nbkit.batches.preprocessing import Noise, Preprocessing, Transform, checked_noise
-from nbkit.batches.sampler import Draw, Sampler
 from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import normalization, survey

@@ -16,11 +16,11 @@ from nbkit.base import checks, random
 from nbkit.base.arguments import Argument
 from nbkit.base.interrupts import uninterrupted
 from nbkit.batches.batches import FIXED_SEED, Batches, ReadStats
-from nbkit.batches.crop_setup import channels_of, with_one_depth
+from nbkit.batches.cutting.crop_setup import channels_of, with_one_depth
 from nbkit.batches.names import ImageNames
 from nbkit.batches.preprocessing import Preprocessing
 from nbkit.batches.rows import Rows
-from nbkit.batches.sampler import RowOrder
+from nbkit.batches.shuffler import RowOrder
 from nbkit.batches.stage_timer import stage
 from nbkit.images.cache import Cache
 from nbkit.images.pixels import resized

@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import checks, code
-from nbkit.batches import sampler
 from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import Batches, are_equal
 from nbkit.batches.crops import Crops
+from nbkit.batches.cutting import sampler
 from nbkit.batches.labelled_images import LabelledImages
 from nbkit.batches.layout import leaves, written
 from nbkit.batches.preprocessing import Preprocessing

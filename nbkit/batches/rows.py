@@ -13,7 +13,7 @@ from nbkit.base import checks
 from nbkit.batches.batches import FIXED_SEED, Batches, Examples
 from nbkit.batches.layout import BatchArrays, BatchLayout
 from nbkit.batches.names import SampleNames
-from nbkit.batches.sampler import RowOrder, Shuffler
+from nbkit.batches.shuffler import RowOrder, Shuffler
 
 MOST_EXAMPLES, MOST_EXAMPLE_VALUES = 1024, 2**21
 

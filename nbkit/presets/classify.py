@@ -12,7 +12,7 @@ import numpy as np
 
 from nbkit.base import checks, random
 from nbkit.batches import LabelledImages
-from nbkit.batches.crop_setup import channels_of, with_one_depth
+from nbkit.batches.cutting.crop_setup import channels_of, with_one_depth
 from nbkit.images import ImageSet
 from nbkit.images.sets import class_folders
 from nbkit.images.sets.class_folders import LAYOUT, TRAINING, VALIDATION

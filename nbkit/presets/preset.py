@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from nbkit.base import checks
-from nbkit.batches import Batches, Crops, self_supervision
+from nbkit.batches import Batches, Crops
 from nbkit.batches.as_batches import as_held_out
-from nbkit.batches.crop_setup import large_enough, with_one_depth
+from nbkit.batches.cutting import self_supervision
+from nbkit.batches.cutting.crop_setup import large_enough, with_one_depth
 from nbkit.batches.preprocessing import Noise, checked_noise
 from nbkit.images import ImageSet, get_pairs
 from nbkit.images.sets.find import as_images

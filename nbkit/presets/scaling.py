@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.batches.crop_setup import fit_units, with_one_depth
+from nbkit.batches.cutting.crop_setup import fit_units, with_one_depth
 from nbkit.batches.preprocessing import Noise, checked_noise
 from nbkit.images import ImageSet
 from nbkit.images.units import normalization, survey

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.base import checks
-from nbkit.batches.image_pairs import usable_sizes
+from nbkit.batches.cutting.image_pairs import usable_sizes
 from nbkit.images import ImageSet
 from nbkit.presets.earlier_run import EarlierRun
 from nbkit.run.control.placement import training_device

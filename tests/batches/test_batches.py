@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 import nbkit as nk
-from nbkit.batches import sampler
+from nbkit.batches.cutting import sampler
 from tests.support import small
 
 

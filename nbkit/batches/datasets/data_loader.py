@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.base import checks, code
-from nbkit.batches.sampler import RowOrder
+from nbkit.batches.shuffler import RowOrder
 
 
 class Loading(NamedTuple):

@@ -14,7 +14,7 @@ from nbkit.backend.cropping import CROP_WORDS, Cropping, walk
 from nbkit.batches import stage_timer
 from nbkit.batches.batches import Batches
 from nbkit.batches.crops import Crops
-from nbkit.batches.image_pairs import ReadPair
+from nbkit.batches.cutting.image_pairs import ReadPair
 from nbkit.batches.loading.loader import GPULoader, Slot, Usage
 from nbkit.images.sets.image_set import UnreadableImageError
 from nbkit.images.units import exposure

@@ -101,7 +101,7 @@ def _report_ambiguities(images: ImageSet) -> None:
 
 
 def index(source: Any, mode: str, axes: str | None, cache_bytes: int, **options: Any) -> ImageSet:
-    """Do as `get_images` does, but without warnings. The options are those of `scan`."""
+    """Return a source's images without warnings, or raise for none. `options` are for `scan`."""
     images, _ = scan(source, mode, axes, cache_bytes, **options)
     if not images:
         where = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the source"

@@ -8,8 +8,9 @@ import numpy as np
 
 from nbkit.backend import Device
 from nbkit.base import checks
-from nbkit.batches import Batches, self_supervision
+from nbkit.batches import Batches
 from nbkit.batches.as_batches import as_held_out
+from nbkit.batches.cutting import self_supervision
 from nbkit.batches.held_out import HeldOut
 from nbkit.inference.noise_level import damped
 from nbkit.inference.predictor import new_predictor

@@ -9,9 +9,9 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.backend.windows import Window, cut_windows
-from nbkit.batches import self_supervision
-from nbkit.batches.image_pairs import ImagePairs
-from nbkit.batches.sampler import Draw, Sampler
+from nbkit.batches.cutting import self_supervision
+from nbkit.batches.cutting.image_pairs import ImagePairs
+from nbkit.batches.cutting.sampler import Draw, Sampler
 
 
 class Cutter(NamedTuple):

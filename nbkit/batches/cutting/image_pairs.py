@@ -11,7 +11,7 @@ import numpy as np
 
 from nbkit.backend.windows import to_float
 from nbkit.base.interrupts import uninterrupted
-from nbkit.batches import self_supervision
+from nbkit.batches.cutting import self_supervision
 from nbkit.batches.stage_timer import stage
 from nbkit.images.pixels import resize
 from nbkit.images.sets.image_set import ImageSet, UnreadableImageError

@@ -7,7 +7,7 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.base import random
 from nbkit.batches.batches import FIXED_SEED
-from nbkit.batches.image_pairs import ImagePairs
+from nbkit.batches.cutting.image_pairs import ImagePairs
 
 ALL_ANCHORS, FEWEST, MOST = 2**21, 64, 4096
 """The images share the first number, and each has between the other two."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.base import checks
-from nbkit.batches.image_pairs import usable_sizes
+from nbkit.batches.cutting.image_pairs import usable_sizes
 from nbkit.batches.preprocessing import Preprocessing
 from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import ImageSet, leave_out
