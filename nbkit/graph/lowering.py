@@ -291,7 +291,7 @@ class _Lowering:
                 last, gate_activation = user, ops.Activation(_GATES[user.op], *slopes)
                 gate = _as_images(self._dense(others[0]))
         self._absorbed.add(last)
-        return ops.Convolve(
+        op = ops.Convolve(
             _as_images(x),
             _as_kernel(weight),
             _as_images(self._allocate(last)),
@@ -304,6 +304,31 @@ class _Lowering:
             addend,
             label="InputGradient" * node.scope.backward,
         )
+        return self._as_matrix_product(op) if _spreads_one_pixel(op) else op
+
+    def _as_matrix_product(self, op: ops.Convolve) -> ops.Convolve:
+        """Return a convolution that `_spreads_one_pixel` with its output's pixels as channels."""
+        shape, bias = (math.prod(op.out.shape[1:3]), op.out.shape[3]), None
+        if op.bias is not None:
+            bias = self._plan.buffer((math.prod(shape),))
+            read, write = Read(op.bias, Layout((0, 1))), Write(0, bias, Layout.dense(shape))
+            self._plan.add(elementwise.Elementwise(shape, (read,), (write,)))
+        out = op.out.reshape(op.x.shape[0], 1, 1, math.prod(shape))
+        gate, addend = (each and each.reshape(*out.shape) for each in (op.gate, op.addend))
+        weight = op.weight.reshape(1, 1, math.prod(shape), op.weight.shape[3])
+        return replace(
+            op, weight=weight, out=out, windows=_POINTWISE, bias=bias, gate=gate, addend=addend
+        )
+
+
+def _spreads_one_pixel(op: ops.Convolve) -> bool:
+    """Return whether a transposed convolution makes one pixel an image of its kernel's size.
+
+    As a convolution, each pixel of that image would be multiplied by the whole kernel.
+    """
+    is_plain = op.groups == 1 and all(w.padding == 0 and w.dilation == 1 for w in op.windows)
+    fits = op.x.shape[1:3] == (1, 1) != op.out.shape[1:3] == op.weight.shape[:2]
+    return op.transposed and is_plain and fits
 
 
 def _as_images(x: Buffer) -> Buffer:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import nbkit as nk
 from nbkit.backend import get_device
@@ -17,6 +18,7 @@ CASES = [
     (nk.ConvTranspose(20, 3, 3), (3, 4, 2)),
     (nk.ConvTranspose(2, 2, 3), (4, 1, 7)),
     (nk.ConvTranspose(4, 5, 1, 3), (6, 5, 3)),
+    (nk.Sequential(nk.ConvTranspose(5, 4, 2, 0), nk.Tanh(), nk.Conv(3, 4, padding=0)), (1, 1, 7)),
     (nk.Dense(11), (37,)),
     (nk.Dense(4), (3, 5, 6)),
     (nk.ReLU(), (3, 5, 7)),
@@ -88,6 +90,15 @@ def test_output_and_gradients_match_pytorch(variant, rng, model, shape):
         # Attention's softmax ignores the keys' bias, whose gradient is rounding alone.
         bench.close(grads[key], parameter.grad, 1 if key.endswith("key.bias") else 1e-6)
     bench.close(model(x, device=device), from_torch(twin(model).eval()(tx)))
+
+
+def test_an_embedding_matches_pytorch_and_gives_nan_for_an_unknown_number(device, rng):
+    model, numbers = nk.Embedding(200, 30).build((4,)), rng.integers(0, 200, (3, 4))
+    table = torch.tensor(model.state_dict()["weight"])
+    assert table.std() == pytest.approx(1, abs=0.05)
+    expected = torch.nn.Embedding.from_pretrained(table)(torch.tensor(numbers))
+    np.testing.assert_array_equal(model(numbers, device=device), expected)
+    assert np.isnan(model([0, 200, -1, 0.5], device=device)[:, 0]).tolist() == [0, 1, 1, 1]
 
 
 def test_dropout_keeps_the_mean_and_masks_its_gradient_alike_on_every_back_end(device):
