@@ -22,6 +22,8 @@ from nbkit.base import code
 
 MOST_ITEMS = 64
 """Of a list, a dict or an array, so many items are looked at."""
+MOST_PLACES = 10_000
+"""A library that is used from its source counts as the user's code, and leads to millions."""
 _ENTRIES = frozenset({"__init__", "__call__", "forward", "backward"})
 """The methods that are called although none of the user's code names them."""
 _MISSING = object()
@@ -93,10 +95,14 @@ class OutsideValues:
         """The names of the roots, and of the user's classes that they lead to."""
         self._held: dict[tuple[int, frozenset[str]], Any] = {}
         """What has been followed. Keeping it keeps its id from being used again."""
-        for root in self._roots:
+        for count, root in enumerate(self._roots):
+            share = (MOST_PLACES - len(self._places)) // (len(self._roots) - count)
+            self._limit = len(self._places) + share
             self._follow(code.name_of(root), root, frozenset())
 
     def _add(self, name: str, key: Any, read: Callable[[], Any], names: frozenset[str]) -> None:
+        if len(self._places) >= self._limit:
+            return
         value = _read(read)
         self._places.append(_Place(name, key, read, value, _mark(value)))
         self._follow(name, value, names)
@@ -108,7 +114,7 @@ class OutsideValues:
 
     def _follow(self, name: str, value: Any, names: frozenset[str]) -> None:
         """Add what can be reached from a value by code that uses these names."""
-        if (id(value), names) in self._held:
+        if (id(value), names) in self._held or len(self._places) >= self._limit:
             return
         self._held[id(value), names] = value
         if isinstance(value, FunctionType):

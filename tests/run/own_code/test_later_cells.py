@@ -218,6 +218,13 @@ def test_values_are_followed_through_attributes_and_items(monkeypatch):
     assert sorted(values.changed()) == ["CONFIG.sizes[gain]", "scaled"]
 
 
+def test_code_that_leads_to_very_many_values_leaves_room_for_the_other_roots():
+    many, few = [[[0] * 64 for _ in range(64)] for _ in range(64)], [0]
+    values = OutsideValues([lambda: many, lambda: few])
+    many[0][0][0] = many[63][63][63] = few[0] = 1
+    assert values.changed() == ["many[0][0][0]", "few[0]"]
+
+
 def test_class_attributes_and_another_networks_weights_are_followed():
     class Config:
         gain = 1
