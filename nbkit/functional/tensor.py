@@ -37,7 +37,11 @@ def node(value: Any) -> Node:
         return constant(value) > 0 if np.asarray(value).dtype == bool else constant(value)
     fix = "Take one of them, as in output[0]." if isinstance(value, tuple) else ""
     if type(value).__module__.startswith("torch"):
-        fix = "Give a constant as a NumPy array, and a weight as nk.Parameter."
+        raise TypeError(
+            "nbkit's layers and functions cannot take PyTorch's tensors. Give a constant as a "
+            "NumPy array, a weight as nk.Parameter, and random numbers as F.randn. A PyTorch "
+            "module needs torch.nn.functional."
+        )
     raise TypeError(
         f"A tensor, an array or a number is needed, not a {type(value).__name__}. {fix}"
     )
@@ -225,6 +229,10 @@ OTHER_NAMES = {
     **dict.fromkeys(["repeat", "expand", "expand_as"], "Add np.zeros(shape), which broadcasts."),
     "view": "Use reshape.",
     "backward": "Return the loss, and the run computes its gradients.",
+    **dict.fromkeys(
+        ["requires_grad_", "grad"],
+        "A gradient inside a step, as for a gradient penalty, needs a PyTorch module.",
+    ),
     "device": "Leave it out: a tensor is on the run's device.",
     **dict.fromkeys(["arange", "eye", "zeros", "ones", "linspace"], "Use NumPy's, for a constant."),
     "size": "Use shape.",

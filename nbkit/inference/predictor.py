@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,8 +17,9 @@ from nbkit.backend.windows import to_float
 from nbkit.base import random
 from nbkit.base.threads import cached_property
 from nbkit.batches.layout import BatchLayout
+from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.lowering import lower
-from nbkit.graph.node import Node
+from nbkit.graph.node import Node, placeholder
 from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
 from nbkit.inference import memory
 from nbkit.inference.tiling import Tile, along_side, padded, whole_side
@@ -26,7 +28,7 @@ from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss
 from nbkit.nn.losses.training_step import TrainingStep
 from nbkit.nn.objective import LossWeights, Objective
-from nbkit.nn.parameter import Weights
+from nbkit.nn.parameter import Parameter, Weights
 from nbkit.nn.tracing import Compiled, Graph
 
 TILE = 384
@@ -328,3 +330,28 @@ def forward(model: Layer, batch: Any, device: str | Device) -> Any:
     chosen = get_device(device)
     with chosen.active():
         return new_predictor(model, chosen).samples(batch)
+
+
+def called(
+    model: Layer, args: Sequence[Any], named: Mapping[str, Any], device: str | Device
+) -> Any:
+    """Return a built model's output for any arguments. Its random numbers are new in each call."""
+    arrays: dict[Node, np.ndarray] = {}
+
+    def symbolic(value: Any) -> Any:
+        if isinstance(value, Parameter):
+            value = value.value.transpose(value.axes)
+        if not isinstance(value, np.ndarray) or value.dtype == bool or not value.size:
+            return value
+        arrays[leaf := placeholder(value.shape)] = value.astype(np.float32)
+        return Tensor(leaf)
+
+    with (chosen := get_device(device)).active():
+        model = new_predictor(model, chosen).model
+        with (trace := tracing.ModelTrace(model)).locating_errors():
+            keywords = {name: symbolic(value) for name, value in named.items()}
+            result = tracing.call(model, *map(symbolic, args), **keywords)
+            nodes = list(map(node, result if isinstance(result, tuple) else [result]))
+        arrays[trace.key] = np.array([secrets.randbits(24), secrets.randbits(24)], np.float32)
+        outputs = Compiled(trace, list(arrays), nodes, chosen)(*arrays.values())
+    return tuple(outputs) if isinstance(result, tuple) else outputs[0]

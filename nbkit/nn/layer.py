@@ -115,12 +115,14 @@ class Layer(LayerBase):
         given = [] if batch is None and not more else [batch]
         if current() is not None:
             return tracing.call(self, *given, *more, **named)
-        if more or named or self.input_shape == ():
-            given = [to_float(batch)] if isinstance(batch, np.ndarray) else given
-            return traced(tracing.call)(self, *given, *more, **named)
         from nbkit.inference import predictor
 
-        return predictor.forward(self, batch, device)
+        if not (more or named or self.input_shape == ()):
+            return predictor.forward(self, batch, device)
+        given = [to_float(batch)] if isinstance(batch, np.ndarray) else given
+        if self.input_shape is None or not self.built:
+            return traced(tracing.call)(self, *given, *more, **named)
+        return predictor.called(self, [*given, *more], named, device)
 
     def activations(self, batch: Any, *, device: str | Device = "auto") -> dict[str, np.ndarray]:
         """Return each layer's output for a batch, by its path, and what `forward` has watched.

@@ -66,7 +66,10 @@ class Module(Layer):
             >>> Square().build((1,))([3.0]).tolist()
             [9.0]
         """
-        raise NotImplementedError(f"{type(self).__name__} needs a method forward(self, x).")
+        raise NotImplementedError(
+            f"{type(self).__name__} needs a method forward(self, x). Without one, call only its "
+            "parts, and train it with training_step=."
+        )
 
     @property
     def training(self) -> bool:
@@ -131,14 +134,9 @@ class Module(Layer):
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    @classmethod
-    def is_written_by_user(cls) -> bool:
-        """Return whether `forward` is a user's or, in a class that only holds parts, is missing."""
-        return not code.is_ours(cls if cls.forward is Module.forward else cls.forward)
-
     def _attributes(self) -> dict[str, Any]:
         """Return what the user's code has assigned or, in nbkit's own modules, `_held`."""
-        if not self.is_written_by_user():
+        if not is_written_by_user(self):
             return {name: vars(self)[name] for name in self._held}
         return {name: value for name, value in vars(self).items() if name not in _INTERNAL}
 
@@ -178,7 +176,7 @@ class Module(Layer):
             raise AttributeError(f"Assigning to a {kind}'s {name} would have no effect. {fix}")
 
     def _check_initialized(self) -> None:
-        if not self._is_initialized and self.is_written_by_user():
+        if not self._is_initialized and is_written_by_user(self):
             raise TypeError(
                 f"{type(self).__name__}.__init__ must call super().__init__() first, before it "
                 "assigns any layer or parameter."
@@ -193,7 +191,7 @@ class Module(Layer):
             )
 
     def config(self) -> dict[str, Any]:
-        store = to_stored if self.is_written_by_user() else to_json
+        store = to_stored if is_written_by_user(self) else to_json
         return {"type": type(self).__name__, **store(self._arguments())}
 
     @classmethod
@@ -208,6 +206,12 @@ class Module(Layer):
         named = {name: given.pop(name) for name in cls.__signature__.parameters if name in given}
         bound = inspect.BoundArguments(cls.__signature__, OrderedDict(named))
         return bound.args, bound.kwargs | given
+
+
+def is_written_by_user(module: Module) -> bool:
+    """Return whether `forward` is a user's or, in a class that only holds parts, is missing."""
+    cls = type(module)
+    return not code.is_ours(cls if cls.forward is Module.forward else cls.forward)
 
 
 def members(

@@ -110,7 +110,11 @@ class Objective:
         """Return a phase's terms without the model's, and the total if they are only logged."""
         if not isinstance(loss := self._loss, TrainingStep):
             return None, loss._terms(self._forward(), Tensor(self.fields[-1]), self._may_ignore)
-        result = loss.functions[group](self._model, self._layout.batch(self._leaves()))
+        leaves, nested = self._leaves(), self._layout.batch
+        try:
+            result = loss.functions[group](self._model, nested(leaves))
+        except Exception as error:
+            raise loss.failure(group, error, nested([leaf.shape for leaf in leaves])) from error
         total, terms = loss.terms_in(group, result, _number)
         return total, {name: Term(value, value, 1.0) for name, value in terms.items()}
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbkit.base import code
 from nbkit.batches import Batches
 from nbkit.batches.layout import Form
 from nbkit.interop.torch import copying, diagnosis, tree
@@ -66,6 +65,7 @@ class _Trial:
         if not training:
             self._module.eval()
         self._parameters = dict(self._module.named_parameters())
+        self._trained = [each for each in self._parameters.values() if each.requires_grad]
         self._step, self._seeded = TorchStep(loss, data.layout, self._runner), Seeded(0)
         self._draws_in_backward = False
 
@@ -144,16 +144,15 @@ class _Trial:
 
     def _phase(self, step: TrainingStep, group: str | None, fields: Fields) -> LossValue:
         self._module.zero_grad()
+        for parameter in self._trained:  # An earlier phase may have turned it off.
+            parameter.requires_grad_()
         try:
             value = self._step(group, fields, {})
         except Exception as error:
-            if not (line := users_line(error)):
+            if not users_line(error):  # It is about what the function returned.
                 raise
             shapes = [tuple(leaf.shape) for leaf in self._step.leaves(fields)]
-            raise ValueError(
-                f"The training step {code.name_of(step.functions[group])} fails on a batch of the "
-                f"shapes {self._data.layout.batch(shapes)}. {type(error).__name__}: {error}{line}"
-            ) from error
+            raise step.failure(group, error, self._data.layout.batch(shapes)) from error
         if any(parameter.grad is not None for parameter in self._module.parameters()):
             raise step.mistake(
                 group,

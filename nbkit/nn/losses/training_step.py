@@ -11,8 +11,10 @@ from typing import Any, Self, TypeVar
 
 from nbkit.base import code
 from nbkit.base.arguments import argument, find_callable
+from nbkit.graph.node import ShapeError
 from nbkit.nn.losses.function import FunctionLoss
 from nbkit.nn.losses.loss import Loss
+from nbkit.nn.tracing import users_line
 
 T = TypeVar("T")
 
@@ -51,6 +53,8 @@ def _checked(label: str, given: Any) -> dict[str | None, Callable[..., Any]]:
                 f"{name} is called with (model, batch), but {code.name_of(function)} takes "
                 f"{signature}. {fix}"
             ) from None
+        if list(signature.parameters)[:2] == ["batch", "model"]:
+            raise TypeError(f"{name} is called with (model, batch). Swap its two arguments.")
     return functions
 
 
@@ -101,6 +105,13 @@ class TrainingStep(Loss):
             source = linecache.getline(compiled.co_filename, line).strip()
             text += f"\nIn {compiled.co_qualname}, line {line}: {source}"
         return ValueError(text)
+
+    def failure(self, group: str | None, error: Exception, shapes: Any) -> ValueError:
+        """Return what a phase's function raised for a batch of some shapes, with its line."""
+        return (ShapeError if isinstance(error, ShapeError) else ValueError)(
+            f"The training step {code.name_of(self.functions[group])} fails on a batch of the "
+            f"shapes {shapes}. {type(error).__name__}: {error}{users_line(error)}"
+        )
 
     def config(self) -> dict[str, Any]:
         phases = [

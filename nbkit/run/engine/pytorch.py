@@ -210,6 +210,8 @@ class TorchEngine(Engine):
     ) -> LossValue:
         for tensor in self._tensors.values():
             tensor.grad = None
+        if self._recipe.has_training_step:  # One for a GAN often turns `requires_grad` off.
+            self._ask_for_gradients()
         own = None if group is None else [self._tensors[p] for p in self._members[group]]
         with torch.enable_grad(), self._statistics_held():
             value = self._loss_of(group, index)

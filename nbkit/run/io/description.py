@@ -22,8 +22,13 @@ def own_types(recipe: Recipe, edits: Iterable[Edit] = ()) -> list[Any]:
     parts = [recipe.optimizer, recipe.loss, [edit.arguments for edit in edits]]
     used: dict[str, Any] = {}
     for cls in [*attributes.own_types(recipe.model), *types_in(parts)]:
-        other = used.setdefault(code.name_of(cls), cls)
-        if other is not cls and code.fingerprint(other) != code.fingerprint(cls):
+        other, used[name] = used.get(name := code.name_of(cls), cls), cls
+        # Lambdas cannot have names of their own. The probe tells them apart.
+        if (
+            other is not cls
+            and name != "<lambda>"
+            and code.fingerprint(other) != code.fingerprint(cls)
+        ):
             raise ValueError(
                 f"This run uses two different classes or functions called {code.name_of(cls)}, so "
                 "it cannot be stored. Give each its own name."

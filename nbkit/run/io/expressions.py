@@ -12,6 +12,7 @@ from nbkit.base import code
 from nbkit.base.arguments import Configurable, written_arguments
 from nbkit.interop.torch.conversion.converted import Converted
 from nbkit.nn import Layer, Module, Parameter, attributes
+from nbkit.nn.module import is_written_by_user
 
 WIDTH = 100
 
@@ -76,7 +77,7 @@ def as_code(value: Any, inner: Callable[[Any], str] | None = None) -> str:
 
 
 def _is_own_module(value: Any) -> bool:
-    return isinstance(value, Module) and value.is_written_by_user()
+    return isinstance(value, Module) and is_written_by_user(value)
 
 
 def call(head: str, parts: list[str], used: int = 0) -> str:

@@ -217,6 +217,8 @@ def _loss_argument(loss: Loss, top: Definitions) -> str:
     steps = {
         group: top.function(f"{group or 'training'} step", f) for group, f in loss.functions.items()
     }
+    if len(set(steps.values())) < len(set(map(id, loss.functions.values()))):
+        raise ValueError("A script needs a name of its own for each function of training_step.")
     return f"training_step={steps.get(None) or as_code(steps, str)}"
 
 

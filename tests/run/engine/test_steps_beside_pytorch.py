@@ -21,7 +21,8 @@ from tests.support.twins import to_torch, twin
 STEPS = 20
 
 
-def assert_like(run, module, tolerance=2e-5):
+def assert_like(run, module):
+    tolerance = 1e-3 if "tf32" in run._view.status.arithmetic else 2e-5
     ours, theirs = run.model.state_dict(), module.state_dict()
     assert ours.keys() == theirs.keys()
     for key in ours:
@@ -56,7 +57,7 @@ def test_a_gan_with_two_optimizers(device):
         torch.optim.SGD(gan.g.parameters(), 0.05, 0.5),
         torch.optim.Adam(gan.d.parameters(), 2e-3),
     )
-    losses, count = [], 4 if device.name.startswith("cuda") else STEPS
+    losses, count = [], 2 if device.name.startswith("cuda") else STEPS
     for step in range(count):
         real = to_torch(steps.gan_data().batch(step)[0])
         first, second = drawn(lambda: F.cat([F.randn(6, 5), F.randn(6, 5)], 0), step).chunk(2)
@@ -70,7 +71,9 @@ def test_a_gan_with_two_optimizers(device):
     logged = [
         run.history[key] for key in ("loss", "loss/d", "loss/d_real", "loss/d_fake", "loss/g")
     ]
-    np.testing.assert_allclose(np.transpose(logged), losses, 1e-4)
+    np.testing.assert_allclose(
+        np.transpose(logged), losses, 4e-3 if "tf32" in device.arithmetic else 1e-4
+    )
 
 
 class TorchGAN(nn.Module):

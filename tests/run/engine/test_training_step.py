@@ -1,6 +1,7 @@
 """What a run with a training step, or with accumulated batches, can do, and what it refuses."""
 
 import functools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from tests.run.engine.test_steps_beside_pytorch import (
     torch_generator,
 )
 from tests.support import devices, small, steps
+from tests.support.marks import first_quick
 from tests.support.torch_modules import seeded
 
 RUNS = {
@@ -52,7 +54,7 @@ def steered(run):
     return run
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", first_quick(["accumulated gan", "pytorch gan", *steps.RUNS], 2))
 def test_it_replays_forks_and_rewinds_to_the_bit(name):
     run = steered(RUNS[name](ema=0.9))
     assert state_of(run.replay(progress=False)) == state_of(run)
@@ -94,6 +96,25 @@ def test_a_trained_model_starts_another_run_and_its_script(tmp_path):
         second.predict(np.zeros((8, 8, 1)))
 
 
+def test_a_stored_run_with_phases_opens_and_goes_on():
+    """The file is of `steps.gan_run(accumulate=2)` after 3 steps."""
+    path = Path(__file__).parents[2] / "files" / "version-4-phases.nbkit"
+    loaded = nk.Run.load(path, steps.gan_data(), steps.TYPES)
+    small.assert_same_weights(nk.load_model(path, [steps.GAN]), loaded)
+    loaded.step(2)
+    (fresh := steps.gan_run(accumulate=2)).step(5)
+    np.testing.assert_allclose(loaded.history["loss/g"], fresh.history["loss/g"], 1e-4)
+
+
+def test_a_model_of_several_inputs_computes_on_the_device_that_it_is_given(rng):
+    model, device = steps.diffusion_run().model, devices.make("emulated-fma")
+    x, level, label = rng.random((2, 8, 8, 1)), np.array([3, 29]), np.array([2, 0])
+    before = len(device.xp.machine.launched)
+    ours = model(x, level, label=label, device=device)
+    assert len(device.xp.machine.launched) > before
+    np.testing.assert_allclose(ours, model(x=x, level=level, label=label), atol=1e-5)
+
+
 def test_a_pytorch_run_loads_given_its_step(tmp_path):
     (run := torch_gan_run(accumulate=2)).step(3)
     run.save(path := tmp_path / "run.nbkit")
@@ -125,6 +146,46 @@ def test_autosave_goes_on_and_notices_another_step(tmp_path):
     with pytest.raises(ValueError, match="accumulate was 1 and is now 2"):
         cell(accumulate=2)
     assert state_of(cell()) == state_of(first)
+
+
+def test_phases_that_are_lambdas_are_saved_and_told_apart(tmp_path):
+    phases = {
+        "d": lambda model, batch: steps.critic(model, batch),
+        "g": lambda model, batch: steps.generator(model, batch),
+    }
+    with steps.gan_run(training_step=phases, directory=tmp_path) as run:
+        run.step(2)
+    with pytest.raises(ValueError, match="another loss"):
+        steps.gan_run(
+            training_step=phases | {"g": lambda *a: 2 * steps.generator(*a)}, directory=tmp_path
+        )
+    assert steps.gan_run(training_step=phases, directory=tmp_path).steps_done == 2
+
+
+def test_a_script_refuses_two_functions_of_one_name(tmp_path):
+    def phase(function):
+        def step(model, batch):
+            return function(model, batch)
+
+        return step
+
+    run = steps.gan_run(training_step={"d": phase(steps.critic), "g": phase(steps.generator)})
+    with pytest.raises(ValueError, match="a name of its own"):
+        run.to_script(tmp_path / "again.py")
+
+
+def test_a_phase_that_turns_requires_grad_off_does_not_stop_the_other():
+    def generator(model, batch):
+        model.d.requires_grad_(False)
+        return torch_generator(model, batch)
+
+    ours, plain = (
+        torch_gan_run(training_step={"d": penalised_critic, "g": generator}),
+        torch_gan_run(),
+    )
+    for run in ours, plain:
+        run.step(3)
+    small.assert_same_weights(ours, plain)
 
 
 def test_a_live_run_does_not_follow_a_changed_closure():
@@ -298,6 +359,10 @@ def has_wrong_shapes(model, batch):
     return wrong.mean()
 
 
+def has_a_wrong_key(model, batch):
+    return model.d(batch["image"]).mean()
+
+
 def calls_backward(model, batch):
     (loss := model.d(batch[0]).mean()).backward()
     return loss
@@ -314,13 +379,14 @@ def calls_backward(model, batch):
         (lambda model, batch: None, "gave None. Return the loss", r"\(lambda"),
         (trains_the_other_group, "no gradient for the group 'g'", "return model.d"),
         (has_wrong_shapes, "multiplied", "wrong = "),
+        (has_a_wrong_key, r"shapes \(\(6, ., 8, .\),.*TypeError", "return model.d"),
         (calls_backward, "[Rr]eturn the loss", ".*loss"),
     ],
 )
 def test_a_mistake_gives_the_line_and_the_fix(make, function, message, line):
     first = steps.critic if make is steps.gan_run else penalised_critic
     with pytest.raises(
-        Exception, match=rf"(?s){message}.*\nIn {function.__name__}, line \d+: {line}"
+        ValueError, match=rf"(?s){message}.*\nIn {function.__name__}, line \d+: {line}"
     ):
         make(training_step={"d": first, "g": function})
 
@@ -334,6 +400,7 @@ def test_a_mistake_gives_the_line_and_the_fix(make, function, message, line):
         ({"training_step": {"d": lambda batch: 0}}, r"<lambda> takes \(batch\)"),
         ({"training_step": {"d": steps.critic}}, r"has the groups \['g', 'd'\]"),
         ({"training_step": steps.GAN().forward}, "so pass Module.forward"),
+        ({"training_step": lambda batch, model: 0}, "Swap its two arguments"),
         ({"accumulate": 0}, "accumulate"),
         ({"metrics": {"auc": "auc"}, "validation": steps.gan_data()}, "return the score beside"),
     ],
