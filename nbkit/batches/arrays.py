@@ -373,7 +373,8 @@ def _as_array(label: str, values: Any) -> np.ndarray:
         return values if isinstance(values, np.memmap) else np.asarray(values)
     except ValueError:
         raise ValueError(
-            f"{label} has samples of different shapes. For images of mixed sizes, use nk.Crops."
+            f"{label} has samples of different shapes. For images of mixed sizes, use nk.Crops. "
+            "Several arrays go in a tuple or a dict, and not in a list."
         ) from None
 
 

@@ -240,7 +240,7 @@ class Recipe:
             raise ValueError(
                 f"loss= compares model(x) with y, so it needs batches of (x, y) with one array as "
                 f"y, but these are {data.layout}. Pass training_step=, a function of "
-                "(model, batch)."
+                "(model, batch), or give the targets apart, as in nk.Arrays(x, y)."
             )
         is_torch = is_torch_module(model) or not getattr(model, "has_native_graph", True)
         data = data.stored_for(is_torch, has_loss)  # Its settings are now the run's own.

@@ -150,6 +150,34 @@ def test_the_ring_grows_for_a_longer_batch_and_accumulation_keeps_each_batchs_le
     assert run.history["loss"][0] == pytest.approx(expected, rel=1e-5)
 
 
+def test_padded_token_targets_are_classes_and_the_padding_counts_in_no_score():
+    def next_letters(samples):
+        ids = tokens(samples)
+        return pad_sequence(ids, True), pad_sequence([each % 3 for each in ids], True, -100)
+
+    class Tagger(Reader):
+        def forward(self, ids):
+            return self.table(ids).repeat(1, 1, 2).transpose(1, 2)
+
+    loader, model = D.DataLoader(Sentences(12), 5, collate_fn=next_letters), Tagger()
+    run = nk.Run(model, loader, nk.Adam(), loss=nn.CrossEntropyLoss(), validation=loader)
+    run.step()
+    ids = torch.cat(tokens(map(loader.dataset.__getitem__, range(12))))[None]
+    assert run.history["validation/accuracy"][0] == pytest.approx(
+        (model(ids).argmax(1) == ids % 3).double().mean().item()
+    )
+
+
+def test_held_out_images_of_many_sizes_are_scored_one_by_one():
+    images = [(torch.rand(1, side, 8), torch.rand(1, side, 8)) for side in (8, 9, 20)]
+    held_out = D.ConcatDataset([images])
+    held_out.lock, model = threading.Lock(), nn.Conv2d(1, 1, 1)
+    run = nk.Run(model, images[:1], nk.Adam(), batch_size=2, validation=D.DataLoader(held_out))
+    run.step()
+    errors = [((model(x) - y) ** 2).mean().item() for x, y in images]
+    assert run.history["validation/loss"][0] == pytest.approx(np.mean(errors), rel=1e-5)
+
+
 def mixup(samples):
     x, y = D.default_collate(samples)
     share, order = np.random.beta(1, 1) * random.uniform(0.9, 1), torch.randperm(len(x))
@@ -230,8 +258,8 @@ def sentences(collate):
         (D.DataLoader(NUMBERS, 2, sampler=D.WeightedRandomSampler([-1] * 10, 5)), "at least 0"),
         (Shifted(NUMBERS, 2), "an __iter__ of its own, in Shifted"),
         (sentences(list), r"list\(samples\)\[0\]\[0\] is a str"),
-        (sentences(D.default_convert), "is a str"),
         (sentences(sum), "The collate_fn sum raised TypeError for the samples"),
+        (sentences(tokens), "gives a list with an item for each sample"),
         (sentences(time_major), "need every batch padded to one shape"),
     ],
 )

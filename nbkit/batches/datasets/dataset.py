@@ -16,11 +16,20 @@ from nbkit.backend.cpu.threads import get_threads
 from nbkit.base import checks, code, random
 from nbkit.base.threads import cached_property
 from nbkit.batches.arrays import Arrays
-from nbkit.batches.batches import FIXED_SEED, Batches, ReadStats, are_equal
+from nbkit.batches.batches import FIXED_SEED, Batches, Examples, ReadStats, are_equal
 from nbkit.batches.datasets.contents import contents_of
 from nbkit.batches.datasets.data_loader import Loading
-from nbkit.batches.datasets.samples import channels_last, layout_of
-from nbkit.batches.layout import LARGEST_EXACT, BatchArrays, Field, Path, leaves, mapped, written
+from nbkit.batches.datasets.samples import channels_last, layout_of, with_token_targets
+from nbkit.batches.layout import (
+    LARGEST_EXACT,
+    BatchArrays,
+    BatchLayout,
+    Field,
+    Path,
+    leaves,
+    mapped,
+    written,
+)
 from nbkit.batches.preprocessing import DryRun, Preprocessing
 from nbkit.batches.rows import Rows
 from nbkit.batches.stage_timer import stage
@@ -110,6 +119,12 @@ class DatasetBatches(Rows):
         with suppress(RuntimeError):  # Another size shows which first axes are the samples'.
             more = [*self._surveyed, *self._surveyed[:1] * 2]
             by_size[len(more)] = leaves(self._collated(more, FIXED_SEED, 0))
+        if len({len(found) for found in by_size.values()}) > 1:
+            raise ValueError(
+                f"The collate_fn {code.name_of(self._loading.collate)} gives a list with an item "
+                "for each sample, but a batch must have the same arrays whatever its size. Stack, "
+                "pad or concatenate the items, and split them again in the training step."
+            )
         return batch, [
             path
             for path in self._given
@@ -122,10 +137,8 @@ class DatasetBatches(Rows):
             raise ValueError(f"{self._name}'s samples hold no array.")
         self._own_layout = replace(layout_of(batch, rowless), varies=bool(self._loading.collate))
         self._set_layout(layout := self._own_layout)
-        x, y = layout.fields[0], layout.fields[-1]
-        self.tensor_forms = x.form, y.form
         self.has_targets = layout.has_target and len(self._given) > 1
-        self._has_gaps = self.has_targets and y.form.dtype == "float32"
+        self._has_gaps = self.has_targets and layout.fields[-1].form.dtype == "float32"
         for field, shape in zip(layout.fields, self._given.values(), strict=False):
             if field.name != "y" and field.form.has_channels and looks_channels_first(field.shape):
                 checks.warn(
@@ -133,6 +146,10 @@ class DatasetBatches(Rows):
                     f"channels. If they come last, move them to the front: {field.name}.permute(2, "
                     "0, 1)."
                 )
+
+    def _set_layout(self, layout: BatchLayout) -> None:
+        super()._set_layout(layout)
+        self.tensor_forms = layout.fields[0].form, layout.fields[-1].form
 
     def stored_for(self, is_torch: bool, has_loss: bool) -> Self:
         twin, layout = super().stored_for(is_torch, has_loss), self._own_layout
@@ -142,6 +159,8 @@ class DatasetBatches(Rows):
             layout = layout.with_floats([0, -1])
         elif has_loss and layout.has_target:
             layout = layout.with_floats([-1])
+        if is_torch and self.has_targets:
+            layout = with_token_targets(layout)
         twin._set_layout(layout)
         if layout != self._own_layout:  # What does not fit is likely to show in a few samples.
             twin._stored(self._surveyed, FIXED_SEED, 0)
@@ -235,8 +254,8 @@ class DatasetBatches(Rows):
         shape = channels_last(values, field.form).shape if is_ranked else ()
         if shape != expected and not (self.layout.varies and is_ranked):
             raise ValueError(
-                f"The collate_fn gives {field.name} the shape {values.shape}, unlike that in the "
-                "first batch. Only the lengths of axes may change, and only for a PyTorch module: "
+                f"A batch of {self._name} gives {field.name} the shape {values.shape}, unlike the "
+                "first. Only the lengths of axes may change, and only for a PyTorch module: "
                 "nbkit's own models need every batch padded to one shape."
             )
         return np.array(channels_last(values, field.form), field.dtype, order="C")
@@ -251,6 +270,11 @@ class DatasetBatches(Rows):
         if self.layout.is_plain:
             return self.preprocessing.apply(arrays[0], arrays[1], FIXED_SEED, 0)
         return arrays
+
+    def preview_examples(self, count: int, side: int | None, multiple: int = 1) -> Examples:
+        """A `collate_fn` may not take more than a batch, as where each image has its own size."""
+        count = min(count, self.batch_size) if self._loading.collate else count
+        return super().preview_examples(count, side, multiple)
 
     def _indices(self, n: int, seed: int, rows: range) -> np.ndarray:
         start = self.stream_position(n) + rows.start
@@ -309,9 +333,9 @@ class DatasetBatches(Rows):
         return {name: value for name, value in given.items() if value}
 
     def _description(self) -> dict[str, Any]:
-        shapes = {"x_shape": self.x_shape, "y_shape": self.y_shape}
-        samples = {"means": self._means, "held": contents_of(self.dataset)}
         (shuffle, order, collate), layout = self._loading, self._own_layout
+        shapes = {"x_shape": layout.fields[0].shape, "y_shape": layout.fields[-1].shape}
+        samples = {"means": self._means, "held": contents_of(self.dataset)}
         unusual = {
             "fields": None if layout.is_plain else layout.listed(),
             "shuffle": None if shuffle else False,

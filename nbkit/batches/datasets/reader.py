@@ -235,7 +235,7 @@ def _only_indexes(dataset: Any) -> bool:
         return _only_indexes(dataset.dataset)
     if type(dataset) is data.ConcatDataset:
         return all(map(_only_indexes, dataset.datasets))
-    return type(dataset) in (data.TensorDataset, list)
+    return type(dataset) in (data.TensorDataset, list, torch.Tensor, np.ndarray)
 
 
 class DatasetReader:

@@ -81,5 +81,17 @@ def layout_of(batch: Any, rowless: Sequence[Path] = ()) -> BatchLayout:
     return BatchLayout.of(batch, is_pair, field)
 
 
+def with_token_targets(layout: BatchLayout) -> BatchLayout:
+    """Return a layout in which a y with an integer for each integer of x has no channels.
+
+    Such a y holds a class for each place in a sequence, and is not one vector.
+    """
+    x, *_, y = layout.fields
+    is_whole = "float32" not in (x.form.dtype, y.form.dtype)
+    if is_whole and len(y.shape) == 1 and y.form.has_channels and x.shape[:1] == y.shape:
+        y = y._replace(shape=(*y.shape, 1), form=y.form._replace(has_channels=False))
+    return replace(layout, fields=(*layout.fields[:-1], y))
+
+
 def channels_last(batch: np.ndarray, form: Form) -> np.ndarray:
     return np.moveaxis(batch, 1, -1) if form.has_channels else batch[..., None]

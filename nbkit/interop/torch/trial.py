@@ -41,7 +41,12 @@ def tried(
             with suppress(Exception):  # A step may have the size of its batches written into it.
                 return trial().of_step(loss, _first_batch(data, TRIAL_SAMPLES))
         return trial().of_step(loss, _first_batch(data, data.batch_size))
-    if not data.layout.is_plain or data.layout.varies:
+    if data.layout.varies:  # A collate_fn may take batches of only one size.
+        if data.batch_size > TRIAL_SAMPLES:
+            with suppress(Exception):
+                return trial().of_loss(_first_batch(data, TRIAL_SAMPLES))
+        return trial().of_loss(_first_batch(data, data.batch_size))
+    if not data.layout.is_plain:
         return trial().of_loss(_first_batch(data, TRIAL_SAMPLES))
     sides = data.preview_examples(TRIAL_SAMPLES, None)[:2]
     return trial().of_loss(
@@ -103,7 +108,9 @@ class _Trial:
                 if data.layout.is_plain:
                     x = self._runner.as_given(fields[0], self._runner.forms[0])
                     given = f"a batch of shape {tuple(x.shape)}"
-                raise ValueError(f"{self._model!r} cannot take {given}: {error}") from error
+                is_rounded = data.layout.is_plain and not data.tensor_forms and "Long" in str(error)
+                fix = ". To keep integers, pass them in a tuple: nk.Arrays((x,), y)." * is_rounded
+                raise ValueError(f"{self._model!r} cannot take {given}: {error}{fix}") from error
             found = self._prediction(output, y)
             with HeadFinder([prediction_of(output)]) as finder:
                 total, terms, weights = function(output, y)
