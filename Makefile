@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Other people's models get an environment of their own, as torchvision decides its PyTorch.
 LIBRARIES := $(VENV)/libraries
+WITH_TIMM := notebooks/17-fine-tuning-with-timm.ipynb
 # So do the CUDA extra's libraries, which take 3 GB.
 CUDA := $(VENV)/cuda
 # So do the lowest versions that pyproject.toml allows.
@@ -33,6 +34,7 @@ test-full: test test-oldest $(LIBRARIES)/.made $(CUDA)/.made
 	  || { apt-get update -qq && apt-get install -y -qq qemu-user g++-aarch64-linux-gnu clang; }
 	$(call IN_TWO,$(BIN)) --timeout=1800 --nbval-lax --nbval-current-env -m slow notebooks tests
 	$(LIBRARIES)/bin/pytest --timeout=900 tests/libraries
+	$(LIBRARIES)/bin/pytest --timeout=900 --nbval-lax --nbval-current-env -m slow $(WITH_TIMM)
 	$(CUDA)/bin/pytest --timeout=900 tests/cuda/libraries
 
 # nbkit is not installed there: it comes from this folder, with the kernels that `make test` built.
@@ -59,8 +61,9 @@ gpu:
 benchmarks: browser
 	$(BIN)/python -m benchmarks $(DATA)
 
-notebooks: $(VENV)/.test
-	$(BIN)/python -m scripts.run_notebooks
+notebooks: $(VENV)/.test $(LIBRARIES)/.made
+	$(BIN)/python -m scripts.run_notebooks $(filter-out $(WITH_TIMM),$(wildcard notebooks/*.ipynb))
+	$(LIBRARIES)/bin/python -m scripts.run_notebooks $(WITH_TIMM)
 
 screenshots: browser
 	$(BIN)/python -m scripts.screenshots

@@ -13,6 +13,8 @@ import nbkit.functional as F
 
 QUICK_NOTEBOOKS = "01-", "03-", "07-"
 """The others train for much longer."""
+collect_ignore = ["notebooks/17-fine-tuning-with-timm.ipynb"]
+"""`make test-full` names it, in the environment that has timm."""
 
 
 def pytest_itemcollected(item):

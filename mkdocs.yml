@@ -58,6 +58,7 @@ nav:
           - guides/self-denoise.md
           - guides/denoise.md
           - guides/segment.md
+          - guides/classify.md
           - guides/upscale.md
           - guides/pairs.md
           - guides/images.md

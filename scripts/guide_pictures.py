@@ -116,6 +116,7 @@ DRAWINGS = {
     "guides/denoise": denoise,
     "guides/self-denoise": self_denoise,
     "guides/segment": segment,
+    "guides/classify": panel("classify.png", 3),
     "guides/upscale": upscale,
     "guides/pairs": pairs,
     "guides/images": images,

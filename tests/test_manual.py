@@ -102,6 +102,13 @@ def test_segment(full):
     assert np.mean(names["labels"] == names["masks"][3][..., 0]) > (0.85 if full else 0.62)
 
 
+def test_classify(full):
+    names = guide("classify")
+    assert names["run"].classes == ["brick", "grass", "gravel"]
+    assert names["run"].best.metrics["auc"] > (0.95 if full else 0.7)
+    assert len(Path("results/predictions.csv").read_text().splitlines()) == 1 + 3 * 144
+
+
 def test_upscale(full):
     names = guide("upscale")
     assert names["large"].shape == (240, 240, 3)

@@ -87,7 +87,8 @@ class HeldOut:
     def _samples(self, data: Batches) -> Iterator[HeldOutBatch]:
         assert isinstance(data, Rows)
         for first in range(0, len(self._chosen), self._batch_size):
-            rows = self._chosen[first : first + self._batch_size]
+            if not len(rows := data._readable(self._chosen[first : first + self._batch_size])):
+                continue
             yield HeldOutBatch(data._rows(rows, FIXED_SEED, 0, first), rows)
 
     def _windows(self, crops: Crops) -> Iterator[HeldOutBatch]:

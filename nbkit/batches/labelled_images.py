@@ -17,6 +17,7 @@ from nbkit.base.arguments import Argument
 from nbkit.base.interrupts import uninterrupted
 from nbkit.batches.batches import FIXED_SEED, Batches, ReadStats
 from nbkit.batches.cutting.crop_setup import channels_of, with_one_depth
+from nbkit.batches.layout import BatchLayout, Field, Form
 from nbkit.batches.names import ImageNames
 from nbkit.batches.preprocessing import Preprocessing
 from nbkit.batches.rows import Rows
@@ -148,6 +149,10 @@ class LabelledImages(Rows):
         with ThreadPoolExecutor(self.workers, "nbkit-decoder") as pool:
             return list(pool.map(self._pixels, rows))
 
+    def _images_at(self, rows: list[int]) -> list[np.ndarray]:
+        found = zip(rows, self._read(rows), strict=True)
+        return [self._in_place_of(index) if pixels is None else pixels for index, pixels in found]
+
     def _in_place_of(self, index: int) -> np.ndarray:
         """Return the next image of a damaged one's class that can be read."""
         alike = np.flatnonzero(self.labels == self.labels[index])
@@ -163,9 +168,8 @@ class LabelledImages(Rows):
         x, y = out
         rows = self._shuffler.rows(seed, self.stream_position(n) + first, len(x)).tolist()
         draws = random.uniform(seed, random.Purpose.WINDOWS, n, 3 * (first + len(x)))
-        places = zip(rows, self._read(rows), draws.reshape(-1, 3)[first:], strict=True)
-        for row, (index, pixels, (down, across, flip)) in enumerate(places):
-            pixels = self._in_place_of(index) if pixels is None else pixels
+        places = zip(self._images_at(rows), draws.reshape(-1, 3)[first:], strict=True)
+        for row, (pixels, (down, across, flip)) in enumerate(places):
             if self.augment:
                 pixels = _moved(_moved(pixels, 0, down), 1, across)
             x[row] = to_float(pixels[:, ::-1] if self.flip and flip < 0.5 else pixels)
@@ -175,29 +179,34 @@ class LabelledImages(Rows):
     def _rows(
         self, rows: Any, seed: int = FIXED_SEED, position: int = 0, first: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        """A damaged image is black, and its target is NaN, which counts in no score."""
         rows = np.asarray(rows).tolist()
-        x, y = np.zeros((len(rows), *self.x_shape), "f"), self.labels[rows, None].astype("f")
-        for row, pixels in enumerate(self._read(rows)):
-            if pixels is None:
-                y[row] = np.nan
-            else:
-                x[row] = to_float(pixels)
-        return self.preprocessing.apply(x, y, seed, position, first)
+        x = np.stack(list(map(to_float, self._images_at(rows))))
+        return self.preprocessing.apply(
+            x, self.labels[rows, None].astype("f"), seed, position, first
+        )
+
+    def _readable(self, rows: np.ndarray) -> np.ndarray:
+        return rows[[pixels is not None for pixels in self._read(rows.tolist())]]
 
     def fixed_batch_of(self, index: int) -> Any:
         return None if self._pixels(index) is None else self._rows([index])
 
     def whole_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for first in range(0, self._length, self.batch_size):
-            rows = range(self._length)[first : first + self.batch_size]
-            yield from zip(*self._rows(rows), strict=True)
+        for index in range(self._length):
+            if (batch := self.fixed_batch_of(index)) is not None:
+                yield batch[0][0], batch[1][0]
 
     # Changed copies.
 
     def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:
         twin = super()._changed(settings, excluded, offset)
         twin._excluded = excluded
+        return twin
+
+    def stored_for(self, is_torch: bool, has_loss: bool) -> Self:
+        twin, form = super().stored_for(is_torch, has_loss), Form("int64", has_channels=False)
+        fields = Field("x", self.x_shape), Field("y", self.y_shape, Form() if has_loss else form)
+        twin._set_layout(BatchLayout(fields))  # A step function gets one integer for each image.
         return twin
 
     def in_units(self, inputs: Units, targets: Units) -> Self:

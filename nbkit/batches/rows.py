@@ -46,6 +46,10 @@ class Rows(Batches):
     ) -> BatchArrays:
         """Return some rows, with the random numbers of batch `position` from row `first` on."""
 
+    def _readable(self, rows: np.ndarray) -> np.ndarray:
+        """Return some rows without any that are damaged, and so cannot be scored."""
+        return rows
+
     def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:
         twin = super()._changed(settings, excluded, offset)
         twin._shuffler = self._shuffler.without(excluded)

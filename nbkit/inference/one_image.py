@@ -81,6 +81,11 @@ def _from_array(
             f"The model takes {channels} channels, but the image has the shape {image.shape}. "
             "Channels come last, unless you pass axes='CYX'."
         )
+    if encoding.targets.labels:
+        raise ValueError(
+            f"The model takes {channels} channels, but the image has the shape {image.shape}. For "
+            "a picture with transparency, give its file or a PIL image."
+        )
     one_by_one = (pixels.shape[2], channels) == (3, 1) and encoding.suits_each_colour
     return source, convert.for_model(encoding, None) if one_by_one else None
 

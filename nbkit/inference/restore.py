@@ -155,11 +155,18 @@ class _Job:
         if self._folder.is_done(target, provenance):
             self.report.skipped.append(target)
             return
-        rows, unread = list[table.Row](), len(self.report.failed)
+        rows, waiting, unread = list[table.Row](), list[table.Row](), len(self.report.failed)
         for name, entries in self._inputs.items():
             with self._working_on(name):
                 warn = functools.partial(self._warnings.setdefault, name)
-                rows += list(table.rows(self._predictor, self._read(name), entries, warn))
+                waiting += list(table.inputs(self._predictor, self._read(name), entries, warn))
+            if len(waiting) >= table.BATCH:
+                rows += table.classified(self._predictor, waiting)
+                waiting.clear()
+        rows += table.classified(self._predictor, waiting)
+        wrong = {name for name, shares in rows if not np.isfinite(shares).all()}
+        self.report.failed.update(dict.fromkeys(sorted(wrong), "the model's output is not finite"))
+        rows = [row for row in rows if row[0] not in wrong]
         if len(self.report.failed) > unread:
             provenance = provenance._replace(input=None)  # So that it is tried again.
         if rows:

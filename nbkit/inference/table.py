@@ -14,16 +14,17 @@ import numpy as np
 from nbkit.base.tables import as_text_cell
 from nbkit.images import digests, nodata
 from nbkit.images.formats.series import Decoding
+from nbkit.images.pixels import resized
 from nbkit.images.sets.image_set import Entry, ImageSet
 from nbkit.images.sets.names import split_page
 from nbkit.images.sets.result_records import Provenance
-from nbkit.inference import convert, predict, read
+from nbkit.inference import convert, read
 from nbkit.inference.predictor import Predictor
 from nbkit.inference.write import ResultFolder
 
-NAME = "predictions.csv"
+NAME, BATCH = "predictions.csv", 16
 Row = tuple[str, np.ndarray]
-"""An image's name, and the probability of each class."""
+"""An image's name, and its pixels or the probability of each class."""
 
 
 def place(out: Path) -> tuple[Path, str]:
@@ -46,15 +47,15 @@ def provenance(
     return Provenance(*identity, digest, path, None, images.axes, images.mode == "labels")
 
 
-def rows(
+def inputs(
     predictor: Predictor,
     file: read.InputFile,
     entries: list[Entry],
     warn: Callable[[str], object],
 ) -> Iterator[Row]:
-    """Yield a row for each image of one file."""
+    """Yield the name of each image of one file, and its stored pixels at the model's size."""
     conversions = convert.FileConversions(predictor.model.image_encoding, file, predictor.channels)
-    forward = predict.forward_of(predictor)
+    size = predictor.model.built_input_shape()[:-1]
     pages = [page for stack in file.stacks for page in stack]
     names = [entry.name for entry in entries]
     if len(names) != len(pages):  # The model reads the file's axes in its own way.
@@ -64,11 +65,20 @@ def rows(
         conversion, doubt = conversions.of(page)
         pixels = file.origin.pixels(page, Decoding.ON_WHITE)
         pixels = conversion.apply(pixels, nodata.find(pixels, page.stack.series.nodata))
-        if not np.isfinite(output := forward(pixels)).all():
-            raise ValueError("the model's output is not finite")
         if warning := file.warning or doubt:
             warn(warning)
-        yield name, np.array([1 - output[0], output[0]]) if len(output) == 1 else output
+        yield name, resized(pixels, size)
+
+
+def classified(predictor: Predictor, images: Sequence[Row]) -> Iterator[Row]:
+    """Yield the row for each of the `inputs`."""
+    encoding = predictor.model.image_encoding
+    for first in range(0, len(images), BATCH):
+        names, pixels = zip(*images[first : first + BATCH], strict=True)
+        batch = np.stack([encoding.inputs.range.normalised(each) for each in pixels])
+        shares = encoding.decode(predictor.forward(batch))
+        shares = np.hstack([1 - shares, shares]) if shares.shape[1] == 1 else shares
+        yield from zip(names, shares, strict=True)
 
 
 def write(file: IO[bytes], classes: Sequence[str], table: Sequence[Row]) -> None:

@@ -194,6 +194,8 @@ def model_and_optimizer(
         )
     if head is None:
         return model, optimizer
+    if any(name.endswith(f".{head}") for name, _ in model.named_modules()):
+        head += ".*"  # The name alone would also stand for that inner layer.
     return model, {"default": Adam(rate / 10, schedule=schedule), head: optimizer}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -136,9 +137,9 @@ def preset(
         steps = sizes.steps_to_classify(defaults, len(train)) if steps is None else steps
         rate = defaults.learning_rate if learning_rate is None else learning_rate
         model, optimizer = classify.model_and_optimizer(
-            model, labels, model_size == sizes.LARGE, rate, _schedule(steps, labels)
+            model, labels, model_size == sizes.LARGE, rate, _schedule(steps, labels, options)
         )
-        return _ready(model, labels, optimizer, steps, {"loss": "cross_entropy"} | options)
+        return _ready(model, labels, optimizer, "cross_entropy", steps, options)
     blanks_are_open = blank == "auto"
     if earlier and blanks_are_open:  # Keep all of them for now, as the run tells which it used.
         blank = "background"
@@ -185,24 +186,29 @@ def preset(
     )
 
     steps = sizes.default_steps(task, model_size, train) if steps is None else steps
-    schedule = _schedule(steps, data)
+    schedule = _schedule(steps, data, options)
     learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
     # With Adam's usual 0.999, one large gradient throws these networks back by several decibels.
     # The gradients deep inside a large one are as small as Adam's usual eps, which would damp them.
     eps = 1e-12 if model_size == sizes.LARGE else 1e-8
     optimizer = Adam(learning_rate, beta2=0.95, eps=eps, schedule=schedule)
-    options.setdefault("loss", _loss(task, data))
     model = models.for_task(task, data, model_size == sizes.LARGE)
-    return _ready(model, data, optimizer, steps, options)
+    return _ready(model, data, optimizer, _loss(task, data), steps, options)
 
 
-def _schedule(steps: int, data: Batches) -> Schedule:
-    epochs = checks.integer("preset: steps", steps, at_least=1) / data.steps_per_epoch
+def _schedule(steps: int, data: Batches, options: dict[str, Any]) -> Schedule:
+    batches = checks.integer("accumulate", options.get("accumulate", 1), at_least=1)
+    steps = checks.integer("preset: steps", steps, at_least=1)
+    epochs = steps / math.ceil(data.steps_per_epoch / batches)
     return WarmupSchedule(epochs / 20, then=PolySchedule(epochs, 1))
 
 
-def _ready(model: Any, data: Batches, optimizer: Any, steps: int, options: dict[str, Any]) -> Run:
+def _ready(
+    model: Any, data: Batches, optimizer: Any, loss: Any, steps: int, options: dict[str, Any]
+) -> Run:
     """Return the run, with `steps` as its target."""
+    if options.get("training_step") is None:
+        options.setdefault("loss", loss)
     if "validate_every" not in options:
         options["validate_every"] = max(steps // 40, 25, _least_interval(data, options))
     run = Run(model, data, optimizer, **options)

@@ -57,12 +57,15 @@ def test_of_many_classes_the_most_confused_are_shown_and_every_sample_counts(ope
 def test_it_follows_a_run_by_itself_and_shows_names_as_text(tmp_path, opened):
     names = ["$a_{", "<b>", "a very long name of a class that goes on"]
     folder = classes.write(tmp_path, dict.fromkeys(names, 5))
-    run = nk.preset("classify", folder, size=8, batch_size=4, validation=None, steps=5)
+    run = nk.preset("classify", folder, size=8, batch_size=4, validation=None, steps=10**6)
     panel = opened(nk.ConfusionPanel(run))
     viewer.watch(panel)
-    for move, step in (run.fit, 5), (lambda: run.rewind(2), 2):
+    for move, step in (lambda: run.step(5), 5), (lambda: run.rewind(2), 2):
         move()
         small.eventually(lambda step=step: getattr(panel.shown.confusion, "step", None) == step)
+    run.resume()
+    small.eventually(lambda: panel.shown.confusion.step > 5)
+    run.stop()
     texts = viewer.texts(panel.figure())
     assert {"$a_{", "<b>"} < {*texts}
     assert any("of 15 right, trained on" in text for text in texts)

@@ -18,6 +18,7 @@ from torch import nn
 import nbkit as nk
 from nbkit import cli
 from nbkit.run import view_of
+from nbkit.run.reporting.figures import display_of
 from tests.support import classes, small
 from tests.support.torch_modules import seeded
 
@@ -258,6 +259,48 @@ def test_dim_grey_images_of_16_bits_fill_the_range_of_any_model(channels):
         np.testing.assert_allclose(np.float32(found), torch.tensor(logits).softmax(0), atol=1e-5)
 
 
+def test_an_image_whose_output_is_not_finite_gets_no_row():
+    model = nk.preset("classify", classes.write("set"), **QUICK).model
+    model.load_state_dict(
+        {k: v * np.nan if "weight" in k else v for k, v in model.state_dict().items()}
+    )
+    with pytest.warns(UserWarning, match="output is not finite"):
+        report = model.restore("set", "out")
+    assert (report.written, len(report.failed)) == ([], 30)
+
+
+def test_the_heads_group_has_no_inner_layer_of_the_same_name():
+    module = nn.Sequential(backbone(4), nn.Linear(4, 9))
+    run = nk.preset("classify", classes.write("set"), model=module, **QUICK)
+    run.freeze("default")
+    run.fit()
+    assert list(run.optimizers) == ["default", "1.*"]
+    assert torch.equal(run.model[0][1].weight, module[0][1].weight)
+
+
+def test_the_schedule_ends_with_the_run_also_with_accumulate_and_a_training_step():
+    def step(model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1], label_smoothing=0.1)
+
+    options = {"model": backbone(), **QUICK}
+    plain = nk.preset("classify", classes.write("set"), **options)
+    own = nk.preset("classify", "set", accumulate=2, training_step=step, **options)
+    for run in plain, own:
+        run.fit()
+    np.testing.assert_allclose(*(run.history["learning_rate/5"] for run in (plain, own)), 1e-6)
+    assert own.restore("set", "out").written
+
+
+def test_panels_draw_a_photo_in_its_own_colours():
+    run = nk.preset("classify", classes.write("set"), model=backbone(), **QUICK)
+    display, held_out = display_of(view_of(run).recipe), sides(run)[1]
+    x, _ = next(held_out.whole_pairs())
+    photo = Image.open(f"set/{held_out.images.names[0]}").resize((12, 12), Image.BILINEAR)
+    np.testing.assert_array_equal(display.fitted(display.inputs, x).rgb(x), photo)
+    with pytest.raises(ValueError, match="takes 3 channels"):
+        run.predict(np.zeros((9, 9, 4), np.uint8))
+
+
 def test_a_mean_and_a_deviation_can_be_given():
     moments = {"mean": 0.5, "std": [0.5, 0.25, 0.5]}
     runs = [
@@ -303,3 +346,15 @@ def test_the_command_line_trains_and_writes_the_table(capsys):
     assert "The model is better than guessing." in said
     assert cli.main(["restore", "run", "set/1", "out"]) == 0
     assert {row[1] for row in table()[1:]} == {"1"}
+
+
+def test_a_stored_run_will_get_the_batches_that_it_had():
+    """What is drawn may change only with the sampler's version."""
+    for number in range(6):
+        Path(f"set/{number % 2}").mkdir(parents=True, exist_ok=True)
+        np.save(f"set/{number % 2}/{number}.npy", np.arange(64, dtype="u1").reshape(8, 8) + number)
+    x, y = nk.LabelledImages("set", 8, 6, flip=True).batch(5, seed=1)
+    assert (y[:, 0].tolist(), (255 * x[:, 3, 2, 0]).round().tolist()) == (
+        [0, 0, 1, 0, 1, 0],
+        [19, 28, 39, 35, 22, 22],
+    )

@@ -71,8 +71,9 @@ class ConfusionPanel(Panel):
             run, began = view_of(self._live), time.monotonic()
             self._measured = _, step = self._position()
             found = confusion.measure(run.recipe, run.model(), run.device, step, progress)
+            seconds = time.monotonic() - began if self._count else 0  # The first reads the files.
             self._confusion, self._first, self._count = found, 0, self._count + 1
-            self._next_at = time.monotonic() + max(REST * (time.monotonic() - began), 1)
+            self._next_at = time.monotonic() + max(REST * seconds, 1)
             self._request_redraw()
 
     def _is_stale(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import colorsys
 import functools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from matplotlib import colormaps
 
 from nbkit.batches import Batches
 from nbkit.images.units.statistics import ValueSample
-from nbkit.images.units.units import Units
+from nbkit.images.units.units import UNIT, Range, Units
 
 CONTRASTS = "auto", "stretch", "min to max", "0 to 1"
 NO_VALUE = 96, 96, 128
@@ -68,6 +69,8 @@ class Scale(NamedTuple):
     masks: bool = False
     """Whether each channel is the probability of a mask, which is drawn in its own colour."""
     units: Units = Units()
+    undone: Range = UNIT
+    """A normalisation that is undone first, as it would spoil a photo's colours."""
 
     @classmethod
     def of_classes(cls, values: tuple[int, ...]) -> Scale:
@@ -77,9 +80,12 @@ class Scale(NamedTuple):
     def has_range(self) -> bool:
         return not (self.classes or self.masks)
 
+    def _as_read(self, values: np.ndarray) -> np.ndarray:
+        return values if self.undone == UNIT else self.undone.undo(np.array(values, np.float32))
+
     def drawn(self, values: np.ndarray) -> np.ndarray:
         """Return the channels of a sample that are drawn, as an image."""
-        image = as_image(values)
+        image = as_image(self._as_read(values))
         return image[..., :3] if self.channel is None else image[..., self.channel, None]
 
     def rgb(self, values: np.ndarray) -> np.ndarray:
@@ -170,7 +176,7 @@ class Scale(NamedTuple):
                 return "no class"
             name = (self.units.class_names or range(self.classes))[label]
             return f"class {name}" + (f" ({pixel[label]:.0%})" if len(pixel) > 1 else "")
-        values = pixel if self.masks else self.in_file(pixel)
+        values = pixel if self.masks else self.in_file(self._as_read(pixel))
         values = values if self.channel is None else values[self.channel, None]
         texts = [f"{v:.2g}" if self.masks else self._number(v) for v in values[:6].tolist()]
         return " ".join(texts) + " …" * (len(values) > 6)
@@ -233,6 +239,8 @@ class Display(NamedTuple):
             side = Scale(units=targets if data.dry_run.keeps_units else Units())
         has_counts = data.dry_run.keeps_units and inputs.exposure is None
         first = Scale(units=inputs if has_counts else Units())
+        if targets.labels and inputs.dtype == "uint8":
+            first = Scale(units=replace(inputs, range=UNIT), undone=inputs.range)
         return cls(first, side, shows_removed=data.self_supervised)
 
     def scales(

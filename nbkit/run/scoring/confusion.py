@@ -13,7 +13,7 @@ from nbkit.batches.held_out import HeldOut
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn import Layer
 from nbkit.plots.confusion import Confusion, Mistake
-from nbkit.plots.rendering.pictures import Display, Scale
+from nbkit.plots.rendering.pictures import Display
 from nbkit.run.recipe import Recipe
 
 TRAINING_SAMPLES = 500
@@ -53,19 +53,18 @@ def measure(
                 x = None if drawn is None else batch.arrays[drawn][row].copy()
                 worst.append((own, int(batch.sources[row]), true[row], found[row], taken, x))
             worst = heapq.nsmallest(MOST_MISTAKES, worst, key=lambda each: each[:2])
+    display = Display.of(recipe.data) if recipe.predicts else Display()
     mistakes = tuple(
-        Mistake(names[index], int(true), int(found), taken, x if x is None else _picture(recipe, x))
+        Mistake(
+            names[index],
+            int(true),
+            int(found),
+            taken,
+            x if x is None else display.fitted(display.inputs, x).rgb(x),
+        )
         for _, index, true, found, taken, x in worst
     )
     classes = task.class_names or tuple(map(str, range(max(task.channels, 2))))
     what = "held out" if recipe.is_held_out else "trained on"
     what += ", a subset" * (held_out.share < 1)
     return Confusion(step, what, classes, np.concatenate(pairs), mistakes)
-
-
-def _picture(recipe: Recipe, x: np.ndarray) -> np.ndarray:
-    """Return an input as 8-bit RGB. An 8-bit photo gets its own colours back."""
-    units = recipe.data.preprocessing.inputs
-    if units.dtype == "uint8" and recipe.data.dry_run.keeps_units:
-        return Display().fitted(Scale(), values := units.range.undo(x)).rgb(values)
-    return Display().fitted(Scale(), x).rgb(x)

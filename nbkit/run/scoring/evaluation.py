@@ -44,6 +44,11 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
         predictor, task = new_predictor(model, device), recipe.task
         least = model.image_encoding.least_noise
         triples = ((x, damped(x, predictor.image(x), least), y) for x, y in source.whole_pairs())
+        if task.is_classifier:  # Its samples have one size, and batches are far quicker.
+            batches = HeldOut(source, recipe.data.batch_size)
+            triples = (
+                row for b in batches for row in zip(b.x, predictor.forward(b.x), b.y, strict=True)
+            )
         scores = metrics.score(triples, task, recipe.metric_totals())
         if not task.has_truth:
             every = np.s_[:: self_supervision.STRIDE, :: self_supervision.STRIDE]
