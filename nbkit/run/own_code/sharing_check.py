@@ -69,7 +69,7 @@ class _Copy:
                 results["the loss" + f" of {group!r}" * (group is not None)] = total
             else:
                 results = self._of_output(self._step.output(fields))
-                total = sum(results.values())
+                total = sum(results.values(), torch.zeros(()))
             self._module.zero_grad()
             if total.requires_grad:
                 total.backward()
