@@ -22,8 +22,6 @@ from nbkit.nn.layer_base import BYTES, VALUES
 VERSION = 1
 STORED = VALUES, BYTES
 """The keys of the arrays that hold the state."""
-_WATCHED_STEPS = 3
-"""For so many steps, an instance looks whether its optimizer takes random numbers."""
 
 
 class _Described(Protocol):
@@ -48,7 +46,6 @@ class TorchInstance:
         self._parameters = [torch.nn.Parameter(view) for view in weights]
         self._given = {"lr": described.learning_rate, **described.arguments}
         """The arguments as last given. The optimizer may have adapted its own since."""
-        self._seen = {"steps": 0, "draws": False}
         with Seeded(0):
             self._optimizer = self.cls(list(self._parameters), **self._given)
         if self._has_modes:
@@ -78,7 +75,7 @@ class TorchInstance:
             if gradient is not None:  # It gets a copy, as some optimizers work in the gradient.
                 gradient = scale * (gradient.clamp(-limit, limit) if limit < math.inf else gradient)
             parameter.grad = gradient
-        with self._random_numbers(seed):
+        with Seeded(seed):
             self._optimizer.step()
         self._attach()
         for parameter, view in zip(self._parameters, self._weights, strict=True):
@@ -93,21 +90,10 @@ class TorchInstance:
             group[name] = value
         self._given[name] = value
 
-    @contextmanager
-    def _random_numbers(self, seed: int) -> Iterator[None]:
-        """Seed the step. That takes time, so it is left out if the first steps drew nothing."""
-        seen = self._seen
-        if seen["steps"] >= _WATCHED_STEPS and not seen["draws"]:
-            yield
-            return
-        with Seeded(seed) as seeded:
-            yield
-        seen.update(steps=seen["steps"] + 1, draws=seen["draws"] or seeded.draws > 0)
-
     def undo(self) -> Undo:
         """Return what brings the weights and the state back to what they are now."""
         inner = (v for v in vars(self._optimizer).values() if isinstance(v, torch.optim.Optimizer))
-        kept: list[Any] = [self._given, self._seen]
+        kept: list[Any] = [self._given]
         for optimizer in self._optimizer, *inner:
             kept += vars(optimizer), *optimizer.state.values()
         return Undo((), self._parameters, kept)
@@ -123,7 +109,7 @@ class TorchInstance:
             yield
 
     def _state(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer, "given": self._given, "seen": self._seen}
+        return {"optimizer": self._optimizer, "given": self._given}
 
     def arrays(self) -> dict[str, np.ndarray]:
         places = {id(parameter): index for index, parameter in enumerate(self._parameters)}

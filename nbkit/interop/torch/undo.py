@@ -94,8 +94,12 @@ class Undo:
             self._saved[id(attributes)] = attributes, attributes.copy()
             self._save(buffers_of(module))
             for name in attributes.keys() - BOOKKEEPING:
-                if type(attributes[name]) not in _IMMUTABLE:
-                    self._save(attributes[name])
+                # Every step comes here, and most attributes are numbers or tuples of them.
+                kind = type(value := attributes[name])
+                if kind not in _IMMUTABLE and not (
+                    kind is tuple and _IMMUTABLE.issuperset(map(type, value))
+                ):
+                    self._save(value)
 
     def _save(self, value: Any) -> None:
         if type(value) in _IMMUTABLE or id(value) in self._saved:

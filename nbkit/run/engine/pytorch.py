@@ -7,6 +7,8 @@ group with a `TorchOptimizer` is updated by an instance of its class, in those s
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +28,7 @@ from nbkit.interop.torch.copying import bypass_compiler
 from nbkit.interop.torch.losses import LossValue
 from nbkit.interop.torch.model import TorchModel
 from nbkit.interop.torch.predictor import TorchPredictor
-from nbkit.interop.torch.randomness import Seeded, default_generator
+from nbkit.interop.torch.randomness import Seeded
 from nbkit.interop.torch.runner import Runner, has_statistics
 from nbkit.interop.torch.state import ModuleState
 from nbkit.interop.torch.step import Fields, TorchStep
@@ -43,8 +45,10 @@ from nbkit.run.engine.state import State
 from nbkit.run.recipe import Recipe
 
 _PASSES, _FINISH = "Passes", "Finish"
-_WATCHED_STEPS = 50
-"""For how long random numbers stay seeded, which takes time, in a module that seldom draws any."""
+
+
+class _DrewInBackwardError(Exception):
+    """The module has begun to draw numbers again in its backward pass, and got other ones."""
 
 
 class TorchEngine(Engine):
@@ -64,7 +68,7 @@ class TorchEngine(Engine):
         )
         for loss in runner.losses.values():
             loss.requires_grad_(False)
-        self._step = self._seeded_for = 0
+        self._step = 0
         self._held: list[torch.nn.Module] = []
         """The submodules of frozen groups that have running statistics."""
         self._threads = chosen_threads() or torch.get_num_threads()
@@ -77,6 +81,7 @@ class TorchEngine(Engine):
         with runner.active():
             self._values = {p: torch.from_dlpack(p.value).permute(p.axes) for p in self._keys}
             self._grads = {p: torch.from_dlpack(p.grad).permute(p.axes) for p in self._keys}
+            self._addresses = [self._values[parameter].data_ptr() for parameter in self._tensors]
             self._attach()
             self._state = ModuleState(runner.module, runner.losses)
             self._start = self._before = runner.undo(with_parameters=False)
@@ -143,9 +148,15 @@ class TorchEngine(Engine):
 
     def _attach(self) -> None:
         """Make each parameter a view of the weights, also if a `forward` has assigned its data."""
-        for parameter, tensor in self._tensors.items():
-            if tensor.data_ptr() != (view := self._values[parameter]).data_ptr():
-                tensor.data = view
+        for parameter in self._detached():
+            self._tensors[parameter].data = self._values[parameter]
+
+    def _detached(self) -> list[Parameter]:
+        """Return the parameters whose tensors are no longer views of the weights."""
+        addresses = list(map(torch.Tensor.data_ptr, self._tensors.values()))
+        if addresses == self._addresses:
+            return []
+        return list(itertools.compress(self._tensors, map(operator.ne, addresses, self._addresses)))
 
     def _ask_for_gradients(self) -> None:
         """With several phases, one may differentiate through what a frozen group computes."""
@@ -176,7 +187,11 @@ class TorchEngine(Engine):
         with self._runner.active():
             self._before = self._runner.undo(self._runner.habits.changes_parameters)
             try:
-                super().step(step, windows)
+                try:
+                    super().step(step, windows)
+                except _DrewInBackwardError:
+                    self._take_step_back()
+                    super().step(step, windows)
             except BaseException:
                 self._take_step_back()
                 raise
@@ -220,35 +235,21 @@ class TorchEngine(Engine):
                 value.total.backward(inputs=own)
         if seeded and seeded.draws != drawn:
             self._runner.habits.draws = "backward"
+            raise _DrewInBackwardError
         return value
 
     def _pass_number(self, group: str | None, index: int) -> int:
         return list(self._recipe.task.phases).index(group) * self._recipe.accumulate + index
 
     def _with_seeded_numbers(self, group: str | None, index: int) -> LossValue:
-        """Compute one batch's gradients, and again if that has drawn unseeded numbers."""
-        runner, habits, number = self._runner, self._runner.habits, self._pass_number(group, index)
-        seed = self._seed(random.Purpose.MODEL, number)
-        before = runner.undo(habits.changes_parameters) if number else self._before
-        if habits.draws == "nowhere" and not self._seeded_for:
-            generator = default_generator(runner.device)
-            state = generator.get_state()
-            with runner.python_numbers(seed):
-                value = self._forward_and_backward(group, index)
-            if torch.equal(state, generator.get_state()):
-                return value
-            before.restore()
-            self._seeded_for = _WATCHED_STEPS
-        if habits.draws != "backward":
-            with runner.python_numbers(seed), Seeded(seed) as seeded:
-                value = self._forward_and_backward(group, index, seeded)
-            self._seeded_for = _WATCHED_STEPS if seeded.draws else max(self._seeded_for - 1, 0)
-            if habits.draws != "backward":
-                return value
-            before.restore()
-        # Activation checkpointing draws again, from a saved state of the default generator.
-        with runner.python_numbers(seed), Seeded(seed).as_default(runner.device):
-            return self._forward_and_backward(group, index)
+        runner = self._runner
+        seed = self._seed(random.Purpose.MODEL, self._pass_number(group, index))
+        if runner.habits.draws == "backward":
+            # Activation checkpointing draws again, from a saved state of the default generator.
+            with runner.python_numbers(seed), Seeded(seed).as_default(runner.device):
+                return self._forward_and_backward(group, index)
+        with runner.python_numbers(seed), Seeded(seed) as seeded:
+            return self._forward_and_backward(group, index, seeded)
 
     def _differentiate(
         self, group: str | None, trained: list[Parameter], reported: list[torch.Tensor]
@@ -264,12 +265,14 @@ class TorchEngine(Engine):
             with torch.no_grad():
                 for place, value in zip(reported, [total, *(terms[n] for n in names)], strict=True):
                     place.copy_(value) if count == 1 else place.add_(value, alpha=1 / count)
-                for parameter, tensor in self._tensors.items():
-                    if tensor.data_ptr() != (view := self._values[parameter]).data_ptr():
-                        view.copy_(tensor)
-                reached.update(found := [p for p in trained if self._tensors[p].grad is not None])
+                for parameter in self._detached():
+                    self._values[parameter].copy_(self._tensors[parameter])
+                found = {p: grad for p in trained if (grad := self._tensors[p].grad) is not None}
+                reached.update(found)
                 places = [self._grads[parameter] for parameter in found]
-                gradients = [self._tensors[parameter].grad.to_dense() for parameter in found]
+                gradients = [
+                    g if g.layout is torch.strided else g.to_dense() for g in found.values()
+                ]
                 if found and count == 1:
                     torch._foreach_copy_(places, gradients)
                 elif found:

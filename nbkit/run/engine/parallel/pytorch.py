@@ -17,10 +17,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from nbkit.backend import Device
-from nbkit.base.random import Purpose
 from nbkit.interop.torch.copying import bypass_compiler
 from nbkit.interop.torch.losses import LossValue
-from nbkit.interop.torch.randomness import Seeded
 from nbkit.interop.torch.runner import Habits
 from nbkit.nn import Parameter
 from nbkit.run.engine.parallel import batch_norm
@@ -63,17 +61,14 @@ class TorchRank(Rank, TorchEngine):
         shares = {name: self._share * term for name, term in terms.items()}
         return LossValue(self._share * total, shares, weights)
 
+    def _pass_number(self, group: str | None, index: int) -> int:
+        """Give each rank random numbers of its own."""
+        return super()._pass_number(group, index) * self._ranks.size + self._ranks.rank
+
     def _with_seeded_numbers(self, group: str | None, index: int) -> LossValue:
-        """Each rank has its own numbers. It never computes a batch twice, as it could not alone."""
-        number = self._pass_number(group, index) * self._ranks.size + self._ranks.rank
-        with (
-            Seeded(self._seed(Purpose.MODEL, number)) as seeded,
-            batch_norm.normalizing_by(self._statistics, self._norms),
-            torch.autograd.set_multithreading_enabled(False),  # The sums need this thread.
-        ):
-            value = self._forward_and_backward(group, index, seeded)
         check_random_numbers(self._runner.habits)
-        return value
+        with batch_norm.normalizing_by(self._statistics, self._norms):
+            return super()._with_seeded_numbers(group, index)
 
     def _differentiate(
         self, group: str | None, trained: list[Parameter], reported: list[torch.Tensor]
