@@ -18,6 +18,7 @@ ANYWHERE = [
     "sweep",
     "prediction",
     "pytorch_models",
+    "pytorch_steps",
     "sharing",
     "loading",
     "long_run",

@@ -13,9 +13,9 @@ import torch
 from nbkit.backend import Shape
 from nbkit.backend.ops import Settings
 from nbkit.backend.reference.rules import norm_scale
-from nbkit.base import checks
+from nbkit.base import openmp
 from nbkit.interop.torch import values
-from nbkit.interop.torch.randomness import Seeded, python_states, seeded_python
+from nbkit.interop.torch.randomness import Seeded
 from nbkit.interop.torch.undo import Undo
 from nbkit.nn.layer_base import BYTES, VALUES
 
@@ -162,14 +162,15 @@ def check_steps(optimizers: Sequence[_Described], shapes: Mapping[str, Shape]) -
     smallest = {len(each): each for each in sorted(shapes.values(), key=math.prod, reverse=True)}
     for rank, shape in smallest.items():
         weights, gradient = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+        steps, results = [optimizers[0], optimizers[-1]], [weights.clone(), weights.clone()]
         try:
-            with checks.collected_warnings(), seeded_python(0):
-                before, steps = python_states(), [optimizers[0], optimizers[-1]]
-                _after_steps(steps, weights, [gradient] * 2, steps[0].learning_rate).check_state()
-                if python_states() != before:
-                    raise TypeError("it draws from NumPy or random, and only PyTorch is seeded")
+            for result in results:
+                _after_steps(steps, result, [gradient] * 2, steps[0].learning_rate).check_state()
+            if not torch.equal(*(result.nan_to_num() for result in results)):
+                raise TypeError("its steps do not repeat. Draw any random numbers with PyTorch")
         except Exception as error:
             faults[rank] = error
+    openmp.release_threads()
     if not faults:
         return
     cause = next(iter(faults.values()))

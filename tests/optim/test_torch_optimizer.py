@@ -2,6 +2,7 @@
 
 import copy
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -278,6 +279,18 @@ def test_a_checkpoint_names_a_class_and_never_imports_it(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_script_repeats_the_optimizers_and_their_edits(tmp_path):
+    groups = {"0": schedule_free(), "default": nk.TorchOptimizer(torch.optim.Adam, 0.01)}
+    run = new_run(groups, gradient_clip_norm=0.5)
+    run.fit(3)
+    run.set("default", betas=(0.5, 0.9))
+    run.fit(3)
+    text = run.to_script(tmp_path / "script.py")
+    assert "class AdamWScheduleFree" not in text
+    small.assert_same_run(runpy.run_path(str(tmp_path / "script.py"))["run"], run)
+
+
 class Gain(nn.Linear):
     def __init__(self):
         super().__init__(6, 6)
@@ -330,7 +343,8 @@ class Tempered(torch.optim.SGD):
         self.heat = heat
 
     def step(self):
-        self.heat *= np.random.rand() if self.heat > 10 else 1
+        for p in self.param_groups[0]["params"]:
+            p.data += np.random.rand() * (self.heat > 10)
 
 
 def wrapped(cls, **arguments):
@@ -357,7 +371,7 @@ def wrapped(cls, **arguments):
         (lambda: new_run(wrapped(torch.optim.Muon)), "Muon cannot train 0.bias, 1.weight, 1.bias"),
         (lambda: new_run(wrapped(torch.optim.SparseAdam)), "does not support dense"),
         (lambda: new_run(wrapped(Projecting)), "its state holds more than tensors"),
-        (lambda: new_run(wrapped(Tempered, heat=20)), "draws from NumPy"),
+        (lambda: new_run(wrapped(Tempered, heat=20)), "its steps do not repeat"),
         (lambda: new_run(wrapped(Tempered)).set(heat=2), "not keep heat in its param_groups.*swap"),
         (lambda: new_run(wrapped(torch.optim.RMSprop)).set(momentum=0.9), "run.swap"),
         (lambda: new_run(schedule_free(), ema=0.9), "cannot also have ema="),

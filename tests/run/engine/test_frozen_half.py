@@ -1,5 +1,7 @@
 """A PyTorch module with a frozen part in bfloat16 or float16."""
 
+import runpy
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -63,6 +65,14 @@ def test_it_rewinds_saves_and_resumes(dtype, tmp_path):
     name = str(dtype).removeprefix("torch.")
     with pytest.raises(ValueError, match=f"backbone.0.weight was {name}, but is float32"):
         nk.load_model(tmp_path, model=Tuned(torch.float32))
+
+
+@pytest.mark.slow
+def test_a_script_repeats_it(tmp_path):
+    (run := new_run(torch.bfloat16)).fit(3)
+    run.to_script(tmp_path / "script.py")
+    repeated = runpy.run_path(str(tmp_path / "script.py"))["run"]
+    assert_identical(repeated.model.state_dict(), run.model.state_dict())
 
 
 @each_type
