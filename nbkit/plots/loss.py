@@ -55,7 +55,7 @@ def _limits(data: LossData) -> tuple[float, float]:
 class LossDrawing(Drawing[LossData]):
     @staticmethod
     def layout(data: LossData) -> Hashable:
-        names = tuple(name for name, *_ in (*data.phases, *data.terms))
+        names = *(phase.group for phase in data.phases), *(name for name, _ in data.terms)
         label = data.label * (len(data.validation.values) > 0)
         return data.horizon, _limits(data), _is_log(data), label, names
 
