@@ -143,7 +143,7 @@ class LayersDrawing(Drawing[LayersData]):
         room = (sheet.width if self._bars else left) - after_title
         sheet.note(after_title, 11, shorten(" · ".join(remarks), int(room / LETTER)))
         self._optimizer_room = 0 if len(optimizers) == 1 else min(max(map(len, optimizers)), 10)
-        names_end = left - 6 - self._optimizer_room * LETTER
+        names_end = left - 11 - self._optimizer_room * LETTER
         self._name_room = int((names_end - 8) / LETTER)
         width, pitch = (
             (sheet.width - left) / 3,

@@ -81,14 +81,8 @@ def test_the_loss_panel_draws_each_phase_and_not_their_sum(opened):
     run.step(6)
     figure = (panel := opened(nk.LossPanel(run))).figure()
     drawn = [line.get_ydata().tolist() for line in figure.axes[0].lines if len(line.get_ydata())]
-    keys = (
-        "loss/d_real",
-        "loss/d_fake",
-        "loss/d",
-        "loss/g",
-        "validation/loss/d",
-        "validation/loss/g",
-    )
+    keys = [f"loss/{name}" for name in ("d_real", "d_fake", "g", "d")]
+    keys += ["validation/loss/g", "validation/loss/d"]
     assert drawn == [run.history[key].tolist() for key in keys]
     assert {"d", "g", "d_real"} <= set(viewer.texts(panel.figure()))
 

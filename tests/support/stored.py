@@ -84,5 +84,13 @@ def bfloat16_run():
     return nk.Run(model, stains_data(), nk.Adam(0.01), precision="bf16", device="reference")
 
 
+def logging_run():
+    def log(moment):
+        moment.log_image("counts", COUNTS[moment.step - 1])
+        moment.log_image("masks/all", np.uint8(COUNTS > 2000)[..., None])
+
+    return nk.Run(nk.Conv(1, 1), no_data(), nk.Adam(0.01), callbacks=[nk.every(1, log)])
+
+
 def quartic(output, target):
     return ((output - target) ** 4).mean()

@@ -28,7 +28,8 @@ class LossCurves:
     def __init__(self, recipe: Recipe) -> None:
         self._label = "held out" if recipe.is_held_out else "validation, also trained on"
         self._on_windows = recipe.validates_on_windows
-        self._groups = list(map(str, recipe.task.phases)) if recipe.task.has_phases else []
+        # In the optimizer's order, a group has the same colour as among the rates.
+        self._groups = list(recipe.optimizer.mapping) if recipe.task.has_phases else []
         self._terms = [name for name in recipe.task.terms if name not in self._groups]
         self._series: dict[str, BinnedSeries] = {}
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ from PIL import Image
 
 import nbkit as nk
 from nbkit.run.state import logged_images
-from tests.support import small
+from tests.support import small, stored
 
 X = np.random.default_rng(0).random((3, 8, 8, 3), np.float32)
 
@@ -72,6 +74,14 @@ def test_images_rewind_fork_save_and_autosave(tmp_path):
     small.assert_same_images(again.images, before)
     again.step(4)
     assert steps_of(again) == [4, 8, 12, 16]
+
+
+def test_the_images_of_a_stored_run_open():
+    loaded = nk.Run.load(
+        Path(__file__).parents[2] / "files/version-4-images.nbkit", stored.no_data()
+    )
+    (run := stored.logging_run()).step(2)
+    small.assert_same_images(loaded.images, run.images)
 
 
 def test_only_the_latest_branches_keep_their_images():
