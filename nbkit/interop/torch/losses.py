@@ -70,12 +70,14 @@ class HeadFinder(TorchFunctionMode):
         second = "target" if name in _CROSS_ENTROPIES else "dim"
         given = dict(zip(("input", second), args, strict=False)) | (kwargs or {})
         is_head = name in _CROSS_ENTROPIES | _SOFTMAXES | _SIGMOIDS
-        channels = self._is_looking and is_head and self._channels_if_logits(given["input"])
-        if channels:
-            logits, axis = given["input"], given.get("dim") if name in _SOFTMAXES else None
+        is_looking = self._is_looking and is_head
+        if is_looking and (prediction := self._source_of(logits := given["input"])) is not None:
+            axis = given.get("dim") if name in _SOFTMAXES else None
             if name in _SIGMOIDS:
                 self.head = "sigmoid"
-            elif logits.ndim > 1 and logits.shape[1 if axis is None else axis] == channels:
+            elif logits.ndim > 1 and _holds_channels(
+                logits, 1 if axis is None else axis, prediction
+            ):
                 self.head = "softmax"
             self._is_looking = False
         result = f(*args, **(kwargs or {}))
@@ -91,22 +93,37 @@ class HeadFinder(TorchFunctionMode):
             for each in self._predictions
         )
 
-    def _channels_if_logits(self, tensor: Any) -> int:
-        """Return the channels of the prediction whose values a tensor holds, in any order, or 0."""
+    def _source_of(self, tensor: Any) -> torch.Tensor | None:
+        """Return the prediction whose values a tensor holds in any order, if they may be logits."""
         if not isinstance(tensor, torch.Tensor):  # One of nbkit's losses is being translated.
-            return 0
+            return None
         values = tensor.detach().flatten().sort().values
         for each in self._predictions:
             if torch.equal(values.to(each.dtype), each.detach().flatten().sort().values):
                 are_probabilities = _channels(each) > 1 and bool(
                     (each >= 0).all() and ((each.sum(1) - 1).abs() < 1e-4).all()
                 )
-                return 0 if are_probabilities else _channels(each)
-        return 0
+                return None if are_probabilities else each
+        return None
 
 
 def _channels(prediction: torch.Tensor) -> int:
     return prediction.shape[1] if prediction.ndim > 1 else 1
+
+
+def _holds_channels(logits: torch.Tensor, axis: int, prediction: torch.Tensor) -> bool:
+    """Return whether an axis of a rearranged prediction is the one that was its second.
+
+    Sizes cannot tell, as a language model may have as many tokens as positions.
+    """
+    if logits.shape[axis] != _channels(prediction):
+        return False
+    if prediction.ndim < 3 or not (logits.requires_grad and prediction.requires_grad):
+        return True
+    with torch.enable_grad():
+        line = logits.movedim(axis, -1).flatten(0, -2)[0].sum()
+    (source,) = torch.autograd.grad(line, prediction, retain_graph=True, allow_unused=True)
+    return source is not None and bool(source.all(1).any())
 
 
 class LossValue(NamedTuple):

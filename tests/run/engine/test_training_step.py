@@ -272,6 +272,17 @@ def test_validation_calls_the_step_in_evaluation_mode():
         run.set_loss(mode=2)
 
 
+@pytest.mark.parametrize("classes_last", [True, False])
+def test_a_softmax_counts_as_the_head_only_if_it_is_over_the_channels(classes_last):
+    def step(model, batch):
+        logits = model(batch[0]) if classes_last else model(batch[0]).transpose(1, 2)
+        return nn.functional.cross_entropy(logits.reshape(-1, 4), batch[1].reshape(-1))
+
+    tokens = torch.utils.data.TensorDataset(*[torch.arange(12).reshape(3, 4) % 4] * 2)
+    run = nk.Run(nn.Embedding(4, 4), tokens, nk.SGD(0.1), training_step=step, batch_size=3)
+    assert view_of(run).recipe.task.head == (None if classes_last else "softmax")
+
+
 def test_every_call_batch_and_step_draws_other_numbers():
     def step(model, batch):
         return {"loss": F.mean(model(batch[0])), "a": F.rand(1), "b": F.rand(1)}
