@@ -66,6 +66,7 @@ class Arrays(Rows):
 
     _name = "Arrays"
     _fixed_settings = frozenset({"x", "y", "normalize", "transform"})
+    _has_only_floats = True
     _own_layout: BatchLayout | None = None
     """That of tuples and dicts, before a run has chosen how they are stored."""
 
@@ -153,6 +154,7 @@ class Arrays(Rows):
                 fields[side] = twin._field_as_given(side)
         layout = replace(twin.layout, fields=tuple(fields))
         twin._set_layout(layout if is_torch else layout.with_floats(range(len(fields))))
+        twin._has_only_floats = all(field.form.dtype == "float32" for field in fields)
         for field, array in zip(twin.layout.fields, self._columns, strict=True):
             is_known = field.form.dtype != "float32" and not isinstance(array, np.memmap)
             if is_known and not field.holds(array):
@@ -171,7 +173,7 @@ class Arrays(Rows):
     def _fill_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:
         rows = self._shuffler.rows(seed, self.stream_position(n) + first, len(out[0]), self.shuffle)
         is_direct = self.preprocessing.transform is None and not self._in_doubles
-        if not (is_direct and all(field.form == Form() for field in self.layout.fields)):
+        if not (is_direct and self._is_plain and self._has_only_floats):
             for array, values in zip(out, self._rows(rows, seed, n, first), strict=True):
                 array[...] = values
             return

@@ -50,6 +50,7 @@ class Prefetcher:
         most_cropped: int = 0,
     ) -> None:
         self._data, self._rows, self._seed, self._check_targets = data, rows, seed, check
+        self._layout = data.layout
         self._buffers: int | None = None
         """The ring's length, if somebody has chosen it."""
         self._device, self._most_cropped = device, most_cropped
@@ -72,8 +73,7 @@ class Prefetcher:
     def _new_loader(self, buffers: int | None = None) -> GPULoader:
         if self._crops is not None:
             return WindowLoader(self._crops, buffers or BUFFERS, self._most_cropped)
-        layout = self._data.layout
-        nbytes = 4 * layout.size(layout.shapes(len(self._rows)))
+        nbytes = 4 * self._layout.size(self._layout.shapes(len(self._rows)))
         usual, nbytes = ring_size(max(nbytes, self._largest))
         return GPULoader(self._device, buffers or usual, nbytes)
 
@@ -202,7 +202,7 @@ class Prefetcher:
 
     def _fill_with_batch(self) -> None:
         """Make a batch in its slot or, if its shapes are not known before, copy it there."""
-        data, layout = self._data, self._data.layout
+        data, layout = self._data, self._layout
         shapes, made = layout.shapes(len(self._rows)), None
         if layout.varies:
             with self._timed():

@@ -71,6 +71,26 @@ def test_a_step_keeps_the_globals_that_it_reads_whatever_their_names(container):
     repeated(nk.Run(nn.Linear(2, 1), arrays, nk.Adam(), training_step=step))
 
 
+def test_a_librarys_functions_are_imported_and_an_optimizer_from_an_edit_is_defined():
+    class Signs(torch.optim.Optimizer):
+        def __init__(self, parameters, lr):
+            super().__init__(parameters, {"lr": lr})
+
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter -= group["lr"] * parameter.grad.sign()
+
+    loss = {nn.functional.l1_loss: 1.0, lambda output, _: output.square().mean(): 0.5}
+    run = nk.Run(nn.Linear(2, 2), DataLoader(torch.rand(6, 2), 2), nk.Adam(), loss=loss)
+    run.step()
+    run.swap(nk.TorchOptimizer(Signs, 0.01))
+    text = repeated(run)
+    assert "from torch.nn.functional import l1_loss" in text
+    assert "class Signs(" in text
+
+
 def test_a_native_model_on_a_list_of_views_stores_each_sample_once():
     x = torch.rand(100, 500)
     repeated(nk.Run(nk.Dense(500), [(row,) for row in x], nk.Adam(), batch_size=2))
