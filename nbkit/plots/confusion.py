@@ -139,7 +139,7 @@ class ConfusionDrawing(Drawing[ConfusionData]):
             true, found = shown.classes[mistake.true], shown.classes[mistake.found]
             y, sure = y + side * min(tall / wide, 1), f"{mistake.probability:.0%}"
             sheet.text(x, y + 8, shorten_middle(true, letters), size=SMALL)
-            sheet.note(x, y + 20, f"→ {shorten_middle(found, letters - 3 - len(sure))} {sure}")
+            sheet.note(x, y + 20, f"→ {shorten_middle(found, letters - 5 - len(sure))} ({sure})")
             self._readouts.append((box, f"{mistake.name}: {true} predicted as {found} ({sure})"))
 
     def update(self, data: ConfusionData) -> None:
