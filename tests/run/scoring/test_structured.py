@@ -103,6 +103,7 @@ def test_metrics_see_the_models_output_under_a_step_with_a_cross_entropy():
     assert run.history["validation/auc"][-1] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_padded_sequences_are_scored_without_their_padding():
     def collate(samples):
         pad = torch.nn.utils.rnn.pad_sequence
