@@ -11,14 +11,15 @@ from tests.support import small, steps
 from tests.support.marks import first_quick
 
 
-@pytest.mark.parametrize("make", first_quick([steps.gan_run, steps.diffusion_run, torch_gan_run]))
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [steps.gan_run, steps.diffusion_run, torch_gan_run])
 def test_a_worker_gives_the_same_bits(sessions, make):
     here, there = (steered(make(accumulate=2, on=at)) for at in (None, *sessions(1)))
     small.assert_same_run(here, there)
 
 
-@pytest.mark.parametrize("accumulate", first_quick([2, 1]))
-@pytest.mark.parametrize("name", steps.RUNS)
+@pytest.mark.parametrize("accumulate", first_quick([1, 2]))
+@pytest.mark.parametrize("name", first_quick(list(steps.RUNS)))
 def test_a_shared_batch_matches_one_worker_and_replays(sessions, name, accumulate):
     on = sessions(2)
     one, many = (steered(steps.RUNS[name](5, accumulate=accumulate, on=at)) for at in (None, on))
