@@ -134,8 +134,17 @@ class Arrays(Rows):
         rest = iter(arrays)
         return mapped(lambda _: next(rest), self.x), next(rest, None)
 
+    def _has_token_targets(self) -> bool:
+        """Return whether y has a class for each integer in the first array of a tuple or dict."""
+        x, y = self._columns[0], self._columns[-1]
+        are_whole = {x.dtype.kind, y.dtype.kind} <= {"i", "u"} and not _is_scaled(y)
+        is_sequence = y.ndim == 2 and x.shape == y.shape and y.shape[1] > 1
+        return are_whole and is_sequence and not self.preprocessing.targets.mask
+
     def _first_layout(self) -> BatchLayout:
         def field(name: str, path: Path, sample: np.ndarray) -> Field:
+            if name == "y" and self._has_token_targets():
+                return Field(name, (*sample.shape, 1), Form(has_channels=False))
             if name == "y":
                 return Field(name, sample.shape)
             is_image = sample.ndim == 3
@@ -167,7 +176,8 @@ class Arrays(Rows):
         is_changed = self._divisors[side] or self.preprocessing.ranges[side] != UNIT
         is_whole = array.dtype.kind in "iu" and not (is_changed or _is_scaled(array))
         if is_whole and (side or array.ndim < 3):
-            return Field.exact(field.name, field.shape, Form.of(array, array.ndim in (2, 4)))
+            has_channels = array.ndim in (2, 4) and field.form.has_channels
+            return Field.exact(field.name, field.shape, Form.of(array, has_channels))
         return field._replace(form=Form(has_channels=not side or array.ndim > 1))
 
     def _fill_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:

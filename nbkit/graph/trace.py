@@ -58,6 +58,8 @@ class Trace:
         self.terms: dict[str, Term] = {}
         self.outputs: list[tuple[str, Node]] = []
         """What each call of a layer gave, under its path, and what was watched, under its name."""
+        self.calls: list[list[Node]] = []
+        """The tensors that each call of the whole model was given."""
         self._salts = itertools.count()
 
     @contextmanager

@@ -63,7 +63,8 @@ def check_phases(loss: Loss, spec: OutputSpec, groups: Mapping[str, list[Paramet
         raise ValueError(
             f"training_step has functions for {list(spec.phases)}, but the optimizer has the "
             f"groups {list(groups)}. Give both the same keys, each the name of a part of the "
-            "model, as in nk.MultiOptimizer({'critic': nk.Adam(), 'generator': nk.Adam()})."
+            "model, as in nk.MultiOptimizer({'critic': nk.Adam(), 'generator': nk.Adam()}). "
+            "One group takes several parts as 'default', or as a pattern such as 'critic_*'."
         )
     for group, reached in spec.reached.items():
         if not (reached if group is None else set(reached).intersection(groups[group])):
@@ -71,7 +72,8 @@ def check_phases(loss: Loss, spec: OutputSpec, groups: Mapping[str, list[Paramet
             raise loss.mistake(
                 group,
                 f"returns a loss that has no gradient for {what}. Compute it through the model "
-                "that the step is given, and outside detach and no_grad.",
+                "that the step is given, and outside detach and no_grad. If it updates only in "
+                "some steps, the first must be one of them.",
             )
 
 

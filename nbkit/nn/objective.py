@@ -251,12 +251,17 @@ class OutputSpec(NamedTuple):
     """If the model has a graph."""
     ignored: tuple[int, ...] = ()
     """Class numbers that a cross-entropy in the loss was seen to leave out."""
+    changes_inputs: bool = False
+    """Whether a training step calls the model, but never on arrays of the batch as they are."""
+    has_classes_last: bool = False
+    """Whether a PyTorch module gives its logits along the last axis, and not the second."""
 
 
 @functools.singledispatch
 def output_spec(model: LayerBase, loss: Loss, data: Batches, training: bool) -> OutputSpec:
     """Return what a model and its loss make of some data, or raise if they do not fit."""
     objective = objective_of(model, loss, data, training)
+    calls = [{*map(_values, given)} <= {*objective.fields} for given in objective.trace.calls]
     phases, output, head = objective.phases, objective.output(), None
     if output is not None:
         head = loss.logit_head(math.prod(output.shape[1:][-1:]))
@@ -273,18 +278,19 @@ def output_spec(model: LayerBase, loss: Loss, data: Batches, training: bool) -> 
         {name: weight for phase in phases.values() for name, weight in phase.weights.items()},
         {group: objective.gradients(group, trained).keys() for group in phases},
         objective,
+        changes_inputs=isinstance(loss, TrainingStep) and bool(calls) and not any(calls),
     )
+
+
+def _values(each: Node) -> Node:
+    return _values(each.inputs[0]) if each.op == "reshape" else each
 
 
 def _head_in(objective: Objective, loss: Loss) -> str | None:
     """Return the head of a cross-entropy, or of a step's softmax, that gets the model's output."""
-
-    def values(each: Node) -> Node:
-        return each.inputs[0] if each.op == "reshape" else each
-
-    outputs = {values(output) for path, output in objective.trace.outputs if not path}
+    outputs = {_values(output) for path, output in objective.trace.outputs if not path}
     for each in in_order([phase.total for phase in objective.phases.values()], sources):
-        if each.inputs and values(each.inputs[0]) in outputs:
+        if each.inputs and _values(each.inputs[0]) in outputs:
             if each.op == "cross_entropy":
                 return each.attrs["head"]
             if each.op in ("softmax", "log_softmax") and isinstance(loss, TrainingStep):

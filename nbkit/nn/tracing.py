@@ -133,6 +133,8 @@ def call(layer: LayerBase, *args: Any, **kwargs: Any) -> Any:
     if (path := trace.paths.get(id(layer))) is None:
         with _as_constant(layer, trace):
             return layer._forward(*args, **kwargs)
+    if not path:
+        trace.calls.append([node(a) for a in (*args, *kwargs.values()) if isinstance(a, Tensor)])
     is_new = layer.input_shape is None
     if is_new and trace.build is not None:
         shapes = [a.shape[1:] for a in (*args, *kwargs.values()) if isinstance(a, Tensor)]

@@ -15,7 +15,7 @@ from nbkit.batches import LabelledImages
 from nbkit.batches.cutting.crop_setup import channels_of, with_one_depth
 from nbkit.images import ImageSet
 from nbkit.images.sets import class_folders
-from nbkit.images.sets.class_folders import LAYOUT, TRAINING, VALIDATION
+from nbkit.images.sets.class_folders import LAYOUT
 from nbkit.images.units import normalization
 from nbkit.images.units.units import Range
 from nbkit.interop.torch.user_model import is_torch_module
@@ -63,16 +63,15 @@ def parts(
 ) -> tuple[list[str], ImageSet, ImageSet | None]:
     """Return the classes, the training images and, if it `holds_out` any, the others."""
     given, held_out = None if classes is None else class_folders.checked_classes(classes), None
-    if class_folders.is_divided(folders := class_folders.folders_of(images.names)):
-        roles = [(folder or "").lower() for folder in folders]
-        used = TRAINING | VALIDATION if holds_out else TRAINING
+    if roles := class_folders.roles_of(images.names, given or ()):
+        used = ["training", "validation"] if holds_out else ["training"]
         unused = [name for name, role in zip(images.names, roles, strict=True) if role not in used]
         _left_out(
             unused, "they are not for training. Score a test folder with run.evaluate(folder)"
         )
-        if holds_out and VALIDATION & {*roles}:
-            held_out = _chosen(images, [role in VALIDATION for role in roles])
-        images = _chosen(images, [role in TRAINING for role in roles])
+        if holds_out and "validation" in roles:
+            held_out = _chosen(images, [role == "validation" for role in roles])
+        images = _chosen(images, [role == "training" for role in roles])
     images = _in_classes(images, given)
     found = Counter(class_folders.folders_of(images.names, given or ()))
     classes = given or sorted(filter(None, found))
@@ -155,6 +154,8 @@ def data_for(
         moments = classifier.mean_and_std(model)
         if len(moments[0]) != channels_of(images):
             moments = np.mean(moments[0]), np.mean(moments[1])
+    elif size is None and isinstance(model, Layer) and len(model.input_shape or ()) == 3:
+        size = model.built_input_shape()[:-1]
     if isinstance(normalize, Mapping):
         normalize, moments = "auto", _checked_moments(normalize, channels_of(images))
     if is_auto(normalize):

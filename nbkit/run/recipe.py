@@ -251,13 +251,23 @@ class Recipe:
             output_spec(model, loss, data, True) if is_chosen else _by_default(model, loss, data)
         )
         task = Task.of(outline, data, loss.ignored_class_numbers())
-        model.image_encoding = Encoding.of(data, task.head)
+        # Exports and converted modules would take the softmax over a module's second axis.
+        model.image_encoding = Encoding.of(data, None if outline.has_classes_last else task.head)
+        if data.preprocessing.targets.labels and model.input_shape:
+            model.input_shape = data.x_shape  # `predict` resizes images to it.
         if validation is not None:
             validation = copy.copy(as_held_out(validation, data, "validation"))
             try:
-                output_spec(model, loss, validation, training=False)
+                scored = output_spec(model, loss, validation, training=False)
             except ValueError as error:
                 raise ValueError(f"validation does not fit the model. {error}") from None
+            if scored.changes_inputs and task.metric:
+                checks.warn(
+                    "training_step calls the model on something else than the batch's x, also in "
+                    f"validation. But {task.metric}, any metrics and predict are of model(x), with "
+                    "x as it is. If the step prepares x, as by scaling it, move that into forward "
+                    "or the data. If it augments x, do so only if model.training."
+                )
         multi = as_multi(optimizer)
         members = parameters_by_group(multi, model)
         groups = {name: copy.deepcopy(multi.mapping[name]) for name in members}

@@ -113,6 +113,11 @@ class Task(NamedTuple):
         return self.head is not None and self.has_images
 
     @property
+    def labels_sequences(self) -> bool:
+        """Whether each place of a sequence has a class, as for a language model."""
+        return self.head is not None and len(self.output_shape) == 2
+
+    @property
     def is_classifier(self) -> bool:
         """Whether each sample is of exactly one class."""
         is_exclusive = self.head == "softmax" or (self.head == "sigmoid" and self.channels == 1)

@@ -42,7 +42,9 @@ def checked(metrics: Any, task: Task) -> dict[str, Any]:
             if task.head is None:
                 raise ValueError(
                     f"{label}: {metric!r} scores classes, but this run's loss does not take the "
-                    "output as logits. Pass loss='cross_entropy', or 'bce' for yes or no."
+                    "output as logits. Pass loss='cross_entropy', or 'bce' for yes or no. A loss "
+                    "or a training step of your own must give a cross-entropy the output as it "
+                    "is, so the model must not end in a sigmoid or a softmax."
                 )
         elif is_stateful(metric) and isinstance(metric, type):
             raise TypeError(f"{label} is a class. Give an object: {metric.__name__}(...).")
@@ -104,7 +106,7 @@ class MetricTotals:
             score.update(outputs, targets)
         if not (self._objects or self._functions):
             return
-        outputs = self._task.predictions(outputs.copy())
+        logits, outputs = outputs, self._task.predictions(outputs.copy())
         for name, function in self._functions.items():
             for output, target in zip(outputs, targets, strict=True):
                 if not np.isnan(target).all():
@@ -114,6 +116,11 @@ class MetricTotals:
             given = _as_given(
                 batch[0], batch[1], self._task, self._is_torch or is_torch_module(metric)
             )
+            if type(metric).__name__ == "Perplexity" and self._task.head == "softmax":
+                # That of torchmetrics takes a softmax itself, and only sequences.
+                rows = _counted(logits, targets, self._task)
+                given = _as_given(*(a.reshape(-1, a.shape[-1]) for a in rows), self._task, True)
+                given = [side[None] for side in given]
             try:
                 metric.update(*given)
             except Exception as error:
@@ -163,7 +170,15 @@ class MetricTotals:
 
 def _one_number(name: str, function: Any, output: np.ndarray, target: np.ndarray) -> float:
     """Call a user's function, with copies so that it cannot spoil the next measurement."""
-    value = function(output.copy(), target.copy())
+    try:
+        value = function(output.copy(), target.copy())
+    except Exception as error:
+        error.add_note(
+            f"The metric {name!r} is a function, so it gets one example: an output of shape "
+            f"{output.shape} and a target of {target.shape}. For a score of the whole set, pass "
+            "'auc', 'f1' or an object with update, compute and reset."
+        )
+        raise
     if np.size(value) != 1 or np.asarray(value).dtype.kind not in "buif":
         raise TypeError(f"The metric {name!r} must return one number, but returned {value!r}.")
     return float(np.asarray(value).item())

@@ -358,3 +358,48 @@ def test_a_stored_run_will_get_the_batches_that_it_had():
         [0, 0, 1, 0, 1, 0],
         [19, 28, 39, 35, 22, 22],
     )
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out", "test"),
+    [
+        ("training_set/{}", "Validation Set/{}", "test_set/{}"),
+        ("seg_train/seg_train/{}", "seg_val/seg_val/{}", "seg_pred/seg_pred"),
+        ("trainset/{}", "valData/{}", "unlabelled"),
+        ("{}/train", "{}/val", "{}/test"),
+    ],
+)
+def test_a_division_is_kept_however_its_folders_are_named(training, held_out, test):
+    for pattern, count in (training, 3), (held_out, 2), (test, 1):
+        for name in "cat", "dog":
+            (folder := Path("set", pattern.format(name))).mkdir(parents=True, exist_ok=True)
+            for n in range(count):
+                noise = np.random.default_rng([count, n, ord(name[0])]).bytes(144)
+                Image.frombytes("L", (12, 12), noise).save(folder / f"{name}{n}.png")
+    with pytest.warns(UserWarning, match="Left out 2 images.*not for training"):
+        run = nk.preset("classify", "set", **QUICK)
+    assert list(map(counts, sides(run))) == [{"cat": 3, "dog": 3}, {"cat": 2, "dog": 2}]
+
+
+def test_trains_and_test_tubes_are_classes_and_two_training_folders_are_refused():
+    classes.write("set")
+    Path("set/across").rename("set/train")
+    Path("set/down").rename("set/test_tube")
+    assert nk.preset("classify", "set", **QUICK).classes == ["spots", "test_tube", "train"]
+    for seed, name in enumerate(["train", "train_extra", "val"]):
+        classes.write(f"divided/{name}", seed=seed)
+    with pytest.raises(ValueError, match=r"Both train and train_extra .* validation="):
+        nk.preset("classify", "divided", **QUICK)
+
+
+def test_a_model_that_goes_on_at_another_size_predicts_at_that_size():
+    first = nk.preset("classify", classes.write("set"), **QUICK)
+    assert sides(nk.preset("classify", "set", model=first.model))[0].size == (12, 12)
+    run = nk.preset("classify", "set", model=first.model, **QUICK | {"size": 20})
+    run.fit()
+    run.save("larger.nbkit")
+    held_out = sides(run)[1]
+    expected = torch.tensor(run.model(held_out.fixed_batch_of(0)[0])).softmax(1)[0]
+    for model in run, nk.load_model("larger.nbkit"), nk.Run.load("larger.nbkit"):
+        found = model.predict(Path("set", held_out.images.names[0]))
+        np.testing.assert_allclose(found, expected, atol=1e-6)

@@ -54,13 +54,15 @@ class WeightedMeans(TorchFunctionMode):
 class HeadFinder(TorchFunctionMode):
     """Sees whether a loss takes a prediction as logits: `head` is then "softmax" or "sigmoid".
 
-    It also sees which classes a cross-entropy is told to ignore, and if it weighs the others.
+    It also sees which `axis` of the prediction a softmax runs over, the second or the last, which
+    classes a cross-entropy is told to ignore, and if it weighs the others.
     `predictions` may grow meanwhile, as a training step calls its module.
     """
 
     def __init__(self, predictions: list[torch.Tensor]) -> None:
         super().__init__()
         self.head: str | None = None
+        self.axis = 1
         self.ignored: tuple[int, ...] = ()
         self.weighs_classes = False
         self._predictions, self._is_looking = predictions, True
@@ -75,10 +77,10 @@ class HeadFinder(TorchFunctionMode):
             axis = given.get("dim") if name in _SOFTMAXES else None
             if name in _SIGMOIDS:
                 self.head = "sigmoid"
-            elif logits.ndim > 1 and _holds_channels(
-                logits, 1 if axis is None else axis, prediction
-            ):
-                self.head = "softmax"
+            for own in (1, -1) if self.head is None and logits.ndim > 1 else ():
+                if _is_same_axis(logits, 1 if axis is None else axis, prediction, own):
+                    self.head, self.axis = "softmax", own
+                    break
             self._is_looking = False
         result = f(*args, **(kwargs or {}))
         if name in _CROSS_ENTROPIES and self._is_of_classes(given["input"], given["target"]):
@@ -89,7 +91,7 @@ class HeadFinder(TorchFunctionMode):
     def _is_of_classes(self, scores: torch.Tensor, target: torch.Tensor) -> bool:
         """Return whether a cross-entropy has the prediction's size, and classes as targets."""
         return not target.is_floating_point() and any(
-            scores.numel() == each.numel() and scores.shape[1:2] == (_channels(each),)
+            scores.numel() == each.numel() and scores.shape[1:2] == (_size(each, self.axis),)
             for each in self._predictions
         )
 
@@ -100,30 +102,31 @@ class HeadFinder(TorchFunctionMode):
         values = tensor.detach().flatten().sort().values
         for each in self._predictions:
             if torch.equal(values.to(each.dtype), each.detach().flatten().sort().values):
-                are_probabilities = _channels(each) > 1 and bool(
-                    (each >= 0).all() and ((each.sum(1) - 1).abs() < 1e-4).all()
+                are_probabilities = (each >= 0).all() and any(
+                    _size(each, axis) > 1 and ((each.sum(axis) - 1).abs() < 1e-4).all()
+                    for axis in (1, -1)
                 )
                 return None if are_probabilities else each
         return None
 
 
-def _channels(prediction: torch.Tensor) -> int:
-    return prediction.shape[1] if prediction.ndim > 1 else 1
+def _size(prediction: torch.Tensor, axis: int) -> int:
+    return prediction.shape[axis] if prediction.ndim > 1 else 1
 
 
-def _holds_channels(logits: torch.Tensor, axis: int, prediction: torch.Tensor) -> bool:
-    """Return whether an axis of a rearranged prediction is the one that was its second.
+def _is_same_axis(logits: torch.Tensor, axis: int, prediction: torch.Tensor, own: int) -> bool:
+    """Return whether an axis of a rearranged prediction is the one that was its axis `own`.
 
     Sizes cannot tell, as a language model may have as many tokens as positions.
     """
-    if logits.shape[axis] != _channels(prediction):
+    if logits.shape[axis] != _size(prediction, own):
         return False
     if prediction.ndim < 3 or not (logits.requires_grad and prediction.requires_grad):
         return True
     with torch.enable_grad():
         line = logits.movedim(axis, -1).flatten(0, -2)[0].sum()
     (source,) = torch.autograd.grad(line, prediction, retain_graph=True, allow_unused=True)
-    return source is not None and bool(source.all(1).any())
+    return source is not None and bool(source.all(own).any())
 
 
 class LossValue(NamedTuple):
@@ -219,7 +222,8 @@ class TorchLoss:
             return {}
 
         def terms(function: Any, x: np.ndarray, y: np.ndarray) -> Mapping[str, Any]:
-            made_up = runner.tensor(x).movedim(-1, 1).reshape(-1, *output.shape[1:]).contiguous()
+            made_up = runner.tensor(x).movedim(-1, runner.channel_axis)
+            made_up = made_up.reshape(-1, *output.shape[1:]).contiguous()
             with torch.no_grad():
                 value = function(made_up, runner.as_given(runner.tensor(y), runner.forms[1]))
             return value if isinstance(value, Mapping) else {"": value}
@@ -250,7 +254,8 @@ class TorchLoss:
                 return each
             kept = counted if last.shape == counted.shape else counted.all(-1, keepdim=True)
             right = last.new_tensor(ignoring.output_for_zero(self._head, last.shape[-1]))
-            return last.where(kept, right).movedim(-1, 1).reshape(each.shape).contiguous()
+            moved = last.where(kept, right).movedim(-1, runner.channel_axis)
+            return moved.reshape(each.shape).contiguous()
 
         is_sum = getattr(function, "reduction", None) == "sum"
         factor = 1 if is_sum else counted.numel() / counted.sum().clamp(min=1)

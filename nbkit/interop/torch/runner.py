@@ -35,6 +35,8 @@ class Habits:
     """Whether it takes gradients even in evaluation, as for a gradient penalty."""
     has_output: bool = True
     """Whether the batches are `(x, y)`, and it gives a prediction for their x."""
+    has_classes_last: bool = False
+    """Whether its logits are along the last axis, as a language model's, and not the second."""
     weighs_classes: bool = False
     """Whether the loss holds a cross-entropy that divides by its targets' class weights."""
     ignored_values: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -166,4 +168,9 @@ class Runner:
         """Return the prediction in an output. `rank` is that of the targets, with channels."""
         first = prediction_of(output).float()
         has_none = first.ndim == 1 or (first.ndim == rank - 1 and not self.forms[1].has_channels)
-        return first[..., None] if has_none else first.movedim(1, -1)
+        return first[..., None] if has_none else first.movedim(self.channel_axis, -1)
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the module's prediction."""
+        return -1 if self.habits.has_classes_last else 1

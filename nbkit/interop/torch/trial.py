@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
+from nbkit.base import checks
 from nbkit.batches import Batches
 from nbkit.batches.layout import Form
 from nbkit.interop.torch import copying, diagnosis, tree
@@ -91,12 +93,28 @@ class _Trial:
         """Return the prediction in an output, with its channels last."""
         if self._training:
             data, runner = self._data, self._runner
-            form = data.tensor_forms[1] if data.tensor_forms else Form()
-            if _may_be_classes(y, prediction_of(output)) and data.has_classes():
+            form = Form() if data.layout.is_plain else data.layout.fields[-1].form
+            form = data.tensor_forms[1] if data.tensor_forms else form
+            axes = [axis for axis in (1, -1) if _may_be_classes(y, prediction_of(output), axis)]
+            if self._loss.logit_head(2) == "softmax" and y.ndim > 2:  # One of nbkit's losses.
+                self._habits.has_classes_last = axes == [-1]
+                if axes == [1, -1] and y.ndim == 3:
+                    checks.warn(
+                        f"The module gives {y.shape[1]} by {y.shape[1]} logits for each sample, "
+                        "which the loss takes as classes by positions. If the classes come last, "
+                        "pass loss=lambda logits, y: cross_entropy(logits.transpose(1, 2), y)."
+                    )
+            if (1 in axes or (axes and not form.has_channels)) and data.has_classes():
                 form = Form("int64", has_channels=False)
             self._model.target_rank = y.ndim
             self._model.forms = runner.forms = runner.forms[0], form
         return self._runner.channels_last(output, y.ndim)
+
+    def _head(self, finder: HeadFinder, output: Any, y: torch.Tensor) -> str | None:
+        """Return the head that a loss was seen to take, and note if it is over the last axis."""
+        if finder.axis == -1 and self._training:
+            self._habits.has_classes_last = _may_be_classes(y, prediction_of(output), -1)
+        return finder.head if finder.axis == self._runner.channel_axis else None
 
     def of_loss(self, fields: Fields) -> OutputSpec:
         data, function, y = self._data, self._step.of_output, fields[-1].nan_to_num()
@@ -111,9 +129,10 @@ class _Trial:
                 is_rounded = data.layout.is_plain and not data.tensor_forms and "Long" in str(error)
                 fix = ". To keep integers, pass them in a tuple: nk.Arrays((x,), y)." * is_rounded
                 raise ValueError(f"{self._model!r} cannot take {given}: {error}{fix}") from error
-            found = self._prediction(output, y)
+            self._prediction(output, y)
             with HeadFinder([prediction_of(output)]) as finder:
                 total, terms, weights = function(output, y)
+            seen, found = self._head(finder, output, y), self._runner.channels_last(output, y.ndim)
             if self._training and not total.requires_grad:
                 raise ValueError(
                     "The loss does not depend on any parameter that has requires_grad. Compute it "
@@ -121,33 +140,48 @@ class _Trial:
                 )
             reached = self._backward(total)
             self._habits.weighs_classes = finder.weighs_classes
-            head = self._loss.logit_head(found.shape[-1]) or finder.head
+            head = self._loss.logit_head(found.shape[-1]) or seen
             if self._training and data.may_ignore:
                 self._habits.ignored_values = function.ignored_values(output, y, head)
         shape, names = tuple(found.shape[1:]), tuple(terms)
-        return OutputSpec(
-            shape, head, {None: names}, weights, {None: reached}, ignored=finder.ignored
+        return self._with_findings(
+            OutputSpec(shape, head, {None: names}, weights, {None: reached}), finder
         )
+
+    def _with_findings(self, spec: OutputSpec, finder: HeadFinder) -> OutputSpec:
+        return spec._replace(ignored=finder.ignored, has_classes_last=self._habits.has_classes_last)
 
     def of_step(self, step: TrainingStep, fields: Fields) -> OutputSpec:
         phases, reached, weights, predictions = {}, {}, dict[str, float](), list[torch.Tensor]()
-        finder = HeadFinder(predictions)
+        finder, calls = HeadFinder(predictions), list[bool]()
+        own = [leaf.flatten().nan_to_num() for leaf in self._step.leaves(fields)]
+
+        def note_inputs(module: Any, *arguments: Any) -> None:
+            given = (t.flatten().nan_to_num() for t in tree_leaves(arguments) if torch.is_tensor(t))
+            calls.append(all(any(torch.equal(t, leaf) for leaf in own) for t in given))
 
         def note(module: Any, inputs: Any, output: Any) -> None:
             with suppress(TypeError):
                 predictions.append(prediction_of(output))
 
-        with self._watching(), self._module.register_forward_hook(note):
+        with (
+            self._watching(),
+            self._module.register_forward_pre_hook(note_inputs, prepend=True, with_kwargs=True),
+            self._module.register_forward_hook(note),
+        ):
             for group in step.functions:
                 with finder:
                     value = self._phase(step, group, fields)
                 phases[group], reached[group] = tuple(value.terms), self._backward(value.total)
                 weights |= value.weights
+        seen = self._head(finder, predictions[0], fields[-1].nan_to_num()) if finder.head else None
         shape = self._output_shape(fields)
         if self._training:
             self._habits.has_output = shape is not None
-        head = None if shape is None else fitting_head(finder.head, shape, self._data.y_shape)
-        return OutputSpec(shape, head, phases, weights, reached, ignored=finder.ignored)
+        head = None if shape is None else fitting_head(seen, shape, self._data.y_shape)
+        changes = bool(calls) and not any(calls)
+        spec = OutputSpec(shape, head, phases, weights, reached, changes_inputs=changes)
+        return self._with_findings(spec, finder)
 
     def _phase(self, step: TrainingStep, group: str | None, fields: Fields) -> LossValue:
         self._module.zero_grad()
@@ -195,8 +229,9 @@ class _Trial:
         return [own[k] for k, t in tensors if k in own and t.is_leaf and t.grad is not None]
 
 
-def _may_be_classes(target: torch.Tensor, output: torch.Tensor) -> bool:
-    """Return whether targets are one whole number where a module's output has several channels."""
-    if output.ndim < 2 or output.shape[1] == 1:
+def _may_be_classes(target: torch.Tensor, output: torch.Tensor, axis: int) -> bool:
+    """Return whether targets are one whole number where an output has several along an axis."""
+    if output.ndim < 2 or output.shape[axis] == 1:
         return False
-    return target.shape == (len(output), *output.shape[2:], 1) and bool((target % 1 == 0).all())
+    places = output.movedim(axis, -1).shape[:-1]
+    return target.shape == (*places, 1) and bool((target % 1 == 0).all())

@@ -108,6 +108,12 @@ class CrossEntropy(_BuiltIn):
             raise ValueError(
                 "loss='cross_entropy' needs an output for each class. For one, use 'bce'."
             )
+        if len(target) == 1 and output[:-1] == target != (1,):
+            raise ValueError(
+                f"The model's output has shape {output}, but the targets are vectors of {target}. "
+                "For a class at each place of a sequence, pass the token ids in a tuple and both "
+                "as int64: nk.Arrays((ids,), y)."
+            )
         super().check_sample_shapes(
             output, (*target[:-1], output[-1]) if target[-1] == 1 else target
         )

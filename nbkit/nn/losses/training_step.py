@@ -36,12 +36,17 @@ def _checked(label: str, given: Any) -> dict[str | None, Callable[..., Any]]:
     ):
         raise TypeError(
             "training_step must be a function of (model, batch), or a dict with one for each group "
-            f"of the optimizer, but got {given!r}."
+            f"of the optimizer, but got {given!r}. One group takes several parts of the model as "
+            "'default', or as a pattern such as 'critic_*'."
         )
     for group, function in functions.items():
         name = "training_step" if group is None else f"training_step[{group!r}]"
         if isinstance(function, type) or not callable(function):
-            raise TypeError(f"{name} must be a function of (model, batch), but got {function!r}.")
+            fix = " Give several as a dict, by the optimizer's group that each one trains."
+            raise TypeError(
+                f"{name} must be a function of (model, batch), but got {function!r}."
+                + fix * isinstance(function, list | tuple)
+            )
         signature = inspect.signature(getattr(function, "forward", function))
         try:
             signature.bind(None, None)
@@ -148,7 +153,7 @@ def term_name(group: str | None, name: str) -> str:
 def _wrong_result(value: Any, key: Any) -> str:
     got, fix = f"a {type(value).__name__}", "Return one tensor, or a dict of named terms."
     if value is None:
-        got, fix = "None", "Return the loss."
+        got, fix = "None", "Return the loss. To skip a PyTorch update, return loss.detach()."
     elif isinstance(value, int | float):
         fix = "Return the tensor itself, without .item() or float()."
     elif hasattr(value, "mean") and hasattr(value, "shape"):
@@ -166,4 +171,9 @@ def loss_or_step(loss: Any, training_step: Any) -> Any:
     loss = None if loss is DEFAULT_LOSS else loss
     if loss is not None and training_step is not None:
         raise ValueError("training_step returns the loss itself: leave out loss=.")
+    if inspect.isfunction(loss) and list(inspect.signature(loss).parameters)[1:] == ["batch"]:
+        raise TypeError(
+            f"loss= is called with (output, target), but {code.name_of(loss)} takes a batch. Pass "
+            "it as training_step=."
+        )
     return loss if training_step is None else TrainingStep(training_step)

@@ -85,7 +85,8 @@ class Engine:
         self._terms = _NORMS + len(self._members)
         self._report = device.zeros(self._terms + len(recipe.task.terms))
         self._sent: list[ops.Settings] = []
-        self._launched: deque[list[float]] = deque()
+        self._launched: deque[tuple[list[float], set[str]]] = deque()
+        """For each step whose result has not been taken, its rates and the groups it updates."""
         self.overrides, self.data = Overrides(), recipe.data
         """`data` is what the overrides make of the recipe's."""
         self._allocate_batch()
@@ -293,8 +294,9 @@ class Engine:
             if settings:
                 windows = None if windows is None else windows[: len(settings)]
                 self._launch(settings, windows)
-                self._count(len(settings))
-                self._launched += rates
+                updated = self._updated_groups()
+                self._count(updated, len(settings))
+                self._launched += [(each, updated) for each in rates]
 
     def _launch(self, settings: list[list[float]], windows: np.ndarray | None) -> None:
         try:
@@ -326,20 +328,25 @@ class Engine:
         """Return a held-out batch's outputs and the recipe's loss. `seed` decides any draws."""
         raise NotImplementedError
 
-    def _count(self, steps: int) -> None:
-        for name in self._counts.keys() - self.frozen:
+    def _updated_groups(self) -> set[str]:
+        """Return the groups that the steps which were started last update."""
+        return self._counts.keys() - self.frozen
+
+    def _count(self, groups: set[str], steps: int) -> None:
+        for name in groups:
             self._counts[name] += steps
 
     def results(self, wait: bool) -> list[StepResult]:
         """Return the finished steps. One that is not finite comes last: later ones are dropped."""
         results = []
         for report in self._channel.collect(wait):
-            rates = self._launched.popleft()
+            rates, updated = self._launched.popleft()
             norms, terms = report[_NORMS : self._terms], report[self._terms :]
             results.append(StepResult(not report[_HALTED], report[_LOSS], rates, norms, terms))
             if report[_HALTED]:
                 self._channel.collect(wait=True)
-                self._count(-1 - len(self._launched))
+                for groups in updated, *(later for _, later in self._launched):
+                    self._count(groups, -1)
                 self._launched.clear()
                 self._device.upload(self._report, np.zeros(self._report.shape, np.float32))
                 break

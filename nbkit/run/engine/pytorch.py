@@ -92,6 +92,8 @@ class TorchEngine(Engine):
         self._reached: set[Parameter] = set()
         """The parameters that have a gradient in the present phase."""
         self._unused: list[tuple[Any, Any]] = []
+        self._idle: dict[str, bool] = {}
+        """For each group, whether none of its parameters has a gradient in the present step."""
         self._instances: dict[str, TorchInstance] = {}
         self._before_updates: dict[str, Undo] = {}
         """What takes back the present step's update, for each of the `_instances` that made one."""
@@ -282,6 +284,12 @@ class TorchEngine(Engine):
         self._reached, self._unused = self._pooled(trained, reached, reported), []
         for parameter in (p for p in trained if p not in self._reached):
             self._unused += [(part, part.copy()) for part in self._state_of(parameter)]
+        for name in self._groups_of(group):
+            self._idle[name] = self._reached.isdisjoint(self._members[name])
+
+    def _updated_groups(self) -> set[str]:
+        """A step without gradients must not advance Adam's bias correction."""
+        return {name for name in super()._updated_groups() if not self._idle.get(name)}
 
     def _pooled(
         self, trained: list[Parameter], reached: set[Parameter], reported: list[torch.Tensor]

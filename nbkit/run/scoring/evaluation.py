@@ -38,10 +38,14 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
 
     Where there is no prediction to score in that way, they are those of a validation on it all.
     """
-    if not recipe.predicts or (recipe.has_training_step and recipe.task.metric is None):
+    task = recipe.task
+    is_unscored = task.metric is None and (
+        recipe.has_training_step or task.output_shape[:-1] != source.y_shape[:-1]
+    )
+    if not recipe.predicts or is_unscored or task.labels_sequences:
         return validation_scores(recipe, model, HeldOut(source, recipe.data.batch_size), device)
     with device.active():
-        predictor, task = new_predictor(model, device), recipe.task
+        predictor = new_predictor(model, device)
         least = model.image_encoding.least_noise
         triples = ((x, damped(x, predictor.image(x), least), y) for x, y in source.whole_pairs())
         if task.is_classifier:  # Its samples have one size, and batches are far quicker.

@@ -64,7 +64,8 @@ class _Totals:
             found, true, counted = task.classes_of(outputs, y)
             self._add("accuracy", float(((found == true) & counted).sum()), float(counted.sum()))
         if not self._recipe.has_training_step:
-            self._add_loss(batch, scored, counted.reshape(len(y), -1).mean(axis=1))
+            length = y.shape[1] if task.labels_sequences else 1  # Each batch may have its own.
+            self._add_loss(batch, scored, length * counted.reshape(len(y), -1).mean(axis=1))
         if task.is_segmentation:
             counts = Overlap.of(outputs, y, task)
             self._overlap = counts if self._overlap is None else self._overlap.plus(counts)
@@ -79,7 +80,7 @@ class _Totals:
             self._add(f"loss/{name}", rows * value, rows)
 
     def _add_loss(self, batch: HeldOutBatch, scored: Scored, shares: np.ndarray) -> None:
-        """`shares` has, for each row, the share of its targets that count."""
+        """`shares` has, for each row, how much of its targets counts."""
         weight, loss = float(shares.sum()), scored.loss
         self._add("loss of a row", loss if weight else 0, len(shares))
         if weight and loss and self._labelled is None:

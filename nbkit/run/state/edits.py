@@ -238,7 +238,12 @@ class SetLoss(_NamedValues):
     action = "set_loss"
 
     def checked(self, recipe: Recipe, optimizers: Optimizers) -> Self:
-        if not (known := dict(recipe.task.weights)):
+        if not (known := dict(recipe.task.weights)) and recipe.has_training_step:
+            raise ValueError(
+                "set_loss changes the weights of a loss's terms, but the training step adds up "
+                "its own loss. Have it return a dict of the terms, without 'loss' or 'total'."
+            )
+        if not known:
             raise ValueError(
                 "set_loss changes the weights of a loss's terms, but this loss is not a sum of "
                 "terms. Make the run with one, such as loss={'mse': 1, 'l1': 0}."

@@ -1,6 +1,7 @@
 """Training steps, each beside the plain PyTorch loop that it stands for."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -305,3 +306,46 @@ def test_a_step_that_spells_out_the_loss_gives_the_same_bits_and_scores(is_nativ
     for key in plain.history:
         np.testing.assert_allclose(ours.history[key], plain.history[key], 1e-6, err_msg=key)
     assert ours.predict(steps.images()[0][0]).sum() == pytest.approx(1)
+
+
+def test_a_generator_that_is_updated_in_every_third_step():
+    def critic(model, batch):
+        return model.d(model.g(batch[0])).mean() - model.d(batch[0]).tanh().mean()
+
+    def generator(model, batch):
+        model.turn += 1
+        loss = -model.d(model.g(batch[0])).tanh().mean()
+        return loss if model.turn % 3 == 1 else loss.detach()
+
+    gan = seeded(lambda: nn.ModuleDict({"g": nn.Linear(3, 3), "d": nn.Linear(3, 1)}))
+    gan.turn, x = 0, torch.linspace(-1, 1, 12).reshape(4, 3)
+    optimizers, phases = {"d": nk.Adam(0.01), "g": nk.Adam(0.01)}, {"d": critic, "g": generator}
+    run = nk.Run(gan, TensorDataset(x), optimizers, training_step=phases, batch_size=4)
+    run.step(STEPS)
+    run.rewind(8)
+    run.step(STEPS - 8)
+    of_d, of_g = (torch.optim.Adam(part.parameters(), 0.01) for part in (gan.d, gan.g))
+    for _ in range(STEPS):
+        update(of_d, critic(gan, [x]))
+        if (loss := generator(gan, [x])).requires_grad:
+            update(of_g, loss)
+    assert_like(run, gan)
+
+
+@pytest.mark.parametrize("is_torch", [False, True])
+def test_a_step_that_prepares_its_inputs_is_told_that_the_scores_do_not(is_torch):
+    x, entropy = np.linspace(0, 1, 24).reshape(8, 3), (functional if is_torch else F).cross_entropy
+    data = nk.Arrays(x, np.arange(8) % 2, batch_size=4)
+
+    def run_with(prepared):
+        def step(model, batch):
+            return entropy(model(prepared(model, batch[0])), batch[1])
+
+        model = nn.Linear(3, 2) if is_torch else nk.Sequential(nk.Dense(2))
+        return nk.Run(model, data, nk.Adam(), training_step=step, validation=data)
+
+    with pytest.warns(UserWarning, match=r"accuracy, any metrics and predict are of model\(x\)"):
+        run_with(lambda model, x: 2 * x - 1)
+    with warnings.catch_warnings(action="error"):
+        run_with(lambda model, x: x.reshape(-1, 3))
+        run_with(lambda model, x: x + 0.1 if model.training else x)
