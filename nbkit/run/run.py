@@ -525,7 +525,8 @@ class Run:
             >>> run.predict(np.zeros((30, 40, 3), np.uint8)).shape
             (30, 40, 3)
         """
-        return self._view.model().predict(image, axes=axes, device=self._view.device)
+        with self._view.predicting():
+            return self._view.model().predict(image, axes=axes, device=self._view.device)
 
     def restore(self, source: Any, out: files.PathLike, *, axes: str | None = None) -> Restored:
         """Write the present model's output for each image to a folder, as `Layer.restore` does.
@@ -539,7 +540,8 @@ class Run:
             >>> len(run.restore(images, "restored").written)
             2
         """
-        return self._view.model().restore(source, out, axes=axes, device=self._view.device)
+        with self._view.predicting():
+            return self._view.model().restore(source, out, axes=axes, device=self._view.device)
 
     def evaluate(self, images: Any = None) -> dict[str, float]:
         """Return the scores of the training task on whole images, such as the mean PSNR and SSIM.

@@ -40,7 +40,7 @@ class Criterion:
         self._differing: set[str] = set()
         """Which of "loss", "crop size" and the task's settings are not the first trial's in all."""
         self._shared_keys: set[str] | None = None
-        self._batch_size = 1
+        self._batch_size, self._has_phases = 1, False
 
     def add(self, recipe: Recipe) -> None:
         """Take one more trial into account. Losses that differ give way to the task's own score."""
@@ -55,6 +55,7 @@ class Criterion:
         keys = set(recipe.validation_keys())
         self._shared_keys = keys if self._shared_keys is None else keys & self._shared_keys
         self._monitors.add(recipe.monitor)
+        self._has_phases |= recipe.task.has_phases
         if is_first:
             self.key = self._metric or ("loss" if recipe.validation is None else recipe.monitor.key)
             self.higher_is_better = higher_is_better(self.key, self._mode, recipe)
@@ -80,6 +81,12 @@ class Criterion:
             raise ValueError(
                 "The trials have different values of monitor=, so none can be called best. Say "
                 "what ranks them with metric=."
+            )
+        if self._has_phases and not self._is_chosen and self.key in ("loss", "validation/loss"):
+            raise ValueError(
+                f"The trials' {self.key} is the sum over phases that may be opposed, as in a GAN, "
+                "so none can be called best. Say what ranks them with metric=, such as a score "
+                f"that a callback logs, or metric={self.key!r} if the sum does."
             )
         if not self._is_chosen and (unlike := self._unlike()):
             raise ValueError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -159,6 +159,18 @@ def own_function(runner: Runner, name: str, function: Any) -> Any:
         return runner.own_loss(name, function)
     suits = _CallableObject.suits(function)
     return runner.own_loss(name, _CallableObject(function)) if suits else function
+
+
+def own_phases(runner: Runner, functions: Mapping[str | None, Any]) -> dict[str | None, Any]:
+    """As `own_function`, for the phases of a step. Methods of one object share its one copy."""
+    own, names = dict(functions), dict[int, str]()
+    for group, function in functions.items():
+        owner = function.__self__ if isinstance(function, MethodType) else function
+        name = names.setdefault(id(owner), group or "step")
+        held = own_function(runner, name, owner)
+        held = vars(held)["owner"] if isinstance(held, _CallableObject) else held
+        own[group] = held if function is owner else MethodType(function.__func__, held)
+    return own
 
 
 class TorchLoss:

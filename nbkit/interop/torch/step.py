@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from nbkit.batches.layout import BatchLayout
-from nbkit.interop.torch.losses import LossValue, TorchLoss, own_function
+from nbkit.interop.torch.losses import LossValue, TorchLoss, own_phases
 from nbkit.interop.torch.runner import Runner
 from nbkit.nn.losses import Loss
 from nbkit.nn.losses.training_step import TrainingStep
@@ -40,10 +40,7 @@ class TorchStep:
         self.of_whole_batch: Callable[[tuple[Any, Any]], Any] = lambda both: both
         """Where ranks share a batch, this joins their parts of the output and of the target."""
         if isinstance(loss, TrainingStep):
-            self._functions = {
-                group: own_function(runner, group or "step", function)
-                for group, function in loss.functions.items()
-            }
+            self._functions = own_phases(runner, loss.functions)
         else:
             self.of_output = TorchLoss(loss, runner, head, may_ignore)
 

@@ -107,10 +107,12 @@ def search(
 
     curves: dict[str, RateCurve] = {}
     for name in groups:
+        phase = name if name in recipe.task.phases else None
+        # A critic's loss may start near zero, and leave that with no update at all.
+        settled = drift(phase) if recipe.has_training_step else np.zeros(len(rates))
         stepper.jump(now.step, now.state)
         engine.frozen = frozenset(names) - {name}
         plain = changed(engine.optimizers[name], {"schedule": None, "rate_scale": 1})
-        phase = name if name in recipe.task.phases else None
         start = probe(phase)
         losses, has_gradient = list[float](), False
         for index, rate in enumerate(rates.tolist()):
@@ -118,7 +120,7 @@ def search(
             engine.use(name, changed(plain, {"learning_rate": rate}))
             (result,) = stepper.step(now.step + index, wait=True)
             loss = probe(phase) if result.finite else math.inf
-            if not loss < 4 * abs(start):
+            if not loss < 4 * max(abs(start), abs(start + settled[index])):
                 break
             losses.append(loss)
             has_gradient |= any(result.squared_norms)
@@ -128,7 +130,7 @@ def search(
                 "Pass a smaller low=, or rewind to before the run diverged."
             )
         has_blown_up = len(losses) < len(rates)
-        response = np.array(losses) - (0 if has_blown_up else drift(phase))
+        response = np.array(losses) - (settled[: len(losses)] if has_blown_up else drift(phase))
         # Without a gradient, only weight decay has moved the loss.
         suggestion = _suggest(rates, response, start) if has_gradient else None
         curves[name] = RateCurve(rates[: len(losses)], np.array(losses), suggestion)

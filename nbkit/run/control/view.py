@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +80,24 @@ class RunView:
         if self.recipe.has_graph:
             return model
         module = model.for_user()
-        return from_torch(
-            module.float() if model.bfloat16_keys() else module, model.built_input_shape()
-        )
+        with self.predicting():
+            return from_torch(
+                module.float() if model.bfloat16_keys() else module, model.built_input_shape()
+            )
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """Explain an error from giving one array to a module that was not trained on such."""
+        try:
+            yield
+        except (TypeError, ValueError, RuntimeError) as error:
+            if not (self.recipe.predicts or self.recipe.has_graph):
+                error.add_note(
+                    "predict, restore and the exports need a module that takes one array, and this "
+                    "run trains it in another way. Call run.model with all of its arguments, or "
+                    "call one of its parts, as in run.model.generator(noise)."
+                )
+            raise
 
     @property
     def overrides(self) -> Overrides:

@@ -349,3 +349,38 @@ def test_a_step_that_prepares_its_inputs_is_told_that_the_scores_do_not(is_torch
     with warnings.catch_warnings(action="error"):
         run_with(lambda model, x: x.reshape(-1, 3))
         run_with(lambda model, x: x + 0.1 if model.training else x)
+
+
+@pytest.mark.parametrize("base", [object, nn.Module])
+def test_phases_that_are_methods_of_one_object_share_its_state(base, tmp_path):
+    class Steps(base):
+        def __init__(self):
+            super().__init__()
+            self.level = 0.0
+
+        def critic(self, model, batch):
+            loss = (model.d(model.g(batch[0])) - 1).square().mean()
+            self.level = 0.5 * self.level + loss.item()
+            return loss
+
+        def generator(self, model, batch):
+            return self.level * model.d(model.g(batch[0])).square().mean()
+
+    def phases(steps):
+        return {"d": steps.critic, "g": steps.generator}
+
+    gan = seeded(lambda: nn.ModuleDict({"g": nn.Linear(3, 3), "d": nn.Linear(3, 1)}))
+    data, own = TensorDataset(torch.linspace(-1, 1, 12).reshape(4, 3)), Steps()
+    optimizers = {"d": nk.SGD(0.05), "g": nk.SGD(0.05)}
+    first = nk.Run(gan, data, optimizers, training_step=phases(own), batch_size=4)
+    first.step(8)
+    first.rewind(5)
+    first.save(tmp_path / "run.nbkit")
+    run = nk.Run.load(tmp_path / "run.nbkit", data, model=gan, training_step=phases(Steps()))
+    run.step(STEPS - 5)
+    assert own.level == 0
+    of_d, of_g = (torch.optim.SGD(part.parameters(), 0.05) for part in (gan.d, gan.g))
+    for _ in range(STEPS):
+        update(of_d, own.critic(gan, data.tensors))
+        update(of_g, own.generator(gan, data.tensors))
+    assert_like(run, gan)

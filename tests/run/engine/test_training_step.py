@@ -268,19 +268,20 @@ def test_validation_calls_the_step_in_evaluation_mode():
     run.fit(2, progress=False)
     assert (run.history["loss/mode"][-1], run.history["validation/loss/mode"][-1]) == (1, 0)
     assert run.history["validation/loss"][-1] == pytest.approx((run.model(x) ** 2).mean(), 1e-5)
-    with pytest.raises(ValueError, match="not a sum of terms"):
+    with pytest.raises(ValueError, match="adds up its own loss"):
         run.set_loss(mode=2)
 
 
 @pytest.mark.parametrize("classes_last", [True, False])
-def test_a_softmax_counts_as_the_head_only_if_it_is_over_the_channels(classes_last):
+def test_the_axis_of_a_softmax_is_found_also_where_the_sizes_are_equal(classes_last):
     def step(model, batch):
         logits = model(batch[0]) if classes_last else model(batch[0]).transpose(1, 2)
         return nn.functional.cross_entropy(logits.reshape(-1, 4), batch[1].reshape(-1))
 
     tokens = torch.utils.data.TensorDataset(*[torch.arange(12).reshape(3, 4) % 4] * 2)
     run = nk.Run(nn.Embedding(4, 4), tokens, nk.SGD(0.1), training_step=step, batch_size=3)
-    assert view_of(run).recipe.task.head == (None if classes_last else "softmax")
+    assert view_of(run).recipe.task.head == "softmax"
+    assert view_of(run).recipe.model.habits.has_classes_last == classes_last
 
 
 def test_every_call_batch_and_step_draws_other_numbers():
@@ -439,3 +440,45 @@ def test_numpys_random_numbers_in_a_native_step_are_warned_of():
 
     with pytest.warns(UserWarning, match="training_step computes something else each time"):
         steps.gan_run(training_step={"d": steps.critic, "g": generator})
+
+
+def test_the_rate_search_follows_a_loss_that_moves_without_any_update():
+    def critic(model, batch):  # In evaluation it is 0 at first, and rises as the statistics move.
+        return (model(batch[0]).mean() - 3).square()
+
+    data = nk.Arrays(np.array([[2.0], [4.0]]), batch_size=2)
+    run = nk.Run(nn.BatchNorm1d(1), data, nk.SGD(0.1), training_step=critic)
+    (curve,) = run.find_learning_rate(high=100, steps=17).groups.values()
+    assert curve.rates[-1] >= 1  # Above that, gradient descent on this loss diverges.
+    assert 0.01 < curve.suggestion < 1
+
+
+def test_a_sweep_does_not_rank_gans_by_the_sum_of_their_losses():
+    def best(**options):
+        return nk.sweep(
+            lambda seed: steps.gan_run(seed=seed), {"seed": [0, 1]}, steps=2, **options
+        ).best
+
+    with pytest.raises(ValueError, match=r"phases that may be opposed.*metric="):
+        best()
+    assert best(metric="loss/g").run.steps_done == 2
+
+
+def test_a_module_that_only_holds_parts_says_how_to_call_them():
+    run = torch_gan_run()
+    for use in run.to_torch, lambda: run.predict(np.zeros((8, 8, 1), "f")):
+        with pytest.raises(Exception, match="call one of its parts"):
+            use()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": steps.critic}, "takes a batch. Pass it as training_step="),
+        ({"training_step": [steps.critic, steps.generator]}, "Give several as a dict"),
+        ({"training_step": {("d", "g"): steps.critic, "g": steps.critic}}, "as a pattern"),
+    ],
+)
+def test_steps_in_the_wrong_place_are_told_the_right_one(options, message):
+    with pytest.raises(TypeError, match=message):
+        nk.Run(steps.GAN(), steps.gan_data(), steps.two_optimizers(), **options)
