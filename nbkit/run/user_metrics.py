@@ -118,9 +118,8 @@ class MetricTotals:
             )
             if type(metric).__name__ == "Perplexity" and self._task.head == "softmax":
                 # That of torchmetrics takes a softmax itself, and only sequences.
-                rows = _counted(logits, targets, self._task)
-                given = _as_given(*(a.reshape(-1, a.shape[-1]) for a in rows), self._task, True)
-                given = [side[None] for side in given]
+                x, y = (a.reshape(-1, a.shape[-1]) for a in _counted(logits, targets, self._task))
+                given = [side[None] for side in _as_given(x, y, self._task, True)]
             try:
                 metric.update(*given)
             except Exception as error:
