@@ -110,7 +110,8 @@ def test_the_average_validates_and_predicts_and_never_changes_training(device):
         each.step(4)
     small.assert_same_weights(run, without)
     assert without.ema_model is None
-    x, y, _ = map(np.concatenate, zip(*HeldOut(view_of(run).recipe.validation, 4), strict=True))
+    pairs = ((batch.x, batch.y) for batch in HeldOut(view_of(run).recipe.validation, 4))
+    x, y = map(np.concatenate, zip(*pairs, strict=True))
     loss = np.mean((run.ema_model(x, device=device) - y) ** 2)
     assert run.history["validation/loss"][-1] == pytest.approx(loss, rel=1e-4)
     assert without.history["validation/loss"][-1] != pytest.approx(loss, rel=1e-2)

@@ -76,7 +76,7 @@ def test_logits_along_the_last_axis_are_scored(how, as_arrays, length):
     assert_scores(run, model(x), y)
 
 
-@pytest.mark.parametrize("loss", [flattened, "cross_entropy"])
+@pytest.mark.parametrize("loss", [flattened, pytest.param("cross_entropy", marks=pytest.mark.slow)])
 def test_each_token_counts_once_whatever_the_length_of_its_batch(loss):
     def padded(samples):
         x, y = zip(*samples, strict=True)
