@@ -101,6 +101,22 @@ def gpu(names):
     yield "gpu.png", figure
 
 
+def training_step(names):
+    clean, level = names["images"][:3], 7
+    kept, noise = names["KEPT"][level], np.random.default_rng(0).standard_normal(clean.shape)
+    noisy = np.sqrt(kept) * clean + np.sqrt(1 - kept) * noise
+    predicted = names["run"].ema_model(noisy, np.full(3, level), names["labels"][:3])
+    result = (noisy - np.sqrt(1 - kept) * predicted) / np.sqrt(kept)
+
+    def row(bars):
+        return np.hstack(
+            np.pad((bars + 1) / 2, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=1)
+        )
+
+    titled = {"Noisy": noisy, "Less the predicted noise": result, "Original": clean}
+    yield "training-step.png", side_by_side({title: row(bars) for title, bars in titled.items()})
+
+
 def sweeps(names):
     yield "sweeps.png", nk.SweepPanel(names["sweep"]).figure((WIDTH, 3))
     yield "compare.png", names["shown"][-1].figure((WIDTH, 3))
@@ -128,6 +144,8 @@ DRAWINGS = {
     "guides/sweeps": sweeps,
     "guides/own-model": panel("own-model.jpg", 4),
     "guides/pytorch": panel("pytorch.png", 4.8),
+    "guides/training-step": training_step,
+    "guides/batches": panel("batches.png", 2.6),
     "guides/export": export,
     "guides/gpu": gpu,
 }
