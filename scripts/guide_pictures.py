@@ -88,6 +88,24 @@ def export(names):
     yield "export.jpg", side_by_side(titled, np.s_[60:280, 120:340])
 
 
+def batches(names):
+    shown = names["shown"][0]
+    shown.refresh()
+    shown.slot.value = 0
+    yield "batches.png", shown.figure((WIDTH, 1.7))
+
+
+def training_step(names):
+    figure = Figure((WIDTH, 1.3), layout="constrained")
+    for axes, image, label in zip(
+        figure.subplots(1, 8), names["drawn"], names["wanted"], strict=True
+    ):
+        axes.imshow(image, vmin=-1, vmax=1)
+        axes.set_title(["across", "down"][label], fontsize=10)
+        axes.set_axis_off()
+    yield "training-step.png", figure
+
+
 def gpu(names):
     times = Counter()
     for row in names["profile"].rows:
@@ -99,22 +117,6 @@ def gpu(names):
     axes.set_xlabel(f"% of a step's time, on the device {names['run'].device!r}")
     axes.spines[["top", "right"]].set_visible(False)
     yield "gpu.png", figure
-
-
-def training_step(names):
-    clean, level = names["images"][:3], 7
-    kept, noise = names["KEPT"][level], np.random.default_rng(0).standard_normal(clean.shape)
-    noisy = np.sqrt(kept) * clean + np.sqrt(1 - kept) * noise
-    predicted = names["run"].ema_model(noisy, np.full(3, level), names["labels"][:3])
-    result = (noisy - np.sqrt(1 - kept) * predicted) / np.sqrt(kept)
-
-    def row(bars):
-        return np.hstack(
-            np.pad((bars + 1) / 2, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=1)
-        )
-
-    titled = {"Noisy": noisy, "Less the predicted noise": result, "Original": clean}
-    yield "training-step.png", side_by_side({title: row(bars) for title, bars in titled.items()})
 
 
 def sweeps(names):
@@ -144,8 +146,8 @@ DRAWINGS = {
     "guides/sweeps": sweeps,
     "guides/own-model": panel("own-model.jpg", 4),
     "guides/pytorch": panel("pytorch.png", 4.8),
+    "guides/batches": batches,
     "guides/training-step": training_step,
-    "guides/batches": panel("batches.png", 2.6),
     "guides/export": export,
     "guides/gpu": gpu,
 }

@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 import tempfile
 
 import numpy as np
@@ -38,6 +39,20 @@ def auto_means_the_cpu():
         if "cuda" not in os.environ.get("NBKIT_TEST_DEVICES", ""):
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
+
+
+@pytest.fixture(autouse=True)
+def closing_panels():
+    """One that a test left open would keep drawing during the next."""
+
+    def open_panels():  # The GPU's checks run without ipywidgets.
+        module = sys.modules.get("nbkit.panels.refresher")
+        return set(module.refresher.views if module else ())
+
+    earlier = open_panels()
+    yield
+    for panel in open_panels() - earlier:
+        panel.close()
 
 
 @pytest.fixture(params=marked_devices(devices.BACK_ENDS))

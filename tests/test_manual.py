@@ -12,7 +12,6 @@ from skimage.metrics import peak_signal_noise_ratio as psnr
 
 import nbkit as nk
 from nbkit import cli
-from nbkit.panels.refresher import refresher
 from tests.support import events, manual
 from tests.support.processes import page
 from tests.test_public_names import public
@@ -24,10 +23,10 @@ PRESET_STEPS, LONG_STEPS = 60, 120
 
 @pytest.fixture
 def closing():
-    earlier = {*refresher.views, *nk.runs()}
+    earlier = set(nk.runs())
     yield
-    for made in {*refresher.views, *nk.runs()} - earlier:
-        made.close()
+    for run in set(nk.runs()) - earlier:
+        run.close()
 
 
 @pytest.fixture(params=["capped", pytest.param("full", marks=pytest.mark.slow)])
@@ -214,7 +213,8 @@ def test_training_step():
     names = guide("training-step")
     losses = names["run"].history["loss"]
     assert losses[-20:].mean() < losses[0] / 4
-    assert np.corrcoef(names["predicted"].ravel(), names["noise"].ravel())[0, 1] > 0.9
+    across, down = (names["drawn"].mean(axis).max((1, 2)) for axis in (2, 1))
+    assert (down > across).tolist() == [False] * 4 + [True] * 4
     assert (names["gan"].steps_done, names["samples"].shape) == (100, (16, 8, 8, 1))
     assert names["wgan"].history["loss/d_penalty"].all()
     assert names["large"].steps_done == 4
