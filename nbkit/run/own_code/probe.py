@@ -236,6 +236,11 @@ def _differing(first: Digests, second: Digests) -> set[str]:
     }
 
 
+def _beyond_rounding(first: Digests, second: Digests) -> set[str]:
+    shared = first.keys() & second.keys()
+    return {key for key in shared if _distance(first[key], second[key]) > ROUNDING * first[key][0]}
+
+
 def _judge(
     stored: Digests,
     now: Digests,
@@ -251,11 +256,11 @@ def _judge(
     differing, unknown = _differing(stored, now), stored.keys() - now.keys()
     given = _only(stored, "batch", "generator").keys() & now.keys()
     # Another decoder or another PyTorch gives the step other numbers to work on.
-    if other := {k for k in given if _distance(stored[k], now[k]) > ROUNDING * stored[k][0]}:
+    if other := given & _beyond_rounding(stored, now):
         unknown |= _only(stored, *_OF_A_STEP, "generator").keys()
         unknown |= given if "generator/" in other or not has_own_batches else set()
     if differing - unknown:
-        unknown |= _differing(now, measure(0))  # Impure code differs from itself.
+        unknown |= _beyond_rounding(now, measure(0))  # Impure code differs from itself.
     for variant in (1, 2) if differing - unknown else ():
         near = measure(variant)
         differing = {
