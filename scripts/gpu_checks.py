@@ -20,13 +20,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-CUDNN_TESTS = "tests/cuda/test_cudnn.py"
+CUDNN_TESTS = ["tests/cuda/test_cudnn.py", "tests/cuda/test_cudnn_rewriting.py"]
 TESTS = ["tests/cuda/test_main_job.py", "tests/cuda/test_pytorch.py"]
 TESTS += ["tests/backend/test_operations.py", "tests/backend/test_plan.py"]
 TESTS += ["tests/cuda/test_cropping.py", "tests/batches/test_loader.py"]
 TESTS += ["tests/run/engine/test_training.py", "tests/run/control/test_steering.py"]
 TESTS += ["tests/nn/test_layers.py", "tests/nn/test_own_code.py", "tests/nn/test_ignoring.py"]
 TESTS += ["tests/functional/test_functions.py", "tests/graph/test_random_graphs.py"]
+TESTS += ["tests/run/engine/test_training_step.py", "tests/optim/test_clipping.py"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 PYTEST += ["-p", "scripts.gpu_checks"]
 CUDA_VARIANTS = "cuda,cuda-fma,cuda-reference"
@@ -171,7 +172,7 @@ def second_stages(report: Report, rehearse: bool) -> list[Stage]:
         has_cudnn = rehearse or "No cuDNN" not in report.path.read_text(encoding="utf-8")
         if not has_cudnn:
             report.add("tests of cuDNN", "not run, as the doctor found none")
-        chosen = [CUDNN_TESTS] * has_cudnn + TESTS
+        chosen = CUDNN_TESTS * has_cudnn + TESTS
         for files in (chosen[index::processes] for index in range(processes)):
             title = f"tests of {', '.join(Path(file).stem.removeprefix('test_') for file in files)}"
             stages.append(Stage(title, PYTEST + files, "emulated" if rehearse else CUDA_VARIANTS))

@@ -163,8 +163,9 @@ class Device(ABC):
         host = self.download(array)
         return lambda: host
 
-    def prepare(self, operations: list[Op]) -> None:  # noqa: B027
-        """Get ready for a plan before it has its memory, as getting ready may take some."""
+    def prepare(self, operations: list[Op]) -> list[Op]:
+        """Return the operations to run for a plan's, which have no working memory yet."""
+        return operations
 
     def kernels_of(self, op: Op) -> str:
         """Whose kernels run an operation, if the device has a choice for it."""

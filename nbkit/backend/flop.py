@@ -18,4 +18,4 @@ def flop(op: ops.Op) -> int:
     if isinstance(op, ops.Attention | ops.AttentionGradient):
         forward = 2 * op.key.shape[1] * (op.query.size + op.y.size)
         return forward if isinstance(op, ops.Attention) else 2 * forward
-    return 0
+    return getattr(op, "flop", 0)  # A back end's own operation may state it.

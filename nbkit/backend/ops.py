@@ -83,6 +83,11 @@ class Op:
     """The layer that it works for, and the next field its purpose, for profiles."""
     label: str = field(default="", kw_only=True)
 
+    @property
+    def is_weight_gradient(self) -> bool:
+        """Whether it is one, or part of what a device has made of one."""
+        return WeightGradient.__name__ in (type(self).__name__, self.label)
+
     def buffers(self) -> list[Buffer]:
         values = (getattr(self, field.name) for field in fields(self))
         return [value for value in values if isinstance(value, Buffer)]

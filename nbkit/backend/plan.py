@@ -55,8 +55,7 @@ class Plan:
         for storage, values in self._constants.items():
             storage.array = device.zeros(storage.size)
             device.upload(storage.array, values.reshape(-1))
-        operations = list(self.operations)
-        device.prepare(operations)
+        operations = device.prepare(list(self.operations))
         offsets, size = _place(operations, keep, device.overlap)
         arena = device.zeros(size)
         for storage, offset in offsets.items():
@@ -82,7 +81,7 @@ def _place(
     kept = {buffer.storage for buffer in keep}
     for index, op in enumerate(operations):
         # A large gradient fills a GPU by itself, and keeping its operands would raise the peak.
-        is_small = isinstance(op, ops.WeightGradient) and op.image.size + op.features.size < 2**23
+        is_small = op.is_weight_gradient and sum(buffer.size for buffer in op.buffers()) < 2**23
         end = index + overlap * is_small
         for storage in (buffer.storage for buffer in op.buffers()):
             if storage.array is None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nbkit.backend import ops
-from nbkit.backend.buffer import Buffer
 from nbkit.backend.cuda.cudnn import Cudnn, CudnnLaunches
 from nbkit.backend.cuda.launches import Launches
 from nbkit.backend.cuda.runtime import Gpu, GraphLaunch
@@ -35,20 +34,16 @@ def arrange(
     running: dict[int, ops.Op] = {}  # On the side branch, and not yet waited for.
     last_main = None
 
-    def overlap(some: Sequence[Buffer], others: Sequence[Buffer]) -> bool:
-        spans = {b: (gpu.address(b.array), b.array.nbytes) for b in (*some, *others)}
-        pairs = ((spans[a], spans[b]) for a in some for b in others)
-        return any(-size < start - other < more for (start, size), (other, more) in pairs)
-
     for index, op in enumerate(operations):
-        if isinstance(op, ops.WeightGradient) and last_main is not None:
+        if op.is_weight_gradient and last_main is not None:
             nodes.append(GraphLaunch(side(op), True, last_main))
             running[index] = op
             continue
         conflicts = (
             at
             for at, other in reversed(running.items())
-            if overlap(op.outputs(), other.buffers()) or overlap(op.buffers(), other.outputs())
+            if gpu.overlap(op.outputs(), other.buffers())
+            or gpu.overlap(op.buffers(), other.outputs())
         )
         if (after := next(conflicts, None)) is not None:
             running = {at: other for at, other in running.items() if at > after}

@@ -94,13 +94,11 @@ class CudaDevice(_GpuDevice):
             self.description += f", {self.cudnn.handle.name}"
             self.arithmetic += f", {self.cudnn.handle.name} on {gpu.name}"
 
-    def prepare(self, operations: list[Op]) -> None:
-        if self.cudnn:
-            self.cudnn.prepare(operations)
+    def prepare(self, operations: list[Op]) -> list[Op]:
+        return self.cudnn.prepare(operations) if self.cudnn else operations
 
     def kernels_of(self, op: Op) -> str:
-        verdict = self.cudnn.verdict(op) if self.cudnn else None
-        return verdict.kernels if verdict else ""
+        return self.cudnn.kernels_of(op) if self.cudnn else ""
 
     def compile(self, operations: list[Op]) -> Callable[[], None]:
         return CudaGraph(self.gpu, [arrange(self.gpu, operations, self._tf32, self.cudnn)])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.backend import ops
-from nbkit.backend.buffer import BFLOAT16, FLOAT32, Array, Buffer, DType, Shape, Storage
+from nbkit.backend.buffer import BFLOAT16, Array, Buffer, Shape
 from nbkit.backend.cuda import generate, sources, tables
 from nbkit.backend.cuda.launcher import Launch
 from nbkit.backend.cuda.runtime import Gpu
@@ -41,15 +41,6 @@ class Launches:
         self._gpu = gpu
         self._tf32 = tf32
         self._parts, self._arrivals = gpu.zeros(1), gpu.zeros(1, "uint32")
-        self._temporary = gpu.zeros(1)
-
-    def temporary(self, shape: Shape, dtype: DType = FLOAT32) -> Buffer:
-        """Return memory for use within one operation. The next call returns the same."""
-        storage = Storage(math.prod(shape), dtype=dtype)
-        if self._temporary.size < storage.floats:
-            self._temporary = self._gpu.zeros(max(storage.floats, 3 * self._temporary.size // 2))
-        storage.bind(self._temporary)
-        return Buffer(storage, shape)
 
     def launch(self, op: ops.Op) -> Work:
         match op:
@@ -224,7 +215,7 @@ class Launches:
         return self._launch(module, name, grid, *shared, *more)
 
     def _attention_gradient(self, op: ops.AttentionGradient) -> Work:
-        centres, dense = self.temporary(op.y.shape[:3]), Layout.dense(op.y.shape)
+        centres, dense = Buffer.of(self._gpu.zeros(op.log_sums.size)), Layout.dense(op.y.shape)
         products = Read(op.dy, dense), Read(op.y, dense), Apply(Function.MULTIPLY, (0, 1))
         gradients = (
             self._attention("attention_gradient", op, out, op.dy, op.log_sums, centres, of, out)

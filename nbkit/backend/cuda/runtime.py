@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkit.backend.buffer import Array
+from nbkit.backend.buffer import Array, Buffer, Storage
 from nbkit.backend.cuda import sources
 from nbkit.base.threads import cached_property
 
@@ -147,6 +147,16 @@ class Gpu:
         if not array.flags.c_contiguous:
             raise ValueError("Only contiguous arrays can be copied to or from a GPU.")
         return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+    def overlap(self, some: Sequence[Buffer], others: Sequence[Buffer]) -> bool:
+        """Return whether two lists of buffers share memory, which they need not have yet."""
+
+        def share(a: Storage, b: Storage) -> bool:
+            if a.array is None or b.array is None:
+                return a is b
+            return -a.array.nbytes < a.array.data.ptr - b.array.data.ptr < b.array.nbytes
+
+        return any(share(a.storage, b.storage) for a in some for b in others)
 
     def copy(self, dest: Array, source: Array, stream: Any) -> None:
         """Start to copy all of `source`. Both arrays must live until it is done."""

@@ -20,6 +20,8 @@ numerical_note = enum.Enum(
     "numerical_note", "TENSOR_CORE DOWN_CONVERT_INPUTS REDUCED_PRECISION_REDUCTION NONDETERMINISTIC"
 )
 STAGES = "new", "validated", "described", "offered", "supported", "built"
+EPILOGUES = [(), ("bias",), ("bias", "relu"), ("add", "bias"), ("add", "bias", "relu")]
+"""Those that precompiled kernels have for a forward convolution."""
 
 
 class cudnnGraphNotSupportedError(Exception):
@@ -92,6 +94,11 @@ def _convolution(method, image, weight, features, sliding):
     return compute
 
 
+def _with_epilogue(product, epilogue, a, b, *addends):
+    result = sum(addends, *product(a, b))
+    return [result.relu() if "relu" in epilogue else result]
+
+
 def _attention(scale, causal, q, k, v, o=None, d_o=None, stats=None):
     import torch
 
@@ -106,7 +113,10 @@ def _attention(scale, causal, q, k, v, o=None, d_o=None, stats=None):
 
 
 def make_cudnn(machine, version=92900):
-    """`faults` maps a method to "refused", "wrong", "unrepeatable" or "uncapturable"."""
+    """`faults` maps a method to "refused", "wrong", "unrepeatable" or "uncapturable".
+
+    It may also map "epilogue" to "refused".
+    """
     cudnn, streams, rng = ModuleType("cudnn"), {}, np.random.default_rng(0)
     cudnn.faults, cudnn.executed = {}, Counter()
 
@@ -138,6 +148,7 @@ def make_cudnn(machine, version=92900):
             require(intermediate_data_type is compute_data_type is data_type.FLOAT, "not float")
             self._io, self._handle, self._stage, self._method = io_data_type, handle, "new", None
             self._has_run, self._barred, self._most = False, set(), math.inf
+            self._epilogue = {}
 
         def _advance(self, stage):
             require(STAGES.index(stage) == STAGES.index(self._stage) + 1, f"{stage} out of turn")
@@ -161,6 +172,22 @@ def make_cudnn(machine, version=92900):
 
         def conv_wgrad(self, image, loss, padding=(), stride=(), dilation=()):
             return self._add("conv_wgrad", [image, loss], 1, (padding, stride, dilation))
+
+        def _then(self, name, result, *operand):
+            require([result] == self._outputs and result._is_virtual, "only a chain is modelled")
+            require(result._dim and name not in self._epilogue, "dims unset, or a step repeated")
+            self._epilogue[name], self._outputs = len(operand), [tensor()]
+            self._inputs += operand
+            return self._outputs[0]
+
+        def add(self, a, b):
+            return self._then("add", a, b)
+
+        def bias(self, input, bias):
+            return self._then("bias", input, bias)
+
+        def relu(self, input):
+            return self._then("relu", input)
 
         def matmul(self, A, B):
             return self._add("matmul", [A, B], 1)
@@ -198,6 +225,8 @@ def make_cudnn(machine, version=92900):
         def build_operation_graph(self):
             self._advance("described")
             self._workspace, method, tensors = 4096, self._method, self._tensors
+            if self._epilogue:
+                tensors = [*tensors[:2], tensors[-1]]
             if method.startswith("conv"):
                 roles = {"conv_fprop": (0, 1, 2), "conv_dgrad": (2, 1, 0), "conv_wgrad": (0, 2, 1)}
                 ordered = (tensors[index] for index in roles[method])
@@ -208,6 +237,8 @@ def make_cudnn(machine, version=92900):
                 self._compute = lambda a, b: [a @ b]
             else:
                 self._describe_attention()
+            if self._epilogue:
+                self._compute = functools.partial(_with_epilogue, self._compute, self._epilogue)
 
         def _describe_attention(self):
             q, k, v, *others = (each._dim for each in self._tensors)
@@ -230,6 +261,8 @@ def make_cudnn(machine, version=92900):
             require(modes and set(modes) <= set(heur_mode), "no such mode")
             require(
                 cudnn.faults.get(self._method) != "refused"
+                and tuple(self._epilogue) in (EPILOGUES if self._method == "conv_fprop" else [()])
+                and not (self._epilogue and cudnn.faults.get("epilogue"))
                 and (len(types) == 1 or "sdpa" in self._method),
                 "No valid engine configs",
                 cudnnGraphNotSupportedError,

@@ -58,7 +58,8 @@ def described(cudnn, call):
 
 def check(cudnn, operations, tensor_cores=True):
     """cuDNN compiles its products of matrices and its attention on use, which takes a driver."""
-    for call in dict.fromkeys(calls.translate(op).call for op in operations):
+    offers = (offer for op in operations for offer in calls.offers(op))
+    for call in dict.fromkeys(calls.translate(offer)[0].call for offer in offers):
         graph = described(cudnn, call)
         if call.method.startswith("conv"):
             frontend.select(cudnn, graph, tensor_cores)
@@ -94,7 +95,7 @@ def test_an_h100_has_a_deterministic_plan_for_each_large_convolution(cudnn, name
 
 @pytest.mark.parametrize("name", ["convolution", "convolution's input gradient", "matrix product"])
 def test_it_refuses_wrong_shapes_as_the_stand_in_does(cudnn, name):
-    call = calls.translate(samples(BFLOAT16)[name]).call
+    call = calls.translate(samples(BFLOAT16)[name])[0].call
     (label, first), second = call.inputs
     dims = (*first.dims[:2], first.dims[2] - 8, *first.dims[3:])
     if name != "matrix product":

@@ -13,6 +13,7 @@ from nbkit.backend import ops
 from nbkit.backend.buffer import BFLOAT16
 from nbkit.backend.cuda.cudnn import calls, trial
 from nbkit.backend.cuda.cudnn.frontend import Handle
+from nbkit.backend.cuda.cudnn.rewriting import Rewriter
 from nbkit.backend.cuda.launches import Launches, Work, in_turn
 from nbkit.backend.cuda.runtime import Gpu
 
@@ -39,31 +40,46 @@ class Cudnn:
         self._agreed: dict[calls.CudnnCall, bool] = {}
         """For each call without its sizes, whether all trials agreed."""
 
-    def prepare(self, operations: Sequence[ops.Op]) -> None:
-        """Try the calls that are new, and give back the memory which that took.
+    def prepare(self, operations: Sequence[ops.Op]) -> list[ops.Op]:
+        """Return a plan's operations with cuDNN's calls, of which the new ones are tried first.
 
         A trial takes longer than a prediction, so predictions try each layer at one size only.
         """
-        before = self.trials
+        before, rewriter = self.trials, Rewriter(self.gpu)
         trains = any(isinstance(op, ops.WeightGradient) for op in operations)
         for op in operations:
-            self.verdict(op, at_each_size=trains)
+            match self._chosen(op, at_each_size=trains):
+                case offer, Verdict(kernels, _, graph, nbytes) if kernels == USED:
+                    rewriter.add_call(op, offer, graph=graph, workspace_bytes=nbytes)
+                case _:
+                    rewriter.add(op)
         if self.trials > before:
             with self.gpu.recording:  # Freeing waits for the whole device, which breaks a capture.
                 self.gpu.release()
+        return rewriter.result()
 
-    def verdict(self, op: ops.Op, at_each_size: bool = True) -> Verdict | None:
-        """Return None for an operation that is not for cuDNN."""
+    def kernels_of(self, op: ops.Op) -> str:
+        """Return whose kernels run an operation, or nothing if it is not for cuDNN."""
+        if isinstance(op, calls.CudnnOp):
+            return USED
+        return chosen[1].kernels if (chosen := self._chosen(op)) else ""
+
+    def _chosen(self, op: ops.Op, at_each_size: bool = True) -> tuple[ops.Op, Verdict] | None:
+        """Return the first offer that cuDNN takes, or else the last, with its verdict."""
         if not calls.suits(op, self.fewest_flop, self.handle.version):
             return None
         # A buffer that has no memory yet will be aligned.
-        placed = (b for b in calls.translate(op).buffers if b.storage.array is not None)
-        is_aligned = all(self.gpu.address(buffer.array) % 16 == 0 for buffer in placed)
-        return self.tried(op, at_each_size) if is_aligned else None
+        operands = calls.translate(calls.offers(op)[0])[0].operands
+        if any(b.storage.array is not None and self.gpu.address(b.array) % 16 for b in operands):
+            return None
+        for offer in calls.offers(op):
+            if (verdict := self.tried(offer, at_each_size)).kernels == USED:
+                break
+        return offer, verdict
 
     def tried(self, op: ops.Op, at_each_size: bool = True) -> Verdict:
-        """Return the verdict on an operation's call, however small."""
-        if known := self.verdicts.get(call := calls.translate(op).call):
+        """Return the verdict on one of an operation's offers, however small."""
+        if known := self.verdicts.get(call := calls.translate(op)[0].call):
             return known
         with self.gpu.recording, self.gpu.active():
             if call not in self.verdicts:
@@ -78,7 +94,7 @@ class Cudnn:
         ours, kind = Launches(self.gpu, self._tf32), call.without_sizes()
         try:
             used = Verdict(USED, "", *self.handle.plan(call, tensor_cores))
-            theirs = partial(CudnnLaunches(self, ours).launch_with, verdict=used)
+            theirs = partial(self._alone, CudnnLaunches(self, ours), used)
             if self._agreed.get(kind) and not at_each_size:
                 trial.load_kernels(self.gpu, op, theirs)
                 return used
@@ -91,6 +107,16 @@ class Cudnn:
         self._agreed[kind] = self._agreed.get(kind, True) and not difference
         return Verdict(DIFFERED, difference) if difference else used
 
+    def _alone(self, launches: CudnnLaunches, verdict: Verdict, op: ops.Op) -> Work:
+        """Return cuDNN's work on an offer outside a plan."""
+        rewriter = Rewriter(self.gpu)
+        rewriter.add_call(op, op, graph=verdict.graph, workspace_bytes=verdict.workspace_bytes)
+        parts = rewriter.result()
+        for storage in (buffer.storage for part in parts for buffer in part.buffers()):
+            if storage.array is None:
+                storage.bind(self.gpu.zeros(storage.floats))
+        return in_turn(*map(launches.launch, parts))
+
 
 class CudnnLaunches:
     """Like `Launches`, with one workspace for all of its calls, which run one after another."""
@@ -100,19 +126,14 @@ class CudnnLaunches:
         self._workspace = cudnn.gpu.zeros(4)
 
     def launch(self, op: ops.Op) -> Work:
-        verdict = self._cudnn.verdict(op)
-        if verdict is None or verdict.kernels != USED:
+        if not isinstance(op, calls.CudnnOp):
             return self._ours.launch(op)
-        return self.launch_with(op, verdict)
-
-    def launch_with(self, op: ops.Op, verdict: Verdict) -> Work:
         gpu = self._cudnn.gpu
-        _, buffers, before, after = calls.translate(op, self._ours.temporary)
-        if self._workspace.nbytes < verdict.workspace_bytes:  # No graph has its address yet.
-            self._workspace = gpu.zeros(-(-verdict.workspace_bytes // 4))
+        if self._workspace.nbytes < op.workspace_bytes:  # No graph has its address yet.
+            self._workspace = gpu.zeros(-(-op.workspace_bytes // 4))
 
         def execute() -> None:
-            addresses = [gpu.address(buffer.array) for buffer in buffers]
-            self._cudnn.handle.execute(verdict.graph, addresses, gpu.address(self._workspace))
+            addresses = [gpu.address(buffer.array) for buffer in op.operands]
+            self._cudnn.handle.execute(op.graph, addresses, gpu.address(self._workspace))
 
-        return in_turn(*map(self._ours.launch, before), execute, *map(self._ours.launch, after))
+        return execute

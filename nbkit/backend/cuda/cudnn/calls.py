@@ -1,29 +1,20 @@
 """Which operations are for cuDNN, and each of those as one call of it.
 
-cuDNN gets the bare product, with operands and results of one type, as its precompiled kernels take
-it. Our element-wise kernels do the rest: the weights' layout, the bias, activation and gate.
+cuDNN gets operands and results of one type, as its precompiled kernels take them. Those can also
+add a bias and an addend, and apply a ReLU. Our element-wise kernels lay out the weights for it.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from nbkit.backend import ops
+from nbkit.backend import elementwise, ops
 from nbkit.backend.buffer import BFLOAT16, Buffer, DType, Shape, Storage
 from nbkit.backend.cuda.sources import VECTORS
-from nbkit.backend.elementwise import (
-    Apply,
-    Constant,
-    Elementwise,
-    Function,
-    Layout,
-    Read,
-    Reduce,
-    Value,
-    Write,
-)
+from nbkit.backend.elementwise import Elementwise, Layout, Read, Write
 from nbkit.backend.flop import flop
 
 FEWEST_FLOP = 2**31
@@ -31,6 +22,7 @@ FEWEST_FLOP = 2**31
 GROUPED_SHARE = 1 / 16
 """Of that, for grouped convolutions, for which our kernels use no tensor cores."""
 _CHANNELS_FIRST, _HEADS_FIRST = (0, 3, 1, 2), (0, 2, 1, 3)
+_RELU = ops.Activation(slope=0.0)
 
 
 class TensorLayout(NamedTuple):
@@ -46,19 +38,30 @@ class CudnnCall(NamedTuple):
     inputs: tuple[tuple[str, TensorLayout], ...]
     outputs: tuple[TensorLayout, ...]
     options: tuple[tuple[str, Any], ...]
+    epilogue: tuple[str, ...] = ()
+    """Further methods. Each takes the result so far, and any input that has its name."""
 
     def without_sizes(self) -> CudnnCall:
-        """Return what a convolution has in common with itself on other images: its weight."""
+        """Return what a layer's call has in common with itself on other images: its weight."""
         weights = tuple(each for each in self.inputs if each[0] in ("weight", "filter"))
         return self._replace(inputs=weights, outputs=()) if weights else self
 
 
-class BoundCall(NamedTuple):
+@dataclass(frozen=True)
+class CudnnOp(ops.Op):
+    """A call on buffers: those of its inputs, and then those of its outputs."""
+
     call: CudnnCall
-    buffers: list[Buffer]
-    """Of the call's inputs, and then of its outputs."""
-    before: Sequence[ops.Op] = ()
-    after: Sequence[ops.Op] = ()
+    operands: tuple[Buffer, ...]
+    flop: int = 0
+    graph: Any = None
+    workspace_bytes: int = 0
+
+    def buffers(self) -> list[Buffer]:
+        return list(self.operands)
+
+    def outputs(self) -> list[Buffer]:
+        return list(self.operands[len(self.call.inputs) :])
 
 
 def suits(op: ops.Op, fewest_flop: float, version: int) -> bool:
@@ -89,42 +92,67 @@ def _share(groups: int) -> float:
     return 1 if groups == 1 else GROUPED_SHARE
 
 
-def _unallocated(shape: Shape, dtype: DType) -> Buffer:
-    return Buffer(Storage(math.prod(shape), dtype=dtype), shape)
+def offers(op: ops.Op) -> list[ops.Op]:
+    """Return what to ask of cuDNN for an operation that `suits`: all of it, or its bare product."""
+    if isinstance(op, ops.Convolve):
+        bare = ops.Convolve(op.x, op.weight, op.out, op.windows, op.transposed)
+        fuses = op.bias and not (op.transposed or op.gate) and op.groups == 1
+        fuses = fuses and op.activation in (ops.IDENTITY, _RELU)
+        return [op, bare] if fuses and (op.addend or op.x).dtype == op.x.dtype else [bare]
+    return [replace(op, sums=None) if isinstance(op, ops.WeightGradient) else op]
 
 
-def translate(op: ops.Op, temporary: Callable[[Shape, DType], Buffer] = _unallocated) -> BoundCall:
-    """Return how to carry out an operation that `suits`. `temporary` is called at most once."""
+def translate(
+    op: ops.Op, copied: Callable[[Elementwise], Buffer] = lambda copy: copy.outputs()[0]
+) -> tuple[CudnnOp, *tuple[Elementwise, ...]]:
+    """Return the call for one of the `offers`, and what must follow it.
+
+    `copied` gets each copy that must come first, and returns a buffer with its result.
+    """
     match op:
         case ops.Convolve():
-            weight = temporary(_filters_first(op.weight), op.weight.dtype)
-            method, inputs = "conv_fprop", {"image": op.x, "weight": weight}
-            if op.transposed:
-                method, inputs = "conv_dgrad", {"loss": op.x, "filter": weight}
-            made = _call(method, inputs, [op.out], _CHANNELS_FIRST, **_sliding(op.windows))
-            before = [_transpose(op.weight, weight, weight.shape[0])]
-            return made._replace(before=before, after=_finish(op))
+            return (_convolution(op, copied),)
         case ops.WeightGradient():
-            weight = temporary(_filters_first(op.out), op.image.dtype)
+            weight = _unallocated(_filters_first(op.out), op.image.dtype)
             inputs = {"image": op.image, "loss": op.features}
             made = _call("conv_wgrad", inputs, [weight], _CHANNELS_FIRST, **_sliding(op.windows))
-            back = _transpose(weight, op.out, weight.size // weight.shape[0])
-            return made._replace(after=[back, *_channel_sums(op)])
+            return made, _transpose(weight, op.out, weight.size // weight.shape[0])
         case ops.Matmul():
-            return _call("matmul", {"A": op.a, "B": op.b}, [op.out], (0, 1, 2))
+            return (_call("matmul", {"A": op.a, "B": op.b}, [op.out], (0, 1, 2)),)
     assert isinstance(op, ops.Attention | ops.AttentionGradient)
-    inputs = {"q": op.query, "k": op.key, "v": op.value}
-    options = {"attn_scale": float(op.scale), "use_causal_mask": bool(op.causal)}
+    method, inputs = "sdpa", {"q": op.query, "k": op.key, "v": op.value}
+    options: dict[str, Any] = {"attn_scale": float(op.scale), "use_causal_mask": bool(op.causal)}
     if isinstance(op, ops.Attention):
-        return _call("sdpa", inputs, op.outputs(), _HEADS_FIRST, **options, generate_stats=True)
-    inputs |= {"o": op.y, "dO": op.dy, "stats": op.log_sums}
-    options["use_deterministic_algorithm"] = True
-    return _call("sdpa_backward", inputs, op.outputs(), _HEADS_FIRST, **options)
+        options["generate_stats"] = True
+    else:
+        method, options["use_deterministic_algorithm"] = "sdpa_backward", True
+        inputs |= {"o": op.y, "dO": op.dy, "stats": op.log_sums}
+    return (_call(method, inputs, op.outputs(), _HEADS_FIRST, **options),)
+
+
+def _convolution(op: ops.Convolve, copied: Callable[[Elementwise], Buffer]) -> CudnnOp:
+    weight = _unallocated(_filters_first(op.weight), op.weight.dtype)
+    weight = copied(_transpose(op.weight, weight, weight.shape[0]))
+    method, inputs = "conv_fprop", {"image": op.x, "weight": weight}
+    if op.transposed:
+        method, inputs = "conv_dgrad", {"loss": op.x, "filter": weight}
+    added = {"add": op.addend} if op.addend else {}
+    if op.bias:
+        bias = _unallocated((1, 1, 1, op.bias.size), op.out.dtype)
+        added["bias"] = copied(elementwise.copy(op.bias, bias))
+    epilogue = *added, *["relu"] * (op.activation == _RELU)
+    sliding = _sliding(op.windows)
+    return _call(method, inputs | added, [op.out], _CHANNELS_FIRST, epilogue, **sliding)
 
 
 def _call(
-    method: str, inputs: dict[str, Buffer], outputs: list[Buffer], order: Shape, **options: Any
-) -> BoundCall:
+    method: str,
+    inputs: dict[str, Buffer],
+    outputs: list[Buffer],
+    order: Shape,
+    epilogue: tuple[str, ...] = (),
+    **options: Any,
+) -> CudnnOp:
     """`order` gives our axes in cuDNN's order. A buffer with fewer just gets a last of 1."""
 
     def tensor(buffer: Buffer) -> TensorLayout:
@@ -137,8 +165,12 @@ def _call(
         )
 
     named = tuple((name, tensor(buffer)) for name, buffer in inputs.items())
-    call = CudnnCall(method, named, tuple(map(tensor, outputs)), tuple(options.items()))
-    return BoundCall(call, [*inputs.values(), *outputs])
+    call = CudnnCall(method, named, tuple(map(tensor, outputs)), tuple(options.items()), epilogue)
+    return CudnnOp(call, (*inputs.values(), *outputs))
+
+
+def _unallocated(shape: Shape, dtype: DType) -> Buffer:
+    return Buffer(Storage(math.prod(shape), dtype=dtype), shape)
 
 
 def _sliding(windows: ops.Windows) -> dict[str, Any]:
@@ -153,39 +185,5 @@ def _filters_first(weight: Buffer) -> Shape:
 def _transpose(matrix: Buffer, out: Buffer, rows: int) -> Elementwise:
     """`rows` are those of `out`."""
     shape = rows, out.size // rows
-    return Elementwise(
-        shape, (Read(matrix, Layout((1, rows))),), (Write(0, out, Layout.dense(shape)),)
-    )
-
-
-def _finish(op: ops.Convolve) -> list[Elementwise]:
-    """Return what makes a convolution's result of its bare product, in place."""
-    dense = Layout.dense(op.out.shape)
-    values: list[Value] = [Read(op.out, dense)]
-
-    def apply(function: Function, *others: Value) -> None:
-        places = range(len(values) - 1, len(values) + len(others))
-        values.extend([*others, Apply(function, tuple(places))])
-
-    def slope(activation: ops.Activation) -> list[Value]:
-        return [Constant(activation.slope)] if activation.curve is ops.ActivationKind.LEAKY else []
-
-    if op.bias is not None:
-        apply(Function.ADD, Read(op.bias, Layout((0, 0, 0, 1))))
-    if op.addend is not None:
-        apply(Function.ADD, Read(op.addend, dense))
-    if op.activation != ops.IDENTITY:
-        apply(Function[op.activation.curve.name], *slope(op.activation))
-    if op.gate is not None:
-        gradient = Function[f"{op.gate_activation.curve.name}_GRADIENT"]
-        apply(gradient, Read(op.gate, dense), *slope(op.gate_activation))
-    writes = (Write(len(values) - 1, op.out, dense),)
-    return [Elementwise(op.out.shape, tuple(values), writes)] if len(values) > 1 else []
-
-
-def _channel_sums(op: ops.WeightGradient) -> list[Elementwise]:
-    if op.sums is None:
-        return []
-    summed = op.image if op.sums_image else op.features
-    values = (Read(summed, Layout.dense(summed.shape)),)
-    return [Elementwise(summed.shape, values, (), (Reduce(0, op.sums),), (0, 1, 2))]
+    reads, writes = (Read(matrix, Layout((1, rows))),), (Write(0, out, Layout.dense(shape)),)
+    return Elementwise(shape, reads, writes, label="Copy")

@@ -42,9 +42,14 @@ def describe(cudnn: Any, call: CudnnCall, **place: Any) -> Any:
         name: graph.tensor(list(dims), list(strides), type_of(dtype), name=name, uid=uid)
         for uid, (name, (dims, strides, dtype)) in enumerate(call.inputs, 1)
     }
+    added = {name: [inputs.pop(name)] for name in call.epilogue if name in inputs}
     results = getattr(graph, call.method)(**inputs, **dict(call.options))
+    for method in call.epilogue:
+        dims, strides, _ = call.outputs[0]
+        results.set_dim(list(dims)).set_stride(list(strides))
+        results = getattr(graph, method)(results, *added.get(method, ()))
     pairs = zip(results if len(call.outputs) > 1 else [results], call.outputs, strict=True)
-    for uid, (result, (dims, strides, dtype)) in enumerate(pairs, len(inputs) + 1):
+    for uid, (result, (dims, strides, dtype)) in enumerate(pairs, len(call.inputs) + 1):
         result.set_output(True).set_dim(list(dims)).set_stride(list(strides))
         result.set_data_type(type_of(dtype))
         result.set_uid(uid)

@@ -17,6 +17,10 @@ def samples(dtype: DType) -> dict[str, ops.Op]:
         found[kind] = ops.Convolve(x, weight, y, windows)
         found[f"{kind}'s input gradient"] = ops.Convolve(y, weight, x, windows, transposed=True)
         found[f"{kind}'s weight gradient"] = ops.WeightGradient(x, y, gradient, windows)
+    weight, relu = buffer((3, 3, 32, 32), dtype), ops.Activation(slope=0.0)
+    found["convolution with a ReLU"] = ops.Convolve(
+        x, weight, y, windows, False, buffer((32,)), relu
+    )
     found["matrix product"] = ops.Matmul(*(buffer((2, 64, 64), dtype) for _ in range(3)))
     if dtype == BFLOAT16:
         query, key, value, out, *gradients = (buffer((1, 128, 2, 64), dtype) for _ in range(8))

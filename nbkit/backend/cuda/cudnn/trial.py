@@ -28,7 +28,6 @@ def find_difference(
     It runs once directly, which also loads its kernels, and then from a CUDA graph, on the
     workspace as the first run left it.
     """
-    op = _bare(op)
     given: dict[str, Any] = {name: _like(gpu, buffer) for name, buffer in _buffers(op).items()}
     results = [name for name, buffer in _buffers(op).items() if buffer in op.outputs()]
     first = replace(op, **given)
@@ -60,18 +59,10 @@ def find_difference(
 
 def load_kernels(gpu: Gpu, op: ops.Op, theirs: Callable[[ops.Op], Work]) -> None:
     """Run `theirs` once on zeros, as cuDNN cannot load a kernel while a graph is recorded."""
-    op = _bare(op)
     zeros: dict[str, Any] = {name: _like(gpu, buffer) for name, buffer in _buffers(op).items()}
     (work := theirs(replace(op, **zeros)))()
     gpu.wait(gpu.stream)
     del work  # Only now may its memory be used again.
-
-
-def _bare(op: ops.Op) -> ops.Op:
-    """Return an operation without the parts that our own kernels compute in any case."""
-    if isinstance(op, ops.Convolve):
-        return ops.Convolve(op.x, op.weight, op.out, op.windows, op.transposed)
-    return replace(op, sums=None) if isinstance(op, ops.WeightGradient) else op
 
 
 def _buffers(op: ops.Op) -> dict[str, Buffer]:

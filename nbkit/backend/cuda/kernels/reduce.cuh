@@ -6,14 +6,17 @@
 template <bool MAXIMUM>
 NB_INLINE float combine_threads(float value, int part, int together, int apart) {
   __shared__ float values[THREADS];
-  __syncthreads();
-  values[threadIdx.x] = value;
   for (int half = together / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (part < half) {
-      const float other = values[threadIdx.x + half * apart];
-      values[threadIdx.x] = value = MAXIMUM ? maximum(value, other) : value + other;
+    float other = 0.f;
+    if (half * apart < 32) {
+      other = __shfl_xor_sync(0xffffffffu, value, half * apart);
+    } else {
+      __syncthreads();
+      values[threadIdx.x] = value;
+      __syncthreads();
+      if (part < half) other = values[threadIdx.x + half * apart];
     }
+    value = MAXIMUM ? maximum(value, other) : value + other;
   }
   return value;
 }
