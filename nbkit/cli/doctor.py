@@ -13,6 +13,7 @@ from nbkit.backend import BFLOAT16, FLOAT32, DType, get_device
 from nbkit.backend.cpu.library import KernelsMissingError, instruction_sets
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.cuda import NoGpuError, cudnn, open_gpu, probe
+from nbkit.backend.cuda.cudnn import calls
 from nbkit.backend.cuda.cudnn.samples import samples
 from nbkit.backend.cuda.devices import CudaDevice
 
@@ -68,6 +69,7 @@ def _try_cudnn(device: CudaDevice) -> bool:
         f"{name} in {dtype}": device.cudnn.tried(op)
         for dtype in dtypes
         for name, op in samples(dtype).items()
+        if calls.suits(op, 0, device.cudnn.handle.version)
     }
     others = {name: each for name, each in verdicts.items() if each.kernels != cudnn.USED}
     agreeing = f"{len(verdicts) - len(others)} of {len(verdicts)}"

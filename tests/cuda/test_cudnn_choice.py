@@ -46,7 +46,7 @@ def test_the_choice_follows_from_shapes_and_types():
     assert all(suit(convolution(), convolution(2, groups=4), gradient(), gradient(1000)))
     assert not any(suit(convolution(2), convolution(inputs=60), convolution(result=FLOAT32)))
     assert not any(suit(gradient(dtype=FLOAT32), gradient(mask=buffer((1, 1, 1, 1024)))))
-    assert suit(gradient(), gradient(1000), version=91500) == [True, False]
+    assert suit(convolution(), gradient(), version=92000) == [True, False]
 
 
 def test_a_long_sequences_gradient_stays_with_our_kernel_and_its_linear_memory(monkeypatch):

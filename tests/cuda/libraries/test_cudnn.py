@@ -58,7 +58,12 @@ def described(cudnn, call):
 
 def check(cudnn, operations, tensor_cores=True):
     """cuDNN compiles its products of matrices and its attention on use, which takes a driver."""
-    offers = (offer for op in operations for offer in calls.offers(op))
+    offers = (
+        offer
+        for op in operations
+        if calls.suits(op, 0, cudnn.backend_version())
+        for offer in calls.offers(op)
+    )
     for call in dict.fromkeys(calls.translate(offer)[0].call for offer in offers):
         graph = described(cudnn, call)
         if call.method.startswith("conv"):

@@ -77,8 +77,8 @@ def suits(op: ops.Op, fewest_flop: float, version: int) -> bool:
             # cuDNN has none in float32, and promises nothing for a query that sees no key.
             if op.query.dtype != BFLOAT16 or op.mask is not None:
                 return False
-            # Up to 9.15 it copies lengths from a temporary on the host, which a graph outlives.
-            if isinstance(op, ops.AttentionGradient) and op.key.shape[1] % 128 and version <= 91500:
+            # The frontend gives the gradient an attribute that earlier versions refuse.
+            if isinstance(op, ops.AttentionGradient) and version < 92200:
                 return False
             operands = [op.query, op.value]
         case _:
