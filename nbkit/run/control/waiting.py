@@ -62,7 +62,9 @@ def headline(history: History, recipe: Recipe) -> str:
         parts.append(f"{name} {written(history[key][-1])}")
     on_windows = recipe.validates_on_windows
     limits = caveats(latest_validation(history), brief=True, on_windows=on_windows)
-    return ", ".join([*parts, *limits * (len(parts) > 1)])
+    if limits and len(parts) > 1:  # First, as a narrow terminal cuts off the end.
+        parts[1] = f"{', '.join(limits)}: {parts[1]}"
+    return ", ".join(parts)
 
 
 @contextmanager
