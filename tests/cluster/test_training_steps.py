@@ -13,7 +13,8 @@ from tests.support.marks import first_quick
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [steps.gan_run, steps.diffusion_run, torch_gan_run])
-def test_a_worker_gives_the_same_bits(sessions, make):
+def test_a_worker_gives_the_same_bits(sessions, threads, make):
+    threads(1)  # As the worker has. PyTorch's sums depend on it.
     here, there = (steered(make(accumulate=2, on=at)) for at in (None, *sessions(1)))
     small.assert_same_run(here, there)
 

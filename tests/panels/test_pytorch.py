@@ -39,16 +39,17 @@ def test_every_panel_draws_and_looking_changes_nothing(name, opened):
     run = nk.Run(module, data, nk.Adam(), loss=loss, batch_size=4)
     dashboard = opened(nk.Dashboard(run))
     tabs = dashboard.loader, dashboard.layers, dashboard.latent, dashboard.branches
+    pictures = opened(nk.ReconstructionPanel(run))  # A classifier's dashboard has another.
     for scrub in 100, 50:
-        dashboard.reconstructions.scrub.value = scrub
+        pictures.scrub.value = scrub
         run.fit(steps=4)
-        for panel in dashboard.reconstructions, dashboard.loss, dashboard.schedule, *tabs:
+        for panel in pictures, dashboard.reconstructions, dashboard.loss, dashboard.schedule, *tabs:
             assert viewer.pixels(panel).std() > 0
     assert np.isfinite(dashboard.layers.shown.rows[0].series[-1, :2]).all()
-    dashboard.reconstructions.whole.value = True
-    dashboard.reconstructions.refresh()
-    assert dashboard.reconstructions.shown.scene.target is not None
-    assert dashboard.reconstructions.viewer.slice.max == (4 if name == "volumes" else 0)
+    pictures.whole.value = True
+    pictures.refresh()
+    assert pictures.shown.scene.target is not None
+    assert pictures.viewer.slice.max == (4 if name == "volumes" else 0)
     small.assert_same_run(run.replay(), run)
 
 

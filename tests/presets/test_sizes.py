@@ -1,5 +1,7 @@
 """Presets take the size that suits the device, or the one that they are told."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -56,7 +58,7 @@ def test_the_size_and_the_precision_can_be_chosen_on_either_device():
         assert chosen(nk.preset("self-denoise", small.pictures(), **TINY, **options)) == expected
 
 
-@pytest.mark.parametrize("task", first_quick(TASKS, 2))
+@pytest.mark.parametrize("task", first_quick([t for t in TASKS if t != "classify"], 2))
 def test_each_large_preset_learns_from_small_images_of_odd_sizes_and_opens_again(task, rng):
     images = small.pictures(3, 13, 18)
     if task == "self-denoise":
@@ -76,6 +78,25 @@ def test_each_large_preset_learns_from_small_images_of_odd_sizes_and_opens_again
     model = nk.load_model("run.nbkit")
     assert model.name == "large"
     np.testing.assert_array_equal(model.predict(images[0]), run.predict(images[0]))
+
+
+@pytest.mark.slow
+def test_the_large_classifier_learns_and_opens_again(rng):
+    def stripes(name):
+        values = np.tile(np.sin(np.arange(34) + rng.uniform(0, 7)), (34, 1))
+        noisy = 128 + 60 * (values if name == "down" else values.T) + rng.normal(0, 9, (34, 34))
+        return np.uint8(noisy[:33])
+
+    names = "across", "down"
+    for name in names:
+        for number in range(20):
+            write(Path(f"classes/{name}/{number}.png"), stripes(name))
+    run = nk.preset("classify", "classes", model_size="large", steps=40, batch_size=8)
+    run.fit(progress=False)
+    run.save("run.nbkit")
+    model = nk.load_model("run.nbkit")
+    assert model.name == "large"
+    assert [model.predict(stripes(name)).argmax() for name in names] == [0, 1]
 
 
 @pytest.mark.filterwarnings("ignore:This run has precision='bf16', but trains in float32")

@@ -199,9 +199,8 @@ def test_a_live_run_does_not_follow_a_changed_closure():
         run.step()
 
 
-@pytest.mark.parametrize("name", ["cpu", "emulated"])
-def test_all_phases_and_batches_are_one_call(name):
-    run = steps.gan_run(accumulate=2, ema=0.9, device=devices.make(name))
+def test_all_phases_and_batches_are_one_call(device):
+    run = steps.gan_run(accumulate=2, ema=0.9, device=device)
     assert len(engine_of(run)._program.segments) == 1
 
 
