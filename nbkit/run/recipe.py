@@ -264,10 +264,11 @@ class Recipe:
             if scored.changes_inputs and task.metric:
                 checks.warn(
                     "training_step calls the model on something else than the batch's x, also in "
-                    f"validation. But {task.metric}, any metrics and predict are of model(x), with "
-                    "x as it is. If the step prepares x, as by scaling it, move that into forward "
-                    "or the data. If it augments x, do so only if model.training."
+                    f"validation, so the run has no {task.metric} and no predictions. If the step "
+                    "prepares x, as by scaling it, move that into forward or the data. If it "
+                    "augments x, do so only if model.training."
                 )
+                task = Task.of(outline._replace(output=None), data, ())
         multi = as_multi(optimizer)
         members = parameters_by_group(multi, model)
         groups = {name: copy.deepcopy(multi.mapping[name]) for name in members}

@@ -333,7 +333,7 @@ def test_a_generator_that_is_updated_in_every_third_step():
 
 
 @pytest.mark.parametrize("is_torch", [False, True])
-def test_a_step_that_prepares_its_inputs_is_told_that_the_scores_do_not(is_torch):
+def test_a_step_that_prepares_its_inputs_gets_no_score_of_the_unprepared(is_torch):
     x, entropy = np.linspace(0, 1, 24).reshape(8, 3), (functional if is_torch else F).cross_entropy
     data = nk.Arrays(x, np.arange(8) % 2, batch_size=4)
 
@@ -344,8 +344,11 @@ def test_a_step_that_prepares_its_inputs_is_told_that_the_scores_do_not(is_torch
         model = nn.Linear(3, 2) if is_torch else nk.Sequential(nk.Dense(2))
         return nk.Run(model, data, nk.Adam(), training_step=step, validation=data)
 
-    with pytest.warns(UserWarning, match=r"accuracy, any metrics and predict are of model\(x\)"):
-        run_with(lambda model, x: 2 * x - 1)
+    with pytest.warns(UserWarning, match="no accuracy and no predictions"):
+        run = run_with(lambda model, x: 2 * x - 1)
+    run.fit(2, progress=False)
+    assert {key for key in run.history if key.startswith("validation/")} == {"validation/loss"}
+    assert run.evaluate(data)["loss"] == pytest.approx(run.history["validation/loss"][-1])
     with warnings.catch_warnings(action="error"):
         run_with(lambda model, x: x.reshape(-1, 3))
         run_with(lambda model, x: x + 0.1 if model.training else x)
