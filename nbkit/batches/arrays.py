@@ -20,7 +20,7 @@ from nbkit.batches.layout import (
     Form,
     Path,
     leaves,
-    mapped,
+    with_leaves,
     written,
 )
 from nbkit.batches.preprocessing import DryRun, Preprocessing, Transform
@@ -132,7 +132,7 @@ class Arrays(Rows):
     def _nested(self, arrays: Sequence[np.ndarray]) -> tuple[Any, Any]:
         """Return x and y, with one of some arrays in the place of each of their own."""
         rest = iter(arrays)
-        return mapped(lambda _: next(rest), self.x), next(rest, None)
+        return with_leaves(self.x, rest), next(rest, None)
 
     def _has_token_targets(self) -> bool:
         """Return whether y has a class for each integer in the first array of a tuple or dict."""
@@ -408,8 +408,7 @@ def _structured_samples(x: Any) -> Any:
                 f"{label} is {array.dtype}, so it is scaled to 0..1 as an image. If it holds class "
                 "numbers, pass it as .astype(np.int64)."
             )
-    rest = iter(arrays)
-    return mapped(lambda _: next(rest), x)
+    return with_leaves(x, arrays)
 
 
 def _samples(label: str, values: Any, may_have_gaps: bool = False) -> np.ndarray:

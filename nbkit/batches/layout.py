@@ -46,6 +46,12 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def with_leaves(tree: Any, values: Iterable[Any]) -> Any:
+    """Return tuples and dicts like those given, with the first of some values as their leaves."""
+    rest = iter(values)
+    return mapped(lambda _: next(rest), tree)
+
+
 def container_like(container: Any, items: Any) -> Any:
     """Return other items in a named tuple, or a dict such as `BatchEncoding`, of the same class."""
     kind: Any = type(container)
@@ -155,8 +161,7 @@ class BatchLayout:
         cls, sample: Any, is_pair: bool, field: Callable[[str, Path, Any], Field]
     ) -> BatchLayout:
         """Return the layout of a sample. `field` is given each leaf's name, path and value."""
-        positions, fields = itertools.count(), []
-        tree = mapped(lambda _: next(positions), sample)
+        tree, fields = with_leaves(sample, itertools.count()), []
         for path, leaf in leaves(sample).items():
             name = written("xy"[path[0]], path[1:]) if is_pair else written("batch", path)
             fields.append(field(name, path, leaf))

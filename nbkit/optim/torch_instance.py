@@ -111,9 +111,12 @@ class TorchInstance:
     def _state(self) -> dict[str, Any]:
         return {"optimizer": self._optimizer, "given": self._given}
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def _described(self, value: Any) -> Any:
         places = {id(parameter): index for index, parameter in enumerate(self._parameters)}
-        state = values.described(self._state(), places)
+        return values.described(value, places)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        state = self._described(self._state())
         text, data = values.packed({"version": VERSION, "state": state})
         return {VALUES: text, BYTES: data}
 
@@ -131,8 +134,7 @@ class TorchInstance:
 
     def check_state(self) -> None:
         """Raise if a checkpoint could not hold the state."""
-        places = {id(parameter): index for index, parameter in enumerate(self._parameters)}
-        if values.has("other", values.described(self._optimizer.state, places)):
+        if values.has("other", self._described(self._optimizer.state)):
             raise TypeError(
                 "its state holds more than tensors, numbers, and lists and dicts of them"
             )

@@ -20,6 +20,18 @@ def assert_close(a, b, tolerance=1e-5):
         np.testing.assert_allclose(b.history[key], a.history[key], rtol=1e-4, err_msg=key)
 
 
+def failing_on(session, where, flag):
+    """Gives a function that raises for `where` on one worker, while `flag` exists."""
+    guilty = session.worker
+
+    def trip(here):
+        (worker,) = distributed.Worker._instances or [None]
+        if here == where and worker and worker.name == guilty and flag.exists():
+            raise OSError(f"no {where}")
+
+    return trip
+
+
 def assert_ranks_identical(run, sessions):
     def state(name):
         (worker,) = distributed.Worker._instances
@@ -149,12 +161,7 @@ def test_the_result_does_not_depend_on_where_the_ranks_are(sessions):
 @pytest.mark.parametrize("where", first_quick(["layer", "data", "optimizer"], 2))
 def test_an_error_on_one_rank_stops_all_and_loses_nothing(sessions, tmp_path, culprit, where):
     on, flag = sessions(3), tmp_path / "fail"
-    guilty = on[culprit].worker
-
-    def trip(here):
-        (worker,) = distributed.Worker._instances or [None]
-        if here == where and worker and worker.name == guilty and flag.exists():
-            raise OSError(f"no {where}")
+    trip = failing_on(on[culprit], where, flag)
 
     class Through(nk.Layer):
         def forward(self, x):

@@ -1,6 +1,5 @@
 """Workers that share the batches of a PyTorch module, beside one process with whole batches."""
 
-import distributed
 import numpy as np
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch.nn import functional as TF
 
 import nbkit as nk
 from nbkit.backend.cpu.threads import chosen_threads
-from tests.cluster.test_data_parallel import assert_close, assert_ranks_identical
+from tests.cluster.test_data_parallel import assert_close, assert_ranks_identical, failing_on
 from tests.support import small
 from tests.support.torch_modules import Awkward, Denoiser, seeded, with_sparsity
 
@@ -134,12 +133,7 @@ def test_each_rank_draws_other_numbers(sessions):
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_an_error_on_one_rank_stops_all_and_loses_nothing(sessions, tmp_path, culprit, where):
     on, flag = sessions(3), tmp_path / "fail"
-    guilty = on[culprit].worker
-
-    def trip(here):
-        (worker,) = distributed.Worker._instances or [None]
-        if here == where and worker and worker.name == guilty and flag.exists():
-            raise OSError(f"no {where}")
+    trip = failing_on(on[culprit], where, flag)
 
     class Through(nn.Module):
         def forward(self, x):

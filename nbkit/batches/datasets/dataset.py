@@ -27,7 +27,7 @@ from nbkit.batches.layout import (
     Field,
     Path,
     leaves,
-    mapped,
+    with_leaves,
     written,
 )
 from nbkit.batches.preprocessing import DryRun, Preprocessing
@@ -111,8 +111,7 @@ class DatasetBatches(Rows):
         if not self._loading.collate:
             samples = self._samples(self._surveyed, FIXED_SEED, 0)
             self._given = {path: array.shape for path, array in leaves(samples[0]).items()}
-            stacked = iter(self._stacked(self._surveyed, samples))
-            return mapped(lambda _: next(stacked), samples[0]), []
+            return with_leaves(samples[0], self._stacked(self._surveyed, samples)), []
         batch = self._collated(self._surveyed, FIXED_SEED, 0)
         self._given = {path: array.shape[1:] for path, array in leaves(batch).items()}
         by_size = {self.batch_size: leaves(batch)}

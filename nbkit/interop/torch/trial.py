@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -37,23 +36,23 @@ def tried(
     For training data, this also settles the model's habits, and how the loss gets targets. In a new
     run, `originals` are the ids of the parameters that the model's were copied from.
     """
-    trial = functools.partial(_Trial, model, loss, data, training, originals)
-    if isinstance(loss, TrainingStep):
-        if data.batch_size > TRIAL_SAMPLES:
-            with suppress(Exception):  # A step may have the size of its batches written into it.
-                return trial().of_step(loss, _first_batch(data, TRIAL_SAMPLES))
-        return trial().of_step(loss, _first_batch(data, data.batch_size))
-    if data.layout.varies:  # A collate_fn may take batches of only one size.
+
+    def on(fields: Fields) -> OutputSpec:
+        trial = _Trial(model, loss, data, training, originals)
+        if isinstance(loss, TrainingStep):
+            return trial.of_step(loss, fields)
+        return trial.of_loss(fields)
+
+    # A step, or a collate_fn, may take batches of only one size.
+    if isinstance(loss, TrainingStep) or data.layout.varies:
         if data.batch_size > TRIAL_SAMPLES:
             with suppress(Exception):
-                return trial().of_loss(_first_batch(data, TRIAL_SAMPLES))
-        return trial().of_loss(_first_batch(data, data.batch_size))
+                return on(_first_batch(data, TRIAL_SAMPLES))
+        return on(_first_batch(data, data.batch_size))
     if not data.layout.is_plain:
-        return trial().of_loss(_first_batch(data, TRIAL_SAMPLES))
+        return on(_first_batch(data, TRIAL_SAMPLES))
     sides = data.preview_examples(TRIAL_SAMPLES, None)[:2]
-    return trial().of_loss(
-        [torch.tensor(np.resize(side, (TRIAL_SAMPLES, *side.shape[1:]))) for side in sides]
-    )
+    return on([torch.tensor(np.resize(side, (TRIAL_SAMPLES, *side.shape[1:]))) for side in sides])
 
 
 def _first_batch(data: Batches, size: int) -> Fields:

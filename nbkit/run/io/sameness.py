@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbkit.backend.reference.functions import from_bfloat16
 from nbkit.base import checks, code
 from nbkit.batches import Batches, manifest
 from nbkit.nn import Layer, attributes
@@ -110,9 +111,7 @@ def _are_drawn_alike(first: np.ndarray, second: np.ndarray) -> bool:
     if first.size < 2 or np.array_equal(first, second, equal_nan=True):
         return True
     if first.dtype == second.dtype == np.uint16:  # The bits of bfloat16.
-        first, second = (
-            (side.astype(np.uint32) << 16).view(np.float32) for side in (first, second)
-        )
+        first, second = from_bfloat16(first), from_bfloat16(second)
     if not (np.ptp(first) and np.ptp(second)):
         return False
     if first.size < _FEWEST_TO_TELL:

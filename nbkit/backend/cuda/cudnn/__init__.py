@@ -68,11 +68,12 @@ class Cudnn:
         """Return the first offer that cuDNN takes, or else the last, with its verdict."""
         if not calls.suits(op, self.fewest_flop, self.handle.version):
             return None
+        offers = calls.offers(op)
         # A buffer that has no memory yet will be aligned.
-        operands = calls.translate(calls.offers(op)[0])[0].operands
+        operands = calls.translate(offers[0])[0].operands
         if any(b.storage.array is not None and self.gpu.address(b.array) % 16 for b in operands):
             return None
-        for offer in calls.offers(op):
+        for offer in offers:
             if (verdict := self.tried(offer, at_each_size)).kernels == USED:
                 break
         return offer, verdict
