@@ -10,9 +10,9 @@ from nbkit.backend import ops
 def flop(op: ops.Op) -> int:
     """Return the operations in a matrix product or a direct convolution, with padding."""
     if isinstance(op, ops.Convolve):
-        return 2 * op.weight.size * math.prod((op.x if op.transposed else op.out).shape[:3])
+        return 2 * op.weight.size * math.prod((op.x if op.transposed else op.out).shape[:-1])
     if isinstance(op, ops.WeightGradient):
-        return 2 * op.out.size * math.prod(op.features.shape[:3])
+        return 2 * op.out.size * math.prod(op.features.shape[:-1])
     if isinstance(op, ops.Matmul):
         return 2 * op.out.size * op.a.shape[2]
     if isinstance(op, ops.Attention | ops.AttentionGradient):

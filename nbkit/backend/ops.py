@@ -1,9 +1,9 @@
 """The operations that a plan is made of. `reference/` says what each one computes.
 
-Images are NHWC. A convolution's weight is (height, width, image channels / groups, feature
-channels), where the *image* is what the kernel slides over and the *features* are what that gives.
-A transposed convolution goes from features to image with the same weight, so each direction is
-the other's gradient, and three operations serve both layers.
+Images are (count, *sides, channels), with one to three sides. A convolution's weight is (*kernel,
+image channels / groups, feature channels), where the *image* is what the kernel slides over and the
+*features* are what that gives. A transposed convolution goes from features to image with the same
+weight, so each direction is the other's gradient, and three operations serve both layers.
 
 All element-wise work, with its copies and sums, is one operation, in elementwise.py.
 
@@ -73,8 +73,8 @@ class Window(NamedTuple):
     dilation: int = 1
 
 
-Windows = tuple[Window, Window]
-"""Down and across."""
+Windows = tuple[Window, ...]
+"""One for each side of an image."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Convolve(Op):
 
     @property
     def groups(self) -> int:
-        return (self.out if self.transposed else self.x).shape[3] // self.weight.shape[2]
+        return (self.out if self.transposed else self.x).shape[-1] // self.weight.shape[-2]
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class WeightGradient(Op):
 
     @property
     def groups(self) -> int:
-        return self.image.shape[3] // self.out.shape[2]
+        return self.image.shape[-1] // self.out.shape[-2]
 
 
 @dataclass(frozen=True)
@@ -208,19 +208,19 @@ class MaxPool(Op):
 
     x: Buffer
     out: Buffer
-    kernel: tuple[int, int]
+    kernel: tuple[int, ...]
     windows: Windows
 
 
 @dataclass(frozen=True)
 class MaxPoolGradient(Op):
-    """Adds each of `dy` where `x` first equals the pooled `y` in that window, row by row."""
+    """Adds each of `dy` where `x` first equals the pooled `y` in that window, in memory order."""
 
     x: Buffer
     y: Buffer
     dy: Buffer
     out: Buffer
-    kernel: tuple[int, int]
+    kernel: tuple[int, ...]
     windows: Windows
 
 

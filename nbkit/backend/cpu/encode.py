@@ -11,23 +11,27 @@ from nbkit.backend.elementwise import Apply, Constant, Elementwise, Read, Unifor
 
 Encoded = tuple[list[int], list[float], list[Buffer | None]]
 
+SIDES = 2
+"""How many the kernels take. An image with fewer gets sides of 1 in front."""
+
 
 def encode(op: ops.Op) -> Encoded:
     match op:
         case Elementwise():
             return _elementwise(op.merged())
         case ops.Convolve():
-            shapes = [*op.x.shape, *op.out.shape, *_sliding(op.weight.shape, op.windows)]
+            shapes = [*_images(op.x), *_images(op.out), *_sliding(op.weight.shape, op.windows)]
             return (
                 [*shapes, op.groups, op.transposed, op.activation.curve, op.gate_activation.curve],
                 [op.activation.slope, op.gate_activation.slope],
                 [op.x, op.weight, op.bias, op.addend, op.gate, op.out],
             )
         case ops.WeightGradient():
-            shapes = [*op.image.shape, *op.features.shape, *_sliding(op.out.shape, op.windows)]
+            shapes = [*_images(op.image), *_images(op.features)]
+            shapes += _sliding(op.out.shape, op.windows)
             return [*shapes, op.groups, op.sums_image], [], [op.image, op.features, op.out, op.sums]
         case ops.MaxPool() | ops.MaxPoolGradient():
-            shapes = [*op.x.shape, *op.buffers()[1].shape, *_sliding(op.kernel, op.windows)]
+            shapes = [*_images(op.x), *_images(op.buffers()[1]), *_sliding(op.kernel, op.windows)]
             return shapes, [], [*op.buffers()]
         case ops.Matmul():
             return [*op.a.shape, op.b.shape[2]], [], [*op.buffers()]
@@ -56,8 +60,14 @@ def _attention(op: ops.Attention | ops.AttentionGradient) -> Encoded:
     return ints, [op.scale], buffers
 
 
+def _images(buffer: Buffer) -> list[int]:
+    count, *sides, channels = buffer.shape
+    return [count, *[1] * (SIDES - len(sides)), *sides, channels]
+
+
 def _sliding(kernel: tuple[int, ...], windows: ops.Windows) -> list[int]:
-    return [kernel[0], *windows[0], kernel[1], *windows[1]]
+    given = [n for size, window in zip(kernel, windows, strict=False) for n in (size, *window)]
+    return [1, *ops.Window()] * (SIDES - len(windows)) + given
 
 
 def _elementwise(op: Elementwise) -> Encoded:

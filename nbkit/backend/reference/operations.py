@@ -46,19 +46,22 @@ def run(op: ops.Op, xp: Any) -> None:
 
 def _padded(like: Array, windows: ops.Windows, xp: Any, value: float = 0.0) -> tuple[Array, Array]:
     """Return an image that holds `value`, with its padding, and the view of it without."""
-    (n, h, w, c), (top, left) = like.shape, (window.padding for window in windows)
-    padded = xp.full((n, h + 2 * top, w + 2 * left, c), value, like.dtype)
-    return padded, padded[:, top : top + h, left : left + w]
+    margins = [0, *(window.padding for window in windows), 0]
+    axes = list(zip(like.shape, margins, strict=True))
+    padded = xp.full([size + 2 * margin for size, margin in axes], value, like.dtype)
+    return padded, padded[tuple(slice(margin, margin + size) for size, margin in axes)]
 
 
 def _taps(
     padded: Array, kernel: Shape, features: Shape, windows: ops.Windows
-) -> Iterator[tuple[tuple[int, int], Array]]:
+) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each position in the kernel, with the pixels that it meets as the kernel slides."""
-    down, across = windows
-    for i, j in itertools.product(range(kernel[0]), range(kernel[1])):
-        met = padded[:, i * down.dilation :: down.stride, j * across.dilation :: across.stride]
-        yield (i, j), met[:, : features[1], : features[2]]
+    for tap in itertools.product(*map(range, kernel[: len(windows)])):
+        met = (
+            slice(i * window.dilation, i * window.dilation + size * window.stride, window.stride)
+            for i, window, size in zip(tap, windows, features[1:-1], strict=True)
+        )
+        yield tap, padded[(slice(None), *met)]
 
 
 def _by_group(x: Array, groups: int) -> Array:
@@ -106,10 +109,10 @@ def _weight_gradient(op: ops.WeightGradient, xp: Any) -> None:
     features = _by_group(op.features.array, op.groups)
     for tap, pixels in _taps(padded, op.out.shape, op.features.shape, op.windows):
         matrices = _by_group(pixels, op.groups).transpose(0, 2, 1) @ features
-        op.out.array[tap] = matrices.transpose(1, 0, 2).reshape(op.out.shape[2:])
+        op.out.array[tap] = matrices.transpose(1, 0, 2).reshape(op.out.shape[-2:])
     if op.sums is not None:
         summed = op.image if op.sums_image else op.features
-        op.sums.array[...] = summed.array.sum((0, 1, 2)).reshape(op.sums.shape)
+        op.sums.array[...] = _by_group(summed.array, 1).sum(1).reshape(op.sums.shape)
 
 
 @run.register
