@@ -12,6 +12,7 @@ import numpy as np
 from nbkit.images.cache import Latest
 from nbkit.images.formats import colour
 from nbkit.images.formats.series import Colour, Decoding, Series
+from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.pixels import onto_white, stored, stored_exactly
 
 _shared_blocks = Latest[np.ndarray]()
@@ -82,6 +83,22 @@ class Stack:
             return ()
         names = self.series.channel_names()
         return names if all(names) and len(set(names)) == len(names) == self.channels else ()
+
+    @property
+    def voxel_size(self) -> VoxelSize | None:
+        """The calibration of the upright images, and of any axis Z, if the file has one."""
+        if (stored := self.series.voxel_size()) is None:
+            return None
+        sides = {"Y": stored.y, "X": stored.x}
+        z, y, x = (
+            sides.get(self.series.axes[self.axes.index(axis)], stored.z)
+            if axis in self.axes
+            else None
+            for axis in "ZYX"
+        )
+        if colour.upright_size(0, 1, self.series.orientation) != (0, 1):
+            y, x = x, y
+        return VoxelSize.of([z, y, x], [stored.unit] * 3)
 
     @property
     def is_probably_rgba(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import io
 import math
 import os
@@ -22,7 +23,7 @@ from nbkit.base.threads import cached_property
 from nbkit.images import formats
 from nbkit.images.axes import Stack
 from nbkit.images.cache import Latest
-from nbkit.images.formats import npy
+from nbkit.images.formats import npy, ome
 from nbkit.images.formats.series import (
     CUT_SHORT,
     DAMAGED,
@@ -240,6 +241,8 @@ class Joined(Origin):
         shape = (*leading, *first.shape[-2:])
         joined = replace(first, shape=shape, axes=f"{axes}YX", indexable=len(axes), colour=None)
         reading: Any = {"read": self._read, "metadata": self._metadata, "in_ome_set": False}
+        if self.xml is not None:
+            reading["voxel_size"] = functools.partial(ome.voxel_size, self.xml)
         return [replace(joined, channel_names=lambda: tuple(names), **reading)]
 
     def _read(self, _: IO[bytes], indices: tuple[int, ...]) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from nbkit.images.formats.series import CUT_SHORT, FormatError, Series, contiguous
+from nbkit.images.formats.voxels import VoxelSize
 
 _HEADER_BYTES = 1024
 _IMOD_STAMP = 1146047817
@@ -73,4 +74,7 @@ def read_series(file: IO[bytes]) -> Series:
         raise FormatError(CUT_SHORT)
     read, axes = contiguous(offset, shape, dtype), "QZYX"[-len(shape) :]
     dtype = dtype.newbyteorder("=")
-    return Series(shape, axes, dtype, read, len(shape), metadata=_metadata, is_mrc=True)
+    sides = MrcMetadata(header, b"").voxel_nanometres
+    size = VoxelSize.of(sides[::-1], ["nm"] * 3) if sides else None
+    described: Any = {"metadata": _metadata, "voxel_size": lambda: size, "is_mrc": True}
+    return Series(shape, axes, dtype, read, len(shape), **described)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import html
 import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 from xml.etree import ElementTree
+
+from nbkit.images.formats import voxels
 
 _PIXELS = re.compile(r"<(?:\w+:)?Pixels\s")
 _UUID_ELEMENT = re.compile(r"<(?:\w+:)?UUID\b[^>]*>([^<]*)")
@@ -45,6 +49,19 @@ def declared_pages(xml: str) -> int:
 
 def declares_channels(xml: str) -> bool:
     return _number("SizeC", xml) > _number("SamplesPerPixel", xml)
+
+
+@functools.lru_cache(8)
+def _pixels_attributes(xml: str) -> list[dict[str, str]]:
+    tags = (part.partition(">")[0] for part in _PIXELS.split(xml)[1:] if part)
+    found = (re.findall(r"""(\w+)\s*=\s*["']([^"']*)""", tag) for tag in tags)
+    return [{name: html.unescape(value) for name, value in pairs} for pairs in found]
+
+
+def voxel_size(xml: str, number: int = 0) -> voxels.VoxelSize | None:
+    """Return the calibration of one of the images that the XML describes."""
+    every = _pixels_attributes(xml)
+    return voxels.from_ome(every[number]) if number < len(every) else None
 
 
 class PageRun(NamedTuple):

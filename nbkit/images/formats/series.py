@@ -11,6 +11,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from nbkit.images.formats.voxels import VoxelSize
+
 ReadArray = Callable[[IO[bytes], tuple[int, ...]], np.ndarray]
 """Takes the open file and indices along the leading axes, and returns `array[indices]`."""
 
@@ -102,6 +104,8 @@ class Series:
     """Reads the record of calibration and descriptions that this format's writer takes."""
     channel_names: Callable[[], tuple[str, ...]] = tuple
     """Gives the names along the C axis, as far as the file has any."""
+    voxel_size: Callable[[], VoxelSize | None] = lambda: None
+    """Gives the calibration of the array as it is stored. `Stack` has that of its images."""
     in_ome_set: bool = False
     """Whether these are the bare pages of a file whose axes are in XML that several files share."""
     is_mrc: bool = False

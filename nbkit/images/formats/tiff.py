@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from nbkit.images.formats import colour, npy, ome, tiff_checks, tiff_metadata
+from nbkit.images.formats import colour, npy, ome, tiff_checks, tiff_metadata, voxels
 from nbkit.images.formats.series import (
     CUT_SHORT,
     Ambiguity,
@@ -211,6 +211,7 @@ def _describe(directory: _Directory, number: int, series: Any) -> Series:
         nodata,
         metadata=reader.metadata,
         channel_names=_channel_names(series, number) if "C" in axes else tuple,
+        voxel_size=_voxel_size(series, number),
         in_ome_set=in_set,
         from_viewer=_is_from_viewer(series),
     )
@@ -234,6 +235,15 @@ def _channel_names(series: Any, number: int) -> Callable[[], tuple[str, ...]]:
         if isinstance(labels, list) and labels == labels[:count] * (len(labels) // count):
             names = tuple(label for label in labels[:count] if not re.match(r"c:\d+/", label))
     return lambda: names
+
+
+def _voxel_size(series: Any, number: int) -> Callable[[], voxels.VoxelSize | None]:
+    """Return the function that gives a series' calibration, which keeps no file open."""
+    page, xml = series.keyframe, series.parent.ome_metadata
+    resolution = [page.tags.valueof(name) for name in ("YResolution", "XResolution")]
+    fields = tiff_metadata.fields_of(series) or {}
+    tagged = voxels.from_tiff(resolution, page.resolutionunit, fields)
+    return lambda: (xml and ome.voxel_size(xml, number)) or tagged
 
 
 def _dimensions(series: Any, pages: int) -> tuple[tuple[int, ...], str, int]:

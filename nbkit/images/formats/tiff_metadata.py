@@ -54,13 +54,10 @@ class TiffMetadata:
 def read(series: Any, file: IO[bytes]) -> TiffMetadata:
     """Return the record of one of tifffile's series."""
     page, tiff = series.keyframe, series.parent
-    tags, fields = page.tags, None
+    tags = page.tags
     description = tags[_DESCRIPTION].astuple()[3] if _DESCRIPTION in tags else None
-    if series.kind == "imagej":
-        fields = tiff.imagej_metadata
-    elif series.kind == "shaped":
-        fields = json.loads(text) if (text := page.shaped_description).startswith("{") else {}
-        description = None if page.description == page.shaped_description else description
+    if series.kind == "shaped" and page.description == page.shaped_description:
+        description = None
     across, down = (tags.valueof(code) for code in (_RESOLUTION, _ROWS_RESOLUTION))
     valid = all(isinstance(r, tuple) and len(r) == 2 and r[1] for r in (across, down))
     geo = (PIXEL_SCALE, TIEPOINTS, TRANSFORMATION, GEO_KEYS)
@@ -68,7 +65,7 @@ def read(series: Any, file: IO[bytes]) -> TiffMetadata:
         series.kind,
         tiff.byteorder,
         description and description.rstrip(b"\0"),
-        fields,
+        fields_of(series),
         tiff.ome_metadata,
         tuple(frame.index for frame in series.pages) if tiff.is_ome else (),
         (across, down) if valid else None,
@@ -82,6 +79,14 @@ def read(series: Any, file: IO[bytes]) -> TiffMetadata:
         tuple(_for_writing(tags[code]) for code in _COPIED if code in tags),
         _exif(page, file),
     )
+
+
+def fields_of(series: Any) -> dict[str, Any] | None:
+    """Return the parsed description of an ImageJ file, or of one that tifffile wrote."""
+    if series.kind == "shaped":
+        text = series.keyframe.shaped_description
+        return json.loads(text) if text.startswith("{") else {}
+    return series.parent.imagej_metadata if series.kind == "imagej" else None
 
 
 def _exif(page: Any, file: IO[bytes]) -> bytes | None:

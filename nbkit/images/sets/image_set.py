@@ -17,11 +17,13 @@ from nbkit.images import nodata, row_order
 from nbkit.images.axes import Stack
 from nbkit.images.cache import Cache
 from nbkit.images.formats.series import Decoding
+from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.mask_colours import as_labels
 from nbkit.images.origins import Origin, Page, is_damage
 from nbkit.images.pixels import MODES, as_read, with_channels
 from nbkit.images.sets import names
 from nbkit.images.sets.lineage import Lineage, derived
+from nbkit.images.volumes import Volume, group_planes
 
 A_RESULT = "restore wrote it: to use such results, give their own folder"
 """The reason in `skipped` that is no fault, and so gives no warning."""
@@ -103,6 +105,20 @@ class IndexedImages:
         if (shallow := page.stack.series.at_eight_bits) and not entry.is_deep:
             return Page(Stack(shallow, self.axes), 0)
         return page
+
+    def volumes(self, axis: str | None = "Z") -> list[Volume]:
+        """Return the positions of the planes of each volume along an axis: see `group_planes`."""
+        return group_planes((self._page_if_known(e) if axis else None for e in self.entries), axis)
+
+    def voxel_size(self, index: int) -> VoxelSize | None:
+        """Return the calibration of the stack that an image is in, if its file has one."""
+        page = self._page_if_known(self.entries[index])
+        return page.stack.voxel_size if page else None
+
+    def _page_if_known(self, entry: Entry) -> Page | None:
+        with suppress(ValueError, IndexError):  # A damaged file is reported when it is used.
+            return self.page_of(entry)
+        return None
 
     def _decode(self, entry: Entry) -> np.ndarray:
         try:
