@@ -24,7 +24,9 @@ from tests.support.harness import Bench
 
 TOLERANCE = 2e-2
 """Of the largest value. The tests are stricter; a wrong kernel misses by far more."""
-WINDOWS = ops.Window(2, 1), ops.Window(1, 1)
+WINDOWS = ops.Window(2, 1), ops.Window(2, 1), ops.Window(1, 1)
+IMAGE, FEATURES = (4, 9, 10), (2, 5, 10)
+"""The sides of volumes. Images have the last two."""
 
 
 class Operands(Bench):
@@ -41,14 +43,17 @@ class Operands(Bench):
         return self.blank(*shape, dtype=self.dtype)
 
 
-def convolutions(make: Operands, inputs: int, outputs: int, groups: int = 1) -> list[ops.Op]:
-    x, dy = make.random(2, 9, 10, inputs), make.random(2, 5, 10, outputs)
-    w, relu = make.random(3, 3, inputs // groups, outputs), ops.Activation(slope=0.0)
+def convolutions(
+    make: Operands, inputs: int, outputs: int, groups: int = 1, rank: int = 2
+) -> list[ops.Op]:
+    x, dy = make.random(2, *IMAGE[-rank:], inputs), make.random(2, *FEATURES[-rank:], outputs)
+    w, relu = make.random(*[3] * rank, inputs // groups, outputs), ops.Activation(slope=0.0)
+    windows = WINDOWS[-rank:]
     bias, sums = make.put(np.arange(outputs) / 8), make.blank(outputs) if groups == 1 else None
     return [
-        ops.Convolve(x, w, make.result(*dy.shape), WINDOWS, bias=bias, activation=relu),
-        ops.Convolve(dy, w, make.result(*x.shape), WINDOWS, True, gate=x, gate_activation=relu),
-        ops.WeightGradient(x, dy, make.blank(*w.shape), WINDOWS, sums),
+        ops.Convolve(x, w, make.result(*dy.shape), windows, bias=bias, activation=relu),
+        ops.Convolve(dy, w, make.result(*x.shape), windows, True, gate=x, gate_activation=relu),
+        ops.WeightGradient(x, dy, make.blank(*w.shape), windows, sums),
     ]
 
 
@@ -64,11 +69,11 @@ def attention(make: Operands) -> list[ops.Op]:
     return [ops.Attention(*shared), ops.AttentionGradient(*shared, dy, *gradients)]
 
 
-def pooling(make: Operands, channels: int) -> list[ops.Op]:
-    x, dy = make.random(2, 9, 10, channels), make.random(2, 5, 10, channels)
-    y = make.result(*dy.shape)
-    gradient = ops.MaxPoolGradient(x, y, dy, make.result(*x.shape), (3, 3), WINDOWS)
-    return [ops.MaxPool(x, y, (3, 3), WINDOWS), gradient]
+def pooling(make: Operands, channels: int, rank: int = 2) -> list[ops.Op]:
+    x, dy = make.random(2, *IMAGE[-rank:], channels), make.random(2, *FEATURES[-rank:], channels)
+    y, sliding = make.result(*dy.shape), ((3,) * rank, WINDOWS[-rank:])
+    gradient = ops.MaxPoolGradient(x, y, dy, make.result(*x.shape), *sliding)
+    return [ops.MaxPool(x, y, *sliding), gradient]
 
 
 def gathers(make: Operands) -> list[ops.Op]:
@@ -126,10 +131,13 @@ def checks(device: Device, without_tf32: Device) -> Iterator[tuple[str, Callable
     cases = {
         "convolutions": (convolutions, 16, 24),
         "grouped convolutions": (convolutions, 12, 18, 3),
+        "3-D convolutions": (convolutions, 16, 24, 1, 3),
+        "grouped 3-D convolutions": (convolutions, 12, 18, 3, 3),
         "matrix products": (matmul,),
         "attention": (attention,),
         "pooling": (pooling, 5),
         "pooling on vectors": (pooling, 16),
+        "3-D pooling": (pooling, 16, 3),
         "element-wise programs": (elementwise, 600),
         "element-wise programs on vectors": (elementwise, generate.FEWEST_FOR_VECTORS // 64),
     }

@@ -19,6 +19,7 @@ _POINTERS = {
     "BFloat16*": ("uint16", 2),
     "AnyFloats": ("float32", 4),
     "int4*": ("int32", 16),
+    "Geometry*": ("int32", 16),
     "unsigned*": ("uint32", 4),
 }
 """The dtype and alignment for each type of pointer."""

@@ -55,10 +55,7 @@ class Launches:
             case ops.MaxPoolGradient():
                 return self._pooling("max_pool_gradient", op, op.x, op.dy, op.out)
             case ops.Matmul():
-                a, out = (
-                    m.reshape(math.prod(m.shape[:2]), 1, 1, m.shape[2]) for m in (op.a, op.out)
-                )
-                return self._product(Mode.FORWARD, tables.matmul(op), a, op.b, out, _PLAIN)
+                return self._product(Mode.FORWARD, tables.matmul(op), op.a, op.b, op.out, _PLAIN)
             case ops.Attention():
                 return self._attention("attention", op, op.y, op.y, op.log_sums)
             case ops.AttentionGradient():
@@ -116,8 +113,11 @@ class Launches:
     def _geometry(
         self, image: Buffer, features: Buffer, kernel: Shape, windows: ops.Windows
     ) -> Array:
+        """Return sliding.cu's `Geometry`, in which an image is a volume of one plane."""
+        missing = 3 - len(windows)
         sliding = [(side, *window) for side, window in zip(kernel, windows, strict=False)]
-        return self._upload(np.array([image.shape, features.shape, *sliding]))
+        sides = [(*[1] * missing, *each.shape[1:]) for each in (image, features)]
+        return self._upload(np.array([*sides, *[(1, *ops.Window())] * missing, *sliding]))
 
     def _pooling(
         self, name: str, op: ops.MaxPool | ops.MaxPoolGradient, *buffers: Buffer
@@ -125,7 +125,7 @@ class Launches:
         """`buffers` begin with the image and one of the pooled shape."""
         geometry = self._geometry(buffers[0], buffers[1], op.kernel, op.windows)
         vector = sources.VECTORS[op.x.dtype]
-        in_vectors = op.x.shape[3] % vector == 0 and all(map(self._is_aligned, buffers))
+        in_vectors = op.x.shape[-1] % vector == 0 and all(map(self._is_aligned, buffers))
         count, module = op.out.size // (vector if in_vectors else 1), sources.sliding(op.x.dtype)
         return self._each(module, name, count, geometry, *buffers, count, in_vectors)
 
@@ -139,13 +139,14 @@ class Launches:
 
     def _grouped_gradient(self, op: ops.WeightGradient) -> Launch:
         geometry = self._geometry(op.image, op.features, op.out.shape, op.windows)
-        pixels, size = math.prod(op.features.shape[:3]), op.out.size
+        pixels, size = math.prod(op.features.shape[:-1]), op.out.size
         length = max(-(-pixels * size // (4 * WANTED_THREADS)), 32)
         slices = -(-pixels // length)
         grid = -(-size // THREADS), slices
         scratch = self._scratch(math.prod(grid), THREADS)
-        arguments = geometry, op.image, op.features, op.out, *scratch, size, length, op.groups
-        return self._launch(sources.sliding(op.image.dtype), "grouped_gradient", grid, *arguments)
+        arguments = geometry, op.image, op.features, op.out, *scratch, size, pixels, length
+        module = sources.sliding(op.image.dtype)
+        return self._launch(module, "grouped_gradient", grid, *arguments, op.groups)
 
     def _convolve(self, op: ops.Convolve) -> Launch:
         mode = Mode.TRANSPOSED if op.transposed else Mode.FORWARD
@@ -167,7 +168,7 @@ class Launches:
         finish: tuple[Any, ...],
         gradient: ops.WeightGradient | None = None,
     ) -> Launch:
-        (_, height, width, channels), columns = image.shape, out.shape[3]
+        channels, columns = image.shape[-1], out.shape[-1]
         tile_columns, slices = tables.tiling(geometry, columns)
         vector, is_transposed = sources.VECTORS[image.dtype], mode is Mode.TRANSPOSED
         whole_rows = self._is_aligned(matrix) and (is_transposed or columns % vector == 0)
@@ -185,8 +186,8 @@ class Launches:
             down += -(-count // (8 * across))
         grid = down * len(geometry.jobs) * slices, across
         scratch = self._scratch(math.prod(grid) * (slices > 1), tables.TILE_ROWS * tile_columns)
-        arrays = *map(self._upload, geometry), image, matrix, out, *scratch
-        sizes = down, slices, height, width, columns, channels, whole_rows
+        arrays = *map(self._upload, geometry[:3]), image, matrix, out, *scratch
+        sizes = down, slices, *geometry.bounds, columns, channels, whole_rows
         return self._launch(module, "product", grid, *arrays, *sizes, *finish, *sums)
 
     def _attention(

@@ -73,8 +73,10 @@ def _convolution(method, image, weight, features, sliding):
     """Check the shapes, and return the function of the two inputs."""
     padding, stride, dilation = sliding
     for each in image, weight, features:
-        (_, c, h, w), text = each._dim, "the quick engines take only packed channels-last tensors"
-        require(each._stride == [h * w * c, 1, w * c, c], text, cudnnGraphNotSupportedError)
+        (_, c, *sides), text = each._dim, "the quick engines take only packed channels-last tensors"
+        n, *pixels = (c * math.prod(sides[axis:]) for axis in range(len(sides) + 1))
+        require(each._stride == [n, 1, *pixels], text, cudnnGraphNotSupportedError)
+        require(len(sides) in (2, 3), "CUDNN_STATUS_BAD_PARAM: rank")
     groups, rest = divmod(image._dim[1], weight._dim[1])
     axes = zip(image._dim[2:], weight._dim[2:], padding, stride, dilation, strict=True)
     sides = [(size + 2 * p - d * (kernel - 1) - 1) // s + 1 for size, kernel, p, s, d in axes]
@@ -84,12 +86,12 @@ def _convolution(method, image, weight, features, sliding):
     def compute(a, b):
         import torch
 
-        options = stride, padding, dilation, groups
+        options, name = (stride, padding, dilation, groups), f"conv{len(sides)}d"
         if method == "conv_fprop":
-            return [torch.conv2d(a, b, None, *options)]
+            return [getattr(torch, name)(a, b, None, *options)]
         if method == "conv_dgrad":
-            return [torch.nn.grad.conv2d_input(image._dim, b, a, *options)]
-        return [torch.nn.grad.conv2d_weight(a, weight._dim, b, *options)]
+            return [getattr(torch.nn.grad, f"{name}_input")(image._dim, b, a, *options)]
+        return [getattr(torch.nn.grad, f"{name}_weight")(a, weight._dim, b, *options)]
 
     return compute
 

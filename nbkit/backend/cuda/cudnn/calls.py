@@ -21,7 +21,7 @@ FEWEST_FLOP = 2**31
 """Below this, our kernel's single launch is worth more than cuDNN's quicker arithmetic."""
 GROUPED_SHARE = 1 / 16
 """Of that, for grouped convolutions, for which our kernels use no tensor cores."""
-_CHANNELS_FIRST, _HEADS_FIRST = (0, 3, 1, 2), (0, 2, 1, 3)
+_HEADS_FIRST = 0, 2, 1, 3
 _RELU = ops.Activation(slope=0.0)
 
 
@@ -67,6 +67,8 @@ class CudnnOp(ops.Op):
 def suits(op: ops.Op, fewest_flop: float, version: int) -> bool:
     """Return whether an operation is for cuDNN. Only shapes and types count, so runs replay."""
     match op:
+        case ops.Convolve() | ops.WeightGradient() if len(op.windows) == 1:
+            return False
         case ops.Convolve():
             operands, fewest_flop = [op.x, op.out], fewest_flop * _share(op.groups)
         case ops.WeightGradient():
@@ -115,7 +117,7 @@ def translate(
         case ops.WeightGradient():
             weight = _unallocated(_filters_first(op.out), op.image.dtype)
             inputs = {"image": op.image, "loss": op.features}
-            made = _call("conv_wgrad", inputs, [weight], _CHANNELS_FIRST, **_sliding(op.windows))
+            made = _sliding_call("conv_wgrad", inputs, weight, op.windows)
             return made, _transpose(weight, op.out, weight.size // weight.shape[0])
         case ops.Matmul():
             return (_call("matmul", {"A": op.a, "B": op.b}, [op.out], (0, 1, 2)),)
@@ -138,11 +140,22 @@ def _convolution(op: ops.Convolve, copied: Callable[[Elementwise], Buffer]) -> C
         method, inputs = "conv_dgrad", {"loss": op.x, "filter": weight}
     added = {"add": op.addend} if op.addend else {}
     if op.bias:
-        bias = _unallocated((1, 1, 1, op.bias.size), op.out.dtype)
+        bias = _unallocated((*(1 for _ in op.out.shape[1:]), op.bias.size), op.out.dtype)
         added["bias"] = copied(elementwise.copy(op.bias, bias))
     epilogue = *added, *["relu"] * (op.activation == _RELU)
-    sliding = _sliding(op.windows)
-    return _call(method, inputs | added, [op.out], _CHANNELS_FIRST, epilogue, **sliding)
+    return _sliding_call(method, inputs | added, op.out, op.windows, epilogue)
+
+
+def _sliding_call(
+    method: str,
+    inputs: dict[str, Buffer],
+    out: Buffer,
+    windows: ops.Windows,
+    epilogue: tuple[str, ...] = (),
+) -> CudnnOp:
+    channels_first = 0, len(windows) + 1, *range(1, len(windows) + 1)
+    sliding = dict(zip(ops.Window._fields, zip(*windows, strict=True), strict=True))
+    return _call(method, inputs, [out], channels_first, epilogue, **sliding)
 
 
 def _call(
@@ -173,13 +186,9 @@ def _unallocated(shape: Shape, dtype: DType) -> Buffer:
     return Buffer(Storage(math.prod(shape), dtype=dtype), shape)
 
 
-def _sliding(windows: ops.Windows) -> dict[str, Any]:
-    return dict(zip(ops.Window._fields, zip(*windows, strict=True), strict=True))
-
-
 def _filters_first(weight: Buffer) -> Shape:
     """Return the shape that cuDNN wants for a weight, beside images whose channels are last."""
-    return weight.shape[3], *weight.shape[:3]
+    return weight.shape[-1], *weight.shape[:-1]
 
 
 def _transpose(matrix: Buffer, out: Buffer, rows: int) -> Elementwise:

@@ -59,7 +59,8 @@ class Rewriter:
         if isinstance(op, ops.WeightGradient) and op.sums:
             summed = op.image if op.sums_image else op.features
             values, sums = (Read(summed, Layout.dense(summed.shape)),), (Reduce(0, op.sums),)
-            self.add(Elementwise(summed.shape, values, (), sums, (0, 1, 2), **names))
+            pixels = tuple(range(len(summed.shape) - 1))
+            self.add(Elementwise(summed.shape, values, (), sums, pixels, **names))
         call, *after = calls.translate(offer, lambda copy: self._copied(copy, op.layer))
         for part in replace(call, flop=flop(op), **plan), *after:
             self.add(replace(part, **names))

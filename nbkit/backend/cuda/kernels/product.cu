@@ -3,7 +3,7 @@
 //   out[rows[m].w + n] = finish(sum over k of A(m, k) B(k, n))
 //   A(m, k) = image[rows[m].x + steps[k].x], or zero if that pixel is outside the image
 //
-// tables.py makes `rows` and `steps`; an entry's y and z add up to the pixel's row and column.
+// tables.py makes `rows` and `steps`; an entry's y and z add up to the pixel's line and column.
 // Each job has its own stretch of both: a transposed convolution has one for each phase of its
 // stride, and a stack one for each matrix. A block computes 64 x COLUMNS results over one slice of
 // k. One thread adds up each in the order of k, and the slices are added in their order, so results
@@ -18,7 +18,7 @@ enum Mode { FORWARD, TRANSPOSED, WEIGHTS };
 
 constexpr int BLOCK = 128, ROWS = 64, DEPTH = 32;
 constexpr int STAGES = BF16 ? 4 : COLUMNS == 64 ? 2 : 3;  // As many tiles in flight as fit in 48 KB.
-constexpr int OUTSIDE = -(1 << 29);                       // A pixel row that is in no image.
+constexpr int OUTSIDE = -(1 << 29);                       // A line that is in no image.
 
 // Warps form a grid, and each has DOWN x ACROSS fragments of 16 x 8 results.
 constexpr int WARPS_ACROSS = COLUMNS == 64 ? 2 : 1;
@@ -81,8 +81,8 @@ NB_INLINE void sum_columns(const Value* matrix, int count, int columns, int left
 // aligned vectors if `whole_rows`. Along x, each slice of each job has `down` blocks.
 extern "C" __global__ void __launch_bounds__(BLOCK, 4) product(
     const int4* jobs, const int4* rows, const int4* steps, const Value* image, const Value* matrix,
-    AnyFloats out, float* parts, unsigned* arrivals, int down, int slices, int height, int width,
-    int columns, int column_stride, int whole_rows, const float* bias, AnyFloats addend,
+    AnyFloats out, float* parts, unsigned* arrivals, int down, int slices, int lines, int row_mask,
+    int height, int width, int columns, int column_stride, int whole_rows, const float* bias, AnyFloats addend,
     AnyFloats gates, int curve, float slope, int gate_curve, float gate_slope, const Value* summed,
     float* column_sums, int summed_rows, int summed_columns) {
   __shared__ __align__(16) Value a_tiles[STAGES * A_SIZE];
@@ -119,7 +119,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 4) product(
       for (int i = 0; i < ROWS / from_a.stride; ++i) {
         const int m = from_a.first + i * from_a.stride;
         const int4 row = own_rows[m];
-        const bool valid = unsigned(row.y + step.y) < unsigned(height) &&
+        const int line = row.y + step.y;
+        const bool valid = unsigned(line) < unsigned(lines) && (line & row_mask) < height &&
                            unsigned(row.z + step.z) < unsigned(width);
         copy_async<VECTOR>(&a(m, from_a.k), image + (valid ? row.x + step.x : 0), valid);
       }
