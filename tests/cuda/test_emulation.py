@@ -10,6 +10,7 @@ import pytest
 
 from nbkit.backend import BFLOAT16, FLOAT32, Buffer, elementwise, ops
 from nbkit.backend.cuda import generate, sources, tables
+from scripts import gpu_kernels
 from tests.backend import test_operations
 from tests.support import devices
 from tests.support.harness import Bench
@@ -149,3 +150,26 @@ def test_address_sanitizer_sees_an_overrun():
 def test_address_sanitizer_sees_no_fault(tests):
     done = under_asan("-m", "pytest", "-qsx", "-p", "no:cacheprovider", f"tests/{tests}.py")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:5000]
+
+
+@pytest.mark.parametrize("rows", [1, 3, 4, 7, 8, 15])
+@pytest.mark.parametrize("window", [ops.Window(1, 4), ops.Window(2, 9, 4), ops.Window(3, 2, 2)])
+def test_rows_beyond_a_plane_are_not_taken_from_the_next(rows, window):
+    """A plane and a row share one number of the tables."""
+    windows = ops.Window(1, 1), window, ops.Window()
+    reached = (rows + 2 * window.padding - 2 * window.dilation - 1) // window.stride + 1
+
+    def results(device):
+        make = gpu_kernels.Operands(device, FLOAT32)
+        x, dy = make.random(2, 3, rows, 2, 4), make.random(2, 3, reached, 2, 5)
+        w = make.random(3, 3, 1, 4, 5)
+        y, dx, dw = (make.blank(*each.shape) for each in (dy, x, w))
+        make.run(
+            ops.Convolve(x, w, y, windows),
+            ops.Convolve(dy, w, dx, windows, transposed=True),
+            ops.WeightGradient(x, dy, dw, windows),
+        )
+        return np.concatenate([make.get(each).ravel() for each in (y, dx, dw)])
+
+    with devices.use("emulated-fma") as device:
+        np.testing.assert_allclose(results(device), results(devices.make("reference")), atol=1e-4)
