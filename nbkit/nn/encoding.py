@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from nbkit.batches import Batches
+from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.units.units import Units
 
 LEAST_NOISE = 0.07
 """Below this share of its greatest noise, a denoiser cannot tell noise from grain."""
 RESEMBLANCE = 0.5
 """The correlation with its input from which a target counts as a better copy of that."""
+_ALWAYS_STORED = 11
+"""So many fields of `Encoding`, and of `Units`, are in the hash by which a result knows its model.
+Later ones count only where they are used, so that a new field makes no result stale."""
 
 
 def probabilities(output: np.ndarray, head: str | None) -> np.ndarray:
@@ -52,6 +56,10 @@ class Encoding:
     """Whether paired grey targets looked like their inputs, as cleaner or larger ones do."""
     least_noise: float = 0.0
     """A denoiser for all levels leaves alone images with less noise, after normalisation."""
+    volume_axis: str | None = None
+    """The files' axis, such as "Z" or "T", along which the planes of its volumes were taken."""
+    voxel_size: VoxelSize | None = None
+    """That of a typical training file, if they had a calibration."""
 
     @classmethod
     def of(cls, data: Batches, head: str | None) -> Encoding:
@@ -96,12 +104,15 @@ class Encoding:
         return bool(np.ptp(ends, axis=0).max() <= np.ptp(ends, axis=1).max() / 2)
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"inputs": self.inputs.to_json(), "targets": self.targets.to_json()}
+        sides = {"inputs": self.inputs, "targets": self.targets}
+        fields = {side: _in_use(units, units.to_json()) for side, units in sides.items()}
+        return _in_use(self, vars(self) | fields | {"voxel_size": list(self.voxel_size or ())})
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Encoding:
         inputs, targets = (Units.from_json(fields[side]) for side in ("inputs", "targets"))
-        return replace(cls(**fields), inputs=inputs, targets=targets)
+        size = VoxelSize(*fields["voxel_size"]) if "voxel_size" in fields else None
+        return replace(cls(**fields), inputs=inputs, targets=targets, voxel_size=size)
 
     def decode(self, output: np.ndarray) -> np.ndarray:
         """Turn an output into probabilities, or into the targets' values as read.
@@ -114,11 +125,20 @@ class Encoding:
         return self.targets.range.undo(output.astype("d") if self.targets.needs_doubles else output)
 
 
+def _in_use(value: Encoding | Units, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the JSON of a value without those of its later fields that have their defaults."""
+    default = type(value)()
+    later = list(vars(default))[_ALWAYS_STORED:]
+    unused = [name for name in later if getattr(value, name) == getattr(default, name)]
+    return {name: stored for name, stored in fields.items() if name not in unused}
+
+
 def _least_noise(data: Batches, head: str | None) -> float:
     """Return the reach of a model that is taught to leave clean images alone, or else 0."""
     given = data.preprocessing
     is_own_target = not (head or data.has_targets or data.self_supervised or given.transform)
     is_alike = data.x_shape == data.y_shape and given.inputs.range == given.targets.range
+    is_alike &= len(data.x_shape) <= 3  # Judged slice by slice, a volume would get stripes.
     is_blind = given.noise_power > 1 and np.min(given.noise) == 0
     return (
         LEAST_NOISE * float(np.max(given.noise)) if is_own_target and is_alike and is_blind else 0

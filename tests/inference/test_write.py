@@ -1,7 +1,9 @@
 """A result knows the model and the input that made it."""
 
 import errno
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,11 @@ import tifffile
 import nbkit as nk
 from nbkit.cli import main
 from nbkit.images import writing
+from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.origins import File
 from nbkit.images.sets import result_records
 from nbkit.inference import restore
+from nbkit.nn.encoding import Encoding
 from tests.support.files import counts, enlarging, identity, untrained, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -68,6 +72,18 @@ def test_records_of_version_1_are_read():
     shutil.copytree(STORED, "old")
     assert nk.get_images("old").names == ["in/a.npy"]
     assert identity(gain=2).restore("old/in", "old/out").written == ["a.npy"]
+
+
+def test_a_field_of_the_encoding_makes_results_stale_only_where_it_is_used():
+    shutil.copytree(STORED, "old")
+    records, model = Path("old/out", result_records.NAME), identity()
+    before_volumes = "310d88df0eb06606"
+    records.write_text(records.read_text().replace("63b4b30ef9452be0", before_volumes))
+    assert model.restore("old/in", "old/out").skipped == ["a.npy"]
+    used = replace(model.image_encoding, volume_axis="Z", voxel_size=VoxelSize(None, 2, 2, "µm"))
+    assert Encoding.from_json(json.loads(json.dumps(used.to_json()))) == used
+    model.image_encoding = used
+    assert model.restore("old/in", "old/out").written == ["a.npy"]
 
 
 def test_a_file_that_restore_did_not_write_or_that_was_edited_is_kept():
