@@ -110,7 +110,7 @@ class RemoteModel:
             return self._ask(lambda model: model.predict(pixels))
 
         encoding, field = self._model.image_encoding, receptive_field(self._model)
-        scale = None if field is None else float(field.scale)
+        scale = None if field is None else float(field[-1].scale)
         return one_image.through(compute, image, self._shape, encoding, scale, axes)
 
     def __reduce__(self) -> Any:

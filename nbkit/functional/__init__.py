@@ -1,8 +1,8 @@
 """Functions of tensors, for a `Module`'s `forward` and for losses. Import it as `F`.
 
-They have PyTorch's names and arguments. Images are (batch, height, width, channels), so the
-channels are `dim=-1`. Weights have PyTorch's layouts. Outside a `forward` the functions take NumPy
-arrays, and compute their results at once.
+They have PyTorch's names and arguments. Images are (batch, height, width, channels), and volumes
+(batch, depth, height, width, channels), so the channels are `dim=-1`. Weights have PyTorch's
+layouts. Outside a `forward` the functions take NumPy arrays, and compute their results at once.
 """
 
 from typing import Any
@@ -38,7 +38,15 @@ from nbkit.functional.losses import (
     mse_loss,
     one_hot,
 )
-from nbkit.functional.products import conv2d, conv_transpose2d, embedding, linear, matmul
+from nbkit.functional.products import (
+    conv2d,
+    conv3d,
+    conv_transpose2d,
+    conv_transpose3d,
+    embedding,
+    linear,
+    matmul,
+)
 from nbkit.functional.random import rand, rand_like, randint, randn, randn_like
 from nbkit.functional.reductions import (
     amax,
@@ -51,7 +59,7 @@ from nbkit.functional.reductions import (
     softmax,
     sum,
 )
-from nbkit.functional.resampling import avg_pool2d, interpolate, max_pool2d
+from nbkit.functional.resampling import avg_pool2d, avg_pool3d, interpolate, max_pool2d, max_pool3d
 from nbkit.functional.shapes import cat, chunk, pad, permute, reshape
 from nbkit.functional.tensor import Tensor
 
@@ -64,12 +72,15 @@ __all__ = [
     "argmin",
     "as_tensor",
     "avg_pool2d",
+    "avg_pool3d",
     "binary_cross_entropy_with_logits",
     "cat",
     "chunk",
     "clamp",
     "conv2d",
+    "conv3d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cos",
     "cross_entropy",
     "detach",
@@ -84,6 +95,7 @@ __all__ = [
     "log_softmax",
     "matmul",
     "max_pool2d",
+    "max_pool3d",
     "maximum",
     "mean",
     "minimum",

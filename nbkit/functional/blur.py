@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.functional.products import conv2d
+from nbkit.functional.products import conv
 
 
 def gaussian_blur(x: Any, deviation: float, reach: int, padding: int = 0) -> Any:
@@ -17,5 +17,5 @@ def gaussian_blur(x: Any, deviation: float, reach: int, padding: int = 0) -> Any
         is_along = [other == axis for other in range(len(sides))]
         kernel = [len(bell) if along else 1 for along in is_along]
         weight = np.tile(bell / bell.sum(), channels).reshape(channels, 1, *kernel)
-        x = conv2d(x, weight, padding=[padding * along for along in is_along], groups=channels)
+        x = conv(x, weight, padding=[padding * along for along in is_along], groups=channels)
     return x

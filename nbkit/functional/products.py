@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 from nbkit.backend import Shape
@@ -14,30 +13,37 @@ from nbkit.functional.shapes import pad_ends
 from nbkit.functional.tensor import method, node, traced
 from nbkit.graph import primitives
 from nbkit.graph.node import Node, ShapeError
-from nbkit.graph.spatial import Windows, covered, is_image, to_kernel_layout, written
+from nbkit.graph.spatial import (
+    AXES,
+    PerAxis,
+    Windows,
+    covered,
+    is_image,
+    per_axis,
+    to_kernel_layout,
+    written,
+)
 
-PerAxis = int | Sequence[int]
-"""One number for all spatial axes, or one for each."""
 
-
-def per_axis(label: str, value: Any, x: Node, at_least: int = 1) -> Shape:
-    """Return a `PerAxis` argument as a number for each spatial axis of the images `x`."""
-    rank = len(x.shape) - 2
-    values = value if isinstance(value, list | tuple) and len(value) == rank else [value] * rank
-    return tuple(checks.integer(label, each, at_least=at_least) for each in values)
-
-
-def images(name: str, x: Any) -> Node:
-    if not is_image((x := node(x)).shape[1:]):
-        raise ShapeError(f"{name} takes images of (batch, height, width, channels), not {x.shape}.")
-    return x
+def images(kind: str, x: Any, rank: int | None) -> tuple[Node, str]:
+    """Return a batch with so many spatial axes, or with any, and the name of its function."""
+    x = node(x)
+    given, rank = len(x.shape) - 2, rank or (3 if len(x.shape) == 5 else 2)
+    if given != rank:
+        fix = f" Use {kind}{given}d." * is_image(x.shape[1:])
+        raise ShapeError(
+            f"{kind}{rank}d takes {'images' if rank == 2 else 'volumes'} of (batch, {AXES[rank]}, "
+            f"channels), not {x.shape}.{fix}"
+        )
+    return x, f"{kind}{rank}d"
 
 
 def windows_of(
-    name: str, x: Node, stride: PerAxis, padding: PerAxis, dilation: PerAxis = 1
+    name: str, rank: int, stride: PerAxis, padding: PerAxis, dilation: PerAxis = 1
 ) -> Windows:
-    parts = per_axis(f"{name}: stride", stride, x), per_axis(f"{name}: padding", padding, x, 0)
-    return tuple(map(Window, *parts, per_axis(f"{name}: dilation", dilation, x)))
+    strides = per_axis(f"{name}: stride", stride, rank)
+    paddings = per_axis(f"{name}: padding", padding, rank, 0)
+    return tuple(map(Window, strides, paddings, per_axis(f"{name}: dilation", dilation, rank)))
 
 
 def slid(name: str, x: Node, kernel: Shape, windows: Windows, channels: int) -> Shape:
@@ -69,11 +75,63 @@ def _kernel(name: str, x: Node, weight: Any, groups: Any, transposed: bool) -> t
     layout = "in, out / groups" if transposed else "out, in / groups"
     raise ShapeError(
         f"{name} with groups={groups} cannot take images of shape {x.shape} with a weight of shape "
-        f"{weight.shape}. Channels come last, and the weight is ({layout}, height, width)."
+        f"{weight.shape}. Channels come last, and the weight is ({layout}, "
+        f"{AXES[len(x.shape) - 2]})."
     )
 
 
 @traced
+def conv(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    rank: int | None = None,
+) -> Any:
+    """Return `conv2d` or `conv3d`: the one for `rank` spatial axes, by default those of `x`."""
+    x, name = images("conv", x, rank)
+    rank = len(x.shape) - 2
+    kernel, outputs = _kernel(name, x, weight, groups, transposed=False)
+    if isinstance(padding, str):
+        is_same = checks.choice(f"{name}: padding", padding, ["same", "valid"]) == "same"
+        steps = per_axis(f"{name}: dilation", dilation, rank)
+        totals = [is_same * step * (kernel.shape[axis] - 1) for axis, step in enumerate(steps)]
+        x = node(pad_ends(x, [total % 2 for total in totals]))
+        padding = [total // 2 for total in totals]
+    windows = windows_of(name, rank, stride, padding, dilation)
+    shape = slid(name, x, kernel.shape[:-2], windows, outputs)
+    return primitives.convolve(x, kernel, _bias(name, bias, outputs), shape, windows)
+
+
+@traced
+def conv_transpose(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    rank: int | None = None,
+) -> Any:
+    """Return `conv_transpose2d` or `conv_transpose3d`, chosen as `conv` chooses."""
+    x, name = images("conv_transpose", x, rank)
+    windows = windows_of(name, len(x.shape) - 2, stride, padding, dilation)
+    kernel, outputs = _kernel(name, x, weight, groups, transposed=True)
+    extra = per_axis(f"{name}: output_padding", output_padding, len(windows), 0)
+    if any(more >= window.stride for more, window in zip(extra, windows, strict=True)):
+        raise ValueError(f"{name}: output_padding={output_padding} must be less than the stride.")
+    sides = list(map(operator.add, covered(x.shape[1:-1], kernel.shape[:-2], windows), extra))
+    if min(sides) < 1:
+        raise ShapeError(f"{name} leaves nothing of {written(x.shape[1:-1])}. Use less padding.")
+    shape = (x.shape[0], *sides, outputs)
+    return primitives.convolve(x, kernel, _bias(name, bias, outputs), shape, windows, True)
+
+
 def conv2d(
     x: Any,
     weight: Any,
@@ -97,20 +155,33 @@ def conv2d(
         >>> F.conv2d(np.ones((1, 8, 8, 3)), np.ones((5, 3, 3, 3)), padding=1).shape
         (1, 8, 8, 5)
     """
-    x = images("conv2d", x)
-    kernel, outputs = _kernel("conv2d", x, weight, groups, transposed=False)
-    if isinstance(padding, str):
-        is_same = checks.choice("conv2d: padding", padding, ["same", "valid"]) == "same"
-        steps = per_axis("conv2d: dilation", dilation, x)
-        totals = [is_same * step * (kernel.shape[axis] - 1) for axis, step in enumerate(steps)]
-        x = node(pad_ends(x, [total % 2 for total in totals]))
-        padding = [total // 2 for total in totals]
-    windows = windows_of("conv2d", x, stride, padding, dilation)
-    shape = slid("conv2d", x, kernel.shape[:-2], windows, outputs)
-    return primitives.convolve(x, kernel, _bias("conv2d", bias, outputs), shape, windows)
+    return conv(x, weight, bias, stride, padding, dilation, groups, 2)
 
 
-@traced
+def conv3d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Any:
+    """Return the convolution of volumes with a weight.
+
+    Args:
+        x: Volumes.
+        weight: Of shape `(out, in / groups, depth, height, width)`.
+        bias, groups: As for `conv2d`.
+        stride, padding, dilation: As for `conv2d`, with three numbers in place of a pair.
+
+    Example:
+        >>> F.conv3d(np.ones((1, 4, 8, 8, 3)), np.ones((5, 3, 1, 3, 3)), padding=(0, 1, 1)).shape
+        (1, 4, 8, 8, 5)
+    """
+    return conv(x, weight, bias, stride, padding, dilation, groups, 3)
+
+
 def conv_transpose2d(
     x: Any,
     weight: Any,
@@ -136,18 +207,33 @@ def conv_transpose2d(
         >>> F.conv_transpose2d(np.ones((1, 4, 4, 5)), np.ones((5, 3, 2, 2)), stride=2).shape
         (1, 8, 8, 3)
     """
-    name = "conv_transpose2d"
-    x = images(name, x)
-    windows = windows_of(name, x, stride, padding, dilation)
-    kernel, outputs = _kernel(name, x, weight, groups, transposed=True)
-    extra = per_axis(f"{name}: output_padding", output_padding, x, 0)
-    if any(more >= window.stride for more, window in zip(extra, windows, strict=True)):
-        raise ValueError(f"{name}: output_padding={output_padding} must be less than the stride.")
-    sides = list(map(operator.add, covered(x.shape[1:-1], kernel.shape[:-2], windows), extra))
-    if min(sides) < 1:
-        raise ShapeError(f"{name} leaves nothing of {written(x.shape[1:-1])}. Use less padding.")
-    shape = (x.shape[0], *sides, outputs)
-    return primitives.convolve(x, kernel, _bias(name, bias, outputs), shape, windows, True)
+    return conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation, 2)
+
+
+def conv_transpose3d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Any:
+    """Return the transposed convolution of volumes, which with the same weight mirrors `conv3d`.
+
+    Args:
+        x: Volumes.
+        weight: Of shape `(in, out / groups, depth, height, width)`.
+        bias, groups: As for `conv_transpose2d`.
+        stride, padding, output_padding, dilation: As for `conv_transpose2d`, with three numbers in
+            place of a pair.
+
+    Example:
+        >>> F.conv_transpose3d(np.ones((1, 2, 4, 4, 5)), np.ones((5, 3, 2, 2, 2)), stride=2).shape
+        (1, 4, 8, 8, 3)
+    """
+    return conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation, 3)
 
 
 @traced

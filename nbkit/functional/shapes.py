@@ -127,8 +127,9 @@ def pad(x: Any, pad: Sequence[int], mode: str = "constant", value: float = 0.0) 
 
     Args:
         x: A tensor.
-        pad: For images, `(left, right, top, bottom)`. In any other case, what to add before and
-            after each axis, starting from the last. A negative number cuts off.
+        pad: For images, `(left, right, top, bottom)`, and for volumes those and `(front, back)`. In
+            any other case, what to add before and after each axis, starting from the last. A
+            negative number cuts off.
         mode: "constant", "reflect", "replicate" or "circular".
         value: What "constant" fills in.
 
@@ -154,9 +155,11 @@ def pad(x: Any, pad: Sequence[int], mode: str = "constant", value: float = 0.0) 
     result = _filled(x, pairs, value) if mode == "constant" else _continued(x, pairs, mode)
     if result is x or not is_image(x.shape[1:]) or not any(map(any, pairs[1:-1])):
         return result
-    halo = EVERYWHERE if mode == "circular" else Fraction(max(map(sum, pairs[1:-1])))
-    settings = {"pairs": pairs, "mode": mode, "fill": value}
-    return composite("pad", result, x, field=ReceptiveField(halo=halo), **settings)
+    fields = tuple(
+        ReceptiveField(halo=EVERYWHERE if added and mode == "circular" else Fraction(added))
+        for added in map(sum, pairs[1:-1])
+    )
+    return composite("pad", result, x, fields=fields, pairs=pairs, mode=mode, fill=value)
 
 
 def pad_ends(x: Any, amounts: Sequence[int], mode: str = "constant") -> Any:

@@ -224,7 +224,7 @@ class _Lowering:
                 op = self._convolve(node, *given)
             case "weight_gradient":
                 out = _as_kernel(self._allocate(node))
-                image, features = map(_as_images, given)
+                image, features = (_as_images(each, node) for each in given)
                 op = ops.WeightGradient(
                     image, features, out, attrs["windows"] or _POINTWISE, **sums
                 )
@@ -280,7 +280,7 @@ class _Lowering:
         if user and user.op is Function.ADD and image.shape[-1] == weight.shape[-2]:
             (other,) = (operand for operand in user.operands if operand is not node)
             if other.shape == node.shape and other.serial < node.serial and self._is_dense(other):
-                last, addend = user, _as_images(self._dense(other))
+                last, addend = user, _as_images(self._dense(other), node)
                 self._absorbed.add(user)
         if (user := self._only_user(last)) and user.operands[0] is last:
             others = user.operands[1:]
@@ -289,12 +289,12 @@ class _Lowering:
                 last, activation = user, ops.Activation(_CURVES[user.op], *slopes)
             elif user.op in _GATES and others[0].shape == node.shape:
                 last, gate_activation = user, ops.Activation(_GATES[user.op], *slopes)
-                gate = _as_images(self._dense(others[0]))
+                gate = _as_images(self._dense(others[0]), node)
         self._absorbed.add(last)
         op = ops.Convolve(
-            _as_images(x),
+            _as_images(x, node),
             _as_kernel(weight),
-            _as_images(self._allocate(last)),
+            _as_images(self._allocate(last), node),
             node.attrs["windows"] or _POINTWISE,
             node.attrs["transposed"],
             bias,
@@ -308,16 +308,17 @@ class _Lowering:
 
     def _as_matrix_product(self, op: ops.Convolve) -> ops.Convolve:
         """Return a convolution that `_spreads_one_pixel` with its output's pixels as channels."""
-        shape, bias = (math.prod(op.out.shape[1:3]), op.out.shape[3]), None
+        shape, bias = (math.prod(op.out.shape[1:-1]), op.out.shape[-1]), None
         if op.bias is not None:
             bias = self._plan.buffer((math.prod(shape),))
             read, write = Read(op.bias, Layout((0, 1))), Write(0, bias, Layout.dense(shape))
             self._plan.add(elementwise.Elementwise(shape, (read,), (write,)))
         out = op.out.reshape(op.x.shape[0], 1, 1, math.prod(shape))
         gate, addend = (each and each.reshape(*out.shape) for each in (op.gate, op.addend))
-        weight = op.weight.reshape(1, 1, math.prod(shape), op.weight.shape[3])
+        weight = op.weight.reshape(1, 1, math.prod(shape), op.weight.shape[-1])
+        x = op.x.reshape(op.x.shape[0], 1, 1, op.x.shape[-1])
         return replace(
-            op, weight=weight, out=out, windows=_POINTWISE, bias=bias, gate=gate, addend=addend
+            op, x=x, weight=weight, out=out, windows=_POINTWISE, bias=bias, gate=gate, addend=addend
         )
 
 
@@ -327,14 +328,16 @@ def _spreads_one_pixel(op: ops.Convolve) -> bool:
     As a convolution, each pixel of that image would be multiplied by the whole kernel.
     """
     is_plain = op.groups == 1 and all(w.padding == 0 and w.dilation == 1 for w in op.windows)
-    fits = op.x.shape[1:3] == (1, 1) != op.out.shape[1:3] == op.weight.shape[:2]
+    fits = op.x.shape[1:-1] == (1,) * len(op.windows) != op.out.shape[1:-1] == op.weight.shape[:-2]
     return op.transposed and is_plain and fits
 
 
-def _as_images(x: Buffer) -> Buffer:
-    """Return vectors as images of one pixel."""
-    return x if len(x.shape) == 4 else x.reshape(math.prod(x.shape[:-1]), 1, 1, x.shape[-1])
+def _as_images(x: Buffer, product: Node) -> Buffer:
+    """Return the vectors of a product with a matrix as images of one pixel."""
+    if product.attrs["windows"] or len(x.shape) == 4:
+        return x
+    return x.reshape(math.prod(x.shape[:-1]), 1, 1, x.shape[-1])
 
 
 def _as_kernel(weight: Buffer) -> Buffer:
-    return weight if len(weight.shape) == 4 else weight.reshape(1, 1, *weight.shape)
+    return weight.reshape(1, 1, *weight.shape) if len(weight.shape) == 2 else weight

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -103,14 +104,14 @@ def gather(x: Node, axis: int, indices: Node, weights: Node | None = None) -> No
     return reshape(taken, replaced(x.shape, axis, indices.shape[0]))
 
 
-def repeat_pixels(x: Node, factor: int) -> Node:
+def repeat_pixels(x: Node, factors: Sequence[int]) -> Node:
     n, *sides, channels = x.shape
 
-    def with_copies(count: int) -> Shape:
-        return n, *(size for side in sides for size in (side, count)), channels
+    def with_copies(counts: Sequence[int]) -> Shape:
+        return n, *(size for pair in zip(sides, counts, strict=True) for size in pair), channels
 
-    repeated = expand(reshape(x, with_copies(1)), with_copies(factor))
-    return reshape(repeated, (n, *(side * factor for side in sides), channels))
+    repeated = expand(reshape(x, with_copies([1] * len(sides))), with_copies(factors))
+    return reshape(repeated, (n, *map(operator.mul, sides, factors), channels))
 
 
 def call(

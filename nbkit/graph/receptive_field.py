@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,10 +15,10 @@ from nbkit.graph.node import Node, in_order, unexpanded
 
 @dataclass(frozen=True)
 class ReceptiveField:
-    """What holds along every spatial axis: they have one scale, and the largest of the halos."""
+    """How a model maps pixels to pixels along one spatial axis."""
 
     scale: Fraction = Fraction(1)
-    """Output pixels for each input pixel, along one side."""
+    """Output pixels for each input pixel."""
     multiple: int = 1
     """Shifting the input by this many pixels only shifts the output."""
     halo: Fraction = Fraction(0)
@@ -42,28 +41,36 @@ class ReceptiveField:
 EVERYWHERE = Fraction(2**40)
 """The halo of a layer that may look at any pixel, so that its images are never tiled."""
 
+Fields = tuple[ReceptiveField, ...]
+"""A field for each spatial axis."""
+
+
+def everywhere(fields: Fields) -> Fields:
+    """Return the fields of a layer with these scales which may look at any pixel."""
+    return tuple(replace(field, halo=EVERYWHERE) for field in fields)
+
 
 class _Pixels(NamedTuple):
     """A tensor whose first `axes` axes count the pixels of images of `size`: (n, *sides)."""
 
-    field: ReceptiveField
+    fields: Fields
     size: Shape
     axes: int
 
 
 def sources(node: Node) -> Sequence[Node]:
-    """Return what a node comes from. A composite with a `field` is not looked into."""
-    return node.inputs if node.result is None or "field" in node.attrs else (node.result,)
+    """Return what a node comes from. A composite with `fields` is not looked into."""
+    return node.inputs if node.result is None or "fields" in node.attrs else (node.result,)
 
 
-def between(x: Node, y: Node) -> ReceptiveField | None:
+def between(x: Node, y: Node) -> Fields | None:
     """Return how the images `y` depend on the images `x`, or None if `y` has no such pixels.
 
-    A composite node with the attribute `field` maps its first input by that.
+    A composite node with the attribute `fields` maps its first input by those.
     """
     # None stands for a node that depends on the images as wholes. One that is absent does not.
     found: dict[Node, _Pixels | None] = {
-        x: _Pixels(ReceptiveField(), x.shape[:-1], len(x.shape) - 1)
+        x: _Pixels((ReceptiveField(),) * (len(x.shape) - 2), x.shape[:-1], len(x.shape) - 1)
     }
     for node in in_order([y], lambda node: sources(node) if node.serial > x.serial else ()):
         if node.op == "uniform":
@@ -71,7 +78,7 @@ def between(x: Node, y: Node) -> ReceptiveField | None:
         elif any(source in found for source in sources(node)):
             found[node] = _pixels(node, sources(node), found)
     pixels = found.get(y)
-    return pixels.field if pixels and y.shape[:-1] == pixels.size else None
+    return pixels.fields if pixels and y.shape[:-1] == pixels.size else None
 
 
 def _pixels(
@@ -81,7 +88,7 @@ def _pixels(
         return _joined(node, sources, found)
     given, attrs = found.get(sources[0]), node.attrs
     if node.op == "attention" and given and given.axes <= 2:  # Its result has the queries' places.
-        return given._replace(field=replace(given.field, halo=EVERYWHERE))
+        return given._replace(fields=everywhere(given.fields))
     if given is None or any(source in found for source in sources[1:]):
         return None
     rank = len(given.size)
@@ -102,11 +109,12 @@ def _pixels(
             return given if given.axes < len(node.shape) else None
         case "embedding":
             return given
-    if node.result is not None and "field" not in attrs:
+    if node.result is not None and "fields" not in attrs:
         return given
     is_image = len(node.shape) == rank + 1 and sources[0].shape[:rank] == given.size
-    field = _field(node) if is_image and node.shape[0] == given.size[0] else None
-    return None if field is None else _Pixels(given.field.then(field), node.shape[:-1], rank)
+    if not is_image or node.shape[0] != given.size[0] or (fields := _fields(node)) is None:
+        return None
+    return _Pixels(tuple(map(ReceptiveField.then, given.fields, fields)), node.shape[:-1], rank)
 
 
 def _joined(
@@ -117,18 +125,19 @@ def _joined(
     for source in sources:
         if (given := found.get(source)) and source.shape[: given.axes] == node.shape[: given.axes]:
             is_local &= result is None or result.size == given.size
-            result = given._replace(field=result.field.beside(given.field)) if result else given
+            fields = map(ReceptiveField.beside, (result or given).fields, given.fields)
+            result = given._replace(fields=tuple(fields))
         elif source in found:
             is_local = False
     if result is None:
         return None
     for source in sources:  # A constant that differs from pixel to pixel tells them apart.
         is_local &= source in found or math.prod(unexpanded(source).shape[: result.axes]) == 1
-    return result if is_local else result._replace(field=replace(result.field, halo=EVERYWHERE))
+    return result if is_local else result._replace(fields=everywhere(result.fields))
 
 
-def _field(node: Node) -> ReceptiveField | None:
-    """Return the field of one operation on images."""
+def _fields(node: Node) -> Fields | None:
+    """Return the fields of one operation on images."""
     attrs, fields = node.attrs, []
     for axis in range(len(node.shape) - 2):
         if node.op == "select":
@@ -145,6 +154,5 @@ def _field(node: Node) -> ReceptiveField | None:
                 else ReceptiveField(Fraction(1, stride), stride, Fraction(halo))
             )
         else:
-            return attrs.get("field")
-    is_even = len({field.scale for field in fields}) == 1
-    return functools.reduce(ReceptiveField.beside, fields) if is_even else None
+            return attrs.get("fields")
+    return tuple(fields) or None

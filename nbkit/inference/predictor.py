@@ -20,7 +20,7 @@ from nbkit.batches.layout import BatchLayout
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.lowering import lower
 from nbkit.graph.node import Node, placeholder
-from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
+from nbkit.graph.receptive_field import EVERYWHERE, Fields
 from nbkit.inference import memory
 from nbkit.inference.tiling import Tile, along_side, padded, whole_side
 from nbkit.nn import tracing
@@ -99,7 +99,7 @@ class Predictor(ABC):
     """Where the model runs, if that may be a device with memory of its own."""
 
     @cached_property
-    def field(self) -> ReceptiveField | None:
+    def field(self) -> Fields | None:
         """How the model maps pixels to pixels, or None if it takes only one size."""
         return tracing.receptive_field(self.model)
 
@@ -155,7 +155,7 @@ class Predictor(ABC):
         if (needed := self._bytes_for(shape)) > memory.SHARE * memory.free_bytes(self._device):
             self._release()
             if needed > memory.SHARE * (free := memory.free_bytes(self._device)):
-                multiple = math.lcm(self.field.multiple if self.field else 1, 16)
+                multiple = math.lcm(*(field.multiple for field in self.field or ()), 16)
                 raise memory.refusal(shape, self._bytes_for, free, multiple)
         self._fitting.add(shape)
 
@@ -167,15 +167,15 @@ class Predictor(ABC):
     @property
     def scale(self) -> float | None:
         """The output pixels for each input pixel, or None if the model takes only one size."""
-        return None if self.field is None else float(self.field.scale)
+        return None if self.field is None else float(self.field[-1].scale)
 
     def output_shape(self, shape: Shape) -> Shape:
         """Return the shape that `image` gives for an image of `shape`."""
         if (field := self.field) is None:
             return self._result_shape(shape)
-        extra = [-side % field.multiple for side in shape[:2]]
+        extra = [-shape[i] % field[i].multiple for i in (0, 1)]
         full = self._result_shape((shape[0] + extra[0], shape[1] + extra[1], shape[2]))
-        rows, columns = (full[i] - int(extra[i] * field.scale) for i in (0, 1))
+        rows, columns = (full[i] - int(extra[i] * field[i].scale) for i in (0, 1))
         return rows, columns, full[2]
 
     def as_batch(self, batch: Any) -> tuple[np.ndarray, bool]:
@@ -207,7 +207,7 @@ class Predictor(ABC):
             self._check_memory(pixels.shape)
             return through(pixels)
         height, width, channels = pixels.shape
-        rows, columns = (padded(side, field.multiple) for side in (height, width))
+        rows, columns = (padded(pixels.shape[i], field[i].multiple) for i in (0, 1))
         shape = len(rows), len(columns), channels
         full, out = self._result_shape(shape), None
         tiles_down, tiles_across = self._tiling(shape, full)
@@ -298,9 +298,9 @@ class GraphPredictor(Predictor):
         side = int(TILE * math.sqrt(TILE_CHANNELS / max(full[2], TILE_CHANNELS)))
         if max(shape[:2]) <= side or (field := tracing.field_of(whole)) is None:
             return down, across
-        if field.halo >= EVERYWHERE or shape[0] % field.multiple or shape[1] % field.multiple:
+        if any(field[i].halo >= EVERYWHERE or shape[i] % field[i].multiple for i in (0, 1)):
             return down, across
-        rows, columns = (list(along_side(shape[axis], full[axis], field, side)) for axis in (0, 1))
+        rows, columns = (list(along_side(shape[i], full[i], field[i], side)) for i in (0, 1))
         read = (tiles[0][0] for tiles in (rows, columns))
         tile = self._graph((1, *(part.stop - part.start for part in read), shape[2]))
         # A forward may compute with its input's size, and so do something else to a tile.

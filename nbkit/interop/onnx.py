@@ -206,7 +206,7 @@ class OnnxBuilder(Builder):
         else:
             sizes = self.integers([self.side(x, 0), self.side(x, 1), *sides])
         places = "asymmetric" if mode == "nearest" else "align_corners" if corners else "half_pixel"
-        settings = {"mode": mode.removeprefix("bi"), "coordinate_transformation_mode": places}
+        settings = {"mode": mode, "coordinate_transformation_mode": places}
         return self.node("Resize", x, None, scales, sizes, nearest_mode="floor", **settings)
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.backend import Array
+from nbkit.backend import Array, Shape
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph import primitives
 from nbkit.graph.node import Node, composite
-from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
+from nbkit.graph.receptive_field import EVERYWHERE, Fields, ReceptiveField
 from nbkit.graph.spatial import is_image
 from nbkit.nn.layer_base import LayerBase
 
@@ -65,8 +65,8 @@ def layer_output(layer: LayerBase, x: Tensor) -> Tensor:
         return primitives.call(differentiate, [given, dy], shapes)
 
     (y,) = primitives.call(partial(call, layer, "forward"), [given], [shape])
-    field = _receptive_field(layer)
-    return Tensor(composite("array_code", y, given, *weights, backward=backward, field=field))
+    fields = _receptive_fields(layer, x.shape[1:])
+    return Tensor(composite("array_code", y, given, *weights, backward=backward, fields=fields))
 
 
 def loss_value(loss: object, output: Node, target: Node) -> Node:
@@ -80,13 +80,15 @@ def loss_value(loss: object, output: Node, target: Node) -> Node:
     return composite("array_code", result("forward", ()), output, backward=backward)
 
 
-def _receptive_field(layer: LayerBase) -> ReceptiveField | None:
+def _receptive_fields(layer: LayerBase, sample: Shape) -> Fields | None:
     halo = EVERYWHERE if layer.halo is None else Fraction(layer.halo)
-    if layer.input_shape is None:
-        return ReceptiveField(halo=halo)
-    given, result = layer.input_shape, layer.output_shape(layer.input_shape)
-    if len(given) != len(result):
+    given = layer.input_shape if len(layer.input_shape or ()) == len(sample) else sample
+    if not given or len(result := layer.output_shape(given)) != len(given):
         return None
-    scale = Fraction(result[0], given[0]) if is_image(given) else Fraction(1)
-    whole = 1 in (scale.numerator, scale.denominator)
-    return ReceptiveField(scale, scale.denominator, halo) if whole else ReceptiveField(halo=halo)
+    scales = map(Fraction, result[:-1], given[:-1])
+    return tuple(
+        ReceptiveField(scale, scale.denominator, halo)
+        if is_image(given) and 1 in scale.as_integer_ratio()
+        else ReceptiveField(halo=halo)
+        for scale in scales
+    )

@@ -218,20 +218,22 @@ _LIBRARIES = "contextlib", "numpy", "torch", "transformers"
 
 
 @functools.singledispatch
-def receptive_field(model: LayerBase) -> fields.ReceptiveField | None:
+def receptive_field(model: LayerBase) -> fields.Fields | None:
     """Return how a built model maps pixels to pixels, or None if it takes only one size."""
     shape = model.built_input_shape()
-    if not is_image(shape) or (field := field_of(Graph(model, (2, *shape)))) is None:
+    if not is_image(shape) or (found := field_of(Graph(model, (2, *shape)))) is None:
         return None
+    multiples = [field.multiple for field in found]
     try:
-        sides = (side + -side % field.multiple + field.multiple for side in shape[:-1])
+        sides = (side + -side % n + n for side, n in zip(shape[:-1], multiples, strict=True))
         larger = field_of(Graph(model, (1, *sides, shape[-1])))
     except ValueError:
         return None
-    if larger and larger.multiple != field.multiple:  # It pools or resizes by the image's size.
-        return fields.ReceptiveField(field.scale, 1, fields.EVERYWHERE)
-    return field
+    if larger and [field.multiple for field in larger] != multiples:
+        # It pools or resizes by the image's size.
+        return fields.everywhere(tuple(fields.ReceptiveField(field.scale) for field in found))
+    return found
 
 
-def field_of(graph: Graph) -> fields.ReceptiveField | None:
+def field_of(graph: Graph) -> fields.Fields | None:
     return fields.between(graph.x, graph.outputs[0])

@@ -1,4 +1,4 @@
-"""Only graph/spatial.py limits images to two axes. An export needs no kernel, and so shows that."""
+"""Layers take their rank from their input, and their fields have an entry for each axis."""
 
 import numpy as np
 import onnxruntime
@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import nbkit as nk
-from nbkit.graph import spatial
 from nbkit.nn.tracing import receptive_field
 
 
@@ -36,13 +35,8 @@ def torch_chain(rank):
     )
 
 
-@pytest.fixture(params=[1, 3])
-def rank(request, monkeypatch):
-    monkeypatch.setattr(spatial, "SPATIAL_RANKS", (request.param,))
-    return request.param
-
-
-def test_layers_of_another_rank_are_exported_as_pytorchs(rank, tmp_path):
+def test_layers_of_volumes_are_exported_as_pytorchs(tmp_path):
+    rank = 3
     model, twin = chain().build((*[8] * rank, 3)), torch_chain(rank)
     twin.load_state_dict({key: torch.tensor(value) for key, value in model.state_dict().items()})
     x = np.random.default_rng(0).random((2, 3, *(12, 8, 16)[:rank]), np.float32)
@@ -63,17 +57,15 @@ def test_layers_of_another_rank_are_exported_as_pytorchs(rank, tmp_path):
         ),
     ],
 )
-def test_models_of_another_rank_have_the_field_that_they_have_in_the_plane(make, rank, monkeypatch):
-    shape = *(8, 12, 16)[:rank], 3
-    model = make(rank).build(shape)
-    output, field = model.output_shape(shape), receptive_field(model)
-    monkeypatch.undo()
-    assert output == shape
+def test_models_of_volumes_have_the_field_that_they_have_in_the_plane(make):
+    model = make(3).build(shape := (8, 12, 16, 3))
+    assert model.output_shape(shape) == shape
+    field, _ = receptive_field(make(2).build((8, 12, 3)))
     assert field.multiple == 4
-    assert field == receptive_field(make(2).build((8, 12, 3)))
+    assert receptive_field(model) == (field,) * 3
 
 
-@pytest.mark.parametrize("shape", [(8, 3), (8, 8, 8, 3)])
+@pytest.mark.parametrize("shape", [(8, 3), (4, 8, 8, 8, 3)])
 @pytest.mark.parametrize("layer", [*chain(), nk.PixelShuffle(1), nk.UNet([2], 1)], ids=repr)
 def test_other_ranks_are_refused(layer, shape):
     with pytest.raises(ValueError, match="takes images"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +14,7 @@ from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.node import Node
-from nbkit.graph.receptive_field import ReceptiveField
+from nbkit.graph.receptive_field import Fields
 from nbkit.graph.sizes import MULTIPLES, SizeDependentError, batch_shapes, grown
 from nbkit.graph.spatial import is_image, to_channels_last, written
 from nbkit.interop.export import exposure, noise_level
@@ -41,13 +42,14 @@ class Exported(NamedTuple):
 def export(model: Layer, new_builder: Callable[[], B]) -> tuple[B, Exported]:
     """Write a model for any batch size and, if it takes other sizes, for any sides."""
     sample, reason = model.sample_shape(), None
-    field = receptive_field(model)
-    for step in [field.multiple] if field else MULTIPLES if is_image(sample) else ():
-        small = grown(sample, ((-side % step if field else 0) + 2 * step for side in sample))
+    fields = receptive_field(model)
+    multiple = math.lcm(*(field.multiple for field in fields or ()))
+    for step in [multiple] if fields else MULTIPLES if is_image(sample) else ():
+        small = grown(sample, ((-side % step if fields else 0) + 2 * step for side in sample))
         large = grown(small, itertools.count((LARGE // step + 1) * step, 3 * step))
         shapes = [*batch_shapes(small, step), (2, *large), (MANY, *small)]
         try:
-            return _write(model, new_builder(), shapes, field)
+            return _write(model, new_builder(), shapes, fields)
         except SizeDependentError as error:
             reason = error
             break
@@ -68,16 +70,19 @@ def export(model: Layer, new_builder: Callable[[], B]) -> tuple[B, Exported]:
 
 
 def _write(
-    model: Layer, builder: B, shapes: list[Shape], field: ReceptiveField | None
+    model: Layer, builder: B, shapes: list[Shape], fields: Fields | None
 ) -> tuple[B, Exported]:
     encoding, x, extra = model.image_encoding, builder.input(), {}
     x = unpadded = exposure.matched(builder, x, encoding.inputs)
     graphs = [Graph(model, shape, before=encoding.inputs.range.apply) for shape in shapes]
     outputs = [_decoded(graph, encoding) for graph in graphs]
-    if field is not None and field.multiple > 1:
-        for axis in range(2, len(shapes[0])):
-            extra[axis] = builder.side(x, axis) * -1 % field.multiple
-            x = continued(builder, x, axis, 0, extra[axis], "symmetric")
+    for axis, field in enumerate(fields or (), 2):
+        if field.multiple > 1:
+            added = builder.side(x, axis) * -1 % field.multiple
+            x, extra[axis] = (
+                continued(builder, x, axis, 0, added, "symmetric"),
+                (added, field.scale),
+            )
     given = {graphs[0].x: Permuted(x, to_channels_last(len(shapes[0])))}
     trained = set(model.all_trained_params())
     for key, p in model.parameters().items():
@@ -87,8 +92,8 @@ def _write(
     translation = Translation(builder, given)
     (result,) = translation.write([[output] for output in outputs])
     y = translation.laid_out(result, to_channels_last(len(result.order)))
-    up, down = field.scale.as_integer_ratio() if field else (1, 1)
-    for axis, added in extra.items():
+    for axis, (added, scale) in extra.items():
+        up, down = scale.as_integer_ratio()
         y = builder.slice(y, axis, 0, builder.side(y, axis) - added * up // down, 1)
     if outputs[0].shape == shapes[0]:
         y = noise_level.damped(builder, unpadded, y, encoding)

@@ -255,20 +255,21 @@ class Translation:
     def _interpolate(self, nodes: Nodes, x: Permuted) -> Permuted:
         builder, order = self._builder, to_channels_last(len(x.order))
         handle, axes = self.laid_out(x, order), order[1:-1]
-        mode, corners, factor = (_attribute(nodes, key) for key in ("mode", "corners", "factor"))
-        if factor is not None and _attribute(nodes, "times") % 1 == 0:
-            factors = [factor.numerator] * len(axes)
-            return Permuted(builder.resize(handle, factors, True, mode, corners), order)
+        keys = "mode", "corners", "factors", "scales"
+        mode, corners, factors, scales = (_attribute(nodes, key) for key in keys)
+        if factors and all(factor % 1 == 0 for factor in factors):
+            whole = [scale.numerator for scale in scales]
+            return Permuted(builder.resize(handle, whole, True, mode, corners), order)
         olds = [builder.side(handle, axis) for axis in axes]
-        if factor is None:
+        if factors is None:
             news = [self._integer(node.shape[axis - 1] for node in nodes) for axis in axes]
         else:  # ONNX would find them in float32.
-            news = [builder.scaled(old, _attribute(nodes, "times")) for old in olds]
-        if mode == "bilinear" and (factor is None or corners):
+            news = list(map(builder.scaled, olds, factors))
+        if mode == "linear" and (factors is None or corners):
             return Permuted(builder.resize(handle, news, False, mode, corners), order)
         for axis, old, new in zip(axes, olds, news, strict=True):
-            up, down = (new, old) if factor is None else factor.as_integer_ratio()
-            if mode == "bilinear":
+            up, down = (new, old) if factors is None else scales[axis - 2].as_integer_ratio()
+            if mode == "linear":
                 places = (builder.arange(new) * 2 + 1) * down + up
                 handle = _blended(builder, handle, axis, len(order), places, 2 * up)
             else:  # The frameworks' own would round some places the other way.

@@ -15,7 +15,7 @@ from nbkit.backend import Device, Shape, get_device
 from nbkit.base import code, random
 from nbkit.batches import Batches
 from nbkit.batches.layout import Form
-from nbkit.graph.receptive_field import ReceptiveField
+from nbkit.graph.receptive_field import Fields
 from nbkit.inference.inspection import dead_shares
 from nbkit.inference.predictor import new_predictor
 from nbkit.interop.torch import copying, diagnosis, tree, undo
@@ -163,7 +163,7 @@ class TorchModel(_Tree):
     def new_predictor(self, device: Device) -> TorchPredictor:
         return self.predictor_for(self.runner(device))
 
-    def receptive_field(self) -> ReceptiveField | None:
+    def receptive_field(self) -> Fields | None:
         findings = self._findings
         return findings["field"] if "field" in findings else self._on_cpu().field
 

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from nbkit.backend import Shape
 from nbkit.base.threads import cached_property
 from nbkit.batches.layout import BatchLayout
-from nbkit.graph.receptive_field import EVERYWHERE, ReceptiveField
+from nbkit.graph.receptive_field import EVERYWHERE, Fields, ReceptiveField
 from nbkit.graph.sizes import MULTIPLES
 from nbkit.graph.spatial import is_image
 from nbkit.inference.predictor import Predictor, Resident, Scored
@@ -153,7 +154,9 @@ class TorchPredictor(Predictor):
         own = self.model.built_input_shape()
         if (field := self.field) is None or len(shape) != len(own) or shape[-1] != own[-1]:
             return self._tried(shape)
-        return *(int(side * field.scale) for side in shape[:-1]), self._tried(own)[-1]
+        return *(int(shape[axis] * each.scale) for axis, each in enumerate(field)), self._tried(
+            own
+        )[-1]
 
     def _bytes_for(self, shape: Shape) -> int:
         """Extrapolate from two small images. Attention grows with the square of the pixels."""
@@ -165,7 +168,7 @@ class TorchPredictor(Predictor):
 
         if self.field is None or shape[2] != self.channels:
             return 4 * math.prod(shape)
-        side = math.lcm(self.field.multiple, 32)
+        side = math.lcm(*(field.multiple for field in self.field), 32)
         try:
             small, large = self._remembered("peaks", lambda: (peak(side), peak(2 * side)))
         except Exception:  # Models refuse a size with all kinds of errors.
@@ -175,25 +178,30 @@ class TorchPredictor(Predictor):
         return int(inside) + super()._bytes_for(shape)
 
     @cached_property
-    def field(self) -> ReceptiveField | None:
+    def field(self) -> Fields | None:
         return self._remembered("field", self._find_field)
 
-    def _find_field(self) -> ReceptiveField | None:
+    def _find_field(self) -> Fields | None:
         shape = self.model.built_input_shape()
         if not is_image(shape) or len(result := self._tried(shape)) != len(shape):
             return None
-        scale = Fraction(result[0], shape[0])
-        for multiple in MULTIPLES:
+        scales = list(map(Fraction, result[:-1], shape[:-1]))
+
+        def fits(multiples: Sequence[int]) -> bool:
             # Odd multiples, which a model that needs a larger one cannot take.
-            sides = [
-                (-(-n // multiple) + 2 * i + 1 | 1) * multiple for i, n in enumerate(shape[:-1])
-            ]
+            sides = [(-(-shape[i] // m) + 2 * i + 1 | 1) * m for i, m in enumerate(multiples)]
             try:
-                if self._tried((*sides, shape[-1]))[:-1] == tuple(n * scale for n in sides):
-                    return ReceptiveField(scale, multiple, EVERYWHERE)
+                return self._tried((*sides, shape[-1]))[:-1] == tuple(map(mul, sides, scales))
             except Exception:  # Models refuse a size with all kinds of errors.
-                continue
-        return None
+                return False
+
+        found = next(([m] * len(scales) for m in MULTIPLES if fits([m] * len(scales))), None)
+        if found is None:
+            return None
+        for axis in range(len(found) - 2):  # A volume's depth may be halved less often.
+            fitting = (m for m in MULTIPLES if fits([*found[:axis], m, *found[axis + 1 :]]))
+            found[axis] = next(fitting)
+        return tuple(map(ReceptiveField, scales, found, [EVERYWHERE] * len(found)))
 
     def _find_halo(self, scale: Fraction) -> int | None:
         """Return how far a pixel looks, from how far a frame of NaN spreads into an image.

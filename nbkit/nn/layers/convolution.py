@@ -12,10 +12,18 @@ import nbkit.functional as F
 from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.base.arguments import argument
+from nbkit.functional.products import conv, conv_transpose
 from nbkit.functional.shapes import PADDING_MODES
 from nbkit.functional.tensor import Operand, node
 from nbkit.graph.node import Node, ShapeError
-from nbkit.graph.spatial import from_kernel_layout, image_sides
+from nbkit.graph.spatial import (
+    PerAxis,
+    described,
+    from_kernel_layout,
+    image_sides,
+    one_or_each,
+    per_axis,
+)
 from nbkit.graph.trace import current
 from nbkit.nn.layer_base import Uniform
 from nbkit.nn.layers.weighted import Weighted
@@ -86,16 +94,40 @@ def _padding_mode(label: str, value: Any) -> str:
     return checks.choice(label, value, ["zeros", *PADDING_MODES])
 
 
-def _padding(label: str, value: Any) -> int | str:
+def _padding(label: str, value: Any) -> PerAxis | str:
     if isinstance(value, str):
         if value != "same":
             raise ValueError(f"{label} must be 'same' or a number of pixels, but got {value!r}.")
         return value
-    return checks.integer(label, value, at_least=0)
+    return padding_pixels(label, value)
 
 
-class Conv(_Linear):
-    """A 2-D convolution, as `torch.nn.Conv2d`. The number of input channels is inferred.
+def padding_pixels(label: str, value: Any) -> PerAxis:
+    return one_or_each(label, value, at_least=0)
+
+
+class _Sliding(_Linear):
+    """A layer whose weight has an axis for each spatial axis of the input it was built for."""
+
+    def _per_axis(self, name: str, sample: Shape, at_least: int = 1) -> Shape:
+        label, rank = f"{type(self).__name__}: {name}", len(image_sides(self, sample))
+        return per_axis(label, getattr(self, name), rank, at_least)
+
+    def _check_channels(self, x: Any) -> None:
+        sample, own = x.shape[1:], len(self.weight.shape) - 2
+        if len(image_sides(self, sample)) != own:
+            raise ShapeError(
+                f"{self!r} was built for {described(own)}, but gets a sample of shape {sample}. "
+                f"Its weights do not fit {described(len(sample) - 1)}: those need a new model."
+            )
+        super()._check_channels(x)
+
+
+class Conv(_Sliding):
+    """A convolution of images or volumes, as `torch.nn.Conv2d` or `Conv3d`.
+
+    The input tells which, and how many channels come in. `kernel`, `stride`, `padding` and
+    `dilation` are each one number, or one for each spatial axis.
 
     Args:
         out_channels: The number of filters.
@@ -112,19 +144,21 @@ class Conv(_Linear):
     Example:
         >>> nk.Conv(32, 3, stride=2).output_shape((64, 64, 3))
         (32, 32, 32)
+        >>> nk.Conv(32, (1, 3, 3), stride=(1, 2, 2)).output_shape((10, 64, 64, 1))
+        (10, 32, 32, 32)
     """
 
     out_channels: int = argument(at_least=1)
-    kernel: int = argument(at_least=1)
-    stride: int = argument(default=1, at_least=1)
-    padding: int | str = argument(default="same", check=_padding)
-    dilation: int = argument(default=1, at_least=1)
+    kernel: PerAxis = argument(check=one_or_each)
+    stride: PerAxis = argument(default=1, check=one_or_each)
+    padding: PerAxis | str = argument(default="same", check=_padding)
+    dilation: PerAxis = argument(default=1, check=one_or_each)
     groups: int = argument(default=1, at_least=1, kw_only=True)
     padding_mode: str = argument(default="zeros", check=_padding_mode, kw_only=True)
     _stored_if_given = "bias", "groups", "padding_mode"
 
     def make_params(self, shape: Shape, uniform: Uniform) -> Mapping[str, Parameter]:
-        kernel, channels = [self.kernel for _ in image_sides(self, shape)], shape[-1]
+        kernel, channels = self._per_axis("kernel", shape), shape[-1]
         if channels % self.groups or self.out_channels % self.groups:
             raise ShapeError(
                 f"{self!r} gets {channels} channels, but groups must divide both those and "
@@ -135,16 +169,24 @@ class Conv(_Linear):
 
     def forward(self, x: Any) -> Any:
         self._check_channels(x)
-        same = self.dilation * (self.kernel - 1) // 2
-        padding = same if isinstance(self.padding, str) else self.padding
+        kernel, stride, dilation = (
+            self._per_axis(name, x.shape[1:]) for name in ("kernel", "stride", "dilation")
+        )
+        if self.padding == "same":
+            padding = tuple(d * (k - 1) // 2 for d, k in zip(dilation, kernel, strict=True))
+        else:
+            padding = self._per_axis("padding", x.shape[1:], 0)
         if self.padding_mode != "zeros":
-            x, padding = F.pad(x, [padding, padding] * (len(x.shape) - 2), self.padding_mode), 0
-        sliding = self.stride, padding, self.dilation
-        return F.conv2d(x, self.weight, self.params.get("bias"), *sliding, self.groups)
+            x = F.pad(x, [n for n in padding[::-1] for _ in range(2)], self.padding_mode)
+            padding = (0,) * len(kernel)
+        return conv(x, self.weight, self.params.get("bias"), stride, padding, dilation, self.groups)
 
 
-class ConvTranspose(_Linear):
-    """A transposed convolution, as `torch.nn.ConvTranspose2d`. The input channels are inferred.
+class ConvTranspose(_Sliding):
+    """A transposed convolution, as `torch.nn.ConvTranspose2d` or `ConvTranspose3d`.
+
+    The input tells which, and how many channels come in. `kernel`, `stride` and `padding` are each
+    one number, or one for each spatial axis.
 
     Args:
         out_channels: The number of output channels.
@@ -160,18 +202,18 @@ class ConvTranspose(_Linear):
     """
 
     out_channels: int = argument(at_least=1)
-    kernel: int = argument(at_least=1)
-    stride: int = argument(default=1, at_least=1)
-    padding: int = argument(default=0, at_least=0)
+    kernel: PerAxis = argument(check=one_or_each)
+    stride: PerAxis = argument(default=1, check=one_or_each)
+    padding: PerAxis = argument(default=0, check=padding_pixels)
 
     def make_params(self, shape: Shape, uniform: Uniform) -> Mapping[str, Parameter]:
-        kernel = [self.kernel for _ in image_sides(self, shape)]
+        kernel = self._per_axis("kernel", shape)
         return self._initial((*kernel, self.out_channels, shape[-1]), self.out_channels, uniform)
 
     def forward(self, x: Any) -> Any:
         self._check_channels(x)
         bias = self.params.get("bias")
-        return F.conv_transpose2d(x, self.weight, bias, self.stride, self.padding)
+        return conv_transpose(x, self.weight, bias, self.stride, self.padding)
 
 
 class Dense(_Linear):

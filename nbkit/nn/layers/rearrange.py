@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from fractions import Fraction
 from typing import Any
 
@@ -14,15 +15,24 @@ from nbkit.functional.resampling import MODES
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.node import ShapeError, composite
 from nbkit.graph.receptive_field import ReceptiveField
-from nbkit.graph.spatial import image_sides, is_image, to_channels_last
+from nbkit.graph.spatial import (
+    PerAxis,
+    image_sides,
+    is_image,
+    one_or_each,
+    per_axis,
+    to_channels_last,
+)
 from nbkit.nn.module import Module
 
 
 class PixelShuffle(Module):
     """Turns each `factor`² channels into a square of pixels, as `torch.nn.PixelShuffle`.
 
+    In a volume, `factor`³ channels become a cube of voxels.
+
     Args:
-        factor: How many times larger each side becomes.
+        factor: How many times larger each side becomes: one number, or one for each side.
         name: A label, under which a `MultiOptimizer` finds the layer.
 
     Example:
@@ -30,29 +40,31 @@ class PixelShuffle(Module):
         (16, 16, 3)
     """
 
-    factor: int = argument(at_least=1)
+    factor: PerAxis = argument(check=one_or_each)
 
     def forward(self, x: Any) -> Any:
-        sides, factor = image_sides(self, x.shape[1:]), self.factor
+        sides = image_sides(self, x.shape[1:])
         n, rank, channels = x.shape[0], len(sides), x.shape[-1]
-        if channels % factor**rank:
+        factors = per_axis("PixelShuffle: factor", self.factor, rank)
+        if channels % math.prod(factors):
             raise ShapeError(
-                f"{self!r} needs a multiple of {factor**rank} channels, but gets {channels}. "
+                f"{self!r} needs a multiple of {math.prod(factors)} channels, but gets {channels}. "
                 "Change out_channels in the layer before it."
             )
-        split = F.reshape(x, n, *sides, -1, *[factor] * rank)
+        split = F.reshape(x, n, *sides, -1, *factors)
         pairs = [axis for side in range(1, rank + 1) for axis in (side, side + rank + 1)]
-        y = F.reshape(F.permute(split, 0, *pairs, rank + 1), n, *(s * factor for s in sides), -1)
-        field = ReceptiveField(Fraction(factor), 1, Fraction(1))
-        return Tensor(composite("pixel_shuffle", node(y), node(x), field=field))
+        larger = map(operator.mul, sides, factors)
+        y = F.reshape(F.permute(split, 0, *pairs, rank + 1), n, *larger, -1)
+        fields = tuple(ReceptiveField(Fraction(by), 1, Fraction(by > 1)) for by in factors)
+        return Tensor(composite("pixel_shuffle", node(y), node(x), fields=fields))
 
 
 class Upsample(Module):
-    """Enlarges an image, as `torch.nn.Upsample`.
+    """Enlarges an image or a volume, as `torch.nn.Upsample`.
 
     Args:
-        factor: How many times larger each side becomes.
-        mode: "nearest" repeats each pixel, and "bilinear" interpolates.
+        factor: How many times larger each side becomes: one number, or one for each side.
+        mode: "nearest" repeats each pixel, and "bilinear" or "trilinear" interpolates.
         name: A label, under which a `MultiOptimizer` finds the layer.
 
     Example:
@@ -60,7 +72,7 @@ class Upsample(Module):
         (16, 16, 3)
     """
 
-    factor: int = argument(at_least=1)
+    factor: PerAxis = argument(check=one_or_each)
     mode: str = argument(
         default="nearest", check=lambda label, value: checks.choice(label, value, MODES)
     )
@@ -94,7 +106,10 @@ def _by_channel(x: Any) -> Any:
 def _image_shape(label: str, value: Any) -> Shape:
     sides = checks.sequence(label, value, "(8, 8, 16)")
     if not is_image(tuple(sides)):
-        raise ValueError(f"{label} must be (height, width, channels), but got {value!r}.")
+        raise ValueError(
+            f"{label} must be (height, width, channels) or (depth, height, width, channels), "
+            f"but got {value!r}."
+        )
     return tuple(checks.integer(f"{label}: each side", side, at_least=1) for side in sides)
 
 
@@ -102,7 +117,7 @@ class Reshape(Module):
     """Rearranges a sample into an image, taking and placing the values in PyTorch's order.
 
     Args:
-        shape: The image's `(height, width, channels)`.
+        shape: The image's `(height, width, channels)`, or a volume's with the depth first.
         name: A label, under which a `MultiOptimizer` finds the layer.
 
     Example:

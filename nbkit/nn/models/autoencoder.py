@@ -12,7 +12,7 @@ from nbkit.base import checks
 from nbkit.functional.tensor import node
 from nbkit.graph import receptive_field
 from nbkit.graph.node import ShapeError
-from nbkit.graph.spatial import is_image
+from nbkit.graph.spatial import PerAxis, is_image, per_axis
 from nbkit.graph.trace import current
 from nbkit.nn.layer import Layer
 from nbkit.nn.layers.containers import Sequential, through, zero_last_weights
@@ -75,12 +75,12 @@ class Autoencoder(Sequential):
         """
         return self._half(self.encoder)(x)
 
-    def decode(self, code: Any, size: int | tuple[int, int] | None = None) -> Any:
+    def decode(self, code: Any, size: PerAxis | None = None) -> Any:
         """Return the decoder's output. With `residual`, that is the change added to the input.
 
         Args:
             code: A batch of codes, or one.
-            size: The `(height, width)` to trim the output to, where the input's sides were odd.
+            size: The sides to trim the output to, where the input's were odd.
 
         Example:
             >>> run.model.decode(np.zeros((8, 8, 8))).shape
@@ -92,7 +92,8 @@ class Autoencoder(Sequential):
         images = decoder(code)
         if size is None:
             return images
-        return images[..., *map(slice, checks.sides("decode: size", size)), :]
+        rank = len(decoder.output_shape(decoder.built_input_shape())) - 1
+        return images[..., *map(slice, per_axis("decode: size", size, rank)), :]
 
     def _half(self, half: Layer) -> Layer:
         if current() is None:  # Inside a forward, a half may be about to get its weights.
@@ -152,8 +153,8 @@ class Autoencoder(Sequential):
         if not is_image(x.shape[1:]) or len(y.shape) != len(x.shape):
             return y
         sides = list(getattr(self.decoder, "size", None) or y.shape[1:-1])
-        if (field := receptive_field.between(node(x), node(y))) is not None:
-            for axis, side in enumerate(x.shape[1:-1]):
+        if (fields := receptive_field.between(node(x), node(y))) is not None:
+            for axis, (side, field) in enumerate(zip(x.shape[1:-1], fields, strict=True)):
                 rounded = math.ceil(side / field.multiple) * field.multiple
                 fitting = math.ceil(side * field.scale)
                 if fitting <= sides[axis] <= rounded * field.scale:

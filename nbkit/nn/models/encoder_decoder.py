@@ -7,15 +7,19 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from nbkit.base import checks
 from nbkit.base.arguments import to_json
 from nbkit.graph.node import ShapeError
+from nbkit.graph.spatial import PerAxis, one_or_each, per_axis
 from nbkit.nn.layer import Layer
 from nbkit.nn.layers.activations import LeakyReLU
 from nbkit.nn.layers.containers import Parallel, Residual, Sequential, as_layers
 from nbkit.nn.layers.convolution import Conv, ConvTranspose, Dense
 from nbkit.nn.layers.normalization import BatchNorm
 from nbkit.nn.layers.rearrange import Flatten, Reshape
+from nbkit.nn.models.levels import per_level
 
 SLOPE = 0.1
 Width = int | tuple[int, ...]
@@ -27,7 +31,7 @@ def _width(label: str, entry: Any) -> Width:
     return checks.integer(label, entry, at_least=1)
 
 
-def _conv(width: Width, stride: int = 1) -> Layer:
+def _conv(width: Width, stride: PerAxis = 1) -> Layer:
     if isinstance(width, int):
         return Conv(width, 3, stride)
     return Parallel(*(Conv(part, 3, stride, dilation=2**i) for i, part in enumerate(width)))
@@ -43,13 +47,21 @@ def residual_block(width: int) -> Residual:
 
 
 class _Half(Sequential, init=False):
-    def _set(self, hidden: Any, out_channels: Any, batch_norm: Any, blocks: Any) -> None:
+    def _set(
+        self, hidden: Any, out_channels: Any, batch_norm: Any, blocks: Any, strides: Any
+    ) -> list[PerAxis]:
+        """Check and keep the arguments that both halves have. Return each level's stride."""
         owner = type(self).__name__
         entries = checks.sequence(f"{owner}: hidden", hidden, "[32, 64]")
         self.hidden = [_width(f"{owner}: each of hidden", entry) for entry in entries]
         self.out_channels = checks.integer(f"{owner}: out_channels", out_channels, at_least=1)
         self.batch_norm = checks.flag(f"{owner}: batch_norm", batch_norm)
         self.blocks = checks.integer(f"{owner}: blocks", blocks, at_least=0)
+        steps = per_level(f"{owner}: strides", strides, len(self.hidden), "of hidden", 2)
+        if any(np.max(step) > 2 for step in steps):
+            raise ValueError(f"{owner}: strides must be made of 1 and 2, but got {strides!r}.")
+        self.strides = None if strides is None else steps
+        return steps
 
     def _activation(self, width: Width) -> list[Layer]:
         """Return the layers that follow the convolution of one entry of `hidden`."""
@@ -77,7 +89,7 @@ class _Half(Sequential, init=False):
 
 
 class Encoder(_Half):
-    """Convolutions that halve an image's sides several times, and end in a code.
+    """Convolutions that halve the sides of an image or a volume several times, and end in a code.
 
     Args:
         hidden: The number of channels after each halving. A tuple is a block of parallel
@@ -87,6 +99,8 @@ class Encoder(_Half):
         blocks: How many residual blocks replace each activation. They learn fine detail much
             sooner.
         latent: Flatten the code, and map it to a vector of this length.
+        strides: For each of `hidden`, 2 to halve the sides or 1 to keep them: one number, or one
+            for each axis, as in `(1, 2, 2)`. By default, 2.
         name: A label, under which a `MultiOptimizer` finds the layer.
 
     Example:
@@ -102,14 +116,17 @@ class Encoder(_Half):
         batch_norm: bool = False,
         blocks: int = 0,
         latent: int | None = None,
+        strides: Sequence[PerAxis] | None = None,
         name: str | None = None,
     ) -> None:
-        self._set(hidden, out_channels, batch_norm, blocks)
+        steps = self._set(hidden, out_channels, batch_norm, blocks, strides)
         self.latent = (
             None if latent is None else checks.integer("Encoder: latent", latent, at_least=1)
         )
         layers = [
-            layer for width in self.hidden for layer in (_conv(width, 2), *self._activation(width))
+            layer
+            for width, step in zip(self.hidden, steps, strict=True)
+            for layer in (_conv(width, step), *self._activation(width))
         ]
         vector = [Flatten(), Dense(self.latent)] if self.latent else []
         last = Conv(self.out_channels, 1 if self.blocks else 3)
@@ -128,7 +145,9 @@ class Decoder(_Half):
         hidden: The number of channels before each doubling. A tuple is as for `Encoder`.
         out_channels: The image's channels.
         batch_norm, blocks: As for `Encoder`.
-        size: The size of the images to make, if the code is a vector.
+        size: If the code is a vector, the side of the images to make, or all their sides. Three
+            make volumes.
+        strides: As for `Encoder`, whose list is this one in reverse.
         name: A label, under which a `MultiOptimizer` finds the layer.
 
     Example:
@@ -143,19 +162,24 @@ class Decoder(_Half):
         *,
         batch_norm: bool = False,
         blocks: int = 0,
-        size: int | tuple[int, int] | None = None,
+        size: PerAxis | None = None,
+        strides: Sequence[PerAxis] | None = None,
         name: str | None = None,
     ) -> None:
-        self._set(hidden, out_channels, batch_norm, blocks)
-        self.size = None if size is None else checks.sides("Decoder: size", size)
+        steps = self._set(hidden, out_channels, batch_norm, blocks, strides)
+        size = size if size is None else one_or_each("Decoder: size", size)
+        self.size = (size, size) if isinstance(size, int) else size
         first, *later = *self.hidden, self.out_channels
         layers: list[Layer] = []
         if self.size is not None:
-            shape = *(-(-side // 2 ** len(self.hidden)) for side in self.size), _total(first)
+            steps_by_axis = (per_axis("Decoder: strides", step, len(self.size)) for step in steps)
+            by_axis = zip(self.size, *steps_by_axis, strict=True)
+            shape = *(-(-side // math.prod(each)) for side, *each in by_axis), _total(first)
             layers += [Dense(math.prod(shape)), Reshape(shape), LeakyReLU(SLOPE)]
         layers.append(Conv(first, 1) if self.blocks and isinstance(first, int) else _conv(first))
-        for before, entry in zip(self.hidden, later, strict=True):
-            layers += [*self._activation(before), ConvTranspose(_total(entry), 4, 2, padding=1)]
+        for before, entry, step in zip(self.hidden, later, steps, strict=True):
+            enlarge = ConvTranspose(_total(entry), np.add(step, 2).tolist(), step, padding=1)
+            layers += [*self._activation(before), enlarge]
             if isinstance(entry, tuple):
                 layers += [LeakyReLU(SLOPE), _conv(entry)]
         super().__init__(*layers, name=name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -76,10 +77,10 @@ def check_predicts(recipe: Recipe) -> None:
 def previews_of(recipe: Recipe, source: Batches, count: int, side: int = PREVIEW_SIDE) -> Examples:
     """Return examples that are larger than the training crops, if the model takes any size."""
     check_predicts(recipe)
-    field = receptive_field(recipe.model)
-    if field is None or len(source.x_shape) != 3:
+    fields = receptive_field(recipe.model)
+    if fields is None or len(source.x_shape) != 3:
         return source.preview_examples(count, None)
-    return source.preview_examples(count, side, field.multiple)
+    return source.preview_examples(count, side, math.lcm(*(field.multiple for field in fields)))
 
 
 class Previewer:
