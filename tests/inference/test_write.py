@@ -82,7 +82,7 @@ def test_a_field_of_the_encoding_makes_results_stale_only_where_it_is_used():
     assert model.restore("old/in", "old/out").skipped == ["a.npy"]
     used = replace(model.image_encoding, volume_axis="Z", voxel_size=VoxelSize(None, 2, 2, "µm"))
     assert Encoding.from_json(json.loads(json.dumps(used.to_json()))) == used
-    model.image_encoding = used
+    vars(model)["image_encoding"] = used
     assert model.restore("old/in", "old/out").written == ["a.npy"]
 
 
