@@ -10,6 +10,8 @@ from nbkit.backend.buffer import Array, Shape
 
 FLIP_ACROSS, FLIP_DOWN, SWAP_AXES = 1, 2, 4
 """The bits of a turn. Together they give the eight flips and rotations of a square."""
+FLIP_DEEP, SWAP_DEEP_DOWN, SWAP_DEEP_ACROSS = 8, 16, 32
+"""Those that then turn a volume. With at most one of these swaps, they give a cube's 48 turns."""
 
 CROP_WORDS = 12
 
@@ -47,7 +49,7 @@ def walk(
     The window takes every `stride`th row and column.
     """
     height, width, channels = shape
-    mirrored, upturned, swapped = turn & FLIP_ACROSS, turn // FLIP_DOWN & 1, turn // SWAP_AXES
+    mirrored, upturned, swapped = turn & FLIP_ACROSS, turn // FLIP_DOWN & 1, turn // SWAP_AXES & 1
     across = channels * itemsize
     down = columns * across
     first = address + top * down + left * across

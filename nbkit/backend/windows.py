@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from nbkit.backend.cpu.library import KernelsMissingError, load
-from nbkit.backend.cropping import FLIP_ACROSS, FLIP_DOWN, SWAP_AXES, walk
+from nbkit.backend.cropping import (
+    FLIP_ACROSS,
+    FLIP_DEEP,
+    FLIP_DOWN,
+    SWAP_AXES,
+    SWAP_DEEP_DOWN,
+    walk,
+)
 
 Window = tuple[np.ndarray, int, int, int]
 """A contiguous HWC image of uint8, uint16 or float32; the window's top, its left, and its turn."""
@@ -55,6 +62,14 @@ def cut_windows_plainly(out: np.ndarray, windows: Sequence[Window]) -> None:
         window = image[top : top + height, left : left + width]
         window = window[:: -1 if turn & FLIP_DOWN else 1, :: -1 if turn & FLIP_ACROSS else 1]
         sample[...] = to_float(window.swapaxes(0, 1) if turn & SWAP_AXES else window)
+
+
+def turn_volumes(out: np.ndarray, turns: Sequence[int]) -> None:
+    """Finish the turns of a batch of volumes in place, whose planes were cut with those turns."""
+    for sample, turn in zip(out, turns, strict=True):
+        if turn >= FLIP_DEEP:
+            flipped = sample[::-1] if turn & FLIP_DEEP else sample
+            sample[...] = flipped.swapaxes(0, turn // SWAP_DEEP_DOWN).copy()
 
 
 @functools.cache

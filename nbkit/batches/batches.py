@@ -15,12 +15,13 @@ from nbkit.base.arguments import Argument
 from nbkit.batches.layout import BatchArrays, BatchLayout, Field, Form
 from nbkit.batches.names import Names
 from nbkit.batches.preprocessing import DryRun, Preprocessing
+from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units.units import Units
 
 FIXED_SEED = 2**63
 """That of held-out windows and noise. No run can have it."""
-_INTERNAL = "preprocessing", "has_targets", "dry_run"
+_INTERNAL = "preprocessing", "has_targets", "dry_run", "input_voxel_size"
 
 
 class Examples(NamedTuple):
@@ -32,7 +33,7 @@ class Examples(NamedTuple):
 
 
 class CropSource(NamedTuple):
-    """Where a crop is from. `window` is its top, left, height and width."""
+    """Where a crop is from. `window` is its top, left, height and width on the drawn plane."""
 
     name: str
     pixels: np.ndarray
@@ -87,6 +88,10 @@ class Batches(ABC):
     """Whether the stored targets may have pixels to ignore."""
     self_supervised = False
     """Whether the targets are as noisy as the inputs, so that there is no truth to score by."""
+    along: str | None = None
+    """The letter of the files' axis that runs through the planes, if the samples are volumes."""
+    input_voxel_size: VoxelSize | None = None
+    """That of a typical volume among the inputs, if the files give one."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_made = "dry_run" in vars(self)

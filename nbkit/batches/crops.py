@@ -7,6 +7,7 @@ targets, the `Cutter` cuts the windows, and `Preprocessing` finishes them.
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,6 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.backend.cpu.threads import get_threads
-from nbkit.backend.windows import to_float
 from nbkit.base import checks, random
 from nbkit.base.arguments import Argument
 from nbkit.base.threads import cached_property
@@ -26,6 +26,8 @@ from nbkit.batches.cutting import self_supervision
 from nbkit.batches.cutting.anchors import Anchors
 from nbkit.batches.cutting.crop_setup import (
     channels_of,
+    check_depth,
+    checked_size,
     fit_units,
     large_enough,
     paired,
@@ -40,10 +42,15 @@ from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import normalization, survey
 from nbkit.images.units.units import Units
+from nbkit.images.volumes import typical_voxel_size
 
 EXAMPLE_BATCHES, EXAMPLE_IMAGES = 8, 32
 GRID = 4
 """An image's own loss is measured on up to this many windows down and across."""
+PREVIEW_VOXELS = 2**19
+"""A preview of a volume is larger than a crop only up to so many."""
+MOST_WHOLE_VOXELS = 2**25
+"""A larger volume is scored in parts of whole planes, so that it need not fit in memory."""
 _RARE_DEFAULTS = {
     "noise_power": 1,
     "shuffle_channels": False,
@@ -63,7 +70,8 @@ class Crops(Batches):
 
     Args:
         images: An `ImageSet`, or anything that `get_images` takes.
-        size: The side of an input crop, or `(height, width)`.
+        size: The side of an input crop, `(height, width)`, or `(z, y, x)` for volumes. Those are
+            cut from each time point of the stacks with a Z axis, and a thinner stack is mirrored.
         batch_size: The number of crops in a batch.
         targets: One target for each image, in the same order.
         noise: The standard deviation of Gaussian noise that is added to the input after
@@ -73,9 +81,9 @@ class Crops(Batches):
             Above 1 low levels are more frequent, which teaches a model to leave clean images
             alone. Validation always uses 1.
         scale: How many times larger the target is. An input that is not given is made by bicubic
-            shrinking.
-        augment: Flip the crops, and rotate square ones. With `normalize="per-image"`, also vary
-            their gain and offset.
+            shrinking. A volume keeps its number of slices.
+        augment: Flip the crops, and swap axes whose sides and voxels are equal. With
+            `normalize="per-image"`, also vary their gain and offset.
         shuffle_channels: Put each crop's channels in a random order. A model then keeps colours
             that its few training photos lack.
         sampling: "area" draws from each image in proportion to its pixels, and "uniform" from all
@@ -88,6 +96,7 @@ class Crops(Batches):
             0, 1 and 2, and `restore` writes the values again.
         self_supervised: Learn to denoise from noisy images alone. A crop takes every second pixel
             of every second row, and its target is interpolated from the pixels between.
+        along: The axis of the files that a volume's first side runs along, such as "T" for time.
         steps_per_epoch: By default, enough crops to cover the pixels once.
         normalize: What is mapped to 0..1: with "percentile" nearly all of each channel, whatever
             hot pixels there are; with True the least and the greatest value; or `(low, high)`, in
@@ -106,6 +115,7 @@ class Crops(Batches):
     _fixed_settings = frozenset(
         {"images", "size", "targets", "noise", "noise_power", "scale", "shuffle_channels"}
         | {"sampling", "ignore", "classes", "self_supervised", "normalize", "transform"}
+        | {"along"}
     )
     changeable_settings: ClassVar[Mapping[str, Argument]] = {
         "noise": Argument(check=checked_noise),
@@ -116,7 +126,7 @@ class Crops(Batches):
     def __init__(
         self,
         images: Any,
-        size: int | tuple[int, int],
+        size: int | tuple[int, ...],
         batch_size: int,
         *,
         targets: Any = None,
@@ -129,13 +139,19 @@ class Crops(Batches):
         ignore: float | None = None,
         classes: Sequence[int | str] | None = None,
         self_supervised: bool = False,
+        along: str = "Z",
         steps_per_epoch: int | None = None,
         normalize: Any = None,
         transform: Transform | None = None,
         **unknown: Any,
     ) -> None:
         checks.no_other_arguments(Crops.__init__, unknown)
-        self.size = checks.sides("Crops: size", size)
+        self.size = checked_size("Crops: size", size)
+        self.along = checks.choice("Crops: along", along, ["Z", "T"])
+        if len(self.size) == 2:
+            if along != "Z":
+                raise ValueError(f"Crops: along={along!r} is for volumes. Give size three sides.")
+            self.along = None
         self.batch_size = checks.integer("Crops: batch_size", batch_size, at_least=1)
         self.noise = checked_noise("Crops: noise", noise)
         self.noise_power = checks.number("Crops: noise_power", noise_power, above=0)
@@ -148,15 +164,16 @@ class Crops(Batches):
         if self.self_supervised and (self.images.targets is not None or self.scale > 1):
             raise ValueError("Crops: self_supervised makes its own targets, at a scale of 1.")
         self._stride = self_supervision.STRIDE if self.self_supervised else 1
-        self._span = self_supervision.span(self.size, self._stride)
+        self._span = self_supervision.span(self.size[-2:], self._stride)
         usable, self._too_small = large_enough(self.images, self.size, self.scale, self._stride)
         # Held-out data is given the training data's `Preprocessing`, and takes its units from that.
         given = normalize if isinstance(normalize, Preprocessing) else None
         self._has_own_task = given is None
+        if self.along and given is None:
+            check_depth(usable, self.size[0], self.along)
         usable = with_one_depth(usable, given)
         self._x_shape = *self.size, channels_of(usable)
-        scaled = (side * self.scale for side in self.size)
-        self._y_shape = *scaled, channels_of(usable.targets or usable)
+        self._y_shape = *self._scaled(self.size), channels_of(usable.targets or usable)
         if self.shuffle_channels and self._x_shape[-1] != self._y_shape[-1]:
             raise ValueError(
                 f"Crops: shuffle_channels needs as many channels in the targets as in the inputs, "
@@ -166,7 +183,13 @@ class Crops(Batches):
         for side, own in zip((usable, usable.targets or usable), units, strict=True):
             survey.check_names(side, own.names)
         self.ignore, self.classes = units[1].ignore, list(units[1].classes) or None
-        self._pairs = ImagePairs(usable, self.scale, *units, self.self_supervised)
+        self._pairs = ImagePairs(usable, self.scale, *units, self.self_supervised, self.along)
+        volumes = self._pairs.volumes
+        self._turns = volumes.turns(self.size, self.scale == self._stride == 1).tolist()
+        self._no_turns = [0] * len(usable)
+        if voxel := typical_voxel_size(volumes.voxel_sizes):
+            factor = self.scale if usable.targets is None else 1
+            self.input_voxel_size = voxel._replace(y=voxel.y * factor, x=voxel.x * factor)
         self._has_gaps = self._pairs.has_gaps
         self.preprocessing = Preprocessing(
             *units, self.noise, transform, self.noise_power, self.shuffle_channels, is_cut=True
@@ -185,8 +208,12 @@ class Crops(Batches):
         if self.sampling != "area":
             areas = [sum(areas) // len(areas)] * len(areas)
         anchors = Anchors(self._pairs, self.has_classes()) if sampling == "labels" else None
-        self._sampler = Sampler(areas, self._span, anchors)
+        self._sampler = Sampler(areas, (*self.size[:-2], *self._span), anchors)
         self._reported = self._noted = 0
+
+    def _scaled(self, size: Shape) -> Shape:
+        """Return the sides of the target of an input."""
+        return *size[:-2], *(side * self.scale for side in size[-2:])
 
     # Making a batch.
 
@@ -205,7 +232,8 @@ class Crops(Batches):
     def window_cutter(self) -> Cutter:
         """What cuts the samples, for validation and for a device that holds the images."""
         shapes = self._x_shape, self._y_shape
-        return Cutter(self._pairs, self._sampler, *shapes, self._stride, self.augment, self.workers)
+        turns = self._turns if self.augment else self._no_turns
+        return Cutter(self._pairs, self._sampler, *shapes, self._stride, turns, self.workers)
 
     # Changed copies.
 
@@ -213,7 +241,7 @@ class Crops(Batches):
         crops = copy.copy(self)
         crops.preprocessing = replace(self.preprocessing, inputs=inputs, targets=targets)
         crops._pairs = ImagePairs(
-            self._pairs.images, self.scale, inputs, targets, self.self_supervised
+            self._pairs.images, self.scale, inputs, targets, self.self_supervised, self.along
         )
         crops._has_gaps = crops._pairs.has_gaps
         return crops
@@ -242,6 +270,7 @@ class Crops(Batches):
         task |= {"normalize": self.preprocessing, "transform": self.preprocessing.transform}
         task |= {"classes": self.classes, "self_supervised": self.self_supervised}
         task |= {"sampling": "labels"} if self.sampling == "labels" else {}
+        task |= {"along": self.along or "Z"}
         try:
             return Crops(images, self.size, self.batch_size, **task)
         except ValueError as error:
@@ -270,11 +299,12 @@ class Crops(Batches):
 
     def constructor_arguments(self) -> dict[str, Any]:
         names = "batch_size", "noise", "scale", "augment", "steps_per_epoch"
-        size = self.size[0] if self.size[0] == self.size[1] else list(self.size)
+        size = self.size[0] if self.size == (self.size[0],) * 2 else list(self.size)
         return (
             {"size": size}
             | {name: getattr(self, name) for name in names}
             | {k: getattr(self, k) for k, v in _RARE_DEFAULTS.items() if getattr(self, k) != v}
+            | ({} if self.along in (None, "Z") else {"along": self.along})
             | self.preprocessing.settings()
         )
 
@@ -318,7 +348,7 @@ class Crops(Batches):
         if (anchors := self._sampler.anchors) is not None:
             which = (np.arange(len(places)) + 0.5) / len(places)
             places = anchors.windows(np.full(len(places), index), which, places, self._span)
-        draws = [(index, down, across, 0) for down, across in places.tolist()]
+        draws = [(index, down, across, 0, 0.5) for down, across in places.tolist()]
         x, y = self.window_cutter.empty(len(draws))
         is_readable = self.window_cutter.cut(draws, x, y)[0] == index
         return self.preprocessing.apply(x, y, FIXED_SEED, 0) if is_readable else None
@@ -330,12 +360,13 @@ class Crops(Batches):
         size: Shape = self.size
         if side is not None:
             smallest = min(map(min, self._pairs.sizes))
+            side = min(side, math.isqrt(PREVIEW_VOXELS // size[0])) if self.along else side
             fitting = min(side // self.scale, smallest) // multiple * multiple
-            size = (fitting,) * len(size) if fitting > min(size) else size
+            size = (*size[:-2], fitting, fitting) if fitting > min(size[-2:]) else size
         x = np.empty((count, *size, self._x_shape[-1]), np.float32)
-        y = np.empty((count, *(side * self.scale for side in size), self._y_shape[-1]), np.float32)
+        y = np.empty((count, *self._scaled(size), self._y_shape[-1]), np.float32)
         names = []
-        for row, draw in enumerate(self._preview_draws(count, size)):  # One image at a time.
+        for row, draw in enumerate(self._preview_draws(count, size[-2:])):  # One image at a time.
             (index,) = self.window_cutter.cut_whole([draw], x[row : row + 1], y[row : row + 1])
             names.append(self._pairs.images.entries[index].name)
         return Examples(*self.preprocessing.apply(x, y, FIXED_SEED, 0), tuple(names))
@@ -346,26 +377,52 @@ class Crops(Batches):
         unlabelled = list(anchors.unlabelled if anchors else ())
         kept = np.delete(np.arange(len(self._pairs.sizes)), unlabelled)
         used = min(len(kept), count, EXAMPLE_IMAGES)
-        images = kept[order % used * len(kept) // used]
+        middle = len(kept) // 2 if self.along else 0  # A volume's first plane is often empty.
+        images = kept[(order % used * len(kept) + middle) // used]
         places = random.uniform(FIXED_SEED, random.Purpose.WINDOWS, 0, 2 * count).reshape(count, 2)
         places = 0.15 + 0.7 * places
         places[:used] = 0.5
         if anchors is not None:  # Show the rarest class.
             places = anchors.windows(images, 1 - (order + 1) / (16 * count), places, size)
         downs, acrosses = places.T.tolist()
-        return list(zip(images.tolist(), downs, acrosses, [0] * count, strict=True))
+        return list(zip(images.tolist(), downs, acrosses, [0] * count, [0.5] * count, strict=True))
 
     def whole_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for index, (rows, columns) in enumerate(self._pairs.sizes):
-            readable, source, target = self._pairs.readable(index)
-            if readable == index:
-                x = to_float(source[None, :rows, :columns])
-                y = to_float(target[None, : rows * self.scale, : columns * self.scale])
-                x, y = self.preprocessing.apply(x, y, FIXED_SEED, index)
-                yield x[0], y[0]
+        for number, shape in enumerate(self.whole_shapes()):
+            boxes: list[tuple[slice, ...]] = [()]
+            if self.along:
+                most = max(MOST_WHOLE_VOXELS // math.prod(shape[1:]), self.size[0])
+                ends = np.linspace(0, shape[0], -(-shape[0] // most) + 1).astype(int).tolist()
+                boxes = [(slice(*pair),) for pair in itertools.pairwise(ends)]
+            yield from filter(None, (self.whole_part(number, box) for box in boxes))
+
+    def whole_shapes(self) -> list[Shape]:
+        """Return the sides of each whole input: of each volume, if the crops are volumes."""
+        every, sizes = self._pairs.volumes.planes, self._pairs.sizes
+        return [(len(planes), *sizes[planes[0]])[-len(self.size) :] for planes in every]
+
+    def whole_names(self) -> list[str]:
+        return list(map(self._pairs.volumes.name, self._pairs.volumes.planes))
+
+    def whole_part(
+        self, number: int, box: tuple[slice, ...] = ()
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return a box of one of the whole inputs and its target, or None if it is unreadable.
+
+        Only the planes in the box are decoded.
+        """
+        box = *[slice(None)] * (not self.along), *box, *[slice(None)] * 3
+        planes = self._pairs.volumes.planes[number][box[0]]
+        if (pair := self._pairs.window(planes, box[1], box[2])) is None:
+            return None
+        x, y = (side[None] if self.along else side for side in pair)
+        x, y = self.preprocessing.apply(x, y, FIXED_SEED, planes[0])
+        return x[0], y[0]
 
     def crop_provenance(self, n: int, seed: int, sample: int) -> CropSource:
-        ((image, down, across, _),) = self._sampler.draws(seed, self.stream_position(n) + sample, 1)
+        ((image, down, across, *_),) = self._sampler.draws(
+            seed, self.stream_position(n) + sample, 1
+        )
         index, pixels, _ = self._pairs.readable(image)
         if pixels.dtype != np.uint8:
             pixels = self.preprocessing.ranges[0].normalised(pixels)
@@ -375,5 +432,6 @@ class Crops(Batches):
     def __repr__(self) -> str:
         return (
             f"<Crops: batches of {self.batch_size} × {self.x_shape} → {self.y_shape} from "
-            f"{len(self._pairs.sizes)} images, {self.steps_per_epoch} steps an epoch>"
+            f"{len(self._pairs.volumes.planes)} {'volumes' if self.along else 'images'}, "
+            f"{self.steps_per_epoch} steps an epoch>"
         )

@@ -16,6 +16,7 @@ from nbkit.base import random
 from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import FIXED_SEED, Batches
 from nbkit.batches.crops import Crops
+from nbkit.batches.cutting.volumes import tile_starts
 from nbkit.batches.datasets.dataset import DatasetBatches
 from nbkit.batches.layout import BatchArrays
 from nbkit.batches.rows import Rows
@@ -57,9 +58,12 @@ class HeldOut:
         batch_size = data.held_out_batch_size or batch_size
         self._data, self._batch_size = data, batch_size
         cutter = data.window_cutter if isinstance(data, Crops) else None
-        total = len(cutter.pairs.sizes if cutter else data.trained_names())
-        self._chosen = np.arange(total) if samples is None else random_subset(total, samples)
-        self.share = len(self._chosen) / total
+        if cutter:  # A volume counts as the slabs that cover it.
+            every = np.array(cutter.pairs.volumes.covering(cutter.depth))
+        else:
+            every = np.arange(len(data.trained_names()))
+        self._chosen = every if samples is None else every[random_subset(len(every), samples)]
+        self.share = len(self._chosen) / len(every)
         self._most_windows = max(WINDOW_BATCHES * batch_size // len(self._chosen), 1)
         rows = len(self._chosen)
         self.leaves_out_windows = False
@@ -94,7 +98,7 @@ class HeldOut:
     def _windows(self, crops: Crops) -> Iterator[HeldOutBatch]:
         cutter, seen = crops.window_cutter, set[float]()
         draws = (
-            (index, down, across, 0)
+            (index, down, across, 0, 0.0)
             for index in self._chosen.tolist()
             for down, across in _places(crops, index, self._most_windows, seen)
         )
@@ -111,25 +115,22 @@ class HeldOut:
 
 
 def _places(crops: Crops, index: int, most: int, seen: set[float]) -> list[list[float]]:
-    """Return how far down and across (0 to 1) an image's windows lie.
+    """Return how far down and across (0 to 1) the windows of an image, or of its slab, lie.
 
     They are the labelled tiles that cover it or, of more than `most`, one from each of that many
     equal stretches. A class that no window has had so far, as `seen` notes, gets a further one.
     """
     pairs, spans = crops.window_cutter.pairs, crops.window_cutter.span
-    readable, _, target = pairs.readable(index)
-    if readable != index:
+    if pairs.readable(index)[0] != index:
         return []
-    sides = pairs.sizes[index]
-    starts = [
-        np.linspace(0, side - span, math.ceil(side / span)).round().astype(int).tolist()
-        for side, span in zip(sides, spans, strict=True)
-    ]
-    tiles, scale = list(itertools.product(*starts)), crops.scale
+    slab = pairs.volumes.slab(index, 0, crops.window_cutter.depth)
+    targets, sides = [pairs.nearest(plane)[2] for plane in slab], pairs.sizes[index]
+    tiles, scale = list(itertools.product(*map(tile_starts, sides, spans))), crops.scale
 
     def targets_in(tile: Shape) -> np.ndarray:
         ends = zip(tile, spans, strict=True)
-        return target[tuple(slice(start * scale, (start + span) * scale) for start, span in ends)]
+        box = tuple(slice(start * scale, (start + span) * scale) for start, span in ends)
+        return _joined([target[box] for target in targets])
 
     if pairs.has_gaps:
         tiles = [tile for tile in tiles if not np.isnan(targets_in(tile)).all()]
@@ -138,14 +139,19 @@ def _places(crops: Crops, index: int, most: int, seen: set[float]) -> list[list[
         offsets = random.uniform(FIXED_SEED, random.Purpose.WINDOWS, index, most)
         ends = np.arange(most + 1) * len(tiles) // most
         chosen = [tiles[i] for i in (ends[:-1] + offsets * np.diff(ends)).astype(int).tolist()]
-    if crops.has_classes() and target.shape[-1] == 1:
+    if crops.has_classes() and targets[0].shape[-1] == 1:
         seen.update(*(np.unique(targets_in(tile)).tolist() for tile in chosen))
-        for value in np.unique(target).tolist() if chosen is not tiles else ():
+        values = np.unique(_joined([np.unique(t) for t in targets])) if chosen is not tiles else []
+        for value in map(float, values):
             if value not in seen and not math.isnan(value):
                 chosen.append(max(tiles, key=lambda t: np.count_nonzero(targets_in(t) == value)))
                 seen.update(np.unique(targets_in(chosen[-1])).tolist())
     rooms = np.subtract(sides, spans) + 1
     return [(np.add(tile, 0.5) / rooms).tolist() for tile in chosen]
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def shared_samples(training: Batches, held_out: Batches) -> tuple[list[str], int]:

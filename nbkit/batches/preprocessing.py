@@ -83,12 +83,14 @@ class Preprocessing:
         """Change a batch's rows from `first` on in place, or with a transform return new ones."""
         if self.inputs.exposure is not None and not self.is_cut:
             for image in x:
-                image[...] = self.inputs.matched(image, exposure.Levels.of([(image, None)]))
+                planes = image.reshape(-1, *image.shape[-3:])
+                levels = exposure.Levels.of((plane, None) for plane in planes)
+                image[...] = self.inputs.matched(image, levels)
         for scaling, side in zip(self.ranges, (x, y), strict=True):
             scaling.apply(side)
         where = seed, [position], range(first, first + len(x))
         if augment and self.inputs.exposure is not None:
-            gains, offsets = exposure.changes(*where)[0].T[..., None, None, None]
+            gains, offsets = exposure.changes(*where)[0].T.reshape(2, -1, *[1] * (x.ndim - 1))
             x *= gains
             x += offsets
         if self.shuffle_channels:

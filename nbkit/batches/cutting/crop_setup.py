@@ -13,8 +13,39 @@ from nbkit.batches.cutting.image_pairs import usable_sizes
 from nbkit.batches.preprocessing import Preprocessing
 from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import ImageSet, leave_out
+from nbkit.images.sets.names import split_page
 from nbkit.images.units import labels, normalization, survey
 from nbkit.images.units.units import Units
+
+
+def checked_size(label: str, size: Any) -> Shape:
+    """Return a crop's sides, from one number for a square or one for each axis."""
+    if not isinstance(size, tuple | list):
+        size = size, size
+    if len(size) not in (2, 3):
+        raise ValueError(
+            f"{label} must be a number, (height, width) or (z, y, x), but got {size!r}."
+        )
+    return tuple(checks.integer(label, side, at_least=1) for side in size)
+
+
+def check_depth(images: ImageSet, depth: int, along: str) -> None:
+    """Raise if no volume has as many planes as a crop."""
+    deepest = max(images.volumes(along), key=len)
+    if len(deepest) >= depth:
+        return
+    entry = images.entries[deepest[0]]
+    name, axes = split_page(entry.name)[0], images.page_of(entry).stack.axes
+    if len(deepest) > 1:
+        raise ValueError(
+            f"A crop of {depth} slices is deeper than every stack. The deepest, {name}, has "
+            f"{len(deepest)} in a row: use a size of ({len(deepest)}, ...) or less."
+        )
+    raise ValueError(
+        f"A size of three sides needs stacks with an axis {along}, but {name} has the axes {axes}"
+        f"{', and no two of its slices in a row are given' * (along in axes)}. If a file's pages "
+        f"are slices, read it with axes='{along}YX'. For flat crops, give one or two sides."
+    )
 
 
 def paired(images: ImageSet, targets: Any, are_classes: bool) -> ImageSet:
@@ -35,13 +66,14 @@ def paired(images: ImageSet, targets: Any, are_classes: bool) -> ImageSet:
 def large_enough(
     images: ImageSet, size: Shape, scale: int, stride: int = 1
 ) -> tuple[ImageSet, dict[str, str]]:
-    """Return the images that hold a crop of `size`, and the reason for each of the others."""
+    """Return the images that hold a crop's rows and columns, and the reason for each other."""
     sizes = -(-np.array(usable_sizes(images, scale)) // stride)
-    fits = (sizes >= size).all(axis=1).tolist()
+    fits = (sizes >= size[-2:]).all(axis=1).tolist()
     if not any(fits):
         side, index = max((min(sides), index) for index, sides in enumerate(sizes.tolist()))
         largest = images.entries[index]
-        fix = f"use size={side} or less" if side else "use larger images"
+        fitting = side if len(size) == 2 else (size[0], side, side)
+        fix = f"use size={fitting} or less" if side else "use larger images"
         at_scale = f" at scale={scale}" if scale > 1 else ""
         at_scale += ", which takes every second pixel," * (stride > 1)
         raise ValueError(

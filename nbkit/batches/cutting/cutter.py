@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nbkit.backend import Shape
-from nbkit.backend.windows import Window, cut_windows
+from nbkit.backend.windows import Window, cut_windows, turn_volumes
 from nbkit.batches.cutting import self_supervision
 from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.sampler import Draw, Sampler
@@ -24,18 +25,19 @@ class Cutter(NamedTuple):
     y_shape: Shape
     stride: int
     """A sample takes every so many rows and columns of its window."""
-    augment: bool
+    turns: list[int]
+    """For each image, the bits of a drawn turn that are used."""
     workers: int
 
     @property
     def span(self) -> Shape:
         """The rows and columns of an input's window."""
-        return self_supervision.span(self.x_shape[:-1], self.stride)
+        return self_supervision.span(self.x_shape[-3:-1], self.stride)
 
     @property
-    def turns(self) -> int:
-        """The bits of a drawn turn that are used."""
-        return (7 if self.x_shape[0] == self.x_shape[1] else 3) if self.augment else 0
+    def depth(self) -> int:
+        """The number of planes in a sample."""
+        return math.prod(self.x_shape[:-3])
 
     def empty(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         x, y = (np.empty((count, *shape), np.float32) for shape in (self.x_shape, self.y_shape))
@@ -45,28 +47,39 @@ class Cutter(NamedTuple):
         """Fill `x` and `y` as for training, and return which image each crop is from."""
         if self.stride == 1:
             return self.cut_whole(draws, x, y)
-        windows = np.empty((2, len(x), *self.span, x.shape[-1]), np.float32)
-        images = self.cut_whole(draws, *windows)
-        x[...], y[...] = windows[:, :, :: self.stride, :: self.stride]
+        sources, targets = (np.empty((*a.shape[:-3], *self.span, a.shape[-1]), "f") for a in (x, y))
+        images = self.cut_whole(draws, sources, targets)
+        every = np.s_[..., :: self.stride, :: self.stride, :]
+        x[...], y[...] = sources[every], targets[every]
         return images
 
     def cut_whole(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """As `cut`, with every pixel of each window."""
-        scale, turns = self.pairs.scale, self.turns
+        scale, (height, width) = self.pairs.scale, x.shape[-3:-1]
         pairs = self.pairs.fetch({draw[0] for draw in draws}, self.workers)
-        inputs: list[Window] = []
-        height, width = x.shape[1:3]
-        for image, down, across, turn in draws:
-            index, source, _ = pairs[image]
-            top, left = self.corner(index, down, across, height, width)
-            inputs.append((source, top, left, turn & turns))
+        images = [pairs[draw[0]][0] for draw in draws]
+        places = [
+            (*self.corner(index, down, across, height, width), turn & self.turns[index])
+            for index, (_, down, across, turn, _) in zip(images, draws, strict=True)
+        ]
+        turns, planes = [place[2] for place in places], [draw[0] for draw in draws]
+        if is_deep := self.pairs.volumes.along is not None:
+            depth, slab = x.shape[1], self.pairs.volumes.slab
+            planes = [p for i, d in zip(images, draws, strict=True) for p in slab(i, d[4], depth)]
+            pairs = self.pairs.fetch(set(planes), self.workers, in_volume=True)
+            places = [place for place in places for _ in range(depth)]
+        chosen = list(zip(map(pairs.__getitem__, planes), places, strict=True))
+        inputs: list[Window] = [(pair[1], *place) for pair, place in chosen]
+        flat_x, flat_y = (side.reshape(-1, *side.shape[-3:]) for side in (x, y))
         if all(source is target for _, source, target in pairs.values()):
-            cut_windows(x, inputs, twin=y)
+            cut_windows(flat_x, inputs, twin=flat_y)
         else:
-            cut_windows(x, inputs)
-            places = zip(draws, inputs, strict=True)
-            cut_windows(y, [(pairs[d[0]][2], w[1] * scale, w[2] * scale, w[3]) for d, w in places])
-        return [pairs[draw[0]][0] for draw in draws]
+            cut_windows(flat_x, inputs)
+            cut_windows(flat_y, [(p[2], w[0] * scale, w[1] * scale, w[2]) for p, w in chosen])
+        if is_deep:
+            turn_volumes(x, turns)
+            turn_volumes(y, turns)
+        return images
 
     def corner(
         self, index: int, down: float, across: float, height: int, width: int

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +12,7 @@ import numpy as np
 from nbkit.backend.windows import to_float
 from nbkit.base.interrupts import uninterrupted
 from nbkit.batches.cutting import self_supervision
+from nbkit.batches.cutting.volumes import Volumes
 from nbkit.batches.stage_timer import stage
 from nbkit.images.pixels import resize
 from nbkit.images.sets.image_set import ImageSet, UnreadableImageError
@@ -40,6 +41,7 @@ class ImagePairs:
 
     Without targets an image is its own, and its input is shrunk from it if there is a scale.
     With `self_supervised` each pixel of the target is interpolated from its neighbours.
+    A pair is always one plane. `along` is the axis along which the planes make volumes, if they do.
     """
 
     def __init__(
@@ -49,7 +51,9 @@ class ImagePairs:
         inputs: Units,
         targets: Units,
         self_supervised: bool,
+        along: str | None = None,
     ) -> None:
+        self.volumes = Volumes(images, along)
         self.images = images
         self.targets = images if images.targets is None else images.targets
         self.scale = scale
@@ -73,27 +77,51 @@ class ImagePairs:
             self._targets = TrainingImages(images, replace(inputs, ignore=targets.ignore), [], True)
         self.sizes = usable_sizes(images, scale)
 
-    def fetch(self, indices: set[int], workers: int) -> dict[int, ReadPair]:
-        """Return `readable` for each index. Images that are not cached are decoded in parallel."""
+    def volume_of(self, index: int) -> list[int]:
+        """Return the planes of the volume that one is in."""
+        return self.volumes.of(index)
+
+    def fetch(
+        self, indices: set[int], workers: int, in_volume: bool = False
+    ) -> dict[int, ReadPair]:
+        """Return `readable` or `nearest` for each index. What is not cached is decoded at once."""
+        read = self.nearest if in_volume else self.readable
         missing = [index for index in indices if self._inputs.key(index) not in self.images.cache]
-        found = {index: self.readable(index) for index in indices.difference(missing)}
+        found = {index: read(index) for index in indices.difference(missing)}
         if not missing:
             return found
         with stage("decoding"):
             alone = len(missing) < 2 or workers == 1
-            pairs = map(self.readable, missing) if alone else self._in_parallel(missing, workers)
+            pairs = map(read, missing) if alone else self._in_parallel(read, missing, workers)
             return found | dict(zip(missing, pairs, strict=True))
 
     @uninterrupted
-    def _in_parallel(self, indices: list[int], workers: int) -> list[ReadPair]:
+    def _in_parallel(
+        self, read: Callable[[int], ReadPair], indices: list[int], workers: int
+    ) -> list[ReadPair]:
         with ThreadPoolExecutor(workers, "nbkit-decoder") as pool:
-            return list(pool.map(self.readable, indices))
+            return list(pool.map(read, indices))
 
     def readable(self, index: int) -> ReadPair:
         """Return the pair at `index` or, if that is damaged, the next one that is not."""
-        for step in range(len(self.sizes)):
-            candidate = (index + step) % len(self.sizes)
-            if candidate not in self.failed and not (step and candidate in self.excluded):
+        following = ((index + step) % len(self.sizes) for step in range(len(self.sizes)))
+        return self._first_of(index, (i for i in following if i == index or i not in self.excluded))
+
+    def nearest(self, index: int) -> ReadPair:
+        """Return a plane or, if it is damaged or excluded, the nearest usable one in its volume."""
+        if index not in self.excluded:
+            with suppress(UnreadableImageError):  # If the set is strict, it is raised below.
+                return self._first_of(index, [index])
+        positions = self.volumes.positions
+
+        def rank(other: int) -> tuple[bool, int]:
+            return other in self.excluded, abs(positions[other] - positions[index])
+
+        return self._first_of(index, sorted(self.volume_of(index), key=rank))
+
+    def _first_of(self, index: int, candidates: Iterable[int]) -> ReadPair:
+        for candidate in candidates:
+            if candidate not in self.failed:
                 try:
                     return candidate, *self.pair(candidate)
                 except UnreadableImageError as error:
@@ -101,6 +129,26 @@ class ImagePairs:
                         raise
                     self.failed[candidate] = str(error)
         raise UnreadableImageError(f"None of the images can be read. {self.failed[index]}")
+
+    def window(
+        self, planes: Sequence[int], rows: slice, columns: slice
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return part of some planes of a volume as floats, or None if none of them can be read.
+
+        The slices count the input's pixels. A damaged plane's target is NaN.
+        """
+        if not any(self.readable(index)[0] == index for index in planes):
+            return None
+        box = [range(n)[s] for n, s in zip(self.sizes[planes[0]], (rows, columns), strict=True)]
+        sides: list[np.ndarray] = []
+        for at, index in enumerate(planes):
+            read, *pair = self.nearest(index)
+            for side, (image, scale) in enumerate(zip(pair, (1, self.scale), strict=True)):
+                part = image[tuple(slice(r.start * scale, r.stop * scale) for r in box)]
+                if not at:
+                    sides.append(np.empty((len(planes), *part.shape), np.float32))
+                sides[side][at] = np.nan if side and read != index else to_float(part)
+        return sides[0], sides[1]
 
     def readable_target(self, index: int) -> np.ndarray | None:
         """Return a pair's target, or None if the pair is damaged, without converting its input."""

@@ -24,18 +24,22 @@ VERSION = 1
 
 WINDOW_PIXELS = 2**26
 """Fixed, so that batches do not depend on the cache. As 8-bit RGB it is 200 MB."""
-FEWEST_IN_WINDOW = 16
+FEWEST_IN_WINDOW, FEWEST_SLABS = 16, 4
 MOST_CROPS_A_VISIT = 1024
 """For an image of average size. It keeps the window moving through a set of large photos."""
 BLOCK = 1024
 """Crops are drawn this many at a time, as a call to NumPy costs more than a draw."""
 
-Draw = tuple[int, float, float, int]
-"""An image's index, how far down and across it the window lies (0 to 1), and a turn (0 to 7)."""
+Draw = tuple[int, float, float, int, float]
+"""An image's index, how far down and across it the window lies (0 to 1), a turn, and how deep the
+image lies in a crop of a volume (0 to 1)."""
 
 
 class Sampler:
-    """Draws windows of `size` anywhere or, given `anchors`, on labelled pixels."""
+    """Draws windows of `size` anywhere or, given `anchors`, on labelled pixels.
+
+    The areas are those of planes. A `size` of three sides is that of a slab around the drawn plane.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,9 @@ class Sampler:
         excluded: Collection[int] = (),
     ) -> None:
         self._given = areas, size, anchors, excluded
-        self._size, self.anchors, crop_area = size, anchors, math.prod(size)
+        self._size, self.anchors = size[-2:], anchors
+        crop_area, depth = math.prod(size[-2:]), math.prod(size[:-2])
+        self._turns = 8 if len(size) == 2 else 48
         unlabelled = anchors.unlabelled if anchors else ()
         self._kept = np.delete(np.arange(len(areas)), [*excluded, *unlabelled])
         if not self._kept.size:
@@ -55,7 +61,7 @@ class Sampler:
         mean = sum(areas) / len(areas)
         self._weights = np.maximum(np.rint(area / max(crop_area, mean / MOST_CROPS_A_VISIT)), 1)
         self._total = int(self._weights.sum())
-        in_window = max(WINDOW_PIXELS / mean, FEWEST_IN_WINDOW)
+        in_window = max(WINDOW_PIXELS / mean / depth, FEWEST_IN_WINDOW / depth, FEWEST_SLABS)
         self._window = self._total * in_window / len(areas)
         self._block = functools.lru_cache(8)(self._draw_block)
         self._walk = functools.lru_cache(4)(self._shuffle)
@@ -71,15 +77,15 @@ class Sampler:
         return list(zip(*columns, strict=True))
 
     def columns(self, seed: int, first: int, count: int) -> list[np.ndarray]:
-        """Return the same draws as four arrays."""
+        """Return the same draws as five arrays."""
         block, start = divmod(first, BLOCK)
         blocks = [self._block(seed, block + i) for i in range(-(-(start + count) // BLOCK))]
         joined = blocks[0] if len(blocks) == 1 else map(np.concatenate, zip(*blocks, strict=True))
         return [column[start : start + count] for column in joined]
 
     def _draw_block(self, seed: int, block: int) -> tuple[np.ndarray, ...]:
-        numbers = random.uniform(seed, Purpose.WINDOWS, block, 4 * BLOCK)
-        which, down, across, turn = numbers.reshape(4, BLOCK)
+        numbers = random.uniform(seed, Purpose.WINDOWS, block, 5 * BLOCK)
+        which, down, across, turn, deep = numbers.reshape(5, BLOCK)
         if self._window >= self._total:
             images = np.searchsorted(self._weights.cumsum(), which * self._total, "right")
         else:
@@ -95,7 +101,7 @@ class Sampler:
             which = random.uniform(seed, Purpose.ANCHORS, block, BLOCK)
             places = np.stack([down, across], axis=1)
             down, across = self.anchors.windows(images, which, places, self._size).T
-        return images, down, across, (8 * turn).astype(int)
+        return images, down, across, (self._turns * turn).astype(int), deep
 
     def _shuffle(self, seed: int, number: int) -> tuple[np.ndarray, np.ndarray]:
         order = random.permutation(seed, Purpose.ORDER, number, len(self._weights))

@@ -25,7 +25,7 @@ MEMORY_SHARE = 0.25
 
 def _is_plain(data: Batches) -> TypeGuard[Crops]:
     """Return whether the data are crops that none of the user's code changes."""
-    is_crops = isinstance(data, Crops) and type(data).fill is Batches.fill
+    is_crops = isinstance(data, Crops) and type(data).fill is Batches.fill and not data.along
     return is_crops and data.preprocessing.transform is None
 
 
@@ -83,7 +83,7 @@ class DeviceCrops:
         crops, rows, steps = self._crops, self._rows, np.arange(step, step + most)
         cutter, start = crops.window_cutter, crops.stream_position(step)
         drawn = cutter.sampler.columns(self._seed, start, most * crops.batch_size)
-        images, down, across, turns = (
+        images, down, across, turns, _ = (
             column.reshape(most, -1)[:, rows.start : rows.stop] for column in drawn
         )
         if missing := set(images[0, self._images[images[0], 0] == 0].tolist()):
@@ -94,7 +94,8 @@ class DeviceCrops:
         height, width, *places = np.moveaxis(self._images[images[:count]], -1, 0)
         top = (down[:count] * (height - cutter.span[0] + 1)).astype(np.int64)
         left = (across[:count] * (width - cutter.span[1] + 1)).astype(np.int64)
-        turns, scale, stride = turns[:count] & cutter.turns, crops.scale, cutter.stride
+        turns = turns[:count] & cutter.turns[0]
+        scale, stride = crops.scale, cutter.stride
         table = np.empty((count, *self.shape), np.int64)
         x, y = places[:3], places[3:]
         words = [
