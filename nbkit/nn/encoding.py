@@ -59,7 +59,7 @@ class Encoding:
     volume_axis: str | None = None
     """The files' axis, such as "Z" or "T", along which the planes of its volumes were taken."""
     voxel_size: VoxelSize | None = None
-    """That of a typical training file, if they had a calibration."""
+    """That of a typical training volume, if they had a calibration."""
 
     @classmethod
     def of(cls, data: Batches, head: str | None) -> Encoding:
@@ -77,6 +77,8 @@ class Encoding:
             data.image_set is None or data.image_set.as_planes,
             _resembles(data, head),
             _least_noise(data, head),
+            data.along,
+            data.input_voxel_size,
         )
 
     @property
@@ -148,11 +150,11 @@ def _least_noise(data: Batches, head: str | None) -> float:
 def _resembles(data: Batches, head: str | None) -> bool:
     """Return whether a few grey inputs are bright and dark where their targets are."""
     x, y, preprocessing = data.x_shape, data.y_shape, data.preprocessing
-    is_grey = len(x) == len(y) == 3 and x[2] == y[2] == 1 and not preprocessing.targets.mask
-    if head is None and is_grey and data.has_targets and y[0] % x[0] == y[1] % x[1] == 0:
+    is_grey = len(x) == len(y) >= 3 and x[-1] == y[-1] == 1 and not preprocessing.targets.mask
+    if head is None and is_grey and data.has_targets and not np.remainder(y, x).any():
         with suppress(Exception):  # Data that cannot be read is reported when it is trained on.
             inputs, targets, _ = data.preview_examples(8, None)
-            inputs = inputs.repeat(y[0] // x[0], axis=1).repeat(y[1] // x[1], axis=2)
+            inputs = np.kron(inputs, np.ones(np.floor_divide(y, x), np.float32))
             inputs, targets = (side[~np.isnan(targets)] for side in (inputs, targets))
             if targets.size and inputs.std() and targets.std():
                 return bool(np.corrcoef(inputs, targets)[0, 1] > RESEMBLANCE)
