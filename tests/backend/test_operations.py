@@ -81,6 +81,10 @@ def random(rng, *shape, dtype=FLOAT32):
     return values.to(getattr(torch, dtype)).float().numpy()
 
 
+def torch_weight(weight):
+    return torch.as_tensor(weight).double().movedim((-1, -2), (0, 1)).contiguous()
+
+
 def in_both_types(cases, every):
     """All cases in float32, and one in `every` in bfloat16 too."""
     cases = list(cases)
@@ -132,38 +136,96 @@ def grouped(count):
         yield *map(int, (*each, rng.choice([1, 2, 3, 5, 16, 19]))), *axes
 
 
-@in_both_types(grouped(24), 2)
-def test_grouped_and_oblong_convolutions(bench, rng, case, dtype):
+SAME = 3, 1, 1, 1
+CHOSEN_VOLUMES = [  # As `grouped` gives them. On a CPU, the wide ones take Winograd's method.
+    (16, 16, 1, (27, *SAME), (7, *SAME), (9, *SAME)),  # Blocks of cells start inside a stack,
+    (20, 35, 1, (3, *SAME), (12, *SAME), (15, *SAME)),  # or hold many stacks.
+    (8, 8, 1, (8, *SAME), (12, *SAME), (12, *SAME)),
+    (32, 17, 1, (9, 3, 1, 0, 1), (10, 3, 1, 0, 1), (10, 3, 1, 0, 1)),
+    (16, 24, 1, (7, 3, 1, 2, 2), (8, *SAME), (12, *SAME)),
+    (16, 24, 1, (6, 5, 1, 2, 1), (8, 5, 1, 2, 1), (8, 5, 1, 2, 1)),
+    (20, 32, 1, (10, 4, 2, 1, 1), (16, 4, 2, 1, 1), (16, 4, 2, 1, 1)),
+    (16, 32, 1, (5, *SAME), (16, 4, 2, 1, 1), (16, 4, 2, 1, 1)),
+    (24, 24, 1, (11, 2, 3, 0, 1), (8, *SAME), (12, *SAME)),  # The stride skips planes.
+    (16, 16, 2, (5, *SAME), (8, *SAME), (8, *SAME)),
+    (24, 24, 1, (1, *SAME), (12, *SAME), (12, *SAME)),  # Parts of the kernel meet only padding.
+    (3, 5, 2, (2, 5, 1, 6, 3), (4, *SAME), (5, *SAME)),
+    (24, 24, 1, (4, 1, 1, 0, 1), (8, *SAME), (12, *SAME)),  # Each plane by itself.
+    (17, 20, 1, (3, 1, 1, 0, 1), (4, 1, 1, 0, 1), (5, 1, 1, 0, 1)),
+    (17, 20, 1, (6, *SAME), (4, 1, 1, 0, 1), (5, 1, 1, 0, 1)),
+    (16, 32, 1, (6, 2, 2, 0, 1), (24, 2, 2, 0, 1), (30, 2, 2, 0, 1)),
+    (4, 4, 1, (7, 2, 2, 0, 1), (6, 2, 2, 0, 1), (6, 2, 2, 0, 1)),  # A plane is left over.
+    (2, 16, 1, (5, 3, 1, 0, 1), (40, 1, 1, 0, 1), (33, 1, 1, 0, 1)),  # Bands are parts of planes.
+    (1, 32, 1, (5, *SAME), (20, *SAME), (21, *SAME)),
+    (16, 1, 1, (5, *SAME), (20, *SAME), (21, *SAME)),
+    (1, 1, 48, (7, *SAME), (14, *SAME), (18, *SAME)),
+]
+
+
+def volumes(count, seed=4):
+    """Cases like those of `grouped`, with three axes or, one time in ten, with one."""
+    rng = np.random.default_rng(seed)
+    for index in range(count):
+        groups = rng.choice([1, 1, 1, 1, 2, 5])
+        each = rng.choice([1, 2, 3, 8, 16, 19] if groups == 1 else [1, 1, 1, 3], 2)
+        axes = []
+        for _ in range(3 if index % 10 else 1):
+            kernel, stride, padding, dilation = rng.integers((1, 1, 0, 1), (5, 4, 4, 3))
+            if rng.random() < 0.4:
+                kernel, stride, padding, dilation = SAME
+            side = max(dilation * (kernel - 1) + 1 - 2 * padding, 1) + rng.integers(0, 9)
+            axes.append(tuple(map(int, (side, kernel, stride, padding, dilation))))
+        yield *map(int, (*each, groups)), *axes
+
+
+@in_both_types([*grouped(24), *CHOSEN_VOLUMES, *volumes(30)], 2)
+def test_grouped_and_oblong_convolutions_of_any_rank(bench, rng, case, dtype):
     inputs, outputs, groups, *axes = case
     sides, kernel, *sliding = zip(*axes, strict=True)
     windows = tuple(ops.Window(*axis[2:]) for axis in axes)
     x = random(rng, 2, *sides, inputs * groups, dtype=dtype)
     w = random(rng, *kernel, inputs, outputs * groups, dtype=dtype)
     tx = to_torch(x).contiguous().requires_grad_()
-    tw = torch.tensor(w.transpose(3, 2, 0, 1).copy(), dtype=torch.float64, requires_grad=True)
-    ty = F.conv2d(tx, tw, None, *sliding, groups)
+    tw = torch.tensor(w, dtype=torch.float64, requires_grad=True)
+    ty = getattr(F, f"conv{len(axes)}d")(tx, torch_weight(tw), None, *sliding, groups)
     dy = random(rng, *from_torch(ty).shape, dtype=dtype)
     ty.backward(to_torch(dy))
 
     y, dx, dw = bench.blank(*dy.shape, dtype=dtype), bench.blank(*x.shape), bench.blank(*w.shape)
     x, w, dy = (bench.put(array, dtype) for array in (x, w, dy))
+    summed = x if sides[0] % 2 else dy
+    sums = bench.blank(summed.shape[-1]) if groups == 1 else None
     bench.run(
         ops.Convolve(x, w, y, windows),
         ops.Convolve(dy, w, dx, windows, transposed=True),
-        ops.WeightGradient(x, dy, dw, windows),
+        ops.WeightGradient(x, dy, dw, windows, sums, sums_image=summed is x),
     )
     bench.close(y, from_torch(ty))
     bench.close(dx, from_torch(tx.grad))
-    bench.close(dw, tw.grad.permute(2, 3, 1, 0))
+    bench.close(dw, tw.grad)
+    if sums:
+        bench.close(sums, bench.get(summed).reshape(-1, sums.size).sum(0, float), least=1)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 @pytest.mark.parametrize("channels", [1, 16, 70])
-@pytest.mark.parametrize("sliding", [((2, 2), (2, 2), (0, 0)), ((3, 2), (2, 1), (1, 1))])
+@pytest.mark.parametrize(
+    "sliding",
+    [
+        ((2, 2), (2, 2), (0, 0)),
+        ((3, 2), (2, 1), (1, 1)),
+        ((2, 2, 2), (2, 2, 2), (0, 0, 0)),
+        ((1, 2, 2), (1, 2, 2), (0, 0, 0)),
+        ((4, 1, 3), (4, 2, 3), (0, 0, 1)),
+        ((3, 2, 2), (2, 2, 2), (1, 0, 0)),
+    ],
+    ids=str,
+)
 def test_max_pool_gives_ties_to_the_first(bench, rng, channels, sliding, dtype):
-    x = rng.integers(-3, 0, (2, 7, 9, channels)).astype(np.float32)
+    rank = len(sliding[0])
+    x = rng.integers(-3, 0, (2, *(6, 7, 9)[-rank:], channels)).astype(np.float32)
     tx = to_torch(x).contiguous().requires_grad_()
-    ty = F.max_pool2d(tx, *sliding)
+    ty = getattr(F, f"max_pool{rank}d")(tx, *sliding)
     dy = random(rng, *from_torch(ty).shape, dtype=dtype)
     ty.backward(to_torch(dy))
     y, dx = (bench.blank(*like.shape, dtype=dtype) for like in (dy, x))
@@ -276,16 +338,18 @@ def derivative(activation, at):
         (18, 35, 0, 1),
     ],
 )
-@in_both_types([(0, 2), (1, None), (3, None), (4, 2), (0, 3), (2, 1)], 3)
+@in_both_types([(0, 2), (1, None), (3, None), (4, 2), (0, 3), (2, 1), (0, 1, 5), (2, None, 2)], 3)
 def test_fused_bias_addend_activation_and_gate(
     bench, rng, transposed, inputs, channels, stride, groups, case, dtype
 ):
-    (first, second), (kernel, padding) = case, (3, 1) if stride else (1, 0)  # 0 stands for 1×1.
-    x, bias, stride = random(rng, 2, 7, 8, inputs, dtype=dtype), random(rng, channels), stride or 1
+    first, second, *depth = case
+    kernel, padding = (3, 1) if stride else (1, 0)  # 0 stands for 1×1.
+    x, bias = random(rng, 2, *depth, 7, 8, inputs, dtype=dtype), random(rng, channels)
+    stride, rank = stride or 1, x.ndim - 2
     sides = (channels // groups, inputs) if transposed else (inputs // groups, channels)
-    w = random(rng, kernel, kernel, *sides, dtype=dtype) / 8
-    convolve = F.conv_transpose2d if transposed else F.conv2d
-    tw, tb = torch.tensor(w.transpose(3, 2, 0, 1)).double(), torch.tensor(bias).double()
+    w = random(rng, *[kernel] * rank, *sides, dtype=dtype) / 8
+    convolve = getattr(F, f"conv_transpose{rank}d" if transposed else f"conv{rank}d")
+    tw, tb = torch_weight(w), torch.tensor(bias).double()
     activation = list(CURVES)[first]
     sums = convolve(to_torch(x), tw, tb, stride, padding, groups=groups)
     gated = {}
@@ -297,7 +361,7 @@ def test_fused_bias_addend_activation_and_gate(
         gate, slope = derivative(list(CURVES)[second], random(rng, *expected.shape, dtype=dtype))
         gated |= {"gate": bench.put(gate, dtype), "gate_activation": list(CURVES)[second]}
         expected = expected * slope
-    out, window = bench.blank(*expected.shape, dtype=dtype), (ops.Window(stride, padding),) * 2
+    out, window = bench.blank(*expected.shape, dtype=dtype), (ops.Window(stride, padding),) * rank
     arguments = bench.put(x, dtype), bench.put(w, dtype), out, window, transposed, bench.put(bias)
     bench.run(ops.Convolve(*arguments, activation, **gated))
     bench.close(out, expected)

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import weakref
 from collections.abc import Callable
-from functools import partial
 
-import numpy as np
-
-from nbkit.backend.cpu.encode import SIDES, encode, sizes_and_types
+from nbkit.backend.cpu.encode import encode, sizes_and_types
 from nbkit.backend.cpu.library import KernelsMissingError, instruction_sets, load
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.device import KERNELS
 from nbkit.backend.host import HostDevice
 from nbkit.backend.ops import Op
-from nbkit.backend.reference.operations import run_all
 from nbkit.base import checks
 
 __all__ = ["CpuDevice", "KernelsMissingError"]
@@ -37,19 +32,7 @@ class CpuDevice(HostDevice):
         self.description = f"CPU, {self.instruction_set}"
 
     def compile(self, operations: list[Op]) -> Callable[[], None]:
-        stretches = itertools.groupby(
-            operations, lambda op: len(getattr(op, "windows", ())) > SIDES
-        )
-        parts: list[Callable[[], None]] = [
-            partial(run_all, list(some), np) if deep else _Segment(list(some), self.instruction_set)
-            for deep, some in stretches
-        ]
-
-        def run() -> None:
-            for part in parts:
-                part()
-
-        return parts[0] if len(parts) == 1 else run
+        return _Segment(operations, self.instruction_set)
 
 
 class _Segment:

@@ -11,7 +11,7 @@ from nbkit.backend.elementwise import Apply, Constant, Elementwise, Read, Unifor
 
 Encoded = tuple[list[int], list[float], list[Buffer | None]]
 
-SIDES = 2
+SIDES = 3
 """How many the kernels take. An image with fewer gets sides of 1 in front."""
 
 

@@ -1,7 +1,7 @@
 // Direct convolution and transposed convolution, with all that follows applied in cache.
 
 struct Pass {
-  Axis down, across;
+  Axis deep, down, across;
   std::vector<int> steps;
   // A row of biases and then a row of weights for each step, one panel after another.
   float* packed;
@@ -24,6 +24,7 @@ struct Convolution {
   void pack(const Pass& pass, Index offset) const {
     const Axis &down = pass.down, &across = pass.across;
     const Index ci = in.channels, co = out.channels, per_row = across.offsets.size();
+    const Index per_plane = down.offsets.size() * per_row;
     for (Index place = 0; place < down.block * across.block; ++place)
       for (Panel panel : panels) {
         Index first = std::max<Index>(panel.first, place * co), width = panel.width();
@@ -33,10 +34,10 @@ struct Convolution {
         float* to = pass.panel(panel) + first - panel.first;
         if (offset == 0 && bias) copy_floats(to, bias + channel, count);
         if (pass.steps.empty()) continue;
-        int i = down.taps[offset / per_row * down.block + place / across.block];
+        int i = down.taps[offset % per_plane / per_row * down.block + place / across.block];
         int j = across.taps[offset % per_row * across.block + place % across.block];
         if (i < 0 || j < 0) continue;
-        const Span tap = weight.from((i * window.across.kernel + j) * ci * co);
+        const Span tap = weight.from(window.tap(pass.deep.taps[offset / per_plane], i, j) * ci * co);
         const Matrix matrix = transposed ? Matrix{tap, 1, ci} : Matrix{tap, co, 1};
         matrix.from(0, channel).copy(to + (1 + offset * ci) * width, width, ci, count);
       }
@@ -56,19 +57,18 @@ struct Convolution {
     Cells cells{table, table + most, table + 2 * most, table + 3 * most, 0};
     const Axis &down = pass.down, &across = pass.across;
     const int columns = int(across.cells), left = int(across.first), step = int(across.out_step);
-    const int read_step = bands.cell(0, 0, 1), write_step = int(step * out.pitch);
+    const int read_step = bands.cell(0, 0, 0, 1), write_step = int(step * out.pitch);
     const bool blocks = down.block * across.block > 1;
-    for (Index n = 0; n < band.images; ++n)
-      for (Index r = 0; r < std::min(band.rows, down.cells - band.row); ++r) {
-        const int read = bands.cell(n, r, 0), write = int(out.at(n, r * down.out_step, 0));
-        const int top = int(down.first + (band.row + r) * down.out_step);
-        const Index at = cells.count;
-        for (int i = 0; i < columns; ++i) cells.reads[at + i] = read + i * read_step;
-        for (int i = 0; i < columns; ++i) cells.writes[at + i] = write + i * write_step;
-        if (blocks)
-          for (int i = 0; i < columns; ++i) cells.ys[at + i] = top, cells.xs[at + i] = left + i * step;
-        cells.count += columns;
-      }
+    band.each_row(pass.deep.cells, down.cells, [&](Index n, Index p, Index r) NB_LAMBDA {
+      const int read = bands.cell(n, p, r, 0), write = int(out.at(n, p * pass.deep.out_step, r * down.out_step, 0));
+      const int top = int(down.first + (band.row + r) * down.out_step);
+      const Index at = cells.count;
+      for (int i = 0; i < columns; ++i) cells.reads[at + i] = read + i * read_step;
+      for (int i = 0; i < columns; ++i) cells.writes[at + i] = write + i * write_step;
+      if (blocks)
+        for (int i = 0; i < columns; ++i) cells.ys[at + i] = top, cells.xs[at + i] = left + i * step;
+      cells.count += columns;
+    });
     return cells;
   }
 
@@ -79,7 +79,7 @@ struct Convolution {
     const Index count = (std::min(pass.across.block, out.width - left) - skip) * co;
     const Index rows = std::min(pass.down.block, out.height - top);
     for (Index r = std::max<Index>(-top, 0); r < rows; ++r)
-      finish.write<ENDING>(at + out.at(0, r, skip), sums + (r * pass.across.block + skip) * co, int(count));
+      finish.write<ENDING>(at + out.at(0, 0, r, skip), sums + (r * pass.across.block + skip) * co, int(count));
   }
 
   // Computes panels [first, last) of a band.
@@ -91,8 +91,8 @@ struct Convolution {
     for (const Pass& pass : passes) {
       const Cells cells = list(band, pass, scratch);
       const bool blocks = pass.down.block * pass.across.block > 1;
-      const Index origin =
-          out.at(band.image, pass.down.first + band.row * pass.down.out_step, pass.across.first);
+      const Index origin = out.at(band.image, pass.deep.first + band.plane * pass.deep.out_step,
+                                  pass.down.first + band.row * pass.down.out_step, pass.across.first);
       const Index ahead = 3 * MOST_ROWS * pass.across.out_step * out.pitch;
       for (Index p = first; p < last; ++p) {
         const Panel panel = panels[p];
@@ -119,7 +119,7 @@ struct Convolution {
 };
 
 void add_convolution(Program& program, const Convolve& op) {
-  const auto [downs, acrosses, cost] = choose_covers(op.window, op.transposed, op.in, op.out);
+  const auto [deeps, downs, acrosses, cost] = choose_covers(op.window, op.transposed, op.in, op.out);
   if (const int taps = choose_winograd(op.in, op.out, op.window, op.transposed, cost * op.in.count))
     return taps == 2 ? add_winograd<2>(program, op) : add_winograd<3>(program, op);
 
@@ -127,31 +127,31 @@ void add_convolution(Program& program, const Convolve& op) {
   c->in = op.in, c->out = op.out, c->window = op.window;
   c->transposed = op.transposed, c->finish = op.finish();
   c->x = op.x, c->weight = op.weight, c->bias = op.bias.data;
-  Reach down = reach_of(downs), across = reach_of(acrosses);
+  Reach deep = reach_of(deeps), down = reach_of(downs), across = reach_of(acrosses);
   // Enough tasks to even out the threads, and a band's input small enough to stay in cache.
   Index tasks = program.threads == 1 ? 1 : 8 * program.threads;
-  Index cells = c->in.count * down.cells * across.cells;
-  Index fitting = 32768 / (c->in.channels * down.step * across.step);
+  Index cells = c->in.count * deep.cells * down.cells * across.cells;
+  Index fitting = 32768 / (c->in.channels * deep.extent(1) * down.step * across.step);
   Index wanted = std::clamp<Index>(std::min(cells / tasks, fitting), 24, 1024);
-  c->bands = Bands(c->in, down, across, wanted);
+  c->bands = Bands(c->in, deep, down, across, wanted);
   program.need_scratch(c->scratch());
 
   Index columns = downs[0].block * acrosses[0].block * c->out.channels;
   c->panels = cut_panels(columns);
   std::vector<Span> packed;
   std::vector<std::pair<Index, Index>> packing;  // Pass and offset.
-  for (const Axis& ys : downs)
-    for (const Axis& xs : acrosses) {
-      Pass pass{ys, xs, {}, nullptr};
+  each_pass(deeps, downs, acrosses, [&](const Axis& zs, const Axis& ys, const Axis& xs) {
+    Pass pass{zs, ys, xs, {}, nullptr};
+    for (Index dz : zs.offsets)
       for (Index dy : ys.offsets)
         for (Index dx : xs.offsets)
-          for (int k = 0; k < c->in.channels; ++k) pass.steps.push_back(c->bands.offset(dy, dx) + k);
-      packed.push_back(program.allocate((pass.steps.size() + 1) * round_up(columns, LANES)));
-      pass.packed = packed.back().data;
-      for (Index i = 0; i < std::max<Index>(ys.offsets.size() * xs.offsets.size(), 1); ++i)
-        packing.emplace_back(c->passes.size(), i);
-      c->passes.push_back(std::move(pass));
-    }
+          for (int k = 0; k < c->in.channels; ++k) pass.steps.push_back(c->bands.offset(dz, dy, dx) + k);
+    packed.push_back(program.allocate((pass.steps.size() + 1) * round_up(columns, LANES)));
+    pass.packed = packed.back().data;
+    for (Index i = 0; i < std::max<Index>(pass.steps.size() / c->in.channels, 1); ++i)
+      packing.emplace_back(c->passes.size(), i);
+    c->passes.push_back(std::move(pass));
+  });
   program.add(packing.size(), {op.weight, op.bias}, packed, [c, packing](Index task, float*) {
     c->pack(c->passes[packing[task].first], packing[task].second);
   });

@@ -12,7 +12,7 @@ struct Depthwise {
   static constexpr int CELLS = 8;  // At a time, so that a weight is loaded once for them all.
 
   struct Pass {
-    Axis down, across;
+    Axis deep, down, across;
     std::vector<int> offsets, taps;
     Index width, pitch;  // Of a cell, and of a row of `packed`.
     float* packed;       // The biases, and then the weights of each offset.
@@ -95,40 +95,41 @@ struct Depthwise {
 
   void run(const Band& band, float* scratch) const {
     bands.copy(band, op.x, scratch);
-    const Index turns = band.images * band.rows * op.out.width * op.out.channels / (CELLS * LANES);
+    const Index turns = band.images * band.planes * band.rows * op.out.width * op.out.channels / (CELLS * LANES);
     Prefetcher input(op.x, bands.end(band), bands.advance(), std::max<Index>(turns, 1));
     for (const Pass& pass : passes)
-      for (Index n = 0; n < band.images; ++n)
-        for (Index r = 0; r < std::min(band.rows, pass.down.cells - band.row); ++r) {
-          const Index y = pass.down.first + (band.row + r) * pass.down.out_step;
-          row(pass, scratch + bands.cell(n, r, 0), op.out.at(band.image + n, y, pass.across.first), input);
-        }
+      band.each_row(pass.deep.cells, pass.down.cells, [&](Index n, Index p, Index r) NB_LAMBDA {
+        const Index z = pass.deep.first + (band.plane + p) * pass.deep.out_step;
+        const Index y = pass.down.first + (band.row + r) * pass.down.out_step;
+        row(pass, scratch + bands.cell(n, p, r, 0), op.out.at(band.image + n, z, y, pass.across.first), input);
+      });
   }
 };
 
 void add_depthwise(Program& program, const Convolve& op) {
   auto d = std::make_shared<Depthwise>();
   d->op = op;
+  const Cover deeps = plain_cover(op.window.deep, op.transposed, op.out.depth);
   const Cover downs = plain_cover(op.window.down, op.transposed, op.out.height);
   const Cover acrosses = plain_cover(op.window.across, op.transposed, op.out.width);
-  const Reach down = reach_of(downs), across = reach_of(acrosses);
-  d->bands = Bands(op.in, down, across, std::max<Index>(32768 / (op.in.channels * down.step * across.step), 1));
+  const Reach deep = reach_of(deeps), down = reach_of(downs), across = reach_of(acrosses);
+  d->bands = Bands(op.in, deep, down, across, std::max<Index>(32768 / (op.in.channels * deep.step * down.step * across.step), 1));
   program.need_scratch(d->bands.scratch() + LANES);  // The last register may reach past the copy.
   std::vector<Span> packed;
-  for (const Axis& ys : downs)
-    for (const Axis& xs : acrosses) {
-      const Index width = cell_width(op.in.channels, xs.in_step * xs.out_step == 1);
-      const bool has_triples = xs.offsets.size() == 3 && width == op.in.channels && xs.offsets[2] - xs.offsets[0] == 2 * xs.in_step;
-      Depthwise::Pass pass{ys, xs, {}, {}, width, round_up(width, LANES), nullptr, has_triples};
+  each_pass(deeps, downs, acrosses, [&](const Axis& zs, const Axis& ys, const Axis& xs) {
+    const Index width = cell_width(op.in.channels, xs.in_step * xs.out_step == 1);
+    const bool has_triples = xs.offsets.size() == 3 && width == op.in.channels && xs.offsets[2] - xs.offsets[0] == 2 * xs.in_step;
+    Depthwise::Pass pass{zs, ys, xs, {}, {}, width, round_up(width, LANES), nullptr, has_triples};
+    for (size_t k = 0; k < zs.offsets.size(); ++k)
       for (size_t i = 0; i < ys.offsets.size(); ++i)
         for (size_t j = 0; j < xs.offsets.size(); ++j) {
-          pass.offsets.push_back(d->bands.offset(ys.offsets[i], xs.offsets[j]));
-          pass.taps.push_back(int(ys.taps[i] * op.window.across.kernel + xs.taps[j]));
+          pass.offsets.push_back(d->bands.offset(zs.offsets[k], ys.offsets[i], xs.offsets[j]));
+          pass.taps.push_back(int(op.window.tap(zs.taps[k], ys.taps[i], xs.taps[j])));
         }
-      packed.push_back(program.allocate((pass.taps.size() + 1) * pass.pitch));
-      pass.packed = packed.back().data;
-      d->passes.push_back(std::move(pass));
-    }
+    packed.push_back(program.allocate((pass.taps.size() + 1) * pass.pitch));
+    pass.packed = packed.back().data;
+    d->passes.push_back(std::move(pass));
+  });
   program.add(1, {op.weight, op.bias}, packed, [d](Index, float*) { d->pack(); });
   packed.insert(packed.end(), {op.x, op.gates});
   program.add(d->bands.count(), packed, {op.y}, [d](Index task, float* scratch) { d->run(d->bands[task], scratch); });
@@ -159,16 +160,13 @@ void correlate(float* to, Index pitch, const float* x, const int* offsets, Index
 
 // The bands are cut into slices by shape alone, whose partial results are added in order.
 void add_depthwise_gradient(Program& program, const WeightGradient& op) {
-  const Sliding down = op.window.down, across = op.window.across;
+  const Sliding deep = op.window.deep, down = op.window.down, across = op.window.across;
   const Index channels = op.image.channels, taps = op.window.taps(), length = op.features.width * channels;
   const Index width = cell_width(channels, across.stride == 1), pitch = round_up(width, LANES);
-  const Bands bands(op.image, {op.features.height, down.stride, -down.padding, down.last()},
-                    {op.features.width, across.stride, -across.padding, across.last()},
-                    std::max<Index>(32768 / (channels * down.stride * across.stride), 1));
+  const Bands bands(op.image, op.features, op.window,
+                    std::max<Index>(32768 / (channels * deep.stride * down.stride * across.stride), 1));
   program.need_scratch(bands.scratch() + LANES);
-  std::vector<int> offsets;
-  for (Index i = -down.padding; i <= down.last(); i += down.dilation)
-    for (Index j = -across.padding; j <= across.last(); j += across.dilation) offsets.push_back(bands.offset(i, j));
+  const std::vector<int> offsets = bands.offsets(op.window);
   const Index slices = std::min<Index>(bands.count(), 32);
   const Span parts = program.allocate(slices * taps * pitch);
   program.add(slices, {op.x, op.dy}, {parts}, [=](Index slice, float* scratch) {
@@ -177,9 +175,10 @@ void add_depthwise_gradient(Program& program, const WeightGradient& op) {
     for (Index b = bands.count() * slice / slices; b < bands.count() * (slice + 1) / slices; ++b) {
       const Band band = bands[b];
       bands.copy(band, op.x, scratch);
-      for (Index row = 0; row < band.images * band.rows; ++row) {
-        const float* x = scratch + bands.cell(row / band.rows, row % band.rows, 0);
-        with_type(op.dy.from(op.features.at(band.image, band.row + row, 0)), [&](auto* dy) {
+      for (Index row = 0; row < band.images * band.planes * band.rows; ++row) {
+        const Index plane = row / band.rows;
+        const float* x = scratch + bands.cell(plane / band.planes, plane % band.planes, row % band.rows, 0);
+        with_type(op.dy.from(op.features.at(band.image, band.plane, band.row + row, 0)), [&](auto* dy) {
           using T = std::remove_pointer_t<decltype(dy)>;
           const char* ahead[] = {reinterpret_cast<char*>(dy + length), op.x.address(bands.end(band) + row * length)};
           for (Index c = 0; c < width; c += LANES)

@@ -35,12 +35,25 @@ std::vector<Bundle> bundles_of(Images image, Images features, Window window, Ind
   return bundles;
 }
 
+// Leaves out the kernel's first and last planes where they meet only padding, as in a thin volume.
+// Returns the part of the weight that is left.
+Span trim_depth(Images image, Images features, Window& window, Span weight) {
+  Sliding& deep = window.deep;
+  const Index plane = weight.size / deep.kernel;
+  for (; deep.kernel > 1 && (features.depth - 1) * deep.stride < deep.padding; --deep.kernel)
+    deep.padding -= deep.dilation, weight = weight.from(plane);
+  for (; deep.kernel > 1 && deep.last() >= image.depth; --deep.kernel) weight.size -= plane;
+  return weight;
+}
+
 void build_convolve(Program& program, Arguments a) {
-  const Convolve op = Convolve::read(a);
+  Convolve op = Convolve::read(a);
+  Images &image = op.transposed ? op.out : op.in, &features = op.transposed ? op.in : op.out;
+  op.weight = trim_depth(image, features, op.window, op.weight);
+  split_depth(image, features, op.window.deep);
   if (is_matrix_product(op.in, op.out, op.window, op.groups)) return add_pointwise(program, op);
   if (op.groups == 1) return add_convolution(program, op);
   if (op.groups == op.in.channels && op.groups == op.out.channels) return add_depthwise(program, op);
-  const Images image = op.transposed ? op.out : op.in, features = op.transposed ? op.in : op.out;
   for (const Bundle& bundle : bundles_of(image, features, op.window, op.groups)) {
     Convolve part = op;
     part.x = op.x.from(bundle.narrow(part.in, op.in.channels / op.groups));
@@ -57,7 +70,11 @@ void build_convolve(Program& program, Arguments a) {
 }
 
 void build_weight_gradient(Program& program, Arguments a) {
-  const WeightGradient op = WeightGradient::read(a);
+  WeightGradient op = WeightGradient::read(a);
+  const Span all = op.out;
+  op.out = trim_depth(op.image, op.features, op.window, all);
+  program.add(op.out.size < all.size, {}, {all}, [all](Index, float*) { zero_floats(all.data, all.size); });
+  split_depth(op.image, op.features, op.window.deep);
   if (is_matrix_product(op.image, op.features, op.window, op.groups)) return add_pointwise_gradient(program, op);
   if (op.groups == 1) return add_weight_gradient(program, op);
   if (op.groups == op.image.channels && op.groups == op.features.channels) return add_depthwise_gradient(program, op);

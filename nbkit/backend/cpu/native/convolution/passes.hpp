@@ -3,7 +3,7 @@
 // A pass walks a grid of cells. Each cell gives a block of output pixels from the input at fixed
 // offsets. Normally a block is one pixel; a transposed convolution then has a pass for each
 // phase of its stride, and multiplies no zeros. With few output channels most SIMD lanes would
-// idle, so several pixels share a register instead, at the price of some zero weights.
+// idle, so several pixels of a plane share a register instead, at the price of some zero weights.
 
 // One axis of a pass: cell i gives outputs [first + i * out_step, +block).
 struct Axis {
@@ -59,8 +59,15 @@ std::vector<Cover> covers(Sliding s, bool transposed, Index size, Index largest_
   return found;
 }
 
+template <class Body>
+void each_pass(const Cover& deep, const Cover& down, const Cover& across, Body body) {
+  for (const Axis& z : deep)
+    for (const Axis& y : down)
+      for (const Axis& x : across) body(z, y, x);
+}
+
 struct Covers {
-  Cover down, across;
+  Cover deep, down, across;
   double cost;  // For one image, in multiply-adds of registers.
 };
 
@@ -69,19 +76,19 @@ Covers choose_covers(Window window, bool transposed, Images in, Images out) {
   const Index largest = may_share ? 2 * LANES / out.channels : 1;
   std::vector<Cover> downs = covers(window.down, transposed, out.height, largest);
   std::vector<Cover> acrosses = covers(window.across, transposed, out.width, largest);
-  Covers best{{}, {}, INFINITY};
+  const Cover deep = plain_cover(window.deep, transposed, out.depth);
+  Covers best{{}, {}, {}, INFINITY};
   for (const Cover& down : downs)
     for (const Cover& across : acrosses) {
       Index block = down[0].block * across[0].block;
       if (block > std::max<Index>(largest, 1)) continue;
       Index vecs = ceil_div(block * out.channels, LANES);
       double cost = 0;  // A lone register waits on loads; a store costs about 8.
-      for (const Axis& y : down)
-        for (const Axis& x : across) {
-          double depth = double(y.offsets.size() * x.offsets.size() * in.channels);
-          cost += y.cells * x.cells * (depth * std::max<double>(vecs, 1.3) + 8 * y.block);
-        }
-      if (cost < best.cost) best = {down, across, cost};
+      each_pass(deep, down, across, [&](const Axis& z, const Axis& y, const Axis& x) {
+        double terms = double(z.offsets.size() * y.offsets.size() * x.offsets.size() * in.channels);
+        cost += z.cells * y.cells * x.cells * (terms * std::max<double>(vecs, 1.3) + 8 * y.block);
+      });
+      if (cost < best.cost) best = {deep, down, across, cost};
     }
   return best;
 }

@@ -13,9 +13,9 @@ struct Correlation {
   void add_band(Index index, bool first_band, Index first, Index last, float* out,
                 float* scratch) const {
     const Band band = bands[index];
-    const Index pixels = band.images * band.rows * features.width, c = features.pitch;
+    const Index pixels = band.images * band.planes * band.rows * features.width, c = features.pitch;
     const float* inputs = bands.view(band, x, scratch);
-    const Index b = features.at(band.image, band.row, 0);
+    const Index b = features.at(band.image, band.plane, band.row, 0);
     const Index turns = panels.size() * ceil_div(last - first, MOST_ROWS);
     Prefetcher next_inputs(x, bands.end(band), bands.advance(), turns), next_slopes(dy, b + pixels * c, pixels * c, turns);
     for (Panel panel : panels) {
@@ -44,21 +44,22 @@ struct Correlation {
 void add_weight_gradient(Program& program, const WeightGradient& op) {
   auto c = std::make_shared<Correlation>();
   Images image = op.image, features = op.features;
-  Sliding down = op.window.down, across = op.window.across;
+  Window window = op.window;
   Span x = op.x, dy = op.dy;
   // At stride 1 the two sides can trade places, which mirrors the kernel and transposes each tap.
   // That pays when few feature channels would leave most lanes idle.
   auto cost = [](Images rows, Images columns) {
     double vecs = std::max<double>(ceil_div(columns.channels, LANES), 1.3);
-    return vecs * rows.channels * columns.height * columns.width;
+    return vecs * rows.channels * columns.depth * columns.height * columns.width;
   };
-  const bool traded = down.stride * across.stride == 1 && cost(features, image) < 0.85 * cost(image, features);
+  const bool is_dense = window.deep.stride * window.down.stride * window.across.stride == 1;
+  const bool traded = is_dense && cost(features, image) < 0.85 * cost(image, features);
   const double direct = image.count * op.window.taps() * (traded ? cost(features, image) : cost(image, features));
   if (const int taps = choose_winograd(image, features, op.window, false, direct))
     return taps == 2 ? add_winograd_gradient<2>(program, op) : add_winograd_gradient<3>(program, op);
   if (traded) {
     std::swap(image, features), std::swap(x, dy);
-    down.padding = down.last(), across.padding = across.last();
+    for (Sliding* s : {&window.deep, &window.down, &window.across}) s->padding = s->last();
   }
   c->image = image, c->features = features;
   c->x = x, c->dy = dy;
@@ -66,21 +67,17 @@ void add_weight_gradient(Program& program, const WeightGradient& op) {
   c->panels = cut_panels(features.channels);
 
   // A band's share of a panel stays in the first-level cache while the rows go by.
-  c->bands = Bands(image, {features.height, down.stride, -down.padding, down.last()},
-                   {features.width, across.stride, -across.padding, across.last()},
-                   std::min<Index>(256, 4096 / c->panels.back().width()));
+  c->bands = Bands(image, features, window, std::min<Index>(256, 4096 / c->panels.back().width()));
   program.need_scratch(c->scratch());
-  for (Index i = -down.padding; i <= down.last(); i += down.dilation)
-    for (Index j = -across.padding; j <= across.last(); j += across.dilation)
-      for (int k = 0; k < image.channels; ++k) c->rows.push_back(c->bands.offset(i, j) + k);
-  const Band largest = c->bands[0];
-  for (Index n = 0; n < largest.images; ++n)
-    for (Index r = 0; r < largest.rows; ++r)
-      for (Index i = 0; i < features.width; ++i) c->steps.push_back(c->bands.cell(n, r, i));
+  for (int offset : c->bands.offsets(window))
+    for (int k = 0; k < image.channels; ++k) c->rows.push_back(offset + k);
+  c->bands[0].each_row(features.depth, features.height, [&](Index n, Index p, Index r) {  // No band is larger.
+    for (Index i = 0; i < features.width; ++i) c->steps.push_back(c->bands.cell(n, p, r, i));
+  });
 
   // A slice must earn the memory traffic of its partial result.
   const Index rows = c->rows.size(), size = rows * c->width, bands = c->bands.count();
-  const Index pixels = features.count * features.height * features.width;
+  const Index pixels = features.count * features.pixels();
   const Index slices = std::clamp<Index>(pixels / (size > 8192 ? 2048 : 512), 1, std::min<Index>(bands, 32));
   const Index wanted = program.threads == 1 ? 1 : ceil_div(2 * program.threads, slices);
   const Index cuts = std::min(wanted, ceil_div(rows, 24));

@@ -5,6 +5,9 @@
 // stride 2 is four. Inputs and kernels are transformed to 25 or 36 points, and each point is an
 // ordinary matrix product over the parts and channels. A 3x3 kernel then needs 36 products for a
 // pair of channels where the direct way needs 144.
+//
+// In a volume, the kernel's planes are further terms of those products. Cells are counted along the
+// depth first, so that a plane of the input is transformed once for a whole stack of cells.
 struct Part {
   Index offset;  // Of its first input. The others follow at the axis's `in_step`.
   int taps[3];   // Kernel positions, or -1.
@@ -30,47 +33,77 @@ struct WinogradPass {
 
   Images in, out;
   Window window;
-  Axis down, across;
+  Axis deep, down, across;
+  Reach reach;  // Along the depth.
   std::vector<Square> parts;
-  Index rows, columns, cells;  // Cells in an image's column and row, and in the batch.
+  Index terms = 0;             // Each part, for each plane of the kernel.
+  Index rows, columns, cells;  // Cells in a plane's column and row, and in the batch.
   Index in_width, out_width;   // The channels, rounded up to whole registers.
   std::vector<float> zeros;    // Stands for a pixel outside the image.
 
-  WinogradPass(Images in, Images out, Window window, const Axis& down, const Axis& across)
-      : in(in), out(out), window(window), down(down), across(across), rows(ceil_div(down.cells, CELL)),
-        columns(ceil_div(across.cells, CELL)), cells(in.count * rows * columns),
+  WinogradPass(Images in, Images out, Window window, const Axis& deep, const Axis& down, const Axis& across)
+      : in(in), out(out), window(window), deep(deep), down(down), across(across), reach(reach_of({deep})),
+        rows(ceil_div(down.cells, CELL)), columns(ceil_div(across.cells, CELL)),
+        cells(in.count * rows * columns * deep.cells),
         in_width(round_up(in.channels, LANES)), out_width(round_up(out.channels, LANES)),
         zeros(std::max(in_width, out_width)) {
     for (const Part& y : parts_of(down, R))
       for (const Part& x : parts_of(across, R)) parts.push_back({y, x});
+    terms = deep.offsets.size() * parts.size();
   }
 
-  // The kernel's position for one of a part's R x R taps, or -1.
-  Index tap(Index part, int i) const {
-    const int y = parts[part].down.taps[i / R], x = parts[part].across.taps[i % R];
-    return y < 0 || x < 0 ? -1 : y * window.across.kernel + x;
+  const Square& part_of(Index term) const { return parts[term % parts.size()]; }
+
+  // The kernel's position for one of a term's R x R taps, or -1.
+  Index tap(Index term, int i) const {
+    const int y = part_of(term).down.taps[i / R], x = part_of(term).across.taps[i % R];
+    return y < 0 || x < 0 ? -1 : window.tap(deep.taps[term / parts.size()], y, x);
+  }
+
+  // How far a term's inputs lie from those of the first, where slots are `pitch` apart.
+  Index offset(Index term, Index pitch) const {
+    return (deep.offsets[term / parts.size()] - reach.low) * pitch + term % parts.size() * in_width;
   }
 
   // A part that lacks its last tap is zero at infinity.
-  bool is_zero(Index part, int point) const {
-    return (point / SIDE == SIDE - 1 && parts[part].down.taps[R - 1] < 0) ||
-           (point % SIDE == SIDE - 1 && parts[part].across.taps[R - 1] < 0);
+  bool is_zero(Index term, int point) const {
+    return (point / SIDE == SIDE - 1 && part_of(term).down.taps[R - 1] < 0) ||
+           (point % SIDE == SIDE - 1 && part_of(term).across.taps[R - 1] < 0);
   }
 
   // In the units of `Covers::cost`, as measured.
   double cost() const {
     double depth = 0;
-    for (size_t part = 0; part < parts.size(); ++part)
-      for (int point = 0; point < POINTS; ++point) depth += is_zero(part, point) ? 0 : in.channels;
-    const double vecs = double(out_width / LANES), transforms = parts.size() * in_width / LANES + vecs;
+    for (Index term = 0; term < terms; ++term)
+      for (int point = 0; point < POINTS; ++point) depth += is_zero(term, point) ? 0 : in.channels;
+    const double vecs = double(out_width / LANES), slots = most_slots(24) / 24.;
+    const double transforms = slots * (parts.size() * in_width / LANES) + vecs;
     return cells * (depth * std::max(vecs, 1.3) + POINTS * (6 * vecs + 8 * transforms)) + 10 * depth * vecs;
   }
 
-  struct Place { Index image, row, column; };  // Of a cell's first output, counted in this pass.
-  Place place(Index cell) const { return {cell / columns / rows, cell / columns % rows * CELL, cell % columns * CELL}; }
+  struct Place { Index image, plane, row, column; };  // Of a cell's first output, counted in this pass.
+  Place place(Index cell) const {
+    const Index stack = cell / deep.cells;
+    return {stack / columns / rows, cell % deep.cells, stack / columns % rows * CELL, stack % columns * CELL};
+  }
 
-  // Writes a part's transformed inputs, with the points `plane` apart.
-  void transform_input(const Span& x, Place at, Index part, float* to, Index plane) const {
+  // Cuts `count` cells from `first` into stacks. Calls body(a stack's place, the cells before it, its cells).
+  template <class Body>
+  inline __attribute__((always_inline)) void each_stack(Index first, Index count, Body body) const {
+    for (Index done = 0, length; done < count; done += length) {
+      const Place at = place(first + done);
+      body(at, done, length = std::min(count - done, deep.cells - at.plane));
+    }
+  }
+
+  // A slot of scratch holds the points of one plane of a stack. So many serve any `count` cells in a row.
+  Index most_slots(Index count) const {
+    const Index stacks = ceil_div(count - 1, deep.cells) + 1;
+    return count * reach.step + stacks * std::max<Index>(reach.extent(1) - reach.step, 0);
+  }
+
+  // Writes a part's transformed inputs for a stack, with the points `plane` apart and the slots `pitch`.
+  void transform_inputs(const Span& x, Place at, Index length, Index part, float* to, Index plane, Index pitch) const {
     const Index top = at.row * down.in_step + parts[part].down.offset;
     const Index left = at.column * across.in_step + parts[part].across.offset;
     Index where[POINTS];
@@ -78,9 +111,13 @@ struct WinogradPass {
       for (int j = 0; j < SIDE; ++j) {
         const Index row = top + i * down.in_step, column = left + j * across.in_step;
         const bool inside = size_t(row) < size_t(in.height) && size_t(column) < size_t(in.width);
-        where[i * SIDE + j] = inside ? in.at(at.image, row, column) : -1;
+        where[i * SIDE + j] = inside ? in.at(0, 0, row, column) : -1;
       }
-    transform<typename Lines<R>::Input>(x, where, in.channels, to, plane);
+    for (Index z = at.plane * reach.step + reach.low, end = z + reach.extent(length); z < end; ++z, to += pitch)
+      if (size_t(z) < size_t(in.depth))
+        transform<typename Lines<R>::Input>(x.from(in.at(at.image, z, 0, 0)), where, in.channels, to, plane);
+      else
+        for (int point = 0; point < POINTS; ++point) zero_floats(to + point * plane, in_width);
   }
 
   // Transforms the square of pixels that are `where` in a buffer, with -1 for one outside the image.
@@ -100,31 +137,39 @@ struct WinogradPass {
   // Queues the pixels that cells [first, last) cover in an input or an output, unless it is null.
   void queue_cells(PrefetchQueue& ahead, const Span& span, bool of_input, Index first, Index last) const {
     const Images& images = of_input ? in : out;
-    for (last = std::min(last, cells); span.data && first < last;) {
+    for (last = std::min(last, cells); span.data && terms && first < last;) {
       const Place at = place(first);
-      const Index count = std::min(last - first, columns - at.column / CELL);
+      const Index length = std::min(last - first, deep.cells - at.plane);
+      const Index count = deep.cells > 1 ? 1 : std::min(last - first, columns - at.column / CELL);
       auto range = [&](const Axis& axis, Index start, Index size, Index side) {
         const Index from = of_input ? start * axis.in_step + axis.offsets.front() : axis.first + start * axis.out_step;
         const Index to = of_input ? (start + size - 1) * axis.in_step + axis.offsets.back() : from + (size - 1) * axis.out_step;
         return std::pair{std::clamp<Index>(from, 0, side), std::clamp<Index>(to + 1, 0, side)};
       };
+      const auto [front, back] = range(deep, at.plane, length, images.depth);
       const auto [top, bottom] = range(down, at.row, CELL, images.height);
       const auto [left, right] = range(across, at.column, count * CELL, images.width);
       const Index run = images.pitch == images.channels ? right - left : 1;
-      for (Index row = top; row < bottom; ++row)
-        for (Index column = left; column < right; column += run)
-          ahead.add(span, images.at(at.image, row, column), run * images.channels);
-      first += count;
+      for (Index z = front; z < back; ++z)
+        for (Index row = top; row < bottom; ++row)
+          for (Index column = left; column < right; column += run)
+            ahead.add(span, images.at(at.image, z, row, column), run * images.channels);
+      first += length * count;
     }
   }
 
-  // Where a cell's outputs are, or -1 for those past an edge.
+  // Where the plane of a stack's cell starts in the output.
+  Index output_plane(Place at, Index cell) const {
+    return out.at(at.image, deep.first + (at.plane + cell) * deep.out_step, 0, 0);
+  }
+
+  // Where a cell's outputs are in their plane, or -1 for those past an edge.
   void find_outputs(Place at, Index* where) const {
     for (int i = 0; i < CELL; ++i)
       for (int j = 0; j < CELL; ++j) {
         const Index row = down.first + (at.row + i) * down.out_step;
         const Index column = across.first + (at.column + j) * across.out_step;
-        where[i * CELL + j] = row < out.height && column < out.width ? out.at(at.image, row, column) : -1;
+        where[i * CELL + j] = row < out.height && column < out.width ? out.at(0, 0, row, column) : -1;
       }
   }
 };
@@ -132,10 +177,9 @@ struct WinogradPass {
 template <int R>
 std::vector<WinogradPass<R>> winograd_passes(Images in, Images out, Window window, bool transposed) {
   std::vector<WinogradPass<R>> passes;
-  const Cover downs = plain_cover(window.down, transposed, out.height);
-  const Cover acrosses = plain_cover(window.across, transposed, out.width);
-  for (const Axis& down : downs)
-    for (const Axis& across : acrosses) passes.emplace_back(in, out, window, down, across);
+  each_pass(plain_cover(window.deep, transposed, out.depth), plain_cover(window.down, transposed, out.height),
+            plain_cover(window.across, transposed, out.width),
+            [&](const Axis& deep, const Axis& down, const Axis& across) { passes.emplace_back(in, out, window, deep, down, across); });
   return passes;
 }
 
@@ -146,7 +190,7 @@ int choose_winograd(Images in, Images out, Window window, bool transposed, doubl
     for (const auto& pass : passes) total += pass.cost();
     return total;
   };
-  if (window.taps() == 1) return 0;
+  if (window.down.kernel * window.across.kernel == 1) return 0;
   const double two = cost(winograd_passes<2>(in, out, window, transposed));
   const double three = cost(winograd_passes<3>(in, out, window, transposed));
   return std::min(two, three) > 0.85 * direct ? 0 : two < three ? 2 : 3;
@@ -155,41 +199,42 @@ int choose_winograd(Images in, Images out, Window window, bool transposed, doubl
 template <int R>
 struct WinogradConvolution : WinogradPass<R> {
   using Pass = WinogradPass<R>;
-  using Pass::POINTS, Pass::in, Pass::out, Pass::parts, Pass::in_width, Pass::out_width;
+  using Pass::POINTS, Pass::in, Pass::out, Pass::parts, Pass::terms, Pass::reach, Pass::in_width, Pass::out_width;
+
+  static constexpr Index MOST_CELLS = 24;  // At a time.
 
   Convolve op;
   std::vector<Panel> panels = cut_panels(out.channels);
-  // A cell's scratch has a plane for each point, and one more: a point's results take the place of
-  // the inputs of the point before.
+  // A slot has a plane for each point, and one more: a point's results take the place of the inputs
+  // of the point before. Those of the nth cell go to the nth slot.
   Index plane = std::max<Index>(parts.size() * in_width, out_width), pitch = odd_lines((POINTS + 1) * plane);
-  std::vector<int> steps[POINTS], cell_rows;
+  std::vector<int> steps[POINTS];
   Index starts[POINTS + 1] = {};  // In `kernel`, which is [point][panel][step][column].
   float* kernel = nullptr;
 
   WinogradConvolution(const Pass& pass, const Convolve& op) : Pass(pass), op(op) {
     for (int point = 0; point < POINTS; ++point) {
-      for (size_t part = 0; part < parts.size(); ++part)
-        for (int k = 0; k < in.channels && !this->is_zero(part, point); ++k)
-          steps[point].push_back(int(part * in_width + k));
+      for (Index term = 0; term < terms; ++term)
+        for (int k = 0; k < in.channels && !this->is_zero(term, point); ++k)
+          steps[point].push_back(int(this->offset(term, pitch) + k));
       starts[point + 1] = starts[point] + steps[point].size() * out_width;
     }
-    for (int cell = 0; cell < MOST_ROWS; ++cell) cell_rows.push_back(int(cell * pitch));
   }
 
-  // Transforms a part's weights for a register's worth of input channels, from `k`.
-  void pack(Index part, Index k) const {
+  // Transforms a term's weights for a register's worth of input channels, from `k`.
+  void pack(Index term, Index k) const {
     const Index ci = in.channels, co = out.channels, depth = std::min<Index>(LANES, ci - k);
     Index before[POINTS];  // The steps before these, or -1.
     for (int point = 0; point < POINTS; ++point) {
-      const auto at = std::lower_bound(steps[point].begin(), steps[point].end(), part * in_width + k);
-      before[point] = this->is_zero(part, point) ? -1 : at - steps[point].begin();
+      const auto at = std::lower_bound(steps[point].begin(), steps[point].end(), this->offset(term, pitch) + k);
+      before[point] = this->is_zero(term, point) ? -1 : at - steps[point].begin();
     }
     for (Panel panel : panels) {
       alignas(64) float taps[R * R][LANES][MOST_VECS * LANES], square[LANES * LANES];
       const int width = panel.width();
       for (int i = 0; i < R * R; ++i)
         for (int n = 0; n < width; n += LANES) {
-          const Index tap = this->tap(part, i), first = panel.first + n;
+          const Index tap = this->tap(term, i), first = panel.first + n;
           const int lanes = int(std::min<Index>(LANES, co - first));
           const Span from = op.weight.from(std::max<Index>(tap, 0) * ci * co);
           for (int m = 0; m < LANES; ++m)
@@ -211,17 +256,17 @@ struct WinogradConvolution : WinogradPass<R> {
 
   float* weights(int point, Panel panel) const { return kernel + starts[point] + panel.first * steps[point].size(); }
 
-  void multiply(Index count, float* scratch, PrefetchQueue& ahead) const {
+  void multiply(Index count, const int* reads, float* scratch, PrefetchQueue& ahead) const {
     ahead.spread_over(POINTS * panels.size() * ceil_div(count, MOST_ROWS));
     for (int point = 0; point < POINTS; ++point) {
       const int depth = int(steps[point].size());
       for (Panel panel : panels)
         for (Index cell = 0; cell < count;) {
           const int rows = next_rows(count - cell, panel.vecs);
-          float* own = scratch + cell * pitch + point * plane;
+          float* own = scratch + point * plane;
           const Product product{own + plane, steps[point].data(), depth, weights(point, panel), panel.width()};
           ahead.fetch_some();
-          pick_tile(rows, panel.vecs)(product, cell_rows.data(), ZEROS, 0, own + panel.first, pitch);
+          pick_tile(rows, panel.vecs)(product, reads + cell, ZEROS, 0, own + cell * pitch + panel.first, pitch);
           cell += rows;
         }
     }
@@ -230,27 +275,35 @@ struct WinogradConvolution : WinogradPass<R> {
   // The same thread will go on to so many `following` cells.
   template <int ENDING>
   void run(Index first, Index count, Index following, float* scratch) const {
-    for (Index cell = 0; cell < count; ++cell)
+    int reads[MOST_CELLS];  // Each cell's first slot.
+    Index slot = 0;
+    this->each_stack(first, count, [&](auto at, Index before, Index length) NB_LAMBDA {
       for (size_t part = 0; part < parts.size(); ++part)
-        this->transform_input(op.x, this->place(first + cell), part, scratch + cell * pitch + plane + part * in_width, plane);
+        this->transform_inputs(op.x, at, length, part, scratch + slot * pitch + plane + part * in_width, plane, pitch);
+      for (Index cell = 0; cell < length; ++cell) reads[before + cell] = int((slot + cell * reach.step) * pitch);
+      slot += reach.extent(length);
+    });
     const Finish finish = op.finish();
     PrefetchQueue ahead;
     for (const Span& span : {op.addend, op.gates, op.y}) this->queue_cells(ahead, span, false, first, first + count);
     this->queue_cells(ahead, op.x, true, first + count, first + count + following);
-    multiply(count, scratch, ahead);
+    multiply(count, reads, scratch, ahead);
     const float* bias = op.bias.data;
     const Index apart = plane;
-    for (Index cell = 0; cell < count; ++cell) {
+    this->each_stack(first, count, [&](auto at, Index before, Index length) NB_LAMBDA {
       Index where[CELL * CELL];
-      this->find_outputs(this->place(first + cell), where);
-      const float* sums = scratch + cell * pitch;
-      each_register(out.channels, [&](Index c, int lanes) NB_LAMBDA {
-        const Vec offset = bias ? load_some(bias + c, lanes) : Vec{};
-        both_ways<typename Lines<R>::Output>(
-            [&](int point) NB_LAMBDA { return load(sums + point * apart + c); },
-            [&](int i, Vec value) NB_LAMBDA { if (where[i] >= 0) finish.write<ENDING>(where[i] + c, value + offset, lanes); });
-      });
-    }
+      this->find_outputs(at, where);
+      for (Index cell = 0; cell < length; ++cell) {
+        const float* sums = scratch + (before + cell) * pitch;
+        const Index origin = this->output_plane(at, cell);
+        each_register(out.channels, [&](Index c, int lanes) NB_LAMBDA {
+          const Vec offset = bias ? load_some(bias + c, lanes) : Vec{};
+          both_ways<typename Lines<R>::Output>(
+              [&](int point) NB_LAMBDA { return load(sums + point * apart + c); },
+              [&](int i, Vec value) NB_LAMBDA { if (where[i] >= 0) finish.write<ENDING>(origin + where[i] + c, value + offset, lanes); });
+        });
+      }
+    });
   }
 };
 
@@ -265,16 +318,16 @@ void add_winograd(Program& program, const Convolve& op) {
   }
   const Span kernel = program.temporary(size);
   // Enough cells at a time to pay for reading the weights, and enough tasks to even out the threads.
-  const Index most = std::clamp<Index>(round_up(cells / (4 * program.threads), 6), 12, 24);
+  const Index most = std::clamp<Index>(round_up(cells / (4 * program.threads), 6), 12, Pass::MOST_CELLS);
   const Index in_task = cells < 16 * most * program.threads ? most : 2 * most;
   struct Job { const Pass* pass; Index first, second; };
   std::vector<Job> packing, blocks;
   float* next = kernel.data;
   for (Pass& pass : *passes) {
     pass.kernel = next, next += pass.starts[Pass::POINTS];
-    for (size_t part = 0; part < pass.parts.size(); ++part)
-      for (Index k = 0; k < op.in.channels; k += LANES) packing.push_back({&pass, Index(part), k});
-    program.need_scratch(most * pass.pitch);
+    for (Index term = 0; term < pass.terms; ++term)
+      for (Index k = 0; k < op.in.channels; k += LANES) packing.push_back({&pass, term, k});
+    program.need_scratch(pass.most_slots(most) * pass.pitch);
   }
   for (Index first = 0; first < passes->front().cells; first += in_task)  // No pass has more cells.
     for (const Pass& pass : *passes)

@@ -6,52 +6,61 @@
 template <int R>
 struct WinogradGradient : WinogradPass<R> {
   using Pass = WinogradPass<R>;
-  using Pass::POINTS, Pass::in, Pass::out, Pass::parts, Pass::in_width, Pass::out_width, Pass::cells;
+  using Pass::POINTS, Pass::in, Pass::out, Pass::parts, Pass::terms, Pass::reach, Pass::in_width, Pass::out_width, Pass::cells;
+
+  static constexpr Index MOST_CELLS = 64;  // In a block, whose cells are transformed together.
 
   WeightGradient op;
   std::vector<Panel> panels = cut_panels(out.channels);
-  Index blocks = ceil_div(cells, 64), most = ceil_div(cells, blocks);  // Cells are transformed by blocks.
-  // A cell's scratch has a plane for each point: the output's gradient, and then each part's input.
+  Index blocks = ceil_div(cells, MOST_CELLS), slots = this->most_slots(ceil_div(cells, blocks));
+  // A slot has a plane for each point: the output's gradient, and then each part's input. The nth
+  // slot has the gradient of the nth cell.
   Index plane = out_width + parts.size() * in_width, pitch = odd_lines(POINTS * plane);
   Index point_size = odd_lines(in.channels * out_width);
-  std::vector<int> cell_steps, channel_rows;
+  std::vector<int> channel_rows;
 
   WinogradGradient(const Pass& pass, const WeightGradient& op) : Pass(pass), op(op) {
-    for (int cell = 0; cell < most; ++cell) cell_steps.push_back(int(cell * pitch));
     for (int k = 0; k < MOST_ROWS; ++k) channel_rows.push_back(k);
   }
 
-  Index scratch() const { return most * pitch + parts.size() * POINTS * point_size; }
-  float* sums(float* scratch, Index part, int point) const {
-    return scratch + most * pitch + (part * POINTS + point) * point_size;
+  Index scratch() const { return slots * pitch + terms * POINTS * point_size; }
+  float* sums(float* scratch, Index term, int point) const {
+    return scratch + slots * pitch + (term * POINTS + point) * point_size;
   }
 
-  // Adds a block to the sums of parts [first, last).
+  // Adds a block to the sums of terms [first, last).
   void add_block(Index block, bool is_first, Index first, Index last, float* scratch) const {
     const Index start = cells * block / blocks, count = cells * (block + 1) / blocks - start;
-    for (Index cell = 0; cell < count; ++cell) {
-      const auto at = this->place(start + cell);
-      float* own = scratch + cell * pitch;
+    int reads[MOST_CELLS];  // Each cell's first slot.
+    Index slot = 0;
+    this->each_stack(start, count, [&](auto at, Index before, Index length) NB_LAMBDA {
       Index where[CELL * CELL];
       this->find_outputs(at, where);
-      this->template transform<typename Lines<R>::OutputBack>(op.dy, where, out.channels, own, plane);
-      for (Index part = first; part < last; ++part)
-        this->transform_input(op.x, at, part, own + out_width + part * in_width, plane);
-    }
+      for (Index cell = 0; cell < length; ++cell) {
+        const Span dy = op.dy.from(this->output_plane(at, cell));
+        this->template transform<typename Lines<R>::OutputBack>(dy, where, out.channels, scratch + (before + cell) * pitch, plane);
+        reads[before + cell] = int((slot + cell * reach.step) * pitch);
+      }
+      for (Index term = first; term < std::min<Index>(last, first + parts.size()); ++term) {
+        const Index part = term % parts.size();
+        this->transform_inputs(op.x, at, length, part, scratch + slot * pitch + out_width + part * in_width, plane, pitch);
+      }
+      slot += reach.extent(length);
+    });
     PrefetchQueue ahead;
     this->queue_cells(ahead, op.dy, false, start + count, start + 2 * count);
     this->queue_cells(ahead, op.x, true, start + count, start + 2 * count);
     ahead.spread_over(POINTS * (last - first) * panels.size() * ceil_div(in.channels, MOST_ROWS));
     for (int point = 0; point < POINTS; ++point) {
       const float* slopes = scratch + point * plane;
-      for (Index part = first; part < last; ++part) {
-        if (this->is_zero(part, point)) continue;
+      for (Index term = first; term < last; ++term) {
+        if (this->is_zero(term, point)) continue;
+        const float* inputs = slopes + out_width + this->offset(term, pitch);
         for (Panel panel : panels)
           for (Index k = 0; k < in.channels;) {
             const int rows = next_rows(in.channels - k, panel.vecs), width = panel.width();
-            const float* inputs = slopes + out_width + part * in_width + k;
-            const Product product{inputs, cell_steps.data(), int(count), slopes + panel.first, pitch};
-            float* to = sums(scratch, part, point) + panel.first * in.channels + k * width;
+            const Product product{inputs + k, reads, int(count), slopes + panel.first, pitch};
+            float* to = sums(scratch, term, point) + panel.first * in.channels + k * width;
             ahead.fetch_some();
             pick_tile(rows, panel.vecs)(product, channel_rows.data(), is_first ? ZEROS : to, is_first ? 0 : width, to, width);
             k += rows;
@@ -61,11 +70,11 @@ struct WinogradGradient : WinogradPass<R> {
   }
 
   // Points that `is_zero` hold anything, but reach only the taps that the part lacks.
-  void store_taps(Index part, float* scratch, float* weights, Index width) const {
+  void store_taps(Index term, float* scratch, float* weights, Index width) const {
     float* taps[R * R];
     for (int i = 0; i < R * R; ++i)
-      taps[i] = this->tap(part, i) < 0 ? nullptr : weights + this->tap(part, i) * in.channels * width;
-    const float* from = sums(scratch, part, 0);
+      taps[i] = this->tap(term, i) < 0 ? nullptr : weights + this->tap(term, i) * in.channels * width;
+    const float* from = sums(scratch, term, 0);
     const Index apart = point_size;
     for (Panel panel : panels)
       for (Index k = 0; k < in.channels; ++k)
@@ -86,20 +95,20 @@ void add_winograd_gradient(Program& program, const WeightGradient& op) {
     all->emplace_back(winograd_passes<R>(op.image, some.features, op.window, false)[0], some);
   }
   program.need_scratch(all->front().scratch());
-  const Index blocks = all->front().blocks, parts = all->front().parts.size(), columns = all->size();
+  const Index blocks = all->front().blocks, terms = all->front().terms, columns = all->size();
   const Index slices = std::min(blocks, ceil_div(std::clamp<Index>(blocks / 2, 4, 16), columns));
-  const Index cuts = program.threads == 1 ? 1 : std::min(parts, ceil_div(2 * program.threads, slices * columns));
+  const Index cuts = program.threads == 1 ? 1 : std::min(terms, ceil_div(2 * program.threads, slices * columns));
   const PartialSums partial(program, op, slices, false);
   program.add(slices * columns * cuts, {op.x, op.dy}, partial.spans(), [=](Index task, float* scratch) {
     const Index slice = task / cuts / columns, column = task / cuts % columns, cut = task % cuts;
-    const Index first = parts * cut / cuts, last = parts * (cut + 1) / cuts, start = blocks * slice / slices;
+    const Index first = terms * cut / cuts, last = terms * (cut + 1) / cuts, start = blocks * slice / slices;
     const WinogradGradient<R>& w = (*all)[column];
     for (Index block = start; block < blocks * (slice + 1) / slices; ++block) {
       if (cut == 0 && column == 0) partial.add_to_bias(slice, block == start, block, blocks);
       w.add_block(block, block == start, first, last, scratch);
     }
-    for (Index part = first; part < last; ++part)
-      w.store_taps(part, scratch, partial.weights(slice) + column * each, partial.width);
+    for (Index term = first; term < last; ++term)
+      w.store_taps(term, scratch, partial.weights(slice) + column * each, partial.width);
   });
   partial.finish(program);
 }

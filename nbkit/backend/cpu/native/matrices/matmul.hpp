@@ -149,7 +149,8 @@ void build_matmul(Program& program, Arguments a) {
 // With fewer channels than lanes, the convolution kernels have ways to fill them.
 bool is_matrix_product(Images a, Images b, Window window, Index groups) {
   auto is_plain = [](Sliding s) { return s.kernel == 1 && s.stride == 1 && s.padding == 0; };
-  return groups == 1 && is_plain(window.down) && is_plain(window.across) && std::min(a.channels, b.channels) >= LANES;
+  return groups == 1 && is_plain(window.deep) && is_plain(window.down) && is_plain(window.across) &&
+         std::min(a.channels, b.channels) >= LANES;
 }
 
 void add_pointwise(Program& program, const Convolve& op) {
