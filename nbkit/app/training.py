@@ -16,7 +16,7 @@ from nbkit.base import checks
 from nbkit.experiments import forks
 from nbkit.images import ImageSet, mask_colours
 from nbkit.inference.predictor import new_predictor
-from nbkit.presets import preset, sizes
+from nbkit.presets import preset, sizes, volumes
 from nbkit.run import Run, runs, view_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
@@ -86,7 +86,8 @@ class Training:
         try:
             with checks.collected_warnings() as warnings:
                 size, _ = sizes.choose(description["model_size"], {})
-                steps = round(factor * sizes.default_steps(task, size, images))
+                along = volumes.axis_for(task, images, options.get("dims"))
+                steps = round(factor * sizes.default_steps(task, size, images, along))
                 options |= {"model_size": size, "steps": steps, "directory": directory}
                 run = preset(task, images, **options)
             view_of(run).driver.flush_autosave()

@@ -120,7 +120,8 @@ def content_of(images: ImageSet) -> Json:
     hashes = dict(zip(files, _hashes(files), strict=True))
     entries = [
         [e.name, hashes[e.origin], e.page, e.height, e.width, e.channels]
-        + [e.is_deep, e.flipped] * (e.is_deep or e.flipped)
+        + [e.is_deep, e.flipped] * (e.is_deep or e.flipped or e.unlabelled)
+        + [True] * e.unlabelled
         for e in images.entries
     ]
     content: Json = {"mode": images.mode, "entries": entries}

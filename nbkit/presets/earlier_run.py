@@ -23,6 +23,7 @@ class EarlierRun:
         described = [checkpoint.data(role) or {"content": {}} for role in ("data", "validation")]
         self.data: dict[str, Any] = described[0]["content"]
         self._entries = [d["content"].get("images", {}).get("entries", []) for d in described]
+        self._targets = [d["content"].get("targets", {}).get("entries", []) for d in described]
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> EarlierRun | None:
@@ -30,6 +31,15 @@ class EarlierRun:
         directory = options.get("directory")
         stored = None if directory is None else latest_in(files.as_path("directory", directory))
         return None if stored is None else cls(stored)
+
+    def with_its_unlabelled(self, pairs: ImageSet) -> ImageSet:
+        """Return the pairs with those targets marked that the run has marked as unlabelled."""
+        marked = [entry for side in self._targets for entry in side if entry[8:9] == [True]]
+        if not marked or pairs.targets is None:
+            return pairs
+        known = {(digest, page) for _, digest, page, *_ in marked}
+        now = enumerate(manifest.content_of(pairs.targets)["entries"])
+        return pairs.with_unlabelled([i for i, (_, *own) in now if tuple(own[:2]) in known])
 
     def parts(
         self, images: ImageSet, spare: Collection[Entry], holds_out: bool

@@ -39,6 +39,16 @@ class Masks(NamedTuple):
     """The images whose masks hold nothing but the background, or what was not drawn on."""
 
 
+def in_volumes(labelled: ImageSet, pairs: ImageSet, along: str) -> ImageSet:
+    """Return the volumes of `pairs` with a `labelled` slice. Their other slices are unlabelled."""
+    drawn, entries = set(labelled.entries), pairs.entries
+    volumes = (v for v in pairs.volumes(along) if any(entries[index] in drawn for index in v))
+    if len(kept := sorted(index for volume in volumes for index in volume)) < len(pairs):
+        pairs = pairs[kept]
+    others = [index for index, entry in enumerate(pairs.entries) if entry not in drawn]
+    return pairs.with_unlabelled(others) if others else pairs
+
+
 def is_auto(argument: Any) -> bool:
     return isinstance(argument, str) and argument == "auto"
 
@@ -323,7 +333,7 @@ def _undrawn(images: ImageSet, values: MaskValues, blanks: set[int]) -> set[int]
         undrawn, facts = blanks, f"{facts} although their images look like the others"
     checks.warn(
         f"{facts}, such as {values.masks.names[min(undrawn)]}. They are taken as unlabelled, and "
-        "left out. If they show only background, pass blank='background'."
+        "not learnt from. If they show only background, pass blank='background'."
     )
     return undrawn
 

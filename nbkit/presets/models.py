@@ -4,10 +4,15 @@ Those that restore images are residual blocks that start as the identity, betwee
 no activation. A linear path then runs from input to output, so an overshoot cannot leave a model
 with no gradient.
 
+Each is laid out for images or, given the `strides` of its halvings, for volumes.
+
 A large network is named "large", by which a stored run shows its size.
 """
 
 from __future__ import annotations
+
+import math
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +27,7 @@ from nbkit.nn import (
     Encoder,
     GlobalAvgPool,
     Layer,
+    LeakyReLU,
     PixelShuffle,
     ReLU,
     Residual,
@@ -29,7 +35,8 @@ from nbkit.nn import (
     UNet,
     Upsample,
 )
-from nbkit.nn.models.encoder_decoder import residual_block
+from nbkit.nn.models.encoder_decoder import SLOPE, residual_block
+from nbkit.presets import volumes
 from nbkit.presets.sizes import LARGE
 
 
@@ -37,19 +44,20 @@ def for_task(task: str, data: Crops, large: bool) -> Layer:
     """Return the network for a preset's data."""
     inputs, outputs = data.x_shape[-1], data.y_shape[-1]
     if data.classes:
-        return segmenter(inputs, len(data.classes), large)
+        return segmenter(inputs, len(data.classes), large, *volumes.levels(data, 3 + large))
+    strides, _ = volumes.levels(data, 2)
     residual = data.images.targets is None or _input_resembles_target(data)
     if data.scale > 1:
-        return upscaler(inputs, outputs, data.scale, residual, large)
+        return upscaler(inputs, outputs, data.scale, residual, large, strides)
     if task == "self-denoise":
-        return self_denoiser(inputs, large)
+        return self_denoiser(inputs, large, strides)
     if task == "autoencode":
-        return autoencoder(inputs, large)
+        return autoencoder(inputs, large, strides)
     if large:
-        return residual_unet(inputs, outputs, residual)
+        return residual_unet(inputs, outputs, residual, strides)
     if task == "pairs":
-        return translator(inputs, outputs, residual)
-    return denoiser(inputs)
+        return translator(inputs, outputs, residual, strides)
+    return denoiser(inputs, strides=strides)
 
 
 def _input_resembles_target(data: Crops) -> bool:
@@ -57,7 +65,7 @@ def _input_resembles_target(data: Crops) -> bool:
     if data.x_shape[-1] != data.y_shape[-1] or data.preprocessing.targets.mask:
         return False
     x, y, _ = data.preview_examples(16, None)
-    x = x.repeat(data.scale, axis=1).repeat(data.scale, axis=2)
+    x = x.repeat(data.scale, axis=-3).repeat(data.scale, axis=-2)
     x, y = (side[~np.isnan(y)] for side in (x, y))
     return bool(y.size and np.abs(x - y).mean() <= np.abs(y - y.mean()).mean())
 
@@ -73,81 +81,99 @@ def _name(large: bool) -> str | None:
     return LARGE if large else None
 
 
-def _blocks(width: int, count: int) -> list[Layer]:
-    return [residual_block(width) for _ in range(count)]
+def _blocks(width: int, count: int, strides: Any = None) -> list[Layer]:
+    """Return residual blocks. In a volume, only their second convolutions cross slices."""
+    if strides is None:
+        return [residual_block(width) for _ in range(count)]
+    return [
+        Residual(Conv(width, (1, 3, 3)), LeakyReLU(SLOPE), Conv(width, 3), zero_init=True)
+        for _ in range(count)
+    ]
 
 
-def autoencoder(channels: int, large: bool) -> Layer:
-    """Return a model whose code has a quarter of the side, and about a third of the numbers."""
-    width, code = _width(channels, large=large), min(round(16 * channels / 3), 64)
-    blocks = 3 if large else 1
-    return Autoencoder(
-        Encoder([width, 2 * width], code, blocks=blocks),
-        Decoder([2 * width, width], channels, blocks=blocks),
-        name=_name(large),
+def _halves(
+    widths: list[int], code: int, outputs: int, blocks: int, strides: Any
+) -> tuple[Encoder, Decoder]:
+    return (
+        Encoder(widths, code, blocks=blocks, strides=strides),
+        Decoder(widths[::-1], outputs, blocks=blocks, strides=strides and strides[::-1]),
     )
 
 
-def denoiser(channels: int, width: int | None = None, blocks: int = 6) -> Layer:
+def autoencoder(channels: int, large: bool, strides: Any = None) -> Layer:
+    """Return a model whose code has a quarter of the side, and about a third of the numbers."""
+    cell = 16 if strides is None else int(np.prod(strides))
+    width, code = _width(channels, large=large), min(max(round(cell * channels / 3), 1), 64)
+    halves = _halves([width, 2 * width], code, channels, 3 if large else 1, strides)
+    return Autoencoder(*halves, name=_name(large))
+
+
+def denoiser(
+    channels: int, width: int | None = None, blocks: int = 6, strides: Any = None
+) -> Layer:
     """Return a model that works at half the side and adds a correction to its input."""
     width = width or _width(channels)
+    stride, kernel, cell = 2, 5, 4
+    if strides is not None:
+        stride, cell = strides[0], math.prod(strides[0])
+        kernel, blocks = tuple(2 * step + 1 for step in strides[0]), 2 * blocks // 3
     return Autoencoder(
-        Sequential(Conv(width, 5, stride=2), *_blocks(width, blocks)),
-        Sequential(Conv(4 * channels, 3), PixelShuffle(2)),
+        Sequential(Conv(width, kernel, stride=stride), *_blocks(width, blocks, strides)),
+        Sequential(Conv(cell * channels, 3), PixelShuffle(stride)),
         residual=True,
     )
 
 
-def self_denoiser(channels: int, large: bool) -> Layer:
+def self_denoiser(channels: int, large: bool, strides: Any = None) -> Layer:
     """Return a denoiser that leaves no checkerboard, for which it may halve the side only once."""
-    model = denoiser(channels, _width(channels, large=True), 10) if large else denoiser(channels)
+    width, blocks = (_width(channels, large=True), 10) if large else (None, 6)
+    model = denoiser(channels, width, blocks, strides and [(1, 2, 2)])
     return CycleSpinning(model, keep_brightness=True, name=_name(large))
 
 
-def upscaler(inputs: int, outputs: int, scale: int, residual: bool, large: bool) -> Layer:
+def upscaler(
+    inputs: int, outputs: int, scale: int, residual: bool, large: bool, strides: Any = None
+) -> Layer:
     """Return a model that works at the small size, and if `residual` corrects repeated pixels."""
     width = _width(inputs, outputs, large=large)
-    blocks = _blocks(width, 16 if large else 3)
-    layers = Conv(width, 3), *blocks, Conv(outputs * scale**2, 3), PixelShuffle(scale)
+    blocks = _blocks(width, 16 if large else 3, strides)
+    factor = scale if strides is None else (1, scale, scale)
+    layers = Conv(width, 3), *blocks, Conv(outputs * scale**2, 3), PixelShuffle(factor)
     if not residual:
         return Sequential(*layers, name=_name(large))
-    return Residual(*layers, shortcut=Upsample(scale), zero_init=True, name=_name(large))
+    return Residual(*layers, shortcut=Upsample(factor), zero_init=True, name=_name(large))
 
 
-def translator(inputs: int, outputs: int, residual: bool) -> Layer:
+def translator(inputs: int, outputs: int, residual: bool, strides: Any = None) -> Layer:
     """Return a U-Net of two levels, which sees some 50 pixels around each of its outputs."""
     width = _width(inputs, outputs)
-    return Autoencoder(
-        Encoder([width, 2 * width], 2 * width, blocks=1),
-        Decoder([2 * width, width], outputs, blocks=1),
-        skips=True,
-        residual=residual,
-    )
+    halves = _halves([width, 2 * width], 2 * width, outputs, 1, strides)
+    return Autoencoder(*halves, skips=True, residual=residual)
 
 
-def residual_unet(inputs: int, outputs: int, residual: bool) -> Layer:
+def residual_unet(inputs: int, outputs: int, residual: bool, strides: Any = None) -> Layer:
     """Return a large U-Net with four residual blocks at each of three sizes.
 
     It is a lighter DRUNet (Zhang et al., 2021), which has four sizes, and widths up to 512.
     """
     width = _width(inputs, outputs, large=True)
-    halved = Autoencoder(
-        Encoder([2 * width, 2 * width], 2 * width, blocks=2),
-        Decoder([2 * width, 2 * width], width, blocks=2),
-        skips=True,
-        residual=True,
-    )
-    layers = Conv(width, 3), *_blocks(width, 2), halved, *_blocks(width, 2), Conv(outputs, 3)
+    halves = _halves([2 * width, 2 * width], 2 * width, width, 2, strides)
+    halved = Autoencoder(*halves, skips=True, residual=True)
+    before, after = (_blocks(width, 2, strides) for _ in range(2))
+    layers = Conv(width, 3), *before, halved, *after, Conv(outputs, 3)
     if not residual:
         return Sequential(*layers, name=LARGE)
     return Residual(*layers, zero_init=True, name=LARGE)
 
 
-def segmenter(inputs: int, classes: int, large: bool) -> Layer:
+def segmenter(
+    inputs: int, classes: int, large: bool, strides: Any = None, kernels: Any = None
+) -> Layer:
     """Return a U-Net that sees some 90 pixels across, or if it is large some 190."""
     width = _width(inputs, classes // 2, large=large) // 2
     factors = (1, 2, 4, 8, 8) if large else (1, 2, 3, 4)
-    return UNet([width * f for f in factors], classes, batch_norm=True, name=_name(large))
+    levels = {} if strides is None else {"strides": strides, "kernels": kernels}
+    return UNet([width * f for f in factors], classes, batch_norm=True, name=_name(large), **levels)
 
 
 def classifier(shape: tuple[int, ...], classes: int, large: bool) -> Layer:

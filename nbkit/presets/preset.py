@@ -19,7 +19,7 @@ from nbkit.images.sets.pairs import labelled_pairs, scale_of
 from nbkit.images.units import noise_correlation, survey
 from nbkit.images.units.units import UNIT
 from nbkit.optim import Adam, PolySchedule, Schedule, WarmupSchedule
-from nbkit.presets import classify, masks, models, scaling, sizes, split
+from nbkit.presets import classify, masks, models, scaling, sizes, split, volumes
 from nbkit.presets.earlier_run import EarlierRun
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
@@ -48,7 +48,8 @@ def preset(
     blank: str = "auto",
     normalize: Any = "auto",
     axes: str | None = None,
-    size: int | None = None,
+    dims: int | None = None,
+    size: int | tuple[int, ...] | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
     **options: Any,
@@ -75,7 +76,7 @@ def preset(
         steps: How long to train. The schedule ends there.
         noise: For "denoise", the standard deviation as a share of the images' range or, if it is
             above 1, in counts; or `(low, high)`. By default every level up to 0.2.
-        scale: For "upscale", how many times larger to make each side. By default 2.
+        scale: For "upscale", how many times larger to make the height and width. By default 2.
         classes: For "segment", the masks' values or colours that are classes, such as `[0, 1, 2]`
             or `["#000000", "#ff0000"]`. By default they are told from the masks. For "classify",
             the folders to use, in order.
@@ -88,7 +89,10 @@ def preset(
             percentiles, and "percentile" gives it one scale for all, where counts matter. For
             "classify" it may be `{"mean": ..., "std": ...}`, as a pretrained `model` expects.
         axes: As for `get_images`.
-        size: The side of a training crop. For "classify", the side that images are resized to.
+        dims: 2 to take each slice by itself, or 3 for volumes. By default 3 if most of the data is
+            in stacks of at least 16 slices along a Z axis, or for "self-denoise" a T axis.
+        size: The side of a training crop across its slices, or `(z, y, x)`. For "classify", the
+            side that images are resized to.
         batch_size: The number of crops in a step.
         learning_rate: Adam's rate at the top of the schedule.
         options: Passed to `Run`, such as `seed`, `device`, `precision`, `directory` and `on`.
@@ -120,11 +124,11 @@ def preset(
         )
     earlier = EarlierRun.of(options)
     model_size, precision = sizes.choose(model_size, options, earlier)
-    defaults = sizes.TASKS[task][model_size]
     options.setdefault("precision", precision)
     if task == "classify":
-        defaults = defaults if model is None else sizes.FINE_TUNING
+        defaults = sizes.TASKS[task][model_size] if model is None else sizes.FINE_TUNING
         images = _images(task, source, None, axes, classify.mode_for(model))
+        volumes.axis_for(task, images, dims)
         classes, train, held_out = classify.parts(
             images, classes, earlier, "validation" not in options
         )
@@ -144,6 +148,8 @@ def preset(
     if earlier and blanks_are_open:  # Keep all of them for now, as the run tells which it used.
         blank = "background"
     images, labelled = _images(task, source, targets, axes), None
+    along = volumes.axis_for(task, images, dims, size, earlier)
+    defaults = sizes.defaults_for(task, model_size, along)
     if task == "segment":
         labelled = masks.for_segment(images, classes, ignore, blank, earlier)
         classes, ignore = labelled.classes, labelled.ignore
@@ -152,7 +158,10 @@ def preset(
     if task == "pairs":
         are_pictures = earlier is not None or not masks.is_auto(normalize)
         labelled = masks.for_pairs(images, ignore, blank, are_pictures)
-    images = labelled.images if labelled else images
+    if labelled:
+        images = masks.in_volumes(labelled.images, images, along) if along else labelled.images
+    if earlier and blanks_are_open:
+        images = earlier.with_its_unlabelled(images)
     if scale is None:
         is_paired = images.targets is not None and classes is None
         scale = scale_of(images) if is_paired else 2 if task == "upscale" else 1
@@ -162,30 +171,41 @@ def preset(
     noise = checked_noise("preset: noise", noise)
 
     stride = self_supervision.STRIDE if task == "self-denoise" else 1
-    size = sizes.crop_size(images, scale, defaults.size, stride) if size is None else size
-    train, _ = large_enough(images, checks.sides("preset: size", size), scale, stride)
+    batch_size = defaults.batch_size if batch_size is None else batch_size
+    batch_size = checks.integer("preset: batch_size", batch_size, at_least=1)
+    sides = volumes.crop_size(images, along, size, defaults, batch_size, scale, stride)
+    train, _ = large_enough(images, sides, scale, stride)
+    if along == "Z":
+        volumes.check_voxel_sizes(train)
     if task == "self-denoise":
         _check_noise_is_independent(train)
-    spare = labelled.blank if labelled and blanks_are_open else ()
-    train = _hold_out(train, labelled, spare, earlier, options)
-    normalize, level = scaling.choose(task, train, noise, ignore, normalize, earlier)
+    spare = set[Entry]()
+    if labelled and blanks_are_open:
+        spare = labelled.blank | (set(images.entries) - set(labelled.images.entries))
+    train = _hold_out(train, labelled, spare, earlier, options, along)
+    if along:  # What is left to train on may be thinner.
+        sides = min(sides[0], max(map(len, train.volumes(along)))), *sides[1:]
+    normalize, level = scaling.choose(task, train.labelled(), noise, ignore, normalize, earlier)
     data = Crops(
         train,
-        size,
-        defaults.batch_size if batch_size is None else batch_size,
+        sides,
+        batch_size,
         noise=level,
         noise_power=NOISE_POWER if noise == ANY_NOISE else 1,
         scale=scale,
         shuffle_channels=_has_few_colours(train),
-        sampling="uniform" if ignore is None and not classes else "labels",
+        sampling="labels"
+        if ignore is not None or classes or train.labelled() is not train
+        else "uniform",
         ignore=ignore,
         classes=classes,
         self_supervised=task == "self-denoise",
+        along=along or "Z",
         steps_per_epoch=STEPS_PER_EPOCH,
         normalize=normalize,
     )
 
-    steps = sizes.default_steps(task, model_size, train) if steps is None else steps
+    steps = sizes.default_steps(task, model_size, train, along) if steps is None else steps
     schedule = _schedule(steps, data, options)
     learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
     # With Adam's usual 0.999, one large gradient throws these networks back by several decibels.
@@ -246,12 +266,14 @@ def _hold_out(
     spare: Collection[Entry],
     earlier: EarlierRun | None,
     options: dict[str, Any],
+    along: str | None = None,
 ) -> ImageSet:
     """Return the training images. Unless `options` has a validation, it gets the others."""
     is_given = "validation" in options
     parts = earlier and earlier.parts(images, spare, holds_out=not is_given)
     if not parts:
-        parts = (images, None) if is_given else split.by_scenes(images, labelled and labelled.held)
+        held = labelled and labelled.held
+        parts = (images, None) if is_given else split.by_scenes(images, held, along)
     options.setdefault("validation", parts[1])
     return parts[0]
 

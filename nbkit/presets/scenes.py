@@ -45,9 +45,9 @@ def find(images: ImageSet) -> list[Group]:
     return _joined(len(images), itertools.chain(*links))
 
 
-def copies(images: ImageSet) -> list[Group]:
-    """Return each image with those that are the same."""
-    return _joined(len(images), _Links(images).copies())
+def copies(images: ImageSet, along: str | None = None) -> list[Group]:
+    """Return each image, or each volume along an axis, with those that have the same images."""
+    return _joined(len(images), itertools.chain(_Links(images).copies(), images.volumes(along)))
 
 
 def is_known_series(images: ImageSet, group: Group) -> bool:

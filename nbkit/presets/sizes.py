@@ -34,15 +34,29 @@ TASKS = {
     "segment": {SMALL: Defaults(2_000, 64, 8), LARGE: Defaults(10_000, 128, 16, 1e-3)},
     "classify": {SMALL: Defaults(3_000, 64, 32), LARGE: Defaults(20_000, 160, 64, 1e-3)},
 }
+VOLUMES = {
+    "autoencode": {SMALL: Defaults(6_000, 20, 2), LARGE: Defaults(30_000, 48, 4, 5e-4)},
+    "denoise": {SMALL: Defaults(6_000, 20, 2), LARGE: Defaults(30_000, 48, 4, 5e-4)},
+    "upscale": {SMALL: Defaults(8_000, 12, 2), LARGE: Defaults(30_000, 24, 4, 5e-4)},
+    "pairs": {SMALL: Defaults(4_000, 24, 2), LARGE: Defaults(20_000, 48, 4, 5e-4)},
+    "self-denoise": {SMALL: Defaults(5_000, 20, 2), LARGE: Defaults(20_000, 32, 4, 1e-3)},
+    "segment": {SMALL: Defaults(1_200, 32, 2), LARGE: Defaults(10_000, 80, 2, 1e-3)},
+}
+"""Here `size` is the side of a cube with as many voxels as a crop."""
 FINE_TUNING = Defaults(3_000, 224, 32, 1e-3)
 FULL_PIXELS = {SMALL: 2**20, LARGE: 2**24}
 """With fewer training pixels than this, the default length shrinks."""
 FEWEST_LARGE_STEPS = 500
 
 
-def default_steps(task: str, model_size: str, images: ImageSet) -> int:
+def defaults_for(task: str, model_size: str, along: str | None) -> Defaults:
+    """Return the defaults for images, or for volumes along an axis."""
+    return (VOLUMES if along else TASKS)[task][model_size]
+
+
+def default_steps(task: str, model_size: str, images: ImageSet, along: str | None = None) -> int:
     """Return how long to train. A large model could learn few images by heart, so it gets less."""
-    steps = TASKS[task][model_size].steps
+    steps, images = defaults_for(task, model_size, along).steps, images.labelled()
     if task == "classify":
         return steps_to_classify(TASKS[task][model_size], len(images))
     share = min(sum(e.height * e.width for e in images.entries) / FULL_PIXELS[model_size], 1)

@@ -14,28 +14,58 @@ from nbkit.presets import scenes
 from nbkit.presets.scenes import Group
 
 SHARE, MOST = 0.1, 32
+END_SHARE, END_SLICES = 0.15, 4
+"""Of a single volume this share is held out, and if that is under a quarter, so many slices."""
 _COLOUR = "colour in the inputs", "colour in the targets"
 
 
 def by_scenes(
-    images: ImageSet, classes: Mapping[Entry, frozenset[int]] | None = None
+    images: ImageSet,
+    classes: Mapping[Entry, frozenset[int]] | None = None,
+    along: str | None = None,
 ) -> tuple[ImageSet, ImageSet | None]:
     """Return the training and the held-out images: whole scenes, or the end of the only one.
 
     Training gets every class, and colour where that is mixed with grey. The held-out part gets
-    every class that training can spare a scene of. `classes` has those of each image.
+    every class that training can spare a scene of. `classes` has those of each image. `along`
+    is the axis of the volumes, which are held out whole unless there is only one.
     """
-    found = scenes.find(images)
+    found, needs = scenes.find(images), _needs(images, classes)
     if len(found) > 1:
         order = random.permutation(0, random.Purpose.SPLIT, 0, len(found))
         # A series that is most of the set is needed for training.
         found = sorted((found[i] for i in order), key=lambda group: len(group) > 0.75 * len(images))
     else:
-        found = scenes.copies(images)[::-1]
-    needs = _needs(images, classes)
+        found = scenes.copies(images, along)[::-1]
     held = [functools.reduce(operator.or_, map(needs.__getitem__, group)) for group in found]
     chosen = _choose(held, min(max(round(SHARE * len(found)), 1), MOST))
+    if along and not chosen:
+        return parts(images, _end_of_volumes(images, needs, along))
     return parts(images, sorted(index for place in chosen for index in found[place]))
+
+
+def _end_of_volumes(images: ImageSet, needs: list[frozenset[Hashable]], along: str) -> Group:
+    """Return the last slices of the volumes, or the first if that is better for the classes.
+
+    The share is of the slices that show more than one class, if any do. Where few are labelled,
+    the cut lies midway between two of those.
+    """
+    drawn, options = set(images.labelled().entries), list[tuple[int, Group]]()
+    for step in -1, 1:
+        depths = {i: depth for v in images.volumes(along) for depth, i in enumerate(v[::step])}
+        labelled = [index for index in depths if images.entries[index] in drawn]
+        rich = sorted({depths[index] for index in labelled if len(needs[index]) > 2})
+        if len(rich := rich if rich[1:] else sorted(set(map(depths.__getitem__, labelled)))) < 2:
+            break
+        count = max(round(END_SHARE * len(rich)), min(END_SLICES, len(rich) // 4), 1)
+        cut = (rich[count - 1] + rich[count]) / 2
+        held, kept = (
+            frozenset[Hashable]().union(*(needs[i] for i in labelled if (depths[i] < cut) == side))
+            for side in (True, False)
+        )
+        if held <= kept:
+            options.append((len(held), sorted(i for i, depth in depths.items() if depth < cut)))
+    return max(options, key=operator.itemgetter(0), default=(0, []))[1]
 
 
 def _needs(
@@ -44,7 +74,10 @@ def _needs(
     """Return what each image has that training must not lack, such as a class or colour."""
     needs = [frozenset[Hashable](["an image"])] * len(images)
     if classes:
-        needs = [own | classes[entry] for own, entry in zip(needs, images.entries, strict=True)]
+        drawn = set(images.labelled().entries)
+        needs = [
+            needs[0] | classes[entry] if entry in drawn else needs[0] for entry in images.entries
+        ]
     for need, side in zip(_COLOUR, filter(None, [images, images.targets]), strict=False):
         depths = [entry.channels for entry in side.entries]
         if (deepest := max(depths)) > min(depths):

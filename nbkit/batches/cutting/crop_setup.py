@@ -107,7 +107,7 @@ def with_one_depth(images: ImageSet, training: Preprocessing | None = None) -> I
 
 def fit_units(images: ImageSet, normalize: Any, ignore: Any, classes: Any) -> tuple[Units, Units]:
     """Return the units of the inputs and the targets, for these arguments of `Crops`."""
-    label = "Crops: normalize"
+    label, images = "Crops: normalize", images.labelled()
     ignore = None if ignore is None else checks.number("Crops: ignore", ignore)
     for_inputs, for_targets = normalization.parse(label, normalize)
     if for_inputs == normalization.PER_IMAGE and images.targets is not None:

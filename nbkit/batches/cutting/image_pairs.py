@@ -69,6 +69,7 @@ class ImagePairs:
         self._follows_gaps = is_paired and survey.may_lack_data(images)
         """Whether a target is ignored where its input has no data."""
         self.has_gaps = self.has_gaps or self._follows_gaps
+        self.has_gaps |= any(entry.unlabelled for entry in self.targets.entries)
         self._input_has_gaps: dict[int, bool] = {}
         self._inputs = self._targets = TrainingImages(images, inputs, self.notes)
         if images.targets is not None:
@@ -154,7 +155,8 @@ class ImagePairs:
         """Return a pair's target, or None if the pair is damaged, without converting its input."""
         if self.targets is not self.images and index not in self.failed:
             with suppress(UnreadableImageError):  # `readable` notes it.
-                self.images.stored_pixels(index)
+                if not self.targets.entries[index].unlabelled:
+                    self.images.stored_pixels(index)
                 return self._target(index)
         readable, _, target = self.readable(index)
         return target if readable == index else None

@@ -51,6 +51,8 @@ class Entry:
     """Whether it is an AVIF or a PPM that is read with more than 8 bits."""
     flipped: bool = False
     """Whether its rows are reversed, to match those of its partner."""
+    unlabelled: bool = False
+    """Whether it is a target that nobody has drawn, and so counts nowhere, whatever it holds."""
 
 
 class IndexedImages:
@@ -172,6 +174,12 @@ class IndexedImages:
         paired.targets = targets
         return paired
 
+    def labelled(self) -> Self:
+        """Return the pairs whose targets are not marked as unlabelled, or all if none is left."""
+        entries = (self.targets or self).entries
+        kept = [index for index, entry in enumerate(entries) if not entry.unlabelled]
+        return self.subset(kept) if kept else self
+
     def with_grey_as_rgb(self) -> Self:
         """Return the same images, with three channels for those that have one."""
         images = self.take(range(len(self.entries)), self.lineage)
@@ -273,6 +281,30 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
             )
         lineage = derived("targets", [self.lineage, targets.lineage])
         return self.paired_with(self._aligned(targets), lineage)
+
+    def with_unlabelled(self, positions: Sequence[int]) -> ImageSet:
+        """Return the same pairs, with some targets counting in no loss and no score.
+
+        Slices whose masks were never drawn then stay in their volume, for a 3-D model to look at.
+
+        Args:
+            positions: Those of the pairs whose targets are unlabelled.
+
+        Example:
+            >>> images.with_targets(images).with_unlabelled([1])
+            <ImageSet: 2 pairs, RGB>
+        """
+        if self.targets is None:
+            raise ValueError("with_unlabelled needs pairs. Make them with nk.get_pairs.")
+        label, count = "with_unlabelled: each position", len(self)
+        chosen = {
+            checks.integer(label, at, at_least=-count, below=count) % count for at in positions
+        }
+        targets = self.targets.take(range(count))
+        targets.entries = tuple(
+            replace(e, unlabelled=True) if i in chosen else e for i, e in enumerate(targets.entries)
+        )
+        return self.paired_with(targets, derived("unlabelled", [self.lineage], sorted(chosen)))
 
     def _aligned(self, targets: ImageSet) -> ImageSet:
         """Return the targets, with their rows in the order of these images'."""

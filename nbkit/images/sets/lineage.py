@@ -28,6 +28,8 @@ def as_code(lineage: Lineage) -> str:
             return f"{as_code(whole)}[{limits.removesuffix(':')}]"
         case ["take", whole, list(positions)]:
             return f"{as_code(whole)}[{positions!r}]"
+        case ["unlabelled", pairs, list(positions)]:
+            return f"{as_code(pairs)}.with_unlabelled({positions!r})"
         case ["pairs", inputs, targets]:
             return f"nk.get_pairs({as_code(inputs)}, {as_code(targets)})"
         case ["pairs", inputs, targets, dict(keys)]:

@@ -42,6 +42,9 @@ class TrainingImages:
 
     def __getitem__(self, index: int) -> np.ndarray:
         images = self._images
+        if (entry := images.entries[index]).unlabelled and self._as_targets:
+            shape = entry.height, entry.width, entry.channels
+            return images.cache.get(shape, lambda: np.full(shape, np.nan, np.float32))
         if self._units.dtype is None:
             return _as_float32(images.stored_pixels(index))
         if self._changed.get(index) is False:

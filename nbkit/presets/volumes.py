@@ -1,0 +1,133 @@
+"""What a preset chooses for stacks: whether it takes them as volumes, and its crops and pooling."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbkit.backend import Shape
+from nbkit.base import checks
+from nbkit.batches import Crops
+from nbkit.batches.cutting.crop_setup import checked_size
+from nbkit.images import ImageSet
+from nbkit.images.formats.voxels import VoxelSize
+from nbkit.images.sets.names import split_page
+from nbkit.images.volumes import typical_voxel_size
+from nbkit.nn.models.levels import for_voxels
+from nbkit.presets import sizes
+from nbkit.presets.earlier_run import EarlierRun
+
+FEWEST_SLICES = 16
+"""Thinner stacks are taken slice by slice, unless `dims` says otherwise."""
+USUAL_SPACING = 2
+"""How many pixels apart the slices are taken to be, where no file says."""
+UNLIKE = 1.5
+"""Stacks whose voxels differ by this factor along a side get a warning."""
+LEAST_DEPTH, MOST_GROWTH = 4, 8
+"""A crop whose side is given gets fewer slices, down to so many, before a step grows so much."""
+
+
+def axis_for(
+    task: str,
+    images: ImageSet,
+    dims: Any = None,
+    size: Any = None,
+    earlier: EarlierRun | None = None,
+) -> str | None:
+    """Return the axis along which a preset takes volumes, or None if it takes single images."""
+    sides = len(checked_size("preset: size", size)) if isinstance(size, tuple | list) else None
+    if dims is not None:
+        dims = checks.integer("preset: dims", dims, at_least=2, at_most=3)
+    if (dims, sides) == (2, 3):
+        raise ValueError(f"preset: size={size!r} has three sides, but dims=2.")
+    if task == "classify":
+        if dims == 3:
+            raise ValueError("preset: 'classify' takes single images, and so no dims=3.")
+        return None
+    if (dims := dims or sides) is None and earlier is not None:
+        is_deep = np.size(earlier.data.get("size")) == 3
+        return earlier.data.get("along", "Z") if is_deep else None
+    axes = "" if dims == 2 else "ZT" if task == "self-denoise" else "Z"
+    areas = [entry.height * entry.width for entry in images.entries]
+    volumes = {axis: images.volumes(axis) for axis in axes}
+    for axis, every in volumes.items():
+        if 2 * sum(len(v) * areas[v[0]] for v in every if len(v) >= FEWEST_SLICES) >= sum(areas):
+            return axis
+    if dims != 3:
+        return None
+    for axis, every in volumes.items():
+        if len(every) < len(images):
+            return axis
+    name, stack = split_page(images.names[0])[0], images.page_of(images.entries[0]).stack
+    raise ValueError(
+        f"preset: dims=3 needs slices in a row along an axis Z, but {name} has the axes "
+        f"{stack.axes}. If each file's pages are slices, pass axes='ZYX'. Slices in files of their "
+        "own must first be saved as one stack."
+    )
+
+
+def proportions(voxel: VoxelSize | None) -> tuple[float, float, float]:
+    """Return a voxel's sides in any unit, with the usual ones for those that are not known."""
+    if voxel is None:
+        return USUAL_SPACING, 1, 1
+    return voxel.z or USUAL_SPACING * voxel.x, voxel.y, voxel.x
+
+
+def crop_size(
+    images: ImageSet,
+    along: str | None,
+    given: Any,
+    defaults: sizes.Defaults,
+    batch_size: int,
+    scale: int = 1,
+    stride: int = 1,
+) -> Shape:
+    """Return the `size` for `Crops`, where the user has `given` some sides or none.
+
+    A crop of a volume has about as many voxels as a cube of the default side, and about the same
+    length along each axis.
+    """
+    if along is None:
+        given = sizes.crop_size(images, scale, defaults.size, stride) if given is None else given
+        return checked_size("preset: size", given)
+    if given is not None and len(sides := checked_size("preset: size", given)) == 3:
+        return sides
+    volumes = images.volumes(along)
+    voxel = typical_voxel_size([images.voxel_size(v[0]) for v in volumes if along == "Z"])
+    z, _, x = proportions(voxel)
+    ratio = float(np.clip(z / x / stride / (scale if images.targets is None else 1), 1, 8))
+    depth = 4 * max(round(defaults.size / ratio ** (2 / 3) / 4), 2)
+    if given is None:
+        preferred = 8 * round(defaults.size * ratio ** (1 / 3) / 8)
+        sides = (sizes.crop_size(images, scale, preferred, stride),) * 2
+    else:
+        most = MOST_GROWTH * defaults.size**3 * defaults.batch_size // batch_size
+        depth = min(depth, max(min(most // math.prod(sides), *sides), LEAST_DEPTH))
+    depths = sorted(len(volume) for volume in volumes if len(volume) > 1 for _ in volume) or [1]
+    return min(depth, depths[len(depths) // 2]), *sides
+
+
+def levels(data: Crops, halvings: int) -> tuple[Any, Any]:
+    """Return the `strides` and the `kernels` of a `UNet` that suit the data: None for images."""
+    if data.along is None:
+        return None, None
+    return for_voxels(proportions(data.input_voxel_size), halvings, data.size)
+
+
+def check_voxel_sizes(images: ImageSet) -> None:
+    """Warn if the stacks show things at very different sizes."""
+    found = {v[0]: images.voxel_size(v[0]) for v in images.volumes() if len(v) > 1}
+    if (typical := typical_voxel_size(list(found.values()))) is None:
+        return
+    for index, size in found.items():
+        own = size and size.in_unit(typical.unit)
+        pairs = zip(own[:3], typical[:3], strict=True) if own else ()
+        if any(a and b and not 1 / UNLIKE < a / b < UNLIKE for a, b in pairs):
+            checks.warn(
+                f"{split_page(images.entries[index].name)[0]} has voxels of {size}, but the model "
+                f"is laid out for {typical}. Stacks are not resampled, so it has to learn each "
+                "size from its own examples. If there are few, resample them or train on each."
+            )
+            return
