@@ -51,7 +51,7 @@ def worst_mistakes(shown: Confusion) -> Comparison:
     """Return one row with a classifier's worst mistakes, or no row if it makes none."""
     worst, names = shown.mistakes[:MISTAKES], shown.classes
     headings = [f"{names[m.true]}, taken for {names[m.found]} ({m.probability:.0%})" for m in worst]
-    row = ", ".join(m.name for m in worst), [_png(np.asarray(m.picture)) for m in worst]
+    row = ", ".join(m.name for m in worst), [_png(np.asarray(shown.picture(m))) for m in worst]
     return Comparison(headings, [row] * bool(worst))
 
 

@@ -170,9 +170,8 @@ def _draw(run: nk.Run, path: Path) -> None:
     from nbkit.run.reporting import report
 
     results = report.results(view_of(run), 4)
-    assert results is not None
-    size = (720, 400) if view_of(run).recipe.is_classifier else (560, 625)
-    figure = still([(*results[:2], Box(0, 0, *size))])
+    width, height = (720, 400) if view_of(run).recipe.is_classifier else (560, 625)
+    figure = still([(*r[:2], Box(i * width, 0, width, height)) for i, r in enumerate(results)])
     with files.replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=192)
 

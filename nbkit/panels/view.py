@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import ipywidgets as widgets
 from matplotlib.figure import Figure
@@ -20,6 +20,7 @@ from nbkit.plots.rendering.sheet import Box
 from nbkit.run import Run, view_of
 from nbkit.run.control import registry
 
+T = TypeVar("T")
 MODEL_SHARE, LONGEST_REST = 0.02, 30.0
 """The share of a training run's time in which a panel may run the model, unless that leaves more
 than so many seconds between frames."""
@@ -215,6 +216,7 @@ class Panel(View):
         self.shown: Any = None
         self._visible = True
         self._rest_until = 0.0
+        self._kept: tuple[Hashable, Hashable, Any] | None = None
         self._renderer = FrameRenderer[Any](self._drawing)
 
     def _data(self) -> Any:
@@ -227,8 +229,24 @@ class Panel(View):
         run = self.run
         busy = run is not None and view_of(run).driver.busy
         wanted = self._visible and not busy and self.surface.wants_frame(self._urgent)
-        resting = time.monotonic() < self._rest_until and self._is_training()
-        return wanted and (self._urgent or not resting) and super()._is_due()
+        return wanted and (self._urgent or not self._is_resting()) and super()._is_due()
+
+    def _is_resting(self) -> bool:
+        return time.monotonic() < self._rest_until and self._is_training()
+
+    def _finish_work(self) -> None:
+        self._rest_until = 0.0
+
+    def _from_model(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return what the run's model gives for some choices, from memory if that will do.
+
+        It will until the run changes, and during training until the panel has rested.
+        """
+        run, kept = self._live, self._kept
+        key, version = (key, view_of(run).status.branch), version_of(run)
+        if kept is None or kept[0] != key or (kept[1] != version and not self._is_resting()):
+            self._kept = kept = key, version, compute()
+        return kept[2]
 
     def _rest_after(self, seconds: float) -> None:
         """Put off the next frame during training, after the model has run for so long."""
@@ -254,7 +272,7 @@ class Panel(View):
             control.observe(lambda _: self._request_redraw(), "value")
 
     def _release(self) -> None:
-        self._renderer = FrameRenderer[Any]()
+        self._renderer, self._kept = FrameRenderer[Any](), None
 
     def _part(self, box: Box) -> tuple[type[Drawing[Any]], Any, Box]:
         """This panel's share of a still figure."""

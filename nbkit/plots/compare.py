@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.lines import Line2D
 
+from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.curves import Curve, limits, time_axes
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten, shorten_middle
@@ -28,6 +29,7 @@ _TITLES = {
     "validation/loss": "Held-out loss",
     "validation/psnr": "Held-out PSNR",
     "validation/iou": "Held-out IoU",
+    "validation/f1": "Held-out F1",
     "validation/accuracy": "Held-out accuracy",
 }
 
@@ -47,6 +49,8 @@ class ComparedRun(NamedTuple):
     """The first seed's result, as 8-bit RGB."""
     psnr: float | None = None
     unit: str = ""
+    tally: outlines.Tally = ()
+    """Of the objects in the result, if it has those."""
 
 
 class CompareData(NamedTuple):
@@ -71,6 +75,11 @@ class Arrangement(NamedTuple):
 def _counts(data: CompareData) -> tuple[int, int]:
     pictures = sum(run.output is not None for run in data.runs)
     return pictures + (data.target is not None), len(data.runs) - pictures
+
+
+def _foot(data: CompareData) -> int:
+    """Return the height that is kept for a legend of objects."""
+    return KEY_HEIGHT * any(run.tally for run in data.runs)
 
 
 def _grid(count: int, width: float, height: float) -> tuple[float, int]:
@@ -124,7 +133,7 @@ def _needed_height(pictures: int, keys: int, width: int, height: int) -> int:
 
 def needed_height(data: CompareData, width: int, least: int) -> int:
     """Return the height at which the pictures are large enough to judge."""
-    return _needed_height(*_counts(data), width, least)
+    return _needed_height(*_counts(data), width, least - _foot(data)) + _foot(data)
 
 
 def _curves(data: CompareData) -> list[Curve]:
@@ -160,13 +169,18 @@ def _span(data: CompareData) -> tuple[float, float]:
 class CompareDrawing(Drawing[CompareData]):
     @staticmethod
     def layout(data: CompareData) -> Hashable:
-        runs = tuple((run.label, len(run.seeds), run.output is None) for run in data.runs)
+        runs = tuple(
+            (run.label, len(run.seeds), run.output is None, bool(run.tally)) for run in data.runs
+        )
         return runs, data.target is None, *data[2:], _span(data), _is_log(data)
 
     def __init__(self, sheet: Sheet, data: CompareData) -> None:
         super().__init__(sheet, data)
         theme = sheet.theme
-        (width, height), boxes, keys = _arranged(*_counts(data), sheet.width, sheet.height)
+        foot = _foot(data)
+        (width, height), boxes, keys = _arranged(*_counts(data), sheet.width, sheet.height - foot)
+        if foot:
+            outlines.Legend(sheet, 4, sheet.height - foot / 2).show(outlines.NAMES)
         left = sheet.title(shorten(_TITLES.get(data.metric, data.metric), int(width / 8))) + 6
         has_bands = any(len(run.seeds) > 1 for run in data.runs)
         remarks = filter(None, [data.caveat, "mean and range of seeds" * has_bands])
@@ -178,7 +192,7 @@ class CompareDrawing(Drawing[CompareData]):
         if data.target is not None:
             self._target = sheet.moves(sheet.picture(box := next(free_boxes)))
             sheet.note(box.left, box.top + box.height + 9, "target")
-        self._parts = []
+        self._parts, self._legends = [], {}
         for index, run in enumerate(data.runs):
             colour, dashes = theme.colour(index), (3, 1.2) if index >= DISTINCT else ()
             seeds, picture = "", None
@@ -189,7 +203,7 @@ class CompareDrawing(Drawing[CompareData]):
                 score = sheet.note(box.left + box.width - 10, y, ha="right")
             else:
                 picture = sheet.moves(sheet.picture(box := next(free_boxes)))
-                y, room = box.top + box.height + 9, box.width - 20
+                y, room = box.top + box.height + 9, box.width - 20 - 54 * bool(run.tally)
                 score = sheet.note(box.left + 20, y + 12)
             ends = [box.left + 1, box.left + 15]
             sheet.add(Line2D(ends, [y, y], c=colour, lw=2.5, dashes=dashes and (1.7, 0.8)))
@@ -200,11 +214,16 @@ class CompareDrawing(Drawing[CompareData]):
             for collection in band, rest:
                 axes.add_collection(sheet.moves(collection), autolim=False)
             line = sheet.curve(axes, color=colour, lw=1.4, dashes=dashes, ms=3)
+            if run.tally:
+                self._legends[index] = outlines.Legend(sheet, box.left + 20, y + 12)
+                score.set(x=box.left + box.width, y=y, ha="right")
             self._parts.append((line, band, rest, picture, sheet.moves(score)))
 
     def update(self, data: CompareData) -> None:
         if self._target is not None:
             self._target.pixels = data.target
+        for index, legend in self._legends.items():
+            legend.show([f"{count:,}" for count in data.runs[index].tally])
         for (line, band, rest, picture, score), run in zip(self._parts, data.runs, strict=True):
             (times, values), (low, high) = run.curve, run.band
             line.set_data(times, values)
@@ -219,4 +238,4 @@ class CompareDrawing(Drawing[CompareData]):
             picture.pixels = run.output
             text = "" if run.psnr is None else f"{run.psnr:.1f}{run.unit}"
             several = f"{len(run.seeds)} seeds, first {text or 'shown'}"
-            score.set_text(several if len(run.seeds) > 1 else text)
+            score.set_text(several if len(run.seeds) > 1 and not run.tally else text)

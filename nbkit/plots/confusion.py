@@ -9,6 +9,8 @@ import numpy as np
 from matplotlib.colors import to_rgb
 
 from nbkit.plots.rendering.drawing import Drawing
+from nbkit.plots.rendering.pictures import Display
+from nbkit.plots.rendering.section import MIDDLE, Section
 from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, shorten_middle
 
 MOST_CLASSES = 12
@@ -22,8 +24,8 @@ class Mistake(NamedTuple):
     found: int
     probability: float
     """That the model gave to the class that it found."""
-    picture: np.ndarray | None
-    """None if the sample is no image."""
+    sample: np.ndarray | None
+    """None if it is no image or volume."""
 
 
 class Confusion(NamedTuple):
@@ -37,6 +39,18 @@ class Confusion(NamedTuple):
     """For each sample, its class and the one that was found."""
     mistakes: tuple[Mistake, ...]
     """Those where the true class had the least probability, worst first."""
+    display: Display
+
+    def picture(self, mistake: Mistake, section: Section = MIDDLE) -> np.ndarray | None:
+        """Return a mistake's sample as 8-bit RGB, if it can be drawn."""
+        if (x := mistake.sample) is None:
+            return None
+        display = self.display.at(section)
+        return display.fitted(display.inputs, x).rgb(x)
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        return next((m.sample.shape for m in self.mistakes if m.sample is not None), ())
 
     def matrix(self, most: int = MOST_CLASSES) -> tuple[list[str], np.ndarray]:
         """Return some names, and the counts with a row for each true class."""
@@ -59,6 +73,7 @@ class ConfusionData(NamedTuple):
     """None until the first has been measured."""
     first: int = 0
     """The number of mistakes to pass over."""
+    section: Section = MIDDLE
 
 
 class ConfusionDrawing(Drawing[ConfusionData]):
@@ -66,7 +81,7 @@ class ConfusionDrawing(Drawing[ConfusionData]):
     def layout(data: ConfusionData) -> Hashable:
         if (shown := data.confusion) is None:
             return None
-        return shown.step, shown.pairs.tobytes(), tuple(m[:4] for m in shown.mistakes), data.first
+        return shown.step, shown.pairs.tobytes(), tuple(m[:4] for m in shown.mistakes), data[1:]
 
     def __init__(self, sheet: Sheet, data: ConfusionData) -> None:
         super().__init__(sheet, data)
@@ -82,7 +97,7 @@ class ConfusionDrawing(Drawing[ConfusionData]):
         sheet.note(sheet.width - 14, 11, score, ha="right")
         self.detail = f": {score}"
         left = self._draw_matrix(*shown.matrix())
-        self._draw_mistakes(shown, data.first, left + 14)
+        self._draw_mistakes(shown, data.first, data.section, left + 14)
 
     def _draw_matrix(self, names: list[str], counts: np.ndarray) -> float:
         """Shade each count by its share of its row. Return the x at which the matrix ends."""
@@ -115,7 +130,7 @@ class ConfusionDrawing(Drawing[ConfusionData]):
                     sheet.text(*at, str(count), ha="center", size=SMALL, color=ink)
         return left + side
 
-    def _draw_mistakes(self, shown: Confusion, first: int, left: float) -> None:
+    def _draw_mistakes(self, shown: Confusion, first: int, section: Section, left: float) -> None:
         sheet = self.sheet
         width, height = sheet.width - left - 4, sheet.height - _TOP
         if not shown.mistakes:
@@ -126,16 +141,18 @@ class ConfusionDrawing(Drawing[ConfusionData]):
         pitch, down, self.page = width / columns, height / rows, rows * columns
         side, letters = min(pitch - 6, down - _CAPTION - 3), int(pitch / _LETTER)
         mistakes = shown.mistakes[first:][: self.page]
-        sheet.note(left, _TOP - 10, f"worst mistakes, {first + 1} to {first + len(mistakes)}")
+        heading = f"worst mistakes, {first + 1} to {first + len(mistakes)}"
+        plane = shown.display.at(section).section.label(shown.sample_shape)
+        sheet.note(left, _TOP - 10, ", ".join(filter(None, [heading, plane])))
         for index, mistake in enumerate(mistakes):
             x, y = left + index % columns * pitch, _TOP + index // columns * down
-            box = Box(x, y, side, side)
-            tall, wide = (1, 6) if mistake.picture is None else mistake.picture.shape[:2]
-            if mistake.picture is None:
+            box, picture = Box(x, y, side, side), shown.picture(mistake, section)
+            tall, wide = (1, 6) if picture is None else picture.shape[:2]
+            if picture is None:
                 sheet.text(
                     x, y + 8, shorten_middle(mistake.name, letters), size=SMALL, weight="bold"
                 )
-            sheet.picture(box).pixels = mistake.picture
+            sheet.picture(box).pixels = picture
             true, found = shown.classes[mistake.true], shown.classes[mistake.found]
             y, sure = y + side * min(tall / wide, 1), f"{mistake.probability:.0%}"
             sheet.text(x, y + 8, shorten_middle(true, letters), size=SMALL)

@@ -12,6 +12,7 @@ from nbkit.batches.layout import Field
 from nbkit.batches.loading.loader import Slot
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Display, Scale, full_limits, side_by_side
+from nbkit.plots.rendering.section import MIDDLE, Section
 from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten, shorten_middle
 
 SAMPLES = 8
@@ -22,6 +23,7 @@ _TOP, _TEXT_ROW, _LETTER = 36, 28, 5.8
 class FieldsData(NamedTuple):
     slot: Slot
     """With all its samples."""
+    section: Section = MIDDLE
 
 
 def is_picture(field: Field) -> bool:
@@ -62,7 +64,7 @@ class FieldsDrawing(Drawing[FieldsData]):
 
     @staticmethod
     def layout(data: FieldsData) -> Hashable:
-        return data.slot.index, data.slot.batch
+        return data.slot.index, data.slot.batch, data.section
 
     def __init__(self, sheet: Sheet, data: FieldsData) -> None:
         super().__init__(sheet, data)
@@ -92,7 +94,7 @@ class FieldsDrawing(Drawing[FieldsData]):
             if not field.has_rows:
                 self._write(field, values, boxes[0]._replace(width=sheet.width - left))
             elif is_picture(field) and values.size:
-                self._draw(field, values[:count].astype(np.float32), boxes)
+                self._draw(field, values[:count].astype(np.float32), boxes, data.section)
             else:
                 for sample, box in zip(values, boxes, strict=False):
                     self._write(field, sample, box)
@@ -102,12 +104,12 @@ class FieldsDrawing(Drawing[FieldsData]):
         for index, line in enumerate(_lines(field, values, box.width)):
             self.sheet.text(box.left, box.top + 7 + 12 * index, line, size=SMALL)
 
-    def _draw(self, field: Field, samples: np.ndarray, boxes: list[Box]) -> None:
+    def _draw(self, field: Field, samples: np.ndarray, boxes: list[Box], section: Section) -> None:
         """Draw a field's samples on one scale. That of integers has a grey for each of them."""
         low, high = full_limits(samples)
-        scale = Scale(low, max(high, low + 1))
+        scale = Scale(low, max(high, low + 1), section=section)
         if field.form.dtype == "float32":
-            scale = Display().fitted(Scale(), side_by_side(samples))
+            scale = Display(section=section).fitted(Scale(), side_by_side(samples))
         for sample, box in zip(samples, boxes, strict=False):
             self.sheet.picture(box).pixels = scale.rgb(sample)
 

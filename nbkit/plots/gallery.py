@@ -10,6 +10,7 @@ import numpy as np
 
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Scale, full_limits
+from nbkit.plots.rendering.section import MIDDLE, Section
 from nbkit.plots.rendering.sheet import Box, Sheet, shorten
 
 
@@ -32,10 +33,10 @@ def mosaic(tiles: Sequence[np.ndarray], aspect: float) -> np.ndarray:
     return result
 
 
-def stretched(values: np.ndarray) -> np.ndarray:
+def stretched(values: np.ndarray, section: Section = MIDDLE) -> np.ndarray:
     """Return a sample as 8-bit RGB, from its least value to its greatest."""
     low, high = full_limits(values)
-    return Scale(low, high if high > low else low + abs(low) + 1).rgb(values)
+    return Scale(low, high if high > low else low + abs(low) + 1, section=section).rgb(values)
 
 
 def scattered(

@@ -10,6 +10,7 @@ import numpy as np
 from nbkit.plots.gallery import mosaic
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Scale, robust_limits
+from nbkit.plots.rendering.section import MIDDLE, Section
 from nbkit.plots.rendering.sheet import Box, Sheet, number, shorten
 
 
@@ -17,7 +18,9 @@ class LoggedData(NamedTuple):
     name: str
     step: int
     pixels: np.ndarray | None
-    """(height, width), or an image or a batch with the channels last. None if there is none yet."""
+    """(height, width), or with the channels last an image, or a batch of images or of volumes.
+    None if there is none yet."""
+    section: Section = MIDDLE
 
 
 def as_batch(pixels: np.ndarray) -> np.ndarray:
@@ -30,7 +33,7 @@ def scale_of(pixels: np.ndarray) -> Scale:
     if pixels.dtype == np.uint8:
         return Scale(0, 255)
     batch = as_batch(pixels)
-    low, high = robust_limits(batch.reshape(-1, *batch.shape[2:]))
+    low, high = robust_limits(batch.reshape(-1, *batch.shape[-2:]))
     if 1 / 8 < max(-low, high) < 1.5:
         return Scale(0, 1) if low > -high / 3 else Scale(-1, 1)
     is_flat = not high - low > 1e-6 * max(abs(low), abs(high))
@@ -51,6 +54,19 @@ def picture_of(pixels: np.ndarray, scale: Scale, aspect: float) -> np.ndarray:
     return mosaic(tiles, len(tiles) / (rows if is_near else best) ** 2)
 
 
+def all_views(pixels: np.ndarray, section: Section, aspect: float) -> np.ndarray:
+    """Return `picture_of` in the pixels' own range. Volumes have their XZ views under the XY."""
+    scale, sections = scale_of(pixels), section.views(as_batch(pixels).shape[1:])
+    views = [
+        picture_of(pixels, scale._replace(section=s), aspect * len(sections)) for s in sections
+    ]
+    width = max(view.shape[1] for view in views)
+    margins = ([(2 * bool(i), 0), (0, width - v.shape[1]), (0, 0)] for i, v in enumerate(views))
+    return np.vstack(
+        [np.pad(v, m, constant_values=128) for v, m in zip(views, margins, strict=True)]
+    )
+
+
 class LoggedDrawing(Drawing[LoggedData]):
     @staticmethod
     def layout(data: LoggedData) -> Hashable:
@@ -61,13 +77,16 @@ class LoggedDrawing(Drawing[LoggedData]):
         if data.pixels is None:
             sheet.message("No images yet. A callback adds them with moment.log_image.")
         else:
-            sheet.title(shorten(data.name, int((sheet.width - 200) / 8)))
+            taken = 290 if data.pixels.ndim == 5 else 200
+            sheet.title(shorten(data.name, int((sheet.width - taken) / 8)))
         self._caption = sheet.moves(sheet.note(sheet.width - 14, 11, ha="right"))
         self._picture = sheet.moves(sheet.picture(Box(4, 24, sheet.width - 18, sheet.height - 28)))
 
     def update(self, data: LoggedData) -> None:
         if data.pixels is not None:
-            scale, box = scale_of(data.pixels), self._picture.box
+            scale, box = scale_of(data.pixels)._replace(section=data.section), self._picture.box
             self._picture.pixels = picture_of(data.pixels, scale, box.width / box.height)
             shown = f"{number(scale.low)} to {number(scale.high)}"
-            self._caption.set_text(f"step {data.step:,}, drawn from {shown}")
+            plane = data.section.label(as_batch(data.pixels).shape[1:])
+            parts = plane, f"step {data.step:,}", f"drawn from {shown}"
+            self._caption.set_text(", ".join(filter(None, parts)))

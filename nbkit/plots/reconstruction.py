@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.text import Text
 
+from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Display, Scale, as_image, values_at
+from nbkit.plots.rendering.section import Section, resampled
 from nbkit.plots.rendering.sheet import SMALL, Box, Picture, Sheet, shorten
 
-_TOP, _GAP, _CAPTION = 40, 4, 17
+_TOP, _GAP, _CAPTION, _LEGEND = 40, 4, 17, 15
 
 
 class Zoom(NamedTuple):
@@ -49,6 +51,12 @@ class ReconstructionData(NamedTuple):
     unit: str
     lens: Zoom
     display: Display
+    tallies: tuple[outlines.Tally, ...] = ()
+    """For each row, if the outputs and the targets are objects."""
+
+    def at(self, section: Section) -> ReconstructionData:
+        """Return the data for another plane of its volumes."""
+        return self._replace(display=self.display.at(section))
 
     def scales(self, row: int) -> tuple[Scale, Scale]:
         """Return the scale of a row's input, and that of its result and target."""
@@ -58,13 +66,11 @@ class ReconstructionData(NamedTuple):
 
 def _input_of(data: ReconstructionData, row: int) -> np.ndarray:
     """Return an input with its pixels repeated to the output's size, so that the two line up."""
-    image, (height, width) = as_image(data.inputs[row]), as_image(data.outputs[row]).shape[:2]
-    if data.inputs.ndim != data.outputs.ndim:
-        return image
-    rows, columns = (
-        np.arange(new) * old // new for new, old in zip((height, width), image.shape, strict=False)
-    )
-    return image[np.ix_(rows, columns)]
+    x, result, section = data.inputs[row], data.outputs[row], data.display.section
+    if x.ndim != result.ndim:
+        return as_image(x, section)
+    sides = as_image(result, section.regridded(x.shape, result.shape)).shape[:2]
+    return resampled(as_image(x, section), sides)
 
 
 def range_caption(inputs: Scale, targets: Scale) -> str:
@@ -87,7 +93,8 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
 
     def __init__(self, sheet: Sheet, data: ReconstructionData) -> None:
         super().__init__(sheet, data)
-        sheet.title("Held-out images" if data.held_out else "Training images")
+        end = sheet.title("Held-out images" if data.held_out else "Training images")
+        sheet.note(end + 8, 11, data.display.section.label(data.inputs.shape[1:]))
         self._step = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
         self._scales = [data.scales(row) for row in range(len(data.names))]
         self._whole_inputs = [
@@ -97,6 +104,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         self._data = data
         self.boxes: list[Box] = []
         self._rows: list[tuple[Picture, Picture | None, Text]] = []
+        self._legend: outlines.Legend | None = None
         (self._make_columns if data.lens.split is None else self._make_wipes)(data)
 
     def _picture(self, left: float, top: float, side: float) -> Picture:
@@ -109,17 +117,18 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
 
     def _make_columns(self, data: ReconstructionData) -> None:
         sheet = self.sheet
-        tallest = (sheet.height - _TOP) / len(data.names) - _CAPTION
+        tallest = (sheet.height - _TOP - _LEGEND * bool(data.tallies)) / len(data.names) - _CAPTION
         side = max(int(min((sheet.width - 14) / 4 - _GAP, tallest)), 8)
         lefts = [4 + column * (side + _GAP) for column in range(4)]
         has_scores = any(score is not None for score in data.psnr)
-        shown = 2 + data.display.shows_removed if data.targets is None else 3 + has_scores
+        has_errors = has_scores or bool(data.tallies)
+        shown = 2 + data.display.shows_removed if data.targets is None else 3 + has_errors
         error = f"error, 0 to {self._scales[0][1].full_error:.0%}"
         columns = (
             "input",
             "reconstruction" if data.display.targets.has_range else "prediction",
             "removed" if data.targets is None else "target",
-            "wrong" if data.display.targets.classes else error,
+            "wrong" if data.display.targets.classes or data.tallies else error,
         )
         for left, label in zip(lefts[:shown], columns, strict=False):
             sheet.note(left, _TOP - 9, label)
@@ -138,6 +147,11 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
                 sheet.note(lefts[0], top + side + 8, f"{baseline:.1f} dB {how}")
             score = sheet.text(lefts[1], top + side + 8, size=SMALL)
             self._rows.append((sheet.moves(output), wrong, sheet.moves(score)))
+        if data.tallies:
+            y = _TOP + len(data.names) * (side + _CAPTION) + _LEGEND / 2 - 1
+            where = "In the volumes:" if data.inputs.ndim == 5 else "Objects:"
+            sheet.note(4, y, where)
+            self._legend = outlines.Legend(sheet, 10 + 5.6 * len(where), y)
 
     def _make_wipes(self, data: ReconstructionData) -> None:
         sheet = self.sheet
@@ -151,6 +165,8 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
     def update(self, data: ReconstructionData) -> None:
         self._data = data
         self._step.set_text(f"step {data.step:,}")
+        if self._legend is not None:
+            self._legend.show(outlines.in_words(*data.tallies))
         for row, (output, error, score) in enumerate(self._rows):
             scale = self._scales[row][1]
             pixels = self._drawn(row, data.outputs[row])
@@ -159,7 +175,8 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
                 pixels[:, :edge], pixels[:, edge] = self._inputs[row][:, :edge], 255
             output.pixels = pixels
             if error is not None and data.targets is not None:
-                error.pixels = data.lens.apply(scale.error(data.outputs[row], data.targets[row]))
+                wrong = scale.error(data.outputs[row], data.targets[row], self._whole_inputs[row])
+                error.pixels = data.lens.apply(wrong)
             elif error is not None:
                 error.pixels = data.lens.apply(scale.removed(data.inputs[row], data.outputs[row]))
             if (value := data.psnr[row]) is not None:
@@ -175,7 +192,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         target = None if data.targets is None else data.targets[row]
         column = index % (len(self.boxes) // len(data.names)) + (data.lens.split is not None)
         drawn = target if column == 2 and target is not None else result if column else source
-        rows, columns = as_image(drawn).shape[:2]
+        rows, columns = as_image(drawn, self._scales[row][1].section).shape[:2]
         part = data.lens.window((rows, columns))
         zoom = box.width / max(part.width, part.height)
         across, down = (x - box.left) // zoom, (y - box.top) // zoom

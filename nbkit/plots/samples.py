@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Display
 from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten_middle
@@ -14,7 +15,7 @@ from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten_middl
 COLUMNS = 4
 MARGIN = 18
 """The room on the left for the rows' labels."""
-_TOP, _GAP, _CAPTION = 24, 3, 30
+_TOP, _GAP, _CAPTION, _LEGEND = 24, 3, 30, 15
 
 
 class Sample(NamedTuple):
@@ -46,8 +47,13 @@ class SamplesDrawing(Drawing[SamplesData]):
         sheet.title("Hardest images")
         self._caption = sheet.moves(sheet.note(sheet.width - 14, 11, ha="right"))
         pitch = (sheet.width - MARGIN) / COLUMNS
-        side = min(pitch - 2 * _GAP, (sheet.height - _TOP - _CAPTION) / 3 - _GAP)
-        tops = [_TOP + row * (side + _GAP) for row in range(4)]
+        has_objects = data.display.targets.objects and bool(data.samples)
+        top: float = _TOP + _LEGEND * has_objects
+        side = min(pitch - 2 * _GAP, (sheet.height - top - _CAPTION) / 3 - _GAP)
+        tops = [top + row * (side + _GAP) for row in range(4)]
+        if has_objects:
+            tallies = (outlines.tally(sample.output, sample.target) for sample in data.samples)
+            outlines.Legend(sheet, MARGIN, _TOP + 4).show(outlines.in_words(*tallies))
         for column, sample in enumerate(data.samples):
             middle = MARGIN + (column + 0.5) * pitch
             for top, (label, shown) in zip(tops, _rows(sample, data.display).items(), strict=False):
@@ -79,7 +85,7 @@ def _rows(sample: Sample, display: Display) -> dict[str, np.ndarray | str]:
             "target": targets.value(sample.target),
             "result": targets.value(sample.output),
         }
-    rows["target"] = targets.over(inputs.rgb(sample.x), sample.target)
+    rows["target"] = targets.over(source := inputs.rgb(sample.x), sample.target)
     if sample.output.shape == sample.target.shape or targets.classes:
-        return rows | {"error": targets.error(sample.output, sample.target)}
+        return rows | {"error": targets.error(sample.output, sample.target, source)}
     return rows | {"result": targets.rgb(sample.output)}

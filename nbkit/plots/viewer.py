@@ -10,14 +10,17 @@ import numpy as np
 from matplotlib.lines import Line2D
 from PIL import Image
 
+from nbkit.backend import Shape
 from nbkit.plots.reconstruction import range_caption
+from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Scale, values_at
 from nbkit.plots.rendering.readout import printable
+from nbkit.plots.rendering.section import Section
 from nbkit.plots.rendering.sheet import DPI, SMALL, Box, Sheet, shorten
 
 MOST_ZOOM = 64
-_TOP, _GAP, _FOOT = 40, 4, 17
+_TOP, _GAP, _FOOT, _LEGEND = 40, 4, 17, 15
 
 
 class Pyramid:
@@ -51,6 +54,9 @@ class Scene(NamedTuple):
     beside: str
     """What the first picture is: "input", "target" or "error". The second is the result."""
     pictures: tuple[Pyramid, Pyramid]
+    tally: outlines.Tally = ()
+    volume: tuple[Section, Shape] | None = None
+    """If these are planes, where they are cut and the shape of their volume."""
 
 
 class Look(NamedTuple):
@@ -98,19 +104,25 @@ class ViewerData(NamedTuple):
     working: bool
     """Whether another image than this one has been chosen, and is being computed."""
 
+    @property
+    def has_legend(self) -> bool:
+        return self.scene is not None and bool(self.scene.tally)
+
 
 class ViewerDrawing(Drawing[ViewerData]):
     detail = ": one whole image"
 
     @staticmethod
     def layout(data: ViewerData) -> Hashable:
-        return data.look.split is None
+        return data.look.split is None, data.has_legend
 
     def __init__(self, sheet: Sheet, data: ViewerData) -> None:
         super().__init__(sheet, data)
         count = 2 if data.look.split is None else 1
         width = (sheet.width - 8 - _GAP * (count - 1)) // count
         height, foot = sheet.height - _TOP - _FOOT, sheet.height - _FOOT + 9
+        height -= _LEGEND * data.has_legend
+        self._legend = outlines.Legend(sheet, 4, foot - _LEGEND) if data.has_legend else None
         self.panes = [Box(4 + i * (width + _GAP), _TOP, width, height) for i in range(count)]
         self._pictures = [sheet.moves(sheet.picture(pane)) for pane in self.panes]
         self._line = sheet.moves(sheet.add(Line2D([], [], color="white", lw=1.5)))
@@ -134,11 +146,17 @@ class ViewerDrawing(Drawing[ViewerData]):
             return
         self._title.set_text(printable(shorten(scene.name, int((self.sheet.width - 100) / 7.7))))
         place = ImagePosition.of(data.look, scene.x.shape, self.panes[0])
-        height, width = scene.x.shape[:2]
-        error = f", 0 to {scene.scales[1].full_error:.0%}" * (not scene.scales[1].classes)
+        section, shape = scene.volume or (Section(), scene.x.shape)
+        error = f", 0 to {scene.scales[1].full_error:.0%}" * (
+            not (scene.scales[1].classes or scene.tally)
+        )
         self._labels[0].set_text(scene.beside + error * (scene.beside == "error"))
         self._labels[1].set_text(", ".join(filter(None, ["result", scene.score])))
-        self._size.set_text(f"{width:,} × {height:,} at {place.zoom:.0%}")
+        sides = " × ".join(f"{side:,}" for side in shape[-2::-1])
+        size = f"{sides} at {place.zoom:.0%}"
+        self._size.set_text(", ".join(filter(None, [size, section.label(shape)])))
+        if self._legend is not None:
+            self._legend.show(outlines.in_words(scene.tally))
         self._range.set_text(range_caption(*scene.scales))
         self._draw_pictures(scene, place, data.look.split)
 
@@ -174,4 +192,7 @@ class ViewerDrawing(Drawing[ViewerData]):
         pixel = np.floor(place.pixel(np.subtract((x, y), pane[:2])))
         shares = (pixel + 0.5) / place.size
         values = values_at(scene.scales, scene.x, scene.result, scene.target, *shares)
-        return values and f"x {pixel[0]:.0f}, y {pixel[1]:.0f}: {values}"
+        column, row = map(int, pixel)
+        if values and scene.volume is not None:
+            return f"{scene.volume[0].voxel(scene.volume[1], row, column)}: {values}"
+        return values and f"x {column}, y {row}: {values}"

@@ -195,7 +195,7 @@ def test_other_kinds_of_run_have_values_and_a_viewer(opened, kind):
             "x .+: input .+ · result .+ · target .+", pointing(panel, *middle(panel))
         )
     viewer.upload(panel, "mine.png", png(small.pictures(1, 50, 70)[0]))
-    assert ("not 2-D images" in panel._problem.value) == (kind == "vectors")
+    assert ("not images or volumes" in panel._problem.value) == (kind == "vectors")
     assert ("only one size" in panel._notice.value) == (kind in ("one size", "classifier"))
 
 

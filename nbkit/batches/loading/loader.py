@@ -6,7 +6,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -25,6 +25,9 @@ FILL_SECONDS = 0.5
 class LoaderClosedError(RuntimeError):
     def __init__(self) -> None:
         super().__init__("This loader is closed. Make a new GPULoader.")
+
+
+Part = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,9 @@ class Loader(ABC):
         """Changes whenever a slot has been filled or read."""
 
     @abstractmethod
-    def inspect(self, samples: int = 0, only: int | None = None) -> list[Slot]:
+    def inspect(
+        self, samples: int = 0, only: int | None = None, part: Part | None = None
+    ) -> list[Slot]:
         """Describe each slot, with copies of the first `samples` of all or of `only` one."""
 
     @abstractmethod
@@ -303,12 +308,15 @@ class GPULoader(Loader):
             self._error = None
             self._changed.notify_all()
 
-    def inspect(self, samples: int = 0, only: int | None = None) -> list[Slot]:
+    def inspect(
+        self, samples: int = 0, only: int | None = None, part: Part | None = None
+    ) -> list[Slot]:
         """Describe each slot by its `state`, `batch`, `nbytes` and `shapes`, changing nothing.
 
         Args:
             samples: How many of a slot's first samples to copy into its description.
             only: The one slot whose samples are copied. By default, every slot's are.
+            part: A function that picks what to copy from an array of samples, such as one plane.
 
         Example:
             >>> loader = nk.GPULoader("cpu", 2, 1024)
@@ -323,7 +331,8 @@ class GPULoader(Loader):
                     samples and slot.state in ("ready", "used") and only in (None, slot.index)
                 )
                 arrays = self._arrays(slot) if readable else []
-                copies = tuple(np.atleast_1d(array)[:samples].copy() for array in arrays)
+                chosen = (np.atleast_1d(array)[:samples] for array in arrays)
+                copies = tuple((part(array) if part else array).copy() for array in chosen)
                 side = self._ring.device_state(slot.index)
                 described.append(replace(slot, samples=copies, device_state=side))
             return described

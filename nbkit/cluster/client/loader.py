@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nbkit.batches.loading.loader import Slot, Usage
+from nbkit.batches.loading.loader import Part, Slot, Usage
 from nbkit.cluster.protocol.updates import LoaderInfo
 from nbkit.run.control.commands import ReadLoader
 from nbkit.run.control.driver import Driver
@@ -28,8 +28,10 @@ class RemoteLoader:
     def revision(self) -> tuple[int, int]:
         return self._info().revision
 
-    def inspect(self, samples: int = 0, only: int | None = None) -> list[Slot]:
-        return self._driver.call(ReadLoader(lambda loader: loader.inspect(samples, only)))
+    def inspect(
+        self, samples: int = 0, only: int | None = None, part: Part | None = None
+    ) -> list[Slot]:
+        return self._driver.call(ReadLoader(lambda loader: loader.inspect(samples, only, part)))
 
     def slot(self, index: int) -> Slot:
         return self._driver.call(ReadLoader(lambda loader: loader.slot(index)))

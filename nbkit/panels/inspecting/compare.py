@@ -17,22 +17,24 @@ from nbkit.experiments.comparison import RunAtStep
 from nbkit.experiments.labels import cell, short_names
 from nbkit.experiments.saved_runs import Experiment, experiments
 from nbkit.panels.view import Panel, version_of
+from nbkit.panels.widgets.slices import SliceControls
 from nbkit.plots import logged
 from nbkit.plots.compare import CompareData, CompareDrawing, ComparedRun, needed_height
+from nbkit.plots.reconstruction import ReconstructionData
 from nbkit.plots.rendering.curves import Curve
+from nbkit.plots.rendering.section import Section
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
 from nbkit.run.io import settings
 from nbkit.run.io.checkpoint import AUTOSAVE
 from nbkit.run.io.settings import RunSettings
-from nbkit.run.recipe import Recipe
 from nbkit.run.reporting import figures
 from nbkit.run.reporting.series import horizon
-from nbkit.run.scoring.preview import Preview
 from nbkit.run.state.history import images_in
 
 Source = Run | Experiment
-Shown = tuple[Preview, Recipe]
+Shown = ReconstructionData | np.ndarray | None
+"""What stands for a run: a result, or a logged image."""
 S = TypeVar("S", Run, Source)
 
 MOST_PICTURES = 11
@@ -78,8 +80,9 @@ class ComparePanel(Panel):
         self._sources, self._least_height = runs, height
         self._metric, self._average_seeds, self._described = metric, average_seeds, described or {}
         self._drawn_runs: list[Run] = []
-        self._previews: dict[Source, tuple[Hashable, Shown | None]] = {}
-        self._open(self.surface)
+        self._previews: dict[Source, tuple[Hashable, ReconstructionData | None]] = {}
+        self.slices = SliceControls(self._request_redraw)
+        self._open(self.surface, self.slices)
 
     def _shows(self, run: Run) -> bool:
         return run in self._drawn_runs
@@ -101,18 +104,22 @@ class ComparePanel(Panel):
         status, history = view_of(source).snapshot()
         return RunAtStep(label, source, known, status.steps_done, history, status.edits)
 
-    def _preview(self, source: Source) -> tuple[Hashable, Shown | None]:
-        """Return a run's version and its result, which is predicted again only after a change."""
+    def _preview(self, source: Source, keep: bool) -> tuple[Hashable, ReconstructionData | None]:
+        """Return a run's version and its result, which is predicted again only after a change.
+
+        With `keep`, any earlier result will do.
+        """
         version = version_of(source) if isinstance(source, Run) else None
-        if (known := self._previews.get(source)) is not None and known[0] == version:
+        if (known := self._previews.get(source)) is not None and (keep or known[0] == version):
             return known
         if isinstance(source, Experiment):
-            return version, comparison.saved_preview(source)
+            saved = comparison.saved_preview(source)
+            return version, saved and figures.reconstructions(*saved, source.history)
         if not view_of(source).recipe.predicts:
             return version, None
         preview = view_of(source).call(commands.GetPreview(1))
         self._rest_after(preview.seconds)
-        return version, (preview, view_of(source).recipe)
+        return version, figures.reconstructions(preview, view_of(source).recipe, source.history)
 
     def _data(self) -> CompareData:
         sources = self._sources()
@@ -123,22 +130,21 @@ class ComparePanel(Panel):
         # A checkpoint does not always say how long an epoch is.
         in_epochs = len(live) == len(members)
         pictured = (group[0].source for group in groups[:MOST_PICTURES])
-        self._previews = {source: self._preview(source) for source in pictured}
+        is_resting = self._is_resting()
+        self._previews = {source: self._preview(source, is_resting) for source in pictured}
         previews = [self._previews.get(group[0].source, (None, None))[1] for group in groups]
+        shown = [_shown(*pair) for pair in zip(groups[:MOST_PICTURES], previews, strict=False)]
+        section = self._offer_slices(shown)
         compared = tuple(
-            _compared(label, group, key, in_epochs, preview)
-            for label, group, preview in zip(_labels(groups), groups, previews, strict=True)
-        )
-        compared = (
-            *map(_with_logged_image, compared, groups[:MOST_PICTURES]),
-            *compared[MOST_PICTURES:],
+            _with_picture(_compared(label, group, key, in_epochs), what, section)
+            for label, group, what in itertools.zip_longest(_labels(groups), groups, shown)
         )
         statuses = [view_of(run).status for run in live]
         ends = [horizon(s) * (1 if in_epochs else s.steps_per_epoch) for s in statuses]
         ends += [max(m.steps_done, 1) for m in members if isinstance(m.source, Experiment)]
         data = CompareData(
             compared,
-            _shared_target([preview for preview in previews if preview]),
+            _shared_target([preview for preview in previews if preview], section),
             key,
             comparison.caveat(members, key),
             "epoch" if in_epochs else "step",
@@ -147,6 +153,15 @@ class ComparePanel(Panel):
         height = needed_height(data, self.surface.viewport.width, self._least_height)
         self.surface.viewport = self.surface.viewport._replace(height=height)
         return data
+
+    def _offer_slices(self, shown: Sequence[Shown]) -> Section:
+        """Offer the planes of the first volume, and return the chosen one."""
+        for each in shown:
+            if isinstance(each, ReconstructionData) and each.inputs.ndim == 5:
+                return self.slices.offer(each.inputs.shape[1:], each.display.section)
+            if isinstance(each, np.ndarray) and each.ndim == 5:
+                return self.slices.offer(each.shape[1:])
+        return self.slices.offer(())
 
     def _release(self) -> None:
         super()._release()
@@ -163,42 +178,48 @@ def _labels(groups: Sequence[Sequence[RunAtStep]]) -> list[str]:
     ]
 
 
-def _compared(
-    label: str,
-    group: Sequence[RunAtStep],
-    key: str,
-    in_epochs: bool,
-    shown: Shown | None,
-) -> ComparedRun:
+def _compared(label: str, group: Sequence[RunAtStep], key: str, in_epochs: bool) -> ComparedRun:
     first = group[0].source
     unit = view_of(first).status.steps_per_epoch if in_epochs and isinstance(first, Run) else 1
     spread = comparison.spread([member.history for member in group], key)
     mean, *rest = (Curve(steps / unit, values) for steps, values in (spread.mean, *spread.rest))
-    run = ComparedRun(label, mean, (spread.low, spread.high), tuple(rest), [m.seed for m in group])
+    return ComparedRun(label, mean, (spread.low, spread.high), tuple(rest), [m.seed for m in group])
+
+
+def _shown(group: Sequence[RunAtStep], result: ReconstructionData | None) -> Shown:
+    """Return a run's result, or without one the latest of its first series of logged images."""
+    if result is not None or not (images := images_in(group[0].history)):
+        return result
+    return next(image.pixels for image in reversed(images) if image.name == images[0].name)
+
+
+def _with_picture(run: ComparedRun, shown: Shown, section: Section) -> ComparedRun:
     if shown is None:
         return run
-    preview, recipe = shown
-    picture = figures.result(preview, figures.display_of(recipe))
-    return run._replace(output=picture, psnr=preview.score(0), unit=preview.unit)
+    if isinstance(shown, np.ndarray):
+        few, scale = logged.as_batch(shown)[:MOST_TILES], logged.scale_of(shown).at(section)
+        return run._replace(output=logged.picture_of(few, scale, aspect=1))
+    first, second = shown.at(section).scales(0)
+    if shown.tallies and shown.targets is not None:
+        picture = second.error(shown.outputs[0], shown.targets[0], first.rgb(shown.inputs[0]))
+        run = run._replace(tally=shown.tallies[0])
+    else:
+        picture = second.rgb(shown.outputs[0])
+    return run._replace(output=picture, psnr=shown.psnr[0], unit=shown.unit)
 
 
-def _with_logged_image(run: ComparedRun, group: Sequence[RunAtStep]) -> ComparedRun:
-    """Give a run that has no result to show the latest of its first series of logged images."""
-    if run.output is not None or not (images := images_in(group[0].history)):
-        return run
-    pixels = next(image.pixels for image in reversed(images) if image.name == images[0].name)
-    few = logged.as_batch(pixels)[:MOST_TILES]
-    return run._replace(output=logged.picture_of(few, logged.scale_of(pixels), aspect=1))
-
-
-def _shared_target(shown: Sequence[Shown]) -> np.ndarray | None:
+def _shared_target(shown: Sequence[ReconstructionData], section: Section) -> np.ndarray | None:
     """Return the picture of the target, if every result is of the same one."""
-    if not shown or (targets := (first := shown[0][0]).targets) is None:
+    if not shown or (targets := shown[0].targets) is None:
         return None
-    others = (preview.targets for preview, _ in shown[1:])
-    if not all(other is not None and np.array_equal(other, targets, True) for other in others):
+    first, second = shown[0].at(section).scales(0)
+    same = np.s_[..., :1] if second.objects else ...  # What became of the objects differs.
+    others = (each.targets for each in shown[1:])
+    if not all(o is not None and np.array_equal(o[same], targets[same], True) for o in others):
         return None
-    return figures.display_of(shown[0][1]).pictures(first.inputs[0], targets[0])[1]
+    if second.objects:
+        return second.over(first.rgb(shown[0].inputs[0]), targets[0])
+    return second.rgb(targets[0])
 
 
 def _source(given: Any) -> Source:

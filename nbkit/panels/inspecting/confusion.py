@@ -11,6 +11,7 @@ import ipywidgets as widgets
 
 from nbkit.base import threads
 from nbkit.panels.view import Panel, button, check_run
+from nbkit.panels.widgets.slices import SliceControls
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots.confusion import Confusion, ConfusionData, ConfusionDrawing
 from nbkit.run import Run, view_of
@@ -55,8 +56,9 @@ class ConfusionPanel(Panel):
         self.back = button("Worse", "chevron-left", partial(self._turn, -1))
         self.next = button("Milder", "chevron-right", partial(self._turn, 1))
         self.surface.listen(self._pointed, "moves")
-        buttons = widgets.HBox([self.back, self.next], layout={"justify_content": "flex-end"})
-        self._open(self.surface, buttons)
+        self.slices = SliceControls(self._request_redraw)
+        controls = [self.slices, self.back, self.next]
+        self._open(self.surface, widgets.HBox(controls, layout={"justify_content": "flex-end"}))
 
     def _position(self) -> tuple[int, int]:
         status = view_of(self._live).status
@@ -94,7 +96,9 @@ class ConfusionPanel(Panel):
         return self._count, self._first, is_wanted and not is_working, self.surface.viewport
 
     def _data(self) -> ConfusionData:
-        return ConfusionData(self._confusion, self._first)
+        if (found := self._confusion) is not None:
+            self.slices.offer(found.sample_shape, found.display.section)
+        return ConfusionData(found, self._first, self.slices.section)
 
     def _update(self) -> None:
         if self._is_stale():

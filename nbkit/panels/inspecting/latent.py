@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
@@ -13,12 +14,17 @@ from nbkit.inference.predictor import new_predictor
 from nbkit.nn import Autoencoder, Module
 from nbkit.nn.encoding import probabilities
 from nbkit.panels.view import Panel, check_run, slider
+from nbkit.panels.widgets.slices import SliceControls
 from nbkit.plots.gallery import GalleryData, GalleryDrawing, mosaic, scattered, stretched
 from nbkit.plots.rendering.pictures import side_by_side
+from nbkit.plots.rendering.section import Section
 from nbkit.run import Run, view_of
 from nbkit.run.reporting.figures import display_of
 
-MOST_CROPS = 128
+MOST_CROPS, FEWEST_VOLUMES, MOST_VOXELS = 128, 8, 2**21
+"""So many crops are encoded at once. Of volumes they are fewer, to keep to so many voxels."""
+Picture = Callable[[Section], np.ndarray]
+"""Draws what has been computed already, at any plane."""
 
 
 class LatentPanel(Panel):
@@ -49,8 +55,10 @@ class LatentPanel(Panel):
         super().__init__(run, height)
         source = view_of(run).recipe.validation or view_of(run).recipe.data
         x, y, _ = source.fixed_examples()
-        self._crops, every = x[:MOST_CROPS], max(min(len(x), MOST_CROPS) // 16, 1)
-        strips = (side_by_side(side[:MOST_CROPS:every]) for side in (x, y))
+        fitting = max(MOST_VOXELS // x[0].size, FEWEST_VOLUMES) if x.ndim == 5 else MOST_CROPS
+        most = min(len(x), fitting, MOST_CROPS)
+        self._crops = x[:most].copy()
+        strips = (side_by_side(side[: most : max(most // 16, 1)]) for side in (x, y))
         self._scales = display_of(view_of(run).recipe).scales(*strips)
         last = len(self._crops) - 1
         self.view = widgets.Dropdown(
@@ -68,21 +76,30 @@ class LatentPanel(Panel):
         }
         self._sliders = [self.first, self.second, self.blend, *self.directions]
         self._redraw_on(self.view, *self._sliders)
-        self._open(self.surface, widgets.HBox([self.view, *self._sliders]))
+        self.slices = SliceControls(self._request_redraw)
+        self.slices.offer(x.shape[1:], self._scales[0].section)
+        self._open(self.surface, widgets.HBox([self.view, *self._sliders]), self.slices)
 
     def _data(self) -> GalleryData:
-        run, view = self._live, self.view.value
+        view, section = self.view.value, self.slices.section
         for control in self._sliders:
             control.layout.display = None if control in self._needed[view] else "none"
+        choices = view, *(control.value for control in self._sliders)
+        title, pictures = self._from_model(choices, self._pictures)
+        return GalleryData(title, tuple(pictures), tuple(p(section) for p in pictures.values()))
+
+    def _pictures(self) -> tuple[str, dict[str, Picture]]:
+        """Run the model. Return a title, and the pictures by label."""
+        run, view = self._live, self.view.value
         model: Any = view_of(run).model()
         crops = self._crops
         if not all(
             callable(getattr(model.for_user(), name, None)) for name in ("encode", "decode")
         ):
-            return GalleryData("To have a latent space, a model needs encode and decode.", (), ())
+            return "To have a latent space, a model needs encode and decode.", {}
         is_autoencoder = isinstance(model, Autoencoder)
         if is_autoencoder and model.skips and view in ("blend", "directions"):
-            return GalleryData("With skip connections, a code alone cannot be decoded.", (), ())
+            return "With skip connections, a code alone cannot be decoded.", {}
         device = get_device(view_of(run).device)
 
         def through(method: str, batch: np.ndarray) -> np.ndarray:
@@ -97,42 +114,41 @@ class LatentPanel(Panel):
         def encode(batch: np.ndarray) -> np.ndarray:
             return np.nan_to_num(through("encode", batch))
 
-        def decode(code: np.ndarray) -> np.ndarray:
+        def decode(code: np.ndarray) -> Picture:
             output = probabilities(through("decode", code[None])[0], model.image_encoding.head)
             scale = self._scales[1]
             if is_autoencoder and model.residual:  # A correction is drawn around grey.
                 output = output + (scale.low + scale.high) / 2
-            return scale.rgb(output)
+            return lambda section: scale.at(section).rgb(output)
 
-        draw = self._scales[0].rgb
+        def draw(crop: np.ndarray) -> Picture:
+            return lambda section: self._scales[0].at(section).rgb(crop)
+
         first, second = crops[int(self.first.value)], crops[int(self.second.value)]
         if view == "channels":
             code = encode(first[None])[0]
-            maps = np.moveaxis(code, -1, 0)[:64] if code.ndim == 3 else [code]
-            pictures = draw(first), mosaic([stretched(values) for values in maps], 1.4)
-            return GalleryData(
-                "The code's channels", ("crop", "each from its least to its most"), pictures
-            )
+            maps = np.moveaxis(code[..., None], -2, 0)[:64] if code.ndim in (3, 4) else [code]
+
+            def channels(section: Section) -> np.ndarray:
+                section = section.regridded(first.shape, code.shape)
+                return mosaic([stretched(values, section) for values in maps], 1.4)
+
+            label = "each from its least to its most"
+            return "The code's channels", {"crop": draw(first), label: channels}
         if view == "blend":
-            a, b = encode(np.stack([first, second]))
-            share = self.blend.value
-            blended = draw(first), decode((1 - share) * a + share * b), draw(second)
-            return GalleryData(
-                "A blend of two codes", ("crop", f"{share:.0%} of the way", "with"), blended
-            )
+            (a, b), share = encode(np.stack([first, second])), self.blend.value
+            blended = {f"{share:.0%} of the way": decode((1 - share) * a + share * b)}
+            return "A blend of two codes", {"crop": draw(first), **blended, "with": draw(second)}
         codes = encode(crops)
         points, axes = main_directions(codes)
         if view == "map":
             label = "each crop at its place along the two main directions"
-            return GalleryData(
-                "A map of the codes", (label,), (scattered(list(map(draw, crops)), points),)
-            )
+            tiles = list(map(draw, crops))
+            return "A map of the codes", {label: lambda s: scattered([t(s) for t in tiles], points)}
         shift: Any = np.array([control.value for control in self.directions]) @ axes
         start = codes[int(self.first.value)]
-        moved = decode(start), decode(start + shift.reshape(start.shape))
-        return GalleryData(
-            "Along the main directions", ("decoded", "moved, in standard deviations"), moved
-        )
+        moved = {"moved, in standard deviations": decode(start + shift.reshape(start.shape))}
+        return "Along the main directions", {"decoded": decode(start), **moved}
 
 
 def main_directions(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -204,9 +204,12 @@ def _filters(model: Layer) -> np.ndarray | None:
         p for p in model.walk_layers() if p.layer.params.keys() - p.layer.attribute_parameters()
     )
     first = next(made, None)
-    if first is None or not (isinstance(first.layer, Conv) or first.kind == "Conv2d"):
+    if first is None or not (isinstance(first.layer, Conv) or first.kind in ("Conv2d", "Conv3d")):
         return None
     if (weight := first.layer.params.get("weight")) is None:
         return None
-    kernels = np.moveaxis(weight.value.transpose(weight.axes), 1, 3)[:64]
+    kernels = np.moveaxis(weight.value.transpose(weight.axes), 1, -1)[:64]
+    # A kernel for volumes has few planes, so they all lie side by side. One for signals is a row.
+    planes = kernels.reshape(len(kernels), -1, *(1, *kernels.shape[1:])[-3:])
+    kernels = np.concatenate(list(planes.swapaxes(0, 1)), axis=2)
     return mosaic([stretched(kernel).repeat(3, 0).repeat(3, 1) for kernel in kernels], 10)

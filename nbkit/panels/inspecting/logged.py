@@ -9,8 +9,10 @@ import numpy as np
 
 from nbkit.panels.steering.controls import Control
 from nbkit.panels.view import Panel, button, plain
-from nbkit.plots.logged import LoggedData, LoggedDrawing
-from nbkit.run import Run
+from nbkit.panels.widgets.slices import SliceControls
+from nbkit.plots.logged import LoggedData, LoggedDrawing, as_batch
+from nbkit.plots.rendering.section import Section
+from nbkit.run import Run, view_of
 
 
 class _Scrubber(Control):
@@ -42,7 +44,9 @@ class ImagesPanel(Panel):
         self._menu = _Menu(self.name, self._choose, "100px")
         self._scrubber = _Scrubber(self.scrub, self._hold, "250px")
         self.rewind = button("Rewind here", "undo", self._rewind)
-        self._open(self.surface, widgets.HBox([self._menu, self._scrubber, self.rewind]))
+        self.slices = SliceControls(self._request_redraw)
+        controls = widgets.HBox([self._menu, self._scrubber, self.rewind])
+        self._open(self.surface, controls, self.slices)
 
     def _choose(self, name: Any) -> None:
         self._name = name
@@ -76,4 +80,10 @@ class ImagesPanel(Panel):
         # An echo of the place would make the handle jump back while it is dragged.
         if earlier != self._steps and held == self._held:
             self._scrubber.show((last, place))
-        return LoggedData("", 0, None) if name is None else LoggedData(name, *series[place])
+        if name is None:
+            return LoggedData("", 0, None)
+        step, pixels = series[place]
+        section = Section.of_data(view_of(self._live).recipe.data)
+        return LoggedData(
+            name, step, pixels, self.slices.offer(as_batch(pixels).shape[1:], section)
+        )

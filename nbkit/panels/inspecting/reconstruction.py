@@ -17,6 +17,7 @@ from nbkit.panels.inspecting.contrast import DisplayControls
 from nbkit.panels.inspecting.viewer import Viewer, predictor_at
 from nbkit.panels.view import Panel, check_run, icon_button, slider, toggle
 from nbkit.panels.widgets.message import Message
+from nbkit.panels.widgets.slices import SliceControls
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.panels.widgets.upload import Upload
 from nbkit.plots.reconstruction import ReconstructionData, ReconstructionDrawing, Zoom
@@ -38,7 +39,8 @@ class ReconstructionPanel(Panel):
     """Shows the input, reconstruction, target and error of held-out images, with their PSNR.
 
     A run without validation shows training images. Click a picture to zoom in there, or tick
-    *whole* for entire images and stacks, with pan and zoom.
+    *whole* for entire images and stacks, with pan and zoom. Volumes get a slider for the slice,
+    and an XZ view. Objects are outlined, and the wrong ones are marked.
 
     Args:
         run: The run to show.
@@ -75,8 +77,9 @@ class ReconstructionPanel(Panel):
         self.leave = icon_button("times", "Back to the run's own images", self._leave_upload)
         self.adjust = icon_button("adjust", "Contrast and channel", self._toggle_adjusting)
         self.display = DisplayControls(self._request_redraw, self._shown_limits, self._problem)
+        self.slices = SliceControls(self._request_redraw)
         self.viewer = Viewer(lambda: self._live, self.display, self._time, self._request_redraw)
-        self.worst.observe(lambda _: setattr(self, "_worst", None), "value")
+        self.worst.observe(lambda _: vars(self).update(_worst=None, _kept=None), "value")
         self.whole.observe(lambda _: self._problem.attempt(self._show_mode), "value")
         self._redraw_on(self.scrub, self.worst, self.wipe, self.zoom)
         self.surface.on_wheel = self.viewer.wheeled
@@ -84,7 +87,8 @@ class ReconstructionPanel(Panel):
         self._show_mode()
         toggles = self.worst, self.zoom, self.wipe, self.whole
         controls = widgets.HBox([self.scrub, *toggles, self.upload, self.leave, self.adjust])
-        self._open(self.surface, controls, self.viewer.row, self.display.row, self._notice)
+        rows = self.slices, self.viewer.row, self.display.row
+        self._open(self.surface, controls, *rows, self._notice)
 
     def _time(self) -> float:
         return self.scrub.value / LIVE
@@ -94,6 +98,7 @@ class ReconstructionPanel(Panel):
         whole = self.whole.value
         if whole:
             self.viewer.open(self._given or [whole_images.own_images(view_of(self._live).recipe)])
+            self.slices.offer(())
         else:
             self.viewer.close()
         self.worst.layout.display = self.zoom.layout.display = "none" if whole else None
@@ -156,6 +161,7 @@ class ReconstructionPanel(Panel):
         return ViewerDrawing if isinstance(data, ViewerData) else ReconstructionDrawing
 
     def _finish_work(self) -> None:
+        super()._finish_work()
         if self.viewer.is_open:
             self.viewer.compute()
 
@@ -181,6 +187,14 @@ class ReconstructionPanel(Panel):
     def _data(self) -> ReconstructionData | ViewerData:
         if self.viewer.is_open:
             return self.viewer.data(self.wipe.value)
+        data = self._from_model((self.scrub.value, self.worst.value), self._reconstructions)
+        lens = Zoom(
+            8 if self.zoom.value else 1, self._centre, self._split if self.wipe.value else None
+        )
+        section = self.slices.offer(data.inputs.shape[1:], data.display.section)
+        return data._replace(lens=lens, display=self.display.applied_to(data.display).at(section))
+
+    def _reconstructions(self) -> ReconstructionData:
         run = self._live
         if self.scrub.value == LIVE and not self.worst.value:
             preview = view_of(run).call(commands.GetPreview(self._count))
@@ -188,11 +202,7 @@ class ReconstructionPanel(Panel):
             began = time.monotonic()
             preview = self._own_preview(run)._replace(seconds=time.monotonic() - began)
         self._rest_after(preview.seconds)
-        lens = Zoom(
-            8 if self.zoom.value else 1, self._centre, self._split if self.wipe.value else None
-        )
-        display = self.display.applied_to(figures.display_of(view_of(run).recipe))
-        return figures.reconstructions(preview, display, lens)
+        return figures.reconstructions(preview, view_of(run).recipe, run.history)
 
     def _own_preview(self, run: Run) -> Preview:
         """Predict here: other examples than the run's own, or with an earlier step's weights."""

@@ -11,11 +11,12 @@ import ipywidgets as widgets
 
 from nbkit.base import threads
 from nbkit.panels.view import Panel, button, plain
+from nbkit.panels.widgets.slices import SliceControls
 from nbkit.plots.rendering.sheet import number
 from nbkit.plots.samples import COLUMNS, MARGIN, Sample, SamplesData, SamplesDrawing
 from nbkit.run import Run, view_of
 from nbkit.run.engine.stepper import CancelledError
-from nbkit.run.reporting.figures import display_of
+from nbkit.run.reporting.figures import as_drawn, display_of, thresholds_at
 from nbkit.run.scoring.hardest import HardestImages
 from nbkit.run.scoring.preview import check_predicts
 from nbkit.run.state.edits import EarlyStop, Exclude, Include
@@ -51,8 +52,11 @@ class SamplesPanel(Panel):
         self.next = button("Easier", "chevron-right", partial(self._turn, 1))
         self.put_back = widgets.Dropdown(layout={"flex": "1 1 165px", "width": "auto"})
         self.put_back.observe(self._put_back, "value")
+        self.slices = SliceControls(self._request_redraw)
+        self.slices.offer(view_of(run).recipe.data.x_shape, self._display.section)
         self._open(
             self.surface,
+            self.slices,
             widgets.HBox(self._cards, layout={"padding": f"0 0 0 {MARGIN}px"}),
             widgets.Box(
                 [self.again, self.back, self.next, self.put_back], layout={"flex_flow": "row wrap"}
@@ -88,10 +92,12 @@ class SamplesPanel(Panel):
             step = run.status.steps_done
             ranking = HardestImages(run.recipe, run.overrides, run.model(), run.device)
             losses = ranking.losses(progress)
-            samples = [
-                Sample(name, loss, *ranking.worst_crop(name))
-                for name, loss in losses[: PAGES * COLUMNS]
-            ]
+            samples, thresholds = [], thresholds_at(self._live.history, step)
+            for name, loss in losses[: PAGES * COLUMNS]:
+                x, *sides = ranking.worst_crop(name)
+                samples.append(
+                    Sample(name, loss, x, *as_drawn(run.recipe.task, *sides, thresholds))
+                )
             median = number(statistics.median_low(loss for _, loss in losses))
             self._caption = f"step {step:,}, median loss {median}"
             self._samples, self._page, self._measured = samples, 0, position
@@ -125,7 +131,8 @@ class SamplesPanel(Panel):
     def _data(self) -> SamplesData:
         samples = self._samples[self._page * COLUMNS :][:COLUMNS]
         excluded = view_of(self._live).overrides.excluded
-        return SamplesData(tuple(samples), excluded, self._caption, self._display)
+        display = self._display.at(self.slices.section)
+        return SamplesData(tuple(samples), excluded, self._caption, display)
 
     def _prepare(self) -> None:
         super()._prepare()

@@ -12,33 +12,42 @@ import numpy as np
 
 from nbkit.base import threads
 from nbkit.inference.predictor import Predictor, new_predictor
+from nbkit.nn.tracing import receptive_field
 from nbkit.panels.inspecting import whole_images
+from nbkit.panels.inspecting.blocks import Block, Ranges
 from nbkit.panels.inspecting.contrast import DisplayControls
 from nbkit.panels.inspecting.whole_images import Collection, Prediction, WholeImage
 from nbkit.panels.view import icon_button, toggle
+from nbkit.panels.widgets.slices import SliceControls
 from nbkit.panels.widgets.surface import Pointer
-from nbkit.plots.rendering.pictures import Display
+from nbkit.plots.rendering.pictures import Display, Scale
+from nbkit.plots.rendering.section import MIDDLE, Section
 from nbkit.plots.rendering.sheet import Box
 from nbkit.plots.viewer import ImagePosition, Look, Pyramid, Scene, ViewerData, ViewerDrawing
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
 from nbkit.run.own_code import code_check
+from nbkit.run.reporting.figures import thresholds_at
 
 SHARE = 0.02
 """The share of the time that goes on predicting the same image again while a run trains."""
+Place = tuple[Collection, int, int | Block]
+"""One of a collection's files and a slice of it, or one of its volumes and a block of that."""
 
 
 class Request(NamedTuple):
     """All that a scene depends on. Each stage of the work needs one more field."""
 
-    image: tuple[Collection, int, int]
+    image: Place
     time: float
     """The place of the *time* slider, from 0 to 1."""
     weights: Hashable
     display: Display
     """Only its contrast and its channel matter."""
     beside: str
+    section: Section
+    """Only its axis and its place matter."""
 
 
 class Viewer:
@@ -61,31 +70,45 @@ class Viewer:
         self._done: Request | None = None
         self._image: WholeImage | None = None
         self._prediction: Prediction | None = None
+        self._scales = Scale(), Scale()
+        self._backdrop: tuple[Hashable, np.ndarray] | None = None
         self._scene: Scene | None = None
         self._rest_until = 0.0
         self.error = ""
         """Why the chosen image cannot be shown."""
         self.drawing: ViewerDrawing | None = None
 
-        self.file, self.slice = (widgets.IntSlider(description=d) for d in ("image", "slice"))
-        for slider in self.file, self.slice:
-            slider.add_class("nbkit-short").layout.flex = "1 1 180px"
+        recipe = view_of(run()).recipe
+        self._size, self._letter = recipe.data.x_shape[:-1], recipe.data.along or "Z"
+        self._fields = receptive_field(recipe.model) if len(self._size) == 3 else None
+        self.file = widgets.IntSlider(description="image").add_class("nbkit-short")
+        self.slices = SliceControls(changed)
+        self.slice = self.slices.slice
+        self.file.layout.flex, self.slices.layout.flex = "1 1 180px", "1 1 220px"
         self.plain = toggle("as it is", False)
         self.plain.tooltip = "Give the model the image itself, without the training task"
-        others = ["target", "error"] if view_of(run()).recipe.task.has_truth else ["removed"]
+        others = ["target", "error"] if recipe.task.has_truth else ["removed"]
         self.beside = widgets.Dropdown(options=["input", *others], layout={"width": "86px"})
+        self.beside.value = "error" if recipe.task.finds_objects else "input"
         self.beside.tooltip = "What the result is compared with"
         self.zoom_in = icon_button("search-plus", "Zoom in", lambda: self._zoom_by(2))
         self.zoom_out = icon_button("search-minus", "Zoom out", lambda: self._zoom_by(0.5))
         self.fit = icon_button("expand", "Show all of the image", lambda: self._zoom_by(0))
-        self._choices = self.file, self.slice, self.plain
         self.row = widgets.HBox(
-            [self.zoom_out, self.zoom_in, self.fit, self.beside, self.plain, self.file, self.slice],
+            [
+                self.zoom_out,
+                self.zoom_in,
+                self.fit,
+                self.beside,
+                self.plain,
+                self.file,
+                self.slices,
+            ],
             layout={"flex_flow": "row wrap", "display": "none"},
         )
         for control in self.file, self.plain:
             control.observe(lambda _: self._offer(), "value")
-        for control in *self._choices, self.beside:
+        for control in self.file, self.plain, self.beside:
             control.observe(lambda _: changed(), "value")
 
     def open(self, collections: list[Collection]) -> None:
@@ -93,7 +116,7 @@ class Viewer:
         self._collections, self.look = collections, Look()
         self.file.value = 0
         self._offer()
-        self.slice.value = self.slice.max // 2
+        self.slices.centre()
         self.row.layout.display = None
         self._changed()
 
@@ -105,31 +128,43 @@ class Viewer:
         """Let go of the images, which may be large."""
         self._collections, self.drawing, self.row.layout.display = [], None, "none"
         if self._lock.acquire(blocking=False):  # Or the thread is at work, and does so after it.
-            self._done = self._image = self._prediction = self._scene = None
+            self._done = self._image = self._prediction = self._backdrop = self._scene = None
             self.error = ""
             self._lock.release()
 
-    def _chosen(self) -> tuple[Collection, int, int] | None:
+    def _chosen(self) -> tuple[Collection, int] | None:
         if not (collections := self._collections):
             return None
         collection = collections[-1 if self.plain.value else 0]
-        file = min(self.file.value, len(collection.slices) - 1)
-        return collection, file, min(self.slice.value, collection.slices[file] - 1)
+        return collection, min(self.file.value, len(collection.shapes) - 1)
+
+    def _place(self) -> Place | None:
+        if (chosen := self._chosen()) is None:
+            return None
+        shape, section = chosen[0].shapes[chosen[1]], self.slices.section
+        if len(shape) == 1:
+            return *chosen, section._replace(axis=0).number(shape)
+        shares = zip(self.look.centre[::-1], (shape[1 - section.axis], shape[2]), strict=True)
+        centre = tuple(int(share * side) for share, side in shares)
+        return *chosen, Block.around(shape, section, centre, self._fields, self._size)
 
     def _offer(self) -> None:
         if (chosen := self._chosen()) is None:
             return
-        collection, file, _ = chosen
-        self.file.max, self.slice.max = len(collection.slices) - 1, collection.slices[file] - 1
-        needed = self.file.max, self.slice.max, len(self._collections) - 1
-        for control, is_needed in zip(self._choices, needed, strict=True):
+        collection, file = chosen
+        self.file.max = len(collection.shapes) - 1
+        if len(shape := collection.shapes[file]) == 1:
+            self.slices.offer_planes(shape)
+        else:
+            self.slices.offer((*shape, 1), MIDDLE._replace(letter=self._letter))
+        for control, is_needed in (self.file, self.file.max), (self.plain, self._collections[1:]):
             control.layout.display = None if is_needed else "none"
 
     # Computing.
 
     def _request(self, eager: bool = False) -> Request | None:
         """Return what to show. Unless `eager`, a training run's weights are taken only at times."""
-        if (image := self._chosen()) is None:
+        if (image := self._place()) is None:
             return None
         status, done, moment = view_of(self._run()).status, self._done, self._time()
         weights: Hashable = status.steps_done, status.revision
@@ -137,7 +172,7 @@ class Viewer:
         if done is not None and done[:2] == (image, moment) and is_resting and not eager:
             weights = done.weights
         display = self._display.applied_to(Display())
-        return Request(image, moment, weights, display, self.beside.value)
+        return Request(image, moment, weights, display, self.beside.value, self.slices.section)
 
     def version(self) -> Hashable:
         return None if self._working else self._request(), self._done
@@ -154,7 +189,17 @@ class Viewer:
 
     @property
     def warning(self) -> str:
-        return "" if (image := self._image) is None else image.warning
+        if (image := self._image) is None or (done := self._done) is None:
+            return ""
+        notes = [image.warning]
+        if isinstance(block := done.image[2], Block) and not block.is_whole:
+            sides = " × ".join(f"{len(side):,}" for side in block.kept[::-1])
+            notes.append(
+                f"The model has been run on {sides} voxels of this volume, which the score is of. "
+                "They follow the slice and the middle of the view."
+            )
+            notes.append("Its result for all of it may differ a little." * (not block.is_exact))
+        return " ".join(filter(None, notes))
 
     def _work(self) -> None:
         try:
@@ -178,33 +223,60 @@ class Viewer:
             self.close()
 
     def _make_scene(self, request: Request) -> Scene:
-        done, view = self._done, view_of(self._run())
+        done, view, (collection, file, part) = self._done, view_of(self._run()), request.image
+        block = part if isinstance(part, Block) else None
         if self._image is None or done is None or done.image != request.image:
-            self._prediction, (collection, file, place) = None, request.image
-            self._image = collection.load(file, place)
+            self._prediction = self._backdrop = done = None
+            box = part.read if isinstance(part, Block) else (range(part, part + 1),)
+            self._image = collection.load(file, box)
         image, start = self._image, time.monotonic()
         if self._prediction is None or done is None or done[:3] != request[:3]:
             with view.device.active():
                 step, predictor = predictor_at(view, request.time)
-                self._prediction = whole_images.predict(view.recipe, predictor, image, step)
-        step, x, result, target, score = self._prediction
-        display = request.display._replace(inputs=image.display[0], targets=image.display[1])
-        scales = display.scales(x, target, result)
-        beside = request.beside
-        source = scales[0].rgb(x)
+                self._prediction = whole_images.predict(
+                    view.recipe,
+                    predictor,
+                    image,
+                    block,
+                    step,
+                    thresholds_at(view.snapshot()[1], step),
+                )
+        step, x, result, target, score, tally = self._prediction
+        if done is None or done[:4] != request[:4]:
+            display = request.display._replace(inputs=image.display[0], targets=image.display[1])
+            self._scales = display.scales(x, target, result)
+        scales, volume = self._scales, None
+        if block is not None:
+            section, shape = image.display.at(request.section).section, block.grid(x)
+            volume = section.regridded((*block.shape, 1), shape), shape
+            around = [] if block.is_whole else [self._around(request, block.backdrop(section))]
+            x, result = block.plane(x, section, *around), block.plane(result, section)
+            target = None if target is None else block.plane(target, section)
+        beside, source = request.beside, scales[0].rgb(x)
         if beside == "removed":
             first = scales[1].removed(x, result)
-        elif target is None or (beside == "error" and not score):
+        elif target is None or (beside == "error" and not (score or tally)):
             beside, first = "input", source
         elif beside == "error":
-            first = scales[1].error(result, target)
+            first = scales[1].error(result, target, source)
         else:
             first = source if beside == "input" else scales[1].over(source, target)
         pictures = Pyramid(first), Pyramid(scales[1].over(source, result))
-        self.beside.layout.display = None if target is not None or display.shows_removed else "none"
+        is_offered = target is not None or image.display.shows_removed
+        self.beside.layout.display = None if is_offered else "none"
         if done is None or done[:3] != request[:3]:
             self._rest_until = start + (time.monotonic() - start) / SHARE
-        return Scene(image.name, step, x, result, target, score, scales, beside, pictures)
+        return Scene(
+            image.name, step, x, result, target, score, scales, beside, pictures, tally, volume
+        )
+
+    def _around(self, request: Request, box: Ranges) -> tuple[Ranges, np.ndarray]:
+        """Return a box of the present volume with its inputs, which are kept for the next call."""
+        if self._backdrop is None or self._backdrop[0] != box:
+            collection, file, _ = request.image
+            _, x, _, _, missing, *_ = collection.load(file, box)
+            self._backdrop = box, x if missing is None else np.where(missing, np.nan, x)
+        return box, self._backdrop[1]
 
     # Moving about.
 

@@ -1,4 +1,4 @@
-"""Whole images and the slices of stacks, one at a time, as a run's model takes them."""
+"""Whole images, slices of stacks and boxes of volumes, as a run's model takes them."""
 
 from __future__ import annotations
 
@@ -7,25 +7,32 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from nbkit.batches import Batches
+from nbkit.backend import Shape
+from nbkit.batches import Batches, Crops
 from nbkit.images import nodata
+from nbkit.images.axes import Stack
 from nbkit.images.formats.series import Decoding
+from nbkit.images.objects.watershed import Thresholds
 from nbkit.images.origins import Origin, Page
 from nbkit.images.pixels import full_scale
 from nbkit.images.sets import find
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units.units import Range
+from nbkit.images.volumes import group_planes
 from nbkit.inference import convert, convert_back, read
 from nbkit.inference.noise_level import damped
 from nbkit.inference.predictor import Predictor
 from nbkit.nn.tracing import receptive_field
+from nbkit.panels.inspecting.blocks import Block, Ranges, as_slices
+from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.pictures import Display, as_image
+from nbkit.plots.rendering.section import Section
 from nbkit.run.recipe import Recipe
-from nbkit.run.reporting.figures import display_of
+from nbkit.run.reporting.figures import as_drawn, display_of
 from nbkit.run.scoring.preview import Preview
 
 MOST_VALUES = 100 * 10**6
@@ -44,79 +51,98 @@ class WholeImage(NamedTuple):
     """Where the input's file holds no data."""
     by_plane: bool = False
     """Whether the model takes the channels one by one."""
-    depth: int = 0
-    """The slice to show, if the sample is a volume."""
     warning: str = ""
 
 
 class Prediction(NamedTuple):
-    """An input, a result and any target as images of one size, with NaN for missing data."""
+    """An input, a result and any target of one size, as they are drawn, with NaN for no data."""
 
     step: int
     x: np.ndarray
     result: np.ndarray
     target: np.ndarray | None
     score: str
+    tally: outlines.Tally
 
 
-def predict(recipe: Recipe, predictor: Predictor, image: WholeImage, step: int) -> Prediction:
-    """Return a model's result for an image, and its score where the truth is known."""
+def predict(
+    recipe: Recipe,
+    predictor: Predictor,
+    image: WholeImage,
+    block: Block | None,
+    step: int,
+    thresholds: Thresholds | None,
+) -> Prediction:
+    """Return a model's result for an image or a block, and its score where the truth is known."""
     task, x = recipe.task, image.x
-    target = image.target if task.has_truth else None
     planes = np.split(x, x.shape[-1], axis=-1) if image.by_plane else [x]
     least = recipe.model.image_encoding.least_noise
     results = [damped(plane, task.predictions(predictor.image(plane)), least) for plane in planes]
-    result, score = np.concatenate(results, axis=-1) if image.by_plane else results[0], ""
-    if target is not None and result.shape[:-1] == target.shape[:-1]:
-        scored = Preview(step, True, (image.name,), x[None], result[None], target[None], task)
-        if (value := scored.score(0)) is not None:
-            score = f"{value:.1f}{scored.unit}"
-    depths = len(x) if x.ndim == 4 else 1
+    result = np.concatenate(results, axis=-1) if image.by_plane else results[0]
+    result, target = as_drawn(task, result, image.target if task.has_truth else None, thresholds)
 
-    def flat(values: np.ndarray) -> np.ndarray:
-        return values[image.depth * len(values) // depths] if values.ndim == 4 else as_image(values)
+    def kept(values: np.ndarray) -> np.ndarray:
+        return block.cropped(values) if block and values.ndim == 4 else values
 
-    shape = (flat(result) if result.ndim == x.ndim else flat(x)).shape[:2]
+    value, unit, tally = None, outlines.UNIT, outlines.Tally()
+    if target is not None and task.finds_objects:
+        pair = kept(result), kept(target)
+        value, tally = outlines.f1(*pair), outlines.tally(*pair)
+    elif target is not None and result.shape[:-1] == target.shape[:-1]:
+        inputs, outputs, targets = (kept(side)[None] for side in (x, result, target))
+        scored = Preview(step, True, (image.name,), inputs, outputs, targets, task)
+        value, unit = scored.score(0), scored.unit
 
-    def aligned(values: np.ndarray, scale: float | None = None) -> np.ndarray:
-        values = flat(values)
-        if values.shape[:2] != shape:
+    def in_rank(values: np.ndarray) -> np.ndarray:
+        """Return a sample as a volume if the input is one, and otherwise as an image."""
+        if x.ndim != 4:
+            return as_image(values)
+        return values if values.ndim == 4 else as_image(values)[None]
+
+    shape = in_rank(result if result.ndim == x.ndim else x).shape[:-1]
+
+    def aligned(values: np.ndarray, scale: Any = None) -> np.ndarray:
+        values = in_rank(values)
+        if values.shape[:-1] != shape:
             values = convert_back.on_grid(values, shape, scale)
         if image.missing is None:
-            return values
+            return kept(values)
         missing = convert_back.missing_in_output(image.missing, values.shape, predictor.scale)
-        return np.where(missing, np.nan, values)
+        return kept(np.where(missing, np.nan, values))
 
     if result.ndim == 1 < x.ndim and task.head == "softmax":  # One class for the whole image.
         result, target = result[None, None], None if target is None else target.reshape(1, 1, -1)
     truth = None if target is None else aligned(target)
-    return Prediction(step, aligned(x, predictor.scale), aligned(result), truth, score)
+    score = "" if value is None else f"{value:.1f}{unit}"
+    return Prediction(step, aligned(x, predictor.scale), aligned(result), truth, score, tally)
 
 
 class Collection(ABC):
-    """Files, each of one or more slices."""
+    """Files of one or more slices or, for a model of volumes, volumes."""
 
-    def __init__(self, recipe: Recipe, slices: list[int]) -> None:
+    def __init__(self, recipe: Recipe, shapes: list[Shape]) -> None:
         self._recipe = recipe
-        self.slices = slices
-        """How many each file has."""
+        self.shapes = shapes
+        """For each file the number of its slices, or for each volume its three sides."""
 
     @abstractmethod
-    def load(self, file: int, place: int) -> WholeImage:
-        """Read one slice of a file."""
+    def load(self, file: int, box: Ranges) -> WholeImage:
+        """Read one slice of a file, or a box of a volume."""
 
 
 class Samples(Collection):
-    """The examples of arrays or of a Dataset. The slices are those of volumes."""
+    """The examples of arrays or of a Dataset."""
 
     def __init__(self, recipe: Recipe, source: Batches) -> None:
         self._examples = x, _, _ = source.fixed_examples()
-        super().__init__(recipe, [x.shape[1] if x.ndim == 5 else 1] * len(x))
+        super().__init__(recipe, [x.shape[1:-1] if x.ndim == 5 else (1,)] * len(x))
 
-    def load(self, file: int, place: int) -> WholeImage:
-        x, y, names = self._examples
-        name = names[file] + f", slice {place}" * (x.ndim == 5)
-        return WholeImage(name, x[file], y[file], display_of(self._recipe), depth=place)
+    def load(self, file: int, box: Ranges) -> WholeImage:
+        x, y, name = (side[file] for side in self._examples)
+        if x.ndim == 4:
+            block = Block(x.shape[:-1], box, tuple(map(range, x.shape[:-1])))
+            x, y = block.cropped(x), block.cropped(y) if y.ndim == 4 else y
+        return WholeImage(name, x, y, display_of(self._recipe))
 
 
 class _Files(Collection):
@@ -128,30 +154,39 @@ class _Files(Collection):
             indices.setdefault(entry.origin, []).append(index)
         self._indices = list(indices.values())
         self._conversions = convert.StackConversions(self._encoding, images.axes is not None)
-        super().__init__(recipe, [len(indices) for indices in self._indices])
+        self._along = (recipe.data.along or "Z") if len(recipe.data.x_shape) == 4 else None
+        super().__init__(recipe, [(len(indices),) for indices in self._indices])
 
-    def _name(self, file: int, page: Page, number: int, pages: int) -> str:
-        """Return a slice's name, or raise if it is too large to show."""
-        first, stack = self._entries[self._indices[file][0]], page.stack
-        name = first.name.removesuffix(f"[{first.page}]") + f"[{number}]" * (pages > 1)
+    def _name(self, index: int, page: Page, number: int, pages: int) -> str:
+        """Return the name of a slice or of its volume, or raise if it is too large to show.
+
+        `index` is that of any of the file's entries.
+        """
+        entry, stack, axes = self._entries[index], page.stack, page.stack.separate_axes
+        name = entry.name.removesuffix(f"[{entry.page}]")
+        is_volume = self._along in dict(axes)
+        name += f"[{number}]" * (pages > 1 and not (is_volume and pages == stack.count))
         if stack.height * stack.width * stack.channels > MOST_VALUES:
             raise ValueError(
                 f"{name} has {stack.height:,}×{stack.width:,}×{stack.channels} values, and the "
                 f"viewer shows up to {MOST_VALUES // 10**6} million. Use run.restore for it."
             )
-        if len(axes := stack.separate_axes) < 2:
+        if len(axes) < 2:
             return name
         places = np.unravel_index(page.position, [size for _, size in axes])
-        return f"{name} " + " ".join(f"{a}={at}" for (a, _), at in zip(axes, places, strict=True))
+        others = (f"{a}={at}" for (a, _), at in zip(axes, places, strict=True) if a != self._along)
+        return " ".join([name, *others])
 
-    def _display(self, dtype: np.dtype, divisor: int | None) -> Display:
-        """Return the run's display, in the units of a file whose type may be another."""
-        display, full = display_of(self._recipe), full_scale(dtype)
+    def _display(self, stack: Stack, divisor: int | None) -> Display:
+        """Return the run's display, for a file whose type and voxels may be others."""
+        display, full = display_of(self._recipe), full_scale(stack.dtype)
+        if self._along:
+            display = display._replace(section=Section.through(stack.voxel_size, self._along))
         if not self._encoding.converts or self._encoding.inputs.exposure:
             return display
         units = display.inputs.units
         own = Range.of(*np.multiply(units.range, (divisor or full) / full))
-        inputs = display.inputs._replace(units=replace(units, range=own, dtype=dtype.name))
+        inputs = display.inputs._replace(units=replace(units, range=own, dtype=stack.dtype.name))
         same = display.targets == display.inputs and not self._encoding.paired
         return display._replace(inputs=inputs, targets=inputs if same else display.targets)
 
@@ -159,58 +194,117 @@ class _Files(Collection):
 class TaskImages(_Files):
     """Images that are given the training task: its noise, shrinking and transform, or targets."""
 
-    def source(self, index: int) -> Batches:
-        """Return the run's task on one image, or raise if that does not suit it."""
-        return self._recipe.data.applied_to(self._images[index : index + 1], "The image")
-
-    def load(self, file: int, place: int) -> WholeImage:
-        images, index = self._images, self._indices[file][place]
+    def _described(self, index: int) -> tuple[str, Display, str]:
+        """Return the name, the display and any warning for an image, or for its volume."""
         entry = self._entries[index]
-        page = images.page_of(entry)
-        pages = images.pages_of(entry)
-        name = self._name(file, page, entry.page, len(pages))
+        page, pages = self._images.page_of(entry), self._images.pages_of(entry)
+        name = self._name(index, page, entry.page, len(pages))
         with _reading(name):
-            pixels, source = images.stored_pixels(index), self.source(index)
             conversion, doubt = self._conversions.of(entry.origin, page, pages, page.stack.channels)
-        display = self._display(page.stack.dtype, conversion.divisor)
-        warning = f"{name} {doubt}" if doubt else ""
+        return name, self._display(page.stack, conversion.divisor), f"{name} {doubt}" * bool(doubt)
+
+    def _missing(self, index: int) -> np.ndarray | None:
+        declared = self._images.page_of(self._entries[index]).stack.series.nodata
+        return nodata.find(self._images.stored_pixels(index), declared)
+
+    def load(self, file: int, box: Ranges) -> WholeImage:
+        index = self._indices[file][box[0].start]
+        name, display, warning = self._described(index)
+        with _reading(name):
+            missing = self._missing(index)
+            source = self._recipe.data.applied_to(self._images[index : index + 1], "The image")
         if receptive_field(self._recipe.model) is None:
             x, y, _ = source.preview_examples(1, None)
             return WholeImage(name, x[0], y[0], display, warning=_ONE_SIZE)
         x, y = next(source.whole_pairs())
-        missing = nodata.find(pixels, page.stack.series.nodata)
-        if source.preprocessing.transform or (missing is not None and missing.shape != x.shape):
-            missing = None  # The input's pixels may not be where the file's are.
+        return WholeImage(name, x, y, display, _if_in_place(missing, x, source), warning=warning)
+
+
+class TaskVolumes(TaskImages):
+    """The volumes of some `Crops`, of which only the planes in a box are read."""
+
+    def __init__(self, recipe: Recipe, crops: Crops) -> None:
+        pairs = crops.window_cutter.pairs
+        super().__init__(recipe, pairs.images)
+        self._crops, self._indices, self.shapes = crops, pairs.volumes.planes, crops.whole_shapes()
+
+    def load(self, file: int, box: Ranges) -> WholeImage:
+        planes, within = self._indices[file], as_slices(box)
+        name, display, warning = self._described(planes[0])
+        if len(planes) > 1 and (first := self._entries[planes[0]]).page and "=" not in name:
+            name += f", from slice {first.page}"  # Such as the part of a stack that is held out.
+        with _reading(name):
+            gaps = [_within(self._missing(index), within) for index in planes[within[0]]]
+            x, y = cast(Any, self._crops.whole_part(file, within))
+        if self._crops.scale > 1 and not self._crops.has_targets:  # The input has been shrunk.
+            section = display.section.regridded(y.shape, x.shape)
+            display, gaps = display._replace(section=section), []
+        missing = _if_in_place(_stacked(gaps), x, self._crops)
         return WholeImage(name, x, y, display, missing, warning=warning)
 
 
 class PlainImages(_Files):
-    """Images that the model gets as they are, as in `predict` and `restore`."""
+    """Images or volumes that the model gets as they are, as in `predict` and `restore`."""
 
     def __init__(self, recipe: Recipe, images: ImageSet) -> None:
         super().__init__(recipe, images)
-        self._channels = recipe.data.x_shape[-1]
-        self.slices = [len(self._pages(file)[0]) for file in range(len(self._indices))]
+        self._channels, self.shapes = recipe.data.x_shape[-1], []
+        self._parts: list[tuple[int, list[int]]] = []
+        """For each file or volume, an entry of its file and the numbers of its pages."""
+        for index, *_ in self._indices:
+            pages, _ = self._pages(index)
+            every = group_planes(pages, self._along) if self._along else [[*range(len(pages))]]
+            for numbers in every:
+                stack = pages[numbers[0]].stack
+                self._parts.append((index, numbers))
+                self.shapes.append(
+                    (len(numbers), stack.height, stack.width)[: 3 if self._along else 1]
+                )
 
-    def _pages(self, file: int) -> tuple[list[Page], str | None]:
-        origin = self._entries[self._indices[file][0]].origin
+    def _pages(self, index: int) -> tuple[list[Page], str | None]:
+        origin = self._entries[index].origin
         return read.pages_for(origin, self._images.axes, self._channels, self._encoding)
 
-    def load(self, file: int, place: int) -> WholeImage:
-        origin, (pages, doubt) = self._entries[self._indices[file][0]].origin, self._pages(file)
-        page, name = pages[place], self._name(file, pages[place], place, len(pages))
+    def load(self, file: int, box: Ranges) -> WholeImage:
+        (index, numbers), within = self._parts[file], as_slices(box)
+        origin, (pages, doubt) = self._entries[index].origin, self._pages(index)
+        first = numbers[0 if self._along else box[0].start]
+        page, planes, gaps = pages[first], [], []
+        name = self._name(index, page, first, len(pages))
         with _reading(name):
-            pixels = origin.pixels(page, Decoding.ON_WHITE)
             conversion, warning = self._conversions.of(origin, page, pages, self._channels)
-        missing = nodata.find(pixels, page.stack.series.nodata)
-        pixels, by_plane = conversion.apply(pixels, missing), conversion.channels is None
+            for number in numbers[within[0]]:
+                pixels = origin.pixels(pages[number], Decoding.ON_WHITE)
+                gaps.append(_within(found := nodata.find(pixels, page.stack.series.nodata), within))
+                planes.append(conversion.apply(pixels, found)[within[1:]].copy())
+        pixels, missing = (
+            (np.stack(planes), _stacked(gaps)) if self._along else (planes[0], gaps[0])
+        )
         warnings = [f"{name} {text}" for text in (doubt, warning) if text]
-        if receptive_field(self._recipe.model) is None:
+        if not self._along and receptive_field(self._recipe.model) is None:
             pixels, missing = _middle(pixels, *self._recipe.data.x_shape[:2]), None
             warnings.append(_ONE_SIZE)
-        x = self._encoding.inputs.range.normalised(pixels)
-        display = self._display(page.stack.dtype, conversion.divisor)
-        return WholeImage(name, x, None, display, missing, by_plane, warning=" ".join(warnings))
+        x, by_plane = self._encoding.inputs.range.normalised(pixels), conversion.channels is None
+        display = self._display(page.stack, conversion.divisor)
+        return WholeImage(name, x, None, display, missing, by_plane, " ".join(warnings))
+
+
+def _within(missing: np.ndarray | None, box: tuple[slice, ...]) -> np.ndarray | None:
+    """Return a copy of a plane's gaps in the rows and columns of a box."""
+    return None if missing is None else missing[box[1:]].copy()
+
+
+def _stacked(gaps: list[np.ndarray | None]) -> np.ndarray | None:
+    """Return where a volume has no data, given that of each plane."""
+    if (some := next((each for each in gaps if each is not None), None)) is None:
+        return None
+    return np.stack([np.zeros_like(some) if each is None else each for each in gaps])
+
+
+def _if_in_place(missing: np.ndarray | None, x: np.ndarray, source: Batches) -> np.ndarray | None:
+    """Return a file's gaps, unless the input's pixels may not be where the file's are."""
+    is_moved = source.preprocessing.transform or (missing is not None and missing.shape != x.shape)
+    return None if is_moved else missing
 
 
 _ONE_SIZE = "The model takes only one size, so this is the middle of the image."
@@ -234,13 +328,17 @@ def own_images(recipe: Recipe) -> Collection:
     source = recipe.validation or recipe.data
     if source.image_set is None or recipe.data.image_set is None:
         return Samples(recipe, source)
+    if isinstance(source, Crops) and source.along:
+        return TaskVolumes(recipe, source)
     return TaskImages(recipe, source.image_set)
 
 
 def given_images(recipe: Recipe, source: Any) -> list[Collection]:
     """Return a user's images with the training task, if it suits them, and then as they are."""
-    if len(recipe.data.x_shape) != 3:
-        raise ValueError("The model's samples are not 2-D images, so it cannot be given an image.")
+    if len(recipe.data.x_shape) not in (3, 4):
+        raise ValueError(
+            "The model's samples are not images or volumes, so it cannot be given one."
+        )
     index = functools.partial(find.index, source, cache_bytes=CACHE_BYTES)
     images = source if isinstance(source, ImageSet) else index("native", None)
     plain = PlainImages(recipe, images)
@@ -252,7 +350,8 @@ def given_images(recipe: Recipe, source: Any) -> list[Collection]:
             is_picture = encoding.inputs.kind != "measured"
             mode = {1: "L", 3: "RGB"}.get(depth, "native") if is_picture else "native"
             images = index(mode, encoding.axes.get(images.entries[0].origin.series[0].axes))
-        with_task = TaskImages(recipe, images)
-        if with_task.source(0).x_shape == recipe.data.x_shape:
-            return [with_task, plain]
+        source = recipe.data.applied_to(images if recipe.data.along else images[:1], "The image")
+        if source.x_shape == recipe.data.x_shape:
+            is_deep = isinstance(source, Crops) and source.along
+            return [TaskVolumes(recipe, source) if is_deep else TaskImages(recipe, images), plain]
     return [plain]

@@ -13,6 +13,7 @@ from nbkit.batches.batches import ReadStats
 from nbkit.batches.loading.loader import Loader, Slot
 from nbkit.panels.steering.controls import Control
 from nbkit.panels.view import Panel, check_run, version_of
+from nbkit.panels.widgets.slices import SliceControls
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots.fields import FieldsData, FieldsDrawing, is_picture
 from nbkit.plots.loader import THUMBNAILS, LoaderData, LoaderDrawing, shown_samples
@@ -61,7 +62,11 @@ class LoaderPanel(Panel):
         self.controls = {name: control.field for name, control in self._settings.items()}
         if run is not None:
             view_of(run).call(commands.Prefetch())
-        self._open(self.surface, widgets.HBox([self.slot, *self._settings.values()]))
+        self.slices = SliceControls(self._request_redraw)
+        fields = view_of(run).recipe.data.layout.fields if run else ()
+        shape = next((field.shape for field in fields if is_picture(field)), ())
+        self.slices.offer(shape, self._display.section)
+        self._open(self.surface, widgets.HBox([self.slot, *self._settings.values()]), self.slices)
 
     def _setting(self, name: str) -> Control:
         def change(value: int) -> None:
@@ -143,9 +148,12 @@ class LoaderPanel(Panel):
         values = {"buffers": loader.n_buffers, "workers": supply.workers}
         for name, control in self._settings.items():
             control.show_changed(values[name])
-        if (close_up := self._close_up) is not None:
-            return close_up
-        slots = tuple(loader.inspect(THUMBNAILS))
+        section = self.slices.section
+        if isinstance(close_up := self._close_up, SlotData):
+            return close_up._replace(display=close_up.display.at(section))
+        if close_up is not None:
+            return close_up._replace(section=section)
+        slots = tuple(loader.inspect(THUMBNAILS, part=section.of_each))
         self._refill(slots)
         filled = [samples for samples in map(shown_samples, slots) if samples is not None]
         if self._scale is None and filled:  # Once, so that the thumbnails do not flicker.

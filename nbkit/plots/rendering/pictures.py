@@ -14,6 +14,8 @@ from matplotlib import colormaps
 from nbkit.batches import Batches
 from nbkit.images.units.statistics import ValueSample
 from nbkit.images.units.units import UNIT, Range, Units
+from nbkit.plots.rendering import outlines
+from nbkit.plots.rendering.section import MIDDLE, Section
 
 CONTRASTS = "auto", "stretch", "min to max", "0 to 1"
 NO_VALUE = 96, 96, 128
@@ -22,6 +24,7 @@ FULL_ERROR = 0.25
 """The share of the drawn range at which an error gets the brightest colour."""
 OPACITY = 0.55
 """Of the colours of classes, over an input."""
+OBJECT_COLOURS = 256
 MOST_APART = 8
 """Two sides share a range unless it is this many times too wide or narrow for one of them."""
 
@@ -29,13 +32,13 @@ Limits = tuple[float, float]
 _CLASSES = "000000", "e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7", "ffffff"
 
 
-def as_image(values: np.ndarray) -> np.ndarray:
+def as_image(values: np.ndarray, section: Section = MIDDLE) -> np.ndarray:
     """Return a sample as (height, width, channels).
 
-    A volume gives its middle slice, and a vector is folded to a square.
+    A volume gives its section, and a vector is folded to a square.
     """
     if values.ndim == 4:
-        return values[len(values) // 2]
+        return section.of(values)
     if values.ndim not in (2, 3):
         side = math.isqrt(max(values.size, 1) - 1) + 1
         values = np.pad(values.ravel(), (0, side * side - values.size)).reshape(side, side)
@@ -48,6 +51,20 @@ def class_colours(count: int) -> np.ndarray:
     named = [tuple(bytes.fromhex(colour)) for colour in _CLASSES]
     further = (colorsys.hsv_to_rgb(0.618 * n % 1, 0.7, 255 - 60 * (n % 3)) for n in range(count))
     return np.array([*[*named, *further][:count], NO_VALUE], np.uint8)
+
+
+def label_colours(labels: np.ndarray) -> np.ndarray:
+    """Return a plane of numbers as 8-bit RGB, with 0 in black and a colour for each other."""
+    numbers, colours = np.nan_to_num(labels, nan=-1).astype(np.int64), class_colours(OBJECT_COLOURS)
+    places = np.where(numbers > 0, (numbers - 1) % (OBJECT_COLOURS - 1) + 1, numbers.clip(-1))
+    return colours[places]
+
+
+def _with_gaps(picture: np.ndarray, plane: np.ndarray) -> np.ndarray:
+    """Return a picture that is tinted with `NO_VALUE` where a marked plane has none."""
+    gaps = np.isnan(plane[..., 0])
+    picture[gaps] = (1 - OPACITY) * picture[gaps] + OPACITY * np.array(NO_VALUE)
+    return picture
 
 
 @functools.cache
@@ -71,6 +88,10 @@ class Scale(NamedTuple):
     units: Units = Units()
     undone: Range = UNIT
     """A normalisation that is undone first, as it would spoil a photo's colours."""
+    objects: bool = False
+    """Whether values are marked label images, as `outlines` has them."""
+    section: Section = MIDDLE
+    """The plane that is drawn of a volume."""
 
     @classmethod
     def of_classes(cls, values: tuple[int, ...]) -> Scale:
@@ -78,18 +99,25 @@ class Scale(NamedTuple):
 
     @property
     def has_range(self) -> bool:
-        return not (self.classes or self.masks)
+        return not (self.classes or self.masks or self.objects)
+
+    def at(self, section: Section) -> Scale:
+        """Return the scale for another plane of the same volumes."""
+        return self._replace(section=self.section.placed_as(section))
 
     def _as_read(self, values: np.ndarray) -> np.ndarray:
         return values if self.undone == UNIT else self.undone.undo(np.array(values, np.float32))
 
     def drawn(self, values: np.ndarray) -> np.ndarray:
         """Return the channels of a sample that are drawn, as an image."""
-        image = as_image(self._as_read(values))
+        image = as_image(self._as_read(self.section.of(values)))
         return image[..., :3] if self.channel is None else image[..., self.channel, None]
 
     def rgb(self, values: np.ndarray) -> np.ndarray:
         """Return a sample of floats as 8-bit RGB."""
+        values = self.section.of(values)
+        if self.objects:
+            return label_colours(values[..., 0])
         if self.classes:
             return self.colours()[as_image(self._labels(values))[..., 0]]
         image = as_image(values) if self.masks else self.drawn(values)
@@ -112,7 +140,10 @@ class Scale(NamedTuple):
         return pixels
 
     def over(self, picture: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Return `rgb` of a sample. Classes and masks are laid over a picture of the same size."""
+        """Return `rgb` of a sample. Labels of any kind are laid over a picture of the same size."""
+        values = self.section.of(values)
+        if self.objects and values.shape[:2] == picture.shape[:2]:
+            return _with_gaps(outlines.outlined(picture, values), values)
         colours = self.rgb(values)
         if self.has_range or colours.shape != picture.shape or values.ndim < 3:
             return colours
@@ -126,7 +157,9 @@ class Scale(NamedTuple):
     def removed(self, x: np.ndarray, result: np.ndarray) -> np.ndarray:
         """Return a picture of the input less the result, around a middle grey."""
         reach = (self.high - self.low) / 2
-        return self._replace(low=-reach, high=reach).rgb(x - result)
+        return self._replace(low=-reach, high=reach).rgb(
+            self.section.of(x) - self.section.of(result)
+        )
 
     def colours(self) -> np.ndarray:
         """Return each class's colour and then `NO_VALUE`. Only a class 0 that is first is black."""
@@ -142,8 +175,14 @@ class Scale(NamedTuple):
         valid &= (values >= 0) & (values < self.classes)
         return np.where(valid, values, self.classes).astype(np.intp)
 
-    def error(self, result: np.ndarray, target: np.ndarray) -> np.ndarray:
-        """Return a picture of where a result is wrong."""
+    def error(
+        self, result: np.ndarray, target: np.ndarray, picture: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Return a picture of where a result is wrong. Objects are laid over any `picture`."""
+        result, target = self.section.of(result), self.section.of(target)
+        if self.objects:
+            under = np.zeros((*result.shape[:2], 3), np.uint8) if picture is None else picture
+            return _with_gaps(outlines.mistakes(under, result, target), target)
         if self.classes:
             found, true = (as_image(self._labels(side))[..., 0] for side in (result, target))
             return _error_colours()[np.where(true == self.classes, 256, 255 * (found != true))]
@@ -169,7 +208,9 @@ class Scale(NamedTuple):
         return f"{round(value, 1) + 0:.10g}" if is_count else f"{value:.5g}"
 
     def value(self, pixel: np.ndarray) -> str:
-        """Return one pixel's channels as text: in the file's units, or as a class."""
+        """Return one pixel's channels as text: in the file's units, or as a class or an object."""
+        if self.objects:
+            return outlines.described(pixel)
         if self.classes:
             label = int(self._labels(pixel)[0])
             if label == self.classes:
@@ -226,6 +267,8 @@ class Display(NamedTuple):
     """Sides with one channel, or without this one, are drawn as if none were chosen."""
     shows_removed: bool = False
     """Whether a result has no truth, and is judged by what it has taken from the input."""
+    section: Section = MIDDLE
+    """The plane that is drawn of volumes, with the voxels of the inputs."""
 
     @classmethod
     def of(cls, data: Batches, head: str | None = None, channels: int = 0) -> Display:
@@ -241,7 +284,11 @@ class Display(NamedTuple):
         first = Scale(units=inputs if has_counts else Units())
         if targets.labels and inputs.dtype == "uint8":
             first = Scale(units=replace(inputs, range=UNIT), undone=inputs.range)
-        return cls(first, side, shows_removed=data.self_supervised)
+        return cls(first, side, shows_removed=data.self_supervised, section=Section.of_data(data))
+
+    def at(self, section: Section) -> Display:
+        """Return the display for another plane of the same volumes."""
+        return self._replace(section=self.section.placed_as(section))
 
     def scales(
         self, x: np.ndarray, target: np.ndarray | None, result: np.ndarray | None = None
@@ -256,6 +303,7 @@ class Display(NamedTuple):
         if other is None:
             return first, first
         second = self.fitted(self.targets, other)
+        second = second._replace(section=self.section.regridded(x.shape, other.shape))
         if not (second.has_range and isinstance(self.contrast, str) and _alike(first, second)):
             return first, second
         low, high = (first if target is None else second)[:2]
@@ -269,9 +317,14 @@ class Display(NamedTuple):
         return first.rgb(x), *map(second.rgb, (target, *results))
 
     def fitted(self, side: Scale, values: np.ndarray) -> Scale:
-        """Return `inputs` or `targets` with the chosen channel, and the range for one sample."""
+        """Return `inputs` or `targets` with the chosen channel and section, and a sample's range.
+
+        That of a volume holds for all its planes, so that a dark one looks dark.
+        """
+        side = side._replace(section=self.section)
         if not side.has_range:
             return side
+        values = values.reshape(-1, *values.shape[2:]) if values.ndim == 4 else values
         depth = as_image(values).shape[2]
         if side.units.range.per_channel and len(side.units.range.low) != depth:
             side = side._replace(units=Units())
@@ -308,8 +361,11 @@ def _alike(a: Scale, b: Scale) -> bool:
 
 
 def side_by_side(samples: np.ndarray) -> np.ndarray:
-    """Return a batch's samples as one image, to draw them or to fit one range to them all."""
-    return np.concatenate([as_image(np.asarray(sample)) for sample in samples], axis=1)
+    """Return a batch's samples as one image or volume, to draw them or to fit one range to all."""
+    parts = [
+        sample if sample.ndim == 4 else as_image(sample) for sample in map(np.asarray, samples)
+    ]
+    return np.concatenate(parts, axis=-2)
 
 
 def values_at(
@@ -329,7 +385,7 @@ def values_at(
     ):
         if values is not None:
             is_one_class = scale.classes and values.ndim < 2
-            image = values.reshape(1, 1, -1) if is_one_class else as_image(values)
+            image = values.reshape(1, 1, -1) if is_one_class else as_image(values, scale.section)
             pixel = image[int(down * image.shape[0]), int(across * image.shape[1])]
             parts.append(f"{label} {scale.value(pixel)}")
     return " · ".join(parts)

@@ -113,7 +113,8 @@ class Moment:
         Args:
             name: The series to add to, once in a step.
             image: A NumPy array with the channels last, or a PyTorch tensor with the channels
-                first. It has 1 to 3 channels or, as (height, width), no axis for them.
+                first. It has 1 to 3 channels or, as (height, width), no axis for them. Volumes come
+                as a batch, of five axes.
 
         Example:
             >>> x = np.zeros((4, 16, 16, 3), np.float32)

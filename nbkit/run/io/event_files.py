@@ -20,7 +20,8 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from nbkit.base import files
-from nbkit.plots.logged import picture_of, scale_of
+from nbkit.plots.logged import all_views
+from nbkit.plots.rendering.section import Section
 from nbkit.run.state.history import History, images_in
 from nbkit.run.state.journal import Journal
 
@@ -108,7 +109,7 @@ class EventFiles:
             self._images = {image.name: step - 1 for image in images_in(history)}
             self._edits = sum(edit.step < step for edit in journal.edits)
         by_step = defaultdict(list)
-        new = self._scalars(history), self._pictures(history), self._texts(journal)
+        new = self._scalars(history), self._pictures(journal, history), self._texts(journal)
         for step, value in itertools.chain(*new):
             by_step[step].append(value)
         events += [Event(step=at, summary=Summary(value=by_step[at])) for at in sorted(by_step)]
@@ -128,11 +129,11 @@ class EventFiles:
             for step, value in new:
                 yield step, Summary.Value(tag=key, simple_value=value)
 
-    def _pictures(self, history: History) -> Iterator[tuple[int, Any]]:
+    def _pictures(self, journal: Journal, history: History) -> Iterator[tuple[int, Any]]:
         for name, step, pixels in images_in(history):
             if step > self._images.get(name, -1):
                 self._images[name] = step
-                picture = picture_of(pixels, scale_of(pixels), aspect=2)
+                picture = all_views(pixels, Section.of_data(journal.recipe.data), aspect=2)
                 image = Summary.Image(
                     height=picture.shape[0],
                     width=picture.shape[1],

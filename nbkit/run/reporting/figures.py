@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from nbkit.images.objects.maps import labels_of_target
+from nbkit.images.objects.watershed import Thresholds, labels_of
 from nbkit.optim import Optimizer
 from nbkit.plots.loss import LossData, PhaseLoss
 from nbkit.plots.reconstruction import ReconstructionData, Zoom
+from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.curves import Curve
-from nbkit.plots.rendering.pictures import Display
+from nbkit.plots.rendering.pictures import Display, Scale
 from nbkit.plots.schedule import Rates
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting.series import BinnedSeries, edit_epochs, horizon
@@ -18,8 +22,10 @@ from nbkit.run.scores import caveats
 from nbkit.run.scoring.preview import Preview
 from nbkit.run.state.history import History, latest_validation
 from nbkit.run.state.status import Status
+from nbkit.run.task import Task
 
 PLANNED_POINTS = 200
+Target = TypeVar("Target", bound=np.ndarray | None)
 
 
 class LossCurves:
@@ -68,33 +74,52 @@ def needs_log_axis(optimizers: Mapping[str, Optimizer]) -> bool:
 
 
 def display_of(recipe: Recipe) -> Display:
-    """Return how to draw a run's inputs, results and targets."""
-    return Display.of(recipe.data, recipe.task.head, recipe.task.channels)
+    """Return how to draw a run's inputs, and its results and targets `as_drawn`."""
+    display = Display.of(recipe.data, recipe.task.head, recipe.task.channels)
+    return display._replace(targets=Scale(objects=True)) if recipe.task.finds_objects else display
 
 
-def result(preview: Preview, display: Display, index: int = 0) -> np.ndarray:
-    """Return one of a preview's outputs as 8-bit RGB, in the contrast of its target."""
-    target, output = preview.targets, preview.outputs[index]
-    scales = display.scales(
-        preview.inputs[index], None if target is None else target[index], output
-    )
-    return scales[1].rgb(output)
+def thresholds_at(history: History, step: int) -> Thresholds | None:
+    """Return the thresholds for objects that the last validation up to a step has tuned."""
+    keys = (key for key in history if key.startswith("validation/threshold/"))
+    logged = {key: history[key][history.steps(key) <= step] for key in keys}
+    scores = {k.removeprefix("validation/"): v[-1] for k, v in logged.items() if len(v)}
+    return Thresholds.of_scores(scores)
 
 
-def reconstructions(
-    preview: Preview, display: Display, lens: Zoom | None = None
-) -> ReconstructionData:
-    indices = range(len(preview.names))
+def as_drawn(
+    task: Task, result: np.ndarray, target: Target, thresholds: Thresholds | None
+) -> tuple[np.ndarray, Target]:
+    """Return a prediction and any target. Maps of objects become marked label images."""
+    if not task.finds_objects:
+        return result, target
+    true = None if target is None else labels_of_target(target)
+    return cast(Any, outlines.marked(labels_of(np.nan_to_num(result), thresholds), true))
+
+
+def reconstructions(preview: Preview, recipe: Recipe, history: History) -> ReconstructionData:
+    """Return a preview with its scores, as it is drawn."""
+    rows, outputs, targets = range(len(preview.names)), preview.outputs, preview.targets
+    tallies: tuple[outlines.Tally, ...] = ()
+    if preview.task.finds_objects and targets is not None:
+        thresholds = thresholds_at(history, preview.step)
+        pairs = [as_drawn(preview.task, outputs[row], targets[row], thresholds) for row in rows]
+        outputs, targets = map(np.stack, zip(*pairs, strict=True))
+        tallies = tuple(outlines.tally(*pair) for pair in pairs)
+        scores, unit = tuple(outlines.f1(*pair) for pair in pairs), outlines.UNIT
+    else:
+        scores, unit = tuple(map(preview.score, rows)), preview.unit
     return ReconstructionData(
         preview.step,
         preview.held_out,
         preview.names,
         preview.inputs,
-        preview.outputs,
-        preview.targets,
-        tuple(map(preview.score, indices)),
-        tuple(map(preview.baseline, indices)),
-        preview.unit,
-        lens or Zoom(),
-        display,
+        outputs,
+        targets,
+        scores,
+        tuple(map(preview.baseline, rows)),
+        unit,
+        Zoom(),
+        display_of(recipe),
+        tallies,
     )

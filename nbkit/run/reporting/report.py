@@ -12,11 +12,12 @@ import numpy as np
 
 from nbkit.base import files
 from nbkit.plots.confusion import ConfusionData, ConfusionDrawing
-from nbkit.plots.logged import LoggedData, LoggedDrawing
+from nbkit.plots.logged import LoggedData, LoggedDrawing, as_batch
 from nbkit.plots.loss import LossDrawing
 from nbkit.plots.reconstruction import ReconstructionDrawing
 from nbkit.plots.rendering.curves import NOTHING
 from nbkit.plots.rendering.drawing import Drawing, still
+from nbkit.plots.rendering.section import MIDDLE, Section
 from nbkit.plots.rendering.sheet import Box
 from nbkit.plots.schedule import ScheduleData, ScheduleDrawing
 from nbkit.run.control import commands
@@ -53,7 +54,7 @@ def _picture(kind: type[Drawing[Any]], data: Any, height: int, alt: str) -> str:
     return f'<img alt="{alt}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
 
 
-def _pictures(recipe: Recipe, status: Status, history: History, shown: Results | None) -> str:
+def _pictures(recipe: Recipe, status: Status, history: History, shown: list[Results]) -> str:
     loss, groups = figures.LossCurves(recipe).data(status, history), status.optimizers
     applied = {g: BinnedSeries(f"learning_rate/{g}").curve(history, status) for g in groups}
     ahead = np.linspace(status.epoch, loss.horizon, figures.PLANNED_POINTS)
@@ -70,25 +71,36 @@ def _pictures(recipe: Recipe, status: Status, history: History, shown: Results |
         None,
     )
     latest = list({image.name: image for image in images_in(history)}.values())[-MOST_LOGGED:]
-    logged = (_picture(LoggedDrawing, LoggedData(*each), 320, "A logged image") for each in latest)
+    logged = (
+        _picture(LoggedDrawing, LoggedData(*each, section), 320, "A logged image")
+        for each in latest
+        for section in Section.of_data(recipe.data).views(as_batch(each.pixels).shape[1:])
+    )
+    height = 360 if recipe.is_classifier else 475
     return (
-        (_picture(*shown[:2], 360 if recipe.is_classifier else 475, shown[2]) if shown else "")
+        "".join(_picture(kind, data, height, alt) for kind, data, alt in shown)
         + "".join(logged)
         + _picture(LossDrawing, loss, 240, "The loss over the epochs")
         + _picture(ScheduleDrawing, schedule, 240, "The learning rate over the epochs")
     )
 
 
-def results(run: RunView, count: int) -> Results | None:
-    """Return a picture of the present model's work: a classifier's mistakes, or some examples."""
+def results(run: RunView, count: int) -> list[Results]:
+    """Return pictures of the present model's work: a classifier's mistakes, or some examples.
+
+    Volumes get two, of their middle XY and XZ planes.
+    """
     if run.recipe.is_classifier:
         found = confusion.measure(run.recipe, run.model(), run.device, run.status.steps_done)
-        return ConfusionDrawing, ConfusionData(found), "The confusion matrix and the worst mistakes"
+        alt = "The confusion matrix and the worst mistakes"
+        views = MIDDLE.views(found.sample_shape)
+        return [(ConfusionDrawing, ConfusionData(found, 0, view), alt) for view in views]
     if not run.recipe.predicts:
-        return None
+        return []
     preview = run.call(commands.GetPreview(count))
-    shown = figures.reconstructions(preview, figures.display_of(run.recipe))
-    return ReconstructionDrawing, shown, "Reconstructions"
+    shown = figures.reconstructions(preview, run.recipe, run.snapshot()[1])
+    views = MIDDLE.views(shown.inputs.shape[1:])
+    return [(ReconstructionDrawing, shown.at(view), "Reconstructions") for view in views]
 
 
 def write(run: RunView, path: Path) -> None:
@@ -98,7 +110,7 @@ def write(run: RunView, path: Path) -> None:
 
 
 def _page(
-    name: str | None, recipe: Recipe, status: Status, history: History, shown: Results | None
+    name: str | None, recipe: Recipe, status: Status, history: History, shown: list[Results]
 ) -> str:
     title = html.escape(name or "An nbkit run")
     results = [("steps", f"{status.steps_done:,} ({status.epoch:.1f} epochs), {status.state}")]

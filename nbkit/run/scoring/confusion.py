@@ -35,7 +35,7 @@ def measure(
     pairs, worst = [np.empty((0, 2), int)], list[tuple[float, int, int, int, float, Any]]()
     layout = recipe.data.layout
     images = (
-        n for n, field in enumerate(layout.fields) if field.has_rows and len(field.shape) == 3
+        n for n, field in enumerate(layout.fields) if field.has_rows and len(field.shape) in (3, 4)
     )
     drawn = next(images, None)
     with device.active():
@@ -55,16 +55,10 @@ def measure(
             worst = heapq.nsmallest(MOST_MISTAKES, worst, key=lambda each: each[:2])
     display = Display.of(recipe.data) if recipe.predicts else Display()
     mistakes = tuple(
-        Mistake(
-            names[index],
-            int(true),
-            int(found),
-            taken,
-            x if x is None else display.fitted(display.inputs, x).rgb(x),
-        )
+        Mistake(names[index], int(true), int(found), taken, x)
         for _, index, true, found, taken, x in worst
     )
     classes = task.class_names or tuple(map(str, range(max(task.channels, 2))))
     what = "held out" if recipe.is_held_out else "trained on"
     what += ", a subset" * (held_out.share < 1)
-    return Confusion(step, what, classes, np.concatenate(pairs), mistakes)
+    return Confusion(step, what, classes, np.concatenate(pairs), mistakes, display)

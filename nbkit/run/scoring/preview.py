@@ -78,9 +78,11 @@ def previews_of(recipe: Recipe, source: Batches, count: int, side: int = PREVIEW
     """Return examples that are larger than the training crops, if the model takes any size."""
     check_predicts(recipe)
     fields = receptive_field(recipe.model)
-    if fields is None or len(source.x_shape) != 3:
+    if fields is None or len(source.x_shape) < 3:
         return source.preview_examples(count, None)
-    return source.preview_examples(count, side, math.lcm(*(field.multiple for field in fields)))
+    return source.preview_examples(
+        count, side, math.lcm(*(field.multiple for field in fields[-2:]))
+    )
 
 
 class Previewer:

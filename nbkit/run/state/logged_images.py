@@ -18,7 +18,8 @@ class LoggedImage(NamedTuple):
     name: str
     step: int
     pixels: np.ndarray
-    """uint8 or float32: (height, width), or an image or a batch with the channels last."""
+    """uint8 or float32: (height, width), or with the channels last an image, or a batch of images
+    or of volumes."""
 
 
 LoggedImages = tuple[LoggedImage, ...]
@@ -37,14 +38,17 @@ def checked_pixels(image: Any) -> np.ndarray:
             f"log_image takes a NumPy array or a PyTorch tensor of real numbers, not {kind}. Stack "
             "a list of images, and give a PIL image as np.asarray(image.convert('RGB'))."
         )
-    pixels = np.moveaxis(image, -3, -1) if is_tensor and image.ndim > 2 else image
-    has_channels = pixels.ndim in (3, 4) and pixels.shape[-1] in CHANNELS
+    pixels = (
+        np.moveaxis(image, min(image.ndim - 3, 1), -1) if is_tensor and image.ndim > 2 else image
+    )
+    has_channels = pixels.ndim in (3, 4, 5) and pixels.shape[-1] in CHANNELS
     if not pixels.size or not (has_channels or pixels.ndim == 2):
         layout = "channels, height, width" if is_tensor else "height, width, channels"
         raise ValueError(
             f"log_image got {'a tensor' if is_tensor else 'an array'} of shape {image.shape}. It "
             f"takes (height, width), ({layout}) or (batch, {layout}), with 1 to 3 channels. An "
-            "array has its channels last, and a PyTorch tensor has them first."
+            "array has its channels last, and a PyTorch tensor has them first. Volumes come as a "
+            "batch, with their depth before their height."
         )
     pixels = np.array(pixels, np.uint8 if pixels.dtype == np.uint8 else np.float32, order="C")
     if pixels.nbytes > BUDGET:
