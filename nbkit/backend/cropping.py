@@ -13,14 +13,14 @@ FLIP_ACROSS, FLIP_DOWN, SWAP_AXES = 1, 2, 4
 FLIP_DEEP, SWAP_DEEP_DOWN, SWAP_DEEP_ACROSS = 8, 16, 32
 """Those that then turn a volume. With at most one of these swaps, they give a cube's 48 turns."""
 
-CROP_WORDS = 12
+CROP_WORDS = 14
 
 
 class Cropping(NamedTuple):
     """How a device cuts the batch `x`, `y` out of images in its own memory.
 
-    A step's *windows* have `words` int64 for each sample: the `walk` over its input and that over
-    its target, the seed, the step, the bits of the noise's deviation as a double, those of the
+    A step's *windows* have `words` int64 for each sample: the `walk_deep` over its input and that
+    over its target, the seed, the step, the bits of the noise's deviation as a double, those of the
     input's gain and offset as two floats, and then the order of the channels if they are shuffled.
     """
 
@@ -57,3 +57,15 @@ def walk(
     first = first + upturned * (height - 1) * down + mirrored * (width - 1) * across
     down, across = down * (1 - 2 * upturned), across * (1 - 2 * mirrored)
     return first, down + swapped * (across - down), across + swapped * (down - across), itemsize
+
+
+def walk_deep(plane: tuple[Any, ...], plane_bytes: Any, turn: Any, depth: int) -> tuple[Any, ...]:
+    """Return the `walk` over a window's first plane, with the bytes to its next after the address.
+
+    The window has `depth` planes, which lie `plane_bytes` apart.
+    """
+    first, down, across, itemsize = plane
+    reverse, with_down = turn // FLIP_DEEP & 1, turn // SWAP_DEEP_DOWN & 1
+    first, deep = first + reverse * (depth - 1) * plane_bytes, plane_bytes * (1 - 2 * reverse)
+    to_down, to_across = with_down * (down - deep), turn // SWAP_DEEP_ACROSS * (across - deep)
+    return first, deep + to_down + to_across, down - to_down, across - to_across, itemsize

@@ -31,7 +31,7 @@ from nbkit.images.units import normalization
 from nbkit.images.units.statistics import ValueSample, mask_peak, spread
 from nbkit.images.units.units import UNIT, VERSION, Units
 
-FITTED_SAMPLES = 64
+FITTED_SAMPLES, FITTED_VOLUMES = 64, 8
 FEW_CLASSES = 32
 """An 8- or 16-bit image with no larger value is likelier to hold class numbers."""
 
@@ -45,7 +45,8 @@ class Arrays(Rows):
     can be assigned, for runs made later.
 
     Args:
-        x: The inputs: (samples, height, width, channels), the same without channels, or vectors.
+        x: The inputs: (samples, height, width, channels), the same without channels, vectors,
+            or volumes as (samples, z, y, x, channels).
             Or a tuple or dict of arrays with a row for each sample, which may be nested. Of those,
             only uint8 and uint16 images are scaled, and the rest arrive as they are.
         y: The targets, one for each input. A NaN counts in no loss. One integer for each sample is
@@ -87,6 +88,9 @@ class Arrays(Rows):
         self.y: Any = self.x if self._is_plain else None
         if y is not None:
             self.y = _samples("Arrays: y", y, may_have_gaps=True)
+            first = next(iter(leaves(self.x).values()))
+            if first.ndim == 5 and self.y.shape == first.shape[:-1]:  # The masks of volumes.
+                self.y = self.y[..., None]
         named = leaves({"x": self.x} if self.y is None else {"x": self.x, "y": self.y})
         columns = {written(path[0], path[1:]): array for path, array in named.items()}
         self._columns = list(columns.values())
@@ -147,7 +151,7 @@ class Arrays(Rows):
                 return Field(name, (*sample.shape, 1), Form(has_channels=False))
             if name == "y":
                 return Field(name, sample.shape)
-            is_image = sample.ndim == 3
+            is_image = sample.ndim in (3, 4)
             shape = sample.shape if is_image else (*sample.shape, 1)
             return Field.exact(name, shape, Form.of(sample, is_image))
 
@@ -176,7 +180,7 @@ class Arrays(Rows):
         is_changed = self._divisors[side] or self.preprocessing.ranges[side] != UNIT
         is_whole = array.dtype.kind in "iu" and not (is_changed or _is_scaled(array))
         if is_whole and (side or array.ndim < 3):
-            has_channels = array.ndim in (2, 4) and field.form.has_channels
+            has_channels = array.ndim in (2, 4, 5) and field.form.has_channels
             return Field.exact(field.name, field.shape, Form.of(array, has_channels))
         return field._replace(form=Form(has_channels=not side or array.ndim > 1))
 
@@ -301,11 +305,15 @@ def _floats(values: np.ndarray, divisor: int | None = None, doubles: bool = Fals
 
 def _fitted_rows(array: np.ndarray) -> np.ndarray:
     """Return the rows that exact statistics are taken from: all, unless they are on a disk."""
-    return array[spread(len(array), FITTED_SAMPLES)] if isinstance(array, np.memmap) else array
+    return array[spread(len(array), _most_fitted(array))] if isinstance(array, np.memmap) else array
+
+
+def _most_fitted(array: np.ndarray) -> int:
+    return FITTED_VOLUMES if array.ndim == 5 else FITTED_SAMPLES
 
 
 def _sample(array: np.ndarray) -> ValueSample:
-    rows = array[spread(len(array), FITTED_SAMPLES if array.ndim > 2 else 2**14)]
+    rows = array[spread(len(array), _most_fitted(array) if array.ndim > 2 else 2**14)]
     pixels = rows.reshape(-1, *(1, *_sample_shape(array))[-2:])  # The images one under another.
     scaled = _is_scaled(array) or full_scale(array.dtype) == 1
     dtype = array.dtype if scaled else np.dtype(np.float32)
@@ -350,7 +358,7 @@ def _divisor(array: np.ndarray, units: Units) -> int | None:
 
 
 def _is_image(array: np.ndarray) -> bool:
-    return _is_scaled(array) and array.ndim in (3, 4)
+    return _is_scaled(array) and array.ndim in (3, 4, 5)
 
 
 def _image_divisor(array: np.ndarray) -> int | None:
@@ -374,8 +382,8 @@ def _warn_of_channels_first(columns: Mapping[str, np.ndarray]) -> None:
         if looks_channels_first(array.shape[1:]):
             checks.warn(
                 f"Arrays: {name} has the shape {array.shape}, which is read as "
-                f"{array.shape[3]} channels. If it is in PyTorch's order, NCHW, move the "
-                f"channels to the end: {name}.transpose(0, 2, 3, 1)."
+                f"{array.shape[-1]} channels. If it is in PyTorch's order, NCHW, move the "
+                f"channels to the end: {name}.transpose{(0, *range(2, array.ndim), 1)}."
             )
             return
 
@@ -416,10 +424,10 @@ def _samples(label: str, values: Any, may_have_gaps: bool = False) -> np.ndarray
     if is_several or isinstance(values, Mapping):
         raise TypeError(f"{label} must be one array. Put several in x, as a tuple or a dict.")
     array = _as_array(label, values)
-    if array.dtype.kind not in "buif" or not 1 <= array.ndim <= 4 or array.size == 0:
+    if array.dtype.kind not in "buif" or not 1 <= array.ndim <= 5 or array.size == 0:
         raise ValueError(
-            f"{label} must be numbers shaped (samples, height, width, channels) or (samples, "
-            f"features), but is {array.dtype} of shape {array.shape}."
+            f"{label} must be numbers shaped (samples, height, width, channels), (samples, z, y, "
+            f"x, channels) or (samples, features), but is {array.dtype} of shape {array.shape}."
         )
     if array.dtype.kind == "f" and not isinstance(array, np.memmap):
         wrong = np.isinf(array) if may_have_gaps else ~np.isfinite(array)

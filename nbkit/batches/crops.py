@@ -46,10 +46,10 @@ from nbkit.images.volumes import typical_voxel_size
 
 EXAMPLE_BATCHES, EXAMPLE_IMAGES = 8, 32
 GRID = 4
-"""An image's own loss is measured on up to this many windows down and across."""
+"""An image's own loss is measured on up to this many windows down and across, a slice's on two."""
 PREVIEW_VOXELS = 2**19
 """A preview of a volume is larger than a crop only up to so many."""
-MOST_WHOLE_VOXELS = 2**25
+MOST_WHOLE_VOXELS = 2**24
 """A larger volume is scored in parts of whole planes, so that it need not fit in memory."""
 _RARE_DEFAULTS = {
     "noise_power": 1,
@@ -339,8 +339,13 @@ class Crops(Batches):
     def _grid(self) -> list[tuple[float, float]]:
         """Places for windows from edge to edge: enough to cover the largest image, or `GRID`."""
         largest = np.max(self._pairs.sizes, axis=0)
-        counts = np.minimum(np.ceil(largest / self._span), GRID).astype(int)
-        downs, acrosses = (np.linspace(0, 1 - 2**-30, count).tolist() for count in counts)
+        needed = np.ceil(largest / self._span).astype(int).tolist()
+        downs, acrosses = (
+            [0.25, 0.75]  # The corners alone are often empty.
+            if self.along and count > 2
+            else np.linspace(0, 1 - 2**-30, min(count, GRID)).tolist()
+            for count in needed
+        )
         return [(down, across) for down in downs for across in acrosses]
 
     def fixed_batch_of(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
@@ -350,8 +355,13 @@ class Crops(Batches):
             places = anchors.windows(np.full(len(places), index), which, places, self._span)
         draws = [(index, down, across, 0, 0.5) for down, across in places.tolist()]
         x, y = self.window_cutter.empty(len(draws))
-        is_readable = self.window_cutter.cut(draws, x, y)[0] == index
-        return self.preprocessing.apply(x, y, FIXED_SEED, 0) if is_readable else None
+        if self._pairs.targets.entries[index].unlabelled:
+            return None
+        if self.window_cutter.cut(draws, x, y)[0] != index:
+            return None
+        if self.along:  # Only this slice counts.
+            y[:, np.not_equal(self._pairs.volumes.slab(index, 0.5, self.size[0]), index)] = np.nan
+        return self.preprocessing.apply(x, y, FIXED_SEED, 0)
 
     def fixed_examples(self) -> Examples:
         return self.preview_examples(EXAMPLE_BATCHES * self.batch_size, None)

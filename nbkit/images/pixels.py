@@ -157,5 +157,5 @@ def resized(pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 
 def looks_channels_first(shape: tuple[int, ...]) -> bool:
-    """Return whether a sample's shape is far more likely to be (channels, height, width)."""
-    return len(shape) == 3 and shape[0] <= 4 and min(shape[1:]) >= 8
+    """Return whether a sample's shape is far more likely to be (channels, ..., width)."""
+    return len(shape) in (3, 4) and shape[0] <= 4 and min(shape[1:]) >= 8

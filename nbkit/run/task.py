@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.batches import Batches
+from nbkit.graph.spatial import is_image
 from nbkit.nn.encoding import probabilities
 from nbkit.nn.objective import OutputSpec
 
@@ -24,7 +25,7 @@ class Task(NamedTuple):
     """The built-in score: "psnr", "accuracy", "iou" for listed classes, "relative_error" where
     the targets are no truth, or none if outputs and targets differ in shape."""
     has_images: bool
-    """Whether the targets are images, and not vectors."""
+    """Whether the targets are images or volumes, and not vectors."""
     has_baseline: bool
     """Whether an input, enlarged if need be, can be scored as if it were the output."""
     channels: int
@@ -80,14 +81,18 @@ class Task(NamedTuple):
         elif data.self_supervised and metric == "psnr":
             metric = "relative_error"
         comparable = (
-            data.layout.is_plain and metric == "psnr" and len(x) == len(y) == 3 and x[2] == y[2]
+            data.layout.is_plain
+            and metric == "psnr"
+            and is_image(y)
+            and len(x) == len(y)
+            and (*x[:-3], x[-1]) == (*y[:-3], y[-1])
         )
         channels = math.prod(output[-1:])
         return cls(
             head,
             terms,
             metric,
-            len(y) == 3,
+            is_image(y),
             comparable,
             channels,
             tuple(weights.items()),

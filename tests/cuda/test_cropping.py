@@ -1,11 +1,13 @@
 """Batches that are cut on the GPU, several steps for each call."""
 
+import io
 import itertools
 import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import nbkit as nk
@@ -77,10 +79,34 @@ def exposed_crops(rng):
     return nk.Crops(images, 5, 5, targets=nk.get_images(masks, "labels"), **options)
 
 
-@pytest.mark.parametrize("number", range(39))
+def volume_crops(rng):
+    """Crops of stacks with several time points, voxel sizes and depths, one of them thin."""
+
+    def images(scale, channels, dtype):
+        files = []
+        for (*planes, rows, columns), spacing in zip(shapes, [1, 1, 3], strict=True):
+            array = rng.random((*planes, channels, scale * rows, scale * columns))
+            metadata = {"axes": "TZCYX", "unit": "um", "spacing": spacing}
+            files.append(io.BytesIO())
+            array = (200 * array).astype(dtype)
+            tifffile.imwrite(files[-1], array, imagej=True, metadata=metadata)
+        return nk.get_images(files, "auto")
+
+    shapes, scale = [(2, 6, 9, 8), (1, 3, 8, 11), (1, 5, 9, 9)], int(rng.choice([1, 1, 2]))
+    options = {"size": [(4, 4, 4), (4, 3, 4)][rng.integers(2)], "noise": 0.1, "normalize": True}
+    x = images(1, 2, rng.choice(["uint8", "uint16", "float32"]))
+    if rng.random() < 0.25:
+        return nk.Crops(x, batch_size=5, self_supervised=True, **options)
+    pairs = x.with_targets(images(scale, 1, "uint8")).with_unlabelled([1, 2, 13])
+    data = nk.Crops(pairs, batch_size=5, scale=scale, sampling="labels", **options)
+    return data.with_overrides({}, [data.images.names[4]], 0)
+
+
+@pytest.mark.parametrize("number", range(47))
 def test_the_device_cuts_the_hosts_batches_to_the_bit(gpu, number):
     rng = np.random.default_rng(number)
-    data, rows = (drawn_crops if number < 36 else exposed_crops)(rng), range(number % 3, 5)
+    kind = drawn_crops if number < 36 else exposed_crops if number < 39 else volume_crops
+    data, rows = kind(rng), range(number % 3, 5)
     seed, step = int(rng.integers(2**62)), int(rng.choice([0, 203, 2**33]))
     with gpu.active():
         shapes = [(len(rows), *shape) for shape in (data.x_shape, data.y_shape)]

@@ -1,9 +1,12 @@
 """Small images, models and runs."""
 
+import io
 import threading
 import time
 
 import numpy as np
+import tifffile
+from scipy import ndimage
 
 import nbkit as nk
 
@@ -84,3 +87,22 @@ def assert_same_images(a, b):
     for name in a:
         for (_, first), (_, second) in zip(a[name], b[name], strict=True):
             np.testing.assert_array_equal(first, second, err_msg=name, strict=True)
+
+
+def stack(shape=(12, 16, 16), spacing=1.0, seed=0):
+    """The bytes of a calibrated TIFF of smooth blobs with a little noise, as ZYX or TZYX."""
+    rng, file = np.random.default_rng(seed), io.BytesIO()
+    field = ndimage.gaussian_filter(rng.normal(size=shape), 2, mode="wrap")
+    counts = (127 + 40 * field / field.std() + rng.normal(0, 3, shape)).clip(0, 255)
+    metadata = {"axes": "TZYX"[-len(shape) :], "unit": "um", "spacing": spacing}
+    tifffile.imwrite(file, counts.astype(np.uint8), imagej=True, metadata=metadata)
+    return file.getvalue()
+
+
+def volume_run(images=None, **arguments):
+    """A run on volumes of unequal depths and voxels, with one held out."""
+    images = images or nk.get_images([stack(), stack((3, 12, 12), 2.0, seed=1)], "auto")
+    data = nk.Crops(images, (6, 6, 6), 4, noise=0.05, steps_per_epoch=5)
+    layers = nk.UNet([4, 6], 1, batch_norm=True, strides=[(1, 2, 2)])
+    arguments = {"validation": nk.get_images(stack(seed=2), "auto"), **arguments}
+    return nk.Run(layers, data, nk.Adam(2e-3), **arguments)

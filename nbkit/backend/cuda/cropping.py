@@ -39,7 +39,7 @@ class Cropper:
         cursor, rows = self.table[:1], self.table[ALIGNMENT:]
         row = rows, self._row_size, settings, settings.size, self._crops_at, cropping.words
         noise = gpu.upload(random.quantiles()), int(random.Purpose.NOISE), cropping.first_sample
-        sides = [value for a in (x, y) for value in (a, a.size // len(a), *a.shape[2:])]
+        sides = [value for a in (x, y) for value in (a, a.size // len(a), *a.shape[-3:])]
         grid = len(x), min(-(-max(x.size, y.size) // (2 * THREADS * len(x))), 1024), 2
         arguments = cursor, *row, gpu.upload(cropping.ranges), *noise, *sides
         self._begin = Launch(gpu, CROPPING, "begin_step", grid, THREADS, *arguments)

@@ -100,7 +100,7 @@ class DatasetBatches(Rows):
                 "replayed exactly. Make generators in __init__, and keep no count of calls."
             )
         # Of many fields, the first image tells how the dataset scales the values in files.
-        x = next((a for a in first if a.ndim == 4 and not self.layout.is_plain), first[0])
+        x = next((a for a in first if a.ndim in (4, 5) and not self.layout.is_plain), first[0])
         y = first[-1] if self.layout.has_target else x
         x, y = (np.asarray(side, np.float32) for side in (x, y))
         self.preprocessing = Preprocessing(*_fit_units(x, y, self.has_targets))
@@ -142,8 +142,8 @@ class DatasetBatches(Rows):
             if field.name != "y" and field.form.has_channels and looks_channels_first(field.shape):
                 checks.warn(
                     f"{self._name} gives samples of shape {shape}, which is read as {shape[0]} "
-                    f"channels. If they come last, move them to the front: {field.name}.permute(2, "
-                    "0, 1)."
+                    f"channels. If they come last, move them to the front: {field.name}.permute"
+                    f"{(len(shape) - 1, *range(len(shape) - 1))}."
                 )
 
     def _set_layout(self, layout: BatchLayout) -> None:

@@ -69,7 +69,7 @@ def layout_of(batch: Any, rowless: Sequence[Path] = ()) -> BatchLayout:
         if path in rowless:
             return Field.exact(name, (*values.shape, 1), Form.of(values, False), has_rows=False)
         rank, is_float = values.ndim - 1, values.dtype.kind == "f"
-        has_channels = rank == 3
+        has_channels = rank in (3, 4)
         if name == "x":
             has_channels = rank > 0
         elif name == "y" and (is_float or (0,) in arrays):

@@ -9,23 +9,25 @@ from typing import TypeGuard
 
 import numpy as np
 
-from nbkit.backend import Array, Device
-from nbkit.backend.cropping import CROP_WORDS, Cropping, walk
+from nbkit.backend import Array, Device, Shape
+from nbkit.backend.cropping import CROP_WORDS, Cropping, walk, walk_deep
+from nbkit.backend.windows import to_float
 from nbkit.batches import stage_timer
 from nbkit.batches.batches import Batches
 from nbkit.batches.crops import Crops
-from nbkit.batches.cutting.image_pairs import ReadPair
 from nbkit.batches.loading.loader import GPULoader, Slot, Usage
 from nbkit.images.sets.image_set import UnreadableImageError
 from nbkit.images.units import exposure
 
 MEMORY_SHARE = 0.25
 """The most of a device's free memory that one run's images may take."""
+MOST_VOXELS = 2**27
+"""A volume goes to the device in one piece, so a larger one is cut on the host."""
 
 
 def _is_plain(data: Batches) -> TypeGuard[Crops]:
     """Return whether the data are crops that none of the user's code changes."""
-    is_crops = isinstance(data, Crops) and type(data).fill is Batches.fill and not data.along
+    is_crops = isinstance(data, Crops) and type(data).fill is Batches.fill
     return is_crops and data.preprocessing.transform is None
 
 
@@ -53,13 +55,20 @@ def fits(data: Batches, device: Device) -> TypeGuard[Crops]:
         source, target = pairs.pair(0)
     except UnreadableImageError:  # That is for the batch which meets it to report.
         return False
-    each = source[0, 0].nbytes + (target is not source) * target[0, 0].nbytes * data.scale**2
-    pixels = sum(map(math.prod, pairs.sizes))
-    return each * pixels <= MEMORY_SHARE * (memory[1] - memory[0])
+    depth, planes = data.window_cutter.depth, pairs.volumes.planes
+    voxels = [max(len(volume), depth) * math.prod(pairs.sizes[volume[0]]) for volume in planes]
+    # One plane with a gap makes its whole volume floats.
+    in_target = 4 * target.shape[-1] if data.along and pairs.has_gaps else target[0, 0].nbytes
+    each = source[0, 0].nbytes + (target is not source) * in_target * data.scale**2
+    is_too_deep = data.along is not None and max(voxels) > MOST_VOXELS
+    return not is_too_deep and each * sum(voxels) <= MEMORY_SHARE * (memory[1] - memory[0])
 
 
 class DeviceCrops:
-    """Gives the windows for the `rows` of each batch. An image is uploaded when first needed."""
+    """Gives the windows for the `rows` of each batch. An image is uploaded when first needed.
+
+    A volume is uploaded whole, with the planes that stand in for those that it lacks.
+    """
 
     def __init__(
         self, crops: Crops, seed: int, rows: range, device: Device, check: Callable[..., None]
@@ -67,15 +76,20 @@ class DeviceCrops:
         self.device, self.nbytes = device, 0
         self._seed, self._check_targets = seed, check
         self._memory: list[Array] = []
-        self._images = np.zeros((len(crops.window_cutter.pairs.sizes), 8), np.int64)
-        """The rows and columns that windows may cover; and for the input and for the target, the
-        address, the item size and the columns. All zero until the image is on the device."""
+        self._images = np.zeros((len(crops.window_cutter.pairs.sizes), 13), np.int64)
+        """The planes, rows and columns that windows may cover; the image's position among those
+        planes, and its index; and for the input and for the target, the first plane's address, the
+        item size, the columns and a plane's bytes. All zero until the image is on the device."""
+        self._pairs = crops.window_cutter.pairs
         self.use(crops, rows)
 
     def use(self, crops: Crops, rows: range) -> None:
         """Cut other batches from the same images."""
         self._crops, self._rows, self.shape = crops, rows, (len(rows), _words(crops))
-        self._pairs = crops.window_cutter.pairs
+        before, self._pairs = self._pairs, crops.window_cutter.pairs
+        self._turns = np.array(crops.window_cutter.turns)
+        if crops.along and self._pairs.excluded != before.excluded:
+            self.clear()
         self._images[list(self._pairs.failed)] = 0  # What took their place may be excluded now.
 
     def windows(self, step: int, most: int) -> np.ndarray:
@@ -83,29 +97,32 @@ class DeviceCrops:
         crops, rows, steps = self._crops, self._rows, np.arange(step, step + most)
         cutter, start = crops.window_cutter, crops.stream_position(step)
         drawn = cutter.sampler.columns(self._seed, start, most * crops.batch_size)
-        images, down, across, turns, _ = (
+        images, down, across, turns, deep = (
             column.reshape(most, -1)[:, rows.start : rows.stop] for column in drawn
         )
         if missing := set(images[0, self._images[images[0], 0] == 0].tolist()):
-            pairs = self._pairs.fetch(missing, crops.workers)
-            with stage_timer.stage("uploading"):
-                self._upload(pairs)
+            self._fetch(missing)
         count = int(np.append(self._images[images, 0].all(axis=1), False).argmin())
-        height, width, *places = np.moveaxis(self._images[images[:count]], -1, 0)
+        known = np.moveaxis(self._images[images[:count]], -1, 0)
+        (depth, height, width, position, index), x, y = np.split(known, [5, 9])
+        front = (position - (deep[:count] * cutter.depth).astype(np.int64)).clip(
+            0, depth - cutter.depth
+        )
         top = (down[:count] * (height - cutter.span[0] + 1)).astype(np.int64)
         left = (across[:count] * (width - cutter.span[1] + 1)).astype(np.int64)
-        turns = turns[:count] & cutter.turns[0]
-        scale, stride = crops.scale, cutter.stride
+        turns = turns[:count] & self._turns[index]
         table = np.empty((count, *self.shape), np.int64)
-        x, y = places[:3], places[3:]
-        words = [
-            *walk(x[0], x[1], x[2], top, left, turns, crops.x_shape, stride),
-            *walk(y[0], y[1], y[2], top * scale, left * scale, turns, crops.y_shape, stride),
-            self._seed,
-            steps[:count, None],
-        ]
-        for index, word in enumerate(words):
-            table[..., index] = word
+
+        def walk_over(side: np.ndarray, shape: Shape, scale: int) -> tuple[np.ndarray, ...]:
+            address, itemsize, columns, plane_bytes = side
+            window = top * scale, left * scale, turns, shape[-3:], cutter.stride
+            plane = walk(address + front * plane_bytes, itemsize, columns, *window)
+            return walk_deep(plane, plane_bytes, turns, cutter.depth)
+
+        walks = *walk_over(x, crops.x_shape, 1), *walk_over(y, crops.y_shape, crops.scale)
+        words = [*walks, self._seed, steps[:count, None]]
+        for column, word in enumerate(words):
+            table[..., column] = word
         preprocessing, where = crops.preprocessing, (self._seed, steps[:count].tolist(), rows)
         table.view(np.float64)[..., len(words)] = preprocessing.noise_levels(*where)
         changes = table[..., len(words) + 1 : CROP_WORDS].view(np.float32)
@@ -119,23 +136,55 @@ class DeviceCrops:
         """Free the images. Work already started is safe, as the device takes it in order."""
         self._memory, self.nbytes, self._images[:] = [], 0, 0
 
-    def _upload(self, pairs: dict[int, ReadPair]) -> None:
-        """Copy images to the device in one piece, each from the start of a float."""
-        for _, _, target in pairs.values():
-            self._check_targets(self._crops.preprocessing.ranges[1].normalised(target))
-        images = {id(image): image for _, *pair in pairs.values() for image in pair}
-        *starts, size = np.cumsum([0, *(-(-i.nbytes // 4) for i in images.values())]).tolist()
+    def _fetch(self, missing: set[int]) -> None:
+        """Put some images on the device, with the volumes that they are in."""
+        pairs, workers, depth = self._pairs, self._crops.workers, self._crops.window_cutter.depth
+        volumes, read = pairs.volumes, pairs.fetch(missing, workers)
+        taken, found = (
+            {index: pair[0] for index, pair in read.items()},
+            {p[0]: p for p in read.values()},
+        )
+        wanted = {volumes.of(i)[0] for i in found if not self._images[i, 0]}
+        stacks = [volumes.padded(first, depth) for first in sorted(wanted)]
+        if volumes.along:
+            found = pairs.fetch({i for planes in stacks for i in planes}, workers, in_volume=True)
+        with stage_timer.stage("uploading"):
+            for _, _, target in found.values():
+                self._check_targets(self._crops.preprocessing.ranges[1].normalised(target))
+            sides = [[found[i][1] for i in planes] for planes in stacks]
+            sides += [[found[i][2] for i in planes] for planes in stacks]
+            places = self._upload(sides) if sides else []
+        for planes, x, y in zip(stacks, places, places[len(stacks) :], strict=False):
+            for position, index in enumerate(volumes.of(planes[0])):
+                if index not in pairs.failed:
+                    self._images[index] = len(planes), *pairs.sizes[index], position, index, *x, *y
+        self._images[list(taken)] = self._images[list(taken.values())]
+
+    def _upload(self, stacks: list[list[np.ndarray]]) -> list[tuple[int, ...]]:
+        """Copy stacks of planes to the device in one piece, each from the start of a float.
+
+        Return each one's address, item size, columns and the bytes of a plane.
+        """
+        keys = [tuple(map(id, planes)) for planes in stacks]
+        distinct = {
+            key: planes if len({p.dtype for p in planes}) == 1 else list(map(to_float, planes))
+            for key, planes in zip(keys, stacks, strict=True)
+        }
+        floats = (-(-len(planes) * planes[0].nbytes // 4) for planes in distinct.values())
+        *starts, size = np.cumsum([0, *floats]).tolist()
         host = np.zeros(size, np.float32)
-        for start, image in zip(starts, images.values(), strict=True):
-            host[start:].view(image.dtype)[: image.size] = image.reshape(-1)
+        for start, planes in zip(starts, distinct.values(), strict=True):
+            room = host[start:].view(planes[0].dtype)[: len(planes) * planes[0].size]
+            np.stack(planes, out=room.reshape(-1, *planes[0].shape))
         self.device.upload(array := self.device.zeros(size), host)
         self._memory.append(array)
         self.nbytes += host.nbytes
         address = self.device.address(array)
-        addresses = {key: address + 4 * start for key, start in zip(images, starts, strict=True)}
-        for index, (readable, *pair) in pairs.items():
-            x, y = ((addresses[id(image)], image.itemsize, image.shape[1]) for image in pair)
-            self._images[index] = *self._pairs.sizes[readable], *x, *y
+        places = {
+            key: (address + 4 * start, plane.itemsize, plane.shape[1], plane.nbytes)
+            for start, (key, (plane, *_)) in zip(starts, distinct.items(), strict=True)
+        }
+        return [places[key] for key in keys]
 
     def samples(self, step: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return a step's first inputs and targets, cut again on the host."""

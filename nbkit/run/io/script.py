@@ -172,7 +172,9 @@ def _run(recipe: Recipe, device: str, arrays: dict[str, np.ndarray], top: Defini
     lines = []
     if (held_out := recipe.validation) is not None:
         given = (
-            images_code(held_out.images, "validation", arrays) if type(held_out) is Crops else None
+            images_code(held_out.images, "validation", arrays, held_out.along)
+            if type(held_out) is Crops
+            else None
         )
         lines.append(f"validation = {given or data_code(held_out, 'validation', arrays, top)}")
         options += ["validation=validation", f"validate_every={recipe.validate_every!r}"]

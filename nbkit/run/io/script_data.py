@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,39 @@ from nbkit.run.io.expressions import (
 )
 
 
-def images_code(images: ImageSet, role: str, arrays: dict[str, np.ndarray]) -> str:
+def images_code(
+    images: ImageSet, role: str, arrays: dict[str, np.ndarray], along: str | None = None
+) -> str:
+    """Return the code for a set, whose planes make volumes `along` an axis if that is given."""
     if (made := images.lineage) is not None:
         return lineage.as_code(made)
-    arrays |= {f"{role}/{i}": images.stored_pixels(i) for i in range(len(images))}
-    options = repr(images.mode) + ", axes='YXC'" * (images.mode == "auto")
-    text = f'nk.get_images([stored[f"{role}/{{i}}"] for i in range({len(images)})], {options})'
+    volumes, options = images.volumes(along), repr(images.mode)
+    for number, planes in enumerate(volumes):
+        pixels = _as_tiff(images, planes, along) if along else images.stored_pixels(number)
+        arrays[f"{role}/{number}"] = pixels
+    each = f'stored[f"{role}/{{i}}"]' + ".tobytes()" * bool(along)
+    options += ", axes='YXC'" * (images.mode == "auto" and not along)
+    text = f"nk.get_images([{each} for i in range({len(volumes)})], {options})"
+    if (order := np.argsort(np.concatenate(volumes)).tolist()) != sorted(order):
+        text += f"[{order}]"
     if images.targets is not None:
         text += f".with_targets({images_code(images.targets, f'{role}_targets', arrays)})"
+        if marked := [i for i, entry in enumerate(images.targets.entries) if entry.unlabelled]:
+            text += f".with_unlabelled({marked})"
     return text
+
+
+def _as_tiff(images: ImageSet, planes: list[int], along: str) -> np.ndarray:
+    """Return the bytes of a file with a volume and its voxel size, which decides how it turns."""
+    import tifffile
+
+    fields: dict[str, Any] = {"axes": f"{along}CYX"}
+    if size := images.voxel_size(planes[0]):
+        for axis, side in zip("ZYX", size, strict=False):
+            fields |= {f"PhysicalSize{axis}": side, f"PhysicalSize{axis}Unit": size.unit}
+    volume = np.moveaxis(np.stack([images.stored_pixels(index) for index in planes]), -1, 1)
+    tifffile.imwrite(file := io.BytesIO(), volume, photometric="minisblack", metadata=fields)
+    return np.frombuffer(file.getvalue(), np.uint8)
 
 
 def needs_batch_size(data: Batches) -> bool:
@@ -71,7 +96,7 @@ def data_code(data: Batches, role: str, arrays: dict[str, np.ndarray], top: Defi
         return _dataset(data, role, top)
     is_labelled = isinstance(data, LabelledImages)
     if isinstance(data, Crops) or (isinstance(data, LabelledImages) and data.images.lineage):
-        given = [images_code(data.images, role, arrays)]
+        given = [images_code(data.images, role, arrays, data.along)]
     elif isinstance(data, Arrays):
         sides = {f"{role}/x": data.x} | ({f"{role}/y": data.y} if data.has_targets else {})
         given = [

@@ -26,15 +26,20 @@ def measure(recipe: Recipe, model: Layer, device: Device) -> Scores:
     """Return a model's scores on whole held-out images, or without any on training images."""
     images = (recipe.validation or recipe.data).image_set
     assert images is not None
-    count = recipe.validation_samples or len(images)
+    parts, labelled = [[index] for index in range(len(images))], set(images.labelled().entries)
+    if along := recipe.data.along:  # Volumes are taken in parts of two crops' depth or more.
+        volumes, depth = images.volumes(along), 2 * recipe.data.x_shape[0]
+        parts = [p.tolist() for v in volumes for p in np.array_split(v, max(len(v) // depth, 1))]
+        parts = [part for part in parts if any(images.entries[i] in labelled for i in part)]
+    count = recipe.validation_samples or len(parts)
     if recipe.validation is None:
         pixels = sum(entry.height * entry.width for entry in images.entries)
-        count = math.ceil(len(images) * SCORED_PIXELS / pixels)
-    chosen = random_subset(len(images), count).tolist()
+        count = math.ceil(len(parts) * SCORED_PIXELS / pixels)
+    chosen = sorted(i for at in random_subset(len(parts), count).tolist() for i in parts[at])
     source = recipe.data.applied_to(images.subset(chosen), "validation")
     scores = evaluate(recipe, model, source, device)
-    if len(chosen) < len(images):
-        scores["subset"] = len(chosen) / len(images)
+    if count < len(parts):
+        scores["subset"] = count / len(parts)
     if source.has_targets and "psnr" in scores:
         scores["blank_psnr"] = _blank_psnr(source)
         if recipe.task.has_baseline:  # It is left out where the inputs equal their targets.

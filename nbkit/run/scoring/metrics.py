@@ -31,8 +31,8 @@ def _clipped(output: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.nda
     Hot pixels are clipped in both, as the error at one of them would outweigh the whole image.
     """
     low, high = (float(f(target, initial=end)) for f, end in ((np.nanmin, 0), (np.nanmax, 1)))
-    if high - low > 4 and target.ndim == 3:
-        least, most = ValueSample.of(target, target.dtype).extent
+    if high - low > 4 and target.ndim >= 3:
+        least, most = ValueSample.of(target.reshape(-1, *target.shape[-2:]), target.dtype).extent
         low, high = max(low, min(2 * least - most, 0)), min(high, max(2 * most - least, 1))
         target = target.clip(low, high)
     return output.clip(low, high), target
@@ -73,18 +73,24 @@ def psnr_of_rows(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def ssim(output: np.ndarray, target: np.ndarray) -> float:
-    """Return Wang et al.'s SSIM, with their Gaussian window, as a mean over the channels."""
+    """Return Wang et al.'s SSIM, with their Gaussian window, as a mean over the channels.
+
+    In a volume the window is a ball, unless it is too thin for that. Then each slice is scored.
+    """
     from skimage.metrics import structural_similarity
 
-    side = min(target.shape[:2])
+    if target.ndim == 4 and len(target) < 11:
+        scores = [score for score in map(ssim, output, target) if not math.isnan(score)]
+        return float(np.mean(scores)) if scores else math.nan
+    side = min(target.shape[:-1])
     if side < 3:
         return math.nan
     if np.isnan(target).any():
         reach = min(5, (side - 1) // 2)
-        is_empty = np.isnan(target[reach:-reach, reach:-reach]).all()
+        is_empty = np.isnan(target[(slice(reach, -reach),) * (target.ndim - 1)]).all()
         return math.nan if is_empty else 1 - SSIM()(*(a[None] for a in _clipped(output, target)))
     window = {"gaussian_weights": True} if side >= 11 else {"win_size": side - 1 + side % 2}
-    settings = {"data_range": 1.0, "channel_axis": 2, "use_sample_covariance": False}
+    settings = {"data_range": 1.0, "channel_axis": -1, "use_sample_covariance": False}
     return float(structural_similarity(*_clipped(output, target), **settings, **window))
 
 
@@ -92,7 +98,13 @@ def baseline(task: Task, x: np.ndarray, target: np.ndarray) -> np.ndarray | None
     """Return the result of doing nothing: the input, enlarged with a bicubic filter if need be."""
     if not task.has_baseline or (x.shape == target.shape and not (abs(x - target) > 0).any()):
         return None
-    return x if x.shape == target.shape else resize(x, (target.shape[0], target.shape[1]))
+    return x if x.shape == target.shape else enlarged(x, target)
+
+
+def enlarged(x: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Return an image, or each plane of a volume or a batch, at the size of the target's."""
+    size = target.shape[-3], target.shape[-2]
+    return resize(x, size) if x.ndim == 3 else np.stack([enlarged(part, target) for part in x])
 
 
 def accuracy(output: np.ndarray, target: np.ndarray, task: Task) -> float:

@@ -17,7 +17,6 @@ from nbkit.base.threads import cached_property
 from nbkit.batches import Batches
 from nbkit.batches.batches import FIXED_SEED
 from nbkit.batches.held_out import WINDOW_BATCHES, HeldOut, HeldOutBatch
-from nbkit.images.pixels import resize
 from nbkit.images.units import noise_correlation
 from nbkit.inference.predictor import Scored, new_predictor
 from nbkit.nn import Layer
@@ -116,10 +115,7 @@ class _Totals:
         x, y, sources = batch.x, batch.y, batch.sources
         plain = y
         if self._task.has_baseline and x.shape != y.shape:
-            plain, self._differs = (
-                np.stack([resize(row, (y.shape[1], y.shape[2])) for row in x]),
-                True,
-            )
+            plain, self._differs = metrics.enlarged(x, y), True
         elif self._task.has_baseline:
             plain, self._differs = x, self._differs or bool((abs(x - y) > 0).any())
         if not self._has_windows:

@@ -19,7 +19,7 @@ NB_INLINE Word philox(Word seed, Word purpose, Word position, Word number) {
 }
 
 // As backend/cropping.py describes them. The order of the channels may follow a Crop.
-struct Window { long long address, down, across, itemsize; };
+struct Window { long long address, deep, down, across, itemsize; };
 struct Crop {
   Window sides[2];
   long long seed, step;
@@ -33,8 +33,8 @@ struct Crop {
 extern "C" __global__ void begin_step(
     const float* cursor, const float* table, int row_size, float* settings, int settings_size,
     int crops_at, int crop_words, const float* ranges, const float* quantiles, int purpose,
-    int first_sample, float* x, int x_size, int x_width, int x_channels, float* y, int y_size,
-    int y_width, int y_channels) {
+    int first_sample, float* x, int x_size, int x_height, int x_width, int x_channels, float* y,
+    int y_size, int y_height, int y_width, int y_channels) {
   const float* row = table + int(*cursor) * row_size;
   if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
     for (int i = threadIdx.x; i < settings_size; i += THREADS) settings[i] = row[i];
@@ -45,15 +45,16 @@ extern "C" __global__ void begin_step(
   const bool is_input = blockIdx.z == 0;
   const Window window = crop->sides[blockIdx.z];
   const int size = is_input ? x_size : y_size, width = is_input ? x_width : y_width;
-  const int channels = is_input ? x_channels : y_channels;
+  const int height = is_input ? x_height : y_height, channels = is_input ? x_channels : y_channels;
   const float noise = is_input ? float(crop->noise) : 0.f;
   float* out = (is_input ? x : y) + blockIdx.x * size;
   ranges += is_input ? 0 : 2 * x_channels;
 
   for (int i = blockIdx.y * THREADS + threadIdx.x; i < size; i += gridDim.y * THREADS) {
     const int pixel = i / channels, channel = order ? int(order[i % channels]) : i % channels;
-    const long long at =
-        window.address + pixel / width * window.down + pixel % width * window.across + channel * window.itemsize;
+    const int line = pixel / width;
+    const long long at = window.address + line / height * window.deep + line % height * window.down +
+                         pixel % width * window.across + channel * window.itemsize;
     float value = window.itemsize == 1   ? __fdiv_rn(*reinterpret_cast<const unsigned char*>(at), 255.f)
                   : window.itemsize == 2 ? __fdiv_rn(*reinterpret_cast<const unsigned short*>(at), 65535.f)
                                          : *reinterpret_cast<const float*>(at);
