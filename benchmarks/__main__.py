@@ -27,6 +27,7 @@ ANYWHERE = [
     "first_frame",
     "panels",
     "segmentation",
+    "volumes",
 ]
 WITH_DATA = [
     "denoising preset Train400 Set12",

@@ -40,7 +40,7 @@ def batches_seen(data, steps=2, **options):
 
 def random_tree(rng, depth=0):
     if depth and rng.random() < 0.3 * depth + 0.2:
-        shape = COUNT, *rng.integers(5, 8, rng.choice([0, 1, 2, 4]))
+        shape = COUNT, *rng.integers(5, 8, rng.choice([0, 1, 2, 5]))
         dtype = rng.choice(["float32", "int64", "int32", "int16", "int8", "bool"])
         whole = rng.integers(-(2**63), 2**63, shape)
         return (

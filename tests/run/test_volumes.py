@@ -69,7 +69,8 @@ def test_only_labelled_slices_are_scored_and_a_wrong_one_is_the_hardest():
     data = nk.Crops(pairs, (4, 8, 8), 4, classes=[0, 1], sampling="labels", normalize="per-image")
     run = nk.Run(nk.Conv(2, (3, 1, 1)), data, nk.Adam(0.3), loss="cross_entropy")
     run.step(80)
-    drawn, found = masks < 9, run.predict(volume).argmax(-1)
+    ((x, _),) = data.whole_pairs()
+    drawn, found = masks < 9, run.model(x).argmax(-1)
     expected = jaccard_score(masks[drawn], found[drawn])
     assert run.evaluate(pairs)["iou/1"] == pytest.approx(expected)
     ranked = [name for name, _ in run.hardest(12)]
