@@ -1,0 +1,49 @@
+"""Reads label images, however they were saved."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbkit.images import mask_colours, nodata
+from nbkit.images.objects.numbering import UNLABELLED, numbered
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.units import labels, survey
+
+_WHITE = 255
+
+
+def values_of(masks: ImageSet, index: int, ignore: float | None) -> np.ndarray:
+    """Return a plane's values as integers: 0 for the background, and negative if unlabelled.
+
+    In a colour picture the background is black or clear, or if it has neither, white.
+    """
+    entry, pixels = masks.entries[index], masks.stored_pixels(index)
+    if labels.is_jpeg(entry.name):
+        raise ValueError(
+            f"The label image {entry.name} is a JPEG, which has changed the objects' numbers. Save "
+            "the labels again as PNG or TIFF."
+        )
+    missing = nodata.find(pixels, survey.declared_nodata(masks, entry), ignore)
+    values = (pixels if missing is None else np.where(missing, UNLABELLED, pixels))[..., 0]
+    if (fractions := values[values % 1 != 0]).size:
+        raise ValueError(
+            f"The label image {entry.name} holds {fractions[0]:g}, but an object's number is "
+            "whole. Save the labels as integers, and resize them only by nearest neighbour."
+        )
+    stack, values = masks.page_of(entry).stack, values.astype(np.int64)
+    if stack.dtype == np.uint8 and values.max() > _WHITE:
+        values[values == mask_colours.BLACK_PAINT] = 0
+        if values.all():
+            values[values == _WHITE] = 0
+    return values
+
+
+def read(masks: ImageSet, planes: Sequence[int], ignore: float | None) -> np.ndarray:
+    """Return the `numbered` objects in the planes of one volume, as (planes, rows, columns)."""
+    entry = masks.entries[planes[0]]
+    values = np.empty((len(planes), entry.height, entry.width), np.int64)
+    for plane, index in zip(values, planes, strict=True):
+        plane[...] = values_of(masks, index, ignore)
+    return numbered(values)

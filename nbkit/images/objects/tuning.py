@@ -1,0 +1,67 @@
+"""Chooses the thresholds with which a model's maps best give some true objects."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbkit.images.objects.matching import Counts, Overlaps
+from nbkit.images.objects.watershed import Basins, Thresholds
+
+FOREGROUNDS = tuple(n / 20 for n in range(4, 17))
+SPLITS = 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95
+SIZE_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
+"""The least sizes that are tried, as shares of the median true object's."""
+USUAL_SHARE = 0.02
+STEP_COST = 0.4
+"""A step away from a usual threshold must save so many wrong objects, as few may be held out."""
+
+Example = tuple[np.ndarray, np.ndarray]
+"""Predicted maps, and the true labels."""
+
+
+def _foreground(examples: Sequence[Example]) -> float:
+    """Return the threshold at which about the fewest pixels are on the wrong side."""
+    wrong = np.zeros(len(FOREGROUNDS))
+    for maps, true in examples:
+        inside, outside = maps[..., 0][true > 0], maps[..., 0][true == 0]
+        wrong += [np.sum(inside <= level) + np.sum(outside > level) for level in FOREGROUNDS]
+    good = np.compress(wrong <= 1.01 * wrong.min(), FOREGROUNDS)
+    return float(good[np.abs(good - Thresholds().foreground).argmin()])
+
+
+def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
+    """Return the thresholds for some examples, and what those give there.
+
+    The foreground's goes by the pixels, so that sizes come out right. The other two are chosen in
+    turn, for the fewest missed and false objects.
+    """
+    foreground, divided, sizes = _foreground(examples), [], [np.zeros(0)]
+    for maps, true in examples:
+        basins = Basins(foreground)
+        divided.append((basins, Overlaps.of(basins.add(maps), true)))
+        sizes.append(np.unique_counts(true[true > 0]).counts)
+    median = np.median(every) if (every := np.concatenate(sizes)).size else 0
+
+    def at(split: int, size: int) -> Thresholds:
+        return Thresholds(foreground, SPLITS[split], round(SIZE_SHARES[size] * median))
+
+    @functools.cache
+    def counts(thresholds: Thresholds) -> Counts:
+        each = (
+            overlaps._replace(found=basins.objects(thresholds)[overlaps.found]).matches().counts
+            for basins, overlaps in divided
+        )
+        return functools.reduce(Counts.plus, each, Counts())
+
+    def cost(place: tuple[int, int]) -> float:
+        matched, found, true, _ = counts(at(*place))
+        return found + true - 2 * matched + STEP_COST * np.abs(np.subtract(place, usual)).sum()
+
+    split, size = usual = SPLITS.index(Thresholds().split), SIZE_SHARES.index(USUAL_SHARE)
+    for _ in range(2):
+        split, size = min(((split, other) for other in range(len(SIZE_SHARES))), key=cost)
+        split, size = min(((other, size) for other in range(len(SPLITS))), key=cost)
+    return at(split, size), counts(at(split, size))
