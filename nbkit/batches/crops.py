@@ -38,6 +38,7 @@ from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.sampler import Draw, Sampler
 from nbkit.batches.names import ImageNames
 from nbkit.batches.preprocessing import Noise, Preprocessing, Transform, checked_noise
+from nbkit.images.objects import maps
 from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import normalization, survey
@@ -58,6 +59,7 @@ _RARE_DEFAULTS = {
     "ignore": None,
     "classes": None,
     "self_supervised": False,
+    "instances": False,
 }
 """A checkpoint or a script lists these arguments only if they have other values."""
 
@@ -94,6 +96,8 @@ class Crops(Batches):
             becomes NaN, and a NaN in a target counts in no loss and no score.
         classes: The values in the masks, such as `[0, 128, 255]`. They are trained on as classes
             0, 1 and 2, and `restore` writes the values again.
+        instances: The targets give each object its own number. They are trained on as two maps
+            in 0..1, the foreground and the depth inside the object, for `loss="bce"`.
         self_supervised: Learn to denoise from noisy images alone. A crop takes every second pixel
             of every second row, and its target is interpolated from the pixels between.
         along: The axis of the files that a volume's first side runs along, such as "T" for time.
@@ -115,7 +119,7 @@ class Crops(Batches):
     _fixed_settings = frozenset(
         {"images", "size", "targets", "noise", "noise_power", "scale", "shuffle_channels"}
         | {"sampling", "ignore", "classes", "self_supervised", "normalize", "transform"}
-        | {"along"}
+        | {"along", "instances"}
     )
     changeable_settings: ClassVar[Mapping[str, Argument]] = {
         "noise": Argument(check=checked_noise),
@@ -138,6 +142,7 @@ class Crops(Batches):
         sampling: str = "area",
         ignore: float | None = None,
         classes: Sequence[int | str] | None = None,
+        instances: bool = False,
         self_supervised: bool = False,
         along: str = "Z",
         steps_per_epoch: int | None = None,
@@ -160,7 +165,10 @@ class Crops(Batches):
         self.shuffle_channels = checks.flag("Crops: shuffle_channels", shuffle_channels)
         self.sampling = checks.choice("Crops: sampling", sampling, ["area", "uniform", "labels"])
         self.self_supervised = checks.flag("Crops: self_supervised", self_supervised)
-        self.images = paired(as_images(images), targets, classes is not None)
+        self.instances = checks.flag("Crops: instances", instances)
+        if self.instances and (classes is not None or self.scale > 1 or transform is not None):
+            raise ValueError("Crops: instances takes no classes, scale or transform.")
+        self.images = paired(as_images(images), targets, classes is not None or self.instances)
         if self.self_supervised and (self.images.targets is not None or self.scale > 1):
             raise ValueError("Crops: self_supervised makes its own targets, at a scale of 1.")
         self._stride = self_supervision.STRIDE if self.self_supervised else 1
@@ -173,13 +181,14 @@ class Crops(Batches):
             check_depth(usable, self.size[0], self.along)
         usable = with_one_depth(usable, given)
         self._x_shape = *self.size, channels_of(usable)
-        self._y_shape = *self._scaled(self.size), channels_of(usable.targets or usable)
+        outputs = len(maps.CHANNELS) if self.instances else channels_of(usable.targets or usable)
+        self._y_shape = *self._scaled(self.size), outputs
         if self.shuffle_channels and self._x_shape[-1] != self._y_shape[-1]:
             raise ValueError(
                 f"Crops: shuffle_channels needs as many channels in the targets as in the inputs, "
                 f"but they have {self._y_shape[-1]} and {self._x_shape[-1]}. Leave it out."
             )
-        units = given.units if given else fit_units(usable, normalize, ignore, classes)
+        units = given.units if given else fit_units(usable, normalize, ignore, classes, instances)
         for side, own in zip((usable, usable.targets or usable), units, strict=True):
             survey.check_names(side, own.names)
         self.ignore, self.classes = units[1].ignore, list(units[1].classes) or None
@@ -271,8 +280,12 @@ class Crops(Batches):
         task |= {"classes": self.classes, "self_supervised": self.self_supervised}
         task |= {"sampling": "labels"} if self.sampling == "labels" else {}
         task |= {"along": self.along or "Z"}
+        size = self.size
+        if self.instances:  # Objects are scored in every image, however small.
+            least = np.min([size[-2:], *((e.height, e.width) for e in images.entries)], axis=0)
+            size, task["instances"] = (*size[:-2], *least.tolist()), True
         try:
-            return Crops(images, self.size, self.batch_size, **task)
+            return Crops(images, size, self.batch_size, **task)
         except ValueError as error:
             raise ValueError(f"{label}: {error}") from None
 

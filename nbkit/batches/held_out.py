@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ from nbkit.images.sets.image_set import Entry
 
 WINDOW_BATCHES = 10
 """Images share so many batches of windows equally, but each has at least one window."""
+OBJECT_BATCHES = 16
+"""To count objects, images share the pixels of so many more batches, in one window each."""
 KEPT_BYTES = 2**26
 """Batches are kept for the next validation if they all fit. Else they are read again."""
 
@@ -56,7 +59,7 @@ class HeldOut:
 
     def __init__(self, data: Batches, batch_size: int, samples: int | None = None) -> None:
         batch_size = data.held_out_batch_size or batch_size
-        self._data, self._batch_size = data, batch_size
+        self.data, self._batch_size = data, batch_size
         cutter = data.window_cutter if isinstance(data, Crops) else None
         if cutter:  # A volume counts as the slabs that cover it.
             every = np.array(cutter.pairs.volumes.covering(cutter.depth))
@@ -74,12 +77,24 @@ class HeldOut:
         self.row_count, self.batch_count = rows, math.ceil(rows / batch_size)
         """As the headers tell. Unlabelled parts make them less, and rare classes a little more."""
         self._kept: list[HeldOutBatch] | None = None
+        self.object_windows: dict[int, Shape] = {}
+        """Where objects are counted, the sides of the window on each whole image or volume."""
+        if isinstance(data, Crops) and data.instances:
+            self._plan_object_windows(data)
+
+    def _plan_object_windows(self, crops: Crops) -> None:
+        numbers = np.unique(crops.window_cutter.pairs.volumes.numbers[self._chosen]).tolist()
+        shapes, batch = crops.whole_shapes(), self._batch_size * math.prod(crops.size)
+        pixels = max(OBJECT_BATCHES * batch // len(numbers), 4 * math.prod(crops.size))
+        self.object_windows = {n: _sides_for(pixels, shapes[n], crops.size) for n in numbers}
+        self.leaves_out_windows |= any(self.object_windows[n] != shapes[n] for n in numbers)
+        self.batch_count += math.ceil(sum(map(math.prod, self.object_windows.values())) / batch)
 
     def __iter__(self) -> Iterator[HeldOutBatch]:
         if self._kept is not None:
             yield from self._kept
             return
-        data, kept, nbytes = self._data, [], 0
+        data, kept, nbytes = self.data, [], 0
         for batch in self._windows(data) if isinstance(data, Crops) else self._samples(data):
             nbytes += sum(array.nbytes for array in batch.arrays)
             kept.append(batch)
@@ -112,6 +127,18 @@ class HeldOut:
                 return
             x, y = crops.preprocessing.apply(x[:count], y[:count], FIXED_SEED, 0, first)
             yield HeldOutBatch((x, y), np.array(sources))
+
+
+def _sides_for(pixels: float, shape: Shape, like: Shape) -> Shape:
+    """Return sides within `shape` that hold about so many pixels, in the proportions of `like`."""
+    sides, axes = list(shape), np.argsort(np.divide(shape, like)).tolist()
+    for done, axis in enumerate(axes):
+        factor = (pixels / math.prod(like[other] for other in axes[done:])) ** (
+            1 / len(axes[done:])
+        )
+        sides[axis] = min(shape[axis], round(factor * like[axis]))
+        pixels /= sides[axis]
+    return tuple(sides)
 
 
 def _places(crops: Crops, index: int, most: int, seen: set[float]) -> list[list[float]]:
@@ -165,10 +192,23 @@ def shared_samples(training: Batches, held_out: Batches) -> tuple[list[str], int
         return [], len(others)
     trained = trained if isinstance(trained, range) else set(trained)
     shared = [index for index, identity in enumerate(others) if identity in trained]
+    if shared and isinstance(training, Crops) and isinstance(held_out, Crops):
+        own, other = (data.window_cutter.pairs.images.entries for data in (training, held_out))
+        regions = defaultdict[Hashable, list[Entry]](list)
+        for identity, entry in zip(_identities(training), own, strict=True):
+            regions[identity].append(entry)
+        shared = [i for i in shared if any(_overlap(other[i], e) for e in regions[others[i]])]
     if not shared:
         return [], len(others)
     names = held_out.trained_names()
     return [names[index] for index in shared], len(others)
+
+
+def _overlap(first: Entry, second: Entry) -> bool:
+    """Return whether two regions of one page share a pixel."""
+    starts = np.array([(entry.top or 0, entry.left) for entry in (first, second)])
+    stops = np.add(starts, [(entry.height, entry.width) for entry in (first, second)])
+    return bool((starts.max(axis=0) < stops.min(axis=0)).all())
 
 
 def _identities(data: Batches) -> Sequence[Hashable]:

@@ -119,15 +119,19 @@ def content_of(images: ImageSet) -> Json:
         )
     hashes = dict(zip(files, _hashes(files), strict=True))
     entries = [
-        [e.name, hashes[e.origin], e.page, e.height, e.width, e.channels]
-        + [e.is_deep, e.flipped] * (e.is_deep or e.flipped or e.unlabelled)
-        + [True] * e.unlabelled
+        [e.name, hashes[e.origin], e.page, e.height, e.width, e.channels, *_rare_fields(e)]
         for e in images.entries
     ]
     content: Json = {"mode": images.mode, "entries": entries}
     content |= {"axes": images.axes} if images.axes else {}
     as_pictures = images.mode == "native" and not images.as_planes
     return content | ({"as_planes": False} if as_pictures else {})
+
+
+def _rare_fields(entry: Entry) -> list[Any]:
+    """Return an entry's later fields, as far as any is in use."""
+    fields = [entry.is_deep, entry.flipped, entry.unlabelled, entry.top, entry.left]
+    return fields if entry.top is not None else fields[: 3 if fields[2] else 2 * any(fields)]
 
 
 def _place(images: ImageSet) -> Json | None:

@@ -13,7 +13,7 @@ from nbkit.images.cache import Latest
 from nbkit.images.formats import colour
 from nbkit.images.formats.series import Colour, Decoding, Series
 from nbkit.images.formats.voxels import VoxelSize
-from nbkit.images.pixels import onto_white, stored, stored_exactly
+from nbkit.images.pixels import onto_white, stored, stored_exactly, stored_labels
 
 _shared_blocks = Latest[np.ndarray]()
 
@@ -116,10 +116,15 @@ class Stack:
 
     def read(self, file: IO[bytes], index: int, decoding: Decoding) -> np.ndarray:
         """Return one image as upright stored pixels."""
+        are_labels = decoding is Decoding.LABELS
         if self.colour and self.colour.decode:
-            pixels = stored(self.colour.decode(file, index, decoding), "It")
+            pixels = (stored_labels if are_labels else stored)(
+                self.colour.decode(file, index, decoding), "It"
+            )
         else:
-            pixels = stored_exactly(self._planes(file, index), "It")
+            pixels = (stored_labels if are_labels else stored_exactly)(
+                self._planes(file, index), "It"
+            )
             if self.colour and self.colour.alpha and decoding is Decoding.ON_WHITE:
                 pixels = onto_white(pixels)
         return colour.upright(pixels, self.series.orientation)

@@ -22,7 +22,7 @@ _GREY = 0x010101
 def as_labels(pixels: np.ndarray, colour: Colour | None) -> np.ndarray:
     """Return a mask's own numbers, or those of its colours, as one channel of floats."""
     if (pixels == pixels[..., :1]).all() or pixels.shape[2] == 1:
-        return pixels[..., :1].astype(np.float32)
+        return pixels[..., :1].astype(np.promote_types(pixels.dtype, np.float32))
     has_alpha = colour is not None and colour.alpha and pixels.shape[2] in (2, 4)
     if has_alpha and pixels.shape[2] == 4 and _is_one_hot(pixels):
         raise ValueError(

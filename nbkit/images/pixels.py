@@ -68,6 +68,14 @@ def stored_exactly(array: Any, label: str) -> np.ndarray:
     return np.ascontiguousarray(array, np.float64).reshape(pixels.shape)
 
 
+def stored_labels(array: Any, label: str) -> np.ndarray:
+    """Return `stored` pixels, but in float64 if float32 could give two objects one number."""
+    pixels = stored(array, label)
+    if np.asarray(array).dtype.name == "float32" or not (pixels >= 2**24).any():
+        return pixels
+    return np.ascontiguousarray(array, np.float64).reshape(pixels.shape)
+
+
 def as_read(pixels: np.ndarray) -> np.ndarray:
     """Return a copy of stored pixels as floats, in which doubles stay doubles."""
     return pixels.copy() if pixels.dtype == np.float64 else to_float(pixels)

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbkit.batches import Batches
 from nbkit.images.formats.voxels import VoxelSize
+from nbkit.images.objects.watershed import Thresholds
 from nbkit.images.units.units import Units
 
 LEAST_NOISE = 0.07
@@ -60,6 +61,8 @@ class Encoding:
     """The files' axis, such as "Z" or "T", along which the planes of its volumes were taken."""
     voxel_size: VoxelSize | None = None
     """That of a typical training volume, if they had a calibration."""
+    thresholds: Thresholds | None = None
+    """What turns the output into objects, once that has been tuned for the model's weights."""
 
     @classmethod
     def of(cls, data: Batches, head: str | None) -> Encoding:
@@ -108,13 +111,17 @@ class Encoding:
     def to_json(self) -> dict[str, Any]:
         sides = {"inputs": self.inputs, "targets": self.targets}
         fields = {side: _in_use(units, units.to_json()) for side, units in sides.items()}
+        fields["thresholds"] = self.thresholds._asdict() if self.thresholds else {}
         return _in_use(self, vars(self) | fields | {"voxel_size": list(self.voxel_size or ())})
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Encoding:
         inputs, targets = (Units.from_json(fields[side]) for side in ("inputs", "targets"))
         size = VoxelSize(*fields["voxel_size"]) if "voxel_size" in fields else None
-        return replace(cls(**fields), inputs=inputs, targets=targets, voxel_size=size)
+        thresholds = Thresholds(**fields["thresholds"]) if "thresholds" in fields else None
+        return replace(
+            cls(**fields), inputs=inputs, targets=targets, voxel_size=size, thresholds=thresholds
+        )
 
     def decode(self, output: np.ndarray) -> np.ndarray:
         """Turn an output into probabilities, or into the targets' values as read.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from nbkit.base import files
@@ -50,6 +51,11 @@ class EarlierRun:
         validation is another set.
         """
         entries, sides = images.entries, [self._entries[0], self._entries[1] * holds_out]
+        if all(side and side[0][9:] for side in sides):  # It has cut each image in two.
+            spans = ([(e[9], e[9] + e[3]), (e[10], e[10] + e[4])] for e, *_ in sides)
+            with suppress(ValueError):
+                first, second = (images.region(*span) for span in spans)
+                return first, second
         train, held = ({name for name, *_ in side} for side in sides)
         roles = [e.name in held if e.name in train or e.name in held else None for e in entries]
         if sum(role is not None for role in roles) < len(train | held):

@@ -26,6 +26,8 @@ from nbkit.presets.mask_values import (
 )
 
 BLANK = "auto", "unlabelled", "background"
+LABELLED = "segment", "instances"
+"""The tasks whose targets are label images."""
 
 
 class Masks(NamedTuple):
@@ -87,10 +89,10 @@ def read(images: ImageSet, values: MaskValues, classes: Any, ignore: Any, blank:
     held = values.classes_of_each(classes, ignore)
     papers = {0, *(value for value, _ in values.total.most_common(1))} - {ignore}
     blanks = {i for i, each in enumerate(values.counts) if len(each) == 1 and set(each) <= papers}
-    undrawn = set() if blank == "background" else blanks
+    left_out = set() if blank == "background" else blanks
     if blank == "auto" and blanks:
-        undrawn = _undrawn(images, values, blanks)
-    kept = [index for index, each in enumerate(held) if each and index not in undrawn]
+        left_out = undrawn(images, values, blanks)
+    kept = [index for index, each in enumerate(held) if each and index not in left_out]
     if not kept:
         raise ValueError(
             f"No mask holds any of classes=[{values.written(classes, True)}]. They hold "
@@ -131,8 +133,8 @@ def _check_is_picture(name: str, pixels: np.ndarray) -> None:
     if not is_lossy and _are_numbered_regions(pixels):
         raise ValueError(
             f"The target {name} holds regions of the numbers 0 to {pixels.max():.0f}, which seem "
-            "to be classes or single objects. Use the task 'segment', with one value for each kind "
-            "of region, or if they are intensities, pass normalize='percentile'."
+            "to be classes or single objects. Use the task 'segment' for kinds of region or "
+            "'instances' for objects, or if they are intensities, pass normalize='percentile'."
         )
     if pixels.dtype == np.uint8:
         margin, times = (2 * labels.ROUNDING, 5) if is_lossy else (1, 20)
@@ -250,7 +252,8 @@ def _check_not_objects(
     message = (
         f"The masks {'seem to' if are_objects else 'may'} number single objects, as each of their "
         f"{len(others):,} values beside the background marks one piece. A model for kinds of "
-        "region cannot learn such numbers. Give all objects of one kind the same value, or if "
+        "region cannot learn such numbers. Use the task 'instances' to find each object. Give all "
+        "objects of one kind the same value to find kinds, or if "
         f"each value is a kind, pass classes=[{listed}]."
     )
     if are_objects:
@@ -309,14 +312,14 @@ def _check_not_scribbles(
         )
 
 
-def _undrawn(images: ImageSet, values: MaskValues, blanks: set[int]) -> set[int]:
+def undrawn(images: ImageSet, values: MaskValues, blanks: set[int]) -> set[int]:
     """Return the positions of those blank masks that nobody has labelled."""
     counts = values.counts
     stacks = [group for group in scenes.series(images) if len(group) > 1]
     doubtful = [stack for stack in stacks if not blanks.isdisjoint(stack)]
     if any(_is_partly_drawn([counts[index] for index in stack]) for stack in doubtful):
-        undrawn = blanks.intersection(index for stack in doubtful for index in stack)
-        facts = f"The masks of {len(undrawn):,} of {sum(map(len, stacks)):,} slices are blank"
+        found = blanks.intersection(index for stack in doubtful for index in stack)
+        facts = f"The masks of {len(found):,} of {sum(map(len, stacks)):,} slices are blank"
     else:
         drawn = [index for index, each in enumerate(counts) if len(each) > 1]
         blank_pairs, pairs = (mask_regions.sample(images, s) for s in (sorted(blanks), drawn))
@@ -330,12 +333,12 @@ def _undrawn(images: ImageSet, values: MaskValues, blanks: set[int]) -> set[int]
             )
         if not have_objects:
             return set()
-        undrawn, facts = blanks, f"{facts} although their images look like the others"
+        found, facts = blanks, f"{facts} although their images look like the others"
     checks.warn(
-        f"{facts}, such as {values.masks.names[min(undrawn)]}. They are taken as unlabelled, and "
+        f"{facts}, such as {values.masks.names[min(found)]}. They are taken as unlabelled, and "
         "not learnt from. If they show only background, pass blank='background'."
     )
-    return undrawn
+    return found
 
 
 def _is_partly_drawn(counts: Sequence[Counter[int]]) -> bool:

@@ -19,7 +19,7 @@ from nbkit.images.sets.pairs import labelled_pairs, scale_of
 from nbkit.images.units import noise_correlation, survey
 from nbkit.images.units.units import UNIT
 from nbkit.optim import Adam, PolySchedule, Schedule, WarmupSchedule
-from nbkit.presets import classify, masks, models, scaling, sizes, split, volumes
+from nbkit.presets import classify, instances, masks, models, scaling, sizes, split, volumes
 from nbkit.presets.earlier_run import EarlierRun
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
@@ -60,13 +60,15 @@ def preset(
 
     Args:
         task: "autoencode", "denoise", "self-denoise" to learn from noisy images alone, "upscale",
-            "pairs" to learn from inputs to `targets`, "segment", or "classify".
+            "pairs" to learn from inputs to `targets`, "segment", "instances" to find and measure
+            single objects, or "classify".
         source: An `ImageSet`, or anything that `get_images` takes. For "denoise" these are clean
             images, to which noise is added. For "classify" they are in a folder for each class,
             and those may be inside the folders train and val.
         targets: The partners of `source`, matched as by `get_pairs`. "pairs" needs them,
             and "upscale" takes them as the large images. For "segment" they are masks with one
-            value or colour for each class, which only some images need have.
+            value or colour for each class, which only some images need have. For "instances" they
+            give each object its own number or colour, and the background 0.
         model: For "classify", a PyTorch module to fine-tune. If its last layer has another number
             of outputs, the run's copy gets a new one. That layer is a group of the optimizer, and
             the rest, the group "default", learns at a tenth of its rate.
@@ -80,14 +82,15 @@ def preset(
         classes: For "segment", the masks' values or colours that are classes, such as `[0, 1, 2]`
             or `["#000000", "#ff0000"]`. By default they are told from the masks. For "classify",
             the folders to use, in order.
-        ignore: The count in `targets` that marks a pixel as unlabelled, or None. For "segment" it
-            may be a colour, and by default it is any 255 or -1 that stands beside class numbers.
-        blank: For "segment" and "pairs", whether a wholly blank mask is "unlabelled" or
-            "background". By default it is unlabelled in a stack that is only partly drawn, or if
-            the images of blank masks show what the other masks mark.
-        normalize: As for `Crops`. By default "segment" scales each image or stack by its own
-            percentiles, and "percentile" gives it one scale for all, where counts matter. For
-            "classify" it may be `{"mean": ..., "std": ...}`, as a pretrained `model` expects.
+        ignore: The count in `targets` that marks a pixel as unlabelled, or None. In label images
+            it may be a colour. By default it is, for "segment", any 255 or -1 that stands beside
+            class numbers, and for "instances" any negative number.
+        blank: For "segment", "instances" and "pairs", whether a wholly blank mask is "unlabelled"
+            or "background". By default it is unlabelled in a stack that is only partly drawn, or
+            if the images of blank masks show what the other masks mark.
+        normalize: As for `Crops`. By default "segment" and "instances" scale each image or stack
+            by its own percentiles, and "percentile" gives one scale for all, where counts matter.
+            For "classify" it may be `{"mean": ..., "std": ...}`, as a pretrained `model` expects.
         axes: As for `get_images`.
         dims: 2 to take each slice by itself, or 3 for volumes. By default 3 if most of the data is
             in stacks of at least 16 slices along a Z axis, or for "self-denoise" a T axis.
@@ -114,7 +117,7 @@ def preset(
         ("model", model is not None, "classify"),
         ("targets", targets is not None and task == "classify", "pairs"),
         ("ignore", not masks.is_auto(ignore) and task == "classify", "segment"),
-        ("blank", blank != "auto" and task != "pairs", "segment"),
+        ("blank", blank != "auto" and task not in ("pairs", "instances"), "segment"),
     ]:
         if is_given and task != owner:
             raise ValueError(f"preset: {name}= is for the task {owner!r}, and not for {task!r}.")
@@ -150,7 +153,13 @@ def preset(
     images, labelled = _images(task, source, targets, axes), None
     along = volumes.axis_for(task, images, dims, size, earlier)
     defaults = sizes.defaults_for(task, model_size, along)
-    if task == "segment":
+    levels = 0
+    if task == "instances":
+        objects = instances.read(images, ignore, blank, along)
+        labelled, ignore = objects.labelled, objects.labelled.ignore
+        levels = objects.extra_levels(model_size)
+        defaults = instances.for_levels(defaults, levels, along)
+    elif task == "segment":
         labelled = masks.for_segment(images, classes, ignore, blank, earlier)
         classes, ignore = labelled.classes, labelled.ignore
     elif masks.is_auto(ignore):
@@ -182,7 +191,9 @@ def preset(
     spare = set[Entry]()
     if labelled and blanks_are_open:
         spare = labelled.blank | (set(images.entries) - set(labelled.images.entries))
-    train = _hold_out(train, labelled, spare, earlier, options, along)
+    train = _hold_out(task, train, labelled, spare, earlier, options, along)
+    if size is None and train.entries[0].top is not None:  # A strip has been cut off.
+        sides = volumes.crop_size(train, along, size, defaults, batch_size)
     if along:  # What is left to train on may be thinner.
         sides = min(sides[0], max(map(len, train.volumes(along)))), *sides[1:]
     normalize, level = scaling.choose(task, train.labelled(), noise, ignore, normalize, earlier)
@@ -195,24 +206,27 @@ def preset(
         scale=scale,
         shuffle_channels=_has_few_colours(train),
         sampling="labels"
-        if ignore is not None or classes or train.labelled() is not train
+        if ignore is not None or task in masks.LABELLED or train.labelled() is not train
         else "uniform",
         ignore=ignore,
         classes=classes,
+        instances=task == "instances",
         self_supervised=task == "self-denoise",
         along=along or "Z",
         steps_per_epoch=STEPS_PER_EPOCH,
         normalize=normalize,
     )
 
-    steps = sizes.default_steps(task, model_size, train, along) if steps is None else steps
+    steps = (
+        sizes.default_steps(task, model_size, train, along, defaults) if steps is None else steps
+    )
     schedule = _schedule(steps, data, options)
     learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
     # With Adam's usual 0.999, one large gradient throws these networks back by several decibels.
     # The gradients deep inside a large one are as small as Adam's usual eps, which would damp them.
     eps = 1e-12 if model_size == sizes.LARGE else 1e-8
     optimizer = Adam(learning_rate, beta2=0.95, eps=eps, schedule=schedule)
-    model = models.for_task(task, data, model_size == sizes.LARGE)
+    model = models.for_task(task, data, model_size == sizes.LARGE, levels)
     return _ready(model, data, optimizer, _loss(task, data), steps, options)
 
 
@@ -242,17 +256,17 @@ def _images(task: str, source: Any, targets: Any, axes: str | None, mode: str = 
         raise ValueError("preset: an ImageSet has its axes already. Pass axes= to get_images.")
     if targets is None:
         images = as_images(source, mode, axes)
-    elif task == "segment":
+    elif task in masks.LABELLED:
         images = labelled_pairs(source, targets, axes)
     else:
         images = get_pairs(source, targets, "auto", axes=axes)
     if len(images) == 0:
         raise ValueError("preset: source is empty. Give a set with at least one image.")
-    if images.targets is None and task in ("pairs", "segment"):
+    if images.targets is None and task in ("pairs", *masks.LABELLED):
         raise ValueError(f"preset: the task {task!r} needs targets=, or a source from get_pairs.")
-    if task == "segment" and images.targets is not None and images.targets.mode != "labels":
+    if task in masks.LABELLED and images.targets is not None and images.targets.mode != "labels":
         raise ValueError(
-            "preset: 'segment' needs masks that keep their own numbers. Give their folder as "
+            f"preset: {task!r} needs masks that keep their own numbers. Give their folder as "
             "targets=, or read them with the mode 'labels'."
         )
     if images.targets is not None and task in ("autoencode", "denoise", "self-denoise"):
@@ -261,6 +275,7 @@ def _images(task: str, source: Any, targets: Any, axes: str | None, mode: str = 
 
 
 def _hold_out(
+    task: str,
     images: ImageSet,
     labelled: masks.Masks | None,
     spare: Collection[Entry],
@@ -271,6 +286,8 @@ def _hold_out(
     """Return the training images. Unless `options` has a validation, it gets the others."""
     is_given = "validation" in options
     parts = earlier and earlier.parts(images, spare, holds_out=not is_given)
+    if not (parts or is_given) and labelled and task == "instances":
+        parts = instances.parts(images, labelled, along)
     if not parts:
         held = labelled and labelled.held
         parts = (images, None) if is_given else split.by_scenes(images, held, along)

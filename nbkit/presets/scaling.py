@@ -13,17 +13,19 @@ from nbkit.images import ImageSet
 from nbkit.images.units import normalization, survey
 from nbkit.images.units.units import UNIT, Range, Units
 from nbkit.presets.earlier_run import EarlierRun
-from nbkit.presets.masks import is_auto
+from nbkit.presets.masks import LABELLED, is_auto
 
 
 def choose(
     task: str, images: ImageSet, noise: Noise, ignore: Any, given: Any, earlier: EarlierRun | None
 ) -> tuple[Any, Noise]:
     """Return the `normalize` and the `noise` for `Crops`. An earlier run keeps its own."""
-    before = earlier.data if earlier and ("classes" in earlier.data) == (task == "segment") else {}
+    has_labels = task in LABELLED
+    had_labels = earlier and not earlier.data.keys().isdisjoint({"classes", "instances"})
+    before = earlier.data if earlier and had_labels == has_labels else {}
     if is_auto(given) and before:
         given = before.get("normalize") or False
-    if task == "segment":
+    if has_labels:
         return "per-image" if is_auto(given) else given, noise
     images, is_in_counts = with_one_depth(images), bool(np.max(noise) > 1)
     inputs, targets = _units(images, is_in_counts, task == "self-denoise", ignore)

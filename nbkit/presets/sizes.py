@@ -32,6 +32,7 @@ TASKS = {
     "pairs": {SMALL: Defaults(8_000, 48, 8), LARGE: Defaults(20_000, 96, 16, 5e-4)},
     "self-denoise": {SMALL: Defaults(10_000, 32, 8), LARGE: Defaults(20_000, 64, 16, 1e-3)},
     "segment": {SMALL: Defaults(2_000, 64, 8), LARGE: Defaults(10_000, 128, 16, 1e-3)},
+    "instances": {SMALL: Defaults(5_000, 64, 8, 4e-3), LARGE: Defaults(20_000, 128, 16, 1e-3)},
     "classify": {SMALL: Defaults(3_000, 64, 32), LARGE: Defaults(20_000, 160, 64, 1e-3)},
 }
 VOLUMES = {
@@ -41,6 +42,7 @@ VOLUMES = {
     "pairs": {SMALL: Defaults(4_000, 24, 2), LARGE: Defaults(20_000, 48, 4, 5e-4)},
     "self-denoise": {SMALL: Defaults(5_000, 20, 2), LARGE: Defaults(20_000, 32, 4, 1e-3)},
     "segment": {SMALL: Defaults(1_200, 32, 2), LARGE: Defaults(10_000, 80, 2, 1e-3)},
+    "instances": {SMALL: Defaults(1_500, 32, 2, 4e-3), LARGE: Defaults(20_000, 80, 2, 1e-3)},
 }
 """Here `size` is the side of a cube with as many voxels as a crop."""
 FINE_TUNING = Defaults(3_000, 224, 32, 1e-3)
@@ -54,9 +56,15 @@ def defaults_for(task: str, model_size: str, along: str | None) -> Defaults:
     return (VOLUMES if along else TASKS)[task][model_size]
 
 
-def default_steps(task: str, model_size: str, images: ImageSet, along: str | None = None) -> int:
+def default_steps(
+    task: str,
+    model_size: str,
+    images: ImageSet,
+    along: str | None = None,
+    defaults: Defaults | None = None,
+) -> int:
     """Return how long to train. A large model could learn few images by heart, so it gets less."""
-    steps, images = defaults_for(task, model_size, along).steps, images.labelled()
+    steps, images = (defaults or defaults_for(task, model_size, along)).steps, images.labelled()
     if task == "classify":
         return steps_to_classify(TASKS[task][model_size], len(images))
     share = min(sum(e.height * e.width for e in images.entries) / FULL_PIXELS[model_size], 1)

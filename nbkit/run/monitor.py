@@ -10,7 +10,7 @@ from nbkit.base import checks
 from nbkit.run import class_scores
 
 _BUILT_IN = {"loss": "min", "relative_error": "min"} | dict.fromkeys(
-    ["psnr", "accuracy", "iou"], "max"
+    ["psnr", "accuracy", "iou", "f1", "precision", "recall", "mean_iou"], "max"
 )
 
 

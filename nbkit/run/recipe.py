@@ -15,6 +15,7 @@ from nbkit.base import checks, threads
 from nbkit.batches import Batches
 from nbkit.batches.as_batches import as_held_out
 from nbkit.batches.held_out import HeldOut, shared_samples
+from nbkit.images.objects.watershed import Thresholds
 from nbkit.interop.torch.user_model import is_torch_module, model_to_train
 from nbkit.nn import Layer, Loss, attributes
 from nbkit.nn.diagnosis import check_phases, warn_of_mistakes
@@ -107,14 +108,15 @@ class Recipe:
         """Whether the model gives one class to each sample."""
         return self.task.has_output and self.task.is_classifier
 
-    def model_with(self, weights: Mapping[str, np.ndarray]) -> Layer:
+    def model_with(
+        self, weights: Mapping[str, np.ndarray], scores: Mapping[str, float] | None = None
+    ) -> Layer:
+        """Return a copy of the model with some weights, and any thresholds among their `scores`."""
         model = copy.deepcopy(self.model)
         model.load_state_dict(weights)
+        if thresholds := Thresholds.of_scores(scores or {}):
+            model.image_encoding = replace(model.image_encoding, thresholds=thresholds)
         return model
-
-    def users_model(self, weights: Mapping[str, np.ndarray]) -> Any:
-        """Return `model_with` some weights, as the kind of model that the user gave."""
-        return self.model_with(weights).for_user()
 
     def in_units(self, encoding: Encoding) -> Recipe:
         """Return the recipe with a stored run's units, so that it makes that run's batches."""

@@ -8,13 +8,16 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-QUALIFIERS = "subset", "labelled", "absent_classes", "noise_correlation"
+from nbkit.images.objects.watershed import Thresholds
+
+QUALIFIERS = "subset", "labelled", "absent_classes", "noise_correlation", *Thresholds().as_scores()
 """The entries that are no scores. Each is there only if it limits the scores:
 
 - "subset": the share of the held-out samples that was scored, or `UNKNOWN_SHARE`.
 - "labelled": the share of the scored masks' pixels that have a label.
 - "absent_classes": the number of classes that the scored targets lack.
 - "noise_correlation": how far neighbouring pixels share their noise, for a self-supervised run.
+- "threshold/…": the thresholds that were tuned, and with which objects were then counted.
 """
 UNKNOWN_SHARE = 0.0
 

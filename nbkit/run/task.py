@@ -22,8 +22,9 @@ class Task(NamedTuple):
     terms: tuple[str, ...]
     """The names under which a step's phases, and the terms of their losses, are logged."""
     metric: str | None
-    """The built-in score: "psnr", "accuracy", "iou" for listed classes, "relative_error" where
-    the targets are no truth, or none if outputs and targets differ in shape."""
+    """The built-in score: "psnr", "accuracy", "iou" for listed classes, "f1" for objects,
+    "relative_error" where the targets are no truth, or none if outputs and targets differ in
+    shape."""
     has_images: bool
     """Whether the targets are images or volumes, and not vectors."""
     has_baseline: bool
@@ -76,8 +77,15 @@ class Task(NamedTuple):
                 f"The data has {len(labels)} classes, but the model's output has the shape "
                 f"{output}. Give it {len(labels)} outputs, and use loss='cross_entropy'."
             )
+        if data.preprocessing.targets.are_objects and head != "sigmoid":
+            raise ValueError(
+                "Data with instances=True needs two outputs, and a loss that takes their sigmoid, "
+                "such as 'bce'."
+            )
         if classes:
             metric = "iou"
+        elif data.preprocessing.targets.are_objects:
+            metric = "f1"
         elif data.self_supervised and metric == "psnr":
             metric = "relative_error"
         comparable = (
@@ -114,8 +122,13 @@ class Task(NamedTuple):
         return self.metric != "relative_error"
 
     @property
+    def finds_objects(self) -> bool:
+        """Whether the outputs are the maps from which single objects are found."""
+        return self.metric == "f1"
+
+    @property
     def is_segmentation(self) -> bool:
-        return self.head is not None and self.has_images
+        return self.head is not None and self.has_images and not self.finds_objects
 
     @property
     def finds_objects(self) -> bool:
@@ -135,6 +148,8 @@ class Task(NamedTuple):
     @property
     def validation_metrics(self) -> tuple[str, ...]:
         """The scores that every validation logs beside the loss."""
+        if self.finds_objects:
+            return "f1", "precision", "recall", "mean_iou"
         if self.head:
             return ("accuracy", "iou", "baseline_iou") if self.has_images else ("accuracy",)
         return (self.metric,) if self.metric and self.has_images else ()

@@ -35,7 +35,7 @@ def checked(metrics: Any, task: Task) -> dict[str, Any]:
     own = dict(metrics)
     for name, metric in metrics.items():
         label = f"metrics[{name!r}]"
-        if name in _TAKEN:
+        if name in _TAKEN or (task.finds_objects and name in task.validation_metrics):
             raise ValueError(f"metrics cannot use the name {name!r}, which is built in.")
         if isinstance(metric, str):
             checks.choice(label, metric, class_scores.BY_NAME)

@@ -39,8 +39,8 @@ class Anchors:
                 self.unlabelled.add(index)
                 continue
             groups = [labelled]
-            if has_classes and target.shape[-1] == 1:
-                values = target.ravel()[labelled]
+            if pairs.has_objects or (has_classes and target.shape[-1] == 1):
+                values = target[..., 0].ravel()[labelled]
                 groups = [labelled[values == value] for value in np.unique(values)]
                 groups.sort(key=len, reverse=True)
             shares = random.uniform(FIXED_SEED, random.Purpose.ANCHORS, index, count)

@@ -15,7 +15,7 @@ from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import ImageSet, leave_out
 from nbkit.images.sets.names import split_page
 from nbkit.images.units import labels, normalization, survey
-from nbkit.images.units.units import Units
+from nbkit.images.units.units import OBJECTS, Units
 
 
 def checked_size(label: str, size: Any) -> Shape:
@@ -57,7 +57,7 @@ def paired(images: ImageSet, targets: Any, are_classes: bool) -> ImageSet:
         images = images.with_targets(as_images(targets, mode, images.axes))
     if are_classes and (images.targets is None or images.targets.mode != "labels"):
         raise ValueError(
-            "Crops: classes needs masks that keep their own numbers. Read them with "
+            "Crops: classes and instances need masks that keep their own numbers. Read them with "
             "nk.get_pairs(images, masks, target_mode='labels')."
         )
     return images
@@ -105,16 +105,20 @@ def with_one_depth(images: ImageSet, training: Preprocessing | None = None) -> I
     return result.paired_with(targets, images.lineage)
 
 
-def fit_units(images: ImageSet, normalize: Any, ignore: Any, classes: Any) -> tuple[Units, Units]:
+def fit_units(
+    images: ImageSet, normalize: Any, ignore: Any, classes: Any, instances: bool = False
+) -> tuple[Units, Units]:
     """Return the units of the inputs and the targets, for these arguments of `Crops`."""
     label, images = "Crops: normalize", images.labelled()
     ignore = None if ignore is None else checks.number("Crops: ignore", ignore)
     for_inputs, for_targets = normalization.parse(label, normalize)
     if for_inputs == normalization.PER_IMAGE and images.targets is not None:
-        inputs, targets = fit_units(images, None, ignore, classes)
+        inputs, targets = fit_units(images, None, ignore, classes, instances)
         if targets.mask or images.targets.mode == "labels":
             return survey.with_exposure(inputs, images, ignore), targets
     inputs = survey.fit_units(label, images, for_inputs)
+    if instances:
+        return inputs, Units(dtype="float32", kind=OBJECTS, mask=True, ignore=ignore)
     if classes is not None:
         if ignore in (classes := labels.checked_classes("Crops: classes", classes)):
             raise ValueError(f"Crops: {ignore:g} is both ignored and one of the classes.")

@@ -12,6 +12,7 @@ import numpy as np
 from nbkit.backend.windows import to_float
 from nbkit.base.interrupts import uninterrupted
 from nbkit.batches.cutting import self_supervision
+from nbkit.batches.cutting.object_targets import ObjectTargets
 from nbkit.batches.cutting.volumes import Volumes
 from nbkit.batches.stage_timer import stage
 from nbkit.images.pixels import resize
@@ -71,8 +72,12 @@ class ImagePairs:
         self.has_gaps = self.has_gaps or self._follows_gaps
         self.has_gaps |= any(entry.unlabelled for entry in self.targets.entries)
         self._input_has_gaps: dict[int, bool] = {}
-        self._inputs = self._targets = TrainingImages(images, inputs, self.notes)
-        if images.targets is not None:
+        self._inputs = TrainingImages(images, inputs, self.notes)
+        self._targets: TrainingImages | ObjectTargets = self._inputs
+        self.has_objects = targets.are_objects
+        if self.has_objects:
+            self._targets = ObjectTargets(images, self.volumes, targets.ignore)
+        elif images.targets is not None:
             self._targets = TrainingImages(images.targets, targets, self.notes, as_targets=True)
         elif self.has_gaps:
             self._targets = TrainingImages(images, replace(inputs, ignore=targets.ignore), [], True)

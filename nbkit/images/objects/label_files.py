@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbkit.images import mask_colours, nodata
-from nbkit.images.objects.numbering import UNLABELLED, numbered
+from nbkit.images.formats.voxels import VoxelSize
+from nbkit.images.objects.numbering import UNLABELLED, Box, numbered
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import labels, survey
 
@@ -17,9 +18,12 @@ _WHITE = 255
 def values_of(masks: ImageSet, index: int, ignore: float | None) -> np.ndarray:
     """Return a plane's values as integers: 0 for the background, and negative if unlabelled.
 
-    In a colour picture the background is black or clear, or if it has neither, white.
+    In a colour picture the background is black or clear, or if it has neither, white. A plane
+    that is damaged is unlabelled.
     """
-    entry, pixels = masks.entries[index], masks.stored_pixels(index)
+    entry = masks.entries[index]
+    if entry.unlabelled or (pixels := masks.readable_pixels(index)) is None:
+        return np.full((entry.height, entry.width), UNLABELLED)
     if labels.is_jpeg(entry.name):
         raise ValueError(
             f"The label image {entry.name} is a JPEG, which has changed the objects' numbers. Save "
@@ -40,10 +44,15 @@ def values_of(masks: ImageSet, index: int, ignore: float | None) -> np.ndarray:
     return values
 
 
-def read(masks: ImageSet, planes: Sequence[int], ignore: float | None) -> np.ndarray:
-    """Return the `numbered` objects in the planes of one volume, as (planes, rows, columns)."""
-    entry = masks.entries[planes[0]]
-    values = np.empty((len(planes), entry.height, entry.width), np.int64)
-    for plane, index in zip(values, planes, strict=True):
-        plane[...] = values_of(masks, index, ignore)
-    return numbered(values)
+def read(masks: ImageSet, planes: Sequence[int], ignore: float | None, box: Box = ()) -> np.ndarray:
+    """Return the `numbered` objects in a box of a volume's planes, as (planes, rows, columns)."""
+    return numbered(np.stack([_compact(values_of(masks, index, ignore)[box]) for index in planes]))
+
+
+def _compact(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.min_scalar_type(-1 - np.abs(values).max()))
+
+
+def spacing(voxel: VoxelSize | None) -> tuple[float, float, float]:
+    """Return a voxel's sides in any unit. Those that are not known are taken to be equal."""
+    return (voxel.z or voxel.x, voxel.y, voxel.x) if voxel else (1, 1, 1)

@@ -29,7 +29,10 @@ def packed(labels: np.ndarray, spacing: Sequence[float] | None = None) -> np.nda
     """
     from scipy import ndimage
 
-    sampling = None if spacing is None else np.divide(spacing, min(spacing))
+    sampling = np.ones(labels.ndim) if spacing is None else np.array(spacing, float)
+    if len(labels) == 1 and labels.ndim > 2:  # A volume of one plane is quicker as a plane.
+        return packed(labels[0], sampling[1:].tolist())[None]
+    sampling /= sampling.min()
     inner, codes = labels.copy(), (labels > 0).astype(np.uint8)
     for first, second in neighbours(labels.ndim):
         touch = (labels[first] != labels[second]) & (labels[first] > 0) & (labels[second] > 0)

@@ -7,6 +7,7 @@ only a few numbers for each basin, so an object may span any number of blocks.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from nbkit.images.objects.numbering import neighbours
 
+BLOCK_PIXELS = 2**22
 PLATEAU = 0.85
 """Depths above this count as equal, which leaves most objects one basin."""
 
@@ -23,7 +25,7 @@ class Thresholds(NamedTuple):
 
     foreground: float = 0.5
     """A pixel belongs to an object if its probability is above this."""
-    split: float = 0.7
+    split: float = 0.5
     """Two peaks are two objects if the depth between them falls below this share of the lower."""
     least_size: int = 0
     """A part with fewer pixels is added to a neighbour, or else dropped."""
@@ -119,8 +121,13 @@ class Basins:
         return np.unique_inverse(roots).inverse_indices
 
 
+def block_length(shape: tuple[int, ...]) -> int:
+    """Return how many rows of an image, or planes of a volume, make one block."""
+    return max(BLOCK_PIXELS // math.prod(shape[1:]), 1)
+
+
 def labels_of(maps: np.ndarray, thresholds: Thresholds | None = None) -> np.ndarray:
-    """Return the int32 label image for maps that are small enough to be one block.
+    """Return the int32 label image for the maps of a whole image or volume.
 
     Example:
         >>> depth = np.array([[0, 0.9, 0.8, 0.9, 0.1, 0.6]])
@@ -129,5 +136,8 @@ def labels_of(maps: np.ndarray, thresholds: Thresholds | None = None) -> np.ndar
     """
     thresholds = thresholds or Thresholds()
     basins = Basins(thresholds.foreground)
-    of_pixels = basins.add(maps)
-    return basins.objects(thresholds).astype(np.int32)[of_pixels]
+    step, labels = block_length(maps.shape[:-1]), np.empty(maps.shape[:-1], np.int32)
+    for start in range(0, len(maps), step):
+        corner = start, *[0] * (labels.ndim - 1)
+        labels[start : start + step] = basins.add(maps[start : start + step], corner)
+    return basins.objects(thresholds).astype(np.int32)[labels]

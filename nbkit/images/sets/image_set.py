@@ -53,6 +53,16 @@ class Entry:
     """Whether its rows are reversed, to match those of its partner."""
     unlabelled: bool = False
     """Whether it is a target that nobody has drawn, and so counts nowhere, whatever it holds."""
+    top: int | None = None
+    """Its first row in the page, if it is only a region of that."""
+    left: int = 0
+
+    def part_of(self, page: np.ndarray) -> np.ndarray:
+        """Return this image's rows and columns of a whole page, in its own order."""
+        page = page[::-1] if self.flipped else page
+        if self.top is None:
+            return page
+        return page[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
 class IndexedImages:
@@ -130,6 +140,7 @@ class IndexedImages:
             pixels = as_labels(read, colour) if labels else with_channels(read, entry.channels)
             if pixels.shape[2] < read.shape[2]:
                 nodata.carry_over(read, pixels, page.stack.series.nodata)
+            pixels = entry.part_of(pixels)
             if pixels.shape != (entry.height, entry.width, entry.channels):
                 raise ValueError("its size is no longer what its header said")
         except MemoryError:
@@ -145,7 +156,7 @@ class IndexedImages:
             raise UnreadableImageError(
                 f"{entry.name} cannot be read: {reason}. Repair or remove the file."
             ) from error
-        return np.ascontiguousarray(pixels[::-1] if entry.flipped else pixels)
+        return np.ascontiguousarray(pixels) if entry.top is None else pixels.copy()
 
     def subset(self, indices: Sequence[int]) -> Self:
         """Return the images at some ascending positions, with their targets."""
@@ -305,6 +316,43 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
             replace(e, unlabelled=True) if i in chosen else e for i, e in enumerate(targets.entries)
         )
         return self.paired_with(targets, derived("unlabelled", [self.lineage], sorted(chosen)))
+
+    def region(
+        self, rows: tuple[int, int] | None = None, columns: tuple[int, int] | None = None
+    ) -> ImageSet:
+        """Return the same part of each image, and of any targets, as to hold out a strip of one.
+
+        Args:
+            rows: The first row, and the one after the last. By default all.
+            columns: The same for the columns.
+
+        Example:
+            >>> images.region(rows=(0, 20), columns=(5, 35))[0].shape
+            (20, 30, 3)
+        """
+
+        def span(name: str, ends: Any, side: int) -> tuple[int, int]:
+            if len(ends := checks.sequence(name, ends or (0, side), "(0, 100)")) != 2:
+                raise ValueError(f"{name} must be (start, stop), but got {ends!r}.")
+            start = checks.integer(f"{name}' start", ends[0], at_least=0, below=side)
+            return start, checks.integer(f"{name}' stop", ends[1], at_least=start + 1, at_most=side)
+
+        def part(entry: Entry) -> Entry:
+            top, bottom = span("region: rows", rows, entry.height)
+            left, right = span("region: columns", columns, entry.width)
+            corner: Any = {"top": (entry.top or 0) + top, "left": entry.left + left}
+            return replace(entry, height=bottom - top, width=right - left, **corner)
+
+        sides = [side for side in (self, self.targets) if side is not None]
+        if len({tuple((e.height, e.width) for e in side.entries) for side in sides}) > 1:
+            raise ValueError("region needs targets of the same size as their inputs.")
+        ends = (each and [int(end) for end in each] for each in (rows, columns))
+        entries = [tuple(map(part, side.entries)) for side in sides]
+        images = self.take(range(len(self)), derived("region", [self.lineage], *ends))
+        images.entries = entries[0]
+        if images.targets is not None:
+            images.targets.entries = entries[1]
+        return images
 
     def _aligned(self, targets: ImageSet) -> ImageSet:
         """Return the targets, with their rows in the order of these images'."""

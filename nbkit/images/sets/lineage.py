@@ -28,6 +28,8 @@ def as_code(lineage: Lineage) -> str:
             return f"{as_code(whole)}[{limits.removesuffix(':')}]"
         case ["take", whole, list(positions)]:
             return f"{as_code(whole)}[{positions!r}]"
+        case ["region", whole, rows, columns]:
+            return f"{as_code(whole)}.region({rows and tuple(rows)}, {columns and tuple(columns)})"
         case ["unlabelled", pairs, list(positions)]:
             return f"{as_code(pairs)}.with_unlabelled({positions!r})"
         case ["pairs", inputs, targets]:

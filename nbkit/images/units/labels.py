@@ -156,7 +156,7 @@ def palette_conflict(masks: ImageSet) -> tuple[str, str] | None:
         if page.stack.colour is None or page.stack.channels != 3:
             continue
         colours = entry.origin.pixels(page, Decoding.ON_WHITE)
-        colours = (colours[::-1] if entry.flipped else colours).reshape(numbers.size, -1)
+        colours = entry.part_of(colours).reshape(numbers.size, -1)
         own = defaultdict[bytes, set[float]](set)
         for value, first in zip(*np.unique(numbers, return_index=True), strict=True):
             own[colours[first].tobytes()].add(float(value))

@@ -29,6 +29,8 @@ PER_IMAGE = -1
 """That of a Dataset which divides 8-bit files by another number, such as each one's maximum."""
 LABELS = "labels"
 """The `kind` of targets that are one class for each image, whose `names` are the classes'."""
+OBJECTS = "objects"
+"""The `kind` of targets that number single objects, which are trained on as maps."""
 
 
 class Range(NamedTuple):
@@ -134,6 +136,10 @@ class Units:
     def labels(self) -> tuple[str, ...]:
         """The classes, if each image has one as a whole, and is resized for the model."""
         return self.names if self.kind == LABELS else ()
+
+    @property
+    def are_objects(self) -> bool:
+        return self.kind == OBJECTS
 
     @property
     def needs_doubles(self) -> bool:

@@ -19,6 +19,7 @@ from nbkit.optim.assignment import read_only_copies
 from nbkit.run.engine.engine import Engine
 from nbkit.run.monitor import known_mode
 from nbkit.run.recipe import Recipe
+from nbkit.run.scoring.objects import tuned_model
 from nbkit.run.state.edits import EarlyStop, Edit, SetArguments, SetData, SetLoss
 from nbkit.run.state.history import comparable
 from nbkit.run.state.journal import Journal
@@ -77,13 +78,15 @@ class Moment:
     def model(self) -> Any:
         """A copy of the model at this step, as `Run.model`. Nothing done to it affects training."""
         recipe, engine = self._live.journal.recipe, self._live.engine
-        return recipe.users_model(engine.get_weights(averaged=recipe.ema is None))
+        return tuned_model(recipe, engine.get_weights(recipe.ema is None), engine.predictor.device).for_user()
 
     @property
     def ema_model(self) -> Any:
         """As `model`, with the moving average of the weights. It is None without `ema`."""
         recipe, engine = self._live.journal.recipe, self._live.engine
-        return None if recipe.ema is None else recipe.users_model(engine.get_weights(averaged=True))
+        if recipe.ema is None:
+            return None
+        return tuned_model(recipe, engine.get_weights(averaged=True), engine.predictor.device).for_user()
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,9 @@ from nbkit.run.engine.overrides import Overrides
 from nbkit.run.io import checkpoint
 from nbkit.run.io.autosave import Autosave
 from nbkit.run.own_code import code_check
+from nbkit.run.scoring.objects import tuned_model
 from nbkit.run.state.edits import Edit, overrides_after
-from nbkit.run.state.history import History
+from nbkit.run.state.history import History, validation_at
 from nbkit.run.state.status import Status
 
 
@@ -41,6 +42,7 @@ class RunView:
         self._autosave: Autosave | None = None
         self._notes_shown = 0
         self._overrides: tuple[object, Overrides] = None, Overrides()
+        self._tuned: tuple[object, Mapping[str, float]] = None, {}
 
     @property
     def device(self) -> Device:
@@ -59,15 +61,30 @@ class RunView:
         """Return the status and the history, taken at the same step."""
         return self.driver.snapshot()
 
-    def model(self, averaged: bool = True, checked: bool = True) -> Layer:
+    def model(self, averaged: bool = True, checked: bool = True, tuned: bool = True) -> Layer:
         """Return a copy of the model at the present step. A PyTorch module is wrapped as one.
 
         If the run keeps a moving average of the weights, the copy has that, unless not `averaged`.
         If `checked`, raise where the model's code no longer predicts what it was trained to.
+        If `tuned`, a model that finds objects has its thresholds: this step's validation's, or else
+        those that one would give.
         """
         if checked:
             code_check.check_predictions(self.recipe)
-        return self.recipe.model_with(self.call(commands.GetWeights(averaged)))
+        before, weights = self.status, self.call(commands.GetWeights(averaged))
+        if not (tuned and self.recipe.task.finds_objects):
+            return self.recipe.model_with(weights)
+        status, history = self.snapshot()
+        here, there = ((each.branch, each.steps_done, each.state) for each in (before, status))
+        if here != there or status.state == "running":  # The weights' step is not known.
+            return tuned_model(self.recipe, weights, self.device)
+        scores: Mapping[str, float] = validation_at(history, status.steps_done)
+        if self._tuned[0] == (here, averaged):
+            scores = self._tuned[1]
+        elif not scores or not (averaged or self.recipe.ema is None):
+            found = tuned_model(self.recipe, weights, self.device).image_encoding.thresholds
+            self._tuned = (here, averaged), (scores := found.as_scores() if found else {})
+        return self.recipe.model_with(weights, scores)
 
     def users_model(self, averaged: bool) -> Any:
         """Return the `model` as the kind that the user gave. Only warn if its code has changed."""

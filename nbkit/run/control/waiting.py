@@ -55,6 +55,8 @@ def headline(history: History, recipe: Recipe) -> str:
         iou, guessed = (history[f"validation/{key}"][-1] for key in ("iou", "baseline_iou"))
         parts.append(f"held out IoU {written(iou, '.3f')}")
         parts[-1] += f" (guessing: {guessed:.3f})" * math.isfinite(guessed)
+    elif "validation/mean_iou" in history and recipe.task.finds_objects:
+        parts.append(f"held out F1 {written(history['validation/f1'][-1], '.3f')}")
     elif "validation/accuracy" in history:
         parts.append(f"held out {history['validation/accuracy'][-1]:.1%} right")
     name = (key := recipe.monitor.key).removeprefix("validation/")

@@ -17,7 +17,7 @@ from nbkit.inference.predictor import new_predictor
 from nbkit.nn import Layer
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import Scores
-from nbkit.run.scoring import metrics
+from nbkit.run.scoring import metrics, objects
 from nbkit.run.scoring.validator import shared_noise, validation_scores
 
 
@@ -39,6 +39,8 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
     Where there is no prediction to score in that way, they are those of a validation on it all.
     """
     task = recipe.task
+    if task.finds_objects:
+        return objects.evaluate(recipe, model, source, device)
     is_unscored = task.metric is None and (
         recipe.has_training_step or task.output_shape[:-1] != source.y_shape[:-1]
     )

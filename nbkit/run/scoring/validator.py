@@ -24,7 +24,7 @@ from nbkit.nn.losses import NAMES
 from nbkit.run.engine.engine import Engine
 from nbkit.run.recipe import VALIDATE_EVERY, Recipe
 from nbkit.run.scores import Scores
-from nbkit.run.scoring import metrics
+from nbkit.run.scoring import metrics, objects
 from nbkit.run.scoring.overlap import Overlap
 from nbkit.run.state.history import latest_validation
 from nbkit.run.state.journal import Journal
@@ -181,7 +181,11 @@ def validation_scores(recipe: Recipe, model: Layer, held_out: HeldOut, device: D
         score = functools.partial(predictor.scored, recipe.loss, recipe.data.layout)
         for number, batch in enumerate(held_out):
             totals.add(batch, score(batch.arrays, seed=_seed_of(number)))
-        return totals.scores(score)
+        scores = totals.scores(score)
+    scores.update(
+        objects.validation_of(model, held_out, device) if recipe.task.finds_objects else {}
+    )
+    return scores
 
 
 class Validator:
@@ -238,6 +242,10 @@ class Validator:
             yield None
         scores = totals.scores(functools.partial(engine.score, seed=0))
         scores.update(self._shared_noise)
+        if self._recipe.task.finds_objects:
+            for found in objects.validation(self._held_out, engine.predictor.image):
+                scores.update(found or {})
+                yield None
         if self._held_out.share < 1:
             scores["subset"] = self._held_out.share
         yield scores

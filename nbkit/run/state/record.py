@@ -38,7 +38,7 @@ class Best:
     @property
     def model(self) -> Any:
         """A copy of the model with the best step's weights."""
-        return self._recipe.users_model(self._weights)
+        return self._recipe.model_with(self._weights, self.metrics).for_user()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,167 @@
+"""What the preset "instances" reads off the label images, and what it holds out of a single one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.base import checks
+from nbkit.images import ImageSet, mask_colours
+from nbkit.images.objects import label_files
+from nbkit.images.objects.numbering import UNLABELLED, boxes
+from nbkit.images.sets.names import split_page
+from nbkit.images.sets.pairs import check_sizes
+from nbkit.images.units.statistics import spread
+from nbkit.images.volumes import Volume
+from nbkit.presets import masks, split
+from nbkit.presets.sizes import LARGE, SMALL, Defaults
+
+MEASURED = 32
+"""The objects in up to so many images or volumes are measured and checked."""
+WIDEST = {SMALL: 48, LARGE: 96}
+"""For each doubling of the objects' width beyond this, the network gets one more level."""
+HELD_OUT, LEAST_HELD_OUT, MOST_HELD_OUT = 0.2, 0.15, 0.5
+"""Of a single image the first share of the objects is held out, within these shares of its side."""
+LEAST_SIDE = 16
+
+
+class Objects(NamedTuple):
+    labelled: masks.Masks
+    number: int
+    """Of the objects in the measured images."""
+    width: float
+    """Along a row or a column, the extent that a tenth of those objects exceed, in pixels."""
+
+    def extra_levels(self, model_size: str) -> int:
+        """Return how many more times than usual the network must halve, to see across objects."""
+        return int(np.clip(math.ceil(math.log2(self.width / WIDEST[model_size])), 0, 2))
+
+
+def for_levels(defaults: Defaults, extra: int, along: str | None) -> Defaults:
+    """Return the defaults for a network with `extra` levels: larger crops, and as much work."""
+    growth, rank = (1.25**extra, 3) if along else (1 + extra, 2)
+    batch_size = max(round(defaults.batch_size / growth**rank), 2)
+    steps = round(defaults.steps * defaults.batch_size / (batch_size * growth**rank))
+    return defaults._replace(steps=steps, size=round(defaults.size * growth), batch_size=batch_size)
+
+
+def read(pairs: ImageSet, ignore: Any, blank: str, along: str | None) -> Objects:
+    """Return what the label images hold, for these arguments of `preset`. Raise for mistakes."""
+    assert pairs.targets is not None
+    check_sizes(pairs, 1)
+    if masks.is_auto(ignore):
+        ignore = None
+    if ignore is not None and not (
+        ignore := checks.integer("preset: ignore", mask_colours.parsed(ignore))
+    ):
+        raise ValueError(
+            "preset: for 'instances' 0 is the background, which the model must see. Give the parts "
+            "that you did not label another value, and pass that as ignore=."
+        )
+    held, entries = list[frozenset[int]](), pairs.entries
+    for index in range(len(pairs)):
+        values = label_files.values_of(pairs.targets, index, ignore)
+        held.append(frozenset(np.unique(np.sign(values)).tolist()) - {UNLABELLED})
+    if not any(1 in each for each in held):
+        masks.values_of(pairs)  # It raises if no file can be read.
+        raise ValueError("The label images hold no object. Give each one a number above 0.")
+    blanks = {index for index, each in enumerate(held) if each == {0}}
+    undrawn = blanks if blank == "unlabelled" else set()
+    if blank == "auto" and blanks:
+        undrawn = masks.undrawn(pairs, masks.values_of(pairs), blanks)
+    kept = [index for index, each in enumerate(held) if each and index not in undrawn]
+    used = pairs if len(kept) == len(pairs) else pairs[kept]
+    by_entry = dict(zip(entries, held, strict=True))
+    labelled = masks.Masks(used, [], ignore, by_entry, {entries[index] for index in blanks})
+    full = [v for v in pairs.volumes(along) if any(1 in held[index] for index in v)]
+    measured = [_measured(pairs.targets, full[at], ignore) for at in spread(len(full), MEASURED)]
+    if all(each.values == 1 for each in measured) and any(each.widths[1:] for each in measured):
+        checks.warn(
+            "The label images are masks of one value, so each separate piece is taken as one "
+            "object. The model learns to part objects that touch only where the masks have a gap "
+            "between them. It does better if each object has its own number."
+        )
+    widths = [width for each in measured for width in each.widths]
+    return Objects(labelled, len(widths), float(np.percentile(widths, 90)))
+
+
+class _Measured(NamedTuple):
+    values: int
+    """The number of different values that the objects have."""
+    widths: list[int]
+
+
+def _measured(targets: ImageSet, planes: Volume, ignore: int | None) -> _Measured:
+    """Measure the objects of one image or volume. Raise if it seems to hold something else."""
+    name, labels = (
+        split_page(targets.entries[planes[0]].name)[0],
+        label_files.read(targets, planes, ignore),
+    )
+    every = (label_files.values_of(targets, index, ignore) for index in planes)
+    values = np.unique(np.concatenate([np.unique(each) for each in every]))
+    sizes, found = np.bincount(labels[labels > 0])[1:], [box for _, box in boxes(labels, 0)]
+    both = (labels[1:] > 0) & (labels[:-1] > 0)
+    if np.median(sizes) <= 2:
+        raise ValueError(
+            f"Most of the {len(sizes):,} objects in {name} have only one or two pixels. If it is a "
+            "picture, give the label images as targets=. If they were smoothed, resized or "
+            "compressed, save them again without that. If they are points, fill each object."
+        )
+    if np.count_nonzero(both & (labels[1:] != labels[:-1])) > 0.6 * np.count_nonzero(both):
+        raise ValueError(
+            f"In {name} most objects change their number from one slice to the next. Give each "
+            "one number in all its slices or, to find the objects of each slice, pass dims=2."
+        )
+    largest = labels[found[sizes.argmax()]]
+    is_around = largest.shape == labels.shape and sizes.max() > labels.size / 3
+    if is_around and len(sizes) > 3 and 0 not in values:
+        raise ValueError(
+            f"{name} has no 0, and one value lies all around the other objects. Give the "
+            "background the value 0, or in a colour picture make it black."
+        )
+    widths = [min(side.stop - side.start for side in box[-2:]) for box in found]
+    return _Measured(np.count_nonzero(values > 0), widths)
+
+
+def parts(
+    pairs: ImageSet, labelled: masks.Masks, along: str | None
+) -> tuple[ImageSet, ImageSet | None]:
+    """Return the training and the held-out pairs, both with objects if that can be."""
+    entries = pairs.entries
+    full = [v for v in pairs.volumes(along) if any(1 in labelled.held[entries[i]] for i in v)]
+    if len(full) > 1 and (found := split.by_scenes(pairs, labelled.held, along))[1] is not None:
+        return found
+    if len({(entry.height, entry.width) for entry in entries}) > 1:
+        others = sorted(set(range(len(pairs))).difference(*full))
+        return split.parts(pairs, others[-1:])
+    return _cut(pairs, full[0], labelled.ignore)
+
+
+def _cut(pairs: ImageSet, planes: Volume, ignore: int | None) -> tuple[ImageSet, ImageSet | None]:
+    """Cut an end off one image or volume, across the axis along which its labels reach farthest.
+
+    That cuts through the fewest objects. The same strip is cut off any other images.
+    """
+    assert pairs.targets is not None
+    labels = label_files.read(pairs.targets, planes, ignore)
+    middles = np.array([[(s.start + s.stop) / 2 for s in box] for _, box in boxes(labels, 0)])
+    ((_, extent),) = boxes((labels != UNLABELLED).astype(np.uint8), 0)
+    sides = np.array([side.stop - side.start for side in extent])
+    lengths = sides * (sides >= 2 * LEAST_SIDE) * label_files.spacing(pairs.voxel_size(planes[0]))
+    lengths[0] *= len(planes) == len(pairs) == len(pairs.labelled())
+    if not lengths.any() or len(middles) < 2:
+        return pairs, None
+    axis = int(lengths.argmax())
+    held = extent[axis].stop - np.quantile(middles[:, axis], 1 - HELD_OUT)
+    least, most = max(LEAST_HELD_OUT * sides[axis], LEAST_SIDE), MOST_HELD_OUT * sides[axis]
+    cut = extent[axis].stop - round(float(np.clip(held, least, most)))
+    if not middles[:, axis].min() < cut < middles[:, axis].max():  # The objects lie close together.
+        cut = round(float(np.quantile(middles[:, axis], 1 - HELD_OUT)))
+        if not LEAST_SIDE <= cut <= labels.shape[axis] - LEAST_SIDE:
+            return pairs, None
+    if axis == 0:
+        return pairs[:cut], pairs[cut:]
+    name = "rows" if axis == 1 else "columns"
+    return pairs.region(**{name: (0, cut)}), pairs.region(**{name: (cut, labels.shape[axis])})
