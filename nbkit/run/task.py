@@ -131,10 +131,6 @@ class Task(NamedTuple):
         return self.head is not None and self.has_images and not self.finds_objects
 
     @property
-    def finds_objects(self) -> bool:
-        return self.metric == "f1"
-
-    @property
     def labels_sequences(self) -> bool:
         """Whether each place of a sequence has a class, as for a language model."""
         return self.head is not None and len(self.output_shape) == 2

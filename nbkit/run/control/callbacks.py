@@ -78,7 +78,7 @@ class Moment:
     def model(self) -> Any:
         """A copy of the model at this step, as `Run.model`. Nothing done to it affects training."""
         recipe, engine = self._live.journal.recipe, self._live.engine
-        return tuned_model(recipe, engine.get_weights(recipe.ema is None), engine.predictor.device).for_user()
+        return tuned_model(recipe, engine.get_weights(recipe.ema is None), engine.device).for_user()
 
     @property
     def ema_model(self) -> Any:
@@ -86,7 +86,7 @@ class Moment:
         recipe, engine = self._live.journal.recipe, self._live.engine
         if recipe.ema is None:
             return None
-        return tuned_model(recipe, engine.get_weights(averaged=True), engine.predictor.device).for_user()
+        return tuned_model(recipe, engine.get_weights(averaged=True), engine.device).for_user()
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:

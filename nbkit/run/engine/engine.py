@@ -116,6 +116,10 @@ class Engine:
         return Buffer.of(self._report[index : index + 1])
 
     @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
     def frozen(self) -> frozenset[str]:
         """The groups that are not trained."""
         return self._frozen
