@@ -238,6 +238,9 @@ def to_onnx(model: Layer, path: Path) -> None:
     proto.ir_version = IR_VERSION
     sides = {"inputs": model.image_encoding.inputs, "targets": model.image_encoding.targets}
     scales = {role: 1 if units.mask else units.full for role, units in sides.items()}
-    helper.set_model_props(proto, {"full_scale": json.dumps({"version": 1, **scales})})
+    notes = {"full_scale": scales}
+    if thresholds := model.image_encoding.thresholds:
+        notes["thresholds"] = thresholds._asdict()
+    helper.set_model_props(proto, {k: json.dumps({"version": 1, **v}) for k, v in notes.items()})
     with files.replacing(path) as file:
         file.write(proto.SerializeToString())

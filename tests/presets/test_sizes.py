@@ -66,6 +66,9 @@ def test_each_large_preset_learns_from_small_images_of_odd_sizes_and_opens_again
     targets = {
         "pairs": [255 - image for image in images],
         "segment": [np.uint8(image[..., 0] > 128) for image in images],
+        "instances": [
+            np.uint8((image[..., 0] > 128) * (1 + np.arange(18) // 9)) for image in images
+        ],
     }.get(task)
     options = {"noise": 0.1} if task == "denoise" else {}
     run = nk.preset(

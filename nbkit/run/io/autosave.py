@@ -148,7 +148,7 @@ class Autosave:
         is_last = status.state != "running" and not for_edit
         start, stored, problems = time.monotonic(), None, []
         try:
-            stored = Checkpoint.of(record(), self.name, self.path)
+            stored = Checkpoint.of(record(), self.name, self.path, status.state == "running")
             stored.write()
             _unsaved.pop(self.path, None)
             self.error, self._warned = None, False

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from nbkit.backend import get_device
 from nbkit.base import files
 from nbkit.batches import manifest
+from nbkit.images.objects.watershed import Thresholds
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer_base import OTHER_STATE
 from nbkit.run.io import description, migration, storage
 from nbkit.run.io.description import Json
 from nbkit.run.own_code import probe
-from nbkit.run.state.history import History, images_in
+from nbkit.run.scoring.objects import tuned_model
+from nbkit.run.state.history import History, images_in, latest_validation, validation_at
 from nbkit.run.state.logged_images import LoggedImage
 from nbkit.run.state.record import Record
 
@@ -32,8 +36,13 @@ class Checkpoint:
     encoding: Encoding
 
     @classmethod
-    def of(cls, record: Record, name: str | None, path: Path) -> Checkpoint:
-        """Return a record's checkpoint, ready to `write`."""
+    def of(
+        cls, record: Record, name: str | None, path: Path, in_passing: bool = False
+    ) -> Checkpoint:
+        """Return a record's checkpoint, ready to `write`.
+
+        `in_passing`, as training goes on, no thresholds are tuned for it.
+        """
         recipe, state, best = record.recipe, record.snapshots[-1].state, record.best
         images = images_in(record.history)
         document = {
@@ -53,6 +62,8 @@ class Checkpoint:
             "metrics": {name: m for name, m in recipe.metrics.items() if isinstance(m, str)},
             "best": best and {"step": best.step, "metrics": best.metrics},
         }
+        if recipe.task.finds_objects:
+            document["thresholds"] = _thresholds(record, in_passing)
         parts = {
             "model": state.weights,
             "optimizer": state.moments,
@@ -130,6 +141,18 @@ class Checkpoint:
             for place, (name, step) in enumerate(self.document["images"])
         )
         return History(values, self.arrays("history_steps"), images)
+
+
+def _thresholds(record: Record, in_passing: bool) -> dict[str, float]:
+    """Return those for the present weights or, if that cannot be, the latest validation's."""
+    scores = latest_validation(record.history)
+    thresholds = Thresholds.of_scores(scores)
+    if not (in_passing or validation_at(record.history, record.step)):
+        weights = record.snapshots[-1].state.get_weights(averaged=True)
+        with suppress(OSError, ValueError):  # The run must be saved even if its images are gone.
+            model = tuned_model(record.recipe, weights, get_device("cpu"))
+            thresholds = model.image_encoding.thresholds
+    return thresholds.as_scores() if thresholds else {}
 
 
 def save(path: Path, record: Record, name: str | None) -> None:

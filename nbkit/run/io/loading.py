@@ -16,6 +16,7 @@ from nbkit.batches.as_batches import as_batches
 from nbkit.batches.datasets.dataset import is_data_loader
 from nbkit.batches.layout import Form
 from nbkit.batches.preprocessing import Preprocessing
+from nbkit.images.objects.watershed import Thresholds
 from nbkit.interop.torch.user_model import is_torch_module, own_model
 from nbkit.nn import Layer, attributes
 from nbkit.nn.layer import build_with_weights
@@ -66,6 +67,9 @@ def load_model(
     weights = stored.arrays("best") if best else stored.arrays("model") | stored.arrays("averaged")
     loaded = _model(stored, weights, _types(stored, types), model)
     sameness.check_model(stored, loaded)
+    scores = stored.document["best"]["metrics"] if best else stored.document.get("thresholds", {})
+    if thresholds := Thresholds.of_scores(scores):
+        loaded.image_encoding = replace(loaded.image_encoding, thresholds=thresholds)
     return loaded.for_user()
 
 

@@ -27,4 +27,6 @@ def save_weights(path: Path, model: Layer) -> None:
     version = 2 if exposure else 1
     scaling = {"version": version, "inputs": inputs, "targets": targets, "head": encoding.head}
     metadata = {"format": "pt", "normalization": json.dumps(scaling)}
+    if encoding.thresholds:
+        metadata["thresholds"] = json.dumps({"version": 1, **encoding.thresholds._asdict()})
     storage.write_tensors(path, model.state_dict(), metadata, model.bfloat16_keys())
