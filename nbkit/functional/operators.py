@@ -69,7 +69,7 @@ def take(x: Node, axis: int, indices: Node) -> Node:
     """Return the slices along an axis that `indices` name, whose axes take that one's place."""
     taken = primitives.gather(x, axis, reshape(indices, (indices.size, 1)))
     result = reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    return composite("embedding", result, indices, x, field=None) if axis == 0 else result
+    return composite("embedding", result, indices, x, fields=None) if axis == 0 else result
 
 
 def index(x: Node, key: tuple[Any, ...]) -> Node:

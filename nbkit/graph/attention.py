@@ -18,7 +18,7 @@ def attention(
     inputs = [query, key, value, *filter(None, [mask])]
     y, log_sums = p.items(Node("attend", inputs, (), shapes=shapes, scale=scale, causal=causal))
     return composite(
-        "attention", y, *inputs, log_sums=log_sums, field=None, scale=scale, causal=causal
+        "attention", y, *inputs, log_sums=log_sums, fields=None, scale=scale, causal=causal
     )
 
 

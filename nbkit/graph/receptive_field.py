@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbkit.backend import Shape
 from nbkit.backend.elementwise import Function
@@ -23,19 +23,30 @@ class ReceptiveField:
     """Shifting the input by this many pixels only shifts the output."""
     halo: Fraction = Fraction(0)
     """How far from its own place an output pixel looks, in input pixels."""
+    lean: Fraction = Fraction(0)
+    """How much further it looks ahead than back. A pooling does, and enlarging makes up for it."""
+
+    @classmethod
+    def reaching(cls, scale: Fraction, multiple: int, back: Any, ahead: Any) -> ReceptiveField:
+        back, ahead = (Fraction(max(reach, 0)) for reach in (back, ahead))
+        return cls(scale, multiple, max(back, ahead), ahead - back)
+
+    @property
+    def reach(self) -> tuple[Fraction, Fraction]:
+        """How far an output pixel looks back and ahead."""
+        return min(self.halo, self.halo - self.lean), min(self.halo, self.halo + self.lean)
 
     def then(self, other: ReceptiveField) -> ReceptiveField:
-        return ReceptiveField(
-            self.scale * other.scale,
-            math.lcm(self.multiple, (other.multiple / self.scale).numerator),
-            self.halo + other.halo / self.scale,
-        )
+        multiple = math.lcm(self.multiple, (other.multiple / self.scale).numerator)
+        reach = (own + more / self.scale for own, more in zip(self.reach, other.reach, strict=True))
+        return self.reaching(self.scale * other.scale, multiple, *reach)
 
     def beside(self, other: ReceptiveField) -> ReceptiveField:
         """Return the field of two branches whose outputs are joined."""
         multiple = math.lcm(self.multiple, other.multiple)
-        halo = max(self.halo, other.halo) if self.scale == other.scale else EVERYWHERE
-        return ReceptiveField(self.scale, multiple, halo)
+        if self.scale != other.scale:
+            return ReceptiveField(self.scale, multiple, EVERYWHERE)
+        return self.reaching(self.scale, multiple, *map(max, self.reach, other.reach))
 
 
 EVERYWHERE = Fraction(2**40)
@@ -47,7 +58,7 @@ Fields = tuple[ReceptiveField, ...]
 
 def everywhere(fields: Fields) -> Fields:
     """Return the fields of a layer with these scales which may look at any pixel."""
-    return tuple(replace(field, halo=EVERYWHERE) for field in fields)
+    return tuple(ReceptiveField(field.scale, field.multiple, EVERYWHERE) for field in fields)
 
 
 class _Pixels(NamedTuple):
@@ -147,12 +158,12 @@ def _fields(node: Node) -> Fields | None:
         elif node.op in ("convolve", "max_pool"):
             stride, padding, dilation = attrs["windows"][axis]
             kernel = attrs.get("kernel") or node.inputs[1].shape
-            halo = max(padding, dilation * (kernel[axis] - 1) - padding)
-            fields.append(
-                ReceptiveField(Fraction(stride), 1, Fraction(halo, stride))
-                if attrs.get("transposed")
-                else ReceptiveField(Fraction(1, stride), stride, Fraction(halo))
-            )
+            rest = dilation * (kernel[axis] - 1) - padding
+            if attrs.get("transposed"):
+                reach = Fraction(rest, stride), Fraction(padding, stride)
+                fields.append(ReceptiveField.reaching(Fraction(stride), 1, *reach))
+            else:
+                fields.append(ReceptiveField.reaching(Fraction(1, stride), stride, padding, rest))
         else:
             return attrs.get("fields")
     return tuple(fields) or None
