@@ -17,6 +17,7 @@ from nbkit.cluster.client.sessions import Session
 from nbkit.cluster.protocol.serialize import Reference, naming_unsendable
 from nbkit.cluster.worker.models import ResidentModel
 from nbkit.inference import one_image
+from nbkit.inference.predictor import scale_of
 from nbkit.nn import Layer
 from nbkit.nn.tracing import receptive_field
 
@@ -109,8 +110,7 @@ class RemoteModel:
         def compute(pixels: np.ndarray) -> np.ndarray:
             return self._ask(lambda model: model.predict(pixels))
 
-        encoding, field = self._model.image_encoding, receptive_field(self._model)
-        scale = None if field is None else float(field[-1].scale)
+        encoding, scale = self._model.image_encoding, scale_of(receptive_field(self._model))
         return one_image.through(compute, image, self._shape, encoding, scale, axes)
 
     def __reduce__(self) -> Any:

@@ -16,6 +16,8 @@ from nbkit.nn.encoding import Encoding
 
 Fitted = tuple[Conversion, str | None]
 """A conversion, and any warning about the images that it is for."""
+VOXEL_RATIO = 1.5
+"""A voxel is unlike the training's if one of its sides is over so many times longer or shorter."""
 
 
 def for_model(encoding: Encoding, channels: int | None) -> Conversion:
@@ -58,6 +60,28 @@ def fitted(encoding: Encoding, conversion: Conversion, images: StackPixels) -> F
     return conversion, warning or mismatch.of_median(units, sample, divisor)
 
 
+def voxel_warning(encoding: Encoding, stack: Stack) -> str | None:
+    """Return a warning if a stack's calibration differs much from that of the training files."""
+    trained, own = encoding.voxel_size, stack.voxel_size
+    if trained is None or own is None or (own := own.in_unit(trained.unit)) is None:
+        return None
+    has_slices = encoding.volume_axis == "Z" and "Z" in dict(stack.separate_axes)
+    first = 0 if has_slices and own.z and trained.z else 1
+    sides = np.array([own[first:3], trained[first:3]], float)
+    if (sides.max(axis=0) <= VOXEL_RATIO * sides.min(axis=0)).all():
+        return None
+    found, usual = (" × ".join(f"{side:.3g}" for side in each) for each in sides)
+    return (
+        f"has {'pixels' if first else 'voxels'} of {found} {own.unit}, and the training images had "
+        f"{usual} {own.unit}, so the result may not be reliable. Resample it, or train on its like."
+    )
+
+
+def joined(*warnings: str | None) -> str | None:
+    """Return the warnings about one file as one, which can follow its name."""
+    return " It ".join(filter(None, warnings)) or None
+
+
 class StackConversions:
     """Fits one conversion to each stack as a whole, however little of it is asked for."""
 
@@ -70,8 +94,10 @@ class StackConversions:
         if page not in self._known:
             stack = stack_around(page, pages) or [page]
             conversion = from_header(self._encoding, channels, page.stack, self._by_position)
-            found = fitted(self._encoding, conversion, StackPixels.of_pages(origin, stack))
-            self._known.update(dict.fromkeys([page, *stack], found))
+            pixels = StackPixels.of_pages(origin, stack)
+            conversion, warning = fitted(self._encoding, conversion, pixels)
+            warning = joined(warning, voxel_warning(self._encoding, page.stack))
+            self._known.update(dict.fromkeys([page, *stack], (conversion, warning)))
         return self._known[page]
 
 

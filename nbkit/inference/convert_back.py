@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,46 +13,47 @@ from nbkit.images.axes import Stack
 from nbkit.images.origins import Page
 from nbkit.images.pixels import full_scale, resize, to_counts
 from nbkit.images.units.conversion import Conversion
-from nbkit.images.writing import ResultStack
-from nbkit.inference.predictor import Predictor
+from nbkit.images.writing import ResultStack, Stretch
+from nbkit.inference.predictor import Predictor, Scale
 from nbkit.inference.read import InputFile, InputImage
 from nbkit.nn.encoding import Encoding
 
 
-def on_grid(values: np.ndarray, shape: Shape, scale: float | None) -> np.ndarray:
-    """Return an input's nearest values at each pixel of an output with `scale` pixels for each."""
-    indices = []
-    for old, new in zip(values.shape[:2], shape, strict=False):
-        factor = scale or new / old
-        places = (np.arange(new) + 0.5) / factor + max(old - new / factor, 0) / 2
-        indices.append(np.minimum(places.astype(np.intp), old - 1))
-    return values[np.ix_(*indices)]
+def nearest(old: int, new: int, scale: float | None) -> np.ndarray:
+    """Return the nearest of `old` input pixels to each of `new` output pixels along one side."""
+    factor = scale or new / old
+    places = (np.arange(new) + 0.5) / factor + max(old - new / factor, 0) / 2
+    return np.minimum(places.astype(np.intp), old - 1)
 
 
-def missing_in_output(missing: np.ndarray, shape: Shape, scale: float | None) -> np.ndarray:
+def on_grid(values: np.ndarray, shape: Shape, scale: Scale | None) -> np.ndarray:
+    """Return an input's nearest values at each pixel of an output with `scale` pixels for each.
+
+    For one plane of a volume, the scale along the planes is left out.
+    """
+    rank = values.ndim - 1
+    scales = scale[-rank:] if scale else [None] * rank
+    return values[np.ix_(*map(nearest, values.shape, shape, scales))]
+
+
+def missing_in_output(missing: np.ndarray, shape: Shape, scale: Scale | None) -> np.ndarray:
     """Return where an output of `shape` holds no data, given where its input holds none."""
-    if missing.shape[2] != shape[2]:
-        missing = missing.max(axis=2, keepdims=True)
+    if missing.shape[-1] != shape[-1]:
+        missing = missing.max(axis=-1, keepdims=True)
     return np.broadcast_to(on_grid(missing, shape, scale), shape)
 
 
 def in_file_order(output: np.ndarray, conversion: Conversion, encoding: Encoding) -> np.ndarray:
     """Return an output with the channels that it keeps of its input in the order of the file."""
     order = conversion.order
-    if order and output.shape[2:] == (len(order),) and encoding.keeps_channels:
-        return output.take(np.argsort(order), axis=2)
+    if order and output.ndim > 2 and output.shape[-1] == len(order) and encoding.keeps_channels:
+        return output.take(np.argsort(order), axis=-1)
     return output
 
 
-def tile_values(output: np.ndarray, encoding: Encoding) -> np.ndarray:
-    """Return a tile's output, with a class's value in the place of all the probabilities."""
+def checked(output: np.ndarray) -> np.ndarray:
     if not np.isfinite(output).all():
         raise ValueError("the model's output is not finite")
-    if (targets := encoding.targets).in_colour:
-        return mask_colours.palette(targets.classes)[output.argmax(axis=2)]
-    if encoding.head == "softmax":
-        values = np.array(targets.classes or range(output.shape[2]), np.float32)
-        return values[output.argmax(axis=2, keepdims=True)]
     return output
 
 
@@ -66,7 +68,19 @@ class BackConversion:
     """Whether the result is in the input's type and units."""
     full: int
     """The count that an output of 1.0 becomes."""
-    scale: float | None
+    scale: Scale | None
+
+    def tile_values(self, output: np.ndarray) -> np.ndarray:
+        """Return a tile's output, with a class's value in the place of all the probabilities."""
+        output, targets = checked(output), self.encoding.targets
+        if self.result.class_names:
+            return output
+        if targets.in_colour:
+            return mask_colours.palette(targets.classes)[output.argmax(axis=-1)]
+        if self.encoding.head == "softmax":
+            values = np.array(targets.classes or range(output.shape[-1]), np.float32)
+            return values[output.argmax(axis=-1, keepdims=True)]
+        return output
 
     def apply(self, output: np.ndarray, source: InputImage) -> np.ndarray:
         """Return the image to write, given the `tile_values` of the output for `source`."""
@@ -104,6 +118,7 @@ def planned(
     pages: list[Page],
     conversion: Conversion,
     from_header: bool,
+    probabilities: bool,
 ) -> BackConversion:
     """Return the way back for the pages of one stack, with a result that has no images yet.
 
@@ -111,7 +126,23 @@ def planned(
     """
     encoding = predictor.model.image_encoding
     stack, takes, by_plane = pages[0].stack, predictor.channels, conversion.channels is None
-    height, width, outputs = predictor.output_shape((stack.height, stack.width, takes))
+    depth = [len(file.volumes(pages)[0])] * file.has_volumes
+    *_, height, width, outputs = predictor.output_shape((*depth, stack.height, stack.width, takes))
+    down, across = (predictor.scale or (height / stack.height, width / stack.width))[-2:]
+    result = ResultStack(
+        stack, file.metadata(stack), len(pages), height, width, outputs, np.dtype(np.float32)
+    )
+    result = replace(result, scale=(down, across), is_part=len(pages) != stack.count)
+    result = _with_volumes(result, predictor, file, pages) if file.has_volumes else result
+    if probabilities:
+        names = encoding.class_names(outputs)
+        if by_plane:
+            names = [f"{name} in channel {n + 1}" for n in range(stack.channels) for name in names]
+        declared = None if stack.series.nodata is None else np.nan
+        result = replace(
+            result, channels=len(names), class_names=names, same_units=False, nodata=declared
+        )
+        return BackConversion(result, encoding, conversion, False, 1, predictor.scale)
     is_labels, is_mask = encoding.head == "softmax", bool(encoding.head) or encoding.targets.mask
     stays_grey = (stack.channels, takes, outputs) == (1, 3, 3) and not encoding.adds_colour
     channels = 3 if encoding.targets.in_colour else 1 if is_labels or stays_grey else outputs
@@ -130,22 +161,49 @@ def planned(
     else:
         is_colour = channels == 3 and not by_plane and encoding.targets.kind != "measured"
     has_alpha = bool(stack.colour and stack.colour.alpha) and not file.labels
-    result = ResultStack(
-        stack,
-        file.metadata(stack),
-        len(pages),
-        height,
-        width,
-        channels,
-        dtype,
+    result = replace(
+        result,
+        channels=channels,
+        dtype=dtype,
         alpha=has_alpha and not is_mask and (channels == 1 or by_plane or is_colour),
         is_colour=is_colour,
         is_labels=is_labels,
         same_units=dtype == stack.dtype and not is_mask and encoding.keeps_values,
-        scale=predictor.scale or width / stack.width,
         nodata=declared,
     )
     return BackConversion(result, encoding, conversion, in_own_type, full, predictor.scale)
+
+
+def _with_volumes(
+    result: ResultStack, predictor: Predictor, file: InputFile, pages: list[Page]
+) -> ResultStack:
+    """Return a result with the number of planes that a stack's volumes give, and their order."""
+    stack, volumes = result.source, file.volumes(pages)
+    plane, axis = (stack.height, stack.width, predictor.channels), file.axis_of(stack)
+    depths = {n: predictor.output_shape((n, *plane))[0] for n in set(map(len, volumes))}
+    old, new = next(iter(depths.items()))
+    scale = predictor.scale[0] if predictor.scale else new / old
+    if any(old != new for old, new in depths.items()):
+        letter = axis or predictor.model.image_encoding.volume_axis or "Z"
+        result = replace(result, stretch=Stretch(letter, scale, max(old - new / scale, 0) / 2))
+    # A plane's place follows from its volume's first page: before the axis, along it, and after it.
+    lengths = [length for _, length in stack.separate_axes]
+    letters = [letter for letter, _ in stack.separate_axes]
+    span = math.prod(lengths[letters.index(axis) :]) if axis else 1
+    keys: list[tuple[int, ...]] = [
+        (volume[0].position // span, index, volume[0].position)
+        for volume in volumes
+        for index in range(depths[len(volume)])
+    ]
+    if result.is_part:
+        places = {page: place for place, page in enumerate(pages)}
+        keys = [
+            (places[volume[index]],)
+            for volume in volumes
+            for index in nearest(len(volume), depths[len(volume)], scale)
+        ]
+    order = np.argsort(sorted(range(len(keys)), key=keys.__getitem__)).tolist()
+    return replace(result, count=len(order), order=() if order == sorted(order) else order)
 
 
 def _type(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -30,19 +29,27 @@ def free_bytes(device: Device | None) -> int:
 
 
 def refusal(shape: Shape, needed: Callable[[Shape], int], free: int, multiple: int) -> MemoryError:
-    """Return the error for an image of `shape`, with the largest square that would fit."""
-    sides = range(multiple, math.isqrt(shape[0] * shape[1]) + 1, multiple)
+    """Return the error for an image of `shape`, with the largest pieces that would fit."""
+    longest = range(multiple, max(shape[:-1]) + 1, multiple)
+
+    def piece(side: int) -> Shape:
+        return tuple(min(side, own) for own in shape[:-1])
 
     def is_too_large(side: int) -> bool:
         try:
-            return needed((side, side, shape[2])) > SHARE * free
+            return needed((*piece(side), shape[-1])) > SHARE * free
         except ValueError:  # The model does not take so small an image.
             return False
 
-    fitting = bisect.bisect_left(sides, True, key=is_too_large)
-    fix = f"Cut it into pieces of up to {sides[fitting - 1]:,}×{sides[fitting - 1]:,} pixels"
+    fix = "Free some memory"
+    if fitting := bisect.bisect_left(longest, True, key=is_too_large):
+        fix = f"Cut it into pieces of up to {_written(piece(longest[fitting - 1]))} pixels"
     return MemoryError(
-        f"At {shape[0]:,}×{shape[1]:,} pixels the image needs about {needed(shape) / 1e6:,.0f} MB, "
-        f"and {free / 1e6:,.0f} MB are free. The model cannot work in tiles, as its result depends "
-        f"on the whole image. {fix if fitting else 'Free some memory'}."
+        f"At {_written(shape[:-1])} pixels the image needs about {needed(shape) / 1e6:,.0f} MB, "
+        f"and {free / 1e6:,.0f} MB are free. The model cannot work in tiles that are smaller, as "
+        f"its result depends on all of that. {fix}."
     )
+
+
+def _written(sides: Shape) -> str:
+    return "×".join(f"{side:,}" for side in sides)

@@ -1,10 +1,11 @@
-"""Takes one array, PIL image or file through a model, for `predict`."""
+"""Takes one image or volume, as an array, a PIL image or a file, through a model, for `predict`."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,16 +13,26 @@ from nbkit.backend import Device, Shape, get_device
 from nbkit.base import checks
 from nbkit.images import nodata
 from nbkit.images.axes import checked_axes
-from nbkit.images.formats.series import Decoding
 from nbkit.images.origins import Decoded
 from nbkit.images.pixels import own_copy, stored, stored_exactly
 from nbkit.images.sets import find
 from nbkit.images.sets.image_set import describe
 from nbkit.images.units.conversion import Conversion, StackPixels
+from nbkit.images.volumes import group_planes
 from nbkit.inference import convert, convert_back, predict, read
-from nbkit.inference.predictor import new_predictor
+from nbkit.inference.predictor import Scale, new_predictor
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer import Layer
+
+
+class _Input(NamedTuple):
+    name: str
+    pixels: StackPixels
+    conversion: Conversion
+    """As much of it as needs no pixels."""
+    warning: str | None = None
+    is_stack: bool = False
+    """Whether it has an axis along its planes, which the output then has too."""
 
 
 def on_device(model: Layer, image: Any, device: str | Device, axes: str | None) -> np.ndarray:
@@ -38,32 +49,49 @@ def through(
     image: Any,
     shape: Shape,
     encoding: Encoding,
-    scale: float | None,
+    scale: Scale | None,
     axes: Any,
 ) -> np.ndarray:
     """Return the output for an image, of a model that was built for `shape`."""
     axes = checked_axes("predict: axes", axes)
-    if len(shape) != 3:
+    is_volume = len(shape) == 4 and scale is not None
+    if len(shape) != 3 and not is_volume:
         return forward(_in_units(_one_sample(image, shape, axes), encoding))
-    if isinstance(image, np.ndarray) and axes is None:
-        name, (source, conversion) = "The image", _from_array(image, shape[2], encoding)
-        if conversion is None:
-            return forward(source.read(0))  # The model says that the channels are not its own.
+    if not isinstance(image, np.ndarray) or axes is not None:
+        given = _from_file(image, axes, shape, encoding)
+    elif is_volume:
+        given = _from_volume(image, shape[-1], encoding)
     else:
-        name, source, conversion = _from_file(image, axes, shape[2], encoding)
+        source, fitting = _from_array(image, shape[-1], encoding)
+        if fitting is None:
+            return forward(source.read(0))  # The model says that the channels are not its own.
+        given = _Input("The image", source, fitting)
+    name, source, conversion, warning, is_stack = given
     with _predicting(name):
-        conversion, warning = convert.fitted(encoding, conversion, source)
-    if warning:
+        conversion, doubt = convert.fitted(encoding, conversion, source)
+        pixels, missing = _converted(source, conversion)
+    if warning := convert.joined(warning, doubt):
         checks.warn(f"{name} {warning}")
-    pixels = source.read(0)
-    missing = nodata.find(pixels, source.nodata)
-    output = predict.output(forward, conversion.apply(pixels, missing), conversion, encoding)
+    plane = ... if is_volume else 0
+    output = predict.output(forward, pixels[plane], conversion, encoding)
     output = convert_back.in_file_order(output, conversion, encoding)
-    if missing is not None and output.ndim == 3:
+    if missing is not None and output.ndim == len(shape):
         if encoding.head and conversion.channels is not None:
-            missing = np.max(missing, axis=2, keepdims=True)
-        output[convert_back.missing_in_output(missing, output.shape, scale)] = np.nan
-    return output
+            missing = np.max(missing, axis=-1, keepdims=True)
+        output[convert_back.missing_in_output(missing[plane], output.shape, scale)] = np.nan
+    return output[0] if is_volume and len(output) == 1 and not is_stack else output
+
+
+def _converted(source: StackPixels, conversion: Conversion) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return all planes in the model's units as one array, and where they hold no data."""
+    planes, missing = [], None
+    for index in range(source.count):
+        pixels = source.read(index)
+        if (gaps := nodata.find(pixels, source.nodata)) is not None:
+            missing = np.zeros((source.count, *gaps.shape), bool) if missing is None else missing
+            missing[index] = gaps
+        planes.append(conversion.apply(pixels, gaps))
+    return np.stack(planes) if len(planes) > 1 else planes[0][None], missing
 
 
 def _from_array(
@@ -90,24 +118,40 @@ def _from_array(
     return source, convert.for_model(encoding, None) if one_by_one else None
 
 
-def _from_file(
-    image: Any, axes: str | None, channels: int, encoding: Encoding
-) -> tuple[str, StackPixels, Conversion]:
-    """Return the name and the pixels of a source's only image, and its channels' conversion."""
+def _from_volume(image: np.ndarray, channels: int, encoding: Encoding) -> _Input:
+    """Return an array that holds a volume or one plane, for a model of volumes."""
+    with _predicting("The array"):
+        if not 2 <= image.ndim <= 4 or not image.size:
+            raise ValueError(f"its shape {image.shape} is not that of one volume or one plane")
+        is_stack = read.volume_axes(image.shape, channels, encoding.volume_axis or "Z")[0] != "Y"
+    array = own_copy(image, "image", "ZYX") if np.ma.is_masked(image) else image
+    planes = array if is_stack else array[None]
+    source = StackPixels(array.dtype, None, len(planes), lambda i: stored_exactly(planes[i], "It"))
+    return _Input("The volume", source, convert.for_model(encoding, channels), None, is_stack)
+
+
+def _from_file(image: Any, axes: str | None, sample: Shape, encoding: Encoding) -> _Input:
+    """Return a source's only image or, for a model of volumes, its only volume."""
     images = find.index(image, "native", axes, cache_bytes=0)
-    origin = images.entries[0].origin
-    name = "The image" if isinstance(origin, Decoded) else images.names[0]
+    origin, channels, is_volume = images.entries[0].origin, sample[-1], len(sample) > 3
+    name = "The image" if isinstance(origin, Decoded) else next(iter(read.entries_by_file(images)))
     with _predicting(name):
-        pages, warning = read.pages_for(origin, axes, channels, encoding)
-        stack, count = pages[0].stack, len(pages) + len(images.skipped)
-        count += sum(entry.origin is not origin for entry in images.entries)
+        reading = read.volume_pages if is_volume else read.pages_for
+        pages, warning = reading(origin, axes, channels, encoding)
+        stack = pages[0].stack
+        count = len(group_planes(pages, read.axis_of(stack, encoding) if is_volume else None))
+        count += len(images.skipped) + sum(entry.origin is not origin for entry in images.entries)
         if count != 1:
-            raise ValueError(f"predict takes one image, but got {count}: call it for each")
+            what = f"volume along {encoding.volume_axis or 'Z'}" if is_volume else "image"
+            hint = f" (axes {stack.axes})" * (stack.count > 1)
+            raise ValueError(
+                f"predict takes one {what}, but got {count}{hint}: call it for each, or use restore"
+            )
         conversion = convert.from_header(encoding, channels, stack, axes is not None)
-        pixels = origin.pixels(pages[0], Decoding.ON_WHITE)
-    if warning:
-        checks.warn(f"{name} {warning}")
-    return name, StackPixels.of_image(pixels, stack.dtype, stack.series.nodata), conversion
+    source = StackPixels.of_pages(origin, pages)
+    source.read = functools.lru_cache(1)(source.read)
+    warning = convert.joined(warning, convert.voxel_warning(encoding, stack))
+    return _Input(name, source, conversion, warning, bool(stack.other_axes))
 
 
 def _one_sample(given: Any, shape: Shape, axes: str | None) -> np.ndarray:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
+from nbkit.backend import Shape
 from nbkit.images.pixels import as_read, resized
 from nbkit.images.units.conversion import Conversion
+from nbkit.inference import slabs
 from nbkit.inference.noise_level import damped
 from nbkit.inference.predictor import Predictor
+from nbkit.inference.tiling import Box, Tile
 from nbkit.nn.encoding import Encoding
 
 Forward = Callable[[np.ndarray], np.ndarray]
@@ -43,6 +47,39 @@ def output(
             return result
         return damped(as_read(values), result, encoding.least_noise_as_read)
 
+    return _by_channel(through, pixels, conversion)
+
+
+def planes(
+    predictor: Predictor,
+    read: Callable[[int], np.ndarray],
+    shape: Shape,
+    conversion: Conversion,
+    reduce: Forward,
+    folder: Path,
+) -> Iterator[np.ndarray]:
+    """Yield the `output` for a volume plane by plane, holding only slabs of it, in `folder`.
+
+    `read` gives the converted planes, of which there are `shape`: (planes, height, width).
+    """
+    encoding, sample = predictor.model.image_encoding, (*shape, predictor.channels)
+    normalised, channels = encoding.inputs.range.normalised, read(0).shape[-1]
+
+    def boxes(source: slabs.PlaneSource) -> Iterator[tuple[Box, np.ndarray]]:
+        for tile in predictor.tiles(sample):
+
+            def through(pixels: np.ndarray, tile: Tile = tile) -> np.ndarray:
+                return reduce(encoding.decode(predictor.tile_output(pixels, tile)))
+
+            yield tile.put, _by_channel(through, source[tile.read], conversion)
+
+    with slabs.spool(folder) as inputs, slabs.spool(folder) as outputs:
+        source = slabs.PlaneSource(lambda at: normalised(read(at)), (*shape, channels), inputs)
+        yield from slabs.planes_of(boxes(source), predictor.output_shape(sample)[:-1], outputs)
+
+
+def _by_channel(through: Forward, pixels: np.ndarray, conversion: Conversion) -> np.ndarray:
+    """Return the output for all channels at once or, if the model takes them so, one by one."""
     if conversion.channels is not None:
         return through(pixels)
-    return np.concatenate(list(map(through, np.split(pixels, pixels.shape[2], axis=2))), axis=-1)
+    return np.concatenate(list(map(through, np.split(pixels, pixels.shape[-1], -1))), axis=-1)

@@ -1,4 +1,4 @@
-"""Runs a model forwards: on a batch as it is, or on an image of any size, in tiles."""
+"""Runs a model forwards: on a batch as it is, or on an image or a volume of any size, in tiles."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.lowering import lower
 from nbkit.graph.node import Node, placeholder
 from nbkit.graph.receptive_field import EVERYWHERE, Fields
-from nbkit.inference import memory
-from nbkit.inference.tiling import Tile, along_side, padded, whole_side
+from nbkit.graph.spatial import is_image, written
+from nbkit.inference import memory, tiling
+from nbkit.inference.tiling import Side, Tile
 from nbkit.nn import tracing
 from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss
@@ -32,12 +33,20 @@ from nbkit.nn.parameter import Parameter, Weights
 from nbkit.nn.tracing import Compiled, Graph
 
 TILE = 384
-"""The side of a tile without its overlap, in input pixels."""
+"""The longest side of a tile without its overlap, in input pixels."""
 TILE_CHANNELS = 32
 """With more outputs than this, tiles are smaller."""
+SMALL_TILE = 2**19
+"""A tile with more pixels than this gets the shape that wastes least."""
+TILE_BYTES = 2**29
+"""The memory for one tile. On a device with memory of its own, an eighth of that if it is more."""
+PLANS = 6
+"""So many shapes stay compiled."""
 SMALL_IMAGE = 2**16
 """Up to so many pixels, nobody asks whether the memory is enough."""
 
+Scale = tuple[float, ...]
+"""The output pixels for each input pixel, along each spatial axis."""
 Resident = Callable[[], Callable[[], np.ndarray]]
 """Starts a forward pass, and gives the function that waits for its output."""
 
@@ -134,8 +143,16 @@ class Predictor(ABC):
     def _result_shape(self, shape: Shape) -> Shape: ...
 
     @abstractmethod
-    def _tiling(self, shape: Shape, full: Shape) -> tuple[list[Tile], list[Tile]]:
-        """Return the tiles down and across an image: one each, unless more give the same result."""
+    def _local_fields(self, shape: Shape) -> Fields | None:
+        """Return the fields by which an image of `shape` may be tiled, or None to take it whole."""
+
+    def _core(self, outputs: int) -> int:
+        """Return the longest side of a tile without its overlap, for so many output channels."""
+        return int(TILE * math.sqrt(TILE_CHANNELS / max(outputs, TILE_CHANNELS)))
+
+    def _is_alike(self, tile: Shape, whole: Shape) -> bool:
+        """Return whether the model does to a tile of one shape what it does to the whole image."""
+        return True
 
     def _bytes_for(self, shape: Shape) -> int:
         """Return about how much memory `forward` takes for one image."""
@@ -145,19 +162,27 @@ class Predictor(ABC):
         """Free what is kept for the shapes that have been run."""
 
     @cached_property
-    def _fitting(self) -> set[Shape]:
-        return set()
+    def _fitting(self) -> dict[Shape, int]:
+        """The memory for each large shape that has been run since the last release."""
+        return {}
 
-    def _check_memory(self, shape: Shape) -> None:
-        """Raise if an image that is taken whole would exhaust the memory."""
-        if len(shape) != 3 or shape[0] * shape[1] <= SMALL_IMAGE or shape in self._fitting:
+    def _tile_bytes(self) -> int:
+        own = None if self._device is None else self._device.memory()
+        return max(TILE_BYTES, own[1] // 8 if own else 0)
+
+    def _make_room(self, shape: Shape) -> None:
+        """Free what is kept for other shapes if that is much. Raise if this one does not fit."""
+        if not is_image(shape) or math.prod(shape[:-1]) <= SMALL_IMAGE or shape in self._fitting:
             return
-        if (needed := self._bytes_for(shape)) > memory.SHARE * memory.free_bytes(self._device):
+        needed, held = self._bytes_for(shape), sum([*self._fitting.values()][-PLANS:])
+        is_short = needed > memory.SHARE * memory.free_bytes(self._device)
+        if is_short or (held and held + needed > self._tile_bytes()):
             self._release()
-            if needed > memory.SHARE * (free := memory.free_bytes(self._device)):
-                multiple = math.lcm(*(field.multiple for field in self.field or ()), 16)
-                raise memory.refusal(shape, self._bytes_for, free, multiple)
-        self._fitting.add(shape)
+            self._fitting.clear()
+        if is_short and needed > memory.SHARE * (free := memory.free_bytes(self._device)):
+            multiple = math.lcm(*(field.multiple for field in self.field or ()), 16)
+            raise memory.refusal(shape, self._bytes_for, free, multiple)
+        self._fitting[shape] = needed
 
     @property
     def channels(self) -> int:
@@ -165,18 +190,68 @@ class Predictor(ABC):
         return self.model.built_input_shape()[-1]
 
     @property
-    def scale(self) -> float | None:
+    def scale(self) -> Scale | None:
         """The output pixels for each input pixel, or None if the model takes only one size."""
-        return None if self.field is None else float(self.field[-1].scale)
+        return scale_of(self.field)
+
+    def _sides(self, shape: Shape) -> list[Side] | None:
+        """Return the spatial axes of an image as the model takes them, unless it takes one size."""
+        if (fields := self.field) is None or len(shape) != len(fields) + 1:
+            return None
+        least = [0] * len(fields)
+        if (
+            self.model.image_encoding.volume_axis
+        ):  # It has never seen both ends of a stack close by.
+            least[0] = self.model.built_input_shape()[0]
+        paddings = list(map(tiling.padding_for, shape, fields, least))
+        padded = (length + sum(ends) for length, ends in zip(shape, paddings, strict=False))
+        sides = list(map(Side, shape, paddings, self._result_shape((*padded, shape[-1])), fields))
+        if not all(side.kept for side in sides):
+            raise ValueError(f"At {written(shape[:-1])} pixels it is too small for the model.")
+        return sides
 
     def output_shape(self, shape: Shape) -> Shape:
         """Return the shape that `image` gives for an image of `shape`."""
-        if (field := self.field) is None:
+        if (sides := self._sides(shape)) is None:
             return self._result_shape(shape)
-        extra = [-shape[i] % field[i].multiple for i in (0, 1)]
-        full = self._result_shape((shape[0] + extra[0], shape[1] + extra[1], shape[2]))
-        rows, columns = (full[i] - int(extra[i] * field[i].scale) for i in (0, 1))
-        return rows, columns, full[2]
+        channels = self._result_shape((*(side.padded for side in sides), shape[-1]))[-1]
+        return *(len(side.kept) for side in sides), channels
+
+    def tiles(self, shape: Shape) -> list[Tile]:
+        """Return the tiles for an image: one, unless more give the same result."""
+        if (sides := self._sides(shape)) is None:
+            read, put = (
+                tuple(slice(0, side) for side in each[:-1])
+                for each in (shape, self._result_shape(shape))
+            )
+            return [Tile(read, ((0, 0),) * len(read), put, put)]
+        whole = *(side.padded for side in sides), shape[-1]
+        fields = self._local_fields(whole)
+        if fields is not None and all(field.halo < EVERYWHERE for field in fields):
+            local = [side._replace(field=own) for side, own in zip(sides, fields, strict=True)]
+            sizes = self._tile_sizes(local, whole)
+            if sizes != whole[:-1] and self._is_alike((*sizes, shape[-1]), whole):
+                return tiling.tiles(local, sizes)
+        return tiling.tiles(sides, whole[:-1])
+
+    def _tile_sizes(self, sides: Sequence[Side], whole: Shape) -> Shape:
+        core = self._core(self._result_shape(whole)[-1])
+        sizes = tuple(side.size_near(core) for side in sides)
+        if (pixels := math.prod(sizes)) <= SMALL_IMAGE:
+            return sizes
+        each = self._bytes_for((*sizes, whole[-1])) / pixels
+        large = self._tile_bytes() / each
+        if pixels <= min(SMALL_TILE, large):
+            return sizes
+        free = memory.free_bytes(self._device) + sum([*self._fitting.values()][-1:])
+        # A power of two, so that the tiles do not change with every byte that is free.
+        most = 2 ** int(memory.SHARE * free / 2).bit_length() / each
+        return tiling.cheapest_sizes(sides, SMALL_TILE, large, most)
+
+    def tile_output(self, pixels: np.ndarray, tile: Tile) -> np.ndarray:
+        """Return the result's box `tile.put`, given the model's input in the box `tile.read`."""
+        self._make_room((*tile.sides, pixels.shape[-1]))
+        return self.forward(tile.padded(pixels)[None])[0][tile.keep]
 
     def as_batch(self, batch: Any) -> tuple[np.ndarray, bool]:
         """Return what a user passes as a batch of floats, and whether it was one sample."""
@@ -193,38 +268,21 @@ class Predictor(ABC):
         before: Callable[[np.ndarray], np.ndarray] = to_float,
         after: Callable[[np.ndarray], np.ndarray] = lambda output: output,
     ) -> np.ndarray:
-        """Return the output for an image of any size.
+        """Return the output for an image or a volume of any size.
 
         `before` makes a tile's pixels into the model's input. Of the tile's output only what
         `after` makes of it is kept, which may have other channels.
         """
-
-        def through(tile: np.ndarray, kept: Any = ...) -> np.ndarray:
-            return after(self.forward(before(tile)[None])[0][kept])
-
-        field = self.field
-        if field is None or pixels.ndim != 3:
-            self._check_memory(pixels.shape)
-            return through(pixels)
-        height, width, channels = pixels.shape
-        rows, columns = (padded(pixels.shape[i], field[i].multiple) for i in (0, 1))
-        shape = len(rows), len(columns), channels
-        full, out = self._result_shape(shape), None
-        tiles_down, tiles_across = self._tiling(shape, full)
-        if len(tiles_down) == len(tiles_across) == 1:
-            self._check_memory(shape)
-        for down, keep_down, put_down in tiles_down:
-            for across, keep_across, put_across in tiles_across:
-                inside = (
-                    pixels[down, across] if (len(rows), len(columns)) == (height, width) else None
-                )
-                tile = pixels[np.ix_(rows[down], columns[across])] if inside is None else inside
-                part = through(tile, (keep_down, keep_across))
-                out = np.empty((*full[:2], part.shape[2]), part.dtype) if out is None else out
-                out[put_down, put_across] = part
+        if self._sides(pixels.shape) is None:
+            self._make_room(pixels.shape)
+            return after(self.forward(before(pixels)[None])[0])
+        sides, out = self.output_shape(pixels.shape)[:-1], None
+        for tile in self.tiles(pixels.shape):
+            part = after(self.tile_output(before(pixels[tile.read]), tile))
+            out = np.empty((*sides, part.shape[-1]), part.dtype) if out is None else out
+            out[tile.put] = part
         assert out is not None
-        kept = self.output_shape(pixels.shape)
-        return out[: kept[0], : kept[1]]
+        return out
 
 
 class GraphPredictor(Predictor):
@@ -236,22 +294,21 @@ class GraphPredictor(Predictor):
         self.model = model
         self._device = device
         self._graph = functools.lru_cache(8)(functools.partial(Graph, model))
-        self._compiled = functools.lru_cache(6)(functools.partial(_compile, self._graph, device))
+        self._compiled = functools.lru_cache(PLANS)(
+            functools.partial(_compile, self._graph, device)
+        )
         self._scorers: dict[object, Scorer] = {}
+        self._plan_bytes = functools.lru_cache(8)(functools.partial(_plan_bytes, model, device))
 
     def _result_shape(self, shape: Shape) -> Shape:
         return self._graph((1, *shape)).outputs[0].shape[1:]
 
     def _bytes_for(self, shape: Shape) -> int:
-        graph, plan = Graph(self.model, (1, *shape)), Plan()
-        x, y = (plan.buffer(node.shape) for node in (graph.x, graph.outputs[0]))
-        lower(plan, [(graph.outputs[0], y)], graph.inputs(x, plan.constant(np.zeros(2))))
-        return plan.working_bytes(self._device, keep=(x, y)) + super()._bytes_for(shape)
+        return self._plan_bytes(shape) + super()._bytes_for(shape)
 
     def _release(self) -> None:
         self._compiled.cache_clear()
         self._scorers.clear()
-        self._fitting.clear()
         self._device.release()
 
     def forward(self, batch: np.ndarray) -> np.ndarray:
@@ -292,21 +349,30 @@ class GraphPredictor(Predictor):
 
         return start
 
-    def _tiling(self, shape: Shape, full: Shape) -> tuple[list[Tile], list[Tile]]:
-        down, across = ([whole_side(*sides)] for sides in zip(shape[:2], full[:2], strict=True))
-        whole = self._graph((1, *shape))
-        side = int(TILE * math.sqrt(TILE_CHANNELS / max(full[2], TILE_CHANNELS)))
-        if max(shape[:2]) <= side or (field := tracing.field_of(whole)) is None:
-            return down, across
-        if any(field[i].halo >= EVERYWHERE or shape[i] % field[i].multiple for i in (0, 1)):
-            return down, across
-        rows, columns = (list(along_side(shape[i], full[i], field[i], side)) for i in (0, 1))
-        read = (tiles[0][0] for tiles in (rows, columns))
-        tile = self._graph((1, *(part.stop - part.start for part in read), shape[2]))
-        # A forward may compute with its input's size, and so do something else to a tile.
-        first, second = (tracing.signature(graph.outputs[:1]) for graph in (tile, whole))
-        is_alike = tracing.field_of(tile) == field and first == second
-        return (rows, columns) if is_alike else (down, across)
+    def _local_fields(self, shape: Shape) -> Fields | None:
+        is_small = math.prod(shape[:-1]) <= SMALL_IMAGE
+        if is_small and max(shape[:-1]) <= self._core(self._result_shape(shape)[-1]):
+            return None
+        return tracing.field_of(self._graph((1, *shape)))
+
+    def _is_alike(self, tile: Shape, whole: Shape) -> bool:
+        """A forward may compute with its input's size, and so do something else to a tile."""
+        first, second = (
+            (tracing.field_of(graph), tracing.signature(graph.outputs[:1]))
+            for graph in (self._graph((1, *tile)), self._graph((1, *whole)))
+        )
+        return first == second
+
+
+def scale_of(fields: Fields | None) -> Scale | None:
+    return None if fields is None else tuple(float(field.scale) for field in fields)
+
+
+def _plan_bytes(model: Layer, device: Device, shape: Shape) -> int:
+    graph, plan = Graph(model, (1, *shape)), Plan()
+    x, y = (plan.buffer(node.shape) for node in (graph.x, graph.outputs[0]))
+    lower(plan, [(graph.outputs[0], y)], graph.inputs(x, plan.constant(np.zeros(2))))
+    return plan.working_bytes(device, keep=(x, y))
 
 
 def _compile(

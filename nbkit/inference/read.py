@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbkit.backend import Shape
 from nbkit.images import mask_colours, nodata
 from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.formats.series import ONE_FRAME, Decoding
 from nbkit.images.origins import Origin, Page
 from nbkit.images.sets import find, names
 from nbkit.images.sets.image_set import Entry, ImageSet
+from nbkit.images.volumes import group_planes
 from nbkit.nn.encoding import Encoding
 
 
@@ -26,6 +28,58 @@ def index(source: Any, axes: str | None, channels: int) -> ImageSet:
     if axes not in (None, source.axes):
         raise ValueError("restore: an ImageSet has its axes already. Pass axes= to get_images.")
     return source
+
+
+def volume_axes(shape: Shape, channels: int, along: str) -> str:
+    """Return the axes of a bare array for a model of volumes, or raise if they are in doubt."""
+    leading = "TZ" if along == "Z" else f"Z{along}"
+    if len(shape) == 2:
+        return "YX"
+    if len(shape) <= 5 and shape[-1] == channels:
+        return f"{leading}YXC"[-len(shape) :]
+    if len(shape) == 3 and channels == 1 and shape[-1] > 4:
+        return f"{along}YX"
+    choices = f"'{along}YX' for slices, or 'YXC' or 'CYX' for one plane"
+    if len(shape) > 3:
+        choices = " or ".join(map(repr, dict.fromkeys([f"{along}YXC", f"C{along}YX", "TZYX"])))
+    raise ValueError(
+        f"the shape {shape} does not say which axes it has, for a model that takes volumes of "
+        f"(slices, height, width, {channels}): pass axes=, such as {choices}"
+    )
+
+
+def volume_pages(
+    origin: Origin, axes: str | None, channels: int, encoding: Encoding
+) -> tuple[list[Page], str | None]:
+    """Return what `pages_for` does, for a model of volumes."""
+    first, along = origin.series[0], encoding.volume_axis or "Z"
+    axes = axes or encoding.axes.get(first.axes)
+    if axes is None and first.metadata is None and first.from_viewer is False:
+        axes = volume_axes(first.shape, channels, along)
+    for stack in {page.stack for page in origin.pages(axes, as_planes=True)}:
+        if stack.ambiguity and stack.samples != channels:  # Its colours may be a few slices.
+            raise ValueError(str(stack.ambiguity))
+    pages, warning = pages_for(origin, axes, channels, encoding)
+    if len(pages) > 1 and not any(axis_of(page.stack, encoding) for page in pages):
+        fix = f"If they are one volume, pass axes='{along}YX'."
+        fix = fix if pages[0].stack.count > 1 else "If they are one volume, save them as one array."
+        warning = f"has no {along} axis, so the model takes each of its planes alone. {fix}"
+    return pages, warning
+
+
+def axis_of(stack: Stack, encoding: Encoding) -> str | None:
+    """Return the letter of the axis along which a model of volumes takes a stack, if it has one.
+
+    That is the model's own or, without that, one to which the file gives no meaning.
+    """
+    letters, along = [letter for letter, _ in stack.separate_axes], encoding.volume_axis or "Z"
+    found = [along] * letters.count(along) or [letter for letter in letters if letter in "QI"]
+    if len(found) > 1:
+        raise ValueError(
+            f"its axes {stack.axes} of sizes {stack.series.shape} do not say which is {along}: "
+            "pass axes=, such as 'TZYX'"
+        )
+    return found[0] if found else None
 
 
 def pages_for(
@@ -74,15 +128,17 @@ class InputImage(NamedTuple):
 
 
 class InputFile:
-    """The images of one file that a set has, for a model of so many input channels."""
+    """The images of one file that a set has, for a model whose samples are like `sample`."""
 
     def __init__(
-        self, images: ImageSet, entries: list[Entry], channels: int, encoding: Encoding
+        self, images: ImageSet, entries: list[Entry], sample: Shape, encoding: Encoding
     ) -> None:
+        self._encoding, self.has_volumes = encoding, len(sample) > 3
         self.origin, self.axes = entries[0].origin, images.axes
         self.labels = images.mode == "labels"
         """Whether the model gets the file's own numbers."""
-        self.pages, self.warning = pages_for(self.origin, self.axes, channels, encoding)
+        reading = volume_pages if self.has_volumes else pages_for
+        self.pages, self.warning = reading(self.origin, self.axes, sample[-1], encoding)
         """All that the file has."""
         numbers = [entry.page for entry in entries]
         is_whole = numbers == list(range(len(self.origin.pages(self.axes, True))))
@@ -92,6 +148,15 @@ class InputFile:
         chosen = self.pages if is_whole else map(images.page_of, entries)
         self.stacks = [list(own) for _, own in itertools.groupby(chosen, lambda page: page.stack)]
         """The set's pages, in a list for each stack."""
+
+    def axis_of(self, stack: Stack) -> str | None:
+        """Return the letter of the axis along which a stack's planes form volumes, if they do."""
+        return axis_of(stack, self._encoding) if self.has_volumes else None
+
+    def volumes(self, pages: list[Page]) -> list[list[Page]]:
+        """Return the pages of one of `stacks` as the model takes them: in volumes, or singly."""
+        groups = group_planes(pages, self.axis_of(pages[0].stack))
+        return [[pages[index] for index in group] for group in groups]
 
     def image(self, page: Page) -> InputImage:
         stack = page.stack

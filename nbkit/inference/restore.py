@@ -14,9 +14,11 @@ import numpy as np
 
 from nbkit.backend import Device, get_device
 from nbkit.base import checks, files, progress
+from nbkit.graph.spatial import is_image
 from nbkit.images import digests, writing
 from nbkit.images.origins import Page
 from nbkit.images.sets.image_set import Entry, ImageSet, describe, faults, list_skipped
+from nbkit.images.units.conversion import Conversion
 from nbkit.inference import convert, convert_back, predict, read, table, write
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn.layer import Layer
@@ -46,6 +48,7 @@ def restore(
     axes: str | None,
     advance: Advance | None = None,
     home: Path | None = None,
+    probabilities: bool = False,
 ) -> Restored:
     """Write a result to `out` for each file of `source`, or for a classifier one table of them all.
 
@@ -54,13 +57,19 @@ def restore(
     """
     shape, encoding = model.sample_shape(), model.image_encoding
     is_classifier = bool(encoding.targets.labels and encoding.head)
-    if not is_classifier and (len(shape) != 3 or len(model.output_shape(shape)) != 3):
+    if not is_classifier and not (is_image(shape) and len(model.output_shape(shape)) == len(shape)):
         raise ValueError(
-            "restore needs a model from 2-D images to images. Use predict on each array."
+            "restore needs a model from images to images, or from volumes to volumes. Use predict "
+            "on each array."
+        )
+    if checks.flag("restore: probabilities", probabilities) and encoding.head is None:
+        raise ValueError(
+            "restore: probabilities=True needs a model that gives classes or masks, as one does "
+            "that was trained with a cross-entropy. This model gives values: leave it out."
         )
     out = files.as_path("out", out)
     out, table_name = table.place(out) if is_classifier else (out, None)
-    folder, images = write.ResultFolder(out, home), read.index(source, axes, shape[2])
+    folder, images = write.ResultFolder(out, home), read.index(source, axes, shape[-1])
     inputs = read.entries_by_file(images)
     inputs = inputs if is_classifier else folder.without_results(inputs)
     total, chosen = sum(map(len, inputs.values())), get_device(device)
@@ -69,7 +78,7 @@ def restore(
         job = _Job(
             model, chosen, images, inputs, folder, lambda done: tell(min(done, total), total)
         )
-        job.write_table(table_name) if table_name else job.write_images()
+        job.write_table(table_name) if table_name else job.write_images(probabilities)
         bar.update(total - bar.n)
     job.warn()
     return job.report
@@ -94,60 +103,95 @@ class _Job:
         self._warnings: dict[str, str] = {}
         self.report = Restored(failed=faults(images.skipped))
 
-    def write_images(self) -> None:
+    def write_images(self, probabilities: bool) -> None:
         hashes = digests.of_origins([entries[0].origin for entries in self._inputs.values()])
         for name, digest in zip(self._inputs, hashes, strict=True):
             with self._working_on(name):
-                self._write_result(name, digest)
-        for name, target in self._folder.lost().items():
+                self._write_result(name, digest, probabilities)
+        for target, name in self._folder.lost().items():
             self.report.written.remove(target)
             self.report.failed[name] = write.ANOTHER_RESTORE.format(target)
 
-    def _write_result(self, name: str, digest: str | None) -> None:
+    def _write_result(self, name: str, digest: str | None, probabilities: bool) -> None:
         file, folder = self._read(name), self._folder
         # The header is enough to name the result, so a file that is done is not decoded.
-        target = folder.name_for(name, self._results(file, from_header=True)[0], self._inputs)
-        provenance = folder.provenance(self._identity, file, digest)
+        planned, _ = self._planned(file, probabilities, from_header=True)
+        target = folder.name_for(name, [back.result for back in planned], self._inputs)
+        provenance = folder.provenance(self._identity, file, digest, probabilities)
         if folder.is_done(target, provenance):
             self.report.skipped.append(target)
             return
-        results, warning = self._results(file, from_header=False)
+        planned, warning = self._planned(file, probabilities, from_header=False)
+        results = [
+            replace(back.result, images=self._predicted(file, pages, back))
+            for pages, back in zip(file.stacks, planned, strict=True)
+        ]
         fill = functools.partial(writing.write, name=target, results=results)
         folder.write(target, fill, provenance)
         self.report.written.append(target)
         self._warnings |= {name: warning} if warning else {}
 
     def _read(self, name: str) -> read.InputFile:
-        entries, channels = self._inputs[name], self._predictor.channels
-        return read.InputFile(self._images, entries, channels, self._encoding)
+        sample = self._predictor.model.built_input_shape()
+        return read.InputFile(self._images, self._inputs[name], sample, self._encoding)
 
-    def _results(
-        self, file: read.InputFile, from_header: bool
-    ) -> tuple[list[writing.ResultStack], str | None]:
-        """Return a file's results, whose images are made as they are written, and any warning."""
+    def _planned(
+        self, file: read.InputFile, probabilities: bool, from_header: bool
+    ) -> tuple[list[convert_back.BackConversion], str | None]:
+        """Return the way back for each of a file's stacks, and any warning."""
         conversions = convert.FileConversions(self._encoding, file, self._predictor.channels)
-        results, warning = [], file.warning
+        planned, warning = [], None
         for pages in file.stacks:
             conversion, doubt = conversions.of(pages[0], from_header)
-            back = convert_back.planned(self._predictor, file, pages, conversion, from_header)
-            results.append(replace(back.result, images=self._predicted(file, pages, back)))
+            options = conversion, from_header, probabilities
+            planned.append(convert_back.planned(self._predictor, file, pages, *options))
             warning = warning or doubt
-        return results, warning
+        return planned, convert.joined(file.warning, warning)
 
     def _predicted(
         self, file: read.InputFile, pages: list[Page], back: convert_back.BackConversion
     ) -> Iterator[np.ndarray]:
-        """Read, convert, predict and convert back each page of a stack."""
-        reduce = functools.partial(convert_back.tile_values, encoding=self._encoding)
-        forward = predict.forward_of(self._predictor, reduce)
-        for page in pages:
-            source = file.image(page)
-            pixels = back.conversion.apply(source.pixels, source.missing)
-            output = predict.output(forward, pixels, back.conversion, self._encoding)
-            image = back.apply(output, source)
-            self._done += 1
+        """Yield the images to write for the pages of a stack, as they are taken."""
+        for volume in file.volumes(pages):
+            for output, source in self._outputs(file, volume, back.conversion, back.tile_values):
+                yield back.apply(output, source)
+
+    def _outputs(
+        self,
+        file: read.InputFile,
+        volume: list[Page],
+        conversion: Conversion,
+        reduce: predict.Forward,
+    ) -> Iterator[tuple[np.ndarray, read.InputImage]]:
+        """Read, convert and predict one of a file's `volumes`. Yield each plane with its input.
+
+        Of each tile's decoded output only what `reduce` makes of it is kept.
+        """
+        predictor, start, stack = self._predictor, self._done, volume[0].stack
+        source = functools.lru_cache(1)(lambda index: file.image(volume[index]))
+
+        def converted(index: int) -> np.ndarray:
+            return conversion.apply(source(index).pixels, source(index).missing)
+
+        def reduced(output: np.ndarray) -> np.ndarray:
+            self._advance(self._done)  # A slab may take minutes, and the page stops a job here.
+            return reduce(output)
+
+        if file.has_volumes:
+            sides = len(volume), stack.height, stack.width
+            depth = predictor.output_shape((*sides, predictor.channels))[0]
+            scale = predictor.scale[0] if predictor.scale else None
+            indices = convert_back.nearest(len(volume), depth, scale).tolist()
+            folder = self._folder.path
+            outputs = predict.planes(predictor, converted, sides, conversion, reduced, folder)
+        else:
+            forward, indices = predict.forward_of(predictor, reduce), [0]
+            outputs = iter([predict.output(forward, converted(0), conversion, self._encoding)])
+        for output, index in zip(outputs, indices, strict=True):
+            self._done = start + index + 1
             self._advance(self._done)
-            yield image
+            yield output, source(index)
+        self._done = start + len(volume)
 
     def write_table(self, target: str) -> None:
         """Write a classifier's results as one table, with a row for each image that it can take."""

@@ -1,43 +1,143 @@
-"""Cuts the sides of a large image into tiles whose results join without a seam."""
+"""Cuts a large image or volume into tiles whose results join without a seam."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from nbkit.backend import Shape
 from nbkit.graph.receptive_field import ReceptiveField
 
-Tile = tuple[slice, slice, slice]
-"""Along one side: what a tile reads, what it keeps of its result, and where that goes."""
+Box = tuple[slice, ...]
+"""A part of an image, with a slice for each spatial axis."""
+Padding = tuple[int, int]
+"""The pixels that are mirrored before and after one side."""
+
+MEMORY_WEIGHT = 0.2
+"""A tile's cost is its work times its pixels to this power, so twice the memory must save 13%."""
 
 
-def padded(side: int, multiple: int) -> np.ndarray:
-    """Return the indices along a side that is mirrored at its end, up to a multiple."""
-    return np.pad(np.arange(side), (0, -side % multiple), "symmetric")
+class Tile(NamedTuple):
+    """One pass through a model. It depends on no other, so tiles may be run in any order."""
+
+    read: Box
+    """The pixels that it needs."""
+    padding: tuple[Padding, ...]
+    keep: Box
+    """The part of the model's output that is right."""
+    put: Box
+    """Where that goes in the result."""
+
+    @property
+    def sides(self) -> Shape:
+        """Those of the model's input."""
+        pairs = zip(self.read, self.padding, strict=True)
+        return tuple(part.stop - part.start + sum(ends) for part, ends in pairs)
+
+    def padded(self, pixels: np.ndarray) -> np.ndarray:
+        """Return the pixels that were read, mirrored where the tile passes the image's edges."""
+        if not any(map(any, self.padding)):
+            return pixels
+        return np.pad(pixels, [*self.padding, (0, 0)], "symmetric")
 
 
-def whole_side(side: int, out_side: int) -> Tile:
-    return slice(0, side), slice(0, out_side), slice(0, out_side)
+class Side(NamedTuple):
+    """One spatial axis of an image."""
+
+    length: int
+    padding: Padding
+    out: int
+    """The length of the model's output for the padded side."""
+    field: ReceptiveField
+
+    @property
+    def padded(self) -> int:
+        return self.length + sum(self.padding)
+
+    @property
+    def kept(self) -> range:
+        """The output's pixels that stand for the image's own."""
+        before, after = (int(extra * self.field.scale) for extra in self.padding)
+        return range(before, self.out - after)
+
+    @property
+    def halo(self) -> int:
+        """The pixels at each end of a tile whose output is not kept, but at the image's edge."""
+        return math.ceil(self.field.halo / self.field.multiple) * self.field.multiple
+
+    @property
+    def most_tiles(self) -> int:
+        is_thin = sum(self.padding) >= self.field.multiple
+        if is_thin or self.padded % self.field.multiple:
+            return 1
+        return max((self.padded - 2 * self.halo) // self.field.multiple, 1)
+
+    def size_for(self, count: int) -> int:
+        """Return the least length of so many tiles that cover the side."""
+        if (count := min(count, self.most_tiles)) <= 1:
+            return self.padded
+        unit, overlap = self.field.multiple, 2 * self.halo
+        return math.ceil((self.padded - overlap) / count / unit) * unit + overlap
+
+    def size_near(self, core: int) -> int:
+        """Return the length of tiles that have up to `core` pixels of their own, or four halos."""
+        return self.size_for(math.ceil((self.padded - 2 * self.halo) / max(core, 4 * self.halo)))
+
+    def starts(self, size: int) -> list[int]:
+        """Return where tiles of one length begin. All have that length, and so share a plan."""
+        last = self.padded - size
+        return [*range(0, last, size - 2 * self.halo), last] if last else [0]
+
+    def spans(self, size: int) -> Iterator[tuple[slice, Padding, slice, slice]]:
+        """Yield each tile's entries along this side. Tiles overlap by all that a pixel can see."""
+        scale, first, done = self.field.scale, self.kept.start, self.kept.start
+        for start in self.starts(size):
+            stop, origin = start + size, int(start * scale)
+            end = self.kept.stop
+            end = end if stop == self.padded else min(int((stop - self.halo) * scale), end)
+            low, high = start - self.padding[0], stop - self.padding[0]
+            read = slice(max(low, 0), min(high, self.length))
+            keep, put = slice(done - origin, end - origin), slice(done - first, end - first)
+            if end > done:
+                yield read, (read.start - low, high - read.stop), keep, put
+            done = end
 
 
-def along_side(side: int, out_side: int, field: ReceptiveField, tile: int) -> Iterator[Tile]:
-    """Yield the tiles along one side, each about `tile` long without its overlap.
+def padding_for(length: int, field: ReceptiveField, least: int = 0) -> Padding:
+    """Return what puts a side in the middle of `least` pixels, and fills it up to a multiple."""
+    lack, unit = max(least - length, 0), field.scale.denominator
+    before = lack // 2 // unit * unit
+    return before, lack - before + -(length + lack) % field.multiple
 
-    Tiles overlap by all that a pixel can see, so no seam shows. They have one size, for one plan.
+
+def tiles(sides: Sequence[Side], sizes: Shape) -> list[Tile]:
+    """Return the tiles of one size that cover an image, in the order of its pixels."""
+    spans = (side.spans(size) for side, size in zip(sides, sizes, strict=True))
+    return [Tile(*zip(*each, strict=True)) for each in itertools.product(*spans)]
+
+
+def cheapest_sizes(sides: Sequence[Side], small: float, large: float, most: float) -> Shape:
+    """Return the tile's sides with which the least is computed twice, for the memory that it takes.
+
+    A tile with over `small` pixels must pay for itself. It has no more than `large`, unless that is
+    needed to keep half of it along each axis, and no more than `most` if that can be helped.
     """
-    unit, scale = field.multiple, field.scale
-    halo = math.ceil(field.halo / unit) * unit
-    if side <= tile + 2 * halo:
-        yield whole_side(side, out_side)
-        return
-    count = max(math.ceil((side - 2 * halo) / max(tile, 4 * halo)), 1)
-    core = math.ceil((side - 2 * halo) / count / unit) * unit
-    size, done = min(core + 2 * halo, side), 0
-    for index in range(count):
-        start = min(index * core, side - size)
-        end = out_side if index == count - 1 else int((start + size - halo) * scale)
-        origin = int(start * scale)
-        yield slice(start, start + size), slice(done - origin, end - origin), slice(done, end)
-        done = end
+    counts = (np.geomspace(1, side.most_tiles, 48).round().astype(int).tolist() for side in sides)
+    options = [sorted({*map(side.size_for, own)}) for side, own in zip(sides, counts, strict=True)]
+    repeats = (
+        [size * len(side.starts(size)) / side.padded for size in own]
+        for side, own in zip(sides, options, strict=True)
+    )
+    work = functools.reduce(np.multiply.outer, map(np.array, repeats))
+    pixels = functools.reduce(np.multiply.outer, (np.array(own, float) for own in options))
+    limit = min(max(large, pixels[work <= 2 ** len(sides)].min()), most)
+    cost = work * np.maximum(pixels, small) ** MEMORY_WEIGHT
+    cost[pixels > max(limit, pixels.min())] = np.inf
+    last_best = cost.size - 1 - cost.ravel()[::-1].argmin()  # Of equals, the largest.
+    places = np.unravel_index(last_best, cost.shape)
+    return tuple(own[place] for own, place in zip(options, places, strict=True))

@@ -87,14 +87,25 @@ class ResultFolder:
         self._input_names[chosen] = name
         return chosen
 
+    def name_beside(self, result: str, ending: str) -> str:
+        """Return the name of a further file that belongs to a result, such as a table."""
+        self._input_names[result + ending] = self._input_names[result]
+        return result + ending
+
     def provenance(
-        self, identity: tuple[str, list[float]], file: InputFile, digest: str | None
+        self,
+        identity: tuple[str, list[float]],
+        file: InputFile,
+        digest: str | None,
+        probabilities: bool,
     ) -> Provenance:
         """Return all that a file's result depends on, given what `identify` says of the model."""
         place = None
         if (location := file.origin.location()) is not None:
             place = "/".join(filter(None, [self.relative(location[0]), location[1]]))
-        return Provenance(*identity, digest, place, file.part, file.axes, file.labels)
+        return Provenance(
+            *identity, digest, place, file.part, file.axes, file.labels, probabilities
+        )
 
     def relative(self, source: Path) -> str:
         """Return an input's path from this folder, which holds if both move together."""
@@ -141,9 +152,9 @@ class ResultFolder:
         self._written[name] = record
 
     def lost(self) -> dict[str, str]:
-        """Return the results written here that a later restore has replaced, by their inputs."""
+        """Return the results written here that a later restore has replaced, with their inputs."""
         return {
-            self._input_names[name]: name
+            name: self._input_names[name]
             for name, ours in self._written.items()
             if not _is_same((self._records.latest(ours.name) or ours).provenance, ours.provenance)
         }

@@ -108,6 +108,14 @@ class Encoding:
         ends = np.array([self.inputs.seen, self.targets.seen])
         return bool(np.ptp(ends, axis=0).max() <= np.ptp(ends, axis=1).max() / 2)
 
+    def class_names(self, outputs: int) -> list[str]:
+        """Return what users call the class of each of so many probabilities."""
+        if len(names := self.targets.class_names or list(self.targets.names)) == outputs:
+            return names
+        if self.head == "softmax":
+            return list(map(str, range(outputs)))
+        return [f"mask {n + 1}" for n in range(outputs)] if outputs > 1 else ["foreground"]
+
     def to_json(self) -> dict[str, Any]:
         sides = {"inputs": self.inputs, "targets": self.targets}
         fields = {side: _in_use(units, units.to_json()) for side, units in sides.items()}

@@ -146,6 +146,9 @@ class Layer(LayerBase):
     ) -> np.ndarray:
         """Return the output for one image, as a float32 array of (height, width, channels).
 
+        A model of volumes takes an array of (slices, height, width), with or without channels, or a
+        file with one stack, and gives (slices, height, width, channels). It also takes one plane.
+
         A convolutional model takes any size: sides are mirrored up to a multiple of the strides,
         and a large image goes through in tiles that leave no seam. The result is not clipped. It is
         in the units in which `get_images` gives the training targets, or probabilities after
@@ -166,7 +169,13 @@ class Layer(LayerBase):
         return one_image.on_device(self, image, device, axes)
 
     def restore(
-        self, source: Any, out: PathLike, *, axes: str | None = None, device: str | Device = "auto"
+        self,
+        source: Any,
+        out: PathLike,
+        *,
+        axes: str | None = None,
+        probabilities: bool = False,
+        device: str | Device = "auto",
     ) -> Restored:
         """Predict many images, and write the results to a folder.
 
@@ -176,6 +185,9 @@ class Layer(LayerBase):
         were `written`, `skipped` and `failed`. A model from "classify" writes one table,
         predictions.csv, or the file `out` if that ends in ".csv".
 
+        A model of planes takes a stack slice by slice. A model of volumes takes it slab by slab, so
+        that it may be larger than the memory.
+
         Args:
             source: Whatever `get_images` takes, or a set. Files are read with their own channels,
                 unless the set's mode is "labels".
@@ -183,6 +195,8 @@ class Layer(LayerBase):
                 no other file is replaced.
             axes: What the files' axes are, as for `get_images`. By default a file is read as the
                 training files of the same layout were.
+            probabilities: Write each class's probability as a float32 channel, in the place of the
+                masks. The model must give classes or masks.
             device: Where to compute, as for `Run`.
 
         Example:
@@ -191,7 +205,7 @@ class Layer(LayerBase):
         """
         from nbkit.inference import restore
 
-        return restore.restore(self, source, out, device, axes)
+        return restore.restore(self, source, out, device, axes, probabilities=probabilities)
 
     def to_torch(self) -> Any:
         """Return a `torch.nn.Module` that computes what `predict` does, normalisation included.

@@ -515,7 +515,7 @@ class Run:
     # Using and measuring the model.
 
     def predict(self, image: Any, *, axes: str | None = None) -> np.ndarray:
-        """Return the present model's output for one image of any size, as `Layer.predict` does.
+        """Return the present model's output for one image or volume, as `Layer.predict` does.
 
         Args:
             image: An array, a PIL image or a file.
@@ -528,20 +528,30 @@ class Run:
         with self._view.predicting():
             return self._view.model().predict(image, axes=axes, device=self._view.device)
 
-    def restore(self, source: Any, out: files.PathLike, *, axes: str | None = None) -> Restored:
+    def restore(
+        self,
+        source: Any,
+        out: files.PathLike,
+        *,
+        axes: str | None = None,
+        probabilities: bool = False,
+    ) -> Restored:
         """Write the present model's output for each image to a folder, as `Layer.restore` does.
 
         Args:
             source: Whatever `get_images` takes.
             out: The folder for the results.
             axes: What the files' axes are, such as "ZYX", where that is ambiguous.
+            probabilities: Write each class's probability as a float32 channel, not the masks.
 
         Example:
             >>> len(run.restore(images, "restored").written)
             2
         """
         with self._view.predicting():
-            return self._view.model().restore(source, out, axes=axes, device=self._view.device)
+            return self._view.model().restore(
+                source, out, axes=axes, probabilities=probabilities, device=self._view.device
+            )
 
     def evaluate(self, images: Any = None) -> dict[str, float]:
         """Return the scores of the training task on whole images, such as the mean PSNR and SSIM.

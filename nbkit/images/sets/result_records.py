@@ -37,6 +37,7 @@ class Provenance(NamedTuple):
     """Which of its images were used, unless all were."""
     axes: str | None
     labels: bool
+    probabilities: bool = False
 
 
 class ResultRecord(NamedTuple):

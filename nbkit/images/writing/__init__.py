@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nbkit.images.writing import arrays, pictures, tiff
-from nbkit.images.writing.result import ResultStack
+from nbkit.images.writing.result import ResultStack, Stretch
 
-__all__ = ["ResultStack", "name_for", "write"]
+__all__ = ["ResultStack", "Stretch", "name_for", "write"]
 
 
 def _is_mrc(results: Sequence[ResultStack]) -> bool:

@@ -32,15 +32,18 @@ def write_mrc(file: BinaryIO, result: ResultStack) -> None:
         dtype = utils.dtype_from_mode(header.mode)
     rows, columns = shape[-2:]
     # The pixel size is the cell's length over its number of samples.
-    across, down, _ = result.metadata.axis_names
-    for name, axis, size in ("x", across, columns), ("y", down, rows):
-        header[f"n{name}"] = size
-        header[f"n{name}start"] = round(int(header[f"n{name}start"]) * result.scale)
+    across, down, through = result.metadata.axis_names
+    resized = [("x", across, columns), ("y", down, rows)]
+    if result.stretch and not result.is_part and len(shape) == len(result.source.axes) > 2:
+        resized.append(("z", through, math.prod(shape[:-2])))
+    for name, axis, size in resized:
+        header[f"n{name}"], scale = size, result.scale_along(name.upper())
+        header[f"n{name}start"] = round(int(header[f"n{name}start"]) * scale)
         if samples := int(header[f"m{axis}"]):
-            header[f"m{axis}"] = new = max(round(samples * result.scale), 1)
-            header.cella[axis] *= new / (samples * result.scale)
+            header[f"m{axis}"] = new = max(round(samples * scale), 1)
+            header.cella[axis] *= new / (samples * scale)
     if (sections := math.prod(shape[:-2])) != header.nz:
-        header.cella.z *= sections / max(int(header.mz), 1)
+        header.cella.z *= sections / max(int(header.mz), 1) / result.scale_along("Z")
         header.nz = header.mz = sections
         header.ispg, header.nsymbt, extended = min(int(header.ispg), 1), 0, b""
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 from xml.dom import minidom
 
+from nbkit.images.formats import voxels
 from nbkit.images.formats.tiff_metadata import TiffMetadata
 from nbkit.images.writing.result import ResultStack
 
@@ -16,6 +17,14 @@ Options = dict[str, Any]
 
 _PLAIN_KINDS = ("generic", "uniform")
 _PIXEL_SIZES = ("PhysicalSizeX", "PhysicalSizeY")
+_OME_STEPS = {
+    "PhysicalSizeX": "X",
+    "PhysicalSizeY": "Y",
+    "PhysicalSizeZ": "Z",
+    "TimeIncrement": "T",
+}
+_STEPS = _OME_STEPS | {"spacing": "Z", "finterval": "T"}
+"""The fields of OME and ImageJ that give a distance between pixels or planes, and its axis."""
 _OME_TYPES = {"float16": "float", "float32": "float", "float64": "double"}
 _IMAGEJ_BINARY = ("Info", "Labels", "Ranges", "LUTs", "Plot", "ROI", "Overlays", "Properties")
 _IMAGEJ_SHAPE = ("ImageJ", "images", "channels", "slices", "frames", "hyperstack")
@@ -32,9 +41,13 @@ def choose(
         if fits and (edited := _edited_ome(xml, results, records)):
             first: Options = {"description": edited.encode(), "metadata": None}
             return False, [first, *({"metadata": None} for _ in results[1:])]
-        if all(re.fullmatch("([TZC]*|[IQ]C?)(S?YX|YXS)", result.layout()[0]) for result in results):
-            return True, [_new_ome(xml, number, result) for number, result in enumerate(results)]
-    if len(pairs) == 1 and records[0].kind == "imagej" and (imagej := _imagej(*pairs[0])):
+    has_imagej = len(pairs) == 1 and records[0].kind == "imagej"
+    imagej = _imagej(*pairs[0]) if has_imagej else None
+    if (xml is not None or (results[0].class_names and not imagej)) and all(
+        map(_fits_ome, results)
+    ):
+        return True, [_new_ome(xml, number, result) for number, result in enumerate(results)]
+    if imagej:
         return False, [imagej]
     if all(_is_plain(*pair) for pair in pairs):
         return False, [{"description": r.description, "metadata": None} for r in records]
@@ -43,6 +56,18 @@ def choose(
 
 def _has_same_axes(result: ResultStack) -> bool:
     return result.same_planes and result.source.axes == result.source.series.axes
+
+
+def _fits_ome(result: ResultStack) -> bool:
+    return bool(re.fullmatch("([TZC]*|[IQ]C?)(S?YX|YXS)", result.layout()[0]))
+
+
+def _rescaled(fields: dict[str, Any], result: ResultStack) -> dict[str, Any]:
+    """Return a description's fields with the result's distances between pixels and planes."""
+    scales = {name: result.scale_along(axis) for name, axis in _STEPS.items()}
+    scales["fps"] = 1 / result.scale_along("T")
+    numbers = (name for name in scales if isinstance(fields.get(name), int | float))
+    return fields | {name: fields[name] / scales[name] for name in numbers if scales[name] != 1}
 
 
 def _is_plain(result: ResultStack, record: TiffMetadata) -> bool:
@@ -61,9 +86,8 @@ def _shaped(result: ResultStack, record: TiffMetadata) -> Options:
         }
         fields |= {k: v for k, v in simple if k == "Labels" and result.same_planes}
     fields = {name: value for name, value in fields.items() if name not in ("shape", "truncated")}
-    for name in _PIXEL_SIZES:
-        if isinstance(fields.get(name), int | float) and result.scale != 1:
-            fields[name] /= result.scale
+    fields = _rescaled(fields, result)
+    fields |= {"classes": list(result.class_names)} if result.class_names else {}
     if "axes" in fields or record.kind != "shaped" or not _has_same_axes(result):
         fields["axes"] = result.layout()[0]
     conflicting = record.kind == "imagej" or record.ome is not None
@@ -80,18 +104,22 @@ def _imagej(result: ResultStack, record: TiffMetadata) -> Options | None:
     outdated += (
         [] if result.same_planes else ["Labels", "Ranges", "LUTs", "mode", "ROI", "Overlays"]
     )
-    outdated += [] if result.count == result.source.count else ["spacing", "finterval", "fps"]
+    outdated += ["spacing", "finterval", "fps"] if result.is_part else []
     outdated += [] if result.same_size else ["ROI", "Overlays"]
     fields = {name: value for name, value in fields.items() if name not in outdated}
+    fields = _rescaled(fields, result)
+    if result.class_names:
+        fields |= {"Labels": list(result.class_names) * result.count, "min": 0.0, "max": 1.0}
     binary = {name: fields.pop(name) for name in _IMAGEJ_BINARY if name in fields}
     if not (_has_same_axes(result) and result.same_size and result.same_units):
         axes, shape = result.layout()
         axes = re.sub("[IQ]", "Z", axes)
         if not re.fullmatch("T?Z?C?YX", axes) and not (axes[-1] == "S" and result.is_colour):
             return None
-        for name, margin in zip(("yorigin", "xorigin"), result.margins, strict=True):
-            if name in fields:
-                fields[name] = (fields[name] - margin) * result.scale
+        lost = result.stretch.margin if result.stretch and result.stretch.axis != "T" else 0
+        for axis, margin in zip("YXZ", (*result.margins, lost), strict=True):
+            if (name := f"{axis.lower()}origin") in fields:
+                fields[name] = (fields[name] - margin) * result.scale_along(axis)
         description = tifffile.imagej_description(shape, axes, **fields).encode()
     byteorder: Any = record.byteorder
     tags = tifffile.imagej_metadata_tag(binary, byteorder)
@@ -139,26 +167,31 @@ def _edit_pixels(pixels: minidom.Element, result: ResultStack) -> None:
         pixels.setAttribute(name, str(size))
     for name in _PIXEL_SIZES:
         if pixels.hasAttribute(name):
-            pixels.setAttribute(name, repr(float(pixels.getAttribute(name)) / result.scale))
+            step = float(pixels.getAttribute(name)) / result.scale_along(_STEPS[name])
+            pixels.setAttribute(name, repr(step))
     if not result.same_units:
         pixels.setAttribute("Type", _OME_TYPES.get(result.dtype.name, result.dtype.name))
         pixels.setAttribute("SignificantBits", str(8 * result.dtype.itemsize))
 
 
-def _new_ome(xml: str, number: int, result: ResultStack) -> Options:
+def _new_ome(xml: str | None, number: int, result: ResultStack) -> Options:
     """Return the calibration from which tifffile makes OME-XML for other axes than the input's."""
-    elements = _pixels_elements(minidom.parseString(xml))
+    elements = [] if xml is None else _pixels_elements(minidom.parseString(xml))
     fields: Options = {"axes": re.sub("[IQ]", "Z", result.layout()[0])}
-    whole = result.count == result.source.count
-    kept = ("PhysicalSize", "TimeIncrement") if whole else _PIXEL_SIZES
+    kept = _PIXEL_SIZES if result.is_part else tuple(_OME_STEPS)
     if elements:
         pixels = elements[min(number, len(elements) - 1)]
         for name, value in pixels.attributes.items():
             if name.startswith(kept):
-                fields[name] = float(value) / result.scale if name in _PIXEL_SIZES else value
+                fields[name] = float(value) if name in _OME_STEPS else value
         names = [c.getAttribute("Name") for c in pixels.getElementsByTagNameNS("*", "Channel")]
         axes, shape = result.layout()
         channels = math.prod(n for axis, n in zip(axes, shape, strict=True) if axis == "C")
         if len(names) == channels and all(names) and result.same_units:
             fields["Channel"] = {"Name": names}
-    return {"metadata": fields}
+    elif (size := result.source.series.voxel_size()) and size.unit in voxels.MICROMETRES:
+        for name, side in zip((f"PhysicalSize{axis}" for axis in "ZYX"), size[:3], strict=True):
+            fields |= {name: side, f"{name}Unit": size.unit} if side and name in kept else {}
+    if result.class_names and "S" not in fields["axes"]:
+        fields["Channel"] = {"Name": list(result.class_names)}
+    return {"metadata": _rescaled(fields, result)}

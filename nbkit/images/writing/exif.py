@@ -32,8 +32,8 @@ def of(result: ResultStack) -> Image.Exif | None:
             Tag.ImageWidth: result.width,
             Tag.ImageLength: result.height,
         }
-        if dpi := result.source.series.dpi:
-            across, down = (value * result.scale for value in dpi)
+        if result.dpi:
+            across, down = result.dpi
             outdated |= {Tag.XResolution: across, Tag.YResolution: down, Tag.ResolutionUnit: 2}
         exif.update({tag: value for tag, value in outdated.items() if tag in exif})
         size = {Tag.ExifImageWidth: result.width, Tag.ExifImageHeight: result.height}

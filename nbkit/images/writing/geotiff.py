@@ -13,9 +13,10 @@ _RASTER_TYPE, _PIXEL_IS_POINT = 1025, 2
 
 
 def tags(
-    geo: Mapping[int, tuple[float, ...]], scale: float, margins: tuple[float, float]
+    geo: Mapping[int, tuple[float, ...]], scales: tuple[float, float], margins: tuple[float, float]
 ) -> list[tuple[Any, ...]]:
-    """Return the tags for a grid `scale` times as fine, less `margins` rows and columns."""
+    """Return the tags for a grid `scales` times as fine, less `margins`, both down and across."""
+    scale = np.array(scales[::-1])
     values = {code: np.array(numbers, float) for code, numbers in geo.items() if code != GEO_KEYS}
     keys = geo.get(GEO_KEYS, ())
     is_point = any(

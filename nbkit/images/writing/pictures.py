@@ -52,7 +52,7 @@ def write(file: BinaryIO, suffix: str, result: ResultStack) -> None:
 
     (pixels,) = result.images
     pixels = np.ascontiguousarray(pixels[..., 0] if result.samples == 1 else pixels)
-    dpi = [value * result.scale for value in result.source.series.dpi or ()]
+    dpi = result.dpi or ()
     per_metre = tuple(round(value / _INCH) for value in dpi)
     tags = kept.tobytes() if (kept := exif.of(result)) else b""
     if suffix == ".png":  # Pillow cannot write 16-bit colour, nor imagecodecs the resolution.
@@ -79,7 +79,7 @@ def write(file: BinaryIO, suffix: str, result: ResultStack) -> None:
         if kind == "AVIF" and result.alpha:  # At any lower quality the opacity would change.
             options = {"quality": 100}
         image = _paletted(pixels) if kind == "GIF" and result.alpha else Image.fromarray(pixels)
-        image.save(file, kind, exif=tags, **options, **({"dpi": tuple(dpi)} if dpi else {}))
+        image.save(file, kind, exif=tags, **options, **({"dpi": dpi} if dpi else {}))
 
 
 def _png_chunk(kind: bytes, content: bytes) -> bytes:

@@ -14,7 +14,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from nbkit.images.formats import tiff_metadata
-from nbkit.images.formats.mrc import MrcMetadata
 from nbkit.images.formats.tiff_metadata import GDAL_NODATA, ORIENTATION, TiffMetadata
 from nbkit.images.writing import descriptions, exif, geotiff
 from nbkit.images.writing.result import ResultStack
@@ -33,7 +32,7 @@ def write(file: BinaryIO, results: Sequence[ResultStack]) -> None:
 
     if from_mrc := results[0].source.series.is_mrc:  # Fiji shows an MRC's first row at the bottom.
         results = [replace(r, images=(image[::-1] for image in r.images)) for r in results]
-    records = [_record(result.metadata) for result in results]
+    records = list(map(_record, results))
     size = sum(math.prod(result.layout()[1]) * result.dtype.itemsize for result in results)
     as_ome, described = descriptions.choose(results, records)
     is_imagej = (described[0].get("description") or b"").startswith(b"ImageJ=")
@@ -72,14 +71,26 @@ def write(file: BinaryIO, results: Sequence[ResultStack]) -> None:
         exif.append(file, results[0])
 
 
-def _record(metadata: Any) -> TiffMetadata:
-    """Return a TIFF's own record, or for an MRC one that has its voxel size as ImageJ's."""
-    if isinstance(metadata, MrcMetadata) and (sides := metadata.voxel_nanometres):
-        across, down = (Fraction(1 / side).limit_denominator(10**6) for side in sides[:2])
-        resolution = across.as_integer_ratio(), down.as_integer_ratio()
-        fields = {"unit": "nm"} | ({"spacing": sides[2]} if sides[2] else {})
-        return TiffMetadata("imagej", "<", None, fields, resolution=resolution, resolution_unit=1)
-    return metadata if isinstance(metadata, TiffMetadata) else TiffMetadata()
+def _record(result: ResultStack) -> TiffMetadata:
+    """Return a TIFF's own record, or one that Fiji understands for an MRC and for probabilities."""
+    metadata, size = result.metadata, result.source.series.voxel_size()
+    record = metadata if isinstance(metadata, TiffMetadata) else TiffMetadata()
+    if result.class_names:  # ImageJ does not know the predictor for floats, nor every compression.
+        record = replace(record, compression=_NONE if record.compression == _NONE else _ZLIB)
+        record = replace(record, predictor=False)
+    elif not (result.source.series.is_mrc and size):
+        return record
+    if record.kind == "imagej" or record.ome is not None:
+        return record
+    record = replace(record, kind="imagej", byteorder=record.byteorder or "<", description=None)
+    if size is None:
+        return replace(record, fields={})
+    size = (result.source.series.is_mrc and size.in_unit("nm")) or size
+    across, down = (Fraction(1 / side).limit_denominator(10**6) for side in (size.x, size.y))
+    resolution = across.as_integer_ratio(), down.as_integer_ratio()
+    unit = size.unit.replace("µ", "u").encode("unicode_escape").decode().replace("\\x", "\\u00")
+    fields = {"unit": unit} | ({"spacing": size.z} if size.z else {})
+    return replace(record, fields=fields, resolution=resolution, resolution_unit=_NO_UNIT)
 
 
 def _as_bits(page: np.ndarray, rank: int) -> tuple[Iterator[np.ndarray], np.dtype]:
@@ -128,12 +139,12 @@ def _compression(result: ResultStack, record: TiffMetadata, dtype: np.dtype) -> 
 
 def _resolution(result: ResultStack, record: TiffMetadata) -> dict[str, Any]:
     if record.resolution is None:
-        dpi = result.source.series.dpi
-        return {"resolution": [v * result.scale for v in dpi], "resolutionunit": 2} if dpi else {}
+        return {"resolution": result.dpi, "resolutionunit": 2} if result.dpi else {}
     ratios = [Fraction(*ratio) for ratio in record.resolution]
     has_unit = record.resolution_unit != _NO_UNIT or "unit" in (record.fields or {})
     if has_unit or ratios != [1, 1]:
-        ratios = [ratio * Fraction(result.scale).limit_denominator(1000) for ratio in ratios]
+        scales = (Fraction(result.scale_along(axis)).limit_denominator(1000) for axis in "XY")
+        ratios = [ratio * scale for ratio, scale in zip(ratios, scales, strict=True)]
     exact = max(part for ratio in ratios for part in ratio.as_integer_ratio()) < 2**32
     values = [ratio.as_integer_ratio() if exact else float(ratio) for ratio in ratios]
     return {"resolution": tuple(values), "resolutionunit": record.resolution_unit}
@@ -145,7 +156,8 @@ def _tags(result: ResultStack, record: TiffMetadata) -> list[tuple[Any, ...]]:
     if not (result.same_planes and result.same_units):
         outdated.append(tiff_metadata.GDAL_METADATA)
     tags = [tag for tag in record.tags if tag[0] not in outdated]
-    tags += geotiff.tags(record.geo or {}, result.scale, result.margins)
+    scales = result.scale_along("Y"), result.scale_along("X")
+    tags += geotiff.tags(record.geo or {}, scales, result.margins)
     if (orientation := result.source.series.orientation) in range(2, 9):
         tags.append((ORIENTATION, "H", 1, int(orientation), False))
     if result.nodata is not None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from operator import mul
 from typing import Any
@@ -20,8 +20,7 @@ from nbkit.batches.layout import BatchLayout
 from nbkit.graph.receptive_field import EVERYWHERE, Fields, ReceptiveField
 from nbkit.graph.sizes import MULTIPLES
 from nbkit.graph.spatial import is_image
-from nbkit.inference.predictor import Predictor, Resident, Scored
-from nbkit.inference.tiling import Tile, whole_side
+from nbkit.inference.predictor import SMALL_IMAGE, Predictor, Resident, Scored
 from nbkit.interop.torch.losses import WeightedMeans
 from nbkit.interop.torch.peak_memory import PeakMemory
 from nbkit.interop.torch.runner import Runner, has_statistics
@@ -32,7 +31,8 @@ from nbkit.nn.losses.training_step import TrainingStep
 from nbkit.nn.objective import LossWeights
 
 CORE = 6 * MULTIPLES[-1]
-"""The side of a tile without its overlap. Images of up to four such tiles are taken whole."""
+"""The side of a tile without its overlap. Images of up to four such tiles are taken whole, if
+they fit into a tile's memory."""
 _RECTIFIERS = {"relu", "relu_", "leaky_relu", "leaky_relu_"}
 
 
@@ -154,27 +154,27 @@ class TorchPredictor(Predictor):
         own = self.model.built_input_shape()
         if (field := self.field) is None or len(shape) != len(own) or shape[-1] != own[-1]:
             return self._tried(shape)
-        return *(int(shape[axis] * each.scale) for axis, each in enumerate(field)), self._tried(
-            own
-        )[-1]
+        sides = (int(side * each.scale) for side, each in zip(shape, field, strict=False))
+        return *sides, self._tried(own)[-1]
 
     def _bytes_for(self, shape: Shape) -> int:
         """Extrapolate from two small images. Attention grows with the square of the pixels."""
 
         def peak(side: int) -> int:
             with PeakMemory() as memory:
-                self.forward(np.zeros((1, side, side, shape[2]), "f"))
+                self.forward(np.zeros((1, *[side] * rank, shape[-1]), "f"))
             return memory.peak
 
-        if self.field is None or shape[2] != self.channels:
+        if self.field is None or shape[-1] != self.channels:
             return 4 * math.prod(shape)
-        side = math.lcm(*(field.multiple for field in self.field), 32)
+        side, rank = math.lcm(*(field.multiple for field in self.field), 32), len(self.field)
         try:
             small, large = self._remembered("peaks", lambda: (peak(side), peak(2 * side)))
         except Exception:  # Models refuse a size with all kinds of errors.
             return super()._bytes_for(shape)
-        squared, count = max(large - 4 * small, 0) / 12, shape[0] * shape[1] / side**2
-        inside = (large / 4 - 4 * squared) * count + squared * count**2
+        growth, count = 2**rank, math.prod(shape[:-1]) / side**rank
+        squared = max(large - growth * small, 0) / (growth**2 - growth)
+        inside = (large / growth - growth * squared) * count + squared * count**2
         return int(inside) + super()._bytes_for(shape)
 
     @cached_property
@@ -203,39 +203,51 @@ class TorchPredictor(Predictor):
             found[axis] = next(fitting)
         return tuple(map(ReceptiveField, scales, found, [EVERYWHERE] * len(found)))
 
-    def _find_halo(self, scale: Fraction) -> int | None:
-        """Return how far a pixel looks, from how far a frame of NaN spreads into an image.
+    def _core(self, outputs: int) -> int:
+        return CORE
 
-        What is left must equal the result for the inside alone, or else tiles would show.
+    def _local_fields(self, shape: Shape) -> Fields | None:
+        if (pixels := math.prod(shape[:-1])) <= SMALL_IMAGE:
+            return None
+        if pixels <= 4 * CORE**2 and self._bytes_for(shape) <= self._tile_bytes():
+            return None
+        return self._measured_fields
+
+    @cached_property
+    def _measured_fields(self) -> Fields | None:
+        """The fields with their halos, and the least shifts that only shift the output."""
+        fields = []
+        for axis, field in enumerate(self.field or ()):
+            try:
+                if self._halo(axis, MULTIPLES[-1]) is None:
+                    return None
+                units = (unit for unit in MULTIPLES if unit >= field.multiple)
+                found = ((unit, self._halo(axis, unit)) for unit in units)
+                fields += [next(replace(field, multiple=u, halo=h) for u, h in found if h)]
+            except Exception:  # Models refuse a size with all kinds of errors.
+                return None
+        return tuple(fields)
+
+    def _halo(self, axis: int, unit: int) -> Fraction | None:
+        """Return how far a pixel looks along an axis, from how far NaN spreads into a strip.
+
+        The NaN shifts the strip by an odd multiple of `unit`. What is left must equal the result
+        for the strip alone, or else tiles would show.
         """
-        unit, side = MULTIPLES[-1], CORE + 2 * MULTIPLES[-1]
-        inside = np.random.default_rng(0).random((1, CORE, CORE, self.channels), np.float32)
-        framed = np.pad(
-            inside, [(0, 0), (unit, unit), (unit, unit), (0, 0)], constant_values=np.nan
+        fields, built = self.field or (), self.model.built_input_shape()
+        multiples = [field.multiple for field in fields]
+        sides = [
+            -(-min(n, max(2 * m, 16)) // m) * m for n, m in zip(built, multiples, strict=False)
+        ]
+        sides[axis], scale, shift = CORE, fields[axis].scale, unit * (64 // unit | 1)
+        inside = np.random.default_rng(0).random((*sides, self.channels), np.float32)
+        widths = [(shift, shift) if each == axis else (0, 0) for each in range(inside.ndim)]
+        alone, among = (
+            np.moveaxis(self.forward(strip[None])[0], axis, 0)
+            for strip in (inside, np.pad(inside, widths, constant_values=np.nan))
         )
-        kept = slice(int(unit * scale), int((side - unit) * scale))
-        alone, among = self.forward(inside)[0], self.forward(framed)[0, kept, kept]
-        tolerance = 1e-5 * np.ptp(alone)
-        rows, columns = np.nonzero(~np.isclose(among, alone, 0, tolerance).all(axis=2))
-        depths = np.min([rows, columns, len(alone) - 1 - rows, len(alone) - 1 - columns], axis=0)
-        halo = -(-(depths.max(initial=0) + 1) // (unit * scale)) * unit
-        return int(halo) if 2 * halo < CORE else None
-
-    def _tiling(self, shape: Shape, full: Shape) -> tuple[list[Tile], list[Tile]]:
-        scale, halo = Fraction(full[0], shape[0]), None
-        if shape[0] * shape[1] > 4 * CORE**2:
-            halo = self._find_halo(scale)
-        if halo is None:
-            return [whole_side(shape[0], full[0])], [whole_side(shape[1], full[1])]
-
-        def tile(side: int, start: int, stop: int) -> Tile:
-            first = max(start - halo, 0)
-            keep = slice(int((start - first) * scale), int((stop - first) * scale))
-            put = slice(int(start * scale), int(stop * scale))
-            return slice(first, min(stop + halo, side)), keep, put
-
-        down, across = (
-            [tile(side, *ends) for ends in itertools.pairwise([*range(0, side, CORE), side])]
-            for side in shape[:2]
-        )
-        return down, across
+        among = among[int(shift * scale) :][: len(alone)]
+        is_same = np.isclose(among, alone, 0, 1e-5 * np.ptp(alone)).reshape(len(alone), -1)
+        (places,) = np.nonzero(~is_same.all(axis=1))
+        halo = (int(np.minimum(places, len(alone) - 1 - places).max(initial=0)) + 1) / scale
+        return halo if 3 * halo < CORE else None

@@ -1,0 +1,135 @@
+"""Tiles of images and volumes: no seams, little overlap, and a bound on their memory."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import nbkit as nk
+from nbkit.backend import get_device
+from nbkit.inference import memory, predictor
+from nbkit.interop.torch import predictor as torch_predictor
+
+
+def predictor_of(model):
+    return predictor.new_predictor(model, get_device("cpu"))
+
+
+def repeats(tiles, sides):
+    return sum(math.prod(tile.sides) for tile in tiles) / math.prod(sides)
+
+
+def random_model(rng, rank):
+    """Layers of all kinds that move pixels, with other sizes along each axis."""
+
+    def each(*choices):
+        return tuple(rng.choice(choices, rank).tolist())
+
+    makers = [
+        lambda: nk.Conv(2, each(1, 2, 3, 4), stride=each(1, 1, 2), padding=each(0, 1, 2)),
+        lambda: nk.Conv(2, 3, dilation=each(1, 2)),
+        lambda: nk.ConvTranspose(2, each(2, 3, 4), stride=each(1, 2), padding=each(0, 0, 1)),
+        lambda: nk.MaxPool(each(1, 2)),
+        lambda: nk.Upsample(each(1, 2)),
+        lambda: nk.UNet([2, 2], 2, strides=[each(1, 2, 3)], kernels=[each(1, 3), each(1, 3)]),
+    ]
+    return nk.Sequential(*(makers[kind]() for kind in rng.integers(0, len(makers), 3)))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_tiles_give_what_one_gives(monkeypatch, seed):
+    rng, rank = np.random.default_rng(seed), 2 + (seed % 4 > 0)
+    model = random_model(rng, rank).build((*[24] * rank, 1))
+    sides = rng.permutation([*rng.integers(24, 30, rank - 1), rng.integers(150, 170)])
+    image = rng.normal(size=(*sides, 1)).astype("f")
+    monkeypatch.setattr(predictor, "SMALL_TILE", 2**30)
+    assert len(predictor_of(model).tiles(image.shape)) == 1
+    whole = model.predict(image)
+    monkeypatch.setattr(predictor, "TILE", 4)
+    assert len(predictor_of(model).tiles(image.shape)) > 1
+    np.testing.assert_allclose(model.predict(image), whole, atol=1e-5 * np.abs(whole).max())
+
+
+def test_a_volume_in_tiles_along_all_axes_is_what_the_model_gives(monkeypatch, rng):
+    model = nk.UNet([2, 3], 2, kernels=[3, (1, 3, 3)]).build((8, 8, 8, 1))
+    volume = rng.random((40, 70, 64, 1), np.float32)
+    monkeypatch.setattr(predictor, "TILE_BYTES", 2**20)
+    tiles = predictor_of(model).tiles(volume.shape)
+    assert all(map(np.less, tiles[0].sides, volume.shape))
+    np.testing.assert_allclose(model.predict(volume), model(volume), atol=1e-5)
+
+
+def test_the_halo_of_a_u_net_is_as_far_as_a_pixel_looks():
+    model = nk.UNet([1, 1, 1], 1).build((8, 8, 1))
+    model.load_state_dict(
+        {k: np.ones_like(v) * (v.ndim > 1) for k, v in model.state_dict().items()}
+    )
+    reaches = []
+    for row in range(40, 44):
+        (image := np.zeros((88, 4, 1), "f"))[row] = 1
+        reaches += [np.abs(np.nonzero(model(image))[0] - row).max()]
+    assert predictor_of(model).field[0].halo == max(reaches) == 23
+
+
+@pytest.mark.parametrize(
+    ("sides", "most"), [((40, 2048, 2048), 1.7), ((500, 500, 500), 4.2), ((3000, 60, 60), 1.2)]
+)
+def test_tiles_of_a_large_volume_fit_their_memory_and_overlap_little(sides, most):
+    own = predictor_of(nk.UNet([16, 32, 64], 1).build((16, 16, 16, 1)))
+    tiles = own.tiles((*sides, 1))
+    assert len({tile.sides for tile in tiles}) == 1
+    assert own._bytes_for((*tiles[0].sides, 1)) <= 1.01 * predictor.TILE_BYTES
+    assert repeats(tiles, sides) < most
+
+
+def test_a_tile_grows_for_a_wide_halo_and_shrinks_when_memory_is_short(monkeypatch):
+    own, sides = predictor_of(nk.UNet([16] * 4, 1).build((16, 16, 16, 1))), (900, 900, 900)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**36)
+    assert repeats(own.tiles((*sides, 1)), sides) <= 8
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**30)
+    assert own._bytes_for((*own.tiles((*sides, 1))[0].sides, 1)) < 2**30
+
+
+def test_plans_for_large_volumes_of_many_sizes_are_not_all_kept(monkeypatch):
+    own = predictor_of(nk.Conv(1, 1).build((4, 4, 4, 1)))
+    monkeypatch.setattr(predictor, "TILE_BYTES", 3 * own._bytes_for((20, 64, 64, 1)))
+    for depth in range(20, 26):
+        own.image(np.zeros((depth, 64, 64, 1), "f"))
+        assert own._compiled.cache_info().currsize <= 2
+
+
+class PadsItself(torch.nn.Module):
+    """It takes any size, so only trying can show that its tiles must begin at even places."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.first, self.second = (
+            torch.nn.Conv3d(1, 2, 3, padding=1),
+            torch.nn.Conv3d(2, 1, 3, 1, 1),
+        )
+        self.norm = norm
+
+    def forward(self, x):
+        coarse = torch.nn.functional.max_pool3d(self.norm(self.first(x)), (1, 2, 2), ceil_mode=True)
+        fine = torch.nn.functional.interpolate(self.second(coarse), scale_factor=(1, 2, 2))
+        return x + fine[..., : x.shape[3], : x.shape[4]]
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_a_pytorch_module_takes_a_volume_in_tiles_if_they_do_not_show(monkeypatch, rng, is_local):
+    module = PadsItself(torch.nn.ReLU() if is_local else torch.nn.InstanceNorm3d(2))
+    stack = nk.get_images(rng.random((4, 8, 8), np.float32), "L", axes="ZYX")
+    run = nk.Run(module, nk.Crops(stack, (4, 8, 8), 2, normalize=False), nk.Adam())
+    volume, sizes = rng.random((41, 63, 59, 1), np.float32), []
+    forward = torch_predictor.TorchPredictor.forward
+    monkeypatch.setattr(predictor, "TILE_BYTES", 2**20)
+    monkeypatch.setattr(torch_predictor, "CORE", 128)
+    monkeypatch.setattr(
+        torch_predictor.TorchPredictor,
+        "forward",
+        lambda own, x: sizes.append(x.size) or forward(own, x),
+    )
+    expected = module(torch.tensor(volume).movedim(-1, 0)[None])[0].movedim(0, -1).detach()
+    np.testing.assert_allclose(run.predict(volume), expected, atol=1e-5)
+    assert (sizes[-1] < volume.size / 2) == is_local
