@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from nbkit.functional.products import conv
+from nbkit.graph.spatial import PerAxis, per_axis
 
 
-def gaussian_blur(x: Any, deviation: float, reach: int, padding: int = 0) -> Any:
+def gaussian_blur(x: Any, deviation: float, reach: PerAxis, padding: PerAxis = 0) -> Any:
     """Return images blurred along one axis after another, with a bell cut at `reach` pixels."""
-    _, *sides, channels = x.shape
-    bell = np.exp(-(np.arange(-reach, reach + 1) ** 2) / (2 * deviation**2))
-    for axis in range(len(sides)):
-        is_along = [other == axis for other in range(len(sides))]
-        kernel = [len(bell) if along else 1 for along in is_along]
-        weight = np.tile(bell / bell.sum(), channels).reshape(channels, 1, *kernel)
-        x = conv(x, weight, padding=[padding * along for along in is_along], groups=channels)
+    rank, channels = len(x.shape) - 2, x.shape[-1]
+    paddings = np.diag(per_axis("padding", padding, rank, 0)).tolist()
+    for axis, own in enumerate(per_axis("reach", reach, rank, 0)):
+        if own:
+            bell = np.exp(-(np.arange(-own, own + 1) ** 2) / (2 * deviation**2))
+            kernel = [len(bell) if other == axis else 1 for other in range(rank)]
+            weight = np.tile(bell / bell.sum(), channels).reshape(channels, 1, *kernel)
+            x = conv(x, weight, padding=paddings[axis], groups=channels)
     return x

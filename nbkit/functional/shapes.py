@@ -162,9 +162,9 @@ def pad(x: Any, pad: Sequence[int], mode: str = "constant", value: float = 0.0) 
     return composite("pad", result, x, fields=fields, pairs=pairs, mode=mode, fill=value)
 
 
-def pad_ends(x: Any, amounts: Sequence[int], mode: str = "constant") -> Any:
+def pad_ends(x: Any, amounts: Sequence[int], mode: str = "constant", value: float = 0.0) -> Any:
     """Return images with so many pixels added at the end of each spatial axis."""
-    return pad(x, [each for amount in reversed(amounts) for each in (0, amount)], mode)
+    return pad(x, [each for amount in reversed(amounts) for each in (0, amount)], mode, value)
 
 
 def pairs_by_axis(amounts: Sequence[int], rank: int) -> list[tuple[int, int]]:

@@ -61,7 +61,7 @@ class Sizes:
             return values[0]
         if (side := self._known.get(tuple(values))) is not None:
             return Formula([side])
-        for count in 1, 2, 3:
+        for count in 1, 2, 3, 4:
             for factors in itertools.combinations_with_replacement(self._known, count):
                 products = list(map(math.prod, zip(*factors, strict=True)))
                 if (line := _line(products, values)) is not None:
@@ -85,20 +85,34 @@ def same(values: Sequence[Any], what: str) -> Any:
     return values[0]
 
 
-def batch_shapes(sample: Shape, step: int = 0, stride: int = MOST_STRIDE) -> list[Shape]:
-    """Return shapes to trace at. With a `step`, the spatial sides grow by multiples of it.
+def batch_shapes(sample: Shape, steps: Shape = (), stride: int = MOST_STRIDE) -> list[Shape]:
+    """Return shapes to trace at. With `steps`, each spatial side grows by multiples of its own.
 
     All sizes vary independently, so that no formula fits by chance. They still do after the
     model has shrunk them by its `stride`.
     """
-    if not step:
+    if not steps:
         return [(count, *sample) for count in (2, 3, 5)]
-    unit = (stride // step | 1) * step
+    units = [(stride // step | 1) * step for step in steps]
     growth = [(1, 2, 4), (0, 0, 0), (4, 1, 3), (2, 3, 1), (3, 7, 2), (6, 4, 5)]
     return [
-        (count, *grown(sample, [times * unit for times in each]))
+        (count, *grown(sample, map(operator.mul, each, units)))
         for count, each in zip((3, 2, 2, 4, 3, 2), growth, strict=True)
     ]
+
+
+def least_steps(rank: int, step: int, is_taken: Callable[[Shape], bool]) -> Shape:
+    """Return a step for each spatial axis, given one that a model takes along all of them.
+
+    Only those of volumes are searched, whose coarse axis is commonly halved less often.
+    """
+    steps = (step,) * rank
+    for axis in range(rank) if rank > 2 else ():
+        while steps[axis] > 1:
+            if not is_taken(smaller := (*steps[:axis], steps[axis] // 2, *steps[axis + 1 :])):
+                break
+            steps = smaller
+    return steps
 
 
 def grown(sample: Shape, amounts: Iterable[int]) -> Shape:

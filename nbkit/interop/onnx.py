@@ -216,8 +216,9 @@ def _sliding(windows: Windows) -> dict[str, Any]:
 
 
 def _declared(name: str, shape: list[int | None], prefix: str) -> onnx.ValueInfoProto:
-    names = ["batch", *(f"{prefix}{word}" for word in ("channels", "height", "width"))]
-    names += [f"{prefix}axis_{axis}" for axis in range(4, len(shape))]
+    words = ["channels", *["depth"] * (len(shape) == 5), "height", "width"]
+    words += [f"axis_{axis}" for axis in range(len(words) + 1, len(shape))]
+    names = ["batch", *(prefix + word for word in words)]
     sides = [side or label for side, label in zip(shape, names, strict=False)]
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, sides)
 

@@ -56,8 +56,9 @@ class Module(Layer):
         """Return the output for a batch: a tensor, or a tuple whose first item is the prediction.
 
         Args:
-            x: A tensor of images (batch, height, width, channels) or vectors (batch, features). A
-                module that only other modules call may take any arguments.
+            x: A tensor of images (batch, height, width, channels), volumes (batch, depth, height,
+                width, channels) or vectors (batch, features). A module that only other modules
+                call may take any arguments.
 
         Example:
             >>> class Square(nk.Module):

@@ -75,7 +75,7 @@ class Parameter(Operand):
         """The weights, in the kernels' layout.
 
         A convolution keeps them as (kernel, kernel, in, out), a transposed one as (kernel, kernel,
-        out, in), and `Dense` as (in, out).
+        out, in), and `Dense` as (in, out). For volumes there is a third kernel axis in front.
         """
         if (trace := current()) is not None:
             trace.values_read.add(self)

@@ -8,7 +8,7 @@ import nbkit.functional
 from nbkit.backend import get_device
 from tests.support.harness import Bench
 
-IMAGES, ODD = (2, 7, 9, 4), (3, 5, 19)
+IMAGES, VOLUMES, ODD = (2, 7, 9, 4), (2, 3, 5, 6, 4), (3, 5, 19)
 
 
 def _unary(*names):
@@ -103,6 +103,19 @@ SMOOTH = {
     "nearest": (lambda F, x: F.interpolate(F.interpolate(x, scale_factor=2), (9, 25)), IMAGES),
     "bilinear": (lambda F, x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), IMAGES),
     "corners": (lambda F, x: F.interpolate(x, (4, 13), None, "bilinear", True), IMAGES),
+    "conv3d": (
+        lambda F, x, w, b: F.conv3d(F.pad(x, (1, 0, 0, 2, 1, 1), "replicate"), w, b, (1, 2, 1), 1),
+        *(VOLUMES, (5, 4, 3, 2, 3), (5,)),
+    ),
+    "conv_transpose3d": (
+        lambda F, x, w: F.conv_transpose3d(x, w, None, (1, 2, 3), (0, 1, 1), (0, 1, 2), 2),
+        *(VOLUMES, (4, 3, 2, 3, 4)),
+    ),
+    "pools of volumes": (
+        lambda F, x: F.avg_pool3d(F.max_pool3d(x, (2, 3, 2), 1, 1), (1, 2, 3)),
+        VOLUMES,
+    ),
+    "trilinear": (lambda F, x: F.interpolate(x, None, (2.0, 1.0, 0.7), "trilinear"), VOLUMES),
 }
 """Those whose gradient is the slope of their output, which finite differences can measure."""
 

@@ -66,7 +66,8 @@ def test_every_layer_is_exported_for_every_size_that_it_takes(layer, shape, tmp_
     model, rng = copy.deepcopy(layer).build(shape), np.random.default_rng(1)
     state = model.state_dict()
     model.load_state_dict({k: v + rng.random(v.shape) / 4 for k, v in state.items()})
-    others = [(shape[0] + 21, shape[1] + 6, shape[2]), (32, 17, shape[2])] if shape[2:] else []
+    larger, other = np.add(shape, (3, 21, 6, 0)[-len(shape) :]), (1, 32, 17)[1 - len(shape) :]
+    others = [larger, (*other, shape[-1])] if shape[2:] else []
     images = [image for image in random_images(shape, *others) if takes(model, image)]
     assert_like_predict(model, tmp_path, images)
     assert model.to_torch().state_dict().keys() == state.keys()

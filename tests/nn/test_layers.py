@@ -67,6 +67,36 @@ CASES = [
         ),
         (7, 6, 3),
     ),
+    (nk.Sequential(nk.Conv(8, (1, 4), (2, 1), (0, 2)), nk.PixelShuffle((1, 4))), (7, 6, 3)),
+    # Volumes.
+    (nk.Conv(6, (1, 3, 2), (1, 2, 1), dilation=(1, 1, 2), padding_mode="reflect"), (3, 5, 6, 2)),
+    (nk.Sequential(nk.ConvTranspose(5, (2, 4, 3), 2), nk.Tanh()), (1, 1, 1, 7)),
+    (
+        nk.Sequential(nk.MaxPool((1, 2, 2)), nk.AvgPool(3, 2, 1), nk.Upsample((3, 1, 2))),
+        (5, 9, 6, 3),
+    ),
+    (nk.Sequential(nk.PixelShuffle(2), nk.Upsample((1, 2, 2), "trilinear")), (2, 3, 4, 16)),
+    (
+        nk.Sequential(nk.GroupNorm(2), nk.Attention(2), nk.LayerNorm(), nk.GlobalAvgPool()),
+        (2, 3, 4, 6),
+    ),
+    (nk.Sequential(nk.BatchNorm(), nk.Dense(5), nk.Reshape((3, 2, 5, 4))), (2, 3, 4, 3)),
+    (nk.UNet([3, 4, 5], 2, strides=[(1, 2, 2), 2], kernels=[(1, 3, 3), 3, 3]), (3, 9, 7, 1)),
+    (
+        nk.Autoencoder(
+            nk.Encoder([3, (2, 2)], 2, strides=[(1, 2, 2), 2]),
+            nk.Decoder([4, 3], 1, strides=[2, (1, 2, 2)]),
+            skips=True,
+        ),
+        (3, 7, 6, 1),
+    ),
+    (
+        nk.Autoencoder(
+            nk.Encoder([4], 2, latent=5, strides=[(1, 2, 2)]),
+            nk.Decoder([4], 1, size=(3, 5, 4), strides=[(1, 2, 2)]),
+        ),
+        (3, 5, 4, 1),
+    ),
 ]
 
 

@@ -24,10 +24,6 @@ def _reduction(function):
 
 
 class TorchFunctional:
-    conv2d, conv_transpose2d, max_pool2d, avg_pool2d, interpolate = (
-        staticmethod(_on_images(getattr(functional, name)))
-        for name in ("conv2d", "conv_transpose2d", "max_pool2d", "avg_pool2d", "interpolate")
-    )
     cat, chunk, softmax, log_softmax = (
         staticmethod(_on_channels(getattr(torch, name)))
         for name in ("cat", "chunk", "softmax", "log_softmax")
@@ -43,10 +39,12 @@ class TorchFunctional:
         return torch.argmax(x, dim, keepdim)
 
     def pad(self, x, pad, *args, **named):
-        is_image = x.ndim == len(pad) == 4
+        is_image = (x.ndim, len(pad)) in ((4, 4), (5, 6))
         return (_on_images(functional.pad) if is_image else functional.pad)(x, pad, *args, **named)
 
     def __getattr__(self, name):
+        if name.endswith(("2d", "3d", "interpolate")):
+            return _on_images(getattr(functional, name))
         return getattr(functional, name, None) or getattr(torch, name)
 
 

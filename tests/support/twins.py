@@ -1,5 +1,6 @@
 """The same model in PyTorch, the oracle of the tests and the peer of the benchmarks."""
 
+import math
 from collections import OrderedDict
 
 import numpy as np
@@ -16,7 +17,7 @@ class ChannelsLastLinear(nn.Linear):
 
 class Trimmed(nn.Sequential):
     def forward(self, x):
-        return super().forward(x)[..., : x.shape[2], : x.shape[3]]
+        return super().forward(x)[..., *map(slice, x.shape[2:])]
 
 
 class Added(nn.Sequential):
@@ -38,9 +39,9 @@ class Joined(nn.Sequential):
 
 
 class Reshaped(nn.Module):
-    def __init__(self, height, width, channels):
+    def __init__(self, shape):
         super().__init__()
-        self.shape = channels, height, width
+        self.shape = shape[-1], *shape[:-1]
 
     def forward(self, x):
         return x.reshape(-1, *self.shape)
@@ -50,25 +51,42 @@ class UNet(nn.Sequential):
     def forward(self, x):
         y, skips = x, []
         for index, module in enumerate(self.encoder):
-            skips += [y] if index and isinstance(module, nn.Conv2d | Joined) else []
+            skips += [y] if index and isinstance(module, nn.Conv2d | nn.Conv3d | Joined) else []
             y = module(y)
         for module in self.decoder:
-            if isinstance(module, nn.ConvTranspose2d):
+            if isinstance(module, nn.ConvTranspose2d | nn.ConvTranspose3d):
                 skip = skips.pop()
-                y = torch.cat([y[..., : skip.shape[2], : skip.shape[3]], skip], 1)
+                y = torch.cat([y[..., *map(slice, skip.shape[2:])], skip], 1)
             y = module(y)
-        return y[..., : x.shape[2], : x.shape[3]]
+        return y[..., *map(slice, x.shape[2:])]
 
 
 class PooledUNet(nn.Module):
     def forward(self, x):
-        (height, width), multiple, skips = x.shape[2:], 2 ** len(self.up), []
-        x = nn.functional.pad(x, (0, -width % multiple, 0, -height % multiple), "replicate")
+        sides, strides = x.shape[2:], [enlarge.stride for enlarge in self.enlarge[::-1]]
+        extra = [-side % math.prod(each) for side, *each in zip(sides, *strides, strict=True)]
+        x = nn.functional.pad(x, [n for more in extra[::-1] for n in (0, more)], "replicate")
+        pool, skips = getattr(nn.functional, f"max_pool{len(sides)}d"), []
         for index, block in enumerate(self.down):
-            skips.append(x := block(nn.functional.max_pool2d(x, 2) if index else x))
+            skips.append(x := block(pool(x, strides[index - 1]) if index else x))
         for enlarge, block, skip in zip(self.enlarge, self.up, skips[-2::-1], strict=True):
             x = block(torch.cat([enlarge(x), skip], 1))
-        return self.head(x)[..., :height, :width]
+        return self.head(x)[..., *map(slice, sides)]
+
+
+class Shuffled(nn.Module):
+    """A pixel shuffle with a factor for each axis, one offset within a cell at a time."""
+
+    def __init__(self, factors):
+        super().__init__()
+        self.factors = factors
+
+    def forward(self, x):
+        cell, sides = math.prod(self.factors), np.multiply(x.shape[2:], self.factors)
+        y = x.new_empty(len(x), x.shape[1] // cell, *sides)
+        for index, offsets in enumerate(np.ndindex(self.factors)):
+            y[..., *map(slice, offsets, sides, self.factors)] = x[:, index::cell]
+        return y
 
 
 class ChannelNorm(nn.LayerNorm):
@@ -90,7 +108,11 @@ class Attending(nn.Module):
 
 
 def _module(layer):
-    channels = layer.input_shape[-1]
+    channels, rank = layer.input_shape[-1], len(layer.input_shape) - 1
+
+    def of_rank(name):
+        return getattr(nn, f"{name}{max(rank, 1)}d")
+
     match layer:
         case nk.Attention():
             module = Attending()
@@ -105,8 +127,7 @@ def _module(layer):
             module.head = _module(layer.head)
             return module
         case nk.MaxPool() | nk.AvgPool():
-            kind = getattr(nn, f"{type(layer).__name__}2d")
-            return kind(layer.kernel, layer.stride, layer.padding)
+            return of_rank(type(layer).__name__)(layer.kernel, layer.stride, layer.padding)
         case nk.GroupNorm():
             return nn.GroupNorm(layer.groups, channels, layer.eps)
         case nk.LayerNorm():
@@ -123,30 +144,34 @@ def _module(layer):
         case nk.Parallel():
             return Joined(*map(_module, layer))
         case nk.Reshape():
-            return Reshaped(*layer.shape)
+            return Reshaped(layer.shape)
         case nk.Upsample():
-            return nn.Upsample(scale_factor=layer.factor, mode=layer.mode)
+            mode = "trilinear" if rank == 3 and layer.mode != "nearest" else layer.mode
+            return nn.Upsample(scale_factor=layer.factor, mode=mode)
         case nk.BatchNorm():
-            kind = nn.BatchNorm2d if len(layer.input_shape) == 3 else nn.BatchNorm1d
-            return kind(channels, layer.eps, layer.momentum)
+            return of_rank("BatchNorm")(channels, layer.eps, layer.momentum)
         case nk.Sequential():
             return nn.Sequential(*map(_module, layer))
         case nk.Conv():
-            same = layer.dilation * (layer.kernel - 1) // 2
+            same = (np.multiply(layer.dilation, np.subtract(layer.kernel, 1)) // 2).tolist()
             padding = same if layer.padding == "same" else layer.padding
             sliding = layer.kernel, layer.stride, padding, layer.dilation
             options = layer.groups, layer.bias, layer.padding_mode
-            return nn.Conv2d(channels, layer.out_channels, *sliding, *options)
+            return of_rank("Conv")(channels, layer.out_channels, *sliding, *options)
         case nk.ConvTranspose():
-            return nn.ConvTranspose2d(
+            return of_rank("ConvTranspose")(
                 channels, layer.out_channels, layer.kernel, layer.stride, layer.padding
             )
         case nk.Dense():
             return ChannelsLastLinear(channels, layer.units)
         case nk.LeakyReLU():
             return nn.LeakyReLU(layer.slope)
-        case nk.PixelShuffle():
+        case nk.PixelShuffle() if rank == 2 and isinstance(layer.factor, int):
             return nn.PixelShuffle(layer.factor)
+        case nk.PixelShuffle():
+            return Shuffled(tuple(np.broadcast_to(layer.factor, rank).tolist()))
+        case nk.GlobalAvgPool():
+            return nn.Sequential(of_rank("AdaptiveAvgPool")(1), nn.Flatten())
     return getattr(nn, type(layer).__name__)()
 
 

@@ -13,15 +13,15 @@ from nbkit.images.units.units import Units
 from nbkit.interop.export.builder import Builder, Handle
 
 
-def per_channel(builder: Builder, values: Any) -> Handle:
-    """Return a constant, with one value or one for each channel of a batch of images."""
-    return builder.constant(np.array(values, np.float32).reshape(1, -1, 1, 1))
+def per_channel(builder: Builder, values: Any, rank: int = 4) -> Handle:
+    """Return a constant, with one value or one for each channel of a batch of `rank` axes."""
+    return builder.constant(np.array(values, np.float32).reshape(1, -1, *[1] * (rank - 2)))
 
 
-def corners(builder: Builder, x: Handle) -> list[Handle]:
-    """Return the four pixels of the cells of a batch of images."""
+def corners(builder: Builder, x: Handle, rank: int) -> list[Handle]:
+    """Return the four pixels of the cells of a batch of images, or of the slices of volumes."""
     parts = [x]
-    for axis in 2, 3:
+    for axis in rank - 2, rank - 1:
         side = builder.side(x, axis)
         step = side // exposure.GRID_SIDE * 2 + 1
         places = builder.arange((side + step - 1) // step) * step
@@ -37,20 +37,47 @@ def percentile(builder: Builder, x: Handle, thousandths: int) -> Handle:
     return builder.slice(builder.sort(rows, 3), 3, at, at + 1, 1)
 
 
-def matched(builder: Builder, x: Handle, units: Units) -> Handle:
-    """Return a batch of images with each one's own range moved to that of the training images."""
+def _counted_slices(builder: Builder, cell: list[Handle]) -> Handle:
+    """Return 1 for the slices of volumes that count, as (batch, 1, depth, 1, 1), and else 0."""
+    apply, zero = builder.apply, builder.number(0)
+    spreads = (
+        builder.reduce("max", x, [3, 4]) + builder.reduce("max", zero - x, [3, 4]) for x in cell
+    )
+    spread = functools.reduce(functools.partial(apply, Function.MAXIMUM), spreads)
+    varies = apply(Function.LESS, zero, builder.reduce("max", spread, [1]))
+    return varies + (builder.number(1) - builder.reduce("max", varies, [2]))
+
+
+def _percentile_of_slices(builder: Builder, counted: Handle, x: Handle, thousandths: int) -> Handle:
+    """As `percentile`, over the `counted` slices of each volume. The others are sorted last."""
+    apply, (batch, channels, depth, *plane) = builder.apply, (builder.side(x, i) for i in range(5))
+    cells = plane[0] * plane[1]
+    kept = apply(Function.WHERE, counted, x, builder.number(np.inf))
+    rows = builder.sort(builder.reshape(kept, [batch, channels, depth * cells]), 2)
+    counts = builder.to_indices(builder.reshape(builder.reduce("sum", counted, [2]), [-1])) * cells
+    # Row i has its percentile at its own place, so the rows are laid end to end.
+    places = (counts - 1) * thousandths // 1000 + builder.arange(batch) * (depth * cells)
+    joined = builder.reshape(builder.permute(rows, (0, 2, 1)), [-1, channels])
+    return builder.reshape(builder.take(joined, 0, places), [batch, channels, 1, 1, 1])
+
+
+def matched(builder: Builder, x: Handle, rank: int, units: Units) -> Handle:
+    """Return a batch of `rank` axes with each sample's own range moved to the training images'."""
     if units.exposure is None:
         return x
-    apply, constant = builder.apply, functools.partial(per_channel, builder)
+    apply, constant = builder.apply, functools.partial(per_channel, builder, rank=rank)
     start, width = units.range.offset_and_width()
-    a, b, c, d = cell = corners(builder, x)
+    a, b, c, d = cell = corners(builder, x, rank)
+    level = functools.partial(percentile, builder)
+    if rank == 5:
+        level = functools.partial(_percentile_of_slices, builder, _counted_slices(builder, cell))
     darkest, brightest = (
         functools.reduce(functools.partial(apply, function), cell)
         for function in (Function.MINIMUM, Function.MAXIMUM)
     )
-    low = percentile(builder, brightest, exposure.LOW)
-    span = percentile(builder, darkest, exposure.HIGH) - low
-    noise = percentile(builder, apply(Function.ABS, (a - b) - (c - d)), exposure.MIDDLE)
+    low = level(brightest, exposure.LOW)
+    span = level(darkest, exposure.HIGH) - low
+    noise = level(apply(Function.ABS, (a - b) - (c - d)), exposure.MIDDLE)
     ratio = noise / constant(np.multiply(width, units.exposure.noise))
     ratio = builder.clamp(ratio, *map(constant, exposure.NOISE_RATIOS))
     own_width = apply(Function.MAXIMUM, span, ratio * constant(exposure.FLOOR * width))

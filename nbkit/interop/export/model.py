@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,8 +23,8 @@ from nbkit.nn.layer import Layer
 from nbkit.nn.tracing import Graph, receptive_field
 
 B = TypeVar("B", bound=Builder)
-LARGE = 2048
-"""One trace is at least this large, in case a `forward` treats large images differently."""
+LARGE = {2: 2048, 3: 256}
+"""By rank, the least sides of one trace, in case a `forward` treats large images differently."""
 MANY = 67
 """Likewise, the size of one trace's batch."""
 
@@ -42,12 +40,13 @@ class Exported(NamedTuple):
 def export(model: Layer, new_builder: Callable[[], B]) -> tuple[B, Exported]:
     """Write a model for any batch size and, if it takes other sizes, for any sides."""
     sample, reason = model.sample_shape(), None
-    fields = receptive_field(model)
-    multiple = math.lcm(*(field.multiple for field in fields or ()))
-    for step in [multiple] if fields else MULTIPLES if is_image(sample) else ():
-        small = grown(sample, ((-side % step if fields else 0) + 2 * step for side in sample))
-        large = grown(small, itertools.count((LARGE // step + 1) * step, 3 * step))
-        shapes = [*batch_shapes(small, step), (2, *large), (MANY, *small)]
+    fields, rank = receptive_field(model), len(sample) - 1
+    common = [(step,) * rank for step in MULTIPLES if is_image(sample)]
+    for steps in [tuple(field.multiple for field in fields)] if fields else common:
+        pairs = zip(sample, steps, strict=False)
+        small = grown(sample, ((-side % n if fields else 0) + 2 * n for side, n in pairs))
+        large = grown(small, ((LARGE[rank] // n + 1 + 3 * i) * n for i, n in enumerate(steps)))
+        shapes = [*batch_shapes(small, steps), (2, *large), (MANY, *small)]
         try:
             return _write(model, new_builder(), shapes, fields)
         except SizeDependentError as error:
@@ -73,7 +72,7 @@ def _write(
     model: Layer, builder: B, shapes: list[Shape], fields: Fields | None
 ) -> tuple[B, Exported]:
     encoding, x, extra = model.image_encoding, builder.input(), {}
-    x = unpadded = exposure.matched(builder, x, encoding.inputs)
+    x = unpadded = exposure.matched(builder, x, len(shapes[0]), encoding.inputs)
     graphs = [Graph(model, shape, before=encoding.inputs.range.apply) for shape in shapes]
     outputs = [_decoded(graph, encoding) for graph in graphs]
     for axis, field in enumerate(fields or (), 2):

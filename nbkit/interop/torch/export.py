@@ -64,6 +64,7 @@ class TorchBuilder(Builder):
             advice = "Divide uint8 by 255, and uint16 by 65535."
             self._call(torch._assert, x.is_floating_point(), f"This model takes floats. {advice}")
             message = f"This model takes batches of ({wanted})."
+            self._call(torch._assert, x.dim() == len(shape), message)
             for axis, side in enumerate(shape):
                 if side is not None:
                     self._call(torch._assert, x.size(axis) == side, message)

@@ -18,7 +18,7 @@ from nbkit.backend import Shape
 from nbkit.base.threads import cached_property
 from nbkit.batches.layout import BatchLayout
 from nbkit.graph.receptive_field import EVERYWHERE, Fields, ReceptiveField
-from nbkit.graph.sizes import MULTIPLES
+from nbkit.graph.sizes import MULTIPLES, least_steps
 from nbkit.graph.spatial import is_image
 from nbkit.inference.predictor import SMALL_IMAGE, Predictor, Resident, Scored
 from nbkit.interop.torch.losses import WeightedMeans
@@ -195,12 +195,9 @@ class TorchPredictor(Predictor):
             except Exception:  # Models refuse a size with all kinds of errors.
                 return False
 
-        found = next(([m] * len(scales) for m in MULTIPLES if fits([m] * len(scales))), None)
-        if found is None:
+        if (common := next((m for m in MULTIPLES if fits([m] * len(scales))), None)) is None:
             return None
-        for axis in range(len(found) - 2):  # A volume's depth may be halved less often.
-            fitting = (m for m in MULTIPLES if fits([*found[:axis], m, *found[axis + 1 :]]))
-            found[axis] = next(fitting)
+        found = least_steps(len(scales), common, fits)
         return tuple(map(ReceptiveField, scales, found, [EVERYWHERE] * len(found)))
 
     def _core(self, outputs: int) -> int:

@@ -74,7 +74,8 @@ def from_torch(module: Any, shape: Shape) -> Layer:
 
     Args:
         module: A `torch.nn.Module` that takes one batch of floats. It is left untouched.
-        shape: That of one sample, with the channels last: (height, width, channels).
+        shape: That of one sample, with the channels last: (height, width, channels), or for a
+            volume (depth, height, width, channels).
 
     Example:
         >>> from torch import nn

@@ -35,7 +35,7 @@ class _Projection(Dense):
 
 
 class Attention(Module):
-    """Multi-head self-attention: every position of a sequence or an image looks at all the others.
+    """Multi-head self-attention: every position of a sequence, image or volume looks at all others.
 
     It keeps the shape, and knows nothing of where a position is. Its parts are the `Dense` layers
     `query`, `key`, `value` and `output`. It looks at the whole image, so `predict` cannot work in

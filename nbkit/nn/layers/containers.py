@@ -161,7 +161,7 @@ class Parallel(_Container, init=False):
     """Branches that each get the input, with their outputs joined along the channels.
 
     Args:
-        *layers: The branches, whose outputs must have the same height and width.
+        *layers: The branches, whose outputs must have the same sides.
         name: A label, under which a `MultiOptimizer` finds the layer.
 
     Example:

@@ -39,7 +39,7 @@ class _Norm(Weighted):
 
 
 class BatchNorm(_Norm):
-    """Normalises each channel, as `torch.nn.BatchNorm2d`, or `BatchNorm1d` for vectors.
+    """Normalises each channel, as `torch.nn.BatchNorm1d`, `BatchNorm2d` or `BatchNorm3d`.
 
     Training uses the whole batch's statistics, also where workers share the batch. Validation
     and prediction use their running means.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nbkit.graph.node import ShapeError
-from nbkit.graph.spatial import is_image
+from nbkit.graph.spatial import is_image, to_channels_last
 from nbkit.nn.module import Module
 from nbkit.nn.parameter import Parameter
 
@@ -31,7 +31,9 @@ class Weighted(Module):
         shape = x.shape[1:]
         if self.input_shape is not None and shape[-1:] != self.input_shape[-1:]:
             is_first = is_image(shape) and shape[0] == self.input_shape[-1]
-            fix = ": move them there with batch.transpose(0, 2, 3, 1)" * is_first
+            fix = (
+                f": move them there with batch.transpose{to_channels_last(len(x.shape))}" * is_first
+            )
             raise ShapeError(
                 f"{self!r} was built for {self.input_shape[-1]} input channels, but gets "
                 f"{x.shape[-1]} (shape {shape}). Channels come last{fix}."

@@ -170,24 +170,26 @@ class Dice(_BuiltIn):
 class SSIM(_BuiltIn):
     """One less Wang et al.'s structural similarity, for images in 0..1.
 
-    Its Gaussian window of 11 pixels, with a deviation of 1.5, is cut to fit smaller images. It
-    leaves out ignored pixels, and counts only where its centre does.
+    Its Gaussian window of 11 pixels, with a deviation of 1.5, is cut to fit smaller images. In a
+    volume it spans as many slices too, if there are enough. It leaves out ignored pixels, and
+    counts only where its centre does.
     """
 
     def check_sample_shapes(self, output: Shape, target: Shape) -> None:
         super().check_sample_shapes(output, target)
-        if not is_image(output) or min(output[:-1]) < 3:
+        if not is_image(output) or min(output[-3:-1]) < 3:
             raise ValueError(f"loss='ssim' needs images of at least 3×3 pixels, not {output}.")
 
     def _of(self, output: Tensor, target: Tensor, counted: Tensor | None, head: str | None) -> Any:
-        reach = min(5, (min(output.shape[1:-1]) - 1) // 2)
+        *depth, height, width = sides = output.shape[1:-1]
+        reach = [min(5, (side - 1) // 2) for side in (*depth, *[min(height, width)] * 2)]
         blur = functools.partial(gaussian_blur, deviation=1.5, reach=reach)
         x = output if counted is None else output * counted
         means = list(map(blur, (x, target, x**2 + target**2, x * target)))
         if counted is not None:
             weights = F.maximum(blur(counted), 1e-3)
             means = [mean / weights for mean in means]
-            counted = counted[:, *(slice(reach, -reach) for _ in x.shape[1:-1])]
+            counted = counted[:, *map(slice, reach, np.subtract(sides, reach).tolist())]
         a, b, squares, products = means
         brightness = (2 * a * b + 0.01**2) / (a**2 + b**2 + 0.01**2)
         structure = (2 * (products - a * b) + 0.03**2) / (squares - (a**2 + b**2) + 0.03**2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from nbkit.interop.torch.randomness import Seeded, python_states, seeded_python
 from nbkit.nn.tracing import Compiled, Graph
 
 CHECKED_SAMPLES = 4
+LARGE_SAMPLE = 2**18
+"""Of samples with more pixels, half as many are checked."""
 
 
 def check_recordable(module: Any, sample: Shape) -> None:
@@ -127,9 +130,10 @@ def _differs(ours: np.ndarray, theirs: torch.Tensor, tolerance: float, floor: fl
 
 
 def check_results(
-    model: Converted, module: Any, sample: Shape, training: bool, count: int = CHECKED_SAMPLES
+    model: Converted, module: Any, sample: Shape, training: bool, count: int | None = None
 ) -> None:
     """Compare the outputs and the gradients with the module's, unless they are random."""
+    count = count or CHECKED_SAMPLES // (1 + (math.prod(sample[:-1]) > LARGE_SAMPLE))
     x, mode = random_batch((count, *sample), 1), "training" if training else "evaluation"
     try:
         graph = Graph(model, (len(x), *sample), training)

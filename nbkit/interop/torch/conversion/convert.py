@@ -33,7 +33,7 @@ from nbkit.interop.torch.conversion.program import (
 from nbkit.interop.torch.copying import copied
 from nbkit.interop.torch.model import TorchModel
 
-_PRODUCTS = "conv2d", "conv_transpose2d", "linear"
+_PRODUCTS = "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d", "linear"
 """Their weights are stored as those of nbkit's own layers are."""
 MOST_SAMPLES = 32
 """The largest batch that is computed only to see whether its size matters."""
@@ -58,7 +58,9 @@ def _tensors(held: TorchModel, programs: dict[str, Any]) -> list[list[Any]]:
     ]
 
 
-def _limits(model: Converted, module: Any, training: bool, shapes: list[Shape], step: int) -> Any:
+def _limits(
+    model: Converted, module: Any, training: bool, shapes: list[Shape], steps: Shape
+) -> Any:
     """Return the sizes within which a module does what it did for batches of the `shapes`."""
     sample, recorder = model.built_input_shape(), recorded_shapes
     try:
@@ -89,7 +91,7 @@ def _limits(model: Converted, module: Any, training: bool, shapes: list[Shape], 
             return False
         return True
 
-    return size_limits.limits_of(is_alike, sample, step)
+    return size_limits.limits_of(is_alike, sample, steps)
 
 
 @torch.autocast("cpu", enabled=False)
@@ -104,14 +106,15 @@ def convert(given: torch.nn.Module, sample: Shape) -> Converted:
         check_repeatable(module, sample)
         check_hooks(module, sample)
     stride = total_stride(recorded(fresh()["evaluation"], (2, *sample)))
-    step, programs = programs_of(fresh(), sample, stride)
+    steps, programs = programs_of(fresh(), sample, stride)
+    step = steps if len(set(steps)) > 1 else max(steps, default=0)
     classes = {path: type(inner).__name__ for path, inner in tree.submodules(held.module).items()}
     described = {"version": 1, "shape": sample, "step": step, "classes": classes}
     described |= {"tensors": _tensors(held, programs), **programs}
 
     def converted() -> Converted:
         """Give the graph the first version if it needs no more, so that it equals a stored one."""
-        is_first = not any(
+        is_first = len(sample) < 4 and not any(
             "limits" in program or any("base64" in each[3] for each in program["steps"])
             for program in programs.values()
         )
@@ -124,13 +127,14 @@ def convert(given: torch.nn.Module, sample: Shape) -> Converted:
     model = converted()
     for mode, module in fresh().items():
         check_results(model, module, sample, mode == "training")
-    if step:
-        unit = (stride // step + 1) * step
-        other = grown(sample, [3 * unit + step, unit, 2 * unit])
+    if steps:
+        units = [(stride // each + 1) * each for each in steps]
+        first = steps[0] + 3 * units[0] * (len(steps) == 2)  # A volume is large enough already.
+        other = grown(sample, [first, units[1], units[-1] + steps[-1]])
         check_results(model, fresh()["evaluation"], other, training=False)
     for mode, module in fresh().items():
-        shapes = batch_shapes(sample, step, stride)
-        limits = _limits(model, module, mode == "training", shapes, step)
+        shapes = batch_shapes(sample, steps, stride)
+        limits = _limits(model, module, mode == "training", shapes, steps)
         programs[mode] |= {"limits": limits} if any(map(any, limits)) else {}
     model = converted() if any("limits" in program for program in programs.values()) else model
     model.image_encoding = tree.trained_on(given)[1]

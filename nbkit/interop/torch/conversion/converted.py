@@ -61,7 +61,7 @@ class Converted(_Tree):
     def _check_size(self, given: tuple[int, ...]) -> None:
         own, step = tuple(_parsed(self._graph)["shape"]), _parsed(self._graph)["step"]
         is_free = step and len(given) == len(own) and given[-1] == own[-1]
-        if given != own and not (is_free and not (np.subtract(given, own) % step).any()):
+        if given != own and not (is_free and not (np.subtract(given, own)[:-1] % step).any()):
             others = f", or sides that differ from those by multiples of {step}" * bool(step)
             raise ShapeError(
                 f"This {self!r} takes samples of shape {own}{others}, but gets {given}. Convert "
@@ -69,7 +69,7 @@ class Converted(_Tree):
             )
 
     def _check_limits(self, shape: tuple[int, ...], limits: list[list[int | None]]) -> None:
-        names = "batch size", "height", "width"
+        names = "batch size", *["depth"] * (len(shape) == 5), "height", "width"
         for name, size, (least, most) in zip(names, shape, limits, strict=False):
             if not (least or 0) <= size <= (most or size):
                 bound = f"below {least}" if size < (least or 0) else f"above {most}"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,14 @@ from nbkit.graph.sizes import (
     SizeDependentError,
     Sizes,
     batch_shapes,
+    least_steps,
     same,
 )
 from nbkit.graph.spatial import is_image
 from nbkit.interop.torch.conversion.recording import Recording, Ref, record, refs_in
 from nbkit.interop.torch.copying import bypass_compiler, copied
 
-_SHRINKING = "conv2d", "max_pool2d", "avg_pool2d", "slice"
+_SHRINKING = "conv2d", "conv3d", "max_pool2d", "max_pool3d", "avg_pool2d", "avg_pool3d", "slice"
 
 
 def refusal(module: Any, what: str, layer: str = "") -> NotImplementedError:
@@ -111,29 +114,43 @@ def total_stride(recording: Recording) -> int:
     return max(strides.values())
 
 
-def programs_of(modules: dict[str, Any], sample: Shape, stride: int) -> tuple[int, dict[str, Any]]:
-    """Return the least step by which the sides may change, or 0, and a program for each mode."""
+def programs_of(
+    modules: dict[str, Any], sample: Shape, stride: int
+) -> tuple[Shape, dict[str, Any]]:
+    """Return the least steps by which the sides may change, if any, and each mode's program."""
+    rank = len(sample) - 1
 
-    def programs(step: int) -> tuple[int, dict[str, Any]]:
-        shapes = batch_shapes(sample, step, stride)
-        return step, {k: program_of([recorded(m, s) for s in shapes]) for k, m in modules.items()}
+    @functools.cache
+    def twin(mode: str) -> Any:
+        return _without_values(modules[mode], sample)
 
-    shapes_only: list[Any] = []
+    def program(mode: str, steps: Shape) -> dict[str, Any]:
+        shapes = batch_shapes(sample, steps, stride)
+        # A recording keeps every tensor, so large inputs are first tried without values.
+        is_large = max(steps, default=1) > 1 or rank > 2
+        if is_large and twin(mode) is not None:
+            found = program_of([recorded_shapes(twin(mode), shape) for shape in shapes])
+            if rank > 2 and not any(op == "constant" for _, op, *_ in found["steps"]):
+                return found
+        return program_of([recorded(modules[mode], shape) for shape in shapes])
+
+    @functools.cache
+    def programs(steps: Shape) -> dict[str, Any] | None:
+        try:
+            return {mode: program(mode, steps) for mode in modules}
+        except _ConstantError:
+            raise
+        except Exception:  # Models refuse a size with all kinds of errors.
+            return None
+
     try:
-        for_one_size = programs(0)
+        for_one_size = {mode: program(mode, ()) for mode in modules}
     except SizeDependentError:
         what = "a forward that depends on the batch's size, or on values taken out of its tensors"
         raise refusal(modules["training"], what) from None
-    for step in MULTIPLES if is_image(sample) else ():
-        try:
-            if step > 1:  # Large images are first tried without values, which takes no memory.
-                for twin in (each for each in shapes_only if each is not None):
-                    program_of(
-                        [recorded_shapes(twin, s) for s in batch_shapes(sample, step, stride)]
-                    )
-            return programs(step)
-        except _ConstantError:  # No step changes that.
-            break
-        except Exception:  # Models refuse a size with all kinds of errors.
-            shapes_only = shapes_only or [_without_values(m, sample) for m in modules.values()]
-    return for_one_size
+    with suppress(_ConstantError):  # No step changes that.
+        for step in MULTIPLES if is_image(sample) else ():
+            if programs((step,) * rank):
+                steps = least_steps(rank, step, lambda steps: bool(programs(steps)))
+                return steps, programs(steps) or {}
+    return (), for_one_size

@@ -34,27 +34,28 @@ def _last_alike(
     return None
 
 
-def limits_of(is_alike: IsAlike, sample: Shape, step: int) -> Limits:
-    """Return the limits around a sample's shape, whose sides may change by multiples of `step`."""
+def limits_of(is_alike: IsAlike, sample: Shape, steps: Shape) -> Limits:
+    """Return the limits around a sample's shape, whose sides may change by multiples of `steps`."""
 
     def batch(count: int) -> bool | None:
         return is_alike((count, *sample))
 
     limits = [[_last_alike(batch, 2, [1]), _last_alike(batch, 5, BATCHES)]]
-    if not step:
+    if not steps:
         return limits
     spatial = tuple(range(len(sample) - 1))
     limits += [[None, None] for _ in spatial]
     for axes in spatial, *zip(spatial):
+        step = max(steps[axis] for axis in axes)
 
-        def grown(steps: int, axes: tuple[int, ...] = axes) -> bool | None:
-            return is_alike((2, *(n + steps * step * (i in axes) for i, n in enumerate(sample))))
+        def grown(times: int, axes: tuple[int, ...] = axes, step: int = step) -> bool | None:
+            return is_alike((2, *(n + times * step * (i in axes) for i, n in enumerate(sample))))
 
         least = min(sample[axis] for axis in axes)
         larger = [math.ceil((side - least) / step) for side in SIDES if side > least]
         for end, tries in enumerate([[-((least - 1) // step)], larger]):
-            if (steps := _last_alike(grown, 0, tries[-len(axes) :])) is not None:
+            if (times := _last_alike(grown, 0, tries[-len(axes) :])) is not None:
                 for axis in axes:
-                    side, earlier = sample[axis] + steps * step, limits[axis + 1][end]
+                    side, earlier = sample[axis] + times * step, limits[axis + 1][end]
                     limits[axis + 1][end] = (max, min)[end](side, earlier or side)
     return limits

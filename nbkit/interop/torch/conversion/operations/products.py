@@ -8,39 +8,43 @@ import numpy as np
 
 import nbkit.functional as F
 from nbkit.functional.attention import attend
+from nbkit.functional.products import conv, conv_transpose
 from nbkit.functional.tensor import Tensor, node
 from nbkit.interop.torch.conversion.operations.table import (
     OPERATIONS,
     channels_first,
     channels_last,
+    for_each_rank,
     operation,
 )
 from nbkit.nn.layers.dropout import dropped
 
 
-def _pair(values: Any) -> Any:
-    return values if isinstance(values, str) or len(values) == 2 else values[0]
+def _per_axis(values: Any) -> Any:
+    return values if isinstance(values, str) or len(values) > 1 else values[0]
 
 
-@operation
-def conv2d(x: Any, weight: Any, bias: Any, groups: int, **given: Any) -> Any:
-    sliding = {name: _pair(given[name]) for name in ("stride", "padding", "dilation")}
-    return channels_first(F.conv2d(channels_last(x), weight, bias, groups=groups, **sliding))
+def convolution(x: Any, weight: Any, bias: Any, groups: int, **given: Any) -> Any:
+    sliding = {name: _per_axis(given[name]) for name in ("stride", "padding", "dilation")}
+    rank = len(weight.shape) - 2
+    return channels_first(conv(channels_last(x), weight, bias, groups=groups, rank=rank, **sliding))
 
 
 @operation
 def conv1d(x: Any, weight: Any, bias: Any, groups: int, **given: Any) -> Any:
     padding = given["padding"] if isinstance(given["padding"], str) else [0, *given["padding"]]
     sliding = {name: [1, *given[name]] for name in ("stride", "dilation")}
-    images = conv2d(x[:, :, None], weight[:, :, None], bias, groups, padding=padding, **sliding)
+    images = convolution(
+        x[:, :, None], weight[:, :, None], bias, groups, padding=padding, **sliding
+    )
     return images[:, :, 0]
 
 
-@operation
-def conv_transpose2d(x: Any, weight: Any, bias: Any, groups: int, **given: Any) -> Any:
-    named = {name: _pair(value) for name, value in given.items()}
+def transposed(x: Any, weight: Any, bias: Any, groups: int, **given: Any) -> Any:
+    named = {name: _per_axis(value) for name, value in given.items()}
+    rank = len(weight.shape) - 2
     return channels_first(
-        F.conv_transpose2d(channels_last(x), weight, bias, groups=groups, **named)
+        conv_transpose(channels_last(x), weight, bias, groups=groups, rank=rank, **named)
     )
 
 
@@ -72,3 +76,4 @@ def scaled_dot_product_attention(query: Any, key: Any, value: Any, **given: Any)
 
 
 OPERATIONS.update({"mm": matmul, "bmm": matmul})
+OPERATIONS.update(for_each_rank(conv=convolution, conv_transpose=transposed))

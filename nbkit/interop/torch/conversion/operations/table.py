@@ -16,7 +16,7 @@ from nbkit.functional.tensor import Tensor, node
 from nbkit.graph import node as nodes
 from nbkit.graph import primitives
 from nbkit.graph.node import Node
-from nbkit.graph.spatial import to_channels_last
+from nbkit.graph.spatial import AXES, to_channels_last
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 """Each takes its first argument by position and the others by name, and ignores the rest."""
@@ -29,6 +29,11 @@ class UnsupportedError(ValueError):
 def operation(function: Callable[..., Any]) -> Callable[..., Any]:
     """Add a function to `OPERATIONS`, under its name without underscores."""
     return OPERATIONS.setdefault(function.__name__.strip("_"), function)
+
+
+def for_each_rank(**functions: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """Return functions under the names that ATen has for images and volumes, as "conv3d"."""
+    return {f"{name}{rank}d": function for name, function in functions.items() for rank in AXES}
 
 
 def require(condition: Any, what: str) -> None:
