@@ -73,6 +73,21 @@ def test_random_graphs_give_the_same_loss_and_gradients(seed):
         np.testing.assert_allclose(actual, expected, rtol=1e-8, atol=1e-10)
 
 
+def test_the_samples_of_volumes_are_not_exchanged(rng):
+    def loss(x, down, up):
+        y = F.max_pool3d(F.tanh(F.conv3d(x, down, padding=1)), (1, 2, 2))
+        y = F.interpolate(F.conv_transpose3d(y, up, stride=(1, 2, 2)), (4, 5, 6), mode="trilinear")
+        return F.mean(F.pad(F.interpolate(y, scale_factor=2), (1, 1) * 3, "reflect") ** 2)
+
+    arrays = [rng.standard_normal(s) for s in [(3, 2, 4, 4, 2), (3, 2, 3, 3, 3), (3, 2, 1, 2, 2)]]
+    (alone, _), (shared, exchanges) = (
+        over_ranks(loss, arrays, shares) for shares in ([range(3)], [range(2), range(2, 3)])
+    )
+    assert exchanges == 0
+    for actual, expected in zip(shared, alone, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-8, atol=1e-10)
+
+
 def test_array_code_may_mix_samples(rng):
     class Centre(nk.Layer):
         def forward(self, x):

@@ -62,6 +62,18 @@ def test_the_ends_of_a_model_stay_float32_and_its_inside_does_not():
     assert {buffer.dtype for buffer in sums + gradients} == {FLOAT32}
 
 
+def test_volumes_train_in_bfloat16_about_as_in_float32(rng):
+    x = rng.random((2, 4, 8, 8, 1), np.float32)
+    model, data = nk.UNet([4, 8], 1, batch_norm=True), nk.Arrays(x, x, batch_size=2)
+    runs = [
+        nk.Run(model, data, nk.SGD(0.05), precision=p, device="reference") for p in ("bf16", "fp32")
+    ]
+    for run in runs:
+        run.fit(steps=4)
+    rounded, exact = (run.history["loss"] for run in runs)
+    assert 0 < abs(rounded / exact - 1).max() < 0.03
+
+
 @pytest.mark.parametrize("middle", [nk.GELU, lambda: nk.Attention(2), nk.LayerNorm])
 def test_it_nearly_halves_the_working_memory(middle):
     def model():

@@ -47,6 +47,21 @@ CASES = {
         masks(1, 8, 16, 16),
         monai.losses.DiceCELoss(sigmoid=True),
     ),
+    "MONAI U-Net for unequal voxels": lambda: (
+        monai.networks.nets.UNet(3, 1, 1, (8, 16, 32), ((1, 2, 2), 2), norm="batch"),
+        masks(1, 6, 16, 16),
+        nn.BCEWithLogitsLoss(),
+    ),
+    "MONAI BasicUNet in 3-D": lambda: (
+        monai.networks.nets.BasicUNet(3, 1, 1, (4, 4, 4, 4, 8, 4)),
+        masks(1, 16, 32, 32),
+        nn.BCEWithLogitsLoss(),
+    ),
+    "MONAI SegResNet": lambda: (
+        monai.networks.nets.SegResNet(3, 8, 1, 1, blocks_down=(1, 1, 1), blocks_up=(1, 1)),
+        masks(1, 8, 16, 16),
+        nn.BCEWithLogitsLoss(),
+    ),
     "MONAI BasicUNet": lambda: (
         monai.networks.nets.BasicUNet(2, 1, 1, (8, 8, 8, 8, 16, 8)),
         masks(1, 32, 32),
@@ -96,7 +111,7 @@ def test_twenty_steps_match_a_plain_loop(name, tmp_path):
     dashboard.close()
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "3-D" not in name])
+@pytest.mark.parametrize("name", CASES)
 def test_they_are_converted_trained_and_exported(name, tmp_path):
     module, (x, y), _ = seeded(CASES[name])
     shape = x[0].movedim(0, -1).shape
@@ -112,7 +127,8 @@ def test_they_are_converted_trained_and_exported(name, tmp_path):
     np.testing.assert_allclose(*(run.history["loss"] for run in runs), rtol=2e-2)
     if "ViT" in name:
         assert [row.operation for row in runs[0].profile().rows].count("Attention") == 2
-    images = random_images(shape, *[(96, 160, shape[2])] * ("ViT" not in name))
+    other = (96, 160, shape[-1]) if len(shape) == 3 else (19, 45, 34, 1)
+    images = random_images(shape, *[other] * ("ViT" not in name))
     for image in images:
         np.testing.assert_allclose(*(run.predict(image) for run in runs), atol=5e-3)
     assert_like_predict(runs[0].model, tmp_path, images)

@@ -5,15 +5,17 @@ import pytest
 import torch
 from torch.nn import functional
 
+from nbkit.backend import get_device
 from nbkit.nn.losses import to_loss
 from tests.support import small
 from tests.support.harness import Bench, check_by_differences
 
-SHAPE = 3, 13, 17, 5
+SHAPE, VOLUMES = (3, 13, 17, 5), (2, 3, 4, 7, 5)
 
 
 def dice(found, true):
-    return 1 - (2 * (found * true).sum((0, 1, 2)) / (found + true).sum((0, 1, 2))).mean()
+    found, true = found.flatten(0, -2), true.flatten(0, -2)
+    return 1 - (2 * (found * true).sum(0) / (found + true).sum(0)).mean()
 
 
 def cross_entropy(x, y):
@@ -50,9 +52,18 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_value_and_gradient_match_pytorch(variant, rng, name):
+    assert_like_pytorch(variant, rng, name, SHAPE)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_volumes_match_pytorch_too(rng, name):
+    assert_like_pytorch(get_device("cpu"), rng, name, VOLUMES)
+
+
+def assert_like_pytorch(variant, rng, name, shape):
     loss, kind, theirs = CASES[name]
-    x = 20 * rng.standard_normal(SHAPE)
-    y = rng.random(SHAPE) if kind == "values" else rng.integers(0, 5, (*SHAPE[:3], 1))
+    x = 20 * rng.standard_normal(shape)
+    y = rng.random(shape) if kind == "values" else rng.integers(0, 5, (*shape[:-1], 1))
     y = y / y.sum(-1, keepdims=True) if name == "probabilities" else y
     leaf = torch.tensor(x, requires_grad=True)
     (expected := theirs(leaf, torch.tensor(y))).backward()
@@ -74,6 +85,18 @@ def test_ssim_is_scikit_images(rng):
     ]
     assert to_loss("ssim")(noisy, clean) == pytest.approx(1 - np.mean(scores), rel=1e-4)
     check_by_differences(to_loss("ssim"), [noisy, clean], rng)
+
+
+def test_ssim_of_volumes_is_scikit_images_and_takes_thin_ones(rng):
+    from skimage.metrics import structural_similarity
+
+    clean = rng.random((1, 12, 13, 14, 1))
+    noisy, ssim = clean + 0.3 * rng.standard_normal(clean.shape), to_loss("ssim")
+    options = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": -1}
+    score = structural_similarity(noisy[0], clean[0], data_range=1, **options)
+    assert ssim(noisy, clean) == pytest.approx(1 - score, rel=1e-4)
+    clean[0, 1, 6, 6] = np.nan
+    assert ssim(noisy[:, :2], clean[:, :2]) == pytest.approx(ssim(noisy[0, :2], clean[0, :2]))
 
 
 def test_a_function_must_give_one_number():

@@ -9,6 +9,7 @@ import numpy as np
 
 from nbkit.backend.elementwise import Function
 from nbkit.images.units import exposure
+from nbkit.images.units.conversion import PAGES_FOR_EXPOSURE
 from nbkit.images.units.units import Units
 from nbkit.interop.export.builder import Builder, Handle
 
@@ -35,6 +36,12 @@ def percentile(builder: Builder, x: Handle, thousandths: int) -> Handle:
     rows = builder.reshape(x, [builder.side(x, 0), builder.side(x, 1), 1, count])
     at = (count - 1) * thousandths // 1000
     return builder.slice(builder.sort(rows, 3), 3, at, at + 1, 1)
+
+
+def _some_slices(builder: Builder, x: Handle) -> Handle:
+    """Return the evenly spaced slices of volumes that are measured."""
+    used = builder.side(builder.slice(x, 2, 0, PAGES_FOR_EXPOSURE, 1), 2)
+    return builder.take(x, 2, builder.arange(used) * builder.side(x, 2) // used)
 
 
 def _counted_slices(builder: Builder, cell: list[Handle]) -> Handle:
@@ -67,7 +74,7 @@ def matched(builder: Builder, x: Handle, rank: int, units: Units) -> Handle:
         return x
     apply, constant = builder.apply, functools.partial(per_channel, builder, rank=rank)
     start, width = units.range.offset_and_width()
-    a, b, c, d = cell = corners(builder, x, rank)
+    a, b, c, d = cell = corners(builder, _some_slices(builder, x) if rank == 5 else x, rank)
     level = functools.partial(percentile, builder)
     if rank == 5:
         level = functools.partial(_percentile_of_slices, builder, _counted_slices(builder, cell))
