@@ -38,7 +38,8 @@ def for_voxels(
     whose `sides` may be given, are long enough along it. The last level looks along every axis,
     however coarse.
     """
-    sizes, left = list(voxel_size), list(sides or [math.inf] * len(voxel_size))
+    sizes = list(voxel_size)
+    left = [math.inf] * len(sizes) if sides is None else list(map(float, sides))
     strides, kernels = list[Shape](), list[Shape]()
     for _ in range(halvings):
         kernels.append(tuple(3 if size < FLAT * min(sizes) else 1 for size in sizes))
