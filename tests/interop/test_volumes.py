@@ -115,7 +115,9 @@ def test_a_volume_is_scaled_as_a_whole_without_its_blank_slices(tmp_path):
     stack = stack * np.linspace(0.2, 1, 6, dtype="f")[:, None, None, None]
     np.save(tmp_path / "stack.npy", stack[..., 0])
     np.save(tmp_path / "mask.npy", np.uint8(255) * (stack[..., 0] > 0.3))
-    images, masks = (nk.get_images(tmp_path / f"{n}.npy", axes="ZYX") for n in ("stack", "mask"))
+    images, masks = (
+        nk.get_images(tmp_path / f"{n}.npy", mode="L", axes="ZYX") for n in ("stack", "mask")
+    )
     crops = nk.Crops(images, (4, 8, 8), 2, targets=masks, normalize="per-image")
     model = nk.Run(nk.UNet([2, 2], 1), crops, nk.Adam(), loss="bce").model
     padded = np.pad(3 * stack[:, :13], [(2, 1), (0, 0), (0, 0), (0, 0)])
