@@ -68,14 +68,14 @@ export function progress({ text, share, problem: trouble, notes: texts }) {
   return [text && element("p", { role: "status" }, text), bar, problem(trouble), notes(texts)];
 }
 
+const swatch = (colour) => element("span", { className: "swatch", style: `background: ${colour}` });
+export const legend = (entries) => entries.map(([colour, text]) => element("span", {}, swatch(colour), text));
+
 export function verdict([state, isFinal]) {
   if (!state) return [];
   const headline = isFinal ? state.headline : `So far: ${state.headline}`;
   const className = state.good ? "good" : isFinal && state.good !== null ? "problem" : "note";
-  const name = ({ name, colour }) => [
-    colour && element("span", { className: "swatch", style: `background: ${colour}` }),
-    name,
-  ];
+  const name = ({ name, colour }) => [colour && swatch(colour), name];
   const headings = ["Class", ...state.columns];
   const classes = state.table.map((each) => row("td", [name(each), ...each.scores]));
   return [
@@ -115,7 +115,7 @@ export function result(state, ask) {
     paragraph(`Model: ${state.model}`, "faint"),
     element("div", { className: "progress" }),
     doubt && paragraph(state.verdict.headline, state.verdict.good === null ? "note" : "problem"),
-    state.has_pictures && element("div", { className: "thumbnails" }, ["Before", "After"].map(figure)),
+    state.pictures.length > 0 && element("div", { className: "thumbnails" }, state.pictures.map(figure)),
     files(state.failed, state.failed_count, "failed"),
     state.state === "done" && paragraph(`They are in ${state.path}`),
     element("div", { className: "row" }, actions[state.state]()),

@@ -22,6 +22,7 @@ from nbkit.images.sets import find, names
 from nbkit.images.sets.pairs import check_sizes, mask_axes
 from nbkit.images.units import labels
 from nbkit.images.units.statistics import spread
+from nbkit.images.volumes import typical_voxel_size
 from nbkit.presets import masks
 from nbkit.presets.mask_values import AmbiguousMasksError
 
@@ -105,6 +106,7 @@ def read(path: str, axes: str | None, apart: Iterable[Path]) -> Folder:
     shown = {
         "problem": problem,
         "facts": _facts(images, stacks) if images else [],
+        "stack_axes": [axis for axis in "ZT" if len(images.volumes(axis)) < len(images)],
         "notes": notes[:4],
         "left_out": list(reasons.items())[:MOST_LISTED],
         "left_out_count": len(reasons),
@@ -143,6 +145,19 @@ def _facts(images: ImageSet, stacks: Sequence[Stack]) -> list[tuple[str, str]]:
         ("Size", f"{' to '.join(ends)} pixels"),
         ("Bit depth", _tally(_depth(stack.dtype) for stack in stacks)),
         ("Channels", _tally(map(_channels, stacks))),
+        *_facts_of_volumes(images),
+    ]
+
+
+def _facts_of_volumes(images: ImageSet) -> list[tuple[str, str]]:
+    if not (volumes := [planes for planes in images.volumes("Z") if len(planes) > 1]):
+        return []
+    depths = dict.fromkeys(f"{end(map(len, volumes)):,}" for end in (min, max))
+    voxel = typical_voxel_size([images.voxel_size(planes[0]) for planes in volumes])
+    sides = voxel and voxel.z and f"{voxel.x:.3g} × {voxel.y:.3g} × {voxel.z:.3g} {voxel.unit}"
+    return [
+        ("Stacks", f"{len(volumes):,}, of {' to '.join(depths)} slices"),
+        ("Voxel", sides or "not given"),
     ]
 
 
@@ -176,10 +191,10 @@ class Targets(NamedTuple):
 
 
 def read_targets(folder: Folder, task: str, path: str, apart: Iterable[Path]) -> Targets:
-    noun = "mask" if task == "segment" else "partner"
+    noun = {"segment": "mask", "instances": "label image"}.get(task, "partner")
     if not path or path == folder.path:
         raise ValueError(f"Choose the folder of the {noun}s. They need one of their own.")
-    mode, axes = ("labels", mask_axes(folder.axes)) if task == "segment" else ("auto", folder.axes)
+    mode, axes = ("labels", mask_axes(folder.axes)) if task != "pairs" else ("auto", folder.axes)
     targets, others = scan(path, mode, axes, apart)
     if not targets:
         raise ValueError(f"{why_empty(path, targets, others)} {_first_reason(targets)}")
@@ -192,9 +207,10 @@ def read_targets(folder: Folder, task: str, path: str, apart: Iterable[Path]) ->
     ]
     shared = set(keys[0]) & set(keys[1])
     if not shared:
+        word = noun.split()[0]
         raise ValueError(
             f"No {noun} has the name of an image. For cell_7.tif, the {noun} may be called "
-            f"cell_7.png, cell_7_{noun}.tif or {noun}_7.tif. A stack needs one with as many slices."
+            f"cell_7.png, cell_7_{word}.tif or {word}_7.tif. A stack needs one with as many slices."
         )
     images, partners = (
         side.subset([index for index, key in enumerate(own) if key in shared])

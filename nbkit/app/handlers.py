@@ -61,7 +61,13 @@ class RequestHandler(APIHandler):
 
 class PictureHandler(_PrivateHandler):
     async def get(self, owner: str, row: str, column: str) -> None:
-        reply = await self.ask("picture", {"owner": owner, "row": int(row), "column": int(column)})
+        which = {"owner": owner, "row": int(row), "column": int(column)}
+        try:
+            which |= {"axis": int(self.get_argument("axis", "0"))}
+            which |= {"place": float(self.get_argument("place", "0.5"))}
+        except ValueError:
+            raise web.HTTPError(400) from None
+        reply = await self.ask("picture", which)
         if "png" not in reply:
             raise web.HTTPError(404)
         self.set_header("Content-Type", "image/png")

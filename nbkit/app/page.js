@@ -8,6 +8,7 @@ let state = null;
 let sent = 0;
 let shown = 0;
 let isRefused = false;
+const places = [0.5, 0.5]; // Of the plane that is shown of volumes, from above and from the side.
 
 /** Returns whether `data` is not what it was the last time for this element. */
 function changed(target, data) {
@@ -72,6 +73,8 @@ function showTask() {
   $("targets-label").textContent = task.targets;
   if (state.targets.path) follow($("targets"), state.targets.path);
   fill($("partners"), targets, make.partners);
+  const axes = { classify: [], "self-denoise": ["Z", "T"] }[task.name] ?? ["Z"];
+  $("dims-field").hidden = !state.images.stack_axes?.some((axis) => axes.includes(axis));
   const isReady = state.images.facts?.length && (!task.targets || targets.text);
   $("start").disabled = !isReady || state.starting.working;
   const text = state.starting.working ? "Getting ready…" : "";
@@ -90,9 +93,27 @@ function showRun({ run, runs }) {
   fill($("progress"), run, make.progress);
   fill($("verdict"), [run.verdict, run.is_final], make.verdict);
   fill($("comparison"), [run.headings, run.names, run.id], make.comparison);
+  fill($("legend"), run.legend ?? [], make.legend);
+  showPlane(run);
+}
+
+const sideView = () => Number($("side-view").checked);
+
+function showPlane({ id, serial, planes }) {
+  const axis = sideView();
+  $("planes").hidden = !planes;
+  if (planes) {
+    $("plane").max = planes.counts[axis] - 1;
+    $("plane").value = Math.floor(places[axis] * planes.counts[axis]);
+    $("plane-label").textContent = `Slice: ${axis ? "y" : planes.letter.toLowerCase()} = ${$("plane").value}`;
+    $("side-label").textContent = `X${planes.letter} view`;
+  }
   $("comparison").querySelectorAll("img").forEach((image, index) => {
-    const source = `/pictures/${run.id}/${Math.floor(index / 3)}/${index % 3}?${run.serial}`;
-    if (changed(image, source)) image.src = source;
+    const query = new URLSearchParams(planes ? { serial, axis, place: places[axis] } : { serial });
+    const source = `/pictures/${id}/${Math.floor(index / 3)}/${index % 3}?${query}`;
+    // One request at a time, so that a dragged slider leaves no queue.
+    image.onload = () => showPlane(state.run);
+    if (image.complete && changed(image, source)) image.src = source;
   });
 }
 
@@ -100,6 +121,7 @@ function showResults({ run, applying, results }) {
   $("which-model").options[0].disabled = !run;
   follow($("which-model"), run ? "run" : "file");
   $("model-field").hidden = $("browse-model").hidden = $("which-model").value === "run";
+  $("probabilities-field").hidden = $("which-model").value === "run" && !run.has_probabilities;
   $("apply-button").disabled = applying.working;
   fill($("applying"), { ...applying, text: applying.working ? "Getting ready…" : "" }, make.progress);
   fill($("results"), results.map(({ id }) => id), (ids) => ids.map(() => make.element("article")));
@@ -169,15 +191,22 @@ onSubmit("train", "train", () => ({
   task: chosenTask().name,
   length: $("length").value,
   model_size: $("model-size").value,
+  dims: $("dims-field").hidden ? null : Number($("dims").value) || null,
   ...maskChoices(),
 }));
 onSubmit("apply", "apply", () => ({
   folder: $("source").value,
   model: $("which-model").value === "file" ? $("model").value : null,
+  probabilities: $("probabilities").checked && !$("probabilities-field").hidden,
 }));
 $("runs").onchange = ({ target }) => ask("select", { name: target.value }, target);
 $("pause").onclick = ({ target }) => ask("pause", {}, target);
 $("resume").onclick = ({ target }) => ask("resume", {}, target);
+$("side-view").onchange = () => showPlane(state.run);
+$("plane").oninput = ({ target }) => {
+  places[sideView()] = (target.valueAsNumber + 0.5) / state.run.planes.counts[sideView()];
+  showPlane(state.run);
+};
 $("which-model").onchange = () => showResults(state);
 for (const button of document.querySelectorAll("[data-browse]")) button.onclick = () => browse(button);
 

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from nbkit.app.storage import Json
 from nbkit.backend.windows import to_float
-from nbkit.images import nodata
+from nbkit.images import ImageSet, nodata
+from nbkit.images.pixels import full_scale
 from nbkit.images.units.units import Units
 from nbkit.inference.predictor import Predictor
+from nbkit.nn.encoding import Encoding
 from nbkit.plots.confusion import Confusion
-from nbkit.plots.rendering.pictures import Display, Scale
+from nbkit.plots.rendering import outlines
+from nbkit.plots.rendering.pictures import Display, Scale, label_colours
+from nbkit.plots.rendering.section import MIDDLE, Section, nearest
 from nbkit.run.recipe import Recipe
-from nbkit.run.reporting.figures import display_of
-from nbkit.run.scoring.preview import previews_of
+from nbkit.run.reporting import figures
+from nbkit.run.scoring.preview import Preview, previews_of
+from nbkit.run.state.history import History
 
 THUMBNAIL_SIDE, SIDE, ROWS, MISTAKES = 200, 256, 2, 3
 _BEFORE = {
     "denoise": "Before, with noise added as a test",
     "upscale": "Before, shrunk as a test",
 }
-_TRUTH = {"segment": "Your mask", "pairs": "Its partner"}
+_TRUTH = {"segment": "Your mask", "pairs": "Its partner", "instances": "Beside your labels"}
 
 
 def _png(pixels: np.ndarray) -> bytes:
@@ -31,40 +38,116 @@ def _png(pixels: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def thumbnail(pixels: np.ndarray) -> bytes:
-    """Return a small picture of stored pixels, in the contrast that the panels would give them."""
+def _small(pixels: np.ndarray) -> np.ndarray:
     step = max(max(pixels.shape[:2]) // THUMBNAIL_SIDE, 1)
-    values = to_float(pixels := pixels[::step, ::step])
+    return pixels[::step, ::step].copy()
+
+
+def _in_contrast(pixels: np.ndarray, section: Section = MIDDLE) -> np.ndarray:
+    values = to_float(pixels)
     if (missing := nodata.find(pixels)) is not None:
         values[missing] = np.nan
-    return _png(Display().fitted(Scale(units=Units(dtype=pixels.dtype.name)), values).rgb(values))
+    scale = Scale(units=Units(dtype=pixels.dtype.name))
+    return Display(section=section).fitted(scale, values).rgb(values)
+
+
+def thumbnail(pixels: np.ndarray) -> bytes:
+    """Return a small picture of stored pixels, in the contrast that the panels would give them."""
+    return _png(_in_contrast(_small(pixels)))
+
+
+def of_file(
+    images: ImageSet, planes: Sequence[int], along: str | None, made_by: Encoding | None = None
+) -> list[bytes]:
+    """Return a small picture of an image, or two of a volume: its middle XY and XZ planes.
+
+    If it is a result that was `made_by` a model of classes or objects, each gets a colour.
+    """
+    places = nearest(len(planes), min(len(planes), THUMBNAIL_SIDE))
+    pixels = np.stack([_small(images.stored_pixels(planes[place])) for place in places])
+    entry, section = images.entries[planes[0]], Section.through(images.voxel_size(planes[0]), along)
+    section = section.regridded((len(planes), entry.height, entry.width, 1), pixels.shape)
+    pixels = pixels if len(planes) > 1 else pixels[0]
+    views = section.views(pixels.shape)
+    if (
+        made_by is None
+        or not (made_by.finds_objects or made_by.head == "softmax")
+        or entry.channels > 1
+    ):
+        return [_png(_in_contrast(pixels, view)) for view in views]
+    planes_of_numbers = (
+        np.rint(to_float(v.of(pixels))[..., 0] * full_scale(pixels.dtype)) for v in views
+    )
+    return [_png(_in_colours(numbers, made_by.targets.classes)) for numbers in planes_of_numbers]
+
+
+def _in_colours(numbers: np.ndarray, classes: tuple[int, ...]) -> np.ndarray:
+    """Return a plane of labels as RGB. Listed classes have the colours of the table of scores."""
+    if not classes:
+        return label_colours(numbers)
+    matches = numbers[..., None] == classes
+    places = np.where(matches.any(axis=-1), matches.argmax(axis=-1), len(classes))
+    return Scale.of_classes(classes).colours()[places]
 
 
 class Comparison(NamedTuple):
     """For a few images, the name and a picture under each heading."""
 
     headings: list[str]
-    rows: list[tuple[str, list[bytes]]]
+    names: list[str]
+    draw: Callable[[int, int, Section], np.ndarray]
+    """Gives the picture in a row and a column, at any plane."""
+    shape: tuple[int, ...] = ()
+    """Of an input."""
+    section: Section = MIDDLE
+    legend: Sequence[tuple[str, str]] = ()
+    """Colours, each with its meaning."""
+
+    def png(self, row: int, column: int, section: Section = MIDDLE) -> bytes:
+        return _png(self.draw(row, column, section))
+
+    def shown(self) -> Json:
+        planes = len(self.shape) == 4 and {"counts": self.shape[:2], "letter": self.section.letter}
+        named = {"headings": self.headings, "names": self.names, "legend": list(self.legend)}
+        return named | {"planes": planes or None}
 
 
 def worst_mistakes(shown: Confusion) -> Comparison:
     """Return one row with a classifier's worst mistakes, or no row if it makes none."""
     worst, names = shown.mistakes[:MISTAKES], shown.classes
     headings = [f"{names[m.true]}, taken for {names[m.found]} ({m.probability:.0%})" for m in worst]
-    row = ", ".join(m.name for m in worst), [_png(np.asarray(shown.picture(m))) for m in worst]
-    return Comparison(headings, [row] * bool(worst))
+    row = [", ".join(m.name for m in worst)] * bool(worst)
+    return Comparison(
+        headings, row, lambda _, column, at: np.asarray(shown.picture(worst[column], at))
+    )
 
 
-def before_and_after(task: str, recipe: Recipe, predictor: Predictor) -> Comparison:
-    source = recipe.validation or recipe.data
-    count = min(ROWS, len(source.trained_names()))
-    inputs, targets, names = previews_of(recipe, source, count, SIDE)
-    display, rows = display_of(recipe), []
-    for name, x, target in zip(names, inputs, targets, strict=True):
-        result = recipe.task.predictions(predictor.forward(x[None]))[0]
-        first, second = display.scales(x, target if recipe.task.has_truth else None, result)
-        before = first.rgb(x)
-        third = second.over(before, target) if recipe.task.has_truth else second.removed(x, result)
-        rows.append((name, [_png(p) for p in (before, second.over(before, result), third)]))
-    last = _TRUTH.get(task, "The original") if recipe.task.has_truth else "What was removed"
-    return Comparison([_BEFORE.get(task, "Before"), "After", last], rows)
+def before_and_after(
+    task: str, recipe: Recipe, predictor: Predictor, step: int, history: History
+) -> Comparison:
+    source, has_truth = recipe.validation or recipe.data, recipe.task.has_truth
+    assert source.image_set is not None
+    count = min(ROWS, len(source.trained_names()), len(source.image_set.volumes(source.along)))
+    x, y, names = previews_of(recipe, source, count, SIDE)
+    results = recipe.task.predictions(np.concatenate([predictor.forward(one[None]) for one in x]))
+    preview = Preview(
+        step, recipe.is_held_out, names, x, results, y if has_truth else None, recipe.task
+    )
+    data = figures.reconstructions(preview, recipe, history)
+    scales = [data.scales(row) for row in range(count)]
+
+    def draw(row: int, column: int, section: Section) -> np.ndarray:
+        first, second = (scale.at(section) for scale in scales[row])
+        before, result = first.rgb(x[row]), data.outputs[row]
+        if column < 2:
+            return second.over(before, result) if column else before
+        if data.targets is None:
+            return second.removed(x[row], result)
+        if data.tallies:
+            return second.error(result, data.targets[row], before)
+        return second.over(before, data.targets[row])
+
+    last = _TRUTH.get(task, "The original") if has_truth else "What was removed"
+    headings = [_BEFORE.get(task, "Before"), "Objects found" if data.tallies else "After", last]
+    legend = list(zip(outlines.COLOURS.values(), outlines.in_words(*data.tallies), strict=False))
+    return Comparison(headings, list(names), draw, x.shape[1:], data.display.section, legend)

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from nbkit.app.storage import Json
 from nbkit.app.verdict import OF_MASKS
+from nbkit.app.words import counted
 from nbkit.base import files
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 50em; margin: 2em auto; padding: 0 1em }
 td { padding: .2em .8em .2em 0; vertical-align: top; overflow-wrap: anywhere }
-img { width: 240px; image-rendering: pixelated }
+i { display: inline-block; width: .8em; height: .8em; margin: 0 .3em; border: 1px solid #888 }
+img { width: 240px; max-width: 100%; image-rendering: pixelated }
 """
 EXAMPLE = "result"
 """The row of pictures that shows an input and its result. The model's own rows have numbers."""
@@ -27,6 +29,31 @@ def write_pictures(directory: Path, row: int | str, pictures: Iterable[bytes]) -
     for column, png in enumerate(pictures):
         with files.replacing(directory / picture(row, column)) as file:
             file.write(png)
+
+
+def example_headings(description: Json) -> list[str]:
+    """Return the heading of each picture in the row `EXAMPLE`."""
+    headings = ["Before", "After"] * bool(description.get("example"))
+    if view := description.get("side_view"):
+        headings += [f"{heading}, {view} view" for heading in headings]
+    return headings
+
+
+def about_files(description: Json) -> str:
+    """Return what the files hold, if that is more than an image for each input."""
+    if "tables" in description:
+        objects, tables = counted(description["objects"], "object"), description["tables"]
+        listed = "Its table lists" if tables == 1 else "Their tables list"
+        where = counted(tables, "file")
+        return f"It found {objects} in {where}. {listed} each one's size, place and brightness."
+    if description.get("probabilities") and "classified" not in description:
+        return "They hold probabilities, from 0 to 1."
+    return ""
+
+
+def _legend(entries: Iterable[tuple[str, str]]) -> str:
+    keys = (f'<i style="background: {escape(c)}"></i>{escape(text)}' for c, text in entries)
+    return f"<p>{' '.join(keys)}</p>"
 
 
 def _row(cells: Iterable[object]) -> str:
@@ -52,9 +79,10 @@ def write(directory: Path, description: Json) -> None:
         "Training steps": f"{description['step']:,}",
         "Files written": f"{description['written']:,}",
     }
-    parts = [_table(facts.items()), *(f"<p>{escape(note)}</p>" for note in description["notes"])]
+    notes = filter(None, [about_files(description), *description["notes"]])
+    parts = [_table(facts.items()), *(f"<p>{escape(note)}</p>" for note in notes)]
     if example := description["example"]:
-        parts.append(_pictures(example, EXAMPLE, ["Before", "After"]))
+        parts.append(_pictures(example, EXAMPLE, example_headings(description)))
     if verdict := description["verdict"]:
         parts.append("<h2>The model, on its own training folder</h2>")
         parts.append(f"<p><b>{escape(verdict['headline'])}</b> {escape(verdict['text'])}</p>")
@@ -63,6 +91,8 @@ def write(directory: Path, description: Json) -> None:
         parts.append(_table([("Class", *columns), *classes]) if classes else "")
     for row, name in enumerate(description["names"]):
         parts.append(_pictures(name, row, description["headings"]))
+    if legend := description.get("legend"):
+        parts.append(_legend(legend))
     if description["failed"]:
         parts.append(f"<h2>Files that failed</h2>{_table(description['failed'].items())}")
     page = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import shutil
 import threading
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from nbkit.images import ImageSet
 from nbkit.images.sets import find, names, result_records
 from nbkit.images.sets.image_set import faults
 from nbkit.inference import restore, table
+from nbkit.nn import Layer
 from nbkit.run import view_of
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.io.loading import self_contained_model
@@ -51,6 +53,7 @@ class Results:
         folder: str,
         axes: str | None,
         apart: Sequence[Path],
+        probabilities: bool = False,
     ) -> Results:
         """Take the model as it is now. Raise, and leave nothing, if it or the folder is no use."""
         training = model if isinstance(model, Training) else None
@@ -64,6 +67,11 @@ class Results:
             else:
                 path = model.directory if isinstance(model, Training) else model
                 description = _take_from_file(path, directory, training.task if training else None)
+            if probabilities and not self_contained_model(directory).image_encoding.head:
+                raise ValueError(
+                    "This model gives images, and so has no probabilities. Untick “Write "
+                    "probabilities”."
+                )
         except BaseException:
             shutil.rmtree(directory)
             raise
@@ -90,6 +98,7 @@ class Results:
             )
         label = training.label if training else str(model)
         start = {"state": "unfinished", "model": label, "notes": notes}
+        start |= {"probabilities": True} if probabilities else {}
         storage.write(directory / DESCRIPTION, start | source | description)
         return cls(directory, apart)
 
@@ -119,13 +128,13 @@ class Results:
     def _work(self) -> None:
         model = self_contained_model(self.directory)
         images, _ = _images(self.description, self._apart)
-        out = self.directory / "images"
+        out, probabilities = self.directory / "images", self.description.get("probabilities", False)
         if any(out.rglob("[!.]*.*")) and not (self.directory / result_records.NAME).exists():
             out.rename(self.directory / EARLIER)  # Nothing tells which inputs they are from.
         try:
             with checks.collected_warnings() as warnings:
                 done = restore.restore(
-                    model, images, out, "auto", None, self._advance, self.directory
+                    model, images, out, "auto", None, self._advance, self.directory, probabilities
                 )
         except _Stopped:
             return
@@ -147,7 +156,11 @@ class Results:
             files_of = (names.split_page(name)[0] for name in images.names)
             description["classified"] = sum(name not in failed for name in files_of)
         else:
-            description["example"] = _write_example(self.directory, images, failed)
+            description |= _write_example(self.directory, images, failed, model, probabilities)
+        if tables := [name for name in done.written + done.skipped if name.endswith(".csv")]:
+            if not model.image_encoding.targets.labels:
+                counts = (_rows_in(out / name) for name in tables)
+                description |= {"objects": sum(counts), "tables": len(tables)}
         report.write(self.directory, description)
         storage.write(self.directory / DESCRIPTION, description)
         self.description = description
@@ -163,6 +176,7 @@ class Results:
                 text = f"The classes of {counted(description['classified'], 'image')} are in "
                 text += f"images/{table.NAME}"
             text += f", and {missing:,} not done." if missing else "."
+            text += f" {report.about_files(description)}" * bool(report.about_files(description))
         elif self.is_working:
             state = "working"
             text = f"Working: {done:,} of {counted(total, 'image')}." if total else "Starting…"
@@ -182,7 +196,7 @@ class Results:
             "problem": problem,
             "verdict": description["verdict"],
             "notes": description["notes"],
-            "has_pictures": bool(description.get("example")),
+            "pictures": report.example_headings(description),
             "failed": failed[: folders.MOST_LISTED],
             "failed_count": len(failed),
         }
@@ -196,21 +210,33 @@ def _images(source: Json, apart: Sequence[Path]) -> tuple[ImageSet, list[str]]:
     return images, others
 
 
-def _write_example(directory: Path, inputs: ImageSet, failed: Json) -> str | None:
-    """Draw the first input beside the result that was written for it, and return its name."""
-    index, name = next(
-        (i, n) for i, n in enumerate(inputs.names) if names.split_page(n)[0] not in failed
-    )
-    file, every = names.split_page(name)[0], {names.split_page(n)[0] for n in inputs.names}
-    ends = [end for end in ("", ".png", ".tif") if not end or file + end not in every]
-    paths = (directory / "images" / (file + end) for end in ends)
+def _rows_in(path: Path) -> int:
+    with path.open(newline="", encoding="utf-8") as file:
+        return sum(1 for _ in csv.DictReader(file))
+
+
+def _write_example(
+    directory: Path, inputs: ImageSet, failed: Json, model: Layer, probabilities: bool
+) -> Json:
+    """Draw the first input beside the result that was written for it. Return its name and views."""
+    encoding = model.image_encoding
+    along = (encoding.volume_axis or "Z") if len(model.sample_shape()) == 4 else None
+    files_of = [names.split_page(name)[0] for name in inputs.names]
+    planes = next(planes for planes in inputs.volumes(along) if files_of[planes[0]] not in failed)
+    file = files_of[planes[0]]
+    ends = [end for end in ("", ".png", ".tif") if not end or file + end not in files_of]
+    paths = list(filter(Path.is_file, (directory / "images" / (file + end) for end in ends)))
     try:
-        written = find.index(list(filter(Path.is_file, paths))[:1], "native", inputs.axes, 0)
-        sides = inputs.stored_pixels(index), written.stored_pixels(0)
+        written = find.index(paths[:1], "native", None if probabilities else inputs.axes, 0)
+        made_by = None if probabilities else encoding
+        after = pictures.of_file(written, written.volumes(along)[0], along, made_by)
+        views = list(zip(pictures.of_file(inputs, planes, along), after, strict=False))
     except ValueError:  # A result may have other axes than were given for its input.
-        return None
-    report.write_pictures(directory, report.EXAMPLE, map(pictures.thumbnail, sides))
-    return name
+        return {"example": None}
+    report.write_pictures(directory, report.EXAMPLE, (png for view in views for png in view))
+    if len(views) == 1:
+        return {"example": inputs.names[planes[0]]}
+    return {"example": file, "side_view": f"X{along}"}
 
 
 def _take_from_run(training: Training, directory: Path) -> Json:
@@ -222,11 +248,14 @@ def _take_from_run(training: Training, directory: Path) -> Json:
         fork.save(directory / AUTOSAVE)
         fork.report(directory / "training.html")
         seen = assess(training.task, view_of(fork), on_whole_images=True)
-    headings, rows = seen.comparison
-    for row, (_, shown) in enumerate(rows):
-        report.write_pictures(directory, row, shown)
-    named = [name for name, _ in rows]
-    return {"step": seen.step, "verdict": seen.verdict, "headings": headings, "names": named}
+    shown, named = seen.comparison, list[str]()
+    for row, name in enumerate(shown.names):
+        for view in shown.section.views(shown.shape):
+            drawn = (shown.png(row, column, view) for column in range(len(shown.headings)))
+            report.write_pictures(directory, len(named), drawn)
+            named.append(", ".join(filter(None, [name, view.label(shown.shape)])))
+    about = {"headings": shown.headings, "names": named, "legend": shown.legend}
+    return {"step": seen.step, "verdict": seen.verdict} | about
 
 
 def _take_from_file(path: Path, directory: Path, task: str | None) -> Json:

@@ -43,7 +43,10 @@ def assess(task: str, run: RunView, on_whole_images: bool) -> Assessment:
         comparison = pictures.worst_mistakes(found)
     else:
         with run.device.active():
-            comparison = pictures.before_and_after(task, recipe, new_predictor(model, run.device))
+            predictor = new_predictor(model, run.device)
+            comparison = pictures.before_and_after(
+                task, recipe, predictor, status.steps_done, history
+            )
     scores = (
         improvement.measure(recipe, model, run.device)
         if on_whole_images
@@ -100,6 +103,7 @@ class Training:
             warnings.append(f"Pixels with the value {name} count as unlabelled.")
         more = {
             "model_size": size,
+            "dims": 3 if along else 2,
             "steps": steps,
             "made": time.strftime("%Y-%m-%d %H:%M"),
             "notes": list(map(plain, warnings)),
@@ -111,7 +115,8 @@ class Training:
     def label(self) -> str:
         folder = Path(self.description["folder"]).name or "sample photos"
         large = ["large model"] * (self.description.get("model_size") == sizes.LARGE)
-        parts = TASKS[self.task].title, *large, folder, self.description["made"]
+        deep = ["in 3-D"] * (self.description.get("dims") == 3)
+        parts = TASKS[self.task].title, *deep, *large, folder, self.description["made"]
         return f"{storage.number_of(self.directory)}. {', '.join(parts)}"
 
     @property
@@ -187,6 +192,7 @@ class Training:
 
     def shown(self) -> Json:
         shown: Json = {"id": self.directory.name, "notes": self.description["notes"], "problem": ""}
+        shown["has_probabilities"] = self.task in ("segment", "instances")
         if self.run is None:
             if self._is_opening or self._opening is None:
                 return shown | {"state": "opening", "text": "Opening…"}
@@ -195,6 +201,7 @@ class Training:
             )
             return shown | {"state": "unopened", "text": "", "problem": problem}
         run = view_of(self.run)
+        shown["has_probabilities"] = run.recipe.task.is_segmentation
         status, is_current = run.status, self._keep_assessed(run)
         done, steps = status.steps_done, status.end or self.description["steps"]
         share, unsaved = min(done / max(steps, 1), 1), self.unsaved()
@@ -220,9 +227,8 @@ class Training:
         notes = [note for note in notes if state == "training" or "Could not save" not in note]
         shown |= {"state": state, "text": text, "share": share, "notes": shown["notes"] + notes}
         if (seen := self.assessment) is not None:
-            shown["headings"] = seen.comparison.headings
+            shown |= seen.comparison.shown()
             shown["serial"] = f"{seen.step}-{self._serial}"
-            shown["names"] = [name for name, _ in seen.comparison.rows]
             shown["verdict"] = seen.verdict
             shown["is_final"] = is_current and state != "training"
         return shown

@@ -9,10 +9,12 @@ from nbkit.app.storage import Json
 from nbkit.images import mask_colours
 from nbkit.plots.rendering.pictures import Scale
 from nbkit.run.scores import caveats, written
-from nbkit.run.scoring.improvement import is_better_than_nothing
+from nbkit.run.scoring.improvement import has_objects, is_better_than_nothing
 
 SCRIBBLES = 0.5
 """Masks with labels on less than this share of their pixels say little of whole images."""
+NEARLY_ALL, MOST, FEW_OBJECTS = 0.9, 0.7, 20
+"""The F1 from which a model finds nearly all objects, or most. Fewer objects prove little."""
 OF_MASKS = "Overlap (IoU)", "Dice", "IoU by guessing", "Dice by guessing"
 OF_LABELS = "Images", "Found (recall)", "Right when named (precision)"
 
@@ -20,6 +22,8 @@ OF_LABELS = "Images", "Found (recall)", "Right when named (precision)"
 def headline(task: str | None, scores: Mapping[str, float]) -> tuple[bool | None, str]:
     """Return whether a model is good, or None if only its user can tell, and a sentence on that."""
     better = is_better_than_nothing(scores)
+    if has_objects(scores):
+        return _headline_of_objects(scores)
     if "noise_correlation" in scores:
         return False, "The model cannot remove the noise of these images."
     if task == "autoencode":
@@ -43,8 +47,23 @@ def headline(task: str | None, scores: Mapping[str, float]) -> tuple[bool | None
     return True, "The model is better than doing nothing."
 
 
+def _headline_of_objects(scores: Mapping[str, float]) -> tuple[bool | None, str]:
+    if math.isnan(scores["recall"]):
+        return None, "The model cannot be scored, as no object is labelled where it is tested."
+    if scores["f1"] < MOST:
+        return False, "The model gets too many objects wrong to count them."
+    if scores["f1"] < NEARLY_ALL:
+        return None, "The model finds most objects, but check its outlines before you count."
+    if scores.get("true_objects", FEW_OBJECTS) < FEW_OBJECTS:
+        return None, "The model finds nearly all objects, but it was tested on only a few."
+    return True, "The model finds nearly all objects."
+
+
 def advice(scores: Mapping[str, float]) -> list[str]:
-    """Return what to try, if the model is no better than doing nothing."""
+    """Return what to try, if the model is no better than doing nothing or misses many objects."""
+    if has_objects(scores):
+        text = "Longer training or more labels may help. Check that every object is labelled."
+        return [text] * (scores["f1"] < NEARLY_ALL)
     if "noise_correlation" in scores:
         return ["Use the camera's raw images, or partner images."]
     text = "Keep your originals. Longer training, more images or another task may help."
@@ -59,7 +78,9 @@ def of(
     """Return whether the scores are `good`, a `headline`, a `text` and any `table` of classes."""
     table = list[Json]()
     columns: tuple[str, ...] = OF_MASKS
-    if "iou" in scores:
+    if has_objects(scores):
+        text = _of_objects(scores)
+    elif "iou" in scores:
         text, table = _of_classes(scores)
     elif "relative_error" in scores:
         text = _of_noise(scores)
@@ -91,6 +112,21 @@ def _of_images(task: str | None, scores: Mapping[str, float]) -> str:
         return f"{text}. Higher is better."
     name = max(known, key=known.__getitem__)
     return f"{text}, and {name} {known[name]:.1f} dB. Higher is better."
+
+
+def _of_objects(scores: Mapping[str, float]) -> str:
+    if math.isnan(scores["recall"]):
+        return "Label some objects in more of the images."
+    if math.isnan(scores["precision"]):
+        return "It finds no objects."
+    count = f"{scores['true_objects']:,.0f} " if "true_objects" in scores else ""
+    text = (
+        f"It finds {scores['recall']:.0%} of your {count}objects, and {scores['precision']:.0%} of "
+        f"what it finds is right. That is an F1 of {scores['f1']:.2f}, where 1 is perfect."
+    )
+    if scores["f1"]:
+        text += f" Where it is right, its outline overlaps yours by {scores['mean_iou']:.0%}."
+    return text
 
 
 def _of_noise(scores: Mapping[str, float]) -> str:

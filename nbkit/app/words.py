@@ -24,6 +24,11 @@ TASKS = {
         "It learns from your masks to label every pixel. Scribbles on a few images will do.",
         "Folder of masks",
     ),
+    "instances": Wording(
+        "Count objects",
+        "It learns from your label images to outline, count and measure objects, even touching ones.",
+        "Folder of label images",
+    ),
     "classify": Wording(
         "Sort into classes",
         "Each class has a folder inside this one. It learns to name the class of a whole image.",
@@ -44,12 +49,14 @@ TASKS = {
         "Compress and redraw", "It shows what is left of an image after a third of its numbers."
     ),
 }
+STACKS = {2: "Slice by slice", 3: "As volumes"}
+"""The choices for a preset's `dims`."""
 LENGTHS = {"Quick": 0.25, "Normal": 1.0, "Thorough": 4.0}
 """Multiples of a preset's own number of steps."""
 
 _ARGUMENTS = (
     "axes|mode|target_mode|key|size|classes|ignore|blank|normalize|strict|scale|types|model|data|"
-    "device|overwrite|validation"
+    "device|overwrite|validation|dims|along|probabilities|targets"
 )
 _PYTHON = re.compile(rf"\b({_ARGUMENTS})=|\bnk\.\w|\b[rR]un\.\w+\(|`|\bget_(images|pairs)\b")
 
@@ -62,8 +69,10 @@ def plain(message: object) -> str:
     text = re.sub(r"^(preset|Crops|LabelledImages|get_images|restore|validation): ", "", text)
     text = re.sub(r"at scale=\d+ | and the scale", "", text)
     text = re.sub(r"axes='(\w*)'", r"the axes \1", text).replace("pass the axes", "give the axes")
-    text = re.sub(r"(?<=the task )'segment'", f"“{TASKS['segment'].title}”", text)
-    text = re.sub(r"^'classify'", f"“{TASKS['classify'].title}”", text)
+    named = rf"(?:(?<=the task )|^)'({'|'.join(TASKS)})'"
+    text = re.sub(named, lambda task: f"“{TASKS[task[1]].title}”", text)
+    text = re.sub(r"\bdims=([23])", lambda dims: f"“{STACKS[int(dims[1])]}”", text)
+    text = re.sub(r"\bprobabilities=True", "“Write probabilities”", text)
     text = re.sub(r"'([A-Z]{3,})' for", r"\1 for", text)
     clauses = re.split(r"(?<=[.:;]) |(?<=,) (?=or )", text)
     kept = " ".join(clause for clause in clauses if not _PYTHON.search(clause))

@@ -16,6 +16,7 @@ from nbkit.app.storage import Json
 from nbkit.app.training import Training
 from nbkit.app.words import LENGTHS, TASKS
 from nbkit.base import checks
+from nbkit.plots.rendering.section import Section
 from nbkit.presets.sizes import MODEL_SIZES
 
 SETTINGS, RUNS, RESULTS = "page.json", "runs", "results"
@@ -116,14 +117,16 @@ class Workspace:
         model_size: str = "auto",
         classes: list[int] | None = None,
         blank: str = "auto",
+        dims: int | None = None,
     ) -> None:
         """Start a new run. Any other that is training is paused, and all are kept.
 
-        `ignore`, `classes` and `blank` say how masks are read, as for `preset`.
+        `ignore`, `classes` and `blank` say how masks are read, and `dims` how stacks are, as for
+        `preset`.
         """
         wording, folder = TASKS[checks.choice("The task", task, TASKS)], self._images()
         length, images = checks.choice("The length", length, LENGTHS), folder.images
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"dims": dims}
         description = {"task": task, "length": length, "folder": folder.path, "targets": None}
         description["model_size"] = checks.choice("The model's size", model_size, MODEL_SIZES)
         if wording.targets:
@@ -177,7 +180,7 @@ class Workspace:
 
     # Applying.
 
-    def apply(self, folder: str, model: str | None = None) -> None:
+    def apply(self, folder: str, model: str | None = None, probabilities: bool = False) -> None:
         """Apply the selected run's model, or the one in a file."""
         if model is not None and not folders.resolved(model):
             raise ValueError("Choose the model's file first. Its name ends in .nbkit.")
@@ -186,7 +189,9 @@ class Workspace:
         axes = self._settings["axes"] or None if folder == self._settings["folder"] else None
 
         def start() -> None:
-            new = Results.create(self.directory / RESULTS, source, folder, axes, apart)
+            new = Results.create(
+                self.directory / RESULTS, source, folder, axes, apart, probabilities
+            )
             new.start()
             self._results = self._results | {new.directory.name: new}
 
@@ -230,15 +235,20 @@ class Workspace:
             "results": [each.shown() for each in reversed(self._results.values())],
         }
 
-    def picture(self, owner: str, row: int, column: int) -> bytes:
-        """Return a thumbnail of the "images", or a before or after of a run or of "results-…"."""
+    def picture(
+        self, owner: str, row: int, column: int, axis: int = 0, place: float = 0.5
+    ) -> bytes:
+        """Return a thumbnail of the "images", or a before or after of a run or of "results-…".
+
+        `axis` and `place` are those of a `Section` through a run's volumes.
+        """
         if owner == "images":
             return self._images().thumbnails[column]
         if (made := self._results.get(owner.removeprefix("results-"))) and owner not in self._runs:
             return (made.directory / report.picture(report.EXAMPLE, column)).read_bytes()
         assessment = self._runs[owner].assessment
         assert assessment is not None
-        return assessment.comparison.rows[row][1][column]
+        return assessment.comparison.png(row, column, Section(axis, place))
 
     def close(self) -> None:
         for job in filter(None, [self._starting, self._applying]):

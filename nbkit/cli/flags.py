@@ -6,6 +6,8 @@ import argparse
 import re
 import shlex
 
+from nbkit.presets.sizes import TASKS
+
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     text = "a .nbkit file, or the folder that a run saved itself in"
@@ -20,11 +22,16 @@ def add_axes_and_device(parser: argparse.ArgumentParser) -> None:
 
 def with_flags(message: object) -> str:
     text = re.sub(r" `\.\w+` lists them all\.", "", str(message))
+    text = re.sub(r"^(preset|Crops|LabelledImages|get_images|restore): ", "", text)
     text = text.replace("ignore=None", "--ignore none")
-    text = re.sub(r"the task '([\w-]+)'", r"--task \1", text)
+    text = text.replace("probabilities=True", "--probabilities")
+    text = re.sub(
+        r"\bsize=[([](\d+(, \d+)+)[])]", lambda m: f"--size {m[1].replace(', ', 'x')}", text
+    )
+    text = re.sub(rf"(?:the task |^|(?<=not for ))'({'|'.join(TASKS)})'", r"--task \1", text)
     text = re.sub(r"\bclasses=\[([^]]*)\]", lambda m: f"--classes {m[1].replace(',', '')}", text)
     return re.sub(
-        r"""\b(axes|mode|ignore|size|classes|blank|normalize)=(?:['"]([\w#-]+)['"]|(\d+))?""",
+        r"""\b(axes|mode|ignore|size|classes|blank|normalize|dims|targets)=(?:['"]([\w#-]+)['"]|(\d+))?""",
         _flag,
         text,
     )

@@ -16,6 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", metavar="INPUT", help="a folder, glob, zip or file of images")
     add("output", metavar="OUTPUT", type=Path, help="a folder; only stale results are replaced")
+    add(
+        "--probabilities",
+        action="store_true",
+        help="write each class's probability as a channel, in place of the classes or objects",
+    )
     flags.add_axes_and_device(parser)
 
 
@@ -23,7 +28,11 @@ def main(options: argparse.Namespace) -> int:
     model = self_contained_model(options.model)
     with checks.collected_warnings() as warnings:
         report = model.restore(
-            options.input, options.output, axes=options.axes, device=options.device
+            options.input,
+            options.output,
+            axes=options.axes,
+            probabilities=options.probabilities,
+            device=options.device,
         )
     for message in warnings[: -1 if report.failed else None]:  # The last lists a few failures.
         print(flags.with_flags(message), file=sys.stderr)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import hashlib
 import math
+import re
 import signal
 import sys
 import tempfile
@@ -31,9 +32,10 @@ from nbkit.run.scoring import improvement
 RUNS, PICTURE = Path("nbkit-runs"), "reconstructions.png"
 _ARGUMENTS = (
     *("steps", "size", "batch_size", "learning_rate", "seed", "axes"),
-    *("noise", "scale", "ignore", "classes", "blank", "normalize"),
+    *("noise", "scale", "ignore", "classes", "blank", "normalize", "dims"),
 )
 """The flags that go to `preset` as they are."""
+_OF_LABELS = "segment", "instances"
 
 
 def _label(text: str) -> int | str:
@@ -44,6 +46,16 @@ def _ignored(text: str) -> int | str | None:
     return None if text == "none" else _label(text)
 
 
+def _sides(text: str) -> int | tuple[int, ...]:
+    try:
+        first, *others = map(int, re.split("[x×,]", text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"give one side, or all as in 16x64x64, not {text!r}"
+        ) from None
+    return (first, *others) if others else first
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -52,7 +64,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder, glob or zip of images; for classify, a folder for each class",
     )
     add("--task", choices=list(sizes.TASKS), required=True, help="what to learn")
-    add("--targets", metavar="FOLDER", help="the masks for segment, or the partners for pairs")
+    add(
+        "--targets",
+        metavar="FOLDER",
+        help="the masks for segment, the label images for instances, or the partners for pairs",
+    )
+    add(
+        "--dims",
+        type=int,
+        choices=[2, 3],
+        default=argparse.SUPPRESS,
+        help="2 takes stacks slice by slice, and 3 as volumes (default: 3 from 16 slices on)",
+    )
     add(
         "--directory",
         metavar="DIR",
@@ -63,7 +86,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=PRECISIONS, help="default: bf16 for a large model on a GPU with it")
     add("--steps", type=int, help="default: the preset's")
     add(
-        "--size", type=int, help="a crop's side, or for classify an image's (default: the preset's)"
+        "--size",
+        type=_sides,
+        help="a crop's side or all three, as in 16x64x64; for classify an image's side "
+        "(default: the preset's)",
     )
     add("--batch-size", type=int, help="default: the preset's")
     add("--learning-rate", type=float, help="Adam's (default: the preset's)")
@@ -85,7 +111,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--blank",
         choices=["auto", "unlabelled", "background"],
         default=argparse.SUPPRESS,
-        help="for segment and pairs, what a wholly blank mask means (default: auto)",
+        help="for segment, instances and pairs, what a wholly blank mask means (default: auto)",
     )
     add(
         "--normalize",
@@ -109,10 +135,10 @@ def _check_flags(options: argparse.Namespace) -> None:
             raise ValueError("--classes takes the masks' numbers, or '#rrggbb' colours.") from None
     if options.steps is not None:
         checks.integer("--steps", options.steps, at_least=1)
-    if options.targets is None and task in ("pairs", "segment"):
+    if options.targets is None and task in ("pairs", *_OF_LABELS):
         raise ValueError(f"--task {task} needs --targets FOLDER.")
-    if options.targets is not None and task not in ("pairs", "segment", "upscale"):
-        raise ValueError("--targets goes with --task pairs, segment or upscale.")
+    if options.targets is not None and task not in ("pairs", *_OF_LABELS, "upscale"):
+        raise ValueError("--targets goes with --task pairs, segment, instances or upscale.")
     for name, owner in ("noise", "denoise"), ("scale", "upscale"):
         if getattr(options, name) is not None and task != owner:
             raise ValueError(f"--{name} goes with --task {owner}.")
@@ -148,7 +174,7 @@ def _inputs(options: argparse.Namespace) -> nk.ImageSet:
 def _images(options: argparse.Namespace) -> nk.ImageSet:
     """Return the inputs, with any targets."""
     images = _inputs(options)
-    if options.task == "segment":
+    if options.task in _OF_LABELS:
         return labelled_pairs(images, options.targets, options.axes)
     if options.targets is not None:
         inputs = images if Path(options.folder).is_dir() else options.folder
@@ -177,6 +203,13 @@ def _draw(run: nk.Run, path: Path) -> None:
 
 
 def _in_words(scores: Mapping[str, float]) -> str:
+    if improvement.has_objects(scores):
+        shown = {key: written(value, ".3f") for key, value in scores.items()}
+        return (
+            f"F1 {shown['f1']}, precision {shown['precision']}, recall {shown['recall']}, mean IoU "
+            f"{shown['mean_iou']}. It finds {scores['found_objects']:,.0f} objects, where "
+            f"{scores['true_objects']:,.0f} are labelled."
+        )
     if "iou" in scores:
         classes = [key.removeprefix("iou/") for key in scores if key.startswith("iou/")]
         shown = {key: written(value, ".3f") for key, value in scores.items()}
@@ -242,7 +275,9 @@ def _train(run: nk.Run, found: int, options: argparse.Namespace) -> int:
     assert run.directory is not None
     view_of(run).driver.check_saved()  # Before any time is spent.
     where = f"({status.device}), saving to {run.directory}"
-    print(f"Training on {len(train)} of {found} images {where}.", flush=True)
+    crops = " × ".join(map(str, recipe.data.x_shape[:-1]))
+    what = f"slices, in volumes of {crops}" if recipe.data.along else "images"
+    print(f"Training on {len(train)} of {found} {what} {where}.", flush=True)
     if recipe.model.name == sizes.LARGE:
         print("The model is the large one. --model-size small is quicker.", flush=True)
     if run.steps_done < (status.end or 0):

@@ -53,6 +53,11 @@ def _blank_psnr(source: Batches) -> float:
     return float(np.mean([metrics.psnr(np.full_like(y, np.nanmean(y)), y) for y in targets]))
 
 
+def has_objects(scores: Mapping[str, float]) -> bool:
+    """Return whether scores are those of found objects. A classifier may have an F1 too."""
+    return "f1" in scores and "mean_iou" in scores
+
+
 def is_better_than_nothing(scores: Mapping[str, float]) -> bool | None:
     """Return whether scores clearly beat their baselines, or None if that cannot be told.
 
@@ -60,6 +65,8 @@ def is_better_than_nothing(scores: Mapping[str, float]) -> bool | None:
     """
     if "relative_error" in scores:  # It is NaN, and so no good, where neighbours share noise.
         return scores["relative_error"] < 0.97 and scores.get("removed", 1) >= LEAST_REMOVED
+    if has_objects(scores):
+        return None if math.isnan(scores["recall"]) else scores["f1"] > 0
     if "baseline_iou" in scores:
         gain = scores["iou"] - scores["baseline_iou"]
         return None if math.isnan(gain) else gain > 0.02
