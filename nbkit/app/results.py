@@ -157,10 +157,8 @@ class Results:
             description["classified"] = sum(name not in failed for name in files_of)
         else:
             description |= _write_example(self.directory, images, failed, model, probabilities)
-        if tables := [name for name in done.written + done.skipped if name.endswith(".csv")]:
-            if not model.image_encoding.targets.labels:
-                counts = (_rows_in(out / name) for name in tables)
-                description |= {"objects": sum(counts), "tables": len(tables)}
+            if tables := [out / n for n in done.written + done.skipped if n.endswith(".csv")]:
+                description |= {"objects": sum(map(_rows_in, tables)), "tables": len(tables)}
         report.write(self.directory, description)
         storage.write(self.directory / DESCRIPTION, description)
         self.description = description

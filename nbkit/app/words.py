@@ -26,7 +26,7 @@ TASKS = {
     ),
     "instances": Wording(
         "Count objects",
-        "It learns from your label images to outline, count and measure objects, even touching ones.",
+        "It learns from your label images to count and measure objects, even where they touch.",
         "Folder of label images",
     ),
     "classify": Wording(

@@ -20,11 +20,11 @@ DIMMED = 0.7
 PLAIN = 0x2F, 0xE0, 0xA8
 """The colour of an outline that says nothing of right or wrong."""
 COLOURS = {
-    Kind.MATCHED: "#e0e0e0",
+    Kind.MATCHED: "#ffffff",
     Kind.MISSED: "#56b4e9",
     Kind.FALSE: "#d55e00",
-    Kind.MERGED: "#f0e442",
-    Kind.SPLIT: "#785ef0",
+    Kind.MERGED: "#f0d000",
+    Kind.SPLIT: "#6a3de8",
 }
 """They stay apart with each kind of colour blindness."""
 NAMES = tuple(kind.name.lower() for kind in COLOURS)
