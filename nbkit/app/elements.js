@@ -40,7 +40,7 @@ export function images(state) {
 
 export function partners(state) {
   if (state.working) return [paragraph("Reading the folder…", "faint")];
-  if (!state.values?.length) return [problem(state.problem), paragraph(state.text)];
+  if (!state.values?.length) return [problem(state.problem), paragraph(state.text), notes(state.notes)];
   const percent = (share) => (share < 0.001 ? "under 0.1" : (100 * share).toFixed(1));
   const described = state.values.map(([value, name, share]) => [value, `${name} (${percent(share)}%)`]);
   const option = ([value, text]) =>

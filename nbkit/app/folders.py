@@ -12,7 +12,7 @@ import numpy as np
 
 from nbkit.app import pictures
 from nbkit.app.storage import Json
-from nbkit.app.words import counted, plain
+from nbkit.app.words import TASKS, counted, plain
 from nbkit.base import checks
 from nbkit.images import ImageSet, get_pairs, sample_images
 from nbkit.images.axes import Stack, checked_axes
@@ -23,7 +23,7 @@ from nbkit.images.sets.pairs import check_sizes, mask_axes
 from nbkit.images.units import labels
 from nbkit.images.units.statistics import spread
 from nbkit.images.volumes import typical_voxel_size
-from nbkit.presets import masks
+from nbkit.presets import instances, masks, volumes
 from nbkit.presets.mask_values import AmbiguousMasksError
 
 SMALLEST = 16
@@ -96,7 +96,8 @@ def read(path: str, axes: str | None, apart: Iterable[Path]) -> Folder:
     if len(images) == 1:
         notes.append(
             "There is only one image, so none can be kept back to test the model on. Training "
-            "works, but its scores will be too kind."
+            f"works, but its scores will be too kind. Only “{TASKS['instances'].title}” keeps "
+            "back a strip of it."
         )
     problem = "" if images else why_empty(path, found, others)
     if found and not images and all("smaller" in reason for reason in left_out.values()):
@@ -150,13 +151,13 @@ def _facts(images: ImageSet, stacks: Sequence[Stack]) -> list[tuple[str, str]]:
 
 
 def _facts_of_volumes(images: ImageSet) -> list[tuple[str, str]]:
-    if not (volumes := [planes for planes in images.volumes("Z") if len(planes) > 1]):
+    if not (deep := [planes for planes in images.volumes("Z") if len(planes) > 1]):
         return []
-    depths = dict.fromkeys(f"{end(map(len, volumes)):,}" for end in (min, max))
-    voxel = typical_voxel_size([images.voxel_size(planes[0]) for planes in volumes])
+    depths = dict.fromkeys(f"{end(map(len, deep)):,}" for end in (min, max))
+    voxel = typical_voxel_size([images.voxel_size(planes[0]) for planes in deep])
     sides = voxel and voxel.z and f"{voxel.x:.3g} × {voxel.y:.3g} × {voxel.z:.3g} {voxel.unit}"
     return [
-        ("Stacks", f"{len(volumes):,}, of {' to '.join(depths)} slices"),
+        ("Stacks", f"{len(deep):,}, of {' to '.join(depths)} slices"),
         ("Voxel", sides or "not given"),
     ]
 
@@ -224,7 +225,26 @@ def read_targets(folder: Folder, task: str, path: str, apart: Iterable[Path]) ->
     if task == "segment":
         check_sizes(pairs, 1)
         shown = _of_masks(pairs)
+    elif task == "instances":
+        found, shown["notes"] = _of_objects(pairs)
+        text += f" {found}"
     return Targets(images, partners, shown | {"text": f"{text} {_first_reason(targets)}"})
+
+
+def _of_objects(pairs: ImageSet) -> tuple[str, list[str]]:
+    """Return a sentence on what some label images hold, and any notes. Raise if they are no use."""
+    along = volumes.axis_for("instances", pairs)
+    with checks.collected_warnings() as notes:
+        try:
+            found = instances.read(pairs, "auto", "auto", along)
+        except ValueError as error:
+            if along is None:
+                raise
+            found, along = instances.read(pairs, "auto", "auto", None), None
+            notes.append(str(error))
+    least = "at least " * (len(pairs.volumes(along)) > instances.MEASURED)
+    text = f"They hold {least}{counted(found.number, 'object')}."
+    return text, list(map(plain, notes))
 
 
 def _of_masks(pairs: ImageSet) -> Json:

@@ -71,7 +71,7 @@ def of_file(
     views = section.views(pixels.shape)
     if (
         made_by is None
-        or not (made_by.finds_objects or made_by.head == "softmax")
+        or not (made_by.targets.are_objects or made_by.head == "softmax")
         or entry.channels > 1
     ):
         return [_png(_in_contrast(pixels, view)) for view in views]
@@ -149,5 +149,6 @@ def before_and_after(
 
     last = _TRUTH.get(task, "The original") if has_truth else "What was removed"
     headings = [_BEFORE.get(task, "Before"), "Objects found" if data.tallies else "After", last]
-    legend = list(zip(outlines.COLOURS.values(), outlines.in_words(*data.tallies), strict=False))
+    words = outlines.in_words(*data.tallies) if data.tallies else []
+    legend = list(zip(outlines.COLOURS.values(), words, strict=False))
     return Comparison(headings, list(names), draw, x.shape[1:], data.display.section, legend)

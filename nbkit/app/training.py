@@ -37,7 +37,7 @@ class Assessment(NamedTuple):
 
 def assess(task: str, run: RunView, on_whole_images: bool) -> Assessment:
     """Look at a run's present model. Without whole images, the scores are the last validation's."""
-    (status, history), model, recipe = run.snapshot(), run.model(), run.recipe
+    (status, history), model, recipe = run.snapshot(), run.model(tuned=on_whole_images), run.recipe
     if recipe.is_classifier:
         found = confusion.measure(recipe, model, run.device, status.steps_done)
         comparison = pictures.worst_mistakes(found)
@@ -201,7 +201,7 @@ class Training:
             )
             return shown | {"state": "unopened", "text": "", "problem": problem}
         run = view_of(self.run)
-        shown["has_probabilities"] = run.recipe.task.is_segmentation
+        shown["has_probabilities"] = bool(run.recipe.task.head and run.recipe.task.has_images)
         status, is_current = run.status, self._keep_assessed(run)
         done, steps = status.steps_done, status.end or self.description["steps"]
         share, unsaved = min(done / max(steps, 1), 1), self.unsaved()

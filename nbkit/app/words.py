@@ -71,6 +71,7 @@ def plain(message: object) -> str:
     text = re.sub(r"axes='(\w*)'", r"the axes \1", text).replace("pass the axes", "give the axes")
     named = rf"(?:(?<=the task )|^)'({'|'.join(TASKS)})'"
     text = re.sub(named, lambda task: f"“{TASKS[task[1]].title}”", text)
+    text = re.sub(r"\bpass (?=dims=)", "choose ", text).replace(" as targets=", "")
     text = re.sub(r"\bdims=([23])", lambda dims: f"“{STACKS[int(dims[1])]}”", text)
     text = re.sub(r"\bprobabilities=True", "“Write probabilities”", text)
     text = re.sub(r"'([A-Z]{3,})' for", r"\1 for", text)

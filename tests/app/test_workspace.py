@@ -102,6 +102,8 @@ def test_what_was_understood_and_why_files_are_left_out(opened, rng):
         "Size": "30 × 20 to 50 × 40 pixels",
         "Bit depth": "16-bit (5), 8-bit (1)",
         "Channels": "grey (5), colour (1)",
+        "Stacks": "1, of 5 slices",
+        "Voxel": "not given",
     }
     reasons = dict(shown["left_out"])
     assert sorted(reasons) == ["cut.png", "icon.png", "scan.czi", "stains.tif"]

@@ -1,6 +1,7 @@
 """Volumes in the panels: the slice slider, the XZ view, and how much is read and predicted."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -225,3 +226,29 @@ def test_of_a_large_volume_only_a_block_is_read_and_predicted(opened, tmp_path, 
     panel.viewer.slice.value = 29
     panel.refresh()
     assert (panel.shown.scene.volume[0].number(volume.shape), batches) == (29, [])
+
+
+def test_a_classifier_of_volumes_shows_its_mistakes(opened):
+    x = stack((6, 3, 4, 5, 1)) / np.float32(255)
+    data = nk.Arrays(x, np.arange(6) % 3, batch_size=2)
+    run = nk.Run(nk.Sequential(nk.Flatten(), nk.Dense(3)), data, nk.Adam(), loss="cross_entropy")
+    panel = opened(nk.ConfusionPanel(run))
+    panel.refresh()
+    panel.slices.xz.value, panel.slices.slice.value = True, 3
+    worst = panel.shown.confusion.mistakes[0].sample
+    np.testing.assert_array_equal(drawn(panel)[1][..., :1], grey(worst[:, 3]))
+    whole = opened(nk.ReconstructionPanel(run))
+    whole.whole.value = True
+    whole.refresh()
+    assert re.search(r"z 1: input .+ · result class", pointing(whole, 150, 200))
+
+
+def test_an_enlarged_volume_keeps_its_aspect(opened, tmp_path):
+    model = nk.Sequential(nk.Conv(1, 1), nk.Upsample((1, 2, 2)))
+    run = volume_run(tmp_path, model, (10, 32, 32), scale=2)
+    panel = opened(nk.ReconstructionPanel(run, count=1))
+    panel.slices.xz.value = True
+    assert {picture.shape for picture in drawn(panel)} == {(12, 32, 3)}
+    panel.whole.value = panel.viewer.slices.xz.value = True
+    panel.refresh()
+    assert panel.shown.scene.x.shape == panel.shown.scene.target.shape == (30, 32, 1)

@@ -91,7 +91,7 @@ class LatentPanel(Panel):
     def _pictures(self) -> tuple[str, dict[str, Picture]]:
         """Run the model. Return a title, and the pictures by label."""
         run, view = self._live, self.view.value
-        model: Any = view_of(run).model()
+        model: Any = view_of(run).model(tuned=False)
         crops = self._crops
         if not all(
             callable(getattr(model.for_user(), name, None)) for name in ("encode", "decode")

@@ -160,7 +160,7 @@ class LayerPanel(Panel):
                     own = self._values(tried)
         if own is None and not self._samples:
             own = self._values(None)
-        model, began = view.model(averaged=False), time.monotonic()
+        model, began = view.model(averaged=False, tuned=False), time.monotonic()
         dead = {} if self._batch is None else dead_shares(model, self._batch, view.device)
         self._rest_after(time.monotonic() - began)
         latest = self._samples[-1][1] if own is None else own

@@ -90,7 +90,7 @@ class SamplesPanel(Panel):
         with suppress(CancelledError):
             run = view_of(self._live)
             step = run.status.steps_done
-            ranking = HardestImages(run.recipe, run.overrides, run.model(), run.device)
+            ranking = HardestImages(run.recipe, run.overrides, run.model(tuned=False), run.device)
             losses = ranking.losses(progress)
             samples, thresholds = [], thresholds_at(self._live.history, step)
             for name, loss in losses[: PAGES * COLUMNS]:

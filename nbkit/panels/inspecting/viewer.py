@@ -80,7 +80,7 @@ class Viewer:
 
         recipe = view_of(run()).recipe
         self._size, self._letter = recipe.data.x_shape[:-1], recipe.data.along or "Z"
-        self._fields = receptive_field(recipe.model) if len(self._size) == 3 else None
+        self._field_of_view = receptive_field(recipe.model) if len(self._size) == 3 else None
         self.file = widgets.IntSlider(description="image").add_class("nbkit-short")
         self.slices = SliceControls(changed)
         self.slice = self.slices.slice
@@ -146,7 +146,7 @@ class Viewer:
             return *chosen, section._replace(axis=0).number(shape)
         shares = zip(self.look.centre[::-1], (shape[1 - section.axis], shape[2]), strict=True)
         centre = tuple(int(share * side) for share, side in shares)
-        return *chosen, Block.around(shape, section, centre, self._fields, self._size)
+        return *chosen, Block.around(shape, section, centre, self._field_of_view, self._size)
 
     def _offer(self) -> None:
         if (chosen := self._chosen()) is None:
