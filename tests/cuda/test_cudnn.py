@@ -81,8 +81,18 @@ def network(device, precision="bf16"):
     return nk.Run(model, small.crops(), nk.SGD(0.05), device=device, precision=precision)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("bf16", 3e-2)])
-def test_a_network_trains_as_on_the_reference_and_replays(precision, tolerance):
+def volume_network(device, precision):
+    stack = np.random.default_rng(0).random((6, 12, 12), np.float32)
+    data = nk.Crops(nk.get_images([stack], axes="ZYX"), (4, 8, 8), 2, noise=0.1)
+    model = nk.UNet([8, 8, 16], 1, strides=[(1, 2, 2), 2])
+    return nk.Run(model, data, nk.SGD(0.05), device=device, precision=precision)
+
+
+@pytest.mark.parametrize(
+    ("network", "precision", "tolerance"),
+    [(network, "fp32", 5e-3), (network, "bf16", 3e-2), (volume_network, "bf16", 3e-2)],
+)
+def test_a_network_trains_as_on_the_reference_and_replays(network, precision, tolerance):
     if precision == "bf16" and not devices.make(KIND).has_bfloat16:
         pytest.skip("needs a GPU with bfloat16")
     run, expected = (network(devices.make(n), precision) for n in (f"{KIND}-cudnn", "reference"))
