@@ -83,7 +83,7 @@ def network(device, precision="bf16"):
 
 def volume_network(device, precision):
     stack = np.random.default_rng(0).random((6, 12, 12), np.float32)
-    data = nk.Crops(nk.get_images([stack], axes="ZYX"), (4, 8, 8), 2, noise=0.1)
+    data = nk.Crops(nk.get_images([stack], "L", axes="ZYX"), (4, 8, 8), 2, noise=0.1)
     model = nk.UNet([8, 8, 16], 1, strides=[(1, 2, 2), 2])
     return nk.Run(model, data, nk.SGD(0.05), device=device, precision=precision)
 
