@@ -45,8 +45,9 @@ def measure(library: str, name: str, **changes: int) -> None:
     start = time.perf_counter()
     train(steps)
     milliseconds, peak = 1000 * (time.perf_counter() - start) / steps, resident("VmHWM:")
+    size = "×".join(map(str, workload.size))
     print(
-        f"{library}, {name}, {workload.batch} × {workload.side}²: {milliseconds:.0f} ms, "
+        f"{library}, {name}, {workload.batch} × {size}: {milliseconds:.0f} ms, "
         f"peak {peak:.0f} MB, training added {peak - before:.0f}"
     )
 

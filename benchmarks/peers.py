@@ -103,6 +103,10 @@ def peer_of(model: nk.Layer) -> nn.Module:
     )
 
 
+def channels_last(workload: workloads.Workload) -> torch.memory_format:
+    return torch.channels_last_3d if workload.depth else torch.channels_last
+
+
 def optimizer_of(
     workload: workloads.Workload, module: nn.Module, capturable: bool = False
 ) -> torch.optim.Optimizer:

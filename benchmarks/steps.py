@@ -1,8 +1,9 @@
 """The CPU table of docs/performance.md: python -m benchmarks.steps [workload ...]
 
 nbkit is timed through `Run.fit`, cropping included. PyTorch gets its batches ready-made,
-channels-last tensors and the fused optimizer. The sides take turns, and medians are compared. Where
-the processor has bfloat16, nbkit's precision="bf16" is also timed, beside autocast.
+channels-last tensors and the fused optimizer; on volumes it is also tried with contiguous tensors. The
+sides take turns, and medians are compared. Where the processor has bfloat16, nbkit's
+precision="bf16" is also timed, beside autocast.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 import nbkit as nk
-from benchmarks.peers import loss_of, noises, optimizer_of, peer_of
+from benchmarks.peers import channels_last, loss_of, noises, optimizer_of, peer_of
 from benchmarks.timing import Train, race
 from benchmarks.workloads import LARGE, ON_CPU, Workload, autoencoder
 from nbkit.backend import get_device
@@ -33,12 +34,12 @@ LONG_STEPS = {"checked_steps": 3, "fewest": 2, "seconds": 6.0, "rounds": 3}
 def torch_trainer(
     workload: Workload, model: nk.Layer, peer: str, checked_steps: int = CHECKED_STEPS
 ) -> Callable[[int], list[float]]:
-    """Return a function that takes steps. A `peer` may combine "compiled" and "autocast"."""
-    layout = torch.contiguous_format if peer == "contiguous" else torch.channels_last
+    """Return a function that takes steps. A `peer` may combine the words looked for here."""
+    layout = torch.contiguous_format if "contiguous" in peer else channels_last(workload)
     module, data = peer_of(model).to(memory_format=layout), workload.data()
     optimizer = optimizer_of(workload, module)
     batches: Iterator[list[torch.Tensor]] = (
-        [torch.from_numpy(a).movedim(3, 1).contiguous(memory_format=layout) for a in data.batch(n)]
+        [to_torch(a, torch.float32).contiguous(memory_format=layout) for a in data.batch(n)]
         for n in itertools.count()
     )
     if peer != "cropping":
@@ -145,16 +146,19 @@ def main() -> None:
     torch.set_num_threads(get_threads())
     print(f"{get_threads()} threads, PyTorch {torch.__version__}; milliseconds a step")
     for name in arguments.workloads:
+        plain = peers
         if name == "predict":
             times, work = compare_predict(peers)
         else:
-            others = [*peers, *ours_in_bf16, *autocast, "sgemm"]
+            if ON_CPU[name].depth:
+                plain = [*peers, *(f"{peer} contiguous" for peer in peers)]
+            others = [*plain, *ours_in_bf16, *autocast, "sgemm"]
             times = compare(ON_CPU[name], others, **(LONG_STEPS if name in LARGE else {}))
             work = sum(map(flop, ON_CPU[name].run()._view.driver._loop.engine._program.operations))
         ours, peak = times.pop("nbkit"), 2 * SGEMM_SIDE**3 / times.pop("sgemm")
         listed = ", ".join(f"{peer} {value:.2f}" for peer, value in times.items())
         share = f"{work / ours / peak:.0%} of SGEMM's {peak / 1e6:.0f} GFLOP/s"
-        ratio = f"{min(times[peer] for peer in peers) / ours:.2f}x"
+        ratio = f"{min(times[peer] for peer in plain) / ours:.2f}x"
         if autocast and name != "predict":
             best = min(times[peer] for peer in autocast)
             ratio += f", {best / times.get(BF16, ours):.2f}x autocast"

@@ -24,13 +24,24 @@ class Workload(NamedTuple):
     adam_rate: float = 1e-3
     loss: str = "mse"
     """Or "cross_entropy", which learns whether each pixel is bright."""
+    depth: int | None = None
+    """The slices in a crop, if it is a volume."""
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return (*filter(None, [self.depth]), self.side, self.side)
 
     def data(self) -> nk.Crops:
         images, masks = nk.sample_images(self.mode), None
+        arrays, axes = iter(images), None
+        if self.depth:  # Stacks in which a photo moves by a pixel from slice to slice.
+            stacks = [moving(image[:128, :128, 0], 2 * self.depth) for image in images]
+            arrays, axes = iter(stacks), "ZYX"
+            images = nk.get_images(stacks, self.mode, axes=axes)
         if self.loss == "cross_entropy":
-            masks = nk.get_images([np.uint8(image > 0.5) for image in images], "labels")
+            masks = nk.get_images([np.uint8(array > 0.5) for array in arrays], "labels", axes=axes)
         options = {"targets": masks, "scale": self.scale, "noise": self.noise}
-        return nk.Crops(images, self.side, self.batch, **options)
+        return nk.Crops(images, self.size, self.batch, **options)
 
     def run(self, device: Any = "cpu", precision: str = "fp32") -> nk.Run:
         optimizer = nk.SGD(RATE, MOMENTUM)
@@ -38,6 +49,10 @@ class Workload(NamedTuple):
             optimizer = getattr(nk, self.optimizer)(self.adam_rate, eps=EPS)
         options = {"loss": self.loss, "device": device, "precision": precision}
         return nk.Run(self.model(), self.data(), optimizer, **options)
+
+
+def moving(plane: np.ndarray, slices: int) -> np.ndarray:
+    return np.stack([np.roll(plane, shift, (0, 1)) for shift in range(slices)])
 
 
 def autoencoder() -> nk.Layer:
@@ -105,6 +120,10 @@ def large_u_net() -> nk.Layer:
     return nk.UNet([64, 128, 256, 512], 2)
 
 
+def volume_u_net() -> nk.Layer:
+    return nk.UNet([32, 64, 128], 2)
+
+
 class ViT(nk.Module):
     """A vision transformer that redraws each patch."""
 
@@ -143,6 +162,7 @@ LARGE = {
     "edsr": Workload(edsr, 16, 48, scale=2, **_ADAM),
     "unet-large": Workload(large_u_net, 16, 256, "L", loss="cross_entropy", **_ADAM),
     "vit": Workload(ViT, 64, 128, noise=0.1, **_ADAM),
+    "unet-3d": Workload(volume_u_net, 8, 64, "L", loss="cross_entropy", depth=32, **_ADAM),
 }
 WORKLOADS = SMALL | LARGE
 """With the batches for a GPU."""
