@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nbkit.backend import BFLOAT16, FLOAT32, elementwise, ops
+from nbkit.backend import BFLOAT16, FLOAT32, elementwise, get_device, ops
 from nbkit.backend.elementwise import (
     Apply,
     Constant,
@@ -16,6 +16,7 @@ from nbkit.backend.elementwise import (
     Reduce,
     Write,
 )
+from tests.support.devices import VARIANTS
 from tests.support.harness import Bench
 from tests.support.twins import from_torch, to_torch
 
@@ -138,14 +139,16 @@ def grouped(count):
 
 SAME = 3, 1, 1, 1
 CHOSEN_VOLUMES = [  # As `grouped` gives them. On a CPU, the wide ones take Winograd's method.
-    (16, 16, 1, (27, *SAME), (7, *SAME), (9, *SAME)),  # Blocks of cells start inside a stack,
+    (16, 16, 1, (27, *SAME), (7, *SAME), (9, *SAME)),  # Blocks of cubes start inside a stack,
     (20, 35, 1, (3, *SAME), (12, *SAME), (15, *SAME)),  # or hold many stacks.
+    (16, 70, 1, (16, *SAME), (8, *SAME), (7, *SAME)),  # Two stacks of cubes, one behind the other,
+    (72, 72, 1, (18, *SAME), (4, *SAME), (7, *SAME)),  # and of squares.
     (8, 8, 1, (8, *SAME), (12, *SAME), (12, *SAME)),
     (32, 17, 1, (9, 3, 1, 0, 1), (10, 3, 1, 0, 1), (10, 3, 1, 0, 1)),
     (16, 24, 1, (7, 3, 1, 2, 2), (8, *SAME), (12, *SAME)),
     (16, 24, 1, (6, 5, 1, 2, 1), (8, 5, 1, 2, 1), (8, 5, 1, 2, 1)),
     (20, 32, 1, (10, 4, 2, 1, 1), (16, 4, 2, 1, 1), (16, 4, 2, 1, 1)),
-    (16, 32, 1, (5, *SAME), (16, 4, 2, 1, 1), (16, 4, 2, 1, 1)),
+    (16, 32, 1, (8, *SAME), (16, 4, 2, 1, 1), (16, 4, 2, 1, 1)),
     (24, 24, 1, (11, 2, 3, 0, 1), (8, *SAME), (12, *SAME)),  # The stride skips planes.
     (16, 16, 2, (5, *SAME), (8, *SAME), (8, *SAME)),
     (24, 24, 1, (1, *SAME), (12, *SAME), (12, *SAME)),  # Parts of the kernel meet only padding.
@@ -162,9 +165,9 @@ CHOSEN_VOLUMES = [  # As `grouped` gives them. On a CPU, the wide ones take Wino
 ]
 
 
-def volumes(count, seed=4):
+def volumes(count):
     """Cases like those of `grouped`, with three axes or, one time in ten, with one."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(4)
     for index in range(count):
         groups = rng.choice([1, 1, 1, 1, 2, 5])
         each = rng.choice([1, 2, 3, 8, 16, 19] if groups == 1 else [1, 1, 1, 3], 2)
@@ -178,8 +181,29 @@ def volumes(count, seed=4):
         yield *map(int, (*each, groups)), *axes
 
 
-@in_both_types([*grouped(24), *CHOSEN_VOLUMES, *volumes(30)], 2)
+@in_both_types([*grouped(24), *volumes(30)], 2)
 def test_grouped_and_oblong_convolutions_of_any_rank(bench, rng, case, dtype):
+    check_convolution(bench, rng, case, dtype)
+
+
+@pytest.mark.parametrize("variant", [v for v in VARIANTS if "emulated" not in v], indirect=True)
+@in_both_types(CHOSEN_VOLUMES, 3)
+def test_volumes_that_take_each_way_of_the_cpu_kernels(bench, rng, case, dtype):
+    check_convolution(bench, rng, case, dtype)
+
+
+@pytest.mark.parametrize("case", CHOSEN_VOLUMES, ids=lambda x: str(x).replace(", ", "x"))
+def test_no_bit_of_a_volume_depends_on_the_number_of_threads(threads, case):
+    results = []
+    for count in 1, 2, 7:
+        threads(count)
+        bench, rng = Bench(get_device("cpu")), np.random.default_rng(0)
+        results.append(check_convolution(bench, rng, case, FLOAT32))
+    assert results[0] == results[1] == results[2]
+
+
+def check_convolution(bench, rng, case, dtype):
+    """Compare a convolution and its gradients with PyTorch's, and return their bytes."""
     inputs, outputs, groups, *axes = case
     sides, kernel, *sliding = zip(*axes, strict=True)
     windows = tuple(ops.Window(*axis[2:]) for axis in axes)
@@ -205,6 +229,7 @@ def test_grouped_and_oblong_convolutions_of_any_rank(bench, rng, case, dtype):
     bench.close(dw, tw.grad)
     if sums:
         bench.close(sums, bench.get(summed).reshape(-1, sums.size).sum(0, float), least=1)
+    return [bench.get(out).tobytes() for out in filter(None, (y, dx, dw, sums))]
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])

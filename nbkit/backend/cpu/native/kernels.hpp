@@ -13,6 +13,7 @@ namespace {
 #include "convolution/operands.hpp"
 #include "convolution/partial_sums.hpp"
 #include "convolution/winograd_lines.hpp"
+#include "convolution/winograd_pass.hpp"
 #include "convolution/winograd.hpp"
 #include "convolution/winograd_gradient.hpp"
 #include "convolution/convolve.hpp"

@@ -120,8 +120,8 @@ struct Convolution {
 
 void add_convolution(Program& program, const Convolve& op) {
   const auto [deeps, downs, acrosses, cost] = choose_covers(op.window, op.transposed, op.in, op.out);
-  if (const int taps = choose_winograd(op.in, op.out, op.window, op.transposed, cost * op.in.count))
-    return taps == 2 ? add_winograd<2>(program, op) : add_winograd<3>(program, op);
+  if (const auto [taps, cubes] = choose_winograd(op.in, op.out, op.window, op.transposed, cost * op.in.count); taps)
+    return taps == 2 ? add_winograd<2>(program, op, cubes) : add_winograd<3>(program, op, cubes);
 
   auto c = std::make_shared<Convolution>();
   c->in = op.in, c->out = op.out, c->window = op.window;

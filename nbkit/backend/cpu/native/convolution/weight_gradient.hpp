@@ -55,8 +55,8 @@ void add_weight_gradient(Program& program, const WeightGradient& op) {
   const bool is_dense = window.deep.stride * window.down.stride * window.across.stride == 1;
   const bool traded = is_dense && cost(features, image) < 0.85 * cost(image, features);
   const double direct = image.count * op.window.taps() * (traded ? cost(features, image) : cost(image, features));
-  if (const int taps = choose_winograd(image, features, op.window, false, direct))
-    return taps == 2 ? add_winograd_gradient<2>(program, op) : add_winograd_gradient<3>(program, op);
+  if (const auto [taps, cubes] = choose_winograd(image, features, op.window, false, direct); taps)
+    return taps == 2 ? add_winograd_gradient<2>(program, op, cubes) : add_winograd_gradient<3>(program, op, cubes);
   if (traded) {
     std::swap(image, features), std::swap(x, dy);
     for (Sliding* s : {&window.deep, &window.down, &window.across}) s->padding = s->last();

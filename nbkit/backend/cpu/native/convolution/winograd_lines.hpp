@@ -91,3 +91,32 @@ NB_INLINE void both_ways(Get get, Put put) {
     for (int j = 0; j < TO; ++j) put(i * TO + j, to[j]);
   }
 }
+
+// Transforms `width` lines that lie side by side. Their elements are a pitch apart.
+template <class Line>
+NB_INLINE void one_way(const float* from, Index from_pitch, float* to, Index to_pitch, Index width) {
+  for (Index c = 0; c < width; c += LANES) {
+    Vec given[Line::FROM], found[Line::TO];
+#pragma GCC unroll 6
+    for (int i = 0; i < Line::FROM; ++i) given[i] = load(from + i * from_pitch + c);
+    Line::apply(given, found);
+#pragma GCC unroll 6
+    for (int i = 0; i < Line::TO; ++i) store(to + i * to_pitch + c, found[i]);
+  }
+}
+
+// Along the depth, where the method serves only three taps.
+using Deep = Lines<3>;
+
+// The factor of each tap in each point of the kernel's transform.
+struct DeepFactors {
+  float of[Deep::POINTS][3];
+
+  DeepFactors() {
+    Vec taps[3] = {}, points[Deep::POINTS];
+    for (int tap = 0; tap < 3; ++tap) taps[tap][tap] = 1.f;
+    Deep::Kernel::apply(taps, points);
+    for (int point = 0; point < Deep::POINTS; ++point)
+      for (int tap = 0; tap < 3; ++tap) of[point][tap] = points[point][tap];
+  }
+};
