@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 import nbkit as nk
-from benchmarks.peers import loss_of, noises, optimizer_of, peer_of
+from benchmarks.peers import channels_last, loss_of, noises, optimizer_of, peer_of
 from benchmarks.timing import Train, race
 from benchmarks.workloads import LARGE, SMALL, VAE, WORKLOADS, ViT, Workload
 from nbkit.backend import get_device
@@ -104,13 +104,13 @@ def torch_side(
 ) -> tuple[Step, list[float], int]:
     """Return a step, its first losses, and the most bytes that those after the warm-up took."""
     before, data = on.allocated(), workload.data()
-    module = peer_of(model).to(on.place, memory_format=torch.channels_last)
+    module = peer_of(model).to(on.place, memory_format=channels_last(workload))
     optimizer = optimizer_of(workload, module, capturable=on.place == "cuda")
     forward = functools.partial(loss_of, module)
     if "compiled" in peer:
         forward = torch.compile(forward, dynamic=False, backend=on.compiler)
     batches = [
-        [*(torch.from_numpy(array).movedim(3, 1) for array in data.batch(number)), *noise]
+        [*(torch.from_numpy(array).movedim(-1, 1) for array in data.batch(number)), *noise]
         for number, noise in zip(range(CHECKED_STEPS), noises(model, workload.batch), strict=False)
     ]
     inputs = [torch.empty_like(tensor, device=on.place) for tensor in batches[0]]

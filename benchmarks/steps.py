@@ -22,7 +22,8 @@ from nbkit.backend import get_device
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.flop import flop
 from nbkit.inference.predictor import TILE
-from tests.support.twins import to_torch, twin
+from tests.support.harness import Bench
+from tests.support.twins import from_torch, to_torch, twin
 
 CHECKED_STEPS = 10
 SGEMM_SIDE = 1536
@@ -102,6 +103,23 @@ def compare(
     return race(trainers, **options)
 
 
+def gradient_error(workload: Workload) -> float:
+    """Return the largest relative distance of a parameter's first gradient from PyTorch's."""
+    data = workload.data()
+    model, (x, y) = workload.model().build(data.x_shape), data.batch(0)
+    module = peer_of(model)
+    output = module(to_torch(x, torch.float32))
+    output.retain_grad()
+    loss_of(torch.nn.Identity(), output, to_torch(y, torch.float32)).backward()
+    found = Bench(get_device("cpu")).both_ways(model, x, from_torch(output.grad))[2]
+    error = max(
+        float(torch.dist(torch.tensor(found[key]), parameter.grad) / parameter.grad.norm())
+        for key, parameter in module.named_parameters()
+    )
+    np.testing.assert_array_less(error, 1e-2)  # A few ReLUs at zero may go either way.
+    return error
+
+
 def compare_predict(peers: list[str]) -> tuple[dict[str, float], float]:
     """A 12-megapixel photo. PyTorch gets tiles of our size, with the same overlap."""
     model, halo = autoencoder().build((32, 32, 3)), 40
@@ -151,6 +169,7 @@ def main() -> None:
             times, work = compare_predict(peers)
         else:
             if ON_CPU[name].depth:
+                print(f"{name:10} gradients within {gradient_error(ON_CPU[name]):.0e} of PyTorch's")
                 plain = [*peers, *(f"{peer} contiguous" for peer in peers)]
             others = [*plain, *ours_in_bf16, *autocast, "sgemm"]
             times = compare(ON_CPU[name], others, **(LONG_STEPS if name in LARGE else {}))
