@@ -1,8 +1,8 @@
 """The CPU table of docs/performance.md: python -m benchmarks.steps [workload ...]
 
 nbkit is timed through `Run.fit`, cropping included. PyTorch gets its batches ready-made,
-channels-last tensors and the fused optimizer; on volumes it is also tried with contiguous tensors. The
-sides take turns, and medians are compared. Where the processor has bfloat16, nbkit's
+channels-last tensors and the fused optimizer; on volumes it is also tried with contiguous tensors.
+The sides take turns, and medians are compared. Where the processor has bfloat16, nbkit's
 precision="bf16" is also timed, beside autocast.
 """
 

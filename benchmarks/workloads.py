@@ -34,8 +34,9 @@ class Workload(NamedTuple):
     def data(self) -> nk.Crops:
         images, masks = nk.sample_images(self.mode), None
         arrays, axes = iter(images), None
-        if self.depth:  # Stacks in which a photo moves by a pixel from slice to slice.
-            stacks = [moving(image[:128, :128, 0], 2 * self.depth) for image in images]
+        if self.depth:  # A stack in which a photo moves by a pixel from slice to slice.
+            corner = images[0][: 2 * self.side, : 2 * self.side, 0]
+            stacks = [np.stack([np.roll(corner, z, (0, 1)) for z in range(2 * self.depth)])]
             arrays, axes = iter(stacks), "ZYX"
             images = nk.get_images(stacks, self.mode, axes=axes)
         if self.loss == "cross_entropy":
@@ -49,10 +50,6 @@ class Workload(NamedTuple):
             optimizer = getattr(nk, self.optimizer)(self.adam_rate, eps=EPS)
         options = {"loss": self.loss, "device": device, "precision": precision}
         return nk.Run(self.model(), self.data(), optimizer, **options)
-
-
-def moving(plane: np.ndarray, slices: int) -> np.ndarray:
-    return np.stack([np.roll(plane, shift, (0, 1)) for shift in range(slices)])
 
 
 def autoencoder() -> nk.Layer:
