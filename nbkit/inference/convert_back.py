@@ -143,6 +143,10 @@ def planned(
             result, channels=len(names), class_names=names, same_units=False, nodata=declared
         )
         return BackConversion(result, encoding, conversion, False, 1, predictor.scale)
+    if encoding.targets.are_objects:  # The type is narrowed once the objects have been counted.
+        counts = np.dtype(np.uint32)
+        result = replace(result, channels=1, dtype=counts, is_labels=True, same_units=False)
+        return BackConversion(result, encoding, conversion, False, 1, predictor.scale)
     is_labels, is_mask = encoding.head == "softmax", bool(encoding.head) or encoding.targets.mask
     stays_grey = (stack.channels, takes, outputs) == (1, 3, 3) and not encoding.adds_colour
     channels = 3 if encoding.targets.in_colour else 1 if is_labels or stays_grey else outputs

@@ -13,6 +13,7 @@ from nbkit.backend import Device, Shape, get_device
 from nbkit.base import checks
 from nbkit.images import nodata
 from nbkit.images.axes import checked_axes
+from nbkit.images.objects.watershed import labels_of
 from nbkit.images.origins import Decoded
 from nbkit.images.pixels import own_copy, stored, stored_exactly
 from nbkit.images.sets import find
@@ -79,6 +80,8 @@ def through(
         if encoding.head and conversion.channels is not None:
             missing = np.max(missing, axis=-1, keepdims=True)
         output[convert_back.missing_in_output(missing[plane], output.shape, scale)] = np.nan
+    if encoding.targets.are_objects:
+        output = labels_of(np.nan_to_num(output, copy=False), encoding.thresholds)
     return output[0] if is_volume and len(output) == 1 and not is_stack else output
 
 

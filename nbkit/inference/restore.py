@@ -19,7 +19,7 @@ from nbkit.images import digests, writing
 from nbkit.images.origins import Page
 from nbkit.images.sets.image_set import Entry, ImageSet, describe, faults, list_skipped
 from nbkit.images.units.conversion import Conversion
-from nbkit.inference import convert, convert_back, predict, read, table, write
+from nbkit.inference import convert, convert_back, objects, predict, read, slabs, table, write
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn.layer import Layer
 
@@ -118,18 +118,44 @@ class _Job:
         planned, _ = self._planned(file, probabilities, from_header=True)
         target = folder.name_for(name, [back.result for back in planned], self._inputs)
         provenance = folder.provenance(self._identity, file, digest, probabilities)
-        if folder.is_done(target, provenance):
-            self.report.skipped.append(target)
+        has_table = self._encoding.targets.are_objects and not probabilities
+        targets = [target, folder.name_beside(target, ".csv")] if has_table else [target]
+        if sum(folder.is_done(each, provenance) for each in targets) == len(targets):
+            self.report.skipped.extend(targets)
             return
         planned, warning = self._planned(file, probabilities, from_header=False)
-        results = [
-            replace(back.result, images=self._predicted(file, pages, back))
-            for pages, back in zip(file.stacks, planned, strict=True)
-        ]
-        fill = functools.partial(writing.write, name=target, results=results)
-        folder.write(target, fill, provenance)
-        self.report.written.append(target)
+        with self._fills(file, planned, target, has_table) as fills:
+            for each, fill in zip(targets, fills, strict=True):
+                folder.write(each, fill, provenance)
+                self.report.written.append(each)
         self._warnings |= {name: warning} if warning else {}
+
+    @contextmanager
+    def _fills(
+        self,
+        file: read.InputFile,
+        planned: list[convert_back.BackConversion],
+        target: str,
+        has_table: bool,
+    ) -> Iterator[list[Callable[[Any], None]]]:
+        """Give the function that writes a file's result, and any that writes its objects' table."""
+        stacks = list(zip(file.stacks, planned, strict=True))
+        if not has_table:
+            results = [replace(b.result, images=self._predicted(file, own, b)) for own, b in stacks]
+            yield [functools.partial(writing.write, name=target, results=results)]
+            return
+        with slabs.spool(self._folder.path) as spool:
+            found, results = objects.FileObjects(file, self._encoding.thresholds, spool), []
+            for pages, back in stacks:
+                for volume in file.volumes(pages):
+                    found.add(
+                        volume, self._outputs(file, volume, back.conversion, back.tile_values)
+                    )
+                results.append(found.filled(back.result))
+            yield [
+                functools.partial(writing.write, name=target, results=results),
+                found.write_table,
+            ]
 
     def _read(self, name: str) -> read.InputFile:
         sample = self._predictor.model.built_input_shape()

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbkit.batches import Batches
 from nbkit.images.formats.voxels import VoxelSize
+from nbkit.images.objects import maps
 from nbkit.images.objects.watershed import Thresholds
 from nbkit.images.units.units import Units
 
@@ -110,6 +111,8 @@ class Encoding:
 
     def class_names(self, outputs: int) -> list[str]:
         """Return what users call the class of each of so many probabilities."""
+        if self.targets.are_objects:
+            return list(maps.CHANNELS)
         if len(names := self.targets.class_names or list(self.targets.names)) == outputs:
             return names
         if self.head == "softmax":

@@ -153,7 +153,8 @@ class Layer(LayerBase):
         and a large image goes through in tiles that leave no seam. The result is not clipped. It is
         in the units in which `get_images` gives the training targets, or probabilities after
         training with a cross-entropy, and NaN where the image holds no data. A model from
-        "classify" resizes the image, and gives a probability for each class.
+        "classify" resizes the image, and gives a probability for each class. One from "instances"
+        gives an int32 label image, which has no axis of channels.
 
         Args:
             image: An array, a PIL image or a file.
@@ -183,7 +184,8 @@ class Layer(LayerBase):
         format cannot hold the result. The values are in the units of the training targets or, if
         the images were their own targets, in each input's. What is returned lists the files that
         were `written`, `skipped` and `failed`. A model from "classify" writes one table,
-        predictions.csv, or the file `out` if that ends in ".csv".
+        predictions.csv, or the file `out` if that ends in ".csv". One from "instances" writes label
+        images, and beside each a CSV table of its objects.
 
         A model of planes takes a stack slice by slice. A model of volumes takes it slab by slab, so
         that it may be larger than the memory.

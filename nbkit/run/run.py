@@ -558,7 +558,8 @@ class Run:
 
         "baseline_psnr" and "baseline_ssim" score the input itself, enlarged if need be. Classes
         get "accuracy", masks also "iou" and "dice", and folders of classes each one's recall and
-        precision. A self-supervised run gets "removed", "brightness_shift" and "relative_error". A
+        precision. Single objects get "f1", "precision", "recall" and "mean_iou", matched at an IoU
+        of 0.5. A self-supervised run gets "removed", "brightness_shift" and "relative_error". A
         score that cannot be given is NaN, and the result is shown with a note of anything that it
         leaves out, such as unlabelled pixels.
 

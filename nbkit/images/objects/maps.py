@@ -59,7 +59,7 @@ def labels_of_target(maps: np.ndarray) -> np.ndarray:
     from skimage.segmentation import watershed
 
     foreground, depth = np.moveaxis(np.nan_to_num(maps), -1, 0)
-    markers, _ = ndimage.label(depth > 0, np.ones((3,) * depth.ndim))
+    markers, _ = ndimage.label(depth > 0)
     labels = watershed(-depth, markers, mask=foreground > 0).astype(np.int32, copy=False)
     labels[np.isnan(maps[..., 0])] = UNLABELLED
     return labels

@@ -40,7 +40,7 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
     """
     foreground, divided, sizes = _foreground(examples), [], [np.zeros(0)]
     for maps, true in examples:
-        basins = Basins(foreground)
+        basins = Basins(true.shape, foreground)
         divided.append((basins, Overlaps.of(basins.add(maps), true)))
         sizes.append(np.unique_counts(true[true > 0]).counts)
     median = np.median(every) if (every := np.concatenate(sizes)).size else 0

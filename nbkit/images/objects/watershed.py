@@ -15,7 +15,7 @@ import numpy as np
 
 from nbkit.images.objects.numbering import neighbours
 
-BLOCK_PIXELS = 2**22
+BLOCK_PIXELS = 2**21
 PLATEAU = 0.85
 """Depths above this count as equal, which leaves most objects one basin."""
 
@@ -46,9 +46,9 @@ class Thresholds(NamedTuple):
 class Basins:
     """The basins of one image or volume, numbered from 1, and the saddles between them."""
 
-    def __init__(self, foreground: float) -> None:
+    def __init__(self, shape: tuple[int, ...], foreground: float) -> None:
         self.count = 0
-        self._foreground = foreground
+        self._shape, self._foreground = shape, foreground
         self._peaks, self._sizes = [np.zeros(1, np.float32)], [np.zeros(1, np.int64)]
         self._pairs, self._saddles = [np.zeros((0, 2), np.int64)], [np.zeros(0, np.float32)]
         self._faces: dict[tuple[int, tuple[int, ...]], tuple[np.ndarray, np.ndarray]] = {}
@@ -76,7 +76,8 @@ class Basins:
             if (face := self._faces.pop((axis, corner), None)) is not None:
                 self._note_saddles(*face, basins.take(0, axis), depth.take(0, axis))
             beyond = (*corner[:axis], corner[axis] + depth.shape[axis], *corner[axis + 1 :])
-            self._faces[axis, beyond] = basins.take(-1, axis), depth.take(-1, axis)
+            if beyond[axis] < self._shape[axis]:
+                self._faces[axis, beyond] = basins.take(-1, axis), depth.take(-1, axis)
         return basins
 
     def _note_saddles(
@@ -135,7 +136,9 @@ def labels_of(maps: np.ndarray, thresholds: Thresholds | None = None) -> np.ndar
         [[0, 1, 1, 1, 1, 2]]
     """
     thresholds = thresholds or Thresholds()
-    basins = Basins(thresholds.foreground)
+    if maps.ndim > 3 and len(maps) == 1:
+        return labels_of(maps[0], thresholds)[None]
+    basins = Basins(maps.shape[:-1], thresholds.foreground)
     step, labels = block_length(maps.shape[:-1]), np.empty(maps.shape[:-1], np.int32)
     for start in range(0, len(maps), step):
         corner = start, *[0] * (labels.ndim - 1)

@@ -1,0 +1,138 @@
+"""Turns the predicted planes of a file into label images and a table of their objects.
+
+An object's number is known only when its volume is done, and the type of the label images only
+when all are. So the basins of each block wait, compressed, in a temporary file.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from nbkit.backend import Shape
+from nbkit.images.axes import Stack
+from nbkit.images.objects.measuring import Columns, Sums
+from nbkit.images.objects.watershed import Basins, Thresholds, block_length
+from nbkit.images.origins import Page
+from nbkit.images.writing import ResultStack
+from nbkit.inference.read import InputFile, InputImage
+
+Plane = tuple[np.ndarray, InputImage]
+"""A model's maps for one plane, and its input."""
+_HEADINGS = {"T": "time point", "Z": "slice", "C": "channel"}
+
+
+class _Volume(NamedTuple):
+    stack: Stack
+    objects: np.ndarray
+    """The object of each basin."""
+    blocks: list[tuple[int, int]]
+    """Where each block's basins start in the temporary file, and their length there."""
+    columns: Columns
+
+
+class FileObjects:
+    """The objects in one input file."""
+
+    def __init__(self, file: InputFile, thresholds: Thresholds | None, spool: IO[bytes]) -> None:
+        self._file, self._thresholds, self._spool = file, thresholds or Thresholds(), spool
+        self._volumes: list[_Volume] = []
+
+    def add(self, volume: list[Page], planes: Iterable[Plane]) -> None:
+        """Find and measure the objects in one of the file's `volumes`."""
+        stack, stored = volume[0].stack, []
+        shape = *[len(volume)] * (len(volume) > 1), stack.height, stack.width
+        basins, sums = Basins(shape, self._thresholds.foreground), Sums(shape)
+        for start, maps, pixels in _blocks(planes, shape):
+            corner = start, *[0] * (len(shape) - 1)
+            sums.add(found := basins.add(maps, corner), pixels, corner)
+            stored.append(
+                (self._spool.tell(), self._spool.write(zlib.compress(found.tobytes(), 1)))
+            )
+        objects = basins.objects(self._thresholds)
+        columns = sums.columns(objects, stack.voxel_size, _channel_names(stack, pixels.shape[-1]))
+        place = {name: np.full(objects.max(), at) for name, at in self._place(volume).items()}
+        self._volumes.append(_Volume(stack, objects, stored, place | columns))
+
+    def _place(self, volume: list[Page]) -> dict[str, int]:
+        """Return where in its file a volume begins, such as at which time point."""
+        stack, position = volume[0]
+        stacks = list(dict.fromkeys(page.stack for page in self._file.pages))
+        place = {"series": stacks.index(stack)} if len(stacks) > 1 else {}
+        letters, lengths = ([axis[i] for axis in stack.separate_axes] for i in (0, 1))
+        indices = np.unravel_index(position, lengths) if lengths else ()
+        for number, (letter, length, at) in enumerate(zip(letters, lengths, indices, strict=True)):
+            if letter != self._file.axis_of(stack):
+                place[_HEADINGS.get(letter, f"axis {number}")] = int(at)
+            elif len(volume) < length:
+                place["first slice"] = int(at)
+        return place
+
+    def filled(self, result: ResultStack) -> ResultStack:
+        """Return a stack's result with its label images, in 16 bits if those hold every number."""
+        volumes = [volume for volume in self._volumes if volume.stack is result.source]
+        most = max(int(volume.objects.max()) for volume in volumes)
+        dtype = np.promote_types(np.min_scalar_type(most), np.uint16)
+        images = itertools.chain.from_iterable(self._labels(volume, dtype) for volume in volumes)
+        return replace(result, dtype=dtype, images=images)
+
+    def _labels(self, volume: _Volume, dtype: np.dtype) -> Iterator[np.ndarray]:
+        numbers, rows = volume.objects.astype(dtype), list[np.ndarray]()
+        plane = volume.stack.height, volume.stack.width, 1
+        for start, length in volume.blocks:
+            self._spool.seek(start)
+            rows.append(numbers[np.frombuffer(zlib.decompress(self._spool.read(length)), np.int64)])
+            if sum(map(len, rows)) >= plane[0] * plane[1]:
+                yield from np.concatenate(rows).reshape(-1, *plane)
+                rows.clear()
+
+    def write_table(self, file: IO[bytes]) -> None:
+        """Write a row for each object, as CSV."""
+        # Without the byte order mark, Excel takes UTF-8 for another encoding.
+        text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
+        headings = list(dict.fromkeys(name for volume in self._volumes for name in volume.columns))
+        (writer := csv.DictWriter(text, headings)).writeheader()
+        for volume in self._volumes:
+            for row in zip(*volume.columns.values(), strict=True):
+                writer.writerow({k: f"{v:.10g}" for k, v in zip(volume.columns, row, strict=True)})
+        text.detach()
+
+
+def _blocks(planes: Iterable[Plane], shape: Shape) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yield the first row or plane of each block, with its maps and its input's pixels."""
+    step, pairs = block_length(shape), (_with_data(*plane) for plane in planes)
+    if len(shape) == 2:
+        ((maps, pixels),) = pairs
+        yield from (
+            (at, maps[at : at + step], pixels[at : at + step]) for at in range(0, len(maps), step)
+        )
+        return
+    for start in itertools.count(0, step):
+        if not (block := list(itertools.islice(pairs, step))):
+            return
+        maps, pixels = map(np.stack, zip(*block, strict=True))
+        yield start, maps, pixels
+
+
+def _with_data(maps: np.ndarray, source: InputImage) -> tuple[np.ndarray, np.ndarray]:
+    """Return a plane's maps, with the background wherever its input has no data, and its pixels."""
+    if maps.shape[:-1] != source.pixels.shape[:-1]:
+        raise ValueError("the model's output has another size, so its objects cannot be measured")
+    if source.missing is not None:
+        maps = np.where(source.missing.any(axis=-1, keepdims=True), 0, maps)
+    return maps, source.pixels
+
+
+def _channel_names(stack: Stack, count: int) -> list[str]:
+    if len(stack.channel_names) == count:
+        return list(stack.channel_names)
+    if count == 3 and stack.colour:
+        return ["red", "green", "blue"]
+    return [f"channel {number + 1}" for number in range(count)] if count > 1 else [""]

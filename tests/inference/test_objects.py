@@ -1,0 +1,155 @@
+"""`predict` and `restore` for a model that finds objects."""
+
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import tifffile
+from PIL import Image
+from scipy import ndimage
+from skimage.measure import regionprops_table
+
+import nbkit as nk
+from nbkit.images.objects import watershed
+from nbkit.images.objects.matching import match
+from nbkit.images.units.units import OBJECTS, Units
+from nbkit.nn.encoding import Encoding
+from tests.support.objects import are_same_objects, balls, true_maps
+
+
+def finder(rank, channels=1):
+    """A model that reads both maps off the first channel of a `drawing`."""
+    model = nk.Sequential(nk.Conv(2, 1))
+    model.build((*[8] * rank, channels))
+    state = {key: np.zeros_like(value) for key, value in model.state_dict().items()}
+    weight, bias = state.values()
+    weight[:, 0], bias[:] = np.reshape([100, 8], (2, *[1] * rank)), [-10, -5]
+    model.load_state_dict(state)
+    targets = Units(dtype="float32", kind=OBJECTS, mask=True)
+    vars(model)["image_encoding"] = Encoding(targets=targets, head="sigmoid", paired=True)
+    return model
+
+
+def drawing(labels):
+    return np.uint16(65535 * (0.2 * (labels > 0) + 0.8 * true_maps(labels)[..., 1]))
+
+
+def table(name):
+    return pd.read_csv(f"out/{name}.csv", encoding="utf-8-sig")
+
+
+@pytest.mark.parametrize("axes", ["TZCYX", "ZTCYX"])
+def test_the_table_of_a_calibrated_time_series_is_that_of_regionprops(axes, rng, monkeypatch):
+    monkeypatch.setattr(watershed, "BLOCK_PIXELS", 3000)
+    truths = [balls((12, 30, 32), count, 6, count) for count in (7, 4)] + [np.zeros((12, 30, 32))]
+    stack = np.stack([[drawing(t), rng.integers(0, 4000, t.shape, np.uint16)] for t in truths])
+    metadata = {"axes": axes, "Channel": {"Name": ["DAPI", '=GFP, "x"']}}
+    metadata |= {"PhysicalSizeZ": 2, "PhysicalSizeY": 0.5, "PhysicalSizeX": 0.25}
+    stored = stack.transpose(["TCZYX".index(axis) for axis in axes])
+    tifffile.imwrite("a.ome.tif", stored, metadata=metadata, photometric="minisblack")
+
+    model = finder(3, 2)
+    assert model.restore("a.ome.tif", "out").written == ["a.ome.tif", "a.ome.tif.csv"]
+    labels, rows = (
+        np.moveaxis(tifffile.imread("out/a.ome.tif"), axes.index("T"), 0),
+        table("a.ome.tif"),
+    )
+    assert labels.dtype == np.uint16
+    assert not labels[2].any()
+    assert rows["time point"].tolist() == [0] * 7 + [1] * 4
+    for time, true in enumerate(truths[:2]):
+        pixels, own = np.moveaxis(stack[time], 0, -1), rows[rows["time point"] == time]
+        assert match(labels[time], true).counts.scores()["f1"] == 1
+        np.testing.assert_array_equal(model.predict(pixels), labels[time])
+        names = "label", "area", "num_pixels", "centroid", "intensity_mean"
+        wanted = regionprops_table(labels[time], pixels, names, spacing=(2, 0.5, 0.25))
+        np.testing.assert_allclose(own.iloc[:, 1:-1].T, list(wanted.values()), rtol=1e-8)
+        faces = [labels[time].take([0, -1], axis).ravel() for axis in range(3)]
+        assert own["on border"].tolist() == own["object"].isin(np.hstack(faces)).tolist()
+    assert " | ".join(rows) == (
+        "time point | object | volume (µm³) | volume (voxels) | z (µm) | y (µm) | x (µm) | "
+        'mean (DAPI) | mean (=GFP, "x") | on border'
+    )
+
+
+def test_a_picture_is_measured_in_pixels_and_done_only_with_its_table(monkeypatch):
+    monkeypatch.setattr(watershed, "BLOCK_PIXELS", 300)
+    true, model = balls((40, 44), 10, 6), finder(2)
+    Image.fromarray(image := drawing(true)).save("a.png", dpi=(72, 72))
+    model.restore("a.png", "out")
+    labels, rows = tifffile.imread("out/a.png.tif"), table("a.png.tif")
+    np.testing.assert_array_equal(model.predict(image), labels)
+    assert match(labels, true).counts.scores()["f1"] == 1
+    assert " | ".join(rows) == "object | area (pixels) | y (pixels) | x (pixels) | mean | on border"
+    wanted = regionprops_table(labels, image, ["label", "area", "centroid", "intensity_mean"])
+    np.testing.assert_allclose(rows.iloc[:, :-1].T, list(wanted.values()), rtol=1e-8)
+
+    assert len(model.restore("a.png", "out").skipped) == 2
+    Path("out/a.png.tif.csv").unlink()
+    assert len(model.restore("a.png", "out").written) == 2
+    vars(model)["image_encoding"] = replace(
+        model.image_encoding, thresholds=watershed.Thresholds(0.5, 0.5, 999)
+    )
+    model.restore("a.png", "out")
+    assert list(table("a.png.tif")) == list(rows)
+    assert table("a.png.tif").empty
+    Path("out/a.png.tif.csv").write_text("my notes")
+    with pytest.warns(UserWarning, match="has been changed since restore wrote it"):
+        model.restore("a.png", "out")
+    assert Path("out/a.png.tif.csv").read_text() == "my notes"
+
+
+def test_a_model_of_planes_lists_each_slice_and_no_object_lies_where_data_is_missing():
+    stack = np.float32([drawing(balls((30, 30), count, 5)) / 65535 for count in (3, 5)])
+    stack[1, :, :15] = np.nan
+    metadata = {"axes": "ZYX", "unit": "nm"}
+    tifffile.imwrite("a.tif", stack, imagej=True, resolution=(0.1, 0.1), metadata=metadata)
+    finder(2).restore("a.tif", "out")
+    labels, rows = tifffile.imread("out/a.tif"), table("a.tif")
+    assert not labels[1, :, :15].any()
+    np.testing.assert_array_equal(finder(2).predict(stack[1]), labels[1])
+    assert rows.groupby("slice")["area (nm²)"].sum().tolist() == [
+        100 * (p > 0).sum() for p in labels
+    ]
+    assert rows["mean"].between(0.2, 1).all()
+
+
+def test_probabilities_are_the_two_maps():
+    true = balls((30, 30), 4, 6)
+    tifffile.imwrite("a.tif", drawing(true))
+    assert finder(2).restore("a.tif", "out", probabilities=True).written == ["a.tif"]
+    found = nk.get_images("out/a.tif", "native")[0]
+    np.testing.assert_array_equal(found[..., 0] > 0.5, true > 0)
+    assert are_same_objects(watershed.labels_of(found), finder(2).predict("a.tif"))
+
+
+@pytest.mark.slow
+def test_more_objects_than_16_bits_hold():
+    image = np.zeros((520, 520), np.uint16)
+    image[::2, ::2] = 60_000
+    tifffile.imwrite("a.tif", image, imagej=True, resolution=(2, 2), metadata={"unit": "um"})
+    finder(2).restore("a.tif", "out")
+    labels = tifffile.imread("out/a.tif")
+    assert labels.dtype == np.uint32
+    assert are_same_objects(labels, ndimage.label(image)[0])
+    assert table("a.tif")["area (µm²)"].tolist() == [0.25] * 260**2
+    assert nk.get_images("out/a.tif", "labels").voxel_size(0).x == 0.5
+
+
+@pytest.mark.slow
+def test_a_tube_through_a_deep_stack_is_one_object_and_the_memory_does_not_grow(monkeypatch):
+    monkeypatch.setattr(watershed, "BLOCK_PIXELS", 2**16)
+    plane, peaks = drawing(balls((128, 128), 5, 12)), []
+    for depth in 1000, 2000:
+        tifffile.imwrite(
+            f"{depth}.tif", np.array([plane] * depth), imagej=True, metadata={"axes": "ZYX"}
+        )
+        tracemalloc.start()
+        finder(3).restore(f"{depth}.tif", "out")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert table(f"{depth}.tif")["z (slices)"].tolist() == [(depth - 1) / 2] * 5
+    assert peaks[1] - peaks[0] < 1000 * plane.nbytes / 4
