@@ -19,6 +19,8 @@ from nbkit.images.units.units import OBJECTS, Units
 from nbkit.nn.encoding import Encoding
 from tests.support.objects import are_same_objects, balls, true_maps
 
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
 
 def finder(rank, channels=1):
     """A model that reads both maps off the first channel of a `drawing`."""
@@ -143,7 +145,7 @@ def test_more_objects_than_16_bits_hold():
 def test_a_tube_through_a_deep_stack_is_one_object_and_the_memory_does_not_grow(monkeypatch):
     monkeypatch.setattr(watershed, "BLOCK_PIXELS", 2**16)
     plane, peaks = drawing(balls((128, 128), 5, 12)), []
-    for depth in 1000, 2000:
+    for depth in 600, 1200:
         tifffile.imwrite(
             f"{depth}.tif", np.array([plane] * depth), imagej=True, metadata={"axes": "ZYX"}
         )
@@ -152,4 +154,4 @@ def test_a_tube_through_a_deep_stack_is_one_object_and_the_memory_does_not_grow(
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert table(f"{depth}.tif")["z (slices)"].tolist() == [(depth - 1) / 2] * 5
-    assert peaks[1] - peaks[0] < 1000 * plane.nbytes / 4
+    assert peaks[1] - peaks[0] < 600 * plane.nbytes / 4
