@@ -127,7 +127,7 @@ def test_they_are_converted_trained_and_exported(name, tmp_path):
     np.testing.assert_allclose(*(run.history["loss"] for run in runs), rtol=2e-2)
     if "ViT" in name:
         assert [row.operation for row in runs[0].profile().rows].count("Attention") == 2
-    other = (96, 160, shape[-1]) if len(shape) == 3 else (19, 45, 34, 1)
+    other = (96, 160, shape[-1]) if len(shape) == 3 else (32, 48, 16, 1)
     images = random_images(shape, *[other] * ("ViT" not in name))
     for image in images:
         np.testing.assert_allclose(*(run.predict(image) for run in runs), atol=5e-3)
