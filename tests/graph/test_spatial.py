@@ -164,6 +164,7 @@ def test_weights_for_one_rank_refuse_the_other(layer):
         (lambda: nk.UNet([2, 4], 1, strides=(1, 2, 2)), "one entry for each step down, which is 1"),
         (lambda: nk.UNet([2, 4], 1, kernels=[3, (2, 3, 3)]), "kernels must be odd"),
         (lambda: nk.UNet([2, 4], 1, strides=[(1, 2, 2)]).build((8, 8, 1)), "UNet: strides"),
+        (lambda: nk.UNet([2] * 4, 1, strides=(1, 2, 2)), "could mean levels or axes"),
         (lambda: nk.Encoder([2], 1, strides=[4]), "made of 1 and 2"),
         (lambda: F.max_pool2d(np.ones((1, 4, 4, 4, 1)), 2), "takes images.*Use max_pool3d"),
         (lambda: F.conv3d(np.ones((1, 4, 4, 1)), np.ones((1,) * 5)), "takes volumes.*Use conv2d"),
@@ -177,6 +178,11 @@ def test_weights_for_one_rank_refuse_the_other(layer):
 def test_a_mistake_about_axes_is_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_pytorchs_order_of_arguments_is_noticed_with_a_kernel_for_each_axis():
+    with pytest.warns(UserWarning, match=r"stride of \(1, 3, 3\).*inferred"):
+        nk.Conv(1, 16, (1, 3, 3))
 
 
 def test_settings_for_each_axis_survive_a_checkpoint(rng, tmp_path):

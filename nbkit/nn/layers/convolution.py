@@ -49,14 +49,15 @@ class _Linear(Weighted):
         repeated = {*names[1 : len(args)], *["kernel_size"] * (len(args) > 1)} & kwargs.keys()
         if len(args) > len(names) or repeated or {"in_channels", "in_features"} & kwargs.keys():
             raise TypeError(f"{kind} got too many arguments. {fix}")
-        if len(args) > 2 and all(isinstance(value, int) for value in args[:3]):
-            outputs, kernel, stride = args[:3]
+        third = args[2][-1:] if len(args) > 2 and isinstance(args[2], tuple) else args[2:3]
+        if third and all(isinstance(value, int) for value in (*args[:2], *third)):
+            outputs, kernel, stride = *args[:2], *third
             is_huge = kernel >= 8 and kernel % 2 == 0 and kernel > 2 * stride
             if is_huge or (outputs in (1, 3) and stride in (3, 5, 7) and kernel > 3):
                 checks.warn(
                     f"{kind}{args} makes {outputs} channels, with a kernel of {kernel} and a "
-                    f"stride of {stride}. {fix} If you meant it, write kernel={kernel}, "
-                    f"stride={stride}."
+                    f"stride of {args[2]}. {fix} If you meant it, write kernel={kernel}, "
+                    f"stride={args[2]}."
                 )
 
     def _initial(self, shape: Shape, outputs: int, uniform: Uniform) -> Mapping[str, Parameter]:

@@ -26,7 +26,14 @@ def per_level(label: str, value: Any, count: int, each: str, default: int) -> li
             f"{label} needs one entry for each {each}, which is {count}, but got {value!r}. An "
             "entry is one number, or one for each spatial axis."
         )
-    return [one_or_each(f"{label}: each entry", entry) for entry in entries]
+    checked = [one_or_each(f"{label}: each entry", entry) for entry in entries]
+    if checked == [1, default, default]:
+        raise ValueError(
+            f"{label}={value!r} could mean levels or axes. For those axes at every level, write "
+            f"{[(1, default, default)] * count}. For a first level of 1, give that a number for "
+            "each axis."
+        )
+    return checked
 
 
 def for_voxels(
