@@ -27,6 +27,7 @@ ANYWHERE = [
     "first_frame",
     "panels",
     "segmentation",
+    "instances",
     "volumes",
 ]
 WITH_DATA = [

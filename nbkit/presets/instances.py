@@ -1,4 +1,4 @@
-"""What the preset "instances" reads off the label images, and what it holds out of a single one."""
+"""The preset "instances": what it reads off the labels, its network, and what it holds out."""
 
 from __future__ import annotations
 
@@ -8,23 +8,44 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.base import checks
+from nbkit.batches import Crops
 from nbkit.images import ImageSet, mask_colours
 from nbkit.images.objects import label_files
-from nbkit.images.objects.numbering import UNLABELLED, boxes
+from nbkit.images.objects.numbering import UNLABELLED, boxes, neighbours
 from nbkit.images.sets.names import split_page
 from nbkit.images.sets.pairs import check_sizes
 from nbkit.images.units.statistics import spread
 from nbkit.images.volumes import Volume
-from nbkit.presets import masks, split
+from nbkit.nn import BatchNorm, Conv, Layer, PixelShuffle, ReLU, Sequential
+from nbkit.presets import masks, models, split, volumes
 from nbkit.presets.sizes import LARGE, SMALL, Defaults
 
 MEASURED = 32
 """The objects in up to so many images or volumes are measured and checked."""
 WIDEST = {SMALL: 48, LARGE: 96}
 """For each doubling of the objects' width beyond this, the network gets one more level."""
-HELD_OUT, LEAST_HELD_OUT, MOST_HELD_OUT = 0.2, 0.15, 0.5
+THINNEST = 12, 7
+"""The small network halves an image, or a volume, at once while objects stay so thick."""
+HELD_OUT, LEAST_HELD_OUT, MOST_HELD_OUT = 0.15, 0.15, 0.35
 """Of a single image the first share of the objects is held out, within these shares of its side."""
 LEAST_SIDE = 16
+
+
+class Scale(NamedTuple):
+    """How the network of "segment" is changed for large objects."""
+
+    extra: int = 0
+    """It halves so many more times, to see across them."""
+    skipped: int = 0
+    """Its first convolution halves so many times, as even the thin ones need no finer levels."""
+
+    def defaults(self, usual: Defaults, along: str | None) -> Defaults:
+        """Return defaults with larger crops, for about the usual work."""
+        growth = 1.25 ** sum(self) if along else 1 + sum(self)
+        work = growth ** (3 if along else 2) / 4**self.skipped
+        batch_size = int(np.clip(round(usual.batch_size / work), 2, 2 * usual.batch_size))
+        steps = round(usual.steps * min(usual.batch_size / (batch_size * work), 1))
+        return usual._replace(steps=steps, size=round(usual.size * growth), batch_size=batch_size)
 
 
 class Objects(NamedTuple):
@@ -32,19 +53,15 @@ class Objects(NamedTuple):
     number: int
     """Of the objects in the measured images."""
     width: float
-    """Along a row or a column, the extent that a tenth of those objects exceed, in pixels."""
+    """The shorter side of the box that a tenth of those exceed, within a plane and in pixels."""
+    thickness: float
+    """About the diameter that a tenth of them stay below, of those that no border cuts."""
 
-    def extra_levels(self, model_size: str) -> int:
-        """Return how many more times than usual the network must halve, to see across objects."""
-        return int(np.clip(math.ceil(math.log2(self.width / WIDEST[model_size])), 0, 2))
-
-
-def for_levels(defaults: Defaults, extra: int, along: str | None) -> Defaults:
-    """Return the defaults for a network with `extra` levels: larger crops, and as much work."""
-    growth, rank = (1.25**extra, 3) if along else (1 + extra, 2)
-    batch_size = max(round(defaults.batch_size / growth**rank), 2)
-    steps = round(defaults.steps * defaults.batch_size / (batch_size * growth**rank))
-    return defaults._replace(steps=steps, size=round(defaults.size * growth), batch_size=batch_size)
+    def scale(self, model_size: str, along: str | None) -> Scale:
+        thinnest = THINNEST[along is not None] * (2 if model_size == LARGE else 1)
+        skipped = int(np.clip(math.floor(math.log2(self.thickness / thinnest)), 0, 2))
+        extra = int(np.clip(math.ceil(math.log2(self.width / WIDEST[model_size])), 0, 2 + skipped))
+        return Scale(extra, min(skipped, 1 + extra))
 
 
 def read(pairs: ImageSet, ignore: Any, blank: str, along: str | None) -> Objects:
@@ -84,13 +101,15 @@ def read(pairs: ImageSet, ignore: Any, blank: str, along: str | None) -> Objects
             "between them. It does better if each object has its own number."
         )
     widths = [width for each in measured for width in each.widths]
-    return Objects(labelled, len(widths), float(np.percentile(widths, 90)))
+    thickness = np.percentile([t for each in measured for t in each.thicknesses] or widths, 10)
+    return Objects(labelled, len(widths), float(np.percentile(widths, 90)), float(thickness))
 
 
 class _Measured(NamedTuple):
     values: int
     """The number of different values that the objects have."""
     widths: list[int]
+    thicknesses: list[float]
 
 
 def _measured(targets: ImageSet, planes: Volume, ignore: int | None) -> _Measured:
@@ -122,7 +141,40 @@ def _measured(targets: ImageSet, planes: Volume, ignore: int | None) -> _Measure
             "background the value 0, or in a colour picture make it black."
         )
     widths = [min(side.stop - side.start for side in box[-2:]) for box in found]
-    return _Measured(np.count_nonzero(values > 0), widths)
+    return _Measured(int(np.count_nonzero(values > 0)), widths, _thicknesses(labels, sizes))
+
+
+def _thicknesses(labels: np.ndarray, sizes: np.ndarray) -> list[float]:
+    """Return for whole objects five times the size over the outline: a disc's diameter."""
+    outlines = np.zeros(len(sizes) + 1)
+    for first, second in list(neighbours(labels.ndim))[-2:]:
+        for side in labels[first], labels[second]:
+            edge = side[(labels[first] != labels[second]) & (side > 0)]
+            outlines += np.bincount(edge, minlength=len(outlines))
+    for axis in np.flatnonzero(np.array(labels.shape) > 1):
+        outlines[labels.take([0, -1], axis).clip(0)] = 0
+    return (5 * sizes[outlines[1:] > 0] / outlines[1:][outlines[1:] > 0]).tolist()
+
+
+def network(data: Crops, large: bool, scale: Scale) -> Layer:
+    """Return the U-Net of "segment", as it suits objects of a `scale`."""
+    strides, kernels = volumes.levels(data, 3 + large + scale.extra)
+    first = np.prod(strides[: scale.skipped], axis=0) if strides else 2**scale.skipped
+    stride = tuple(np.gcd(np.int64(first), data.size).tolist())
+    inputs, outputs = data.x_shape[-1], data.y_shape[-1]
+    if max(stride) == 1:
+        return models.segmenter(inputs, outputs, large, strides, kernels, scale.extra)
+    strides, kernels = (each and each[scale.skipped :] for each in (strides, kernels))
+    kernel, extra = tuple(2 * side - 1 for side in stride), scale.extra - scale.skipped
+    unet = models.segmenter(inputs, outputs, large, strides, kernels, extra, math.prod(stride))
+    return Sequential(
+        Conv(32 if large else 16, kernel, stride=stride, bias=False),
+        BatchNorm(),
+        ReLU(),
+        unet,
+        PixelShuffle(stride),
+        name=LARGE if large else None,
+    )
 
 
 def parts(

@@ -40,12 +40,11 @@ from nbkit.presets import volumes
 from nbkit.presets.sizes import LARGE
 
 
-def for_task(task: str, data: Crops, large: bool, extra_levels: int = 0) -> Layer:
-    """Return the network for a preset's data. Large objects need `extra_levels`."""
+def for_task(task: str, data: Crops, large: bool) -> Layer:
+    """Return the network for a preset's data."""
     inputs, outputs = data.x_shape[-1], data.y_shape[-1]
-    if data.classes or data.instances:
-        levels = volumes.levels(data, 3 + large + extra_levels)
-        return segmenter(inputs, len(data.classes or ()) or outputs, large, *levels, extra_levels)
+    if data.classes:
+        return segmenter(inputs, len(data.classes), large, *volumes.levels(data, 3 + large))
     strides, _ = volumes.levels(data, 2)
     residual = data.images.targets is None or _input_resembles_target(data)
     if data.scale > 1:
@@ -168,17 +167,26 @@ def residual_unet(inputs: int, outputs: int, residual: bool, strides: Any = None
 
 
 def segmenter(
-    inputs: int, classes: int, large: bool, strides: Any = None, kernels: Any = None, extra: int = 0
+    inputs: int,
+    classes: int,
+    large: bool,
+    strides: Any = None,
+    kernels: Any = None,
+    extra: int = 0,
+    cell: int = 1,
 ) -> Layer:
     """Return a U-Net that sees some 90 pixels across, or if it is large some 190.
 
-    Each `extra` level doubles that.
+    Each `extra` level doubles that, and one less halves it. Each of its pixels may give the
+    outputs of a `cell` of so many.
     """
     width = _width(inputs, classes // 2, large=large) // 2
     factors = (1, 2, 4, 8, 8) if large else (1, 2, 3, 4)
-    factors = (*factors, *factors[-1:] * extra)
+    factors = (*factors, *factors[-1:] * extra)[: len(factors) + extra]
     levels = {} if strides is None else {"strides": strides, "kernels": kernels}
-    return UNet([width * f for f in factors], classes, batch_norm=True, name=_name(large), **levels)
+    return UNet(
+        [width * f for f in factors], classes * cell, batch_norm=True, name=_name(large), **levels
+    )
 
 
 def classifier(shape: tuple[int, ...], classes: int, large: bool) -> Layer:

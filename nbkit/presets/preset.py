@@ -153,12 +153,12 @@ def preset(
     images, labelled = _images(task, source, targets, axes), None
     along = volumes.axis_for(task, images, dims, size, earlier)
     defaults = sizes.defaults_for(task, model_size, along)
-    levels = 0
+    of_objects = None
     if task == "instances":
         objects = instances.read(images, ignore, blank, along)
         labelled, ignore = objects.labelled, objects.labelled.ignore
-        levels = objects.extra_levels(model_size)
-        defaults = instances.for_levels(defaults, levels, along)
+        of_objects = objects.scale(model_size, along)
+        defaults = of_objects.defaults(defaults, along)
     elif task == "segment":
         labelled = masks.for_segment(images, classes, ignore, blank, earlier)
         classes, ignore = labelled.classes, labelled.ignore
@@ -196,6 +196,8 @@ def preset(
         sides = volumes.crop_size(train, along, size, defaults, batch_size)
     if along:  # What is left to train on may be thinner.
         sides = min(sides[0], max(map(len, train.volumes(along)))), *sides[1:]
+    if size is None and of_objects:
+        sides = tuple(side - side % 2**of_objects.skipped or side for side in sides)
     normalize, level = scaling.choose(task, train.labelled(), noise, ignore, normalize, earlier)
     data = Crops(
         train,
@@ -226,7 +228,12 @@ def preset(
     # The gradients deep inside a large one are as small as Adam's usual eps, which would damp them.
     eps = 1e-12 if model_size == sizes.LARGE else 1e-8
     optimizer = Adam(learning_rate, beta2=0.95, eps=eps, schedule=schedule)
-    model = models.for_task(task, data, model_size == sizes.LARGE, levels)
+    large = model_size == sizes.LARGE
+    model = (
+        instances.network(data, large, of_objects)
+        if of_objects
+        else models.for_task(task, data, large)
+    )
     return _ready(model, data, optimizer, _loss(task, data), steps, options)
 
 

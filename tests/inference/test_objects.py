@@ -93,7 +93,7 @@ def test_a_picture_is_measured_in_pixels_and_done_only_with_its_table(monkeypatc
     Path("out/a.png.tif.csv").unlink()
     assert len(model.restore("a.png", "out").written) == 2
     vars(model)["image_encoding"] = replace(
-        model.image_encoding, thresholds=watershed.Thresholds(0.5, 0.5, 999)
+        model.image_encoding, thresholds=watershed.Thresholds(least_size=999)
     )
     model.restore("a.png", "out")
     assert list(table("a.png.tif")) == list(rows)

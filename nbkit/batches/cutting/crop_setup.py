@@ -115,7 +115,7 @@ def fit_units(
     if for_inputs == normalization.PER_IMAGE and images.targets is not None:
         inputs, targets = fit_units(images, None, ignore, classes, instances)
         if targets.mask or images.targets.mode == "labels":
-            return survey.with_exposure(inputs, images, ignore), targets
+            return survey.with_exposure(inputs, images, ignore, instances), targets
     inputs = survey.fit_units(label, images, for_inputs)
     if instances:
         return inputs, Units(dtype="float32", kind=OBJECTS, mask=True, ignore=ignore)

@@ -12,9 +12,10 @@ from nbkit.images.objects.watershed import Basins, Thresholds
 
 FOREGROUNDS = tuple(n / 20 for n in range(4, 17))
 SPLITS = 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95
-SIZE_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
+DEPTHS = 0.0, 0.15, 0.25, 0.35, 0.45, 0.55
+SIZE_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2
 """The least sizes that are tried, as shares of the median true object's."""
-USUAL_SHARE = 0.02
+USUAL_SHARE = 0.01
 STEP_COST = 0.4
 """A step away from a usual threshold must save so many wrong objects, as few may be held out."""
 
@@ -35,7 +36,7 @@ def _foreground(examples: Sequence[Example]) -> float:
 def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
     """Return the thresholds for some examples, and what those give there.
 
-    The foreground's goes by the pixels, so that sizes come out right. The other two are chosen in
+    The foreground's goes by the pixels, so that sizes come out right. The others are chosen in
     turn, for the fewest missed and false objects.
     """
     foreground, divided, sizes = _foreground(examples), [], [np.zeros(0)]
@@ -45,8 +46,10 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
         sizes.append(np.unique_counts(true[true > 0]).counts)
     median = np.median(every) if (every := np.concatenate(sizes)).size else 0
 
-    def at(split: int, size: int) -> Thresholds:
-        return Thresholds(foreground, SPLITS[split], round(SIZE_SHARES[size] * median))
+    least_sizes = [round(share * median) for share in SIZE_SHARES]
+
+    def at(place: tuple[int, ...]) -> Thresholds:
+        return Thresholds(foreground, SPLITS[place[0]], DEPTHS[place[1]], least_sizes[place[2]])
 
     @functools.cache
     def counts(thresholds: Thresholds) -> Counts:
@@ -56,12 +59,13 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
         )
         return functools.reduce(Counts.plus, each, Counts())
 
-    def cost(place: tuple[int, int]) -> float:
-        matched, found, true, _ = counts(at(*place))
+    def cost(place: tuple[int, ...]) -> float:
+        matched, found, true, _ = counts(at(place))
         return found + true - 2 * matched + STEP_COST * np.abs(np.subtract(place, usual)).sum()
 
-    split, size = usual = SPLITS.index(Thresholds().split), SIZE_SHARES.index(USUAL_SHARE)
-    for _ in range(2):
-        split, size = min(((split, other) for other in range(len(SIZE_SHARES))), key=cost)
-        split, size = min(((other, size) for other in range(len(SPLITS))), key=cost)
-    return at(split, size), counts(at(split, size))
+    split, depth = Thresholds()[1:3]
+    usual = SPLITS.index(split), DEPTHS.index(depth), SIZE_SHARES.index(USUAL_SHARE)
+    best: tuple[int, ...] = usual
+    for axis, grid in [*enumerate([SPLITS, DEPTHS, SIZE_SHARES])] * 2:
+        best = min(((*best[:axis], n, *best[axis + 1 :]) for n in range(len(grid))), key=cost)
+    return at(best), counts(at(best))

@@ -27,6 +27,8 @@ class Thresholds(NamedTuple):
     """A pixel belongs to an object if its probability is above this."""
     split: float = 0.5
     """Two peaks are two objects if the depth between them falls below this share of the lower."""
+    least_depth: float = 0.35
+    """An object whose depth stays below this is dropped, as the model doubts it."""
     least_size: int = 0
     """A part with fewer pixels is added to a neighbour, or else dropped."""
 
@@ -39,8 +41,9 @@ class Thresholds(NamedTuple):
         """Return the thresholds that a validation logged, if it did."""
         if "threshold/split" not in scores:
             return None
-        foreground, split, size = (float(scores[f"threshold/{name}"]) for name in cls._fields)
-        return cls(round(foreground, 4), round(split, 4), round(size))
+        found = (round(float(scores[key]), 4) for key in cls().as_scores())
+        foreground, split, depth, size = found
+        return cls(foreground, split, depth, round(size))
 
 
 class Basins:
@@ -118,7 +121,9 @@ class Basins:
                     parents[second], peaks[first] = first, max(peaks[first], peaks[second])
                     sizes[first] += sizes[second]
         roots = np.array(list(map(root, range(self.count + 1))))
-        roots[np.array(sizes)[roots] < thresholds.least_size] = 0
+        is_kept = np.greater_equal(sizes, thresholds.least_size)
+        is_kept &= np.greater_equal(peaks, thresholds.least_depth)
+        roots *= is_kept[roots]
         return np.unique_inverse(roots).inverse_indices
 
 

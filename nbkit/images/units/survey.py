@@ -174,10 +174,13 @@ def fit_units(
     return replace(units, range=scaling)
 
 
-def with_exposure(units: Units, images: ImageSet, ignore: float | None) -> Units:
+def with_exposure(
+    units: Units, images: ImageSet, ignore: float | None, are_objects: bool = False
+) -> Units:
     """Return the inputs' units with the range and the exposure of a typical image with objects.
 
-    The range takes in the mean of each class, however few pixels that has.
+    The range takes in the mean of each class, however few pixels that has. Where the labels
+    `are_objects`, an empty field gets the level of their background, however little of that shows.
     """
     assert images.targets is not None
     with_objects, others, seen = list[exposure.Levels](), list[exposure.Levels](), 0
@@ -192,6 +195,8 @@ def with_exposure(units: Units, images: ImageSet, ignore: float | None) -> Units
         missing = None if missing is None else conversion.in_order(missing)
         levels, means = exposure.Levels.of([(values, missing)]), _class_means(values, mask, ignore)
         low, high = np.min([levels.low, *means], axis=0), np.max([levels.high, *means], axis=0)
+        if are_objects and len(empty := values[mask[..., 0] == 0]):
+            levels = levels._replace(middle=np.median(empty, axis=0))
         has_objects = len(means) > 1 or mask[mask != ignore].any()
         (with_objects if has_objects else others).append(levels._replace(low=low, high=high))
         seen += pixels.size

@@ -127,7 +127,7 @@ def test_tuning_mends_faint_gaps_specks_and_a_low_foreground(rng):
     given[..., 0] *= 0.6
     given[..., 1] = 0.5 + 0.35 * given[..., 1]
     specks = (ndimage.distance_transform_edt(true == 0) > 3) & (rng.random(true.shape) < 0.02)
-    given[ndimage.binary_dilation(specks), 0] = 0.6
+    given[ndimage.binary_dilation(specks)] = 0.6
     thresholds, counts = tuning.tuned([(given, true)])
     assert thresholds.foreground < 0.4
     assert thresholds.split > 0.6
