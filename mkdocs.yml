@@ -62,6 +62,7 @@ nav:
           - guides/upscale.md
           - guides/pairs.md
           - guides/images.md
+          - guides/volumes.md
       - Without code:
           - guides/web-page.md
           - guides/command-line.md

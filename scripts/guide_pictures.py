@@ -57,6 +57,13 @@ def segment(names):
     yield "segment.jpg", side_by_side(titled, np.s_[:, :200])
 
 
+def volumes(names):
+    stacks = {"Stack, as XZ": tifffile.imread("stack.tif") / 8, "Found": names["labels"]}
+    stacks["True"] = names["truth"]
+    titled = {title: stack[:, 48].repeat(2, axis=0) for title, stack in stacks.items()}
+    yield "volumes.jpg", side_by_side(titled)
+
+
 def upscale(names):
     small = Image.fromarray(np.uint8(np.round(255 * names["small"])))
     nearest, bicubic = (
@@ -134,6 +141,7 @@ DRAWINGS = {
     "guides/denoise": denoise,
     "guides/self-denoise": self_denoise,
     "guides/segment": segment,
+    "guides/volumes": volumes,
     "guides/classify": panel("classify.png", 3),
     "guides/upscale": upscale,
     "guides/pairs": pairs,

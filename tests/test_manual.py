@@ -101,6 +101,14 @@ def test_segment(full):
     assert np.mean(names["labels"] == names["masks"][3][..., 0]) > (0.85 if full else 0.62)
 
 
+def test_volumes(full, monkeypatch):
+    if not full:
+        monkeypatch.setattr(nk, "preset", functools.partial(nk.preset, size=(4, 16, 16)))
+    names = guide("volumes")
+    assert np.mean(names["labels"] == names["truth"]) > (0.95 if full else 0.85)
+    assert names["own"].steps_done == 10
+
+
 def test_classify(full):
     names = guide("classify")
     assert names["run"].classes == ["brick", "grass", "gravel"]

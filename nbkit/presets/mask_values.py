@@ -169,7 +169,7 @@ class MaskValues:
                     f"class. If {white} means unlabelled, pass ignore={white}."
                 )
             return None
-        holders = [each for each in self.counts if white in each]
+        holders = [each for each in self.counts if white in each and len(each) > 1]
         plain = sum(100 * (c.total() - c[0] - c[white]) < c[white] for c in holders)
         if 2 * plain <= len(holders):
             return white

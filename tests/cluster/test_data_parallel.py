@@ -72,6 +72,18 @@ def test_an_uneven_batch_matches_one_worker(sessions, ranks, make_model):
     assert abs(one.history["loss"][-1] / one.history["loss"][0] - 1) > 0.3
 
 
+def test_volumes_on_one_worker_and_shared_among_two_match_a_local_run(sessions):
+    on = sessions(2)
+    local, one, many = (small.volume_run(on=at, validate_every=3) for at in (None, on[0], on))
+    for run in local, one, many:
+        run.step(3)
+        run.exclude([2])
+        run.step(3)
+    small.assert_same_run(one, local)
+    assert_close(local, many, 1e-4)
+    assert one.evaluate() == local.evaluate()
+
+
 def test_attention_in_bfloat16_matches_one_worker_and_replays(sessions):
     layers = nk.Residual(nk.Conv(8, 3), nk.BatchNorm(), nk.Attention(2), nk.Conv(3, 1))
     options, on = {"precision": "bf16", "device": "reference"}, sessions(2)

@@ -127,6 +127,15 @@ def test_undrawn_slices_are_seen_but_not_learnt_from(tmp_path):
         again.close()
 
 
+def test_slices_filled_with_255_are_unlabelled(tmp_path):
+    given = pair(tmp_path)
+    masks = np.full((20, 24, 24), 255, np.uint8)
+    masks[2::8] = tifffile.imread(given["targets"])[2::8]
+    write(given["targets"], masks)
+    data = recipe_of(nk.preset("segment", **given)).data
+    assert (data.classes, data.ignore, pages(data)) == ([0, 1], 255, list(range(15)))
+
+
 def test_a_directory_keeps_its_dims(tmp_path):
     given = {"source": pair(tmp_path)["source"], "directory": tmp_path / "run", "steps": 1}
     run = nk.preset("denoise", dims=2, **given)

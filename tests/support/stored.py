@@ -1,5 +1,7 @@
 """The runs in tests/files, as they were made by the release that wrote each format."""
 
+from pathlib import Path
+
 import numpy as np
 
 import nbkit as nk
@@ -68,6 +70,20 @@ def scribbles_data():
 
 def scribbles_run():
     return nk.Run(nk.Conv(2, 1), scribbles_data(), nk.Adam(0.1), loss="cross_entropy")
+
+
+def volumes_data():
+    """The stack has cubic voxels, so that any axes are swapped. The thin one is mirrored."""
+    stack = (Path(__file__).parents[1] / "files/cubic-voxels.tif").read_bytes()
+    images = nk.get_images([stack, COUNTS[:2]], "auto", axes="ZYX")
+    masks = nk.get_images([np.uint8(image > 2000 / 65535) for image in images], "labels")
+    pairs = images.with_targets(masks).with_unlabelled([0, 5])
+    return nk.Crops(pairs, (4, 4, 4), 4, classes=[0, 1], sampling="labels", normalize="per-image")
+
+
+def volumes_run():
+    model = nk.UNet([2, 2], 2, strides=[(1, 2, 2)], kernels=[(1, 3, 3), 3])
+    return nk.Run(model, volumes_data(), nk.Adam(0.05), loss="cross_entropy")
 
 
 def self_supervised_data():

@@ -188,6 +188,7 @@ def test_a_version_1_file_opens_whole_and_still_replays():
         ("version-3", stored.stains_data, None),
         ("version-3-scribbles", stored.scribbles_data, None),
         ("version-3-self-supervised", stored.self_supervised_data, None),
+        ("version-4-volumes", stored.volumes_data, None),
     ],
 )
 def test_a_stored_run_keeps_its_batches_also_where_its_data_is_now_read_otherwise(
