@@ -17,10 +17,12 @@ from typing import Any
 import numpy as np
 
 from nbkit.batches import Crops
+from nbkit.graph.spatial import PerAxis
 from nbkit.nn import (
     Autoencoder,
     BatchNorm,
     Conv,
+    ConvTranspose,
     CycleSpinning,
     Decoder,
     Dense,
@@ -39,6 +41,8 @@ from nbkit.nn.models.encoder_decoder import SLOPE, residual_block
 from nbkit.presets import volumes
 from nbkit.presets.sizes import LARGE
 
+IN_PLANE, ALONG_Z = (1, 3, 3), (3, 1, 1)
+
 
 def for_task(task: str, data: Crops, large: bool) -> Layer:
     """Return the network for a preset's data."""
@@ -52,7 +56,7 @@ def for_task(task: str, data: Crops, large: bool) -> Layer:
     if task == "self-denoise":
         return self_denoiser(inputs, large, strides)
     if task == "autoencode":
-        return autoencoder(inputs, large, strides)
+        return (volume_autoencoder if strides else autoencoder)(inputs, large)
     if large:
         return residual_unet(inputs, outputs, residual, strides)
     if task == "pairs":
@@ -81,12 +85,12 @@ def _name(large: bool) -> str | None:
     return LARGE if large else None
 
 
-def _blocks(width: int, count: int, strides: Any = None) -> list[Layer]:
-    """Return residual blocks. In a volume, only their second convolutions cross slices."""
+def _blocks(width: int, count: int, strides: Any = None, second: PerAxis = 3) -> list[Layer]:
+    """Return residual blocks. In a volume, only their `second` kernels cross slices."""
     if strides is None:
         return [residual_block(width) for _ in range(count)]
     return [
-        Residual(Conv(width, (1, 3, 3)), LeakyReLU(SLOPE), Conv(width, 3), zero_init=True)
+        Residual(Conv(width, IN_PLANE), LeakyReLU(SLOPE), Conv(width, second), zero_init=True)
         for _ in range(count)
     ]
 
@@ -100,12 +104,33 @@ def _halves(
     )
 
 
-def autoencoder(channels: int, large: bool, strides: Any = None) -> Layer:
+def autoencoder(channels: int, large: bool) -> Layer:
     """Return a model whose code has a quarter of the side, and about a third of the numbers."""
-    cell = 16 if strides is None else int(np.prod(strides))
-    width, code = _width(channels, large=large), min(max(round(cell * channels / 3), 1), 64)
-    halves = _halves([width, 2 * width], code, channels, 3 if large else 1, strides)
+    width, code = _width(channels, large=large), min(round(16 * channels / 3), 64)
+    halves = _halves([width, 2 * width], code, channels, 3 if large else 1, None)
     return Autoencoder(*halves, name=_name(large))
+
+
+def volume_autoencoder(channels: int, large: bool) -> Layer:
+    """Return a model that shrinks each slice as `autoencoder` does, and then halves the slices.
+
+    With cubic kernels on its linear path, it would take far longer to learn to copy its input.
+    """
+    width, code = _width(channels, large=large), min(round(32 * channels / 3), 128)
+    flat, deep = (1, 2, 2), (2, 1, 1)
+
+    def blocks(width: int) -> list[Layer]:
+        return _blocks(width, 3 if large else 1, flat, ALONG_Z)
+
+    down, up = list[Layer](), list[Layer]()
+    for outer, inner in (channels, width), (width, 2 * width):
+        down += [Conv(inner, IN_PLANE, flat), *blocks(inner)]
+        up = [*blocks(inner), ConvTranspose(outer, (1, 4, 4), flat, padding=(0, 1, 1)), *up]
+    return Autoencoder(
+        Sequential(*down, Conv(code, ALONG_Z, deep)),
+        Sequential(ConvTranspose(2 * width, deep, deep), *up),
+        name=_name(large),
+    )
 
 
 def denoiser(
@@ -136,7 +161,7 @@ def upscaler(
 ) -> Layer:
     """Return a model that works at the small size, and if `residual` corrects repeated pixels."""
     width = _width(inputs, outputs, large=large)
-    blocks = _blocks(width, 16 if large else 3, strides)
+    blocks = _blocks(width, 16 if large else 3, strides, 3 if large else ALONG_Z)
     factor = scale if strides is None else (1, scale, scale)
     layers = Conv(width, 3), *blocks, Conv(outputs * scale**2, 3), PixelShuffle(factor)
     if not residual:
@@ -147,8 +172,24 @@ def upscaler(
 def translator(inputs: int, outputs: int, residual: bool, strides: Any = None) -> Layer:
     """Return a U-Net of two levels, which sees some 50 pixels around each of its outputs."""
     width = _width(inputs, outputs)
-    halves = _halves([width, 2 * width], 2 * width, outputs, 1, strides)
-    return Autoencoder(*halves, skips=True, residual=residual)
+    if strides is None:
+        halves = _halves([width, 2 * width], 2 * width, outputs, 1, None)
+        return Autoencoder(*halves, skips=True, residual=residual)
+    # In a volume, a sum and pixel shuffles cost a fraction of skips and transposed convolutions.
+    first, second = strides
+    halved = Autoencoder(
+        Sequential(Conv(2 * width, 3, second), *_blocks(2 * width, 1, strides)),
+        Sequential(Conv(width * math.prod(second), 1), PixelShuffle(second)),
+        residual=True,
+    )
+    before, after = _blocks(width, 2, strides)
+    return Autoencoder(
+        Sequential(
+            Conv(width, tuple(2 * step + 1 for step in first), first), before, halved, after
+        ),
+        Sequential(Conv(outputs * math.prod(first), 3), PixelShuffle(first)),
+        residual=residual,
+    )
 
 
 def residual_unet(inputs: int, outputs: int, residual: bool, strides: Any = None) -> Layer:

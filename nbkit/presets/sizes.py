@@ -23,6 +23,8 @@ class Defaults(NamedTuple):
     size: int
     batch_size: int
     learning_rate: float = 2e-3
+    depth: int | None = None
+    """The number of slices in a crop, if that does not follow the voxel size."""
 
 
 TASKS = {
@@ -36,15 +38,18 @@ TASKS = {
     "classify": {SMALL: Defaults(3_000, 64, 32), LARGE: Defaults(20_000, 160, 64, 1e-3)},
 }
 VOLUMES = {
-    "autoencode": {SMALL: Defaults(6_000, 20, 2), LARGE: Defaults(30_000, 48, 4, 5e-4)},
-    "denoise": {SMALL: Defaults(6_000, 20, 2), LARGE: Defaults(30_000, 48, 4, 5e-4)},
-    "upscale": {SMALL: Defaults(8_000, 12, 2), LARGE: Defaults(30_000, 24, 4, 5e-4)},
-    "pairs": {SMALL: Defaults(4_000, 24, 2), LARGE: Defaults(20_000, 48, 4, 5e-4)},
+    "autoencode": {
+        SMALL: Defaults(20_000, 32, 2, depth=4),
+        LARGE: Defaults(40_000, 96, 4, 5e-4, 8),
+    },
+    "denoise": {SMALL: Defaults(15_000, 20, 2), LARGE: Defaults(20_000, 48, 4, 5e-4)},
+    "upscale": {SMALL: Defaults(30_000, 16, 2, depth=4), LARGE: Defaults(30_000, 48, 4, 5e-4, 8)},
+    "pairs": {SMALL: Defaults(12_000, 20, 2), LARGE: Defaults(15_000, 48, 4, 5e-4)},
     "self-denoise": {SMALL: Defaults(5_000, 20, 2), LARGE: Defaults(20_000, 32, 4, 1e-3)},
-    "segment": {SMALL: Defaults(1_200, 32, 2), LARGE: Defaults(10_000, 80, 2, 1e-3)},
+    "segment": {SMALL: Defaults(3_000, 28, 3), LARGE: Defaults(10_000, 80, 2, 1e-3)},
     "instances": {SMALL: Defaults(3_500, 32, 2, 4e-3), LARGE: Defaults(20_000, 80, 2, 1e-3)},
 }
-"""Here `size` is the side of a cube with as many voxels as a crop."""
+"""Without a `depth`, `size` is the side of a cube with as many voxels as a crop."""
 FINE_TUNING = Defaults(3_000, 224, 32, 1e-3)
 FULL_PIXELS = {SMALL: 2**20, LARGE: 2**24}
 """With fewer training pixels than this, the default length shrinks."""

@@ -98,12 +98,12 @@ def crop_size(
     voxel = typical_voxel_size([images.voxel_size(v[0]) for v in volumes if along == "Z"])
     z, _, x = proportions(voxel)
     ratio = float(np.clip(z / x / stride / (scale if images.targets is None else 1), 1, 8))
-    depth = 4 * max(round(defaults.size / ratio ** (2 / 3) / 4), 2)
+    depth = defaults.depth or 4 * max(round(defaults.size / ratio ** (2 / 3) / 4), 2)
+    preferred = defaults.size if defaults.depth else 8 * round(defaults.size * ratio ** (1 / 3) / 8)
     if given is None:
-        preferred = 8 * round(defaults.size * ratio ** (1 / 3) / 8)
         sides = (sizes.crop_size(images, scale, preferred, stride),) * 2
     else:
-        most = MOST_GROWTH * defaults.size**3 * defaults.batch_size // batch_size
+        most = MOST_GROWTH * depth * preferred**2 * defaults.batch_size // batch_size
         depth = min(depth, max(min(most // math.prod(sides), *sides), LEAST_DEPTH))
     depths = sorted(len(volume) for volume in volumes if len(volume) > 1 for _ in volume) or [1]
     return min(depth, depths[len(depths) // 2]), *sides

@@ -6,6 +6,7 @@ import tifffile
 
 import nbkit as nk
 from nbkit.batches import crops as crops_module
+from nbkit.batches.cutting.sampler import Sampler
 from nbkit.batches.held_out import HeldOut
 
 
@@ -76,6 +77,13 @@ def test_only_the_planes_of_a_crop_are_decoded(tmp_path):
     data, before = nk.Crops(images, (6, 4, 4), 1), images.cache.misses
     data.batch(0)
     assert images.cache.misses - before == 6
+
+
+def test_a_short_run_on_many_large_stacks_visits_them_all_a_few_at_a_time():
+    draws = Sampler([2**20] * 2000, (16, 32, 32)).draws(0, 0, 9000)
+    planes = np.array([draw[0] for draw in draws])
+    assert len(set(planes // 100)) == 20
+    assert len(set(planes[4000:4100])) <= 12
 
 
 def test_thin_stacks_are_mirrored_and_gaps_are_not_crossed(tmp_path):

@@ -5,6 +5,7 @@ from scipy import ndimage
 
 import nbkit as nk
 from nbkit.run import view_of
+from tests.support.marks import first_quick
 
 
 def blobs(shape, seed=0):
@@ -146,3 +147,33 @@ def test_a_directory_keeps_its_dims(tmp_path):
     again.close()
     with pytest.raises(ValueError, match="different run"):
         nk.preset("denoise", dims=3, **given)
+
+
+@pytest.mark.parametrize("model_size", first_quick(["small", "large"]))
+@pytest.mark.parametrize("task", ["denoise", "upscale", "autoencode", "pairs", "segment"])
+def test_a_model_of_volumes_takes_any_sides_and_one_plane(tmp_path, task, model_size):
+    given = pair(tmp_path, spacing=1)
+    if task != "segment":
+        given["targets"] = task == "pairs" and write(given["targets"], blobs((20, 24, 24), 1)[0])
+    options = {"steps": 1, "size": (4, 8, 8), "batch_size": 2, "model_size": model_size}
+    run = nk.preset(task, given["source"], targets=given["targets"] or None, **options)
+    run.fit(progress=False)
+    volume, scale = blobs((5, 9, 11))[0], 2 if task == "upscale" else 1
+    assert run.predict(volume).shape[:-1] == (5, 9 * scale, 11 * scale)
+    assert run.predict(volume[0]).shape[:-1] == (9 * scale, 11 * scale)
+    assert np.isfinite(run.evaluate()["iou" if task == "segment" else "psnr"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["denoise", "pairs"])
+def test_a_model_of_volumes_beats_one_of_slices(tmp_path, task):
+    rng = np.random.default_rng(0)
+    field = ndimage.gaussian_filter(rng.normal(size=(40, 64, 64)), 2)
+    clean = (0.5 + 0.12 * field / field.std()).astype(np.float32)
+    noisy = clean + rng.normal(0, 0.1, clean.shape).astype(np.float32)
+    source = write(tmp_path / "a.tif", clean if task == "denoise" else noisy, spacing=1)
+    given = {"noise": 0.1} if task == "denoise" else {"targets": write(tmp_path / "b.tif", clean)}
+    flat, deep = (nk.preset(task, source, dims=dims, steps=400, **given) for dims in (2, 3))
+    for run in flat, deep:
+        run.fit(progress=False)
+    assert deep.evaluate()["psnr"] > flat.evaluate()["psnr"] + 1

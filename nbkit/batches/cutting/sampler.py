@@ -24,7 +24,9 @@ VERSION = 1
 
 WINDOW_PIXELS = 2**26
 """Fixed, so that batches do not depend on the cache. As 8-bit RGB it is 200 MB."""
-FEWEST_IN_WINDOW, FEWEST_SLABS = 16, 4
+FEWEST_IN_WINDOW = 16
+WINDOW_VOXELS, FEWEST_SLABS = 2**27, 4
+"""The same for volumes, where a visit to a plane decodes those around it too."""
 MOST_CROPS_A_VISIT = 1024
 """For an image of average size. It keeps the window moving through a set of large photos."""
 BLOCK = 1024
@@ -59,9 +61,14 @@ class Sampler:
         areas = [areas[index] for index in self._kept.tolist()]
         area = np.asarray(areas, np.float64)
         mean = sum(areas) / len(areas)
-        self._weights = np.maximum(np.rint(area / max(crop_area, mean / MOST_CROPS_A_VISIT)), 1)
+        # Crops of volumes are few and slow to train on, so the window has to move on sooner.
+        least = max(crop_area, mean * depth / MOST_CROPS_A_VISIT)
+        self._weights = np.maximum(np.rint(area / least), 1)
         self._total = int(self._weights.sum())
-        in_window = max(WINDOW_PIXELS / mean / depth, FEWEST_IN_WINDOW / depth, FEWEST_SLABS)
+        in_window = max(WINDOW_PIXELS / mean, FEWEST_IN_WINDOW)
+        if depth > 1:
+            in_window = max(WINDOW_VOXELS / mean / depth, FEWEST_SLABS)
+            in_window = len(areas) if sum(areas) <= WINDOW_VOXELS else in_window
         self._window = self._total * in_window / len(areas)
         self._block = functools.lru_cache(8)(self._draw_block)
         self._walk = functools.lru_cache(4)(self._shuffle)
