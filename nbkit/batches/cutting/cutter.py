@@ -55,30 +55,31 @@ class Cutter(NamedTuple):
 
     def cut_whole(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """As `cut`, with every pixel of each window."""
-        scale, (height, width) = self.pairs.scale, x.shape[-3:-1]
+        scale, turns, (height, width) = self.pairs.scale, self.turns, x.shape[-3:-1]
         pairs = self.pairs.fetch({draw[0] for draw in draws}, self.workers)
-        images = [pairs[draw[0]][0] for draw in draws]
-        places = [
-            (*self.corner(index, down, across, height, width), turn & self.turns[index])
-            for index, (_, down, across, turn, _) in zip(images, draws, strict=True)
-        ]
-        turns, planes = [place[2] for place in places], [draw[0] for draw in draws]
-        if is_deep := self.pairs.volumes.along is not None:
+        images, planes = [], [draw[0] for draw in draws]
+        inputs: list[Window] = []
+        for image, down, across, turn, _ in draws:
+            index, source, _ = pairs[image]
+            top, left = self.corner(index, down, across, height, width)
+            inputs.append((source, top, left, turn & turns[index]))
+            images.append(index)
+        whole_turns, sides = [], (x, y)
+        if self.pairs.volumes.along is not None:  # The same window on each plane of a slab.
             depth, slab = x.shape[1], self.pairs.volumes.slab
             planes = [p for i, d in zip(images, draws, strict=True) for p in slab(i, d[4], depth)]
             pairs = self.pairs.fetch(set(planes), self.workers, in_volume=True)
-            places = [place for place in places for _ in range(depth)]
-        chosen = list(zip(map(pairs.__getitem__, planes), places, strict=True))
-        inputs: list[Window] = [(pair[1], *place) for pair, place in chosen]
-        flat_x, flat_y = (side.reshape(-1, *side.shape[-3:]) for side in (x, y))
+            whole_turns = [window[3] for window in inputs]
+            inputs = [(pairs[p][1], *inputs[n // depth][1:]) for n, p in enumerate(planes)]
+            x, y = (side.reshape(-1, *side.shape[2:]) for side in sides)
         if all(source is target for _, source, target in pairs.values()):
-            cut_windows(flat_x, inputs, twin=flat_y)
+            cut_windows(x, inputs, twin=y)
         else:
-            cut_windows(flat_x, inputs)
-            cut_windows(flat_y, [(p[2], w[0] * scale, w[1] * scale, w[2]) for p, w in chosen])
-        if is_deep:
-            turn_volumes(x, turns)
-            turn_volumes(y, turns)
+            cut_windows(x, inputs)
+            places = zip(planes, inputs, strict=True)
+            cut_windows(y, [(pairs[p][2], w[1] * scale, w[2] * scale, w[3]) for p, w in places])
+        for side in sides if whole_turns else ():
+            turn_volumes(side, whole_turns)
         return images
 
     def corner(

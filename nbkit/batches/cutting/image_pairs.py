@@ -110,14 +110,15 @@ class ImagePairs:
 
     def readable(self, index: int) -> ReadPair:
         """Return the pair at `index` or, if that is damaged, the next one that is not."""
+        if pair := self._tried(index):
+            return pair
         following = ((index + step) % len(self.sizes) for step in range(len(self.sizes)))
-        return self._first_of(index, (i for i in following if i == index or i not in self.excluded))
+        return self._first_of(index, (other for other in following if other not in self.excluded))
 
     def nearest(self, index: int) -> ReadPair:
         """Return a plane or, if it is damaged or excluded, the nearest usable one in its volume."""
-        if index not in self.excluded:
-            with suppress(UnreadableImageError):  # If the set is strict, it is raised below.
-                return self._first_of(index, [index])
+        if index not in self.excluded and (pair := self._tried(index)):
+            return pair
         positions = self.volumes.positions
 
         def rank(other: int) -> tuple[bool, int]:
@@ -126,15 +127,19 @@ class ImagePairs:
         return self._first_of(index, sorted(self.volume_of(index), key=rank))
 
     def _first_of(self, index: int, candidates: Iterable[int]) -> ReadPair:
-        for candidate in candidates:
-            if candidate not in self.failed:
-                try:
-                    return candidate, *self.pair(candidate)
-                except UnreadableImageError as error:
-                    if self.images.strict:
-                        raise
-                    self.failed[candidate] = str(error)
+        for pair in filter(None, map(self._tried, candidates)):
+            return pair
         raise UnreadableImageError(f"None of the images can be read. {self.failed[index]}")
+
+    def _tried(self, index: int) -> ReadPair | None:
+        """Return a pair, or note that it is damaged."""
+        try:
+            return None if index in self.failed else (index, *self.pair(index))
+        except UnreadableImageError as error:
+            if self.images.strict:
+                raise
+            self.failed[index] = str(error)
+        return None
 
     def window(
         self, planes: Sequence[int], rows: slice, columns: slice
