@@ -58,6 +58,7 @@ nav:
           - guides/self-denoise.md
           - guides/denoise.md
           - guides/segment.md
+          - guides/instances.md
           - guides/classify.md
           - guides/upscale.md
           - guides/pairs.md
@@ -97,6 +98,7 @@ nav:
           - reference/formats.md
           - reference/units.md
           - reference/masks.md
+          - reference/objects.md
           - reference/presets.md
           - reference/scores.md
           - reference/panels.md

@@ -114,13 +114,18 @@ def arrays_of(pairs: nk.ImageSet) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def otsu_and_watershed(image: np.ndarray, spacing: list, blur: float, depth: float) -> np.ndarray:
-    """Threshold the image, and part it where the distance from the background has a neck."""
+    """Threshold the image, and part it where the distance from the background has a neck.
+
+    Specks are dropped.
+    """
     smooth = ndimage.gaussian_filter(image, np.divide(blur, spacing))
     inside = smooth > filters.threshold_otsu(smooth)
     distances = ndimage.distance_transform_edt(inside, spacing)
     tops = morphology.reconstruction(distances - depth, distances)
     markers = measure.label(morphology.local_maxima(tops) & inside)
-    return segmentation.watershed(-distances, markers, mask=inside)
+    labels = segmentation.watershed(-distances, markers, mask=inside)
+    sizes = np.bincount(labels.ravel())
+    return labels * (sizes >= np.percentile(sizes[1:], 75) / 20)[labels]
 
 
 def watershed_of_walls(image: np.ndarray, spacing: list, blur: float, depth: float) -> np.ndarray:

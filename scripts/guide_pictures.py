@@ -12,14 +12,17 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from PIL import Image
+from skimage.color import label2rgb
 
 import nbkit as nk
 from nbkit import cli
 from tests.support import manual
 
 IMAGES = manual.DOCS / "images"
+COLOURS = colormaps["tab20"].colors
 WIDTH, DPI = 7.2, 125
 """In inches, and so 900 pixels."""
 
@@ -62,6 +65,16 @@ def volumes(names):
     stacks["True"] = names["truth"]
     titled = {title: stack[:, 48].repeat(2, axis=0) for title, stack in stacks.items()}
     yield "volumes.jpg", side_by_side(titled)
+
+
+def instances(names):
+    image, found = names["images"][-1], names["found"]
+    titled = {
+        "New image": image / image.max(),
+        "Found": label2rgb(found, colors=COLOURS),
+        "True": label2rgb(names["labels"][-1], colors=COLOURS),
+    }
+    yield "instances.png", side_by_side(titled)
 
 
 def upscale(names):
@@ -142,6 +155,7 @@ DRAWINGS = {
     "guides/self-denoise": self_denoise,
     "guides/segment": segment,
     "guides/volumes": volumes,
+    "guides/instances": instances,
     "guides/classify": panel("classify.png", 3),
     "guides/upscale": upscale,
     "guides/pairs": pairs,

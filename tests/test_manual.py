@@ -13,6 +13,7 @@ from skimage.metrics import peak_signal_noise_ratio as psnr
 import nbkit as nk
 from nbkit import cli
 from tests.support import events, manual
+from tests.support.objects import assigned_scores
 from tests.support.processes import page
 from tests.test_public_names import public
 
@@ -107,6 +108,14 @@ def test_volumes(full, monkeypatch):
     names = guide("volumes")
     assert np.mean(names["labels"] == names["truth"]) > (0.95 if full else 0.85)
     assert names["own"].steps_done == 10
+
+
+def test_instances(full):
+    names = guide("instances")
+    scores = assigned_scores([(names["found"], names["labels"][-1])])
+    assert scores["f1"] > (0.9 if full else 0.6)
+    (table,) = Path("found").glob("*.csv")
+    assert len(table.read_text().splitlines()) == 1 + names["found"].max()
 
 
 def test_classify(full):

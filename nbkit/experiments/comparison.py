@@ -95,7 +95,7 @@ def _seed_groups(alike: Sequence[RunAtStep]) -> Iterator[list[RunAtStep]]:
 
 def fair_key(members: Sequence[RunAtStep]) -> str:
     """Return the history's key to compare by. Losses that are defined differently are avoided."""
-    scores = ["psnr", "iou", "accuracy", "relative_error"] if _losses_differ(members) else []
+    scores = ["psnr", "iou", "accuracy", "f1", "relative_error"] if _losses_differ(members) else []
     keys = (f"validation/{name}" for name in [*scores, "loss"])
     return next((key for key in keys if all(key in m.history for m in members)), "loss")
 

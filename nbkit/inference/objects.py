@@ -66,9 +66,9 @@ class FileObjects:
         stack, position = volume[0]
         stacks = list(dict.fromkeys(page.stack for page in self._file.pages))
         place = {"series": stacks.index(stack)} if len(stacks) > 1 else {}
-        letters, lengths = ([axis[i] for axis in stack.separate_axes] for i in (0, 1))
-        indices = np.unravel_index(position, lengths) if lengths else ()
-        for number, (letter, length, at) in enumerate(zip(letters, lengths, indices, strict=True)):
+        axes = stack.separate_axes
+        indices = np.unravel_index(position, [length for _, length in axes])
+        for number, ((letter, length), at) in enumerate(zip(axes, indices, strict=True)):
             if letter != self._file.axis_of(stack):
                 place[_HEADINGS.get(letter, f"axis {number}")] = int(at)
             elif len(volume) < length:

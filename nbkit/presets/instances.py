@@ -26,8 +26,8 @@ WIDEST = {SMALL: 48, LARGE: 96}
 """For each doubling of the objects' width beyond this, the network gets one more level."""
 THINNEST = 12, 7
 """The small network halves an image, or a volume, at once while objects stay so thick."""
-HELD_OUT, LEAST_HELD_OUT, MOST_HELD_OUT = 0.15, 0.15, 0.35
-"""Of a single image the first share of the objects is held out, within these shares of its side."""
+HELD_OUT, MOST_HELD_OUT = 0.15, 0.35
+"""The first share of a single image's objects and side is held out, and at most the second."""
 LEAST_SIDE = 16
 
 
@@ -198,7 +198,8 @@ def _cut(pairs: ImageSet, planes: Volume, ignore: int | None) -> tuple[ImageSet,
     """
     assert pairs.targets is not None
     labels = label_files.read(pairs.targets, planes, ignore)
-    middles = np.array([[(s.start + s.stop) / 2 for s in box] for _, box in boxes(labels, 0)])
+    ends = np.array([[(side.start, side.stop) for side in box] for _, box in boxes(labels, 0)])
+    middles, widths = ends.mean(axis=2), np.median(np.ptp(ends, axis=2), axis=0)
     ((_, extent),) = boxes((labels != UNLABELLED).astype(np.uint8), 0)
     sides = np.array([side.stop - side.start for side in extent])
     lengths = sides * (sides >= 2 * LEAST_SIDE) * label_files.spacing(pairs.voxel_size(planes[0]))
@@ -207,8 +208,8 @@ def _cut(pairs: ImageSet, planes: Volume, ignore: int | None) -> tuple[ImageSet,
         return pairs, None
     axis = int(lengths.argmax())
     held = extent[axis].stop - np.quantile(middles[:, axis], 1 - HELD_OUT)
-    least, most = max(LEAST_HELD_OUT * sides[axis], LEAST_SIDE), MOST_HELD_OUT * sides[axis]
-    cut = extent[axis].stop - round(float(np.clip(held, least, most)))
+    held = min(max(held, HELD_OUT * sides[axis], 1.5 * widths[axis]), MOST_HELD_OUT * sides[axis])
+    cut = extent[axis].stop - round(max(held, LEAST_SIDE))
     if not middles[:, axis].min() < cut < middles[:, axis].max():  # The objects lie close together.
         cut = round(float(np.quantile(middles[:, axis], 1 - HELD_OUT)))
         if not LEAST_SIDE <= cut <= labels.shape[axis] - LEAST_SIDE:

@@ -223,11 +223,9 @@ def segmenter(
     """
     width = _width(inputs, classes // 2, large=large) // 2
     factors = (1, 2, 4, 8, 8) if large else (1, 2, 3, 4)
-    factors = (*factors, *factors[-1:] * extra)[: len(factors) + extra]
+    widths = [width * f for f in (*factors, *factors[-1:] * extra)][: len(factors) + extra]
     levels = {} if strides is None else {"strides": strides, "kernels": kernels}
-    return UNet(
-        [width * f for f in factors], classes * cell, batch_norm=True, name=_name(large), **levels
-    )
+    return UNet(widths, classes * cell, batch_norm=True, name=_name(large), **levels)
 
 
 def classifier(shape: tuple[int, ...], classes: int, large: bool) -> Layer:

@@ -37,7 +37,7 @@ def values_of(masks: ImageSet, index: int, ignore: float | None) -> np.ndarray:
             "whole. Save the labels as integers, and resize them only by nearest neighbour."
         )
     stack, values = masks.page_of(entry).stack, values.astype(np.int64)
-    if stack.dtype == np.uint8 and values.max() > _WHITE:
+    if stack.dtype == np.uint8 and (stack.channels == 3 or values.max() > _WHITE):
         values[values == mask_colours.BLACK_PAINT] = 0
         if values.all():
             values[values == _WHITE] = 0

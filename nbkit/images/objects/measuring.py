@@ -42,7 +42,8 @@ class Sums:
         means, rank = [total / sizes for total in others], len(self._shape)
         size, cells = ("area", "pixels") if rank == 2 else ("volume", "voxels")
         unit = voxel.unit if voxel else PIXEL
-        sides = (None,) * rank if voxel is None or unit == PIXEL else voxel[3 - rank : 3]
+        sides = [voxel.z, voxel.y, voxel.x] if voxel and unit != PIXEL else [None, None, None]
+        sides = sides[-rank:]
         columns: Columns = {"object": np.arange(1, len(sizes) + 1)}
         if all(sides):
             columns[f"{size} ({unit}{'²³'[rank - 2]})"] = sizes * np.prod(np.array(sides))

@@ -39,12 +39,12 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
     The foreground's goes by the pixels, so that sizes come out right. The others are chosen in
     turn, for the fewest missed and false objects.
     """
-    foreground, divided, sizes = _foreground(examples), [], [np.zeros(0)]
+    foreground, divided, sizes = _foreground(examples), [], list[int]()
     for maps, true in examples:
         basins = Basins(true.shape, foreground)
         divided.append((basins, Overlaps.of(basins.add(maps), true)))
-        sizes.append(np.unique_counts(true[true > 0]).counts)
-    median = np.median(every) if (every := np.concatenate(sizes)).size else 0
+        sizes += np.unique_counts(true[true > 0]).counts.tolist()
+    median = float(np.median(sizes or [0]))
 
     least_sizes = [round(share * median) for share in SIZE_SHARES]
 

@@ -59,12 +59,13 @@ class Basins:
 
     def add(self, maps: np.ndarray, corner: tuple[int, ...] | None = None) -> np.ndarray:
         """Return the basin of each pixel of a block. Blocks lie on a grid, and come in order."""
-        from skimage import measure, morphology, segmentation
+        from skimage import measure, segmentation
+        from skimage.morphology import local_maxima
 
         inside = maps[..., 0] > self._foreground
         depth = np.where(inside, np.minimum(maps[..., 1], np.float32(PLATEAU)), np.float32(-1))
         # A block that is flat has no local maximum.
-        tops = morphology.local_maxima(depth, connectivity=1) | (depth == depth.max())
+        tops = local_maxima(depth, connectivity=1) | (depth == depth.max())
         markers, count = measure.label(tops & inside, return_num=True, connectivity=1)
         own = segmentation.watershed(-depth, markers, mask=inside)
         peaks = np.zeros(count + 1, np.float32)

@@ -117,7 +117,7 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
         for number in range(len(shapes := source.whole_shapes())):
             for maps, true in _examples(source, number, whole, predict, own):
                 counts = counts.plus(match(labels_of(maps, thresholds), true).counts)
-                labelled += np.count_nonzero(true != UNLABELLED)
+                labelled += int(np.count_nonzero(true != UNLABELLED))
     if not labelled:
         raise ValueError("No pixel of these images is labelled, so there is nothing to score.")
     scores = Scores(counts.scores(), true_objects=counts.true, found_objects=counts.found)

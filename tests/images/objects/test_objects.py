@@ -173,3 +173,8 @@ FILES = {
 def test_label_files_are_read_as_people_save_them(file):
     (labels,) = label_files.read(nk.get_images(FILES[file], "labels"), [0], None)
     assert are_same_objects(labels, TRUE)
+
+
+def test_a_white_picture_has_no_object():
+    blank = nk.get_images(saved(np.full((8, 8, 3), 255, np.uint8), "png"), "labels")
+    assert not label_files.read(blank, [0], None).any()
