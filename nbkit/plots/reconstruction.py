@@ -108,7 +108,8 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         (self._make_columns if data.lens.split is None else self._make_wipes)(data)
 
     def _picture(self, left: float, top: float, side: float) -> Picture:
-        self.boxes.append(Box(left, top, side, side))
+        sides = np.array(self._inputs[0].shape[1::-1] if self._data.inputs.ndim == 5 else (1, 1))
+        self.boxes.append(Box(left, top, *(side * sides / sides.max()).tolist()))
         return self.sheet.picture(self.boxes[-1])
 
     def _drawn(self, row: int, values: np.ndarray) -> np.ndarray:
@@ -140,16 +141,17 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
                 others[0].pixels = self._drawn(row, data.targets[row])
             wrong = sheet.moves(others[-1]) if len(others) > (data.targets is not None) else None
             limits, end = range_caption(*self._scales[row]), lefts[3] + side
-            sheet.note(lefts[2], top + side + 8, shorten(name, side // 3 - len(limits) - 1))
-            sheet.note(end, top + side + 8, limits, ha="right")
+            below = top + source.box.height + 8
+            sheet.note(lefts[2], below, shorten(name, side // 3 - len(limits) - 1))
+            sheet.note(end, below, limits, ha="right")
             if (baseline := data.baselines[row]) is not None:
                 how = "as it is" if data.inputs.shape == data.outputs.shape else "bicubic"
-                sheet.note(lefts[0], top + side + 8, f"{baseline:.1f} dB {how}")
-            score = sheet.text(lefts[1], top + side + 8, size=SMALL)
+                sheet.note(lefts[0], below, f"{baseline:.1f} dB {how}")
+            score = sheet.text(lefts[1], below, size=SMALL)
             self._rows.append((sheet.moves(output), wrong, sheet.moves(score)))
         if data.tallies:
             y = _TOP + len(data.names) * (side + _CAPTION) + _LEGEND / 2 - 1
-            where = "In the volumes:" if data.inputs.ndim == 5 else "Objects:"
+            where = "In 3-D:" if data.inputs.ndim == 5 else "Objects:"
             sheet.note(4, y, where)
             self._legend = outlines.Legend(sheet, 10 + 5.6 * len(where), y)
 
@@ -159,7 +161,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         sheet.note(4, _TOP - 9, "input | reconstruction: drag the line")
         for row in range(len(data.names)):
             picture = self._picture(4 + row * (side + _GAP), _TOP, side)
-            score = sheet.text(picture.box.left, _TOP + side + 8, size=SMALL)
+            score = sheet.text(picture.box.left, _TOP + picture.box.height + 8, size=SMALL)
             self._rows.append((sheet.moves(picture), None, sheet.moves(score)))
 
     def update(self, data: ReconstructionData) -> None:
@@ -194,7 +196,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         drawn = target if column == 2 and target is not None else result if column else source
         rows, columns = as_image(drawn, self._scales[row][1].section).shape[:2]
         part = data.lens.window((rows, columns))
-        zoom = box.width / max(part.width, part.height)
+        zoom = max(box.width, box.height) / max(part.width, part.height)
         across, down = (x - box.left) // zoom, (y - box.top) // zoom
         if across >= part.width or down >= part.height:
             return ""

@@ -31,7 +31,7 @@ NAMES = tuple(kind.name.lower() for kind in COLOURS)
 UNIT = "% F1"
 _OF_TRUTH = Kind.MISSED, Kind.MERGED
 """For these the true objects are drawn and counted, and for the others the found ones."""
-_LETTER, _SWATCH = 5.9, 8
+_LETTER, _SWATCH = 6.1, 8
 
 Tally = tuple[int, ...]
 """The number of objects in each of the `COLOURS`."""
@@ -133,4 +133,4 @@ class Legend:
         for (swatch, text), words in zip(self._parts, texts or [""] * len(COLOURS), strict=True):
             swatch.set(x=left, visible=bool(words))
             text.set(x=left + _SWATCH + 3, text=words)
-            left += (_SWATCH + 7 + _LETTER * len(words)) * bool(words)
+            left += (_SWATCH + 9 + _LETTER * len(words)) * bool(words)
