@@ -1,6 +1,7 @@
 """The page's state and requests, without a browser."""
 
 import errno
+import io
 import json
 import re
 import shutil
@@ -9,14 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 
 import nbkit as nk
 from nbkit.app import results, training, verdict
 from nbkit.app.workspace import Workspace
-from nbkit.presets.sizes import TASKS
+from nbkit.plots.rendering.pictures import label_colours
+from nbkit.presets import sizes
 from nbkit.run import view_of
 from nbkit.run.io import storage
 from tests.support import small
+from tests.support.balls import write_balls
 from tests.support.cells import cells, photon_counts, scribbles
 from tests.support.files import write
 
@@ -26,9 +30,9 @@ PYTHON = re.compile(r"\w=|nk\.|`|preset|Crops|get_images|run\.\w+\(")
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch, in_tmp_path):
-    for sizes in TASKS.values():
-        for size, defaults in sizes.items():
-            monkeypatch.setitem(sizes, size, defaults._replace(steps=1000, size=8))
+    for by_size in sizes.TASKS.values():
+        for size, defaults in by_size.items():
+            monkeypatch.setitem(by_size, size, defaults._replace(steps=1000, size=8))
 
 
 @pytest.fixture
@@ -403,3 +407,73 @@ def test_unfinished_results_without_records_are_kept_aside_and_made_again(opened
     assert (shown["problem"], shown["text"]) == ("", "3 files written.")
     assert tifffile.imread(folder / "images/0.tif").any()
     np.testing.assert_array_equal(tifffile.imread(folder / "earlier-images/0.tif"), earlier)
+
+
+@pytest.mark.parametrize(
+    ("f1", "objects", "good", "words"),
+    [
+        (0.95, 50, True, "nearly all objects."),
+        (0.95, 8, None, "only a few"),
+        (0.8, 50, None, "most objects"),
+        (0.4, 50, False, "too many objects wrong"),
+        (np.nan, 0, None, "no object is labelled"),
+    ],
+)
+def test_a_count_is_judged_by_its_f1(f1, objects, good, words):
+    scores = dict.fromkeys(["f1", "precision", "recall", "mean_iou"], f1) | {
+        "true_objects": objects
+    }
+    said = verdict.of("instances", scores, held_out=True)
+    assert (said["good"], words in said["headline"]) == (good, True)
+    assert not re.search("nan|" + PYTHON.pattern, said["text"])
+
+
+def test_objects_in_stacks_from_the_labels_to_the_tables(opened, monkeypatch):
+    quick = sizes.VOLUMES["instances"]["small"]._replace(steps=1000, size=16)
+    monkeypatch.setitem(sizes.VOLUMES["instances"], "small", quick)
+    monkeypatch.setitem(training.LENGTHS, "Quick", 0.3)
+    labels = write_balls(Path(), (16, 24, 24), count=2)
+    workspace = opened("nuclei")
+    workspace.choose_targets("instances", "labels")
+    shown = settled(workspace)
+    assert dict(shown["images"]["facts"])["Voxel"] == "0.25 × 0.25 × 0.5 µm"
+    assert (
+        f"hold {sum(len(np.unique(each)) - 1 for each in labels)} objects"
+        in shown["targets"]["text"]
+    )
+    shown = trained(workspace, "instances")
+    run, (depth, height) = shown["run"], shown["run"]["planes"]["counts"]
+    assert "Count objects, in 3-D" in shown["runs"][0][1]
+    assert [text.split()[1] for _, text in run["legend"]][:3] == ["matched", "missed", "false"]
+    views = [workspace.picture(run["id"], 0, 2, *at) for at in [(0, 0.1), (0, 0.9), (1, 0.5)]]
+    assert [Image.open(io.BytesIO(view)).height for view in views] == [height, height, 2 * depth]
+    assert views[0] != views[1]
+
+    for probabilities in False, True:
+        workspace.apply("nuclei", probabilities=probabilities)
+        sure, *counted = settled(workspace)["results"]
+    folder = Path(counted[0]["path"])
+    found = [tifffile.imread(path) for path in sorted(folder.glob("images/*.tif"))]
+    assert f"It found {sum(each.max() for each in found)} objects in 2 files" in counted[0]["text"]
+    assert counted[0]["pictures"][2:] == ["Before, XZ view", "After, XZ view"]
+    side = np.asarray(Image.open(folder / "report/result-3.png"))
+    np.testing.assert_array_equal(side, label_colours(found[0][:, 12].repeat(2, 0)))
+    assert "XZ at y = " in (folder / "report.html").read_text()
+    assert "hold probabilities" in sure["text"]
+    assert tifffile.imread(Path(sure["path"]) / "images/well_0.tif").dtype == np.float32
+
+
+def test_choices_that_do_not_apply_are_refused_by_their_names_on_the_page(opened):
+    noisy_folder()
+    workspace = opened()
+    workspace.choose_targets("instances", shutil.copytree("images", "pictures"))
+    assert "If it is a picture, give the label images." in settled(workspace)["targets"]["problem"]
+    workspace.train("denoise", "Quick", dims=3)
+    problem = settled(workspace)["starting"]["problem"]
+    assert problem.startswith("“As volumes” needs slices")
+    assert not PYTHON.search(problem)
+    small.run().save("denoiser.nbkit")
+    workspace.apply("images", "denoiser.nbkit", probabilities=True)
+    shown = settled(workspace)
+    assert "Untick “Write probabilities”" in shown["applying"]["problem"]
+    assert shown["results"] == list(Path("work").glob("results/*")) == []

@@ -15,6 +15,7 @@ from PIL import Image
 
 import nbkit as nk
 from tests.support import classes, small
+from tests.support.balls import write_balls
 from tests.support.cells import cells, photon_counts, scribbles
 from tests.support.files import write
 from tests.support.marks import first_quick
@@ -258,3 +259,46 @@ def test_sorting_a_folder_of_classes(page, home, tmp_path):
     (table,) = results.rglob("predictions.csv")
     assert len(table.read_text().splitlines()) == 41
     assert "&lt;i&gt;across" in next(results.rglob("report.html")).read_text()
+
+
+def shown_picture(page, column):
+    """Waits for a picture of the comparison to match the controls. Returns its height and source."""
+    image = page.page.locator("#comparison img").nth(column)
+    axis = int(page.page.get_by_label("XZ view").is_checked())
+    script = f"i => i.complete && i.naturalHeight > 0 && i.src.includes('axis={axis}')"
+    page.page.wait_for_function(script, arg=image.element_handle())
+    return image.evaluate("i => i.naturalHeight"), image.get_attribute("src")
+
+
+@pytest.mark.parametrize("choice", first_quick(["Slice by slice", "To suit their depth"]))
+def test_count_objects_in_stacks(page, tmp_path, choice):
+    labels = write_balls(tmp_path, (16, 16, 24), count=2, radius=4)
+    page.open_folder(tmp_path / "nuclei")
+    page.shows("2, of 16 slices", "#images")
+    page.choose(re.compile("^Count objects"))
+    page.enter("Folder of label images", tmp_path / "labels")
+    page.shows("32 of 32 images have a label image. They hold", "#partners")
+    page.page.get_by_label("Stacks").select_option(label=choice)
+    page.start()
+    page.finish()
+    page.shows("That is an F1 of", "#verdict")
+    page.shows(" merged", "#legend")
+    assert page.page.get_by_role("slider").is_visible() == (choice != "Slice by slice")
+    if choice != "Slice by slice":
+        height, source = shown_picture(page, 2)
+        with page.page.expect_response("**/pictures/*/0/2?*"):
+            page.page.get_by_role("slider").press("Home")
+        page.shows("Slice: z = 0", "#planes")
+        assert shown_picture(page, 2)[1] != source
+        depth = int(page.page.get_by_role("slider").get_attribute("max")) + 1
+        page.page.get_by_label("XZ view").check()
+        assert (height, shown_picture(page, 2)[0]) == (16, 2 * depth)
+    page.apply(tmp_path / "nuclei")
+    folder = page.download(tmp_path / "download")
+    page.shows("Their tables list", "article")
+    found = tifffile.imread(folder / "images/well_0.tif")
+    assert ((found > 0) == (labels[0] > 0)).mean() > 0.9
+    assert len(list(folder.glob("images/*.csv"))) == 2
+    page.page.get_by_label("Write probabilities").check()
+    page.apply(tmp_path / "nuclei")
+    page.shows("They hold probabilities", "article")

@@ -16,6 +16,7 @@ from nbkit.cli.flags import with_flags
 from nbkit.images import digests
 from nbkit.run.io.checkpoint import Checkpoint
 from tests.support import small
+from tests.support.balls import write_balls
 from tests.support.files import write
 from tests.support.marks import first_quick
 
@@ -129,6 +130,9 @@ def test_train_goes_on_after_a_signal_as_if_there_had_been_none(
         ("restore missing.nbkit images out", "missing.nbkit"),
         ("restore images/cell_0.tif images out", "cell_0.tif"),
         ("train images --task segment --targets masks --size 99", "use --size 24 or less"),
+        ("train images --task instances", "--task instances needs --targets"),
+        ("train images --task denoise --dims 3", "nbkit: --dims 3 needs slices in a row"),
+        ("train images --task denoise --dims 2 --size 4x8x8", "--size 4x8x8 has three sides"),
         ("export missing.nbkit model.pt", ".onnx"),
     ],
 )
@@ -178,3 +182,38 @@ def test_advice_is_given_in_flags_that_a_shell_takes():
     advice = "Use the task 'segment', with ignore='#ffffff' or classes=[0, 1], or give axes=."
     flags = "Use --task segment, with --ignore '#ffffff' or --classes 0 1, or give --axes."
     assert with_flags(advice) == flags
+
+
+def test_probabilities_are_written_in_place_of_classes(labelled, capsys):
+    assert main([*labelled, "--steps=1", "--directory=masker"]) == 0
+    for out, flags in ("classes", []), ("sure", ["--probabilities"]):
+        assert main(["restore", "masker", "images", out, *flags]) == 0
+    shares = nk.get_images("sure", "native")[0]
+    np.testing.assert_allclose(shares.sum(axis=2), 1, atol=1e-5)
+    np.testing.assert_array_equal(7 * shares.argmax(axis=2), tifffile.imread("classes/cell_0.tif"))
+    small.run().save("denoiser.nbkit")
+    assert main(["restore", "denoiser.nbkit", "images", "out", "--probabilities"]) == 1
+    assert re.fullmatch(r"nbkit: --probabilities [^=]+", capsys.readouterr().err.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "trained_on", "views"),
+    [
+        ("--size=8x16x16", "slices, in volumes of 8 × 16 × 16", 2),
+        ("--dims=2 --size=16", "images", 1),
+    ],
+)
+@pytest.mark.usefixtures("in_tmp_path")
+def test_objects_are_counted_in_volumes_or_in_slices(capsys, flags, trained_on, views):
+    write_balls(Path(), (16, 24, 24), count=2)
+    command = "train nuclei --task instances --targets labels --directory counter --batch-size 2"
+    assert main([*command.split(), *flags.split(), "--steps=30"]) == 0
+    printed = capsys.readouterr().out
+    assert f"Training on 16 of 32 {trained_on} (" in printed
+    f1, found = re.search(r"Held out: F1 ([\d.]+), .* It finds (\d+) objects", printed).groups()
+    assert float(f1) > 0.5
+    assert Image.open("counter/reconstructions.png").width == 1120 * views
+    assert main(["restore", "counter", "nuclei", "found"]) == 0
+    rows = [len(path.read_text().splitlines()) - 1 for path in Path("found").glob("*.csv")]
+    assert len(rows) == 2
+    assert int(found) in rows

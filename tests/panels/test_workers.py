@@ -147,3 +147,20 @@ def test_the_loader_panel_follows_a_new_batch_size(cluster, opened, is_remote):
         panel.refresh()
         assert source.name.startswith("image")
         np.testing.assert_equal(panel.shown.source, source)
+
+
+def test_volumes_on_a_worker_are_cut_there_and_drawn_as_here(cluster, opened):
+    with cluster.session("volumes") as session:
+        boards = [opened(nk.Dashboard(small.volume_run(on=on))) for on in (None, session)]
+        for board in boards:
+            board.run.step(3)
+            small.eventually(lambda run=board.run: run.loader.inspect()[-1].state == "ready")
+            for panel in board.reconstructions, board.loader, board.reconstructions.viewer:
+                panel.slices.xz.value = True
+        for whole in False, True:
+            for board in boards:
+                board.reconstructions.whole.value = whole
+            np.testing.assert_array_equal(*(pixels(board.reconstructions) for board in boards))
+        here, there = (board.loader.refresh() or board.loader.shown.slots[-1] for board in boards)
+        assert there.samples[0].shape == (4, 6, 6, 1)
+        np.testing.assert_array_equal(here.samples[0], there.samples[0])
