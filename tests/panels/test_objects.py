@@ -104,6 +104,7 @@ def test_the_panels_count_what_evaluate_scores(opened, tmp_path, monkeypatch, sh
     assert not found
 
     panel.whole.value = True
+    panel.refresh()
     counts = legend(panel.figure())
     assert panel.shown.scene.beside == "error"
     assert counts["matched"] == round(scores["recall"] * scores["true_objects"]) > 0
