@@ -31,7 +31,7 @@ def test_slide_through_a_window_a_whole_volume_and_an_upload(lab, tmp_path):
         panel.get_by_label("whole").check()
         notebook.until("getattr(panel.shown, 'scene', None) and panel.shown.scene.tally[0]")
         with notebook.page.expect_file_chooser() as chooser:
-            panel.get_by_role("button", name="Upload").click()
+            panel.get_by_role("button", name="Upload", exact=True).click()
         chooser.value.set_files(tmp_path / "nuclei/well_0.tif")
         notebook.until("panel.shown.scene.x.shape[:2] == (30, 40)")
         panel.get_by_label("XZ").last.check()

@@ -33,6 +33,7 @@ from nbkit.plots.rendering.pictures import Display, as_image
 from nbkit.plots.rendering.section import Section
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting.figures import as_drawn, display_of
+from nbkit.run.scoring.objects import true_labels
 from nbkit.run.scoring.preview import Preview
 
 MOST_VALUES = 100 * 10**6
@@ -46,6 +47,7 @@ class WholeImage(NamedTuple):
     name: str
     x: np.ndarray
     target: np.ndarray | None
+    """For objects, their labels."""
     display: Display
     missing: np.ndarray | None = None
     """Where the input's file holds no data."""
@@ -217,6 +219,8 @@ class TaskImages(_Files):
             x, y, _ = source.preview_examples(1, None)
             return WholeImage(name, x[0], y[0], display, warning=_ONE_SIZE)
         x, y = next(source.whole_pairs())
+        if self._recipe.task.finds_objects:
+            y = true_labels(cast(Crops, source), 0, (slice(None),) * 2, y)
         return WholeImage(name, x, y, display, _if_in_place(missing, x, source), warning=warning)
 
 
@@ -236,6 +240,8 @@ class TaskVolumes(TaskImages):
         with _reading(name):
             gaps = [_within(self._missing(index), within) for index in planes[within[0]]]
             x, y = cast(Any, self._crops.whole_part(file, within))
+            if self._recipe.task.finds_objects:
+                y = true_labels(self._crops, file, within, y)
         if self._crops.scale > 1 and not self._crops.has_targets:  # The input has been shrunk.
             section = display.section.regridded(y.shape, x.shape)
             display, gaps = display._replace(section=section), []

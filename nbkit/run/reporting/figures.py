@@ -90,10 +90,13 @@ def thresholds_at(history: History, step: int) -> Thresholds | None:
 def as_drawn(
     task: Task, result: np.ndarray, target: Target, thresholds: Thresholds | None
 ) -> tuple[np.ndarray, Target]:
-    """Return a prediction and any target. Maps of objects become marked label images."""
+    """Return a prediction and any target. Maps of objects become marked label images.
+
+    A target without a channel axis holds the true labels themselves.
+    """
     if not task.finds_objects:
         return result, target
-    true = None if target is None else labels_of_target(target)
+    true = labels_of_target(target) if target is not None and target.ndim == result.ndim else target
     return cast(Any, outlines.marked(labels_of(np.nan_to_num(result), thresholds), true))
 
 

@@ -27,6 +27,15 @@ Predict = Callable[[np.ndarray], np.ndarray]
 """Gives a model's own output for a whole image or volume."""
 
 
+def true_labels(crops: Crops, number: int, box: Box, target: np.ndarray) -> np.ndarray:
+    """Return the files' labels in a box of a whole image or volume, which has that `target`."""
+    pairs, unlabelled = crops.window_cutter.pairs, np.isnan(target[..., 0])
+    planes = pairs.volumes.planes[number][box[0] if crops.along else slice(None)]
+    true = label_files.read(pairs.targets, planes, crops.ignore, box[-2:]).reshape(unlabelled.shape)
+    true[unlabelled] = UNLABELLED
+    return true
+
+
 def _examples(
     crops: Crops, number: int, box: Box, predict: Predict, own: MetricTotals | None = None
 ) -> Iterator[tuning.Example]:
@@ -36,21 +45,14 @@ def _examples(
     """
     if (pair := crops.whole_part(number, box)) is None or np.isnan(pair[1]).all():
         return
-    pairs, output, unlabelled = (
-        crops.window_cutter.pairs,
-        predict(pair[0]),
-        np.isnan(pair[1][..., 0]),
-    )
+    output, unlabelled = predict(pair[0]), np.isnan(pair[1][..., 0])
     if output.shape[:-1] != unlabelled.shape:
         raise ValueError(
             f"The model's output has shape {output.shape}, but its target {pair[1].shape}."
         )
     if own is not None:
         own.add(output[None], pair[1][None])
-    planes = pairs.volumes.planes[number][box[0] if crops.along else slice(None)]
-    true = label_files.read(pairs.targets, planes, crops.ignore, box[-2:]).reshape(unlabelled.shape)
-    true[unlabelled] = UNLABELLED
-    maps = probabilities(output, "sigmoid")
+    maps, true = probabilities(output, "sigmoid"), true_labels(crops, number, box, pair[1])
     if crops.along is None:
         yield maps, true
         return
