@@ -362,7 +362,9 @@ class Crops(Batches):
         )
         return [(down, across) for down in downs for across in acrosses]
 
-    def fixed_batch_of(self, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+    def fixed_batch_of(
+        self, index: int, all_slices: bool = False
+    ) -> tuple[np.ndarray, np.ndarray] | None:
         places = np.array(self._grid)
         if (anchors := self._sampler.anchors) is not None:
             which = (np.arange(len(places)) + 0.5) / len(places)
@@ -373,7 +375,7 @@ class Crops(Batches):
             return None
         if self.window_cutter.cut(draws, x, y)[0] != index:
             return None
-        if self.along:  # Only this slice counts.
+        if self.along and not all_slices:  # Only this slice counts.
             y[:, np.not_equal(self._pairs.volumes.slab(index, 0.5, self.size[0]), index)] = np.nan
         return self.preprocessing.apply(x, y, FIXED_SEED, 0)
 

@@ -26,6 +26,8 @@ class Sample(NamedTuple):
     x: np.ndarray
     output: np.ndarray
     target: np.ndarray
+    depth: float = 0.5
+    """Where the image lies in a volume. That plane is drawn in the place of the middle one."""
 
 
 class SamplesData(NamedTuple):
@@ -78,6 +80,8 @@ class SamplesDrawing(Drawing[SamplesData]):
 
 def _rows(sample: Sample, display: Display) -> dict[str, np.ndarray | str]:
     """Return a sample's pictures by label. A vector, such as a class, is given as text."""
+    if (section := display.section).axis == 0:
+        display = display.at(section._replace(place=max(section.place + sample.depth - 0.5, 0)))
     inputs, targets = display.scales(sample.x, sample.target)
     rows: dict[str, np.ndarray | str] = {"input": inputs.rgb(sample.x)}
     if sample.target.ndim == 1 and (targets.classes or sample.target.size <= 6):

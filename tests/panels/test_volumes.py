@@ -188,6 +188,8 @@ def test_each_time_point_of_an_upload_is_a_volume_with_its_own_voxels(opened, tm
     panel.viewer.slices.xz.value = False
     viewer.upload(panel, "plane.tif", tiff(series[0, 0]))
     assert panel.shown.scene.result.shape == (16, 20, 1)
+    viewer.upload(panel, "untagged.tif", tiff(series[0]))  # `restore` takes it as a volume too.
+    assert (panel.shown.scene.name, panel.shown.scene.volume[1]) == ("untagged.tif", (5, 16, 20, 1))
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -226,6 +228,17 @@ def test_of_a_large_volume_only_a_block_is_read_and_predicted(opened, tmp_path, 
     panel.viewer.slice.value = 29
     panel.refresh()
     assert (panel.shown.scene.volume[0].number(volume.shape), batches) == (29, [])
+
+
+def test_a_hard_slice_is_shown_with_those_around_it(opened, tmp_path):
+    run, volume = volume_run(tmp_path, shape=(5, 8, 8)), stack((5, 8, 8))
+    panel = opened(nk.Dashboard(run)).samples
+    panel._set_visible(True)
+    targets = drawn(panel)[1::3]
+    for sample, picture in zip(panel._data().samples, targets, strict=True):
+        np.testing.assert_array_equal(picture[..., 0], volume[int(sample.name[-2])])
+        assert np.isfinite(sample.target).all()
+    assert len(targets) == 4
 
 
 def test_a_classifier_of_volumes_shows_its_mistakes(opened):

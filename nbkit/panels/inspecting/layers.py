@@ -212,4 +212,6 @@ def _filters(model: Layer) -> np.ndarray | None:
     # A kernel for volumes has few planes, so they all lie side by side. One for signals is a row.
     planes = kernels.reshape(len(kernels), -1, *(1, *kernels.shape[1:])[-3:])
     kernels = np.concatenate(list(planes.swapaxes(0, 1)), axis=2)
-    return mosaic([stretched(kernel).repeat(3, 0).repeat(3, 1) for kernel in kernels], 10)
+    return mosaic(
+        [stretched(kernel).repeat(3, 0).repeat(3, 1) for kernel in kernels], 10 / planes.shape[1]
+    )

@@ -94,10 +94,9 @@ class SamplesPanel(Panel):
             losses = ranking.losses(progress)
             samples, thresholds = [], thresholds_at(self._live.history, step)
             for name, loss in losses[: PAGES * COLUMNS]:
-                x, *sides = ranking.worst_crop(name)
-                samples.append(
-                    Sample(name, loss, x, *as_drawn(run.recipe.task, *sides, thresholds))
-                )
+                x, result, target, depth = ranking.worst_crop(name)
+                drawn = as_drawn(run.recipe.task, result, target, thresholds)
+                samples.append(Sample(name, loss, x, *drawn, depth))
             median = number(statistics.median_low(loss for _, loss in losses))
             self._caption = f"step {step:,}, median loss {median}"
             self._samples, self._page, self._measured = samples, 0, position

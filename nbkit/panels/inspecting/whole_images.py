@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ from nbkit.images.origins import Origin, Page
 from nbkit.images.pixels import full_scale
 from nbkit.images.sets import find
 from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.names import split_page
 from nbkit.images.units.units import Range
 from nbkit.images.volumes import group_planes
 from nbkit.inference import convert, convert_back, read
@@ -166,8 +168,8 @@ class _Files(Collection):
         """
         entry, stack, axes = self._entries[index], page.stack, page.stack.separate_axes
         name = entry.name.removesuffix(f"[{entry.page}]")
-        is_volume = self._along in dict(axes)
-        name += f"[{number}]" * (pages > 1 and not (is_volume and pages == stack.count))
+        along = read.axis_of(stack, self._encoding) if self._along else None
+        name += f"[{number}]" * (pages > 1 and not (along and pages == stack.count))
         if stack.height * stack.width * stack.channels > MOST_VALUES:
             raise ValueError(
                 f"{name} has {stack.height:,}×{stack.width:,}×{stack.channels} values, and the "
@@ -176,7 +178,7 @@ class _Files(Collection):
         if len(axes) < 2:
             return name
         places = np.unravel_index(page.position, [size for _, size in axes])
-        others = (f"{a}={at}" for (a, _), at in zip(axes, places, strict=True) if a != self._along)
+        others = (f"{a}={at}" for (a, _), at in zip(axes, places, strict=True) if a != along)
         return " ".join([name, *others])
 
     def _display(self, stack: Stack, divisor: int | None) -> Display:
@@ -258,8 +260,8 @@ class PlainImages(_Files):
         self._parts: list[tuple[int, list[int]]] = []
         """For each file or volume, an entry of its file and the numbers of its pages."""
         for index, *_ in self._indices:
-            pages, _ = self._pages(index)
-            every = group_planes(pages, self._along) if self._along else [[*range(len(pages))]]
+            with _reading(split_page(self._entries[index].name)[0]):
+                every = self._groups(pages := self._pages(index)[0])
             for numbers in every:
                 stack = pages[numbers[0]].stack
                 self._parts.append((index, numbers))
@@ -267,9 +269,20 @@ class PlainImages(_Files):
                     (len(numbers), stack.height, stack.width)[: 3 if self._along else 1]
                 )
 
+    def _groups(self, pages: list[Page]) -> list[list[int]]:
+        """Return the numbers of a file's pages: for a model of volumes, in those of `restore`."""
+        if not self._along:
+            return [list(range(len(pages)))]
+        groups = list[list[int]]()
+        for stack, own in itertools.groupby(pages, lambda page: page.stack):
+            first, axis = sum(map(len, groups)), read.axis_of(stack, self._encoding)
+            groups += [[first + at for at in volume] for volume in group_planes(own, axis)]
+        return groups
+
     def _pages(self, index: int) -> tuple[list[Page], str | None]:
         origin = self._entries[index].origin
-        return read.pages_for(origin, self._images.axes, self._channels, self._encoding)
+        reading = read.volume_pages if self._along else read.pages_for
+        return reading(origin, self._images.axes, self._channels, self._encoding)
 
     def load(self, file: int, box: Ranges) -> WholeImage:
         (index, numbers), within = self._parts[file], as_slices(box)
@@ -358,6 +371,8 @@ def given_images(recipe: Recipe, source: Any) -> list[Collection]:
             images = index(mode, encoding.axes.get(images.entries[0].origin.series[0].axes))
         source = recipe.data.applied_to(images if recipe.data.along else images[:1], "The image")
         if source.x_shape == recipe.data.x_shape:
-            is_deep = isinstance(source, Crops) and source.along
-            return [TaskVolumes(recipe, source) if is_deep else TaskImages(recipe, images), plain]
+            if not (isinstance(source, Crops) and source.along):
+                return [TaskImages(recipe, images), plain]
+            if source.whole_shapes() == plain.shapes:  # Or training would take the file otherwise.
+                return [TaskVolumes(recipe, source), plain]
     return [plain]

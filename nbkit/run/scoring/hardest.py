@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nbkit.backend import Device
+from nbkit.batches import Crops
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn import Layer
 from nbkit.run.engine.overrides import Overrides
@@ -51,10 +52,18 @@ class HardestImages:
                 losses.append((name, self._scored(*parts)[1]))
         return sorted(losses, key=lambda row: -_rank(row[1]))
 
-    def worst_crop(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the input, the prediction and the target where an image's loss is highest."""
-        parts = self._data.fixed_batch_of(self._names.find(name)[0])
+    def worst_crop(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+        """Return the input, the prediction and the target where an image's loss is highest.
+
+        A slice comes with the crop of a volume around it, and with how deep it lies there: 0 to 1.
+        """
+        data, index, depth = self._data, self._names.find(name)[0], 0.5
+        parts = data.fixed_batch_of(index)
         assert parts is not None
-        crops = [(x, y, *self._scored(x[None], y[None])) for x, y in zip(*parts, strict=True)]
-        x, y, output, _ = max(crops, key=lambda crop: _rank(crop[3]))
-        return x, self._recipe.task.predictions(output)[0], y
+        scored = [self._scored(x[None], y[None]) for x, y in zip(*parts, strict=True)]
+        row = max(range(len(scored)), key=lambda row: _rank(scored[row][1]))
+        if isinstance(data, Crops) and data.along:
+            slab = data.window_cutter.pairs.volumes.slab(index, 0.5, data.size[0])
+            depth = (slab.index(index) + 0.5) / len(slab)
+            parts = data.fixed_batch_of(index, all_slices=True) or parts
+        return parts[0][row], self._recipe.task.predictions(scored[row][0])[0], parts[1][row], depth
