@@ -1,4 +1,4 @@
-"""Takes the manual's screenshots: python -m scripts.screenshots [dashboard workers page]"""
+"""Takes the manual's screenshots: python -m scripts.screenshots [dashboard outlines workers page]"""
 
 import io
 import sys
@@ -11,8 +11,19 @@ from PIL import Image
 from nbkit.cli.lab import FIRST
 from scripts.guide_pictures import IMAGES, store
 from tests.support import manual
+from tests.support.balls import write_balls
 from tests.support.processes.lab import Notebook, chromium, jupyterlab
 from tests.support.processes.page import Page, dashboard
+
+OBJECTS = """
+import nbkit as nk
+
+run = nk.preset("instances", "nuclei", targets="labels", steps=32)
+run.fit(progress=False)
+panel = nk.ReconstructionPanel(run, count=1, height=215)
+panel
+"""
+"""It stops early, while there are still mistakes to show."""
 
 
 def take(notebook: Notebook) -> None:
@@ -53,6 +64,15 @@ def take(notebook: Notebook) -> None:
     page.locator(".nbkit-view", has=whole).last.screenshot(path=IMAGES / "viewer.png")
 
 
+def take_outlines(notebook: Notebook) -> None:
+    notebook.command("notebook:run-all-cells")
+    notebook.surface("reconstructions").wait_for(timeout=180_000)
+    notebook.page.get_by_label("XZ").first.check()
+    view = notebook.show_dashboard()
+    time.sleep(2.5)
+    view.screenshot(path=IMAGES / "outlines.png")
+
+
 def take_workers(notebook: Notebook) -> None:
     notebook.command("notebook:run-all-cells")
     view = notebook.page.locator(".nbkit-view", has_text="lease")
@@ -81,10 +101,15 @@ def take_page(home: Path) -> None:
 
 
 def main(parts: list[str]) -> None:
-    if "dashboard" in parts or "workers" in parts:
+    if set(parts) - {"page"}:
         with tempfile.TemporaryDirectory() as home, jupyterlab(Path(home)) as lab:
             workers = lab.write(*manual.blocks(manual.DOCS / "guides/workers.md"))
-            for part, name, taker in ("dashboard", FIRST, take), ("workers", workers, take_workers):
+            write_balls(lab.folder, (20, 64, 64), radius=8, apart=1.9)
+            for part, name, taker in [
+                ("dashboard", FIRST, take),
+                ("outlines", lab.write(OBJECTS), take_outlines),
+                ("workers", workers, take_workers),
+            ]:
                 if part in parts:
                     with lab.open(name, ratio=1.5) as opened:
                         taker(opened)
@@ -94,4 +119,4 @@ def main(parts: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["dashboard", "workers", "page"])
+    main(sys.argv[1:] or ["dashboard", "outlines", "workers", "page"])

@@ -69,7 +69,10 @@ export function progress({ text, share, problem: trouble, notes: texts }) {
 }
 
 const swatch = (colour) => element("span", { className: "swatch", style: `background: ${colour}` });
-export const legend = (entries) => entries.map(([colour, text]) => element("span", {}, swatch(colour), text));
+export const legend = (entries) => [
+  entries.length > 0 && "In these examples: ",
+  entries.map(([colour, text]) => element("span", {}, swatch(colour), text)),
+];
 
 export function verdict([state, isFinal]) {
   if (!state) return [];

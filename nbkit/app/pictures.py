@@ -30,7 +30,7 @@ _BEFORE = {
     "denoise": "Before, with noise added as a test",
     "upscale": "Before, shrunk as a test",
 }
-_TRUTH = {"segment": "Your mask", "pairs": "Its partner", "instances": "Beside your labels"}
+_TRUTH = {"segment": "Your mask", "pairs": "Its partner", "instances": "Compared with your labels"}
 
 
 def _png(pixels: np.ndarray) -> bytes:

@@ -53,7 +53,7 @@ def about_files(description: Json) -> str:
 
 def _legend(entries: Iterable[tuple[str, str]]) -> str:
     keys = (f'<i style="background: {escape(c)}"></i>{escape(text)}' for c, text in entries)
-    return f"<p>{' '.join(keys)}</p>"
+    return f"<p>In these examples: {' '.join(keys)}</p>"
 
 
 def _row(cells: Iterable[object]) -> str:

@@ -102,14 +102,16 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         ]
         self._inputs = list(map(data.lens.apply, self._whole_inputs))
         self._data = data
+        sides = self._inputs[0].shape[:2] if data.inputs.ndim == 5 else (1, 1)
+        self._shares = [side / max(sides) for side in sides]
+        """A box's height and width, as shares of the longer. A volume's plane fills its box."""
         self.boxes: list[Box] = []
         self._rows: list[tuple[Picture, Picture | None, Text]] = []
         self._legend: outlines.Legend | None = None
         (self._make_columns if data.lens.split is None else self._make_wipes)(data)
 
     def _picture(self, left: float, top: float, side: float) -> Picture:
-        sides = np.array(self._inputs[0].shape[1::-1] if self._data.inputs.ndim == 5 else (1, 1))
-        self.boxes.append(Box(left, top, *(side * sides / sides.max()).tolist()))
+        self.boxes.append(Box(left, top, side * self._shares[1], side * self._shares[0]))
         return self.sheet.picture(self.boxes[-1])
 
     def _drawn(self, row: int, values: np.ndarray) -> np.ndarray:
@@ -119,7 +121,8 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
     def _make_columns(self, data: ReconstructionData) -> None:
         sheet = self.sheet
         tallest = (sheet.height - _TOP - _LEGEND * bool(data.tallies)) / len(data.names) - _CAPTION
-        side = max(int(min((sheet.width - 14) / 4 - _GAP, tallest)), 8)
+        side = max(int(min((sheet.width - 14) / 4 - _GAP, tallest / self._shares[0])), 8)
+        pitch = side * self._shares[0] + _CAPTION
         lefts = [4 + column * (side + _GAP) for column in range(4)]
         has_scores = any(score is not None for score in data.psnr)
         has_errors = has_scores or bool(data.tallies)
@@ -134,7 +137,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         for left, label in zip(lefts[:shown], columns, strict=False):
             sheet.note(left, _TOP - 9, label)
         for row, name in enumerate(data.names):
-            top = _TOP + row * (side + _CAPTION)
+            top = _TOP + row * pitch
             source, output, *others = (self._picture(left, top, side) for left in lefts[:shown])
             source.pixels = self._inputs[row]
             if data.targets is not None:
@@ -150,7 +153,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
             score = sheet.text(lefts[1], below, size=SMALL)
             self._rows.append((sheet.moves(output), wrong, sheet.moves(score)))
         if data.tallies:
-            y = _TOP + len(data.names) * (side + _CAPTION) + _LEGEND / 2 - 1
+            y = _TOP + len(data.names) * pitch + _LEGEND / 2 - 1
             where = "In 3-D:" if data.inputs.ndim == 5 else "Objects:"
             sheet.note(4, y, where)
             self._legend = outlines.Legend(sheet, 10 + 5.6 * len(where), y)

@@ -262,7 +262,7 @@ def test_sorting_a_folder_of_classes(page, home, tmp_path):
 
 
 def shown_picture(page, column):
-    """Waits for a picture of the comparison to match the controls. Returns its height and source."""
+    """Waits for one of the pictures to match the controls. Returns its height and source."""
     image = page.page.locator("#comparison img").nth(column)
     axis = int(page.page.get_by_label("XZ view").is_checked())
     script = f"i => i.complete && i.naturalHeight > 0 && i.src.includes('axis={axis}')"
