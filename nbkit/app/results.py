@@ -97,7 +97,7 @@ class Results:
                 "detail away. Apply it to a folder of noisy ones."
             )
         label = training.label if training else str(model)
-        start = {"state": "unfinished", "model": label, "notes": notes}
+        start: Json = {"state": "unfinished", "model": label, "notes": notes}
         start |= {"probabilities": True} if probabilities else {}
         storage.write(directory / DESCRIPTION, start | source | description)
         return cls(directory, apart)

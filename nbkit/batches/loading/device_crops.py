@@ -15,7 +15,7 @@ from nbkit.backend.windows import to_float
 from nbkit.batches import stage_timer
 from nbkit.batches.batches import Batches
 from nbkit.batches.crops import Crops
-from nbkit.batches.loading.loader import GPULoader, Slot, Usage
+from nbkit.batches.loading.loader import GPULoader, Part, Slot, Usage
 from nbkit.images.sets.image_set import UnreadableImageError
 from nbkit.images.units import exposure
 
@@ -208,12 +208,15 @@ class WindowLoader(GPULoader):
         self._note("batches", len(windows))
         return windows
 
-    def inspect(self, samples: int = 0, only: int | None = None) -> list[Slot]:
+    def inspect(
+        self, samples: int = 0, only: int | None = None, part: Part | None = None
+    ) -> list[Slot]:
         slots = super().inspect()
         for slot in slots[:]:
             if slot.batch is not None:
                 shown = samples and slot.state != "filling" and only in (None, slot.index)
                 copies = self._crops.samples(slot.batch, samples) if shown else ()
+                copies = tuple(map(part, copies)) if part else copies
                 slots[slot.index] = replace(slot, batches=slot.shapes[0][0], samples=copies)
         return slots
 

@@ -26,7 +26,7 @@ def as_slices(box: Ranges) -> tuple[slice, ...]:
     return tuple(slice(side.start, side.stop) for side in box)
 
 
-def _rounded_up(count: float, multiple: int) -> int:
+def _rounded_up(count: int, multiple: int) -> int:
     return math.ceil(count / multiple) * multiple
 
 
@@ -64,7 +64,7 @@ class Block(NamedTuple):
             step = count if axis == section.axis else max(count // 2, 1)
             start = (at - (count - step) // 2) // step * step
             start = max(min(start, _rounded_up(side - count, multiple)), 0)
-            context = _rounded_up(min(halo, MOST_CONTEXT), multiple)
+            context = _rounded_up(min(math.ceil(halo), MOST_CONTEXT), multiple)
             kept.append(range(start, min(start + count, side)))
             read.append(range(max(start - context, 0), min(start + count + context, side)))
             is_exact &= context >= halo or len(read[-1]) == side

@@ -79,7 +79,7 @@ class ReconstructionPanel(Panel):
         self.display = DisplayControls(self._request_redraw, self._shown_limits, self._problem)
         self.slices = SliceControls(self._request_redraw)
         self.viewer = Viewer(lambda: self._live, self.display, self._time, self._request_redraw)
-        self.worst.observe(lambda _: vars(self).update(_worst=None, _kept=None), "value")
+        self.worst.observe(lambda _: self._choose_worst_anew(), "value")
         self.whole.observe(lambda _: self._problem.attempt(self._show_mode), "value")
         self._redraw_on(self.scrub, self.worst, self.wipe, self.zoom)
         self.surface.on_wheel = self.viewer.wheeled
@@ -89,6 +89,9 @@ class ReconstructionPanel(Panel):
         controls = widgets.HBox([self.scrub, *toggles, self.upload, self.leave, self.adjust])
         rows = self.slices, self.viewer.row, self.display.row
         self._open(self.surface, controls, *rows, self._notice)
+
+    def _choose_worst_anew(self) -> None:
+        self._worst = self._kept = None
 
     def _time(self) -> float:
         return self.scrub.value / LIVE

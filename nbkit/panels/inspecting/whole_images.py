@@ -142,7 +142,8 @@ class Samples(Collection):
         super().__init__(recipe, [x.shape[1:-1] if x.ndim == 5 else (1,)] * len(x))
 
     def load(self, file: int, box: Ranges) -> WholeImage:
-        x, y, name = (side[file] for side in self._examples)
+        examples = self._examples
+        x, y, name = examples.x[file], examples.y[file], examples.names[file]
         if x.ndim == 4:
             block = Block(x.shape[:-1], box, tuple(map(range, x.shape[:-1])))
             x, y = block.cropped(x), block.cropped(y) if y.ndim == 4 else y

@@ -22,7 +22,8 @@ class SliceControls(widgets.HBox):
         self.xz = widgets.Checkbox(description="XZ", indent=False, tooltip="Look from the side")
         self.xz.layout.width, self.xz.layout.flex = "auto", "none"
         super().__init__([self.slice, self.xz], layout={"flex": "1 1 auto", "display": "none"})
-        self._changed, self._counts, self._places = changed, (1,), [0.5, 0.5]
+        self._counts: Shape = (1,)
+        self._changed, self._places = changed, [0.5, 0.5]
         self._section, self._is_showing = MIDDLE, False
         self.slice.observe(self._moved, "value")
         self.xz.observe(self._turned, "value")
