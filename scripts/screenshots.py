@@ -1,4 +1,7 @@
-"""Takes the manual's screenshots: python -m scripts.screenshots [dashboard outlines workers page]"""
+"""Takes the manual's screenshots.
+
+python -m scripts.screenshots [dashboard outlines workers page]
+"""
 
 import io
 import sys

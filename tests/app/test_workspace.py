@@ -13,9 +13,11 @@ import tifffile
 from PIL import Image
 
 import nbkit as nk
-from nbkit.app import results, training, verdict
+from nbkit.app import pictures, results, training, verdict
 from nbkit.app.workspace import Workspace
-from nbkit.plots.rendering.pictures import label_colours
+from nbkit.images.units.units import Units
+from nbkit.nn.encoding import Encoding
+from nbkit.plots.rendering.pictures import NO_VALUE, label_colours
 from nbkit.presets import sizes
 from nbkit.run import view_of
 from nbkit.run.io import storage
@@ -388,8 +390,8 @@ def test_a_run_that_cannot_be_saved_says_so_and_stays_in_memory_until_it_can(ope
 
 
 def test_a_stack_of_masks_with_fewer_slices_is_not_paired_with_the_first_ones(opened):
-    pictures, labels = cells(8, 32)
-    write("images/a.tif", photon_counts(pictures, 50)), write("masks/a.tif", labels[3:])
+    images, labels = cells(8, 32)
+    write("images/a.tif", photon_counts(images, 50)), write("masks/a.tif", labels[3:])
     (workspace := opened()).choose_targets("segment", "masks")
     assert "stacks the same length" in settled(workspace)["targets"]["problem"]
 
@@ -428,6 +430,7 @@ def test_a_count_is_judged_by_its_f1(f1, objects, good, words):
     assert not re.search("nan|" + PYTHON.pattern, said["text"])
 
 
+@pytest.mark.slow
 def test_objects_in_stacks_from_the_labels_to_the_tables(opened, monkeypatch):
     quick = sizes.VOLUMES["instances"]["small"]._replace(steps=1000, size=16)
     monkeypatch.setitem(sizes.VOLUMES["instances"], "small", quick)
@@ -461,6 +464,21 @@ def test_objects_in_stacks_from_the_labels_to_the_tables(opened, monkeypatch):
     assert "XZ at y = " in (folder / "report.html").read_text()
     assert "hold probabilities" in sure["text"]
     assert tifffile.imread(Path(sure["path"]) / "images/well_0.tif").dtype == np.float32
+
+
+def test_a_result_of_classes_is_drawn_in_the_colours_of_their_scores():
+    labels = np.tile(np.uint8([0, 3, 200, 9]), (4, 1))
+    made_by = Encoding(targets=Units(classes=(0, 3, 200)), head="softmax")
+    (png,) = pictures.of_file(nk.get_images([labels], "native"), [0], None, made_by)
+    scores = {
+        f"{k}/{c}": 0.5
+        for k in ("iou", "dice", "baseline_iou", "baseline_dice")
+        for c in (0, 3, 200)
+    }
+    table = verdict.of("segment", scores | {"iou": 0.5, "baseline_iou": 0.1}, True)["table"]
+    *drawn, other = np.asarray(Image.open(io.BytesIO(png)))[0]
+    assert ["#" + colour.tobytes().hex() for colour in drawn] == [row["colour"] for row in table]
+    assert tuple(other) == NO_VALUE
 
 
 def test_choices_that_do_not_apply_are_refused_by_their_names_on_the_page(opened):

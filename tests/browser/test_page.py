@@ -270,7 +270,7 @@ def shown_picture(page, column):
     return image.evaluate("i => i.naturalHeight"), image.get_attribute("src")
 
 
-@pytest.mark.parametrize("choice", first_quick(["Slice by slice", "To suit their depth"]))
+@pytest.mark.parametrize("choice", first_quick(["To suit their depth", "Slice by slice"]))
 def test_count_objects_in_stacks(page, tmp_path, choice):
     labels = write_balls(tmp_path, (16, 16, 24), count=2, radius=4)
     page.open_folder(tmp_path / "nuclei")

@@ -198,10 +198,12 @@ def test_probabilities_are_written_in_place_of_classes(labelled, capsys):
 
 @pytest.mark.parametrize(
     ("flags", "trained_on", "views"),
-    [
-        ("--size=8x16x16", "slices, in volumes of 8 × 16 × 16", 2),
-        ("--dims=2 --size=16", "images", 1),
-    ],
+    first_quick(
+        [
+            ("--size=8x16x16", "slices, in volumes of 8 × 16 × 16", 2),
+            ("--dims=2 --size=16", "images", 1),
+        ]
+    ),
 )
 @pytest.mark.usefixtures("in_tmp_path")
 def test_objects_are_counted_in_volumes_or_in_slices(capsys, flags, trained_on, views):

@@ -153,7 +153,8 @@ def test_reports_and_tensorboard_show_both_views(tmp_path):
 
 
 def test_a_tensor_of_volumes_is_logged_with_its_channels_last():
-    torch = pytest.importorskip("torch")
+    import torch
+
     log = nk.every(1, lambda moment: moment.log_image("in", torch.zeros(2, 3, 4, 5, 6)))
     (run := small.run(callbacks=[log])).step(1)
     assert run.images["in"][0][1].shape == (2, 4, 5, 6, 3)
