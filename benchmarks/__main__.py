@@ -1,6 +1,6 @@
 """Measures all that docs/performance.md reports: python -m benchmarks [DATA]
 
-DATA is a folder that holds the public sets Train400, Set12, T91 and Set5. Without it, the
+DATA is a folder that holds the public sets Train400, Set12, T91, Set5 and FMD. Without it, the
 benchmarks that need them are left out. Each benchmark runs in a process of its own.
 """
 
@@ -23,6 +23,8 @@ ANYWHERE = [
     "loading",
     "long_run",
     "scaling",
+    "self_denoising spots",
+    "self_denoising series",
     "workers",
     "first_frame",
     "panels",
@@ -34,9 +36,11 @@ WITH_DATA = [
     "denoising preset Train400 Set12",
     "denoising blind Train400 Set12 --no-peers",
     "denoising self Train400 Set12",
+    "self_denoising microscopes FMD",
+    "self_denoising correlated Set12",
     "super_resolution T91 Set5 --preset",
 ]
-SETS = "Train400", "Set12", "T91", "Set5"
+SETS = "Train400", "Set12", "T91", "Set5", "FMD"
 
 
 def main() -> None:

@@ -135,7 +135,7 @@ def _of_noise(scores: Mapping[str, float]) -> str:
     if not is_better_than_nothing(scores):
         return (
             "It finds hardly any noise to remove. The images may be clean already, or their noise "
-            "may be in streaks or blotches, which it cannot tell from detail."
+            "may be in long streaks or large blotches, which it cannot tell from detail."
         )
     amount = f" of {scores['removed']:.1%} of the images' range" if "removed" in scores else ""
     return (

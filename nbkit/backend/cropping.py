@@ -41,19 +41,16 @@ def walk(
     left: Any,
     turn: Any,
     shape: Shape,
-    stride: int = 1,
 ) -> tuple[Any, Any, Any, Any]:
     """Return a window's first address, the bytes to its next row and pixel, and `itemsize`.
 
     The image is HWC and `columns` wide. All but the window's `shape` may be numbers or arrays.
-    The window takes every `stride`th row and column.
     """
     height, width, channels = shape
     mirrored, upturned, swapped = turn & FLIP_ACROSS, turn // FLIP_DOWN & 1, turn // SWAP_AXES & 1
     across = channels * itemsize
     down = columns * across
     first = address + top * down + left * across
-    down, across = down * stride, across * stride
     first = first + upturned * (height - 1) * down + mirrored * (width - 1) * across
     down, across = down * (1 - 2 * upturned), across * (1 - 2 * mirrored)
     return first, down + swapped * (across - down), across + swapped * (down - across), itemsize

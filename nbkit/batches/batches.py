@@ -86,7 +86,7 @@ class Batches(ABC):
     """The arguments of the `stored_for` that made this copy."""
     _has_gaps = False
     """Whether the stored targets may have pixels to ignore."""
-    self_supervised = False
+    self_supervised: bool | str = False
     """Whether the targets are as noisy as the inputs, so that there is no truth to score by."""
     along: str | None = None
     """The letter of the files' axis that runs through the planes, if the samples are volumes."""
@@ -277,6 +277,10 @@ class Batches(ABC):
     @abstractmethod
     def whole_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield each input in full, with its target."""
+
+    def whole_samples(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield `whole_pairs` as they are trained on: if self-supervised, their largest crops."""
+        return self.whole_pairs()
 
     def crop_provenance(self, n: int, seed: int, sample: int) -> CropSource | None:
         """Return where one sample of batch n was cut, if it was."""

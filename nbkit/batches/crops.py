@@ -36,6 +36,7 @@ from nbkit.batches.cutting.crop_setup import (
 from nbkit.batches.cutting.cutter import Cutter
 from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.sampler import Draw, Sampler
+from nbkit.batches.cutting.volumes import tile_starts
 from nbkit.batches.names import ImageNames
 from nbkit.batches.preprocessing import Noise, Preprocessing, Transform, checked_noise
 from nbkit.images.objects import maps
@@ -59,6 +60,7 @@ _RARE_DEFAULTS = {
     "ignore": None,
     "classes": None,
     "self_supervised": False,
+    "simulate_noise": False,
     "instances": False,
 }
 """A checkpoint or a script lists these arguments only if they have other values."""
@@ -99,7 +101,12 @@ class Crops(Batches):
         instances: The targets give each object its own number. They are trained on as two maps
             in 0..1, the foreground and the depth inside the object, for `loss="bce"`.
         self_supervised: Learn to denoise from noisy images alone. A crop takes every second pixel
-            of every second row, and its target is interpolated from the pixels between.
+            of every second row, and its target is interpolated from the pixels between. With
+            "diagonal" a square crop takes the black squares of a chessboard instead, which is
+            better unless the scene has detail of one pixel.
+        simulate_noise: For `self_supervised`, which keeps any noise that neighbouring pixels share.
+            Where an image or a volume is found to have such noise, its target is a filtered copy,
+            and its input is that copy with new noise of the same kind.
         along: The axis of the files that a volume's first side runs along, such as "T" for time.
         steps_per_epoch: By default, enough crops to cover the pixels once.
         normalize: What is mapped to 0..1: with "percentile" nearly all of each channel, whatever
@@ -119,6 +126,7 @@ class Crops(Batches):
     _fixed_settings = frozenset(
         {"images", "size", "targets", "noise", "noise_power", "scale", "shuffle_channels"}
         | {"sampling", "ignore", "classes", "self_supervised", "normalize", "transform"}
+        | {"simulate_noise"}
         | {"along", "instances"}
     )
     changeable_settings: ClassVar[Mapping[str, Argument]] = {
@@ -143,7 +151,8 @@ class Crops(Batches):
         ignore: float | None = None,
         classes: Sequence[int | str] | None = None,
         instances: bool = False,
-        self_supervised: bool = False,
+        self_supervised: bool | str = False,
+        simulate_noise: bool = False,
         along: str = "Z",
         steps_per_epoch: int | None = None,
         normalize: Any = None,
@@ -164,16 +173,24 @@ class Crops(Batches):
         self.augment = checks.flag("Crops: augment", augment)
         self.shuffle_channels = checks.flag("Crops: shuffle_channels", shuffle_channels)
         self.sampling = checks.choice("Crops: sampling", sampling, ["area", "uniform", "labels"])
-        self.self_supervised = checks.flag("Crops: self_supervised", self_supervised)
+        self.self_supervised = self_supervision.checked("Crops: self_supervised", self_supervised)
         self.instances = checks.flag("Crops: instances", instances)
         if self.instances and (classes is not None or self.scale > 1 or transform is not None):
             raise ValueError("Crops: instances takes no classes, scale or transform.")
         self.images = paired(as_images(images), targets, classes is not None or self.instances)
         if self.self_supervised and (self.images.targets is not None or self.scale > 1):
             raise ValueError("Crops: self_supervised makes its own targets, at a scale of 1.")
-        self._stride = self_supervision.STRIDE if self.self_supervised else 1
-        self._span = self_supervision.span(self.size[-2:], self._stride)
-        usable, self._too_small = large_enough(self.images, self.size, self.scale, self._stride)
+        self.simulate_noise = checks.flag("Crops: simulate_noise", simulate_noise)
+        if self.simulate_noise and not self.self_supervised:
+            raise ValueError(
+                "Crops: simulate_noise needs self_supervised. To add noise, use noise=."
+            )
+        if self.self_supervised == "diagonal" and self.size[-2] != self.size[-1]:
+            raise ValueError(f"Crops: self_supervised='diagonal' needs square crops, not {size}.")
+        self._lattice = self_supervision.LATTICES[self.self_supervised]
+        self._span = self_supervision.span(self.size[-2:], self._lattice)
+        stride = self_supervision.STRIDE if self._lattice else 1
+        usable, self._too_small = large_enough(self.images, self.size, self.scale, stride)
         # Held-out data is given the training data's `Preprocessing`, and takes its units from that.
         given = normalize if isinstance(normalize, Preprocessing) else None
         self._has_own_task = given is None
@@ -192,9 +209,9 @@ class Crops(Batches):
         for side, own in zip((usable, usable.targets or usable), units, strict=True):
             survey.check_names(side, own.names)
         self.ignore, self.classes = units[1].ignore, list(units[1].classes) or None
-        self._pairs = ImagePairs(usable, self.scale, *units, self.self_supervised, self.along)
+        self._pairs = self._paired(usable, *units)
         volumes = self._pairs.volumes
-        self._turns = volumes.turns(self.size, self.scale == self._stride == 1).tolist()
+        self._turns = volumes.turns(self.size, self.scale == stride == 1).tolist()
         self._no_turns = [0] * len(usable)
         if voxel := typical_voxel_size(volumes.voxel_sizes):
             factor = self.scale if usable.targets is None else 1
@@ -224,6 +241,10 @@ class Crops(Batches):
         """Return the sides of the target of an input."""
         return *size[:-2], *(side * self.scale for side in size[-2:])
 
+    def _paired(self, images: ImageSet, inputs: Units, targets: Units) -> ImagePairs:
+        sampling = self._lattice, self.along, self.simulate_noise
+        return ImagePairs(images, self.scale, inputs, targets, *sampling)
+
     # Making a batch.
 
     def _fill_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:
@@ -242,16 +263,14 @@ class Crops(Batches):
         """What cuts the samples, for validation and for a device that holds the images."""
         shapes = self._x_shape, self._y_shape
         turns = self._turns if self.augment else self._no_turns
-        return Cutter(self._pairs, self._sampler, *shapes, self._stride, turns, self.workers)
+        return Cutter(self._pairs, self._sampler, *shapes, turns, self.workers)
 
     # Changed copies.
 
     def in_units(self, inputs: Units, targets: Units) -> Self:
         crops = copy.copy(self)
         crops.preprocessing = replace(self.preprocessing, inputs=inputs, targets=targets)
-        crops._pairs = ImagePairs(
-            self._pairs.images, self.scale, inputs, targets, self.self_supervised, self.along
-        )
+        crops._pairs = self._paired(self._pairs.images, inputs, targets)
         crops._has_gaps = crops._pairs.has_gaps
         return crops
 
@@ -278,6 +297,7 @@ class Crops(Batches):
         task: dict[str, Any] = {"noise": self.noise, "scale": self.scale}
         task |= {"normalize": self.preprocessing, "transform": self.preprocessing.transform}
         task |= {"classes": self.classes, "self_supervised": self.self_supervised}
+        task |= {"simulate_noise": self.simulate_noise}
         task |= {"sampling": "labels"} if self.sampling == "labels" else {}
         task |= {"along": self.along or "Z"}
         size = self.size
@@ -391,9 +411,9 @@ class Crops(Batches):
             size = (*size[:-2], fitting, fitting) if fitting > min(size[-2:]) else size
         x = np.empty((count, *size, self._x_shape[-1]), np.float32)
         y = np.empty((count, *self._scaled(size), self._y_shape[-1]), np.float32)
-        names = []
+        names, cutter = [], self.window_cutter._replace(pairs=self._pairs.as_recorded())
         for row, draw in enumerate(self._preview_draws(count, size[-2:])):  # One image at a time.
-            (index,) = self.window_cutter.cut_whole([draw], x[row : row + 1], y[row : row + 1])
+            (index,) = cutter.cut_whole([draw], x[row : row + 1], y[row : row + 1])
             names.append(self._pairs.images.entries[index].name)
         return Examples(*self.preprocessing.apply(x, y, FIXED_SEED, 0), tuple(names))
 
@@ -414,13 +434,29 @@ class Crops(Batches):
         return list(zip(images.tolist(), downs, acrosses, [0] * count, [0.5] * count, strict=True))
 
     def whole_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return self._whole_pairs(self._pairs.as_recorded())
+
+    def whole_samples(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        if self._lattice is None:
+            yield from self.whole_pairs()
+            return
+        for pair in self._whole_pairs(self._pairs):
+            sides = height, width = pair[0].shape[-3:-1]
+            if self.self_supervised == "diagonal":
+                height = width = min(sides)
+            for top, left in itertools.product(*map(tile_starts, sides, (height, width))):
+                box = np.s_[..., top : top + height, left : left + width, :]
+                x, y = (np.ascontiguousarray(self._lattice.taken(side[box])) for side in pair)
+                yield x, y
+
+    def _whole_pairs(self, pairs: ImagePairs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for number, shape in enumerate(self.whole_shapes()):
             boxes: list[tuple[slice, ...]] = [()]
             if self.along:
                 most = max(MOST_WHOLE_VOXELS // math.prod(shape[1:]), self.size[0])
                 ends = np.linspace(0, shape[0], -(-shape[0] // most) + 1).astype(int).tolist()
                 boxes = [(slice(*pair),) for pair in itertools.pairwise(ends)]
-            yield from filter(None, (self.whole_part(number, box) for box in boxes))
+            yield from filter(None, (self._part(pairs, number, box) for box in boxes))
 
     def whole_shapes(self) -> list[Shape]:
         """Return the sides of each whole input: of each volume, if the crops are volumes."""
@@ -437,9 +473,14 @@ class Crops(Batches):
 
         Only the planes in the box are decoded.
         """
+        return self._part(self._pairs.as_recorded(), number, box)
+
+    def _part(
+        self, pairs: ImagePairs, number: int, box: tuple[slice, ...]
+    ) -> tuple[np.ndarray, np.ndarray] | None:
         box = *[slice(None)] * (not self.along), *box, *[slice(None)] * 3
         planes = self._pairs.volumes.planes[number][box[0]]
-        if (pair := self._pairs.window(planes, box[1], box[2])) is None:
+        if (pair := pairs.window(planes, box[1], box[2])) is None:
             return None
         x, y = (side[None] if self.along else side for side in pair)
         x, y = self.preprocessing.apply(x, y, FIXED_SEED, planes[0])
@@ -449,7 +490,7 @@ class Crops(Batches):
         ((image, down, across, *_),) = self._sampler.draws(
             seed, self.stream_position(n) + sample, 1
         )
-        index, pixels, _ = self._pairs.readable(image)
+        index, pixels, _ = self._pairs.as_recorded().readable(image)
         if pixels.dtype != np.uint8:
             pixels = self.preprocessing.ranges[0].normalised(pixels)
         window = *self.window_cutter.corner(index, down, across, *self._span), *self._span

@@ -54,7 +54,7 @@ def for_task(task: str, data: Crops, large: bool) -> Layer:
     if data.scale > 1:
         return upscaler(inputs, outputs, data.scale, residual, large, strides)
     if task == "self-denoise":
-        return self_denoiser(inputs, large, strides)
+        return self_denoiser(inputs, large, strides, data.simulate_noise)
     if task == "autoencode":
         return (volume_autoencoder if strides else autoencoder)(inputs, large)
     if large:
@@ -149,11 +149,14 @@ def denoiser(
     )
 
 
-def self_denoiser(channels: int, large: bool, strides: Any = None) -> Layer:
+def self_denoiser(
+    channels: int, large: bool, strides: Any = None, keep_spots: bool = True
+) -> Layer:
     """Return a denoiser that leaves no checkerboard, for which it may halve the side only once."""
     width, blocks = (_width(channels, large=True), 10) if large else (None, 6)
     model = denoiser(channels, width, blocks, strides and [(1, 2, 2)])
-    return CycleSpinning(model, keep_brightness=True, name=_name(large))
+    spots = {"keep_spots": True} if keep_spots else {}  # A run of version 0.2 goes on without.
+    return CycleSpinning(model, keep_brightness=True, **spots, name=_name(large))
 
 
 def upscaler(

@@ -16,10 +16,20 @@ from nbkit.images import ImageSet, get_pairs
 from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import Entry
 from nbkit.images.sets.pairs import labelled_pairs, scale_of
-from nbkit.images.units import noise_correlation, survey
+from nbkit.images.units import survey
 from nbkit.images.units.units import UNIT
 from nbkit.optim import Adam, PolySchedule, Schedule, WarmupSchedule
-from nbkit.presets import classify, instances, masks, models, scaling, sizes, split, volumes
+from nbkit.presets import (
+    classify,
+    instances,
+    masks,
+    models,
+    scaling,
+    self_denoise,
+    sizes,
+    split,
+    volumes,
+)
 from nbkit.presets.earlier_run import EarlierRun
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
@@ -186,8 +196,6 @@ def preset(
     train, _ = large_enough(images, sides, scale, stride)
     if along == "Z":
         volumes.check_voxel_sizes(train)
-    if task == "self-denoise":
-        _check_noise_is_independent(train)
     spare = set[Entry]()
     if labelled and blanks_are_open:
         spare = labelled.blank | (set(images.entries) - set(labelled.images.entries))
@@ -199,6 +207,7 @@ def preset(
     if size is None and of_objects:
         sides = tuple(side - side % 2**of_objects.skipped or side for side in sides)
     normalize, level = scaling.choose(task, train.labelled(), noise, ignore, normalize, earlier)
+    supervision = self_denoise.supervision(train, sides, earlier) if task == "self-denoise" else {}
     data = Crops(
         train,
         sides,
@@ -213,11 +222,15 @@ def preset(
         ignore=ignore,
         classes=classes,
         instances=task == "instances",
-        self_supervised=task == "self-denoise",
         along=along or "Z",
         steps_per_epoch=STEPS_PER_EPOCH,
         normalize=normalize,
+        **supervision,
     )
+    if data.simulate_noise:
+        self_denoise.check_for_stripes(data)
+    elif supervision:
+        defaults = defaults._replace(steps=self_denoise.EARLIER_STEPS)
 
     steps = (
         sizes.default_steps(task, model_size, train, along, defaults) if steps is None else steps
@@ -300,19 +313,6 @@ def _hold_out(
         parts = (images, None) if is_given else split.by_scenes(images, held, along)
     options.setdefault("validation", parts[1])
     return parts[0]
-
-
-def _check_noise_is_independent(images: ImageSet) -> None:
-    """Warn if "self-denoise" would keep the noise of these images."""
-    if noise_correlation.of_set(images) > noise_correlation.LIMIT:
-        found = noise_correlation.of_images(images)
-        names = [name for name, value in found.items() if value > noise_correlation.LIMIT]
-        checks.warn(
-            f"In {len(names)} of the {len(found)} images that were measured, such as {names[0]}, "
-            f"neighbouring pixels share their noise (a correlation of {found[names[0]]:.2f}), or "
-            "there is hardly any. The model will keep such noise as detail. Use the camera's raw "
-            "data, or train on pairs of images."
-        )
 
 
 def _has_few_colours(images: ImageSet) -> bool:

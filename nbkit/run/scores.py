@@ -10,13 +10,22 @@ from collections.abc import Mapping
 
 from nbkit.images.objects.watershed import Thresholds
 
-QUALIFIERS = "subset", "labelled", "absent_classes", "noise_correlation", *Thresholds().as_scores()
+QUALIFIERS = (
+    "subset",
+    "labelled",
+    "absent_classes",
+    "noise_correlation",
+    "simulated",
+    *Thresholds().as_scores(),
+)
 """The entries that are no scores. Each is there only if it limits the scores:
 
 - "subset": the share of the held-out samples that was scored, or `UNKNOWN_SHARE`.
 - "labelled": the share of the scored masks' pixels that have a label.
 - "absent_classes": the number of classes that the scored targets lack.
-- "noise_correlation": how far neighbouring pixels share their noise, for a self-supervised run.
+- "noise_correlation": how far neighbouring pixels share their noise, for a self-supervised run
+  without `simulate_noise`.
+- "simulated": the share of the images whose relative error is that on simulated noise.
 - "threshold/…": the thresholds that were tuned, and with which objects were then counted.
 """
 UNKNOWN_SHARE = 0.0
@@ -57,6 +66,13 @@ def caveats(
             "hardly any. It stays in the results, and the relative error cannot be given."
         )
         found.append(("neighbours share their noise", sentence))
+    if (simulated := scores.get("simulated")) is not None:
+        sentence = (
+            f"In {_percent(simulated)} of the images that were measured, neighbouring pixels share "
+            "their noise. There the error is that on simulated noise of the same kind, which is "
+            "easier to remove."
+        )
+        found.append(("on simulated noise", sentence))
     return [words if brief else sentence for words, sentence in found]
 
 

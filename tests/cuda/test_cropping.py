@@ -61,7 +61,8 @@ def drawn_crops(rng):
     if rng.random() < 0.25:
         options["size"] = [4, (2, 3)][rng.integers(2)]
         noisy = images(1, channels, rng.choice(types))
-        return nk.Crops(noisy, batch_size=5, self_supervised=True, **options)
+        lattice = "diagonal" if options["size"] == 4 and rng.random() < 0.6 else True
+        return nk.Crops(noisy, batch_size=5, self_supervised=lattice, **options)
     if rng.random() < 0.5:
         return nk.Crops(
             images(scale, channels, rng.choice(types)), batch_size=5, scale=scale, **options

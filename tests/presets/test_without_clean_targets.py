@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
-from scipy import ndimage
 
 import nbkit as nk
-from nbkit.images.units import noise_correlation
 from tests.support import small
 from tests.support.cells import cells, photon_counts, scribbles
 from tests.support.files import write
@@ -22,16 +20,19 @@ def trained(*arguments, **options):
     return run
 
 
-def test_a_self_supervised_target_shares_no_noise_with_its_input_and_lies_at_its_place(rng):
+@pytest.mark.parametrize("lattice", [True, "diagonal"])
+def test_a_self_supervised_target_shares_no_noise_with_its_input_and_lies_at_its_place(
+    rng, lattice
+):
     def batch(image):
-        return nk.Crops(nk.get_images([image], "L"), 8, 500, self_supervised=True).batch(0)
+        return nk.Crops(nk.get_images([image], "L"), 8, 500, self_supervised=lattice).batch(0)
 
     x, y = (side[..., 0] - 0.5 for side in batch(0.5 + rng.normal(0, 0.1, (200, 200))))
     shared = np.einsum("nij,nkl->ijkl", x, y) / len(x) / 0.01
     assert abs(shared).max() < 0.25
     assert abs(np.einsum("ijij", shared)) / 64 < 0.02
     ramp = np.add.outer(np.arange(200.0), 2 * np.arange(200.0)) / 600
-    x, y = (side[:, 1:-1, 1:-1] for side in batch(ramp))
+    x, y = (side[:, 2:-2, 2:-2] for side in batch(ramp))
     np.testing.assert_allclose(x, y, atol=1e-6)
 
 
@@ -142,24 +143,6 @@ def test_doubtful_masks_are_named():
         segment(labels / 2)
     with pytest.raises(ValueError, match="needs targets="):
         nk.preset("segment", list(images))
-
-
-@pytest.mark.parametrize("kind", ["blurred", "streaks", "bands", "enlarged"])
-def test_noise_that_neighbours_share_is_measured_and_named(rng, kind):
-    clean, white = cells(2, 96)[0], rng.normal(size=(2, 96, 96))
-    shared = {
-        "blurred": ndimage.gaussian_filter(white, 0.7, axes=(1, 2)),
-        "streaks": ndimage.uniform_filter1d(white, 4, axis=1),
-        "bands": white + 1.5 * white[..., :1],
-        "enlarged": white[:, :48, :48].repeat(2, 1).repeat(2, 2),
-    }[kind]
-    noisy = np.float32(clean + 0.1 * shared / shared.std())
-    pairs = (shared[:, 1:], shared[:, :-1]), (shared[..., 1:], shared[..., :-1])
-    true = max(np.corrcoef(a.ravel(), b.ravel())[0, 1] for a, b in pairs)
-    assert noise_correlation.of_image(noisy[0, ..., None]) == pytest.approx(true, rel=0.4)
-    assert noise_correlation.of_image(np.float32(clean + 0.1 * white)[0, ..., None]) < 0.15
-    with pytest.warns(UserWarning, match="In 2 of the 2 images.*share their noise"):
-        nk.preset("self-denoise", list(noisy))
 
 
 @pytest.mark.parametrize(("gain", "offset", "word"), [(0.1, 0, "darker"), (1, 2000, "brighter")])

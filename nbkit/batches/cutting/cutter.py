@@ -23,8 +23,6 @@ class Cutter(NamedTuple):
     x_shape: Shape
     """Of a sample before any transform, as `y_shape` is."""
     y_shape: Shape
-    stride: int
-    """A sample takes every so many rows and columns of its window."""
     turns: list[int]
     """For each image, the bits of a drawn turn that are used."""
     workers: int
@@ -32,7 +30,7 @@ class Cutter(NamedTuple):
     @property
     def span(self) -> Shape:
         """The rows and columns of an input's window."""
-        return self_supervision.span(self.x_shape[-3:-1], self.stride)
+        return self_supervision.span(self.x_shape[-3:-1], self.pairs.lattice)
 
     @property
     def depth(self) -> int:
@@ -45,12 +43,11 @@ class Cutter(NamedTuple):
 
     def cut(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """Fill `x` and `y` as for training, and return which image each crop is from."""
-        if self.stride == 1:
+        if (lattice := self.pairs.lattice) is None:
             return self.cut_whole(draws, x, y)
         sources, targets = (np.empty((*a.shape[:-3], *self.span, a.shape[-1]), "f") for a in (x, y))
         images = self.cut_whole(draws, sources, targets)
-        every = np.s_[..., :: self.stride, :: self.stride, :]
-        x[...], y[...] = sources[every], targets[every]
+        x[...], y[...] = lattice.taken(sources), lattice.taken(targets)
         return images
 
     def cut_whole(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:

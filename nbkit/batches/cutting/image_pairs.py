@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,8 +12,9 @@ import numpy as np
 
 from nbkit.backend.windows import to_float
 from nbkit.base.interrupts import uninterrupted
-from nbkit.batches.cutting import self_supervision
 from nbkit.batches.cutting.object_targets import ObjectTargets
+from nbkit.batches.cutting.self_supervision import Lattice
+from nbkit.batches.cutting.simulated_noise import SimulatedPairs
 from nbkit.batches.cutting.volumes import Volumes
 from nbkit.batches.stage_timer import stage
 from nbkit.images.pixels import resize
@@ -41,7 +43,8 @@ class ImagePairs:
     """Whole inputs and their targets, `scale` times as large and aligned at the top left.
 
     Without targets an image is its own, and its input is shrunk from it if there is a scale.
-    With `self_supervised` each pixel of the target is interpolated from its neighbours.
+    With a `lattice` each pixel of the target is interpolated from its neighbours. If it
+    `simulates`, images whose neighbours share their noise give `SimulatedPairs` instead.
     A pair is always one plane. `along` is the axis along which the planes make volumes, if they do.
     """
 
@@ -51,8 +54,9 @@ class ImagePairs:
         scale: int,
         inputs: Units,
         targets: Units,
-        self_supervised: bool,
+        lattice: Lattice | None,
         along: str | None = None,
+        simulates: bool = False,
     ) -> None:
         self.volumes = Volumes(images, along)
         self.images = images
@@ -63,7 +67,7 @@ class ImagePairs:
         """The pairs that never take a damaged one's place."""
         self.notes: list[str] = []
         """Warnings, which the threads that decode must not print."""
-        self._units, self._self_supervised = targets, self_supervised
+        self._units, self.lattice, self._simulates = targets, lattice, simulates
         self.has_gaps = targets.ignore is not None or survey.may_lack_data(self.targets)
         """Whether a target may hold NaN."""
         is_paired = images.targets is not None and inputs.version > 1
@@ -82,6 +86,13 @@ class ImagePairs:
         elif self.has_gaps:
             self._targets = TrainingImages(images, replace(inputs, ignore=targets.ignore), [], True)
         self.sizes = usable_sizes(images, scale)
+        self.simulated = SimulatedPairs(images, self._inputs, self._targets, self.volumes)
+
+    def as_recorded(self) -> ImagePairs:
+        """Return pairs whose inputs are the images themselves, and never simulated."""
+        twin = copy.copy(self)
+        twin._simulates = False
+        return twin
 
     def volume_of(self, index: int) -> list[int]:
         """Return the planes of the volume that one is in."""
@@ -175,9 +186,11 @@ class ImagePairs:
         """Return an input and its target as stored pixels."""
         source, cached = self._inputs[index], self.images.cache.get
         entry = self.images.entries[index]
-        if self._self_supervised:
-            key = entry, "interpolated", self._units
-            return source, cached(key, lambda: self_supervision.interpolated(self._targets[index]))
+        if lattice := self.lattice:
+            if self._simulates and (pair := self.simulated.pair(index, lattice, self._units)):
+                return pair
+            key = entry, lattice.down, self._units
+            return source, cached(key, lambda: lattice.interpolated(self._targets[index]))
         target = source if self._targets is self._inputs else self._target(index)
         if self.targets is not self.images or self.scale == 1:
             return source, target

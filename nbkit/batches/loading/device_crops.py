@@ -111,12 +111,18 @@ class DeviceCrops:
         top = (down[:count] * (height - cutter.span[0] + 1)).astype(np.int64)
         left = (across[:count] * (width - cutter.span[1] + 1)).astype(np.int64)
         turns = turns[:count] & self._turns[index]
-        table = np.empty((count, *self.shape), np.int64)
+        table, lattice = np.empty((count, *self.shape), np.int64), self._pairs.lattice
 
         def walk_over(side: np.ndarray, shape: Shape, scale: int) -> tuple[np.ndarray, ...]:
             address, itemsize, columns, plane_bytes = side
-            window = top * scale, left * scale, turns, shape[-3:], cutter.stride
+            sides = *(cutter.span if lattice else shape[-3:-1]), shape[-1]
+            window = top * scale, left * scale, turns, sides
             plane = walk(address + front * plane_bytes, itemsize, columns, *window)
+            if lattice:
+                first, row, pixel, _ = plane
+                first = first + lattice.first_column(shape[-3]) * pixel
+                (a, b), (c, d) = lattice.down, lattice.across
+                plane = first, a * row + b * pixel, c * row + d * pixel, itemsize
             return walk_deep(plane, plane_bytes, turns, cutter.depth)
 
         walks = *walk_over(x, crops.x_shape, 1), *walk_over(y, crops.y_shape, crops.scale)

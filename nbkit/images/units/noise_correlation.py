@@ -1,84 +1,194 @@
-"""Measures how much of their noise neighbouring pixels share, from noisy images alone.
+"""Measures how an image's noise is correlated, and how strong it is, from the noisy image alone.
 
-Learning to denoise without clean targets takes whatever neighbours share for detail, and keeps it.
+The measure is the spectrum of the flattest patches. A scene adds little to a row's low frequencies
+in the part of the spectrum that is of high frequency down the columns, and the other way round.
+So those two parts tell the correlation along each axis, and smooth texture does not pass for it.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from nbkit.backend.windows import to_float
-from nbkit.images.sets.image_set import ImageSet
-from nbkit.images.units import survey
+SIDE, MOST_PATCHES, FEWEST_PATCHES = 16, 2048, 64
+LEAST_CORRELATION, LEAST_STRIPES = 0.15, 0.05
+"""Below these, neighbours' noise is as good as independent."""
+FLAT_SHARES, DOUBTS = (0.2, 0.6), (2, 1)
+"""Where few patches are flat, even those hold texture, so the limits are that many times higher."""
+TINY = 1e-12
 
-LIMIT = 0.4
-"""Above this correlation, a self-supervised denoiser gains about a third of what it could."""
-MOST_IMAGES, MOST_PIXELS, SIDE, PATCH = 16, 2**24, 512, 8
-FLAT_SHARE, FEWEST_PATCHES = 0.3, 36
+_K = np.arange(SIDE)
+DCT = np.cos(np.pi * np.outer(_K, _K + 0.5) / SIDE) * np.sqrt((2 - (_K == 0)) / SIDE)[:, None]
+"""The orthonormal cosine transform of a patch is `DCT @ patch @ DCT.T`."""
+_BAND = np.maximum.outer(_K, _K)
+_FINE, _COARSE = _BAND >= SIDE // 4, (_BAND > 0) & (_BAND < SIDE // 2)
 
 
-def of_image(pixels: np.ndarray) -> float:
-    """Estimate the correlation of neighbours' noise, along the axis where it is greatest.
+class ChannelNoise(NamedTuple):
+    """The noise of one channel. Its variance grows in line with the brightness."""
 
-    Of several channels it is the worst's. It is NaN if an image is too small or too even to tell.
-    In an image with hardly any noise, it is that of the finest detail, and so is high.
+    spectrum: np.ndarray
+    """The variance of each coefficient of a patch's `DCT`, with a mean of 1."""
+    dark: float
+    dark_variance: float
+    gain: float
+    down: float
+    """The correlation between a pixel's noise and that of the one below it."""
+    across: float
+    stripes: float
+    """The share of the variance that runs the whole length of a patch's rows or columns."""
+
+    @property
+    def correlation(self) -> float:
+        """That of neighbours, along the axis where it is strongest."""
+        return max(self.down, self.across, key=abs)
+
+    def variance(self, brightness: np.ndarray) -> np.ndarray:
+        return self.dark_variance + self.gain * np.maximum(brightness - self.dark, 0)
+
+
+class CorrelatedNoise(NamedTuple):
+    """The noise of those channels of an image or a stack in which neighbouring pixels share it."""
+
+    channels: dict[int, ChannelNoise]
+    between_channels: np.ndarray
+    """The matrix of the correlations between them."""
+    between_planes: float
+    """The share of the variance that the planes have in common, as a camera's fixed pattern."""
+
+    @property
+    def correlation(self) -> float:
+        return max((noise.correlation for noise in self.channels.values()), key=abs)
+
+    @property
+    def stripes(self) -> float:
+        return max(noise.stripes for noise in self.channels.values())
+
+
+def measure(planes: list[np.ndarray]) -> CorrelatedNoise | None:
+    """Return the noise of a stack's consecutive planes, each (height, width, channels).
+
+    It is None if neighbours share no noise, or if the planes are too small or too even to tell.
+    Pixels that are NaN are left out. In a photo with hardly any noise, it is the finest grain.
     """
-    top, left = (max(side - SIDE, 0) // 2 for side in pixels.shape[:2])
-    middle = to_float(np.ascontiguousarray(pixels[top : top + SIDE, left : left + SIDE, :4]))
-    found = list[float]()
-    with np.errstate(all="ignore"):
-        for plane in np.moveaxis(middle.astype(np.float64), 2, 0):
-            near = [_along_rows(plane), _along_rows(plane.T)]
-            if not np.isnan(near).any():
-                found.append(max(*near, _banding(plane), _banding(plane.T), 0.0))
+    channels, samples = {}, []
+    for channel, patches in enumerate(_patches(planes)):
+        if patches and (noise := _noise_of(patches)):
+            channels[channel] = noise
+            fine = np.zeros((patches.count, _FINE.sum()))  # It stays 0 unless the patch is flat.
+            fine[patches.used[patches.flat]] = patches.coefficients[patches.flat][:, _FINE]
+            samples.append(fine.reshape(len(planes), -1))
+    if not channels:
+        return None
+    every = np.array(samples)
+    between_channels = np.array([[_correlation(a, b) for b in every] for a in every])
+    between_planes = max(_correlation(every[:, 1:], every[:, :-1]), 0)
+    return CorrelatedNoise(channels, between_channels, between_planes)
+
+
+def sample_size(pixels: int) -> int:
+    """Return how many images of a set to measure, if the largest has so many pixels."""
+    return min(max(2**24 // pixels, 2), 16)
+
+
+def sharpness(image: np.ndarray) -> float:
+    """Return the power of detail about a pixel wide, as a share of the noise's, or else NaN.
+
+    Those frequencies are compared with the highest of all, in all patches and in the flat ones.
+    """
+    lines = (_BAND > SIDE // 2) & (np.minimum.outer(_K, _K) < SIDE // 4)
+    highest = np.minimum.outer(_K, _K) > SIDE // 2
+    found = []
+    for patches in filter(None, _patches([image])):
+        every, flat = np.square(patches.coefficients).mean(axis=0), patches.spectrum
+        ratios = [power[lines].sum() / power[highest].sum() for power in (every, flat)]
+        found.append(float(ratios[0] / ratios[1] - 1))
     return max(found, default=math.nan)
 
 
-def _along_rows(plane: np.ndarray) -> float:
-    """Compare the curvature over one pixel with that over two, which independent noise makes equal.
+class _Patches(NamedTuple):
+    """The patches of one channel."""
 
-    A second difference across the rows removes most of the scene, and the flattest patches hold
-    the least of what remains.
+    count: int
+    used: np.ndarray
+    """The numbers of those that have data everywhere, and more than one value."""
+    coefficients: np.ndarray
+    """Of their `DCT`, over the root of the `line` at their brightness."""
+    flat: np.ndarray
+    spectrum: np.ndarray
+    """The mean power of the flat ones."""
+    line: tuple[float, float, float]
+
+
+def _patches(planes: list[np.ndarray]) -> Iterator[_Patches | None]:
+    """Yield an even sample of each channel's patches, or None if there are too few."""
+    height, width, depth = planes[0].shape
+    if min(height, width) < SIDE:
+        return
+    step = max(math.isqrt(len(planes) * height * width // MOST_PATCHES), SIDE // 4)
+    windows = [sliding_window_view(plane, (SIDE, SIDE), (0, 1))[::step, ::step] for plane in planes]
+    for channel in range(depth):
+        every = np.array([w[:, :, channel] for w in windows], np.float64).reshape(-1, SIDE, SIDE)
+        used = np.flatnonzero(np.isfinite(every).all(axis=(1, 2)))
+        used = used[np.ptp(every[used], axis=(1, 2)) > 0]
+        if len(used) < FEWEST_PATCHES:
+            yield None
+            continue
+        coefficients = DCT @ every[used] @ DCT.T
+        means, powers = coefficients[:, 0, 0] / SIDE, np.square(coefficients)
+        powers += TINY * powers[:, _BAND > 0].mean()
+        spectrum = shares = np.ones((SIDE, SIDE))
+        for _ in range(3):
+            # A patch's noise is told from the frequencies at which it has most of the power.
+            ratios, weights = (powers / spectrum)[:, _FINE], shares[_FINE] ** 4
+            line = dark, base, gain = _lower_line(means, (ratios * weights).sum(axis=1))
+            variances = (base + gain * np.maximum(means - dark, 0))[:, None, None]
+            scaled = powers / variances
+            detail = (scaled[:, _COARSE] / spectrum[_COARSE]).mean(axis=1)
+            flat = detail < 1.7 * np.quantile(detail, 0.1)  # Nearly all patches of pure noise are.
+            spectrum = scaled[flat].mean(axis=0)
+            shares = np.minimum(spectrum / scaled.mean(axis=0), 1)
+        yield _Patches(len(every), used, coefficients / np.sqrt(variances), flat, spectrum, line)
+
+
+def _noise_of(patches: _Patches) -> ChannelNoise | None:
+    """Return the noise in some patches, if neighbours share it."""
+    spectrum, (dark, base, gain) = patches.spectrum, patches.line
+    profiles = spectrum[:, SIDE // 2 :].sum(axis=1), spectrum[SIDE // 2 :].sum(axis=0)
+    down, across = (float(DCT[1] @ p / p.sum() * math.sqrt(SIDE / 2)) for p in profiles)
+    stripes = max(float((p[0] - max(p[1:3])) / p.sum()) for p in profiles)
+    doubt = np.interp(patches.flat.mean(), FLAT_SHARES, DOUBTS)
+    correlation = max(down / doubt, across / doubt, -down, -across)  # No texture's is negative.
+    if correlation < LEAST_CORRELATION and stripes / doubt < LEAST_STRIPES:
+        return None
+    # Even flat patches hold some of the scene at the lowest frequencies of both axes.
+    fine = np.s_[SIDE // 4 :]
+    product = np.outer(spectrum[:, fine].sum(axis=1), spectrum[fine].sum(axis=0))
+    spectrum = np.where(_FINE, spectrum, np.minimum(spectrum, product / spectrum[fine, fine].sum()))
+    total = float(spectrum.mean())
+    return ChannelNoise(spectrum / total, dark, base * total, gain * total, down, across, stripes)
+
+
+def _lower_line(means: np.ndarray, powers: np.ndarray) -> tuple[float, float, float]:
+    """Return a dark level, the power there and its slope, for a line with 30% of the points below.
+
+    The rest are patches in which detail adds to the noise.
     """
-    rest = plane[:-4] - 2 * plane[2:-2] + plane[4:]
-    middle = 2 * rest[:, 2:-2]
-    near = _patch_sums(np.square(rest[:, 1:-3] - middle + rest[:, 3:-1]))
-    far = _patch_sums(np.square(rest[:, :-4] - middle + rest[:, 4:]))
-    varied = np.flatnonzero((near > 0) & (far > 0) & np.isfinite(near + far))
-    if len(varied) < FEWEST_PATCHES:
-        return math.nan
-    count = round(FLAT_SHARE * len(varied))
-    flattest = varied[np.argsort((near + far)[varied])[:count]]
-    return float(1 - near[flattest].sum() / far[flattest].sum())
+    dark, bright = np.quantile(means, [0.02, 0.98]).tolist()
+    slopes = np.append(0, np.geomspace(0.1, 1000, 25)) / (bright - dark or 1)
+    logs = np.log(powers)
+    rest = logs - np.log1p(slopes[:, None] * np.maximum(means - dark, 0))
+    bases = np.quantile(rest, 0.3, axis=1)
+    rest -= bases[:, None]
+    best = np.maximum(0.3 * rest, -0.7 * rest).sum(axis=1).argmin()
+    return dark, math.exp(bases[best]), math.exp(bases[best]) * float(slopes[best])
 
 
-def _patch_sums(values: np.ndarray) -> np.ndarray:
-    rows, columns = (side // PATCH for side in values.shape)
-    patches = values[: rows * PATCH, : columns * PATCH].reshape(rows, PATCH, columns, PATCH)
-    return patches.sum(axis=(1, 3)).ravel()
-
-
-def _banding(plane: np.ndarray) -> float:
-    """Return the correlation that lasts along whole rows, which `_along_rows` cannot see.
-
-    It goes by signs, so that a few strong edges do not count.
-    """
-    signs, half = np.nan_to_num(np.sign(np.diff(plane, 2, axis=0))), plane.shape[1] // 2
-    signs -= signs.mean()
-    return math.sin(math.pi / 2 * float((signs[:, :half] * signs[:, -half:]).mean()))
-
-
-def of_images(images: ImageSet) -> dict[str, float]:
-    """Return `of_image` for those of a sample of the images that have one, by their names."""
-    largest = max(entry.height * entry.width for entry in images.entries)
-    sample = survey.decoded(images, int(np.clip(MOST_PIXELS // largest, 2, MOST_IMAGES)))
-    found = {entry.name: of_image(pixels) for entry, pixels in sample}
-    return {name: value for name, value in found.items() if not math.isnan(value)}
-
-
-def of_set(images: ImageSet) -> float:
-    """Return the correlation that the worst fifth of the images reaches, or NaN if none has one."""
-    values = sorted(of_images(images).values(), reverse=True)
-    return values[(len(values) - 1) // 5] if values else math.nan
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    """Return the correlation of two samples, where neither is 0."""
+    norm = math.sqrt(np.square(a[b != 0]).sum() * np.square(b[a != 0]).sum())
+    return float((a * b).sum()) / norm if norm else 0.0

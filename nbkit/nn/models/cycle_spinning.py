@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from nbkit.graph.spatial import image_sides
 from nbkit.nn.layer import Layer
 from nbkit.nn.module import Module
 
-DEVIATION, REACH = 8, 20
+WIDE = 8
+"""The deviation, in pixels, of the window that stands for a pixel's surroundings."""
 
 
 class CycleSpinning(Module):
@@ -33,6 +35,8 @@ class CycleSpinning(Module):
         model: A model whose output has its input's sides.
         keep_brightness: Give each prediction its input's local mean, over a Gaussian window with
             a deviation of 8 pixels, within each slice. For denoising images in 0..1.
+        keep_spots: Give faint, isolated spots of a few pixels most of the light back that the model
+            took for noise. Likewise for denoising.
         name: A label, under which a `MultiOptimizer` finds the model.
 
     Example:
@@ -41,14 +45,20 @@ class CycleSpinning(Module):
         (32, 32, 3)
     """
 
-    _held = "model", "keep_brightness"
+    _held = "model", "keep_brightness", "keep_spots"
 
     def __init__(
-        self, model: Layer, *, keep_brightness: bool = False, name: str | None = None
+        self,
+        model: Layer,
+        *,
+        keep_brightness: bool = False,
+        keep_spots: bool = False,
+        name: str | None = None,
     ) -> None:
         super().__init__(name=name)
         self.model = from_config(Layer, model, "CycleSpinning: model")
         self.keep_brightness = checks.flag("CycleSpinning: keep_brightness", keep_brightness)
+        self.keep_spots = checks.flag("CycleSpinning: keep_spots", keep_spots)
 
     def forward(self, x: Any) -> Any:
         sides, total = image_sides(self, x.shape[1:]), self.model(x)
@@ -68,12 +78,30 @@ class CycleSpinning(Module):
             kept = (slice(by, by + side) for by, side in zip(shift, sides, strict=True))
             total = total + shifted[:, *kept]
         mean = total / (1 + len(shifts))
-        # A hot pixel that was removed must not come back as a glow.
-        return mean + _local_mean(F.clamp(x - mean, -1, 1)) if self.keep_brightness else mean
+        if self.keep_brightness or self.keep_spots:
+            removed = F.clamp(x - mean, -1, 1)  # A hot pixel must not come back as a glow.
+            lost = _blur(removed, WIDE) if self.keep_brightness else 0
+            return mean + lost + (_lost_from_spots(mean, removed - lost) if self.keep_spots else 0)
+        return mean
 
 
-def _local_mean(image: Any) -> Any:
-    """Return a Gaussian blur, in which what lies outside the image has no weight."""
-    reach = [0] * (len(image.shape) - 4) + [REACH] * 2
-    blur = functools.partial(gaussian_blur, deviation=DEVIATION, reach=reach, padding=reach)
+def _lost_from_spots(result: Any, removed: Any) -> Any:
+    """Return the light that was removed around the result's faint, isolated peaks.
+
+    Least squares shrinks whatever might be noise. Where the model has left a peak all the same, the
+    mean of what it removed there is that spot's. Strong peaks and textures have lost little, and
+    would only get noise back.
+    """
+    near = _blur(removed, 2)
+    peaks = F.relu(_blur(result, 1) - _blur(result, 3)) ** 2
+    peak, noise = _blur(peaks, 1.5), _blur(near**2, WIDE) + 1e-12
+    contrast = ((peak / (noise / 2 + 6 * _blur(peaks, WIDE))) ** 2) ** 2
+    # The blur and the gate each lose part of a spot, which the factor makes up for.
+    return 2.5 * near * contrast / (1 + contrast) / (1 + peak / (20 * noise))
+
+
+def _blur(image: Any, deviation: float) -> Any:
+    """Return a Gaussian blur of each slice, in which what lies outside the image has no weight."""
+    reach = [0] * (len(image.shape) - 4) + [math.ceil(2.5 * deviation)] * 2
+    blur = functools.partial(gaussian_blur, deviation=deviation, reach=reach, padding=reach)
     return blur(image) / blur(image * 0 + 1)

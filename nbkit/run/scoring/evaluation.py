@@ -10,7 +10,6 @@ from nbkit.backend import Device
 from nbkit.base import checks
 from nbkit.batches import Batches
 from nbkit.batches.as_batches import as_held_out
-from nbkit.batches.cutting import self_supervision
 from nbkit.batches.held_out import HeldOut
 from nbkit.inference.noise_level import damped
 from nbkit.inference.predictor import new_predictor
@@ -57,8 +56,7 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
             )
         scores = metrics.score(triples, task, recipe.metric_totals())
         if not task.has_truth:
-            every = np.s_[:: self_supervision.STRIDE, :: self_supervision.STRIDE]
-            pairs = ((np.ascontiguousarray(x[every]), y[every]) for x, y in source.whole_pairs())
+            pairs = source.whole_samples()
             errors = [metrics.relative_error(x, predictor.image(x), y) for x, y in pairs]
             scores["relative_error"] = float(np.nanmean(errors))
             scores.update(shared_noise(source))

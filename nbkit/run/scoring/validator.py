@@ -14,10 +14,9 @@ import numpy as np
 from nbkit.backend import Device
 from nbkit.base import random
 from nbkit.base.threads import cached_property
-from nbkit.batches import Batches
+from nbkit.batches import Batches, Crops
 from nbkit.batches.batches import FIXED_SEED
 from nbkit.batches.held_out import WINDOW_BATCHES, HeldOut, HeldOutBatch
-from nbkit.images.units import noise_correlation
 from nbkit.inference.predictor import Scored, new_predictor
 from nbkit.nn import Layer
 from nbkit.nn.losses import NAMES
@@ -28,6 +27,9 @@ from nbkit.run.scoring import metrics, objects
 from nbkit.run.scoring.overlap import Overlap
 from nbkit.run.state.history import latest_validation
 from nbkit.run.state.journal import Journal
+
+MOST_CORRELATION = 0.4
+"""Above this, a denoiser that learns from interpolated targets gains a third of what it could."""
 
 Pending = Iterator[Scores | None]
 """A validation under way: None after each batch, and then the scores."""
@@ -158,15 +160,21 @@ class _Totals:
 
 
 def shared_noise(source: Batches) -> dict[str, float]:
-    """Return what replaces a self-supervised run's score, if neighbours share their noise.
+    """Return what limits a self-supervised run's score, if neighbours share their noise.
 
-    The target then has the input's noise, so that keeping the noise would score well.
+    An interpolated target then has the input's noise, so that keeping the noise would score well.
     """
-    if source.image_set is None or source.preprocessing.noise:  # Added noise is independent.
+    assert isinstance(source, Crops)
+    every = list(source.window_cutter.pairs.simulated.sampled_noise().values())
+    if not (found := [noise for noise in every if noise]):
         return {}
-    correlation = noise_correlation.of_set(source.image_set)
-    is_shared = correlation > noise_correlation.LIMIT
-    return {"relative_error": math.nan, "noise_correlation": correlation} if is_shared else {}
+    if source.simulate_noise:
+        return {"simulated": len(found) / len(every)}
+    strongest = sorted((noise.correlation if noise else 0 for noise in every), reverse=True)
+    correlation = strongest[(len(every) - 1) // 5]
+    if correlation <= MOST_CORRELATION or source.preprocessing.noise:  # That is independent.
+        return {}
+    return {"relative_error": math.nan, "noise_correlation": correlation}
 
 
 def _seed_of(batch: int) -> int:
