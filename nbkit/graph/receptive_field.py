@@ -123,7 +123,7 @@ def _pixels(
     if node.result is not None and "fields" not in attrs:
         return given
     is_image = len(node.shape) == rank + 1 and sources[0].shape[:rank] == given.size
-    if not is_image or node.shape[0] != given.size[0] or (fields := _own_fields(node)) is None:
+    if not is_image or node.shape[0] != given.size[0] or (fields := operation_fields(node)) is None:
         return None
     return _Pixels(tuple(map(ReceptiveField.then, given.fields, fields)), node.shape[:-1], rank)
 
@@ -147,7 +147,7 @@ def _joined(
     return result if is_local else result._replace(fields=everywhere(result.fields))
 
 
-def _own_fields(node: Node) -> Fields | None:
+def operation_fields(node: Node) -> Fields | None:
     """Return the fields of one operation on images."""
     attrs, fields = node.attrs, []
     for axis in range(len(node.shape) - 2):

@@ -18,12 +18,14 @@ from nbkit.base import random
 from nbkit.base.threads import cached_property
 from nbkit.batches.layout import BatchLayout
 from nbkit.functional.tensor import Tensor, node
+from nbkit.graph import primitives
 from nbkit.graph.lowering import lower
 from nbkit.graph.node import Node, placeholder
 from nbkit.graph.receptive_field import EVERYWHERE, Fields
 from nbkit.graph.spatial import is_image, written
+from nbkit.graph.trimming import trimmed
 from nbkit.inference import memory, tiling
-from nbkit.inference.tiling import Side, Tile
+from nbkit.inference.tiling import Box, Side, Tile
 from nbkit.nn import tracing
 from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss
@@ -40,6 +42,8 @@ SMALL_TILE = 2**19
 """A tile with more pixels than this gets the shape that wastes least."""
 TILE_BYTES = 2**29
 """The memory for one tile. On a device with memory of its own, an eighth of that if it is more."""
+MOSTLY_HALO = 0.6
+"""A large tile of which less than this share is kept computes only what that part needs."""
 PLANS = 6
 """So many shapes stay compiled."""
 SMALL_IMAGE = 2**16
@@ -251,7 +255,11 @@ class Predictor(ABC):
     def tile_output(self, pixels: np.ndarray, tile: Tile) -> np.ndarray:
         """Return the result's box `tile.put`, given the model's input in the box `tile.read`."""
         self._make_room((*tile.sides, pixels.shape[-1]))
-        return self.forward(tile.padded(pixels)[None])[0][tile.keep]
+        return self._part(tile.padded(pixels), tile.keep)
+
+    def _part(self, pixels: np.ndarray, keep: Box) -> np.ndarray:
+        """Return a box of the output for one image."""
+        return self.forward(pixels[None])[0][keep]
 
     def as_batch(self, batch: Any) -> tuple[np.ndarray, bool]:
         """Return what a user passes as a batch of floats, and whether it was one sample."""
@@ -298,6 +306,7 @@ class GraphPredictor(Predictor):
             functools.partial(_compile, self._graph, device)
         )
         self._scorers: dict[object, Scorer] = {}
+        self._trimmed: primitives.Box | None = None
         self._plan_bytes = functools.lru_cache(8)(functools.partial(_plan_bytes, model, device))
 
     def _result_shape(self, shape: Shape) -> Shape:
@@ -313,6 +322,20 @@ class GraphPredictor(Predictor):
 
     def forward(self, batch: np.ndarray) -> np.ndarray:
         return self._compiled(batch.shape, 1)(batch)[0]
+
+    def _part(self, pixels: np.ndarray, keep: Box) -> np.ndarray:
+        """A large tile that is mostly halo gets a plan for its box, in the place of all others."""
+        if math.prod(pixels.shape[:-1]) <= SMALL_TILE:
+            return super()._part(pixels, keep)
+        *sides, channels = self._result_shape(pixels.shape)
+        box = range(1), *(range(part.start, part.stop) for part in keep), range(channels)
+        wanted = box if math.prod(map(len, box[:-1])) < MOSTLY_HALO * math.prod(sides) else None
+        if wanted != self._trimmed:
+            self._compiled.cache_clear()
+            self._trimmed = wanted
+        if wanted is None:
+            return super()._part(pixels, keep)
+        return self._compiled((1, *pixels.shape), 1, box)(pixels[None])[0][0]
 
     def scored(
         self,
@@ -376,11 +399,16 @@ def _plan_bytes(model: Layer, device: Device, shape: Shape) -> int:
 
 
 def _compile(
-    graph_of: Callable[..., Graph], device: Device, shape: Shape, outputs: int | None
+    graph_of: Callable[..., Graph],
+    device: Device,
+    shape: Shape,
+    outputs: int | None,
+    box: primitives.Box | None = None,
 ) -> Compiled:
-    """Compile so many of the outputs for batches of a shape."""
+    """Compile so many of the outputs, or a box of each, for batches of a shape."""
     graph = graph_of(shape)
-    return Compiled(graph.trace, [graph.x], graph.outputs[:outputs], device)
+    nodes = [y if box is None else trimmed(y, box) for y in graph.outputs[:outputs]]
+    return Compiled(graph.trace, [graph.x], nodes, device)
 
 
 @functools.singledispatch

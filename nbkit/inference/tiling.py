@@ -67,31 +67,36 @@ class Side(NamedTuple):
 
     @property
     def halo(self) -> int:
-        """The pixels at each end of a tile whose output is not kept, but at the image's edge."""
-        return math.ceil(self.field.halo / self.field.multiple) * self.field.multiple
+        """The pixels at a tile's end whose output is not kept, unless that is the image's end."""
+        unit = self.field.scale.denominator
+        return math.ceil(self.field.halo / unit) * unit
+
+    @property
+    def overlap(self) -> int:
+        return math.ceil(2 * self.halo / self.field.multiple) * self.field.multiple
 
     @property
     def most_tiles(self) -> int:
         is_thin = sum(self.padding) >= self.field.multiple
         if is_thin or self.padded % self.field.multiple:
             return 1
-        return max((self.padded - 2 * self.halo) // self.field.multiple, 1)
+        return max((self.padded - self.overlap) // self.field.multiple, 1)
 
     def size_for(self, count: int) -> int:
         """Return the least length of so many tiles that cover the side."""
         if (count := min(count, self.most_tiles)) <= 1:
             return self.padded
-        unit, overlap = self.field.multiple, 2 * self.halo
+        unit, overlap = self.field.multiple, self.overlap
         return math.ceil((self.padded - overlap) / count / unit) * unit + overlap
 
     def size_near(self, core: int) -> int:
-        """Return the length of tiles that have up to `core` pixels of their own, or four halos."""
-        return self.size_for(math.ceil((self.padded - 2 * self.halo) / max(core, 4 * self.halo)))
+        """Return the length of tiles with up to `core` pixels of their own, or two overlaps."""
+        return self.size_for(math.ceil((self.padded - self.overlap) / max(core, 2 * self.overlap)))
 
     def starts(self, size: int) -> list[int]:
         """Return where tiles of one length begin. All have that length, and so share a plan."""
         last = self.padded - size
-        return [*range(0, last, size - 2 * self.halo), last] if last else [0]
+        return [*range(0, last, size - self.overlap), last] if last else [0]
 
     def spans(self, size: int) -> Iterator[tuple[slice, Padding, slice, slice]]:
         """Yield each tile's entries along this side. Tiles overlap by all that a pixel can see."""

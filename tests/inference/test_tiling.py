@@ -8,6 +8,8 @@ import torch
 
 import nbkit as nk
 from nbkit.backend import get_device
+from nbkit.graph.node import in_order
+from nbkit.graph.receptive_field import sources
 from nbkit.inference import memory, predictor
 from nbkit.interop.torch import predictor as torch_predictor
 
@@ -30,6 +32,7 @@ def random_model(rng, rank):
         lambda: nk.Conv(2, each(1, 2, 3, 4), stride=each(1, 1, 2), padding=each(0, 1, 2)),
         lambda: nk.Conv(2, 3, dilation=each(1, 2)),
         lambda: nk.ConvTranspose(2, each(2, 3, 4), stride=each(1, 2), padding=each(0, 0, 1)),
+        lambda: nk.Sequential(nk.Conv(2, 1), nk.Residual(nk.Conv(2, 3), nk.BatchNorm(), nk.Tanh())),
         lambda: nk.MaxPool(each(1, 2)),
         lambda: nk.Upsample(each(1, 2)),
         lambda: nk.UNet([2, 2], 2, strides=[each(1, 2, 3)], kernels=[each(1, 3), each(1, 3)]),
@@ -49,6 +52,39 @@ def test_any_tiles_give_what_one_gives(monkeypatch, seed):
     monkeypatch.setattr(predictor, "TILE", 4)
     assert len(predictor_of(model).tiles(image.shape)) > 1
     np.testing.assert_allclose(model.predict(image), whole, atol=1e-5 * np.abs(whole).max())
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_graph_that_is_trimmed_to_a_box_gives_that_box(seed):
+    rng, rank = np.random.default_rng(seed), 2 + (seed % 4 == 0)
+    model = random_model(rng, rank).build((*[24] * rank, 1))
+    image = rng.normal(size=(*rng.integers(24, 40 if rank > 2 else 90, rank), 1)).astype("f")
+    whole, own = model(image), predictor_of(model)
+    for _ in range(3):
+        ends = [
+            sorted(rng.choice(side + 1, 2, replace=False).tolist()) for side in whole.shape[:-1]
+        ]
+        box = range(1), *(range(*pair) for pair in ends), range(whole.shape[-1])
+        (part,) = own._compiled((1, *image.shape), 1, box)(image[None])
+        np.testing.assert_allclose(part, whole[None][np.ix_(*box)], atol=1e-5 * np.abs(whole).max())
+
+
+def test_the_last_layers_of_a_large_tile_leave_out_its_halo(monkeypatch, rng):
+    model = nk.UNet([2, 3], 2, batch_norm=True).build((8, 8, 8, 1))
+    volume, lasts = rng.random((44, 48, 52, 1), np.float32), []
+    expected, trimmed = model(volume), predictor.trimmed
+
+    def watched(y, box):
+        part = trimmed(y, box)
+        convolutions = [node for node in in_order([part], sources) if node.op == "convolve"]
+        lasts.append(math.prod(convolutions[-2].shape[:-1]) / math.prod(y.shape[:-1]))
+        return part
+
+    monkeypatch.setattr(predictor, "trimmed", watched)
+    monkeypatch.setattr(predictor, "SMALL_TILE", 2**10)
+    monkeypatch.setattr(predictor, "TILE_BYTES", 2**21)
+    np.testing.assert_allclose(model.predict(volume), expected, atol=1e-5)
+    assert np.median(lasts) < 0.5
 
 
 def test_a_volume_in_tiles_along_all_axes_is_what_the_model_gives(monkeypatch, rng):
