@@ -40,7 +40,7 @@ TILE_CHANNELS = 32
 """With more outputs than this, tiles are smaller."""
 SMALL_TILE = 2**19
 """A tile with more pixels than this gets the shape that wastes least."""
-TILE_BYTES = 2**29
+TILE_BYTES = 768 * 2**20
 """The memory for one tile. On a device with memory of its own, an eighth of that if it is more."""
 MOSTLY_HALO = 0.6
 """A large tile of which less than this share is kept computes only what that part needs."""

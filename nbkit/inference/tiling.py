@@ -18,8 +18,8 @@ Box = tuple[slice, ...]
 Padding = tuple[int, int]
 """The pixels that are mirrored before and after one side."""
 
-MEMORY_WEIGHT = 0.2
-"""A tile's cost is its work times its pixels to this power, so twice the memory must save 13%."""
+MEMORY_WEIGHT = 1 / 3
+"""A tile's cost is its work times its pixels to this power, so twice the memory must save a fifth."""
 
 
 class Tile(NamedTuple):
