@@ -1,29 +1,45 @@
-"""Prediction with the denoiser at several widths, beside ONNX Runtime.
+"""Prediction beside ONNX Runtime, and the memory that `restore` takes for large stacks.
 
-Both get one float32 image. nbkit is timed through `predict`, tiling included. ONNX Runtime gets the
-whole image in its own layout, a graph of fixed size, and all of its optimisations.
+python -m benchmarks.prediction [images] [volume] [memory]
+
+Both get one float32 array. nbkit is timed through `predict`, tiling included. ONNX Runtime gets the
+whole array in its own layout, a graph of fixed size, and all of its optimisations. Each figure for
+memory comes from a new process, and needs Linux.
 """
 
+import argparse
 import io
+import math
+import subprocess
+import sys
+import tempfile
+import time
 import warnings
+from pathlib import Path
 
 import numpy as np
-import onnxruntime
-import torch
+import tifffile
 
+import nbkit as nk
+from benchmarks.memory import resident
 from benchmarks.timing import race
 from benchmarks.workloads import denoiser
 from nbkit.backend.cpu.threads import get_threads
-from tests.support.twins import twin
 
 SIDE = 1024
 CASES = [(32, 1), (48, 3), (50, 1), (64, 1), (128, 1)]
+VOLUME = 48, 320, 320
+STACKS = [(64, 1024, 1024), (256, 1024, 1024), (64, 2048, 2048)]
 
 
-def compare(width: int, channels: int) -> dict[str, float]:
-    model = denoiser(width, channels).build((64, 64, channels))
-    image = np.random.default_rng(0).random((SIDE, SIDE, channels), np.float32)
-    planes, exported = np.ascontiguousarray(image.transpose(2, 0, 1)[None]), io.BytesIO()
+def compare(model: nk.Layer, shape: tuple[int, ...]) -> str:
+    import onnxruntime
+    import torch
+
+    from tests.support.twins import twin
+
+    image = np.random.default_rng(0).random(shape, np.float32)
+    planes, exported = np.ascontiguousarray(np.moveaxis(image, -1, 0)[None]), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         module = twin(model, torch.float32).eval()
         torch.onnx.export(
@@ -34,19 +50,55 @@ def compare(width: int, channels: int) -> dict[str, float]:
     session = onnxruntime.InferenceSession(exported.getvalue(), options, ["CPUExecutionProvider"])
     sides = {
         "nbkit": lambda: model.predict(image, device="cpu"),
-        "ONNX Runtime": lambda: session.run(None, {"x": planes})[0][0].transpose(1, 2, 0),
+        "ONNX Runtime": lambda: np.moveaxis(session.run(None, {"x": planes})[0][0], 0, -1),
     }
     np.testing.assert_allclose(*(side() for side in sides.values()), atol=1e-4)
     repeated = {k: lambda times, f=f: [f() for _ in range(times)] for k, f in sides.items()}
-    return race(repeated, rounds=3, fewest=1)
+    ours, theirs = race(repeated, rounds=3, fewest=1).values()
+    peer = f"ONNX Runtime {onnxruntime.__version__}"
+    return f"nbkit {ours:.0f} ms, {peer} {theirs:.0f} ms: {theirs / ours:.2f}x"
+
+
+def images() -> None:
+    for width, channels in CASES:
+        model = denoiser(width, channels).build((64, 64, channels))
+        times = compare(model, (SIDE, SIDE, channels))
+        print(f"{SIDE}² pixels, width {width}, {channels} channels: {times}", flush=True)
+
+
+def volume() -> None:
+    """The network of "segment", on a volume that does not fit into one tile."""
+    model = nk.UNet([16, 32, 48, 64], 2, batch_norm=True, strides=[(1, 2, 2), 2, 2])
+    print(f"{VOLUME} voxels: {compare(model.build((20, 40, 40, 1)), (*VOLUME, 1))}", flush=True)
+
+
+def restore_one(path: str) -> None:
+    model, before = nk.UNet([8, 16], 1).build((16, 32, 32, 1)), resident("VmRSS:")
+    start = time.perf_counter()
+    assert model.restore(path, Path(path).parent / "out", device="cpu").written
+    peak, took = resident("VmHWM:"), time.perf_counter() - start
+    print(f"peak {peak:.0f} MB, of which restore added {peak - before:.0f}; {took:.0f} s")
+
+
+def memory() -> None:
+    rng = np.random.default_rng(0)
+    for shape in STACKS:
+        with tempfile.TemporaryDirectory() as folder:
+            path = f"{folder}/stack.tif"
+            planes = (rng.integers(0, 4096, shape[1:], np.uint16) for _ in range(shape[0]))
+            tifffile.imwrite(path, planes, shape=shape, dtype="u2", metadata={"axes": "ZYX"})
+            print(f"{shape} voxels, {2 * math.prod(shape) / 1e6:.0f} MB:", end=" ", flush=True)
+            code = f"from benchmarks.prediction import restore_one; restore_one({path!r})"
+            subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def main() -> None:
-    print(f"{get_threads()} threads, ONNX Runtime {onnxruntime.__version__}; {SIDE}² pixels")
-    for width, channels in CASES:
-        ours, theirs = compare(width, channels).values()
-        times = f"nbkit {ours:.0f} ms, ONNX Runtime {theirs:.0f} ms"
-        print(f"width {width}, {channels} channels: {times}: {theirs / ours:.2f}x", flush=True)
+    parts = {part.__name__: part for part in (images, volume, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    print(f"{get_threads()} threads")
+    for name in parser.parse_args().parts:
+        parts[name]()
 
 
 if __name__ == "__main__":

@@ -147,8 +147,10 @@ def _from_file(image: Any, axes: str | None, sample: Shape, encoding: Encoding) 
         if count != 1:
             what = f"volume along {encoding.volume_axis or 'Z'}" if is_volume else "image"
             hint = f" (axes {stack.axes})" * (stack.count > 1)
+            other = ". If its axes are others, pass axes=" * (is_volume and stack.count > 1)
             raise ValueError(
-                f"predict takes one {what}, but got {count}{hint}: call it for each, or use restore"
+                f"predict takes one {what}, but got {count}{hint}: call it for each, or use "
+                f"restore{other}"
             )
         conversion = convert.from_header(encoding, channels, stack, axes is not None)
     source = StackPixels.of_pages(origin, pages)

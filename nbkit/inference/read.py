@@ -11,6 +11,7 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.images import mask_colours, nodata
 from nbkit.images.axes import Stack, checked_axes
+from nbkit.images.formats.npy import MANY_CHANNELS
 from nbkit.images.formats.series import ONE_FRAME, Decoding
 from nbkit.images.origins import Origin, Page
 from nbkit.images.sets import find, names
@@ -37,7 +38,8 @@ def volume_axes(shape: Shape, channels: int, along: str) -> str:
         return "YX"
     if len(shape) <= 5 and shape[-1] == channels:
         return f"{leading}YXC"[-len(shape) :]
-    if len(shape) == 3 and channels == 1 and shape[-1] > 4:
+    is_narrow = shape[-1] < MANY_CHANNELS and min(shape[:2]) > 2 * max(shape[-1], 8)
+    if len(shape) == 3 and channels == 1 and shape[-1] > 4 and not is_narrow:
         return f"{along}YX"
     choices = f"'{along}YX' for slices, or 'YXC' or 'CYX' for one plane"
     if len(shape) > 3:
@@ -60,10 +62,15 @@ def volume_pages(
         if stack.ambiguity and stack.samples != channels:  # Its colours may be a few slices.
             raise ValueError(str(stack.ambiguity))
     pages, warning = pages_for(origin, axes, channels, encoding)
-    if len(pages) > 1 and not any(axis_of(page.stack, encoding) for page in pages):
-        fix = f"If they are one volume, pass axes='{along}YX'."
-        fix = fix if pages[0].stack.count > 1 else "If they are one volume, save them as one array."
-        warning = f"has no {along} axis, so the model takes each of its planes alone. {fix}"
+    stack = pages[0].stack
+    if any(axis_of(each, encoding) for each in {page.stack for page in pages}) or axes is not None:
+        return pages, warning
+    if len(pages) > 1 or stack.channels > max(channels, 4):  # tifffile may tag slices as channels.
+        fix = f"pass axes='{along}YX'" if stack.series.shape[2:] else "save them as one array"
+        warning = (
+            f"has the axes {stack.axes} and no {along}, so the model takes each of its planes "
+            f"alone. If they are one volume, {fix}."
+        )
     return pages, warning
 
 

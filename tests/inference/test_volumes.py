@@ -75,7 +75,8 @@ def test_predict_takes_a_volume_as_an_array_or_a_file():
 
 
 @pytest.mark.parametrize(
-    ("channels", "shape"), [(1, (9, 9, 3)), (1, (1, 6, 9, 9)), (2, (2, 9, 9)), (2, (6, 9, 9))]
+    ("channels", "shape"),
+    [(1, (9, 9, 3)), (1, (40, 40, 6)), (1, (1, 6, 9, 9)), (2, (2, 9, 9)), (2, (6, 9, 9))],
 )
 def test_an_array_whose_axes_are_in_doubt_is_refused(channels, shape):
     model = nk.Conv(1, 1).build((4, 4, 4, channels))
@@ -93,7 +94,9 @@ def test_files_whose_volumes_are_in_doubt_are_refused_or_pointed_out():
         model.predict(write("b.tif", counts(3, 8, 8), photometric="rgb", planarconfig="separate"))
     with pytest.raises(ValueError, match=r"QQYX .* do not say which is Z"):
         model.predict(write("c.tif", counts(2, 5, 8, 8)))
-    with pytest.warns(UserWarning, match="d.tif has no Z axis.*planes alone.*axes='ZYX'"):
+    with pytest.warns(UserWarning, match="e.tif has the axes CYX and no Z.*axes='ZYX'"):
+        model.predict(write("e.tif", counts(6, 8, 8), imagej=True))
+    with pytest.warns(UserWarning, match="d.tif has the axes TYX and no Z.*alone.*axes='ZYX'"):
         model.restore(hyperstack("d.tif", movie := counts(5, 8, 8), "TYX"), "out")
     np.testing.assert_allclose(
         series("out/d.tif")[1], blurred(movie[:, None], "TZYX")[:, 0], atol=1
