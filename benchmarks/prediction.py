@@ -25,11 +25,12 @@ from benchmarks.memory import resident
 from benchmarks.timing import race
 from benchmarks.workloads import denoiser
 from nbkit.backend.cpu.threads import get_threads
+from nbkit.inference.restore import restore
 
 SIDE = 1024
 CASES = [(32, 1), (48, 3), (50, 1), (64, 1), (128, 1)]
 VOLUME = 48, 320, 320
-STACKS = [(64, 1024, 1024), (256, 1024, 1024), (64, 2048, 2048)]
+STACKS = [(64, 512, 512), (512, 512, 512), (64, 2048, 2048)]
 
 
 def compare(model: nk.Layer, shape: tuple[int, ...]) -> str:
@@ -73,9 +74,9 @@ def volume() -> None:
 
 
 def restore_one(path: str) -> None:
-    model, before = nk.UNet([8, 16], 1).build((16, 32, 32, 1)), resident("VmRSS:")
+    model, before = nk.UNet([4, 8], 1).build((16, 32, 32, 1)), resident("VmRSS:")
     start = time.perf_counter()
-    assert model.restore(path, Path(path).parent / "out", device="cpu").written
+    assert restore(model, path, Path(path).parent / "out", "cpu", None, lambda *_: None).written
     peak, took = resident("VmHWM:"), time.perf_counter() - start
     print(f"peak {peak:.0f} MB, of which restore added {peak - before:.0f}; {took:.0f} s")
 

@@ -202,15 +202,10 @@ class Predictor(ABC):
         """Return the spatial axes of an image as the model takes them, unless it takes one size."""
         if (fields := self.field) is None or len(shape) != len(fields) + 1:
             return None
-        least = [0] * len(fields)
-        if (
-            self.model.image_encoding.volume_axis
-        ):  # It has never seen both ends of a stack close by.
-            least[0] = self.model.built_input_shape()[0]
-        paddings = list(map(tiling.padding_for, shape, fields, least))
-        padded = (length + sum(ends) for length, ends in zip(shape, paddings, strict=False))
-        sides = list(map(Side, shape, paddings, self._result_shape((*padded, shape[-1])), fields))
-        if not all(side.kept for side in sides):
+        # A thin stack gets no more: mirroring it up to the crops' depth mostly does harm.
+        padded = [n + -n % field.multiple for n, field in zip(shape, fields, strict=False)]
+        sides = list(map(Side, shape, padded, self._result_shape((*padded, shape[-1])), fields))
+        if min(side.kept for side in sides) < 1:
             raise ValueError(f"At {written(shape[:-1])} pixels it is too small for the model.")
         return sides
 
@@ -219,7 +214,7 @@ class Predictor(ABC):
         if (sides := self._sides(shape)) is None:
             return self._result_shape(shape)
         channels = self._result_shape((*(side.padded for side in sides), shape[-1]))[-1]
-        return *(len(side.kept) for side in sides), channels
+        return *(side.kept for side in sides), channels
 
     def tiles(self, shape: Shape) -> list[Tile]:
         """Return the tiles for an image: one, unless more give the same result."""
@@ -228,7 +223,7 @@ class Predictor(ABC):
                 tuple(slice(0, side) for side in each[:-1])
                 for each in (shape, self._result_shape(shape))
             )
-            return [Tile(read, ((0, 0),) * len(read), put, put)]
+            return [Tile(read, (0,) * len(read), put, put)]
         whole = *(side.padded for side in sides), shape[-1]
         fields = self._local_fields(whole)
         if fields is not None and all(field.halo < EVERYWHERE for field in fields):

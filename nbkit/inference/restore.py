@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -200,12 +201,17 @@ class _Job:
             return conversion.apply(source(index).pixels, source(index).missing)
 
         def reduced(output: np.ndarray) -> np.ndarray:
-            self._advance(self._done)  # A slab may take minutes, and the page stops a job here.
+            nonlocal share  # A slab may take minutes, so progress goes by tiles.
+            share += math.prod(output.shape[:-1]) / voxels
+            self._done = max(self._done, start + min(int(share * len(volume)), len(volume) - 1))
+            self._advance(self._done)
             return reduce(output)
 
         if file.has_volumes:
             sides = len(volume), stack.height, stack.width
-            depth = predictor.output_shape((*sides, predictor.channels))[0]
+            depth, height, width, _ = predictor.output_shape((*sides, predictor.channels))
+            share, passes = 0.0, 1 if conversion.channels else stack.channels
+            voxels = depth * height * width * passes
             scale = predictor.scale[0] if predictor.scale else None
             indices = convert_back.nearest(len(volume), depth, scale).tolist()
             folder = self._folder.path
@@ -214,7 +220,7 @@ class _Job:
             forward, indices = predict.forward_of(predictor, reduce), [0]
             outputs = iter([predict.output(forward, converted(0), conversion, self._encoding)])
         for output, index in zip(outputs, indices, strict=True):
-            self._done = start + index + 1
+            self._done = max(self._done, start + index + 1)
             self._advance(self._done)
             yield output, source(index)
         self._done = start + len(volume)

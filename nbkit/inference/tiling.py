@@ -15,11 +15,9 @@ from nbkit.graph.receptive_field import ReceptiveField
 
 Box = tuple[slice, ...]
 """A part of an image, with a slice for each spatial axis."""
-Padding = tuple[int, int]
-"""The pixels that are mirrored before and after one side."""
 
 MEMORY_WEIGHT = 1 / 3
-"""A tile's cost is its work times its pixels to this power, so twice the memory must save a fifth."""
+"""A tile's cost is its work times its pixels to this power: twice the memory must save 20%."""
 
 
 class Tile(NamedTuple):
@@ -27,7 +25,8 @@ class Tile(NamedTuple):
 
     read: Box
     """The pixels that it needs."""
-    padding: tuple[Padding, ...]
+    mirrored: Shape
+    """By how much it passes the image's end along each axis."""
     keep: Box
     """The part of the model's output that is right."""
     put: Box
@@ -36,34 +35,29 @@ class Tile(NamedTuple):
     @property
     def sides(self) -> Shape:
         """Those of the model's input."""
-        pairs = zip(self.read, self.padding, strict=True)
-        return tuple(part.stop - part.start + sum(ends) for part, ends in pairs)
+        pairs = zip(self.read, self.mirrored, strict=True)
+        return tuple(part.stop - part.start + extra for part, extra in pairs)
 
     def padded(self, pixels: np.ndarray) -> np.ndarray:
-        """Return the pixels that were read, mirrored where the tile passes the image's edges."""
-        if not any(map(any, self.padding)):
-            return pixels
-        return np.pad(pixels, [*self.padding, (0, 0)], "symmetric")
+        """Return the pixels that were read, mirrored where the tile passes the image's ends."""
+        widths = [(0, extra) for extra in (*self.mirrored, 0)]
+        return np.pad(pixels, widths, "symmetric") if any(self.mirrored) else pixels
 
 
 class Side(NamedTuple):
     """One spatial axis of an image."""
 
     length: int
-    padding: Padding
+    padded: int
+    """With the pixels that are mirrored at its end, up to a multiple of the strides."""
     out: int
     """The length of the model's output for the padded side."""
     field: ReceptiveField
 
     @property
-    def padded(self) -> int:
-        return self.length + sum(self.padding)
-
-    @property
-    def kept(self) -> range:
-        """The output's pixels that stand for the image's own."""
-        before, after = (int(extra * self.field.scale) for extra in self.padding)
-        return range(before, self.out - after)
+    def kept(self) -> int:
+        """The number of the output's pixels that stand for the image's own."""
+        return self.out - int((self.padded - self.length) * self.field.scale)
 
     @property
     def halo(self) -> int:
@@ -77,8 +71,7 @@ class Side(NamedTuple):
 
     @property
     def most_tiles(self) -> int:
-        is_thin = sum(self.padding) >= self.field.multiple
-        if is_thin or self.padded % self.field.multiple:
+        if self.padded % self.field.multiple:
             return 1
         return max((self.padded - self.overlap) // self.field.multiple, 1)
 
@@ -98,26 +91,16 @@ class Side(NamedTuple):
         last = self.padded - size
         return [*range(0, last, size - self.overlap), last] if last else [0]
 
-    def spans(self, size: int) -> Iterator[tuple[slice, Padding, slice, slice]]:
+    def spans(self, size: int) -> Iterator[tuple[slice, int, slice, slice]]:
         """Yield each tile's entries along this side. Tiles overlap by all that a pixel can see."""
-        scale, first, done = self.field.scale, self.kept.start, self.kept.start
+        scale, done = self.field.scale, 0
         for start in self.starts(size):
-            stop, origin = start + size, int(start * scale)
-            end = self.kept.stop
+            stop, origin, end = start + size, int(start * scale), self.kept
             end = end if stop == self.padded else min(int((stop - self.halo) * scale), end)
-            low, high = start - self.padding[0], stop - self.padding[0]
-            read = slice(max(low, 0), min(high, self.length))
-            keep, put = slice(done - origin, end - origin), slice(done - first, end - first)
+            read = slice(start, min(stop, self.length))
             if end > done:
-                yield read, (read.start - low, high - read.stop), keep, put
+                yield read, stop - read.stop, slice(done - origin, end - origin), slice(done, end)
             done = end
-
-
-def padding_for(length: int, field: ReceptiveField, least: int = 0) -> Padding:
-    """Return what puts a side in the middle of `least` pixels, and fills it up to a multiple."""
-    lack, unit = max(least - length, 0), field.scale.denominator
-    before = lack // 2 // unit * unit
-    return before, lack - before + -(length + lack) % field.multiple
 
 
 def tiles(sides: Sequence[Side], sizes: Shape) -> list[Tile]:

@@ -109,7 +109,7 @@ def test_the_halo_of_a_u_net_is_as_far_as_a_pixel_looks():
 
 
 @pytest.mark.parametrize(
-    ("sides", "most"), [((40, 2048, 2048), 1.7), ((500, 500, 500), 4.2), ((3000, 60, 60), 1.2)]
+    ("sides", "most"), [((40, 2048, 2048), 1.8), ((500, 500, 500), 4.2), ((3000, 60, 60), 1.3)]
 )
 def test_tiles_of_a_large_volume_fit_their_memory_and_overlap_little(sides, most):
     own = predictor_of(nk.UNet([16, 32, 64], 1).build((16, 16, 16, 1)))

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 import nbkit as nk
 from nbkit.images.origins import File
-from nbkit.inference import predictor, slabs
+from nbkit.inference import predictor, restore, slabs
 from tests.support.files import counts, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -103,15 +103,25 @@ def test_files_whose_volumes_are_in_doubt_are_refused_or_pointed_out():
     )
 
 
-@pytest.mark.parametrize("depth", [1, 3, 8])
-def test_a_stack_thinner_than_the_crops_lies_among_its_mirror_images(depth):
-    run = trained_on(hyperstack("a.tif", counts(8, 10, 12)), blurring(), normalize=False)
-    volume = counts(depth, 10, 12)
-    mirrored = np.pad(volume, [(1, 1), (0, 0), (0, 0)], "symmetric")
-    expected = blurred(mirrored)[1:-1] if depth < 8 else blurred(volume)
-    np.testing.assert_allclose(run.predict(volume)[..., 0] * 65535, expected, atol=0.01)
+@pytest.mark.parametrize("depth", [1, 3, 5])
+def test_a_thin_stack_is_mirrored_only_up_to_a_multiple_of_the_strides(depth):
+    model = nk.UNet([2, 2, 2], 1)
+    run = trained_on(hyperstack("a.tif", counts(8, 12, 12, dtype="f")), model, normalize=False)
+    volume = counts(depth, 12, 12, dtype="f")
+    mirrored = np.pad(volume, [(0, -depth % 4), (0, 0), (0, 0)], "symmetric")
+    expected = run.model(mirrored[..., None])[:depth]
+    np.testing.assert_array_equal(run.predict(volume), expected)
     run.restore(hyperstack("b.tif", volume), "out")
-    np.testing.assert_allclose(series("out/b.tif")[1], expected.squeeze(), atol=0.51)
+    np.testing.assert_array_equal(series("out/b.tif")[1], expected.squeeze())
+
+
+def test_progress_is_told_while_a_slab_is_predicted(small_tiles):
+    told = []
+    path = hyperstack("a.tif", counts(6, 2, 20, 20), "ZCYX")
+    restore.restore(blurring(), path, "out", "cpu", None, lambda *pair: told.append(pair))
+    assert told == sorted(told)
+    assert {done for done, _ in told[:-6]} == set(range(6))
+    assert told[-1] == (6, 6)
 
 
 def test_a_model_of_time_series_takes_its_volumes_along_time(small_tiles):
