@@ -120,7 +120,6 @@ def test_a_volume_is_scaled_as_a_whole_without_its_blank_slices(tmp_path):
     )
     crops = nk.Crops(images, (4, 8, 8), 2, targets=masks, normalize="per-image")
     model = nk.Run(nk.UNet([2, 2], 1), crops, nk.Adam(), loss="bce").model
-    assert model.image_encoding.volume_axis == "Z"  # So a thin stack is mirrored, too.
     padded = np.pad(3 * stack[:, :13], [(2, 1), (0, 0), (0, 0), (0, 0)])
     assert_like_predict(model, tmp_path, [stack, padded, stack[:1], stack.repeat(7, 0)[5:]])
     batch = torch.tensor(np.stack([padded, np.roll(stack[:, :13], 1).repeat(2, 0)[:9]]))

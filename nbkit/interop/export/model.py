@@ -12,11 +12,11 @@ from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph.node import Node
-from nbkit.graph.receptive_field import Fields, ReceptiveField
+from nbkit.graph.receptive_field import Fields
 from nbkit.graph.sizes import MULTIPLES, SizeDependentError, batch_shapes, grown
 from nbkit.graph.spatial import is_image, to_channels_last, written
 from nbkit.interop.export import exposure, noise_level
-from nbkit.interop.export.builder import Builder, Handle, Integer
+from nbkit.interop.export.builder import Builder, Handle
 from nbkit.interop.export.translation import Permuted, Translation, continued
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer import Layer
@@ -76,10 +76,12 @@ def _write(
     graphs = [Graph(model, shape, before=encoding.inputs.range.apply) for shape in shapes]
     outputs = [_decoded(graph, encoding) for graph in graphs]
     for axis, field in enumerate(fields or (), 2):
-        least = model.built_input_shape()[0] if axis == 2 and encoding.volume_axis else 0
-        if field.multiple > 1 or least:
-            ends = _padding(builder, x, axis, field, least)
-            x, extra[axis] = continued(builder, x, axis, *ends, "symmetric"), (ends, field.scale)
+        if field.multiple > 1:
+            added = builder.side(x, axis) * -1 % field.multiple
+            x, extra[axis] = (
+                continued(builder, x, axis, 0, added, "symmetric"),
+                (added, field.scale),
+            )
     given = {graphs[0].x: Permuted(x, to_channels_last(len(shapes[0])))}
     trained = set(model.all_trained_params())
     for key, p in model.parameters().items():
@@ -89,22 +91,12 @@ def _write(
     translation = Translation(builder, given)
     (result,) = translation.write([[output] for output in outputs])
     y = translation.laid_out(result, to_channels_last(len(result.order)))
-    for axis, (ends, scale) in extra.items():
-        before, after = (added * scale.numerator // scale.denominator for added in ends)
-        y = builder.slice(y, axis, before, builder.side(y, axis) - after, 1)
+    for axis, (added, scale) in extra.items():
+        up, down = scale.as_integer_ratio()
+        y = builder.slice(y, axis, 0, builder.side(y, axis) - added * up // down, 1)
     if outputs[0].shape == shapes[0]:
         y = noise_level.damped(builder, unpadded, y, encoding)
     return builder, Exported(y, _sizes(shapes), _sizes([output.shape for output in outputs]))
-
-
-def _padding(
-    builder: Builder, x: Handle, axis: int, field: ReceptiveField, least: int
-) -> tuple[Integer, Integer]:
-    """Return what `inference.tiling.padding_for` adds before and after an axis."""
-    length, unit = builder.side(x, axis), field.scale.denominator
-    lack = least - builder.side(builder.slice(x, axis, 0, least, 1), axis) if least else 0
-    before = lack // 2 // unit * unit
-    return before, lack - before + (length + lack) * -1 % field.multiple
 
 
 def _decoded(graph: Graph, encoding: Encoding) -> Node:
