@@ -96,6 +96,7 @@ nav:
           - api/cluster.md
       - Tables:
           - reference/formats.md
+          - reference/prediction.md
           - reference/units.md
           - reference/masks.md
           - reference/objects.md

@@ -65,7 +65,12 @@ def through(
     else:
         source, fitting = _from_array(image, shape[-1], encoding)
         if fitting is None:
-            return forward(source.read(0))  # The model says that the channels are not its own.
+            try:
+                return forward(source.read(0))
+            except (ValueError, RuntimeError) as error:  # The channels are not the model's own.
+                if image.ndim == 3:
+                    error.add_note("If this is a stack, predict each slice, or use restore.")
+                raise
         given = _Input("The image", source, fitting)
     name, source, conversion, warning, is_stack = given
     with _predicting(name):
@@ -129,7 +134,9 @@ def _from_volume(image: np.ndarray, channels: int, encoding: Encoding) -> _Input
         is_stack = read.volume_axes(image.shape, channels, encoding.volume_axis or "Z")[0] != "Y"
     array = own_copy(image, "image", "ZYX") if np.ma.is_masked(image) else image
     planes = array if is_stack else array[None]
-    source = StackPixels(array.dtype, None, len(planes), lambda i: stored_exactly(planes[i], "It"))
+    source = StackPixels(
+        array.dtype, None, len(planes), lambda i: stored_exactly(planes[i], "each of its planes")
+    )
     return _Input("The volume", source, convert.for_model(encoding, channels), None, is_stack)
 
 

@@ -20,9 +20,14 @@ from nbkit.images.volumes import group_planes
 from nbkit.nn.encoding import Encoding
 
 
-def index(source: Any, axes: str | None, channels: int) -> ImageSet:
-    """Return the images of what `restore` is given, for a model of so many input channels."""
-    axes = checked_axes("restore: axes", axes)
+def index(source: Any, axes: str | None, sample: Shape, encoding: Encoding) -> ImageSet:
+    """Return the images of what `restore` is given, for a model whose samples are like `sample`."""
+    axes, channels = checked_axes("restore: axes", axes), sample[-1]
+    if axes is None and len(sample) > 3 and isinstance(source, np.ndarray) and source.ndim > 3:
+        try:  # Otherwise it would be taken for a batch of images.
+            axes = volume_axes(source.shape, channels, encoding.volume_axis or "Z")
+        except ValueError as error:
+            raise ValueError(f"restore: {error}.") from None
     if not isinstance(source, ImageSet):
         # A model of one channel takes OME-TIFF with a file for each channel file by file.
         return find.index(source, "native", axes, cache_bytes=0, join=channels > 1)
@@ -41,7 +46,7 @@ def volume_axes(shape: Shape, channels: int, along: str) -> str:
     is_narrow = shape[-1] < MANY_CHANNELS and min(shape[:2]) > 2 * max(shape[-1], 8)
     if len(shape) == 3 and channels == 1 and shape[-1] > 4 and not is_narrow:
         return f"{along}YX"
-    choices = f"'{along}YX' for slices, or 'YXC' or 'CYX' for one plane"
+    choices = f"'{along}YX' for slices, 'YXS' for a colour picture or 'CYX' for channels first"
     if len(shape) > 3:
         choices = " or ".join(map(repr, dict.fromkeys([f"{along}YXC", f"C{along}YX", "TZYX"])))
     raise ValueError(

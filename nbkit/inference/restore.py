@@ -70,7 +70,7 @@ def restore(
         )
     out = files.as_path("out", out)
     out, table_name = table.place(out) if is_classifier else (out, None)
-    folder, images = write.ResultFolder(out, home), read.index(source, axes, shape[-1])
+    folder, images = write.ResultFolder(out, home), read.index(source, axes, shape, encoding)
     inputs = read.entries_by_file(images)
     inputs = inputs if is_classifier else folder.without_results(inputs)
     total, chosen = sum(map(len, inputs.values())), get_device(device)

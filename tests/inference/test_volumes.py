@@ -72,6 +72,8 @@ def test_predict_takes_a_volume_as_an_array_or_a_file():
     for plane in volume[0], volume[0, ..., None], write("d.png", volume[0]):
         assert model.predict(plane).shape == (10, 12, 1)
     assert model.predict(volume[:1]).shape == (1, 10, 12, 1)
+    (name,) = model.restore(volume[..., None], "out").written
+    np.testing.assert_allclose(series(f"out/{name}")[1].squeeze(), blurred(volume), atol=0.51)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,11 @@ def test_an_array_whose_axes_are_in_doubt_is_refused(channels, shape):
         model.predict(counts(*shape))
     with pytest.warns(UserWarning, match="a.npy.*axes="):
         assert model.restore(write("a.npy", counts(*shape)), "out").failed
+
+
+def test_a_model_of_planes_says_what_to_do_with_a_stack():
+    with pytest.raises(ValueError, match="predict each slice, or use restore"):
+        nk.Conv(1, 1).build((4, 4, 1)).predict(counts(6, 10, 12))
 
 
 def test_files_whose_volumes_are_in_doubt_are_refused_or_pointed_out():
@@ -270,8 +277,8 @@ def test_probabilities_are_named_channels_with_the_calibration(small_tiles, rank
     assert run.restore("a.tif", "out", probabilities=True).written == ["a.tif"]
     with tifffile.TiffFile("out/a.tif") as file:
         assert file.is_imagej == (kind in ("imagej", "shaped")) != file.is_ome
-        assert file.pages[0].predictor == 1
-        assert not file.is_imagej or file.imagej_metadata["max"] == 1
+        assert file.pages[0].compression == 1
+        assert not file.is_imagej or file.imagej_metadata["Ranges"] == (0, 1) * 3
     axes, result, _ = series("out/a.tif")
     assert (axes, result.dtype) == ("ZTCYX" if kind == "time inside" else "ZCYX", np.float32)
     result = result[:, 1] if kind == "time inside" else result

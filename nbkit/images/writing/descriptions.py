@@ -110,6 +110,7 @@ def _imagej(result: ResultStack, record: TiffMetadata) -> Options | None:
     fields = _rescaled(fields, result)
     if result.class_names:
         fields |= {"Labels": list(result.class_names) * result.count, "min": 0.0, "max": 1.0}
+        fields |= {"Ranges": [0.0, 1.0] * result.channels} if result.channels > 1 else {}
     binary = {name: fields.pop(name) for name in _IMAGEJ_BINARY if name in fields}
     if not (_has_same_axes(result) and result.same_size and result.same_units):
         axes, shape = result.layout()

@@ -25,6 +25,9 @@ _LOSSLESS = (5, _ZLIB, 32946, 32773, 34925, 50000)
 """LZW, both codes of Deflate, PackBits, LZMA and Zstandard."""
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE = 0, 1, 2, 3
 _STRAIGHT_ALPHA, _NO_UNIT = 2, 1
+_INCH = 2
+_UNITS = {_INCH: "inch", 3: "cm"}
+_TIMES = "finterval", "fps", "tunit"
 
 
 def write(file: BinaryIO, results: Sequence[ResultStack]) -> None:
@@ -75,21 +78,20 @@ def _record(result: ResultStack) -> TiffMetadata:
     """Return a TIFF's own record, or one that Fiji understands for an MRC and for probabilities."""
     metadata, size = result.metadata, result.source.series.voxel_size()
     record = metadata if isinstance(metadata, TiffMetadata) else TiffMetadata()
-    if result.class_names:  # ImageJ does not know the predictor for floats, nor every compression.
-        record = replace(record, compression=_NONE if record.compression == _NONE else _ZLIB)
-        record = replace(record, predictor=False)
-    elif not (result.source.series.is_mrc and size):
+    if not (result.class_names or (result.source.series.is_mrc and size)):
         return record
     if record.kind == "imagej" or record.ome is not None:
         return record
+    fields = {name: value for name, value in (record.fields or {}).items() if name in _TIMES}
     record = replace(record, kind="imagej", byteorder=record.byteorder or "<", description=None)
     if size is None:
-        return replace(record, fields={})
+        unit = _UNITS.get(_INCH if result.dpi else record.resolution_unit or _NO_UNIT)
+        return replace(record, fields=fields | ({"unit": unit} if unit else {}))
     size = (result.source.series.is_mrc and size.in_unit("nm")) or size
     across, down = (Fraction(1 / side).limit_denominator(10**6) for side in (size.x, size.y))
     resolution = across.as_integer_ratio(), down.as_integer_ratio()
     unit = size.unit.replace("µ", "u").encode("unicode_escape").decode().replace("\\x", "\\u00")
-    fields = {"unit": unit} | ({"spacing": size.z} if size.z else {})
+    fields |= {"unit": unit} | ({"spacing": size.z} if size.z else {})
     return replace(record, fields=fields, resolution=resolution, resolution_unit=_NO_UNIT)
 
 
@@ -124,6 +126,8 @@ def _colours(result: ResultStack, record: TiffMetadata, axes: str) -> dict[str, 
 
 def _compression(result: ResultStack, record: TiffMetadata, dtype: np.dtype) -> dict[str, Any]:
     """Return the input's compression if it is lossless, and otherwise Deflate."""
+    if result.class_names:  # ImageJ drops the labels of a compressed stack.
+        return {}
     source = result.source
     expanded = result.samples * dtype.itemsize > source.samples * source.series.dtype.itemsize
     if record.compression == _NONE and not (expanded and source.colour and record.byteorder):
@@ -139,7 +143,7 @@ def _compression(result: ResultStack, record: TiffMetadata, dtype: np.dtype) -> 
 
 def _resolution(result: ResultStack, record: TiffMetadata) -> dict[str, Any]:
     if record.resolution is None:
-        return {"resolution": result.dpi, "resolutionunit": 2} if result.dpi else {}
+        return {"resolution": result.dpi, "resolutionunit": _INCH} if result.dpi else {}
     ratios = [Fraction(*ratio) for ratio in record.resolution]
     has_unit = record.resolution_unit != _NO_UNIT or "unit" in (record.fields or {})
     if has_unit or ratios != [1, 1]:
