@@ -41,7 +41,7 @@ def _cut(part: Node, extent: Box, box: Box) -> Node:
     return select(part, tuple(range(b.start - e.start, b.stop - e.start) for b, e in pairs))
 
 
-def _fields(node: Node) -> tuple[ReceptiveField, ...] | None:
+def _window_fields(node: Node) -> tuple[ReceptiveField, ...] | None:
     """Return the fields of a convolution or a pool, after one for its samples."""
     if node.op not in ("convolve", "max_pool") or node.attrs["windows"] is None:
         return None
@@ -61,7 +61,7 @@ def _needs(node: Node, box: Box) -> list[Box]:
         return needs
     if _is_by_pixel(node):
         return [_same_pixels(node, operand, box) for operand in node.operands]
-    if fields := _fields(node):
+    if fields := _window_fields(node):
         needs[0] = *map(_seen, box[:-1], node.shape, node.operands[0].shape, fields), needs[0][-1]
     return needs
 
@@ -83,7 +83,7 @@ def _seen(part: range, out: int, side: int, field: ReceptiveField) -> range:
 
 def _part(node: Node, box: Box, operands: list[tuple[Node, Box]]) -> tuple[Node, Box]:
     """Return a part of a node that is right in `box`, and where it lies, given its operands'."""
-    fields, attrs = _fields(node), node.attrs
+    fields, attrs = _window_fields(node), node.attrs
     if box == whole(node.shape) or not (fields or _is_by_pixel(node)):
         return node, whole(node.shape)
     if fields:
