@@ -26,7 +26,7 @@ def per_level(label: str, value: Any, count: int, each: str, default: int) -> li
             f"{label} needs one entry for each {each}, which is {count}, but got {value!r}. An "
             "entry is one number, or one for each spatial axis."
         )
-    checked = [one_or_each(f"{label}: each entry", entry) for entry in entries]
+    checked: list[PerAxis] = [one_or_each(f"{label}: each entry", entry) for entry in entries]
     if checked == [1, default, default]:
         raise ValueError(
             f"{label}={value!r} could mean levels or axes. For those axes at every level, write "
