@@ -459,20 +459,12 @@ class Crops(Batches):
             yield from filter(None, (self._part(pairs, number, box) for box in boxes))
 
     def whole_shapes(self) -> list[Shape]:
-        """Return the sides of each whole input: of each volume, if the crops are volumes."""
         every, sizes = self._pairs.volumes.planes, self._pairs.sizes
         return [(len(planes), *sizes[planes[0]])[-len(self.size) :] for planes in every]
-
-    def whole_names(self) -> list[str]:
-        return list(map(self._pairs.volumes.name, self._pairs.volumes.planes))
 
     def whole_part(
         self, number: int, box: tuple[slice, ...] = ()
     ) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return a box of one of the whole inputs and its target, or None if it is unreadable.
-
-        Only the planes in the box are decoded.
-        """
         return self._part(self._pairs.as_recorded(), number, box)
 
     def _part(

@@ -85,13 +85,21 @@ def _name(large: bool) -> str | None:
     return LARGE if large else None
 
 
-def _blocks(width: int, count: int, strides: Any = None, second: PerAxis = 3) -> list[Layer]:
-    """Return residual blocks. In a volume, only their `second` kernels cross slices."""
+def _blocks(
+    width: int, count: int, strides: Any = None, crossing: int | None = None
+) -> list[Layer]:
+    """Return residual blocks. In a volume, only their second kernels cross slices.
+
+    For crops of few slices, only the first `crossing` blocks do, with a thin kernel.
+    """
     if strides is None:
         return [residual_block(width) for _ in range(count)]
+    seconds: list[PerAxis] = [3] * count
+    if crossing is not None:
+        seconds = [ALONG_Z if number < crossing else IN_PLANE for number in range(count)]
     return [
         Residual(Conv(width, IN_PLANE), LeakyReLU(SLOPE), Conv(width, second), zero_init=True)
-        for _ in range(count)
+        for second in seconds
     ]
 
 
@@ -120,7 +128,7 @@ def volume_autoencoder(channels: int, large: bool) -> Layer:
     flat, deep = (1, 2, 2), (2, 1, 1)
 
     def blocks(width: int) -> list[Layer]:
-        return _blocks(width, 3 if large else 1, flat, ALONG_Z)
+        return _blocks(width, 3 if large else 1, flat, crossing=1)
 
     down, up = list[Layer](), list[Layer]()
     for outer, inner in (channels, width), (width, 2 * width):
@@ -164,9 +172,14 @@ def upscaler(
 ) -> Layer:
     """Return a model that works at the small size, and if `residual` corrects repeated pixels."""
     width = _width(inputs, outputs, large=large)
-    blocks = _blocks(width, 16 if large else 3, strides, 3 if large else ALONG_Z)
+    blocks = _blocks(width, 16 if large else 3, strides, 4 if large else 1)
     factor = scale if strides is None else (1, scale, scale)
-    layers = Conv(width, 3), *blocks, Conv(outputs * scale**2, 3), PixelShuffle(factor)
+    layers = (
+        Conv(width, 3),
+        *blocks,
+        Conv(outputs * scale**2, IN_PLANE if strides else 3),
+        PixelShuffle(factor),
+    )
     if not residual:
         return Sequential(*layers, name=_name(large))
     return Residual(*layers, shortcut=Upsample(factor), zero_init=True, name=_name(large))

@@ -27,6 +27,9 @@ UNLIKE = 1.5
 """Stacks whose voxels differ by this factor along a side get a warning."""
 LEAST_DEPTH, MOST_GROWTH = 4, 8
 """A crop whose side is given gets fewer slices, down to so many, before a step grows so much."""
+MOST_REACH = 1.25
+"""A U-Net looks no further along Z than so many depths of a crop. One that does learns to rely on
+the padding around its crops, and can fail altogether on a whole stack."""
 
 
 def axis_for(
@@ -113,7 +116,16 @@ def levels(data: Crops, halvings: int) -> tuple[Any, Any]:
     """Return the `strides` and the `kernels` of a `UNet` that suit the data: None for images."""
     if data.along is None:
         return None, None
-    return for_voxels(proportions(data.input_voxel_size), halvings, data.size)
+    strides, kernels = for_voxels(proportions(data.input_voxel_size), halvings, data.size)
+    reach, step = 0, 1
+    for level, (depth, *across) in enumerate(kernels):
+        convolutions = 4 if level < halvings else 2
+        if (reach := reach + convolutions * (depth // 2) * step) > MOST_REACH * max(
+            data.size[0], 4
+        ):
+            kernels[level] = 1, *across
+        step *= strides[level][0] if level < halvings else 1
+    return strides, kernels
 
 
 def check_voxel_sizes(images: ImageSet) -> None:

@@ -84,6 +84,16 @@ def test_pooling_follows_the_voxel_size(tmp_path, spacing, strides):
     assert [tuple(layer.stride) for layer in model.enlarge[::-1]] == [(z, 2, 2) for z in strides]
 
 
+@pytest.mark.parametrize("depth", [4, 6, 12, 24])
+def test_a_segmenter_looks_little_further_along_z_than_its_crops_are_deep(tmp_path, depth):
+    given = pair(tmp_path, (32, 16, 16), spacing=1)
+    model = nk.preset("segment", size=(depth, 16, 16), **given).model
+    x = np.zeros((2, 128, 8, 8, 1), np.float32)
+    x[1, 64] = 100
+    changed = np.flatnonzero(np.ptp(model(x), axis=0).any(axis=(1, 2, 3)))
+    assert 2 < len(changed) <= 2.5 * depth + 16  # With the windows of its pools.
+
+
 def test_stacks_of_unlike_voxels_get_a_warning(tmp_path):
     for seed, spacing in enumerate([1, 1.1, 3]):
         write(tmp_path / f"{'abc'[seed]}.tif", blobs((16, 16, 16), seed)[0], spacing=spacing)
