@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from nbkit.base import files
 from nbkit.batches import manifest
 from nbkit.images import ImageSet
@@ -24,6 +26,9 @@ class EarlierRun:
         described = [checkpoint.data(role) or {"content": {}} for role in ("data", "validation")]
         self.data: dict[str, Any] = described[0]["content"]
         self._entries = [d["content"].get("images", {}).get("entries", []) for d in described]
+        is_deep = np.size(self.data.get("size")) == 3
+        self.along: str | None = self.data.get("along", "Z") if is_deep else None
+        """The axis of its volumes, if it takes any."""
         self._targets = [d["content"].get("targets", {}).get("entries", []) for d in described]
 
     @classmethod

@@ -104,7 +104,7 @@ def preset(
         axes: As for `get_images`.
         dims: 2 to take each slice by itself, or 3 for volumes. By default 3 if most of the data is
             in stacks of at least 16 slices along a Z axis, or for "self-denoise" a T axis.
-        size: The side of a training crop across its slices, or `(z, y, x)`. For "classify", the
+        size: The side of a training crop along Y and X, or `(z, y, x)`. For "classify", the
             side that images are resized to.
         batch_size: The number of crops in a step.
         learning_rate: Adam's rate at the top of the schedule.
@@ -181,6 +181,11 @@ def preset(
         images = masks.in_volumes(labelled.images, images, along) if along else labelled.images
     if earlier and blanks_are_open:
         images = earlier.with_its_unlabelled(images)
+    if along and task == "segment" and 4 * len(images.labelled()) <= len(images):
+        defaults = volumes.for_few_slices(defaults)
+    if along and earlier and earlier.along:  # It may have left out stacks that count here.
+        size = earlier.data["size"] if size is None else size
+        defaults = defaults._replace(batch_size=earlier.data["batch_size"])
     if scale is None:
         is_paired = images.targets is not None and classes is None
         scale = scale_of(images) if is_paired else 2 if task == "upscale" else 1

@@ -50,8 +50,7 @@ def axis_for(
             raise ValueError("preset: 'classify' takes single images, and so no dims=3.")
         return None
     if (dims := dims or sides) is None and earlier is not None:
-        is_deep = np.size(earlier.data.get("size")) == 3
-        return earlier.data.get("along", "Z") if is_deep else None
+        return earlier.along
     axes = "" if dims == 2 else "ZT" if task == "self-denoise" else "Z"
     areas = [entry.height * entry.width for entry in images.entries]
     volumes = {axis: images.volumes(axis) for axis in axes}
@@ -110,6 +109,13 @@ def crop_size(
         depth = min(depth, max(min(most // math.prod(sides), *sides), LEAST_DEPTH))
     depths = sorted(len(volume) for volume in volumes if len(volume) > 1 for _ in volume) or [1]
     return min(depth, depths[len(depths) // 2]), *sides
+
+
+def for_few_slices(usual: sizes.Defaults) -> sizes.Defaults:
+    """Return defaults with more and thinner crops, each of which has about one labelled slice."""
+    depth, side = usual.size // 4, usual.size * 5 // 32 * 8
+    batch_size = round(usual.batch_size * usual.size**3 / (depth * side**2))
+    return usual._replace(size=side, depth=depth, batch_size=batch_size)
 
 
 def levels(data: Crops, halvings: int) -> tuple[Any, Any]:
