@@ -18,6 +18,7 @@ from nbkit.backend.cropping import (
 )
 from nbkit.images.formats.voxels import VoxelSize, are_equal
 from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.names import split_page
 from nbkit.images.volumes import Volume
 
 
@@ -25,7 +26,7 @@ class Volumes:
     """The volumes of a set along an axis. Without one, each image is a volume by itself."""
 
     def __init__(self, images: ImageSet, along: str | None) -> None:
-        self.along = along
+        self.along, self._images = along, images
         self.planes: list[Volume] = images.volumes(along)
         self.numbers, self.positions = np.zeros((2, len(images)), np.int64)
         """For each plane, the number of its volume and its position there."""
@@ -39,6 +40,11 @@ class Volumes:
     def of(self, index: int) -> Volume:
         """Return the planes of the volume that one is in."""
         return self.planes[self.numbers[index]]
+
+    def name(self, planes: Volume) -> str:
+        """Return a name for some planes in a row, such as "a.tif[8–23]"."""
+        first, last = (split_page(self._images.entries[planes[i]].name) for i in (0, -1))
+        return "".join(first) if len(planes) == 1 else f"{first[0]}{first[1][:-1]}–{last[1][1:]}"
 
     def padded(self, index: int, depth: int) -> Volume:
         """Return the volume of a plane, mirrored at its end if it has fewer planes than `depth`."""
