@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class ReceptiveField:
         """How far an output pixel looks back and ahead."""
         return min(self.halo, self.halo - self.lean), min(self.halo, self.halo + self.lean)
 
+    @functools.lru_cache(4096)  # noqa: B019  Fractions are slow, and each `predict` asks anew.
     def then(self, other: ReceptiveField) -> ReceptiveField:
         multiple = math.lcm(self.multiple, (other.multiple / self.scale).numerator)
         reach = (own + more / self.scale for own, more in zip(self.reach, other.reach, strict=True))
@@ -43,6 +45,8 @@ class ReceptiveField:
 
     def beside(self, other: ReceptiveField) -> ReceptiveField:
         """Return the field of two branches whose outputs are joined."""
+        if other is self:
+            return self
         multiple = math.lcm(self.multiple, other.multiple)
         if self.scale != other.scale:
             return ReceptiveField(self.scale, multiple, EVERYWHERE)
