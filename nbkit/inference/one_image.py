@@ -130,7 +130,9 @@ def _from_volume(image: np.ndarray, channels: int, encoding: Encoding) -> _Input
     """Return an array that holds a volume or one plane, for a model of volumes."""
     with _predicting("The array"):
         if not 2 <= image.ndim <= 4 or not image.size:
-            raise ValueError(f"its shape {image.shape} is not that of one volume or one plane")
+            raise ValueError(
+                f"its shape {image.shape} is not that of one volume or plane, with channels last"
+            )
         is_stack = read.volume_axes(image.shape, channels, encoding.volume_axis or "Z")[0] != "Y"
     array = own_copy(image, "image", "ZYX") if np.ma.is_masked(image) else image
     planes = array if is_stack else array[None]

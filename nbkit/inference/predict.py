@@ -57,16 +57,19 @@ def planes(
     conversion: Conversion,
     reduce: Forward,
     folder: Path,
+    on_tile: Callable[[float], None],
 ) -> Iterator[np.ndarray]:
     """Yield the `output` for a volume plane by plane, holding only slabs of it, in `folder`.
 
     `read` gives the converted planes, of which there are `shape`: (planes, height, width).
+    Before each tile, `on_tile` is told the share of them that is done.
     """
     encoding, sample = predictor.model.image_encoding, (*shape, predictor.channels)
     normalised, channels = encoding.inputs.range.normalised, read(0).shape[-1]
 
     def boxes(source: slabs.PlaneSource) -> Iterator[tuple[Box, np.ndarray]]:
-        for tile in predictor.tiles(sample):
+        for done, tile in enumerate(tiles := predictor.tiles(sample)):
+            on_tile(done / len(tiles))
 
             def through(pixels: np.ndarray, tile: Tile = tile) -> np.ndarray:
                 return reduce(encoding.decode(predictor.tile_output(pixels, tile)))

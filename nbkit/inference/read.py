@@ -50,8 +50,8 @@ def volume_axes(shape: Shape, channels: int, along: str) -> str:
     if len(shape) > 3:
         choices = " or ".join(map(repr, dict.fromkeys([f"{along}YXC", f"C{along}YX", "TZYX"])))
     raise ValueError(
-        f"the shape {shape} does not say which axes it has, for a model that takes volumes of "
-        f"(slices, height, width, {channels}): pass axes=, such as {choices}"
+        f"the shape {shape} does not say which axes it has. The model takes volumes with their "
+        f"channels last, as (slices, height, width, {channels}): pass axes=, such as {choices}"
     )
 
 

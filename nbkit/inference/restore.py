@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -200,28 +199,26 @@ class _Job:
         def converted(index: int) -> np.ndarray:
             return conversion.apply(source(index).pixels, source(index).missing)
 
-        def reduced(output: np.ndarray) -> np.ndarray:
-            nonlocal share  # A slab may take minutes, so progress goes by tiles.
-            share += math.prod(output.shape[:-1]) / voxels
-            self._done = max(self._done, start + min(int(share * len(volume)), len(volume) - 1))
+        def reached(planes: int) -> None:
+            self._done = max(self._done, start + planes)
             self._advance(self._done)
-            return reduce(output)
+
+        def on_tile(share: float) -> None:  # A slab may take minutes.
+            reached(int(share * len(volume)))
 
         if file.has_volumes:
-            sides = len(volume), stack.height, stack.width
-            depth, height, width, _ = predictor.output_shape((*sides, predictor.channels))
-            share, passes = 0.0, 1 if conversion.channels else stack.channels
-            voxels = depth * height * width * passes
+            sides, folder = (len(volume), stack.height, stack.width), self._folder.path
+            depth = predictor.output_shape((*sides, predictor.channels))[0]
             scale = predictor.scale[0] if predictor.scale else None
             indices = convert_back.nearest(len(volume), depth, scale).tolist()
-            folder = self._folder.path
-            outputs = predict.planes(predictor, converted, sides, conversion, reduced, folder)
+            outputs = predict.planes(
+                predictor, converted, sides, conversion, reduce, folder, on_tile
+            )
         else:
             forward, indices = predict.forward_of(predictor, reduce), [0]
             outputs = iter([predict.output(forward, converted(0), conversion, self._encoding)])
         for output, index in zip(outputs, indices, strict=True):
-            self._done = max(self._done, start + index + 1)
-            self._advance(self._done)
+            reached(index + 1)
             yield output, source(index)
         self._done = start + len(volume)
 

@@ -124,7 +124,7 @@ def test_a_thin_stack_is_mirrored_only_up_to_a_multiple_of_the_strides(depth):
 
 def test_progress_is_told_while_a_slab_is_predicted(small_tiles):
     told = []
-    path = hyperstack("a.tif", counts(6, 2, 20, 20), "ZCYX")
+    path = hyperstack("a.tif", counts(6, 2, 30, 30), "ZCYX")
     restore.restore(blurring(), path, "out", "cpu", None, lambda *pair: told.append(pair))
     assert told == sorted(told)
     assert {done for done, _ in told[:-6]} == set(range(6))

@@ -206,17 +206,20 @@ def test_targets_that_are_blank_at_first_are_not_taken_for_classes(as_crops, rng
     assert seen == {(torch.float32, 4)}
 
 
-def test_a_volume_may_lack_its_channel_axis_and_other_shapes_are_refused():
+def test_a_volume_may_lack_its_channel_axis_and_other_shapes_are_refused(tmp_path):
     x, module = torch.rand(4, 1, 4, 6, 8), nn.Conv3d(1, 1, 3, padding=1)
     run = nk.Run(module, TensorDataset(x, x), nk.SGD(0.1), batch_size=4)
     volume, expected = x[0, 0].numpy(), module(x)[0, 0, ..., None].detach()
     for given, axes in (volume, None), (volume, "ZYX"), (volume[None], "CZYX"):
         np.testing.assert_allclose(run.predict(given, axes=axes), expected, atol=1e-6)
-    for given in volume[None], volume[0], x.movedim(1, -1).numpy():
+    for given in volume[None], x.movedim(1, -1).numpy():
         with pytest.raises(ValueError, match="channels last"):
             run.predict(given)
-    with pytest.raises(TypeError, match="Read a file first"):
-        run.predict("volume.tif")
+    assert run.predict(volume[0]).shape == (6, 8, 1)
+    np.save(tmp_path / "a.npy", volume)
+    np.testing.assert_allclose(run.predict(tmp_path / "a.npy"), expected, atol=1e-6)
+    run.restore(tmp_path / "a.npy", tmp_path / "out")
+    np.testing.assert_allclose(np.load(tmp_path / "out/a.npy"), expected[..., 0], atol=1e-6)
 
 
 def test_a_loss_that_reads_the_original_module_is_refused():
