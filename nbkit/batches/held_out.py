@@ -168,8 +168,8 @@ def _places(crops: Crops, index: int, most: int, seen: set[float]) -> list[list[
         chosen = [tiles[i] for i in (ends[:-1] + offsets * np.diff(ends)).astype(int).tolist()]
     if crops.has_classes() and targets[0].shape[-1] == 1:
         seen.update(*(np.unique(targets_in(tile)).tolist() for tile in chosen))
-        values = np.unique(_joined([np.unique(t) for t in targets])) if chosen is not tiles else []
-        for value in map(float, values):
+        values = [np.unique(target) for target in targets if chosen is not tiles]
+        for value in np.unique(_joined(values)).tolist() if values else ():
             if value not in seen and not math.isnan(value):
                 chosen.append(max(tiles, key=lambda t: np.count_nonzero(targets_in(t) == value)))
                 seen.update(np.unique(targets_in(chosen[-1])).tolist())

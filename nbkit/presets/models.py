@@ -146,7 +146,9 @@ def denoiser(
 ) -> Layer:
     """Return a model that works at half the side and adds a correction to its input."""
     width = width or _width(channels)
-    stride, kernel, cell = 2, 5, 4
+    stride: PerAxis = 2
+    kernel: PerAxis = 5
+    cell = 4
     if strides is not None:
         stride, cell = strides[0], math.prod(strides[0])
         kernel, blocks = tuple(2 * step + 1 for step in strides[0]), 2 * blocks // 3

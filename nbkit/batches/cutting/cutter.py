@@ -67,7 +67,8 @@ class Cutter(NamedTuple):
             planes = [p for i, d in zip(images, draws, strict=True) for p in slab(i, d[4], depth)]
             pairs = self.pairs.fetch(set(planes), self.workers, in_volume=True)
             whole_turns = [window[3] for window in inputs]
-            inputs = [(pairs[p][1], *inputs[n // depth][1:]) for n, p in enumerate(planes)]
+            repeated = zip(planes, (w for w in inputs for _ in range(depth)), strict=True)
+            inputs = [(pairs[p][1], top, left, turn) for p, (_, top, left, turn) in repeated]
             x, y = (side.reshape(-1, *side.shape[2:]) for side in sides)
         if all(source is target for _, source, target in pairs.values()):
             cut_windows(x, inputs, twin=y)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -126,7 +126,7 @@ class DeviceCrops:
             return walk_deep(plane, plane_bytes, turns, cutter.depth)
 
         walks = *walk_over(x, crops.x_shape, 1), *walk_over(y, crops.y_shape, crops.scale)
-        words = [*walks, self._seed, steps[:count, None]]
+        words: list[Any] = [*walks, self._seed, steps[:count, None]]
         for column, word in enumerate(words):
             table[..., column] = word
         preprocessing, where = crops.preprocessing, (self._seed, steps[:count].tolist(), rows)
