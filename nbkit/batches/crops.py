@@ -304,7 +304,8 @@ class Crops(Batches):
         if self.instances:  # Objects are scored in every image, however small.
             least = np.min([size[-2:], *((e.height, e.width) for e in images.entries)], axis=0)
             least -= least % np.gcd(size[-2:], 4) * (least >= 4)  # For a model that shrinks it.
-            size, task["instances"] = (*size[:-2], *least.tolist()), True
+            size = *size[:-2], *least.tolist()
+            task |= {"instances": True, "noise": 0}
         try:
             return Crops(images, size, self.batch_size, **task)
         except ValueError as error:

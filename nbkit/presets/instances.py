@@ -26,7 +26,7 @@ WIDEST = {SMALL: 48, LARGE: 96}
 """For each doubling of the objects' width beyond this, the network gets one more level."""
 THINNEST = 12, 7
 """The small network halves an image, or a volume, at once while objects stay so thick."""
-HELD_OUT, MOST_HELD_OUT = 0.15, 0.35
+HELD_OUT, MOST_HELD_OUT = 0.15, 0.25
 """The first share of a single image's objects and side is held out, and at most the second."""
 LEAST_SIDE = 16
 
@@ -192,9 +192,10 @@ def parts(
 
 
 def _cut(pairs: ImageSet, planes: Volume, ignore: int | None) -> tuple[ImageSet, ImageSet | None]:
-    """Cut an end off one image or volume, across the axis along which its labels reach farthest.
+    """Cut a strip off one image or volume, and off any others, across the labels' longer side.
 
-    That cuts through the fewest objects. The same strip is cut off any other images.
+    Slices are held out only if the planes are too small. A stack grows dimmer with depth, so its
+    last slices would be unlike the rest, and training would lack them.
     """
     assert pairs.targets is not None
     labels = label_files.read(pairs.targets, planes, ignore)
@@ -202,8 +203,8 @@ def _cut(pairs: ImageSet, planes: Volume, ignore: int | None) -> tuple[ImageSet,
     middles, widths = ends.mean(axis=2), np.median(np.ptp(ends, axis=2), axis=0)
     ((_, extent),) = boxes((labels != UNLABELLED).astype(np.uint8), 0)
     sides = np.array([side.stop - side.start for side in extent])
-    lengths = sides * (sides >= 2 * LEAST_SIDE) * label_files.spacing(pairs.voxel_size(planes[0]))
-    lengths[0] *= len(planes) == len(pairs) == len(pairs.labelled())
+    lengths = sides * (sides >= 2 * LEAST_SIDE)
+    lengths[0] *= not lengths[1:].any() and len(planes) == len(pairs) == len(pairs.labelled())
     if not lengths.any() or len(middles) < 2:
         return pairs, None
     axis = int(lengths.argmax())

@@ -23,13 +23,13 @@ Example = tuple[np.ndarray, np.ndarray]
 """Predicted maps, and the true labels."""
 
 
-def _foreground(examples: Sequence[Example]) -> float:
-    """Return the threshold at which about the fewest pixels are on the wrong side."""
+def _foreground(examples: Sequence[Example], objects: int) -> float:
+    """Return a threshold with about the fewest wrong pixels, as far as so many objects can tell."""
     wrong = np.zeros(len(FOREGROUNDS))
     for maps, true in examples:
         inside, outside = maps[..., 0][true > 0], maps[..., 0][true == 0]
         wrong += [np.sum(inside <= level) + np.sum(outside > level) for level in FOREGROUNDS]
-    good = np.compress(wrong <= 1.01 * wrong.min(), FOREGROUNDS)
+    good = np.compress(wrong <= wrong.min() * (1 + 0.5 / max(objects, 1) ** 0.5), FOREGROUNDS)
     return float(good[np.abs(good - Thresholds().foreground).argmin()])
 
 
@@ -39,11 +39,11 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
     The foreground's goes by the pixels, so that sizes come out right. The others are chosen in
     turn, for the fewest missed and false objects.
     """
-    foreground, divided, sizes = _foreground(examples), [], list[int]()
+    sizes = [size for _, true in examples for size in np.unique_counts(true[true > 0]).counts]
+    foreground, divided = _foreground(examples, len(sizes)), []
     for maps, true in examples:
         basins = Basins(true.shape, foreground)
         divided.append((basins, Overlaps.of(basins.add(maps), true)))
-        sizes += np.unique_counts(true[true > 0]).counts.tolist()
     median = float(np.median(sizes or [0]))
 
     least_sizes = [round(share * median) for share in SIZE_SHARES]
