@@ -99,7 +99,8 @@ class Crops(Batches):
         classes: The values in the masks, such as `[0, 128, 255]`. They are trained on as classes
             0, 1 and 2, and `restore` writes the values again.
         instances: The targets give each object its own number. They are trained on as two maps
-            in 0..1, the foreground and the depth inside the object, for `loss="bce"`.
+            in 0..1, the foreground and the depth inside the object, for `loss="bce"`. Held-out
+            images then get no `noise`.
         self_supervised: Learn to denoise from noisy images alone. A crop takes every second pixel
             of every second row, and its target is interpolated from the pixels between. With
             "diagonal" a square crop takes the black squares of a chessboard instead, which is

@@ -31,7 +31,7 @@ HELD_OUT, MOST_HELD_OUT = 0.15, 0.25
 LEAST_SIDE = 16
 
 
-class Scale(NamedTuple):
+class ObjectScale(NamedTuple):
     """How the network of "segment" is changed for large objects."""
 
     extra: int = 0
@@ -57,11 +57,11 @@ class Objects(NamedTuple):
     thickness: float
     """About the diameter that a tenth of them stay below, of those that no border cuts."""
 
-    def scale(self, model_size: str, along: str | None) -> Scale:
+    def scale(self, model_size: str, along: str | None) -> ObjectScale:
         thinnest = THINNEST[along is not None] * (2 if model_size == LARGE else 1)
         skipped = int(np.clip(math.floor(math.log2(self.thickness / thinnest)), 0, 2))
         extra = int(np.clip(math.ceil(math.log2(self.width / WIDEST[model_size])), 0, 2 + skipped))
-        return Scale(extra, min(skipped, 1 + extra))
+        return ObjectScale(extra, min(skipped, 1 + extra))
 
 
 def read(pairs: ImageSet, ignore: Any, blank: str, along: str | None) -> Objects:
@@ -156,7 +156,7 @@ def _thicknesses(labels: np.ndarray, sizes: np.ndarray) -> list[float]:
     return (5 * sizes[outlines[1:] > 0] / outlines[1:][outlines[1:] > 0]).tolist()
 
 
-def network(data: Crops, large: bool, scale: Scale) -> Layer:
+def network(data: Crops, large: bool, scale: ObjectScale) -> Layer:
     """Return the U-Net of "segment", as it suits objects of a `scale`."""
     strides, kernels = volumes.levels(data, 3 + large + scale.extra)
     first = np.prod(strides[: scale.skipped], axis=0) if strides else 2**scale.skipped

@@ -25,6 +25,9 @@ def choose(
     before = earlier.data if earlier and had_labels == has_labels else {}
     if is_auto(given) and before:
         given = before.get("normalize") or False
+    if task == "instances":
+        stored = before.get("noise")
+        noise = _added_noise(images, ignore) if stored is None else checked_noise("noise", stored)
     if has_labels:
         return "per-image" if is_auto(given) else given, noise
     images, is_in_counts = with_one_depth(images), bool(np.max(noise) > 1)
@@ -42,6 +45,13 @@ def choose(
     if np.shape(stored) == np.shape(noise) and np.allclose(stored, noise, 1e-9, 0):
         return given, checked_noise("preset: noise", stored)  # Counts may round another way.
     return given, noise
+
+
+def _added_noise(images: ImageSet, ignore: Any) -> Noise:
+    """Return levels up to 0.6 of the images' own noise, so that no model learns it by heart."""
+    exposure = fit_units(with_one_depth(images), "per-image", ignore, None, True)[0].exposure
+    # An exposure's noise is 1.35 standard deviations.
+    return 0.0, round(min(0.45 * min(exposure.noise), 0.2), 3) if exposure else 0.0
 
 
 def _units(

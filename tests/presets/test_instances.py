@@ -114,6 +114,7 @@ def test_of_one_image_a_strip_is_held_out_and_the_run_goes_on_from_its_files():
         run.fit(progress=False)
     train, held_out = (data.images for data in parts(run))
     assert view_of(run).recipe.is_held_out
+    assert parts(run)[0].noise[1] > parts(run)[1].noise == 0
     assert 16 <= held_out[0].shape[1] <= 50
     np.testing.assert_array_equal(np.hstack([train[0], held_out[0]])[..., 0] * 65535, image)
     np.testing.assert_array_equal(
@@ -142,8 +143,8 @@ def test_regions_are_checked_and_overlapping_ones_are_not_held_out():
         nk.Run(nk.Conv(2, 1), data, nk.Adam())
 
 
-@pytest.mark.parametrize(("shape", "spacing", "axis"), [((40, 32, 32), 2, 0), ((16, 32, 80), 2, 2)])
-def test_one_volume_is_cut_across_its_longest_axis(shape, spacing, axis):
+@pytest.mark.parametrize(("shape", "spacing", "axis"), [((40, 28, 28), 2, 0), ((60, 32, 48), 2, 2)])
+def test_one_volume_is_cut_through_all_slices_unless_its_planes_are_small(shape, spacing, axis):
     labels = balls(shape, 20, 7, spacing=(spacing, 1, 1))
     images = saved("images", [picture(labels)], unit="um", spacing=spacing)
     train, held_out = parts(nk.preset("instances", images, targets=saved("labels", [labels])))
