@@ -28,7 +28,7 @@ def with_flags(message: object) -> str:
     text = re.sub(
         r"\bsize=[([](\d+(, \d+)+)[])]", lambda m: f"--size {m[1].replace(', ', 'x')}", text
     )
-    text = re.sub(rf"(?:the task |^|(?<=not for ))'({'|'.join(TASKS)})'", r"--task \1", text)
+    text = re.sub(rf"(?:the task |^|(?<=for ))'({'|'.join(TASKS)})'", r"--task \1", text)
     text = re.sub(r"\bclasses=\[([^]]*)\]", lambda m: f"--classes {m[1].replace(',', '')}", text)
     return re.sub(
         r"""\b(axes|mode|ignore|size|classes|blank|normalize|dims|targets)=(?:['"]([\w#-]+)['"]|(\d+))?""",

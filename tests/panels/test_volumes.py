@@ -16,8 +16,9 @@ from nbkit.plots.rendering.pictures import NO_VALUE, Display
 from nbkit.plots.rendering.section import Section
 from nbkit.run.control import commands
 from tests.panels.test_pictures import drawn
-from tests.panels.test_viewer import numbers, pointing, tiff
+from tests.panels.test_viewer import middle, numbers, pointing, tiff
 from tests.support import events, small, viewer
+from tests.support.marks import first_quick
 
 DEEP = {"imagej": True, "resolution": (2, 2), "metadata": {"axes": "ZYX", "spacing": 1.5}}
 """Slices are three times as far apart as pixels."""
@@ -266,3 +267,48 @@ def test_an_enlarged_volume_keeps_its_aspect(opened, tmp_path):
     panel.whole.value = panel.viewer.slices.xz.value = True
     panel.refresh()
     assert panel.shown.scene.x.shape == panel.shown.scene.target.shape == (30, 32, 1)
+
+
+def own_model_run(folder, *layers):
+    return volume_run(folder, nk.Sequential(*layers))
+
+
+def torch_run(folder):
+    import torch
+
+    return volume_run(folder, torch.nn.Sequential(torch.nn.Conv3d(1, 1, 3, padding=1)))
+
+
+def preset_run(folder, task, axes):
+    counts = stack((16, 32, 32))
+    options = {"imagej": True, "metadata": {"axes": axes}}
+    tifffile.imwrite(folder / "a.tif", counts, **options)
+    tifffile.imwrite(folder / "mask.tif", np.uint8(counts > 128), **options)
+    targets = {"targets": folder / "mask.tif"} if task == "segment" else {}
+    return nk.preset(task, folder / "a.tif", steps=1, size=(4, 8, 8), batch_size=2, **targets)
+
+
+KINDS = {
+    "one size": lambda at: own_model_run(at, nk.Flatten(), nk.Dense(256), nk.Reshape((4, 8, 8, 1))),
+    "PyTorch": torch_run,
+    "classes": lambda at: preset_run(at, "segment", "ZYX"),
+    "time series": lambda at: preset_run(at, "self-denoise", "TYX"),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", first_quick(KINDS))
+def test_other_kinds_of_run_have_both_views_with_values(opened, tmp_path, kind):
+    board = opened(nk.Dashboard(KINDS[kind](tmp_path)))
+    panel, letter = board.reconstructions, "T" if kind == "time series" else "Z"
+    assert board.layers.shown.rows
+    for panel.slices.xz.value in False, True:
+        panel.refresh()
+        assert re.match("input .+ · result ", pointing(panel, 20, 45))
+    assert any(text.startswith(f"X{letter} at y") for text in viewer.texts(panel.figure()))
+    panel.whole.value = True
+    for panel.viewer.slices.xz.value in False, True:
+        for panel.viewer.beside.value in panel.viewer.beside.options:
+            panel.refresh()
+            readout = pointing(panel, *middle(panel))
+            assert re.match(rf"x \d+, y \d+, {letter.lower()} \d+: input .+ · result [^n]", readout)

@@ -12,8 +12,8 @@ from nbkit.graph.receptive_field import Fields
 from nbkit.plots.rendering.section import Section
 
 WHOLE_VOXELS = 2**22
-"""A volume of up to so many is predicted whole, and a larger one in blocks of about half that."""
-WIDEST, THINNEST = 384, 8
+"""A volume of up to so many is predicted whole, and a larger one in blocks of a quarter of that."""
+WIDEST, THINNEST = 256, 8
 """A block's greatest side within the plane that is shown, and its least across that."""
 MOST_CONTEXT = 64
 """No more voxels than this are read on each side of a block, however far the model sees."""
@@ -54,7 +54,7 @@ class Block(NamedTuple):
         if fields:
             sides = [min(side, WIDEST) for side in shape]
             area = math.prod(sides) // sides[section.axis]
-            sides[section.axis] = max(WHOLE_VOXELS // 2 // area, THINNEST)
+            sides[section.axis] = max(WHOLE_VOXELS // 4 // area, THINNEST)
             size = tuple(_rounded_up(n, 2 * f.multiple) for n, f in zip(sides, fields, strict=True))
         place, kept, read, is_exact = list(centre), [], [], True
         place.insert(section.axis, section.number(shape))
