@@ -20,6 +20,7 @@ from tests.panels.test_viewer import pointing, tiff
 from tests.panels.test_volumes import counting
 from tests.support import viewer
 from tests.support.balls import balls, write_balls
+from tests.support.marks import first_quick
 
 DICHROMATS = [  # Machado, Oliveira and Fernandes (2009), for linear RGB: no L, M or S cones.
     [[0.152, 1.053, -0.205], [0.115, 0.786, 0.099], [-0.004, -0.048, 1.052]],
@@ -80,7 +81,7 @@ def test_each_number_has_a_colour_and_only_the_background_is_black():
     assert len(np.unique(colours[:200], axis=0)) == 200
 
 
-@pytest.mark.parametrize("shape", [(32, 32), (16, 24, 24)])
+@pytest.mark.parametrize("shape", first_quick([[16, 24, 24], [32, 32]]))
 def test_the_panels_count_what_evaluate_scores(opened, tmp_path, monkeypatch, shape):
     write_balls(tmp_path, shape, apart=1.7)
     size = (8, 16, 16)[-len(shape) :]
