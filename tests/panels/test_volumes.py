@@ -306,9 +306,9 @@ def test_other_kinds_of_run_have_both_views_with_values(opened, tmp_path, kind):
         panel.refresh()
         assert re.match("input .+ · result ", pointing(panel, 20, 45))
     assert any(text.startswith(f"X{letter} at y") for text in viewer.texts(panel.figure()))
-    panel.whole.value = True
+    panel.whole.value, choices = True, panel.viewer.beside.options
     for panel.viewer.slices.xz.value in False, True:
-        for panel.viewer.beside.value in panel.viewer.beside.options:
+        for panel.viewer.beside.value in choices:
             panel.refresh()
             readout = pointing(panel, *middle(panel))
             assert re.match(rf"x \d+, y \d+, {letter.lower()} \d+: input .+ · result [^n]", readout)

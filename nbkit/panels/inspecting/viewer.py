@@ -195,8 +195,8 @@ class Viewer:
         if isinstance(block := done.image[2], Block) and not block.is_whole:
             sides = " × ".join(f"{len(side):,}" for side in block.kept[::-1])
             notes.append(
-                f"The model has been run on {sides} voxels of this volume, and any score is of those. "
-                "They follow the slice and the middle of the view."
+                f"The model has been run on {sides} voxels of this volume, and any score is of "
+                "those. They follow the slice and the middle of the view."
             )
             notes.append("Its result for all of it may differ a little." * (not block.is_exact))
         return " ".join(filter(None, notes))
