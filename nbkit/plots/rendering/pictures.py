@@ -284,7 +284,9 @@ class Display(NamedTuple):
         first = Scale(units=inputs if has_counts else Units())
         if targets.labels and inputs.dtype == "uint8":
             first = Scale(units=replace(inputs, range=UNIT), undone=inputs.range)
-        return cls(first, side, shows_removed=data.self_supervised, section=Section.of_data(data))
+        return cls(
+            first, side, shows_removed=bool(data.self_supervised), section=Section.of_data(data)
+        )
 
     def at(self, section: Section) -> Display:
         """Return the display for another plane of the same volumes."""
