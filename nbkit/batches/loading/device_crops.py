@@ -222,8 +222,8 @@ class WindowLoader(GPULoader):
             if slot.batch is not None:
                 shown = samples and slot.state != "filling" and only in (None, slot.index)
                 copies = self._crops.samples(slot.batch, samples) if shown else ()
-                copies = tuple(map(part, copies)) if part else copies
-                slots[slot.index] = replace(slot, batches=slot.shapes[0][0], samples=copies)
+                cut = tuple(map(part, copies)) if part else copies
+                slots[slot.index] = replace(slot, batches=slot.shapes[0][0], samples=cut)
         return slots
 
     def usage(self) -> Usage:
