@@ -163,6 +163,8 @@ def preset(
     images, labelled = _images(task, source, targets, axes), None
     along = volumes.axis_for(task, images, dims, size, earlier)
     defaults = sizes.defaults_for(task, model_size, along)
+    if task == "self-denoise" and earlier and not earlier.data.get("simulate_noise"):
+        defaults = self_denoise.EARLIER_DEFAULTS
     of_objects = None
     if task == "instances":
         objects = instances.read(images, ignore, blank, along)
@@ -234,8 +236,6 @@ def preset(
     )
     if data.simulate_noise:
         self_denoise.check_for_stripes(data)
-    elif supervision:
-        defaults = defaults._replace(steps=self_denoise.EARLIER_STEPS)
 
     steps = (
         sizes.default_steps(task, model_size, train, along, defaults) if steps is None else steps

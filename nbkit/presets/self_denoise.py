@@ -12,12 +12,13 @@ from nbkit.batches import Crops
 from nbkit.images import ImageSet
 from nbkit.images.units import noise_correlation, survey
 from nbkit.presets.earlier_run import EarlierRun
+from nbkit.presets.sizes import Defaults
 
 MOST_SHARPNESS = 0.06
 """Up to this `sharpness`, diagonal crops lose less detail than they gain."""
 MOST_STRIPES = 0.1
-EARLIER_STEPS = 10_000
-"""The default length in version 0.2, which such a run needs to go on."""
+EARLIER_DEFAULTS = Defaults(10_000, 32, 8)
+"""Those of version 0.2, which a run that it stored needs to go on."""
 
 
 def supervision(images: ImageSet, size: Shape, earlier: EarlierRun | None) -> dict[str, Any]:

@@ -32,7 +32,7 @@ TASKS = {
     "denoise": {SMALL: Defaults(20_000, 32, 8), LARGE: Defaults(40_000, 96, 32, 5e-4)},
     "upscale": {SMALL: Defaults(15_000, 16, 8), LARGE: Defaults(40_000, 48, 32, 5e-4)},
     "pairs": {SMALL: Defaults(8_000, 48, 8), LARGE: Defaults(20_000, 96, 16, 5e-4)},
-    "self-denoise": {SMALL: Defaults(25_000, 32, 8), LARGE: Defaults(20_000, 64, 16, 1e-3)},
+    "self-denoise": {SMALL: Defaults(20_000, 48, 8), LARGE: Defaults(20_000, 64, 16, 1e-3)},
     "segment": {SMALL: Defaults(2_000, 64, 8), LARGE: Defaults(10_000, 128, 16, 1e-3)},
     "instances": {SMALL: Defaults(5_000, 64, 8, 4e-3), LARGE: Defaults(20_000, 128, 16, 1e-3)},
     "classify": {SMALL: Defaults(3_000, 64, 32), LARGE: Defaults(20_000, 160, 64, 1e-3)},

@@ -9,6 +9,7 @@ from scipy import ndimage
 import nbkit as nk
 from nbkit.app import verdict
 from nbkit.images.units.noise_correlation import measure, sharpness
+from nbkit.presets import sizes
 from tests.support.cells import cells
 from tests.support.marks import first_quick
 
@@ -207,10 +208,11 @@ def test_a_run_that_was_stored_without_simulated_noise_goes_on_so(monkeypatch):
         patch.setattr(
             "nbkit.presets.self_denoise.supervision", lambda *_: {"self_supervised": True}
         )
-        with nk.preset("self-denoise", noisy, size=8, directory="run") as run:
+        patch.setitem(sizes.TASKS["self-denoise"], "small", sizes.Defaults(10_000, 32, 8))
+        with nk.preset("self-denoise", noisy, directory="run") as run:
             run.fit(steps=3, progress=False)
             config = run.model.config()
-    with nk.preset("self-denoise", noisy, size=8, directory="run") as run:
+    with nk.preset("self-denoise", noisy, directory="run") as run:
         assert run.steps_done == 3
         assert run.model.config() == config
         assert "keep_spots" not in config
@@ -232,6 +234,18 @@ def test_a_faint_spot_gets_its_light_back_and_the_background_no_noise(rng):
     near = spots > 1e-3
     assert 0.8 < found[near].sum() / spots[near].sum() < 1.1
     assert found[spots < 1e-6].std() < 1e-4
+
+
+def test_the_model_tiles_without_seams_and_exports_to_onnx(rng):
+    import onnxruntime
+
+    inner = nk.Sequential(nk.Conv(4, 3, stride=2), nk.PixelShuffle(2))
+    model = nk.CycleSpinning(inner, keep_brightness=True, keep_spots=True).build((8, 8, 1))
+    image = np.float32(rng.random((700, 60, 1)) ** 100)
+    model.to_onnx("model.onnx")
+    session = onnxruntime.InferenceSession("model.onnx")
+    (whole,) = session.run(None, {"input": image[None].transpose(0, 3, 1, 2)})
+    np.testing.assert_allclose(model.predict(image)[..., 0], whole[0, 0], atol=1e-5)
 
 
 @pytest.mark.slow

@@ -86,7 +86,8 @@ class ImagePairs:
         elif self.has_gaps:
             self._targets = TrainingImages(images, replace(inputs, ignore=targets.ignore), [], True)
         self.sizes = usable_sizes(images, scale)
-        self.simulated = SimulatedPairs(images, self._inputs, self._targets, self.volumes)
+        with_gaps = self._targets if isinstance(self._targets, TrainingImages) else self._inputs
+        self.simulated = SimulatedPairs(images, self._inputs, with_gaps, self.volumes)
 
     def as_recorded(self) -> ImagePairs:
         """Return pairs whose inputs are the images themselves, and never simulated."""

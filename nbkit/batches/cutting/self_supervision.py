@@ -46,7 +46,9 @@ class Lattice(NamedTuple):
         from scipy import ndimage
 
         values = to_float(pixels)
-        result = ndimage.convolve(values, np.float32(self.kernel)[..., None], mode="mirror")
+        result = ndimage.convolve(
+            values, np.array(self.kernel, np.float32)[..., None], mode="mirror"
+        )
         result[np.isnan(values)] = np.nan
         return result
 

@@ -139,7 +139,7 @@ def wiener_filter(planes: np.ndarray, noise: ChannelNoise, between_planes: float
             means = found[:1, ..., :1, :1] * (unit / SIDE / count**0.5)
             variances = noise.variance(means) / noise.dark_variance * spectrum + 1e-12
             if guide is None:
-                gains = np.float32(np.square(found) > THRESHOLD**2 * variances)
+                gains = (np.square(found) > THRESHOLD**2 * variances).astype(np.float32)
             else:
                 powers = np.square(cosines @ patches(guide, top, left) @ cosines.T)
                 gains = powers / (powers + variances)

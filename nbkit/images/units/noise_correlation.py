@@ -17,7 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 SIDE, MOST_PATCHES, FEWEST_PATCHES = 16, 2048, 64
 LEAST_CORRELATION, LEAST_STRIPES = 0.15, 0.05
 """Below these, neighbours' noise is as good as independent."""
-FLAT_SHARES, DOUBTS = (0.2, 0.6), (2, 1)
+FLAT_SHARES, DOUBTS = (0.2, 0.6), (1.5, 1)
 """Where few patches are flat, even those hold texture, so the limits are that many times higher."""
 TINY = 1e-12
 
@@ -79,15 +79,15 @@ def measure(planes: list[np.ndarray]) -> CorrelatedNoise | None:
     for channel, patches in enumerate(_patches(planes)):
         if patches and (noise := _noise_of(patches)):
             channels[channel] = noise
-            fine = np.zeros((patches.count, _FINE.sum()))  # It stays 0 unless the patch is flat.
+            fine = np.zeros((patches.total, _FINE.sum()))  # It stays 0 unless the patch is flat.
             fine[patches.used[patches.flat]] = patches.coefficients[patches.flat][:, _FINE]
             samples.append(fine.reshape(len(planes), -1))
     if not channels:
         return None
     every = np.array(samples)
-    between_channels = np.array([[_correlation(a, b) for b in every] for a in every])
-    between_planes = max(_correlation(every[:, 1:], every[:, :-1]), 0)
-    return CorrelatedNoise(channels, between_channels, between_planes)
+    between_planes = _correlations(np.array([every[:, 1:].ravel(), every[:, :-1].ravel()]))[0, 1]
+    between_channels = _correlations(every.reshape(len(every), -1))
+    return CorrelatedNoise(channels, between_channels, float(np.clip(between_planes, 0, 1)))
 
 
 def sample_size(pixels: int) -> int:
@@ -103,7 +103,7 @@ def sharpness(image: np.ndarray) -> float:
     lines = (_BAND > SIDE // 2) & (np.minimum.outer(_K, _K) < SIDE // 4)
     highest = np.minimum.outer(_K, _K) > SIDE // 2
     found = []
-    for patches in filter(None, _patches([image])):
+    for patches in filter(None, _patches([image[..., :4]])):
         every, flat = np.square(patches.coefficients).mean(axis=0), patches.spectrum
         ratios = [power[lines].sum() / power[highest].sum() for power in (every, flat)]
         found.append(float(ratios[0] / ratios[1] - 1))
@@ -113,7 +113,7 @@ def sharpness(image: np.ndarray) -> float:
 class _Patches(NamedTuple):
     """The patches of one channel."""
 
-    count: int
+    total: int
     used: np.ndarray
     """The numbers of those that have data everywhere, and more than one value."""
     coefficients: np.ndarray
@@ -129,7 +129,8 @@ def _patches(planes: list[np.ndarray]) -> Iterator[_Patches | None]:
     height, width, depth = planes[0].shape
     if min(height, width) < SIDE:
         return
-    step = max(math.isqrt(len(planes) * height * width // MOST_PATCHES), SIDE // 4)
+    pixels = len(planes) * height * width
+    step = max(math.isqrt(pixels // MOST_PATCHES), SIDE // (2 if pixels > 2**14 else 4))
     windows = [sliding_window_view(plane, (SIDE, SIDE), (0, 1))[::step, ::step] for plane in planes]
     for channel in range(depth):
         every = np.array([w[:, :, channel] for w in windows], np.float64).reshape(-1, SIDE, SIDE)
@@ -188,7 +189,7 @@ def _lower_line(means: np.ndarray, powers: np.ndarray) -> tuple[float, float, fl
     return dark, math.exp(bases[best]), math.exp(bases[best]) * float(slopes[best])
 
 
-def _correlation(a: np.ndarray, b: np.ndarray) -> float:
-    """Return the correlation of two samples, where neither is 0."""
-    norm = math.sqrt(np.square(a[b != 0]).sum() * np.square(b[a != 0]).sum())
-    return float((a * b).sum()) / norm if norm else 0.0
+def _correlations(samples: np.ndarray) -> np.ndarray:
+    """Return the correlation of each two rows, over the places where neither is 0."""
+    squares = np.square(samples) @ (samples != 0).T
+    return samples @ samples.T / np.sqrt(squares * squares.T + TINY)
