@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import zlib
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +23,11 @@ class ObjectTargets:
         self._volumes, self._ignore = volumes, ignore
         self._compressed: dict[int, bytes] = {}
         """The packed maps of volumes' planes, as it would take long to make one again."""
+        self._making = threading.Lock()
+        """Without it, each thread that decodes a plane would make the maps of the whole volume."""
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_compressed": {}}
+    def __reduce__(self) -> Any:
+        return ObjectTargets, (self._pairs, self._volumes, self._ignore)
 
     def __getitem__(self, index: int) -> np.ndarray:
         return self._masks.cache.get(self.key(index), lambda: maps.unpacked(self._packed(index)))
@@ -35,14 +39,17 @@ class ObjectTargets:
         return entries[index], *ends, self._ignore
 
     def _packed(self, index: int) -> np.ndarray:
-        entry, planes = self._masks.entries[index], self._volumes.of(index)
-        if (kept := self._compressed.get(index)) is not None:
-            return np.frombuffer(zlib.decompress(kept), np.uint8).reshape(entry.height, entry.width)
-        if not entry.unlabelled:
+        if not self._masks.entries[index].unlabelled:
             self._masks.stored_pixels(index)  # It raises if this plane is damaged.
-        labels = label_files.read(self._masks, planes, self._ignore)
-        codes = maps.packed(labels, label_files.spacing(self._pairs.voxel_size(index)))
-        if len(planes) > 1:
-            each = zip(planes, codes, strict=True)
-            self._compressed.update({at: zlib.compress(plane.tobytes(), 1) for at, plane in each})
-        return codes[self._volumes.positions[index]]
+        if len(planes := self._volumes.of(index)) == 1:
+            return self._packed_volume(index)[0]
+        with self._making:
+            if index not in self._compressed:
+                codes = (zlib.compress(plane.tobytes(), 1) for plane in self._packed_volume(index))
+                self._compressed.update(zip(planes, codes, strict=True))
+        entry, stored = self._masks.entries[index], zlib.decompress(self._compressed[index])
+        return np.frombuffer(stored, np.uint8).reshape(entry.height, entry.width)
+
+    def _packed_volume(self, index: int) -> np.ndarray:
+        labels = label_files.read(self._masks, self._volumes.of(index), self._ignore)
+        return maps.packed(labels, label_files.spacing(self._pairs.voxel_size(index)))
