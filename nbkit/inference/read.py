@@ -28,6 +28,11 @@ def index(source: Any, axes: str | None, sample: Shape, encoding: Encoding) -> I
             axes = volume_axes(source.shape, channels, encoding.volume_axis or "Z")
         except ValueError as error:
             raise ValueError(f"restore: {error}.") from None
+    if isinstance(source, ImageSet) and any(entry.top is not None for entry in source.entries):
+        raise ValueError(
+            "restore takes whole images, and this set is a region of them. Give it the whole set, "
+            "or call predict on each image of the region."
+        )
     if not isinstance(source, ImageSet):
         # A model of one channel takes OME-TIFF with a file for each channel file by file.
         return find.index(source, "native", axes, cache_bytes=0, join=channels > 1)

@@ -56,12 +56,10 @@ class EarlierRun:
         validation is another set.
         """
         entries, sides = images.entries, [self._entries[0], self._entries[1] * holds_out]
-        if all(side and side[0][9:] for side in sides):  # It has cut each image in two.
-            spans = ([(e[9], e[9] + e[3]), (e[10], e[10] + e[4])] for e, *_ in sides)
-            with suppress(ValueError):
-                first, second = (images.region(*span) for span in spans)
-                return first, second
         train, held = ({name for name, *_ in side} for side in sides)
+        if held and train == held and sides[1][0][9:]:  # It has cut each image in two.
+            with suppress(ValueError):
+                return _region(images, sides[0][0]), _region(images, sides[1][0])
         roles = [e.name in held if e.name in train or e.name in held else None for e in entries]
         if sum(role is not None for role in roles) < len(train | held):
             roles = _roles_by_content(images, sides)
@@ -71,6 +69,13 @@ class EarlierRun:
         used = [index for index, role in enumerate(roles) if role is not None]
         places = [place for place, index in enumerate(used) if roles[index]]
         return split.parts(images[used] if left_out else images, places)
+
+
+def _region(images: ImageSet, stored: list[Any]) -> ImageSet:
+    """Return the part of some images that a stored entry covers. Raise if they are too small."""
+    height, width, top, left = *stored[3:5], *stored[9:11]
+    top, left = top - (images.entries[0].top or 0), left - images.entries[0].left
+    return images.region((top, top + height), (left, left + width))
 
 
 def _roles_by_content(images: ImageSet, sides: list[list[Any]]) -> list[bool | None]:

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 from safetensors import safe_open
 
 import nbkit as nk
-from nbkit.images.objects import tuning
+from nbkit.images.objects import maps, tuning
 from nbkit.images.objects.watershed import Thresholds
 from nbkit.nn.tracing import receptive_field
 from nbkit.run import view_of
@@ -253,3 +254,33 @@ def test_touching_objects_in_thick_slices_are_parted():
     )
     run.fit(progress=False)
     assert assigned_scores([(run.predict(picture(second)), second)])["f1"] > 0.8
+
+
+def test_the_maps_of_a_volume_are_made_once_by_several_threads(monkeypatch):
+    labels, calls, packed = balls((16, 32, 32), 12, 7), [], maps.packed
+    files = pairs(saved("images", [picture(labels)]), saved("labels", [labels]))
+    data = nk.Crops(files, (4, 16, 16), 8, instances=True, normalize=True)
+    data.workers = 4
+
+    def slowly(*given):
+        calls.append(time.sleep(0.1))
+        return packed(*given)
+
+    monkeypatch.setattr(maps, "packed", slowly)
+    data.batch(0)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("count", "left"), [(1, 10), (3, 0)])
+def test_a_run_on_regions_goes_on_with_the_same_parts(count, left):
+    images, labels = made(count, (40, 120))
+    files = pairs(saved("images", images), saved("labels", labels)).region(columns=(left, 110))
+    options = {"steps": 2, "directory": "run", **TINY}
+    with nk.preset("instances", files, **options) as first:
+        first.fit(progress=False)
+    with nk.preset("instances", files, **options) as second:
+        assert second.steps_done == 2
+        for before, after in zip(parts(first), parts(second), strict=True):
+            np.testing.assert_equal(before.batch(0), after.batch(0))
+        with pytest.raises(ValueError, match="takes whole images"):
+            second.restore(files, "found")
