@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from nbkit.images.axes import Stack
+from nbkit.images.formats.voxels import are_unlike
 from nbkit.images.origins import Origin, Page
 from nbkit.images.units import channel_order, mismatch
 from nbkit.images.units.conversion import Conversion, StackPixels, stack_around
@@ -16,8 +17,6 @@ from nbkit.nn.encoding import Encoding
 
 Fitted = tuple[Conversion, str | None]
 """A conversion, and any warning about the images that it is for."""
-VOXEL_RATIO = 1.5
-"""A voxel is unlike the training's if one of its sides is over so many times longer or shorter."""
 
 
 def for_model(encoding: Encoding, channels: int | None) -> Conversion:
@@ -67,8 +66,7 @@ def voxel_warning(encoding: Encoding, stack: Stack) -> str | None:
         return None
     has_slices = encoding.volume_axis == "Z" and "Z" in dict(stack.separate_axes)
     first = 0 if has_slices and own.z and trained.z else 1
-    sides = np.array([own[first:3], trained[first:3]], float)
-    if (sides.max(axis=0) <= VOXEL_RATIO * sides.min(axis=0)).all():
+    if not are_unlike(*(sides := (own[first:3], trained[first:3]))):
         return None
     found, usual = (" × ".join(f"{side:.3g}" for side in each) for each in sides)
     return (

@@ -12,7 +12,7 @@ from nbkit.base import checks
 from nbkit.batches import Crops
 from nbkit.batches.cutting.crop_setup import checked_size
 from nbkit.images import ImageSet
-from nbkit.images.formats.voxels import VoxelSize
+from nbkit.images.formats.voxels import are_unlike, proportions
 from nbkit.images.sets.names import split_page
 from nbkit.images.volumes import typical_voxel_size
 from nbkit.nn.models.levels import for_voxels
@@ -23,8 +23,6 @@ FEWEST_SLICES = 16
 """Thinner stacks are taken slice by slice, unless `dims` says otherwise."""
 USUAL_SPACING = 2
 """How many pixels apart the slices are taken to be, where no file says."""
-UNLIKE = 1.5
-"""Stacks whose voxels differ by this factor along a side get a warning."""
 LEAST_DEPTH, MOST_GROWTH = 4, 8
 """A crop whose side is given gets fewer slices, down to so many, before a step grows so much."""
 MOST_REACH = 1.25
@@ -70,13 +68,6 @@ def axis_for(
     )
 
 
-def proportions(voxel: VoxelSize | None) -> tuple[float, float, float]:
-    """Return a voxel's sides in any unit, with the usual ones for those that are not known."""
-    if voxel is None:
-        return USUAL_SPACING, 1, 1
-    return voxel.z or USUAL_SPACING * voxel.x, voxel.y, voxel.x
-
-
 def crop_size(
     images: ImageSet,
     along: str | None,
@@ -98,7 +89,7 @@ def crop_size(
         return sides
     volumes = images.volumes(along)
     voxel = typical_voxel_size([images.voxel_size(v[0]) for v in volumes if along == "Z"])
-    z, _, x = proportions(voxel)
+    z, _, x = proportions(voxel, USUAL_SPACING)
     ratio = float(np.clip(z / x / stride / (scale if images.targets is None else 1), 1, 8))
     depth = defaults.depth or 4 * max(round(defaults.size / ratio ** (2 / 3) / 4), 2)
     preferred = defaults.size if defaults.depth else 8 * round(defaults.size * ratio ** (1 / 3) / 8)
@@ -122,13 +113,13 @@ def levels(data: Crops, halvings: int) -> tuple[Any, Any]:
     """Return the `strides` and the `kernels` of a `UNet` that suit the data: None for images."""
     if data.along is None:
         return None, None
-    strides, kernels = for_voxels(proportions(data.input_voxel_size), halvings, data.size)
+    voxel = proportions(data.input_voxel_size, USUAL_SPACING)
+    strides, kernels = for_voxels(voxel, halvings, data.size)
     reach, step = 0, 1
     for level, (depth, *across) in enumerate(kernels):
         convolutions = 4 if level < halvings else 2
-        if (reach := reach + convolutions * (depth // 2) * step) > MOST_REACH * max(
-            data.size[0], 4
-        ):
+        reach += convolutions * (depth // 2) * step
+        if reach > MOST_REACH * max(data.size[0], 4):
             kernels[level] = 1, *across
         step *= strides[level][0] if level < halvings else 1
     return strides, kernels
@@ -141,8 +132,7 @@ def check_voxel_sizes(images: ImageSet) -> None:
         return
     for index, size in found.items():
         own = size and size.in_unit(typical.unit)
-        pairs = zip(own[:3], typical[:3], strict=True) if own else ()
-        if any(a and b and not 1 / UNLIKE < a / b < UNLIKE for a, b in pairs):
+        if own and are_unlike(own[:3], typical[:3]):
             checks.warn(
                 f"{split_page(images.entries[index].name)[0]} has voxels of {size}, but the model "
                 f"is laid out for {typical}. Stacks are not resampled, so it has to learn each "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.batches.cutting.volumes import Volumes
+from nbkit.images.formats.voxels import proportions
 from nbkit.images.objects import label_files, maps
 from nbkit.images.sets.image_set import ImageSet
 
@@ -52,4 +53,4 @@ class ObjectTargets:
 
     def _packed_volume(self, index: int) -> np.ndarray:
         labels = label_files.read(self._masks, self._volumes.of(index), self._ignore)
-        return maps.packed(labels, label_files.spacing(self._pairs.voxel_size(index)))
+        return maps.packed(labels, proportions(self._pairs.voxel_size(index)))

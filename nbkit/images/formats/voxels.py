@@ -13,6 +13,8 @@ PIXEL = "pixel"
 """The unit of a file that gives only the proportions of its voxels."""
 TOLERANCE = 0.02
 """Sides that differ by less than this share count as equal."""
+UNLIKE_RATIO = 1.5
+"""Voxels are unlike if a side of one is over so many times that of the other."""
 COARSEST_RESOLUTION = 20
 """In µm. A TIFF's bare resolution with larger pixels, such as 300 dpi, is meant for a printer."""
 _SPELLINGS = {
@@ -57,6 +59,18 @@ class VoxelSize(NamedTuple):
 def are_equal(first: float | None, second: float | None) -> bool:
     """Return whether two sides are both known, and the same."""
     return bool(first and second and math.isclose(first, second, rel_tol=TOLERANCE))
+
+
+def are_unlike(first: Sequence[float | None], second: Sequence[float | None]) -> bool:
+    """Return whether any side that is known of both of two voxels differs much, in one unit."""
+    pairs = zip(first, second, strict=True)
+    return any(max(a, b) > UNLIKE_RATIO * min(a, b) for a, b in pairs if a and b)
+
+
+def proportions(voxel: VoxelSize | None, usual_spacing: float = 1) -> tuple[float, float, float]:
+    """Return a voxel's sides in any unit. Slices are `usual_spacing` pixels apart unless known."""
+    z, y, x = voxel[:3] if voxel else (None, 1.0, 1.0)
+    return z or usual_spacing * x, y, x
 
 
 def _unit(text: Any) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbkit.images import mask_colours, nodata
-from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.objects.numbering import UNLABELLED, Box, numbered
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import labels, survey
@@ -51,8 +50,3 @@ def read(masks: ImageSet, planes: Sequence[int], ignore: float | None, box: Box 
 
 def _compact(values: np.ndarray) -> np.ndarray:
     return values.astype(np.min_scalar_type(-1 - np.abs(values).max()))
-
-
-def spacing(voxel: VoxelSize | None) -> tuple[float, float, float]:
-    """Return a voxel's sides in any unit. Those that are not known are taken to be equal."""
-    return (voxel.z or voxel.x, voxel.y, voxel.x) if voxel else (1, 1, 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.batches import Batches
-from nbkit.images.formats.voxels import VoxelSize
+from nbkit.images.formats.voxels import VoxelSize, proportions
 
 LONGEST_SIDE = 8192
 """No side is stretched beyond so many pixels, whatever a file says of its voxels."""
@@ -48,8 +48,8 @@ class Section(NamedTuple):
     @classmethod
     def through(cls, voxel: VoxelSize | None, letter: str | None = None) -> Section:
         """Return the middle XY plane of volumes along an axis, whose voxels may be known."""
-        letter, (z, y, x) = letter or "Z", voxel[:3] if voxel else (None, 1.0, 1.0)
-        return cls(spacing=(z if z and letter == "Z" else x, y, x), letter=letter)
+        z, y, x = proportions(voxel)
+        return cls(spacing=(x if letter == "T" else z, y, x), letter=letter or "Z")
 
     @classmethod
     def of_data(cls, data: Batches) -> Section:
