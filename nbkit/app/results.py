@@ -218,7 +218,7 @@ def _write_example(
 ) -> Json:
     """Draw the first input beside the result that was written for it. Return its name and views."""
     encoding = model.image_encoding
-    along = (encoding.volume_axis or "Z") if len(model.sample_shape()) == 4 else None
+    along = encoding.volume_axis if len(model.sample_shape()) == 4 else None
     files_of = [names.split_page(name)[0] for name in inputs.names]
     planes = next(planes for planes in inputs.volumes(along) if files_of[planes[0]] not in failed)
     file = files_of[planes[0]]

@@ -188,7 +188,7 @@ def _with_volumes(
     old, new = next(iter(depths.items()))
     scale = predictor.scale[0] if predictor.scale else new / old
     if any(old != new for old, new in depths.items()):
-        letter = axis or predictor.model.image_encoding.volume_axis or "Z"
+        letter = axis or predictor.model.image_encoding.volume_axis
         result = replace(result, stretch=Stretch(letter, scale, max(old - new / scale, 0) / 2))
     # A plane's place follows from its volume's first page: before the axis, along it, and after it.
     lengths = [length for _, length in stack.separate_axes]

@@ -133,7 +133,7 @@ def _from_volume(image: np.ndarray, channels: int, encoding: Encoding) -> _Input
             raise ValueError(
                 f"its shape {image.shape} is not that of one volume or plane, with channels last"
             )
-        is_stack = read.volume_axes(image.shape, channels, encoding.volume_axis or "Z")[0] != "Y"
+        is_stack = read.volume_axes(image.shape, channels, encoding.volume_axis)[0] != "Y"
     array = own_copy(image, "image", "ZYX") if np.ma.is_masked(image) else image
     planes = array if is_stack else array[None]
     source = StackPixels(
@@ -154,7 +154,7 @@ def _from_file(image: Any, axes: str | None, sample: Shape, encoding: Encoding) 
         count = len(group_planes(pages, read.axis_of(stack, encoding) if is_volume else None))
         count += len(images.skipped) + sum(entry.origin is not origin for entry in images.entries)
         if count != 1:
-            what = f"volume along {encoding.volume_axis or 'Z'}" if is_volume else "image"
+            what = f"volume along {encoding.volume_axis}" if is_volume else "image"
             hint = f" (axes {stack.axes})" * (stack.count > 1)
             other = ". If its axes are others, pass axes=" * (is_volume and stack.count > 1)
             raise ValueError(

@@ -25,7 +25,7 @@ def index(source: Any, axes: str | None, sample: Shape, encoding: Encoding) -> I
     axes, channels = checked_axes("restore: axes", axes), sample[-1]
     if axes is None and len(sample) > 3 and isinstance(source, np.ndarray) and source.ndim > 3:
         try:  # Otherwise it would be taken for a batch of images.
-            axes = volume_axes(source.shape, channels, encoding.volume_axis or "Z")
+            axes = volume_axes(source.shape, channels, encoding.volume_axis)
         except ValueError as error:
             raise ValueError(f"restore: {error}.") from None
     if isinstance(source, ImageSet) and any(entry.top is not None for entry in source.entries):
@@ -64,7 +64,7 @@ def volume_pages(
     origin: Origin, axes: str | None, channels: int, encoding: Encoding
 ) -> tuple[list[Page], str | None]:
     """Return what `pages_for` does, for a model of volumes."""
-    first, along = origin.series[0], encoding.volume_axis or "Z"
+    first, along = origin.series[0], encoding.volume_axis
     axes = axes or encoding.axes.get(first.axes)
     if axes is None and first.metadata is None and first.from_viewer is False:
         axes = volume_axes(first.shape, channels, along)
@@ -89,7 +89,7 @@ def axis_of(stack: Stack, encoding: Encoding) -> str | None:
 
     That is the model's own or, without that, one to which the file gives no meaning.
     """
-    letters, along = [letter for letter, _ in stack.separate_axes], encoding.volume_axis or "Z"
+    letters, along = [letter for letter, _ in stack.separate_axes], encoding.volume_axis
     found = [along] * letters.count(along) or [letter for letter in letters if letter in "QI"]
     if len(found) > 1:
         raise ValueError(

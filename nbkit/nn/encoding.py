@@ -58,8 +58,8 @@ class Encoding:
     """Whether paired grey targets looked like their inputs, as cleaner or larger ones do."""
     least_noise: float = 0.0
     """A denoiser for all levels leaves alone images with less noise, after normalisation."""
-    volume_axis: str | None = None
-    """The files' axis, such as "Z" or "T", along which the planes of its volumes were taken."""
+    volume_axis: str = "Z"
+    """The files' axis, "Z" or "T", along which a model of volumes takes their planes."""
     voxel_size: VoxelSize | None = None
     """That of a typical training volume, if they had a calibration."""
     thresholds: Thresholds | None = None
@@ -81,7 +81,7 @@ class Encoding:
             data.image_set is None or data.image_set.as_planes,
             _resembles(data, head),
             _least_noise(data, head),
-            data.along,
+            data.along or "Z",
             data.input_voxel_size,
         )
 

@@ -80,7 +80,7 @@ def test_a_field_of_the_encoding_makes_results_stale_only_where_it_is_used():
     before_volumes = "310d88df0eb06606"
     records.write_text(records.read_text().replace("63b4b30ef9452be0", before_volumes))
     assert model.restore("old/in", "old/out").skipped == ["a.npy"]
-    used = replace(model.image_encoding, volume_axis="Z", voxel_size=VoxelSize(None, 2, 2, "µm"))
+    used = replace(model.image_encoding, volume_axis="T", voxel_size=VoxelSize(None, 2, 2, "µm"))
     assert Encoding.from_json(json.loads(json.dumps(used.to_json()))) == used
     vars(model)["image_encoding"] = used
     assert model.restore("old/in", "old/out").written == ["a.npy"]

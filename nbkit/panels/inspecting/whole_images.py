@@ -159,7 +159,7 @@ class _Files(Collection):
             indices.setdefault(entry.origin, []).append(index)
         self._indices = list(indices.values())
         self._conversions = convert.StackConversions(self._encoding, images.axes is not None)
-        self._along = (recipe.data.along or "Z") if len(recipe.data.x_shape) == 4 else None
+        self._along = self._encoding.volume_axis if len(recipe.data.x_shape) == 4 else None
         super().__init__(recipe, [(len(indices),) for indices in self._indices])
 
     def _name(self, index: int, page: Page, number: int, pages: int) -> str:
