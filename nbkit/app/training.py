@@ -16,7 +16,7 @@ from nbkit.base import checks
 from nbkit.experiments import forks
 from nbkit.images import ImageSet, mask_colours
 from nbkit.inference.predictor import new_predictor
-from nbkit.presets import preset, sizes, volumes
+from nbkit.presets import masks, preset, sizes, volumes
 from nbkit.run import Run, runs, view_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
@@ -192,7 +192,7 @@ class Training:
 
     def shown(self) -> Json:
         shown: Json = {"id": self.directory.name, "notes": self.description["notes"], "problem": ""}
-        shown["has_probabilities"] = self.task in ("segment", "instances")
+        shown["has_probabilities"] = self.task in masks.LABELLED
         if self.run is None:
             if self._is_opening or self._opening is None:
                 return shown | {"state": "opening", "text": "Opening…"}

@@ -22,6 +22,7 @@ from nbkit.batches import manifest
 from nbkit.cli import flags
 from nbkit.images.sets.pairs import labelled_pairs
 from nbkit.presets import sizes
+from nbkit.presets.masks import LABELLED
 from nbkit.run import view_of
 from nbkit.run.io.autosave import SaveError
 from nbkit.run.io.checkpoint import AUTOSAVE
@@ -35,7 +36,6 @@ _ARGUMENTS = (
     *("noise", "scale", "ignore", "classes", "blank", "normalize", "dims"),
 )
 """The flags that go to `preset` as they are."""
-_OF_LABELS = "segment", "instances"
 
 
 def _label(text: str) -> int | str:
@@ -135,9 +135,9 @@ def _check_flags(options: argparse.Namespace) -> None:
             raise ValueError("--classes takes the masks' numbers, or '#rrggbb' colours.") from None
     if options.steps is not None:
         checks.integer("--steps", options.steps, at_least=1)
-    if options.targets is None and task in ("pairs", *_OF_LABELS):
+    if options.targets is None and task in ("pairs", *LABELLED):
         raise ValueError(f"--task {task} needs --targets FOLDER.")
-    if options.targets is not None and task not in ("pairs", *_OF_LABELS, "upscale"):
+    if options.targets is not None and task not in ("pairs", *LABELLED, "upscale"):
         raise ValueError("--targets goes with --task pairs, segment, instances or upscale.")
     for name, owner in ("noise", "denoise"), ("scale", "upscale"):
         if getattr(options, name) is not None and task != owner:
@@ -174,7 +174,7 @@ def _inputs(options: argparse.Namespace) -> nk.ImageSet:
 def _images(options: argparse.Namespace) -> nk.ImageSet:
     """Return the inputs, with any targets."""
     images = _inputs(options)
-    if options.task in _OF_LABELS:
+    if options.task in LABELLED:
         return labelled_pairs(images, options.targets, options.axes)
     if options.targets is not None:
         inputs = images if Path(options.folder).is_dir() else options.folder

@@ -116,15 +116,11 @@ class Stack:
 
     def read(self, file: IO[bytes], index: int, decoding: Decoding) -> np.ndarray:
         """Return one image as upright stored pixels."""
-        are_labels = decoding is Decoding.LABELS
+        of_labels = stored_labels if decoding is Decoding.LABELS else None
         if self.colour and self.colour.decode:
-            pixels = (stored_labels if are_labels else stored)(
-                self.colour.decode(file, index, decoding), "It"
-            )
+            pixels = (of_labels or stored)(self.colour.decode(file, index, decoding), "It")
         else:
-            pixels = (stored_labels if are_labels else stored_exactly)(
-                self._planes(file, index), "It"
-            )
+            pixels = (of_labels or stored_exactly)(self._planes(file, index), "It")
             if self.colour and self.colour.alpha and decoding is Decoding.ON_WHITE:
                 pixels = onto_white(pixels)
         return colour.upright(pixels, self.series.orientation)

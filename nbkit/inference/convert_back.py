@@ -51,12 +51,6 @@ def in_file_order(output: np.ndarray, conversion: Conversion, encoding: Encoding
     return output
 
 
-def checked(output: np.ndarray) -> np.ndarray:
-    if not np.isfinite(output).all():
-        raise ValueError("the model's output is not finite")
-    return output
-
-
 @dataclass(frozen=True)
 class BackConversion:
     """What makes the images of one stack's `result` from the model's outputs."""
@@ -72,10 +66,11 @@ class BackConversion:
 
     def tile_values(self, output: np.ndarray) -> np.ndarray:
         """Return a tile's output, with a class's value in the place of all the probabilities."""
-        output, targets = checked(output), self.encoding.targets
+        if not np.isfinite(output).all():
+            raise ValueError("the model's output is not finite")
         if self.result.class_names:
             return output
-        if targets.in_colour:
+        if (targets := self.encoding.targets).in_colour:
             return mask_colours.palette(targets.classes)[output.argmax(axis=-1)]
         if self.encoding.head == "softmax":
             values = np.array(targets.classes or range(output.shape[-1]), np.float32)

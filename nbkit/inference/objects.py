@@ -43,6 +43,7 @@ class FileObjects:
 
     def __init__(self, file: InputFile, thresholds: Thresholds | None, spool: IO[bytes]) -> None:
         self._file, self._thresholds, self._spool = file, thresholds or Thresholds(), spool
+        self._stacks = list(dict.fromkeys(page.stack for page in file.pages))
         self._volumes: list[_Volume] = []
 
     def add(self, volume: list[Page], planes: Iterable[Plane]) -> None:
@@ -63,8 +64,7 @@ class FileObjects:
 
     def _place(self, volume: list[Page]) -> dict[str, int]:
         """Return where in its file a volume begins, such as at which time point."""
-        stack, position = volume[0]
-        stacks = list(dict.fromkeys(page.stack for page in self._file.pages))
+        (stack, position), stacks = volume[0], self._stacks
         place = {"series": stacks.index(stack)} if len(stacks) > 1 else {}
         axes = stack.separate_axes
         indices = np.unravel_index(position, [length for _, length in axes])
