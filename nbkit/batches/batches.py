@@ -278,21 +278,6 @@ class Batches(ABC):
     def whole_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield each input in full, with its target."""
 
-    def whole_shapes(self) -> list[Shape]:
-        """Return the sides of each whole image or volume, for data that is cut from those."""
-        raise NotImplementedError
-
-    def whole_part(self, number: int, box: tuple[slice, ...] = ()) -> BatchArrays | None:
-        """Return a box of one of `whole_shapes` and its target, or None if it is unreadable.
-
-        Only the planes in the box are decoded.
-        """
-        raise NotImplementedError
-
-    def whole_samples(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield `whole_pairs` as they are trained on: if self-supervised, their largest crops."""
-        return self.whole_pairs()
-
     def crop_provenance(self, n: int, seed: int, sample: int) -> CropSource | None:
         """Return where one sample of batch n was cut, if it was."""
         return None

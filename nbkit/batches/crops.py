@@ -7,7 +7,6 @@ targets, the `Cutter` cuts the windows, and `Preprocessing` finishes them.
 from __future__ import annotations
 
 import copy
-import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,12 +16,12 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.backend.cpu.threads import get_threads
-from nbkit.base import checks, random
+from nbkit.base import checks
 from nbkit.base.arguments import Argument
 from nbkit.base.threads import cached_property
 from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import FIXED_SEED, Batches, CropSource, Examples, ReadStats
-from nbkit.batches.cutting import self_supervision
+from nbkit.batches.cutting import fixed_draws, self_supervision
 from nbkit.batches.cutting.anchors import Anchors
 from nbkit.batches.cutting.crop_setup import (
     channels_of,
@@ -35,8 +34,8 @@ from nbkit.batches.cutting.crop_setup import (
 )
 from nbkit.batches.cutting.cutter import Cutter
 from nbkit.batches.cutting.image_pairs import ImagePairs
-from nbkit.batches.cutting.sampler import Draw, Sampler
-from nbkit.batches.cutting.volumes import tile_starts
+from nbkit.batches.cutting.sampler import Sampler
+from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.names import ImageNames
 from nbkit.batches.preprocessing import Noise, Preprocessing, Transform, checked_noise
 from nbkit.images.objects import maps
@@ -46,13 +45,9 @@ from nbkit.images.units import normalization, survey
 from nbkit.images.units.units import Units
 from nbkit.images.volumes import typical_voxel_size
 
-EXAMPLE_BATCHES, EXAMPLE_IMAGES = 8, 32
-GRID = 4
-"""An image's own loss is measured on up to this many windows down and across, a slice's on two."""
+EXAMPLE_BATCHES = 8
 PREVIEW_VOXELS = 2**19
 """A preview of a volume is larger than a crop only up to so many."""
-MOST_WHOLE_VOXELS = 2**24
-"""A larger volume is scored in parts of whole planes, so that it need not fit in memory."""
 _RARE_DEFAULTS = {
     "noise_power": 1,
     "shuffle_channels": False,
@@ -127,8 +122,7 @@ class Crops(Batches):
     _fixed_settings = frozenset(
         {"images", "size", "targets", "noise", "noise_power", "scale", "shuffle_channels"}
         | {"sampling", "ignore", "classes", "self_supervised", "normalize", "transform"}
-        | {"simulate_noise"}
-        | {"along", "instances"}
+        | {"simulate_noise", "along", "instances"}
     )
     changeable_settings: ClassVar[Mapping[str, Argument]] = {
         "noise": Argument(check=checked_noise),
@@ -298,9 +292,8 @@ class Crops(Batches):
         task: dict[str, Any] = {"noise": self.noise, "scale": self.scale}
         task |= {"normalize": self.preprocessing, "transform": self.preprocessing.transform}
         task |= {"classes": self.classes, "self_supervised": self.self_supervised}
-        task |= {"simulate_noise": self.simulate_noise}
+        task |= {"simulate_noise": self.simulate_noise, "along": self.along or "Z"}
         task |= {"sampling": "labels"} if self.sampling == "labels" else {}
-        task |= {"along": self.along or "Z"}
         size = self.size
         if self.instances:  # Objects are scored in every image, however small.
             least = np.min([size[-2:], *((e.height, e.width) for e in images.entries)], axis=0)
@@ -372,29 +365,16 @@ class Crops(Batches):
     # Samples to look at and to score.
 
     @cached_property
-    def _grid(self) -> list[tuple[float, float]]:
-        """Places for windows from edge to edge: enough to cover the largest image, or `GRID`."""
-        largest = np.max(self._pairs.sizes, axis=0)
-        needed = np.ceil(largest / self._span).astype(int).tolist()
-        downs, acrosses = (
-            [0.25, 0.75]  # The corners alone are often empty.
-            if self.along and count > 2
-            else np.linspace(0, 1 - 2**-30, min(count, GRID)).tolist()
-            for count in needed
-        )
-        return [(down, across) for down in downs for across in acrosses]
+    def _grid(self) -> np.ndarray:
+        return fixed_draws.grid(self.window_cutter)
 
     def fixed_batch_of(
         self, index: int, all_slices: bool = False
     ) -> tuple[np.ndarray, np.ndarray] | None:
-        places = np.array(self._grid)
-        if (anchors := self._sampler.anchors) is not None:
-            which = (np.arange(len(places)) + 0.5) / len(places)
-            places = anchors.windows(np.full(len(places), index), which, places, self._span)
-        draws = [(index, down, across, 0, 0.5) for down, across in places.tolist()]
-        x, y = self.window_cutter.empty(len(draws))
         if self._pairs.targets.entries[index].unlabelled:
             return None
+        draws = fixed_draws.on_image(self.window_cutter, index, self._grid)
+        x, y = self.window_cutter.empty(len(draws))
         if self.window_cutter.cut(draws, x, y)[0] != index:
             return None
         if self.along and not all_slices:  # Only this slice counts.
@@ -414,76 +394,17 @@ class Crops(Batches):
         x = np.empty((count, *size, self._x_shape[-1]), np.float32)
         y = np.empty((count, *self._scaled(size), self._y_shape[-1]), np.float32)
         names, cutter = [], self.window_cutter._replace(pairs=self._pairs.as_recorded())
-        for row, draw in enumerate(self._preview_draws(count, size[-2:])):  # One image at a time.
+        draws = fixed_draws.for_preview(cutter, count, size[-2:])
+        for row, draw in enumerate(draws):  # One image at a time.
             (index,) = cutter.cut_whole([draw], x[row : row + 1], y[row : row + 1])
             names.append(self._pairs.images.entries[index].name)
         return Examples(*self.preprocessing.apply(x, y, FIXED_SEED, 0), tuple(names))
 
-    def _preview_draws(self, count: int, size: Shape) -> list[Draw]:
-        """Return the middles of evenly spaced images, and then other windows on the same ones."""
-        anchors, order = self._sampler.anchors, np.arange(count)
-        unlabelled = list(anchors.unlabelled if anchors else ())
-        kept = np.delete(np.arange(len(self._pairs.sizes)), unlabelled)
-        used = min(len(kept), count, EXAMPLE_IMAGES)
-        middle = len(kept) // 2 if self.along else 0  # A volume's first plane is often empty.
-        images = kept[(order % used * len(kept) + middle) // used]
-        places = random.uniform(FIXED_SEED, random.Purpose.WINDOWS, 0, 2 * count).reshape(count, 2)
-        places = 0.15 + 0.7 * places
-        places[:used] = 0.5
-        if anchors is not None:  # Show the rarest class.
-            places = anchors.windows(images, 1 - (order + 1) / (16 * count), places, size)
-        downs, acrosses = places.T.tolist()
-        return list(zip(images.tolist(), downs, acrosses, [0] * count, [0.5] * count, strict=True))
-
     def whole_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return self._whole_pairs(self._pairs.as_recorded())
-
-    def whole_samples(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        if self._lattice is None:
-            yield from self.whole_pairs()
-            return
-        for pair in self._whole_pairs(self._pairs):
-            sides = height, width = pair[0].shape[-3:-1]
-            if self.self_supervised == "diagonal":
-                height = width = min(sides)
-            for top, left in itertools.product(*map(tile_starts, sides, (height, width))):
-                box = np.s_[..., top : top + height, left : left + width, :]
-                x, y = (np.ascontiguousarray(self._lattice.taken(side[box])) for side in pair)
-                yield x, y
-
-    def _whole_pairs(self, pairs: ImagePairs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for number, shape in enumerate(self.whole_shapes()):
-            boxes: list[tuple[slice, ...]] = [()]
-            if self.along:
-                most = max(MOST_WHOLE_VOXELS // math.prod(shape[1:]), self.size[0])
-                ends = np.linspace(0, shape[0], -(-shape[0] // most) + 1).astype(int).tolist()
-                boxes = [(slice(*pair),) for pair in itertools.pairwise(ends)]
-            yield from filter(None, (self._part(pairs, number, box) for box in boxes))
-
-    def whole_shapes(self) -> list[Shape]:
-        every, sizes = self._pairs.volumes.planes, self._pairs.sizes
-        return [(len(planes), *sizes[planes[0]])[-len(self.size) :] for planes in every]
-
-    def whole_part(
-        self, number: int, box: tuple[slice, ...] = ()
-    ) -> tuple[np.ndarray, np.ndarray] | None:
-        return self._part(self._pairs.as_recorded(), number, box)
-
-    def _part(
-        self, pairs: ImagePairs, number: int, box: tuple[slice, ...]
-    ) -> tuple[np.ndarray, np.ndarray] | None:
-        box = *[slice(None)] * (not self.along), *box, *[slice(None)] * 3
-        planes = self._pairs.volumes.planes[number][box[0]]
-        if (pair := pairs.window(planes, box[1], box[2])) is None:
-            return None
-        x, y = (side[None] if self.along else side for side in pair)
-        x, y = self.preprocessing.apply(x, y, FIXED_SEED, planes[0])
-        return x[0], y[0]
+        return iter(WholePairs(self.window_cutter, self.preprocessing))
 
     def crop_provenance(self, n: int, seed: int, sample: int) -> CropSource:
-        ((image, down, across, *_),) = self._sampler.draws(
-            seed, self.stream_position(n) + sample, 1
-        )
+        image, down, across, *_ = self._sampler.draws(seed, self.stream_position(n) + sample, 1)[0]
         index, pixels, _ = self._pairs.as_recorded().readable(image)
         if pixels.dtype != np.uint8:
             pixels = self.preprocessing.ranges[0].normalised(pixels)

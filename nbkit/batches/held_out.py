@@ -18,6 +18,7 @@ from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import FIXED_SEED, Batches
 from nbkit.batches.crops import Crops
 from nbkit.batches.cutting.volumes import tile_starts
+from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.datasets.dataset import DatasetBatches
 from nbkit.batches.layout import BatchArrays
 from nbkit.batches.rows import Rows
@@ -84,7 +85,8 @@ class HeldOut:
 
     def _plan_object_windows(self, crops: Crops) -> None:
         numbers = np.unique(crops.window_cutter.pairs.volumes.numbers[self._chosen]).tolist()
-        shapes, batch = crops.whole_shapes(), self._batch_size * math.prod(crops.size)
+        shapes = WholePairs(crops.window_cutter, crops.preprocessing).shapes
+        batch = self._batch_size * math.prod(crops.size)
         pixels = max(OBJECT_BATCHES * batch // len(numbers), 4 * math.prod(crops.size))
         self.object_windows = {n: _sides_for(pixels, shapes[n], crops.size) for n in numbers}
         self.leaves_out_windows |= any(self.object_windows[n] != shapes[n] for n in numbers)
@@ -133,9 +135,8 @@ def _sides_for(pixels: float, shape: Shape, like: Shape) -> Shape:
     """Return sides within `shape` that hold about so many pixels, in the proportions of `like`."""
     sides, axes = list(shape), np.argsort(np.divide(shape, like)).tolist()
     for done, axis in enumerate(axes):
-        factor = (pixels / math.prod(like[other] for other in axes[done:])) ** (
-            1 / len(axes[done:])
-        )
+        left = [like[other] for other in axes[done:]]
+        factor = (pixels / math.prod(left)) ** (1 / len(left))
         sides[axis] = min(shape[axis], round(factor * like[axis]))
         pixels /= sides[axis]
     return tuple(sides)

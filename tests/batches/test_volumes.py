@@ -5,7 +5,7 @@ import pytest
 import tifffile
 
 import nbkit as nk
-from nbkit.batches import crops as crops_module
+from nbkit.batches.cutting import whole_pairs
 from nbkit.batches.cutting.sampler import Sampler
 from nbkit.batches.held_out import HeldOut
 
@@ -149,9 +149,10 @@ def test_held_out_windows_and_whole_parts_cover_each_volume(tmp_path, monkeypatc
     x = np.concatenate([batch.x for batch in held_out])
     assert len(x) == held_out.row_count == 3 * 3 * 2
     assert len(np.unique(x.reshape(-1, 3), axis=0)) == 11 * 9 * 7
-    assert data.whole_shapes() == [(11, 9, 7)]
-    np.testing.assert_array_equal(data.whole_part(0, np.s_[2:5, 3:, :2])[0], volume[2:5, 3:, :2])
-    monkeypatch.setattr(crops_module, "MOST_WHOLE_VOXELS", 5 * 9 * 7)
+    whole = whole_pairs.WholePairs(data.window_cutter, data.preprocessing)
+    assert whole.shapes == [(11, 9, 7)]
+    np.testing.assert_array_equal(whole.part(0, np.s_[2:5, 3:, :2])[0], volume[2:5, 3:, :2])
+    monkeypatch.setattr(whole_pairs, "MOST_VOXELS", 5 * 9 * 7)
     parts = [x for x, _ in data.whole_pairs()]
     assert len(parts) == 3
     np.testing.assert_array_equal(np.concatenate(parts), volume)

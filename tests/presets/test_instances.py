@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors import safe_open
 
 import nbkit as nk
+from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.images.objects import maps, tuning
 from nbkit.images.objects.watershed import Thresholds
 from nbkit.nn.tracing import receptive_field
@@ -44,6 +45,10 @@ def saved(folder, arrays, **metadata):
 def parts(run):
     recipe = view_of(run).recipe
     return recipe.data, recipe.validation
+
+
+def whole(crops):
+    return WholePairs(crops.window_cutter, crops.preprocessing)
 
 
 @pytest.fixture(scope="module")
@@ -149,11 +154,11 @@ def test_one_volume_is_cut_through_all_slices_unless_its_planes_are_small(shape,
     labels = balls(shape, 20, 7, spacing=(spacing, 1, 1))
     images = saved("images", [picture(labels)], unit="um", spacing=spacing)
     train, held_out = parts(nk.preset("instances", images, targets=saved("labels", [labels])))
-    (first,), (second,) = train.whole_shapes(), held_out.whole_shapes()
+    (first,), (second,) = whole(train).shapes, whole(held_out).shapes
     assert np.flatnonzero(np.not_equal(first, shape)).tolist() == [axis]
     assert first[axis] + second[axis] == shape[axis]
     kept = labels[tuple(map(slice, first))]
-    np.testing.assert_array_equal(train.whole_part(0)[1], true_maps(kept, (spacing, 1, 1)))
+    np.testing.assert_array_equal(whole(train).part(0)[1], true_maps(kept, (spacing, 1, 1)))
 
 
 def test_undrawn_slices_and_ignored_pixels_count_nowhere():
@@ -163,11 +168,11 @@ def test_undrawn_slices_and_ignored_pixels_count_nowhere():
     drawn[5, :10] = 999
     with pytest.warns(UserWarning, match="18 of 20 slices are blank"):
         run = nk.preset("instances", images, targets=saved("labels", [drawn]), ignore=999)
-    y = np.concatenate([data.whole_part(0)[1] for data in parts(run)], axis=2)[..., 0]
+    y = np.concatenate([whole(data).part(0)[1] for data in parts(run)], axis=2)[..., 0]
     np.testing.assert_array_equal(
         np.isnan(y), (drawn == 999) | ~drawn.any(axis=(1, 2), keepdims=True)
     )
-    scores, held_out = run.evaluate(), drawn[..., parts(run)[0].whole_shapes()[0][2] :]
+    scores, held_out = run.evaluate(), drawn[..., whole(parts(run)[0]).shapes[0][2] :]
     assert scores["true_objects"] == sum(len(set(p.ravel()) - {0, 999}) for p in held_out)
     assert scores["labelled"] == pytest.approx(0.1 * 7 / 8)
 

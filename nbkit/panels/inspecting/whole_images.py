@@ -14,6 +14,7 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.batches import Batches, Crops
+from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.images import nodata
 from nbkit.images.axes import Stack
 from nbkit.images.formats.series import Decoding
@@ -35,7 +36,6 @@ from nbkit.plots.rendering.pictures import Display, as_image
 from nbkit.plots.rendering.section import Section
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting.figures import as_drawn, display_of
-from nbkit.run.scoring.objects import true_labels
 from nbkit.run.scoring.preview import Preview
 
 MOST_VALUES = 100 * 10**6
@@ -222,8 +222,8 @@ class TaskImages(_Files):
             x, y, _ = source.preview_examples(1, None)
             return WholeImage(name, x[0], y[0], display, warning=_ONE_SIZE)
         x, y = next(source.whole_pairs())
-        if self._recipe.task.finds_objects:
-            y = true_labels(cast(Crops, source), 0, (slice(None),) * 2, y)
+        if isinstance(source, Crops) and source.instances:
+            y = WholePairs(source.window_cutter, source.preprocessing).labels(0, (), y)
         return WholeImage(name, x, y, display, _if_in_place(missing, x, source), warning=warning)
 
 
@@ -231,9 +231,9 @@ class TaskVolumes(TaskImages):
     """The volumes of some `Crops`, of which only the planes in a box are read."""
 
     def __init__(self, recipe: Recipe, crops: Crops) -> None:
-        pairs = crops.window_cutter.pairs
-        super().__init__(recipe, pairs.images)
-        self._crops, self._indices, self.shapes = crops, pairs.volumes.planes, crops.whole_shapes()
+        self._crops, self._whole = crops, WholePairs(crops.window_cutter, crops.preprocessing)
+        super().__init__(recipe, self._whole.pairs.images)
+        self._indices, self.shapes = self._whole.pairs.volumes.planes, self._whole.shapes
 
     def load(self, file: int, box: Ranges) -> WholeImage:
         planes, within = self._indices[file], as_slices(box)
@@ -242,9 +242,9 @@ class TaskVolumes(TaskImages):
             name += f", from slice {first.page}"  # Such as the part of a stack that is held out.
         with _reading(name):
             gaps = [_within(self._missing(index), within) for index in planes[within[0]]]
-            x, y = cast(Any, self._crops.whole_part(file, within))
+            x, y = cast(Any, self._whole.part(file, within))
             if self._recipe.task.finds_objects:
-                y = true_labels(self._crops, file, within, y)
+                y = self._whole.labels(file, within, y)
         if self._crops.scale > 1 and not self._crops.has_targets:  # The input has been shrunk.
             section = display.section.regridded(y.shape, x.shape)
             display, gaps = display._replace(section=section), []
@@ -374,6 +374,7 @@ def given_images(recipe: Recipe, source: Any) -> list[Collection]:
         if source.x_shape == recipe.data.x_shape:
             if not (isinstance(source, Crops) and source.along):
                 return [TaskImages(recipe, images), plain]
-            if source.whole_shapes() == plain.shapes:  # Or training would take the file otherwise.
-                return [TaskVolumes(recipe, source), plain]
+            with_task = TaskVolumes(recipe, source)
+            if with_task.shapes == plain.shapes:  # Or training would take the file otherwise.
+                return [with_task, plain]
     return [plain]

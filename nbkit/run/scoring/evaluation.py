@@ -8,8 +8,9 @@ import numpy as np
 
 from nbkit.backend import Device
 from nbkit.base import checks
-from nbkit.batches import Batches
+from nbkit.batches import Batches, Crops
 from nbkit.batches.as_batches import as_held_out
+from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.held_out import HeldOut
 from nbkit.inference.noise_level import damped
 from nbkit.inference.predictor import new_predictor
@@ -56,7 +57,9 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
             )
         scores = metrics.score(triples, task, recipe.metric_totals())
         if not task.has_truth:
-            pairs = source.whole_samples()
+            pairs = source.whole_pairs()
+            if isinstance(source, Crops):
+                pairs = WholePairs(source.window_cutter, source.preprocessing).self_supervised()
             errors = [metrics.relative_error(x, predictor.image(x), y) for x, y in pairs]
             scores["relative_error"] = float(np.nanmean(errors))
             scores.update(shared_noise(source))

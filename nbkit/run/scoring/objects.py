@@ -10,8 +10,9 @@ from nbkit.backend import Device, Shape
 from nbkit.base import random
 from nbkit.batches import Batches, Crops
 from nbkit.batches.batches import FIXED_SEED
+from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.held_out import HeldOut
-from nbkit.images.objects import label_files, tuning
+from nbkit.images.objects import tuning
 from nbkit.images.objects.matching import Counts, match
 from nbkit.images.objects.numbering import UNLABELLED, Box
 from nbkit.images.objects.watershed import labels_of
@@ -27,23 +28,19 @@ Predict = Callable[[np.ndarray], np.ndarray]
 """Gives a model's own output for a whole image or volume."""
 
 
-def true_labels(crops: Crops, number: int, box: Box, target: np.ndarray) -> np.ndarray:
-    """Return the files' labels in a box of a whole image or volume, which has that `target`."""
-    pairs, unlabelled = crops.window_cutter.pairs, np.isnan(target[..., 0])
-    planes = pairs.volumes.planes[number][box[0] if crops.along else slice(None)]
-    true = label_files.read(pairs.targets, planes, crops.ignore, box[-2:]).reshape(unlabelled.shape)
-    true[unlabelled] = UNLABELLED
-    return true
+def _whole(data: Batches) -> WholePairs:
+    assert isinstance(data, Crops)
+    return WholePairs(data.window_cutter, data.preprocessing)
 
 
 def _examples(
-    crops: Crops, number: int, box: Box, predict: Predict, own: MetricTotals | None = None
+    whole: WholePairs, number: int, box: Box, predict: Predict, own: MetricTotals | None = None
 ) -> Iterator[tuning.Example]:
     """Yield the predicted maps and the true labels in a box of a whole image or volume.
 
     Each run of labelled slices is an example, as objects cannot be followed across the others.
     """
-    if (pair := crops.whole_part(number, box)) is None or np.isnan(pair[1]).all():
+    if (pair := whole.part(number, box)) is None or np.isnan(pair[1]).all():
         return
     output, unlabelled = predict(pair[0]), np.isnan(pair[1][..., 0])
     if output.shape[:-1] != unlabelled.shape:
@@ -52,17 +49,17 @@ def _examples(
         )
     if own is not None:
         own.add(output[None], pair[1][None])
-    maps, true = probabilities(output, "sigmoid"), true_labels(crops, number, box, pair[1])
-    if crops.along is None:
+    maps, true = probabilities(output, "sigmoid"), whole.labels(number, box, pair[1])
+    if true.ndim == 2:
         yield maps, true
         return
     ends = np.flatnonzero(np.diff(~unlabelled.all(axis=(1, 2)), prepend=False, append=False))
     yield from ((maps[start:stop], true[start:stop]) for start, stop in ends.reshape(-1, 2))
 
 
-def _window(crops: Crops, number: int, sides: Shape) -> Box:
+def _window(whole: WholePairs, number: int, sides: Shape) -> Box:
     """Return a box around a pixel of an object, or if there is none, around a labelled one."""
-    pairs, shape = crops.window_cutter.pairs, crops.whole_shapes()[number]
+    pairs, shape = whole.pairs, whole.shapes[number]
     planes, middle, best = pairs.volumes.planes[number], np.floor_divide(shape, 2), -1
     for position in sorted(range(len(planes)), key=lambda at: abs(2 * at - len(planes))):
         if sides == shape or best == 1:
@@ -80,10 +77,9 @@ def _window(crops: Crops, number: int, sides: Shape) -> Box:
 
 def validation(held_out: HeldOut, predict: Predict) -> Iterator[dict[str, float] | None]:
     """Yield None after each image, and then the tuned thresholds with the scores they give."""
-    crops, examples = held_out.data, list[tuning.Example]()
-    assert isinstance(crops, Crops)
+    whole, examples = _whole(held_out.data), list[tuning.Example]()
     for number, sides in held_out.object_windows.items():
-        examples += _examples(crops, number, _window(crops, number, sides), predict)
+        examples += _examples(whole, number, _window(whole, number, sides), predict)
         yield None
     thresholds, counts = tuning.tuned(examples)
     yield counts.scores() | thresholds.as_scores()
@@ -111,19 +107,18 @@ def tuned_model(recipe: Recipe, weights: Mapping[str, np.ndarray], device: Devic
 
 def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> Scores:
     """Return the scores of all objects in whole images or volumes, with a model's thresholds."""
-    assert isinstance(source, Crops)
     thresholds, own = model.image_encoding.thresholds, recipe.metric_totals()
-    counts, labelled, whole = Counts(), 0, (slice(None),) * len(source.size)
+    counts, labelled, whole = Counts(), 0, _whole(source)
     with device.active():
         predict = new_predictor(model, device).image
-        for number in range(len(shapes := source.whole_shapes())):
-            for maps, true in _examples(source, number, whole, predict, own):
+        for number in range(len(whole.shapes)):
+            for maps, true in _examples(whole, number, (), predict, own):
                 counts = counts.plus(match(labels_of(maps, thresholds), true).counts)
                 labelled += int(np.count_nonzero(true != UNLABELLED))
     if not labelled:
         raise ValueError("No pixel of these images is labelled, so there is nothing to score.")
     scores = Scores(counts.scores(), true_objects=counts.true, found_objects=counts.found)
-    if (share := labelled / np.prod(shapes, axis=1).sum()) < 1:
+    if (share := labelled / np.prod(whole.shapes, axis=1).sum()) < 1:
         scores["labelled"] = float(share)
     scores.update(own.scores())
     return scores
