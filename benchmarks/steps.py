@@ -116,7 +116,7 @@ def gradient_error(workload: Workload) -> float:
         float(torch.dist(torch.tensor(found[key]), parameter.grad) / parameter.grad.norm())
         for key, parameter in module.named_parameters()
     )
-    np.testing.assert_array_less(error, 1e-2)  # A few ReLUs at zero may go either way.
+    np.testing.assert_array_less(error, 1e-2)  # Near ties in a ReLU or a pool may go either way.
     return error
 
 
