@@ -141,6 +141,18 @@ def test_new_noise_is_shared_between_frames_as_far_as_a_fixed_pattern_is(share):
     assert y.std() < 0.3 * 0.05
 
 
+def test_a_target_keeps_a_flash_in_its_own_frame():
+    flashes = np.zeros((8, 96, 96))
+    flashes[2::4, 16::32, 16::32] = 12
+    flashes = ndimage.gaussian_filter(flashes, 1.8, axes=(1, 2))
+    frames = 0.2 + flashes + 0.09 * noise_of("both", flashes.shape)
+    pairs = simulating(series(frames), (4, 16, 16), along="T").window_cutter.pairs
+    found = np.array([pairs.pair(index)[1][..., 0] - 0.2 for index in range(8)])
+    shares = [(np.roll(found, by, 0) * flashes).sum() / np.square(flashes).sum() for by in (0, 1)]
+    assert shares[0] > 0.65
+    assert abs(shares[1]) < 0.05
+
+
 def test_a_damaged_image_is_reported_and_replaced():
     for index, image in enumerate(scene(2) + 0.1 * noise_of("both", (2, 96, 96))):
         tifffile.imwrite(f"{index}.tif", image, compression="zlib")

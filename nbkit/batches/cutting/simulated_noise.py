@@ -28,6 +28,7 @@ from nbkit.images.units.training_images import TrainingImages
 MEASURED_PLANES, FILTERED_PLANES = 6, 4
 THRESHOLD = 3.0
 """The filter's first pass keeps the coefficients that pass so many deviations of their noise."""
+SPOT_WIDTH = 1.5
 SHIFTS = [(i, j) for i, j in itertools.product(range(0, SIDE, 4), repeat=2) if (i + j) % 8 == 0]
 """Of the grid of patches. The second pass takes the shifts between these."""
 
@@ -99,13 +100,36 @@ class SimulatedPairs:
         white = _white_noise(x.shape[:-1], noise, seed, first)
         for new, (channel, own) in zip(white, noise.channels.items(), strict=True):
             real = x[..., channel]
-            scene = wiener_filter(real, own, noise.between_planes)
+            scene = estimated_scene(real, own, noise.between_planes)
             noisy = scene + np.sqrt(own.variance(scene)) * _correlated(new, own.spectrum, lattice)
             x[..., channel] = noisy.clip(real.min(), real.max())  # As the camera may have.
             y[..., channel] = np.where(np.isnan(y[..., channel]), np.nan, scene)
         pairs = np.zeros((len(planes), 2, *x.shape[1:]), np.float32)
         pairs[np.isin(planes, readable)] = np.stack([x, y], axis=1)
         return pairs
+
+
+def estimated_scene(planes: np.ndarray, noise: ChannelNoise, between_planes: float) -> np.ndarray:
+    """Return the `wiener_filter` of some planes, with the small spots that it loses."""
+    scene = wiener_filter(planes, noise, between_planes)
+    if len(planes) > 1:  # Or what is in one plane alone would be spread over the others.
+        spots = _lost_spots(planes, scene, noise, 4)
+        scene = spots + wiener_filter(planes - spots, noise, between_planes)
+    return scene + _lost_spots(planes, scene, noise, 4.5)
+
+
+def _lost_spots(
+    planes: np.ndarray, scene: np.ndarray, noise: ChannelNoise, least: float
+) -> np.ndarray:
+    """Return what an estimate lacks, in the places where that is `least` deviations or more."""
+    from scipy import ndimage
+
+    rest = planes - scene
+    scaled = rest / np.sqrt(noise.variance(scene))
+    strength = np.abs(ndimage.gaussian_filter(scaled, SPOT_WIDTH, axes=(1, 2)))
+    deviation = np.median(strength) / 0.6745
+    near = ndimage.maximum_filter(strength > least * deviation, (1, 5, 5))
+    return ndimage.gaussian_filter(rest * near, SPOT_WIDTH / 2, axes=(1, 2))
 
 
 def wiener_filter(planes: np.ndarray, noise: ChannelNoise, between_planes: float) -> np.ndarray:
