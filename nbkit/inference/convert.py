@@ -33,11 +33,13 @@ def from_header(encoding: Encoding, channels: int, stack: Stack, by_position: bo
     order = channel_order.order_for(stack, encoding.inputs.names, by_position)
     as_colour = (stack.channels, channels) == (1, 3) and encoding.inputs.kind != "measured"
     fits = stack.channels == channels or as_colour
-    needs_all = channels != 1 or (encoding.targets.labels and stack.colour is None)
+    is_labelling = encoding.targets.labels or encoding.targets.are_objects
+    needs_all = channels != 1 or (is_labelling and stack.colour is None)
     if not fits and needs_all:
         raise ValueError(
             f"it has {stack.channels} channel{'s' * (stack.channels > 1)} (axes {stack.axes}), but "
-            f"the model takes {channels}: if its axes are others, pass axes="
+            f"the model takes {channels}: if its axes are others, pass axes=, and otherwise train "
+            "on files with the same channels"
         )
     one_by_one = not fits and (stack.colour is None or encoding.suits_each_colour)
     return for_model(encoding, None if one_by_one else channels)._replace(order=order)

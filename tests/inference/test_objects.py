@@ -155,3 +155,15 @@ def test_a_tube_through_a_deep_stack_is_one_object_and_the_memory_does_not_grow(
         tracemalloc.stop()
         assert table(f"{depth}.tif")["z (slices)"].tolist() == [(depth - 1) / 2] * 5
     assert peaks[1] - peaks[0] < 600 * plane.nbytes / 4
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_model_of_one_channel_does_not_guess_which_of_several_shows_the_objects(rank):
+    image = drawing(balls((6, 20, 20)[-rank:], 3, 5))
+    metadata = {"axes": "ZCYX"[-rank - 1 :]}
+    tifffile.imwrite("a.tif", np.stack([image * 0, image], -3), imagej=True, metadata=metadata)
+    with pytest.raises(ValueError, match="2 channels.*train on files with the same channels"):
+        finder(rank).predict("a.tif")
+    for probabilities in False, True:
+        with pytest.warns(UserWarning, match="it has 2 channels"):
+            assert not finder(rank).restore("a.tif", "out", probabilities=probabilities).written
