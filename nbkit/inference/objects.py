@@ -18,6 +18,8 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.images.axes import Stack
+from nbkit.images.formats.tiff_metadata import TiffMetadata
+from nbkit.images.formats.voxels import PIXEL, VoxelSize
 from nbkit.images.objects.measuring import Columns, Sums
 from nbkit.images.objects.watershed import Basins, Thresholds, block_length
 from nbkit.images.origins import Page
@@ -26,7 +28,7 @@ from nbkit.inference.read import InputFile, InputImage
 
 Plane = tuple[np.ndarray, InputImage]
 """A model's maps for one plane, and its input."""
-_HEADINGS = {"T": "time point", "Z": "slice", "C": "channel"}
+_HEADINGS = {"T": "time point", "Z": "slice", "C": "channel", "I": "page", "Q": "page"}
 
 
 class _Volume(NamedTuple):
@@ -45,6 +47,8 @@ class FileObjects:
         self._file, self._thresholds, self._spool = file, thresholds or Thresholds(), spool
         self._stacks = list(dict.fromkeys(page.stack for page in file.pages))
         self._volumes: list[_Volume] = []
+        self.warning: str | None = None
+        """What the table assumes or lacks, to follow the file's name."""
 
     def add(self, volume: list[Page], planes: Iterable[Plane]) -> None:
         """Find and measure the objects in one of the file's `volumes`."""
@@ -58,9 +62,27 @@ class FileObjects:
                 (self._spool.tell(), self._spool.write(zlib.compress(found.tobytes(), 1)))
             )
         objects = basins.objects(self._thresholds)
-        columns = sums.columns(objects, stack.voxel_size, _channel_names(stack, pixels.shape[-1]))
+        voxel = self._with_spacing(stack) if len(volume) > 1 else stack.voxel_size
+        columns = sums.columns(objects, voxel, _channel_names(stack, pixels.shape[-1]))
         place = {name: np.full(objects.max(), at) for name, at in self._place(volume).items()}
         self._volumes.append(_Volume(stack, objects, stored, place | columns))
+
+    def _with_spacing(self, stack: Stack) -> VoxelSize | None:
+        """Return a volume's calibration, and note a warning if that gives only its pixels' size."""
+        if (voxel := stack.voxel_size) is None or voxel.z or voxel.unit == PIXEL:
+            return voxel
+        record, lack = self._file.metadata(stack), "gives no distance between its slices"
+        if isinstance(record, TiffMetadata) and record.kind == "imagej" and voxel.unit == "µm":
+            self.warning = (
+                f"{lack}. That is how ImageJ saves a distance of 1 µm, so its table takes that. If "
+                "it is another, set the voxel depth in Image > Properties, and save it again."
+            )
+            return voxel._replace(z=1.0)
+        self.warning = (
+            f"{lack}, so its table has volumes in voxels and not in {voxel.unit}³. Save it again "
+            "with that distance, or multiply them by the volume of a voxel."
+        )
+        return voxel
 
     def _place(self, volume: list[Page]) -> dict[str, int]:
         """Return where in its file a volume begins, such as at which time point."""
@@ -70,7 +92,8 @@ class FileObjects:
         indices = np.unravel_index(position, [length for _, length in axes])
         for number, ((letter, length), at) in enumerate(zip(axes, indices, strict=True)):
             if letter != self._file.axis_of(stack):
-                place[_HEADINGS.get(letter, f"axis {number}")] = int(at)
+                is_named = letter in _HEADINGS and _HEADINGS[letter] not in place
+                place[_HEADINGS[letter] if is_named else f"axis {number}"] = int(at)
             elif len(volume) < length:
                 place["first slice"] = int(at)
         return place

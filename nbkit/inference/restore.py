@@ -124,11 +124,12 @@ class _Job:
             self.report.skipped.extend(targets)
             return
         planned, warning = self._planned(file, probabilities, from_header=False)
-        with self._fills(file, planned, target, has_table) as fills:
+        with self._fills(file, planned, target, has_table) as (fills, lack):
             for each, fill in zip(targets, fills, strict=True):
                 folder.write(each, fill, provenance)
                 self.report.written.append(each)
-        self._warnings |= {name: warning} if warning else {}
+        if warning := convert.joined(warning, lack):
+            self._warnings[name] = warning
 
     @contextmanager
     def _fills(
@@ -137,12 +138,12 @@ class _Job:
         planned: list[convert_back.BackConversion],
         target: str,
         has_table: bool,
-    ) -> Iterator[list[Callable[[Any], None]]]:
-        """Give the function that writes a file's result, and any that writes its objects' table."""
+    ) -> Iterator[tuple[list[Callable[[Any], None]], str | None]]:
+        """Give the functions that write a file's result and any table, and a warning about that."""
         stacks = list(zip(file.stacks, planned, strict=True))
         if not has_table:
             results = [replace(b.result, images=self._predicted(file, own, b)) for own, b in stacks]
-            yield [functools.partial(writing.write, name=target, results=results)]
+            yield [functools.partial(writing.write, name=target, results=results)], None
             return
         with slabs.spool(self._folder.path) as spool:
             found, results = objects.FileObjects(file, self._encoding.thresholds, spool), []
@@ -152,10 +153,8 @@ class _Job:
                         volume, self._outputs(file, volume, back.conversion, back.tile_values)
                     )
                 results.append(found.filled(back.result))
-            yield [
-                functools.partial(writing.write, name=target, results=results),
-                found.write_table,
-            ]
+            fill = functools.partial(writing.write, name=target, results=results)
+            yield [fill, found.write_table], found.warning
 
     def _read(self, name: str) -> read.InputFile:
         sample = self._predictor.model.built_input_shape()

@@ -167,3 +167,22 @@ def test_a_model_of_one_channel_does_not_guess_which_of_several_shows_the_object
     for probabilities in False, True:
         with pytest.warns(UserWarning, match="it has 2 channels"):
             assert not finder(rank).restore("a.tif", "out", probabilities=probabilities).written
+
+
+def test_a_stack_without_a_spacing_gets_a_warning_and_from_imagej_the_one_that_it_leaves_out():
+    stack, sizes = drawing(balls((6, 20, 20), 3, 5)), {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5}
+    metadata = {"axes": "ZYX", "unit": "micron"}
+    tifffile.imwrite("a.tif", stack, imagej=True, resolution=(2, 2), metadata=metadata)
+    with pytest.warns(UserWarning, match="a.tif gives no distance.*ImageJ saves a distance of 1"):
+        finder(3).restore("a.tif", "out")
+    assert list(table("a.tif")["volume (µm³)"]) == list(table("a.tif")["volume (voxels)"] / 4)
+    tifffile.imwrite("b.ome.tif", stack, metadata={"axes": "ZYX", **sizes})
+    with pytest.warns(UserWarning, match="in voxels and not in µm³"):
+        finder(3).restore("b.ome.tif", "out")
+    assert "volume (µm³)" not in table("b.ome.tif")
+
+
+def test_pages_without_a_named_axis_are_told_apart():
+    tifffile.imwrite("a.tif", np.tile(drawing(balls((20, 20), 1, 5)), (2, 5, 1, 1)))
+    finder(2).restore("a.tif", "out")
+    assert table("a.tif")[["page", "axis 1"]].values.tolist() == list(map(list, np.ndindex(2, 5)))
