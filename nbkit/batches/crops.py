@@ -30,6 +30,7 @@ from nbkit.batches.cutting.crop_setup import (
     fit_units,
     large_enough,
     paired,
+    unnamed_stack_hints,
     with_one_depth,
 )
 from nbkit.batches.cutting.cutter import Cutter
@@ -222,6 +223,7 @@ class Crops(Batches):
         """Threads that decode. It may be changed at any time, and affects no result."""
         hint = normalization.hint("images", units[0]) or normalization.hint("targets", units[1])
         self._hints = [hint] if hint and normalize is None else []
+        self._hints += unnamed_stack_hints(usable, self.along) if self.along else []
         areas = list(map(math.prod, self._pairs.sizes))
         if steps_per_epoch is None:
             steps_per_epoch = math.ceil(sum(areas) / (math.prod(self.size) * self.batch_size))

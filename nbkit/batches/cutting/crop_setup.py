@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -46,6 +47,22 @@ def check_depth(images: ImageSet, depth: int, along: str) -> None:
         f"{', and no two of its slices in a row are given' * (along in axes)}. If a file's pages "
         f"are slices, read it with axes='{along}YX'. For flat crops, give one or two sides."
     )
+
+
+def unnamed_stack_hints(images: ImageSet, along: str) -> list[str]:
+    """Return a warning if pages that `restore` would take as a volume are taken one by one here."""
+    for first, *others in images.volumes(along):
+        if others or not (entry := images.entries[first]).page:
+            continue
+        with suppress(ValueError, IndexError):  # A damaged file is reported when it is used.
+            stack = images.page_of(entry).stack
+            if along not in (axes := dict(stack.separate_axes)) and axes.keys() & set("IQ"):
+                return [
+                    f"{split_page(entry.name)[0]} has the axes {stack.axes} and no {along}, so "
+                    "each of its planes is trained on or scored alone. If they are one volume, "
+                    f"read it with axes='{along}YX'."
+                ]
+    return []
 
 
 def paired(images: ImageSet, targets: Any, are_classes: bool) -> ImageSet:

@@ -1,0 +1,29 @@
+"""Presets on stacks and their labels, as other programs save them."""
+
+import numpy as np
+import pytest
+import tifffile
+
+import nbkit as nk
+from tests.support.objects import balls, picture
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+LABELS = np.uint16(balls((16, 24, 24), 6, 5))
+
+
+def saved(name, array, axes="ZYX"):
+    tifffile.imwrite(name, array, imagej=bool(axes), metadata={"axes": axes} if axes else {})
+    return name
+
+
+def preset(labels=LABELS, task="instances", **options):
+    files = saved("a.tif", picture(labels)), saved("b.tif", labels, None)
+    return nk.preset(task, files[0], targets=files[1], validation=None, **options)
+
+
+def test_evaluate_says_when_it_scores_a_stack_plane_by_plane():
+    run, files = preset(), (saved("plain.tif", picture(LABELS), None), "b.tif")
+    with pytest.warns(UserWarning, match="plain.tif has the axes QYX and no Z.*axes='ZYX'"):
+        run.evaluate(nk.get_pairs(*files, "auto", target_mode="labels"))
+    scores = run.evaluate(nk.get_pairs(*files, "auto", target_mode="labels", axes="ZYX"))
+    assert scores["true_objects"] == LABELS.max()
