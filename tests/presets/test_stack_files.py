@@ -27,3 +27,12 @@ def test_evaluate_says_when_it_scores_a_stack_plane_by_plane():
         run.evaluate(nk.get_pairs(*files, "auto", target_mode="labels"))
     scores = run.evaluate(nk.get_pairs(*files, "auto", target_mode="labels", axes="ZYX"))
     assert scores["true_objects"] == LABELS.max()
+
+
+@pytest.mark.parametrize("fill", [255, 65535])
+def test_slices_that_are_filled_in_are_unlabelled_and_no_object(fill):
+    labels = np.where(LABELS == 1, fill, LABELS).astype(np.uint16)
+    labels[8:] = fill
+    run = preset(labels)
+    scores = run.evaluate(nk.get_pairs("a.tif", "b.tif", "auto", target_mode="labels"))
+    assert (scores["labelled"], scores["true_objects"]) == (0.5, len(np.unique(labels[:8])) - 1)

@@ -12,13 +12,14 @@ from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import labels, survey
 
 _WHITE = 255
+_FILLS = 255, 65535
 
 
 def values_of(masks: ImageSet, index: int, ignore: float | None) -> np.ndarray:
     """Return a plane's values as integers: 0 for the background, and negative if unlabelled.
 
     In a colour picture the background is black or clear, or if it has neither, white. A plane
-    that is damaged is unlabelled.
+    that is damaged, or filled with 255 or 65535, is unlabelled.
     """
     entry = masks.entries[index]
     if entry.unlabelled or (pixels := masks.readable_pixels(index)) is None:
@@ -40,7 +41,8 @@ def values_of(masks: ImageSet, index: int, ignore: float | None) -> np.ndarray:
         values[values == mask_colours.BLACK_PAINT] = 0
         if values.all():
             values[values == _WHITE] = 0
-    return values
+    is_filled = values.flat[0] in _FILLS and (values == values.flat[0]).all()
+    return np.full_like(values, UNLABELLED) if is_filled else values
 
 
 def read(masks: ImageSet, planes: Sequence[int], ignore: float | None, box: Box = ()) -> np.ndarray:
