@@ -28,6 +28,8 @@ from nbkit.presets.mask_values import (
 BLANK = "auto", "unlabelled", "background"
 LABELLED = "segment", "instances"
 """The tasks whose targets are label images."""
+LEAST_LAYER = 5
+"""So many drawn slices in a row, which narrow at both ends, are taken to hold whole objects."""
 
 
 class Masks(NamedTuple):
@@ -344,9 +346,11 @@ def undrawn(images: ImageSet, values: MaskValues, blanks: set[int]) -> set[int]:
 def _is_partly_drawn(counts: Sequence[Counter[int]]) -> bool:
     """Return whether few of a stack's masks are drawn, or the drawing stops all at once.
 
-    An object that ends inside a stack narrows first.
+    An object that ends inside a stack narrows first. A layer of cells may fill few of the slices,
+    but those lie in a row.
     """
     areas = np.array([each.total() - max(each.values(), default=0) for each in counts])
     drawn = areas > 0
     ends = np.maximum(areas[1:], areas[:-1])[drawn[1:] != drawn[:-1]]
-    return bool(ends.size) and (drawn.mean() <= 0.5 or ends.max() > np.median(areas[drawn]) / 2)
+    are_few = drawn.mean() <= 0.5 and 2 * drawn.sum() < LEAST_LAYER * ends.size
+    return bool(ends.size) and (are_few or ends.max() > np.median(areas[drawn]) / 2)

@@ -5,6 +5,7 @@ import pytest
 import tifffile
 
 import nbkit as nk
+from nbkit.run import view_of
 from tests.support.objects import balls, picture
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -36,3 +37,12 @@ def test_slices_that_are_filled_in_are_unlabelled_and_no_object(fill):
     run = preset(labels)
     scores = run.evaluate(nk.get_pairs("a.tif", "b.tif", "auto", target_mode="labels"))
     assert (scores["labelled"], scores["true_objects"]) == (0.5, len(np.unique(labels[:8])) - 1)
+
+
+@pytest.mark.parametrize("task", ["instances", "segment"])
+def test_the_slices_above_and_below_a_layer_of_cells_are_background(task):
+    z, y, x = np.ogrid[-15:15, -12:12, 0:24]
+    labels = np.uint16(z**2 + y**2 + (x % 12 - 6) ** 2 < 26)
+    labels[..., 12:] *= 2
+    assert np.count_nonzero(labels.any(axis=(1, 2))) == 11
+    assert len(view_of(preset(labels, task)).recipe.data.images.labelled()) == 30
