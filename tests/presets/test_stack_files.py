@@ -46,3 +46,14 @@ def test_the_slices_above_and_below_a_layer_of_cells_are_background(task):
     labels[..., 12:] *= 2
     assert np.count_nonzero(labels.any(axis=(1, 2))) == 11
     assert len(view_of(preset(labels, task)).recipe.data.images.labelled()) == 30
+
+
+@pytest.mark.parametrize("name", ["b.npy", "b.tif"])
+def test_labels_whose_slices_pass_for_channels_get_a_remedy_that_works(name):
+    np.save("b.npy", LABELS)
+    tifffile.imwrite("b.tif", LABELS, imagej=True)
+    images = saved("a.tif", np.stack([picture(LABELS)] * 2, axis=1), "ZCYX")
+    with pytest.raises(ValueError, match="labels have none.*'ZCYX' if the images have channels"):
+        nk.preset("instances", images, targets=name)
+    run = nk.preset("instances", images, targets=name, axes="ZCYX", validation=None)
+    assert view_of(run).recipe.data.whole_shapes() == [LABELS.shape]

@@ -238,7 +238,14 @@ def _index(name: str, origin: origins.Origin, mode: str, axes: str | None) -> li
 
 def _check_measured(stack: Stack, mode: str) -> None:
     """Raise if reading in this mode would blend or drop measured channels."""
-    if stack.ambiguity and not stack.series.colour and mode != "native":
+    is_unclear = stack.ambiguity and not stack.series.colour
+    if mode == "labels" and (is_unclear or stack.channels not in (1, 3)):
+        raise ValueError(
+            f"its shape {stack.series.shape} is read as {stack.channels} channels, but labels have "
+            "none: if those are slices, pass axes=, such as 'ZYX', or to a preset 'ZCYX' if the "
+            "images have channels"
+        )
+    if is_unclear and mode != "native":
         raise ValueError(f"{stack.ambiguity}. For channels last, mode='native' will do as well")
     if MODES[mode] and stack.channels not in ((1,) if mode == "L" else (1, 3)):
         raise ValueError(
