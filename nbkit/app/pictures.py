@@ -129,6 +129,7 @@ def before_and_after(
     assert source.image_set is not None
     count = min(ROWS, len(source.trained_names()), len(source.image_set.volumes(source.along)))
     x, y, names = previews_of(recipe, source, count, SIDE)
+    count = len(names)
     results = recipe.task.predictions(np.concatenate([predictor.forward(one[None]) for one in x]))
     preview = Preview(
         step, recipe.is_held_out, names, x, results, y if has_truth else None, recipe.task

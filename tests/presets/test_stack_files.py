@@ -6,6 +6,7 @@ import tifffile
 
 import nbkit as nk
 from nbkit.run import view_of
+from nbkit.run.scoring.preview import previews_of
 from tests.support.objects import balls, picture
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -57,3 +58,9 @@ def test_labels_whose_slices_pass_for_channels_get_a_remedy_that_works(name):
         nk.preset("instances", images, targets=name)
     run = nk.preset("instances", images, targets=name, axes="ZCYX", validation=None)
     assert view_of(run).recipe.data.whole_shapes() == [LABELS.shape]
+
+
+def test_a_small_volume_is_shown_and_its_objects_are_tallied_once():
+    recipe = view_of(preset()).recipe
+    x, y, names = previews_of(recipe, recipe.data.applied_to(recipe.data.images, "held out"), 4)
+    assert (x.shape[:-1], len(y), len(names)) == ((1, *LABELS.shape), 1, 1)

@@ -75,14 +75,22 @@ def check_predicts(recipe: Recipe) -> None:
 
 
 def previews_of(recipe: Recipe, source: Batches, count: int, side: int = PREVIEW_SIDE) -> Examples:
-    """Return examples that are larger than the training crops, if the model takes any size."""
+    """Return examples that are larger than the training crops, if the model takes any size.
+
+    A volume or an image of objects that one example covers is given only once.
+    """
     check_predicts(recipe)
     fields = receptive_field(recipe.model)
     if fields is None or len(source.x_shape) < 3:
-        return source.preview_examples(count, None)
-    return source.preview_examples(
-        count, side, math.lcm(*(field.multiple for field in fields[-2:]))
-    )
+        examples = source.preview_examples(count, None)
+    else:
+        multiple = math.lcm(*(field.multiple for field in fields[-2:]))
+        examples = source.preview_examples(count, side, multiple)
+    if not (source.along or recipe.task.finds_objects):
+        return examples
+    x, y, names = examples
+    rows = [i for i in range(len(x)) if not any(np.array_equal(x[i], each) for each in x[:i])]
+    return Examples(x[rows], y[rows], tuple(names[row] for row in rows))
 
 
 class Previewer:
