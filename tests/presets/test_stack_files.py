@@ -44,7 +44,7 @@ def test_slices_that_are_filled_in_are_unlabelled_and_no_object(fill):
 def test_the_slices_above_and_below_a_layer_of_cells_are_background(task):
     z, y, x = np.ogrid[-15:15, -12:12, 0:24]
     labels = np.uint16(z**2 + y**2 + (x % 12 - 6) ** 2 < 26)
-    labels[..., 12:] *= 2
+    labels[..., 12:] *= 2 if task == "instances" else 1
     assert np.count_nonzero(labels.any(axis=(1, 2))) == 11
     assert len(view_of(preset(labels, task)).recipe.data.images.labelled()) == 30
 
@@ -57,7 +57,7 @@ def test_labels_whose_slices_pass_for_channels_get_a_remedy_that_works(name):
     with pytest.raises(ValueError, match="labels have none.*'ZCYX' if the images have channels"):
         nk.preset("instances", images, targets=name)
     run = nk.preset("instances", images, targets=name, axes="ZCYX", validation=None)
-    assert view_of(run).recipe.data.whole_shapes() == [LABELS.shape]
+    assert view_of(run).recipe.data.x_shape == (*LABELS.shape, 2)
 
 
 def test_a_small_volume_is_shown_and_its_objects_are_tallied_once():
