@@ -162,7 +162,7 @@ def test_a_model_of_one_channel_does_not_guess_which_of_several_shows_the_object
     image = drawing(balls((6, 20, 20)[-rank:], 3, 5))
     metadata = {"axes": "ZCYX"[-rank - 1 :]}
     tifffile.imwrite("a.tif", np.stack([image * 0, image], -3), imagej=True, metadata=metadata)
-    with pytest.raises(ValueError, match="2 channels.*train on files with the same channels"):
+    with pytest.raises(ValueError, match=r"2 channels.*train on files with the same channels"):
         finder(rank).predict("a.tif")
     for probabilities in False, True:
         with pytest.warns(UserWarning, match="it has 2 channels"):

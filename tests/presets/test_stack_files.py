@@ -54,7 +54,7 @@ def test_labels_whose_slices_pass_for_channels_get_a_remedy_that_works(name):
     np.save("b.npy", LABELS)
     tifffile.imwrite("b.tif", LABELS, imagej=True)
     images = saved("a.tif", np.stack([picture(LABELS)] * 2, axis=1), "ZCYX")
-    with pytest.raises(ValueError, match="labels have none.*'ZCYX' if the images have channels"):
+    with pytest.raises(ValueError, match=r"labels have none.*'ZCYX' if the images have channels"):
         nk.preset("instances", images, targets=name)
     run = nk.preset("instances", images, targets=name, axes="ZCYX", validation=None)
     assert view_of(run).recipe.data.x_shape == (*LABELS.shape, 2)
