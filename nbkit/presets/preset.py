@@ -169,6 +169,8 @@ def preset(
     if task == "instances":
         objects = instances.read(images, ignore, blank, along)
         labelled, ignore = objects.labelled, objects.labelled.ignore
+        if along is None and dims is None and earlier is None:
+            volumes.check_for_objects_across_pages(labelled.images, ignore)
         of_objects = objects.scale(model_size, along)
         defaults = of_objects.defaults(defaults, along)
     elif task == "segment":

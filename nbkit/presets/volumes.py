@@ -13,6 +13,7 @@ from nbkit.batches import Crops
 from nbkit.batches.cutting.crop_setup import checked_size
 from nbkit.images import ImageSet
 from nbkit.images.formats.voxels import are_unlike, proportions
+from nbkit.images.objects import label_files
 from nbkit.images.sets.names import split_page
 from nbkit.images.volumes import typical_voxel_size
 from nbkit.nn.models.levels import for_voxels
@@ -66,6 +67,23 @@ def axis_for(
         f"{stack.axes}. If each file's pages are slices, pass axes='ZYX'. Slices in files of their "
         "own must first be saved as one stack."
     )
+
+
+def check_for_objects_across_pages(pairs: ImageSet, ignore: float | None) -> None:
+    """Warn if label images show that pages without a named axis are the slices of a volume."""
+    assert pairs.targets is not None
+    for pages in *pairs.volumes("I"), *pairs.volumes("Q"):
+        if len(pages) < FEWEST_SLICES:
+            continue
+        middle = pages[len(pages) // 2 :][:2]
+        first, second = (label_files.values_of(pairs.targets, at, ignore) for at in middle)
+        if np.count_nonzero((first == second) & (first > 0)) > np.count_nonzero(first > 0) / 2:
+            checks.warn(
+                f"The objects in {split_page(pairs.entries[pages[0]].name)[0]} go on from page to "
+                "page, but its pages have no axis Z, so each object is counted once in every page. "
+                "If they are the slices of a volume, pass axes='ZYX', and otherwise dims=2."
+            )
+            return
 
 
 def crop_size(

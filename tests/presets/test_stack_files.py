@@ -64,3 +64,12 @@ def test_a_small_volume_is_shown_and_its_objects_are_tallied_once():
     recipe = view_of(preset()).recipe
     x, y, names = previews_of(recipe, recipe.data.applied_to(recipe.data.images, "held out"), 4)
     assert (x.shape[:-1], len(y), len(names)) == ((1, *LABELS.shape), 1, 1)
+
+
+def test_a_plain_stack_whose_objects_cross_its_pages_gets_a_warning():
+    images, labels = saved("a.tif", picture(LABELS), None), saved("b.tif", LABELS, None)
+    with pytest.warns(UserWarning, match="counted once in every page"):
+        nk.preset("instances", images, targets=labels, blank="background")
+    nk.preset("instances", images, targets=labels, blank="background", dims=2)
+    unrelated = np.uint16([balls((24, 24), 3, 4, seed) for seed in range(16)])
+    nk.preset("instances", images, targets=saved("c.tif", unrelated, None))
