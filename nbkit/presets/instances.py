@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,8 @@ THINNEST = 12, 7
 """The small network halves an image, or a volume, at once while objects stay so thick."""
 HELD_OUT, MOST_HELD_OUT = 0.15, 0.25
 """The first share of a single image's objects and side is held out, and at most the second."""
-LEAST_SIDE = 16
+LEAST_SIDE, SHADES = 16, 16
+Span = tuple[int, int]
 
 
 class ObjectScale(NamedTuple):
@@ -192,30 +194,70 @@ def parts(
 
 
 def _cut(pairs: ImageSet, planes: Volume, ignore: int | None) -> tuple[ImageSet, ImageSet | None]:
-    """Cut a strip off one image or volume, and off any others, across the labels' longer side.
+    """Cut a strip off one image or volume, and off any others: that which is most like the rest.
 
-    Slices are held out only if the planes are too small. A stack grows dimmer with depth, so its
-    last slices would be unlike the rest, and training would lack them.
+    Training then lacks nothing rare, such as a bright artefact in a corner. Slices are held out
+    only if the planes are too small, as a stack grows dimmer with depth.
     """
     assert pairs.targets is not None
     labels = label_files.read(pairs.targets, planes, ignore)
     ends = np.array([[(side.start, side.stop) for side in box] for _, box in boxes(labels, 0)])
-    middles, widths = ends.mean(axis=2), np.median(np.ptp(ends, axis=2), axis=0)
     ((_, extent),) = boxes((labels != UNLABELLED).astype(np.uint8), 0)
-    sides = np.array([side.stop - side.start for side in extent])
-    lengths = sides * (sides >= 2 * LEAST_SIDE)
-    lengths[0] *= not lengths[1:].any() and len(planes) == len(pairs) == len(pairs.labelled())
-    if not lengths.any() or len(middles) < 2:
+    sides = [side.stop - side.start for side in extent]
+    axes = [axis for axis in (1, 2) if sides[axis] >= max(0.7 * max(sides[1:]), 2 * LEAST_SIDE)]
+    if not axes and len(planes) == len(pairs) == len(pairs.labelled()):
+        axes = [0]
+    strips = [
+        (axis, *spans)
+        for axis in axes
+        for spans in _strips(ends[:, axis], extent[axis], labels.shape[axis])
+    ]
+    if not strips:
         return pairs, None
-    axis = int(lengths.argmax())
-    held = extent[axis].stop - np.quantile(middles[:, axis], 1 - HELD_OUT)
-    held = min(max(held, HELD_OUT * sides[axis], 1.5 * widths[axis]), MOST_HELD_OUT * sides[axis])
-    cut = extent[axis].stop - round(max(held, LEAST_SIDE))
-    if not middles[:, axis].min() < cut < middles[:, axis].max():  # The objects lie close together.
-        cut = round(float(np.quantile(middles[:, axis], 1 - HELD_OUT)))
-        if not LEAST_SIDE <= cut <= labels.shape[axis] - LEAST_SIDE:
-            return pairs, None
+    kinds = _kinds_of_pixel(pairs, planes, labels)
+
+    def unlikeness(strip: tuple[int, Span, Span]) -> float:
+        each = (kinds[(slice(None),) * strip[0] + (slice(*span),)].ravel() for span in strip[1:])
+        kept, held = (np.bincount(part, minlength=3 * SHADES) + 1 for part in each)
+        return float(held / held.sum() @ np.log(held / held.sum() * kept.sum() / kept))
+
+    axis, kept, held = min(strips, key=unlikeness)
     if axis == 0:
-        return pairs[:cut], pairs[cut:]
+        return pairs[slice(*kept)], pairs[slice(*held)]
     name = "rows" if axis == 1 else "columns"
-    return pairs.region(**{name: (0, cut)}), pairs.region(**{name: (cut, labels.shape[axis])})
+    return pairs.region(**{name: kept}), pairs.region(**{name: held})
+
+
+def _strips(ends: np.ndarray, labelled: slice, length: int) -> Iterator[tuple[Span, Span]]:
+    """Yield the kept and the held-out span at each end of an axis, if both have objects.
+
+    `ends` has the start and the stop of each object along it.
+    """
+    middles, side = ends.mean(axis=1), labelled.stop - labelled.start
+    least = max(HELD_OUT * side, 1.5 * float(np.median(np.ptp(ends, axis=1))))
+    for edge, step in (labelled.stop, -1), (labelled.start, 1):
+        depths = step * (middles - edge)
+        usual = float(np.quantile(depths, HELD_OUT))
+        depth = max(min(max(usual, least), MOST_HELD_OUT * side), LEAST_SIDE)
+        if not depths.min() < depth < depths.max():  # The objects lie close together.
+            depth = usual
+        cut = edge + step * round(depth)
+        if depths.min() < depth < depths.max() and LEAST_SIDE <= cut <= length - LEAST_SIDE:
+            yield ((0, cut), (cut, length)) if step < 0 else ((cut, length), (0, cut))
+
+
+def _kinds_of_pixel(pairs: ImageSet, planes: Volume, labels: np.ndarray) -> np.ndarray:
+    """Return for each pixel a number that tells its smoothed shade, and whether it is an object."""
+    from scipy import ndimage
+
+    shades = np.zeros(labels.shape, np.float32)
+    for shade, index in zip(shades, planes, strict=True):
+        if (pixels := pairs.readable_pixels(index)) is not None:
+            filled = np.nan_to_num(pixels.mean(axis=2, dtype=np.float64)).clip(-1e30, 1e30)
+            shade[...] = ndimage.uniform_filter(filled, 5)
+    low, high = np.percentile(shades, [0.01, 99.99]).tolist()
+    steps = np.linspace(low, high, SHADES + 1)[1:-1]
+    return (
+        np.digitize(shades, steps).astype(np.uint8)
+        + (np.sign(labels) + 1).astype(np.uint8) * SHADES
+    )

@@ -115,6 +115,7 @@ def test_thresholds_follow_from_the_weights_whether_or_not_the_step_was_validate
 
 def test_of_one_image_a_strip_is_held_out_and_the_run_goes_on_from_its_files():
     (image,), (labels,) = made(1, (40, 100))
+    image[:8, :8] = 9000  # Training needs this end, so the other is held out.
     files = {"source": saved("images", [image]), "targets": saved("labels", [labels])}
     with nk.preset("instances", **files, steps=2, directory="run", **TINY) as run:
         run.fit(progress=False)
@@ -133,6 +134,14 @@ def test_of_one_image_a_strip_is_held_out_and_the_run_goes_on_from_its_files():
         small.assert_same_run(again, run)
         np.testing.assert_equal(again.evaluate(), run.evaluate())
         np.testing.assert_equal(parts(again)[0].batch(5), parts(run)[0].batch(5))
+
+
+def test_the_strip_is_not_that_with_an_artefact():
+    (image,), (labels,) = made(1, (80, 80))
+    for corner in np.s_[:8, :8], np.s_[-8:, -8:]:
+        (marked := image.copy())[corner] = 9000
+        _, held_out = parts(nk.preset("instances", [marked], targets=[labels], **TINY))
+        assert held_out.images.stored_pixels(0).max() < 9000
 
 
 def test_regions_are_checked_and_overlapping_ones_are_not_held_out():
@@ -157,7 +166,9 @@ def test_one_volume_is_cut_through_all_slices_unless_its_planes_are_small(shape,
     (first,), (second,) = whole(train).shapes, whole(held_out).shapes
     assert np.flatnonzero(np.not_equal(first, shape)).tolist() == [axis]
     assert first[axis] + second[axis] == shape[axis]
-    kept = labels[tuple(map(slice, first))]
+    entry = train.images.entries[0]
+    starts = entry.page, entry.top or 0, entry.left
+    kept = labels[tuple(slice(at, at + side) for at, side in zip(starts, first, strict=True))]
     np.testing.assert_array_equal(whole(train).part(0)[1], true_maps(kept, (spacing, 1, 1)))
 
 
@@ -168,11 +179,12 @@ def test_undrawn_slices_and_ignored_pixels_count_nowhere():
     drawn[5, :10] = 999
     with pytest.warns(UserWarning, match="18 of 20 slices are blank"):
         run = nk.preset("instances", images, targets=saved("labels", [drawn]), ignore=999)
-    y = np.concatenate([whole(data).part(0)[1] for data in parts(run)], axis=2)[..., 0]
+    in_order = sorted(parts(run), key=lambda data: data.images.entries[0].left)
+    y = np.concatenate([whole(data).part(0)[1] for data in in_order], axis=2)[..., 0]
     np.testing.assert_array_equal(
         np.isnan(y), (drawn == 999) | ~drawn.any(axis=(1, 2), keepdims=True)
     )
-    scores, held_out = run.evaluate(), drawn[..., whole(parts(run)[0]).shapes[0][2] :]
+    scores, held_out = run.evaluate(), map(parts(run)[1].images.entries[0].part_of, drawn)
     assert scores["true_objects"] == sum(len(set(p.ravel()) - {0, 999}) for p in held_out)
     assert scores["labelled"] == pytest.approx(0.1 * 7 / 8)
 
