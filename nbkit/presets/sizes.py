@@ -47,7 +47,7 @@ VOLUMES = {
     "pairs": {SMALL: Defaults(12_000, 20, 2), LARGE: Defaults(15_000, 48, 4, 5e-4)},
     "self-denoise": {SMALL: Defaults(5_000, 20, 2), LARGE: Defaults(20_000, 32, 4, 1e-3)},
     "segment": {SMALL: Defaults(3_000, 32, 2), LARGE: Defaults(10_000, 80, 2, 1e-3)},
-    "instances": {SMALL: Defaults(2_500, 32, 2, 4e-3), LARGE: Defaults(20_000, 80, 2, 1e-3)},
+    "instances": {SMALL: Defaults(4_500, 32, 2, 4e-3), LARGE: Defaults(20_000, 80, 2, 1e-3)},
 }
 """Without a `depth`, `size` is the side of a cube with as many voxels as a crop."""
 FINE_TUNING = Defaults(3_000, 224, 32, 1e-3)
