@@ -196,7 +196,8 @@ def _draw(run: nk.Run, path: Path) -> None:
     from nbkit.run.reporting import report
 
     results = report.results(view_of(run), 4)
-    width, height = (720, 400) if view_of(run).recipe.is_classifier else (560, 625)
+    is_classifier = view_of(run).recipe.is_classifier
+    width, height = (720, 400) if is_classifier else (560, 61 + 141 * len(results[0][1].names))
     figure = still([(*r[:2], Box(i * width, 0, width, height)) for i, r in enumerate(results)])
     with files.replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=192)
