@@ -179,6 +179,15 @@ def test_sharp_scenes_get_square_crops_and_smooth_ones_diagonal_crops(rng):
         assert "simulate_noise=True" in script
 
 
+def test_a_self_supervised_run_can_be_validated_on_arrays(rng):
+    x = rng.random((2, 40, 40, 1), np.float32)
+    data = nk.Crops(nk.get_images(list(x), "auto"), 8, 2, self_supervised=True)
+    held_out = nk.Arrays(x[:, :8, :8], x[:, 1:9, :8], batch_size=2)
+    with nk.Run(nk.Conv(1, 3), data, nk.Adam(), validation=held_out) as run:
+        run.fit(steps=1, progress=False)
+        assert run.evaluate()["relative_error"] > 0
+
+
 def test_mistaken_arguments_are_named():
     images = list(scene(1))
     with pytest.raises(ValueError, match="must be True, False or 'diagonal'"):

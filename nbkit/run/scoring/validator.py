@@ -164,7 +164,8 @@ def shared_noise(source: Batches) -> dict[str, float]:
 
     An interpolated target then has the input's noise, so that keeping the noise would score well.
     """
-    assert isinstance(source, Crops)
+    if not isinstance(source, Crops):
+        return {}
     every = list(source.window_cutter.pairs.simulated.sampled_noise().values())
     if not (found := [noise for noise in every if noise]):
         return {}
