@@ -210,7 +210,7 @@ def preset(
         spare = labelled.blank | (set(images.entries) - set(labelled.images.entries))
     train = _hold_out(task, train, labelled, spare, earlier, options, along)
     if size is None and train.entries[0].top is not None:  # A strip has been cut off.
-        sides = volumes.crop_size(train, along, size, defaults, batch_size)
+        sides = volumes.crop_size(train, along, size, defaults, batch_size, scale, stride)
     if along:  # What is left to train on may be thinner.
         sides = min(sides[0], max(map(len, train.volumes(along)))), *sides[1:]
     if size is None and of_objects:

@@ -301,3 +301,8 @@ def test_a_run_on_regions_goes_on_with_the_same_parts(count, left):
             np.testing.assert_equal(before.batch(0), after.batch(0))
         with pytest.raises(ValueError, match="takes whole images"):
             second.restore(files, "found")
+
+
+def test_the_crops_of_any_task_fit_in_a_region():
+    region = nk.get_images(made()[0], "auto").region((0, 24), (0, 24))
+    assert parts(nk.preset("upscale", region))[0].y_shape == (24, 24, 1)
