@@ -90,7 +90,8 @@ class Training:
             with checks.collected_warnings() as warnings:
                 size, _ = sizes.choose(description["model_size"], {})
                 along = volumes.axis_for(task, images, options.get("dims"))
-                steps = round(factor * sizes.default_steps(task, size, images, along))
+                defaults = sizes.defaults_for(task, size, along)
+                steps = round(factor * sizes.default_steps(task, size, images, defaults))
                 options |= {"model_size": size, "steps": steps, "directory": directory}
                 run = preset(task, images, **options)
             view_of(run).driver.flush_autosave()

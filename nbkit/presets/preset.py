@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from nbkit.base import checks
@@ -14,7 +14,6 @@ from nbkit.batches.cutting.crop_setup import large_enough, with_one_depth
 from nbkit.batches.preprocessing import Noise, checked_noise
 from nbkit.images import ImageSet, get_pairs
 from nbkit.images.sets.find import as_images
-from nbkit.images.sets.image_set import Entry
 from nbkit.images.sets.pairs import labelled_pairs, scale_of
 from nbkit.images.units import survey
 from nbkit.images.units.units import UNIT
@@ -22,12 +21,12 @@ from nbkit.optim import Adam, PolySchedule, Schedule, WarmupSchedule
 from nbkit.presets import (
     classify,
     instances,
+    labelling,
     masks,
     models,
     scaling,
     self_denoise,
     sizes,
-    split,
     volumes,
 )
 from nbkit.presets.earlier_run import EarlierRun
@@ -157,35 +156,19 @@ def preset(
             model, labels, model_size == sizes.LARGE, rate, _schedule(steps, labels, options)
         )
         return _ready(model, labels, optimizer, "cross_entropy", steps, options)
-    blanks_are_open = blank == "auto"
-    if earlier and blanks_are_open:  # Keep all of them for now, as the run tells which it used.
-        blank = "background"
-    images, labelled = _images(task, source, targets, axes), None
+    images = _images(task, source, targets, axes)
     along = volumes.axis_for(task, images, dims, size, earlier)
+    found = labelling.read(task, images, along, classes, ignore, blank, normalize, earlier)
+    images, classes, ignore = found.images, found.classes, found.ignore
+    if found.objects and along is None and dims is None and earlier is None:
+        volumes.check_for_objects_across_pages(images, ignore)
+    of_objects = found.objects.scale(model_size, along) if found.objects else None
     defaults = sizes.defaults_for(task, model_size, along)
-    if task == "self-denoise" and earlier and not earlier.data.get("simulate_noise"):
-        defaults = self_denoise.EARLIER_DEFAULTS
-    of_objects = None
-    if task == "instances":
-        objects = instances.read(images, ignore, blank, along)
-        labelled, ignore = objects.labelled, objects.labelled.ignore
-        if along is None and dims is None and earlier is None:
-            volumes.check_for_objects_across_pages(labelled.images, ignore)
-        of_objects = objects.scale(model_size, along)
+    if of_objects:
         defaults = of_objects.defaults(defaults, along)
-    elif task == "segment":
-        labelled = masks.for_segment(images, classes, ignore, blank, earlier)
-        classes, ignore = labelled.classes, labelled.ignore
-    elif masks.is_auto(ignore):
-        ignore = None
-    if task == "pairs":
-        are_pictures = earlier is not None or not masks.is_auto(normalize)
-        labelled = masks.for_pairs(images, ignore, blank, are_pictures)
-    if labelled:
-        images = masks.in_volumes(labelled.images, images, along) if along else labelled.images
-    if earlier and blanks_are_open:
-        images = earlier.with_its_unlabelled(images)
-    if along and task == "segment" and 4 * len(images.labelled()) <= len(images):
+    elif task == "self-denoise" and earlier and not earlier.data.get("simulate_noise"):
+        defaults = self_denoise.EARLIER_DEFAULTS
+    elif task == "segment" and along and 4 * len(images.labelled()) <= len(images):
         defaults = volumes.for_few_slices(defaults)
     if along and earlier and earlier.along:  # It may have left out stacks that count here.
         size = earlier.data["size"] if size is None else size
@@ -205,10 +188,8 @@ def preset(
     train, _ = large_enough(images, sides, scale, stride)
     if along == "Z":
         volumes.check_voxel_sizes(train)
-    spare = set[Entry]()
-    if labelled and blanks_are_open:
-        spare = labelled.blank | (set(images.entries) - set(labelled.images.entries))
-    train = _hold_out(task, train, labelled, spare, earlier, options, along)
+    train, held_out = found.parts(train, along, earlier, "validation" not in options)
+    options.setdefault("validation", held_out)
     if size is None and train.entries[0].top is not None:  # A strip has been cut off.
         sides = volumes.crop_size(train, along, size, defaults, batch_size, scale, stride)
     if along:  # What is left to train on may be thinner.
@@ -217,6 +198,7 @@ def preset(
         sides = tuple(side - side % 2**of_objects.skipped or side for side in sides)
     normalize, level = scaling.choose(task, train.labelled(), noise, ignore, normalize, earlier)
     supervision = self_denoise.supervision(train, sides, earlier) if task == "self-denoise" else {}
+    has_labels = ignore is not None or task in masks.LABELLED or train.labelled() is not train
     data = Crops(
         train,
         sides,
@@ -225,9 +207,7 @@ def preset(
         noise_power=NOISE_POWER if noise == ANY_NOISE else 1,
         scale=scale,
         shuffle_channels=_has_few_colours(train),
-        sampling="labels"
-        if ignore is not None or task in masks.LABELLED or train.labelled() is not train
-        else "uniform",
+        sampling="labels" if has_labels else "uniform",
         ignore=ignore,
         classes=classes,
         instances=task == "instances",
@@ -239,9 +219,7 @@ def preset(
     if data.simulate_noise:
         self_denoise.check_for_stripes(data)
 
-    steps = (
-        sizes.default_steps(task, model_size, train, along, defaults) if steps is None else steps
-    )
+    steps = sizes.default_steps(task, model_size, train, defaults) if steps is None else steps
     schedule = _schedule(steps, data, options)
     learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
     # With Adam's usual 0.999, one large gradient throws these networks back by several decibels.
@@ -249,11 +227,10 @@ def preset(
     eps = 1e-12 if model_size == sizes.LARGE else 1e-8
     optimizer = Adam(learning_rate, beta2=0.95, eps=eps, schedule=schedule)
     large = model_size == sizes.LARGE
-    model = (
-        instances.network(data, large, of_objects)
-        if of_objects
-        else models.for_task(task, data, large)
-    )
+    if of_objects:
+        model = instances.network(data, large, of_objects)
+    else:
+        model = models.for_task(task, data, large)
     return _ready(model, data, optimizer, _loss(task, data), steps, options)
 
 
@@ -299,27 +276,6 @@ def _images(task: str, source: Any, targets: Any, axes: str | None, mode: str = 
     if images.targets is not None and task in ("autoencode", "denoise", "self-denoise"):
         raise ValueError(f"preset: {task!r} makes its own targets. With yours, use 'pairs'.")
     return images
-
-
-def _hold_out(
-    task: str,
-    images: ImageSet,
-    labelled: masks.Masks | None,
-    spare: Collection[Entry],
-    earlier: EarlierRun | None,
-    options: dict[str, Any],
-    along: str | None = None,
-) -> ImageSet:
-    """Return the training images. Unless `options` has a validation, it gets the others."""
-    is_given = "validation" in options
-    parts = earlier and earlier.parts(images, spare, holds_out=not is_given)
-    if not (parts or is_given) and labelled and task == "instances":
-        parts = instances.parts(images, labelled, along)
-    if not parts:
-        held = labelled and labelled.held
-        parts = (images, None) if is_given else split.by_scenes(images, held, along)
-    options.setdefault("validation", parts[1])
-    return parts[0]
 
 
 def _has_few_colours(images: ImageSet) -> bool:

@@ -61,17 +61,11 @@ def defaults_for(task: str, model_size: str, along: str | None) -> Defaults:
     return (VOLUMES if along else TASKS)[task][model_size]
 
 
-def default_steps(
-    task: str,
-    model_size: str,
-    images: ImageSet,
-    along: str | None = None,
-    defaults: Defaults | None = None,
-) -> int:
+def default_steps(task: str, model_size: str, images: ImageSet, defaults: Defaults) -> int:
     """Return how long to train. A large model could learn few images by heart, so it gets less."""
-    steps, images = (defaults or defaults_for(task, model_size, along)).steps, images.labelled()
+    steps, images = defaults.steps, images.labelled()
     if task == "classify":
-        return steps_to_classify(TASKS[task][model_size], len(images))
+        return steps_to_classify(defaults, len(images))
     share = min(sum(e.height * e.width for e in images.entries) / FULL_PIXELS[model_size], 1)
     if model_size == LARGE:
         return int(round(max(steps * share, FEWEST_LARGE_STEPS), -2))

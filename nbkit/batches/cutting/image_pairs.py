@@ -73,8 +73,9 @@ class ImagePairs:
         is_paired = images.targets is not None and inputs.version > 1
         self._follows_gaps = is_paired and survey.may_lack_data(images)
         """Whether a target is ignored where its input has no data."""
-        self.has_gaps = self.has_gaps or self._follows_gaps
-        self.has_gaps |= any(entry.unlabelled for entry in self.targets.entries)
+        self.has_gaps |= self._follows_gaps or any(
+            entry.unlabelled for entry in self.targets.entries
+        )
         self._input_has_gaps: dict[int, bool] = {}
         self._inputs = TrainingImages(images, inputs, self.notes)
         self._targets: TrainingImages | ObjectTargets = self._inputs
@@ -94,10 +95,6 @@ class ImagePairs:
         twin = copy.copy(self)
         twin._simulates = False
         return twin
-
-    def volume_of(self, index: int) -> list[int]:
-        """Return the planes of the volume that one is in."""
-        return self.volumes.of(index)
 
     def fetch(
         self, indices: set[int], workers: int, in_volume: bool = False
@@ -136,7 +133,7 @@ class ImagePairs:
         def rank(other: int) -> tuple[bool, int]:
             return other in self.excluded, abs(positions[other] - positions[index])
 
-        return self._first_of(index, sorted(self.volume_of(index), key=rank))
+        return self._first_of(index, sorted(self.volumes.of(index), key=rank))
 
     def _first_of(self, index: int, candidates: Iterable[int]) -> ReadPair:
         for pair in filter(None, map(self._tried, candidates)):
