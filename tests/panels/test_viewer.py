@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image
 
 import nbkit as nk
-from nbkit.panels.inspecting import whole_images
+from nbkit.panels.inspecting import prediction, whole_images
 from nbkit.panels.refresher import refresher
 from nbkit.panels.widgets import surface, upload
 from nbkit.plots.rendering.pictures import NO_VALUE
@@ -147,8 +147,8 @@ def test_missing_data_is_shown_as_missing(opened, tmp_path, rng):
 
 
 def test_a_slow_prediction_holds_up_no_frame_and_follows_the_run(opened, monkeypatch):
-    run, go, predict = small.run(), threading.Event(), whole_images.predict
-    monkeypatch.setattr(whole_images, "predict", lambda *given: go.wait() and predict(*given))
+    run, go, predict = small.run(), threading.Event(), prediction.predict
+    monkeypatch.setattr(prediction, "predict", lambda *given: go.wait() and predict(*given))
     panel = opened(nk.ReconstructionPanel(run))
     viewer.watch(panel)
     panel.whole.value = True

@@ -11,7 +11,7 @@ from PIL import Image
 import nbkit as nk
 from nbkit.images.origins import Origin
 from nbkit.inference.predictor import GraphPredictor
-from nbkit.panels.inspecting import blocks, whole_images
+from nbkit.panels.inspecting import blocks, prediction
 from nbkit.plots.rendering.pictures import NO_VALUE, Display
 from nbkit.plots.rendering.section import Section
 from nbkit.run.control import commands
@@ -163,7 +163,7 @@ def test_a_tensor_of_volumes_is_logged_with_its_channels_last():
 
 def test_a_small_volume_is_predicted_once_for_all_its_planes(opened, tmp_path, monkeypatch):
     panel = opened(nk.ReconstructionPanel(run := volume_run(tmp_path)))
-    calls, truth = counting(monkeypatch, whole_images, "predict"), stack(seed=1)
+    calls, truth = counting(monkeypatch, prediction, "predict"), stack(seed=1)
     panel.whole.value, panel.viewer.slice.value = True, 7
     panel.refresh()
     result = run.predict(truth)

@@ -13,10 +13,10 @@ import numpy as np
 from nbkit.base import threads
 from nbkit.inference.predictor import Predictor, new_predictor
 from nbkit.nn.tracing import receptive_field
-from nbkit.panels.inspecting import whole_images
+from nbkit.panels.inspecting import prediction
 from nbkit.panels.inspecting.blocks import Block, Ranges
 from nbkit.panels.inspecting.contrast import DisplayControls
-from nbkit.panels.inspecting.whole_images import Collection, Prediction, WholeImage
+from nbkit.panels.inspecting.whole_images import Collection, WholeImage
 from nbkit.panels.view import icon_button, toggle
 from nbkit.panels.widgets.slices import SliceControls
 from nbkit.panels.widgets.surface import Pointer
@@ -69,7 +69,7 @@ class Viewer:
         self._working = False
         self._done: Request | None = None
         self._image: WholeImage | None = None
-        self._prediction: Prediction | None = None
+        self._prediction: prediction.Prediction | None = None
         self._scales = Scale(), Scale()
         self._backdrop: tuple[Hashable, np.ndarray] | None = None
         self._scene: Scene | None = None
@@ -94,16 +94,9 @@ class Viewer:
         self.zoom_in = icon_button("search-plus", "Zoom in", lambda: self._zoom_by(2))
         self.zoom_out = icon_button("search-minus", "Zoom out", lambda: self._zoom_by(0.5))
         self.fit = icon_button("expand", "Show all of the image", lambda: self._zoom_by(0))
+        zooming = self.zoom_out, self.zoom_in, self.fit
         self.row = widgets.HBox(
-            [
-                self.zoom_out,
-                self.zoom_in,
-                self.fit,
-                self.beside,
-                self.plain,
-                self.file,
-                self.slices,
-            ],
+            [*zooming, self.beside, self.plain, self.file, self.slices],
             layout={"flex_flow": "row wrap", "display": "none"},
         )
         for control in self.file, self.plain:
@@ -233,13 +226,9 @@ class Viewer:
         if self._prediction is None or done is None or done[:3] != request[:3]:
             with view.device.active():
                 step, predictor = predictor_at(view, request.time)
-                self._prediction = whole_images.predict(
-                    view.recipe,
-                    predictor,
-                    image,
-                    block,
-                    step,
-                    thresholds_at(view.snapshot()[1], step),
+                thresholds = thresholds_at(view.snapshot()[1], step)
+                self._prediction = prediction.predict(
+                    view.recipe, predictor, image, block, step, thresholds
                 )
         step, x, result, target, score, tally = self._prediction
         if done is None or done[:4] != request[:4]:
