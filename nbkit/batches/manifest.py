@@ -131,7 +131,9 @@ def content_of(images: ImageSet) -> Json:
 def _rare_fields(entry: Entry) -> list[Any]:
     """Return an entry's later fields, as far as any is in use."""
     fields = [entry.is_deep, entry.flipped, entry.unlabelled, entry.top, entry.left]
-    return fields if entry.top is not None else fields[: 3 if fields[2] else 2 * any(fields)]
+    if entry.top is not None:
+        return fields
+    return fields[: 3 if entry.unlabelled else 2 if entry.is_deep or entry.flipped else 0]
 
 
 def _place(images: ImageSet) -> Json | None:

@@ -68,9 +68,8 @@ def _needs(node: Node, box: Box) -> list[Box]:
 
 def _same_pixels(node: Node, operand: Node, box: Box) -> Box:
     sides = zip(box[:-1], node.shape, operand.shape, strict=False)
-    return *(part if own == side else range(1) for part, side, own in sides), range(
-        operand.shape[-1]
-    )
+    pixels = (part if own == side else range(1) for part, side, own in sides)
+    return *pixels, range(operand.shape[-1])
 
 
 def _seen(part: range, out: int, side: int, field: ReceptiveField) -> range:

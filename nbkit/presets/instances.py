@@ -70,11 +70,9 @@ def read(pairs: ImageSet, ignore: Any, blank: str, along: str | None) -> Objects
     """Return what the label images hold, for these arguments of `preset`. Raise for mistakes."""
     assert pairs.targets is not None
     check_sizes(pairs, 1)
-    if masks.is_auto(ignore):
+    if masks.is_auto(ignore) or ignore is None:
         ignore = None
-    if ignore is not None and not (
-        ignore := checks.integer("preset: ignore", mask_colours.parsed(ignore))
-    ):
+    elif (ignore := checks.integer("preset: ignore", mask_colours.parsed(ignore))) == 0:
         raise ValueError(
             "preset: for 'instances' 0 is the background, which the model must see. Give the parts "
             "that you did not label another value, and pass that as ignore=."
@@ -116,10 +114,8 @@ class _Measured(NamedTuple):
 
 def _measured(targets: ImageSet, planes: Volume, ignore: int | None) -> _Measured:
     """Measure the objects of one image or volume. Raise if it seems to hold something else."""
-    name, labels = (
-        split_page(targets.entries[planes[0]].name)[0],
-        label_files.read(targets, planes, ignore),
-    )
+    name = split_page(targets.entries[planes[0]].name)[0]
+    labels = label_files.read(targets, planes, ignore)
     every = (label_files.values_of(targets, index, ignore) for index in planes)
     values = np.unique(np.concatenate([np.unique(each) for each in every]))
     sizes, found = np.bincount(labels[labels > 0])[1:], [box for _, box in boxes(labels, 0)]

@@ -255,8 +255,8 @@ def _check_not_objects(
         f"The masks {'seem to' if are_objects else 'may'} number single objects, as each of their "
         f"{len(others):,} values beside the background marks one piece. A model for kinds of "
         "region cannot learn such numbers. Use the task 'instances' to find each object. Give all "
-        "objects of one kind the same value to find kinds, or if "
-        f"each value is a kind, pass classes=[{listed}]."
+        "objects of one kind the same value to find kinds, or if each value is a kind, pass "
+        f"classes=[{listed}]."
     )
     if are_objects:
         raise AmbiguousMasksError("classes", message)

@@ -105,9 +105,8 @@ class DeviceCrops:
         count = int(np.append(self._images[images, 0].all(axis=1), False).argmin())
         known = np.moveaxis(self._images[images[:count]], -1, 0)
         (depth, height, width, position, index), x, y = np.split(known, [5, 9])
-        front = (position - (deep[:count] * cutter.depth).astype(np.int64)).clip(
-            0, depth - cutter.depth
-        )
+        before = (deep[:count] * cutter.depth).astype(np.int64)
+        front = (position - before).clip(0, depth - cutter.depth)
         top = (down[:count] * (height - cutter.span[0] + 1)).astype(np.int64)
         left = (across[:count] * (width - cutter.span[1] + 1)).astype(np.int64)
         turns = turns[:count] & self._turns[index]
@@ -146,10 +145,8 @@ class DeviceCrops:
         """Put some images on the device, with the volumes that they are in."""
         pairs, workers, depth = self._pairs, self._crops.workers, self._crops.window_cutter.depth
         volumes, read = pairs.volumes, pairs.fetch(missing, workers)
-        taken, found = (
-            {index: pair[0] for index, pair in read.items()},
-            {p[0]: p for p in read.values()},
-        )
+        taken = {index: pair[0] for index, pair in read.items()}
+        found = {pair[0]: pair for pair in read.values()}
         wanted = {volumes.of(i)[0] for i in found if not self._images[i, 0]}
         stacks = [volumes.padded(first, depth) for first in sorted(wanted)]
         if volumes.along:

@@ -43,9 +43,8 @@ def choose(
             return False, [first, *({"metadata": None} for _ in results[1:])]
     has_imagej = len(pairs) == 1 and records[0].kind == "imagej"
     imagej = _imagej(*pairs[0]) if has_imagej else None
-    if (xml is not None or (results[0].class_names and not imagej)) and all(
-        map(_fits_ome, results)
-    ):
+    wants_ome = xml is not None or (results[0].class_names and not imagej)
+    if wants_ome and all(map(_fits_ome, results)):
         return True, [_new_ome(xml, number, result) for number, result in enumerate(results)]
     if imagej:
         return False, [imagej]

@@ -78,10 +78,8 @@ def _write(
     for axis, field in enumerate(fields or (), 2):
         if field.multiple > 1:
             added = builder.side(x, axis) * -1 % field.multiple
-            x, extra[axis] = (
-                continued(builder, x, axis, 0, added, "symmetric"),
-                (added, field.scale),
-            )
+            x = continued(builder, x, axis, 0, added, "symmetric")
+            extra[axis] = added, field.scale
     given = {graphs[0].x: Permuted(x, to_channels_last(len(shapes[0])))}
     trained = set(model.all_trained_params())
     for key, p in model.parameters().items():

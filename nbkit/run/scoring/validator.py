@@ -191,9 +191,8 @@ def validation_scores(recipe: Recipe, model: Layer, held_out: HeldOut, device: D
         for number, batch in enumerate(held_out):
             totals.add(batch, score(batch.arrays, seed=_seed_of(number)))
         scores = totals.scores(score)
-    scores.update(
-        objects.validation_of(model, held_out, device) if recipe.task.finds_objects else {}
-    )
+    if recipe.task.finds_objects:
+        scores.update(objects.validation_of(model, held_out, device))
     return scores
 
 
