@@ -68,7 +68,8 @@ def voxel_warning(encoding: Encoding, stack: Stack) -> str | None:
         return None
     has_slices = encoding.volume_axis == "Z" and "Z" in dict(stack.separate_axes)
     first = 0 if has_slices and own.z and trained.z else 1
-    if not are_unlike(*(sides := (own[first:3], trained[first:3]))):
+    sides = own[:3][first:], trained[:3][first:]
+    if not are_unlike(*sides):
         return None
     found, usual = (" × ".join(f"{side:.3g}" for side in each) for each in sides)
     return (
