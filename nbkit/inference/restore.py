@@ -18,7 +18,7 @@ from nbkit.graph.spatial import is_image
 from nbkit.images import digests, writing
 from nbkit.images.origins import Page
 from nbkit.images.sets.image_set import Entry, ImageSet, describe, faults, list_skipped
-from nbkit.images.units.conversion import Conversion
+from nbkit.images.sets.result_records import Provenance
 from nbkit.inference import convert, convert_back, objects, predict, read, slabs, table, write
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn.layer import Layer
@@ -124,37 +124,41 @@ class _Job:
             self.report.skipped.extend(targets)
             return
         planned, warning = self._planned(file, probabilities, from_header=False)
-        with self._fills(file, planned, target, has_table) as (fills, lack):
-            for each, fill in zip(targets, fills, strict=True):
-                folder.write(each, fill, provenance)
-                self.report.written.append(each)
-        if warning := convert.joined(warning, lack):
+        if has_table:
+            warning = convert.joined(
+                warning, self._write_objects(file, planned, targets, provenance)
+            )
+        else:
+            stacks = zip(file.stacks, planned, strict=True)
+            results = [replace(b.result, images=self._predicted(file, own, b)) for own, b in stacks]
+            self._write(target, lambda out: writing.write(out, target, results), provenance)
+        if warning:
             self._warnings[name] = warning
 
-    @contextmanager
-    def _fills(
+    def _write_objects(
         self,
         file: read.InputFile,
         planned: list[convert_back.BackConversion],
-        target: str,
-        has_table: bool,
-    ) -> Iterator[tuple[list[Callable[[Any], None]], str | None]]:
-        """Give the functions that write a file's result and any table, and a warning about that."""
-        stacks = list(zip(file.stacks, planned, strict=True))
-        if not has_table:
-            results = [replace(b.result, images=self._predicted(file, own, b)) for own, b in stacks]
-            yield [functools.partial(writing.write, name=target, results=results)], None
-            return
+        targets: list[str],
+        provenance: Provenance,
+    ) -> str | None:
+        """Write a file's label images and their table. Return any warning about the table."""
+        labels_name, table_name = targets
         with slabs.spool(self._folder.path) as spool:
             found, results = objects.FileObjects(file, self._encoding.thresholds, spool), []
-            for pages, back in stacks:
+            for pages, back in zip(file.stacks, planned, strict=True):
                 for volume in file.volumes(pages):
-                    found.add(
-                        volume, self._outputs(file, volume, back.conversion, back.tile_values)
-                    )
+                    found.add(volume, self._outputs(file, volume, back))
                 results.append(found.filled(back.result))
-            fill = functools.partial(writing.write, name=target, results=results)
-            yield [fill, found.write_table], found.warning
+            self._write(
+                labels_name, lambda out: writing.write(out, labels_name, results), provenance
+            )
+            self._write(table_name, found.write_table, provenance)
+        return found.warning
+
+    def _write(self, target: str, fill: Callable[[Any], None], provenance: Provenance) -> None:
+        self._folder.write(target, fill, provenance)
+        self.report.written.append(target)
 
     def _read(self, name: str) -> read.InputFile:
         sample = self._predictor.model.built_input_shape()
@@ -178,20 +182,14 @@ class _Job:
     ) -> Iterator[np.ndarray]:
         """Yield the images to write for the pages of a stack, as they are taken."""
         for volume in file.volumes(pages):
-            for output, source in self._outputs(file, volume, back.conversion, back.tile_values):
+            for output, source in self._outputs(file, volume, back):
                 yield back.apply(output, source)
 
     def _outputs(
-        self,
-        file: read.InputFile,
-        volume: list[Page],
-        conversion: Conversion,
-        reduce: predict.Forward,
+        self, file: read.InputFile, volume: list[Page], back: convert_back.BackConversion
     ) -> Iterator[tuple[np.ndarray, read.InputImage]]:
-        """Read, convert and predict one of a file's `volumes`. Yield each plane with its input.
-
-        Of each tile's decoded output only what `reduce` makes of it is kept.
-        """
+        """Read, convert and predict one of a file's `volumes`. Yield each plane with its input."""
+        conversion, reduce = back.conversion, back.tile_values
         predictor, start, stack = self._predictor, self._done, volume[0].stack
         source = functools.lru_cache(1)(lambda index: file.image(volume[index]))
 
@@ -243,8 +241,7 @@ class _Job:
             provenance = provenance._replace(input=None)  # So that it is tried again.
         if rows:
             classes = self._encoding.targets.labels
-            self._folder.write(target, lambda file: table.write(file, classes, rows), provenance)
-            self.report.written.append(target)
+            self._write(target, lambda file: table.write(file, classes, rows), provenance)
 
     @contextmanager
     def _working_on(self, name: str) -> Iterator[None]:
