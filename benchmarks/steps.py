@@ -21,7 +21,7 @@ from benchmarks.workloads import LARGE, ON_CPU, Workload, autoencoder
 from nbkit.backend import get_device
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.backend.flop import flop
-from nbkit.inference.predictor import TILE
+from nbkit.inference.tiles.tiled_model import TILE
 from tests.support.harness import Bench
 from tests.support.twins import from_torch, to_torch, twin
 

@@ -17,7 +17,7 @@ from nbkit.cluster.client.sessions import Session
 from nbkit.cluster.protocol.serialize import Reference, naming_unsendable
 from nbkit.cluster.worker.models import ResidentModel
 from nbkit.inference import one_image
-from nbkit.inference.predictor import scale_of
+from nbkit.inference.tiles.tiled_model import scale_of
 from nbkit.nn import Layer
 from nbkit.nn.tracing import receptive_field
 

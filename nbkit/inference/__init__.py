@@ -2,6 +2,5 @@
 
 An image goes through `read`, `convert`, `predict`, `convert_back` and `write`, in that order.
 `restore` takes each file of a folder through all five, and `one_image` an image through four.
-`predict` normalises the pixels, and has a `Predictor` run the model on them in tiles, whose
-places `tiling` chooses. In `restore`, a volume's planes become tiles and planes again in `slabs`.
+`predict` normalises the pixels, and has a `Predictor` run the model on them in `tiles`.
 """

@@ -14,8 +14,9 @@ from nbkit.images.origins import Page
 from nbkit.images.pixels import full_scale, resize, to_counts
 from nbkit.images.units.conversion import Conversion
 from nbkit.images.writing import ResultStack, Stretch
-from nbkit.inference.predictor import Predictor, Scale
+from nbkit.inference.predictor import Predictor
 from nbkit.inference.read import InputFile, InputImage
+from nbkit.inference.tiles.tiled_model import Scale
 from nbkit.nn.encoding import Encoding
 
 

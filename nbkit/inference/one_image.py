@@ -21,7 +21,8 @@ from nbkit.images.sets.image_set import describe
 from nbkit.images.units.conversion import Conversion, StackPixels
 from nbkit.images.volumes import group_planes
 from nbkit.inference import convert, convert_back, predict, read
-from nbkit.inference.predictor import Scale, new_predictor
+from nbkit.inference.predictor import new_predictor
+from nbkit.inference.tiles.tiled_model import Scale
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer import Layer
 

@@ -10,10 +10,10 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.images.pixels import as_read, resized
 from nbkit.images.units.conversion import Conversion
-from nbkit.inference import slabs
 from nbkit.inference.noise_level import damped
 from nbkit.inference.predictor import Predictor
-from nbkit.inference.tiling import Box, Tile
+from nbkit.inference.tiles import slabs
+from nbkit.inference.tiles.tiling import Box, Tile
 from nbkit.nn.encoding import Encoding
 
 Forward = Callable[[np.ndarray], np.ndarray]

@@ -1,4 +1,4 @@
-"""Runs a model forwards: on a batch as it is, or on an image or a volume of any size, in tiles."""
+"""Runs a model forwards, on a batch or in tiles, and scores a batch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 import secrets
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,17 +15,16 @@ import numpy as np
 from nbkit.backend import Device, Plan, Shape, get_device
 from nbkit.backend.windows import to_float
 from nbkit.base import random
-from nbkit.base.threads import cached_property
 from nbkit.batches.layout import BatchLayout
 from nbkit.functional.tensor import Tensor, node
 from nbkit.graph import primitives
 from nbkit.graph.lowering import lower
 from nbkit.graph.node import Node, placeholder
-from nbkit.graph.receptive_field import EVERYWHERE, Fields
-from nbkit.graph.spatial import is_image, written
+from nbkit.graph.receptive_field import Fields
 from nbkit.graph.trimming import trimmed
-from nbkit.inference import memory, tiling
-from nbkit.inference.tiling import Box, Side, Tile
+from nbkit.inference.tiles import tiled_model
+from nbkit.inference.tiles.tiled_model import PLANS, SMALL_IMAGE, TiledModel
+from nbkit.inference.tiles.tiling import Box
 from nbkit.nn import tracing
 from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss
@@ -34,23 +33,9 @@ from nbkit.nn.objective import LossWeights, Objective
 from nbkit.nn.parameter import Parameter, Weights
 from nbkit.nn.tracing import Compiled, Graph
 
-TILE = 384
-"""The longest side of a tile without its overlap, in input pixels."""
-TILE_CHANNELS = 32
-"""With more outputs than this, tiles are smaller."""
-SMALL_TILE = 2**19
-"""A tile with more pixels than this gets the shape that wastes least."""
-TILE_BYTES = 768 * 2**20
-"""The memory for one tile. On a device with memory of its own, an eighth of that if it is more."""
 MOSTLY_HALO = 0.6
 """A large tile of which less than this share is kept computes only what that part needs."""
-PLANS = 6
-"""So many shapes stay compiled."""
-SMALL_IMAGE = 2**16
-"""Up to so many pixels, nobody asks whether the memory is enough."""
 
-Scale = tuple[float, ...]
-"""The output pixels for each input pixel, along each spatial axis."""
 Resident = Callable[[], Callable[[], np.ndarray]]
 """Starts a forward pass, and gives the function that waits for its output."""
 
@@ -104,21 +89,8 @@ class Scorer:
         return Scored(rest[-1] if len(rest) > len(terms) else None, float(loss), terms=terms)
 
 
-class Predictor(ABC):
+class Predictor(TiledModel):
     """Runs a model that is on a device already."""
-
-    model: Layer
-    _device: Device | None = None
-    """Where the model runs, if that may be a device with memory of its own."""
-
-    @cached_property
-    def field(self) -> Fields | None:
-        """How the model maps pixels to pixels, or None if it takes only one size."""
-        return tracing.receptive_field(self.model)
-
-    @abstractmethod
-    def forward(self, batch: np.ndarray) -> np.ndarray:
-        """Return the model's output for a batch, or the first if it has several."""
 
     @abstractmethod
     def scored(
@@ -143,119 +115,6 @@ class Predictor(ABC):
     def resident(self, batch: np.ndarray) -> Resident:
         """Keep a batch on the device, and return a function that starts predicting it."""
 
-    @abstractmethod
-    def _result_shape(self, shape: Shape) -> Shape: ...
-
-    @abstractmethod
-    def _local_fields(self, shape: Shape) -> Fields | None:
-        """Return the fields by which an image of `shape` may be tiled, or None to take it whole."""
-
-    def _core(self, outputs: int) -> int:
-        """Return the longest side of a tile without its overlap, for so many output channels."""
-        return int(TILE * math.sqrt(TILE_CHANNELS / max(outputs, TILE_CHANNELS)))
-
-    def _is_alike(self, tile: Shape, whole: Shape) -> bool:
-        """Return whether the model does to a tile of one shape what it does to the whole image."""
-        return True
-
-    def _bytes_for(self, shape: Shape) -> int:
-        """Return about how much memory `forward` takes for one image."""
-        return 4 * (math.prod(shape) + 2 * math.prod(self._result_shape(shape)))
-
-    def _release(self) -> None:  # noqa: B027
-        """Free what is kept for the shapes that have been run."""
-
-    @cached_property
-    def _fitting(self) -> dict[Shape, int]:
-        """The memory for each large shape that has been run since the last release."""
-        return {}
-
-    def _tile_bytes(self) -> int:
-        own = None if self._device is None else self._device.memory()
-        return max(TILE_BYTES, own[1] // 8 if own else 0)
-
-    def _make_room(self, shape: Shape) -> None:
-        """Free what is kept for other shapes if that is much. Raise if this one does not fit."""
-        if not is_image(shape) or math.prod(shape[:-1]) <= SMALL_IMAGE or shape in self._fitting:
-            return
-        needed, held = self._bytes_for(shape), sum([*self._fitting.values()][-PLANS:])
-        is_short = needed > memory.SHARE * memory.free_bytes(self._device)
-        if is_short or (held and held + needed > self._tile_bytes()):
-            self._release()
-            self._fitting.clear()
-        if is_short and needed > memory.SHARE * (free := memory.free_bytes(self._device)):
-            multiple = math.lcm(*(field.multiple for field in self.field or ()), 16)
-            raise memory.refusal(shape, self._bytes_for, free, multiple)
-        self._fitting[shape] = needed
-
-    @property
-    def channels(self) -> int:
-        """The number of channels that the model takes."""
-        return self.model.built_input_shape()[-1]
-
-    @property
-    def scale(self) -> Scale | None:
-        """The output pixels for each input pixel, or None if the model takes only one size."""
-        return scale_of(self.field)
-
-    def _sides(self, shape: Shape) -> list[Side] | None:
-        """Return the spatial axes of an image as the model takes them, unless it takes one size."""
-        if (fields := self.field) is None or len(shape) != len(fields) + 1:
-            return None
-        # A thin stack gets no more: mirroring it up to the crops' depth mostly does harm.
-        padded = [n + -n % field.multiple for n, field in zip(shape, fields, strict=False)]
-        sides = list(map(Side, shape, padded, self._result_shape((*padded, shape[-1])), fields))
-        if min(side.kept for side in sides) < 1:
-            raise ValueError(f"At {written(shape[:-1])} pixels it is too small for the model.")
-        return sides
-
-    def output_shape(self, shape: Shape) -> Shape:
-        """Return the shape that `image` gives for an image of `shape`."""
-        if (sides := self._sides(shape)) is None:
-            return self._result_shape(shape)
-        channels = self._result_shape((*(side.padded for side in sides), shape[-1]))[-1]
-        return *(side.kept for side in sides), channels
-
-    def tiles(self, shape: Shape) -> list[Tile]:
-        """Return the tiles for an image: one, unless more give the same result."""
-        if (sides := self._sides(shape)) is None:
-            read, put = (
-                tuple(slice(0, side) for side in each[:-1])
-                for each in (shape, self._result_shape(shape))
-            )
-            return [Tile(read, (0,) * len(read), put, put)]
-        whole = *(side.padded for side in sides), shape[-1]
-        fields = self._local_fields(whole)
-        if fields is not None and all(field.halo < EVERYWHERE for field in fields):
-            local = [side._replace(field=own) for side, own in zip(sides, fields, strict=True)]
-            sizes = self._tile_sizes(local, whole)
-            if sizes != whole[:-1] and self._is_alike((*sizes, shape[-1]), whole):
-                return tiling.tiles(local, sizes)
-        return tiling.tiles(sides, whole[:-1])
-
-    def _tile_sizes(self, sides: Sequence[Side], whole: Shape) -> Shape:
-        core = self._core(self._result_shape(whole)[-1])
-        sizes = tuple(side.size_near(core) for side in sides)
-        if (pixels := math.prod(sizes)) <= SMALL_IMAGE:
-            return sizes
-        each = self._bytes_for((*sizes, whole[-1])) / pixels
-        large = self._tile_bytes() / each
-        if pixels <= min(SMALL_TILE, large):
-            return sizes
-        free = memory.free_bytes(self._device) + sum([*self._fitting.values()][-1:])
-        # A power of two, so that the tiles do not change with every byte that is free.
-        most = 2 ** int(memory.SHARE * free / 2).bit_length() / each
-        return tiling.cheapest_sizes(sides, SMALL_TILE, large, most)
-
-    def tile_output(self, pixels: np.ndarray, tile: Tile) -> np.ndarray:
-        """Return the result's box `tile.put`, given the model's input in the box `tile.read`."""
-        self._make_room((*tile.sides, pixels.shape[-1]))
-        return self._part(tile.padded(pixels), tile.keep)
-
-    def _part(self, pixels: np.ndarray, keep: Box) -> np.ndarray:
-        """Return a box of the output for one image."""
-        return self.forward(pixels[None])[0][keep]
-
     def as_batch(self, batch: Any) -> tuple[np.ndarray, bool]:
         """Return what a user passes as a batch of floats, and whether it was one sample."""
         shape, values = self.model.built_input_shape(), to_float(np.asarray(batch))
@@ -264,28 +123,6 @@ class Predictor(ABC):
                 f"The model takes a sample like {shape} or a batch of them, but got {values.shape}."
             )
         return (values[None], True) if values.ndim == len(shape) else (values, False)
-
-    def image(
-        self,
-        pixels: np.ndarray,
-        before: Callable[[np.ndarray], np.ndarray] = to_float,
-        after: Callable[[np.ndarray], np.ndarray] = lambda output: output,
-    ) -> np.ndarray:
-        """Return the output for an image or a volume of any size.
-
-        `before` makes a tile's pixels into the model's input. Of the tile's output only what
-        `after` makes of it is kept, which may have other channels.
-        """
-        if self._sides(pixels.shape) is None:
-            self._make_room(pixels.shape)
-            return after(self.forward(before(pixels)[None])[0])
-        sides, out = self.output_shape(pixels.shape)[:-1], None
-        for tile in self.tiles(pixels.shape):
-            part = after(self.tile_output(before(pixels[tile.read]), tile))
-            out = np.empty((*sides, part.shape[-1]), part.dtype) if out is None else out
-            out[tile.put] = part
-        assert out is not None
-        return out
 
 
 class GraphPredictor(Predictor):
@@ -320,7 +157,7 @@ class GraphPredictor(Predictor):
 
     def _part(self, pixels: np.ndarray, keep: Box) -> np.ndarray:
         """A large tile that is mostly halo gets a plan for its box, in the place of all others."""
-        if math.prod(pixels.shape[:-1]) <= SMALL_TILE:
+        if math.prod(pixels.shape[:-1]) <= tiled_model.SMALL_TILE:
             return super()._part(pixels, keep)
         *sides, channels = self._result_shape(pixels.shape)
         box = range(1), *(range(part.start, part.stop) for part in keep), range(channels)
@@ -380,10 +217,6 @@ class GraphPredictor(Predictor):
             for graph in (self._graph((1, *tile)), self._graph((1, *whole)))
         )
         return first == second
-
-
-def scale_of(fields: Fields | None) -> Scale | None:
-    return None if fields is None else tuple(float(field.scale) for field in fields)
 
 
 def _plan_bytes(model: Layer, device: Device, shape: Shape) -> int:

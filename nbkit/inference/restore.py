@@ -19,8 +19,9 @@ from nbkit.images import digests, writing
 from nbkit.images.origins import Page
 from nbkit.images.sets.image_set import Entry, ImageSet, describe, faults, list_skipped
 from nbkit.images.sets.result_records import Provenance
-from nbkit.inference import convert, convert_back, objects, predict, read, slabs, table, write
+from nbkit.inference import convert, convert_back, objects, predict, read, table, write
 from nbkit.inference.predictor import new_predictor
+from nbkit.inference.tiles import slabs
 from nbkit.nn.layer import Layer
 
 Advance = Callable[[int, int], object]

@@ -10,7 +10,7 @@ import torch
 
 import nbkit as nk
 import nbkit.functional as F
-from nbkit.inference import memory
+from nbkit.inference.tiles import memory
 from tests.support.files import counts, linear, untrained, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")

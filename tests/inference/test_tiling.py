@@ -10,7 +10,8 @@ import nbkit as nk
 from nbkit.backend import get_device
 from nbkit.graph.node import in_order
 from nbkit.graph.receptive_field import sources
-from nbkit.inference import memory, predictor
+from nbkit.inference import predictor
+from nbkit.inference.tiles import memory, tiled_model
 from nbkit.interop.torch import predictor as torch_predictor
 
 
@@ -46,10 +47,10 @@ def test_any_tiles_give_what_one_gives(monkeypatch, seed):
     model = random_model(rng, rank).build((*[24] * rank, 1))
     sides = rng.permutation([*rng.integers(24, 30, rank - 1), rng.integers(150, 170)])
     image = rng.normal(size=(*sides, 1)).astype("f")
-    monkeypatch.setattr(predictor, "SMALL_TILE", 2**30)
+    monkeypatch.setattr(tiled_model, "SMALL_TILE", 2**30)
     assert len(predictor_of(model).tiles(image.shape)) == 1
     whole = model.predict(image)
-    monkeypatch.setattr(predictor, "TILE", 4)
+    monkeypatch.setattr(tiled_model, "TILE", 4)
     assert len(predictor_of(model).tiles(image.shape)) > 1
     np.testing.assert_allclose(model.predict(image), whole, atol=1e-5 * np.abs(whole).max())
 
@@ -81,8 +82,8 @@ def test_the_last_layers_of_a_large_tile_leave_out_its_halo(monkeypatch, rng):
         return part
 
     monkeypatch.setattr(predictor, "trimmed", watched)
-    monkeypatch.setattr(predictor, "SMALL_TILE", 2**10)
-    monkeypatch.setattr(predictor, "TILE_BYTES", 2**21)
+    monkeypatch.setattr(tiled_model, "SMALL_TILE", 2**10)
+    monkeypatch.setattr(tiled_model, "TILE_BYTES", 2**21)
     np.testing.assert_allclose(model.predict(volume), expected, atol=1e-5)
     assert np.median(lasts) < 0.5
 
@@ -90,7 +91,7 @@ def test_the_last_layers_of_a_large_tile_leave_out_its_halo(monkeypatch, rng):
 def test_a_volume_in_tiles_along_all_axes_is_what_the_model_gives(monkeypatch, rng):
     model = nk.UNet([2, 3], 2, kernels=[3, (1, 3, 3)]).build((8, 8, 8, 1))
     volume = rng.random((40, 70, 64, 1), np.float32)
-    monkeypatch.setattr(predictor, "TILE_BYTES", 2**20)
+    monkeypatch.setattr(tiled_model, "TILE_BYTES", 2**20)
     tiles = predictor_of(model).tiles(volume.shape)
     assert all(map(np.less, tiles[0].sides, volume.shape))
     np.testing.assert_allclose(model.predict(volume), model(volume), atol=1e-5)
@@ -115,7 +116,7 @@ def test_tiles_of_a_large_volume_fit_their_memory_and_overlap_little(sides, most
     own = predictor_of(nk.UNet([16, 32, 64], 1).build((16, 16, 16, 1)))
     tiles = own.tiles((*sides, 1))
     assert len({tile.sides for tile in tiles}) == 1
-    assert own._bytes_for((*tiles[0].sides, 1)) <= 1.01 * predictor.TILE_BYTES
+    assert own._bytes_for((*tiles[0].sides, 1)) <= 1.01 * tiled_model.TILE_BYTES
     assert repeats(tiles, sides) < most
 
 
@@ -129,7 +130,7 @@ def test_a_tile_grows_for_a_wide_halo_and_shrinks_when_memory_is_short(monkeypat
 
 def test_plans_for_large_volumes_of_many_sizes_are_not_all_kept(monkeypatch):
     own = predictor_of(nk.Conv(1, 1).build((4, 4, 4, 1)))
-    monkeypatch.setattr(predictor, "TILE_BYTES", 3 * own._bytes_for((20, 64, 64, 1)))
+    monkeypatch.setattr(tiled_model, "TILE_BYTES", 3 * own._bytes_for((20, 64, 64, 1)))
     for depth in range(20, 26):
         own.image(np.zeros((depth, 64, 64, 1), "f"))
         assert own._compiled.cache_info().currsize <= 2
@@ -159,7 +160,7 @@ def test_a_pytorch_module_takes_a_volume_in_tiles_if_they_do_not_show(monkeypatc
     run = nk.Run(module, nk.Crops(stack, (4, 8, 8), 2, normalize=False), nk.Adam())
     volume, sizes = rng.random((41, 63, 59, 1), np.float32), []
     forward = torch_predictor.TorchPredictor.forward
-    monkeypatch.setattr(predictor, "TILE_BYTES", 2**20)
+    monkeypatch.setattr(tiled_model, "TILE_BYTES", 2**20)
     monkeypatch.setattr(torch_predictor, "CORE", 128)
     monkeypatch.setattr(
         torch_predictor.TorchPredictor,

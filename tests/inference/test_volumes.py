@@ -13,7 +13,8 @@ from scipy import ndimage
 
 import nbkit as nk
 from nbkit.images.origins import File
-from nbkit.inference import predictor, restore, slabs
+from nbkit.inference import restore
+from nbkit.inference.tiles import slabs, tiled_model
 from tests.support.files import counts, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -57,7 +58,7 @@ def voxel_size(path):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(predictor, "TILE", 4)
+    monkeypatch.setattr(tiled_model, "TILE", 4)
     monkeypatch.setattr(slabs, "IN_MEMORY", 2000)
 
 
@@ -227,7 +228,7 @@ def test_no_data_and_exposure_are_handled_as_by_predict(small_tiles):
 def test_the_memory_of_restore_grows_neither_with_the_depth_nor_with_the_slab(monkeypatch):
     model = nk.Conv(1, (9, 1, 1)).build((4, 4, 4, 1))
     reads, pixels, plane = Counter(), File.pixels, 4 * 256 * 256
-    monkeypatch.setattr(predictor, "TILE", 32)
+    monkeypatch.setattr(tiled_model, "TILE", 32)
     monkeypatch.setattr(slabs, "IN_MEMORY", plane)
     monkeypatch.setattr(
         File, "pixels", lambda own, page, how: reads.update([page]) or pixels(own, page, how)

@@ -201,7 +201,7 @@ def test_prediction_pads_an_image_and_does_not_tile_it(monkeypatch, rng):
     model = nk.Sequential(nk.Conv(4, 2, 2, 0), nk.Attention(2), nk.ConvTranspose(1, 2, 2))
     image = np.linspace(0, 9, 40 * 6, dtype=np.float32).reshape(40, 6, 1)
     model.build((8, 8, 1))
-    monkeypatch.setattr("nbkit.inference.predictor.TILE", 8)
+    monkeypatch.setattr("nbkit.inference.tiles.tiled_model.TILE", 8)
     np.testing.assert_array_equal(model.predict(image), model(image))
     assert model.predict(image[:9, :5]).shape == (9, 5, 1)
 
@@ -210,7 +210,7 @@ def test_restore_gives_what_the_whole_image_gives(monkeypatch, tmp_path, rng):
     block = nk.Residual(nk.LayerNorm(), nk.Attention(2))
     model = nk.Sequential(nk.Conv(4, 2, 2, 0), block, nk.ConvTranspose(1, 2, 2)).build((8, 8, 1))
     tifffile.imwrite(tmp_path / "in.tif", image := rng.random((40, 6), np.float32).cumsum(0) / 20)
-    monkeypatch.setattr("nbkit.inference.predictor.TILE", 8)
+    monkeypatch.setattr("nbkit.inference.tiles.tiled_model.TILE", 8)
     model.restore(tmp_path / "in.tif", tmp_path / "out")
     restored = tifffile.imread(tmp_path / "out/in.tif")
     np.testing.assert_array_equal(restored, model(image[..., None])[..., 0])

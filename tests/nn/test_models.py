@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 import nbkit as nk
-from nbkit import inference
 from nbkit.base.arguments import from_config
+from nbkit.inference.tiles import tiled_model
 from tests.support import small
 from tests.support.twins import twin
 
@@ -127,7 +127,7 @@ TILED = [
 def test_tiles_leave_no_seam(monkeypatch, rng, model):
     model.build((12, 12, 3))
     image = rng.random((192, 156, 3), np.float32)
-    monkeypatch.setattr(inference.predictor, "TILE", 8)
+    monkeypatch.setattr(tiled_model, "TILE", 8)
     np.testing.assert_allclose(model.predict(image), model(image), atol=1e-6)
 
 

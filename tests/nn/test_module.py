@@ -10,6 +10,7 @@ import nbkit as nk
 import nbkit.functional as F
 from nbkit.backend import get_device
 from nbkit.inference import predictor
+from nbkit.inference.tiles import tiled_model
 from tests.nn.test_own_code import Gain, Squares
 from tests.support import modules, small
 from tests.support.harness import Bench
@@ -132,7 +133,7 @@ def test_predict_tiles_just_where_that_changes_nothing(monkeypatch, rng, name):
     model = (TILED | WHOLE)[name]().build((16, 16, 3))
     image, shapes = rng.random((256, 240, 3), np.float32), []
     expected, forward = model(image), predictor.GraphPredictor.forward
-    monkeypatch.setattr(predictor, "TILE", 32)
+    monkeypatch.setattr(tiled_model, "TILE", 32)
     monkeypatch.setattr(
         predictor.GraphPredictor,
         "forward",

@@ -20,7 +20,8 @@ from nbkit.batches.layout import BatchLayout
 from nbkit.graph.receptive_field import EVERYWHERE, Fields, ReceptiveField
 from nbkit.graph.sizes import MULTIPLES, least_steps
 from nbkit.graph.spatial import is_image
-from nbkit.inference.predictor import SMALL_IMAGE, Predictor, Resident, Scored
+from nbkit.inference.predictor import Predictor, Resident, Scored
+from nbkit.inference.tiles.tiled_model import SMALL_IMAGE
 from nbkit.interop.torch.losses import WeightedMeans
 from nbkit.interop.torch.peak_memory import PeakMemory
 from nbkit.interop.torch.runner import Runner, has_statistics

@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from nbkit.backend import Shape
-from nbkit.inference.tiling import Box
+from nbkit.inference.tiles.tiling import Box
 
 IN_MEMORY = 2**25
 
