@@ -26,7 +26,8 @@ class Layer(LayerBase):
 
     A `Module` is simpler and quicker, wherever `nbkit.functional` has what you need.
     Add `make_params` if it has weights, and `output_shape` if it changes the shape. Shapes are
-    those of one sample, (height, width, channels) or (features,); arrays are whole batches.
+    those of one sample: (height, width, channels), with a depth in front for a volume, or
+    (features,). Arrays are whole batches.
 
     The code must be pure: all that changes must be in `params`. Set the class attribute `halo` to
     how many pixels away it looks, or `predict` cannot work in tiles. Calling a layer gives its bare

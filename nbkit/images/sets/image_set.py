@@ -322,6 +322,8 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
     ) -> ImageSet:
         """Return the same part of each image, and of any targets, as to hold out a strip of one.
 
+        It is for training and scoring: `restore` takes only whole images.
+
         Args:
             rows: The first row, and the one after the last. By default all.
             columns: The same for the columns.
