@@ -280,6 +280,11 @@ class Crops(Batches):
 
     def applied_to(self, held_out: Any, label: str) -> Batches:
         if isinstance(held_out, Arrays):
+            if self.instances:
+                raise ValueError(
+                    f"{label} cannot be Arrays, as objects are counted in label images. "
+                    "Make it with nk.get_pairs(images, labels, 'auto', target_mode='labels')."
+                )
             return held_out._scaled_like(self)
         images = held_out
         if isinstance(held_out, Crops):

@@ -219,6 +219,11 @@ def test_large_objects_get_a_deeper_network_and_larger_crops():
         (lambda labels: labels + 1, {}, "Give the background the value 0"),
         (picture, {}, "only one or two pixels"),
         (lambda labels: labels.repeat(2, 0).repeat(2, 1), {}, "Check the files"),
+        (
+            lambda labels: labels,
+            {"validation": nk.Arrays(np.zeros((2, 8, 8, 1)), batch_size=2)},
+            "cannot be Arrays",
+        ),
         (lambda labels: labels, {"ignore": 0}, "0 is the background"),
         (lambda labels: labels, {"classes": [0, 1]}, "classes= is for the task 'segment'"),
         (lambda labels: labels, {"metrics": {"f1": "f1"}}, "which is built in"),
