@@ -12,7 +12,7 @@ from nbkit.images.objects.watershed import Basins, Thresholds
 
 FOREGROUNDS = tuple(n / 20 for n in range(4, 17))
 SPLITS = 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95
-DEPTHS = 0.0, 0.15, 0.25, 0.35, 0.45, 0.55
+CONFIDENCES = 0.0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8
 SIZE_SHARES = 0, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2
 """The least sizes that are tried, as shares of the median true object's."""
 USUAL_SHARE = 0.01
@@ -49,7 +49,9 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
     least_sizes = [round(share * median) for share in SIZE_SHARES]
 
     def at(place: tuple[int, ...]) -> Thresholds:
-        return Thresholds(foreground, SPLITS[place[0]], DEPTHS[place[1]], least_sizes[place[2]])
+        return Thresholds(
+            foreground, SPLITS[place[0]], CONFIDENCES[place[1]], least_sizes[place[2]]
+        )
 
     @functools.cache
     def counts(thresholds: Thresholds) -> Counts:
@@ -63,9 +65,9 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
         matched, found, true, _ = counts(at(place))
         return found + true - 2 * matched + STEP_COST * np.abs(np.subtract(place, usual)).sum()
 
-    split, depth = Thresholds()[1:3]
-    usual = SPLITS.index(split), DEPTHS.index(depth), SIZE_SHARES.index(USUAL_SHARE)
+    split, confidence = Thresholds()[1:3]
+    usual = SPLITS.index(split), CONFIDENCES.index(confidence), SIZE_SHARES.index(USUAL_SHARE)
     best: tuple[int, ...] = usual
-    for axis, grid in [*enumerate([SPLITS, DEPTHS, SIZE_SHARES])] * 2:
+    for axis, grid in [*enumerate([SPLITS, CONFIDENCES, SIZE_SHARES])] * 2:
         best = min(((*best[:axis], n, *best[axis + 1 :]) for n in range(len(grid))), key=cost)
     return at(best), counts(at(best))

@@ -27,8 +27,8 @@ class Thresholds(NamedTuple):
     """A pixel belongs to an object if its probability is above this."""
     split: float = 0.5
     """Two peaks are two objects if the depth between them falls below this share of the lower."""
-    least_depth: float = 0.35
-    """An object whose depth stays below this is dropped, as the model doubts it."""
+    least_confidence: float = 0.6
+    """An object is dropped unless its mean probability lies this far from `foreground` to 1."""
     least_size: int = 0
     """A part with fewer pixels is added to a neighbour, or else dropped."""
 
@@ -42,8 +42,8 @@ class Thresholds(NamedTuple):
         if "threshold/split" not in scores:
             return None
         found = (round(float(scores[key]), 4) for key in cls().as_scores())
-        foreground, split, depth, size = found
-        return cls(foreground, split, depth, round(size))
+        foreground, split, confidence, size = found
+        return cls(foreground, split, confidence, round(size))
 
 
 class Basins:
@@ -53,6 +53,8 @@ class Basins:
         self.count = 0
         self._shape, self._foreground = shape, foreground
         self._peaks, self._sizes = [np.zeros(1, np.float32)], [np.zeros(1, np.int64)]
+        self._probabilities = [np.zeros(1)]
+        """The sum over each basin."""
         self._pairs, self._saddles = [np.zeros((0, 2), np.int64)], [np.zeros(0, np.float32)]
         self._faces: dict[tuple[int, tuple[int, ...]], tuple[np.ndarray, np.ndarray]] = {}
         """The last basins and depths of blocks, under an axis and the next block's corner."""
@@ -72,6 +74,7 @@ class Basins:
         peaks[markers[tops]] = depth[tops]
         self._peaks.append(peaks[1:])
         self._sizes.append(np.bincount(own.ravel(), minlength=count + 1)[1:])
+        self._probabilities.append(np.bincount(own[inside], maps[..., 0][inside], count + 1)[1:])
         basins = np.where(inside, own + np.int64(self.count), 0)
         self.count += count
         corner = corner or (0,) * depth.ndim
@@ -122,8 +125,10 @@ class Basins:
                     parents[second], peaks[first] = first, max(peaks[first], peaks[second])
                     sizes[first] += sizes[second]
         roots = np.array(list(map(root, range(self.count + 1))))
+        sums = np.bincount(roots, np.concatenate(self._probabilities), len(roots))
+        least_mean = self._foreground + thresholds.least_confidence * (1 - self._foreground)
         is_kept = np.greater_equal(sizes, thresholds.least_size)
-        is_kept &= np.greater_equal(peaks, thresholds.least_depth)
+        is_kept &= sums >= np.multiply(sizes, least_mean)
         roots *= is_kept[roots]
         return np.unique_inverse(roots).inverse_indices
 
