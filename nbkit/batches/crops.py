@@ -308,6 +308,8 @@ class Crops(Batches):
             size = *size[:-2], *least.tolist()
             task |= {"instances": True, "noise": 0}
         try:
+            if self.along and (hints := unnamed_stack_hints(images, self.along)):
+                raise ValueError(hints[0])
             return Crops(images, size, self.batch_size, **task)
         except ValueError as error:
             raise ValueError(f"{label}: {error}") from None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
+import statistics
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
 from nbkit.base import random
 from nbkit.images import ImageSet
 from nbkit.images.sets.image_set import Entry
+from nbkit.images.volumes import Volume
 from nbkit.presets import scenes
 from nbkit.presets.scenes import Group
 
@@ -37,11 +39,21 @@ def by_scenes(
         found = sorted((found[i] for i in order), key=lambda group: len(group) > 0.75 * len(images))
     else:
         found = scenes.copies(images, along)[::-1]
+    if along:  # A plane or a thin stack among deep ones would say little about those.
+        deep = {index for volume in _deep_volumes(images, along) for index in volume}
+        found = [group for group in found if not deep.isdisjoint(group)]
     held = [functools.reduce(operator.or_, map(needs.__getitem__, group)) for group in found]
     chosen = _choose(held, min(max(round(SHARE * len(found)), 1), MOST))
     if along and not chosen:
         return parts(images, _end_of_volumes(images, needs, along))
     return parts(images, sorted(index for place in chosen for index in found[place]))
+
+
+def _deep_volumes(images: ImageSet, along: str) -> list[Volume]:
+    """Return those that are at least a quarter as deep as the volume of the median slice."""
+    volumes = images.volumes(along)
+    usual = statistics.median(len(volume) for volume in volumes for _ in volume)
+    return [volume for volume in volumes if len(volume) >= max(usual / 4, min(usual, 2))]
 
 
 def _end_of_volumes(images: ImageSet, needs: list[frozenset[Hashable]], along: str) -> Group:
@@ -51,8 +63,9 @@ def _end_of_volumes(images: ImageSet, needs: list[frozenset[Hashable]], along: s
     the cut lies midway between two of those.
     """
     drawn, options = set(images.labelled().entries), list[tuple[int, Group]]()
+    volumes = _deep_volumes(images, along)
     for step in -1, 1:
-        depths = {i: depth for v in images.volumes(along) for depth, i in enumerate(v[::step])}
+        depths = {i: depth for v in volumes for depth, i in enumerate(v[::step])}
         labelled = [index for index in depths if images.entries[index] in drawn]
         rich = sorted({depths[index] for index in labelled if len(needs[index]) > 2})
         if len(rich := rich if rich[1:] else sorted(set(map(depths.__getitem__, labelled)))) < 2:

@@ -23,12 +23,21 @@ def preset(labels=LABELS, task="instances", **options):
     return nk.preset(task, files[0], targets=files[1], validation=None, **options)
 
 
-def test_evaluate_says_when_it_scores_a_stack_plane_by_plane():
+def test_evaluate_refuses_to_score_a_stack_plane_by_plane():
     run, files = preset(), (saved("plain.tif", picture(LABELS), None), "b.tif")
-    with pytest.warns(UserWarning, match="plain.tif has the axes QYX and no Z.*axes='ZYX'"):
+    with pytest.raises(ValueError, match=r"plain.tif has the axes QYX and no Z.*axes='ZYX'"):
         run.evaluate(nk.get_pairs(*files, "auto", target_mode="labels"))
     scores = run.evaluate(nk.get_pairs(*files, "auto", target_mode="labels", axes="ZYX"))
     assert scores["true_objects"] == LABELS.max()
+
+
+@pytest.mark.parametrize("deep", [1, 2])
+def test_planes_and_thin_stacks_among_deep_ones_are_not_held_out(deep, rng, tmp_path):
+    for number, depth in enumerate([20] * deep + [1, 1, 1, 2, 3]):
+        saved(f"{number}.tif", rng.integers(256, size=(depth, 24, 24), dtype=np.uint8))
+    held_out = view_of(nk.preset("denoise", tmp_path)).recipe.validation.images
+    assert len(held_out) >= 4
+    assert {int(name[0]) for name in held_out.names} <= set(range(deep))
 
 
 @pytest.mark.parametrize("fill", [255, 65535])

@@ -59,7 +59,7 @@ def unnamed_stack_hints(images: ImageSet, along: str) -> list[str]:
             if along not in (axes := dict(stack.separate_axes)) and axes.keys() & set("IQ"):
                 return [
                     f"{split_page(entry.name)[0]} has the axes {stack.axes} and no {along}, so "
-                    "each of its planes is trained on or scored alone. If they are one volume, "
+                    "its planes count as separate images. If they are one volume, "
                     f"read it with axes='{along}YX'."
                 ]
     return []
