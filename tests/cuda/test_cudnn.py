@@ -48,10 +48,10 @@ def test_convolutions_and_both_gradients(bench, rng, case, dtype):
 
 
 @both_types
-@pytest.mark.parametrize("sizes", [(1, 1, 16), (4, 6, 4)])
+@pytest.mark.parametrize("sizes", [(1, 1, 16), (4, 6, 4), (8, 16, 1, (5, 3, 2, 1, 1))], ids=str)
 def test_grouped_and_oblong_convolutions(bench, rng, sizes, dtype):
     case = *sizes, (7, 3, 1, 1, 2), (9, 2, 2, 0, 1)
-    test_operations.test_grouped_and_oblong_convolutions(bench, rng, case, dtype)
+    test_operations.check_convolution(bench, rng, case, dtype)
 
 
 @both_types

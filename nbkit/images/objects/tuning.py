@@ -65,9 +65,14 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
         matched, found, true, _ = counts(at(place))
         return found + true - 2 * matched + STEP_COST * np.abs(np.subtract(place, usual)).sum()
 
+    def descended(place: tuple[int, ...]) -> tuple[int, ...]:
+        for axis, grid in [*enumerate([SPLITS, CONFIDENCES, SIZE_SHARES])] * 2:
+            others = ((*place[:axis], n, *place[axis + 1 :]) for n in range(len(grid)))
+            place = min(others, key=cost)
+        return place
+
     split, confidence = Thresholds()[1:3]
     usual = SPLITS.index(split), CONFIDENCES.index(confidence), SIZE_SHARES.index(USUAL_SHARE)
-    best: tuple[int, ...] = usual
-    for axis, grid in [*enumerate([SPLITS, CONFIDENCES, SIZE_SHARES])] * 2:
-        best = min(((*best[:axis], n, *best[axis + 1 :]) for n in range(len(grid))), key=cost)
+    # If the usual confidence drops every object, no other threshold makes a difference there.
+    best = min(map(descended, [usual, (usual[0], 0, usual[2])]), key=cost)
     return at(best), counts(at(best))

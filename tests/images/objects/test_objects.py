@@ -137,6 +137,13 @@ def test_tuning_mends_faint_gaps_specks_and_a_low_foreground(rng):
     assert Thresholds.of_scores(thresholds.as_scores()) == thresholds
 
 
+def test_an_object_is_dropped_by_its_mean_probability_and_not_by_its_peak():
+    foreground = np.array([[0.99, 0.6, 0.6, 0, 0.85, 0.85, 0, 0.3]])
+    given = np.stack([foreground, foreground > 0], axis=-1)
+    assert labels_of(given).tolist() == [[0, 0, 0, 0, 1, 1, 0, 0]]
+    assert labels_of(given, Thresholds(least_confidence=0.4)).tolist() == [[1, 1, 1, 0, 2, 2, 0, 0]]
+
+
 def saved(array, kind, **options):
     if kind == "tiff":
         tifffile.imwrite(file := io.BytesIO(), array, **options)
