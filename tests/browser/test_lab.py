@@ -151,9 +151,8 @@ def test_dragging_a_slot_scrubbing_and_viewing_a_large_upload(lab, tmp_path, rng
             page.get_by_role("button", name="Upload", exact=True).click()
         chooser.value.set_files(tmp_path / "<b>mine.tif")
         notebook.surface("one whole image").wait_for()
-        page.locator(".widget-hslider:visible", has_text="slice").locator(".noUi-handle").press(
-            "End"
-        )
+        slices = page.locator(".widget-hslider:visible", has_text="slice")
+        slices.locator(".noUi-handle").press("End")
         scene = "dashboard.reconstructions.shown.scene"
         notebook.until(f"{scene} and {scene}.name == '<b>mine.tif[43]'")
 

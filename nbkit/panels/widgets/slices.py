@@ -17,7 +17,8 @@ class SliceControls(widgets.HBox):
     """
 
     def __init__(self, changed: Callable[[], None]) -> None:
-        self.slice = widgets.IntSlider(max=0, description="slice").add_class("nbkit-short")
+        # The End key goes to the maximum that a slider was first drawn with, if that is lower.
+        self.slice = widgets.IntSlider(max=2**24, description="slice").add_class("nbkit-short")
         self.slice.layout.flex, self.slice.layout.min_width = "1 1 0", "0"
         self.xz = widgets.Checkbox(description="XZ", indent=False, tooltip="Look from the side")
         self.xz.layout.width, self.xz.layout.flex = "auto", "none"
