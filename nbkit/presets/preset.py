@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from nbkit.images.sets.find import as_images
 from nbkit.images.sets.pairs import labelled_pairs, scale_of
 from nbkit.images.units import survey
 from nbkit.images.units.units import UNIT
-from nbkit.optim import Adam, PolySchedule, Schedule, WarmupSchedule
+from nbkit.optim import Adam, AdamW, PolySchedule, Schedule, WarmupSchedule
 from nbkit.presets import (
     classify,
     instances,
@@ -225,7 +226,8 @@ def preset(
     # With Adam's usual 0.999, one large gradient throws these networks back by several decibels.
     # The gradients deep inside a large one are as small as Adam's usual eps, which would damp them.
     eps = 1e-12 if model_size == sizes.LARGE else 1e-8
-    optimizer = Adam(learning_rate, beta2=0.95, eps=eps, schedule=schedule)
+    kind = functools.partial(AdamW, wdecay=defaults.wdecay) if defaults.wdecay else Adam
+    optimizer = kind(learning_rate, beta2=0.95, eps=eps, schedule=schedule)
     large = model_size == sizes.LARGE
     if of_objects:
         model = instances.network(data, large, of_objects)

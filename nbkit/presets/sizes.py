@@ -25,6 +25,10 @@ class Defaults(NamedTuple):
     learning_rate: float = 2e-3
     depth: int | None = None
     """The number of slices in a crop, if that does not follow the voxel size."""
+    wdecay: float = 0.0
+    """AdamW's, if it is not 0."""
+    full_pixels: int | None = None
+    """In place of `FULL_PIXELS`."""
 
 
 TASKS = {
@@ -47,7 +51,11 @@ VOLUMES = {
     "pairs": {SMALL: Defaults(12_000, 20, 2), LARGE: Defaults(15_000, 48, 4, 5e-4)},
     "self-denoise": {SMALL: Defaults(5_000, 20, 2), LARGE: Defaults(20_000, 32, 4, 1e-3)},
     "segment": {SMALL: Defaults(3_000, 32, 2), LARGE: Defaults(10_000, 80, 2, 1e-3)},
-    "instances": {SMALL: Defaults(4_500, 32, 2, 4e-3), LARGE: Defaults(20_000, 80, 2, 1e-3)},
+    # A million voxels hold only some dozens of objects, which a network soon learns by heart.
+    "instances": {
+        SMALL: Defaults(4_500, 32, 2, 4e-3, wdecay=0.5, full_pixels=2**23),
+        LARGE: Defaults(20_000, 80, 2, 1e-3),
+    },
 }
 """Without a `depth`, `size` is the side of a cube with as many voxels as a crop."""
 FINE_TUNING = Defaults(3_000, 224, 32, 1e-3)
@@ -66,7 +74,8 @@ def default_steps(task: str, model_size: str, images: ImageSet, defaults: Defaul
     steps, images = defaults.steps, images.labelled()
     if task == "classify":
         return steps_to_classify(defaults, len(images))
-    share = min(sum(e.height * e.width for e in images.entries) / FULL_PIXELS[model_size], 1)
+    pixels = sum(entry.height * entry.width for entry in images.entries)
+    share = min(pixels / (defaults.full_pixels or FULL_PIXELS[model_size]), 1)
     if model_size == LARGE:
         return int(round(max(steps * share, FEWEST_LARGE_STEPS), -2))
     return int(round(steps * max(math.sqrt(share), 0.1), -2))
