@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nbkit.backend import BFLOAT16, FLOAT32, elementwise, get_device, ops
+from nbkit.backend import BFLOAT16, FLOAT32, elementwise, ops
 from nbkit.backend.elementwise import (
     Apply,
     Constant,
@@ -193,11 +193,12 @@ def test_volumes_that_take_each_way_of_the_cpu_kernels(bench, rng, case, dtype):
 
 
 @pytest.mark.parametrize("case", CHOSEN_VOLUMES, ids=lambda x: str(x).replace(", ", "x"))
-def test_no_bit_of_a_volume_depends_on_the_number_of_threads(threads, case):
+@pytest.mark.parametrize("variant", [v for v in VARIANTS if "cpu" in v][:1], indirect=True)
+def test_no_bit_of_a_volume_depends_on_the_number_of_threads(threads, variant, case):
     results = []
     for count in 1, 2, 7:
         threads(count)
-        bench, rng = Bench(get_device("cpu")), np.random.default_rng(0)
+        bench, rng = Bench(variant), np.random.default_rng(0)
         results.append(check_convolution(bench, rng, case, FLOAT32))
     assert results[0] == results[1] == results[2]
 

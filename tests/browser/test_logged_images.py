@@ -19,8 +19,10 @@ dashboard
 
 
 @pytest.mark.slow
-def test_scrub_back_through_the_samples_and_rewind_there(lab):
-    with lab.open(lab.write(GAN)) as notebook:
+def test_scrub_back_through_the_samples_and_rewind_there(lab, pytestconfig):
+    with lab.open(
+        lab.write(f"import sys; sys.path.append({str(pytestconfig.rootpath)!r}){GAN}")
+    ) as notebook:
         page = notebook.page
         notebook.command("notebook:run-all-cells")
         page.get_by_role("button", name="Layers").wait_for()

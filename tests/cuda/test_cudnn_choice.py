@@ -134,7 +134,7 @@ def test_the_doctor_says_what_cudnn_runs(computer, capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert "Emulated GPU, TF32, cuDNN 9.29.0" in printed
-    assert "cuDNN runs 17 of 18 kinds" in printed
+    assert "cuDNN runs 25 of 26 kinds" in printed
     assert "attention in bfloat16: nbkit, as cuDNN refused (No valid engine configs)" in printed
     computer(cudnn=92900, capability=75).cudnn.faults["matmul"] = "wrong"
     assert main(["doctor"]) == 1

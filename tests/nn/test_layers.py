@@ -81,7 +81,7 @@ CASES = [
         (2, 3, 4, 6),
     ),
     (nk.Sequential(nk.BatchNorm(), nk.Dense(5), nk.Reshape((3, 2, 5, 4))), (2, 3, 4, 3)),
-    (nk.UNet([3, 4, 5], 2, strides=[(1, 2, 2), 2], kernels=[(1, 3, 3), 3, 3]), (3, 9, 7, 1)),
+    (nk.UNet([3, 4, 5], 2, strides=[(1, 2, 2), 2], kernels=[(1, 3, 3), 3, 3]), (3, 7, 5, 1)),
     (
         nk.Autoencoder(
             nk.Encoder([3, (2, 2)], 2, strides=[(1, 2, 2), 2]),
