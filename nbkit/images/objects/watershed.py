@@ -53,7 +53,7 @@ class Basins:
         self.count = 0
         self._shape, self._foreground = shape, foreground
         self._peaks, self._sizes = [np.zeros(1, np.float32)], [np.zeros(1, np.int64)]
-        self._probabilities = [np.zeros(1)]
+        self._probabilities: list[np.ndarray] = [np.zeros(1)]
         """The sum over each basin."""
         self._pairs, self._saddles = [np.zeros((0, 2), np.int64)], [np.zeros(0, np.float32)]
         self._faces: dict[tuple[int, tuple[int, ...]], tuple[np.ndarray, np.ndarray]] = {}
