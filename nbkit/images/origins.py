@@ -11,7 +11,7 @@ import struct
 import time
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -30,6 +30,7 @@ from nbkit.images.formats.series import (
     Decoding,
     FormatError,
     Series,
+    Window,
     flat_index,
 )
 from nbkit.images.formats.tiff_metadata import TiffMetadata
@@ -100,6 +101,10 @@ class Origin:
         """Decode one image to upright stored pixels."""
         with _in_plain_words(), self.open() as file:
             return page.stack.read(file, page.position, decoding)
+
+    def box(self, pages: Sequence[Page], window: Window, decoding: Decoding) -> np.ndarray:
+        """Decode one window of some images of a stack, as (images, rows, columns, channels)."""
+        return np.stack([self.pixels(page, decoding)[window] for page in pages])
 
     def location(self) -> tuple[Path, str | None] | None:
         """The file on disk, and the member if that is a zip."""

@@ -15,7 +15,13 @@ from nbkit.images.formats.voxels import VoxelSize
 
 ReadArray = Callable[[IO[bytes], tuple[int, ...]], np.ndarray]
 """Takes the open file and indices along the leading axes, and returns `array[indices]`."""
+ReadBox = Callable[[IO[bytes], tuple[slice, ...]], np.ndarray]
+"""Takes the open file and a slice for each axis, and returns `array[slices]`.
 
+Each slice has a start and a stop within its axis, and no step. Only what they touch is read.
+"""
+Window = tuple[slice, slice]
+"""Some rows and columns of an upright image, as slices of that kind."""
 
 CUT_SHORT, DAMAGED = "it is cut short", "it is damaged"
 
@@ -92,6 +98,12 @@ class Series:
     read: ReadArray
     indexable: int = 0
     """How many leading axes `read` can index without reading the rest of the array."""
+    read_box: ReadBox | None = None
+    """None if the format can give only whole planes."""
+    chunks: tuple[int, ...] | None = None
+    """The shape of the pieces that are decoded whole, if `read_box` has such."""
+    name: str = ""
+    """That of a scene, a well or a dataset, as a path within its file."""
     colour: Colour | None = None
     """None if the planes are measurements."""
     ambiguity: Ambiguity | None = None
@@ -115,6 +127,19 @@ class Series:
     """A deeper AVIF or PPM as Pillow reads it, which is what some stored runs were trained on."""
     has_more_frames: bool = False
     """Whether this is the first frame of an animation."""
+
+    @classmethod
+    def of_boxes(
+        cls, shape: tuple[int, ...], axes: str, dtype: np.dtype, read_box: ReadBox, **described: Any
+    ) -> Series:
+        """Return the series of an array of which any box can be read by itself."""
+
+        def read(file: IO[bytes], indices: tuple[int, ...]) -> np.ndarray:
+            rest = shape[len(indices) :]
+            box = *(slice(i, i + 1) for i in indices), *(slice(0, side) for side in rest)
+            return read_box(file, box).reshape(rest)
+
+        return cls(shape, axes, dtype, read, len(shape), read_box, **described)
 
 
 ONE_FRAME = "has several frames, and only the first is read: save it as a TIFF stack for all"
