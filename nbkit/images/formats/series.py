@@ -104,6 +104,10 @@ class Series:
     """The shape of the pieces that are decoded whole, if `read_box` has such."""
     name: str = ""
     """That of a scene, a well or a dataset, as a path within its file."""
+    is_dataset: bool = False
+    """Whether its use may differ from that of the file's other series, as with raw and label."""
+    by_name_only: bool = False
+    """Whether it is read only when it is asked for, like the labels that belong to an image."""
     colour: Colour | None = None
     """None if the planes are measurements."""
     ambiguity: Ambiguity | None = None

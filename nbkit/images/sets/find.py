@@ -6,6 +6,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from nbkit.images.cache import DEFAULT_BYTES, Cache
 from nbkit.images.formats.pillow import pixels_of
 from nbkit.images.formats.series import ONE_FRAME, Decoding, UnknownFormatError
 from nbkit.images.pixels import MODES, own_copy
-from nbkit.images.sets import listing, names, ome_sets, unread
+from nbkit.images.sets import listing, names, ome_sets, selection, unread
 from nbkit.images.sets.image_set import A_RESULT, Entry, ImageSet, describe, leave_out, list_skipped
 from nbkit.images.sets.lineage import Lineage
 from nbkit.images.sets.listing import Found
@@ -134,14 +135,23 @@ def scan(
     named = _with_own_names(kept)
     beside = {item.name.rpartition("/")[2] for item in kept}
 
-    def add(item: Found) -> None:
+    @contextmanager
+    def reporting(name: str, item: Found) -> Iterator[None]:
         try:
-            entries[item.name] = _index(item.name, item.origin, mode, axes)
+            yield
         except Exception as error:  # Decoders raise all kinds of errors on damaged files.
             if reason := _why_left_out(item, error, beside):
-                skipped[item.name] = reason
+                skipped[name] = reason
             else:
-                others[item.name] = item.origin
+                others[name] = item.origin
+
+    def add(item: Found) -> None:
+        chosen = {}
+        with reporting(item.name, item):
+            chosen = selection.chosen(item.name, item.origin, item.selection)
+        for name, origin in chosen.items():
+            with reporting(name, item):
+                entries[name] = _index(name, origin, mode, axes)
 
     for item in _with_progress([item for item in named if not item.is_result]):
         add(item)
@@ -169,15 +179,20 @@ def scan(
 
 
 def _with_own_names(found: Sequence[Found]) -> list[Found]:
-    """Number the files that have the name of an earlier one."""
+    """Number the files that have the name of an earlier one, unless they are other parts of it."""
     taken, seen, named = {item.name for item in found}, Counter[str](), []
+    firsts: dict[origins.Origin, Found] = {}
     for item in found:
+        if (first := firsts.get(item.origin)) and first.selection != item.selection:
+            named.append(first._replace(selection=item.selection))
+            continue
         seen[item.name] += 1
         if seen[item.name] > 1:
             numbered = (names.numbered(item.name, n) for n in itertools.count(seen[item.name]))
             item = item._replace(name=next(name for name in numbered if name not in taken))
             taken.add(item.name)
         named.append(item)
+        firsts.setdefault(item.origin, item)
     return named
 
 

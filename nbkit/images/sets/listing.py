@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from nbkit.base import checks
 from nbkit.images import origins
-from nbkit.images.sets import result_records, unread
+from nbkit.images.sets import names, result_records, unread
 
 _WILD = re.compile(r"[*?[]")
 _HIDDEN = re.compile(
@@ -32,9 +32,13 @@ class Found(NamedTuple):
     """Whether the user gave it by itself, and not as one of the files in a folder, glob or zip."""
     is_result: bool = False
     """Whether `restore` wrote it, to a folder below the one that was asked for."""
+    selection: str = ""
+    """What the user wrote after the file's name: a scene, a well, a dataset, or a pattern."""
 
 
 def on_disk(path: Path) -> list[Found]:
+    if not path.is_file() and (inside := _selected(path)):
+        return inside
     if path.is_dir():
         return _in_order(_walk(path.absolute()))
     if path.is_file() and path.suffix.lower() == ".zip":
@@ -49,6 +53,26 @@ def on_disk(path: Path) -> list[Found]:
         f"There is no file or folder {str(path)!r} (the working folder is {os.getcwd()}). "
         + (hint if hint.startswith("Did") else "Check the path.")
     )
+
+
+def _selected(path: Path) -> list[Found]:
+    """Return the files that a path such as "a.h5/raw" or "data/*.h5/raw" leads into, if any."""
+    for file in reversed(path.parents):
+        if file.is_file() or _is_store(file):
+            found = on_disk(file)
+        elif _WILD.search(str(file)) and names.is_container(file.name):
+            found = _in_order(_matches(file))
+        else:
+            continue
+        if found:
+            return [each._replace(selection=path.relative_to(file).as_posix()) for each in found]
+    return []
+
+
+def _is_store(folder: Path) -> bool:
+    """Return whether a folder is one file in chunks."""
+    has_marker = any(os.path.isfile(folder / marker) for marker in unread.STORE_MARKERS)
+    return has_marker or (folder.name.lower().endswith(unread.STORE_ENDINGS) and folder.is_dir())
 
 
 def _folders(root: Path) -> Iterator[tuple[Path, str, list[os.DirEntry[str]] | None]]:

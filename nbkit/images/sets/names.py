@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _NAME = re.compile(r"(.*/)?(.*?)(?:\.\w+)?(\[\d+\])?", re.S)
+_CONTAINER = r"(?i:(?:\.ome)?\.(?:h5|hdf5?|he5|ims|emd|nxs|mat|zarr|zarr\.zip|ozx|czi|nd2|lif))"
 _UNNAMED = re.compile(r"image \d+( \(\d+\))?(\[\d+\])?")
 
 
@@ -17,6 +18,11 @@ class _Cut(NamedTuple):
     start: int = 0
     end: int = 0
     inside_word: bool = False
+
+
+def is_container(name: str) -> bool:
+    """Return whether a name or a pattern has the ending of a file that may have named parts."""
+    return bool(re.search(rf"{_CONTAINER}[*?]*$", name))
 
 
 def split_page(name: str) -> tuple[str, str]:

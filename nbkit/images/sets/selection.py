@@ -1,0 +1,98 @@
+"""Chooses among the scenes, wells and datasets of a file, as "raw" does in "a.h5/raw"."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from nbkit.base import checks
+from nbkit.images import parts
+from nbkit.images.formats.series import FormatError, Series
+from nbkit.images.origins import Origin
+
+MOST_LISTED = 12
+_ROLES = re.compile(
+    r"raw|image|img|input|source|nois|low|clean|high|label|lbl|mask|seg|truth|target|annot|class"
+    r"|instance|pred|prob|weight|affin|bound|(?<![a-z])(?:gt|[xy]s?|[lh]r)(?![a-z])"
+)
+"""Words by which the datasets of one file say that they have different uses."""
+
+Named = Mapping[str, Sequence[Series]]
+
+
+def chosen(file: str, origin: Origin, selection: str) -> dict[str, Origin]:
+    """Return the parts of a file that a name, a group or a pattern selects, by their full names.
+
+    Without a selection that is all of them. It raises if they may not all be meant.
+    """
+    named = parts.by_name(origin)
+    if not any(named):
+        if selection:
+            raise FormatError(f"it has no named scenes or datasets, so leave out '/{selection}'")
+        return {file: origin}
+    names, is_outright = _matching(named, _steps(selection))
+    if not names:
+        near = checks.suggest(selection, filter(None, named))
+        hint = f". {near}" * near.startswith("Did")
+        raise FormatError(f"it has no {selection!r}, but holds {_listed(named, [*named])}{hint}")
+    if not is_outright and _differ(named, names):
+        raise FormatError(
+            f"it holds {_listed(named, names)}: say which to use, as in {f'{file}/{names[0]}'!r}"
+        )
+    is_plain = len(names) == 1 and not selection
+    return {
+        file if is_plain or not name else f"{file}/{name}": parts.Part(origin, (name,))
+        for name in names
+    }
+
+
+def _steps(name: str) -> tuple[str, ...]:
+    return PurePosixPath(unicodedata.normalize("NFC", name).lstrip("/")).parts
+
+
+def _matching(named: Named, wanted: tuple[str, ...]) -> tuple[list[str], bool]:
+    """Return the names that are selected, and whether each was named, and not just its group."""
+    steps = {name: _steps(name) for name in named}
+    if exact := [name for name in named if steps[name] == wanted]:
+        return exact, True
+    outright: list[str] = []
+    if not (inside := [name for name in named if steps[name][: len(wanted)] == wanted]):
+        outright = [name for name in named if name and _fits(steps[name], wanted)]
+        inside = [name for name in named if name and _fits(steps[name], (*wanted, "**"))]
+    usual = [name for name in inside if not named[name][0].by_name_only]
+    names = usual or inside
+    return names, {*names} <= {*outright}
+
+
+def _fits(steps: Sequence[str], pattern: Sequence[str]) -> bool:
+    if pattern and pattern[0] == "**":
+        return any(_fits(steps[skipped:], pattern[1:]) for skipped in range(len(steps) + 1))
+    if not (steps and pattern):
+        return not (steps or pattern)
+    is_match = steps[0] == pattern[0] or fnmatchcase(steps[0], pattern[0])
+    return is_match and _fits(steps[1:], pattern[1:])
+
+
+def _differ(named: Named, names: Sequence[str]) -> bool:
+    """Return whether datasets seem to have different uses, as images and their labels have."""
+
+    def kind(series: Series) -> tuple[object, ...]:
+        channels = [n for axis, n in zip(series.axes, series.shape, strict=True) if axis in "CS"]
+        is_bare = series.from_viewer is False and series.ambiguity  # Its last axis may be columns.
+        roles = _ROLES.findall(series.name.lower())
+        return series.dtype, len(series.axes), *roles, *([] if is_bare else channels)
+
+    return len({kind(named[name][0]) for name in names if named[name][0].is_dataset}) > 1
+
+
+def _listed(named: Named, names: Sequence[str]) -> str:
+    firsts = (named[name][0] for name in names[:MOST_LISTED])
+    shown = [
+        f"{one.name or 'its own image'} ({'×'.join(map(str, one.shape))} {one.dtype})"
+        for one in firsts
+    ]
+    more = len(names) - len(shown)
+    return ", ".join(shown) + f" and {more:,} more" * (more > 0)
