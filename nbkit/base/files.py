@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import errno
 import functools
+import itertools
 import os
 import re
 import secrets
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -17,6 +19,8 @@ from typing import Any, BinaryIO, Self, TypeAlias
 PathLike: TypeAlias = str | os.PathLike[str]
 PARTIAL = ".nbkit-*.partial"
 """What a killed process may leave behind."""
+_BESIDE = ".pending"
+"""The ending of a folder that belongs to such a file, and holds what is being written."""
 _FULL = {
     errno.ENOSPC: "the disk is full",
     getattr(errno, "EDQUOT", errno.ENOSPC): "the disk is full",
@@ -69,7 +73,7 @@ def as_path(label: str, value: Any) -> Path:
     return Path(value).expanduser().absolute()
 
 
-def _lock(file: BinaryIO, wait: bool) -> None:
+def lock(file: BinaryIO, wait: bool) -> None:
     """Lock a file until it is closed. Windows needs no lock, as it deletes no file that is open."""
     if sys.platform != "win32":
         import fcntl
@@ -84,14 +88,18 @@ def _close_on_windows(file: BinaryIO) -> None:
 
 
 def remove_partial(folder: Path) -> None:
-    """Delete the files that killed writers left in a folder. A live writer holds a lock on its."""
+    """Delete what killed writers left in a folder. A live writer holds a lock on its file."""
     for path in folder.glob(PARTIAL):
         with suppress(OSError), path.open("r+b") as file:
-            found = path.stat()
-            if found.st_size or time.time() - found.st_mtime > 60:  # Else it may be about to lock.
-                _lock(file, wait=False)
+            found, beside = path.stat(), path.with_suffix(_BESIDE)
+            has_begun = found.st_size or beside.exists()  # Else it may be about to lock.
+            if has_begun or time.time() - found.st_mtime > 60:
+                lock(file, wait=False)
                 _close_on_windows(file)
                 path.unlink()
+    for beside in folder.glob(Path(PARTIAL).stem + _BESIDE):
+        if not beside.with_suffix(Path(PARTIAL).suffix).exists():
+            shutil.rmtree(beside, ignore_errors=True)
 
 
 _remove_partial_once = functools.cache(remove_partial)
@@ -103,9 +111,40 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
     On a full disk it raises a `WriteError` that says so.
     """
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
+    with writing_to(path), _partial(path := path.resolve()) as file:  # Through a link, not over it.
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        _close_on_windows(file)
+        os.replace(file.name, path)
+
+
+@contextmanager
+def replacing_path(path: Path) -> Iterator[Path]:
+    """Give a new path. The file or folder that is made there takes the place of `path`.
+
+    That happens once it is complete and on the disk, as with `replacing`.
+    """
+    with writing_to(path), _partial(path := path.resolve()) as file:
+        (beside := Path(file.name).with_suffix(_BESIDE)).mkdir()
+        try:
+            yield (new := beside / "new")
+            for each in itertools.chain(new.rglob("*"), [new]):
+                _sync(each)
+            if os.path.lexists(path) and (path.is_dir() or new.is_dir()):
+                path.rename(beside / "old")  # Only a file can replace a file in one step.
+            new.replace(path)
+        finally:
+            shutil.rmtree(beside, ignore_errors=True)
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turn the error of a full disk into a `WriteError` that names `path`."""
     try:
-        with _replacing(path) as file:
-            yield file
+        yield
     except OSError as error:
         if not is_disk_full(error) or isinstance(error, WriteError):
             raise
@@ -114,27 +153,26 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
-    path = path.resolve()  # Through a link, not over it.
+def _partial(path: Path) -> Iterator[BinaryIO]:
+    """Open and lock a new hidden file beside `path`, and delete it unless it has been renamed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_partial_once(path.parent)  # Listing a folder for each file in it would be quadratic.
     partial = path.with_name(PARTIAL.replace("*", secrets.token_hex(6)))
     try:
         with partial.open("x+b") as file:
             with suppress(OSError):  # Not every file system has locks.
-                _lock(file, wait=True)
+                lock(file, wait=True)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-            _close_on_windows(file)
-            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    with suppress(OSError):  # Not every system can sync a folder.
-        folder = os.open(path.parent, os.O_RDONLY)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    is_folder = path.is_dir()
+    with suppress(*[OSError] * is_folder):  # Not every system can sync a folder.
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -64,6 +65,8 @@ class BackConversion:
     full: int
     """The count that an output of 1.0 becomes."""
     scale: Scale | None
+    order: Sequence[int] = ()
+    """The position of each of the model's planes among the result's, unless they come in order."""
 
     def tile_values(self, output: np.ndarray) -> np.ndarray:
         """Return a tile's output, with a class's value in the place of all the probabilities."""
@@ -129,7 +132,7 @@ def planned(
         stack, file.metadata(stack), len(pages), height, width, outputs, np.dtype(np.float32)
     )
     result = replace(result, scale=(down, across), is_part=len(pages) != stack.count)
-    result = _with_volumes(result, predictor, file, pages) if file.has_volumes else result
+    result, order = _with_volumes(result, predictor, file, pages) if depth else (result, [])
     if probabilities:
         names = encoding.class_names(outputs)
         if by_plane:
@@ -138,11 +141,11 @@ def planned(
         result = replace(
             result, channels=len(names), class_names=names, same_units=False, nodata=declared
         )
-        return BackConversion(result, encoding, conversion, False, 1, predictor.scale)
+        return BackConversion(result, encoding, conversion, False, 1, predictor.scale, order)
     if encoding.targets.are_objects:  # The type is narrowed once the objects have been counted.
         counts = np.dtype(np.uint32)
         result = replace(result, channels=1, dtype=counts, is_labels=True, same_units=False)
-        return BackConversion(result, encoding, conversion, False, 1, predictor.scale)
+        return BackConversion(result, encoding, conversion, False, 1, predictor.scale, order)
     is_labels, is_mask = encoding.head == "softmax", bool(encoding.head) or encoding.targets.mask
     stays_grey = (stack.channels, takes, outputs) == (1, 3, 3) and not encoding.adds_colour
     channels = 3 if encoding.targets.in_colour else 1 if is_labels or stays_grey else outputs
@@ -171,12 +174,12 @@ def planned(
         same_units=dtype == stack.dtype and not is_mask and encoding.keeps_values,
         nodata=declared,
     )
-    return BackConversion(result, encoding, conversion, in_own_type, full, predictor.scale)
+    return BackConversion(result, encoding, conversion, in_own_type, full, predictor.scale, order)
 
 
 def _with_volumes(
     result: ResultStack, predictor: Predictor, file: InputFile, pages: list[Page]
-) -> ResultStack:
+) -> tuple[ResultStack, list[int]]:
     """Return a result with the number of planes that a stack's volumes give, and their order."""
     stack, volumes = result.source, file.volumes(pages)
     plane, axis = (stack.height, stack.width, predictor.channels), file.axis_of(stack)
@@ -203,7 +206,7 @@ def _with_volumes(
             for index in nearest(len(volume), depths[len(volume)], scale)
         ]
     order = np.argsort(sorted(range(len(keys)), key=keys.__getitem__)).tolist()
-    return replace(result, count=len(order), order=() if order == sorted(order) else order)
+    return replace(result, count=len(order)), order
 
 
 def _type(

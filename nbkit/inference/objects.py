@@ -10,7 +10,7 @@ import csv
 import io
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import IO, NamedTuple
 
@@ -25,6 +25,7 @@ from nbkit.images.objects.watershed import Basins, Thresholds, block_length
 from nbkit.images.origins import Page
 from nbkit.images.writing import ResultStack
 from nbkit.inference.read import InputFile, InputImage
+from nbkit.inference.tiles import slabs
 
 Plane = tuple[np.ndarray, InputImage]
 """A model's maps for one plane, and its input."""
@@ -98,13 +99,13 @@ class FileObjects:
                 place["first slice"] = int(at)
         return place
 
-    def filled(self, result: ResultStack) -> ResultStack:
+    def filled(self, result: ResultStack, order: Sequence[int]) -> ResultStack:
         """Return a stack's result with its label images, in 16 bits if those hold every number."""
         volumes = [volume for volume in self._volumes if volume.stack is result.source]
         most = max(int(volume.objects.max()) for volume in volumes)
         dtype = np.promote_types(np.min_scalar_type(most), np.uint16)
         images = itertools.chain.from_iterable(self._labels(volume, dtype) for volume in volumes)
-        return replace(result, dtype=dtype, images=images)
+        return replace(result, dtype=dtype, read=slabs.kept(images, order, self._spool))
 
     def _labels(self, volume: _Volume, dtype: np.dtype) -> Iterator[np.ndarray]:
         numbers, rows = volume.objects.astype(dtype), list[np.ndarray]()

@@ -130,9 +130,14 @@ class _Job:
                 warning, self._write_objects(file, planned, targets, provenance)
             )
         else:
-            stacks = zip(file.stacks, planned, strict=True)
-            results = [replace(b.result, images=self._predicted(file, own, b)) for own, b in stacks]
-            self._write(target, lambda out: writing.write(out, target, results), provenance)
+            with slabs.spool(folder.path) as spool:
+                results = [
+                    replace(
+                        b.result, read=slabs.kept(self._predicted(file, own, b), b.order, spool)
+                    )
+                    for own, b in zip(file.stacks, planned, strict=True)
+                ]
+                self._write(target, lambda out: writing.write(out, target, results), provenance)
         if warning:
             self._warnings[name] = warning
 
@@ -150,14 +155,14 @@ class _Job:
             for pages, back in zip(file.stacks, planned, strict=True):
                 for volume in file.volumes(pages):
                     found.add(volume, self._outputs(file, volume, back))
-                results.append(found.filled(back.result))
+                results.append(found.filled(back.result, back.order))
             self._write(
                 labels_name, lambda out: writing.write(out, labels_name, results), provenance
             )
-            self._write(table_name, found.write_table, provenance)
+            self._write(table_name, write.into_file(found.write_table), provenance)
         return found.warning
 
-    def _write(self, target: str, fill: Callable[[Any], None], provenance: Provenance) -> None:
+    def _write(self, target: str, fill: write.Fill, provenance: Provenance) -> None:
         self._folder.write(target, fill, provenance)
         self.report.written.append(target)
 
@@ -242,7 +247,8 @@ class _Job:
             provenance = provenance._replace(input=None)  # So that it is tried again.
         if rows:
             classes = self._encoding.targets.labels
-            self._write(target, lambda file: table.write(file, classes, rows), provenance)
+            fill = write.into_file(lambda file: table.write(file, classes, rows))
+            self._write(target, fill, provenance)
 
     @contextmanager
     def _working_on(self, name: str) -> Iterator[None]:

@@ -9,12 +9,12 @@ import os
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 
 from nbkit.base import files
-from nbkit.images import digests, writing
+from nbkit.images import writing
 from nbkit.images.sets import names
 from nbkit.images.sets.image_set import Entry
 from nbkit.images.sets.result_records import Provenance, ResultRecord, ResultRecords
@@ -25,6 +25,19 @@ from nbkit.nn.layer import Layer
 _PROBED, _TOLERANCE = 8, 1e-4
 """So many numbers stand for a model's output. Devices round it differently by less than this."""
 ANOTHER_RESTORE = "another restore is writing {} too: give each its own folder"
+
+Fill = Callable[[Path], None]
+"""Makes a file or a folder at a path that does not exist yet."""
+
+
+def into_file(write: Callable[[BinaryIO], None]) -> Fill:
+    """Return the `Fill` for a function that writes to an open file."""
+
+    def fill(path: Path) -> None:
+        with path.open("xb") as file:
+            write(file)
+
+    return fill
 
 
 def identify(model: Layer, predictor: Predictor) -> tuple[str, list[float]]:
@@ -137,17 +150,13 @@ class ResultFolder:
             raise FileExistsError(f"{name} is the result for {other}: give another folder")
         return False
 
-    def write(self, name: str, fill: Callable[[Any], None], provenance: Provenance) -> None:
-        """Write all of a file, or nothing. Its record comes first, so no crash leaves it out."""
-        with ExitStack() as until_renamed, files.replacing(self.path / name) as file:
-            fill(file)
-            file.flush()
-            digest, found = digests.of_file(file), os.fstat(file.fileno())
+    def write(self, name: str, fill: Fill, provenance: Provenance) -> None:
+        """Write all of a result, or nothing. Its record comes first, so no crash leaves it out."""
+        with ExitStack() as until_renamed, files.replacing_path(self.path / name) as path:
+            fill(path)
+            record = ResultRecord.of(path, self._prefix + name, provenance)
             add = until_renamed.enter_context(self._records.locked())
             self.is_done(name, provenance)  # Something may have come meanwhile.
-            record = ResultRecord(
-                self._prefix + name, digest, found.st_size, found.st_mtime_ns, provenance
-            )
             add(record)
         self._written[name] = record
 

@@ -11,12 +11,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 from nbkit.images import digests
-from nbkit.images.origins import Origin
+from nbkit.images.origins import File, Origin
 
 NAME = ".nbkit-results.jsonl"
 VERSION = 1
@@ -41,7 +42,7 @@ class Provenance(NamedTuple):
 
 
 class ResultRecord(NamedTuple):
-    """One file that was written, with what it held and when."""
+    """One file or folder that was written, with what it held and when."""
 
     name: str
     digest: str
@@ -49,6 +50,25 @@ class ResultRecord(NamedTuple):
     modified: int
     provenance: Provenance
     """It is stored as "recipe"."""
+
+    @classmethod
+    def of(cls, path: Path, name: str, provenance: Provenance) -> ResultRecord:
+        """Return the record of what is at `path`, and is to get this name."""
+        return cls(name, _digest(path), *_stamp(path), provenance)
+
+
+def _digest(path: Path) -> str:
+    if (digest := digests.of_origin(File(path))) is None:
+        raise OSError(f"{path} cannot be read")
+    return digest
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    """Return the size and the time of change of a file, or of all the files in a folder."""
+    size, modified = 0, -(2**63)
+    for found in map(Path.stat, filter(Path.is_file, chain([path], path.rglob("*")))):
+        size, modified = size + found.st_size, max(modified, found.st_mtime_ns)
+    return size, modified
 
 
 def _parsed(line: bytes) -> ResultRecord | None:
@@ -88,13 +108,11 @@ class ResultRecords:
         """Return the record of the file that now has this name, or None if it has none."""
         self._catch_up()
         path, records = self._folder / name, self._records[name][::-1]
-        if not records or not path.is_file():
+        if not records or not path.exists():
             return None
-        found = path.stat()
-        if (found.st_size, found.st_mtime_ns) == (records[0].size, records[0].modified):
+        if _stamp(path) == (records[0].size, records[0].modified):
             return records[0]
-        with path.open("rb") as file:
-            digest = digests.of_file(file)
+        digest = _digest(path)
         return next((record for record in records if record.digest == digest), None)
 
     def latest(self, name: str) -> ResultRecord | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 from nbkit.images.writing import arrays, pictures, tiff
 from nbkit.images.writing.result import ResultStack, Stretch
@@ -28,14 +27,15 @@ def name_for(name: str, results: Sequence[ResultStack]) -> str:
     return f"{name}.tif"
 
 
-def write(file: BinaryIO, name: str, results: Sequence[ResultStack]) -> None:
-    """Write the results to a new file, in the format of a name that `name_for` gave."""
+def write(path: Path, name: str, results: Sequence[ResultStack]) -> None:
+    """Make a file or a folder at a new `path`, in the format of a name that `name_for` gave."""
     suffix = Path(name).suffix.lower()
-    if suffix in tiff.SUFFIXES:
-        tiff.write(file, results)
-    elif suffix in pictures.SUFFIXES:
-        pictures.write(file, suffix, results[0])
-    elif suffix == ".npy":
-        arrays.write_npy(file, results[0])
-    else:
-        arrays.write_mrc(file, results[0])
+    with path.open("x+b") as file:
+        if suffix in tiff.SUFFIXES:
+            tiff.write(file, results)
+        elif suffix in pictures.SUFFIXES:
+            pictures.write(file, suffix, results[0])
+        elif suffix == ".npy":
+            arrays.write_npy(file, results[0])
+        else:
+            arrays.write_mrc(file, results[0])

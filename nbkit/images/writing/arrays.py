@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -15,7 +14,7 @@ def write_npy(file: BinaryIO, result: ResultStack) -> None:
     axes, shape = result.layout(channels_last=True)
     header = {"descr": result.dtype.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, header)
-    for block in result.blocks(axes, shape, 2, Path(file.name).parent):
+    for block in result.array(axes, shape).pieces(2):
         file.write(block.tobytes())
 
 
@@ -49,7 +48,7 @@ def write_mrc(file: BinaryIO, result: ResultStack) -> None:
 
     file.write(header.tobytes() + extended)
     low, high, means, variances = math.inf, -math.inf, [], []
-    for block in result.blocks(axes, shape, 2, Path(file.name).parent):
+    for block in result.array(axes, shape).pieces(2):
         file.write(block.astype(dtype.newbyteorder(header.mode.dtype.byteorder)).tobytes())
         values = block[np.isfinite(block)].astype(np.float64)
         if values.size:

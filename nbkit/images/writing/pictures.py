@@ -50,7 +50,7 @@ def _is_deep_avif(suffix: str, result: ResultStack) -> bool:
 def write(file: BinaryIO, suffix: str, result: ResultStack) -> None:
     import imagecodecs
 
-    (pixels,) = result.images
+    (pixels,) = result.box([0], (slice(0, result.height), slice(0, result.width)))
     pixels = np.ascontiguousarray(pixels[..., 0] if result.samples == 1 else pixels)
     dpi = result.dpi or ()
     per_metre = tuple(round(value / _INCH) for value in dpi)

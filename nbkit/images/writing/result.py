@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbkit.images.axes import Stack
 from nbkit.images.formats import colour
+from nbkit.images.formats.series import Window
 
 
 class Stretch(NamedTuple):
@@ -40,8 +39,8 @@ class ResultStack:
     channels: int
     """Without the opacity, which follows them if `alpha`."""
     dtype: np.dtype
-    images: Iterable[np.ndarray] = ()
-    """Upright HWC arrays, which are computed as they are taken."""
+    read: Callable[[Sequence[int], Window], np.ndarray] | None = None
+    """Gives a `box`, in any order and any number of times. None while the result is a plan."""
     alpha: bool = False
     is_colour: bool = False
     is_labels: bool = False
@@ -53,8 +52,6 @@ class ResultStack:
     is_part: bool = False
     """Whether only some of the source's images were used."""
     stretch: Stretch | None = None
-    order: Sequence[int] = ()
-    """The position of each of `images` among all, unless they come in order."""
     class_names: Sequence[str] = ()
     """For probabilities, the class of each channel."""
 
@@ -125,41 +122,56 @@ class ResultStack:
                 dimensions += [*[("C", self.samples)] * (self.samples > 1), *size.items()]
         return "".join(axis for axis, _ in dimensions), tuple(n for _, n in dimensions)
 
-    def blocks(
-        self, axes: str, shape: tuple[int, ...], rank: int, folder: Path
-    ) -> Iterator[np.ndarray]:
-        """Yield the array of a `layout` in C order, in pieces of its last `rank` axes.
+    def box(self, positions: Sequence[int], window: Window) -> np.ndarray:
+        """Return a window of some upright images, as (images, rows, columns, samples)."""
+        assert self.read is not None, "The result has only been planned."
+        return self.read(positions, window)
 
-        Where the file does not keep an image's channels together, as with CZYX, or a volume's
-        planes, as with ZTYX, the images pass through a temporary file in `folder`, so that memory
-        holds only one at a time.
-        """
-        channel = axes.rfind("S" if "S" in axes else "C")
-        own = [axes.index("Y"), axes.index("X"), *[channel] * (channel >= 0)]
-        first = 0 if self.order else min(*own, len(axes) - rank)
-        piece = shape[len(axes) - rank :]
-        inner = [axis for axis in range(first, len(axes)) if axis not in own]
-        sizes = [shape[axis] for axis in inner]
-        turned = (colour.as_stored(image, self.source.series.orientation) for image in self.images)
-        images = ((i if channel >= 0 else i[..., 0]).transpose(np.argsort(own)) for i in turned)
-        if math.prod(sizes) == 1:
-            for image in images:
-                yield from np.ascontiguousarray(image).reshape(-1, *piece)
-            return
-        with tempfile.TemporaryFile(dir=folder) as spool:
-            pieces = math.prod(shape[first:]) // math.prod(piece)
-            for _ in range(pieces):  # Now a full disk is an error, and not a signal later.
-                spool.write(np.zeros(piece, self.dtype).tobytes())
-            spool.flush()
+    def array(self, axes: str, shape: tuple[int, ...]) -> ResultArray:
+        """Return the array to store, given a `layout`."""
+        return ResultArray(self, axes, shape)
 
-            def mapped() -> np.ndarray:
-                """Map the file anew for each use, since mapped pages count as used memory."""
-                return np.memmap(spool, self.dtype, "r+", shape=shape[first:])
 
-            for _ in range(math.prod(shape[:first])):
-                for position in self.order or range(math.prod(sizes)):
-                    at = dict(zip(inner, np.unravel_index(position, sizes), strict=True))
-                    where = tuple(at.get(axis, slice(None)) for axis in range(first, len(axes)))
-                    mapped()[where] = next(images)
-                for number in range(pieces):
-                    yield np.array(mapped().reshape(-1, *piece)[number])
+class ResultArray:
+    """A result as the array that its file holds. Each box is read when it is asked for."""
+
+    def __init__(self, result: ResultStack, axes: str, shape: tuple[int, ...]) -> None:
+        self._result, self.shape, self.ndim, self.dtype = result, shape, len(shape), result.dtype
+        channel = axes.rfind("S" if "S" in axes else "C") if result.samples > 1 else -1
+        self._own = [axes.index("Y"), axes.index("X"), *[channel] * (channel >= 0)]
+        self._others = [axis for axis in range(len(axes)) if axis not in self._own]
+
+    def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> np.ndarray:
+        """Take indices and slices without a step, as NumPy does, and give a C-contiguous array."""
+        given = itertools.chain(key if isinstance(key, tuple) else [key], [slice(None)] * self.ndim)
+        chosen = [range(length)[part] for length, part in zip(self.shape, given, strict=False)]
+        spans = [part if isinstance(part, range) else range(part, part + 1) for part in chosen]
+        shape = [len(part) for part in chosen if isinstance(part, range)]
+        if 0 in shape:
+            return np.empty(shape, self.dtype)
+        positions = [0]
+        for axis in self._others:
+            positions = [at * self.shape[axis] + index for at in positions for index in spans[axis]]
+        rows, columns, *samples = (spans[axis] for axis in self._own)
+        images = self._result.box(positions, self._upright(rows, columns))
+        orientation = self._result.source.series.orientation
+        values = colour.as_stored(np.moveaxis(images, 0, 3), orientation)
+        values = values[:, :, samples[0].start : samples[0].stop] if samples else values
+        order = self._own + self._others
+        values = values.reshape([len(spans[axis]) for axis in order]).transpose(np.argsort(order))
+        return np.ascontiguousarray(values).reshape(shape)
+
+    def _upright(self, rows: range, columns: range) -> Window:
+        """Return where some stored rows and columns are in the upright images."""
+        result, orientation = self._result, self._result.source.series.orientation
+        spans = (columns, rows) if orientation in (5, 6, 7, 8) else (rows, columns)
+        flipped = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+        down, across = (
+            slice(side - span.stop, side - span.start) if flip else slice(span.start, span.stop)
+            for span, side, flip in zip(spans, (result.height, result.width), flipped, strict=True)
+        )
+        return down, across
+
+    def pieces(self, rank: int) -> Iterator[np.ndarray]:
+        """Yield the array in C order, in pieces of its last `rank` axes."""
+        return map(self.__getitem__, np.ndindex(self.shape[:-rank]))

@@ -8,12 +8,12 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from nbkit.images.formats import tiff_metadata
+from nbkit.images.formats.series import Window
 from nbkit.images.formats.tiff_metadata import GDAL_NODATA, ORIENTATION, TiffMetadata
 from nbkit.images.writing import descriptions, exif, geotiff
 from nbkit.images.writing.result import ResultStack
@@ -34,7 +34,7 @@ def write(file: BinaryIO, results: Sequence[ResultStack]) -> None:
     import tifffile
 
     if from_mrc := results[0].source.series.is_mrc:  # Fiji shows an MRC's first row at the bottom.
-        results = [replace(r, images=(image[::-1] for image in r.images)) for r in results]
+        results = list(map(_upside_down, results))
     records = list(map(_record, results))
     size = sum(math.prod(result.layout()[1]) * result.dtype.itemsize for result in results)
     as_ome, described = descriptions.choose(results, records)
@@ -48,7 +48,7 @@ def write(file: BinaryIO, results: Sequence[ResultStack]) -> None:
             axes, shape = result.layout()
             colours = _colours(result, record, axes)
             rank = 3 if colours["planarconfig"] or (shape[-1] == 1 and axes[-3:-1] == "YX") else 2
-            pages, dtype = result.blocks(axes, shape, rank, Path(file.name).parent), result.dtype
+            pages, dtype = result.array(axes, shape).pieces(rank), result.dtype
             if colours["photometric"] == _WHITE_IS_ZERO and result.source.colour:
                 pages = map(np.invert, pages)  # The reader inverted them.
             if result.source.series.dtype == bool and result.count == result.samples == 1:
@@ -72,6 +72,14 @@ def write(file: BinaryIO, results: Sequence[ResultStack]) -> None:
         file.writelines(page.tobytes() for page in pages)
     if has_exif:
         exif.append(file, results[0])
+
+
+def _upside_down(result: ResultStack) -> ResultStack:
+    def read(positions: Sequence[int], window: Window) -> np.ndarray:
+        rows = slice(result.height - window[0].stop, result.height - window[0].start)
+        return result.box(positions, (rows, window[1]))[:, ::-1]
+
+    return replace(result, read=read)
 
 
 def _record(result: ResultStack) -> TiffMetadata:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -19,7 +19,7 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.inference.tiles.tiling import Box
 
-IN_MEMORY = 2**25
+IN_MEMORY = 2**21
 
 
 @contextmanager
@@ -90,3 +90,21 @@ def planes_of(
                 plane[where] = _read(file, start, shape, plane.dtype)
             yield plane
         waiting.clear()
+
+
+def kept(
+    images: Iterable[np.ndarray], order: Sequence[int], file: IO[bytes]
+) -> Callable[[Sequence[int], Box], np.ndarray]:
+    """Store images, which have these positions, and return the function that reads boxes."""
+    offsets = {}
+    for position, image in zip(order or itertools.count(), images, strict=False):
+        offsets[position] = file.seek(0, 2)
+        file.write(np.ascontiguousarray(image).data)
+
+    def read(positions: Sequence[int], window: Box) -> np.ndarray:
+        rows, columns = window
+        start, shape = rows.start * image[0].nbytes, (rows.stop - rows.start, *image.shape[1:])
+        bands = (_read(file, offsets[at] + start, shape, image.dtype) for at in positions)
+        return np.stack([band[:, columns].copy() for band in bands])
+
+    return read
