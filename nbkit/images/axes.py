@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
 
+from nbkit.images import chunks
 from nbkit.images.cache import Latest
 from nbkit.images.formats import colour
-from nbkit.images.formats.series import Colour, Decoding, Series
+from nbkit.images.formats.series import Colour, Decoding, Series, Window, within
 from nbkit.images.formats.voxels import VoxelSize
-from nbkit.images.pixels import onto_white, stored, stored_exactly, stored_labels
+from nbkit.images.pixels import (
+    is_wide,
+    needs_doubles,
+    onto_white,
+    stored,
+    stored_exactly,
+    stored_labels,
+)
 
+SHARED_BYTES = 2**28
+"""Images that are interleaved in a file are read all at once, up to this size."""
+JUDGED_VALUES = 2**24
+"""Whether an image needs float64 is judged from all of it, up to this size."""
+_PROBES, _PROBE_SIDE = 32, 64
 _shared_blocks = Latest[np.ndarray]()
 
 
@@ -69,6 +85,23 @@ class Stack:
         self.dtype: np.dtype = series.dtype
         if self.colour and self.colour.dtype is not None:
             self.dtype = self.colour.dtype
+        self._doubles: dict[int | None, bool] = {}
+
+    @property
+    def chunks(self) -> tuple[int, int, int] | None:
+        """The planes along Z, the upright rows and the columns of what is decoded as one piece.
+
+        None if a window costs no more than its own pixels, and the image's size if the format
+        gives only whole images.
+        """
+        if self.series.read_box is None:
+            return 1, self.height, self.width
+        if self.series.chunks is None:
+            return None
+        sides = list(map(min, self.series.chunks, self.series.shape))
+        rows, columns = (sides[axis] for axis in self.image_axes[:2])
+        planes = sides[self.axes.index("Z")] if "Z" in self.axes else 1
+        return planes, *colour.upright_size(rows, columns, self.series.orientation)
 
     @property
     def separate_axes(self) -> list[tuple[str, int]]:
@@ -116,14 +149,99 @@ class Stack:
 
     def read(self, file: IO[bytes], index: int, decoding: Decoding) -> np.ndarray:
         """Return one image as upright stored pixels."""
-        of_labels = stored_labels if decoding is Decoding.LABELS else None
         if self.colour and self.colour.decode:
-            pixels = (of_labels or stored)(self.colour.decode(file, index, decoding), "It")
+            as_stored = stored_labels if decoding is Decoding.LABELS else stored
+            pixels = as_stored(self.colour.decode(file, index, decoding), "It")
         else:
-            pixels = (of_labels or stored_exactly)(self._planes(file, index), "It")
-            if self.colour and self.colour.alpha and decoding is Decoding.ON_WHITE:
-                pixels = onto_white(pixels)
+            pixels = self._converted(file, index, self._planes(file, index), decoding)
         return colour.upright(pixels, self.series.orientation)
+
+    def box(
+        self, file: IO[bytes], indices: Sequence[int], window: Window, decoding: Decoding
+    ) -> list[np.ndarray]:
+        """Return a window of some images, with the values that `read` gives. Do not change them."""
+        series, orientation = self.series, self.series.orientation
+        if series.read_box is None or (self.colour and self.colour.decode):
+            nbytes = self.height * self.width * self.samples * self.dtype.itemsize
+            reads = (functools.partial(self.read, file, index, decoding) for index in indices)
+            return [
+                chunks.kept(self, (index, decoding), nbytes, read)[window]  # Files share a series.
+                for index, read in zip(indices, reads, strict=True)
+            ]
+        window = colour.stored_window(window, self.height, self.width, orientation)
+        return [
+            colour.upright(self._converted(file, index, samples, decoding), orientation)
+            for index, samples in zip(indices, self._windows(file, indices, window), strict=True)
+        ]
+
+    def _converted(
+        self, file: IO[bytes], index: int, samples: np.ndarray, decoding: Decoding
+    ) -> np.ndarray:
+        """Return the samples of an image, or of any window of it, as stored pixels."""
+        if decoding is Decoding.LABELS:
+            return stored_labels(samples, "It")
+        if self.colour and self.colour.convert:
+            return stored(self.colour.convert(file, index, np.atleast_3d(samples), decoding), "It")
+        pixels = stored_exactly(samples, "It", self._needs_doubles(file, index, samples))
+        on_white = self.colour and self.colour.alpha and decoding is Decoding.ON_WHITE
+        return onto_white(pixels) if on_white else pixels
+
+    def _needs_doubles(self, file: IO[bytes], index: int, samples: np.ndarray) -> bool:
+        """Return whether an image stays in float64, whichever window of it `samples` is.
+
+        Where a whole image is costly to read, some fixed windows decide for the whole stack.
+        """
+        if not is_wide(samples.dtype):
+            return False
+        size, sides = self.height * self.width * self.samples, self.series.chunks
+        is_costly = size > JUDGED_VALUES or (sides and any(sides[i] > 1 for i in self.other_axes))
+        key = None if is_costly and self.series.read_box else index
+        if key is None and key not in self._doubles:
+            probes = self._probes(file)
+            is_blank = not (probes[:, 1:] > probes[:, :-1]).any()  # Then nothing may be rounded.
+            self._doubles[key] = is_blank or needs_doubles(probes.reshape(-1, self.samples))
+        elif key not in self._doubles:
+            whole = samples if samples.size == size else self._planes(file, index)
+            self._doubles[key] = needs_doubles(whole)
+        return self._doubles[key]
+
+    def _probes(self, file: IO[bytes]) -> np.ndarray:
+        """Return small windows from all over the stack, as (all their rows, columns, samples)."""
+        sizes, probes = [self.series.shape[axis] for axis in self.image_axes[:2]], []
+        for n in range(_PROBES):
+            sides = [min(_PROBE_SIDE, size) for size in sizes]
+            # Multiples of irrational numbers spread evenly.
+            shares = (0.5 + n * 0.7549) % 1, (0.5 + n * 0.5698) % 1
+            top, left = (int(f * (a - b)) for f, a, b in zip(shares, sizes, sides, strict=True))
+            window = slice(top, top + sides[0]), slice(left, left + sides[1])
+            probes += [*self._windows(file, [n * self.count // _PROBES], window)]
+        return np.concatenate(probes)
+
+    def _windows(self, file: IO[bytes], indices: Sequence[int], window: Window) -> np.ndarray:
+        """Return a window of some images' samples, as (images, stored rows, columns, samples)."""
+        series, others = self.series, self.other_axes
+        box = dict(zip(self.image_axes, (*window, slice(0, self.samples)), strict=False))
+        result = np.empty((len(indices), *(s.stop - s.start for s in box.values())), series.dtype)
+        sizes = [series.shape[axis] for axis in others]
+        places = np.transpose(np.unravel_index(indices, [1, *sizes]))[:, 1:]
+        if series.chunks:
+            sizes = [series.chunks[axis] for axis in others]
+        elif math.prod(np.ptp(places, axis=0) + 1) > 2 * len(indices):
+            sizes = [1] * len(others)  # They are far apart, so each is read by itself.
+        together = defaultdict[tuple[int, ...], list[int]](list)
+        for number, cell in enumerate((places // sizes).tolist()):
+            together[tuple(cell)].append(number)
+        wanted = list(box.values())
+        for numbers in together.values():
+            at = places[numbers]
+            first = at.min(axis=0)
+            box |= zip(others, map(slice, first.tolist(), (at.max(0) + 1).tolist()), strict=True)
+            for part, piece in chunks.pieces(series, file, tuple(box[i] for i in sorted(box))):
+                where = within([part[axis] for axis in self.image_axes], wanted)
+                piece = piece.transpose(*others, *self.image_axes)
+                for number, place in zip(numbers, (at - first).tolist(), strict=True):
+                    result[number, *where] = piece[tuple(place)]
+        return result.reshape(*result.shape[:3], self.samples)
 
     def selection(self, index: int) -> list[Any]:
         """Return the subscript that picks one image out of the whole array."""
@@ -135,6 +253,11 @@ class Stack:
         series, selection = self.series, self.selection(index)
         depth = min(series.indexable, *self.image_axes[:2])
         shared = any(axis >= depth and series.shape[axis] > 1 for axis in self.other_axes)
+        nbytes = math.prod(series.shape[depth:]) * series.dtype.itemsize
+        spans_blocks = any(side > 1 for side in (series.chunks or ())[:depth])
+        if series.read_box and (spans_blocks or (shared and nbytes > SHARED_BYTES)):
+            rows, columns = (slice(0, series.shape[axis]) for axis in self.image_axes[:2])
+            return self._windows(file, [index], (rows, columns))[0]
 
         def block(indices: tuple[int, ...]) -> np.ndarray:
             if not shared:
@@ -161,7 +284,7 @@ def _fitted(series: Series, axes: str) -> str:
             f"axes={axes!r} names {len(axes)}. Read files with other axes by a call of their own "
             "to get_images"
         )
-    declared = series.colour and series.colour.decode and not series.ambiguity
-    if declared and series.axes[-1] == "S" and axes[-1] in "YX":
+    declared = series.colour and (series.colour.decode or series.colour.convert)
+    if declared and not series.ambiguity and series.axes[-1] == "S" and axes[-1] in "YX":
         raise ValueError(f"its last axis holds colours, so it cannot have axes={axes!r}")
     return axes

@@ -16,10 +16,13 @@ T = TypeVar("T")
 
 
 class Cache:
-    """A least-recently-used cache of arrays, for any number of threads."""
+    """A least-recently-used cache of arrays, for any number of threads.
 
-    def __init__(self, budget: int = DEFAULT_BYTES) -> None:
-        self.budget = budget
+    An array counts for at least `least` bytes, which limits the number of tiny ones.
+    """
+
+    def __init__(self, budget: int = DEFAULT_BYTES, least: int = 0) -> None:
+        self.budget, self._least = budget, least
         self.nbytes = 0
         self.hits = 0
         self.misses = 0
@@ -39,9 +42,9 @@ class Cache:
             self.misses += 1
             if key not in self._arrays and array.nbytes <= self.budget:
                 self._arrays[key] = array
-                self.nbytes += array.nbytes
+                self.nbytes += max(array.nbytes, self._least)
                 while self.nbytes > self.budget:
-                    self.nbytes -= self._arrays.popitem(last=False)[1].nbytes
+                    self.nbytes -= max(self._arrays.popitem(last=False)[1].nbytes, self._least)
         return array
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import io
+import itertools
 import math
 import os
 import struct
@@ -27,17 +28,27 @@ from nbkit.images.formats import npy, ome
 from nbkit.images.formats.series import (
     CUT_SHORT,
     DAMAGED,
+    Box,
     Decoding,
     FormatError,
     Series,
     Window,
     flat_index,
+    read_indexed,
 )
 from nbkit.images.formats.tiff_metadata import TiffMetadata
+from nbkit.images.pixels import is_wide
 
 MOST_PIXELS = 200_000_000
+"""The most that are decoded at once: a whole image, or a chunk."""
+LARGEST_PLANE, MOST_IMAGES = 10**12, 10**6
+_IN_TILES = "save it as a tiled TIFF or as OME-Zarr"
 _unpacked = Latest[bytes]()
 _reopened = weakref.WeakKeyDictionary[zipfile.ZipFile, tuple[int, zipfile.ZipFile | None]]()
+
+
+class TooLargeError(ValueError):
+    """Why a sound image is not read whole, as a clause that can follow its name."""
 
 
 def is_damage(error: Exception) -> bool:
@@ -87,24 +98,65 @@ class Origin:
         """Return every image in the file. The arguments are those of `Stack`."""
         if (axes, as_planes) not in self._pages:
             stacks = [Stack(series, axes, as_planes) for series in self.series]
-            for stack in stacks:
-                if stack.height * stack.width > MOST_PIXELS and isinstance(self, EncodedFile):
-                    raise ValueError(
-                        f"at {stack.height}×{stack.width} it is over the limit of "
-                        f"{MOST_PIXELS // 10**6} megapixels: cut it into pieces"
-                    )
+            self._check_sizes(stacks)
             pages = [Page(stack, i) for stack in stacks for i in range(stack.count)]
             self._pages[axes, as_planes] = pages
         return self._pages[axes, as_planes]
 
+    def _check_sizes(self, stacks: Sequence[Stack]) -> None:
+        """Raise if a file claims an absurd size, or must be decoded in too large pieces."""
+        for stack in stacks:
+            size, series = f"{stack.height}×{stack.width}", stack.series
+            limit = f"over the limit of {MOST_PIXELS // 10**6} megapixels"
+            if stack.height * stack.width > LARGEST_PLANE:
+                raise ValueError(f"at {size} it is over the limit of a million megapixels")
+            if series.read_box is None and stack.height * stack.width > MOST_PIXELS:
+                raise ValueError(f"at {size} it is {limit} for its format: {_IN_TILES}")
+            sides = list(map(min, series.chunks or (), series.shape))
+            if (
+                math.prod(n for i, n in enumerate(sides) if i not in stack.image_axes[2:])
+                > MOST_PIXELS
+            ):
+                piece = "×".join(str(side) for side in sides if side > 1)
+                raise ValueError(f"it is stored in pieces of {piece}, {limit}: {_IN_TILES}")
+        if (count := sum(stack.count for stack in stacks)) > MOST_IMAGES:
+            with self.open() as file:
+                if count > file.seek(0, os.SEEK_END) // 16:  # So it does not really hold them.
+                    raise ValueError(
+                        f"its {count:,} images are over the limit of {MOST_IMAGES:,} for one file: "
+                        "check its axes, or divide it"
+                    )
+
     def pixels(self, page: Page, decoding: Decoding) -> np.ndarray:
         """Decode one image to upright stored pixels."""
+        if (stack := page.stack).height * stack.width > MOST_PIXELS and not isinstance(
+            self, Decoded
+        ):
+            raise TooLargeError(
+                f"at {stack.height}×{stack.width} it is over the limit of {MOST_PIXELS // 10**6} "
+                "megapixels for an image that is read whole: take a part, as with "
+                "images.region(rows=(0, 4096), columns=(0, 4096))"
+            )
         with _in_plain_words(), self.open() as file:
             return page.stack.read(file, page.position, decoding)
 
     def box(self, pages: Sequence[Page], window: Window, decoding: Decoding) -> np.ndarray:
-        """Decode one window of some images of a stack, as (images, rows, columns, channels)."""
-        return np.stack([self.pixels(page, decoding)[window] for page in pages])
+        """Decode one window of some images of a size, as a new (images, rows, columns, channels).
+
+        The values are those of `pixels`. Labels that are stored in more than 16 bits are float64
+        in every window, unless they are stored as float32.
+        """
+        first = pages[0].stack
+        rows, columns = (
+            slice(*part.indices(side)[:2])
+            for part, side in zip(window, (first.height, first.width), strict=True)
+        )
+        images = []
+        with _in_plain_words(), self.open() as file:
+            for stack, some in itertools.groupby(pages, lambda page: page.stack):
+                images += stack.box(file, [p.position for p in some], (rows, columns), decoding)
+        is_exact = decoding is Decoding.LABELS and is_wide(first.series.dtype)
+        return np.array(images, np.float64 if is_exact else None, order="C")
 
     def location(self) -> tuple[Path, str | None] | None:
         """The file on disk, and the member if that is a zip."""
@@ -215,7 +267,10 @@ class Decoded(Origin):
     @cached_property
     def series(self) -> list[Series]:
         array = self.array
-        return [npy.unnamed_axes(array.shape, array.dtype, lambda _, at: array[at], array.ndim)]
+        return [npy.unnamed_axes(array.shape, array.dtype, lambda _, box: array[box])]
+
+    def _check_sizes(self, stacks: Sequence[Stack]) -> None:
+        """An array holds what it claims."""
 
 
 class PlaneLayout(NamedTuple):
@@ -245,20 +300,23 @@ class Joined(Origin):
         first, (axes, leading, _, names) = self.parts[0].series[0], self.layout
         shape = (*leading, *first.shape[-2:])
         joined = replace(first, shape=shape, axes=f"{axes}YX", indexable=len(axes), colour=None)
-        reading: Any = {"read": self._read, "metadata": self._metadata, "in_ome_set": False}
+        read = functools.partial(read_indexed, self._read_box, shape)
+        reading: Any = {"read": read, "metadata": self._metadata, "in_ome_set": False}
+        reading["chunks"] = first.chunks and (*[1] * len(leading), *first.chunks[-2:])
+        reading["read_box"] = self._read_box
         if self.xml is not None:
             reading["voxel_size"] = functools.partial(ome.voxel_size, self.xml)
         return [replace(joined, channel_names=lambda: tuple(names), **reading)]
 
-    def _read(self, _: IO[bytes], indices: tuple[int, ...]) -> np.ndarray:
-        shape, planes = self.series[0].shape, []
-        count = math.prod(shape[len(indices) : -2])
-        first = flat_index(indices, shape) * count
-        for number, page in self.layout.places[first : first + count]:
-            series = self.parts[number].series[0]
+    def _read_box(self, _: IO[bytes], box: Box) -> np.ndarray:
+        planes = []
+        for at in itertools.product(*(range(s.start, s.stop) for s in box[:-2])):
+            number, page = self.layout.places[flat_index(at, self.series[0].shape)]
+            series: Any = self.parts[number].series[0]
             with self.parts[number].open() as file:
-                planes.append(series.read(file, (page,)[: len(series.shape) - 2]))
-        return np.stack(planes).reshape(shape[len(indices) :])
+                own = (slice(page, page + 1), *box[-2:])[-len(series.shape) :]
+                planes.append(series.read_box(file, own).reshape(-1))
+        return np.stack(planes).reshape([s.stop - s.start for s in box])
 
     def _metadata(self, _: IO[bytes]) -> TiffMetadata:
         with self.parts[0].open() as file:

@@ -43,9 +43,14 @@ def stored(array: Any, label: str) -> np.ndarray:
     return np.ascontiguousarray(pixels[..., None] if pixels.ndim == 2 else pixels)
 
 
+def is_wide(dtype: np.dtype) -> bool:
+    """Return whether a type has values that float32 lacks."""
+    return dtype.itemsize >= 4 and (dtype.kind, dtype.itemsize) != ("f", 4)
+
+
 def needs_doubles(array: np.ndarray) -> bool:
     """Return whether float32 would leave only a few steps between neighbouring values."""
-    if array.dtype.itemsize < 4 or array.dtype.name == "float32" or array.size == 0:
+    if not is_wide(array.dtype) or array.size == 0:
         return False
     along = np.moveaxis(np.asarray(array), int(np.argmax(array.shape)), -1)
     places = np.unravel_index(np.arange(0, along.size - 1, along.size // 2**12 | 1), along.shape)
@@ -60,20 +65,23 @@ def needs_doubles(array: np.ndarray) -> bool:
         return bool(is_fine and (np.abs(values - values.astype(np.float32)) > 0).any())
 
 
-def stored_exactly(array: Any, label: str) -> np.ndarray:
-    """Return `stored` pixels, but in float64 if they need that."""
-    pixels = stored(array, label)
-    if not needs_doubles(array := np.asarray(array)):
+def stored_exactly(array: Any, label: str, as_doubles: bool | None = None) -> np.ndarray:
+    """Return `stored` pixels, but in float64 if they need that, or as `as_doubles` says."""
+    pixels, array = stored(array, label), np.asarray(array)
+    if not (needs_doubles(array) if as_doubles is None else as_doubles):
         return pixels
     return np.ascontiguousarray(array, np.float64).reshape(pixels.shape)
 
 
 def stored_labels(array: Any, label: str) -> np.ndarray:
-    """Return `stored` pixels, but in float64 if float32 could give two objects one number."""
-    pixels = stored(array, label)
-    if np.asarray(array).dtype.name == "float32" or not (pixels >= 2**24).any():
+    """Return `stored` pixels, but in float64 if float32 could give two objects one number.
+
+    No value depends on the others.
+    """
+    pixels, array = stored(array, label), np.asarray(array)
+    if not is_wide(array.dtype) or not (pixels >= 2**24).any():
         return pixels
-    return np.ascontiguousarray(array, np.float64).reshape(pixels.shape)
+    return np.where(pixels >= 2**24, array.reshape(pixels.shape), pixels).astype(np.float64, "C")
 
 
 def as_read(pixels: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.images.formats.series import Decoding, FormatError
+from nbkit.images.formats.series import Decoding, FormatError, Window
 from nbkit.images.pixels import onto_white
 
 
@@ -28,6 +28,16 @@ def upright(pixels: np.ndarray, orientation: Any) -> np.ndarray:
 def as_stored(pixels: np.ndarray, orientation: Any) -> np.ndarray:
     """Undo `upright`."""
     return upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))
+
+
+def stored_window(window: Window, height: int, width: int, orientation: Any) -> Window:
+    """Return where a window of an upright image of that size is in the stored one."""
+    rows, columns = window
+    if orientation in (3, 4, 7, 8):
+        rows = slice(height - rows.stop, height - rows.start)
+    if orientation in (2, 3, 6, 7):
+        columns = slice(width - columns.stop, width - columns.start)
+    return (columns, rows) if orientation in (5, 6, 7, 8) else (rows, columns)
 
 
 def widen(values: np.ndarray, bits: int) -> np.ndarray:

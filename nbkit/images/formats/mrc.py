@@ -77,4 +77,4 @@ def read_series(file: IO[bytes]) -> Series:
     sides = MrcMetadata(header, b"").voxel_nanometres
     size = VoxelSize.of(sides[::-1], ["nm"] * 3) if sides else None
     described: Any = {"metadata": _metadata, "voxel_size": lambda: size, "is_mrc": True}
-    return Series(shape, axes, dtype, read, len(shape), **described)
+    return Series.of_boxes(shape, axes, dtype, read, **described)

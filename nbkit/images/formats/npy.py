@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+from dataclasses import replace
 from typing import IO
 
 import numpy as np
@@ -14,7 +15,7 @@ from nbkit.images.formats.series import (
     Ambiguity,
     Colour,
     FormatError,
-    ReadArray,
+    ReadBox,
     Series,
     UnknownFormatError,
     contiguous,
@@ -38,19 +39,18 @@ def read_series(file: IO[bytes]) -> Series:
     if file.seek(0, os.SEEK_END) < offset + math.prod(shape) * dtype.itemsize:
         raise FormatError(CUT_SHORT)
     if not fortran_order:
-        return unnamed_axes(shape, dtype, contiguous(offset, shape, dtype), len(shape))
+        return unnamed_axes(shape, dtype, contiguous(offset, shape, dtype))
     transposed = contiguous(offset, shape[::-1], dtype)
-    return unnamed_axes(shape, dtype, lambda file, _: transposed(file, ()).T, 0)
+    series = unnamed_axes(shape, dtype, lambda file, box: transposed(file, box[::-1]).T)
+    return replace(series, indexable=0)
 
 
-def unnamed_axes(
-    shape: tuple[int, ...], dtype: np.dtype, read: ReadArray, indexable: int
-) -> Series:
+def unnamed_axes(shape: tuple[int, ...], dtype: np.dtype, read: ReadBox) -> Series:
     """Return the series of a bare array, with any ambiguity about its last axis."""
-    series = functools.partial(Series, shape, from_viewer=False)
+    series = functools.partial(Series.of_boxes, shape, from_viewer=False)
     dtype = dtype.newbyteorder("=")
     if len(shape) == 2:
-        return series("YX", dtype, read, indexable, Colour(1))
+        return series("YX", dtype, read, colour=Colour(1))
     *_, height, width, last = shape
     more, ambiguity = "Z" * (len(shape) > 3), None
     leading = "Q" * (len(shape) - 3)
@@ -61,7 +61,7 @@ def unnamed_axes(
                 f"axes='{'T' * len(more)}ZYX' for slices, '{more}CYX' for channels first or "
                 f"'{more}YXC' for channels last",
             )
-        return series(f"{leading}YXC", dtype, read, indexable, ambiguity=ambiguity)
+        return series(f"{leading}YXC", dtype, read, ambiguity=ambiguity)
     if last == 3 and dtype.kind in "iu" and dtype.itemsize > 1:
         ambiguity = three_channels(more)
     elif last in (2, 4):
@@ -69,4 +69,4 @@ def unnamed_axes(
             f"the last of its {last} channels may be transparency or a measurement",
             f"axes='{more}YXS' for transparency, or mode='native' for measurements",
         )
-    return series(f"{leading}YXS", dtype, read, indexable, Colour.of_samples(last), ambiguity)
+    return series(f"{leading}YXS", dtype, read, colour=Colour.of_samples(last), ambiguity=ambiguity)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -15,7 +16,8 @@ from nbkit.images.formats.voxels import VoxelSize
 
 ReadArray = Callable[[IO[bytes], tuple[int, ...]], np.ndarray]
 """Takes the open file and indices along the leading axes, and returns `array[indices]`."""
-ReadBox = Callable[[IO[bytes], tuple[slice, ...]], np.ndarray]
+Box = tuple[slice, ...]
+ReadBox = Callable[[IO[bytes], Box], np.ndarray]
 """Takes the open file and a slice for each axis, and returns `array[slices]`.
 
 Each slice has a start and a stop within its axis, and no step. Only what they touch is read.
@@ -24,6 +26,8 @@ Window = tuple[slice, slice]
 """Some rows and columns of an upright image, as slices of that kind."""
 
 CUT_SHORT, DAMAGED = "it is cut short", "it is damaged"
+_SKIPPED_BYTES = 4096
+"""Reading past so many unwanted bytes is quicker than seeking."""
 
 
 class FormatError(ValueError):
@@ -55,7 +59,9 @@ class Colour(NamedTuple):
     dtype: np.dtype | None = None
     """The type of the decoded picture, if it is not that of the samples."""
     decode: Callable[[IO[bytes], int, Decoding], np.ndarray] | None = None
-    """Returns the picture with that index as HWC. None if the samples need no conversion."""
+    """Returns the whole picture with that index as HWC, if the format gives no bare samples."""
+    convert: Callable[[IO[bytes], int, np.ndarray, Decoding], np.ndarray] | None = None
+    """Turns any HWC samples of the picture with that index into colours, pixel by pixel."""
 
     @classmethod
     def of_samples(cls, count: int) -> Colour:
@@ -137,13 +143,17 @@ class Series:
         cls, shape: tuple[int, ...], axes: str, dtype: np.dtype, read_box: ReadBox, **described: Any
     ) -> Series:
         """Return the series of an array of which any box can be read by itself."""
-
-        def read(file: IO[bytes], indices: tuple[int, ...]) -> np.ndarray:
-            rest = shape[len(indices) :]
-            box = *(slice(i, i + 1) for i in indices), *(slice(0, side) for side in rest)
-            return read_box(file, box).reshape(rest)
-
+        read = functools.partial(read_indexed, read_box, shape)
         return cls(shape, axes, dtype, read, len(shape), read_box, **described)
+
+
+def read_indexed(
+    read_box: ReadBox, shape: tuple[int, ...], file: IO[bytes], indices: tuple[int, ...]
+) -> np.ndarray:
+    """Return `array[indices]` for an array of which boxes can be read."""
+    rest = shape[len(indices) :]
+    box = *(slice(i, i + 1) for i in indices), *(slice(0, side) for side in rest)
+    return read_box(file, box).reshape(rest)
 
 
 ONE_FRAME = "has several frames, and only the first is read: save it as a TIFF stack for all"
@@ -190,14 +200,45 @@ def flat_index(indices: tuple[int, ...], shape: tuple[int, ...]) -> int:
     return sum(index * math.prod(shape[i + 1 : len(indices)]) for i, index in enumerate(indices))
 
 
-def contiguous(offset: int, shape: tuple[int, ...], dtype: np.dtype) -> ReadArray:
-    """Return the reader of an uncompressed array in C order that starts at byte `offset`."""
+def overlap(box: Box, other: Box) -> Box:
+    pairs = zip(box, other, strict=True)
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
 
-    def read(file: Any, indices: tuple[int, ...]) -> np.ndarray:
-        block = np.empty(shape[len(indices) :], dtype)
-        file.seek(offset + flat_index(indices, shape) * block.nbytes)
-        if file.readinto(block.reshape(-1).view(np.uint8)) < block.nbytes:
-            raise FormatError(CUT_SHORT)
-        return block
+
+def within(part: Sequence[slice], box: Sequence[slice]) -> Box:
+    """Return the subscript of a part in an array that holds just `box`."""
+    pairs = zip(part, box, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
+
+
+def contiguous(offset: int, shape: tuple[int, ...], dtype: np.dtype) -> ReadBox:
+    """Return the reader of an uncompressed array in C order that starts at byte `offset`.
+
+    It maps no memory: mapped pages count as used, and a file that is cut would end the process.
+    """
+    strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+
+    def read(file: Any, box: tuple[slice, ...]) -> np.ndarray:
+        result = np.empty([s.stop - s.start for s in box], dtype)
+        # Each call reads a stretch of this axis, with all of the axes after it.
+        axis = next(
+            i
+            for i, stride in enumerate(strides)
+            if stride <= _SKIPPED_BYTES or result.shape[i + 1 :] == shape[i + 1 :]
+        )
+        starts = itertools.product(
+            *(range(s.start * n, s.stop * n, n) for s, n in zip(box[:axis], strides, strict=False))
+        )
+        first = offset + box[axis].start * strides[axis]
+        is_exact = result.shape[axis + 1 :] == shape[axis + 1 :]
+        spare = None if is_exact else np.empty((result.shape[axis], *shape[axis + 1 :]), dtype)
+        for start, part in zip(starts, result.reshape(-1, *result.shape[axis:]), strict=True):
+            target = part if spare is None else spare
+            file.seek(first + sum(start))
+            if file.readinto(target.reshape(-1).view(np.uint8)) < target.nbytes:
+                raise FormatError(CUT_SHORT)
+            if spare is not None:
+                part[...] = spare[:, *box[axis + 1 :]]
+        return result
 
     return read

@@ -1,165 +1,39 @@
-"""TIFF, through tifffile: which of a file's planes are colours, and reading one page at a time."""
+"""TIFF, through tifffile: what a file's axes mean, and which of its planes are colours."""
 
 from __future__ import annotations
 
 import functools
 import math
-import os
 import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
 
-from nbkit.images.formats import colour, npy, ome, tiff_checks, tiff_metadata, voxels
+from nbkit.images.formats import colour, npy, ome, tiff_metadata, voxels
 from nbkit.images.formats.series import (
-    CUT_SHORT,
     Ambiguity,
     Colour,
     Decoding,
     FormatError,
     Series,
     UnknownFormatError,
-    contiguous,
-    flat_index,
     three_channels,
 )
 from nbkit.images.formats.tiff_metadata import GDAL_NODATA, ORIENTATION
+from nbkit.images.formats.tiff_pages import Directory, Pages
 from nbkit.images.pixels import stored
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _COLOURS = {_WHITE_IS_ZERO: 1, _GREY: 1, _RGB: 3, _PALETTE: 1, _CMYK: 4, _YCBCR: 3}
 _PREMULTIPLIED, _STRAIGHT = 1, 2
-
-
-class _ThreadsFile(threading.local):
-    """Stands for whichever open file the calling thread has put in `file`."""
-
-    file: IO[bytes] | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.file, name)
-
-
-class _Directory:
-    """A TIFF's parsed pages, which outlive the open file.
-
-    Pages form a linked list, so finding each one anew would make reading a stack quadratic.
-    """
-
-    def __init__(self) -> None:
-        self._stream = _ThreadsFile()
-        self._kept: list[Any] | None = None
-
-    @contextmanager
-    def opened(self, file: IO[bytes]) -> Iterator[list[Any]]:
-        """Yield tifffile's series at full resolution, reading from `file`."""
-        stream: Any = self._stream
-        # The methods that tifffile calls most are bound, as `__getattr__` is slow.
-        vars(stream).update(file=file, read=file.read, seek=file.seek, tell=file.tell)
-        try:
-            if (series := self._kept) is None:
-                series = _whole_series(file, stream)
-                if len(series) > 1 or any(one.size > one.keyframe.size for one in series):
-                    self._kept = series
-            yield series
-        finally:
-            vars(stream).clear()
-
-
-def _whole_series(file: IO[bytes], stream: Any) -> list[Any]:
-    """Return the series at full resolution, or raise if the file has fewer pages than it says."""
-    import tifffile
-
-    pages = tiff_checks.count_pages(file)
-    if not pages:
-        raise FormatError(CUT_SHORT)
-    file.seek(0)
-    tiff = tifffile.TiffFile(stream, name="image.tif", _multifile=False)
-    first = tiff.pages.first
-    is_ome = first.is_ome
-    in_set = is_ome and ome.is_part_of_set(first.description)
-    declared = 1 if in_set or first.is_micromanager else tiff_checks.declared_pages(tiff)
-    # ImageJ gives a large stack no more than its first page's tags.
-    in_one_piece = declared > pages and not is_ome and first.is_final and first.nbytes
-    room = (tiff.filehandle.size - first.dataoffsets[0]) // first.nbytes if in_one_piece else 0
-    tiff_checks.check_count(declared, max(pages, room))
-    tiff.is_ome = is_ome and not in_set  # It would make a list of all the planes in the set.
-    every = tiff.series
-    tiff.is_ome = is_ome
-    levels = (level for one in every for level in one.levels)
-    tiff_checks.check_count(declared, sum(one.size // one.keyframe.size for one in levels))
-    series = [one for one in every if not one.keyframe.is_reduced] or every
-    return [*series, *(level for one in series for level in _false_levels(one))]
-
-
-def _false_levels(series: Any) -> list[Any]:
-    """Return the pages that tifffile takes for a pyramid only because of their size."""
-    pages = [(level, level.keyframe) for level in series.levels[1:] if series.kind == "generic"]
-    return [level for level, p in pages if not (p.is_reduced or p.is_tiled or p.is_subifd)]
-
-
-class _Reader:
-    """Reads the pages of one series."""
-
-    def __init__(self, directory: _Directory, number: int, series: Any) -> None:
-        self._directory, self._number = directory, number
-        page, size = series.keyframe, series.parent.filehandle.size
-        self.count = series.size // page.size
-        self._block = None
-        if self.count > 1 and series.dataoffset is not None:
-            tiff_checks.check_strips(page, size)
-            tiff_checks.check_count(self.count, (size - series.dataoffset) // page.nbytes)
-            dtype = np.dtype(series.parent.byteorder + page.dtype.char)
-            self._block = contiguous(series.dataoffset, (self.count, *page.shape), dtype)
-            return
-        tiff_checks.check_count(self.count, len(series))
-        for frame in series:
-            if frame is None:
-                raise FormatError("some of its planes are missing, or in other files")
-            tiff_checks.check_strips(frame, size)
-
-    def _page(self, file: IO[bytes], series: Any, index: int) -> np.ndarray:
-        if self._block is not None:
-            return self._block(file, (index,))
-        frame = series[index]
-        tiff_checks.check_strips(frame, file.seek(0, os.SEEK_END))  # It may have been cut since.
-        tiff_checks.check_jpeg(frame, file)
-        return frame.asarray(maxworkers=None if self.count == 1 else 1)
-
-    def read(self, shape: tuple[int, ...], file: IO[bytes], indices: tuple[int, ...]) -> np.ndarray:
-        count = self.count // math.prod(shape[: len(indices)])
-        first = flat_index(indices, shape) * count
-        with self._directory.opened(file) as every:
-            pages = [self._page(file, every[self._number], first + i) for i in range(count)]
-        return (np.stack(pages) if count > 1 else pages[0]).reshape(shape[len(indices) :])
-
-    def decode(self, file: IO[bytes], index: int, decoding: Decoding) -> np.ndarray:
-        with self._directory.opened(file) as every:
-            series = every[self._number]
-            page, pixels = series.keyframe, self._page(file, series, index)
-            pixels = np.moveaxis(pixels, 0, -1) if page.axes[0] == "S" else np.atleast_3d(pixels)
-            if decoding is Decoding.LABELS:
-                return pixels
-            if page.photometric != _PALETTE:
-                return _picture(pixels, page, decoding)
-            table = (series[index].aspage() if index < len(series) else page).colormap
-            if table.max() <= 255:
-                table = table.astype(np.uint8)
-            elif decoding is Decoding.WITH_ALPHA:  # Programs widen 8 bits by 256 or by 257.
-                table = (table >> 8).astype(np.uint8)
-            return table.T[pixels[..., 0].astype(np.intp)]
-
-    def metadata(self, file: IO[bytes]) -> tiff_metadata.TiffMetadata:
-        with self._directory.opened(file) as every:
-            return tiff_metadata.read(every[self._number], file)
+_ICC_PROFILE = 34675
 
 
 def read_series(file: IO[bytes]) -> list[Series]:
-    directory = _Directory()
+    directory = Directory()
     with directory.opened(file) as every:
         found = [_describe(directory, number, series) for number, series in enumerate(every)]
     if not found:
@@ -167,7 +41,7 @@ def read_series(file: IO[bytes]) -> list[Series]:
     return found
 
 
-def _describe(directory: _Directory, number: int, series: Any) -> Series:
+def _describe(directory: Directory, number: int, series: Any) -> Series:
     import tifffile
 
     page = series.keyframe
@@ -183,14 +57,14 @@ def _describe(directory: _Directory, number: int, series: Any) -> Series:
         )
     if page.photometric == _YCBCR and page.compression not in (6, 7):
         raise FormatError("nbkit reads YCbCr TIFF only when it is JPEG-compressed")
-    reader = _Reader(directory, number, series)
+    reader = Pages(directory, number, series)
     shape, axes, indexable = _dimensions(series, reader.count)
     meaning, nodata = None, None
     if _holds_pictures(series, shape, axes, indexable):
         channels = 3 if page.photometric == _PALETTE else min(_COLOURS[page.photometric], 3)
         narrow = page.photometric == _PALETTE or _has_few_bits(page)
         dtype = np.dtype(np.uint8) if narrow else None
-        meaning = Colour(channels, bool(_alpha(page)), dtype, reader.decode)
+        meaning = Colour(channels, bool(_alpha(page)), dtype, convert=_converter(reader, page))
     if GDAL_NODATA in page.tags and not (meaning and meaning.dtype is not None):
         with suppress(ValueError):  # GDAL ignores a value that is not a number, too.
             nodata = float(page.tags[GDAL_NODATA].value.replace(",", "."))
@@ -203,18 +77,23 @@ def _describe(directory: _Directory, number: int, series: Any) -> Series:
         shape,
         axes,
         page.dtype,
-        functools.partial(reader.read, shape),
-        indexable,
+        indexable=indexable,
+        **reader.readers(shape, indexable),
         colour=meaning,
         ambiguity=meaning and _doubt(series, axes),
         orientation=page.tags.valueof(ORIENTATION),
         nodata=nodata,
-        metadata=reader.metadata,
+        metadata=functools.partial(_metadata, reader),
         channel_names=_channel_names(series, number) if "C" in axes else tuple,
         voxel_size=_voxel_size(series, number),
         in_ome_set=in_set,
         from_viewer=_is_from_viewer(series),
     )
+
+
+def _metadata(pages: Pages, file: IO[bytes]) -> tiff_metadata.TiffMetadata:
+    with pages.opened(file) as series:
+        return tiff_metadata.read(series, file)
 
 
 def _is_from_viewer(series: Any) -> bool | None:
@@ -318,14 +197,37 @@ def _has_few_bits(page: Any) -> bool:
     return isinstance(page.bitspersample, int) and page.bitspersample < 8
 
 
-def _picture(pixels: np.ndarray, page: Any, decoding: Decoding) -> np.ndarray:
-    if _has_few_bits(page):
-        pixels = colour.widen(pixels, page.bitspersample)
-    pixels, colours, alpha = stored(pixels, "It"), _COLOURS[page.photometric], _alpha(page)
-    full = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1
-    if page.photometric == _WHITE_IS_ZERO:
-        pixels[..., :colours] = full - pixels[..., :colours]
-    if alpha == _PREMULTIPLIED and colours != 4 and decoding is Decoding.ON_WHITE:
-        rest = full - pixels[..., -1:]
-        pixels = np.minimum(pixels[..., :-1], pixels[..., -1:]) + rest
-    return colour.to_srgb(pixels, colours, page.iccprofile, decoding)
+def _converter(pages: Pages, page: Any) -> Callable[..., np.ndarray]:
+    """Return a series' `Colour.convert`, which keeps no page alive."""
+    if page.photometric == _PALETTE:
+        return functools.partial(_from_palette, pages)
+    bits = page.bitspersample if _has_few_bits(page) else None
+    photometric, colours, alpha = page.photometric, _COLOURS[page.photometric], _alpha(page)
+    has_profile = _ICC_PROFILE in page.tags
+
+    def convert(file: IO[bytes], _: int, pixels: np.ndarray, decoding: Decoding) -> np.ndarray:
+        pixels, profile = stored(colour.widen(pixels, bits) if bits else pixels, "It"), None
+        full = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1
+        if photometric == _WHITE_IS_ZERO:
+            pixels = np.dstack([full - pixels[..., :colours], pixels[..., colours:]])
+        if alpha == _PREMULTIPLIED and colours != 4 and decoding is Decoding.ON_WHITE:
+            rest = full - pixels[..., -1:]
+            pixels = np.minimum(pixels[..., :-1], pixels[..., -1:]) + rest
+        if has_profile:
+            with pages.opened(file) as series:
+                profile = series.keyframe.iccprofile
+        return colour.to_srgb(pixels, colours, profile, decoding)
+
+    return convert
+
+
+def _from_palette(
+    pages: Pages, file: IO[bytes], index: int, pixels: np.ndarray, decoding: Decoding
+) -> np.ndarray:
+    with pages.opened(file) as series:
+        table = (series[index].aspage() if index < len(series) else series.keyframe).colormap
+    if table.max() <= 255:
+        table = table.astype(np.uint8)
+    elif decoding is Decoding.WITH_ALPHA:  # Programs widen 8 bits by 256 or by 257.
+        table = (table >> 8).astype(np.uint8)
+    return table.T[pixels[..., 0].astype(np.intp)]

@@ -106,11 +106,20 @@ def check_strips(frame: Any, size: int) -> None:
         raise FormatError(CUT_SHORT)
 
 
+def read_strip(frame: Any, number: int, file: IO[bytes]) -> bytes | None:
+    """Return the bytes of a strip or tile, or None if it is omitted.
+
+    It raises for a JPEG without an end, whose missing rows would be decoded as grey.
+    """
+    if not (count := frame.databytecounts[number]):
+        return None
+    file.seek(frame.dataoffsets[number])
+    data = file.read(count)
+    if len(data) < count or (frame.keyframe.compression == _JPEG and data.rfind(b"\xff\xd9") < 0):
+        raise FormatError(CUT_SHORT)
+    return data
+
+
 def check_jpeg(frame: Any, file: IO[bytes]) -> None:
-    """Raise if a strip is a JPEG without an end, whose missing rows would be decoded as grey."""
-    if frame.keyframe.compression != _JPEG:
-        return
-    for offset, count in zip(frame.dataoffsets, frame.databytecounts, strict=False):
-        file.seek(offset)
-        if count and file.read(count).rfind(b"\xff\xd9") < 0:
-            raise FormatError(CUT_SHORT)
+    for number in range(len(frame.dataoffsets) if frame.keyframe.compression == _JPEG else 0):
+        read_strip(frame, number, file)

@@ -1,0 +1,71 @@
+"""Reads boxes of chunked arrays through one cache of decoded chunks, which all formats share."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import IO
+
+import numpy as np
+
+from nbkit.images.cache import Cache, Latest
+from nbkit.images.formats.series import DAMAGED, Box, FormatError, Series, overlap, within
+
+READ_BYTES = 2**24
+"""Neighbouring chunks are read in one call, up to this size."""
+decoded = Cache(2**27, least=2**11)
+_oversized = Latest[np.ndarray]()
+
+
+def kept(owner: object, key: Hashable, nbytes: int, make: Callable[[], np.ndarray]) -> np.ndarray:
+    """Return what `make` decodes of a series or a stack. Do not change it."""
+    if nbytes > decoded.budget:
+        return _oversized.get(owner, key, make)
+    return decoded.get((weakref.ref(owner), key), make)
+
+
+def pieces(series: Series, file: IO[bytes], box: Box) -> Iterator[tuple[Box, np.ndarray]]:
+    """Yield the parts of a box that lie in each chunk, with their places. Do not change them."""
+    if (sides := series.chunks) is None:
+        yield box, _read(series, file, box)
+        return
+    cells = [range(s.start // n, -(-s.stop // n)) for s, n in zip(box, sides, strict=True)]
+    for whole, chunk in _chunks(series, file, sides, cells):
+        part = overlap(box, whole)
+        yield part, chunk[within(part, whole)]
+
+
+def _read(series: Series, file: IO[bytes], box: Box) -> np.ndarray:
+    assert series.read_box is not None
+    array = series.read_box(file, box)
+    if array.shape != tuple(s.stop - s.start for s in box):  # The file has shrunk.
+        raise FormatError(DAMAGED)
+    return array
+
+
+def _chunks(
+    series: Series, file: IO[bytes], sides: Sequence[int], cells: Sequence[range]
+) -> Iterator[tuple[Box, np.ndarray]]:
+    """Yield the chunks at a grid of positions, halving it until none is cached and it is small."""
+
+    def box_of(first: Sequence[int], last: Sequence[int]) -> Box:
+        ends = zip(first, last, sides, series.shape, strict=True)
+        return tuple(slice(a * n, min((b + 1) * n, length)) for a, b, n, length in ends)
+
+    box, owner = box_of([c[0] for c in cells], [c[-1] for c in cells]), weakref.ref(series)
+    nbytes = math.prod(s.stop - s.start for s in box) * series.dtype.itemsize
+    axis = next((i for i, along in enumerate(cells) if len(along) > 1), None)
+    if axis is None:
+        cell = tuple(along[0] for along in cells)
+        yield box, kept(series, cell, nbytes, lambda: _read(series, file, box))
+    elif nbytes > READ_BYTES or any((owner, c) in decoded for c in itertools.product(*cells)):
+        middle = len(cells[axis]) // 2
+        for half in cells[axis][:middle], cells[axis][middle:]:
+            yield from _chunks(series, file, sides, [*cells[:axis], half, *cells[axis + 1 :]])
+    else:
+        array = _read(series, file, box)
+        for cell in itertools.product(*cells):
+            decoded.get((owner, cell), array[within(box_of(cell, cell), box)].copy)
+        yield box, array
