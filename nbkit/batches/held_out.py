@@ -23,6 +23,7 @@ from nbkit.batches.datasets.dataset import DatasetBatches
 from nbkit.batches.layout import BatchArrays
 from nbkit.batches.rows import Rows
 from nbkit.images.origins import Decoded
+from nbkit.images.parts import names_of
 from nbkit.images.sets.image_set import Entry
 
 WINDOW_BATCHES = 10
@@ -235,7 +236,7 @@ def _identities(data: Batches) -> Sequence[Hashable]:
         if (location := origin.location()) is None:
             return id(origin.array if isinstance(origin, Decoded) else origin), entry.page
         folder, name = os.path.split(location[0])
-        return real_folder(folder), name, location[1], entry.page
+        return real_folder(folder), name, location[1], names_of(origin), entry.page
 
     images = data.window_cutter.pairs.images if isinstance(data, Crops) else data.image_set
     return list(map(identity, images.entries if images else []))

@@ -28,6 +28,7 @@ from nbkit.batches.layout import leaves, written
 from nbkit.batches.preprocessing import Preprocessing
 from nbkit.images import digests, origins
 from nbkit.images.cache import Cache
+from nbkit.images.parts import names_of, selected
 from nbkit.images.sets import samples
 from nbkit.images.sets.image_set import Entry, ImageSet
 
@@ -153,7 +154,10 @@ def _place(images: ImageSet) -> Json | None:
     joined = [{"parts": listed(own), "layout": one.layout} for one, own in parts.items()]
     return ({"joined": joined} if joined else {}) | {
         "root": None if samples.is_folder(root) else str(root),
-        "files": listed(known),
+        "files": [
+            [*file, *names_of(entry.origin)]
+            for file, entry in zip(listed(known), images.entries, strict=True)
+        ],
         "making": images.lineage,
         "strict": images.strict,
         "cache_bytes": images.cache.budget,
@@ -201,8 +205,13 @@ def _images(content: Json, place: Json, label: str) -> ImageSet:
         )
         for one in place.get("joined", [])
     }
+
+    @functools.cache
+    def part(name: str, member: str | None, *names: str) -> origins.Origin:
+        return joined.get((name, member)) or selected(origin(name, member), names)
+
     entries = [
-        Entry(name, joined.get(tuple(file)) or origin(*file), *numbers)
+        Entry(name, part(*file), *numbers)
         for (name, _, *numbers), file in zip(content["entries"], place["files"], strict=True)
     ]
     cache = Cache(place["cache_bytes"])

@@ -27,7 +27,10 @@ class Part(Origin):
         named = by_name(self.whole)
         if gone := [name for name in self.names if name not in named]:
             raise FormatError(f"it no longer holds {gone[0]}")
-        return [series for name in self.names for series in named[name]]
+        own = [series for name in self.names for series in named[name]]
+        if refusal := next((series.refusal for series in own if series.refusal), None):
+            raise FormatError(refusal)
+        return own
 
     def open(self) -> IO[bytes]:
         return self.whole.open()

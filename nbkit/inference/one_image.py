@@ -17,6 +17,7 @@ from nbkit.images.objects.watershed import labels_of
 from nbkit.images.origins import Decoded
 from nbkit.images.pixels import own_copy, stored, stored_exactly
 from nbkit.images.sets import find
+from nbkit.images.sets.by_file import entries_by_file
 from nbkit.images.sets.image_set import describe
 from nbkit.images.units.conversion import Conversion, StackPixels
 from nbkit.images.volumes import group_planes
@@ -147,7 +148,7 @@ def _from_file(image: Any, axes: str | None, sample: Shape, encoding: Encoding) 
     """Return a source's only image or, for a model of volumes, its only volume."""
     images = find.index(image, "native", axes, cache_bytes=0)
     origin, channels, is_volume = images.entries[0].origin, sample[-1], len(sample) > 3
-    name = "The image" if isinstance(origin, Decoded) else next(iter(read.entries_by_file(images)))
+    name = "The image" if isinstance(origin, Decoded) else next(iter(entries_by_file(images)))
     with _predicting(name):
         reading = read.volume_pages if is_volume else read.pages_for
         pages, warning = reading(origin, axes, channels, encoding)

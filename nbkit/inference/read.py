@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.formats.npy import MANY_CHANNELS
 from nbkit.images.formats.series import ONE_FRAME, Decoding
 from nbkit.images.origins import Origin, Page
-from nbkit.images.sets import find, names
+from nbkit.images.sets import find
 from nbkit.images.sets.image_set import Entry, ImageSet
 from nbkit.images.volumes import group_planes
 from nbkit.nn.encoding import Encoding
@@ -66,7 +65,7 @@ def volume_pages(
     """Return what `pages_for` does, for a model of volumes."""
     first, along = origin.series[0], encoding.volume_axis
     axes = axes or encoding.axes.get(first.axes)
-    if axes is None and first.metadata is None and first.from_viewer is False:
+    if axes is None and first.is_bare:
         axes = volume_axes(first.shape, channels, along)
     for stack in {page.stack for page in origin.pages(axes, as_planes=True)}:
         if stack.ambiguity and stack.samples != channels:  # Its colours may be a few slices.
@@ -121,17 +120,6 @@ def pages_for(
     is_rgba_file = stack.is_probably_rgba and stack.series.metadata is not None
     warning = None if is_rgba_file else f"is read as a picture, but {stack.ambiguity}."
     return origin.pages(axes, as_planes=False), warning
-
-
-def entries_by_file(images: ImageSet) -> dict[str, list[Entry]]:
-    """Return a set's images under the name of each file."""
-    by_file = defaultdict[Origin, list[Entry]](list)
-    for entry in images.entries:
-        by_file[entry.origin].append(entry)
-    return {
-        names.split_page(own[0].name)[0] if len(own) > 1 else own[0].name: own
-        for own in by_file.values()
-    }
 
 
 class InputImage(NamedTuple):

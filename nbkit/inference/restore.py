@@ -17,6 +17,7 @@ from nbkit.base import checks, files, progress
 from nbkit.graph.spatial import is_image
 from nbkit.images import digests, writing
 from nbkit.images.origins import Page
+from nbkit.images.sets.by_file import entries_by_file
 from nbkit.images.sets.image_set import Entry, ImageSet, describe, faults, list_skipped
 from nbkit.images.sets.result_records import Provenance
 from nbkit.inference import convert, convert_back, objects, predict, read, table, write
@@ -71,7 +72,7 @@ def restore(
     out = files.as_path("out", out)
     out, table_name = table.place(out) if is_classifier else (out, None)
     folder, images = write.ResultFolder(out, home), read.index(source, axes, shape, encoding)
-    inputs = read.entries_by_file(images)
+    inputs = entries_by_file(images)
     inputs = inputs if is_classifier else folder.without_results(inputs)
     total, chosen = sum(map(len, inputs.values())), get_device(device)
     with chosen.active(), progress.bar(total, unit="image", delay=1, disable=bool(advance)) as bar:

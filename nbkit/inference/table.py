@@ -15,6 +15,7 @@ from nbkit.base.tables import as_text_cell
 from nbkit.images import digests, nodata
 from nbkit.images.formats.series import Decoding
 from nbkit.images.pixels import resized
+from nbkit.images.sets.by_file import file_name
 from nbkit.images.sets.image_set import Entry, ImageSet
 from nbkit.images.sets.names import split_page
 from nbkit.images.sets.result_records import Provenance
@@ -42,7 +43,7 @@ def provenance(
     digest = hashlib.sha256(repr(listed).encode()).hexdigest()[:16]
     first, path = images.entries[0], None
     if (location := first.origin.location()) is not None:
-        above = 0 if location[1] else first.name.count("/")
+        above = 0 if location[1] else file_name(first).count("/")
         path = folder.relative(location[0] if location[1] else location[0].parents[above])
     return Provenance(*identity, digest, path, None, images.axes, images.mode == "labels")
 

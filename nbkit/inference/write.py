@@ -14,7 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 from nbkit.base import files
-from nbkit.images import writing
+from nbkit.images import parts, writing
 from nbkit.images.sets import names
 from nbkit.images.sets.image_set import Entry
 from nbkit.images.sets.result_records import Provenance, ResultRecord, ResultRecords
@@ -115,7 +115,8 @@ class ResultFolder:
         """Return all that a file's result depends on, given what `identify` says of the model."""
         place = None
         if (location := file.origin.location()) is not None:
-            place = "/".join(filter(None, [self.relative(location[0]), location[1]]))
+            selection = ",".join(parts.names_of(file.origin))
+            place = "/".join(filter(None, [self.relative(location[0]), location[1], selection]))
         return Provenance(
             *identity, digest, place, file.part, file.axes, file.labels, probabilities
         )

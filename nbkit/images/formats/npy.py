@@ -47,7 +47,7 @@ def read_series(file: IO[bytes]) -> Series:
 
 def unnamed_axes(shape: tuple[int, ...], dtype: np.dtype, read: ReadBox) -> Series:
     """Return the series of a bare array, with any ambiguity about its last axis."""
-    series = functools.partial(Series.of_boxes, shape, from_viewer=False)
+    series = functools.partial(Series.of_boxes, shape, from_viewer=False, is_bare=True)
     dtype = dtype.newbyteorder("=")
     if len(shape) == 2:
         return series("YX", dtype, read, colour=Colour(1))

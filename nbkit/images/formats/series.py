@@ -114,6 +114,10 @@ class Series:
     """Whether its use may differ from that of the file's other series, as with raw and label."""
     by_name_only: bool = False
     """Whether it is read only when it is asked for, like the labels that belong to an image."""
+    refusal: str | None = None
+    """Why this one of a file's named series cannot be read."""
+    is_bare: bool = False
+    """Whether nothing says what its axes are, so that `axes` is a guess."""
     colour: Colour | None = None
     """None if the planes are measurements."""
     ambiguity: Ambiguity | None = None

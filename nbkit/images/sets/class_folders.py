@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import checks
+from nbkit.images.sets.names import split_part
 
 _ROLES = (
     dict.fromkeys(["train", "training"], "training")
@@ -26,7 +27,7 @@ def folders_of(names: Sequence[str], classes: Collection[str] = ()) -> list[str 
 
     A shared folder is taken instead if it is among `classes`, and none of those below it is.
     """
-    paths = [name.split("/")[:-1] for name in names]
+    paths = [split_part(name)[0].split("/")[:-1] for name in names]
     levels = itertools.takewhile(lambda level: len({*level}) == 1, zip(*paths, strict=False))
     shared = [level[0] for level in levels]
     folders = [path[len(shared)] if len(path) > len(shared) else None for path in paths]

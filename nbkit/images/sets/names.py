@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-_NAME = re.compile(r"(.*/)?(.*?)(?:\.\w+)?(\[\d+\])?", re.S)
-_CONTAINER = r"(?i:(?:\.ome)?\.(?:h5|hdf5?|he5|ims|emd|nxs|mat|zarr|zarr\.zip|ozx|czi|nd2|lif))"
+_ENDING = r"(?i:\.nii\.gz|(?:\.ome)?\.zarr(?:\.zip)?|\.\w+)"
+_NAME = re.compile(rf"(.*/)?(.*?){_ENDING}?(\[\d+\])?", re.S)
+_CONTAINER = r"(?i:\.(?:h5|hdf5?|he5|ims|emd|nxs|zarr|zarr\.zip|ozx|czi|nd2|lif))"
+# A folder of exported pictures is often named after the file that they came from.
+_PART = re.compile(rf"(.*?{_CONTAINER})/(?!.*(?i:\.(?:tiff?|png|jpe?g|npy))$)(.*)", re.S)
 _UNNAMED = re.compile(r"image \d+( \(\d+\))?(\[\d+\])?")
 
 
@@ -31,9 +35,16 @@ def split_page(name: str) -> tuple[str, str]:
     return (name[: page.start()], page[0]) if page else (name, "")
 
 
+def split_part(name: str) -> tuple[str, str]:
+    """Return the name of an image's file, and that of any scene, well or dataset in it."""
+    name = split_page(name)[0]
+    match = _PART.fullmatch(name)
+    return (match[1], match[2]) if match else (name, "")
+
+
 def numbered(name: str, number: int) -> str:
     """Return a name such as "a (2).png"."""
-    return re.sub(r"(\.\w+)?$", lambda ending: f" ({number}){ending[0]}", name, count=1)
+    return re.sub(rf"{_ENDING}?$", lambda ending: f" ({number}){ending[0]}", name, count=1)
 
 
 def _parts(name: str) -> tuple[str, ...]:
@@ -61,7 +72,46 @@ def shared_keys(inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[str
     """Return a key for each name, such that as many inputs and targets as possible share theirs.
 
     A key is the name without its extension, less one prefix or suffix that its whole side has.
+    Scenes and datasets count as far as they tell the images of a file apart.
     """
+    sides = inputs, targets
+    split = [[split_part(name) for name in side] for side in sides]
+    has_parts = [any(part for _, part in side) for side in split]
+    if not any(has_parts):
+        return _keys(inputs, targets)
+    inner = part_keys(inputs, targets)
+    pages = [[split_page(name)[1] for name in side] for side in sides]
+    files = [[file for file, _ in side] for side in split]
+    keys: Sequence[list[str]]
+    if all(has_parts):
+        outer = zip(_keys(*files), inner, strict=True)
+        keys = [[f"{a}/{b}" for a, b in zip(*side, strict=True)] for side in outer]
+    else:  # "a.lif/Series 2" is the partner of "a/Series 2.tif".
+        keys = _keys(*(list(map(_as_file, *side)) for side in zip(files, inner, strict=True)))
+    left, right = (list(map(operator.add, *side)) for side in zip(keys, pages, strict=True))
+    return left, right
+
+
+def _as_file(file: str, part: str) -> str:
+    return f"{''.join(_parts(file))}/{part}.tif" if part else file
+
+
+def part_keys(inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return what each name's part shares with its partner's, such as "t0" of "a.h5/t0/raw"."""
+    split = [[split_part(name) for name in side] for side in (inputs, targets)]
+    if all(len({*side}) == len({file for file, _ in side}) for side in split):
+        return [""] * len(inputs), [""] * len(targets)
+    steps = [[part.split("/") for _, part in side] for side in split]
+    kept = []
+    for own, other in steps, steps[::-1]:
+        roles = set.intersection(*map(set, own)).difference(*other)
+        kept.append(["/".join(step for step in each if step not in roles) for each in own])
+    if not all(map(any, kept)):
+        return kept[0], kept[1]
+    return _keys(*([f"{part}.tif" for part in side] for side in kept))
+
+
+def _keys(inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[str], list[str]]:
     sides = [[_parts(name) for name in names] for names in (inputs, targets)]
 
     def keys(side: int, cut: _Cut) -> list[str]:

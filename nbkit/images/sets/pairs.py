@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.base import checks
+from nbkit.images import parts
 from nbkit.images.sets import names
 from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import Entry, ImageSet
@@ -27,9 +28,10 @@ def get_pairs(
     """Match inputs with targets by name, whatever their extensions.
 
     A prefix or suffix that all names on one side have, such as `x2` or `_mask`, is passed over,
-    but a number is never cut. Two stacks pair page by page. If one folder is inside the other, a
-    file that both find belongs to the side with fewer files. The result holds the inputs, and its
-    `.targets` the targets, in the same order.
+    but a number is never cut. Two stacks pair page by page, and "data/*.h5/raw" pairs with
+    "data/*.h5/label". If one folder is inside the other, a file that both find belongs to the
+    side with fewer files. The result holds the inputs, and its `.targets` the targets, in the same
+    order.
 
     Args:
         inputs: An `ImageSet`, or anything that `get_images` takes.
@@ -37,7 +39,8 @@ def get_pairs(
         mode: As for `get_images`.
         target_mode: The targets' mode, if it is another: "L" suits black-and-white masks, and
             "labels" masks of class numbers.
-        axes: As for `get_images`, for both sides. If they differ in it, pass two sets.
+        axes: As for `get_images`, for both sides. The targets may lack its C. If the sides differ
+            in more, pass two sets.
         key: A function from a file's name to what partners share, as in `lambda name: name[:4]`.
 
     Example:
@@ -52,7 +55,7 @@ def get_pairs(
     left, right = _sides(inputs, targets, (mode, target_mode or mode), (axes, axes))
     files = [names.split_page(name)[0] for name in left.names + right.names]
     if key is None and _is_one_file(inputs, left) and _is_one_file(targets, right):
-        key = bool  # Two files that were named outright are partners.
+        key = _by_part(left, right)  # Two files that were named outright are partners.
     numbers = None if key is None else _numbered(files, key)
     keys: Sequence[Sequence[Hashable]] = names.shared_keys(left.names, right.names)
     if numbers is not None:
@@ -83,7 +86,16 @@ def _sides(
     """Return the inputs and the targets. A file that both find is on the side that has fewer."""
     sources = inputs, targets
     apart = _inside(inputs, targets), _inside(targets, inputs)
-    sides = list(map(as_images, sources, modes, axes, apart))
+    sides = [as_images(inputs, modes[0], axes[0], apart[0])]
+    try:
+        sides.append(as_images(targets, modes[1], axes[1], apart[1]))
+    except ValueError as error:
+        if mask_axes(axes[1]) == axes[1]:
+            raise
+        try:
+            sides.append(as_images(targets, modes[1], mask_axes(axes[1]), apart[1]))
+        except ValueError:
+            raise error from None
     places = [_places(side) for side in sides]
     own = [{place for place in side if place} for side in places]
     converts = sides[1].mode not in (sides[0].mode, "labels")  # As from grey to colour.
@@ -117,7 +129,7 @@ def _places(images: ImageSet) -> list[tuple[Any, ...] | None]:
         if (location := entry.origin.location()) is None:
             return None
         folder, name = os.path.split(location[0])
-        return real(folder), name, location[1], entry.page
+        return real(folder), name, location[1], parts.names_of(entry.origin), entry.page
 
     return list(map(place, images.entries))
 
@@ -130,17 +142,15 @@ def mask_axes(axes: str | None) -> str | None:
 def labelled_pairs(inputs: Any, masks: Any, axes: str | None) -> ImageSet:
     """Return the pairs of the inputs that have a mask, and warn of any that have none."""
     left, right = _sides(inputs, masks, ("auto", "labels"), (axes, mask_axes(axes)))
-    if _is_one_file(inputs, left) and _is_one_file(masks, right):
-        return get_pairs(left, right, key=bool)
-    own, others = (
-        [names.split_page(key)[0] for key in keys]
-        for keys in names.shared_keys(left.names, right.names)
-    )
+    is_outright = _is_one_file(inputs, left) and _is_one_file(masks, right)
+    key = _by_part(left, right) if is_outright else None
+    keys = (names.part_keys if is_outright else names.shared_keys)(left.names, right.names)
+    own, others = ([names.split_page(each)[0] for each in side] for side in keys)
     partnered = set(others)
-    kept = [index for index, key in enumerate(own) if key in partnered]
+    kept = [index for index, each in enumerate(own) if each in partnered]
     if not 0 < len(kept) < len(left):
-        return get_pairs(left, right)
-    pairs = get_pairs(left.take(kept), right)
+        return get_pairs(left, right, key=key)
+    pairs = get_pairs(left.take(kept), right, key=key)
     checks.warn(f"Only the {len(kept):,} of {len(left):,} images that have a mask are trained on.")
     return pairs
 
@@ -165,8 +175,19 @@ def _check_page_order(pairs: ImageSet) -> None:
 
 
 def _is_one_file(source: Any, images: ImageSet) -> bool:
-    named = isinstance(source, str | os.PathLike) and os.path.isfile(os.path.expanduser(source))
-    return named and len({entry.origin for entry in images.entries}) == 1
+    """Return whether a source is the path of one file, or leads into one."""
+    wholes = {parts.whole_of(entry.origin) for entry in images.entries}
+    if not isinstance(source, str | os.PathLike) or len(wholes) > 1:
+        return False
+    location = wholes.pop().location()
+    return location is not None and Path(source).expanduser().absolute().is_relative_to(location[0])
+
+
+def _by_part(inputs: ImageSet, targets: ImageSet) -> Callable[[str], Hashable]:
+    """Return the key that pairs the scenes or datasets of two files, whatever those are called."""
+    left, right = names.part_keys(inputs.names, targets.names)
+    files = (names.split_page(name)[0] for name in inputs.names + targets.names)
+    return dict(zip(files, left + right, strict=True)).get
 
 
 def _numbered(files: Sequence[str], key: Callable[[str], Hashable]) -> dict[str, int]:

@@ -81,18 +81,19 @@ def _differ(named: Named, names: Sequence[str]) -> bool:
 
     def kind(series: Series) -> tuple[object, ...]:
         channels = [n for axis, n in zip(series.axes, series.shape, strict=True) if axis in "CS"]
-        is_bare = series.from_viewer is False and series.ambiguity  # Its last axis may be columns.
-        roles = _ROLES.findall(series.name.lower())
-        return series.dtype, len(series.axes), *roles, *([] if is_bare else channels)
+        is_unsure = series.is_bare and not series.colour  # Its last axis may be the columns.
+        return series.dtype, len(series.axes), *([] if is_unsure else channels)
 
-    return len({kind(named[name][0]) for name in names if named[name][0].is_dataset}) > 1
+    datasets = [named[name][0] for name in names if named[name][0].is_dataset]
+    roles = {tuple(_ROLES.findall(series.name.lower())) for series in datasets}
+    return len(roles) > 1 or len({kind(series) for series in datasets if not series.refusal}) > 1
 
 
 def _listed(named: Named, names: Sequence[str]) -> str:
-    firsts = (named[name][0] for name in names[:MOST_LISTED])
-    shown = [
-        f"{one.name or 'its own image'} ({'×'.join(map(str, one.shape))} {one.dtype})"
-        for one in firsts
-    ]
+    def described(series: Series) -> str:
+        content = f"{series.dtype} of shape {series.shape}" if series.shape else series.refusal
+        return f"{series.name or 'its own image'} ({content})"
+
+    shown = [described(named[name][0]) for name in names[:MOST_LISTED]]
     more = len(names) - len(shown)
     return ", ".join(shown) + f" and {more:,} more" * (more > 0)
