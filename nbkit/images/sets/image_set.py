@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,13 +14,14 @@ import numpy as np
 
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.base import checks, files, interrupts, progress, random
-from nbkit.images import nodata, row_order
+from nbkit.base.threads import cached_property
+from nbkit.images import mosaic, nodata, row_order
 from nbkit.images.axes import Stack
 from nbkit.images.cache import Cache
-from nbkit.images.formats.series import Decoding
+from nbkit.images.formats.series import Decoding, Window
 from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.mask_colours import as_labels
-from nbkit.images.origins import Origin, Page, is_damage
+from nbkit.images.origins import Origin, Page, TooLargeError, is_damage
 from nbkit.images.pixels import MODES, as_read, with_channels
 from nbkit.images.sets import names
 from nbkit.images.sets.lineage import Lineage, derived
@@ -64,6 +66,17 @@ class Entry:
             return page
         return page[self.top : self.top + self.height, self.left : self.left + self.width]
 
+    def within(self, window: Window) -> Entry:
+        """Return the entry of some of this image's rows and columns."""
+        (top, bottom, _), (left, right, _) = map(slice.indices, window, (self.height, self.width))
+        corner: Any = {"top": (self.top or 0) + top, "left": self.left + left}
+        return replace(self, height=bottom - top, width=right - left, **corner)
+
+    def window_in(self, stack: Stack) -> Window:
+        """Return this image's rows and columns in its page, before any flip."""
+        top = stack.height - (self.top or 0) - self.height if self.flipped else self.top or 0
+        return slice(top, top + self.height), slice(self.left, self.left + self.width)
+
 
 class IndexedImages:
     """What the package uses of an `ImageSet`: its entries, and their pixels as they are stored."""
@@ -96,7 +109,7 @@ class IndexedImages:
     def stored_pixels(self, index: int) -> np.ndarray:
         """An image at its file's bit depth. It is the cache's own array: do not change it."""
         entry = self.entries[index]
-        return self.cache.get(entry, lambda: self._decode(entry))
+        return self.cache.get(entry, lambda: self._decode([entry])[0])
 
     def readable_pixels(self, index: int) -> np.ndarray | None:
         """Return `stored_pixels`, or None for a damaged image, unless the set is strict."""
@@ -106,6 +119,72 @@ class IndexedImages:
             if self.strict:
                 raise
             return None
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether any image or target is in a stack that is read in windows."""
+        is_own = any(map(self.has_windows, self.entries))
+        return is_own or (self.targets is not None and self.targets.is_large)
+
+    def has_windows(self, entry: Entry) -> bool:
+        """Return whether an image's stack is large, and in a format that gives any box of it."""
+        if (page := self._page_if_known(entry)) is None or not page.stack.series.read_box:
+            return False
+        stack = page.stack
+        return mosaic.is_large(stack.count, stack.height, stack.width, stack.channels)
+
+    def stored_window(self, planes: Sequence[int], window: Window) -> list[np.ndarray]:
+        """Return `stored_pixels(index)[window]` for some planes of one stack.
+
+        Of a large stack only that box is read, in one go, and it is not cached.
+        """
+        if self.has_windows(self.entries[planes[0]]):
+            return self._decode([self.entries[index].within(window) for index in planes])
+        return [np.ascontiguousarray(self.stored_pixels(index)[window]) for index in planes]
+
+    def within(self, planes: Sequence[int], window: Window) -> Self:
+        """Return one window of some planes of a stack, without targets, as a set in memory."""
+        entries = [self.entries[index].within(window) for index in planes]
+        with suppress(UnreadableImageError):  # Then each is tried when it is used.
+            return self._holding(entries, self.stored_window(planes, window))
+        return self._holding(entries, [])
+
+    def sampled(self, planes: Sequence[int]) -> Self:
+        """Return some planes of a stack as a set in memory, of which large ones are mosaics.
+
+        Those show the same places in each. The planes that cannot be read are left out.
+        """
+        entries, arrays = [], []
+        for index in planes:
+            if (pixels := self.sample(index, planes[0])) is not None:
+                entries.append(self.entries[index].within(np.s_[: len(pixels), : pixels.shape[1]]))
+                arrays.append(pixels)
+        return self._holding(entries, arrays)
+
+    def sample(self, index: int, like: int | None = None) -> np.ndarray | None:
+        """Return `readable_pixels`, or if large a mosaic, at the places of the image `like`."""
+        entry = self.entries[index]
+        if not (self.is_large and self.has_windows(entry)):
+            return self.readable_pixels(index)
+        stack, position = self.page_of(self.entries[index if like is None else like])
+        places = (entry.height, entry.width, entry.channels), stack.count, position
+        key = entry.origin, entry.page, entry.top, entry.left, entry.flipped, self.mode, places
+        try:
+            return self.cache.get(
+                key, lambda: mosaic.of(lambda at: self.stored_window([index], at)[0], *places)
+            )
+        except UnreadableImageError:
+            if self.strict:
+                raise
+            return None
+
+    def _holding(self, entries: list[Entry], arrays: list[np.ndarray]) -> Self:
+        images = self.take([])
+        images.entries, images.cache, images.targets = tuple(entries), Cache(sys.maxsize), None
+        vars(images)["is_large"] = False
+        for entry, pixels in zip(entries, arrays, strict=False):
+            images.cache.get(entry, pixels.view)
+        return images
 
     def pages_of(self, entry: Entry) -> list[Page]:
         """Return all the images of the file that one is in."""
@@ -132,19 +211,33 @@ class IndexedImages:
             return self.page_of(entry)
         return None
 
-    def _decode(self, entry: Entry) -> np.ndarray:
+    def _decode(self, entries: Sequence[Entry]) -> list[np.ndarray]:
+        """Return the pixels of one image, or of the same region of some planes of a large stack."""
+        entry = entries[0]
         try:
-            page, labels = self.page_of(entry), self.mode == "labels"
-            read = entry.origin.pixels(page, Decoding.LABELS if labels else Decoding.ON_WHITE)
-            colour = page.stack.colour
-            pixels = as_labels(read, colour) if labels else with_channels(read, entry.channels)
-            if pixels.shape[2] < read.shape[2]:
-                nodata.carry_over(read, pixels, page.stack.series.nodata)
-            pixels = entry.part_of(pixels)
-            if pixels.shape != (entry.height, entry.width, entry.channels):
-                raise ValueError("its size is no longer what its header said")
+            pages, labels = list(map(self.page_of, entries)), self.mode == "labels"
+            stack, decoding = pages[0].stack, Decoding.LABELS if labels else Decoding.ON_WHITE
+            planes: Iterable[np.ndarray]
+            if is_box := entry.top is not None and self.has_windows(entry):
+                planes = entry.origin.box(pages, entry.window_in(stack), decoding)
+            else:
+                planes = [entry.origin.pixels(pages[0], decoding)]
+            decoded = []
+            for read in planes:
+                pixels = (
+                    as_labels(read, stack.colour) if labels else with_channels(read, entry.channels)
+                )
+                if pixels.shape[2] < read.shape[2]:
+                    nodata.carry_over(read, pixels, stack.series.nodata)
+                pixels = pixels[:: -1 if entry.flipped else 1] if is_box else entry.part_of(pixels)
+                if pixels.shape != (entry.height, entry.width, entry.channels):
+                    raise ValueError("its size is no longer what its header said")
+                is_part = entry.top is not None and not is_box
+                decoded.append(pixels.copy() if is_part else np.ascontiguousarray(pixels))
         except MemoryError:
             raise
+        except TooLargeError as error:
+            raise TooLargeError(f"{entry.name} cannot be read whole: {error}.") from None
         except Exception as error:  # Decoders raise all kinds of errors on damaged files.
             if not is_damage(error):
                 raise UnavailableImageError(
@@ -156,7 +249,7 @@ class IndexedImages:
             raise UnreadableImageError(
                 f"{entry.name} cannot be read: {reason}. Repair or remove the file."
             ) from error
-        return np.ascontiguousarray(pixels) if entry.top is None else pixels.copy()
+        return decoded
 
     def subset(self, indices: Sequence[int]) -> Self:
         """Return the images at some ascending positions, with their targets."""
@@ -342,8 +435,7 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
         def part(entry: Entry) -> Entry:
             top, bottom = span("region: rows", rows, entry.height)
             left, right = span("region: columns", columns, entry.width)
-            corner: Any = {"top": (entry.top or 0) + top, "left": entry.left + left}
-            return replace(entry, height=bottom - top, width=right - left, **corner)
+            return entry.within(np.s_[top:bottom, left:right])
 
         sides = [side for side in (self, self.targets) if side is not None]
         if len({tuple((e.height, e.width) for e in side.entries) for side in sides}) > 1:

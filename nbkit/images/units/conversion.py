@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,15 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.base.threads import cached_property
-from nbkit.images import nodata
-from nbkit.images.formats.series import Decoding
+from nbkit.images import mosaic, nodata
+from nbkit.images.cache import Cache
+from nbkit.images.formats.series import Decoding, Window
 from nbkit.images.origins import Origin, Page, is_damage
-from nbkit.images.pixels import full_scale, with_channels
+from nbkit.images.pixels import full_scale, stored_exactly, with_channels
 from nbkit.images.units.exposure import Levels
 from nbkit.images.units.statistics import ValueSample, spread
 from nbkit.images.units.units import Units
 
 PAGES_FOR_UNITS, PAGES_FOR_EXPOSURE = 8, 16
+_mosaics = Cache(2**25)
+"""Training and held-out data ask for those of the same stack."""
 
 
 def stack_around(page: Page, pages: Sequence[Page]) -> list[Page]:
@@ -34,47 +38,86 @@ def stack_around(page: Page, pages: Sequence[Page]) -> list[Page]:
 
 @dataclass
 class StackPixels:
-    """The images that share one conversion, so that a dim slice of a stack stays dim."""
+    """The images that share one conversion, so that a dim slice of a stack stays dim.
+
+    The statistics of a large stack come from mosaics, in bounded time and memory.
+    """
 
     dtype: np.dtype
     """The type that their file stores."""
     nodata: float | None
     count: int
     read: Callable[[int], np.ndarray]
+    read_mosaic: Callable[[int], np.ndarray] | None = None
 
     @classmethod
     def of_image(cls, pixels: np.ndarray, dtype: np.dtype, declared: float | None) -> StackPixels:
-        return cls(dtype, declared, 1, lambda _: pixels)
+        return cls.of_planes(pixels[None], dtype, declared, lambda plane: plane)
+
+    @classmethod
+    def of_planes(
+        cls,
+        planes: np.ndarray,
+        dtype: np.dtype,
+        declared: float | None = None,
+        as_stored: Callable[[np.ndarray], np.ndarray] = lambda p: stored_exactly(p, "each plane"),
+    ) -> StackPixels:
+        """Take an array shaped (planes, height, width), or with channels after those."""
+        count, shape = len(planes), (*planes.shape[1:], 1)[:3]
+
+        def read_mosaic(index: int) -> np.ndarray:
+            return as_stored(mosaic.of(planes[index].__getitem__, shape, count, index))
+
+        images = cls(dtype, declared, count, lambda index: as_stored(planes[index]))
+        images.read_mosaic = read_mosaic if mosaic.is_large(count, *shape) else None
+        return images
 
     @classmethod
     def of_pages(cls, origin: Origin, pages: Sequence[Page]) -> StackPixels:
+        stack, count = pages[0].stack, len(pages)
+        shape = stack.height, stack.width, stack.channels
+
         def read(index: int) -> np.ndarray:
             return origin.pixels(pages[index], Decoding.ON_WHITE)
 
-        return cls(pages[0].stack.dtype, pages[0].stack.series.nodata, len(pages), read)
+        def read_mosaic(index: int) -> np.ndarray:
+            def window(at: Window) -> np.ndarray:
+                return origin.box([pages[index]], at, Decoding.ON_WHITE)[0]
+
+            if not stack.series.read_box:
+                return mosaic.of(read(index).__getitem__, shape, count, index)
+            key = weakref.ref(pages[index].stack), pages[index].position, count, index
+            return _mosaics.get(key, lambda: mosaic.of(window, shape, count, index))
+
+        is_large = mosaic.is_large(count, *shape)
+        return cls(stack.dtype, stack.series.nodata, count, read, read_mosaic if is_large else None)
+
+    def measured(self, index: int) -> np.ndarray:
+        """Return the pixels that stand for an image in statistics: itself, or its mosaic."""
+        return (self.read_mosaic or self.read)(index)
 
     @cached_property
     def sample(self) -> ValueSample:
         """Values from a few of the images. If those are blank, the first that is not is added."""
 
         def of(index: int) -> ValueSample:
-            return ValueSample.of(self.read(index), self.dtype, self.nodata)
+            return ValueSample.of(self.measured(index), self.dtype, self.nodata)
 
         def is_blank(found: ValueSample) -> bool:
             return found.is_empty or found.low == found.high == 0
 
         samples = list(map(of, spread(self.count, PAGES_FOR_UNITS)))
         if self.count > len(samples) and all(map(is_blank, samples)):
-            every = map(of, range(self.count))
+            every = map(of, spread(self.count, 64 if self.read_mosaic else self.count))
             samples += itertools.islice(itertools.filterfalse(is_blank, every), 1)
         return ValueSample.joined(samples)
 
     def some(self) -> Iterator[np.ndarray]:
-        """Yield evenly spaced images, without those that are damaged, unless all are."""
+        """Yield evenly spaced `measured` images, without those that are damaged, unless all are."""
         damaged = []
         for index in (chosen := spread(self.count, PAGES_FOR_EXPOSURE)):
             try:
-                yield self.read(index)
+                yield self.measured(index)
             except Exception as error:  # Decoders raise all kinds of errors on damaged files.
                 damaged.append(index)
                 if isinstance(error, MemoryError) or not is_damage(error) or damaged == chosen:
