@@ -120,7 +120,7 @@ def _voxel_size(series: Any, number: int) -> Callable[[], voxels.VoxelSize | Non
     """Return the function that gives a series' calibration, which keeps no file open."""
     page, xml = series.keyframe, series.parent.ome_metadata
     resolution = [page.tags.valueof(name) for name in ("YResolution", "XResolution")]
-    fields = tiff_metadata.fields_of(series) or {}
+    fields = tiff_metadata.fields_of(series) or tiff_metadata.slide_fields(series)
     tagged = voxels.from_tiff(resolution, page.resolutionunit, fields)
     return lambda: (xml and ome.voxel_size(xml, number)) or tagged
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import re
 import struct
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ FROM_MRC = "nbkit, from MRC"
 """The software tag of an MRC's result, whose rows are in the order in which Fiji shows MRC."""
 FOR_ONE_SIZE = (34118, 34682, 50844)
 """Calibrations that nbkit cannot rescale: Zeiss's and FEI's for microscopes, and RPC models."""
+SLIDES = ("svs", "ndpi", "scn", "bif", "qpi", "philips")
+"""tifffile's names for the formats of slide scanners."""
 _TEXTS = (269, 271, 272, 285, 286, 287, 306, 315, 700, 33432)
 """The document's name, make, model, page name, position, time, artist, XMP and copyright."""
 _COPIED = (*_TEXTS, *FOR_ONE_SIZE, 34736, 34737, GDAL_METADATA)
@@ -49,6 +53,14 @@ class TiffMetadata:
     """Further tags, as tifffile's `extratags`."""
     exif: bytes | None = None
     """The directories of a photo's exposure and position."""
+    tile: tuple[int, int] | None = None
+    levels: tuple[int, ...] = ()
+    """How many times smaller each further level of a pyramid is than the one before."""
+
+    @property
+    def needs_ome(self) -> bool:
+        """Whether it is a slide or a pyramid, which QuPath and Fiji can read only as OME-TIFF."""
+        return self.kind in SLIDES or bool(self.levels and not self.geo)
 
 
 def read(series: Any, file: IO[bytes]) -> TiffMetadata:
@@ -61,6 +73,8 @@ def read(series: Any, file: IO[bytes]) -> TiffMetadata:
     across, down = (tags.valueof(code) for code in (_RESOLUTION, _ROWS_RESOLUTION))
     valid = all(isinstance(r, tuple) and len(r) == 2 and r[1] for r in (across, down))
     geo = (PIXEL_SCALE, TIEPOINTS, TRANSFORMATION, GEO_KEYS)
+    pages = (level.keyframe for level in series.levels[1:])
+    widths = [page.imagewidth, *(p.imagewidth for p in pages if not is_false_level(series, p))]
     return TiffMetadata(
         series.kind,
         tiff.byteorder,
@@ -78,7 +92,20 @@ def read(series: Any, file: IO[bytes]) -> TiffMetadata:
         {code: tuple(tags[code].value) for code in geo if code in tags},
         tuple(_for_writing(tags[code]) for code in _COPIED if code in tags),
         _exif(page, file),
+        (page.tilelength, page.tilewidth) if page.is_tiled else None,
+        tuple(max(round(a / b), 2) for a, b in itertools.pairwise(widths)),
     )
+
+
+def is_false_level(series: Any, page: Any) -> bool:
+    """Return whether tifffile takes a page for part of a pyramid only because of its size."""
+    return series.kind == "generic" and not (page.is_reduced or page.is_tiled or page.is_subifd)
+
+
+def slide_fields(series: Any) -> dict[str, Any]:
+    """Return the size of an Aperio slide's pixels, under OME's names."""
+    found = series.kind == "svs" and re.search(r"\|MPP = ([\d.]+)", series.keyframe.description)
+    return {"PhysicalSizeX": found[1], "PhysicalSizeY": found[1]} if found else {}
 
 
 def fields_of(series: Any) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from nbkit.images.writing.pieces import Pieces
 from nbkit.images.writing.result import ResultStack
 
 
@@ -14,7 +15,7 @@ def write_npy(file: BinaryIO, result: ResultStack) -> None:
     axes, shape = result.layout(channels_last=True)
     header = {"descr": result.dtype.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, header)
-    for block in result.array(axes, shape).pieces(2):
+    for block in Pieces.of(result, axes, shape).bands():
         file.write(block.tobytes())
 
 
@@ -47,16 +48,17 @@ def write_mrc(file: BinaryIO, result: ResultStack) -> None:
         header.ispg, header.nsymbt, extended = min(int(header.ispg), 1), 0, b""
 
     file.write(header.tobytes() + extended)
-    low, high, means, variances = math.inf, -math.inf, [], []
-    for block in result.array(axes, shape).pieces(2):
+    low, high, moments = math.inf, -math.inf, []
+    for block in Pieces.of(result, axes, shape).bands():
         file.write(block.astype(dtype.newbyteorder(header.mode.dtype.byteorder)).tobytes())
         values = block[np.isfinite(block)].astype(np.float64)
         if values.size:
             low, high = min(low, values.min()), max(high, values.max())
-            means.append(values.mean())
-            variances.append(values.var())
-    if means:
-        header.dmin, header.dmax, header.dmean = low, high, np.mean(means)
-        header.rms = math.sqrt(np.mean(variances) + np.var(means))
+            moments.append((values.size, values.mean(), values.var()))
+    if moments:
+        counts, means, variances = np.transpose(moments)
+        mean = np.average(means, weights=counts)
+        header.dmin, header.dmax, header.dmean = low, high, mean
+        header.rms = math.sqrt(np.average(variances + (means - mean) ** 2, weights=counts))
     file.seek(0)
     file.write(header.tobytes())

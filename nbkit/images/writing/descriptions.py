@@ -43,7 +43,7 @@ def choose(
             return False, [first, *({"metadata": None} for _ in results[1:])]
     has_imagej = len(pairs) == 1 and records[0].kind == "imagej"
     imagej = _imagej(*pairs[0]) if has_imagej else None
-    wants_ome = xml is not None or (results[0].class_names and not imagej)
+    wants_ome = xml is not None or records[0].needs_ome or (results[0].class_names and not imagej)
     if wants_ome and all(map(_fits_ome, results)):
         return True, [_new_ome(xml, number, result) for number, result in enumerate(results)]
     if imagej:

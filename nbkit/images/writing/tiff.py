@@ -1,25 +1,34 @@
-"""Writes TIFF through tifffile, a page at a time, stored as the input was."""
+"""Writes TIFF through tifffile, a piece at a time, stored as the input was."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from nbkit.images import origins
 from nbkit.images.formats import tiff_metadata
 from nbkit.images.formats.series import Window
 from nbkit.images.formats.tiff_metadata import GDAL_NODATA, ORIENTATION, TiffMetadata
-from nbkit.images.writing import descriptions, exif, geotiff
+from nbkit.images.writing import descriptions, exif, geotiff, pyramids
+from nbkit.images.writing.pieces import Pieces
 from nbkit.images.writing.result import ResultStack
 
 SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
 LARGE_BYTES = 2**31
+ENCODED_BYTES = 2**26
+"""A larger page is compressed in tiles, so that it is never held whole."""
+_BUFFER_BYTES = 2**23
+_TILE, _LARGEST_TILE = (256, 256), 1024
+_OF_EACH_LEVEL = ORIENTATION, GDAL_NODATA
 _NONE, _ZLIB = 1, 8
 _LOSSLESS = (5, _ZLIB, 32946, 32773, 34925, 50000)
 """LZW, both codes of Deflate, PackBits, LZMA and Zstandard."""
@@ -33,45 +42,96 @@ _TIMES = "finterval", "fps", "tunit"
 def write(file: BinaryIO, results: Sequence[ResultStack]) -> None:
     import tifffile
 
-    if from_mrc := results[0].source.series.is_mrc:  # Fiji shows an MRC's first row at the bottom.
+    if results[0].source.series.is_mrc:  # Fiji shows an MRC's first row at the bottom.
         results = list(map(_upside_down, results))
     records = list(map(_record, results))
+    tiles = list(map(_tile, results, records))
     size = sum(math.prod(result.layout()[1]) * result.dtype.itemsize for result in results)
     as_ome, described = descriptions.choose(results, records)
+    if as_ome:  # tifffile would draw a random one.
+        sizes = [result.layout() for result in results]
+        identity = uuid.uuid5(uuid.NAMESPACE_OID, repr((sizes, described)))
+        described[0]["metadata"] = {"UUID": identity.urn} | described[0]["metadata"]
     is_imagej = (described[0].get("description") or b"").startswith(b"ImageJ=")
+    # Padded tiles and smaller levels take room too.
+    is_large = size > LARGE_BYTES // (1 + any(tiles)) or any(map(_is_huge, results))
     # ImageJ opens no BigTIFF. Of a large stack it writes one page's tags, and then all the pixels.
-    in_one_piece, is_big = (size > LARGE_BYTES and is_imagej == wanted for wanted in (True, False))
-    options: Any = {"bigtiff": is_big, "byteorder": records[0].byteorder, "ome": as_ome}
-    has_exif = size <= LARGE_BYTES and len(results) == 1
-    with tifffile.TiffWriter(file, **options) as writer:
-        for result, record, description in zip(results, records, described, strict=True):
-            axes, shape = result.layout()
-            colours = _colours(result, record, axes)
-            rank = 3 if colours["planarconfig"] or (shape[-1] == 1 and axes[-3:-1] == "YX") else 2
-            pages, dtype = result.array(axes, shape).pieces(rank), result.dtype
-            if colours["photometric"] == _WHITE_IS_ZERO and result.source.colour:
-                pages = map(np.invert, pages)  # The reader inverted them.
-            if result.source.series.dtype == bool and result.count == result.samples == 1:
-                pages, dtype = _as_bits(next(pages), rank)
+    in_one_piece = is_large and is_imagej and not any(tiles)
+    options: Any = {"byteorder": records[0].byteorder, "ome": as_ome}
+    has_exif = not is_large and len(results) == 1
+    with tifffile.TiffWriter(file, bigtiff=is_large and not in_one_piece, **options) as writer:
+        for result, record, tile, description in zip(
+            results, records, tiles, described, strict=True
+        ):
+            array, dtype, row_axis, options = _stored(result, record, writer.tiff.byteorder)
             tags = [*description.pop("extratags", ()), *_tags(result, record)]
-            stored_type = dtype.newbyteorder(writer.tiff.byteorder)
-            pages = (page.astype(stored_type, copy=False) for page in pages)
+            tags += exif.tiff_tags(result) if has_exif else []
+            options |= {} if in_one_piece else _compression(result, record, dtype)
+            options |= {"dtype": dtype, "tile": tile, "buffersize": _BUFFER_BYTES}
+            rank = len(array.shape) - row_axis + (options["planarconfig"] == "separate")
+            places = np.ndindex(array.shape[:-rank])
+            if tile:
+                data = array.tiles(row_axis, *tile)
+            elif options.get("compression") or dtype.kind == "b":
+                data = map(array.box, places)  # tifffile encodes strips only from whole pages.
+            else:
+                first = itertools.islice(places, 1 if in_one_piece else None)
+                data = itertools.chain.from_iterable(map(array.bands, first))
             writer.write(
-                itertools.islice(pages, 1 if in_one_piece else None),
-                shape=shape[-rank:] if in_one_piece else shape,
-                dtype=dtype,
-                extratags=tags + (exif.tiff_tags(result) if has_exif else []),
-                software=tiff_metadata.FROM_MRC if from_mrc else "nbkit",
-                **colours,
-                **({} if in_one_piece else _compression(result, record, dtype)),
+                data,
+                shape=array.shape[-rank:] if in_one_piece else array.shape,
+                extratags=tags,
+                software=tiff_metadata.FROM_MRC if result.source.series.is_mrc else "nbkit",
+                subifds=len(record.levels) if tile else 0,
+                **options,
                 **_resolution(result, record),
                 **description,
             )
+            if tile:
+                folder = Path(file.name).parent
+                for level in pyramids.levels(array, row_axis, record.levels, result, folder):
+                    reduced: Any = {"shape": level.shape, "subfiletype": 1}
+                    reduced["metadata"] = None if as_ome else description["metadata"]
+                    reduced["extratags"] = [tag for tag in tags if tag[0] in _OF_EACH_LEVEL]
+                    writer.write(level.tiles(row_axis, *tile), **reduced, **options)
     if in_one_piece:
         file.seek(0, os.SEEK_END)
-        file.writelines(page.tobytes() for page in pages)
+        file.writelines(band.tobytes() for at in places for band in array.bands(at))
     if has_exif:
         exif.append(file, results[0])
+
+
+def _is_huge(result: ResultStack) -> bool:
+    return result.height * result.width > origins.MOST_PIXELS
+
+
+def _tile(result: ResultStack, record: TiffMetadata) -> tuple[int, int] | None:
+    """Return the rows and columns of a result's tiles, or None for strips."""
+    if record.tile and all(side % 16 == 0 and side <= _LARGEST_TILE for side in record.tile):
+        return record.tile
+    is_encoded = _compression(result, record, result.dtype) or result.source.series.dtype == bool
+    is_together = result.layout()[0][-3:] in ("YXS", "YXC", "SYX")
+    nbytes = result.height * result.width * result.dtype.itemsize * result.samples**is_together
+    in_tiles = record.tile or record.levels or (is_encoded and nbytes > ENCODED_BYTES)
+    return _TILE if in_tiles or _is_huge(result) else None
+
+
+def _stored(
+    result: ResultStack, record: TiffMetadata, byteorder: Any
+) -> tuple[Pieces, np.dtype, int, dict[str, Any]]:
+    """Return the array to store, its type, the axis of its pages' rows, and `_colours`."""
+    axes, shape = result.layout()
+    array, colours = Pieces.of(result, axes, shape), _colours(result, record, axes)
+    has_samples = colours["planarconfig"] == "contig" or (shape[-1] == 1 and axes[-3:-1] == "YX")
+    if colours["photometric"] == _WHITE_IS_ZERO and result.source.colour:
+        array = array.mapped(np.invert)  # The reader inverted them.
+    # A black-and-white page keeps its one bit, unless the model has made greys.
+    was_bits = result.source.series.dtype == bool and result.count == result.samples == 1
+    may_be_bits = was_bits and result.dtype == np.uint8 and not has_samples
+    is_bits = may_be_bits and all(np.isin(band, (0, 255)).all() for band in array.bands())
+    dtype = np.dtype(bool) if is_bits else result.dtype
+    array = array.mapped(lambda values: values.astype(dtype.newbyteorder(byteorder), copy=False))
+    return array, dtype, len(shape) - 2 - has_samples, colours
 
 
 def _upside_down(result: ResultStack) -> ResultStack:
@@ -88,7 +148,7 @@ def _record(result: ResultStack) -> TiffMetadata:
     record = metadata if isinstance(metadata, TiffMetadata) else TiffMetadata()
     if not (result.class_names or (result.source.series.is_mrc and size)):
         return record
-    if record.kind == "imagej" or record.ome is not None:
+    if record.kind == "imagej" or record.ome is not None or record.needs_ome:
         return record
     fields = {name: value for name, value in (record.fields or {}).items() if name in _TIMES}
     record = replace(record, kind="imagej", byteorder=record.byteorder or "<", description=None)
@@ -101,13 +161,6 @@ def _record(result: ResultStack) -> TiffMetadata:
     unit = size.unit.replace("µ", "u").encode("unicode_escape").decode().replace("\\x", "\\u00")
     fields |= {"unit": unit} | ({"spacing": size.z} if size.z else {})
     return replace(record, fields=fields, resolution=resolution, resolution_unit=_NO_UNIT)
-
-
-def _as_bits(page: np.ndarray, rank: int) -> tuple[Iterator[np.ndarray], np.dtype]:
-    """Keep a black-and-white page at one bit, unless the model has made greys."""
-    if page.dtype == np.uint8 and rank == 2 and np.isin(page, (0, 255)).all():
-        page = page > 0
-    return iter([page]), page.dtype
 
 
 def _colours(result: ResultStack, record: TiffMetadata, axes: str) -> dict[str, Any]:
