@@ -9,19 +9,18 @@ from __future__ import annotations
 import csv
 import io
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from nbkit.backend import Shape
 from nbkit.images.axes import Stack
 from nbkit.images.formats.tiff_metadata import TiffMetadata
 from nbkit.images.formats.voxels import PIXEL, VoxelSize
+from nbkit.images.objects import grid
 from nbkit.images.objects.measuring import Columns, Sums
-from nbkit.images.objects.watershed import Basins, Thresholds, block_length
+from nbkit.images.objects.watershed import Thresholds, labels_of
 from nbkit.images.origins import Page
 from nbkit.images.writing import ResultStack
 from nbkit.inference.read import InputFile, InputImage
@@ -34,10 +33,7 @@ _HEADINGS = {"T": "time point", "Z": "slice", "C": "channel", "I": "page", "Q": 
 
 class _Volume(NamedTuple):
     stack: Stack
-    objects: np.ndarray
-    """The object of each basin."""
-    blocks: list[tuple[int, int]]
-    """Where each block's basins start in the temporary file, and their length there."""
+    labels: np.ndarray
     columns: Columns
 
 
@@ -53,20 +49,17 @@ class FileObjects:
 
     def add(self, volume: list[Page], planes: Iterable[Plane]) -> None:
         """Find and measure the objects in one of the file's `volumes`."""
-        stack, stored = volume[0].stack, []
-        shape = *[len(volume)] * (len(volume) > 1), stack.height, stack.width
-        basins, sums = Basins(shape, self._thresholds.foreground), Sums(shape)
-        for start, maps, pixels in _blocks(planes, shape):
-            corner = start, *[0] * (len(shape) - 1)
-            sums.add(found := basins.add(maps, corner), pixels, corner)
-            stored.append(
-                (self._spool.tell(), self._spool.write(zlib.compress(found.tobytes(), 1)))
-            )
-        objects = basins.objects(self._thresholds)
+        stack, plane = volume[0].stack, ... if len(volume) > 1 else 0
+        pairs = zip(*itertools.starmap(_with_data, planes), strict=True)
+        maps, pixels = (np.stack(side)[plane] for side in pairs)
+        labels = labels_of(maps, self._thresholds)
+        sums = Sums(labels.shape, count := int(labels.max()), pixels.shape[-1])
+        for block in grid.blocks(labels.shape):
+            sums.add(labels[block], pixels[block], block)
         voxel = self._with_spacing(stack) if len(volume) > 1 else stack.voxel_size
-        columns = sums.columns(objects, voxel, _channel_names(stack, pixels.shape[-1]))
-        place = {name: np.full(objects.max(), at) for name, at in self._place(volume).items()}
-        self._volumes.append(_Volume(stack, objects, stored, place | columns))
+        columns = sums.columns(voxel, _channel_names(stack, pixels.shape[-1]))
+        place = {name: np.full(count, at) for name, at in self._place(volume).items()}
+        self._volumes.append(_Volume(stack, labels, place | columns))
 
     def _with_spacing(self, stack: Stack) -> VoxelSize | None:
         """Return a volume's calibration, and note a warning if that gives only its pixels' size."""
@@ -102,20 +95,13 @@ class FileObjects:
     def filled(self, result: ResultStack, order: Sequence[int]) -> ResultStack:
         """Return a stack's result with its label images, in 16 bits if those hold every number."""
         volumes = [volume for volume in self._volumes if volume.stack is result.source]
-        most = max(int(volume.objects.max()) for volume in volumes)
+        most = max(int(volume.labels.max()) for volume in volumes)
         dtype = np.promote_types(np.min_scalar_type(most), np.uint16)
         images = itertools.chain.from_iterable(self._labels(volume, dtype) for volume in volumes)
         return replace(result, dtype=dtype, read=slabs.kept(images, order, self._spool))
 
     def _labels(self, volume: _Volume, dtype: np.dtype) -> Iterator[np.ndarray]:
-        numbers, rows = volume.objects.astype(dtype), list[np.ndarray]()
-        plane = volume.stack.height, volume.stack.width, 1
-        for start, length in volume.blocks:
-            self._spool.seek(start)
-            rows.append(numbers[np.frombuffer(zlib.decompress(self._spool.read(length)), np.int64)])
-            if sum(map(len, rows)) >= plane[0] * plane[1]:
-                yield from np.concatenate(rows).reshape(-1, *plane)
-                rows.clear()
+        yield from volume.labels.astype(dtype).reshape(-1, *volume.labels.shape[-2:], 1)
 
     def write_table(self, file: IO[bytes]) -> None:
         """Write a row for each object, as CSV."""
@@ -127,22 +113,6 @@ class FileObjects:
             for row in zip(*volume.columns.values(), strict=True):
                 writer.writerow({k: f"{v:.10g}" for k, v in zip(volume.columns, row, strict=True)})
         text.detach()
-
-
-def _blocks(planes: Iterable[Plane], shape: Shape) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Yield the first row or plane of each block, with its maps and its input's pixels."""
-    step, pairs = block_length(shape), (_with_data(*plane) for plane in planes)
-    if len(shape) == 2:
-        ((maps, pixels),) = pairs
-        yield from (
-            (at, maps[at : at + step], pixels[at : at + step]) for at in range(0, len(maps), step)
-        )
-        return
-    for start in itertools.count(0, step):
-        if not (block := list(itertools.islice(pairs, step))):
-            return
-        maps, pixels = map(np.stack, zip(*block, strict=True))
-        yield start, maps, pixels
 
 
 def _with_data(maps: np.ndarray, source: InputImage) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,8 @@ from nbkit.base import checks
 from nbkit.batches import Crops
 from nbkit.images import ImageSet, mask_colours
 from nbkit.images.objects import label_files
-from nbkit.images.objects.numbering import UNLABELLED, boxes, neighbours
+from nbkit.images.objects.grid import neighbours
+from nbkit.images.objects.numbering import UNLABELLED, boxes
 from nbkit.images.sets.names import split_page
 from nbkit.images.sets.pairs import check_sizes
 from nbkit.images.units.statistics import spread

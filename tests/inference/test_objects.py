@@ -13,7 +13,7 @@ from scipy import ndimage
 from skimage.measure import regionprops_table
 
 import nbkit as nk
-from nbkit.images.objects import watershed
+from nbkit.images.objects import grid, watershed
 from nbkit.images.objects.matching import match
 from nbkit.images.units.units import OBJECTS, Units
 from nbkit.nn.encoding import Encoding
@@ -45,7 +45,7 @@ def table(name):
 
 @pytest.mark.parametrize("axes", ["TZCYX", "ZTCYX"])
 def test_the_table_of_a_calibrated_time_series_is_that_of_regionprops(axes, rng, monkeypatch):
-    monkeypatch.setattr(watershed, "BLOCK_PIXELS", 3000)
+    monkeypatch.setattr(grid, "BLOCK_PIXELS", 3000)
     truths = [balls((12, 30, 32), count, 6, count) for count in (7, 4)] + [np.zeros((12, 30, 32))]
     stack = np.stack([[drawing(t), rng.integers(0, 4000, t.shape, np.uint16)] for t in truths])
     metadata = {"axes": axes, "Channel": {"Name": ["DAPI", '=GFP, "x"']}}
@@ -78,7 +78,7 @@ def test_the_table_of_a_calibrated_time_series_is_that_of_regionprops(axes, rng,
 
 
 def test_a_picture_is_measured_in_pixels_and_done_only_with_its_table(monkeypatch):
-    monkeypatch.setattr(watershed, "BLOCK_PIXELS", 300)
+    monkeypatch.setattr(grid, "BLOCK_PIXELS", 300)
     true, model = balls((40, 44), 10, 6), finder(2)
     Image.fromarray(image := drawing(true)).save("a.png", dpi=(72, 72))
     model.restore("a.png", "out")
@@ -143,7 +143,7 @@ def test_more_objects_than_16_bits_hold():
 
 @pytest.mark.slow
 def test_a_tube_through_a_deep_stack_is_one_object_and_the_memory_does_not_grow(monkeypatch):
-    monkeypatch.setattr(watershed, "BLOCK_PIXELS", 2**16)
+    monkeypatch.setattr(grid, "BLOCK_PIXELS", 2**16)
     plane, peaks = drawing(balls((128, 128), 5, 12)), []
     for depth in 600, 1200:
         tifffile.imwrite(

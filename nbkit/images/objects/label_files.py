@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbkit.images import mask_colours, nodata
-from nbkit.images.objects.numbering import UNLABELLED, Box, numbered
+from nbkit.images.objects.grid import Box
+from nbkit.images.objects.numbering import UNLABELLED, numbered
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import labels, survey
 

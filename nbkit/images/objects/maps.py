@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbkit.images.objects.numbering import UNLABELLED, boxes, neighbours
+from nbkit.images.objects.grid import neighbours
+from nbkit.images.objects.numbering import UNLABELLED, boxes
 
 CHANNELS = "foreground", "depth"
 REACH = 12

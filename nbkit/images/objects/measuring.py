@@ -7,38 +7,36 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbkit.images.formats.voxels import PIXEL, VoxelSize
+from nbkit.images.objects.grid import Box
 
 Columns = dict[str, np.ndarray]
 """A value for each object, under the column's heading."""
 
 
 class Sums:
-    """Adds up what objects are measured by, for each basin of an image or a volume of `shape`."""
+    """Adds up what the `count` objects of an image or a volume of `shape` are measured by."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._shape, self._count = shape, 0
-        self._blocks: list[np.ndarray] = []
+    def __init__(self, shape: Sequence[int], count: int, channels: int) -> None:
+        self._shape, self._sums = shape, np.zeros((1 + len(shape) + channels, count))
+        self._on_border = np.zeros(count + 1, bool)
 
-    def add(self, basins: np.ndarray, pixels: np.ndarray, corner: tuple[int, ...]) -> None:
-        """Take a block's basins, whose numbers follow those of the last, and its input's pixels."""
-        inside = np.nonzero(basins)
-        own = basins[inside] - (self._count + 1)
-        places = [indices + start for indices, start in zip(inside, corner, strict=True)]
-        ends = zip(places, self._shape, strict=True)
-        on_border = sum((at == 0) | (at == side - 1) for at, side in ends if side > 1)
-        terms = None, on_border + np.zeros(len(own)), *places, *pixels[inside].T
-        self._blocks.append(np.array([np.bincount(own, term) for term in terms], np.float64))
-        self._count += self._blocks[-1].shape[1]
+    def add(self, labels: np.ndarray, pixels: np.ndarray, block: Box) -> None:
+        """Take a block's labels, and its input's pixels."""
+        inside = np.unravel_index(np.flatnonzero(labels), labels.shape)
+        places = (indices + span.start for indices, span in zip(inside, block, strict=True))
+        own = labels[inside].astype(np.intp) - 1
+        for sums, term in zip(self._sums, [1, *places, *pixels[inside].T], strict=True):
+            np.add.at(sums, own, np.asarray(term, np.float64))
+        for axis, (span, side) in enumerate(zip(block, self._shape, strict=True)):
+            ends = [0] * (span.start == 0) + [-1] * (span.stop == side)
+            self._on_border[labels.take(ends * (side > 1), axis)] = True
 
-    def columns(
-        self, objects: np.ndarray, voxel: VoxelSize | None, channels: Sequence[str]
-    ) -> Columns:
-        """Return the measurements, given the object of each basin and a name for each channel.
+    def columns(self, voxel: VoxelSize | None, channels: Sequence[str]) -> Columns:
+        """Return the measurements, given a name for each channel.
 
         A centre is the mean of the pixels' positions, with the middle of the first pixel at 0.
         """
-        sums = (np.bincount(objects[1:], row, 1)[1:] for row in np.hstack(self._blocks))
-        sizes, on_border, *others = sums
+        sizes, *others = self._sums
         means, rank = [total / sizes for total in others], len(self._shape)
         size, cells = ("area", "pixels") if rank == 2 else ("volume", "voxels")
         unit = voxel.unit if voxel else PIXEL
@@ -53,4 +51,4 @@ class Sums:
             columns[f"{axis} ({unit if side else steps})"] = mean * (side or 1)
         for name, mean in zip(channels, means[rank:], strict=True):
             columns[f"mean ({name})" if name else "mean"] = mean
-        return columns | {"on border": (on_border > 0).astype(np.int64)}
+        return columns | {"on border": self._on_border[1:].astype(np.uint8)}

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nbkit.images.objects import grid
+from nbkit.images.objects.basins import Saddles, divided
 from nbkit.images.objects.matching import Counts, Overlaps
-from nbkit.images.objects.watershed import Basins, Thresholds
+from nbkit.images.objects.watershed import Basins, Thresholds, levels_of
 
 FOREGROUNDS = tuple(n / 20 for n in range(4, 17))
 SPLITS = 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95
@@ -33,6 +35,14 @@ def _foreground(examples: Sequence[Example], objects: int) -> float:
     return float(good[np.abs(good - Thresholds().foreground).argmin()])
 
 
+def _described(levels: np.ndarray, true: np.ndarray) -> tuple[Basins, Saddles, Overlaps]:
+    """Return all that is needed of an example to count its objects with any of the `SPLITS`."""
+    depth, place = np.ascontiguousarray(levels[..., 1]), (grid.whole(true.shape), true.shape)
+    basins = divided(depth, *place, max(SPLITS))
+    saddles = Saddles.of(basins, depth, *place)
+    return Basins.of(basins, levels, *place), saddles, Overlaps.of(basins, true)
+
+
 def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
     """Return the thresholds for some examples, and what those give there.
 
@@ -40,10 +50,8 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
     turn, for the fewest missed and false objects.
     """
     sizes = [size for _, true in examples for size in np.unique_counts(true[true > 0]).counts]
-    foreground, divided = _foreground(examples, len(sizes)), []
-    for maps, true in examples:
-        basins = Basins(true.shape, foreground)
-        divided.append((basins, Overlaps.of(basins.add(maps), true)))
+    foreground = _foreground(examples, len(sizes))
+    described = [_described(levels_of(maps, foreground), true) for maps, true in examples]
     median = float(np.median(sizes or [0]))
 
     least_sizes = [round(share * median) for share in SIZE_SHARES]
@@ -56,18 +64,18 @@ def tuned(examples: Sequence[Example]) -> tuple[Thresholds, Counts]:
     @functools.cache
     def counts(thresholds: Thresholds) -> Counts:
         each = (
-            overlaps._replace(found=basins.objects(thresholds)[overlaps.found]).matches().counts
-            for basins, overlaps in divided
+            overlaps._replace(found=basins.objects(saddles, thresholds)[overlaps.found]).matches()
+            for basins, saddles, overlaps in described
         )
-        return functools.reduce(Counts.plus, each, Counts())
+        return functools.reduce(Counts.plus, (matches.counts for matches in each), Counts())
 
     def cost(place: tuple[int, ...]) -> float:
         matched, found, true, _ = counts(at(place))
         return found + true - 2 * matched + STEP_COST * np.abs(np.subtract(place, usual)).sum()
 
     def descended(place: tuple[int, ...]) -> tuple[int, ...]:
-        for axis, grid in [*enumerate([SPLITS, CONFIDENCES, SIZE_SHARES])] * 2:
-            others = ((*place[:axis], n, *place[axis + 1 :]) for n in range(len(grid)))
+        for axis, choices in [*enumerate([SPLITS, CONFIDENCES, SIZE_SHARES])] * 2:
+            others = ((*place[:axis], n, *place[axis + 1 :]) for n in range(len(choices)))
             place = min(others, key=cost)
         return place
 

@@ -1,23 +1,26 @@
 """Finds the objects in predicted maps, block by block.
 
-A watershed divides each block's foreground into *basins*, one for each peak of the depth. Basins
-that meet at a high enough *saddle* are then joined, also across blocks. That second step needs
-only a few numbers for each basin, so an object may span any number of blocks.
+Each block is divided into basins, which are whole objects but for those that the block cuts. Only
+a few numbers are kept of each, and they are joined once all blocks are done. So an object may span
+any number of blocks, and no pixel's label depends on where those meet.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.images.objects.numbering import neighbours
+from nbkit.images.objects import grid
+from nbkit.images.objects.basins import TOP, Saddles, divided, reduced
+from nbkit.images.objects.grid import Box
 
-BLOCK_PIXELS = 2**21
 PLATEAU = 0.85
-"""Depths above this count as equal, which leaves most objects one basin."""
+"""Depths above this count as equal."""
+MARGIN = 8
+"""A block is divided with so many pixels around it. That leaves few basins of an object it cuts."""
+_NOWHERE = np.iinfo(np.int64).max
 
 
 class Thresholds(NamedTuple):
@@ -46,96 +49,120 @@ class Thresholds(NamedTuple):
         return cls(foreground, split, confidence, round(size))
 
 
-class Basins:
-    """The basins of one image or volume, numbered from 1, and the saddles between them."""
+def levels_of(maps: np.ndarray, foreground: float) -> np.ndarray:
+    """Return both maps as the watershed takes them: in 16 bits, and 0 only in the background.
 
-    def __init__(self, shape: tuple[int, ...], foreground: float) -> None:
-        self.count = 0
-        self._shape, self._foreground = shape, foreground
-        self._peaks, self._sizes = [np.zeros(1, np.float32)], [np.zeros(1, np.int64)]
-        self._probabilities: list[np.ndarray] = [np.zeros(1)]
-        """The sum over each basin."""
-        self._pairs, self._saddles = [np.zeros((0, 2), np.int64)], [np.zeros(0, np.float32)]
-        self._faces: dict[tuple[int, tuple[int, ...]], tuple[np.ndarray, np.ndarray]] = {}
-        """The last basins and depths of blocks, under an axis and the next block's corner."""
+    Sums of these are exact in any order, and they take little room once compressed.
+    """
+    levels, inside = np.zeros(maps.shape, np.uint16), maps[..., 0] > foreground
+    for channel, top in enumerate([1, PLATEAU]):
+        scaled = np.rint(maps[..., channel][inside] * np.float32(TOP / top))
+        levels[..., channel][inside] = scaled.clip(1, TOP)
+    return levels
 
-    def add(self, maps: np.ndarray, corner: tuple[int, ...] | None = None) -> np.ndarray:
-        """Return the basin of each pixel of a block. Blocks lie on a grid, and come in order."""
-        from skimage import measure, segmentation
-        from skimage.morphology import local_maxima
 
-        inside = maps[..., 0] > self._foreground
-        depth = np.where(inside, np.minimum(maps[..., 1], np.float32(PLATEAU)), np.float32(-1))
-        # A block that is flat has no local maximum.
-        tops = local_maxima(depth, connectivity=1) | (depth == depth.max())
-        markers, count = measure.label(tops & inside, return_num=True, connectivity=1)
-        own = segmentation.watershed(-depth, markers, mask=inside)
-        peaks = np.zeros(count + 1, np.float32)
-        peaks[markers[tops]] = depth[tops]
-        self._peaks.append(peaks[1:])
-        self._sizes.append(np.bincount(own.ravel(), minlength=count + 1)[1:])
-        self._probabilities.append(np.bincount(own[inside], maps[..., 0][inside], count + 1)[1:])
-        basins = np.where(inside, own + np.int64(self.count), 0)
-        self.count += count
-        corner = corner or (0,) * depth.ndim
-        for axis, (first, second) in enumerate(neighbours(depth.ndim)):
-            self._note_saddles(basins[first], depth[first], basins[second], depth[second])
-            if (face := self._faces.pop((axis, corner), None)) is not None:
-                self._note_saddles(*face, basins.take(0, axis), depth.take(0, axis))
-            beyond = (*corner[:axis], corner[axis] + depth.shape[axis], *corner[axis + 1 :])
-            if beyond[axis] < self._shape[axis]:
-                self._faces[axis, beyond] = basins.take(-1, axis), depth.take(-1, axis)
+class Basins(NamedTuple):
+    """What is kept of each basin, under its number. That of the background is 0."""
+
+    peaks: np.ndarray
+    sizes: np.ndarray
+    probabilities: np.ndarray
+    """The sum of their levels."""
+    starts: np.ndarray
+    """The flat index of the first pixel in the whole image."""
+
+    @classmethod
+    def of(cls, basins: np.ndarray, levels: np.ndarray, box: Box, shape: Sequence[int]) -> Basins:
+        """Describe the basins in a box of an image. A number that it lacks has the size 0."""
+        pixels = np.flatnonzero(basins)
+        probabilities, depths = levels.reshape(-1, 2)[pixels].T
+        each = cls(depths, np.ones_like(pixels), probabilities.astype(np.int64), pixels)
+        own = each.grouped(basins.flat[pixels])
+        at = np.unravel_index(own.starts * (own.sizes > 0), basins.shape)
+        spots = tuple(indices + span.start for indices, span in zip(at, box, strict=True))
+        return own._replace(starts=np.ravel_multi_index(spots, shape))
+
+    def grouped(self, groups: np.ndarray) -> Basins:
+        """Return the same for some groups of the basins, given each basin's group."""
+        count = int(groups.max(initial=0)) + 1
+        return Basins(
+            reduced(np.maximum, self.peaks, groups, count),
+            reduced(np.add, self.sizes, groups, count),
+            reduced(np.add, self.probabilities, groups, count),
+            reduced(np.minimum, self.starts, groups, count, _NOWHERE),
+        )
+
+    def are_objects(self, thresholds: Thresholds) -> np.ndarray:
+        """Return which basins would be kept, if no other were joined to them."""
+        foreground, _, confidence, size = thresholds
+        least_mean = np.rint(TOP * (foreground + confidence * (1 - foreground)))
+        return (self.sizes >= max(size, 1)) & (self.probabilities >= self.sizes * least_mean)
+
+    def objects(self, saddles: Saddles, thresholds: Thresholds) -> np.ndarray:
+        """Return each basin's object, or 0. Objects count from 1, in the order of `starts`."""
+        groups = saddles.shallow_joined(self.peaks, thresholds.split)
+        groups = saddles.between(groups).joined(
+            self.grouped(groups).sizes, np.add, lambda _, size: size < thresholds.least_size
+        )[groups]
+        joined = self.grouped(groups)
+        kept = np.flatnonzero(joined.are_objects(thresholds))
+        numbers = np.zeros(len(joined.sizes), np.int32)
+        numbers[kept[np.argsort(joined.starts[kept])]] = np.arange(1, len(kept) + 1)
+        return numbers[groups]
+
+
+class Watershed:
+    """Finds the objects of one image or volume, given the `levels_of` any box of its maps."""
+
+    def __init__(
+        self, read: Callable[[Box], np.ndarray], shape: Sequence[int], thresholds: Thresholds
+    ) -> None:
+        self._read, self._shape, self._thresholds = read, shape, thresholds
+        self._basins, self._saddles, self._count = list[Basins](), list[Saddles](), 0
+        self._faces: dict[tuple[int, ...], np.ndarray] = {}
+        """The basins in the last layer of a block, under the axis and the next block's corner."""
+
+    def basins(self, block: Box) -> np.ndarray:
+        """Return the basin of each pixel of a block. The `grid.blocks` must come in their order."""
+        shape, thresholds = self._shape, self._thresholds
+        levels = self._read(window := grid.widened(block, MARGIN, shape))
+        depth, core = np.ascontiguousarray(levels[..., 1]), grid.within(block, window)
+        basins = divided(depth, window, shape, thresholds.split)[core]
+        own = Basins.of(basins, levels[core], block, shape)
+        saddles = Saddles.of(basins, depth[core], block, shape)
+        # Most saddles part two objects whatever other blocks hold, and many basins are specks.
+        is_deep = saddles.levels / np.minimum(*own.peaks[[*saddles[:2]]]) < min(thresholds.split, 1)
+        is_large = np.minimum(*own.sizes[[*saddles[:2]]]) >= thresholds.least_size
+        saddles, is_kept = saddles.chosen(~(is_deep & is_large)), own.are_objects(thresholds)
+        for needed in *saddles[:2], *(basins[layer] for layer in grid.cuts(block, shape)):
+            is_kept[needed] = True
+        is_kept[0] = not self._basins  # The first block brings the entry of the background.
+        numbers = (self._count - 1 + np.cumsum(is_kept)).astype(np.int32) * is_kept
+        self._count += int(is_kept.sum())
+        self._basins.append(Basins(*(column[is_kept] for column in own)))
+        self._saddles.append(saddles.between(numbers))
+        self._join_faces(basins := numbers[basins], block, depth, window)
         return basins
 
-    def _note_saddles(
-        self, basins: np.ndarray, depth: np.ndarray, others: np.ndarray, other_depth: np.ndarray
-    ) -> None:
-        """Keep the highest pass between each two basins that lie side by side in these arrays."""
-        meet = (basins != others) & (basins > 0) & (others > 0)
-        pairs = np.sort(np.stack([basins[meet], others[meet]], axis=1), axis=1)
-        heights = np.minimum(depth[meet], other_depth[meet])
-        order = np.lexsort((-heights, *pairs.T))
-        highest = order[np.diff(pairs[order], axis=0, prepend=0).any(axis=1)]
-        self._pairs.append(pairs[highest])
-        self._saddles.append(heights[highest])
+    def _join_faces(self, basins: np.ndarray, block: Box, depth: np.ndarray, window: Box) -> None:
+        """Note the saddles to the blocks before this one, and keep its faces for those after it."""
+        corner = [span.start for span in block]
+        for axis, span in enumerate(block):
+            if span.start:
+                both = np.stack([self._faces.pop((axis, *corner)), basins.take(0, axis)], axis)
+                box = *block[:axis], slice(span.start - 1, span.start + 1), *block[axis + 1 :]
+                across = Saddles.of(both, depth[grid.within(box, window)], box, self._shape)
+                self._saddles.append(across.chosen(across.places % len(block) == axis))
+            if span.stop < self._shape[axis]:
+                beyond = *corner[:axis], span.stop, *corner[axis + 1 :]
+                self._faces[axis, *beyond] = basins.take(-1, axis)
 
-    @property
-    def sizes(self) -> np.ndarray:
-        """The number of pixels in each basin, after a 0 for the background."""
-        return np.concatenate(self._sizes)
-
-    def objects(self, thresholds: Thresholds) -> np.ndarray:
-        """Return for each basin the number of its object, from 1 up, or 0 if it is in none."""
-        peaks, sizes = np.concatenate(self._peaks).tolist(), self.sizes.tolist()
-        saddles, parents = np.concatenate(self._saddles), list(range(self.count + 1))
-        order = np.argsort(-saddles, kind="stable")
-        passes = np.concatenate(self._pairs)[order].tolist(), saddles[order].tolist()
-
-        def root(basin: int) -> int:
-            while parents[basin] != basin:
-                parents[basin] = parents[parents[basin]]
-                basin = parents[basin]
-            return basin
-
-        for least in 0, thresholds.least_size:  # A part's size is known once it is whole.
-            for pair, saddle in zip(*passes, strict=True):
-                first, second = sorted(map(root, pair))
-                is_shallow = saddle >= thresholds.split * min(peaks[first], peaks[second])
-                if first != second and (is_shallow or min(sizes[first], sizes[second]) < least):
-                    parents[second], peaks[first] = first, max(peaks[first], peaks[second])
-                    sizes[first] += sizes[second]
-        roots = np.array(list(map(root, range(self.count + 1))))
-        sums = np.bincount(roots, np.concatenate(self._probabilities), len(roots))
-        least_mean = self._foreground + thresholds.least_confidence * (1 - self._foreground)
-        is_kept = np.greater_equal(sizes, thresholds.least_size)
-        is_kept &= sums >= np.multiply(sizes, least_mean)
-        roots *= is_kept[roots]
-        return np.unique_inverse(roots).inverse_indices
-
-
-def block_length(shape: tuple[int, ...]) -> int:
-    """Return how many rows of an image, or planes of a volume, make one block."""
-    return max(BLOCK_PIXELS // math.prod(shape[1:]), 1)
+    def objects(self) -> np.ndarray:
+        """Return the object of each basin, once all blocks are done. It can be called once."""
+        basins = Basins(*map(np.concatenate, zip(*self._basins, strict=True)))
+        saddles = Saddles.merged(self._saddles)
+        del self._basins, self._saddles
+        return basins.objects(saddles, self._thresholds)
 
 
 def labels_of(maps: np.ndarray, thresholds: Thresholds | None = None) -> np.ndarray:
@@ -146,12 +173,8 @@ def labels_of(maps: np.ndarray, thresholds: Thresholds | None = None) -> np.ndar
         >>> labels_of(np.stack([depth > 0, depth], axis=-1)).tolist()
         [[0, 1, 1, 1, 1, 2]]
     """
-    thresholds = thresholds or Thresholds()
-    if maps.ndim > 3 and len(maps) == 1:
-        return labels_of(maps[0], thresholds)[None]
-    basins = Basins(maps.shape[:-1], thresholds.foreground)
-    step, labels = block_length(maps.shape[:-1]), np.empty(maps.shape[:-1], np.int32)
-    for start in range(0, len(maps), step):
-        corner = start, *[0] * (labels.ndim - 1)
-        labels[start : start + step] = basins.add(maps[start : start + step], corner)
-    return basins.objects(thresholds).astype(np.int32)[labels]
+    chosen, labels = thresholds or Thresholds(), np.empty(maps.shape[:-1], np.int32)
+    found = Watershed(lambda box: levels_of(maps[box], chosen.foreground), labels.shape, chosen)
+    for block in grid.blocks(labels.shape):
+        labels[block] = found.basins(block)
+    return found.objects()[labels]

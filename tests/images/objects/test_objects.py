@@ -1,7 +1,6 @@
 """From label images to maps and back, and the scores of what is found."""
 
 import io
-import itertools
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ import nbkit as nk
 from nbkit.images.objects import label_files, maps, tuning
 from nbkit.images.objects.matching import Counts, Kind, match
 from nbkit.images.objects.numbering import UNLABELLED, numbered
-from nbkit.images.objects.watershed import Basins, Thresholds, labels_of
+from nbkit.images.objects.watershed import Thresholds, labels_of
 from tests.support.objects import are_same_objects, assigned_scores, balls, true_maps
 
 SHAPES = [(48, 56), (14, 24, 28)]
@@ -105,20 +104,6 @@ def blurred_maps(true, rng):
     given = true_maps(true)
     noise = rng.normal(0, 0.05, given.shape)
     return ndimage.gaussian_filter(given + noise, [0.7] * true.ndim + [0]).astype(np.float32)
-
-
-@pytest.mark.parametrize("step", [1, 5, 11])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_objects_are_whole_whatever_the_blocks(shape, step, rng):
-    given, thresholds = blurred_maps(balls(shape, 12, 7), rng), Thresholds(least_size=8)
-    basins, found = Basins(shape, 0.5), np.zeros(shape, int)
-    steps = (step, *[3 * step + 6] * (len(shape) - 1))
-    for corner in itertools.product(*map(range, [0] * len(shape), shape, steps)):
-        box = tuple(slice(at, at + side) for at, side in zip(corner, steps, strict=True))
-        found[box] = basins.add(given[box], corner)
-    scores = match(basins.objects(thresholds)[found], labels_of(given, thresholds)).counts.scores()
-    assert scores["f1"] == 1
-    assert scores["mean_iou"] > 0.95
 
 
 def test_tuning_mends_faint_gaps_specks_and_a_low_foreground(rng):
