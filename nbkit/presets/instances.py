@@ -80,7 +80,7 @@ def read(pairs: ImageSet, ignore: Any, blank: str, along: str | None) -> Objects
         )
     held, entries = list[frozenset[int]](), pairs.entries
     for index in range(len(pairs)):
-        values = label_files.values_of(pairs.targets, index, ignore)
+        values = label_files.values_of(pairs.targets, [index], ignore)
         held.append(frozenset(np.unique(np.sign(values)).tolist()) - {UNLABELLED})
     if not any(1 in each for each in held):
         masks.values_of(pairs)  # It raises if no file can be read.
@@ -117,7 +117,7 @@ def _measured(targets: ImageSet, planes: Volume, ignore: int | None) -> _Measure
     """Measure the objects of one image or volume. Raise if it seems to hold something else."""
     name = split_page(targets.entries[planes[0]].name)[0]
     labels = label_files.read(targets, planes, ignore)
-    every = (label_files.values_of(targets, index, ignore) for index in planes)
+    every = (label_files.values_of(targets, [index], ignore) for index in planes)
     values = np.unique(np.concatenate([np.unique(each) for each in every]))
     sizes, found = np.bincount(labels[labels > 0])[1:], [box for _, box in boxes(labels, 0)]
     both = (labels[1:] > 0) & (labels[:-1] > 0)

@@ -76,7 +76,7 @@ def check_for_objects_across_pages(pairs: ImageSet, ignore: float | None) -> Non
         if len(pages) < FEWEST_SLICES:
             continue
         middle = pages[len(pages) // 2 :][:2]
-        first, second = (label_files.values_of(pairs.targets, at, ignore) for at in middle)
+        first, second = label_files.values_of(pairs.targets.sampled(middle), [0, -1], ignore)
         if np.count_nonzero((first == second) & (first > 0)) > np.count_nonzero(first > 0) / 2:
             checks.warn(
                 f"The objects in {split_page(pairs.entries[pages[0]].name)[0]} go on from page to "

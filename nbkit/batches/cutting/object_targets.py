@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from nbkit.images.sets.image_set import ImageSet
 
 
 class ObjectTargets:
-    """Takes the place of `TrainingImages`. The maps are made for a whole volume at once."""
+    """Takes the place of `TrainingImages`. A plane's maps are made with all of its volume's."""
 
     def __init__(self, pairs: ImageSet, volumes: Volumes, ignore: float | None) -> None:
         assert pairs.targets is not None
@@ -32,6 +32,25 @@ class ObjectTargets:
 
     def __getitem__(self, index: int) -> np.ndarray:
         return self._masks.cache.get(self.key(index), lambda: maps.unpacked(self._packed(index)))
+
+    def window(self, planes: Sequence[int], rows: slice, columns: slice) -> np.ndarray:
+        """Return the maps in a window of some planes of one volume, from the labels around it."""
+        volume, positions = self._volumes.of(planes[0]), self._volumes.positions[list(planes)]
+        entry, first = self._masks.entries[planes[0]], int(positions.min())
+        shape = len(volume), entry.height, entry.width
+        spans = slice(first, int(positions.max()) + 1), rows, columns
+        codes = maps.packed_box(
+            lambda box: label_files.values_of(self._masks, volume[box[0]], self._ignore, box[1:]),
+            tuple(slice(*s.indices(side)[:2]) for s, side in zip(spans, shape, strict=True)),
+            shape,
+            proportions(self._pairs.voxel_size(planes[0])),
+        )
+        return maps.unpacked(codes[positions - first])
+
+    def foreground(self, planes: Sequence[int], rows: slice, columns: slice) -> np.ndarray:
+        """Return only the first map of `window`, which takes much less work."""
+        values = label_files.values_of(self._masks, planes, self._ignore, (rows, columns))
+        return np.where(values < 0, np.float32(np.nan), values > 0)[..., None]
 
     def key(self, index: int) -> Hashable:
         """Return what the cache knows a plane's maps by. They depend on the rest of its volume."""

@@ -6,6 +6,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 BLOCK_PIXELS = 2**21
 
 Box = tuple[slice, ...]
@@ -45,11 +47,12 @@ def sides_of(box: Box) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in box)
 
 
-def widened(box: Box, margin: int, shape: Sequence[int]) -> Box:
-    """Return a box with a margin, as far as that lies within `shape`."""
+def widened(box: Box, margin: int | np.ndarray, shape: Sequence[int]) -> Box:
+    """Return a box with a margin, or with one for each axis, as far as that lies within `shape`."""
+    margins = [margin] * len(box) if isinstance(margin, int) else margin.tolist()
     return tuple(
-        slice(max(span.start - margin, 0), min(span.stop + margin, side))
-        for span, side in zip(box, shape, strict=True)
+        slice(max(span.start - own, 0), min(span.stop + own, side))
+        for span, own, side in zip(box, margins, shape, strict=True)
     )
 
 

@@ -7,24 +7,62 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbkit.images import mask_colours, nodata
-from nbkit.images.objects.grid import Box
+from nbkit.images.formats.series import Window
 from nbkit.images.objects.numbering import UNLABELLED, numbered
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import labels, survey
 
 _WHITE = 255
 _FILLS = 255, 65535
+_WHOLE = slice(None), slice(None)
 
 
-def values_of(masks: ImageSet, index: int, ignore: float | None) -> np.ndarray:
-    """Return a plane's values as integers: 0 for the background, and negative if unlabelled.
+def values_of(
+    masks: ImageSet, planes: Sequence[int], ignore: float | None, window: Window = _WHOLE
+) -> np.ndarray:
+    """Return a window of a volume's planes as integers: 0 for the background, below if unlabelled.
 
     In a colour picture the background is black or clear, or if it has neither, white. A plane
     that is damaged, or filled with 255 or 65535, is unlabelled.
     """
+    drawn = [index for index in planes if not masks.entries[index].unlabelled]
+    held = masks.within(drawn, window) if drawn else masks
+    read = {
+        index: _meant(masks, index, pixels, ignore)
+        for at, index in enumerate(drawn)
+        if (pixels := held.readable_pixels(at)) is not None
+    }
+    size = masks.entries[planes[0]].within(window)
+    unlabelled = np.broadcast_to(np.int8(UNLABELLED), (size.height, size.width))
+    return np.stack([read.get(index, unlabelled) for index in planes])
+
+
+def read(
+    masks: ImageSet, planes: Sequence[int], ignore: float | None, window: Window = _WHOLE
+) -> np.ndarray:
+    """Return the `numbered` objects in a window of some planes, as (planes, rows, columns)."""
+    return numbered(values_of(masks, planes, ignore, window))
+
+
+def _meant(masks: ImageSet, index: int, pixels: np.ndarray, ignore: float | None) -> np.ndarray:
+    """Return the values of a window. The rest of its plane tells what 255 or 65535 means."""
+    values, stack = (
+        _integers(masks, index, pixels, ignore),
+        masks.page_of(masks.entries[index]).stack,
+    )
+    if not values.all() or not np.isin(values, _FILLS).any():
+        return values
+    sample = masks.sample(index)
+    plane = values if sample is None else _integers(masks, index, sample, ignore)
+    if stack.dtype == np.uint8 and (stack.channels == 3 or plane.max() > _WHITE) and plane.all():
+        return np.where(values == _WHITE, 0, values)
+    is_filled = all((each == values.flat[0]).all() for each in (values, plane))
+    return np.full_like(values, UNLABELLED) if is_filled else values
+
+
+def _integers(masks: ImageSet, index: int, pixels: np.ndarray, ignore: float | None) -> np.ndarray:
+    """Return stored pixels of a label image in the narrowest signed type that holds them."""
     entry = masks.entries[index]
-    if entry.unlabelled or (pixels := masks.readable_pixels(index)) is None:
-        return np.full((entry.height, entry.width), UNLABELLED)
     if labels.is_jpeg(entry.name):
         raise ValueError(
             f"The label image {entry.name} is a JPEG, which has changed the objects' numbers. Save "
@@ -32,24 +70,12 @@ def values_of(masks: ImageSet, index: int, ignore: float | None) -> np.ndarray:
         )
     missing = nodata.find(pixels, survey.declared_nodata(masks, entry), ignore)
     values = (pixels if missing is None else np.where(missing, UNLABELLED, pixels))[..., 0]
-    if (fractions := values[values % 1 != 0]).size:
+    if (fractions := values[values != np.floor(values)]).size:
         raise ValueError(
             f"The label image {entry.name} holds {fractions[0]:g}, but an object's number is "
             "whole. Save the labels as integers, and resize them only by nearest neighbour."
         )
-    stack, values = masks.page_of(entry).stack, values.astype(np.int64)
-    if stack.dtype == np.uint8 and (stack.channels == 3 or values.max() > _WHITE):
+    values = values.astype(np.min_scalar_type(-1 - int(min(np.abs(values).max(), 2**62))))
+    if masks.page_of(entry).stack.dtype == np.uint8:
         values[values == mask_colours.BLACK_PAINT] = 0
-        if values.all():
-            values[values == _WHITE] = 0
-    is_filled = values.flat[0] in _FILLS and (values == values.flat[0]).all()
-    return np.full_like(values, UNLABELLED) if is_filled else values
-
-
-def read(masks: ImageSet, planes: Sequence[int], ignore: float | None, box: Box = ()) -> np.ndarray:
-    """Return the `numbered` objects in a box of a volume's planes, as (planes, rows, columns)."""
-    return numbered(np.stack([_compact(values_of(masks, index, ignore)[box]) for index in planes]))
-
-
-def _compact(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.min_scalar_type(-1 - np.abs(values).max()))
+    return values
