@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.cache import DEFAULT_BYTES
 from nbkit.images.formats.series import ONE_FRAME
 from nbkit.images.sets import find, names
+from nbkit.images.sets.image_set import UnreadableImageError
 from nbkit.images.sets.pairs import check_sizes, mask_axes
 from nbkit.images.units import labels
 from nbkit.images.units.statistics import spread
@@ -30,7 +32,10 @@ SMALLEST = 16
 CHECKED_VALUES = 2**27
 """So much is decoded at once, to find damaged files. Training passes over any later ones."""
 THUMBNAILS, MOST_LISTED = 6, 200
-FORMATS = "nbkit reads TIFF, PNG, JPEG, WebP, AVIF, HEIC, GIF, BMP, PNM, MRC and NumPy files."
+FORMATS = (
+    "nbkit reads TIFF, PNG, JPEG, WebP, AVIF, HEIC, GIF, BMP, PNM, MRC, NumPy, HDF5, Zarr, NIfTI, "
+    "CZI, ND2 and LIF."
+)
 
 
 def resolved(text: str) -> str:
@@ -40,7 +45,8 @@ def resolved(text: str) -> str:
 
 
 def check_exists(path: str) -> None:
-    if path and not os.path.exists(path) and not set(path) & set("*?["):
+    is_part = any(map(os.path.isfile, Path(path).parents))  # Such as "a.h5/raw".
+    if path and not (os.path.exists(path) or is_part or set(path) & set("*?[")):
         raise FileNotFoundError(f"There is no folder {path}. Check its spelling.")
 
 
@@ -93,6 +99,9 @@ def read(path: str, axes: str | None, apart: Iterable[Path]) -> Folder:
     ]
     animated = (n for n, s in zip(images.names, stacks, strict=True) if s.series.has_more_frames)
     notes += [f"{name} {ONE_FRAME}." for name in animated][:1]
+    if any(min(pictures.shown_shares(images, [i])) < 1 for i in spread(len(images), THUMBNAILS)):
+        side = f"{pictures.MIDDLE_SIDE:,}"
+        notes.append(f"The picture of a large image shows only its middle {side} × {side} pixels.")
     if len(images) == 1:
         notes.append(
             "There is only one image, so none can be kept back to test the model on. Training "
@@ -129,7 +138,7 @@ def _unusable(images: ImageSet) -> dict[str, str]:
             reasons[entry.name] = f"at {size} pixels it is smaller than {SMALLEST} × {SMALLEST}"
         elif kinds[index] != usual:
             reasons[entry.name] = f"it has {counted(entry.channels, 'channel')}, unlike the others"
-        elif budget > 0:
+        elif budget > 0 and not images.has_windows(entry):
             budget -= entry.height * entry.width * entry.channels
             if images.readable_pixels(index) is None:
                 reasons[entry.name] = images.skipped[entry.name]
@@ -179,8 +188,11 @@ def _tally(kinds: Iterable[str]) -> str:
 
 
 def _thumbnails(images: ImageSet) -> list[bytes]:
-    found = map(images.readable_pixels, spread(len(images), THUMBNAILS))
-    return [pictures.thumbnail(pixels) for pixels in found if pixels is not None]
+    thumbnails = []
+    for index in spread(len(images), THUMBNAILS):
+        with suppress(UnreadableImageError):  # Training passes over it.
+            thumbnails += pictures.of_file(images, [index])
+    return thumbnails
 
 
 class Targets(NamedTuple):
@@ -279,13 +291,17 @@ def _first_reason(images: ImageSet) -> str:
 
 
 def listing(path: str, ending: str) -> Json:
-    """Return the folders in the nearest folder to `path`, and its files with an `ending` if any."""
+    """Return the folders in the nearest folder to `path`, and the files there that can be chosen.
+
+    Those have the `ending`, or without one may hold several scenes or datasets.
+    """
     start = Path(resolved(path) or Path.home())
     folder = next(place for place in (start, *start.parents) if os.path.isdir(place))
     items = sorted(item for item in folder.iterdir() if not item.name.startswith("."))
+    files = (i for i in items if (i.suffix == ending if ending else names.is_container(i.name)))
     return {
         "path": str(folder),
         "parent": str(folder.parent),
         "folders": [(item.name, str(item)) for item in items if os.path.isdir(item)],
-        "files": [(item.name, str(item)) for item in items if ending and item.suffix == ending],
+        "files": [(item.name, str(item)) for item in files if os.path.isfile(item)],
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ from nbkit.run.scoring.preview import Preview, previews_of
 from nbkit.run.state.history import History
 
 THUMBNAIL_SIDE, SIDE, ROWS, MISTAKES = 200, 256, 2, 3
+MIDDLE_SIDE = 2048
+"""The picture of a large image shows so much of its middle, and that of a volume a quarter."""
 _BEFORE = {
     "denoise": "Before, with noise added as a test",
     "upscale": "Before, shrunk as a test",
@@ -51,22 +54,34 @@ def _in_contrast(pixels: np.ndarray, section: Section = MIDDLE) -> np.ndarray:
     return Display(section=section).fitted(scale, values).rgb(values)
 
 
-def thumbnail(pixels: np.ndarray) -> bytes:
-    """Return a small picture of stored pixels, in the contrast that the panels would give them."""
-    return _png(_in_contrast(_small(pixels)))
+def shown_shares(images: ImageSet, planes: Sequence[int]) -> tuple[float, ...]:
+    """Return how much of the height and width of an image or a volume its picture shows."""
+    entry, side = images.entries[planes[0]], MIDDLE_SIDE // (4 if len(planes) > 1 else 1)
+    is_large = images.has_windows(entry)
+    return tuple(min(side / own, 1) if is_large else 1 for own in (entry.height, entry.width))
 
 
 def of_file(
-    images: ImageSet, planes: Sequence[int], along: str | None, made_by: Encoding | None = None
+    images: ImageSet,
+    planes: Sequence[int],
+    along: str | None = None,
+    made_by: Encoding | None = None,
+    shares: Sequence[float] = (),
 ) -> list[bytes]:
     """Return a small picture of an image, or two of a volume: its middle XY and XZ planes.
 
-    If it is a result that was `made_by` a model of classes or objects, each gets a colour.
+    If it is a result that was `made_by` a model of classes or objects, each gets a colour. `shares`
+    take the place of its own `shown_shares`.
     """
     places = nearest(len(planes), min(len(planes), THUMBNAIL_SIDE))
-    pixels = np.stack([_small(images.stored_pixels(planes[place])) for place in places])
     entry, section = images.entries[planes[0]], Section.through(images.voxel_size(planes[0]), along)
-    section = section.regridded((len(planes), entry.height, entry.width, 1), pixels.shape)
+    sides = zip((entry.height, entry.width), shares or shown_shares(images, planes), strict=True)
+    rows, columns = (slice(round(n * (1 - s) / 2), math.ceil(n * (1 + s) / 2)) for n, s in sides)
+    pixels = np.stack(
+        [_small(images.stored_window([planes[p]], (rows, columns))[0]) for p in places]
+    )
+    shape = len(planes), rows.stop - rows.start, columns.stop - columns.start, 1
+    section = section.regridded(shape, pixels.shape)
     pixels = pixels if len(planes) > 1 else pixels[0]
     views = section.views(pixels.shape)
     if (

@@ -34,6 +34,8 @@ def write_pictures(directory: Path, row: int | str, pictures: Iterable[bytes]) -
 def example_headings(description: Json) -> list[str]:
     """Return the heading of each picture in the row `EXAMPLE`."""
     headings = ["Before", "After"] * bool(description.get("example"))
+    if description.get("only_middle"):
+        headings = [f"{heading}, the middle only" for heading in headings]
     if view := description.get("side_view"):
         headings += [f"{heading}, {view} view" for heading in headings]
     return headings

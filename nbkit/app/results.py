@@ -16,6 +16,7 @@ from nbkit.app.words import counted, plain
 from nbkit.base import checks, files, threads
 from nbkit.images import ImageSet
 from nbkit.images.sets import find, names, result_records
+from nbkit.images.sets.by_file import file_name
 from nbkit.images.sets.image_set import faults
 from nbkit.inference import restore, table
 from nbkit.nn import Layer
@@ -219,22 +220,25 @@ def _write_example(
     """Draw the first input beside the result that was written for it. Return its name and views."""
     encoding = model.image_encoding
     along = encoding.volume_axis if len(model.sample_shape()) == 4 else None
-    files_of = [names.split_page(name)[0] for name in inputs.names]
+    files_of = list(map(file_name, inputs.entries))
     planes = next(planes for planes in inputs.volumes(along) if files_of[planes[0]] not in failed)
-    file = files_of[planes[0]]
-    ends = [end for end in ("", ".png", ".tif") if not end or file + end not in files_of]
-    paths = list(filter(Path.is_file, (directory / "images" / (file + end) for end in ends)))
+    file, ends = files_of[planes[0]], ["", ".png", ".tif", ".ome.tif"]
+    ends = [end for end in ends if not end or file + end not in files_of]
+    paths = list(filter(Path.exists, (directory / "images" / (file + end) for end in ends)))
     try:
         written = find.index(paths[:1], "native", None if probabilities else inputs.axes, 0)
         made_by = None if probabilities else encoding
-        after = pictures.of_file(written, written.volumes(along)[0], along, made_by)
-        views = list(zip(pictures.of_file(inputs, planes, along), after, strict=False))
+        sides = (inputs, planes), (written, written.volumes(along)[0])
+        shares = min(pictures.shown_shares(*side) for side in sides)
+        before = pictures.of_file(*sides[0], along, None, shares)
+        views = list(zip(before, pictures.of_file(*sides[1], along, made_by, shares), strict=False))
     except ValueError:  # A result may have other axes than were given for its input.
         return {"example": None}
     report.write_pictures(directory, report.EXAMPLE, (png for view in views for png in view))
+    about: Json = {"only_middle": True} if min(shares) < 1 else {}
     if len(views) == 1:
-        return {"example": inputs.names[planes[0]]}
-    return {"example": file, "side_view": f"X{along}"}
+        return about | {"example": inputs.names[planes[0]]}
+    return about | {"example": file, "side_view": f"X{along}"}
 
 
 def _take_from_run(training: Training, directory: Path) -> Json:

@@ -57,6 +57,8 @@ class Scene(NamedTuple):
     tally: outlines.Tally = ()
     volume: tuple[Section, Shape] | None = None
     """If these are planes, where they are cut and the shape of their volume."""
+    corner: tuple[int, int] = 0, 0
+    """The first row and column, if these are a part of a large image."""
 
 
 class Look(NamedTuple):
@@ -154,7 +156,7 @@ class ViewerDrawing(Drawing[ViewerData]):
         self._labels[1].set_text(", ".join(filter(None, ["result", scene.score])))
         sides = " × ".join(f"{side:,}" for side in shape[-2::-1])
         size = f"{sides} at {place.zoom:.0%}"
-        self._size.set_text(", ".join(filter(None, [size, section.label(shape)])))
+        self._size.set_text(", ".join(filter(None, [size, section.label(shape, scene.corner[0])])))
         if self._legend is not None:
             self._legend.show(outlines.in_words(scene.tally))
         self._range.set_text(range_caption(*scene.scales))
@@ -194,5 +196,5 @@ class ViewerDrawing(Drawing[ViewerData]):
         values = values_at(scene.scales, scene.x, scene.result, scene.target, *shares)
         column, row = map(int, pixel)
         if values and scene.volume is not None:
-            return f"{scene.volume[0].voxel(scene.volume[1], row, column)}: {values}"
-        return values and f"x {column}, y {row}: {values}"
+            return f"{scene.volume[0].voxel(scene.volume[1], row, column, scene.corner)}: {values}"
+        return values and f"x {column + scene.corner[1]}, y {row + scene.corner[0]}: {values}"

@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image
 
 import nbkit as nk
-from nbkit.panels.inspecting import prediction, whole_images
+from nbkit.panels.inspecting import prediction
 from nbkit.panels.refresher import refresher
 from nbkit.panels.widgets import surface, upload
 from nbkit.plots.rendering.pictures import NO_VALUE
@@ -60,7 +60,7 @@ def test_an_upload_is_shown_whole_with_the_task_or_as_it_is(opened, monkeypatch)
     assert (scene.target, scene.score) == (None, "")
 
 
-def test_bad_uploads_are_refused_by_name(opened, monkeypatch):
+def test_bad_uploads_are_refused_by_name(opened):
     panel = opened(nk.ReconstructionPanel(small.run()))
     viewer.upload(panel, "<b>.png", b"junk")
     assert "Could not read &lt;b&gt;.png" in panel._problem.value
@@ -71,9 +71,6 @@ def test_bad_uploads_are_refused_by_name(opened, monkeypatch):
     assert not panel.whole.value
     with pytest.raises(ValueError, match=r"cut\.png cannot be shown, since .* cut short"):
         viewer.upload(panel, "cut.png", png(small.pictures()[0])[:400])
-    monkeypatch.setattr(whole_images, "MOST_VALUES", 10**3)
-    with pytest.raises(ValueError, match=r"wide\.png has 24×28×3 values"):
-        viewer.upload(panel, "wide.png", png(small.pictures()[0]))
     viewer.upload(panel, "tiny.png", png(small.pictures(1, 3, 5)[0]))
     assert panel.shown.scene.result.shape == (3, 5, 3)
 

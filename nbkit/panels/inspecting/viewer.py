@@ -10,6 +10,7 @@ from typing import NamedTuple
 import ipywidgets as widgets
 import numpy as np
 
+from nbkit.backend import Shape
 from nbkit.base import threads
 from nbkit.inference.predictor import Predictor, new_predictor
 from nbkit.nn.tracing import receptive_field
@@ -18,6 +19,7 @@ from nbkit.panels.inspecting.blocks import Block, Ranges
 from nbkit.panels.inspecting.contrast import DisplayControls
 from nbkit.panels.inspecting.whole_images import Collection, WholeImage
 from nbkit.panels.view import icon_button, toggle
+from nbkit.panels.widgets.regions import RegionControls
 from nbkit.panels.widgets.slices import SliceControls
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots.rendering.pictures import Display, Scale
@@ -32,8 +34,22 @@ from nbkit.run.reporting.figures import thresholds_at
 
 SHARE = 0.02
 """The share of the time that goes on predicting the same image again while a run trains."""
-Place = tuple[Collection, int, int | Block]
-"""One of a collection's files and a slice of it, or one of its volumes and a block of that."""
+
+
+class Place(NamedTuple):
+    """One of a collection's files and a slice of it, or one of its volumes and a block of that."""
+
+    collection: Collection
+    file: int
+    part: int | Block
+    region: Ranges
+    """The rows and columns that stand for a large image, and in which any block lies."""
+
+    def load(self, box: Ranges) -> WholeImage:
+        """Read some slices of the region, or a box of it."""
+        sides = zip(self.region, box[1:], strict=False)
+        inside = [side[own.start : own.stop] for side, own in sides] or self.region or box[1:]
+        return self.collection.load(self.file, (box[0], *inside))
 
 
 class Request(NamedTuple):
@@ -82,7 +98,7 @@ class Viewer:
         self._size, self._letter = recipe.data.x_shape[:-1], recipe.data.along or "Z"
         self._field_of_view = receptive_field(recipe.model) if len(self._size) == 3 else None
         self.file = widgets.IntSlider(description="image").add_class("nbkit-short")
-        self.slices = SliceControls(changed)
+        self.slices, self.regions = SliceControls(changed), RegionControls(changed)
         self.slice = self.slices.slice
         self.file.layout.flex, self.slices.layout.flex = "1 1 180px", "1 1 220px"
         self.plain = toggle("as it is", False)
@@ -96,10 +112,10 @@ class Viewer:
         self.fit = icon_button("expand", "Show all of the image", lambda: self._zoom_by(0))
         zooming = self.zoom_out, self.zoom_in, self.fit
         self.row = widgets.HBox(
-            [*zooming, self.beside, self.plain, self.file, self.slices],
+            [*zooming, self.beside, self.plain, self.file, self.slices, self.regions],
             layout={"flex_flow": "row wrap", "display": "none"},
         )
-        for control in self.file, self.plain:
+        for control in self.file, self.plain, self.slice, self.regions.y:
             control.observe(lambda _: self._offer(), "value")
         for control in self.file, self.plain, self.beside:
             control.observe(lambda _: changed(), "value")
@@ -131,25 +147,34 @@ class Viewer:
         collection = collections[-1 if self.plain.value else 0]
         return collection, min(self.file.value, len(collection.shapes) - 1)
 
+    def _image_shape(self, collection: Collection, file: int) -> Shape:
+        number = self.slices.section._replace(axis=0).number(collection.shapes[file])
+        return collection.image_shape(file, number)
+
     def _place(self) -> Place | None:
         if (chosen := self._chosen()) is None:
             return None
         shape, section = chosen[0].shapes[chosen[1]], self.slices.section
+        region = self.regions.chosen(self._image_shape(*chosen))
         if len(shape) == 1:
-            return *chosen, section._replace(axis=0).number(shape)
+            return Place(*chosen, section._replace(axis=0).number(shape), region)
+        shape = (shape[0], *map(len, region)) if region else shape
         shares = zip(self.look.centre[::-1], (shape[1 - section.axis], shape[2]), strict=True)
         centre = tuple(int(share * side) for share, side in shares)
-        return *chosen, Block.around(shape, section, centre, self._field_of_view, self._size)
+        block = Block.around(shape, section, centre, self._field_of_view, self._size)
+        return Place(*chosen, block, region)
 
     def _offer(self) -> None:
         if (chosen := self._chosen()) is None:
             return
         collection, file = chosen
         self.file.max = len(collection.shapes) - 1
+        self.regions.offer(image := self._image_shape(*chosen))
         if len(shape := collection.shapes[file]) == 1:
             self.slices.offer_planes(shape)
         else:
-            self.slices.offer((*shape, 1), MIDDLE._replace(letter=self._letter))
+            sides = [*map(len, self.regions.chosen(image))] or shape[1:]
+            self.slices.offer((shape[0], *sides, 1), MIDDLE._replace(letter=self._letter))
         for control, is_needed in (self.file, self.file.max), (self.plain, self._collections[1:]):
             control.layout.display = None if is_needed else "none"
 
@@ -185,7 +210,14 @@ class Viewer:
         if (image := self._image) is None or (done := self._done) is None:
             return ""
         notes = [image.warning]
-        if isinstance(block := done.image[2], Block) and not block.is_whole:
+        if region := done.image.region:
+            height, width, _ = self._image_shape(*done.image[:2])
+            y, x = (f"{side[0]:,} to {side[-1]:,}" for side in region)
+            notes.append(
+                f"Of its {width:,} × {height:,} pixels, this is x {x} and y {y}. The model sees "
+                "no more than that, and any score is of this part."
+            )
+        if isinstance(block := done.image.part, Block) and not block.is_whole:
             sides = " × ".join(f"{len(side):,}" for side in block.kept[::-1])
             notes.append(
                 f"The model has been run on {sides} voxels of this volume, and any score is of "
@@ -216,12 +248,12 @@ class Viewer:
             self.close()
 
     def _make_scene(self, request: Request) -> Scene:
-        done, view, (collection, file, part) = self._done, view_of(self._run()), request.image
+        done, view, (*_, part, region) = self._done, view_of(self._run()), request.image
         block = part if isinstance(part, Block) else None
         if self._image is None or done is None or done.image != request.image:
             self._prediction = self._backdrop = done = None
             box = part.read if isinstance(part, Block) else (range(part, part + 1),)
-            self._image = collection.load(file, box)
+            self._image = request.image.load(box)
         image, start = self._image, time.monotonic()
         if self._prediction is None or done is None or done[:3] != request[:3]:
             with view.device.active():
@@ -255,15 +287,18 @@ class Viewer:
         self.beside.layout.display = None if is_offered else "none"
         if done is None or done[:3] != request[:3]:
             self._rest_until = start + (time.monotonic() - start) / SHARE
-        return Scene(
+        scene = Scene(
             image.name, step, x, result, target, score, scales, beside, pictures, tally, volume
         )
+        if not region:
+            return scene
+        scale = max(round((volume[1] if volume else x.shape)[-2] / len(region[1])), 1)
+        return scene._replace(corner=(region[0].start * scale, region[1].start * scale))
 
     def _around(self, request: Request, box: Ranges) -> tuple[Ranges, np.ndarray]:
         """Return a box of the present volume with its inputs, which are kept for the next call."""
         if self._backdrop is None or self._backdrop[0] != box:
-            collection, file, _ = request.image
-            _, x, _, _, missing, *_ = collection.load(file, box)
+            _, x, _, _, missing, *_ = request.image.load(box)
             self._backdrop = box, x if missing is None else np.where(missing, np.nan, x)
         return box, self._backdrop[1]
 

@@ -17,7 +17,7 @@ from nbkit.batches import Batches, Crops
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.images import nodata
 from nbkit.images.axes import Stack
-from nbkit.images.formats.series import Decoding
+from nbkit.images.formats.series import Decoding, Window
 from nbkit.images.origins import Origin, Page
 from nbkit.images.pixels import full_scale
 from nbkit.images.sets import find
@@ -33,8 +33,6 @@ from nbkit.plots.rendering.section import Section
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting.figures import display_of
 
-MOST_VALUES = 100 * 10**6
-"""In one image or slice, which is held as floats several times over."""
 CACHE_BYTES = 2**27
 
 
@@ -63,7 +61,11 @@ class Collection(ABC):
 
     @abstractmethod
     def load(self, file: int, box: Ranges) -> WholeImage:
-        """Read one slice of a file, or a box of a volume."""
+        """Read a box of a volume, or one slice of a file with any rows and columns of that."""
+
+    def image_shape(self, file: int, number: int) -> Shape:
+        """Return the height, width and channels of a slice, as far as it may be large."""
+        return 1, 1, 1
 
 
 class Samples(Collection):
@@ -95,7 +97,7 @@ class _Files(Collection):
         super().__init__(recipe, [(len(indices),) for indices in self._indices])
 
     def _name(self, index: int, page: Page, number: int, pages: int) -> str:
-        """Return the name of a slice or of its volume, or raise if it is too large to show.
+        """Return the name of a slice or of its volume.
 
         `index` is that of any of the file's entries.
         """
@@ -103,11 +105,6 @@ class _Files(Collection):
         name = entry.name.removesuffix(f"[{entry.page}]")
         along = read.axis_of(stack, self._encoding) if self._along else None
         name += f"[{number}]" * (pages > 1 and not (along and pages == stack.count))
-        if stack.height * stack.width * stack.channels > MOST_VALUES:
-            raise ValueError(
-                f"{name} has {stack.height:,}×{stack.width:,}×{stack.channels} values, and the "
-                f"viewer shows up to {MOST_VALUES // 10**6} million. Use run.restore for it."
-            )
         if len(axes) < 2:
             return name
         places = np.unravel_index(page.position, [size for _, size in axes])
@@ -131,6 +128,18 @@ class _Files(Collection):
 class TaskImages(_Files):
     """Images that are given the training task: its noise, shrinking and transform, or targets."""
 
+    @property
+    def _shrinking(self) -> int:
+        """How many times smaller than the files the task makes its inputs."""
+        data = self._recipe.data
+        return data.scale if isinstance(data, Crops) and not data.has_targets else 1
+
+    def image_shape(self, file: int, number: int) -> Shape:
+        if not isinstance(self._recipe.data, Crops):  # The task resizes its images.
+            return super().image_shape(file, number)
+        entry = self._entries[self._indices[file][number]]
+        return entry.height // self._shrinking, entry.width // self._shrinking, entry.channels
+
     def _described(self, index: int) -> tuple[str, Display, str]:
         """Return the name, the display and any warning for an image, or for its volume."""
         entry = self._entries[index]
@@ -140,23 +149,30 @@ class TaskImages(_Files):
             conversion, doubt = self._conversions.of(entry.origin, page, pages, page.stack.channels)
         return name, self._display(page.stack, conversion.divisor), f"{name} {doubt}" * bool(doubt)
 
-    def _missing(self, index: int) -> np.ndarray | None:
-        declared = self._images.page_of(self._entries[index]).stack.series.nodata
-        return nodata.find(self._images.stored_pixels(index), declared)
+    def _missing(self, planes: list[int], box: Ranges) -> np.ndarray | None:
+        """Return where the rows and columns of a box hold no data, in some planes."""
+        if self._shrinking > 1:
+            return None
+        declared = self._images.page_of(self._entries[planes[0]]).stack.series.nodata
+        found = self._images.stored_window(planes, _window(box))
+        return _stacked([nodata.find(pixels, declared) for pixels in found])
 
     def load(self, file: int, box: Ranges) -> WholeImage:
         index = self._indices[file][box[0].start]
         name, display, warning = self._described(index)
         with _reading(name):
-            missing = self._missing(index)
+            gaps = self._missing([index], box) if isinstance(self._recipe.data, Crops) else None
             source = self._recipe.data.applied_to(self._images[index : index + 1], "The image")
         if receptive_field(self._recipe.model) is None:
             x, y, _ = source.preview_examples(1, None)
             return WholeImage(name, x[0], y[0], display, warning=_ONE_SIZE)
-        x, y = next(source.whole_pairs())
-        if isinstance(source, Crops) and source.instances:
-            y = WholePairs(source.window_cutter, source.preprocessing).labels(0, (), y)
-        return WholeImage(name, x, y, display, _if_in_place(missing, x, source), warning=warning)
+        if not isinstance(source, Crops):
+            return WholeImage(name, *next(source.whole_pairs()), display, warning=warning)
+        whole, window = WholePairs(source.window_cutter, source.preprocessing), as_slices(box[1:])
+        x, y = cast(Any, whole.part(0, window))
+        y = whole.labels(0, window, y) if source.instances else y
+        missing = None if gaps is None else _if_in_place(gaps[0], x, source)
+        return WholeImage(name, x, y, display, missing, warning=warning)
 
 
 class TaskVolumes(TaskImages):
@@ -173,14 +189,13 @@ class TaskVolumes(TaskImages):
         if len(planes) > 1 and (first := self._entries[planes[0]]).page and "=" not in name:
             name += f", from slice {first.page}"  # Such as the part of a stack that is held out.
         with _reading(name):
-            gaps = [_within(self._missing(index), within) for index in planes[within[0]]]
+            gaps = self._missing(planes[within[0]], box)
             x, y = cast(Any, self._whole.part(file, within))
             if self._recipe.task.finds_objects:
                 y = self._whole.labels(file, within, y)
-        if self._crops.scale > 1 and not self._crops.has_targets:  # The input has been shrunk.
-            section = display.section.regridded(y.shape, x.shape)
-            display, gaps = display._replace(section=section), []
-        missing = _if_in_place(_stacked(gaps), x, self._crops)
+        if self._shrinking > 1:
+            display = display._replace(section=display.section.regridded(y.shape, x.shape))
+        missing = _if_in_place(gaps, x, self._crops)
         return WholeImage(name, x, y, display, missing, warning=warning)
 
 
@@ -192,12 +207,14 @@ class PlainImages(_Files):
         self._channels, self.shapes = recipe.data.x_shape[-1], []
         self._parts: list[tuple[int, list[int]]] = []
         """For each file or volume, an entry of its file and the numbers of its pages."""
+        self._stacks: list[list[Stack]] = []
         for index, *_ in self._indices:
             with _reading(split_page(self._entries[index].name)[0]):
                 every = self._groups(pages := self._pages(index)[0])
             for numbers in every:
                 stack = pages[numbers[0]].stack
                 self._parts.append((index, numbers))
+                self._stacks.append([pages[number].stack for number in numbers])
                 self.shapes.append(
                     (len(numbers), stack.height, stack.width)[: 3 if self._along else 1]
                 )
@@ -217,18 +234,22 @@ class PlainImages(_Files):
         reading = read.volume_pages if self._along else read.pages_for
         return reading(origin, self._images.axes, self._channels, self._encoding)
 
+    def image_shape(self, file: int, number: int) -> Shape:
+        stack = self._stacks[file][number]
+        return stack.height, stack.width, stack.channels
+
     def load(self, file: int, box: Ranges) -> WholeImage:
-        (index, numbers), within = self._parts[file], as_slices(box)
+        (index, numbers), window = self._parts[file], _window(box)
         origin, (pages, doubt) = self._entries[index].origin, self._pages(index)
         first = numbers[0 if self._along else box[0].start]
         page, planes, gaps = pages[first], [], []
         name = self._name(index, page, first, len(pages))
         with _reading(name):
             conversion, warning = self._conversions.of(origin, page, pages, self._channels)
-            for number in numbers[within[0]]:
-                pixels = origin.pixels(pages[number], Decoding.ON_WHITE)
-                gaps.append(_within(found := nodata.find(pixels, page.stack.series.nodata), within))
-                planes.append(conversion.apply(pixels, found)[within[1:]].copy())
+            chosen = [pages[number] for number in numbers[as_slices(box)[0]]]
+            for pixels in origin.box(chosen, window, Decoding.ON_WHITE):
+                gaps.append(found := nodata.find(pixels, page.stack.series.nodata))
+                planes.append(conversion.apply(pixels, found))
         pixels, missing = (
             (np.stack(planes), _stacked(gaps)) if self._along else (planes[0], gaps[0])
         )
@@ -241,9 +262,10 @@ class PlainImages(_Files):
         return WholeImage(name, x, None, display, missing, by_plane, " ".join(warnings))
 
 
-def _within(missing: np.ndarray | None, box: tuple[slice, ...]) -> np.ndarray | None:
-    """Return a copy of a plane's gaps in the rows and columns of a box."""
-    return None if missing is None else missing[box[1:]].copy()
+def _window(box: Ranges) -> Window:
+    """Return the rows and columns of a box, which are all if it names only slices."""
+    rows, columns = as_slices(box[1:]) or (slice(None), slice(None))
+    return rows, columns
 
 
 def _stacked(gaps: list[np.ndarray | None]) -> np.ndarray | None:

@@ -94,24 +94,27 @@ class Section(NamedTuple):
             for side, length in zip(shape, lengths, strict=False)
         )
 
-    def voxel(self, shape: Shape, row: int, column: int) -> str:
-        """Return the coordinates of the voxel that a pixel of a volume's plane shows."""
+    def voxel(self, shape: Shape, row: int, column: int, corner: Shape = (0, 0)) -> str:
+        """Return the coordinates of the voxel that a pixel of a volume's plane shows.
+
+        `corner` is the volume's first row and column in a larger one.
+        """
         counts = shape[1 - self.axis], shape[2]
         down, x = (
             nearest(count, side)[at]
             for count, side, at in zip(counts, self._sides(counts), (row, column), strict=True)
         )
         z, y = (down, self.number(shape)) if self.axis else (self.number(shape), down)
-        return f"x {x}, y {y}, {self.letter.lower()} {z}"
+        return f"x {x + corner[1]}, y {y + corner[0]}, {self.letter.lower()} {z}"
 
     @property
     def view(self) -> str:
         return f"X{self.letter}" if self.axis else "XY"
 
-    def label(self, shape: Shape) -> str:
+    def label(self, shape: Shape, first_row: int = 0) -> str:
         """Return which plane of a volume this is, or nothing for any other sample."""
-        across = "y" if self.axis else self.letter.lower()
-        return f"{self.view} at {across} = {self.number(shape)}" if len(shape) == 4 else ""
+        across, first = ("y", first_row) if self.axis else (self.letter.lower(), 0)
+        return f"{self.view} at {across} = {first + self.number(shape)}" if len(shape) == 4 else ""
 
     def views(self, shape: Shape) -> list[Section]:
         """Return what a still picture shows of a sample: for a volume, the XY and the XZ view."""

@@ -1,0 +1,51 @@
+"""The page takes images over the limit, and files with named parts."""
+
+import io
+from pathlib import Path
+
+import h5py
+import numpy as np
+import tifffile
+from PIL import Image
+
+from nbkit.app import folders, pictures
+from nbkit.images import mosaic, origins
+from tests.app.test_workspace import PYTHON, opened, settled, short_runs, trained
+from tests.support.cells import cells, photon_counts
+
+__all__ = ["opened", "short_runs"]
+
+
+def test_a_plane_over_the_limit_is_never_read_whole(opened, monkeypatch):
+    monkeypatch.setattr(mosaic, "LARGE_PLANE", 10_000)
+    monkeypatch.setattr(origins, "MOST_PIXELS", 10_000)
+    monkeypatch.setattr(pictures, "MIDDLE_SIDE", 64)
+    image = 50 * photon_counts(cells(1, 160)[0], 20)[0].squeeze()
+    Path("images").mkdir()
+    tifffile.imwrite("images/a.tif", image, tile=(32, 32))
+    workspace = opened()
+    shown = settled(workspace)["images"]
+    assert "shows only its middle 64 × 64 pixels" in shown["notes"][0]
+    thumbnail = np.array(Image.open(io.BytesIO(workspace._images().thumbnails[0])))
+    assert np.corrcoef(thumbnail[..., 0].ravel(), image[48:112, 48:112].ravel())[0, 1] > 0.95
+    assert not trained(workspace)["run"]["problem"]
+    workspace.apply("", "")
+    (results,) = settled(workspace)["results"]
+    assert results["pictures"] == ["Before, the middle only", "After, the middle only"]
+
+
+def test_a_dataset_is_chosen_by_its_path(opened):
+    with h5py.File("a.h5", "w") as file:
+        file["raw"] = 50 * photon_counts(cells(1, 32)[0], 20)[0].squeeze()
+        file["label"] = np.zeros((32, 32), np.uint8)
+    assert [name for name, _ in folders.listing(".", "")["files"]] == ["a.h5"]
+    workspace = opened("a.h5")
+    ((_, reason),) = settled(workspace)["images"]["left_out"]
+    assert "a.h5/raw" in reason
+    assert not PYTHON.search(reason)
+    workspace.choose_folder("a.h5/raw", "")
+    settled(workspace)
+    trained(workspace)
+    workspace.apply("", "")
+    (results,) = settled(workspace)["results"]
+    assert (results["text"], results["pictures"]) == ("1 file written.", ["Before", "After"])
