@@ -18,6 +18,8 @@ from nbkit.backend.windows import to_float
 MODES = {"RGB": 3, "L": 1, "auto": None, "native": None, "labels": 1}
 """Each mode's number of channels, or None if the file decides."""
 
+COPIED_BYTES = 2**27
+
 RESAMPLING = {
     "nearest": Image.Resampling.NEAREST,
     "bilinear": Image.Resampling.BILINEAR,
@@ -90,13 +92,19 @@ def as_read(pixels: np.ndarray) -> np.ndarray:
 
 
 def own_copy(array: np.ndarray, label: str, axes: str | None = None) -> np.ndarray:
-    """Return a copy of a user's image or stack, with NaN where a masked array is masked."""
+    """Return a copy of a user's image or stack, with NaN where a masked array is masked.
+
+    A large read-only memory map is returned as it is, if its values need no conversion.
+    """
     fits = array.ndim >= 2 if axes else array.ndim in (2, 3)
     if array.dtype.kind not in "buif" or not fits or array.size == 0:
         raise ValueError(
             f"{label} must be an array of numbers shaped (height, width) or (height, width, "
             f"channels), but is {array.dtype} of shape {array.shape}. For a stack, pass axes=."
         )
+    is_mapped = isinstance(array, np.memmap) and array.mode == "r" and array.flags.c_contiguous
+    if is_mapped and array.nbytes > COPIED_BYTES and array.dtype in ("u1", "u2", "f4"):
+        return array
     with np.errstate(over="ignore"):
         floats = np.float64 if needs_doubles(array) else np.float32
         dtype = floats if array.dtype.kind == "f" else array.dtype.newbyteorder("=")

@@ -16,7 +16,7 @@ import tifffile
 from PIL import Image
 
 import nbkit as nk
-from nbkit.images import axes, chunks, origins
+from nbkit.images import axes, chunks, origins, pixels
 from nbkit.images.cache import Cache
 from nbkit.images.formats.series import Decoding, FormatError, Series
 
@@ -295,3 +295,19 @@ def test_an_absurd_size_is_refused_at_once(shape, message):
     origin.series = [Series.of_boxes(shape, "ZYX"[-len(shape) :], np.dtype("B"), None)]
     with pytest.raises(ValueError, match=message):
         origin.pages(None, True)
+
+
+def test_a_mask_in_one_strip_of_bits_may_be_over_the_limit(monkeypatch):
+    monkeypatch.setattr(origins, "MOST_PIXELS", 1000)
+    origin = tiff(mask := noise(ROWS, COLUMNS) > 99)
+    box = origin.box(origin.pages(None, True), np.s_[3:9, 13:69], Decoding.LABELS)
+    np.testing.assert_array_equal(box[0, ..., 0], mask[3:9, 13:69])
+
+
+def test_a_large_memory_map_is_not_copied(tmp_path, monkeypatch):
+    monkeypatch.setattr(pixels, "COPIED_BYTES", 1000)
+    np.save(tmp_path / "a.npy", array := noise(ROWS, COLUMNS))
+    for mode in "r", "r+":
+        images = nk.get_images(mapped := np.load(tmp_path / "a.npy", mode), "L")
+        assert np.shares_memory(images.entries[0].origin.array, mapped) == (mode == "r")
+        np.testing.assert_array_equal(images.stored_pixels(0)[..., 0], array)

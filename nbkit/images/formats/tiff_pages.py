@@ -107,7 +107,10 @@ class Pages:
         """A page's separate samples, rows, columns and interleaved samples."""
         self._dtype = page.dtype.newbyteorder(series.parent.byteorder)
         self._tile = None
-        if not page.is_final:
+        is_raw = page.compression == page.predictor == page.fillorder == page.samplesperpixel == 1
+        self._is_bitmap = is_raw and page.bitspersample == 1 and page.rowsperstrip >= page.imagelength
+        """Whether a page is one strip of bits, as tifffile and Pillow save a mask of any size."""
+        if not (page.is_final or self._is_bitmap):
             rows = page.tilelength if page.is_tiled else page.rowsperstrip
             self._tile = 1, rows, page.tilewidth or page.imagewidth, self._shaped[3]
         self._offset = series.dataoffset if self.count > 1 else None
@@ -165,6 +168,13 @@ class Pages:
 
     def _part(self, file: IO[bytes], frame: Any, box: tuple[slice, ...]) -> np.ndarray:
         """Return a box of one page, along the axes of `_shaped`."""
+        if self._is_bitmap:
+            _, rows, columns, _ = box
+            packed = self._shaped[1], -(-self._shaped[2] // 8)
+            span = slice(columns.start // 8, -(-columns.stop // 8))
+            data = contiguous(frame.dataoffsets[0], packed, np.dtype("B"))(file, (rows, span))
+            bits = np.unpackbits(data, axis=1)[:, columns.start % 8 :]
+            return bits[None, :, : columns.stop - columns.start, None].astype(bool)
         if self._tile is None:
             return contiguous(frame.dataoffsets[0], self._shaped, self._dtype)(file, box)
         page, tile = frame.keyframe, self._tile
