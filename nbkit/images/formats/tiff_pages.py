@@ -108,7 +108,9 @@ class Pages:
         self._dtype = page.dtype.newbyteorder(series.parent.byteorder)
         self._tile = None
         is_raw = page.compression == page.predictor == page.fillorder == page.samplesperpixel == 1
-        self._is_bitmap = is_raw and page.bitspersample == 1 and page.rowsperstrip >= page.imagelength
+        self._is_bitmap = (
+            is_raw and page.bitspersample == 1 and page.rowsperstrip >= page.imagelength
+        )
         """Whether a page is one strip of bits, as tifffile and Pillow save a mask of any size."""
         if not (page.is_final or self._is_bitmap):
             rows = page.tilelength if page.is_tiled else page.rowsperstrip
