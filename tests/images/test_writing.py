@@ -164,6 +164,7 @@ def test_a_slide_is_one_image_and_its_result_keeps_the_size_of_its_pixels():
         writer.write(photo[:30, :30], subfiletype=1, **options | {"description": "Aperio\nlabel"})
     slide = nk.get_images("a.svs")
     assert (slide.names, slide.voxel_size(0)) == (["a.svs"], (None, 0.499, 0.499, "µm"))
+    assert nk.get_images("a.svs/Thumbnail")[0].shape == (12, 15, 3)
     (name,) = enlarging(3).restore("a.svs", "out").written
     with tifffile.TiffFile(f"out/{name}") as result:
         assert [level.shape for level in result.series[0].levels] == [(200, 260, 3), (50, 65, 3)]

@@ -30,6 +30,7 @@ _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _COLOURS = {_WHITE_IS_ZERO: 1, _GREY: 1, _RGB: 3, _PALETTE: 1, _CMYK: 4, _YCBCR: 3}
 _PREMULTIPLIED, _STRAIGHT = 1, 2
 _ICC_PROFILE = 34675
+_BESIDE_SLIDES = ("Thumbnail", "Label", "Macro", "Map")
 
 
 def read_series(file: IO[bytes]) -> list[Series]:
@@ -73,12 +74,15 @@ def _describe(directory: Directory, number: int, series: Any) -> Series:
     if xml is not None and not in_set and reader.count > 1 and ome.declares_channels(xml):
         cause = "its OME-XML declares channels, but is damaged or does not fit its pages"
         raise FormatError(f"{cause}: save it again")
+    is_aside = series.kind in tiff_metadata.SLIDES and series.name in _BESIDE_SLIDES
     return Series(
         shape,
         axes,
         page.dtype,
         indexable=indexable,
         **reader.readers(shape, indexable),
+        name=series.name if is_aside else "",
+        by_name_only=is_aside,
         colour=meaning,
         ambiguity=meaning and _doubt(series, axes),
         orientation=page.tags.valueof(ORIENTATION),

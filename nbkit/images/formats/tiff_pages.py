@@ -23,7 +23,7 @@ from nbkit.images.formats.series import (
     read_indexed,
     within,
 )
-from nbkit.images.formats.tiff_metadata import SLIDES, is_false_level
+from nbkit.images.formats.tiff_metadata import is_false_level
 
 _KEPT = 2**22
 """The header of a single page is parsed anew for each use, unless it has more samples than this."""
@@ -86,14 +86,9 @@ def _whole_series(file: IO[bytes], stream: Any) -> list[Any]:
     tiff.is_ome = is_ome
     levels = (level for one in every for level in one.levels)
     tiff_checks.check_count(declared, sum(one.size // one.keyframe.size for one in levels))
-    series = [one for one in every if not (one.keyframe.is_reduced or _is_aside(one))] or every
+    series = [one for one in every if not one.keyframe.is_reduced] or every
     smaller = ((one, level) for one in series for level in one.levels[1:])
     return [*series, *(level for one, level in smaller if is_false_level(one, level.keyframe))]
-
-
-def _is_aside(series: Any) -> bool:
-    """Return whether it is a scanner's preview of a slide, or its photo of the label."""
-    return series.kind in SLIDES and series.name in ("Thumbnail", "Label", "Macro", "Map")
 
 
 class Pages:
