@@ -49,7 +49,7 @@ def sides_of(box: Box) -> tuple[int, ...]:
 
 def widened(box: Box, margin: int | np.ndarray, shape: Sequence[int]) -> Box:
     """Return a box with a margin, or with one for each axis, as far as that lies within `shape`."""
-    margins = [margin] * len(box) if isinstance(margin, int) else margin.tolist()
+    margins = margin.tolist() if isinstance(margin, np.ndarray) else [margin] * len(box)
     return tuple(
         slice(max(span.start - own, 0), min(span.stop + own, side))
         for span, own, side in zip(box, margins, shape, strict=True)
