@@ -8,10 +8,11 @@ from __future__ import annotations
 import logging
 from typing import IO
 
-from nbkit.images.formats import heif, jpeg, mrc, npy, pillow, tiff
+from nbkit.images.formats import czi, heif, jpeg, lif, mrc, nd2, npy, pillow, tiff
 from nbkit.images.formats.series import Series, UnknownFormatError
 
-for _library in "imagecodecs", "tifffile":  # They would print from our background threads.
+# They would print from our background threads.
+for _library in "czifile", "imagecodecs", "liffile", "tifffile":
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
@@ -23,6 +24,12 @@ def read_series(file: IO[bytes]) -> list[Series]:
         return tiff.read_series(file)
     if start.startswith(npy.MAGIC):
         return [npy.read_series(file)]
+    if start.startswith(czi.MAGIC):
+        return czi.read_series(file)
+    if nd2.is_nd2(start, file):
+        return nd2.read_series(file)
+    if lif.is_lif(start):
+        return lif.read_series(file)
     if heif.is_heic(start[:64]):
         return [heif.read_series(file)]
     try:

@@ -20,6 +20,8 @@ FOR_ONE_SIZE = (34118, 34682, 50844)
 """Calibrations that nbkit cannot rescale: Zeiss's and FEI's for microscopes, and RPC models."""
 SLIDES = ("svs", "ndpi", "scn", "bif", "qpi", "philips")
 """tifffile's names for the formats of slide scanners."""
+SCENE = "scene"
+"""The kind of record that is made for a scene of a CZI, ND2 or LIF, with OME's `fields`."""
 _TEXTS = (269, 271, 272, 285, 286, 287, 306, 315, 700, 33432)
 """The document's name, make, model, page name, position, time, artist, XMP and copyright."""
 _COPIED = (*_TEXTS, *FOR_ONE_SIZE, 34736, 34737, GDAL_METADATA)
@@ -59,8 +61,8 @@ class TiffMetadata:
 
     @property
     def needs_ome(self) -> bool:
-        """Whether it is a slide or a pyramid, which QuPath and Fiji can read only as OME-TIFF."""
-        return self.kind in SLIDES or bool(self.levels and not self.geo)
+        """Whether it is a scene, a slide or a pyramid, for which QuPath and Fiji need OME-XML."""
+        return self.kind in (SCENE, *SLIDES) or bool(self.levels and not self.geo)
 
 
 def read(series: Any, file: IO[bytes]) -> TiffMetadata:

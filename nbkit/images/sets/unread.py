@@ -14,12 +14,9 @@ from nbkit.images.formats.series import CUT_SHORT
 
 _READ = (
     "jpg jpeg jpe jfif png apng tif tiff btf tf8 lsm stk svs webp bmp gif avif heic heif hif pbm "
-    "pgm ppm pnm pfm mrc mrcs npy"
+    "pgm ppm pnm pfm mrc mrcs npy czi nd2 lif lof"
 )
 _OTHER_FORMATS = {
-    "Zeiss CZI": "czi",
-    "Nikon ND2": "nd2",
-    "Leica LIF": "lif lof",
     "HDF5": "h5 hdf5 hdf he5 ims emd nxs",
     "Zarr or N5": "zarr n5",
     "NIfTI": "nii nii.gz",

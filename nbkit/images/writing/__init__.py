@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbkit.images.writing import arrays, pictures, tiff
+from nbkit.images.writing import arrays, descriptions, pictures, tiff
 from nbkit.images.writing.result import ResultStack, Stretch
 
 __all__ = ["ResultStack", "Stretch", "name_for", "write"]
@@ -18,6 +18,8 @@ def _is_mrc(results: Sequence[ResultStack]) -> bool:
 def name_for(name: str, results: Sequence[ResultStack]) -> str:
     """Return the input's file name, with an ending added if its format cannot hold the results."""
     suffix, first = Path(name).suffix.lower(), results[0]
+    if descriptions.is_scene(first):
+        return f"{name}.ome.tif" if all(map(descriptions.fits_ome, results)) else f"{name}.tif"
     if suffix in (*tiff.SUFFIXES, ".npy") or (_is_mrc(results) and suffix not in pictures.SUFFIXES):
         return name
     if len(results) == first.count == 1 and suffix in pictures.SUFFIXES:

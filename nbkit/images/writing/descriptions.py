@@ -9,7 +9,7 @@ from typing import Any
 from xml.dom import minidom
 
 from nbkit.images.formats import voxels
-from nbkit.images.formats.tiff_metadata import TiffMetadata
+from nbkit.images.formats.tiff_metadata import SCENE, TiffMetadata
 from nbkit.images.writing.result import ResultStack
 
 Options = dict[str, Any]
@@ -44,7 +44,7 @@ def choose(
     has_imagej = len(pairs) == 1 and records[0].kind == "imagej"
     imagej = _imagej(*pairs[0]) if has_imagej else None
     wants_ome = xml is not None or records[0].needs_ome or (results[0].class_names and not imagej)
-    if wants_ome and all(map(_fits_ome, results)):
+    if wants_ome and all(map(fits_ome, results)):
         return True, [_new_ome(xml, number, result) for number, result in enumerate(results)]
     if imagej:
         return False, [imagej]
@@ -53,11 +53,16 @@ def choose(
     return False, [_shaped(*pair) for pair in pairs]
 
 
+def is_scene(result: ResultStack) -> bool:
+    """Return whether the result is that of a scene in a microscope's own file."""
+    return isinstance(result.metadata, TiffMetadata) and result.metadata.kind == SCENE
+
+
 def _has_same_axes(result: ResultStack) -> bool:
     return result.same_planes and result.source.axes == result.source.series.axes
 
 
-def _fits_ome(result: ResultStack) -> bool:
+def fits_ome(result: ResultStack) -> bool:
     return bool(re.fullmatch("([TZC]*|[IQ]C?)(S?YX|YXS)", result.layout()[0]))
 
 
@@ -177,7 +182,8 @@ def _edit_pixels(pixels: minidom.Element, result: ResultStack) -> None:
 def _new_ome(xml: str | None, number: int, result: ResultStack) -> Options:
     """Return the calibration from which tifffile makes OME-XML for other axes than the input's."""
     elements = [] if xml is None else _pixels_elements(minidom.parseString(xml))
-    fields: Options = {"axes": re.sub("[IQ]", "Z", result.layout()[0])}
+    (axes, shape), series, names = result.layout(), result.source.series, []
+    fields: Options = {"axes": re.sub("[IQ]", "Z", axes)}
     kept = _PIXEL_SIZES if result.is_part else tuple(_OME_STEPS)
     if elements:
         pixels = elements[min(number, len(elements) - 1)]
@@ -185,13 +191,18 @@ def _new_ome(xml: str | None, number: int, result: ResultStack) -> Options:
             if name.startswith(kept):
                 fields[name] = float(value) if name in _OME_STEPS else value
         names = [c.getAttribute("Name") for c in pixels.getElementsByTagNameNS("*", "Channel")]
-        axes, shape = result.layout()
-        channels = math.prod(n for axis, n in zip(axes, shape, strict=True) if axis == "C")
-        if len(names) == channels and all(names) and result.same_units:
-            fields["Channel"] = {"Name": names}
-    elif (size := result.source.series.voxel_size()) and size.unit in voxels.MICROMETRES:
+    elif (size := series.voxel_size()) and size.unit in voxels.MICROMETRES:
         for name, side in zip((f"PhysicalSize{axis}" for axis in "ZYX"), size[:3], strict=True):
             fields |= {name: side, f"{name}Unit": size.unit} if side and name in kept else {}
+    if is_scene(result):
+        outdated = ("Time",) * result.is_part + ("SignificantBits",) * (not result.same_units)
+        own = result.metadata.fields.items()
+        fields |= {name: value for name, value in own if not name.startswith(outdated)}
+        fields |= {"Name": series.name} if series.name else {}
+        names = list(series.channel_names())
+    channels = math.prod(n for axis, n in zip(axes, shape, strict=True) if axis == "C")
+    if len(names) == channels and all(names) and result.same_units:
+        fields["Channel"] = {"Name": names}
     if result.class_names and "S" not in fields["axes"]:
         fields["Channel"] = {"Name": list(result.class_names)}
     return {"metadata": _rescaled(fields, result)}
