@@ -166,9 +166,9 @@ def test_a_full_disk_is_called_one_and_the_earlier_result_stays(monkeypatch):
 
 def test_the_command_fails_for_every_file_that_has_no_result(capsys):
     write("in/a.tif", VALUES), write("in/b.tif", VALUES), write("out/b.tif", VALUES)
-    Path("in/c.czi").write_bytes(b"ZISRAWFILE")
+    Path("in/c.dcm").write_bytes(bytes(128) + b"DICM")
     untrained(nk.get_images("in/a.tif", "L"), normalize=True).save("run.nbkit")
     assert main(["restore", "run.nbkit", "in", "out"]) == 1
     printed = capsys.readouterr()
     assert "1 written to out, 2 failed" in printed.out
-    assert "c.czi: nbkit does not read Zeiss CZI" in printed.err
+    assert "c.dcm: nbkit does not read DICOM" in printed.err

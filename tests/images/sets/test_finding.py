@@ -26,7 +26,7 @@ def put(name, content=bytes(2000)):
 @pytest.mark.parametrize("source", ["in", "in/**", "in/**/*", "in/*", "in.zip"])
 def test_files_that_could_be_images_are_named_and_others_are_not(source):
     write("in/a.png", PIXELS)
-    unread = ["b.CZI", "c.h5", "d.nii.gz", "e.vendor", "f.ome.zarr", "g.zip"]
+    unread = ["b.DCM", "c.h5", "d.nii.gz", "e.vendor", "f.ome.zarr", "g.zip"]
     for name in [*unread[:4], "f.ome.zarr/0/0.0", "f.ome.zarr/0/0.1", "run.nbkit", "Thumbs.db"]:
         put(f"in/{name}")
     put("in/notes.md", b"# Notes\n" * 300)
@@ -36,7 +36,7 @@ def test_files_that_could_be_images_are_named_and_others_are_not(source):
     with zipfile.ZipFile("in.zip", "w") as archive:
         for path in Path("in").rglob("*"):
             archive.write(path, path.relative_to("in"))
-    with pytest.warns(UserWarning, match=r"Left out 6 images: b\.CZI \(nbkit does not read Zeiss"):
+    with pytest.warns(UserWarning, match=r"Left out 6 images: b\.DCM \(nbkit does not read DICOM"):
         images = nk.get_images(source)
     assert (images.names, list(images.skipped)) == (["a.png"], unread)
     with pytest.warns(UserWarning, match="Could not restore"):
