@@ -113,10 +113,8 @@ class Origin:
             if series.read_box is None and stack.height * stack.width > MOST_PIXELS:
                 raise ValueError(f"at {size} it is {limit} for its format: {_IN_TILES}")
             sides = list(map(min, series.chunks or (), series.shape))
-            if (
-                math.prod(n for i, n in enumerate(sides) if i not in stack.image_axes[2:])
-                > MOST_PIXELS
-            ):
+            pixels = math.prod(n for i, n in enumerate(sides) if i not in stack.image_axes[2:])
+            if pixels > MOST_PIXELS:
                 piece = "×".join(str(side) for side in sides if side > 1)
                 raise ValueError(f"it is stored in pieces of {piece}, {limit}: {_IN_TILES}")
         if (count := sum(stack.count for stack in stacks)) > MOST_IMAGES:
@@ -129,9 +127,8 @@ class Origin:
 
     def pixels(self, page: Page, decoding: Decoding) -> np.ndarray:
         """Decode one image to upright stored pixels."""
-        if (stack := page.stack).height * stack.width > MOST_PIXELS and not isinstance(
-            self, Decoded
-        ):
+        stack = page.stack
+        if stack.height * stack.width > MOST_PIXELS and not isinstance(self, Decoded):
             raise TooLargeError(
                 f"at {stack.height}×{stack.width} it is over the limit of {MOST_PIXELS // 10**6} "
                 "megapixels for an image that is read whole: take a part, as with "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -11,11 +12,18 @@ from nbkit.images.writing.pieces import Pieces
 from nbkit.images.writing.result import ResultStack
 
 
+def _bands(result: ResultStack, axes: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Yield the array in C order, never more than one image at a time."""
+    array = Pieces.of(result, axes, shape)
+    for at in np.ndindex(shape[: min(map(axes.index, "YX"))]):
+        yield from array.bands(at)
+
+
 def write_npy(file: BinaryIO, result: ResultStack) -> None:
     axes, shape = result.layout(channels_last=True)
     header = {"descr": result.dtype.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, header)
-    for block in Pieces.of(result, axes, shape).bands():
+    for block in _bands(result, axes, shape):
         file.write(block.tobytes())
 
 
@@ -49,7 +57,7 @@ def write_mrc(file: BinaryIO, result: ResultStack) -> None:
 
     file.write(header.tobytes() + extended)
     low, high, moments = math.inf, -math.inf, []
-    for block in Pieces.of(result, axes, shape).bands():
+    for block in _bands(result, axes, shape):
         file.write(block.astype(dtype.newbyteorder(header.mode.dtype.byteorder)).tobytes())
         values = block[np.isfinite(block)].astype(np.float64)
         if values.size:

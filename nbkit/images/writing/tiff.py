@@ -45,7 +45,7 @@ def write(file: BinaryIO, results: Sequence[ResultStack]) -> None:
     if results[0].source.series.is_mrc:  # Fiji shows an MRC's first row at the bottom.
         results = list(map(_upside_down, results))
     records = list(map(_record, results))
-    tiles = list(map(_tile, results, records))
+    has_tiles = any(map(_tile, results, records))
     size = sum(math.prod(result.layout()[1]) * result.dtype.itemsize for result in results)
     as_ome, described = descriptions.choose(results, records)
     if as_ome:  # tifffile would draw a random one.
@@ -54,15 +54,14 @@ def write(file: BinaryIO, results: Sequence[ResultStack]) -> None:
         described[0]["metadata"] = {"UUID": identity.urn} | described[0]["metadata"]
     is_imagej = (described[0].get("description") or b"").startswith(b"ImageJ=")
     # Padded tiles and smaller levels take room too.
-    is_large = size > LARGE_BYTES // (1 + any(tiles)) or any(map(_is_huge, results))
+    is_large = size > LARGE_BYTES // (1 + has_tiles) or any(map(_is_huge, results))
     # ImageJ opens no BigTIFF. Of a large stack it writes one page's tags, and then all the pixels.
-    in_one_piece = is_large and is_imagej and not any(tiles)
+    in_one_piece = is_large and is_imagej and not has_tiles
     options: Any = {"byteorder": records[0].byteorder, "ome": as_ome}
     has_exif = not is_large and len(results) == 1
     with tifffile.TiffWriter(file, bigtiff=is_large and not in_one_piece, **options) as writer:
-        for result, record, tile, description in zip(
-            results, records, tiles, described, strict=True
-        ):
+        for result, record, description in zip(results, records, described, strict=True):
+            tile = _tile(result, record)
             array, dtype, row_axis, options = _stored(result, record, writer.tiff.byteorder)
             tags = [*description.pop("extratags", ()), *_tags(result, record)]
             tags += exif.tiff_tags(result) if has_exif else []
