@@ -44,7 +44,7 @@ class Results:
         self.directory, self._apart = directory, apart
         self.description = storage.read(directory / DESCRIPTION)
         self._job: Job[None] | None = None
-        self._stop, self._progress = threading.Event(), (0, 0)
+        self._stop, self._progress = threading.Event(), (0.0, 0)
 
     @classmethod
     def create(
@@ -121,7 +121,7 @@ class Results:
         if self._job is not None:
             self._job.wait()
 
-    def _advance(self, done: int, total: int) -> None:
+    def _advance(self, done: float, total: int) -> None:
         self._progress = done, total
         if self._stop.is_set() or threads.exiting.is_set():
             raise _Stopped
@@ -178,7 +178,7 @@ class Results:
             text += f" {report.about_files(description)}" * bool(report.about_files(description))
         elif self.is_working:
             state = "working"
-            text = f"Working: {done:,} of {counted(total, 'image')}." if total else "Starting…"
+            text = f"Working: {int(done):,} of {counted(total, 'image')}." if total else "Starting…"
             text = "Stopping, once this image is done…" if self._stop.is_set() else text
         elif problem:
             state, text = "failed", ""

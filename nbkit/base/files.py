@@ -81,7 +81,7 @@ def lock(file: BinaryIO, wait: bool) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
-def _close_on_windows(file: BinaryIO) -> None:
+def close_on_windows(file: BinaryIO) -> None:
     """Let a file be renamed or deleted. Elsewhere it stays open, and so keeps its lock."""
     if sys.platform == "win32":
         file.close()
@@ -95,7 +95,7 @@ def remove_partial(folder: Path) -> None:
             has_begun = found.st_size or beside.exists()  # Else it may be about to lock.
             if has_begun or time.time() - found.st_mtime > 60:
                 lock(file, wait=False)
-                _close_on_windows(file)
+                close_on_windows(file)
                 path.unlink()
     for beside in folder.glob(Path(PARTIAL).stem + _BESIDE):
         if not beside.with_suffix(Path(PARTIAL).suffix).exists():
@@ -117,7 +117,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         os.fsync(file.fileno())
-        _close_on_windows(file)
+        close_on_windows(file)
         os.replace(file.name, path)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 _USUAL_VALUES = (-999, -9999, -32767, -32768, -99999, -999999, -(2**31))
@@ -10,34 +12,60 @@ _HUGE = 1e19
 
 
 def find(
-    pixels: np.ndarray, declared: float | None = None, ignore: float | None = None
+    pixels: np.ndarray,
+    declared: float | None = None,
+    ignore: float | None = None,
+    of_whole: Callable[[], np.ndarray] | None = None,
 ) -> np.ndarray | None:
     """Return where stored pixels hold no data, or None if they all do.
 
     That is NaN, an infinity, the value that the file declares, or a usual value for the purpose
     that lies far from all others. It is also a pixel whose channels all equal `ignore`.
+    If the pixels are a part of an image, `of_whole` gives its `extremes`. It is rarely called.
     """
     if ignore is not None and (equal := (pixels == ignore).all(axis=-1, keepdims=True)).any():
-        others = find(pixels, declared)
+        others = find(pixels, declared, None, of_whole)
         return equal.repeat(pixels.shape[-1], axis=-1) if others is None else equal | others
     if pixels.dtype.kind == "u":
         missing = None if declared is None else pixels == declared
         return missing if missing is not None and missing.any() else None
     if declared is None and pixels.min() > max(_USUAL_VALUES) and pixels.max() < _HUGE:
         return None
+    missing = _plainly_missing(pixels, declared)
+    judged, valid = pixels, ~missing
+    if of_whole is not None:
+        is_usual = declared is None and np.isin(pixels, _USUAL_VALUES).any()
+        if not is_usual and np.abs(pixels).max(initial=0, where=valid) <= np.float64(_HUGE):
+            return missing if missing.any() else None
+        valid = np.ones((judged := of_whole()).shape, bool)
+    for extreme in np.min, np.max:
+        value = float(extreme(judged, initial=0, where=valid))
+        # A tag may hold a huge value with too few digits to match it.
+        if abs(value) > _HUGE or (value in _USUAL_VALUES and declared is None):
+            share = float(extreme(judged, initial=0, where=valid & (judged != value))) / value
+            if share < (1e-6 if abs(value) > _HUGE else 0.5):
+                missing |= pixels == value
+    return missing if missing.any() else None
+
+
+def _plainly_missing(pixels: np.ndarray, declared: float | None) -> np.ndarray:
     missing = ~np.isfinite(pixels)
     if declared is not None:
         with np.errstate(over="ignore"):
             missing |= pixels == pixels.dtype.type(declared)
+    return missing
+
+
+def extremes(pixels: np.ndarray, declared: float | None) -> np.ndarray:
+    """Return the two lowest and highest values, or zeros, by which `find` judges float pixels.
+
+    Those of an image are the extremes of those of its parts.
+    """
+    found, valid = [], ~_plainly_missing(pixels, declared)
     for extreme in np.min, np.max:
-        value = float(extreme(pixels, initial=0, where=~missing))
-        # A tag may hold a huge value with too few digits to match it.
-        if abs(value) > _HUGE or (value in _USUAL_VALUES and declared is None):
-            equal = pixels == value
-            share = float(extreme(pixels, initial=0, where=~(missing | equal))) / value
-            if share < (1e-6 if abs(value) > _HUGE else 0.5):
-                missing |= equal
-    return missing if missing.any() else None
+        value = extreme(pixels, initial=0, where=valid)
+        found += [value, extreme(pixels, initial=0, where=valid & (pixels != value))]
+    return np.array(found)
 
 
 def carry_over(channels: np.ndarray, blend: np.ndarray, declared: float | None) -> None:
@@ -46,10 +74,13 @@ def carry_over(channels: np.ndarray, blend: np.ndarray, declared: float | None) 
         blend[missing.any(axis=2)] = channels[missing][0]
 
 
-def filled(pixels: np.ndarray, missing: np.ndarray, otherwise: float) -> np.ndarray:
+def filled(
+    pixels: np.ndarray, missing: np.ndarray, otherwise: float, reach: int | None = None
+) -> np.ndarray:
     """Return a copy in which each missing value is that of the nearest pixel with data.
 
-    A model then sees no edge where the data ends. A channel with no data at all gets `otherwise`.
+    A model then sees no edge where the data ends. A channel with no data at all gets `otherwise`,
+    as does a pixel with none within `reach`.
     """
     from scipy import ndimage
 
@@ -59,7 +90,12 @@ def filled(pixels: np.ndarray, missing: np.ndarray, otherwise: float) -> np.ndar
             plane[...] = otherwise
         elif holes.any():
             nearest = ndimage.distance_transform_edt(holes, None, False, return_indices=True)
-            plane[holes] = plane[nearest[0][holes], nearest[1][holes]]
+            rows, columns = nearest[0][holes], nearest[1][holes]
+            plane[holes] = plane[rows, columns]
+            if reach is not None:
+                y, x = np.nonzero(holes)
+                far = (y - rows) ** 2 + (x - columns) ** 2 > reach**2
+                plane[y[far], x[far]] = otherwise
     return result
 
 

@@ -158,10 +158,12 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     return _like(0.299 * red + 0.587 * green + 0.114 * blue, pixels)
 
 
-def resize(values: np.ndarray, size: tuple[int, int], resample: str = "bicubic") -> np.ndarray:
-    """Float pixels at (height, width), filtered in floating point and not clipped."""
+def resize(
+    values: np.ndarray, size: tuple[int, int], resample: str = "bicubic", box: Any = None
+) -> np.ndarray:
+    """Float pixels, or Pillow's `box` of them, at (height, width), filtered and not clipped."""
     planes = [
-        Image.fromarray(np.ascontiguousarray(plane)).resize(size[::-1], RESAMPLING[resample])
+        Image.fromarray(np.ascontiguousarray(plane)).resize(size[::-1], RESAMPLING[resample], box)
         for plane in np.moveaxis(values, 2, 0)
     ]
     return np.stack([np.asarray(plane) for plane in planes], axis=2)

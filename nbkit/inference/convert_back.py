@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from nbkit.backend import Shape
 from nbkit.images import mask_colours, nodata
 from nbkit.images.axes import Stack
 from nbkit.images.origins import Page
-from nbkit.images.pixels import full_scale, resize, to_counts
+from nbkit.images.pixels import full_scale, to_counts
 from nbkit.images.units.conversion import Conversion
 from nbkit.images.writing import ResultStack, Stretch
 from nbkit.inference.predictor import Predictor
@@ -21,10 +22,10 @@ from nbkit.inference.tiles.tiled_model import Scale
 from nbkit.nn.encoding import Encoding
 
 
-def nearest(old: int, new: int, scale: float | None) -> np.ndarray:
-    """Return the nearest of `old` input pixels to each of `new` output pixels along one side."""
+def nearest(old: int, new: int, scale: float | None, part: slice = slice(None)) -> np.ndarray:
+    """Return the nearest of `old` input pixels to each of `new` output pixels, or to a `part`."""
     factor = scale or new / old
-    places = (np.arange(new) + 0.5) / factor + max(old - new / factor, 0) / 2
+    places = (np.arange(*part.indices(new)) + 0.5) / factor + max(old - new / factor, 0) / 2
     return np.minimum(places.astype(np.intp), old - 1)
 
 
@@ -55,24 +56,30 @@ def in_file_order(output: np.ndarray, conversion: Conversion, encoding: Encoding
 
 @dataclass(frozen=True)
 class BackConversion:
-    """What makes the images of one stack's `result` from the model's outputs."""
+    """What makes the pixels of one stack's result from the model's outputs. It can be pickled."""
 
-    result: ResultStack
     encoding: Encoding
     conversion: Conversion
+    dtype: np.dtype
+    channels: int
+    """Without the opacity, which follows them if `alpha`."""
+    alpha: bool
+    nodata: float | None
+    probabilities: bool
     in_own_type: bool
     """Whether the result is in the input's type and units."""
     full: int
     """The count that an output of 1.0 becomes."""
-    scale: Scale | None
-    order: Sequence[int] = ()
-    """The position of each of the model's planes among the result's, unless they come in order."""
+    resizes: tuple[float, float] | None
+    """Input pixels for each of the result's, down and across, if it is the same view resized."""
+    damps: bool
+    """Whether the model's change depends on the noise level of the whole plane."""
 
     def tile_values(self, output: np.ndarray) -> np.ndarray:
         """Return a tile's output, with a class's value in the place of all the probabilities."""
         if not np.isfinite(output).all():
             raise ValueError("the model's output is not finite")
-        if self.result.class_names:
+        if self.probabilities:
             return output
         if (targets := self.encoding.targets).in_colour:
             return mask_colours.palette(targets.classes)[output.argmax(axis=-1)]
@@ -81,34 +88,45 @@ class BackConversion:
             return values[output.argmax(axis=-1, keepdims=True)]
         return output
 
-    def apply(self, output: np.ndarray, source: InputImage) -> np.ndarray:
-        """Return the image to write, given the `tile_values` of the output for `source`."""
-        result, values = self.result, in_file_order(output, self.conversion, self.encoding)
-        if values.shape[2] != result.channels:  # Grey that went through a model for colour.
+    def apply(self, output: np.ndarray, source: InputImage | None) -> np.ndarray:
+        """Return the pixels to store, given the `tile_values` of a window of one plane.
+
+        `source` has the input at those pixels, with an opacity from 0 to 1. It is None if the
+        result has no opacity and no data is missing.
+        """
+        missing = None if source is None else source.missing
+        if self.encoding.targets.are_objects and not self.probabilities:
+            return output if missing is None else np.where(missing.any(2, keepdims=True), 0, output)
+        values = in_file_order(output, self.conversion, self.encoding)
+        if values.shape[2] != self.channels:  # Grey that went through a model for colour.
             values = values.mean(axis=2, keepdims=True, dtype=np.float64).astype(values.dtype)
-        image = to_counts(values, self.full, result.dtype)
-        if result.nodata is not None:
-            nodata.avoid(image, result.nodata)
-        if source.missing is not None:
-            where = missing_in_output(source.missing, image.shape, self.scale)
+        image = to_counts(values, self.full, self.dtype)
+        if self.nodata is not None:
+            nodata.avoid(image, self.nodata)
+        if source is None:
+            return image
+        if missing is not None:
+            where = missing_in_output(missing, image.shape, None)
             image[where] = self._for_no_data(source.pixels, where)
-        return np.dstack([image, self._opacity(source.opacity)]) if result.alpha else image
+        if not self.alpha:
+            return image
+        return np.dstack([image, to_counts(source.opacity, full_scale(self.dtype), self.dtype)])
 
     def _for_no_data(self, pixels: np.ndarray, where: np.ndarray) -> np.ndarray | float:
         """Return what stands for no data: the result's tag, what the input held there, or NaN."""
-        as_before = self.in_own_type and pixels.shape[2] == self.result.channels
-        if self.result.nodata is not None and not (as_before and self.result.dtype == np.float32):
-            return self.result.nodata
-        return on_grid(pixels, where.shape, self.scale)[where] if as_before else np.nan
+        as_before = self.in_own_type and pixels.shape[2] == self.channels
+        if self.nodata is not None and not (as_before and self.dtype == np.float32):
+            return self.nodata
+        return pixels[where] if as_before else np.nan
 
-    def _opacity(self, opacity: np.ndarray) -> np.ndarray:
-        """Return an input's opacity in the result's size and type."""
-        result, values = self.result, opacity / np.float32(full_scale(opacity.dtype))
-        if not result.same_size and any(result.margins):
-            values = on_grid(values, (result.height, result.width), self.scale)
-        elif not result.same_size:
-            values = resize(values, (result.height, result.width), "bilinear")
-        return to_counts(values, full_scale(result.dtype), result.dtype)
+
+class Planned(NamedTuple):
+    """The result for one stack, which has no pixels yet, and the way to them."""
+
+    result: ResultStack
+    back: BackConversion
+    order: Sequence[int]
+    """The position of each of the model's planes among the result's, unless they come in order."""
 
 
 def planned(
@@ -116,13 +134,10 @@ def planned(
     file: InputFile,
     pages: list[Page],
     conversion: Conversion,
-    from_header: bool,
+    has_gaps: Callable[[], bool],
     probabilities: bool,
-) -> BackConversion:
-    """Return the way back for the pages of one stack, with a result that has no images yet.
-
-    `from_header`, no pixel is read. That is enough to choose the result's format.
-    """
+) -> Planned:
+    """Return the plan for the pages of one stack. `has_gaps` is asked only if the type needs it."""
     encoding = predictor.model.image_encoding
     stack, takes, by_plane = pages[0].stack, predictor.channels, conversion.channels is None
     depth = [len(file.volumes(pages)[0])] * file.has_volumes
@@ -133,6 +148,15 @@ def planned(
     )
     result = replace(result, scale=(down, across), is_part=len(pages) != stack.count)
     result, order = _with_volumes(result, predictor, file, pages) if depth else (result, [])
+
+    def plan(result: ResultStack, in_own_type: bool = False, full: int = 1) -> Planned:
+        is_resized = not result.same_size and not any(result.margins)
+        resizes = (stack.height / height, stack.width / width) if is_resized else None
+        damps = bool(encoding.least_noise) and not depth and result.same_size and outputs == takes
+        stored = result.dtype, result.channels, result.alpha, result.nodata, probabilities
+        back = BackConversion(encoding, conversion, *stored, in_own_type, full, resizes, damps)
+        return Planned(result, back, order)
+
     if probabilities:
         names = encoding.class_names(outputs)
         if by_plane:
@@ -141,11 +165,11 @@ def planned(
         result = replace(
             result, channels=len(names), class_names=names, same_units=False, nodata=declared
         )
-        return BackConversion(result, encoding, conversion, False, 1, predictor.scale, order)
+        return plan(result)
     if encoding.targets.are_objects:  # The type is narrowed once the objects have been counted.
         counts = np.dtype(np.uint32)
         result = replace(result, channels=1, dtype=counts, is_labels=True, same_units=False)
-        return BackConversion(result, encoding, conversion, False, 1, predictor.scale, order)
+        return plan(result)
     is_labels, is_mask = encoding.head == "softmax", bool(encoding.head) or encoding.targets.mask
     stays_grey = (stack.channels, takes, outputs) == (1, 3, 3) and not encoding.adds_colour
     channels = 3 if encoding.targets.in_colour else 1 if is_labels or stays_grey else outputs
@@ -157,7 +181,7 @@ def planned(
     declared = _nodata(encoding, stack, dtype, is_mask)
     keeps_gaps = declared is not None or dtype.kind == "f"
     keeps_gaps |= in_own_type and channels == stack.channels
-    if not (keeps_gaps or from_header) and file.has_gaps(pages):
+    if not keeps_gaps and has_gaps():
         dtype = np.dtype(np.float32)  # No tag would say which integer stands for no data.
     if channels == stack.channels and not is_mask:
         is_colour = channels == 3 and stack.colour is not None
@@ -174,7 +198,7 @@ def planned(
         same_units=dtype == stack.dtype and not is_mask and encoding.keeps_values,
         nodata=declared,
     )
-    return BackConversion(result, encoding, conversion, in_own_type, full, predictor.scale, order)
+    return plan(result, in_own_type, full)
 
 
 def _with_volumes(

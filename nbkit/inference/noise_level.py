@@ -14,10 +14,15 @@ of 9/255. interop/export/noise_level.py repeats all this for exported models.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+
+from nbkit.backend import Shape
+from nbkit.images.formats.series import Window
 
 THRESHOLD = 1.2 * 6 * math.sqrt(2 / math.pi)
 """The mean size of the difference for Gaussian noise of 1.2 times the least noise."""
@@ -42,7 +47,9 @@ STRONG_SHARES = 0.02, 0.08
 WHITE = 2.76, 2.88, 3.24, 3.36
 """The second difference over the first is 3 for white noise, under 2.7 for the textures of photos
 and 4 for drawings. All of the change is made between the inner values, and none past the outer."""
-BLOCK, BAND = 8, 512
+BLOCK, WINDOW = 8, (512, 1024)
+KEPT_PIXELS = 2**26
+"""Images with more are read twice, as their blocks' sums would take too much memory."""
 
 
 def _block_sums(values: np.ndarray) -> np.ndarray:
@@ -71,25 +78,52 @@ def _ramp(values: np.ndarray, at_zero: float, at_one: float) -> np.ndarray:
     return ((values - at_zero) / (at_one - at_zero)).clip(0, 1)
 
 
-def _effect(x: np.ndarray, level: Any) -> np.ndarray:
-    """Return how much of the model's change each channel gets, from 0 to 1."""
-    bands = [_blocks(x[top : top + BAND + 2], level) for top in range(0, len(x), BAND)]
-    counts, seconds, firsts, wides = map(np.concatenate, zip(*bands, strict=True))
+def effects(
+    read: Callable[[Window], Iterable[np.ndarray]], shape: Shape, least_noise: Any
+) -> np.ndarray:
+    """Return how much of the model's change each channel of each image gets, from 0 to 1.
+
+    `shape` is (images, height, width), and `read` gives a window of each image.
+    """
+    (_, height, width), level = shape, THRESHOLD * least_noise
+    corners = list(itertools.product(range(0, height, WINDOW[0]), range(0, width, WINDOW[1])))
     total = functools.partial(np.sum, axis=(0, 1), dtype=np.float64)
-    counted = np.maximum(total(counts), LEAST_AREA * x.shape[0] * x.shape[1])
 
-    noisy = counts * (seconds > level * counts)
-    mean = total(seconds) / counted
-    deviation = total(np.abs(seconds - mean * counts)) / counted / np.maximum(mean, FLAT * level)
-    smooth = (total(noisy * (seconds > SMOOTH * wides)) + BLOCK**2) / counted
-    is_no_texture = np.maximum(_ramp(deviation, UNEVEN, EVEN), _ramp(smooth, *SMOOTH_SHARES))
-    all_over = _ramp(total(noisy) / counted, NONE, ALL) * is_no_texture
+    @functools.lru_cache(None if math.prod(shape) <= KEPT_PIXELS else 0)
+    def blocks(top: int, left: int) -> list[np.ndarray]:
+        rows = slice(top, min(top + WINDOW[0] + 2, height))
+        images = read((rows, slice(left, min(left + WINDOW[1] + 2, width))))
+        return [
+            np.stack(each, 2) for each in zip(*(_blocks(x, level) for x in images), strict=True)
+        ]
 
-    is_strong = seconds > STRONG * level * counts
-    ratio = total(seconds * is_strong) / np.maximum(total(firsts * is_strong), FLAT * level)
+    sums: Any = 0
+    for counts, seconds, firsts, wides in itertools.starmap(blocks, corners):
+        noisy, is_strong = counts * (seconds > level * counts), seconds > STRONG * level * counts
+        strong = (part * is_strong for part in (counts, seconds, firsts))
+        parts = counts, seconds, noisy, noisy * (seconds > SMOOTH * wides), *strong
+        sums += np.array(list(map(total, parts)))
+    count, second, noisy, smooth, strong_count, strong_second, strong_first = sums
+    counted = np.maximum(count, LEAST_AREA * height * width)
+
+    mean, again = second / counted, itertools.starmap(blocks, corners)
+    deviation = sum(total(np.abs(seconds - mean * counts)) for counts, seconds, *_ in again)
+    deviation = deviation / counted / np.maximum(mean, FLAT * level)
+    is_smooth = _ramp((smooth + BLOCK**2) / counted, *SMOOTH_SHARES)
+    is_no_texture = np.maximum(_ramp(deviation, UNEVEN, EVEN), is_smooth)
+    all_over = _ramp(noisy / counted, NONE, ALL) * is_no_texture
+
+    ratio = strong_second / np.maximum(strong_first, FLAT * level)
     whiteness = np.minimum(_ramp(ratio, WHITE[0], WHITE[1]), _ramp(ratio, WHITE[3], WHITE[2]))
-    in_parts = whiteness * _ramp(total(counts * is_strong) / counted, *STRONG_SHARES)
+    in_parts = whiteness * _ramp(strong_count / counted, *STRONG_SHARES)
     return np.maximum(all_over, in_parts).astype(np.float32)
+
+
+def moved_back(x: np.ndarray, output: np.ndarray, effect: np.ndarray) -> np.ndarray:
+    """Return a denoiser's output for `x`, with the share `effect` of each channel's change."""
+    if (effect == 1).all():
+        return output
+    return np.where(effect == 1, output, x + effect * (output - x))
 
 
 def damped(x: np.ndarray, output: np.ndarray, least_noise: Any) -> np.ndarray:
@@ -99,5 +133,5 @@ def damped(x: np.ndarray, output: np.ndarray, least_noise: Any) -> np.ndarray:
     """
     if not np.any(least_noise) or x.shape != output.shape or x.ndim != 3:
         return output
-    effect = _effect(x, THRESHOLD * least_noise)
-    return output if (effect == 1).all() else x + effect * (output - x)
+    (effect,) = effects(lambda window: [x[window]], (1, *x.shape[:2]), least_noise)
+    return moved_back(x, output, effect)

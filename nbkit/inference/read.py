@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.backend import Shape
-from nbkit.images import mask_colours, nodata
 from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.formats.npy import MANY_CHANNELS
-from nbkit.images.formats.series import ONE_FRAME, Decoding
+from nbkit.images.formats.series import ONE_FRAME
 from nbkit.images.origins import Origin, Page
 from nbkit.images.sets import find
 from nbkit.images.sets.image_set import Entry, ImageSet
@@ -123,7 +122,7 @@ def pages_for(
 
 
 class InputImage(NamedTuple):
-    """The stored pixels of one page."""
+    """The stored pixels of a part of a stack."""
 
     pixels: np.ndarray
     missing: np.ndarray | None
@@ -162,19 +161,6 @@ class InputFile:
         """Return the pages of one of `stacks` as the model takes them: in volumes, or singly."""
         groups = group_planes(pages, self.axis_of(pages[0].stack))
         return [[pages[index] for index in group] for group in groups]
-
-    def image(self, page: Page) -> InputImage:
-        stack = page.stack
-        read = self.origin.pixels(page, Decoding.LABELS if self.labels else Decoding.WITH_ALPHA)
-        pixels, opacity = np.split(read, [stack.channels], axis=2)
-        if self.labels:
-            pixels = mask_colours.as_labels(read, stack.colour)
-        return InputImage(pixels, nodata.find(pixels, stack.series.nodata), opacity)
-
-    def has_gaps(self, pages: list[Page]) -> bool:
-        """Return whether any of the pages of a stack without a no-data tag lacks data."""
-        may_have = pages[0].stack.dtype.kind in "if"
-        return may_have and any(self.image(page).missing is not None for page in pages)
 
     def metadata(self, stack: Stack) -> Any:
         """Return the record of a stack's calibration and descriptions, if its format has one."""

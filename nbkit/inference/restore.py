@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,21 @@ from nbkit.backend import Device, get_device
 from nbkit.base import checks, files, progress
 from nbkit.graph.spatial import is_image
 from nbkit.images import digests, writing
-from nbkit.images.origins import Page
 from nbkit.images.sets.by_file import entries_by_file
 from nbkit.images.sets.image_set import Entry, ImageSet, describe, faults, list_skipped
 from nbkit.images.sets.result_records import Provenance
-from nbkit.inference import convert, convert_back, objects, predict, read, table, write
+from nbkit.inference import convert, convert_back, objects, read, table, write
+from nbkit.inference.blocks import store
+from nbkit.inference.blocks.file import FileBlocks
+from nbkit.inference.blocks.stack import StackBlocks
+from nbkit.inference.blocks.task import Executor, in_turn
 from nbkit.inference.predictor import new_predictor
 from nbkit.inference.tiles import slabs
 from nbkit.nn.layer import Layer
 
-Advance = Callable[[int, int], object]
-"""Is told the number of images that are done, and the number of all."""
+Advance = Callable[[float, int], object]
+"""Is told the number of images that are done, with the share of one that is begun, and
+ the number of all."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +80,7 @@ def restore(
     inputs = inputs if is_classifier else folder.without_results(inputs)
     total, chosen = sum(map(len, inputs.values())), get_device(device)
     with chosen.active(), progress.bar(total, unit="image", delay=1, disable=bool(advance)) as bar:
-        tell = advance or (lambda done, _: bar.update(done - bar.n))
+        tell = advance or (lambda done, _: bar.update(round(done, 2) - bar.n))
         job = _Job(
             model, chosen, images, inputs, folder, lambda done: tell(min(done, total), total)
         )
@@ -96,12 +100,13 @@ class _Job:
         images: ImageSet,
         inputs: dict[str, list[Entry]],
         folder: write.ResultFolder,
-        advance: Callable[[int], object],
+        advance: Callable[[float], object],
     ) -> None:
         self._predictor, self._encoding = new_predictor(model, device), model.image_encoding
         self._images, self._inputs, self._folder = images, inputs, folder
         self._identity = write.identify(model, self._predictor)
         self._advance, self._done = advance, 0
+        self._executor: Executor = functools.partial(in_turn, self._predictor)
         self._warnings: dict[str, str] = {}
         self.report = Restored(failed=faults(images.skipped))
 
@@ -110,34 +115,31 @@ class _Job:
         for name, digest in zip(self._inputs, hashes, strict=True):
             with self._working_on(name):
                 self._write_result(name, digest, probabilities)
+        store.remove_orphans(self._folder.path)
         for target, name in self._folder.lost().items():
             self.report.written.remove(target)
             self.report.failed[name] = write.ANOTHER_RESTORE.format(target)
 
     def _write_result(self, name: str, digest: str | None, probabilities: bool) -> None:
-        file, folder = self._read(name), self._folder
-        # The header is enough to name the result, so a file that is done is not decoded.
-        planned, _ = self._planned(file, probabilities, from_header=True)
-        target = folder.name_for(name, [back.result for back in planned], self._inputs)
+        file, folder, start = self._read(name), self._folder, self._done
+        target = folder.name_for(name, self._outline(file, probabilities), self._inputs)
         provenance = folder.provenance(self._identity, file, digest, probabilities)
         has_table = self._encoding.targets.are_objects and not probabilities
         targets = [target, folder.name_beside(target, ".csv")] if has_table else [target]
+        work = store.path_for(folder.path, name)
         if sum(folder.is_done(each, provenance) for each in targets) == len(targets):
             self.report.skipped.extend(targets)
+            store.remove(work)
             return
-        planned, warning = self._planned(file, probabilities, from_header=False)
-        if has_table:
-            warning = convert.joined(
-                warning, self._write_objects(file, planned, targets, provenance)
-            )
-        else:
-            with slabs.spool(folder.path) as spool:
-                results = [
-                    replace(
-                        b.result, read=slabs.kept(self._predicted(file, own, b), b.order, spool)
-                    )
-                    for own, b in zip(file.stacks, planned, strict=True)
-                ]
+        blocks = FileBlocks(self._predictor, file, probabilities)
+        with blocks.store(work, target, provenance) as kept:
+            blocks.compute(kept, self._executor, folder.path, lambda n: self._advance(start + n))
+            warning = blocks.warning
+            if has_table:
+                found = self._write_objects(file, blocks, kept, targets, provenance)
+                warning = convert.joined(warning, found)
+            else:
+                results = [s.result(functools.partial(s.output, kept)) for s in blocks.stacks]
                 self._write(target, lambda out: writing.write(out, target, results), provenance)
         if warning:
             self._warnings[name] = warning
@@ -145,18 +147,31 @@ class _Job:
     def _write_objects(
         self,
         file: read.InputFile,
-        planned: list[convert_back.BackConversion],
+        blocks: FileBlocks,
+        kept: store.Store,
         targets: list[str],
         provenance: Provenance,
     ) -> str | None:
         """Write a file's label images and their table. Return any warning about the table."""
         labels_name, table_name = targets
+
+        def planes(stack: StackBlocks, index: int) -> Iterator[objects.Plane]:
+            result = stack.planned.result
+            for z in range(len(stack.volumes[index])):
+                box = slice(z, z + 1), slice(0, result.height), slice(0, result.width)
+                pixels, _, opacity = stack.input(index, box)
+                yield stack.output(kept, index, box)[0], read.InputImage(pixels[0], None, opacity)
+
         with slabs.spool(self._folder.path) as spool:
             found, results = objects.FileObjects(file, self._encoding.thresholds, spool), []
-            for pages, back in zip(file.stacks, planned, strict=True):
-                for volume in file.volumes(pages):
-                    found.add(volume, self._outputs(file, volume, back))
-                results.append(found.filled(back.result, back.order))
+            for stack in blocks.stacks:
+                if not stack.planned.result.same_size or stack.planned.result.stretch:
+                    raise ValueError(
+                        "the model's output has another size, so its objects cannot be measured"
+                    )
+                for index, volume in enumerate(stack.volumes):
+                    found.add(volume, planes(stack, index))
+                results.append(found.filled(stack.planned.result, stack.planned.order))
             self._write(
                 labels_name, lambda out: writing.write(out, labels_name, results), provenance
             )
@@ -171,60 +186,14 @@ class _Job:
         sample = self._predictor.model.built_input_shape()
         return read.InputFile(self._images, self._inputs[name], sample, self._encoding)
 
-    def _planned(
-        self, file: read.InputFile, probabilities: bool, from_header: bool
-    ) -> tuple[list[convert_back.BackConversion], str | None]:
-        """Return the way back for each of a file's stacks, and any warning."""
+    def _outline(self, file: read.InputFile, probabilities: bool) -> list[writing.ResultStack]:
+        """Return a file's results as far as its header tells, which is enough to name them."""
         conversions = convert.FileConversions(self._encoding, file, self._predictor.channels)
-        planned, warning = [], None
+        results = []
         for pages in file.stacks:
-            conversion, doubt = conversions.of(pages[0], from_header)
-            options = conversion, from_header, probabilities
-            planned.append(convert_back.planned(self._predictor, file, pages, *options))
-            warning = warning or doubt
-        return planned, convert.joined(file.warning, warning)
-
-    def _predicted(
-        self, file: read.InputFile, pages: list[Page], back: convert_back.BackConversion
-    ) -> Iterator[np.ndarray]:
-        """Yield the images to write for the pages of a stack, as they are taken."""
-        for volume in file.volumes(pages):
-            for output, source in self._outputs(file, volume, back):
-                yield back.apply(output, source)
-
-    def _outputs(
-        self, file: read.InputFile, volume: list[Page], back: convert_back.BackConversion
-    ) -> Iterator[tuple[np.ndarray, read.InputImage]]:
-        """Read, convert and predict one of a file's `volumes`. Yield each plane with its input."""
-        conversion, reduce = back.conversion, back.tile_values
-        predictor, start, stack = self._predictor, self._done, volume[0].stack
-        source = functools.lru_cache(1)(lambda index: file.image(volume[index]))
-
-        def converted(index: int) -> np.ndarray:
-            return conversion.apply(source(index).pixels, source(index).missing)
-
-        def reached(planes: int) -> None:
-            self._done = max(self._done, start + planes)
-            self._advance(self._done)
-
-        def on_tile(share: float) -> None:  # A slab may take minutes.
-            reached(int(share * len(volume)))
-
-        if file.has_volumes:
-            sides, folder = (len(volume), stack.height, stack.width), self._folder.path
-            depth = predictor.output_shape((*sides, predictor.channels))[0]
-            scale = predictor.scale[0] if predictor.scale else None
-            indices = convert_back.nearest(len(volume), depth, scale).tolist()
-            outputs = predict.planes(
-                predictor, converted, sides, conversion, reduce, folder, on_tile
-            )
-        else:
-            forward, indices = predict.forward_of(predictor, reduce), [0]
-            outputs = iter([predict.output(forward, converted(0), conversion, self._encoding)])
-        for output, index in zip(outputs, indices, strict=True):
-            reached(index + 1)
-            yield output, source(index)
-        self._done = start + len(volume)
+            options = conversions.of(pages[0], header_only=True)[0], lambda: False, probabilities
+            results.append(convert_back.planned(self._predictor, file, pages, *options).result)
+        return results
 
     def write_table(self, target: str) -> None:
         """Write a classifier's results as one table, with a row for each image that it can take."""

@@ -52,7 +52,8 @@ def identify(model: Layer, predictor: Predictor) -> tuple[str, list[float]]:
     return digest.hexdigest()[:16], [float(f"{value:.7g}") for value in sums]
 
 
-def _is_same(old: Provenance, new: Provenance) -> bool:
+def is_same(old: Provenance, new: Provenance) -> bool:
+    """Return whether two results come from the same model, input and options."""
     apart = np.abs(np.subtract(old.probe, new.probe)).max()
     alike = old._replace(probe=new.probe, path=new.path) == new and new.input is not None
     return alike and bool(apart <= _TOLERANCE * np.abs(new.probe).max())
@@ -139,7 +140,7 @@ class ResultFolder:
                 what = f"there is a file {name} that restore did not write"
             raise FileExistsError(f"{what}: remove it, or give another folder")
         old = record.provenance
-        if _is_same(old, provenance):
+        if is_same(old, provenance):
             return True
         if self._records.is_new(record):
             raise FileExistsError(ANOTHER_RESTORE.format(name))
@@ -166,5 +167,5 @@ class ResultFolder:
         return {
             name: self._input_names[name]
             for name, ours in self._written.items()
-            if not _is_same((self._records.latest(ours.name) or ours).provenance, ours.provenance)
+            if not is_same((self._records.latest(ours.name) or ours).provenance, ours.provenance)
         }

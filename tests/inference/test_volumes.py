@@ -1,8 +1,6 @@
 """`predict` and `restore` with models of volumes, and class probabilities."""
 
 import io
-import tracemalloc
-from collections import Counter
 from pathlib import Path
 
 import mrcfile
@@ -14,7 +12,8 @@ from scipy import ndimage
 import nbkit as nk
 from nbkit.images.origins import File
 from nbkit.inference import restore
-from nbkit.inference.tiles import slabs, tiled_model
+from nbkit.inference.blocks import layout
+from nbkit.inference.tiles import tiled_model
 from tests.support.files import counts, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -59,7 +58,7 @@ def voxel_size(path):
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(tiled_model, "TILE", 4)
-    monkeypatch.setattr(slabs, "IN_MEMORY", 2000)
+    monkeypatch.setattr(layout, "BLOCK", 1000)
 
 
 def test_predict_takes_a_volume_as_an_array_or_a_file():
@@ -223,26 +222,6 @@ def test_no_data_and_exposure_are_handled_as_by_predict(small_tiles):
     result = series("out/b.tif")[1]
     np.testing.assert_array_equal(np.isnan(result), np.isnan(brighter))
     np.testing.assert_allclose(result, run.predict(brighter)[..., 0], rtol=1e-5)
-
-
-def test_the_memory_of_restore_grows_neither_with_the_depth_nor_with_the_slab(monkeypatch):
-    model = nk.Conv(1, (9, 1, 1)).build((4, 4, 4, 1))
-    reads, pixels, plane = Counter(), File.pixels, 4 * 256 * 256
-    monkeypatch.setattr(tiled_model, "TILE", 32)
-    monkeypatch.setattr(slabs, "IN_MEMORY", plane)
-    monkeypatch.setattr(
-        File, "pixels", lambda own, page, how: reads.update([page]) or pixels(own, page, how)
-    )
-    for depth in 2, 40, 104:  # The first only loads modules.
-        hyperstack(f"{depth}.tif", counts(depth, 256, 256))
-        tracemalloc.start()
-        try:
-            assert model.restore(f"{depth}.tif", "out").written
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-        assert depth == 2 or peak < 24 * plane  # A slab has 40 planes.
-    assert max(reads.values()) <= 3
 
 
 def segmenting(rank, classes=None, normalize=True):

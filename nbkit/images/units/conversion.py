@@ -154,15 +154,21 @@ class Conversion(NamedTuple):
     def apply(self, pixels: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
         """Return stored pixels in the units, with no data missing. It may be the same array."""
         if missing is not None:
-            background = self.units.seen[0] if self.units.seen else 0
-            full = self.divisor or full_scale(pixels.dtype)
-            pixels = nodata.filled(pixels, missing, background * full)
+            pixels = self.filled(pixels, missing)
         pixels = self.in_order(pixels)
         if self.divisor is not None:
             pixels = pixels.astype(np.promote_types(pixels.dtype, "f")) / np.float32(self.divisor)
         if self.channels is not None:
             pixels = with_channels(pixels, self.channels)
         return pixels if self.levels is None else self.units.matched(pixels, self.levels)
+
+    def filled(
+        self, pixels: np.ndarray, missing: np.ndarray, reach: int | None = None
+    ) -> np.ndarray:
+        """Return `nodata.filled`, with the units' background where there is no data to fill with."""
+        background = self.units.seen[0] if self.units.seen else 0
+        full = self.divisor or full_scale(pixels.dtype)
+        return nodata.filled(pixels, missing, background * full, reach)
 
     def in_order(self, values: np.ndarray) -> np.ndarray:
         """Return an array that has the file's channels with them in the order of training."""

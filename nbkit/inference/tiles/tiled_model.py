@@ -14,7 +14,7 @@ from nbkit.base.threads import cached_property
 from nbkit.graph.receptive_field import EVERYWHERE, Fields
 from nbkit.graph.spatial import is_image, written
 from nbkit.inference.tiles import memory, tiling
-from nbkit.inference.tiles.tiling import Box, Side, Tile
+from nbkit.inference.tiles.tiling import Box, Side, Span, Tile
 from nbkit.nn import tracing
 from nbkit.nn.layer import Layer
 
@@ -126,20 +126,21 @@ class TiledModel(ABC):
 
     def tiles(self, shape: Shape) -> list[Tile]:
         """Return the tiles for an image: one, unless more give the same result."""
+        return tiling.tiles(self.spans(shape))
+
+    def spans(self, shape: Shape) -> list[list[Span]]:
+        """Return the entries of the `tiles` along each axis."""
         if (sides := self._sides(shape)) is None:
-            read, put = (
-                tuple(slice(0, side) for side in each[:-1])
-                for each in (shape, self._result_shape(shape))
-            )
-            return [Tile(read, (0,) * len(read), put, put)]
+            ends = zip(shape[:-1], self._result_shape(shape), strict=False)
+            return [[Span(slice(0, old), 0, slice(0, new), slice(0, new))] for old, new in ends]
         whole = *(side.padded for side in sides), shape[-1]
         fields = self._local_fields(whole)
         if fields is not None and all(field.halo < EVERYWHERE for field in fields):
             local = [side._replace(field=own) for side, own in zip(sides, fields, strict=True)]
             sizes = self._tile_sizes(local, whole)
             if sizes != whole[:-1] and self._is_alike((*sizes, shape[-1]), whole):
-                return tiling.tiles(local, sizes)
-        return tiling.tiles(sides, whole[:-1])
+                return tiling.spans(local, sizes)
+        return tiling.spans(sides, whole[:-1])
 
     def _tile_sizes(self, sides: Sequence[Side], whole: Shape) -> Shape:
         core = self._core(self._result_shape(whole)[-1])

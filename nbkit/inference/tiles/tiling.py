@@ -20,6 +20,15 @@ MEMORY_WEIGHT = 1 / 3
 """A tile's cost is its work times its pixels to this power: twice the memory must save 20%."""
 
 
+class Span(NamedTuple):
+    """The entries of a `Tile` along one axis."""
+
+    read: slice
+    mirrored: int
+    keep: slice
+    put: slice
+
+
 class Tile(NamedTuple):
     """One pass through a model. It depends on no other, so tiles may be run in any order."""
 
@@ -91,7 +100,7 @@ class Side(NamedTuple):
         last = self.padded - size
         return [*range(0, last, size - self.overlap), last] if last else [0]
 
-    def spans(self, size: int) -> Iterator[tuple[slice, int, slice, slice]]:
+    def spans(self, size: int) -> Iterator[Span]:
         """Yield each tile's entries along this side. Tiles overlap by all that a pixel can see."""
         scale, done = self.field.scale, 0
         for start in self.starts(size):
@@ -99,13 +108,18 @@ class Side(NamedTuple):
             end = end if stop == self.padded else min(int((stop - self.halo) * scale), end)
             read = slice(start, min(stop, self.length))
             if end > done:
-                yield read, stop - read.stop, slice(done - origin, end - origin), slice(done, end)
+                keep = slice(done - origin, end - origin)
+                yield Span(read, stop - read.stop, keep, slice(done, end))
             done = end
 
 
-def tiles(sides: Sequence[Side], sizes: Shape) -> list[Tile]:
-    """Return the tiles of one size that cover an image, in the order of its pixels."""
-    spans = (side.spans(size) for side, size in zip(sides, sizes, strict=True))
+def spans(sides: Sequence[Side], sizes: Shape) -> list[list[Span]]:
+    """Return along each axis the spans of the tiles of one size that cover an image."""
+    return [list(side.spans(size)) for side, size in zip(sides, sizes, strict=True)]
+
+
+def tiles(spans: Sequence[Sequence[Span]]) -> list[Tile]:
+    """Return the tiles with these spans along each axis, in the order of their pixels."""
     return [Tile(*zip(*each, strict=True)) for each in itertools.product(*spans)]
 
 
