@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nbkit.backend import Shape
 from nbkit.backend.cuda import get_tf32
 from nbkit.base.interrupts import uninterrupted
 from nbkit.cluster.client.session_client import SessionClient
@@ -17,7 +18,7 @@ from nbkit.cluster.client.sessions import Session
 from nbkit.cluster.protocol.serialize import Reference, naming_unsendable
 from nbkit.cluster.worker.models import ResidentModel
 from nbkit.inference import one_image
-from nbkit.inference.tiles.tiled_model import scale_of
+from nbkit.inference.tiles.tiled_model import Outline, scale_of
 from nbkit.nn import Layer
 from nbkit.nn.tracing import receptive_field
 
@@ -87,7 +88,7 @@ class RemoteModel:
         return client.remote(ResidentModel, self._held[1])
 
     @uninterrupted
-    def _ask(self, request: Callable[[ResidentModel], np.ndarray]) -> np.ndarray:
+    def _ask(self, request: Callable[[ResidentModel], Any]) -> Any:
         return self._session.retrying(lambda client: request(self._resident(client)))
 
     def __call__(self, batch: Any) -> np.ndarray:
@@ -110,8 +111,11 @@ class RemoteModel:
         def compute(pixels: np.ndarray) -> np.ndarray:
             return self._ask(lambda model: model.predict(pixels))
 
+        def outline(shape: Shape) -> Outline:
+            return self._ask(lambda model: model.outline(shape))
+
         encoding, scale = self._model.image_encoding, scale_of(receptive_field(self._model))
-        return one_image.through(compute, image, self._shape, encoding, scale, axes)
+        return one_image.through(compute, outline, image, self._shape, encoding, scale, axes)
 
     def __reduce__(self) -> Any:
         raise TypeError("the handle of a registered model stays here (pass the model itself)")

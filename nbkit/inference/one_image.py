@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from nbkit.backend import Device, Shape, get_device
 from nbkit.base import checks
-from nbkit.images import nodata
+from nbkit.images import nodata, origins
 from nbkit.images.axes import checked_axes
 from nbkit.images.objects.watershed import labels_of
 from nbkit.images.origins import Decoded
@@ -23,14 +24,20 @@ from nbkit.images.units.conversion import Conversion, StackPixels
 from nbkit.images.volumes import group_planes
 from nbkit.inference import convert, convert_back, predict, read
 from nbkit.inference.predictor import new_predictor
-from nbkit.inference.tiles.tiled_model import Scale
+from nbkit.inference.tiles import memory
+from nbkit.inference.tiles.tiled_model import Outline, Scale
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer import Layer
+
+LARGE = 2**24
+"""Up to so many values in an input, nobody asks whether its result has room."""
 
 
 class _Input(NamedTuple):
     name: str
     pixels: StackPixels
+    size: Shape
+    """The height, the width and the channels of each plane."""
     conversion: Conversion
     """As much of it as needs no pixels."""
     warning: str | None = None
@@ -44,11 +51,12 @@ def on_device(model: Layer, image: Any, device: str | Device, axes: str | None) 
     with (chosen := get_device(device)).active():
         predictor = new_predictor(model, chosen)
         forward = predict.forward_of(predictor)
-        return through(forward, image, shape, encoding, predictor.scale, axes)
+        return through(forward, predictor.outline, image, shape, encoding, predictor.scale, axes)
 
 
 def through(
     forward: predict.Forward,
+    outline: Callable[[Shape], Outline],
     image: Any,
     shape: Shape,
     encoding: Encoding,
@@ -73,11 +81,19 @@ def through(
                 if image.ndim == 3:
                     error.add_note("If this is a stack, predict each slice, or use restore.")
                 raise
-        given = _Input("The image", source, fitting)
-    name, source, conversion, warning, is_stack = given
+        given = _Input("The image", source, (*image.shape, 1)[:3], fitting)
+    name, source, size, conversion, warning, is_stack = given
+    sample = *[source.count] * is_volume, *size[:2], shape[-1]
+    if scale is not None and source.count * math.prod(size) > LARGE:
+        _check_memory(given, outline(sample).output_shape)
+
+    @functools.cache
+    def reach() -> int | None:
+        return predict.FILL_REACH if scale is not None and outline(sample).is_tiled else None
+
     with _predicting(name):
         conversion, doubt = convert.fitted(encoding, conversion, source)
-        pixels, missing = _converted(source, conversion)
+        pixels, missing = _converted(source, conversion, reach)
     if warning := convert.joined(warning, doubt):
         checks.warn(f"{name} {warning}")
     plane = ... if is_volume else 0
@@ -92,7 +108,21 @@ def through(
     return output[0] if is_volume and len(output) == 1 and not is_stack else output
 
 
-def _converted(source: StackPixels, conversion: Conversion) -> tuple[np.ndarray, np.ndarray | None]:
+def _check_memory(given: _Input, output: Shape) -> None:
+    """Raise unless the memory has room for an input as floats, and for its output."""
+    passes = given.size[-1] if given.conversion.channels is None else 1
+    values = 2 * given.pixels.count * math.prod(given.size) + passes * math.prod(output)
+    if 4 * values > (free := memory.free_bytes(None)):
+        raise MemoryError(
+            f"{given.name} and its result need about {4 * values / 1e6:,.0f} MB, and "
+            f"{free / 1e6:,.0f} MB are free. Use restore, which goes block by block from a file to "
+            "a file."
+        )
+
+
+def _converted(
+    source: StackPixels, conversion: Conversion, reach: Callable[[], int | None]
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Return all planes in the model's units as one array, and where they hold no data."""
     planes, missing = [], None
     for index in range(source.count):
@@ -100,7 +130,8 @@ def _converted(source: StackPixels, conversion: Conversion) -> tuple[np.ndarray,
         if (gaps := nodata.find(pixels, source.nodata)) is not None:
             missing = np.zeros((source.count, *gaps.shape), bool) if missing is None else missing
             missing[index] = gaps
-        planes.append(conversion.apply(pixels, gaps))
+            pixels = conversion.filled(pixels, gaps, reach())
+        planes.append(conversion.apply(pixels, None))
     return np.stack(planes) if len(planes) > 1 else planes[0][None], missing
 
 
@@ -138,10 +169,9 @@ def _from_volume(image: np.ndarray, channels: int, encoding: Encoding) -> _Input
         is_stack = read.volume_axes(image.shape, channels, encoding.volume_axis)[0] != "Y"
     array = own_copy(image, "image", "ZYX") if np.ma.is_masked(image) else image
     planes = array if is_stack else array[None]
-    source = StackPixels(
-        array.dtype, None, len(planes), lambda i: stored_exactly(planes[i], "each of its planes")
-    )
-    return _Input("The volume", source, convert.for_model(encoding, channels), None, is_stack)
+    source, size = StackPixels.of_planes(planes, array.dtype), (*planes.shape[1:], 1)[:3]
+    conversion = convert.for_model(encoding, channels)
+    return _Input("The volume", source, size, conversion, None, is_stack)
 
 
 def _from_file(image: Any, axes: str | None, sample: Shape, encoding: Encoding) -> _Input:
@@ -164,10 +194,16 @@ def _from_file(image: Any, axes: str | None, sample: Shape, encoding: Encoding) 
                 f"restore{other}"
             )
         conversion = convert.from_header(encoding, channels, stack, axes is not None)
+        if stack.height * stack.width > origins.MOST_PIXELS and not isinstance(origin, Decoded):
+            raise ValueError(
+                f"at {stack.height}×{stack.width} it is too large to read whole: use restore, "
+                "which goes block by block"
+            )
     source = StackPixels.of_pages(origin, pages)
     source.read = functools.lru_cache(1)(source.read)
     warning = convert.joined(warning, convert.voxel_warning(encoding, stack))
-    return _Input(name, source, conversion, warning, bool(stack.other_axes))
+    size = stack.height, stack.width, stack.channels
+    return _Input(name, source, size, conversion, warning, bool(stack.other_axes))
 
 
 def _one_sample(given: Any, shape: Shape, axes: str | None) -> np.ndarray:

@@ -33,6 +33,12 @@ Advance = Callable[[float, int], object]
  the number of all."""
 
 
+_BAR: Any = {
+    "delay": 1,
+    "bar_format": "{l_bar}{bar}| {n:.8g}/{total} images [{elapsed}<{remaining}]",
+}
+
+
 @dataclass(frozen=True, repr=False)
 class Restored:
     """File names. `skipped` were up to date, and `failed` has the reason for each input."""
@@ -79,10 +85,15 @@ def restore(
     inputs = entries_by_file(images)
     inputs = inputs if is_classifier else folder.without_results(inputs)
     total, chosen = sum(map(len, inputs.values())), get_device(device)
-    with chosen.active(), progress.bar(total, unit="image", delay=1, disable=bool(advance)) as bar:
-        tell = advance or (lambda done, _: bar.update(round(done, 2) - bar.n))
+    with chosen.active(), progress.bar(total, disable=bool(advance), **_BAR) as bar:
+        tell = advance or (lambda done, _: bar.update(round(done, 3) - bar.n))
         job = _Job(
-            model, chosen, images, inputs, folder, lambda done: tell(min(done, total), total)
+            model,
+            chosen,
+            images,
+            inputs,
+            folder,
+            lambda done: tell(min(round(done, 6), total), total),
         )
         job.write_table(table_name) if table_name else job.write_images(probabilities)
         bar.update(total - bar.n)

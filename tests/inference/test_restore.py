@@ -12,6 +12,8 @@ import tifffile
 from PIL import Image
 
 import nbkit as nk
+from nbkit.images import chunks
+from nbkit.images.writing import pieces
 from tests.support import small
 from tests.support.files import counts, enlarging, identity, linear, untrained, write
 
@@ -346,7 +348,9 @@ def test_part_of_a_stack_keeps_the_pixel_size():
         ("a.npy", "CZYX", {}),
     ],
 )
-def test_a_stack_is_never_in_memory_as_a_whole(name, axes, options):
+def test_a_stack_is_never_in_memory_as_a_whole(monkeypatch, name, axes, options):
+    monkeypatch.setattr(chunks.decoded, "budget", 2**20)
+    monkeypatch.setattr(pieces, "MOST_VALUES", 2**17)
     values = counts(*[{"Z": 200, "C": 2}.get(axis, 128) for axis in axes])
     write(name, values, metadata={"axes": axes}, **options)
     model = identity(2)
@@ -359,7 +363,7 @@ def test_a_stack_is_never_in_memory_as_a_whole(name, axes, options):
     np.testing.assert_array_equal((tifffile.imread if options else np.load)(f"out/{name}"), values)
 
 
-def test_a_failure_in_the_middle_of_a_stack_leaves_no_file():
+def test_a_failure_in_the_middle_of_a_stack_leaves_no_result():
     write("a.tif", counts(40, 20, 24), compression="zlib")
     with tifffile.TiffFile("a.tif") as tiff:
         offset = tiff.pages[23].dataoffsets[0]
@@ -368,7 +372,7 @@ def test_a_failure_in_the_middle_of_a_stack_leaves_no_file():
         file.write(b"damage")
     with pytest.warns(UserWarning, match=r"Could not restore a\.tif"):
         identity().restore("a.tif", "out")
-    assert list(Path("out").iterdir()) == []
+    assert [path.suffix for path in Path("out").iterdir()] == [".blocks"]
 
 
 def test_restore_keeps_names_stacks_and_depths_clips_and_lists_failures(tmp_path, rng):

@@ -127,7 +127,7 @@ def test_progress_is_told_while_a_slab_is_predicted(small_tiles):
     path = hyperstack("a.tif", counts(6, 2, 30, 30), "ZCYX")
     restore.restore(blurring(), path, "out", "cpu", None, lambda *pair: told.append(pair))
     assert told == sorted(told)
-    assert {done for done, _ in told[:-6]} == set(range(6))
+    assert {int(done) for done, _ in told[:-2]} == set(range(6))
     assert told[-1] == (6, 6)
 
 

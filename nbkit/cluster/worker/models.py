@@ -6,9 +6,10 @@ import threading
 
 import numpy as np
 
-from nbkit.backend import Device
+from nbkit.backend import Device, Shape
 from nbkit.inference.predict import forward_of
 from nbkit.inference.predictor import new_predictor
+from nbkit.inference.tiles.tiled_model import Outline
 from nbkit.nn import Layer
 
 
@@ -26,3 +27,7 @@ class ResidentModel:
     def predict(self, pixels: np.ndarray) -> np.ndarray:
         with self._using, self._device.active():
             return forward_of(self._predictor)(pixels)
+
+    def outline(self, shape: Shape) -> Outline:
+        with self._using, self._device.active():
+            return self._predictor.outline(shape)

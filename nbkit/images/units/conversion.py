@@ -165,7 +165,7 @@ class Conversion(NamedTuple):
     def filled(
         self, pixels: np.ndarray, missing: np.ndarray, reach: int | None = None
     ) -> np.ndarray:
-        """Return `nodata.filled`, with the units' background where there is no data to fill with."""
+        """Return `nodata.filled`, with the units' background where no data is in reach."""
         background = self.units.seen[0] if self.units.seen else 0
         full = self.divisor or full_scale(pixels.dtype)
         return nodata.filled(pixels, missing, background * full, reach)

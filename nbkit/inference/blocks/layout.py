@@ -43,11 +43,10 @@ class Layout:
 
     def __init__(self, model: TiledModel, shape: Shape, weight: int) -> None:
         self._rank, flat = len(shape) - 1, len(shape) == 3
-        *sides, outputs = model.output_shape(shape)
+        (*sides, outputs), self.is_tiled = model.outline(shape)
         self.sides, self.output_sides = (*[1] * flat, *shape[:-1]), (*[1] * flat, *sides)
         self._scales = [None] * flat + list(model.scale or [None] * self._rank)
         self.spans = [[_ONE_PLANE]] * flat + model.spans(shape)
-        self.is_tiled = any(len(along) > 1 for along in self.spans)
         weight = max(weight, outputs * math.prod(sides) // math.prod(shape[:-1]))
         counts = _tiles_in_block(self.spans, BLOCK // weight)
         self._groups = [

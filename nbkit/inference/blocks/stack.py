@@ -107,7 +107,7 @@ class StackBlocks:
         return self._source.image(self.volumes[index][box[0]], (box[1], box[2]))
 
     def output(self, store: Store, index: int, box: Box) -> np.ndarray:
-        """Return the planes, rows and columns `box` of the result for the volume with this index."""
+        """Return the planes, rows and columns `box` of the result's volume with this index."""
         values = None
         for number, put in self._layouts[index].touching(box):
             part = overlap(box, put)

@@ -7,6 +7,7 @@ which any box of it can be read.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import json
@@ -125,24 +126,24 @@ class FileStore(Store):
                 cell = rows, slice(x * _COLUMNS, (x + 1) * _COLUMNS)
                 part, shape = overlap(window, cell), (rows.stop - rows.start, -1, samples)
                 inside, target = within(part, cell), within(part, window)
+                is_whole = part == (rows, slice(cell[1].start, min(cell[1].stop, width)))
                 for z, plane in enumerate(values, planes.start):
-                    piece = self._piece(number, (z * down + y) * across + x)
+                    key = number, (z * down + y) * across + x
+                    decode = functools.partial(self._piece, *key)
+                    piece = decode() if is_whole else self._pieces.get(key, decode)
                     plane[target] = piece.view(dtype).reshape(shape)[inside]
         return values
 
     def _piece(self, number: int, index: int) -> np.ndarray:
-        def decoded() -> np.ndarray:
-            import imagecodecs
+        import imagecodecs
 
-            body = self._blocks[number] + _HEAD.size + _CHECK.size
-            with self._reading:
-                self._file.seek(body + 8 * index)
-                start, stop = _ENDS.unpack(self._file.read(_ENDS.size))
-                self._file.seek(body + start)
-                data = self._file.read(stop - start)
-            return np.frombuffer(imagecodecs.zstd_decode(data), np.uint8)
-
-        return self._pieces.get((number, index), decoded)
+        body = self._blocks[number] + _HEAD.size + _CHECK.size
+        with self._reading:
+            self._file.seek(body + 8 * index)
+            start, stop = _ENDS.unpack(self._file.read(_ENDS.size))
+            self._file.seek(body + start)
+            data = self._file.read(stop - start)
+        return np.frombuffer(imagecodecs.zstd_decode(data), np.uint8)
 
 
 def _header(file: BinaryIO) -> tuple[bytes, Provenance | None, str | None]:

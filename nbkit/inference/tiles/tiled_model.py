@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,13 @@ SMALL_IMAGE = 2**16
 
 Scale = tuple[float, ...]
 """The output pixels for each input pixel, along each spatial axis."""
+
+
+class Outline(NamedTuple):
+    """What a model would do with an image."""
+
+    output_shape: Shape
+    is_tiled: bool
 
 
 class TiledModel(ABC):
@@ -123,6 +131,13 @@ class TiledModel(ABC):
             return self._result_shape(shape)
         channels = self._result_shape((*(side.padded for side in sides), shape[-1]))[-1]
         return *(side.kept for side in sides), channels
+
+    def outline(self, shape: Shape) -> Outline:
+        """Return what `image` would do with an image of `shape`, or raise if no tile has room."""
+        spans = self.spans(shape)
+        (first,) = tiling.tiles([along[:1] for along in spans])
+        self._make_room((*first.sides, shape[-1]))
+        return Outline(self.output_shape(shape), any(len(along) > 1 for along in spans))
 
     def tiles(self, shape: Shape) -> list[Tile]:
         """Return the tiles for an image: one, unless more give the same result."""
