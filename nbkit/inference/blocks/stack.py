@@ -45,7 +45,7 @@ class StackBlocks:
     def __init__(
         self, source: Source, layouts: dict[int, Layout], planned: Planned, first: int
     ) -> None:
-        self.volumes, self.planned, self._source = source.volumes, planned, source
+        self.volumes, self.planned, self.source = source.volumes, planned, source
         """The pages of each volume."""
         self._layouts = [layouts[len(volume)] for volume in self.volumes]
         self._firsts = list(itertools.accumulate(map(len, self._layouts), initial=first))
@@ -77,7 +77,7 @@ class StackBlocks:
 
         Decoded input may wait in a temporary file in `folder`.
         """
-        source, (rows, columns) = self._source, self._source.chunk
+        source, (rows, columns) = self.source, self.source.chunk
         chunks = {key: place for place, key in enumerate(source.together)}
         waiting = sorted(
             (chunks[source.chunk_of(volume[0])], z, y // rows, x // columns, number, index)
@@ -91,7 +91,7 @@ class StackBlocks:
                 yield self._task(index, number)
 
     def _task(self, index: int, number: int) -> Task:
-        layout, back, source = self._layouts[index], self.planned.back, self._source
+        layout, back, source = self._layouts[index], self.planned.back, self.source
         block = layout[number]
         pages, window = self.volumes[index][block.read[0]], (block.read[1], block.read[2])
         image = source.image(pages, window)
@@ -104,7 +104,7 @@ class StackBlocks:
 
     def input(self, index: int, box: Box) -> InputImage:
         """Return the planes, rows and columns `box` of the input's volume with this index."""
-        return self._source.image(self.volumes[index][box[0]], (box[1], box[2]))
+        return self.source.image(self.volumes[index][box[0]], (box[1], box[2]))
 
     def output(self, store: Store, index: int, box: Box) -> np.ndarray:
         """Return the planes, rows and columns `box` of the result's volume with this index."""
