@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from nbkit.backend.elementwise import Function
 from nbkit.base import files
 from nbkit.graph.spatial import Windows
 from nbkit.interop.export.builder import Builder, Handle, Integer
-from nbkit.interop.export.model import export
+from nbkit.interop.export.model import Exported, export
 from nbkit.nn.layer import Layer
 
 OPSET, IR_VERSION = 17, 8
@@ -56,12 +57,13 @@ class _Tensor:
 
 
 class OnnxBuilder(Builder):
-    def __init__(self) -> None:
+    def __init__(self, input_name: str = "input") -> None:
+        self.input_name, self._numbers = input_name, itertools.count()
         self.nodes: list[onnx.NodeProto] = []
         self.arrays: dict[str, np.ndarray] = {}
 
     def node(self, op: str, *inputs: _Tensor | None, **attributes: Any) -> _Tensor:
-        name = f"/{op}_{len(self.nodes)}"
+        name = f"/{op}_{next(self._numbers)}"
         given = [each.name if each else "" for each in inputs]
         given = given[:-1] if given and not given[-1] else given
         self.nodes.append(helper.make_node(op, given, [name], name, **attributes))
@@ -74,7 +76,10 @@ class OnnxBuilder(Builder):
         return parts[0] if len(parts) == 1 else self.cat(parts, 0)
 
     def input(self) -> Handle:
-        return _Tensor(self, "input")
+        return _Tensor(self, self.input_name)
+
+    def name(self, x: Handle, name: str) -> None:
+        self.nodes.append(helper.make_node("Identity", [x.name], [name]))
 
     def weight(self, key: str, values: np.ndarray, is_trained: bool) -> Handle:
         self.arrays[name := f"model.{key}"] = values.astype(np.float32)
@@ -223,13 +228,12 @@ def _declared(name: str, shape: list[int | None], prefix: str) -> onnx.ValueInfo
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, sides)
 
 
-def to_onnx(model: Layer, path: Path) -> None:
-    builder, exported = export(model, OnnxBuilder)
-    nodes = [*builder.nodes, helper.make_node("Identity", [exported.output.name], ["output"])]
-    used = {name for node in nodes for name in node.input}
+def as_proto(builder: OnnxBuilder, exported: Exported, title: str) -> onnx.ModelProto:
+    builder.name(exported.output, "output")
+    used = {name for node in builder.nodes for name in node.input}
     graph = helper.make_graph(
-        nodes,
-        type(model).__name__,
+        builder.nodes,
+        title,
         [_declared("input", exported.input_shape, "")],
         [_declared("output", exported.output_shape, "output_")],
         [numpy_helper.from_array(a, name) for name, a in builder.arrays.items() if name in used],
@@ -237,6 +241,11 @@ def to_onnx(model: Layer, path: Path) -> None:
     opsets = [helper.make_opsetid("", OPSET)]
     proto = helper.make_model(graph, producer_name="nbkit", opset_imports=opsets)
     proto.ir_version = IR_VERSION
+    return proto
+
+
+def to_onnx(model: Layer, path: Path) -> None:
+    proto = as_proto(*export(model, OnnxBuilder), type(model).__name__)
     sides = {"inputs": model.image_encoding.inputs, "targets": model.image_encoding.targets}
     scales = {role: 1 if units.mask else units.full for role, units in sides.items()}
     notes = {"full_scale": scales}

@@ -241,6 +241,39 @@ class Layer(LayerBase):
 
         to_onnx(self, as_path("path", path))
 
+    def to_bioimageio(
+        self,
+        path: PathLike,
+        *,
+        authors: Any = None,
+        license: str | None = None,
+        name: str | None = None,
+        example: Any = None,
+    ) -> None:
+        """Write a BioImage.IO package, the form in which Fiji, ilastik and napari take models.
+
+        It takes a file's own counts, and gives what `predict` does: probabilities, or values in the
+        targets' counts. It has the run's held-out scores, if those are of these very weights, and
+        no image, file name or path of yours. Its README says what is left to the tool, such as the
+        watershed.
+
+        Args:
+            path: The file to write, which ends in ".zip".
+            authors: A name or a list of names. An author may also be a dict with a "name" and any
+                of "affiliation", "email", "orcid" and "github_user". By default none is named.
+            license: An SPDX identifier, such as "CC-BY-4.0". By default no licence is granted.
+            name: The name that tools show. By default the file's.
+            example: An image to publish, as `predict` takes it. Its middle becomes the cover, the
+                sample image and the test tensor. By default those show a simulated image.
+
+        Example:
+            >>> run.model.to_bioimageio("denoiser.zip", license="CC-BY-4.0")
+        """
+        checks.installed("bioimageio", "to_bioimageio", "onnx")
+        from nbkit.interop.bioimageio import package
+
+        package.write(self, as_path("path", path), authors, license, name, example)
+
     def summary(self, shape: Shape | None = None) -> summary.Summary:
         """Return a table of the layers, their output shapes and their parameters.
 

@@ -11,6 +11,7 @@ from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.base.arguments import Configurable, argument
 from nbkit.nn.encoding import Encoding
+from nbkit.nn.held_out_scores import HeldOutScores
 from nbkit.nn.parameter import Parameter, as_numpy
 
 MODES, VALUES, BYTES = OTHER_STATE = "nbkit:modes", "nbkit:values", "nbkit:bytes"
@@ -79,6 +80,8 @@ class LayerBase(Configurable):
         """Whether the model that it is in was built without ever calling it."""
         self.image_encoding = Encoding()
         """Of the images that it was trained on, if it is a whole model."""
+        self.scores_when_validated: HeldOutScores | None = None
+        """Read them with `scores_of`, which checks that the model is still the same."""
         self.build_record: BuildRecord | None = None
 
     # What a kind of layer defines.

@@ -766,6 +766,34 @@ class Run:
         """
         self._view.native_model().to_onnx(path)
 
+    def to_bioimageio(
+        self,
+        path: files.PathLike,
+        *,
+        authors: Any = None,
+        license: str | None = None,
+        name: str | None = None,
+        example: Any = None,
+    ) -> None:
+        """Write a BioImage.IO package of what `predict` uses, as `Layer.to_bioimageio` does.
+
+        With `ema` it has the averaged weights. A PyTorch module is converted first.
+
+        Args:
+            path: The file to write, which ends in ".zip".
+            authors: A name or a list of names. An author may also be a dict with a "name" and any
+                of "affiliation", "email", "orcid" and "github_user". By default none is named.
+            license: An SPDX identifier, such as "CC-BY-4.0". By default no licence is granted.
+            name: The name that tools show. By default the file's.
+            example: An image to publish, as `predict` takes it. Its middle becomes the cover, the
+                sample image and the test tensor. By default those show a simulated image.
+
+        Example:
+            >>> run.to_bioimageio("denoiser.zip", example=images[0])
+        """
+        model = self._view.native_model()
+        model.to_bioimageio(path, authors=authors, license=license, name=name, example=example)
+
     @classmethod
     def load(
         cls,

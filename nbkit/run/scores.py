@@ -9,6 +9,8 @@ import math
 from collections.abc import Mapping
 
 from nbkit.images.objects.watershed import Thresholds
+from nbkit.nn import Layer
+from nbkit.nn.held_out_scores import HeldOutScores, checksum
 
 QUALIFIERS = (
     "subset",
@@ -74,6 +76,13 @@ def caveats(
         )
         found.append(("on simulated noise", sentence))
     return [words if brief else sentence for words, sentence in found]
+
+
+def attach(model: Layer, step: int, scores: Mapping[str, float], on_windows: bool) -> None:
+    """Give a model the scores of its weights on held-out data, for an export to state."""
+    if values := {key: float(scores[key]) for key in sorted(scores) if key not in QUALIFIERS}:
+        notes = caveats(scores, on_windows=on_windows)
+        model.scores_when_validated = HeldOutScores(step, values, notes, checksum(model))
 
 
 def written(value: float, spec: str = ".4g") -> str:

@@ -25,7 +25,12 @@ from nbkit.run.own_code import code_check
 from nbkit.run.scoring.objects import tuned_model
 from nbkit.run.state.edits import Edit, overrides_after
 from nbkit.run.state.history import History, validation_at
+from nbkit.run.state.record import with_scores
 from nbkit.run.state.status import Status
+
+
+def _place(status: Status) -> tuple[object, ...]:
+    return status.branch, status.steps_done, status.state
 
 
 class RunView:
@@ -75,7 +80,7 @@ class RunView:
         if not (tuned and self.recipe.task.finds_objects):
             return self.recipe.model_with(weights)
         status, history = self.snapshot()
-        here, there = ((each.branch, each.steps_done, each.state) for each in (before, status))
+        here, there = _place(before), _place(status)
         if here != there or status.state == "running":  # The weights' step is not known.
             return tuned_model(self.recipe, weights, self.device)
         scores: Mapping[str, float] = validation_at(history, status.steps_done)
@@ -89,18 +94,26 @@ class RunView:
     def users_model(self, averaged: bool) -> Any:
         """Return the `model` as the kind that the user gave. Only warn if its code has changed."""
         code_check.warn_about_copy(self.recipe)
-        return self.model(averaged, checked=False).for_user()
+        before, model = self.status, self.model(averaged, checked=False)
+        if averaged or self.recipe.ema is None:
+            with_scores(model, self.recipe, *self._validation_since(before))
+        return model.for_user()
 
     def native_model(self) -> Layer:
         """Return the `model` that predicts, converted if it is a PyTorch module."""
-        model = self.model()
-        if self.recipe.has_graph:
-            return model
-        module = model.for_user()
-        with self.predicting():
-            return from_torch(
-                module.float() if model.bfloat16_keys() else module, model.built_input_shape()
-            )
+        before, model = self.status, self.model()
+        validation = self._validation_since(before)
+        if not self.recipe.has_graph:
+            module, shape = model.for_user(), model.built_input_shape()
+            with self.predicting():
+                model = from_torch(module.float() if model.bfloat16_keys() else module, shape)
+        return with_scores(model, self.recipe, *validation)
+
+    def _validation_since(self, before: Status) -> tuple[int, Mapping[str, float]]:
+        """Return the present step and its scores, or none unless the run has stood still since."""
+        status, history = self.snapshot()
+        is_still = _place(before) == _place(status) and status.state != "running"
+        return status.steps_done, validation_at(history, status.steps_done) if is_still else {}
 
     @contextmanager
     def predicting(self) -> Iterator[None]:

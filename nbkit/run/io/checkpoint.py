@@ -62,6 +62,8 @@ class Checkpoint:
             "metrics": {name: m for name, m in recipe.metrics.items() if isinstance(m, str)},
             "best": best and {"step": best.step, "metrics": best.metrics},
         }
+        if recipe.is_held_out:
+            document["held_out"] = {"on_windows": recipe.validates_on_windows}
         if recipe.task.finds_objects:
             document["thresholds"] = _thresholds(record, in_passing)
         parts = {

@@ -29,9 +29,9 @@ from nbkit.run.io.checkpoint import Checkpoint
 from nbkit.run.monitor import Monitor
 from nbkit.run.own_code import probe
 from nbkit.run.recipe import Recipe
-from nbkit.run.scores import Scores
+from nbkit.run.scores import Scores, attach
 from nbkit.run.state.edits import Edit, overrides_after
-from nbkit.run.state.history import History, Log, images_in
+from nbkit.run.state.history import History, Log, images_in, validation_at
 from nbkit.run.state.record import Best, Record
 from nbkit.run.state.snapshots import Snapshot
 
@@ -66,10 +66,17 @@ def load_model(
         raise ValueError(f"{stored.path} has no best model, as the run was never validated.")
     weights = stored.arrays("best") if best else stored.arrays("model") | stored.arrays("averaged")
     loaded = _model(stored, weights, _types(stored, types), model)
-    sameness.check_model(stored, loaded)
+    with checks.collected_warnings() as changes:
+        sameness.check_model(stored, loaded)
+    for change in changes:
+        checks.warn(change)
     scores = stored.document["best"]["metrics"] if best else stored.document.get("thresholds", {})
     if thresholds := Thresholds.of_scores(scores):
         loaded.image_encoding = replace(loaded.image_encoding, thresholds=thresholds)
+    if not changes and (held_out := stored.document.get("held_out")):
+        step = (stored.document["best"] if best else stored.document)["step"]
+        scores = scores if best else validation_at(stored.history(), step)
+        attach(loaded, step, scores, held_out["on_windows"])
     return loaded.for_user()
 
 

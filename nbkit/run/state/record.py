@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import checks
+from nbkit.nn import Layer
+from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
-from nbkit.run.scores import caveats
+from nbkit.run.scores import attach, caveats
 from nbkit.run.state.edits import Edit, stopped_at
 from nbkit.run.state.history import History, before
 from nbkit.run.state.snapshots import Snapshot
@@ -20,6 +22,13 @@ SHORTCUT_BYTES = 16 * 2**20
 
 Amount = tuple[int | None, int | None]
 """How long to train: steps to add, or else a step to stop at."""
+
+
+def with_scores(model: Layer, recipe: Recipe, step: int, scores: Mapping[str, float]) -> Layer:
+    """Return a run's model with its validation's scores, if they are held out and still hold."""
+    if recipe.is_held_out and model.has_native_graph and not code_check.problem(recipe):
+        attach(model, step, scores, recipe.validates_on_windows)
+    return model
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +47,8 @@ class Best:
     @property
     def model(self) -> Any:
         """A copy of the model with the best step's weights."""
-        return self._recipe.model_with(self._weights, self.metrics).for_user()
+        model = self._recipe.model_with(self._weights, self.metrics)
+        return with_scores(model, self._recipe, self.step, self.metrics).for_user()
 
 
 @dataclass(frozen=True)
