@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from nbkit.base.threads import cached_property
+from nbkit.images import orientation
 from nbkit.images.formats.series import FormatError, Series
 from nbkit.images.origins import Origin
 
@@ -20,7 +21,7 @@ class Part(Origin):
     names: tuple[str, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Part, (self.whole, self.names)
+        return type(self), (self.whole, self.names)
 
     @cached_property
     def series(self) -> list[Series]:
@@ -45,6 +46,14 @@ class Part(Origin):
         return self.whole.nbytes()
 
 
+class Reordered(Part):
+    """A scan in the orientation of its partner. Its one name is a slash and the order of axes."""
+
+    @cached_property
+    def series(self) -> list[Series]:
+        return [orientation.reordered(self.whole.series[0], self.names[0][1:])]
+
+
 def by_name(origin: Origin) -> dict[str, list[Series]]:
     """Return a file's series under their names, in its own order."""
     if "_by_name" not in vars(origin):  # Each of thousands of datasets may ask.
@@ -67,4 +76,6 @@ def names_of(origin: Origin) -> tuple[str, ...]:
 
 def selected(whole: Origin, names: Sequence[str]) -> Origin:
     """Return the part of a file with these names, or without any the file."""
-    return Part(whole, tuple(names)) if names else whole
+    if not names:
+        return whole
+    return (Reordered if names[0].startswith("/") else Part)(whole, tuple(names))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 from typing import IO
 
-from nbkit.images.formats import czi, heif, jpeg, lif, mrc, nd2, npy, pillow, tiff
+from nbkit.images.formats import czi, hdf5, heif, jpeg, lif, mrc, nd2, nifti, npy, pillow, tiff
 from nbkit.images.formats.series import Series, UnknownFormatError
 
 # They would print from our background threads.
@@ -32,7 +32,16 @@ def read_series(file: IO[bytes]) -> list[Series]:
         return lif.read_series(file)
     if heif.is_heic(start[:64]):
         return [heif.read_series(file)]
+    if start.startswith(hdf5.MAGIC):
+        return hdf5.read_series(file)
     try:
         return [pillow.read_series(file)]
     except UnknownFormatError:
-        return [mrc.read_series(file) if mrc.is_mrc(start) else jpeg.read_series(file)]
+        if mrc.is_mrc(start):
+            return [mrc.read_series(file)]
+        if nifti.version(file):
+            return [nifti.read_series(file)]
+        # MATLAB's files are such too, but hold their arrays transposed.
+        if hdf5.has_user_block(file) and not start.startswith(b"MATLAB"):
+            return hdf5.read_series(file)
+        return [jpeg.read_series(file)]

@@ -132,6 +132,8 @@ class Series:
     """Gives the names along the C axis, as far as the file has any."""
     voxel_size: Callable[[], VoxelSize | None] = lambda: None
     """Gives the calibration of the array as it is stored. `Stack` has that of its images."""
+    affine: np.ndarray | None = None
+    """From the indices along X, Y and Z to a place in a scanner, if the file says."""
     in_ome_set: bool = False
     """Whether these are the bare pages of a file whose axes are in XML that several files share."""
     is_mrc: bool = False
@@ -149,6 +151,15 @@ class Series:
         """Return the series of an array of which any box can be read by itself."""
         read = functools.partial(read_indexed, read_box, shape)
         return cls(shape, axes, dtype, read, len(shape), read_box, **described)
+
+    @classmethod
+    def refused(cls, name: str, refusal: str, **described: Any) -> Series:
+        """Return what stands for a named series that cannot be read, while the others can."""
+
+        def read(*_: object) -> np.ndarray:
+            raise FormatError(refusal)
+
+        return cls((), "", np.dtype(np.uint8), read, name=name, refusal=refusal, **described)
 
 
 def read_indexed(

@@ -28,7 +28,7 @@ def entries_by_file(images: ImageSet) -> dict[str, list[Entry]]:
         files[parts.whole_of(entry.origin)].append(entry)
     found = {}
     for whole, own in files.items():
-        if own[0].origin != whole:
+        if type(own[0].origin) is parts.Part:
             found[file_name(own[0])] = _in_one_part(images, whole, own)
         else:
             found[names.split_page(own[0].name)[0] if len(own) > 1 else own[0].name] = own

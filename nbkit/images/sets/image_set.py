@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ import numpy as np
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.base import checks, files, interrupts, progress, random
 from nbkit.base.threads import cached_property
-from nbkit.images import mosaic, nodata, row_order
+from nbkit.images import mosaic, nodata, orientation, parts, row_order
 from nbkit.images.axes import Stack
 from nbkit.images.cache import Cache
 from nbkit.images.formats.series import Decoding, Window
@@ -278,6 +279,45 @@ class IndexedImages:
         paired.targets = targets
         return paired
 
+    def oriented_like(self, inputs: Mapping[Origin, Origin]) -> Self:
+        """Return these targets, with each scan's axes in the order of its input's."""
+        entries, doubts = list[Entry](), dict[str, str]()
+        for origin, group in itertools.groupby(self.entries, lambda entry: entry.origin):
+            own, whole = list(group), parts.whole_of(origin)
+            if origin not in inputs or whole.series[0].affine is None:
+                entries += own
+                continue
+            name = names.split_page(own[0].name)[0]
+            try:
+                order, doubt = orientation.order_like(inputs[origin].series[0], whole.series[0])
+            except ValueError as error:
+                raise ValueError(f"{name} {error}.") from None
+            doubts |= {name: doubt} if doubt else {}
+            turned = parts.selected(whole, [f"/{order}"] * (order != orientation.AS_STORED))
+            entries += own if turned == origin else self._entries_of(turned, name, own)
+        for name, doubt in itertools.islice(doubts.items(), 1):
+            like = f", like {len(doubts) - 1} more," * (len(doubts) > 1)
+            checks.warn(f"{name}{like} {doubt}. The two are paired voxel by voxel, as stored.")
+        if tuple(entries) == self.entries:
+            return self
+        images = self.take([], self.lineage)
+        images.entries = tuple(entries)
+        return images
+
+    def _entries_of(self, turned: Origin, name: str, before: Sequence[Entry]) -> list[Entry]:
+        """Return the images of a file in another orientation, given those that the set has."""
+        is_whole = [entry.page for entry in before] == list(range(len(self.pages_of(before[0]))))
+        if not is_whole or before[0].top is not None:
+            raise ValueError(
+                f"{name} has another orientation than its input, so the same part of both is not "
+                "the same place. Pair the whole files, and then take a part of the pairs."
+            )
+        pages = turned.pages(self.axes, self.as_planes)
+        stack = pages[0].stack
+        first = replace(before[0], origin=turned, height=stack.height, width=stack.width)
+        suffixes = [f"[{n}]" for n in range(len(pages))] if pages[1:] else [""]
+        return [replace(first, name=name + page, page=n) for n, page in enumerate(suffixes)]
+
     def labelled(self) -> Self:
         """Return the pairs whose targets are not marked as unlabelled, or all if none is left."""
         entries = (self.targets or self).entries
@@ -373,6 +413,11 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
             >>> images.with_targets(images)
             <ImageSet: 2 pairs, RGB>
         """
+        lineage = derived("targets", [self.lineage, targets.lineage])
+        sides = [[entry.origin for entry in side.entries] for side in (targets, self)]
+        files = [list(dict.fromkeys(side)) for side in sides]
+        partners = zip(*files if len(files[0]) == len(files[1]) else sides, strict=False)
+        targets = targets.oriented_like(dict(partners))
         if len(targets) != len(self):
             raise ValueError(
                 f"There are {len(self)} images but {len(targets)} targets. Give one for each, or "
@@ -383,7 +428,6 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
                 f"Images and targets are paired by position, which gives {pair[0]} the target "
                 f"{pair[1]}. If that is wrong, match them by name with nk.get_pairs."
             )
-        lineage = derived("targets", [self.lineage, targets.lineage])
         return self.paired_with(self._aligned(targets), lineage)
 
     def with_unlabelled(self, positions: Sequence[int]) -> ImageSet:

@@ -10,6 +10,7 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ def on_disk(path: Path) -> list[Found]:
         return [Found(_tidy(path.name), origins.File(path.absolute()))]
     if _WILD.search(str(path)):
         return _in_order(_matches(path))
+    missing = (file for file in path.parents if not file.exists())
+    path = next((file for file in missing if names.is_container(file.name)), path)
     beside = os.listdir(path.parent) if path.parent.is_dir() else []
     hint = checks.suggest(path.name, beside)
     raise FileNotFoundError(
@@ -65,8 +68,19 @@ def _selected(path: Path) -> list[Found]:
         else:
             continue
         if found:
-            return [each._replace(selection=path.relative_to(file).as_posix()) for each in found]
+            steps = path.relative_to(file).parts
+            return list(filter(None, (_leading_into(each, steps) for each in found)))
     return []
+
+
+def _leading_into(found: Found, steps: tuple[str, ...]) -> Found | None:
+    """Return a file with the rest of a path as its selection. In a zip, that names it first."""
+    location = found.origin.location()
+    own = found.name.split("/") if location and location[1] else []
+    pairs = zip(own, steps, strict=False)
+    if len(own) <= len(steps) and all(a == b or fnmatchcase(a, b) for a, b in pairs):
+        return found._replace(selection="/".join(steps[len(own) :]))
+    return None
 
 
 def _is_store(folder: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,14 @@ def get_pairs(
     if key is None and _is_one_file(inputs, left) and _is_one_file(targets, right):
         key = _by_part(left, right)  # Two files that were named outright are partners.
     numbers = None if key is None else _numbered(files, key)
-    keys: Sequence[Sequence[Hashable]] = names.shared_keys(left.names, right.names)
-    if numbers is not None:
-        keys = [
-            [(numbers[file], page) for file, page in map(names.split_page, side.names)]
-            for side in (left, right)
-        ]
+    keys = _keys(left, right, numbers)
+    sources, masks = (
+        {file: entry.origin for (file, _), entry in zip(each, side.entries, strict=True)}
+        for each, side in zip(keys, (left, right), strict=True)
+    )
+    partners = {masks[file]: origin for file, origin in sources.items() if file in masks}
+    if (oriented := right.oriented_like(partners)) is not right:
+        right, keys = oriented, _keys(left, oriented, numbers)
     ins, outs = (_positions(*side, key is not None) for side in ((left, keys[0]), (right, keys[1])))
     for images, own, other, side in (left, ins, outs, "target"), (right, outs, ins, "input"):
         if lonely := [images.entries[i].name for shared, i in own.items() if shared not in other]:
@@ -80,26 +83,30 @@ def get_pairs(
     return left.paired_with(left._aligned(right), lineage)
 
 
+def _keys(
+    inputs: ImageSet, targets: ImageSet, numbers: dict[str, int] | None
+) -> list[list[tuple[Hashable, str]]]:
+    """Return what each image's file shares with its partner, and its page."""
+    if numbers is None:
+        keys = names.shared_keys(inputs.names, targets.names)
+        return [list(map(names.split_page, side)) for side in keys]
+    sides = (map(names.split_page, side.names) for side in (inputs, targets))
+    return [[(numbers[file], page) for file, page in side] for side in sides]
+
+
 def _sides(
     inputs: Any, targets: Any, modes: tuple[str, str], axes: tuple[str | None, str | None]
 ) -> tuple[ImageSet, ImageSet]:
     """Return the inputs and the targets. A file that both find is on the side that has fewer."""
-    sources = inputs, targets
     apart = _inside(inputs, targets), _inside(targets, inputs)
-    sides = [as_images(inputs, modes[0], axes[0], apart[0])]
-    try:
-        sides.append(as_images(targets, modes[1], axes[1], apart[1]))
-    except ValueError as error:
-        if mask_axes(axes[1]) == axes[1]:
-            raise
-        try:
-            sides.append(as_images(targets, modes[1], mask_axes(axes[1]), apart[1]))
-        except ValueError:
-            raise error from None
+    sides = [
+        as_images(inputs, modes[0], axes[0], apart[0]),
+        as_targets(targets, modes[1], axes[1], apart[1]),
+    ]
     places = [_places(side) for side in sides]
     own = [{place for place in side if place} for side in places]
     converts = sides[1].mode not in (sides[0].mode, "labels")  # As from grey to colour.
-    is_meant = converts or all(isinstance(source, ImageSet) for source in sources)
+    is_meant = converts or all(isinstance(source, ImageSet) for source in (inputs, targets))
     if own[0] and own[0] == own[1] and not is_meant:
         raise ValueError(
             "The inputs and the targets are the same files, so each would be its own target. Give "
@@ -110,6 +117,17 @@ def _sides(
             kept = [i for i, at in enumerate(places[wide]) if at not in own[1 - wide]]
             sides[wide] = sides[wide][kept]
     return sides[0], sides[1]
+
+
+def as_targets(source: Any, mode: str, axes: str | None, apart: Sequence[Path] = ()) -> ImageSet:
+    """Return the targets for inputs with these axes. They may all lack that of the channels."""
+    try:
+        return as_images(source, mode, axes, apart)
+    except ValueError:
+        if mask_axes(axes) != axes:
+            with suppress(ValueError):
+                return as_images(source, mode, mask_axes(axes), apart)
+        raise
 
 
 def _inside(outer: Any, inner: Any) -> list[Path]:
@@ -142,6 +160,8 @@ def mask_axes(axes: str | None) -> str | None:
 def labelled_pairs(inputs: Any, masks: Any, axes: str | None) -> ImageSet:
     """Return the pairs of the inputs that have a mask, and warn of any that have none."""
     left, right = _sides(inputs, masks, ("auto", "labels"), (axes, mask_axes(axes)))
+    if isinstance(inputs, ImageSet) and inputs.lineage and inputs.lineage[0] == "files":
+        inputs = inputs.lineage[1]
     is_outright = _is_one_file(inputs, left) and _is_one_file(masks, right)
     key = _by_part(left, right) if is_outright else None
     keys = (names.part_keys if is_outright else names.shared_keys)(left.names, right.names)

@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
+
+import numpy as np
 
 from nbkit.base import checks
 from nbkit.images import parts
@@ -14,6 +17,7 @@ from nbkit.images.formats.series import FormatError, Series
 from nbkit.images.origins import Origin
 
 MOST_LISTED = 12
+_SAMPLE_SIDE = 256
 _ROLES = re.compile(
     r"raw|image|img|input|source|nois|low|clean|high|label|lbl|mask|seg|truth|target|annot|class"
     r"|instance|pred|prob|weight|affin|bound|(?<![a-z])(?:gt|[xy]s?|[lh]r)(?![a-z])"
@@ -38,9 +42,10 @@ def chosen(file: str, origin: Origin, selection: str) -> dict[str, Origin]:
         near = checks.suggest(selection, filter(None, named))
         hint = f". {near}" * near.startswith("Did")
         raise FormatError(f"it has no {selection!r}, but holds {_listed(named, [*named])}{hint}")
-    if not is_outright and _differ(named, names):
+    if not is_outright and _differ(origin, [named[name][0] for name in names]):
+        likely = next((name for name in names if re.search("(?i)raw|image", name)), names[0])
         raise FormatError(
-            f"it holds {_listed(named, names)}: say which to use, as in {f'{file}/{names[0]}'!r}"
+            f"it holds {_listed(named, names)}: say which to use, as in {f'{file}/{likely}'!r}"
         )
     is_plain = len(names) == 1 and not selection
     return {
@@ -76,7 +81,7 @@ def _fits(steps: Sequence[str], pattern: Sequence[str]) -> bool:
     return is_match and _fits(steps[1:], pattern[1:])
 
 
-def _differ(named: Named, names: Sequence[str]) -> bool:
+def _differ(origin: Origin, found: Sequence[Series]) -> bool:
     """Return whether datasets seem to have different uses, as images and their labels have."""
 
     def kind(series: Series) -> tuple[object, ...]:
@@ -84,9 +89,25 @@ def _differ(named: Named, names: Sequence[str]) -> bool:
         is_unsure = series.is_bare and not series.colour  # Its last axis may be the columns.
         return series.dtype, len(series.axes), *([] if is_unsure else channels)
 
-    datasets = [named[name][0] for name in names if named[name][0].is_dataset]
+    datasets = [series for series in found if series.is_dataset]
+    readable = [series for series in datasets if not series.refusal]
     roles = {tuple(_ROLES.findall(series.name.lower())) for series in datasets}
-    return len(roles) > 1 or len({kind(series) for series in datasets if not series.refusal}) > 1
+    if len(roles) > 1 or len({*map(kind, readable)}) > 1:
+        return True
+    samples = list({re.sub(r"\d+", "", series.name): series for series in readable}.values())
+    return len(samples) > 1 and len({_is_drawn(origin, one) for one in samples[:MOST_LISTED]}) > 1
+
+
+def _is_drawn(origin: Origin, series: Series) -> bool:
+    """Return whether the middle of an array is areas of one value each, as labels are."""
+    longest = np.argsort(series.shape, kind="stable")[-2:]
+    sides = [min(n, _SAMPLE_SIDE if axis in longest else 1) for axis, n in enumerate(series.shape)]
+    box = (slice((n - m) // 2, (n + m) // 2) for n, m in zip(series.shape, sides, strict=True))
+    assert series.read_box is not None
+    with suppress(Exception), origin.open() as file:  # Damage is reported when it is used.
+        values = series.read_box(file, tuple(box)).ravel()
+        return bool(np.mean(values[1:] == values[:-1]) > 0.8)
+    return False
 
 
 def _listed(named: Named, names: Sequence[str]) -> str:

@@ -14,12 +14,11 @@ from nbkit.images.formats.series import CUT_SHORT
 
 _READ = (
     "jpg jpeg jpe jfif png apng tif tiff btf tf8 lsm stk svs webp bmp gif avif heic heif hif pbm "
-    "pgm ppm pnm pfm mrc mrcs npy czi nd2 lif lof"
+    "pgm ppm pnm pfm mrc mrcs npy czi nd2 lif lof h5 hdf5 hdf he5 ims emd nxs nii nii.gz"
 )
 _OTHER_FORMATS = {
-    "HDF5": "h5 hdf5 hdf he5 ims emd nxs",
     "Zarr or N5": "zarr n5",
-    "NIfTI": "nii nii.gz",
+    "pairs of .hdr and .img": "hdr img",
     "DICOM": "dcm dicom",
     "JPEG 2000": "jp2 j2k jpx",
     "JPEG XL": "jxl",
@@ -28,7 +27,7 @@ _OTHER_FORMATS = {
     "video": "avi mp4 mov mkv",
     "archives of arrays": "npz mat",
     "this format": "oib oif oir vsi zvi dv r3d dm3 dm4 ser ics ids mrxs nrrd mha mhd fits psd xcf "
-    "tga pcx hdr img",
+    "tga pcx",
 }
 _KINDS = {ending: kind for kind, endings in _OTHER_FORMATS.items() for ending in endings.split()}
 _NO_IMAGES = (
@@ -57,7 +56,8 @@ def why(name: str, origin: origins.Origin, beside: Container[str]) -> str | None
         os.scandir(origin.path).close()  # It raises for a folder that could not be listed.
         ending = "zarr"
     if ending in _KINDS:
-        return f"nbkit does not read {_KINDS[ending]}: export it as TIFF"
+        instead = "one NIfTI file or TIFF" if ending in ("hdr", "img") else "TIFF"
+        return f"nbkit does not read {_KINDS[ending]}: export it as {instead}"
     if (
         ending in ("gz", "bz2", "xz", "zst")
         and _ending_of(name[: -len(ending) - 1]) in _READ.split()

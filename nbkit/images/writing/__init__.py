@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbkit.images.writing import arrays, descriptions, pictures, tiff
+from nbkit.images.formats.hdf5 import Hdf5Metadata
+from nbkit.images.formats.nifti import NiftiMetadata
+from nbkit.images.writing import arrays, descriptions, hdf5, nifti, pictures, tiff
 from nbkit.images.writing.result import ResultStack, Stretch
 
 __all__ = ["ResultStack", "Stretch", "name_for", "write"]
@@ -20,6 +22,9 @@ def name_for(name: str, results: Sequence[ResultStack]) -> str:
     suffix, first = Path(name).suffix.lower(), results[0]
     if descriptions.is_scene(first):
         return f"{name}.ome.tif" if all(map(descriptions.fits_ome, results)) else f"{name}.tif"
+    for kind, suffixes in (Hdf5Metadata, hdf5.SUFFIXES), (NiftiMetadata, nifti.SUFFIXES):
+        if isinstance(first.metadata, kind):
+            return name if name.lower().endswith(suffixes) else name + suffixes[0]
     if suffix in (*tiff.SUFFIXES, ".npy") or (_is_mrc(results) and suffix not in pictures.SUFFIXES):
         return name
     if len(results) == first.count == 1 and suffix in pictures.SUFFIXES:
@@ -33,7 +38,11 @@ def write(path: Path, name: str, results: Sequence[ResultStack]) -> None:
     """Make a file or a folder at a new `path`, in the format of a name that `name_for` gave."""
     suffix = Path(name).suffix.lower()
     with path.open("x+b") as file:
-        if suffix in tiff.SUFFIXES:
+        if isinstance(results[0].metadata, Hdf5Metadata):
+            hdf5.write(file, results)
+        elif isinstance(results[0].metadata, NiftiMetadata):
+            nifti.write(file, name, results[0])
+        elif suffix in tiff.SUFFIXES:
             tiff.write(file, results)
         elif suffix in pictures.SUFFIXES:
             pictures.write(file, suffix, results[0])
