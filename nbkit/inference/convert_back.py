@@ -12,6 +12,7 @@ import numpy as np
 from nbkit.backend import Shape
 from nbkit.images import mask_colours, nodata
 from nbkit.images.axes import Stack
+from nbkit.images.objects.watershed import Thresholds, levels_of
 from nbkit.images.origins import Page
 from nbkit.images.pixels import full_scale, to_counts
 from nbkit.images.units.conversion import Conversion
@@ -96,7 +97,8 @@ class BackConversion:
         """
         missing = None if source is None else source.missing
         if self.encoding.targets.are_objects and not self.probabilities:
-            return output if missing is None else np.where(missing.any(2, keepdims=True), 0, output)
+            levels = levels_of(output, (self.encoding.thresholds or Thresholds()).foreground)
+            return levels if missing is None else levels * ~missing.any(axis=2, keepdims=True)
         values = in_file_order(output, self.conversion, self.encoding)
         if values.shape[2] != self.channels:  # Grey that went through a model for colour.
             values = values.mean(axis=2, keepdims=True, dtype=np.float64).astype(values.dtype)
@@ -167,6 +169,10 @@ def planned(
         )
         return plan(result)
     if encoding.targets.are_objects:  # The type is narrowed once the objects have been counted.
+        if not result.same_size or result.stretch:
+            raise ValueError(
+                "the model's output has another size, so its objects cannot be measured"
+            )
         counts = np.dtype(np.uint32)
         result = replace(result, channels=1, dtype=counts, is_labels=True, same_units=False)
         return plan(result)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,13 +20,13 @@ from nbkit.images import digests, writing
 from nbkit.images.sets.by_file import entries_by_file
 from nbkit.images.sets.image_set import Entry, ImageSet, describe, faults, list_skipped
 from nbkit.images.sets.result_records import Provenance
-from nbkit.inference import convert, convert_back, objects, read, table, write
+from nbkit.inference import convert, convert_back, read, table, write
 from nbkit.inference.blocks import store
 from nbkit.inference.blocks.file import FileBlocks
-from nbkit.inference.blocks.stack import StackBlocks
 from nbkit.inference.blocks.task import Executor, in_turn
+from nbkit.inference.object_table import ObjectTable
+from nbkit.inference.objects import StackObjects
 from nbkit.inference.predictor import new_predictor
-from nbkit.inference.tiles import slabs
 from nbkit.nn.layer import Layer
 
 Advance = Callable[[float, int], object]
@@ -136,7 +137,7 @@ class _Job:
         target = folder.name_for(name, self._outline(file, probabilities), self._inputs)
         provenance = folder.provenance(self._identity, file, digest, probabilities)
         has_table = self._encoding.targets.are_objects and not probabilities
-        targets = [target, folder.name_beside(target, ".csv")] if has_table else [target]
+        targets = [target, folder.name_beside(target, write.TABLE)] if has_table else [target]
         work = store.path_for(folder.path, name)
         if sum(folder.is_done(each, provenance) for each in targets) == len(targets):
             self.report.skipped.extend(targets)
@@ -164,30 +165,22 @@ class _Job:
         provenance: Provenance,
     ) -> str | None:
         """Write a file's label images and their table. Return any warning about the table."""
-        labels_name, table_name = targets
+        (labels_name, table_name), folder = targets, self._folder.path
+        on_block = functools.partial(self._advance, self._done + sum(map(len, file.stacks)))
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as spool:
+            basins = store.FileStore(spool, provenance, "")
+            found = [StackObjects(stack, kept, basins, on_block) for stack in blocks.stacks]
+            rows, results = ObjectTable(file, found, folder, on_block), [f.result() for f in found]
 
-        def planes(stack: StackBlocks, index: int) -> Iterator[objects.Plane]:
-            result = stack.planned.result
-            for z in range(len(stack.volumes[index])):
-                box = slice(z, z + 1), slice(0, result.height), slice(0, result.width)
-                pixels, _, opacity = stack.input(index, box)
-                yield stack.output(kept, index, box)[0], read.InputImage(pixels[0], None, opacity)
+            def fill(out: Any) -> None:  # Neither gets its name until both are complete.
+                rows.write(out)
+                self._write(
+                    labels_name, lambda to: writing.write(to, labels_name, results), provenance
+                )
 
-        with slabs.spool(self._folder.path) as spool:
-            found, results = objects.FileObjects(file, self._encoding.thresholds, spool), []
-            for stack in blocks.stacks:
-                if not stack.planned.result.same_size or stack.planned.result.stretch:
-                    raise ValueError(
-                        "the model's output has another size, so its objects cannot be measured"
-                    )
-                for index, volume in enumerate(stack.volumes):
-                    found.add(volume, planes(stack, index))
-                results.append(found.filled(stack.planned.result, stack.planned.order))
-            self._write(
-                labels_name, lambda out: writing.write(out, labels_name, results), provenance
-            )
-            self._write(table_name, write.into_file(found.write_table), provenance)
-        return found.warning
+            self._write(table_name, write.into_file(fill), provenance)
+        return rows.warning
 
     def _write(self, target: str, fill: write.Fill, provenance: Provenance) -> None:
         self._folder.write(target, fill, provenance)

@@ -24,6 +24,8 @@ from nbkit.nn.layer import Layer
 
 _PROBED, _TOLERANCE = 8, 1e-4
 """So many numbers stand for a model's output. Devices round it differently by less than this."""
+TABLE = ".csv"
+"""The table of the objects in a result has its name with this ending."""
 ANOTHER_RESTORE = "another restore is writing {} too: give each its own folder"
 
 Fill = Callable[[Path], None]
@@ -153,12 +155,18 @@ class ResultFolder:
         return False
 
     def write(self, name: str, fill: Fill, provenance: Provenance) -> None:
-        """Write all of a result, or nothing. Its record comes first, so no crash leaves it out."""
+        """Write all of a result, or nothing. Its record comes first, so no crash leaves it out.
+
+        The table of the result that it replaces is removed before, so that the two never disagree.
+        """
         with ExitStack() as until_renamed, files.replacing_path(self.path / name) as path:
             fill(path)
             record = ResultRecord.of(path, self._prefix + name, provenance)
             add = until_renamed.enter_context(self._records.locked())
             self.is_done(name, provenance)  # Something may have come meanwhile.
+            table = self._records.find(record.name + TABLE)
+            if table is not None and not is_same(table.provenance, provenance):
+                (self.path / (name + TABLE)).unlink()
             add(record)
         self._written[name] = record
 

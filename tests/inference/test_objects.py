@@ -4,6 +4,7 @@ import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,9 +14,14 @@ from scipy import ndimage
 from skimage.measure import regionprops_table
 
 import nbkit as nk
+from nbkit.images import writing
 from nbkit.images.objects import grid, watershed
 from nbkit.images.objects.matching import match
+from nbkit.images.objects.measuring import Sums
+from nbkit.images.sets.result_records import ResultRecord
 from nbkit.images.units.units import OBJECTS, Units
+from nbkit.inference.blocks import layout, task
+from nbkit.inference.tiles import tiled_model
 from nbkit.nn.encoding import Encoding
 from tests.support.objects import are_same_objects, balls, true_maps
 
@@ -186,3 +192,97 @@ def test_pages_without_a_named_axis_are_told_apart():
     tifffile.imwrite("a.tif", np.tile(drawing(balls((20, 20), 1, 5)), (2, 5, 1, 1)))
     finder(2).restore("a.tif", "out")
     assert table("a.tif")[["page", "axis 1"]].values.tolist() == list(map(list, np.ndindex(2, 5)))
+
+
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(grid, "BLOCK_PIXELS", 512)
+    monkeypatch.setattr(tiled_model, "TILE", 20)
+    monkeypatch.setattr(layout, "BLOCK", 2000)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
+
+
+@pytest.mark.parametrize(("rank", "shape"), [(2, (2, 70, 90)), (3, (19, 25, 34))])
+def test_labels_and_table_are_the_same_in_any_blocks(rank, shape, monkeypatch):
+    true = balls(shape, 9, 13)
+    true[:, 3:9] = 99
+    tifffile.imwrite("a.tif", drawing(true), metadata={"axes": "ZYX"}, compression="zlib")
+    finder(rank).restore("a.tif", "out")
+    assert len(table("a.tif")) > 5
+    small_blocks(monkeypatch)
+    finder(rank).restore("a.tif", "in blocks")
+    assert contents("in blocks") == contents("out")
+
+
+@pytest.mark.parametrize("stage", ["watershed", "table", "labels", "between"])
+def test_an_interruption_leaves_no_table_of_other_labels_and_loses_no_prediction(
+    stage, monkeypatch
+):
+    tifffile.imwrite("a.tif", drawing(balls((50, 60), 9, 7)))
+    small_blocks(monkeypatch)
+    (model := finder(2)).restore("a.tif", "out")
+    before, thresholds = contents("out"), watershed.Thresholds(least_size=130)
+    vars(model)["image_encoding"] = replace(model.image_encoding, thresholds=thresholds)
+    model.restore("a.tif", "wanted")
+    wanted, record = contents("wanted"), ResultRecord.of
+
+    def interrupt(*given):
+        if stage == "between" and given[1] == "a.tif":
+            return record(*given)
+        raise KeyboardInterrupt
+
+    places = (
+        (watershed.Watershed, "objects"),
+        (Sums, "add"),
+        (writing, "write"),
+        (ResultRecord, "of"),
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(*places[["watershed", "table", "labels", "between"].index(stage)], interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            model.restore("a.tif", "out")
+    assert contents("out") == ({"a.tif": wanted["a.tif"]} if stage == "between" else before)
+    monkeypatch.delattr(task, "compute")
+    model.restore("a.tif", "out")
+    assert contents("out") == wanted != before
+    assert len(list(Path("out").iterdir())) == 3
+
+
+def test_probabilities_take_the_place_of_the_labels_and_of_their_table_unless_it_was_changed():
+    for name in "ab":
+        tifffile.imwrite(f"{name}.tif", drawing(balls((30, 30), 4, 6)))
+    finder(2).restore("*.tif", "out")
+    Path("out/b.tif.csv").write_text("my notes")
+    finder(2).restore("*.tif", "out", probabilities=True)
+    assert sorted(contents("out")) == ["a.tif", "b.tif", "b.tif.csv"]
+
+
+def test_the_table_names_each_dataset_as_text_and_has_the_columns_of_all():
+    with h5py.File("a.h5", "w") as file:
+        for name, count in ("=first", 2), ("wells/B2", 3):
+            file[name] = drawing(balls((8, 30, 30), count, 6))
+            for axis, letter in zip(file[name].dims, "zyx", strict=True):
+                axis.label = letter
+        file["wells/B2"].attrs["element_size_um"] = [2, 0.5, 0.5]
+    finder(3).restore("a.h5/**", "out")
+    rows = table("a.h5")
+    assert rows["series"].tolist() == ["'=first"] * 2 + ["wells/B2"] * 3
+    assert rows["volume (µm³)"].isna().tolist() == [True] * 2 + [False] * 3
+    with h5py.File("out/a.h5") as file:
+        sizes = np.bincount(file["wells/B2"][...].ravel())[1:]
+    assert rows["volume (µm³)"][2:].tolist() == (sizes / 2).tolist()
+
+
+def test_planes_that_are_compressed_together_are_measured_together(monkeypatch):
+    stack = np.stack([drawing(balls((40, 40), count, 5)) for count in range(1, 7)])
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("raw", data=stack, chunks=(4, 16, 16), compression="gzip")
+    small_blocks(monkeypatch)
+    finder(2).restore("a.h5", "out", axes="ZYX")
+    with h5py.File("out/a.h5") as file:
+        pairs = zip(file["raw"], stack, strict=True)
+        means = [regionprops_table(*pair, ["intensity_mean"])["intensity_mean"] for pair in pairs]
+    assert table("a.h5")["slice"].tolist() == np.repeat(range(6), range(1, 7)).tolist()
+    np.testing.assert_allclose(table("a.h5")["mean"], np.concatenate(means), rtol=1e-8)

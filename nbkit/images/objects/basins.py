@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbkit.images.formats.series import Box
 from nbkit.images.objects import grid
-from nbkit.images.objects.grid import Box
 
 TOP = 2**16 - 1
 """The highest level of a map. The background has 0."""

@@ -8,35 +8,41 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from nbkit.images.formats.series import Box
+
 BLOCK_PIXELS = 2**21
 
-Box = tuple[slice, ...]
-"""A part of an image or a volume, with a start and a stop along each axis."""
 
+def block_sides(shape: Sequence[int], weight: int = 1) -> list[int]:
+    """Return the sides of a block, which are powers of 2 or whole sides.
 
-def block_sides(shape: Sequence[int], pixels: int) -> list[int]:
-    """Return the sides of a block of about so many pixels. They are powers of 2, or whole sides."""
-    sides = [1] * len(shape)
-    while math.prod(sides) < pixels and sides != list(shape):
-        axis = min(
-            (a for a in reversed(range(len(shape))) if sides[a] < shape[a]), key=sides.__getitem__
-        )
+    It is smaller if each of its pixels stands for `weight` values.
+    """
+    sides, axes = [1] * len(shape), range(len(shape))[::-1]
+    while math.prod(sides) * weight < BLOCK_PIXELS and sides != list(shape):
+        axis = min((axis for axis in axes if sides[axis] < shape[axis]), key=sides.__getitem__)
         sides[axis] = min(2 * sides[axis], shape[axis])
     return sides
 
 
-def blocks(shape: Sequence[int]) -> Iterator[Box]:
-    """Yield the blocks of an image or a volume, each after those that lie before it on any axis.
+def blocks(shape: Sequence[int], weight: int = 1) -> Iterator[Box]:
+    """Yield the blocks of an image or a volume, each after those that lie before it on any axis."""
+    return (block for _, block in touching(whole(shape), shape, weight))
+
+
+def touching(box: Box, shape: Sequence[int], weight: int = 1) -> Iterator[tuple[int, Box]]:
+    """Yield the `blocks` that have a part of a box, with their positions among all.
 
     The longest axis changes last, so that few finished blocks border on unfinished ones.
     """
-    sides = block_sides(shape, BLOCK_PIXELS)
-    axes = sorted(range(len(shape)), key=lambda axis: -shape[axis])
-    for starts in itertools.product(*(range(0, shape[axis], sides[axis]) for axis in axes)):
-        yield tuple(
-            slice(at, min(at + sides[axis], shape[axis]))
-            for axis, at in sorted(zip(axes, starts, strict=True))
-        )
+    sides, axes = block_sides(shape, weight), sorted(range(len(shape)), key=lambda a: -shape[a])
+    cells = (range(box[a].start // sides[a], -(-box[a].stop // sides[a])) for a in axes)
+    for cell in itertools.product(*cells):
+        position, block = 0, list(box)
+        for axis, at in zip(axes, cell, strict=True):
+            position = position * -(-shape[axis] // sides[axis]) + at
+            block[axis] = slice(at * sides[axis], min((at + 1) * sides[axis], shape[axis]))
+        yield position, tuple(block)
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -53,14 +59,6 @@ def widened(box: Box, margin: int | np.ndarray, shape: Sequence[int]) -> Box:
     return tuple(
         slice(max(span.start - own, 0), min(span.stop + own, side))
         for span, own, side in zip(box, margins, shape, strict=True)
-    )
-
-
-def within(box: Box, window: Box) -> Box:
-    """Return where a box lies in the array of a window around it."""
-    return tuple(
-        slice(span.start - outer.start, span.stop - outer.start)
-        for span, outer in zip(box, window, strict=True)
     )
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from nbkit.images.formats.series import Box, within
 from nbkit.images.objects import grid
-from nbkit.images.objects.grid import Box
 from nbkit.images.objects.numbering import CRUMB_REACH, UNLABELLED, boxes, numbered
 
 CHANNELS = "foreground", "depth"
@@ -47,10 +47,10 @@ def packed(
         inner[(inner > 0) & ~np.isin(inner, inner[box])] = 0
     for number, around in boxes(inner, 1):
         own = inner[around] == number
-        if (within := own | (inner[around] == UNLABELLED)).all():
+        if (inside := own | (inner[around] == UNLABELLED)).all():
             codes[around][own] = _MIDDLE
             continue
-        distances = ndimage.distance_transform_edt(within, sampling)[own].clip(max=REACH)
+        distances = ndimage.distance_transform_edt(inside, sampling)[own].clip(max=REACH)
         codes[around][own] = _EDGE + np.ceil(distances / distances.max() * (_MIDDLE - _EDGE))
     codes[labels == UNLABELLED] = _UNLABELLED
     return codes[box or ...]
@@ -72,7 +72,7 @@ def packed_box(
     for window in windows[:1] + [
         w for w in windows[1:] if np.prod(grid.sides_of(w)) <= WINDOW_PIXELS
     ]:
-        labels, inner = numbered(read(window)), grid.within(box, window)
+        labels, inner = numbered(read(window)), within(box, window)
         is_cut = np.zeros(labels.max(initial=0) + 2, bool)
         for layers in grid.cuts(window, shape, CRUMB_REACH):
             is_cut[labels[layers]] = True

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nbkit.images.formats.series import Box
 from nbkit.images.formats.voxels import PIXEL, VoxelSize
-from nbkit.images.objects.grid import Box
 
 Columns = dict[str, np.ndarray]
 """A value for each object, under the column's heading."""
 
 
 class Sums:
-    """Adds up what the `count` objects of an image or a volume of `shape` are measured by."""
+    """Adds up what the `count` objects in some planes, rows and columns are measured by."""
 
     def __init__(self, shape: Sequence[int], count: int, channels: int) -> None:
-        self._shape, self._sums = shape, np.zeros((1 + len(shape) + channels, count))
+        self._shape, self._sums = shape, np.zeros((4 + channels, count))
         self._on_border = np.zeros(count + 1, bool)
 
     def add(self, labels: np.ndarray, pixels: np.ndarray, block: Box) -> None:
@@ -37,7 +37,7 @@ class Sums:
         A centre is the mean of the pixels' positions, with the middle of the first pixel at 0.
         """
         sizes, *others = self._sums
-        means, rank = [total / sizes for total in others], len(self._shape)
+        means, rank = [total / sizes for total in others], 2 + (self._shape[0] > 1)
         size, cells = ("area", "pixels") if rank == 2 else ("volume", "voxels")
         unit = voxel.unit if voxel else PIXEL
         sides = [voxel.z, voxel.y, voxel.x] if voxel and unit != PIXEL else [None, None, None]
@@ -46,9 +46,9 @@ class Sums:
         if all(sides):
             columns[f"{size} ({unit}{'²³'[rank - 2]})"] = sizes * np.prod(np.array(sides))
         columns[f"{size} ({cells})"] = sizes.astype(np.int64)
-        for axis, side, mean in zip("zyx"[-rank:], sides, means, strict=False):
+        for axis, side, mean in zip("zyx"[-rank:], sides, means[3 - rank : 3], strict=True):
             steps = "slices" if axis == "z" else "pixels"
             columns[f"{axis} ({unit if side else steps})"] = mean * (side or 1)
-        for name, mean in zip(channels, means[rank:], strict=True):
+        for name, mean in zip(channels, means[3:], strict=True):
             columns[f"mean ({name})" if name else "mean"] = mean
         return columns | {"on border": self._on_border[1:].astype(np.uint8)}

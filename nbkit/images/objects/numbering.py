@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from nbkit.images.formats.series import Box, within
 from nbkit.images.objects import grid
 from nbkit.images.objects.basins import components
-from nbkit.images.objects.grid import Box
 
 UNLABELLED = -1
 CRUMB_SHARE, CRUMB_REACH = 0.05, 3
@@ -45,7 +45,7 @@ class Numbering:
 
         values = self._read(window := grid.widened(block, CRUMB_REACH, self._shape))
         own, count = measure.label(np.maximum(values, 0), return_num=True)
-        own, core = own.astype(np.int32, copy=False), grid.within(block, window)
+        own, core = own.astype(np.int32, copy=False), within(block, window)
         self._sizes.append(sizes := np.bincount(own[core].ravel(), minlength=count + 1)[1:])
         largest = sizes.max(initial=0) if window == block else np.inf
         self._near.append(_near(own, values, sizes < CRUMB_SHARE * largest) + self._count)
@@ -62,7 +62,7 @@ class Numbering:
             box = grid.widened(
                 (*block[:axis], slice(at, at), *block[axis + 1 :]), CRUMB_REACH, self._shape
             )
-            return pieces[grid.within(box, window)].flatten()
+            return pieces[within(box, window)].flatten()
 
         for axis, span in enumerate(block):
             if span.start:

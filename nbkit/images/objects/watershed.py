@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbkit.images.formats.series import Box, within
 from nbkit.images.objects import grid
 from nbkit.images.objects.basins import TOP, Saddles, divided, reduced
-from nbkit.images.objects.grid import Box
 
 PLATEAU = 0.85
 """Depths above this count as equal."""
@@ -126,7 +126,7 @@ class Watershed:
         """Return the basin of each pixel of a block. The `grid.blocks` must come in their order."""
         shape, thresholds = self._shape, self._thresholds
         levels = self._read(window := grid.widened(block, MARGIN, shape))
-        depth, core = np.ascontiguousarray(levels[..., 1]), grid.within(block, window)
+        depth, core = np.ascontiguousarray(levels[..., 1]), within(block, window)
         basins = divided(depth, window, shape, thresholds.split)[core]
         own = Basins.of(basins, levels[core], block, shape)
         saddles = Saddles.of(basins, depth[core], block, shape)
@@ -151,7 +151,7 @@ class Watershed:
             if span.start:
                 both = np.stack([self._faces.pop((axis, *corner)), basins.take(0, axis)], axis)
                 box = *block[:axis], slice(span.start - 1, span.start + 1), *block[axis + 1 :]
-                across = Saddles.of(both, depth[grid.within(box, window)], box, self._shape)
+                across = Saddles.of(both, depth[within(box, window)], box, self._shape)
                 self._saddles.append(across.chosen(across.places % len(block) == axis))
             if span.stop < self._shape[axis]:
                 beyond = *corner[:axis], span.stop, *corner[axis + 1 :]
