@@ -179,6 +179,9 @@ class Stack:
     ) -> np.ndarray:
         """Return the samples of an image, or of any window of it, as stored pixels."""
         if decoding is Decoding.LABELS:
+            if step := self.series.step:  # Scaling turns a mask's 1 into 0.996.
+                whole = np.rint(samples)
+                samples = np.where(np.abs(samples - whole) <= step, whole, samples)
             return stored_labels(samples, "It")
         if self.colour and self.colour.convert:
             return stored(self.colour.convert(file, index, np.atleast_3d(samples), decoding), "It")

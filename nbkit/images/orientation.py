@@ -75,4 +75,6 @@ def reordered(series: Series, order: str) -> Series:
         size = VoxelSize.of([getattr(size, axis) for axis in order[::-1].lower()], [size.unit] * 3)
     new = Series.of_boxes(tuple(series.shape[i] for i in sources), series.axes, series.dtype, read)
     chunks = series.chunks and tuple(series.chunks[i] for i in sources)
-    return replace(new, chunks=chunks, colour=series.colour, voxel_size=lambda: size)
+    return replace(
+        new, chunks=chunks, colour=series.colour, step=series.step, voxel_size=lambda: size
+    )

@@ -51,7 +51,12 @@ class Calibration(NamedTuple):
 def text(value: Any) -> str:
     """Return an attribute as text, whether it is stored as that, as bytes, or letter by letter."""
     items = np.ravel(value).tolist()
-    return "".join(i.decode(errors="replace") if isinstance(i, bytes) else str(i) for i in items)
+    if not all(isinstance(item, bytes) for item in items):
+        return "".join(map(str, items))
+    try:
+        return b"".join(items).decode()
+    except UnicodeDecodeError:
+        return b"".join(items).decode("latin-1")
 
 
 def _tags(attributes: Attributes) -> list[dict[str, Any]]:

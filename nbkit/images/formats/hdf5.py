@@ -59,15 +59,20 @@ def _opened(file: IO[bytes]) -> Iterator[Any]:
 def read_series(file: IO[bytes]) -> list[Series]:
     h5py = library("h5py", "HDF5")
     with _opened(file) as root:
-        links: dict[str, Any] = {}
-        root.visititems_links(links.__setitem__)  # It follows none but hard links.
-        if not all(isinstance(name, str) for name in links):
-            raise FormatError("the names in it are not in UTF-8")
+        paths: list[bytes] = []
+        root.id.links.visit(paths.append)  # It follows none but hard links.
+        names = {path: datasets.text(path) for path in paths}
+        found = {
+            name: Series.refused(name, "its name is not in UTF-8: rename it", is_dataset=True)
+            for path, name in names.items()
+            if name.encode() != path
+        }
+        links = {name: root.get(name, getlink=True) for name in names.values() if name not in found}
         if "minc-2.0" in links:  # Each of its slices has a scale of its own.
             raise FormatError("nbkit does not read MINC: export it as NIfTI")
         hard = (name for name, link in links.items() if isinstance(link, h5py.HardLink))
         arrays = {name: one for name in hard if isinstance(one := root[name], h5py.Dataset)}
-        found, seen = dict[str, Series](), set[Any]()
+        seen = set[Any]()
         for name, link in links.items():
             if isinstance(link, h5py.ExternalLink):
                 found[name] = Series.refused(name, f"it is a link to {_ELSEWHERE}", is_dataset=True)
@@ -156,8 +161,16 @@ def _attributes(item: Any) -> dict[str, Any]:
         with suppress(OSError, TypeError):
             dtype = item.attrs.get_id(key).dtype
             if not dtype.hasobject or library("h5py", "HDF5").check_string_dtype(dtype):
-                found[key] = item.attrs[key]
+                value = item.attrs[key]
+                found[key] = _as_text(value) if dtype.hasobject else value
     return found
+
+
+def _as_text(value: Any) -> Any:
+    """Return strings that h5py can write again, also if they were not in UTF-8."""
+    if isinstance(value, str):
+        return datasets.text(value.encode(errors="surrogateescape"))
+    return [*map(_as_text, value)] if isinstance(value, np.ndarray) else value
 
 
 def _metadata(name: str, file: IO[bytes]) -> Hdf5Metadata:

@@ -107,6 +107,7 @@ def read_series(file: IO[bytes]) -> Series:
         read,
         chunks=chunks,
         colour=colour,
+        step=abs(scale[0]) if scale and dtype.kind != "f" else 0,
         metadata=_metadata,
         voxel_size=lambda: size,
         affine=header.get_best_affine() if is_placed else None,

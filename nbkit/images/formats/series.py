@@ -125,6 +125,8 @@ class Series:
     """The EXIF orientation that is still to be applied."""
     nodata: float | None = None
     """The value that the file declares to stand for a missing measurement."""
+    step: float = 0
+    """The difference between two neighbouring values, if they are stored as scaled integers."""
     dpi: tuple[float, float] | None = None
     metadata: Callable[[IO[bytes]], Any] | None = None
     """Reads the record of calibration and descriptions that this format's writer takes."""

@@ -40,7 +40,8 @@ def get_images(
 
     Args:
         source: A folder (searched to any depth), a glob, a zip, a file, or a list of paths, open
-            files, bytes, PIL images or arrays.
+            files, bytes, PIL images or arrays. A path may go on into a file, to choose among its
+            scenes, wells or datasets, as in "a.h5/raw" or "data/*.lif/Series 2".
         mode: "RGB", or "L" for one channel. "auto" keeps grey as one channel, colour as three, and
             all measured channels. "native" does too, and takes any plane that may be a measurement
             as one without a warning. "labels" is for masks whose values are class numbers.

@@ -357,7 +357,7 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
 
     @property
     def names(self) -> list[str]:
-        """Each image's file name, with its page if the file has several."""
+        """Each image's file name, with its scene or dataset and its page where those apply."""
         return [entry.name for entry in self.entries]
 
     def __len__(self) -> int:

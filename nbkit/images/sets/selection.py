@@ -19,8 +19,8 @@ from nbkit.images.origins import Origin
 MOST_LISTED = 12
 _SAMPLE_SIDE = 256
 _ROLES = re.compile(
-    r"raw|image|img|input|source|nois|low|clean|high|label|lbl|mask|seg|truth|target|annot|class"
-    r"|instance|pred|prob|weight|affin|bound|(?<![a-z])(?:gt|[xy]s?|[lh]r)(?![a-z])"
+    r"raw|image|img|input|source|nois|clean|label|lbl|mask|seg|truth|target|annot|class|instance"
+    r"|pred|prob|weight|affin|bound|(?<![a-z])(?:low|high|(?:gt|[xy]s?|[lh]r)(?![a-z]))"
 )
 """Words by which the datasets of one file say that they have different uses."""
 
@@ -45,7 +45,8 @@ def chosen(file: str, origin: Origin, selection: str) -> dict[str, Origin]:
     if not is_outright and _differ(origin, [named[name][0] for name in names]):
         likely = next((name for name in names if re.search("(?i)raw|image", name)), names[0])
         raise FormatError(
-            f"it holds {_listed(named, names)}: say which to use, as in {f'{file}/{likely}'!r}"
+            f"it holds {_listed(named, names)}: say which to use, as in {f'{file}/{likely}'!r}, "
+            f"or {f'{file}/**'!r} for all"
         )
     is_plain = len(names) == 1 and not selection
     return {

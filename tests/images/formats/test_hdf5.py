@@ -166,6 +166,24 @@ def test_links_within_a_file_give_each_dataset_once_and_cycles_end():
         assert list(file) == ["y"]
 
 
+def test_text_in_latin_1_is_understood_and_such_a_name_is_reported():
+    save("a.h5", {"ok": VOLUME, b"caf\xe9": VOLUME}, resolution=[2, 1, 1])
+    with h5py.File("a.h5", "a") as file:
+        file["ok"].attrs.create("unit", b"\xb5m", dtype=h5py.string_dtype("ascii"))
+    with pytest.warns(UserWarning, match=r"a\.h5/café \(its name is not in UTF-8"):
+        identity().restore("a.h5", "out")
+    assert nk.get_images("out", "L").voxel_size(0) == (2, 1, 1, "µm")
+
+
+def test_minc_and_matlab_are_refused_as_their_arrays_need_more():
+    save("a.mnc", {"minc-2.0/image/0/image": VOLUME[0]})
+    assert "does not read MINC" in why_not("a.mnc")
+    with h5py.File("a.mat", "w", userblock_size=512) as file:
+        file["transposed"] = VOLUME[0]
+    Path("a.mat").write_bytes(b"MATLAB 7.3" + Path("a.mat").read_bytes()[10:])
+    assert "export it as TIFF" in why_not("a.mat")
+
+
 def test_a_missing_filter_is_named():
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", (20, 30), "u2", compression=300, allow_unknown_filter=True)

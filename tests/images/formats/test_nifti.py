@@ -129,6 +129,14 @@ def test_labels_and_probabilities_are_not_scaled():
     np.testing.assert_array_equal(labels.get_fdata(), shares.get_fdata().argmax(axis=3))
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i2"])
+def test_a_mask_that_nibabel_scaled_into_integers_has_whole_numbers(dtype):
+    mask = SCAN % 4 * 1.0 + (SCAN % 4 == 3) * 4
+    nib.Nifti1Image(mask, AFFINE, dtype=dtype).to_filename("a.nii")
+    assert (nib.load("a.nii").get_fdata() != mask).any()
+    np.testing.assert_array_equal(stored(nk.get_images("a.nii", "labels"))[0], mask)
+
+
 @pytest.mark.parametrize("axes", [None, "YZX"])
 @pytest.mark.parametrize("rank", [2, 3])
 @pytest.mark.parametrize("crops", [False, True])
