@@ -95,7 +95,7 @@ class DownloadHandler(_PrivateHandler):
         self.set_header("Content-Type", "application/zip")
         self.set_attachment_header(f"nbkit-results-{name}.zip")
         with zipfile.ZipFile(_Response(self), "w") as archive:
-            for path in sorted(filter(Path.is_file, folder.rglob("[!.]*"))):
+            for path in sorted(results.files_in(folder)):
                 member = zipfile.ZipInfo.from_file(path, path.relative_to(folder))
                 with path.open("rb") as source, archive.open(member, "w") as packed:
                     while chunk := source.read(CHUNK):

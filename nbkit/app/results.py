@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import csv
+import re
 import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nbkit.app import folders, pictures, report, storage, verdict
@@ -35,6 +36,15 @@ class _Stopped(BaseException):
 def is_complete(directory: Path) -> bool:
     path = directory / DESCRIPTION
     return path.is_file() and storage.read(path)["state"] == "done"
+
+
+def files_in(folder: Path) -> Iterator[Path]:
+    """Yield the files under a folder that are not hidden, and those that describe a Zarr array."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        if not re.search(
+            r"/\.(?!z(array|attrs|group)$)", f"/{path.relative_to(folder).as_posix()}"
+        ):
+            yield path
 
 
 class Results:
@@ -130,7 +140,7 @@ class Results:
         model = self_contained_model(self.directory)
         images, _ = _images(self.description, self._apart)
         out, probabilities = self.directory / "images", self.description.get("probabilities", False)
-        if any(out.rglob("[!.]*.*")) and not (self.directory / result_records.NAME).exists():
+        if any(files_in(out)) and not (self.directory / result_records.NAME).exists():
             out.rename(self.directory / EARLIER)  # Nothing tells which inputs they are from.
         try:
             with checks.collected_warnings() as warnings:
@@ -150,8 +160,9 @@ class Results:
             "failed": failed,
             "notes": notes,
         }
-        for partial in self.directory.rglob(files.PARTIAL):  # From a server that was killed.
+        for partial in list(self.directory.rglob(files.PARTIAL)):  # From a server that was killed.
             partial.unlink()
+            files.remove_partial(partial.parent)
         description["example"] = None
         if model.image_encoding.targets.labels:
             files_of = (names.split_page(name)[0] for name in images.names)

@@ -8,7 +8,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from nbkit.app import folders, pictures
+from nbkit.app import folders, pictures, results
 from nbkit.images import mosaic, origins
 from tests.app.test_workspace import PYTHON, opened, settled, short_runs, trained
 from tests.support.cells import cells, photon_counts
@@ -29,9 +29,9 @@ def test_a_plane_over_the_limit_is_never_read_whole(opened, monkeypatch):
     thumbnail = np.array(Image.open(io.BytesIO(workspace._images().thumbnails[0])))
     assert np.corrcoef(thumbnail[..., 0].ravel(), image[48:112, 48:112].ravel())[0, 1] > 0.95
     assert not trained(workspace)["run"]["problem"]
-    workspace.apply("", "")
-    (results,) = settled(workspace)["results"]
-    assert results["pictures"] == ["Before, the middle only", "After, the middle only"]
+    workspace.apply("images")
+    (made,) = settled(workspace)["results"]
+    assert made["pictures"] == ["Before, the middle only", "After, the middle only"]
 
 
 def test_a_dataset_is_chosen_by_its_path(opened):
@@ -46,6 +46,14 @@ def test_a_dataset_is_chosen_by_its_path(opened):
     workspace.choose_folder("a.h5/raw", "")
     settled(workspace)
     trained(workspace)
-    workspace.apply("", "")
-    (results,) = settled(workspace)["results"]
-    assert (results["text"], results["pictures"]) == ("1 file written.", ["Before", "After"])
+    workspace.apply("a.h5/raw")
+    (made,) = settled(workspace)["results"]
+    assert (made["text"], made["pictures"]) == ("1 file written.", ["Before", "After"])
+
+
+def test_a_download_has_all_of_a_zarr_and_no_unfinished_work():
+    kept = ["a.zarr/.zattrs", "a.zarr/0/.zarray", "a.zarr/0/0.0", "b.tif"]
+    for name in *kept, ".nbkit-1.blocks/0.npy", ".nbkit-2.pending/new/.zarray", ".DS_Store":
+        Path("out", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("out", name).touch()
+    assert sorted(results.files_in(Path("out"))) == [Path("out", name) for name in kept]

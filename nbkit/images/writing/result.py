@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -171,7 +171,3 @@ class ResultArray:
             for span, side, flip in zip(spans, (result.height, result.width), flipped, strict=True)
         )
         return down, across
-
-    def pieces(self, rank: int) -> Iterator[np.ndarray]:
-        """Yield the array in C order, in pieces of its last `rank` axes."""
-        return map(self.__getitem__, np.ndindex(self.shape[:-rank]))
