@@ -10,9 +10,8 @@ import itertools
 import json
 import os
 import weakref
-import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ from nbkit.batches.cutting import sampler
 from nbkit.batches.labelled_images import LabelledImages
 from nbkit.batches.layout import leaves, written
 from nbkit.batches.preprocessing import Preprocessing
-from nbkit.images import digests, origins
+from nbkit.images import digests, origins, stores
 from nbkit.images.cache import Cache
 from nbkit.images.parts import names_of, selected
 from nbkit.images.sets import samples
@@ -113,7 +112,7 @@ def _is_same(stored: str | None, now: str | None) -> bool:
 def content_of(images: ImageSet) -> Json:
     """Return the names, hashes and sizes of a set's images, and how they are read."""
     files = list(dict.fromkeys(entry.origin for entry in images.entries))
-    if changed := [e.name for e in images.entries if e.origin.has_changed()]:
+    if changed := _changed(images.entries):
         checks.warn(
             f"{changed[0]} and {len(changed) - 1} other files have been written to since they were "
             "read. If their pixels changed, this run cannot be replayed exactly."
@@ -127,6 +126,12 @@ def content_of(images: ImageSet) -> Json:
     content |= {"axes": images.axes} if images.axes else {}
     as_pictures = images.mode == "native" and not images.as_planes
     return content | ({"as_planes": False} if as_pictures else {})
+
+
+def _changed(entries: Sequence[Entry]) -> list[str]:
+    """Return the name of the first image of each file that was written to after it was indexed."""
+    firsts = {entry.origin: entry.name for entry in entries[::-1]}
+    return [name for origin, name in firsts.items() if origin.has_changed()][::-1]
 
 
 def _rare_fields(entry: Entry) -> list[Any]:
@@ -188,16 +193,16 @@ def rebuild(manifest: Json, label: str, types: Mapping[str, Any], units: Preproc
 
 def _images(content: Json, place: Json, label: str) -> ImageSet:
     root = samples.folder() if place["root"] is None else Path(place["root"])
-    archive = functools.cache(zipfile.ZipFile)
+    find = stores.finder()
 
     @functools.cache
     def origin(name: str, member: str | None) -> origins.Origin:
-        if not (path := root / name).is_file():
+        if not (path := root / name).exists():
             raise FileNotFoundError(
                 f"This run's image {path} is missing. If the images have moved, read them "
                 f"from their new place and pass Run.load(path, {label}=...)."
             )
-        return origins.File(path) if member is None else origins.ZipMember(archive(path), member)
+        return find(path, member)
 
     joined = {
         tuple(one["parts"][0]): origins.Joined(
@@ -282,7 +287,7 @@ def why_batches_differ(data: Batches, step: int, seed: int) -> list[str]:
     """Return the likely reasons why a batch is not what it was when it was first made."""
     sets = [] if data.image_set is None else filter(None, [data.image_set, data.image_set.targets])
     entries = [entry for images in sets for entry in images.entries]
-    if changed := list(dict.fromkeys(e.name for e in entries if e.origin.has_changed())):
+    if changed := list(dict.fromkeys(_changed(entries))):
         more = f" and {len(changed) - 3:,} more" * (len(changed) > 3)
         return [f"files have changed since they were read: {', '.join(changed[:3])}{more}"]
     if data.tensor_forms is not None:

@@ -58,7 +58,7 @@ def is_damage(error: Exception) -> bool:
 
 
 @contextmanager
-def _in_plain_words() -> Iterator[None]:
+def in_plain_words() -> Iterator[None]:
     """Turn whatever a decoder raises on a file's content into a `FormatError`."""
     try:
         yield
@@ -87,7 +87,7 @@ class Origin:
 
     @cached_property
     def series(self) -> list[Series]:
-        with _in_plain_words(), self.open() as file:
+        with in_plain_words(), self.open() as file:
             return formats.read_series(file)
 
     @cached_property
@@ -134,7 +134,7 @@ class Origin:
                 "megapixels for an image that is read whole: take a part, as with "
                 "images.region(rows=(0, 4096), columns=(0, 4096))"
             )
-        with _in_plain_words(), self.open() as file:
+        with in_plain_words(), self.open() as file:
             return page.stack.read(file, page.position, decoding)
 
     def box(self, pages: Sequence[Page], window: Window, decoding: Decoding) -> np.ndarray:
@@ -149,7 +149,7 @@ class Origin:
             for part, side in zip(window, (first.height, first.width), strict=True)
         )
         images = []
-        with _in_plain_words(), self.open() as file:
+        with in_plain_words(), self.open() as file:
             for stack, some in itertools.groupby(pages, lambda page: page.stack):
                 images += stack.box(file, [p.position for p in some], (rows, columns), decoding)
         is_exact = decoding is Decoding.LABELS and is_wide(first.series.dtype)
@@ -162,6 +162,10 @@ class Origin:
     def has_changed(self) -> bool:
         """Whether the file was written to after it was indexed."""
         return False
+
+    def has_changed_in(self, series: Sequence[Series]) -> bool:
+        """Whether the file was written to where it keeps these series, as far as that is known."""
+        return self.has_changed()
 
     def nbytes(self) -> int:
         """How much must be read from disk to see all of it."""

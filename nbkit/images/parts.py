@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -40,6 +41,8 @@ class Part(Origin):
         return self.whole.location()
 
     def has_changed(self) -> bool:
+        with suppress(OSError, FormatError):
+            return self.whole.has_changed_in(self.series)
         return self.whole.has_changed()
 
     def nbytes(self) -> int:

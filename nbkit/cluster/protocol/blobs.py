@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
+import itertools
 import os
+import pickle
 import socket
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbkit.base.threads import cached_property
 from nbkit.images import digests, origins
+from nbkit.images.formats import zarr_groups
+from nbkit.images.parts import names_of, whole_of
 
 CHUNK = 8 * 2**20
 """Bytes in one message: few enough that heartbeats pass between two."""
@@ -25,10 +32,48 @@ class Blob(NamedTuple):
     location: tuple[Path, str | None] | None = None
     digest: str | None = None
     array: tuple[str, tuple[int, ...]] | None = None
+    names: tuple[str, ...] | None = None
+    """For a store, which of its series are meant. Its bytes then come as pickled `Piece`s."""
+
+
+Piece = tuple[str, int, bytes]
+"""Some of a file in a store: its key, an offset and the bytes."""
 
 
 Chunk = tuple[Blob, int]
 """Up to CHUNK bytes of a blob, from an offset."""
+
+
+class _Chunks:
+    """The files that some series of a store need, as if each followed the other and a byte."""
+
+    def __init__(self, origin: origins.Origin) -> None:
+        self.origin = origin
+        self._store: Any = whole_of(origin)
+
+    @cached_property
+    def _files(self) -> tuple[list[str], list[int]]:
+        """Their keys, and where each starts and the last one ends."""
+        sizes = {}
+        for record in map(zarr_groups.metadata_of, self.origin.series):
+            for key in record.documents:
+                with suppress(FileNotFoundError):
+                    sizes[key] = sizes.get(key) or len(self._store.read(key))
+            sizes |= {file.key: file.size for file in self._store.files(record.array.folder)}
+        return list(sizes), [0, *itertools.accumulate(size + 1 for size in sizes.values())]
+
+    @property
+    def size(self) -> int:
+        return self._files[1][-1]
+
+    def read(self, offset: int) -> bytes:
+        (keys, starts), pieces = self._files, list[Piece]()
+        end = min(offset + CHUNK, self.size)
+        for number in range(bisect.bisect(starts, offset) - 1, bisect.bisect_left(starts, end)):
+            start = max(offset - starts[number], 0)
+            length = min(end, starts[number + 1]) - starts[number] - start
+            pieces.append((keys[number], start, self._store.read(keys[number], start, length)))
+        return pickle.dumps(pieces)
 
 
 def _key(parts: Iterable[Any]) -> str:
@@ -50,7 +95,7 @@ class Payload:
 
     def __init__(self) -> None:
         self.pickled = b""
-        self._blobs: dict[str, origins.EncodedFile | np.ndarray] = {}
+        self._blobs: dict[str, origins.EncodedFile | np.ndarray | _Chunks] = {}
         self._keys: dict[int, str] = {}
 
     def add_array(self, array: np.ndarray) -> str:
@@ -66,26 +111,41 @@ class Payload:
             self._keys[id(origin)], self._blobs[key] = key, origin
         return self._keys[id(origin)]
 
+    def add_chunks(self, origin: origins.Origin) -> str:
+        """Add a store or a part of one, without the wells, labels and levels that it leaves out."""
+        if id(origin) not in self._keys:
+            known = origin.location(), names_of(origin), digests.of_origin(origin)
+            key = _key([repr(known).encode()])
+            self._keys[id(origin)], self._blobs[key] = key, _Chunks(origin)
+        return self._keys[id(origin)]
+
     def keys(self) -> list[str]:
         return list(self._blobs)
 
     def describe(self, keys: list[str]) -> list[Blob]:
         blobs: dict[str, Any] = {key: self._blobs[key] for key in keys}
-        files = {key: blob for key, blob in blobs.items() if isinstance(blob, origins.EncodedFile)}
-        hashes = dict(zip(files, digests.of_origins(list[Any](files.values())), strict=True))
+        files: Any = {
+            key: blob for key, blob in blobs.items() if isinstance(blob, origins.EncodedFile)
+        }
+        files |= {key: blob.origin for key, blob in blobs.items() if isinstance(blob, _Chunks)}
+        hashes = dict(zip(files, digests.of_origins(list(files.values())), strict=True))
         return [self._describe(key, hashes.get(key)) for key in keys]
 
     def _describe(self, key: str, digest: str | None) -> Blob:
         blob: Any = self._blobs[key]
         if isinstance(blob, np.ndarray):
             return Blob(key, blob.nbytes, array=(blob.dtype.str, blob.shape))
+        if isinstance(blob, _Chunks):
+            return Blob(key, blob.size, blob.origin.location(), digest, None, names_of(blob.origin))
         return Blob(key, _size(blob), blob.location(), digest)
 
     def read(self, chunks: list[Chunk]) -> list[bytes]:
         return [self._read(self._blobs[blob.key], offset) for blob, offset in chunks]
 
     @staticmethod
-    def _read(blob: origins.EncodedFile | np.ndarray, offset: int) -> bytes:
+    def _read(blob: origins.EncodedFile | np.ndarray | _Chunks, offset: int) -> bytes:
+        if isinstance(blob, _Chunks):
+            return blob.read(offset)
         if isinstance(blob, np.ndarray):
             return _bytes_of(blob, offset)
         try:

@@ -38,7 +38,7 @@ from nbkit.cluster.protocol import own_modules
 from nbkit.cluster.protocol.blobs import Payload
 from nbkit.cluster.protocol.messages import PROCESS
 from nbkit.cluster.protocol.store import BlobStore
-from nbkit.images import ImageSet, origins
+from nbkit.images import ImageSet, origins, parts, stores
 from nbkit.run import Run
 
 _Mark = tuple[str, str]
@@ -89,6 +89,8 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, type):
             process, class_id = _marks.get(value, (None, ""))
             return ("class", class_id) if process == self._receiver else None
+        if isinstance(value, origins.Origin) and isinstance(parts.whole_of(value), stores.Store):
+            return "blob", self.payload.add_chunks(value)
         if isinstance(value, origins.EncodedFile):
             return "blob", self.payload.add_file(value)
         if isinstance(value, origins.Decoded):

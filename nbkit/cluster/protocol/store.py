@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import math
 import os
+import pickle
 import tempfile
 import zipfile
 from contextlib import suppress
@@ -15,7 +16,7 @@ import numpy as np
 from nbkit.base import interrupts
 from nbkit.base.progress import bar
 from nbkit.cluster.protocol.blobs import CHUNK, Blob, Chunk, Payload, in_messages
-from nbkit.images import ImageSet, digests, origins
+from nbkit.images import ImageSet, digests, origins, parts, stores
 from nbkit.images.cache import Cache
 from nbkit.images.sets.image_set import Entry
 
@@ -52,15 +53,12 @@ class BlobStore:
 
     def look_for(self, blobs: list[Blob]) -> list[Blob]:
         """Use the files that this machine has at the same path. Return the other blobs."""
-        archive, found = functools.cache(zipfile.ZipFile), dict[Blob, origins.Origin]()
+        find, found = stores.finder(), dict[Blob, origins.Origin]()
         for blob in blobs:
             if blob.location is None or blob.digest is None:
                 continue
-            path, member = blob.location
             with suppress(OSError, zipfile.BadZipFile):
-                found[blob] = (
-                    origins.ZipMember(archive(path), member) if member else origins.File(path)
-                )
+                found[blob] = parts.selected(find(*blob.location), blob.names or ())
         for blob, digest in zip(found, digests.of_origins(list(found.values())), strict=True):
             if digest == blob.digest:
                 self._blobs.setdefault(blob.key, found[blob])
@@ -70,14 +68,20 @@ class BlobStore:
         """Store chunks. Two senders of one blob write the same bytes, so they need no lock."""
         for (blob, offset), content in zip(chunks, contents, strict=True):
             path = Path(self._folder.name, blob.key)
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.seek(offset)
-                file.write(content)
+            pieces = [("", offset, content)] if blob.names is None else pickle.loads(content)
+            for key, start, data in pieces:
+                (path / key).parent.mkdir(parents=True, exist_ok=True)
+                with open(os.open(path / key, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    file.seek(start)
+                    file.write(data)
             self.received += len(content)
             if offset + CHUNK >= blob.size:
                 self._blobs.setdefault(blob.key, self._opened(blob, path))
 
     def _opened(self, blob: Blob, path: Path) -> Any:
+        if blob.names is not None:
+            copy = stores.FolderCopy(path, math.inf, blob.location, self._folder)
+            return parts.selected(copy, blob.names)
         if blob.array is None:
             in_zip = blob.location is not None and blob.location[1] is not None
             return origins.Copy(path, blob.location, blob.digest if in_zip else None, self._folder)

@@ -64,6 +64,16 @@ def voxel_size(xml: str, number: int = 0) -> voxels.VoxelSize | None:
     return voxels.from_ome(every[number]) if number < len(every) else None
 
 
+def image_count(xml: str) -> int:
+    return len(_pixels_attributes(xml))
+
+
+def channel_names(xml: str, number: int) -> tuple[str, ...]:
+    """Return the name of each channel of one of the images that the XML describes."""
+    pixels = ElementTree.fromstring(xml).findall("{*}Image/{*}Pixels")[number : number + 1]
+    return tuple(channel.get("Name", "") for p in pixels for channel in p.iterfind("{*}Channel"))
+
+
 class PageRun(NamedTuple):
     """Pages that follow one another in a file."""
 

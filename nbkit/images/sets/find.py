@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from nbkit.base import checks, progress
-from nbkit.images import origins
+from nbkit.images import origins, stores
 from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.cache import DEFAULT_BYTES, Cache
 from nbkit.images.formats.pillow import pixels_of
@@ -275,7 +275,7 @@ def _find(source: Any, decoding: Decoding, axes: str | None, position: int = 0) 
     if isinstance(source, str | os.PathLike):
         yield from listing.on_disk(Path(source).expanduser())
     elif isinstance(source, bytes | bytearray | memoryview):
-        yield Found(unnamed, origins.Bytes(bytes(source)))
+        yield Found(unnamed, stores.if_zipped(origins.Bytes(bytes(source))))
     elif isinstance(source, Image.Image):
         name = Path(getattr(source, "filename", "")).name or unnamed
         yield Found(name, origins.Decoded(np.ascontiguousarray(pixels_of(source, decoding))))
@@ -304,4 +304,4 @@ def _read_open_file(file: Any, unnamed: str) -> Found:
     data = file.read()
     if start is not None:
         file.seek(start)
-    return Found(name, origins.Bytes(data))
+    return Found(name, stores.if_zipped(origins.Bytes(data)))

@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbkit.base import checks
-from nbkit.images import origins
-from nbkit.images.sets import names, result_records, unread
+from nbkit.images import origins, stores
+from nbkit.images.formats.zarr_arrays import MARKERS
+from nbkit.images.sets import names, result_records
 
 _WILD = re.compile(r"[*?[]")
+_URL = re.compile(r"[a-z][a-z0-9+]+:/", re.I)
 _HIDDEN = re.compile(
     r"/(\.(?!\./)|(__MACOSX|lost\+found|System Volume Information|\$RECYCLE\.BIN)/)"
 )
@@ -45,7 +47,12 @@ def on_disk(path: Path) -> list[Found]:
     if path.is_file() and path.suffix.lower() == ".zip":
         return _in_order(_members(path))
     if path.exists():
-        return [Found(_tidy(path.name), origins.File(path.absolute()))]
+        return [Found(_tidy(path.name), _origin(path.absolute()))]
+    if _URL.match(path.as_posix()):
+        raise ValueError(
+            f"{path.as_posix().replace(':/', '://', 1)} is a URL, and nbkit reads only local "
+            "files. Download it, or mount it as a folder, and give that path."
+        )
     if _WILD.search(str(path)):
         return _in_order(_matches(path))
     missing = (file for file in path.parents if not file.exists())
@@ -76,7 +83,8 @@ def _selected(path: Path) -> list[Found]:
 def _leading_into(found: Found, steps: tuple[str, ...]) -> Found | None:
     """Return a file with the rest of a path as its selection. In a zip, that names it first."""
     location = found.origin.location()
-    own = found.name.split("/") if location and location[1] else []
+    is_member = location and location[1] and not found.name.endswith(_tidy(location[0].name))
+    own = found.name.split("/") if is_member else []
     pairs = zip(own, steps, strict=False)
     if len(own) <= len(steps) and all(a == b or fnmatchcase(a, b) for a, b in pairs):
         return found._replace(selection="/".join(steps[len(own) :]))
@@ -85,8 +93,14 @@ def _leading_into(found: Found, steps: tuple[str, ...]) -> Found | None:
 
 def _is_store(folder: Path) -> bool:
     """Return whether a folder is one file in chunks."""
-    has_marker = any(os.path.isfile(folder / marker) for marker in unread.STORE_MARKERS)
-    return has_marker or (folder.name.lower().endswith(unread.STORE_ENDINGS) and folder.is_dir())
+    has_marker = any(os.path.isfile(folder / marker) for marker in MARKERS)
+    return has_marker or (folder.name.lower().endswith(stores.ENDINGS) and folder.is_dir())
+
+
+def _origin(path: Path) -> origins.Origin:
+    """Return a file as an origin, or the store that it is a zip of."""
+    is_zipped = path.name.lower().endswith(stores.ZIP_ENDINGS)
+    return stores.if_zipped(origins.File(path)) if is_zipped else origins.File(path)
 
 
 def _folders(root: Path) -> Iterator[tuple[Path, str, list[os.DirEntry[str]] | None]]:
@@ -107,8 +121,8 @@ def _folders(root: Path) -> Iterator[tuple[Path, str, list[os.DirEntry[str]] | N
         except OSError:
             yield folder, prefix, None
             continue
-        is_store = folder.name.lower().endswith(unread.STORE_ENDINGS)
-        if is_store or any(entry.name in unread.STORE_MARKERS for entry in entries):
+        is_store = folder.name.lower().endswith(stores.ENDINGS)
+        if is_store or any(entry.name in MARKERS for entry in entries):
             yield folder, prefix, None
             continue
         yield folder, prefix, entries
@@ -123,14 +137,15 @@ def _walk(root: Path) -> Iterator[Found]:
     results = set[str]()
     for folder, prefix, entries in _folders(root):
         if entries is None:
-            yield Found(prefix[:-1] or root.name, origins.File(folder), False)
+            name = prefix[:-1] or Path(os.path.abspath(root)).name
+            yield Found(name, stores.Folder(folder), False, _tidy(name) in results)
             continue
         if any(entry.name == result_records.NAME for entry in entries):
             results |= _results(origins.File(folder / result_records.NAME), prefix)
         for entry in entries:
             if entry.is_file(follow_symlinks=False) or _is_file(entry.path):
                 name = prefix + entry.name
-                yield Found(name, origins.File(folder / entry.name), False, _tidy(name) in results)
+                yield Found(name, _origin(folder / entry.name), False, _tidy(name) in results)
 
 
 def _results(records: origins.Origin, prefix: str) -> set[str]:
@@ -173,9 +188,15 @@ def _matches(pattern: Path) -> Iterator[Found]:
     def results_in(folder: str) -> set[str]:
         return _results(origins.File(root / folder / result_records.NAME), f"{folder}/")
 
+    is_store = functools.cache(_is_store)
     for path in dict.fromkeys(_expanded(root, parts)):
-        if not (_is_file(path) or path.name.lower().endswith(unread.STORE_ENDINGS)):
+        if not ((is_file := _is_file(path)) or _is_store(path)):
             continue
+        above, selection = (root / one for one in path.relative_to(root).parents[-2::-1]), ""
+        if store := next(filter(is_store, above), None):  # As in "data/*/labels/nuclei".
+            path, selection = store, path.relative_to(store).as_posix()
+            if is_file or {*parts[-len(selection.split("/")) :]} <= {"*", "**"}:
+                continue
         name = path.relative_to(root).as_posix()
         steps = name.split("/")
         is_result = any(
@@ -183,7 +204,8 @@ def _matches(pattern: Path) -> Iterator[Found]:
             for depth in range(1, len(steps))
             if steps[depth - 1] not in parts  # Else the pattern names the folder.
         )
-        yield Found(name, origins.File(path), False, is_result)
+        origin = _origin(path) if is_file else stores.Folder(path)
+        yield Found(name, origin, False, is_result, selection)
 
 
 def _members(path: Path) -> Iterator[Found]:
@@ -192,16 +214,18 @@ def _members(path: Path) -> Iterator[Found]:
     except zipfile.BadZipFile as error:
         raise ValueError(f"{path} is not a whole zip file. Copy or download it again.") from error
     members = [(posixpath.normpath(m.filename.replace("\\", "/")), m) for m in archive.infolist()]
-    stores, results = set[str](), set[str]()
+    zipped, results = stores.in_zip(origins.File(path.absolute()), archive), set[str]()
+    if "" in zipped or (len(zipped) == 1 and path.name.lower().endswith(stores.ZIP_ENDINGS)):
+        yield Found(path.name, *zipped.values())
+        return
     for name, member in members:
         if posixpath.basename(name) == result_records.NAME:
             records = origins.ZipMember(archive, member.filename)
             results |= _results(records, name.removesuffix(result_records.NAME))
+    yield from (Found(name, store, False, _tidy(name) in results) for name, store in zipped.items())
+    in_stores = {member for store in zipped.values() for member in store.members.values()}
     for name, member in members:
-        if store := re.match(r".*?\.(zarr|n5)(?=/)", name, re.I):
-            name = store[0]
-        if not member.is_dir() and name not in stores:
-            stores.update([name] if store else [])
+        if not member.is_dir() and member not in in_stores:
             yield Found(
                 name, origins.ZipMember(archive, member.filename), False, _tidy(name) in results
             )

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 from nbkit.images import digests
-from nbkit.images.origins import File, Origin
+from nbkit.images.origins import Origin
 
 NAME = ".nbkit-results.jsonl"
 VERSION = 1
@@ -58,7 +58,7 @@ class ResultRecord(NamedTuple):
 
 
 def _digest(path: Path) -> str:
-    if (digest := digests.of_origin(File(path))) is None:
+    if (digest := digests.of_path(path)) is None:
         raise OSError(f"{path} cannot be read")
     return digest
 

@@ -69,7 +69,9 @@ def _matching(named: Named, wanted: tuple[str, ...]) -> tuple[list[str], bool]:
         outright = [name for name in named if name and _fits(steps[name], wanted)]
         inside = [name for name in named if name and _fits(steps[name], (*wanted, "**"))]
     usual = [name for name in inside if not named[name][0].by_name_only]
-    names = usual or inside
+    among = {steps[name] for name in inside}  # The levels of a pyramid are below their image.
+    tops = (n for n in inside if not any(steps[n][:i] in among for i in range(len(steps[n]))))
+    names = usual or list(tops)
     return names, {*names} <= {*outright}
 
 

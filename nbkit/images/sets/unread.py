@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import re
 import zipfile
 from collections.abc import Container
 from contextlib import suppress
 
-from nbkit.images import origins
+from nbkit.images import origins, stores
 from nbkit.images.formats import npy
 from nbkit.images.formats.series import CUT_SHORT
 
 _READ = (
     "jpg jpeg jpe jfif png apng tif tiff btf tf8 lsm stk svs webp bmp gif avif heic heif hif pbm "
-    "pgm ppm pnm pfm mrc mrcs npy czi nd2 lif lof h5 hdf5 hdf he5 ims emd nxs nii nii.gz"
+    "pgm ppm pnm pfm mrc mrcs npy czi nd2 lif lof h5 hdf5 hdf he5 ims emd nxs nii nii.gz ozx"
 )
 _OTHER_FORMATS = {
-    "Zarr or N5": "zarr n5",
     "pairs of .hdr and .img": "hdr img",
     "DICOM": "dcm dicom",
     "JPEG 2000": "jp2 j2k jpx",
@@ -36,9 +34,6 @@ _NO_IMAGES = (
     "lut icc icm ico lnk url ttf otf woff woff2 mp3 wav pyc pyd so dll dylib exe o a jar class whl"
 )
 _ENDING = re.compile(r"\.(nii\.gz|\w+)$")
-STORE_MARKERS = frozenset((".zgroup", ".zarray", "zarr.json"))
-"""A folder with one of these files is one image, whose chunks are its other files."""
-STORE_ENDINGS = (".zarr", ".n5")
 
 
 def _ending_of(name: str) -> str:
@@ -52,9 +47,9 @@ def why(name: str, origin: origins.Origin, beside: Container[str]) -> str | None
     files' names without their folders, which tell whether a zip has been unpacked.
     """
     ending = _ending_of(name)
-    if isinstance(origin, origins.File) and origin.path.is_dir():
-        os.scandir(origin.path).close()  # It raises for a folder that could not be listed.
-        ending = "zarr"
+    if isinstance(origin, stores.Store):
+        origin.entries("")  # It raises for a folder that could not be listed.
+        return "some of its files cannot be read"
     if ending in _KINDS:
         instead = "one NIfTI file or TIFF" if ending in ("hdr", "img") else "TIFF"
         return f"nbkit does not read {_KINDS[ending]}: export it as {instead}"

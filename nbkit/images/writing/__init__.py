@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbkit.images.formats.hdf5 import Hdf5Metadata
 from nbkit.images.formats.nifti import NiftiMetadata
-from nbkit.images.writing import arrays, descriptions, hdf5, nifti, pictures, tiff
+from nbkit.images.writing import arrays, descriptions, hdf5, nifti, pictures, tiff, zarr_groups
 from nbkit.images.writing.result import ResultStack, Stretch
 
 __all__ = ["ResultStack", "Stretch", "name_for", "write"]
@@ -20,6 +20,8 @@ def _is_mrc(results: Sequence[ResultStack]) -> bool:
 def name_for(name: str, results: Sequence[ResultStack]) -> str:
     """Return the input's file name, with an ending added if its format cannot hold the results."""
     suffix, first = Path(name).suffix.lower(), results[0]
+    if zarr_groups.holds(results):
+        return name
     if descriptions.is_scene(first):
         return f"{name}.ome.tif" if all(map(descriptions.fits_ome, results)) else f"{name}.tif"
     for kind, suffixes in (Hdf5Metadata, hdf5.SUFFIXES), (NiftiMetadata, nifti.SUFFIXES):
@@ -36,6 +38,9 @@ def name_for(name: str, results: Sequence[ResultStack]) -> str:
 
 def write(path: Path, name: str, results: Sequence[ResultStack]) -> None:
     """Make a file or a folder at a new `path`, in the format of a name that `name_for` gave."""
+    if zarr_groups.holds(results):
+        zarr_groups.write(path, name, results)
+        return
     suffix = Path(name).suffix.lower()
     with path.open("x+b") as file:
         if isinstance(results[0].metadata, Hdf5Metadata):

@@ -45,7 +45,7 @@ def test_files_that_could_be_images_are_named_and_others_are_not(source):
 
 def test_a_zarr_store_is_known_by_its_marker_too():
     put("plate/zarr.json", b"{}"), put("plate/c/0/0")
-    with pytest.raises(ValueError, match=r"plate \(nbkit does not read Zarr"):
+    with pytest.raises(ValueError, match=r"plate \(its metadata is damaged"):
         nk.get_images("plate")
 
 
