@@ -32,6 +32,15 @@ def permute(x: Node, order: Sequence[int]) -> Node:
     return Node("permute", (x,), tuple(x.shape[axis] for axis in order), order=tuple(order))
 
 
+def pixel_shuffle(x: Node, factors: Sequence[int]) -> Node:
+    """Return images that are `factors` times as large, made of the channels of `x`."""
+    (n, *sides, channels), rank = x.shape, len(factors)
+    channels //= math.prod(factors)
+    pairs = [axis for side in range(1, rank + 1) for axis in (side, side + rank + 1)]
+    moved = permute(reshape(x, (n, *sides, channels, *factors)), [0, *pairs, rank + 1])
+    return reshape(moved, (n, *(a * b for a, b in zip(sides, factors, strict=True)), channels))
+
+
 def select(x: Node, box: Box) -> Node:
     return x if box == whole(x.shape) else Node("select", (x,), tuple(map(len, box)), box=box)
 

@@ -139,13 +139,33 @@ class GraphPredictor(Predictor):
         )
         self._scorers: dict[object, Scorer] = {}
         self._trimmed: primitives.Box | None = None
-        self._plan_bytes = functools.lru_cache(8)(functools.partial(_plan_bytes, model, device))
+        self._plan_bytes = functools.lru_cache(32)(functools.partial(_plan_bytes, model, device))
 
     def _result_shape(self, shape: Shape) -> Shape:
         return self._graph((1, *shape)).outputs[0].shape[1:]
 
     def _bytes_for(self, shape: Shape) -> int:
         return self._plan_bytes(shape) + super()._bytes_for(shape)
+
+    def _part_bytes(self, shape: Shape, keep: Box) -> int:
+        if (box := self._box(shape, keep)) is None:
+            return self._bytes_for(shape)
+        around = 4 * (3 * math.prod(shape) + 2 * math.prod(map(len, box)))
+        return self._plan_bytes(shape, box, self._slab) + around
+
+    @property
+    def _slab(self) -> int:
+        """The values in a slab of a trimmed graph, of which a few are alive at a time."""
+        return self._tile_bytes() // 32
+
+    def _box(self, shape: Shape, keep: Box) -> primitives.Box | None:
+        """Return the box to which a large tile is trimmed if it is mostly halo, or has no room."""
+        if math.prod(shape[:-1]) <= tiled_model.SMALL_TILE or self.field is None:
+            return None
+        *sides, channels = self._result_shape(shape)
+        box = range(1), *(range(part.start, part.stop) for part in keep), range(channels)
+        is_halo = math.prod(map(len, box[:-1])) < MOSTLY_HALO * math.prod(sides)
+        return box if is_halo or self._bytes_for(shape) > self._tile_bytes() else None
 
     def _release(self) -> None:
         self._compiled.cache_clear()
@@ -156,18 +176,13 @@ class GraphPredictor(Predictor):
         return self._compiled(batch.shape, 1)(batch)[0]
 
     def _part(self, pixels: np.ndarray, keep: Box) -> np.ndarray:
-        """A large tile that is mostly halo gets a plan for its box, in the place of all others."""
-        if math.prod(pixels.shape[:-1]) <= tiled_model.SMALL_TILE:
-            return super()._part(pixels, keep)
-        *sides, channels = self._result_shape(pixels.shape)
-        box = range(1), *(range(part.start, part.stop) for part in keep), range(channels)
-        wanted = box if math.prod(map(len, box[:-1])) < MOSTLY_HALO * math.prod(sides) else None
-        if wanted != self._trimmed:
+        """A tile that is trimmed gets a plan for its box, in the place of all others."""
+        if (box := self._box(pixels.shape, keep)) != self._trimmed:
             self._compiled.cache_clear()
-            self._trimmed = wanted
-        if wanted is None:
+            self._trimmed = box
+        if box is None:
             return super()._part(pixels, keep)
-        return self._compiled((1, *pixels.shape), 1, box)(pixels[None])[0][0]
+        return self._compiled((1, *pixels.shape), 1, box, self._slab)(pixels[None])[0][0]
 
     def scored(
         self,
@@ -219,10 +234,13 @@ class GraphPredictor(Predictor):
         return first == second
 
 
-def _plan_bytes(model: Layer, device: Device, shape: Shape) -> int:
+def _plan_bytes(
+    model: Layer, device: Device, shape: Shape, box: primitives.Box | None = None, slab: int = 0
+) -> int:
     graph, plan = Graph(model, (1, *shape)), Plan()
-    x, y = (plan.buffer(node.shape) for node in (graph.x, graph.outputs[0]))
-    lower(plan, [(graph.outputs[0], y)], graph.inputs(x, plan.constant(np.zeros(2))))
+    output = graph.outputs[0] if box is None else trimmed(graph.outputs[0], box, slab)
+    x, y = (plan.buffer(node.shape) for node in (graph.x, output))
+    lower(plan, [(output, y)], graph.inputs(x, plan.constant(np.zeros(2))))
     return plan.working_bytes(device, keep=(x, y))
 
 
@@ -232,10 +250,11 @@ def _compile(
     shape: Shape,
     outputs: int | None,
     box: primitives.Box | None = None,
+    slab: float = math.inf,
 ) -> Compiled:
     """Compile so many of the outputs, or a box of each, for batches of a shape."""
     graph = graph_of(shape)
-    nodes = [y if box is None else trimmed(y, box) for y in graph.outputs[:outputs]]
+    nodes = [y if box is None else trimmed(y, box, slab) for y in graph.outputs[:outputs]]
     return Compiled(graph.trace, [graph.x], nodes, device)
 
 

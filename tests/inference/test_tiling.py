@@ -8,11 +8,13 @@ import torch
 
 import nbkit as nk
 from nbkit.backend import get_device
+from nbkit.graph import trimming
 from nbkit.graph.node import in_order
 from nbkit.graph.receptive_field import sources
 from nbkit.inference import predictor
 from nbkit.inference.tiles import memory, tiled_model
 from nbkit.interop.torch import predictor as torch_predictor
+from nbkit.presets import models
 
 
 def predictor_of(model):
@@ -36,6 +38,7 @@ def random_model(rng, rank):
         lambda: nk.Sequential(nk.Conv(2, 1), nk.Residual(nk.Conv(2, 3), nk.BatchNorm(), nk.Tanh())),
         lambda: nk.MaxPool(each(1, 2)),
         lambda: nk.Upsample(each(1, 2)),
+        lambda: nk.Sequential(nk.Conv(8, 3), nk.PixelShuffle(each(1, 2))),
         lambda: nk.UNet([2, 2], 2, strides=[each(1, 2, 3)], kernels=[each(1, 3), each(1, 3)]),
     ]
     return nk.Sequential(*(makers[kind]() for kind in rng.integers(0, len(makers), 3)))
@@ -56,17 +59,18 @@ def test_any_tiles_give_what_one_gives(monkeypatch, seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_a_graph_that_is_trimmed_to_a_box_gives_that_box(seed):
+def test_a_graph_that_is_trimmed_to_a_box_gives_that_box(monkeypatch, seed):
+    monkeypatch.setattr(trimming, "MOST_REPEATS", 4)
     rng, rank = np.random.default_rng(seed), 2 + (seed % 4 == 0)
     model = random_model(rng, rank).build((*[24] * rank, 1))
     image = rng.normal(size=(*rng.integers(24, 40 if rank > 2 else 90, rank), 1)).astype("f")
     whole, own = model(image), predictor_of(model)
-    for _ in range(3):
+    for slab in math.inf, image.size // 2, image.size // 8:
         ends = [
             sorted(rng.choice(side + 1, 2, replace=False).tolist()) for side in whole.shape[:-1]
         ]
         box = range(1), *(range(*pair) for pair in ends), range(whole.shape[-1])
-        (part,) = own._compiled((1, *image.shape), 1, box)(image[None])
+        (part,) = own._compiled((1, *image.shape), 1, box, slab)(image[None])
         np.testing.assert_allclose(part, whole[None][np.ix_(*box)], atol=1e-5 * np.abs(whole).max())
 
 
@@ -75,8 +79,8 @@ def test_the_last_layers_of_a_large_tile_leave_out_its_halo(monkeypatch, rng):
     volume, lasts = rng.random((44, 48, 52, 1), np.float32), []
     expected, trimmed = model(volume), predictor.trimmed
 
-    def watched(y, box):
-        part = trimmed(y, box)
+    def watched(y, box, slab):
+        part = trimmed(y, box)  # In one slab.
         convolutions = [node for node in in_order([part], sources) if node.op == "convolve"]
         lasts.append(math.prod(convolutions[-2].shape[:-1]) / math.prod(y.shape[:-1]))
         return part
@@ -84,6 +88,7 @@ def test_the_last_layers_of_a_large_tile_leave_out_its_halo(monkeypatch, rng):
     monkeypatch.setattr(predictor, "trimmed", watched)
     monkeypatch.setattr(tiled_model, "SMALL_TILE", 2**10)
     monkeypatch.setattr(tiled_model, "TILE_BYTES", 2**21)
+    monkeypatch.setattr(tiled_model, "GAINS", ())
     np.testing.assert_allclose(model.predict(volume), expected, atol=1e-5)
     assert np.median(lasts) < 0.5
 
@@ -116,16 +121,44 @@ def test_tiles_of_a_large_volume_fit_their_memory_and_overlap_little(sides, most
     own = predictor_of(nk.UNet([16, 32, 64], 1).build((16, 16, 16, 1)))
     tiles = own.tiles((*sides, 1))
     assert len({tile.sides for tile in tiles}) == 1
-    assert own._bytes_for((*tiles[0].sides, 1)) <= 1.01 * tiled_model.TILE_BYTES
+    assert own._part_bytes((*tiles[0].sides, 1), tiles[0].keep) <= tiled_model.TILE_BYTES
     assert repeats(tiles, sides) < most
 
 
-def test_a_tile_grows_for_a_wide_halo_and_shrinks_when_memory_is_short(monkeypatch):
-    own, sides = predictor_of(nk.UNet([16] * 4, 1).build((16, 16, 16, 1))), (900, 900, 900)
+def test_a_tile_shrinks_when_memory_is_short_unless_it_must_always_be_alike(monkeypatch):
+    own, shape = predictor_of(nk.UNet([64] * 2, 1).build((16, 16, 16, 1))), (900, 900, 900, 1)
     monkeypatch.setattr(memory, "free_bytes", lambda device: 2**36)
-    assert repeats(own.tiles((*sides, 1)), sides) <= 8
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**30)
-    assert own._bytes_for((*own.tiles((*sides, 1))[0].sides, 1)) < 2**30
+    usual = own.spans(shape)
+    assert repeats(own.tiles(shape), shape[:-1]) <= 8
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**27)
+    first = own.tiles(shape)[0]
+    assert own._part_bytes((*first.sides, 1), first.keep) < 2**27
+    assert own.spans(shape, always_alike=True) == usual
+    with pytest.raises(MemoryError, match=r"A tile of .* 134 MB are free. Free some memory"):
+        own.outline(shape, always_alike=True)
+
+
+def test_a_u_net_in_slabs_gives_the_same_in_a_fraction_of_the_memory(monkeypatch, rng):
+    stem = nk.Conv(4, 3, stride=(1, 2, 2)), nk.BatchNorm(), nk.ReLU()
+    model = nk.Sequential(*stem, nk.UNet([8, 8], 4), nk.PixelShuffle((1, 2, 2)))
+    own, volume = predictor_of(model.build((8, 8, 8, 1))), rng.random((160, 24, 24, 1), "f")
+    keep, plain = tuple(slice(0, side) for side in volume.shape[:-1]), own._plan_bytes(volume.shape)
+    monkeypatch.setattr(tiled_model, "SMALL_TILE", 2**10)
+    monkeypatch.setattr(tiled_model, "TILE_BYTES", 2**20)
+    assert own._plan_bytes(volume.shape, own._box(volume.shape, keep), own._slab) < 0.6 * plain
+    np.testing.assert_allclose(own._part(volume, keep), model(volume), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strides", [[2, 2, 2], [(1, 2, 2), 2, 2]])
+def test_the_tiles_of_the_presets_volume_models_fit_their_memory(strides):
+    segmenter = models.segmenter(1, 2, False, strides)
+    halvings = [np.broadcast_to(each, 3).tolist() for each in strides[:2]]
+    others = models.translator(1, 1, True, halvings), models.self_denoiser(1, False, halvings)
+    for model in segmenter, *others:
+        own = predictor_of(model.build((32, 32, 32, 1)))
+        first = own.tiles((1000, 1000, 1000, 1))[0]
+        assert own._part_bytes((*first.sides, 1), first.keep) <= 1.05 * tiled_model.TILE_BYTES
 
 
 def test_plans_for_large_volumes_of_many_sizes_are_not_all_kept(monkeypatch):

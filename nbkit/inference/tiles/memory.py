@@ -51,5 +51,13 @@ def refusal(shape: Shape, needed: Callable[[Shape], int], free: int, multiple: i
     )
 
 
+def tile_refusal(shape: Shape, needed: int, free: int) -> MemoryError:
+    """Return the error for a tile of `shape`."""
+    return MemoryError(
+        f"A tile of {_written(shape[:-1])} pixels needs about {needed / 1e6:,.0f} MB, and "
+        f"{free / 1e6:,.0f} MB are free. Free some memory, or use another device."
+    )
+
+
 def _written(sides: Shape) -> str:
     return "×".join(f"{side:,}" for side in sides)

@@ -25,8 +25,10 @@ TILE_CHANNELS = 32
 """With more outputs than this, tiles are smaller."""
 SMALL_TILE = 2**19
 """A tile with more pixels than this gets the shape that wastes least."""
-TILE_BYTES = 768 * 2**20
+TILE_BYTES = 512 * 2**20
 """The memory for one tile. On a device with memory of its own, an eighth of that if it is more."""
+GAINS = 8, 5.6, 4, 2.8, 2, 1.4
+"""Tiles are tried with so many times the pixels that would have room in a plain pass."""
 PLANS = 6
 """So many shapes stay compiled."""
 SMALL_IMAGE = 2**16
@@ -78,6 +80,10 @@ class TiledModel(ABC):
         """Return about how much memory `forward` takes for one image."""
         return 4 * (math.prod(shape) + 2 * math.prod(self._result_shape(shape)))
 
+    def _part_bytes(self, shape: Shape, keep: Box) -> int:
+        """Return about how much memory `_part` takes."""
+        return self._bytes_for(shape)
+
     def _release(self) -> None:  # noqa: B027
         """Free what is kept for the shapes that have been run."""
 
@@ -90,19 +96,26 @@ class TiledModel(ABC):
         own = None if self._device is None else self._device.memory()
         return max(TILE_BYTES, own[1] // 8 if own else 0)
 
-    def _make_room(self, shape: Shape) -> None:
+    def _make_room(self, shape: Shape, keep: Box | None = None, is_tiled: bool = False) -> None:
         """Free what is kept for other shapes if that is much. Raise if this one does not fit."""
         if not is_image(shape) or math.prod(shape[:-1]) <= SMALL_IMAGE or shape in self._fitting:
             return
-        needed, held = self._bytes_for(shape), sum([*self._fitting.values()][-PLANS:])
+        needed = self._bytes_for(shape) if keep is None else self._part_bytes(shape, keep)
+        held = sum([*self._fitting.values()][-PLANS:])
         is_short = needed > memory.SHARE * memory.free_bytes(self._device)
         if is_short or (held and held + needed > self._tile_bytes()):
-            self._release()
-            self._fitting.clear()
+            self.release()
         if is_short and needed > memory.SHARE * (free := memory.free_bytes(self._device)):
+            if is_tiled:
+                raise memory.tile_refusal(shape, needed, free)
             multiple = math.lcm(*(field.multiple for field in self.field or ()), 16)
             raise memory.refusal(shape, self._bytes_for, free, multiple)
         self._fitting[shape] = needed
+
+    def release(self) -> None:
+        """Free the memory that is kept for the next image."""
+        self._release()
+        self._fitting.clear()
 
     @property
     def channels(self) -> int:
@@ -132,19 +145,23 @@ class TiledModel(ABC):
         channels = self._result_shape((*(side.padded for side in sides), shape[-1]))[-1]
         return *(side.kept for side in sides), channels
 
-    def outline(self, shape: Shape) -> Outline:
-        """Return what `image` would do with an image of `shape`, or raise if no tile has room."""
-        spans = self.spans(shape)
+    def outline(self, shape: Shape, always_alike: bool = False) -> Outline:
+        """Return what the `spans` make of an image of `shape`, or raise if a tile has no room."""
+        spans = self.spans(shape, always_alike)
         (first,) = tiling.tiles([along[:1] for along in spans])
-        self._make_room((*first.sides, shape[-1]))
-        return Outline(self.output_shape(shape), any(len(along) > 1 for along in spans))
+        is_tiled = any(len(along) > 1 for along in spans)
+        self._make_room((*first.sides, shape[-1]), first.keep, is_tiled)
+        return Outline(self.output_shape(shape), is_tiled)
 
     def tiles(self, shape: Shape) -> list[Tile]:
         """Return the tiles for an image: one, unless more give the same result."""
         return tiling.tiles(self.spans(shape))
 
-    def spans(self, shape: Shape) -> list[list[Span]]:
-        """Return the entries of the `tiles` along each axis."""
+    def spans(self, shape: Shape, always_alike: bool = False) -> list[list[Span]]:
+        """Return the entries of the `tiles` along each axis.
+
+        Tiles shrink when memory is short, which changes the rounding, unless `always_alike`.
+        """
         if (sides := self._sides(shape)) is None:
             ends = zip(shape[:-1], self._result_shape(shape), strict=False)
             return [[Span(slice(0, old), 0, slice(0, new), slice(0, new))] for old, new in ends]
@@ -152,28 +169,34 @@ class TiledModel(ABC):
         fields = self._local_fields(whole)
         if fields is not None and all(field.halo < EVERYWHERE for field in fields):
             local = [side._replace(field=own) for side, own in zip(sides, fields, strict=True)]
-            sizes = self._tile_sizes(local, whole)
+            sizes = self._tile_sizes(local, whole, always_alike)
             if sizes != whole[:-1] and self._is_alike((*sizes, shape[-1]), whole):
                 return tiling.spans(local, sizes)
         return tiling.spans(sides, whole[:-1])
 
-    def _tile_sizes(self, sides: Sequence[Side], whole: Shape) -> Shape:
+    def _tile_sizes(self, sides: Sequence[Side], whole: Shape, always_alike: bool) -> Shape:
         core = self._core(self._result_shape(whole)[-1])
         sizes = tuple(side.size_near(core) for side in sides)
         if (pixels := math.prod(sizes)) <= SMALL_IMAGE:
             return sizes
         each = self._bytes_for((*sizes, whole[-1])) / pixels
-        large = self._tile_bytes() / each
-        if pixels <= min(SMALL_TILE, large):
+        room, most = self._tile_bytes(), math.inf
+        if pixels <= min(SMALL_TILE, room / each):
             return sizes
-        free = memory.free_bytes(self._device) + sum([*self._fitting.values()][-1:])
-        # A power of two, so that the tiles do not change with every byte that is free.
-        most = 2 ** int(memory.SHARE * free / 2).bit_length() / each
-        return tiling.cheapest_sizes(sides, SMALL_TILE, large, most)
+        if not always_alike:
+            free = memory.free_bytes(self._device) + sum([*self._fitting.values()][-1:])
+            # A power of two, so that the tiles do not change with every byte that is free.
+            most = 2 ** int(memory.SHARE * free / 2).bit_length()
+        for gain in GAINS:
+            sizes = tiling.cheapest_sizes(sides, SMALL_TILE, gain * room / each, 3)
+            keep = tuple(next(side.spans(n)).keep for side, n in zip(sides, sizes, strict=True))
+            if self._part_bytes((*sizes, whole[-1]), keep) <= min(room, most):
+                return sizes
+        return tiling.cheapest_sizes(sides, SMALL_TILE, room / each, 2, most / each)
 
     def tile_output(self, pixels: np.ndarray, tile: Tile) -> np.ndarray:
         """Return the result's box `tile.put`, given the model's input in the box `tile.read`."""
-        self._make_room((*tile.sides, pixels.shape[-1]))
+        self._make_room((*tile.sides, pixels.shape[-1]), tile.keep)
         return self._part(tile.padded(pixels), tile.keep)
 
     def _part(self, pixels: np.ndarray, keep: Box) -> np.ndarray:

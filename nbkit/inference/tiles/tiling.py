@@ -123,11 +123,14 @@ def tiles(spans: Sequence[Sequence[Span]]) -> list[Tile]:
     return [Tile(*zip(*each, strict=True)) for each in itertools.product(*spans)]
 
 
-def cheapest_sizes(sides: Sequence[Side], small: float, large: float, most: float) -> Shape:
+def cheapest_sizes(
+    sides: Sequence[Side], small: float, large: float, repeated: int, most: float = math.inf
+) -> Shape:
     """Return the tile's sides with which the least is computed twice, for the memory that it takes.
 
     A tile with over `small` pixels must pay for itself. It has no more than `large`, unless that is
-    needed to keep half of it along each axis, and no more than `most` if that can be helped.
+    needed to keep one part in `repeated` along each axis, and no more than `most` if that can be
+    helped.
     """
     counts = (np.geomspace(1, side.most_tiles, 48).round().astype(int).tolist() for side in sides)
     options = [sorted({*map(side.size_for, own)}) for side, own in zip(sides, counts, strict=True)]
@@ -137,7 +140,7 @@ def cheapest_sizes(sides: Sequence[Side], small: float, large: float, most: floa
     )
     work = functools.reduce(np.multiply.outer, map(np.array, repeats))
     pixels = functools.reduce(np.multiply.outer, (np.array(own, float) for own in options))
-    limit = min(max(large, pixels[work <= 2 ** len(sides)].min()), most)
+    limit = min(max(large, pixels[work <= repeated ** len(sides)].min()), most)
     cost = work * np.maximum(pixels, small) ** MEMORY_WEIGHT
     cost[pixels > max(limit, pixels.min())] = np.inf
     last_best = cost.size - 1 - cost.ravel()[::-1].argmin()  # Of equals, the largest.

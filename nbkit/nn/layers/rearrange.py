@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from fractions import Fraction
 from typing import Any
 
@@ -13,6 +12,7 @@ from nbkit.base import checks
 from nbkit.base.arguments import argument
 from nbkit.functional.resampling import MODES
 from nbkit.functional.tensor import Tensor, node
+from nbkit.graph import primitives
 from nbkit.graph.node import ShapeError, composite
 from nbkit.graph.receptive_field import ReceptiveField
 from nbkit.graph.spatial import (
@@ -43,20 +43,16 @@ class PixelShuffle(Module):
     factor: PerAxis = argument(check=one_or_each)
 
     def forward(self, x: Any) -> Any:
-        sides = image_sides(self, x.shape[1:])
-        n, rank, channels = x.shape[0], len(sides), x.shape[-1]
+        rank, channels = len(image_sides(self, x.shape[1:])), x.shape[-1]
         factors = per_axis("PixelShuffle: factor", self.factor, rank)
         if channels % math.prod(factors):
             raise ShapeError(
                 f"{self!r} needs a multiple of {math.prod(factors)} channels, but gets {channels}. "
                 "Change out_channels in the layer before it."
             )
-        split = F.reshape(x, n, *sides, -1, *factors)
-        pairs = [axis for side in range(1, rank + 1) for axis in (side, side + rank + 1)]
-        larger = map(operator.mul, sides, factors)
-        y = F.reshape(F.permute(split, 0, *pairs, rank + 1), n, *larger, -1)
         fields = tuple(ReceptiveField(Fraction(by), 1, Fraction(by > 1)) for by in factors)
-        return Tensor(composite("pixel_shuffle", node(y), node(x), fields=fields))
+        y = primitives.pixel_shuffle(node(x), factors)
+        return Tensor(composite("pixel_shuffle", y, node(x), fields=fields))
 
 
 class Upsample(Module):
