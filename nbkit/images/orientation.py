@@ -30,16 +30,15 @@ def order_like(image: Series, target: Series) -> tuple[str, str | None]:
     """Return the order in which to read a target, and any doubt. It raises if none is right."""
     if image.affine is None or target.affine is None:
         return AS_STORED, None
-    with np.errstate(all="ignore"):
-        finite = [np.nan_to_num(affine) for affine in (image.affine, target.affine)]
-        to_image = np.linalg.pinv(finite[0]) @ finite[1]
+    finite = [np.nan_to_num(affine) for affine in (image.affine, target.affine)]
     if np.array_equal(*finite):
         return AS_STORED, None
+    to_image = np.linalg.pinv(finite[0]) @ finite[1]
     sources = np.abs(to_image[:3, :3]).argmax(axis=1)
     order = "".join(("XYZ", "xyz")[bool(to_image[i, j] < 0)][j] for i, j in enumerate(sources))
-    corners = np.array([[*(bits * _sides(target) - 0.5), 1] for bits in np.ndindex(2, 2, 2)])
-    places = (corners @ to_image.T)[:, :3] + 0.5
-    is_whole = np.allclose([places.min(0), places.max(0)], [[0] * 3, _sides(image)], 0, _TOLERANCE)
+    corners = np.array([*np.ndindex(2, 2, 2)]) * _sides(target) - 0.5
+    places = corners @ to_image[:3, :3].T + to_image[:3, 3] + 0.5
+    is_whole = np.abs([places.min(0), places.max(0) - _sides(image)]).max() <= _TOLERANCE
     is_flat = "Z" not in target.axes and order[2] not in "Zz"
     if is_whole and len({*sources}) == 3 and not is_flat:
         return order, None

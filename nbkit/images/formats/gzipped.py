@@ -37,7 +37,7 @@ class Gzipped:
         """Return the unpacked content as a file. Each read of that starts at a point."""
         index = _indexes.get(self, lambda: self._index(file))
         unpacked = self._unpacked(file, skip_crc_check=True)
-        unpacked.import_index(fileobj=io.BytesIO(index))
+        unpacked.import_index(fileobj=io.BytesIO(index.data))
         return unpacked
 
     def _unpacked(self, file: IO[bytes], **options: bool) -> Any:

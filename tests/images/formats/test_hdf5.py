@@ -319,6 +319,19 @@ def test_channels_stay_where_they_were_and_the_axes_are_named(axes, key):
     np.testing.assert_array_equal(stored(nk.get_images("one", "auto")), values[..., 1:])
 
 
+@pytest.mark.parametrize("axes", ["zyx", "xzy"])
+def test_the_calibration_follows_a_model_that_adds_slices(axes):
+    order = ["zyx".index(axis) for axis in axes]
+    sides = np.array([6.0, 2, 2])[order]
+    save("a.h5", {"raw": VOLUME.transpose(order)}, axes=axes, resolution=sides, chunks=(4, 4, 4))
+    model = nk.Sequential(nk.Conv(1, 1), nk.Upsample((3, 1, 1))).build((4, 4, 4, 1))
+    model.load_state_dict({"0.weight": np.ones([1] * 5), "0.bias": np.zeros(1)})
+    model.restore("a.h5", "out")
+    with h5py.File("out/a.h5") as file:
+        np.testing.assert_array_equal(file["raw"], VOLUME.repeat(3, 0).transpose(order))
+        assert file["raw"].attrs["resolution"].tolist() == [2, 2, 2]
+
+
 def test_probabilities_have_a_channel_for_each_class():
     save("a.h5", {"raw": VOLUME, "label": (VOLUME % 3).astype("u1")}, resolution=[40, 4, 4])
     pairs = nk.get_pairs("a.h5/raw", "a.h5/label", "auto", target_mode="labels")
