@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -32,7 +33,7 @@ class ObjectTable:
         file: InputFile,
         found: Sequence[StackObjects],
         folder: Path,
-        on_block: Callable[[], object],
+        on_block: Callable[[float], object],
     ) -> None:
         self._file, self._found, self._folder, self._on_block = file, found, folder, on_block
         stacks = dict.fromkeys(page.stack for page in file.pages)
@@ -71,9 +72,9 @@ class ObjectTable:
             blocks = sorted(grid.blocks(shape, weight), key=lambda box: [s.start for s in box])
             with source.spooled(grid.sides_of(blocks[0]), self._folder):
                 for block, index in itertools.product(blocks, sums):
-                    self._on_block()
                     if (labels := found.labels(index, block)[..., 0]).any():
                         sums[index].add(labels, stack.input(index, block).pixels, block)
+                    self._on_block(labels.size / math.prod(shape[1:]))
             yield from ((stack.volumes[index], own) for index, own in sums.items())
 
     def _columns(self, volume: list[Page], sums: Sums) -> Columns:

@@ -7,6 +7,7 @@ when all are. So the basins of each block wait in a store, and become labels as 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -24,11 +25,11 @@ from nbkit.inference.blocks.store import Store
 class StackObjects:
     """The objects in each of a stack's volumes, whose `levels_of` are in the store `maps`.
 
-    Their basins are added to `basins`. `on_block` is called between blocks, and may raise.
+    Their basins are added to `basins`. `on_block` is told how many planes' worth each block is.
     """
 
     def __init__(
-        self, stack: StackBlocks, maps: Store, basins: Store, on_block: Callable[[], object]
+        self, stack: StackBlocks, maps: Store, basins: Store, on_block: Callable[[float], object]
     ) -> None:
         self.stack, self._basins, self._firsts = stack, basins, list[int]()
         self._objects: list[np.ndarray] = []
@@ -39,8 +40,8 @@ class StackObjects:
             self._firsts.append(len(basins))
             found = Watershed(read, shape, thresholds)
             for block in grid.blocks(shape):
-                on_block()
                 basins.add(len(basins), found.basins(block)[..., None])
+                on_block(math.prod(grid.sides_of(block)) / math.prod(shape[1:]))
             self._objects.append(found.objects())
         self.counts = [int(objects.max()) for objects in self._objects]
         """The number of objects in each volume."""

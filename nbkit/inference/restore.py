@@ -38,6 +38,8 @@ _BAR: Any = {
     "delay": 1,
     "bar_format": "{l_bar}{bar}| {n:.8g}/{total} images [{elapsed}<{remaining}]",
 }
+_PASS_SHARE = 0.1
+"""Of the progress, the watershed and the measuring of objects have this much each."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -144,8 +146,11 @@ class _Job:
             store.remove(work)
             return
         blocks = FileBlocks(self._predictor, file, probabilities)
+        share = 1 - 2 * _PASS_SHARE * has_table
         with blocks.store(work, target, provenance) as kept:
-            blocks.compute(kept, self._executor, folder.path, lambda n: self._advance(start + n))
+            blocks.compute(
+                kept, self._executor, folder.path, lambda n: self._advance(start + share * n)
+            )
             warning = blocks.warning
             if has_table:
                 found = self._write_objects(file, blocks, kept, targets, provenance)
@@ -166,7 +171,12 @@ class _Job:
     ) -> str | None:
         """Write a file's label images and their table. Return any warning about the table."""
         (labels_name, table_name), folder = targets, self._folder.path
-        on_block = functools.partial(self._advance, self._done + sum(map(len, file.stacks)))
+        done = self._done + (1 - 2 * _PASS_SHARE) * sum(map(len, file.stacks))
+
+        def on_block(images: float) -> None:
+            nonlocal done
+            self._advance(done := done + _PASS_SHARE * images)
+
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as spool:
             basins = store.FileStore(spool, provenance, "")

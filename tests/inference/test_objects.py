@@ -21,6 +21,7 @@ from nbkit.images.objects.measuring import Sums
 from nbkit.images.sets.result_records import ResultRecord
 from nbkit.images.units.units import OBJECTS, Units
 from nbkit.inference.blocks import layout, task
+from nbkit.inference.restore import restore
 from nbkit.inference.tiles import tiled_model
 from nbkit.nn.encoding import Encoding
 from tests.support.objects import are_same_objects, balls, true_maps
@@ -149,7 +150,7 @@ def test_more_objects_than_16_bits_hold():
 
 @pytest.mark.slow
 def test_a_tube_through_a_deep_stack_is_one_object_and_the_memory_does_not_grow(monkeypatch):
-    monkeypatch.setattr(grid, "BLOCK_PIXELS", 2**16)
+    monkeypatch.setattr(grid, "BLOCK_PIXELS", 2**18)
     plane, peaks = drawing(balls((128, 128), 5, 12)), []
     for depth in 600, 1200:
         tifffile.imwrite(
@@ -286,3 +287,13 @@ def test_planes_that_are_compressed_together_are_measured_together(monkeypatch):
         means = [regionprops_table(*pair, ["intensity_mean"])["intensity_mean"] for pair in pairs]
     assert table("a.h5")["slice"].tolist() == np.repeat(range(6), range(1, 7)).tolist()
     np.testing.assert_allclose(table("a.h5")["mean"], np.concatenate(means), rtol=1e-8)
+
+
+def test_the_progress_ends_when_the_objects_are_measured(monkeypatch):
+    tifffile.imwrite("a.tif", drawing(balls((50, 60), 9, 7)))
+    small_blocks(monkeypatch)
+    told, seen, add = [], [], Sums.add
+    monkeypatch.setattr(Sums, "add", lambda *given: seen.append(told[-1]) or add(*given))
+    restore(finder(2), "a.tif", "out", "cpu", None, lambda done, _: told.append(done))
+    assert told == sorted(told)
+    assert 0.8 < seen[0] < seen[-1] < told[-1] == 1
