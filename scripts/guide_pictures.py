@@ -7,6 +7,7 @@ import contextlib
 import io
 import sys
 import tempfile
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -105,6 +106,8 @@ def images(names):
 def export(names):
     ours, theirs = names["run"].predict(names["noisy"]), names["output"][0].transpose(1, 2, 0)
     titled = {"Noisy": names["noisy"], "run.predict": ours, "ONNX Runtime": theirs}
+    with zipfile.ZipFile("denoiser.zip") as package:
+        store("export-cover.jpg", Image.open(package.open("cover.jpg")))
     yield "export.jpg", side_by_side(titled, np.s_[60:280, 120:340])
 
 

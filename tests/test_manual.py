@@ -12,7 +12,7 @@ from skimage.metrics import peak_signal_noise_ratio as psnr
 
 import nbkit as nk
 from nbkit import cli
-from tests.support import events, manual
+from tests.support import events, manual, packages
 from tests.support.objects import assigned_scores
 from tests.support.processes import page
 from tests.test_public_names import public
@@ -147,17 +147,13 @@ def test_images(full):
 
 
 def test_command_line(full):
-    import onnxruntime
-
     manual.write_noisy_images(Path("noisy"), side=384 if full else 96)
     assert [cli.main(command) for command in manual.commands(GUIDES / "command-line.md")] == [0] * 3
     assert Path("my-run/reconstructions.png").exists()
     noisy, clean = (tifffile.imread(f"{folder}/camera.tif") for folder in ("noisy", "clean"))
     truth = nk.sample_images("L")[3][: len(noisy), : len(noisy), 0]
     assert gain(truth, (noisy - 2.0) / 60, (clean - 2.0) / 60) > (6 if full else 1)
-    batch = noisy[None, None] / np.float32(65535)
-    (exported,) = onnxruntime.InferenceSession("denoiser.onnx").run(None, {"input": batch})
-    assert np.abs(65535 * exported[0, 0] - clean).max() < 0.51
+    assert np.abs(packages.predict("denoiser.zip", noisy[..., None])[..., 0] - clean).max() < 0.51
 
 
 def test_web_page(tmp_path):
@@ -255,6 +251,8 @@ def test_export(full):
     exported = names["output"][0].transpose(1, 2, 0)
     assert np.allclose(exported, names["run"].predict(names["noisy"]), atol=1e-4)
     assert gain(names["photos"][6], names["noisy"], exported) > (7 if full else 1)
+    packaged = packages.predict("denoiser.zip", 255 * names["noisy"])
+    assert np.allclose(packaged / 255, exported, atol=1e-4)
 
 
 def test_gpu(full):
