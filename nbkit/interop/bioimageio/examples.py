@@ -11,11 +11,13 @@ import numpy as np
 import tifffile
 from scipy import ndimage
 
+from nbkit.backend import get_device
 from nbkit.base import checks
 from nbkit.images.formats.voxels import proportions
 from nbkit.images.pixels import as_read, resized, to_counts
 from nbkit.images.units.units import UNIT
 from nbkit.inference import one_image
+from nbkit.inference.predictor import new_predictor
 from nbkit.interop.bioimageio.tensors import Tensors
 from nbkit.nn.layer import Layer
 
@@ -87,14 +89,16 @@ def _read(model: Layer, tensors: Tensors, image: Any, sides: list[int]) -> np.nd
         return as_read(pixels)
 
     inputs = replace(encoding.inputs, exposure=None)
-    plain = replace(encoding, inputs=inputs, least_noise=0.0, targets=inputs)
-    if encoding.targets.labels:
-        plain = replace(plain, targets=encoding.targets)
+    targets = encoding.targets if encoding.targets.labels else inputs
+    plain = replace(encoding, inputs=inputs, targets=targets, least_noise=0.0)
+    outline = new_predictor(model, get_device("reference")).outline
     try:
         with checks.collected_warnings():
-            one_image.through(keep, image, shape, plain, (1.0,) * len(sides), None)
+            one_image.through(keep, outline, image, shape, plain, (1.0,) * len(sides), None)
     except (ValueError, TypeError) as error:
         raise type(error)(f"example does not suit the model. {error}") from None
+    except MemoryError:
+        raise ValueError("example does not fit into the memory. Give a piece of it.") from None
     pixels = resized(given[0], shape[:-1]) if encoding.targets.labels else given[0]
     starts = np.maximum(np.subtract(pixels.shape[:-1], sides), 0) // 2
     middle = as_read(pixels[tuple(map(slice, starts, starts + sides))])

@@ -15,16 +15,10 @@ from PIL import Image
 
 import nbkit as nk
 from nbkit.cli import main
-from nbkit.interop.bioimageio import examples
 from nbkit.nn.held_out_scores import scores_of
 from tests.support import packages, small
 
 slow = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def small_samples(monkeypatch):
-    monkeypatch.setattr(examples, "SIDES", {2: (24, 24), 3: (4, 24, 24)})
 
 
 def new_run(**options):

@@ -13,7 +13,7 @@ import tifffile
 import nbkit as nk
 from nbkit.base import checks
 from nbkit.images.objects.watershed import Thresholds, labels_of
-from nbkit.interop.bioimageio import examples, tensors
+from nbkit.interop.bioimageio import tensors
 from tests.support import classes, objects, packages
 
 slow = pytest.mark.slow
@@ -78,8 +78,8 @@ def presets():
 @pytest.mark.filterwarnings("ignore:The (image|volume) ")
 @pytest.mark.parametrize(("task", "dims", "size"), list(presets()))
 def test_a_presets_package_passes_and_predicts_as_nbkit_does(task, dims, size, monkeypatch):
-    if dims == 3 and task != "upscale":  # At their own size, its tiles would take many minutes.
-        monkeypatch.setattr(tensors, "MOST_PIXELS", 2**15 if size == "large" else 2**18)
+    if dims == 3:  # At their own size, the tiles of all these would take an hour.
+        monkeypatch.setattr(tensors, "MOST_PIXELS", 2**12 if size == "large" else 2**15)
     model = trained(task, dims, size).model
     model.to_bioimageio("model.zip")
     packages.assert_passes("model.zip")
@@ -106,8 +106,8 @@ def test_a_presets_blocks_join_as_the_whole_image(task, dims, size):
     model = trained(task, dims, size, **options.get(task, {})).model
     model.to_bioimageio("model.zip")
     assert "would make tiles too large" not in packages.readme("model.zip")
-    block, shape = two_blocks("model.zip")
-    image = np.resize(scene((8, 48, 48)[-dims:])[0], shape)
+    block = [2 * least for least, _ in sides("model.zip")]  # It keeps half, so there are two.
+    image = np.resize(scene((8, 48, 48)[-dims:])[0], block)
     image = np.random.default_rng(0).normal(image, 150).clip(0).astype(np.uint16)[..., None]
     full = {"pairs": 255, "segment": 1, "instances": 1}.get(task, 65535)
     with checks.collected_warnings():
@@ -152,8 +152,7 @@ def test_blocks_match_up_to_the_border_also_where_it_is_blank(kind, rng):
         lambda: nk.Sequential(nk.Flatten(), nk.Dense(64), nk.Reshape((8, 8, 1))),
     ],
 )
-def test_a_model_that_cannot_work_in_tiles_has_no_halo_and_says_so(make, rng, monkeypatch):
-    monkeypatch.setitem(examples.SIDES, 2, (24, 24))
+def test_a_model_that_cannot_work_in_tiles_has_no_halo_and_says_so(make, rng):
     (model := make().build((8, 8, 1))).to_bioimageio("model.zip")
     packages.assert_passes("model.zip")
     assert "halo" not in packages.read("model.zip", "rdf.yaml").decode()
