@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import math
@@ -58,7 +59,9 @@ def read_series(file: IO[bytes]) -> list[Series]:
         "",
         steps=steps | {"T": _time_step(file, header, xml)},
         labels={"C": channels},
-        bits=int(xml.findtext(f"{_IMAGE}/ComponentBitCount") or 0) or None,
+        bits=max(
+            (int(e.text or 0) for e in xml.iterfind(f"{_IMAGE}//ComponentBitCount")), default=0
+        ),
     )
     names = {int(s.get("Index", -1)): _name(s) for s in xml.iterfind(f"{_IMAGE}/*/S/Scenes/Scene")}
     return scenes.series_of(
@@ -165,10 +168,9 @@ def _scene(described: Scene, tiles: Sequence[_Tile]) -> Scene:
     sizes["X"] = max(tile.left + tile.block.width for tile in tiles) - left
     sizes["S"] = min(samples, 3)
     counts = np.zeros(list(scenes.plane_sizes(sizes).values()), np.int32)
-    indices = [{place: i for i, place in enumerate(along)} for along in places.values()]
     planes = defaultdict[tuple[int, ...], list[_Tile]](list)
     for tile in tiles:
-        at = tuple(index[place] for index, place in zip(indices, tile.at, strict=True))
+        at = tuple(map(bisect.bisect_left, places.values(), tile.at))
         planes[at].append(tile._replace(top=tile.top - top, left=tile.left - left))
         counts[at] += 1
     height, width = (max(getattr(t.block, side) for t in tiles) for side in ("height", "width"))
@@ -184,6 +186,7 @@ def _scene(described: Scene, tiles: Sequence[_Tile]) -> Scene:
         recorded=counts == counts.max(),
         chunks={"Y": height, "X": width, "S": 3} if is_chunked else None,
         steps=steps,
+        bits=min(described.bits or 0, 8 * np.dtype(dtype).itemsize),
         labels={"C": [names.get(number, "") for number in places["C"]]},
     )
 

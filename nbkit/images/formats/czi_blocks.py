@@ -76,7 +76,13 @@ def listed(file: IO[bytes], header: Any) -> list[Block]:
         raise FormatError("it is one of several files of an image: save that as one file in ZEN")
     if entries:  # It raises if the last is cut short.
         segment(file, max(entry.file_position for entry in entries), "SUBBLOCK")
-    return [_block(entry) for entry in entries if not entry.pyramid_type]
+    blocks = [_block(entry) for entry in entries if not entry.pyramid_type]
+    for block in blocks:  # Before millions of planes are listed, the block itself must agree.
+        if _planes(block) > 1:
+            own = _block(segment(file, block.position, "SUBBLOCK").directory_entry)
+            if own.size != block.size:
+                raise FormatError(DAMAGED)
+    return blocks
 
 
 def _block(entry: Any) -> Block:
@@ -93,9 +99,12 @@ def _block(entry: Any) -> Block:
     return Block(entry.file_position, kind, int(entry.compression), start, size, *sides)
 
 
+def _planes(block: Block) -> int:
+    return math.prod(length for axis, length in block.size.items() if axis not in "YX")
+
+
 def _shape(block: Block) -> tuple[int, int, int, int]:
-    planes = math.prod(length for axis, length in block.size.items() if axis not in "YX")
-    return planes, block.height, block.width, PIXEL_TYPES[block.pixel_type][1]
+    return _planes(block), block.height, block.width, PIXEL_TYPES[block.pixel_type][1]
 
 
 def raw_window(file: IO[bytes], found: Any, block: Block, plane: int, window: Window) -> np.ndarray:
@@ -134,6 +143,8 @@ def decoded(found: Any, block: Block) -> np.ndarray:
 
 def validity(file: IO[bytes], found: Any, block: Block) -> np.ndarray | None:
     """Return which of a block's pixels were recorded, if it has a mask that says so."""
+    if not 0 <= found.attachment_size <= file.seek(0, os.SEEK_END):
+        raise FormatError(DAMAGED)
     file.seek(found.data_offset + found.data_size)
     _, is_masked, mask = file.read(found.attachment_size).partition(_MASK)
     if not is_masked:

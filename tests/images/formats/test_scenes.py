@@ -152,6 +152,12 @@ def test_colours_come_as_red_green_and_blue(kind):
     assert_array_equal(red, RGB[1:4, 2:9, :1])
 
 
+def test_jpeg_xr_that_declares_blue_first_as_zens_does():
+    pixel_format = bytes.fromhex("24c3dd6f034efe4bb1853d77768dc9")
+    before, after = COLOURED["czi jpeg xr"].split(pixel_format + b"\x0d")
+    assert_holds(before + pixel_format + b"\x0c" + after, {"": RGB})
+
+
 def test_jpeg_in_a_czi_keeps_its_colours():
     red = np.full((16, 16, 3), (200, 90, 10), np.uint8)
     assert np.abs(arrays(m.czi([m.block(red, "jpeg")]))[""] - red.astype(int)).max() <= 2
@@ -293,11 +299,12 @@ def test_a_scanned_line_is_an_image():
 def test_channels_that_were_recorded_differently_are_series_of_their_own():
     blocks = m.planes(STACK, "TZC") + m.planes(STACK[:, 0, 0], "T", Z=2, C=2)
     blocks += [m.block(PLANE.astype("u1"), T=t, Z=z, C=3) for t in (0, 2) for z in (1, 3)]
-    data = m.czi(blocks, [*NAMES, "Bright"], microns=SIZE[:3], stamps=[0, 1, 2])
+    data = m.czi(blocks, [*NAMES, "Bright"], microns=SIZE[:3], stamps=[0, 1, 2], bits=12)
     rare = np.broadcast_to(PLANE.astype("u1"), (2, 2, 10, 13))
     assert_holds(data, {"DAPI + GFP": STACK, "Bright": STACK[:, 0, 0], "channel 4": rare})
     found = series(data)["channel 4"]
-    assert (found.voxel_size().z, found.metadata(None).fields["TimeIncrement"]) == (4, 2)
+    fields = found.metadata(None).fields
+    assert (found.voxel_size().z, fields["TimeIncrement"], fields["SignificantBits"]) == (4, 2, 8)
 
 
 def test_super_resolution_keeps_its_pixels():
@@ -393,6 +400,9 @@ REFUSED = {
     "blocks of the axes": m.czi([m.block(PLANE, W=0)]),
     "several files": m.czi([m.block(PLANE), m.block(PLANE, part=1, Z=1)]),
     "not saved to the end": m.czi([m.block(PLANE)], pending=1),
+    "damaged": m.czi([m.block(PLANE, covers={"T": 2}, T=7)]).replace(
+        b"\7\0\0\0\2\0\0\0", b"\7\0\0\0\2\0\7\0", 1
+    ),
     "holds no image": m.lif(),
     "kind of channels": m.lif(m.leica_image("a", PLANE.astype("u8"), "YX")),
 }
