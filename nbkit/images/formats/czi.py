@@ -224,5 +224,5 @@ class _Mosaic:
             key = self._key, block.position
             pixels = decode() if self._is_chunked else _overlapping.get(key, decode)
             pixels = pixels[tile.plane][window]
-        valid = czi_blocks.validity(file, found, block)
+        valid = czi_blocks.validity(file, found)
         np.copyto(target, pixels[..., samples], where=valid is None or valid[window][..., None])

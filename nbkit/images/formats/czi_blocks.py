@@ -141,15 +141,15 @@ def decoded(found: Any, block: Block) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)[..., 2::-1]
 
 
-def validity(file: IO[bytes], found: Any, block: Block) -> np.ndarray | None:
+def validity(file: IO[bytes], found: Any) -> np.ndarray | None:
     """Return which of a block's pixels were recorded, if it has a mask that says so."""
     if not 0 <= found.attachment_size <= file.seek(0, os.SEEK_END):
         raise FormatError(DAMAGED)
     file.seek(found.data_offset + found.data_size)
-    _, is_masked, mask = file.read(found.attachment_size).partition(_MASK)
+    before, is_masked, mask = file.read(found.attachment_size).partition(_MASK)
     if not is_masked:
         return None
-    mask = mask if struct.unpack_from("<I", mask)[0] == block.width else mask[4:]  # Its length.
+    mask = mask if before else mask[4:]  # As a first chunk it starts with its length.
     width, height, _, row = struct.unpack_from("<4I", mask)
     bits = np.frombuffer(mask, np.uint8, height * row, 16).reshape(height, row)
     return np.unpackbits(bits, axis=1, count=width).view(bool)

@@ -79,7 +79,7 @@ def _scene(name: str, image: Element, block: Any) -> Scene:
     types = {f"<{'f' if kind == '1' else 'u'}{_bytes_for(bits)}" for kind, bits in kinds}
     if len(types) != 1 or "<u8" in types or any(int(e.get("BitInc", 0)) for e in channels):
         return Scene(name, refusal="nbkit does not read its kind of channels: export it as TIFF")
-    dtype, axes = np.dtype(*types), dict[str, Element]()
+    dtype, axes = np.dtype(types.pop()), dict[str, Element]()
     for element in described:
         number = int(element.attrib["DimID"])
         axis = _AXES.get(number, f"axis {number}")
@@ -95,6 +95,9 @@ def _scene(name: str, image: Element, block: Any) -> Scene:
     starts = [_offset(channel) for channel in channels[:: len(colours) or 1]]
     sizes = {"C": len(starts), "Y": 1, "X": 1} | sizes | {"S": len(colours) or 1}
     strides = {"C": 0, "Y": 0, "X": 0} | strides | {"S": dtype.itemsize}
+    if min(sizes.values()) < 1:
+        return Scene(name, refusal="it is empty")
+    planes = scenes.plane_sizes(sizes)
     starts, first = starts * (sizes["C"] // len(starts)), block.offset
 
     def read(file: IO[bytes], spans: Spans) -> np.ndarray:
@@ -105,7 +108,6 @@ def _scene(name: str, image: Element, block: Any) -> Scene:
         return array[..., colours[spans["S"]]] if colours else array
 
     # A plane was recorded if its last byte is within the block.
-    planes = scenes.plane_sizes(sizes)
     places = np.ix_(*(np.arange(n, dtype=float) * strides[axis] for axis, n in planes.items()))
     ends = sum(places[1:], places[0] + np.reshape(starts, places[0].shape))
     room = block.size - sum((sizes[axis] - 1) * strides[axis] for axis in "YXS") - dtype.itemsize

@@ -98,8 +98,8 @@ def _refused(name: str, reason: str, by_name_only: bool) -> Series:
 
 def _divided(scene: Scene, name: str) -> Iterator[Series]:
     """Yield a series for each position, tile, phase or the like, without its missing planes."""
-    if scene.refusal or scene.recorded is None:
-        yield _refused(name, scene.refusal or DAMAGED, scene.by_name_only)
+    if scene.refusal:
+        yield _refused(name, scene.refusal, scene.by_name_only)
         return
     dividing = {axis: n for axis, n in scene.sizes.items() if axis not in _AXES and n > 1}
     if math.prod(dividing.values()) > MOST_SERIES or min(scene.sizes.values()) < 1:

@@ -403,6 +403,7 @@ REFUSED = {
     "damaged": m.czi([m.block(PLANE, covers={"T": 2}, T=7)]).replace(
         b"\7\0\0\0\2\0\0\0", b"\7\0\0\0\2\0\7\0", 1
     ),
+    "it is empty": m.lif(m.leica_image("a", STACK[:0], "TZCYX")),
     "holds no image": m.lif(),
     "kind of channels": m.lif(m.leica_image("a", PLANE.astype("u8"), "YX")),
 }
