@@ -35,7 +35,10 @@ from nbkit.batches.cutting.crop_setup import (
 )
 from nbkit.batches.cutting.cutter import Cutter
 from nbkit.batches.cutting.image_pairs import ImagePairs
+from nbkit.batches.cutting.large_anchors import LargeAnchors
+from nbkit.batches.cutting.large_pairs import LargePairs, by_windows
 from nbkit.batches.cutting.sampler import Sampler
+from nbkit.batches.cutting.visits import VisitSampler
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.names import ImageNames
 from nbkit.batches.preprocessing import Noise, Preprocessing, Transform, checked_noise
@@ -224,14 +227,11 @@ class Crops(Batches):
         hint = normalization.hint("images", units[0]) or normalization.hint("targets", units[1])
         self._hints = [hint] if hint and normalize is None else []
         self._hints += unnamed_stack_hints(usable, self.along) if self.along else []
-        areas = list(map(math.prod, self._pairs.sizes))
         if steps_per_epoch is None:
-            steps_per_epoch = math.ceil(sum(areas) / (math.prod(self.size) * self.batch_size))
+            area = sum(map(math.prod, self._pairs.sizes))
+            steps_per_epoch = math.ceil(area / (math.prod(self.size) * self.batch_size))
         self.steps_per_epoch = checks.integer("Crops: steps_per_epoch", steps_per_epoch, at_least=1)
-        if self.sampling != "area":
-            areas = [sum(areas) // len(areas)] * len(areas)
-        anchors = Anchors(self._pairs, self.has_classes()) if sampling == "labels" else None
-        self._sampler = Sampler(areas, (*self.size[:-2], *self._span), anchors)
+        self._sampler = self._new_sampler()
         self._reported = self._noted = 0
 
     def _scaled(self, size: Shape) -> Shape:
@@ -239,8 +239,20 @@ class Crops(Batches):
         return *size[:-2], *(side * self.scale for side in size[-2:])
 
     def _paired(self, images: ImageSet, inputs: Units, targets: Units) -> ImagePairs:
-        sampling = self._lattice, self.along, self.simulate_noise
-        return ImagePairs(images, self.scale, inputs, targets, *sampling)
+        given = images, self.scale, inputs, targets, self._lattice, self.along, self.simulate_noise
+        return LargePairs(self._span, *given) if by_windows(images, inputs) else ImagePairs(*given)
+
+    def _new_sampler(self) -> Sampler:
+        pairs, span = self._pairs, (*self.size[:-2], *self._span)
+        areas, on_labels = list(map(math.prod, pairs.sizes)), self.sampling == "labels"
+        if self.sampling != "area":
+            areas = [sum(areas) // len(areas)] * len(areas)
+        if not isinstance(pairs, LargePairs):
+            return Sampler(areas, span, Anchors(pairs, self.has_classes()) if on_labels else None)
+        units = self.preprocessing.targets
+        anchors = LargeAnchors(pairs, units, self.has_classes()) if on_labels else None
+        values = self._x_shape[-1] + self._y_shape[-1] * self.scale**2
+        return VisitSampler(pairs.volumes, pairs.sizes, self.size, values, areas, span, anchors)
 
     # Making a batch.
 
@@ -269,6 +281,8 @@ class Crops(Batches):
         crops.preprocessing = replace(self.preprocessing, inputs=inputs, targets=targets)
         crops._pairs = self._paired(self._pairs.images, inputs, targets)
         crops._has_gaps = crops._pairs.has_gaps
+        if crops._pairs.is_large != self._pairs.is_large:
+            crops._sampler = crops._new_sampler()
         return crops
 
     def _changed(self, settings: Mapping[str, Any], excluded: Collection[int], offset: int) -> Self:
@@ -361,7 +375,7 @@ class Crops(Batches):
         return self.preprocessing.targets.mask or (targets is not None and targets.mode == "labels")
 
     def read_stats(self) -> ReadStats:
-        cache = self.images.cache
+        cache = self._pairs.cache if isinstance(self._pairs, LargePairs) else self.images.cache
         reads = cache.hits + cache.misses
         return ReadStats(self.workers, cache.hits / reads if reads else None, tuple(self.skipped))
 
@@ -413,11 +427,19 @@ class Crops(Batches):
         return iter(WholePairs(self.window_cutter, self.preprocessing))
 
     def crop_provenance(self, n: int, seed: int, sample: int) -> CropSource:
-        image, down, across, *_ = self._sampler.draws(seed, self.stream_position(n) + sample, 1)[0]
-        index, pixels, _ = self._pairs.as_recorded().readable(image)
+        index, down, across, _, _, *pieces = self._sampler.draws(
+            seed, self.stream_position(n) + sample, 1
+        )[0]
+        pairs, corner = self._pairs.as_recorded(), (0, 0)
+        if isinstance(pairs, LargePairs):  # The piece stands for the image.
+            pixels = pairs.read(pieces[0]._replace(planes=(index,)))[0][0]
+            corner = pieces[0].rows.start, pieces[0].columns.start
+        else:
+            index, pixels, _ = pairs.readable(index)
         if pixels.dtype != np.uint8:
             pixels = self.preprocessing.ranges[0].normalised(pixels)
-        window = *self.window_cutter.corner(index, down, across, *self._span), *self._span
+        top, left = self.window_cutter.corner(index, down, across, *self._span)
+        window = top - corner[0], left - corner[1], *self._span
         return CropSource(self._pairs.images.entries[index].name, pixels, window)
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ from nbkit.base import random
 from nbkit.batches.arrays import Arrays
 from nbkit.batches.batches import FIXED_SEED, Batches
 from nbkit.batches.crops import Crops
+from nbkit.batches.cutting.large_anchors import LargeAnchors
 from nbkit.batches.cutting.volumes import tile_starts
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.datasets.dataset import DatasetBatches
@@ -115,10 +116,11 @@ class HeldOut:
 
     def _windows(self, crops: Crops) -> Iterator[HeldOutBatch]:
         cutter, seen = crops.window_cutter, set[float]()
+        places = _large_places if cutter.pairs.is_large else _places
         draws = (
             (index, down, across, 0, 0.0)
             for index in self._chosen.tolist()
-            for down, across in _places(crops, index, self._most_windows, seen)
+            for down, across in places(crops, index, self._most_windows, seen)
         )
         for first in itertools.count(0, self._batch_size):
             x, y = cutter.empty(self._batch_size)
@@ -177,6 +179,28 @@ def _places(crops: Crops, index: int, most: int, seen: set[float]) -> list[list[
                 seen.update(np.unique(targets_in(chosen[-1])).tolist())
     rooms = np.subtract(sides, spans) + 1
     return [(np.add(tile, 0.5) / rooms).tolist() for tile in chosen]
+
+
+def _large_places(crops: Crops, index: int, most: int, seen: set[float]) -> list[list[float]]:
+    """Return `_places` on a large image, without reading it all.
+
+    With anchors, the tiles are those of evenly spaced ones, so that rare classes count.
+    """
+    cutter = crops.window_cutter
+    pairs, anchors, spans = cutter.pairs, cutter.sampler.anchors, cutter.span
+    slab, sides = pairs.volumes.slab(index, 0, cutter.depth), pairs.sizes[index]
+    starts = [np.array(tile_starts(*axis)) for axis in zip(sides, spans, strict=True)]
+    offsets = random.uniform(FIXED_SEED, random.Purpose.WINDOWS, index, most)
+    shares = (np.arange(most) + offsets) / most
+    if isinstance(anchors, LargeAnchors):
+        spots = anchors.covering(slab, shares, seen).T
+        cells = [s.searchsorted(at, "right") - 1 for s, at in zip(starts, spots, strict=True)]
+    else:
+        count = len(starts[0]) * len(starts[1])
+        numbers = (shares * count).astype(int) if count > most else np.arange(count)
+        cells = list(np.divmod(numbers, len(starts[1])))
+    tiles = np.unique(np.column_stack([starts[0][cells[0]], starts[1][cells[1]]]), axis=0)
+    return ((tiles + 0.5) / (np.subtract(sides, spans) + 1)).tolist()
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from nbkit.backend.windows import to_float
 from nbkit.images import ImageSet
+from nbkit.images.units import census
 from nbkit.images.units.statistics import spread
 
 MOST_MASKS, MOST_PIXELS = 16, 2**23
@@ -41,15 +42,23 @@ class Region(NamedTuple):
 
 
 def sample(images: ImageSet, indices: Sequence[int]) -> list[MaskedImage]:
-    """Decode some of the pairs at `indices`."""
+    """Decode some of the pairs at `indices`, or of large ones some windows on what is drawn."""
     from scipy import ndimage
 
     assert images.targets is not None
-    entries, pairs = images.entries, []
+    entries, masks, pairs = images.entries, images.targets, []
     largest = max((entries[i].height * entries[i].width for i in indices), default=1)
-    for position in spread(len(indices), int(np.clip(MOST_PIXELS // largest, 3, MOST_MASKS))):
-        index = indices[position]
-        image, mask = images.readable_pixels(index), images.targets.readable_pixels(index)
+    count = int(np.clip(MOST_PIXELS // largest, 3, MOST_MASKS))
+    found = [(indices[position], np.s_[:, :]) for position in spread(len(indices), count)]
+    if images.is_large and indices:
+        found = census.examples(masks, indices, MOST_MASKS)
+    for index, window in found:
+        if not images.is_large:
+            image, mask = images.readable_pixels(index), masks.readable_pixels(index)
+        elif entries[index].height == masks.entries[index].height:
+            (image,), (mask,) = (side.stored_window([index], window) for side in (images, masks))
+        else:
+            continue
         if image is not None and mask is not None and image.shape[:2] == mask.shape[:2]:
             values = np.nan_to_num(to_float(image), False, 0, 0, 0)
             smooth = ndimage.uniform_filter(values, (3, 3, 1))

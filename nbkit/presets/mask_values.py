@@ -59,7 +59,7 @@ class MaskValues:
         return float(np.median(shares or 0))
 
     def solid(self) -> set[int]:
-        found = survey.decoded(self.masks, SAMPLED_MASKS)
+        found = survey.shown(self.masks, SAMPLED_MASKS)
         return set[int]().union(*(labels.solid_values(pixels) for _, pixels in found))
 
     def meant(self) -> list[int]:

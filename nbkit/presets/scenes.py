@@ -106,7 +106,7 @@ class _Links:
 
         They leave out what unrelated images share, such as a bright sky or dark corners.
         """
-        if (pixels := self._images.readable_pixels(index)) is None:
+        if (pixels := self._images.sample(index)) is None:
             return np.zeros((SIDE - 1) ** 2)
         step = min(pixels.shape[:2]) // (16 * SIDE) + 1
         grey = np.nan_to_num(pixels[::step, ::step].mean(axis=2, keepdims=True, dtype=np.float64))

@@ -26,7 +26,10 @@ def supervision(images: ImageSet, size: Shape, earlier: EarlierRun | None) -> di
     if earlier and earlier.data.get("self_supervised"):
         return {k: earlier.data.get(k, False) for k in ("self_supervised", "simulate_noise")}
     count = noise_correlation.sample_size(max(e.height * e.width for e in images.entries))
-    found = [noise_correlation.sharpness(pixels) for _, pixels in survey.decoded(images, count)]
+    found = [
+        noise_correlation.sharpness(pixels, images.has_windows(entry))
+        for entry, pixels in survey.decoded(images, count)
+    ]
     sharpness = statistics.median([value for value in found if not math.isnan(value)] or [math.inf])
     is_diagonal = sharpness <= MOST_SHARPNESS and size[-2] == size[-1]
     return {"self_supervised": "diagonal" if is_diagonal else True, "simulate_noise": True}

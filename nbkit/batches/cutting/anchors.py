@@ -60,8 +60,12 @@ class Anchors:
         `which` chooses the anchors, and each row of `places` says where in its window one lies.
         Both go from 0 to 1.
         """
-        pixels = self._pixels[images, (which * self._pixels.shape[1]).astype(np.intp)]
-        anchors = np.stack(np.divmod(pixels, self._sizes[images, 1]), axis=1)
+        anchors = self._spots(images, which)
         room = self._sizes[images] - size
         corners = (anchors - (places * size).astype(np.intp)).clip(0, room)
         return (corners + 0.5) / (room + 1)
+
+    def _spots(self, images: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """Return the row and the column of one anchor in each image."""
+        pixels = self._pixels[images, (which * self._pixels.shape[1]).astype(np.intp)]
+        return np.stack(np.divmod(pixels, self._sizes[images, 1]), axis=1)

@@ -12,6 +12,7 @@ from nbkit.backend import Shape
 from nbkit.backend.windows import Window, cut_windows, turn_volumes
 from nbkit.batches.cutting import self_supervision
 from nbkit.batches.cutting.image_pairs import ImagePairs
+from nbkit.batches.cutting.large_pairs import LargePairs, Piece
 from nbkit.batches.cutting.sampler import Draw, Sampler
 
 
@@ -52,11 +53,13 @@ class Cutter(NamedTuple):
 
     def cut_whole(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """As `cut`, with every pixel of each window."""
+        if isinstance(self.pairs, LargePairs):
+            return self._cut_pieces(self.pairs, draws, x, y)
         scale, turns, (height, width) = self.pairs.scale, self.turns, x.shape[-3:-1]
         pairs = self.pairs.fetch({draw[0] for draw in draws}, self.workers)
         images, planes = [], [draw[0] for draw in draws]
         inputs: list[Window] = []
-        for image, down, across, turn, _ in draws:
+        for image, down, across, turn, *_ in draws:
             index, source, _ = pairs[image]
             top, left = self.corner(index, down, across, height, width)
             inputs.append((source, top, left, turn & turns[index]))
@@ -79,6 +82,32 @@ class Cutter(NamedTuple):
         for side in sides if whole_turns else ():
             turn_volumes(side, whole_turns)
         return images
+
+    def _cut_pieces(
+        self, pairs: LargePairs, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray
+    ) -> list[int]:
+        """Cut each window from the piece that its draw names, or else read just that window."""
+        depth, (height, width), scale = math.prod(x.shape[1:-3]), x.shape[-3:-1], pairs.scale
+        found = pairs.pieces({p for d in draws for p in d[5:]}, self.workers, self.sampler.nbytes)
+        inputs, targets, turns = list[Window](), list[Window](), []
+        for index, down, across, turn, deep, *named in draws:
+            slab = pairs.volumes.slab(index, deep, depth)
+            top, left = self.corner(index, down, across, height, width)
+            own = Piece(
+                (*dict.fromkeys(slab),), range(top, top + height), range(left, left + width)
+            )
+            piece, (source, target) = (
+                (named[0], found[named[0]]) if named else (own, pairs.read(own))
+            )
+            top, left = top - piece.rows.start, left - piece.columns.start
+            turns.append(turn := turn & self.turns[index])
+            for at in map(piece.planes.index, slab):
+                inputs.append((source[at], top, left, turn))
+                targets.append((target[at], top * scale, left * scale, turn))
+        for side, windows in (x, inputs), (y, targets):
+            cut_windows(side.reshape(-1, *side.shape[-3:]), windows)
+            turn_volumes(side, turns)
+        return [draw[0] for draw in draws]
 
     def corner(
         self, index: int, down: float, across: float, height: int, width: int

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -26,6 +27,18 @@ from nbkit.images.units.units import Units
 
 ReadPair = tuple[int, np.ndarray, np.ndarray]
 """The index of the pair that was read, with its input and its target."""
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+def in_parallel(read: Callable[[K], V], keys: list[K], workers: int) -> list[V]:
+    return list(map(read, keys)) if len(keys) < 2 or workers == 1 else _in_pool(read, keys, workers)
+
+
+@uninterrupted
+def _in_pool(read: Callable[[K], V], keys: list[K], workers: int) -> list[V]:
+    with ThreadPoolExecutor(workers, "nbkit-decoder") as pool:
+        return list(pool.map(read, keys))
 
 
 def usable_sizes(images: ImageSet, scale: int) -> list[tuple[int, int]]:
@@ -47,6 +60,8 @@ class ImagePairs:
     `simulates`, images whose neighbours share their noise give `SimulatedPairs` instead.
     A pair is always one plane. `along` is the axis along which the planes make volumes, if they do.
     """
+
+    is_large = False
 
     def __init__(
         self,
@@ -88,9 +103,11 @@ class ImagePairs:
             self._targets = TrainingImages(images, replace(inputs, ignore=targets.ignore), [], True)
         self.sizes = usable_sizes(images, scale)
         with_gaps = self._targets if isinstance(self._targets, TrainingImages) else self._inputs
-        self.simulated = SimulatedPairs(images, self._inputs, with_gaps, self.volumes)
+        self.simulated = SimulatedPairs(
+            images, self._inputs, with_gaps, self.volumes, self.is_large
+        )
 
-    def as_recorded(self) -> ImagePairs:
+    def as_recorded(self) -> Self:
         """Return pairs whose inputs are the images themselves, and never simulated."""
         twin = copy.copy(self)
         twin._simulates = False
@@ -106,16 +123,7 @@ class ImagePairs:
         if not missing:
             return found
         with stage("decoding"):
-            alone = len(missing) < 2 or workers == 1
-            pairs = map(read, missing) if alone else self._in_parallel(read, missing, workers)
-            return found | dict(zip(missing, pairs, strict=True))
-
-    @uninterrupted
-    def _in_parallel(
-        self, read: Callable[[int], ReadPair], indices: list[int], workers: int
-    ) -> list[ReadPair]:
-        with ThreadPoolExecutor(workers, "nbkit-decoder") as pool:
-            return list(pool.map(read, indices))
+            return found | dict(zip(missing, in_parallel(read, missing, workers), strict=True))
 
     def readable(self, index: int) -> ReadPair:
         """Return the pair at `index` or, if that is damaged, the next one that is not."""

@@ -18,6 +18,7 @@ from nbkit.backend import Shape
 from nbkit.base import random
 from nbkit.base.random import Purpose
 from nbkit.batches.cutting.anchors import Anchors
+from nbkit.batches.cutting.large_pairs import Piece
 
 VERSION = 1
 """Stored with a run. Any change to what this module draws needs a new one."""
@@ -32,9 +33,9 @@ MOST_CROPS_A_VISIT = 1024
 BLOCK = 1024
 """Crops are drawn this many at a time, as a call to NumPy costs more than a draw."""
 
-Draw = tuple[int, float, float, int, float]
+Draw = tuple[int, float, float, int, float, *tuple[Piece, ...]]
 """An image's index, how far down and across it the window lies (0 to 1), a turn, and how deep the
-image lies in a crop of a volume (0 to 1)."""
+image lies in a crop of a volume (0 to 1). A crop of a large image may add the piece to cut it from."""
 
 
 class Sampler:
@@ -42,6 +43,9 @@ class Sampler:
 
     The areas are those of planes. A `size` of three sides is that of a slab around the drawn plane.
     """
+
+    nbytes = 0
+    """The memory for the pieces that its draws name."""
 
     def __init__(
         self,
@@ -84,7 +88,7 @@ class Sampler:
         return list(zip(*columns, strict=True))
 
     def columns(self, seed: int, first: int, count: int) -> list[np.ndarray]:
-        """Return the same draws as five arrays."""
+        """Return the same draws as an array for each field."""
         block, start = divmod(first, BLOCK)
         blocks = [self._block(seed, block + i) for i in range(-(-(start + count) // BLOCK))]
         joined = blocks[0] if len(blocks) == 1 else map(np.concatenate, zip(*blocks, strict=True))

@@ -40,10 +40,16 @@ class SimulatedPairs:
     """
 
     def __init__(
-        self, images: ImageSet, inputs: TrainingImages, targets: TrainingImages, volumes: Volumes
+        self,
+        images: ImageSet,
+        inputs: TrainingImages,
+        targets: TrainingImages,
+        volumes: Volumes,
+        is_large: bool = False,
     ) -> None:
         self._images, self._inputs, self._targets, self._volumes = images, inputs, targets, volumes
-        self._measured: dict[int, tuple[CorrelatedNoise | None, int]] = {}
+        self._is_large = is_large
+        self.known: dict[int, tuple[CorrelatedNoise | None, int]] = {}
         """By a volume's first plane: its noise, and a seed that follows from its pixels."""
 
     def sampled_noise(self) -> dict[str, CorrelatedNoise | None]:
@@ -51,16 +57,21 @@ class SimulatedPairs:
         every, name = self._volumes.planes, self._volumes.name
         largest = max(entry.height * entry.width for entry in self._images.entries)
         most = noise_correlation.sample_size(largest * min(len(every[0]), MEASURED_PLANES))
-        return {name(every[n]): self._measure(every[n][0])[0] for n in spread(len(every), most)}
+        return {name(every[n]): self.measured(every[n][0])[0] for n in spread(len(every), most)}
 
-    def _measure(self, index: int) -> tuple[CorrelatedNoise | None, int]:
+    def measured(self, index: int) -> tuple[CorrelatedNoise | None, int]:
+        """Return what is `known` of the volume that a plane is in."""
         volume = self._volumes.of(index)
-        if volume[0] not in self._measured:
+        if volume[0] not in self.known:
             middle = volume[max(len(volume) - MEASURED_PLANES, 0) // 2 :][:MEASURED_PLANES]
-            planes = [to_float(self._targets[i]) for i in self._readable(middle)]
-            noise = noise_correlation.measure(planes) if planes else None
-            self._measured[volume[0]] = noise, zlib.crc32(planes[0].tobytes()) if noise else 0
-        return self._measured[volume[0]]
+            if self._is_large:
+                mosaics = self._targets.of_part(self._images.sampled(middle), middle)
+                planes = [to_float(mosaics[at]) for at in range(len(middle))]
+            else:
+                planes = [to_float(self._targets[i]) for i in self._readable(middle)]
+            noise = noise_correlation.measure(planes, self._is_large) if planes else None
+            self.known[volume[0]] = noise, zlib.crc32(planes[0].tobytes()) if noise else 0
+        return self.known[volume[0]]
 
     def _readable(self, planes: list[int]) -> list[int]:
         found = []
@@ -74,7 +85,7 @@ class SimulatedPairs:
         self, index: int, lattice: Lattice, units: Hashable
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """Return a readable plane's input and target, or None if its noise is independent."""
-        noise, seed = self._measure(index)
+        noise, seed = self.measured(index)
         if noise is None:
             return None
         volume, entries = self._volumes.of(index), self._images.entries

@@ -50,7 +50,8 @@ def fits(data: Batches, device: Device) -> TypeGuard[Crops]:
     """Return whether the images may go to a device, if all are stored like the first."""
     if not _is_plain(data) or (memory := device.memory()) is None:
         return False
-    pairs = data.window_cutter.pairs
+    if (pairs := data.window_cutter.pairs).is_large:
+        return False
     try:
         source, target = pairs.pair(0)
     except UnreadableImageError:  # That is for the batch which meets it to report.

@@ -135,55 +135,48 @@ class IndexedImages:
         return mosaic.is_large(stack.count, stack.height, stack.width, stack.channels)
 
     def stored_window(self, planes: Sequence[int], window: Window) -> list[np.ndarray]:
-        """Return `stored_pixels(index)[window]` for some planes of one stack.
+        """Return `stored_pixels(index)[window]` for some planes.
 
         Of a large stack only that box is read, in one go, and it is not cached.
         """
-        if self.has_windows(self.entries[planes[0]]):
-            return self._decode([self.entries[index].within(window) for index in planes])
-        return [np.ascontiguousarray(self.stored_pixels(index)[window]) for index in planes]
+        found = []
+        for _, group in itertools.groupby(planes, lambda index: self.entries[index].origin):
+            if self.has_windows(self.entries[(own := list(group))[0]]):
+                found += self._decode([self.entries[index].within(window) for index in own])
+            else:
+                found += [np.ascontiguousarray(self.stored_pixels(index)[window]) for index in own]
+        return found
 
     def within(self, planes: Sequence[int], window: Window) -> Self:
-        """Return one window of some planes of a stack, without targets, as a set in memory."""
+        """Return one window of some planes, without targets, as a set in memory."""
         entries = [self.entries[index].within(window) for index in planes]
-        with suppress(UnreadableImageError):  # Then each is tried when it is used.
-            return self._holding(entries, self.stored_window(planes, window))
-        return self._holding(entries, [])
+        return self._holding(entries, self.stored_window(planes, window))
 
     def sampled(self, planes: Sequence[int]) -> Self:
-        """Return some planes of a stack as a set in memory, of which large ones are mosaics.
+        """Return mosaics of the same places in some planes of a stack, as a set in memory."""
+        arrays = [self._mosaic(index, planes[0]) for index in planes]
+        window = np.s_[: arrays[0].shape[0], : arrays[0].shape[1]]
+        return self._holding([self.entries[index].within(window) for index in planes], arrays)
 
-        Those show the same places in each. The planes that cannot be read are left out.
-        """
-        entries, arrays = [], []
-        for index in planes:
-            if (pixels := self.sample(index, planes[0])) is not None:
-                entries.append(self.entries[index].within(np.s_[: len(pixels), : pixels.shape[1]]))
-                arrays.append(pixels)
-        return self._holding(entries, arrays)
+    def sample(self, index: int) -> np.ndarray | None:
+        """Return the pixels that stand for an image: `readable_pixels`, or if large a mosaic."""
+        if self.is_large and self.has_windows(self.entries[index]):
+            return self._mosaic(index, index)
+        return self.readable_pixels(index)
 
-    def sample(self, index: int, like: int | None = None) -> np.ndarray | None:
-        """Return `readable_pixels`, or if large a mosaic, at the places of the image `like`."""
-        entry = self.entries[index]
-        if not (self.is_large and self.has_windows(entry)):
-            return self.readable_pixels(index)
-        stack, position = self.page_of(self.entries[index if like is None else like])
+    def _mosaic(self, index: int, like: int) -> np.ndarray:
+        entry, (stack, position) = self.entries[index], self.page_of(self.entries[like])
         places = (entry.height, entry.width, entry.channels), stack.count, position
-        key = entry.origin, entry.page, entry.top, entry.left, entry.flipped, self.mode, places
-        try:
-            return self.cache.get(
-                key, lambda: mosaic.of(lambda at: self.stored_window([index], at)[0], *places)
-            )
-        except UnreadableImageError:
-            if self.strict:
-                raise
-            return None
+        key = self.page_of(entry), entry.top, entry.left, entry.flipped, self.mode, places
+        return self.cache.get(
+            key, lambda: mosaic.of(lambda at: self.stored_window([index], at)[0], *places)
+        )
 
     def _holding(self, entries: list[Entry], arrays: list[np.ndarray]) -> Self:
         images = self.take([])
         images.entries, images.cache, images.targets = tuple(entries), Cache(sys.maxsize), None
         vars(images)["is_large"] = False
-        for entry, pixels in zip(entries, arrays, strict=False):
+        for entry, pixels in zip(entries, arrays, strict=True):
             images.cache.get(entry, pixels.view)
         return images
 

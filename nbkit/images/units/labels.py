@@ -12,7 +12,7 @@ from nbkit.base import checks
 from nbkit.images import mask_colours, nodata
 from nbkit.images.formats.series import Decoding
 from nbkit.images.sets.image_set import ImageSet
-from nbkit.images.units import survey
+from nbkit.images.units import census, survey
 from nbkit.images.units.units import Units
 
 MOST_CLASSES = 256
@@ -35,13 +35,17 @@ def checked_classes(label: str, classes: Any) -> tuple[int, ...]:
 
 def count_values(masks: ImageSet) -> list[Counter[int]]:
     """Return for each mask how many pixels hold each value. One that cannot be read has none."""
-    counts = []
+    counts, tables = [], census.of(masks) if masks.is_large else None
     for index, name in enumerate(masks.names):
-        if (pixels := masks.readable_pixels(index)) is None:
+        if tables is not None:
+            values, places = np.unique_inverse(tables[index]["value"])
+            pixel_counts = np.bincount(places, tables[index]["count"]).astype(np.int64)
+        elif (pixels := masks.readable_pixels(index)) is not None:
+            missing = nodata.find(pixels, survey.declared_nodata(masks, masks.entries[index]))
+            values, pixel_counts = np.unique_counts(pixels if missing is None else pixels[~missing])
+        else:
             counts.append(Counter[int]())
             continue
-        missing = nodata.find(pixels, survey.declared_nodata(masks, masks.entries[index]))
-        values, pixel_counts = np.unique_counts(pixels if missing is None else pixels[~missing])
         if (fractions := values[values % 1 != 0]).size:
             raise ValueError(
                 f"The mask {name} holds {fractions[0]:g}, but a class is a whole number. Save the "
@@ -56,6 +60,8 @@ def are_in_colour(masks: ImageSet, values: Collection[int]) -> bool:
     if max(values, default=0) < 256:
         return False
     deep = [entry for entry in masks.entries if masks.page_of(entry).stack.dtype != np.uint8]
+    if masks.is_large:
+        return not deep or any(masks.page_of(entry).stack.samples > 2 for entry in deep)
     for entry in deep[:COMPARED_PALETTES]:
         samples = entry.origin.pixels(masks.page_of(entry), Decoding.LABELS)[..., :3]
         if samples.shape[2] == 3 and (samples != samples[..., :1]).any():
@@ -108,13 +114,18 @@ def class_numbers(
     values = np.array(listed, np.float32)[order]
     places = values[:-1].searchsorted(pixels)
     if (strangers := pixels[values.take(places) != pixels]).size:
-        shown = mask_colours.names([int(strangers[0])], True)[0] if units.in_colour else None
-        raise ValueError(
-            f"The mask {name} has the value {shown or f'{strangers[0]:g}'}, which is not one of "
-            f"the classes [{', '.join(units.class_names)}]. Repair it or, if it means unlabelled, "
-            "pass it as ignore=."
-        )
+        raise unlisted(strangers[0], units, name)
     return np.where(order < len(units.classes), order, np.nan).astype(np.float32).take(places)
+
+
+def unlisted(value: float, units: Units, name: str) -> ValueError:
+    """Return the error for a value in the mask `name` that is none of the classes."""
+    shown = mask_colours.names([int(value)], True)[0] if units.in_colour else f"{value:g}"
+    return ValueError(
+        f"The mask {name} has the value {shown}, which is not one of the classes "
+        f"[{', '.join(units.class_names)}]. Repair it or, if it means unlabelled, pass it as "
+        "ignore=."
+    )
 
 
 def is_jpeg(name: str) -> bool:
@@ -151,12 +162,12 @@ def _without_artefacts(
 def palette_conflict(masks: ImageSet) -> tuple[str, str] | None:
     """Return two of some masks that show one colour for different numbers, if there are such."""
     seen: dict[bytes, tuple[set[float], str]] = {}
-    for entry, numbers in survey.decoded(masks, COMPARED_PALETTES):
+    for entry, numbers in survey.shown(masks, COMPARED_PALETTES):
         page = masks.page_of(entry)
         if page.stack.colour is None or page.stack.channels != 3:
             continue
-        colours = entry.origin.pixels(page, Decoding.ON_WHITE)
-        colours = entry.part_of(colours).reshape(numbers.size, -1)
+        colours = entry.origin.box([page], entry.window_in(page.stack), Decoding.ON_WHITE)[0]
+        colours = colours[:: -1 if entry.flipped else 1].reshape(numbers.size, -1)
         own = defaultdict[bytes, set[float]](set)
         for value, first in zip(*np.unique(numbers, return_index=True), strict=True):
             own[colours[first].tobytes()].add(float(value))

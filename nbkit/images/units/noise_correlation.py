@@ -69,14 +69,14 @@ class CorrelatedNoise(NamedTuple):
         return max(noise.stripes for noise in self.channels.values())
 
 
-def measure(planes: list[np.ndarray]) -> CorrelatedNoise | None:
+def measure(planes: list[np.ndarray], is_mosaic: bool = False) -> CorrelatedNoise | None:
     """Return the noise of a stack's consecutive planes, each (height, width, channels).
 
     It is None if neighbours share no noise, or if the planes are too small or too even to tell.
     Pixels that are NaN are left out. In a photo with hardly any noise, it is the finest grain.
     """
     channels, samples = {}, []
-    for channel, patches in enumerate(_patches(planes)):
+    for channel, patches in enumerate(_patches(planes, is_mosaic)):
         if patches and (noise := _noise_of(patches)):
             channels[channel] = noise
             fine = np.zeros((patches.total, _FINE.sum()))  # It stays 0 unless the patch is flat.
@@ -95,7 +95,7 @@ def sample_size(pixels: int) -> int:
     return min(max(2**24 // pixels, 2), 16)
 
 
-def sharpness(image: np.ndarray) -> float:
+def sharpness(image: np.ndarray, is_mosaic: bool = False) -> float:
     """Return the power of detail about a pixel wide, as a share of the noise's, or else NaN.
 
     Those frequencies are compared with the highest of all, in all patches and in the flat ones.
@@ -103,7 +103,7 @@ def sharpness(image: np.ndarray) -> float:
     lines = (_BAND > SIDE // 2) & (np.minimum.outer(_K, _K) < SIDE // 4)
     highest = np.minimum.outer(_K, _K) > SIDE // 2
     found = []
-    for patches in filter(None, _patches([image[..., :4]])):
+    for patches in filter(None, _patches([image[..., :4]], is_mosaic)):
         every, flat = np.square(patches.coefficients).mean(axis=0), patches.spectrum
         ratios = [power[lines].sum() / power[highest].sum() for power in (every, flat)]
         found.append(float(ratios[0] / ratios[1] - 1))
@@ -124,13 +124,15 @@ class _Patches(NamedTuple):
     line: tuple[float, float, float]
 
 
-def _patches(planes: list[np.ndarray]) -> Iterator[_Patches | None]:
+def _patches(planes: list[np.ndarray], is_mosaic: bool) -> Iterator[_Patches | None]:
     """Yield an even sample of each channel's patches, or None if there are too few."""
     height, width, depth = planes[0].shape
     if min(height, width) < SIDE:
         return
     pixels = len(planes) * height * width
     step = max(math.isqrt(pixels // MOST_PATCHES), SIDE // (2 if pixels > 2**14 else 4))
+    if is_mosaic:  # No patch may lie across two of its windows.
+        step = max(round(step / SIDE), 1) * SIDE
     windows = [sliding_window_view(plane, (SIDE, SIDE), (0, 1))[::step, ::step] for plane in planes]
     for channel in range(depth):
         every = np.array([w[:, :, channel] for w in windows], np.float64).reshape(-1, SIDE, SIDE)

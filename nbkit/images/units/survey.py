@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import checks
-from nbkit.images import nodata
+from nbkit.images import mosaic, nodata
 from nbkit.images.formats.series import FormatError
 from nbkit.images.pixels import as_read
 from nbkit.images.sets.image_set import Entry, ImageSet
-from nbkit.images.units import channel_order, exposure, normalization
+from nbkit.images.units import census, channel_order, exposure, normalization
 from nbkit.images.units.conversion import Conversion, StackPixels
 from nbkit.images.units.statistics import ValueSample, mask_peak, spread
 from nbkit.images.units.units import UNIT, VERSION, Range, Units
@@ -77,12 +78,21 @@ def may_lack_data(images: ImageSet) -> bool:
 
 
 def decoded(images: ImageSet, most: int) -> Iterator[tuple[Entry, np.ndarray]]:
-    """Yield evenly spaced images, with the next one in the place of any that cannot be read."""
-    for first in spread(len(images), most):
+    """Yield the `sample` of evenly spaced images, or of the next where one cannot be read."""
+    for first in spread(len(images), min(most, mosaic.PLANES) if images.is_large else most):
         for index in itertools.chain(range(first, len(images)), range(first)):
-            if (pixels := images.readable_pixels(index)) is not None:
+            if (pixels := images.sample(index)) is not None:
                 yield images.entries[index], pixels
                 break
+
+
+def shown(masks: ImageSet, most: int) -> Iterator[tuple[Entry, np.ndarray]]:
+    """Yield `decoded` masks or, of large ones, regions that show what is drawn, however rare."""
+    if not masks.is_large:
+        yield from decoded(masks, most)
+        return
+    for index, window in census.examples(masks, range(len(masks)), most):
+        yield masks.entries[index].within(window), masks.stored_window([index], window)[0]
 
 
 def _are_masks(images: ImageSet, most: int, ignore: float | None) -> bool:
@@ -90,7 +100,10 @@ def _are_masks(images: ImageSet, most: int, ignore: float | None) -> bool:
         missing = nodata.find(pixels, declared_nodata(images, entry), ignore)
         if mask_peak(pixels if missing is None else pixels[~missing]) is None:
             return False
-    return True
+    with suppress(census.TooManyValuesError):  # A mosaic may show none of a few objects.
+        values = (table["value"] for table in (census.of(images) if images.is_large else ()))
+        return all(mask_peak(each[each != ignore]) is not None for each in values)
+    return False
 
 
 def _are_two_valued(images: ImageSet) -> bool:
@@ -184,16 +197,22 @@ def with_exposure(
     """
     assert images.targets is not None
     with_objects, others, seen = list[exposure.Levels](), list[exposure.Levels](), 0
+    drawn = _large_examples(images, are_objects) if images.is_large else {}
     order = sorted(enumerate(spread(len(images), MOST_IMAGES)), key=lambda pair: pair[0] % 4)
-    for _, index in order:
-        entry, pixels = images.entries[index], images.readable_pixels(index)
-        if pixels is None or (mask := images.targets.readable_pixels(index)) is None:
+    for index in drawn or [index for _, index in order]:
+        if (pixels := images.sample(index)) is None:
+            continue
+        entry, pairs = images.entries[index], drawn.get(index)
+        if pairs is None and (mask := images.targets.readable_pixels(index)) is None:
             continue
         conversion = conversion_of(images, entry, units).fitted(as_stack(images, entry, pixels))
-        missing = nodata.find(pixels, declared_nodata(images, entry))
-        values = as_read(conversion.apply(pixels, missing))
-        missing = None if missing is None else conversion.in_order(missing)
-        levels, means = exposure.Levels.of([(values, missing)]), _class_means(values, mask, ignore)
+        values, missing = _converted(conversion, pixels, declared_nodata(images, entry))
+        levels = exposure.Levels.of([(values, missing)])
+        if pairs is not None:
+            pixels, mask = (np.concatenate(side) for side in zip(*pairs, strict=True))
+            values, _ = _converted(conversion, pixels, declared_nodata(images, entry))
+        assert mask is not None
+        means = _class_means(values, mask, ignore)
         low, high = np.min([levels.low, *means], axis=0), np.max([levels.high, *means], axis=0)
         if are_objects and len(empty := values[mask[..., 0] == 0]):
             levels = levels._replace(middle=np.median(empty, axis=0))
@@ -206,6 +225,35 @@ def with_exposure(
         return units
     low, high, typical = exposure.typical(with_objects or others)
     return replace(units, range=Range.of(low, high), exposure=typical)
+
+
+def _converted(
+    conversion: Conversion, pixels: np.ndarray, declared: float | None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return an image's values as read, and where it holds no data."""
+    missing = nodata.find(pixels, declared)
+    values = as_read(conversion.apply(pixels, missing))
+    return values, None if missing is None else conversion.in_order(missing)
+
+
+def _large_examples(
+    images: ImageSet, are_objects: bool
+) -> dict[int, list[tuple[np.ndarray, np.ndarray]]]:
+    """Return for some large images the stored pixels of windows on labels, with their masks."""
+    assert images.targets is not None
+    masks, found = images.targets, defaultdict[int, list[tuple[np.ndarray, np.ndarray]]](list)
+    tables = census.of_signs(masks) if are_objects else census.of(masks)
+    for index, window in census.examples(masks, range(len(masks)), TYPICAL_IMAGES, tables):
+        scale = max(round(masks.entries[index].height / images.entries[index].height), 1)
+        own = tuple(
+            slice(s.start // scale, s.start // scale + census.TILE // scale) for s in window
+        )
+        (pixels,), (mask,) = (
+            images.stored_window([index], own),
+            masks.stored_window([index], window),
+        )
+        found[index].append((pixels, mask[::scale, ::scale][: len(pixels)]))
+    return found
 
 
 def _class_means(values: np.ndarray, mask: np.ndarray, ignore: float | None) -> list[np.ndarray]:

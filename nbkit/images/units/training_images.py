@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from nbkit.backend.windows import to_float
-from nbkit.images import nodata
+from nbkit.images import nodata, origins
 from nbkit.images.origins import Origin
 from nbkit.images.pixels import as_read, full_scale
-from nbkit.images.sets.image_set import Entry, ImageSet
+from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.sets.names import split_page
 from nbkit.images.units import labels, mismatch, survey
 from nbkit.images.units.conversion import Conversion, StackPixels, stack_around
@@ -55,6 +55,13 @@ class TrainingImages:
         self._changed[index] = pixels is not original
         return pixels if pixels is original else images.cache.get(self.key(index), lambda: pixels)
 
+    def of_part(self, part: ImageSet, planes: Sequence[int]) -> TrainingImages:
+        """Return a window or a mosaic of some planes, which is converted as the whole ones are."""
+        twin = TrainingImages(part, self._units, self._notes, self._as_targets)
+        pairs = zip(part.entries, planes, strict=True)
+        twin._conversions = {(e.origin, e.page): self._conversion(index) for e, index in pairs}
+        return twin
+
     def key(self, index: int) -> Hashable:
         """Return what the cache knows this image by."""
         entry = self._images.entries[index]
@@ -73,7 +80,7 @@ class TrainingImages:
         declared = survey.declared_nodata(self._images, entry)
         # A mask's background is often declared as no data.
         declared = None if (units.mask and declared == 0) or declared in units.classes else declared
-        conversion, ignored = self._conversion(entry, pixels), None
+        conversion, ignored = self._conversion(index), None
         missing = nodata.find(pixels, declared, units.ignore if self._as_targets else None)
         if self._as_targets and missing is not None:
             pixels, ignored, missing = np.where(missing, 0, pixels), missing, None
@@ -90,18 +97,26 @@ class TrainingImages:
             pixels[conversion.in_order(ignored)] = np.nan
         return original, pixels
 
-    def _conversion(self, entry: Entry, pixels: np.ndarray) -> Conversion:
+    def _conversion(self, index: int) -> Conversion:
         """Return the conversion of the stack that an image is in."""
-        images, units = self._images, self._units
+        images, units, entry = self._images, self._units, self._images.entries[index]
         if (known := self._conversions.get((entry.origin, entry.page))) is not None:
             return known
         conversion = survey.conversion_of(images, entry, units)
-        measured = survey.as_stack(images, entry, pixels)
-        if not units.may_differ_from(measured.dtype) and units.exposure is None:
+        if not units.may_differ_from(survey.stored_type(images, entry)) and units.exposure is None:
             return conversion
         pages = images.pages_of(entry)
-        if len(stack := stack_around(images.page_of(entry), pages)) > 1:
+        if len(stack := stack_around(images.page_of(entry), pages)) > 1 or images.has_windows(
+            entry
+        ):
             measured = StackPixels.of_pages(entry.origin, stack)
+        else:
+            measured = survey.as_stack(images, entry, images.stored_pixels(index))
+        if (
+            units.version < 3
+            and stack[0].stack.height * stack[0].stack.width <= origins.MOST_PIXELS
+        ):
+            measured.read_mosaic = None
         conversion, members = conversion.fitted(measured), set(stack)
         numbers = [entry.page, *(n for n, page in enumerate(pages) if page in members)]
         self._conversions.update({(entry.origin, number): conversion for number in numbers})

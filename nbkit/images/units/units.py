@@ -17,11 +17,11 @@ from nbkit.images.pixels import as_read, full_scale
 from nbkit.images.units.exposure import Exposure, Levels
 from nbkit.images.units.statistics import ValueSample
 
-VERSION = 2
+VERSION = 3
 """Of the way in which files become batches. A stored run keeps its own.
 
 From 2 on, targets are ignored where their inputs have no data, and doubles are normalised before
-they become float32.
+they become float32. From 3 on, large images are measured on mosaics and visited piece by piece.
 """
 UNKNOWN = 0
 """The `full_count` of a Dataset whose values do not show how it scaled its files."""

@@ -122,13 +122,15 @@ def _keeps_stored_units(data: Batches, stored: Encoding) -> bool:
 
     The same arguments may now give other ranges: format 1 took no range in counts, and let masks,
     files of another type and no-data values set the scale. Up to format 3, ranges were fitted on
-    doubles that had been rounded to float32.
+    doubles that had been rounded to float32. Those of large images were fitted on whole planes.
     """
     sides = (data.preprocessing.inputs, stored.inputs), (data.preprocessing.targets, stored.targets)
     if stored.inputs.dtype is not None:
         is_rounded = any(now.needs_doubles and now.version > old.version for now, old in sides)
-        return is_rounded and all(
-            np.allclose(*ends, 2**-22, 0)
+        is_large = data.image_set is not None and data.image_set.is_large
+        is_sampled = is_large and stored.inputs.version < 3 <= data.preprocessing.inputs.version
+        return (is_rounded or is_sampled) and all(
+            np.allclose(*ends, 2**-22, is_sampled * np.max(old.range.width) / 4)
             for now, old in sides
             for ends in zip(now.range, old.range, strict=True)
         )
