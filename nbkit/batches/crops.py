@@ -240,7 +240,7 @@ class Crops(Batches):
 
     def _paired(self, images: ImageSet, inputs: Units, targets: Units) -> ImagePairs:
         given = images, self.scale, inputs, targets, self._lattice, self.along, self.simulate_noise
-        return LargePairs(self._span, *given) if by_windows(images, inputs) else ImagePairs(*given)
+        return (LargePairs if by_windows(images, inputs) else ImagePairs)(*given)
 
     def _new_sampler(self) -> Sampler:
         pairs, span = self._pairs, (*self.size[:-2], *self._span)

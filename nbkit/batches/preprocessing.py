@@ -79,8 +79,12 @@ class Preprocessing:
         position: int,
         first: int = 0,
         augment: bool = False,
+        noise: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Change a batch's rows from `first` on in place, or with a transform return new ones."""
+        """Change a batch's rows from `first` on in place, or with a transform return new ones.
+
+        `noise` takes the place of the standard normal numbers that would be drawn.
+        """
         if self.inputs.exposure is not None and not self.is_cut:
             for image in x:
                 planes = image.reshape(-1, *image.shape[-3:])
@@ -97,7 +101,10 @@ class Preprocessing:
             for row, order in enumerate(self.channel_orders(*where, x.shape[-1])[0]):
                 x[row], y[row] = x[row].take(order, -1), y[row].take(order, -1)
         if self.noise:
-            noise = random.normal(seed, random.Purpose.NOISE, position, x.size, first * x[0].size)
+            if noise is None:
+                noise = random.normal(
+                    seed, random.Purpose.NOISE, position, x.size, first * x[0].size
+                )
             noise = noise.reshape(len(x), -1)
             noise *= self.noise_levels(*where).T
             x += noise.reshape(x.shape)

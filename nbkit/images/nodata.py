@@ -9,6 +9,9 @@ import numpy as np
 _USUAL_VALUES = (-999, -9999, -32767, -32768, -99999, -999999, -(2**31))
 """Programs write these, or a float beyond `_HUGE`, for no data even where no tag says so."""
 _HUGE = 1e19
+FILL_REACH = 128
+"""In an image that goes in tiles or pieces, missing data is filled from no further away, so that
+each depends only on its surroundings."""
 
 
 def find(

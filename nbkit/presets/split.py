@@ -6,18 +6,23 @@ import functools
 import operator
 import statistics
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import numpy as np
 
 from nbkit.base import random
-from nbkit.images import ImageSet
+from nbkit.images import ImageSet, mosaic
 from nbkit.images.sets.image_set import Entry
+from nbkit.images.units import census
 from nbkit.images.volumes import Volume
-from nbkit.presets import scenes
+from nbkit.presets import scenes, strip
 from nbkit.presets.scenes import Group
 
 SHARE, MOST = 0.1, 32
 END_SHARE, END_SLICES = 0.15, 4
 """Of a single volume this share is held out, and if that is under a quarter, so many slices."""
+LARGE_SLICES = 16
+"""Of a large volume, at least so many are."""
 _COLOUR = "colour in the inputs", "colour in the targets"
 
 
@@ -25,12 +30,14 @@ def by_scenes(
     images: ImageSet,
     classes: Mapping[Entry, frozenset[int]] | None = None,
     along: str | None = None,
+    count: Callable[[ImageSet], list[np.ndarray]] = census.of,
 ) -> tuple[ImageSet, ImageSet | None]:
     """Return the training and the held-out images: whole scenes, or the end of the only one.
 
     Training gets every class, and colour where that is mixed with grey. The held-out part gets
     every class that training can spare a scene of. `classes` has those of each image. `along`
-    is the axis of the volumes, which are held out whole unless there is only one.
+    is the axis of the volumes, which are held out whole unless there is only one. Of a single large
+    image a strip is held out, by what `count` finds in any masks.
     """
     found, needs = scenes.find(images), _needs(images, classes)
     if len(found) > 1:
@@ -44,6 +51,10 @@ def by_scenes(
         found = [group for group in found if not deep.isdisjoint(group)]
     held = [functools.reduce(operator.or_, map(needs.__getitem__, group)) for group in found]
     chosen = _choose(held, min(max(round(SHARE * len(found)), 1), MOST))
+    sides = {(entry.height, entry.width) for entry in images.entries}
+    if not chosen and images.is_large and len(sides) == 1 and mosaic.is_large(1, *sides.pop(), 1):
+        tables = count(images.targets) if classes and images.targets is not None else None
+        return strip.parts(images, tables, frozenset[int]().union(*(classes or {}).values()))
     if along and not chosen:
         return parts(images, _end_of_volumes(images, needs, along))
     return parts(images, sorted(index for place in chosen for index in found[place]))
@@ -60,25 +71,31 @@ def _end_of_volumes(images: ImageSet, needs: list[frozenset[Hashable]], along: s
     """Return the last slices of the volumes, or the first if that is better for the classes.
 
     The share is of the slices that show more than one class, if any do. Where few are labelled,
-    the cut lies midway between two of those.
+    the cut lies midway between two of those. Of a large volume fewer are held out, if those have
+    as many classes.
     """
-    drawn, options = set(images.labelled().entries), list[tuple[int, Group]]()
+    drawn, options = set(images.labelled().entries), list[tuple[tuple[int, bool], Group]]()
     volumes = _deep_volumes(images, along)
+    most = max(strip.PIXELS // (images.entries[0].height * images.entries[0].width), LARGE_SLICES)
     for step in -1, 1:
         depths = {i: depth for v in volumes for depth, i in enumerate(v[::step])}
         labelled = [index for index in depths if images.entries[index] in drawn]
         rich = sorted({depths[index] for index in labelled if len(needs[index]) > 2})
         if len(rich := rich if rich[1:] else sorted(set(map(depths.__getitem__, labelled)))) < 2:
             break
-        count = max(round(END_SHARE * len(rich)), min(END_SLICES, len(rich) // 4), 1)
-        cut = (rich[count - 1] + rich[count]) / 2
-        held, kept = (
-            frozenset[Hashable]().union(*(needs[i] for i in labelled if (depths[i] < cut) == side))
-            for side in (True, False)
-        )
-        if held <= kept:
-            options.append((len(held), sorted(i for i, depth in depths.items() if depth < cut)))
-    return max(options, key=operator.itemgetter(0), default=(0, []))[1]
+        usual = max(round(END_SHARE * len(rich)), min(END_SLICES, len(rich) // 4), 1)
+        for count in (min(usual, most), usual) if images.is_large else (usual,):
+            cut = (rich[count - 1] + rich[count]) / 2
+            held, kept = (
+                frozenset[Hashable]().union(
+                    *(needs[i] for i in labelled if (depths[i] < cut) == side)
+                )
+                for side in (True, False)
+            )
+            if held <= kept:
+                rank = len(held), images.is_large and count <= most
+                options.append((rank, sorted(i for i, depth in depths.items() if depth < cut)))
+    return max(options, key=operator.itemgetter(0), default=(None, []))[1]
 
 
 def _needs(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from nbkit.batches.cutting.anchors import ALL_ANCHORS, Anchors
 from nbkit.batches.cutting.large_pairs import LargePairs
+from nbkit.batches.cutting.object_targets import ObjectTargets
 from nbkit.images.formats.series import Window
 from nbkit.images.units import census, labels
 from nbkit.images.units.units import Units
@@ -45,7 +47,7 @@ class LargeAnchors(Anchors):
         self._ends = np.append(0, self.weights.cumsum())
 
     def covering(self, planes: Sequence[int], shares: np.ndarray, seen: set[float]) -> np.ndarray:
-        """Return the spots at some shares of the planes' weight, and one of each class not `seen`."""
+        """Return the spots at shares of some planes' weight, and one of each class not `seen`."""
         own = np.concatenate([np.arange(*self.planes.searchsorted([p, p + 1])) for p in planes])
         if not own.size:
             return self.spots[own]
@@ -81,11 +83,14 @@ def _labelled(pairs: LargePairs, units: Units) -> list[np.ndarray]:
     """Return a census, in the inputs' pixels, of where targets count and of any objects."""
 
     def read(planes: Sequence[int], window: Window) -> Iterable[np.ndarray]:
-        target = pairs.as_recorded().window(planes, *window)[1]
-        count, rows, columns, _ = target.shape
-        cells = target.reshape(count, rows // scale, scale, columns // scale, scale, -1)
-        values = np.fmax.reduce(cells[..., :1] if pairs.has_objects else cells, axis=(2, 4, 5))
-        return values if pairs.has_objects else np.where(np.isnan(values), np.nan, np.float32(0))
+        if isinstance(objects := pairs._targets, ObjectTargets):
+            return objects.foreground(planes, *window)[..., 0]
+        # Planes that are counted together need not be of one volume.
+        return (labelled(pairs.as_recorded().window([index], *window)[1][0]) for index in planes)
+
+    def labelled(target: np.ndarray) -> np.ndarray:
+        cells = np.isnan(target).reshape(len(target) // scale, scale, -1, scale * target.shape[2])
+        return np.where(cells.all(axis=(1, 3)), np.float32(np.nan), np.float32(0))
 
     images, scale = pairs.images, pairs.scale
     inputs = images.take(range(len(images)))
@@ -93,4 +98,6 @@ def _labelled(pairs: LargePairs, units: Units) -> list[np.ndarray]:
         entry.within(np.s_[:rows, :columns])
         for entry, (rows, columns) in zip(images.entries, pairs.sizes, strict=True)
     )
-    return census.of(inputs, read, (units, scale, pairs.targets.entries))
+    if pairs.has_objects:
+        return census.of(pairs.targets, read, ("objects", units.ignore))
+    return census.of(inputs, read, (units, scale, *map(weakref.ref, pairs.targets.entries)))

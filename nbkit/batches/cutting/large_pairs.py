@@ -9,22 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkit.backend import Shape
 from nbkit.backend.windows import to_float
 from nbkit.batches.cutting.image_pairs import ImagePairs, in_parallel
 from nbkit.batches.cutting.object_targets import ObjectTargets
 from nbkit.batches.cutting.simulated_noise import SimulatedPairs
 from nbkit.batches.cutting.volumes import Volumes
 from nbkit.batches.stage_timer import stage
-from nbkit.images import origins
+from nbkit.images import nodata, origins
 from nbkit.images.cache import Cache
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import survey
+from nbkit.images.units.training_images import TrainingImages
 from nbkit.images.units.units import Units
 
 MARGIN = 8
 """A window is converted with so many pixels around it, which is as far as any filter reaches."""
-MOST_GAP_MARGIN = 192
 
 
 class Piece(NamedTuple):
@@ -46,15 +45,13 @@ def by_windows(images: ImageSet, inputs: Units) -> bool:
 class LargePairs(ImagePairs):
     """Pairs that give only windows. A window is a small set of its own, with the whole's units.
 
-    Missing data is filled in from as far as across a crop of the sides `span`, so that a crop with
-    any data is as if it were cut from the whole image. A part that is damaged raises.
+    A part that is damaged raises, as no other image could take the place of a large one.
     """
 
     is_large = True
 
-    def __init__(self, span: Shape, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._gap_margin = min(math.ceil(math.hypot(*span)) + MARGIN, MOST_GAP_MARGIN)
         self._may_lack_data = survey.may_lack_data(self.images)
         self.cache = Cache(0)
         """Holds the latest pieces."""
@@ -103,7 +100,7 @@ class LargePairs(ImagePairs):
         part, corner = self._around(piece, MARGIN)
         places = range(len(piece.planes))
         if self._may_lack_data and any(part._inputs.gaps(at) is not None for at in places):
-            part, corner = self._around(piece, self._gap_margin)
+            part, corner = self._around(piece, MARGIN + nodata.FILL_REACH)
         sides: list[list[np.ndarray]] = [[], []]
         for at in places:
             for planes, pixels, scale in zip(
@@ -112,6 +109,10 @@ class LargePairs(ImagePairs):
                 spans = zip(piece[1:], corner, strict=True)
                 box = (slice((s.start - c) * scale, (s.stop - c) * scale) for s, c in spans)
                 planes.append(to_float(pixels[*box]))
+        if isinstance(self._targets, ObjectTargets):
+            window = (slice(span.start, span.stop) for span in piece[1:])
+            used = [piece.planes[part.nearest(at)[0]] for at in places]
+            return np.stack(sides[0]), self._targets.window(used, *window)
         return np.stack(sides[0]), np.stack(sides[1])
 
     def _around(self, piece: Piece, margin: int) -> tuple[ImagePairs, tuple[int, int]]:
@@ -132,15 +133,13 @@ class LargePairs(ImagePairs):
         part.images = part.targets = of(
             self.images, self.scale if self.targets is self.images else 1
         )
-        if self.targets is not self.images:
+        if self.targets is not self.images and not self.has_objects:  # Those have their own margin.
             part.images.targets = part.targets = of(self.targets, self.scale)
         part.volumes = Volumes(part.images, self.volumes.along)
         part.sizes = [(bottom - top, right - left)] * len(planes)
         part.excluded = {at for at, index in enumerate(planes) if index in self.excluded}
         part._inputs = part._targets = with_gaps = self._inputs.of_part(part.images, planes)
-        if isinstance(self._targets, ObjectTargets):
-            part._targets = ObjectTargets(part.images, part.volumes, self._units.ignore)
-        elif self._targets is not self._inputs:
+        if isinstance(self._targets, TrainingImages) and self._targets is not self._inputs:
             part._targets = with_gaps = self._targets.of_part(part.targets, planes)
         if self._simulates:
             noise, seed = self.simulated.measured(planes[0])

@@ -35,7 +35,7 @@ BLOCK = 1024
 
 Draw = tuple[int, float, float, int, float, *tuple[Piece, ...]]
 """An image's index, how far down and across it the window lies (0 to 1), a turn, and how deep the
-image lies in a crop of a volume (0 to 1). A crop of a large image may add the piece to cut it from."""
+image lies in a crop of a volume (0 to 1). That of a large image may add the piece to cut from."""
 
 
 class Sampler:

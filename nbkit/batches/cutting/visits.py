@@ -97,7 +97,7 @@ class VisitSampler(Sampler):
         return images, down, across, (self._turns * turn).astype(int), offsets[:, 0], pieces
 
     def _anywhere(self, visits: np.ndarray, within: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return a plane and a pixel for each crop, given three numbers of its visit and its own."""
+        """Return a plane and a pixel for each crop, from its visit's random numbers and its own."""
         visited = self._kept[
             self._weights.cumsum().searchsorted(visits[:, 0] * self._total, "right")
         ]

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nbkit.backend import Shape
+from nbkit.base import random
 from nbkit.batches.batches import FIXED_SEED
 from nbkit.batches.cutting.cutter import Cutter
 from nbkit.batches.cutting.image_pairs import ImagePairs
@@ -20,6 +21,8 @@ from nbkit.images.objects.numbering import UNLABELLED, Box
 
 MOST_VOXELS = 2**24
 """A larger volume is scored in parts of whole planes, so that it need not fit in memory."""
+LARGE_BOX = {2: (1024, 1024), 3: (32, 256, 256)}
+"""The most that a part of a large image, or of a large volume, has along each side."""
 
 Pair = tuple[np.ndarray, np.ndarray]
 
@@ -37,13 +40,26 @@ class WholePairs:
         """The sides of each input."""
 
     def __iter__(self) -> Iterator[Pair]:
-        """Yield the readable pairs, with a volume of over `MOST_VOXELS` in several parts."""
+        """Yield the readable pairs, each in its `boxes`."""
         return self._all_of(self.pairs)
+
+    def boxes(self, number: int) -> list[Box]:
+        """Return the parts of an image or a volume: one, unless it might not fit in memory."""
+        most = shape = self.shapes[number]
+        if self.pairs.is_large:
+            most = LARGE_BOX[len(shape)]
+        elif self._along:
+            most = max(MOST_VOXELS // math.prod(shape[1:]), self._cutter.depth), *shape[1:]
+        ends = (
+            np.linspace(0, n, -(-n // m) + 1).astype(int) for n, m in zip(shape, most, strict=True)
+        )
+        spans = ([slice(*pair) for pair in itertools.pairwise(each.tolist())] for each in ends)
+        return list(itertools.product(*spans))
 
     def part(self, number: int, box: Box = ()) -> Pair | None:
         """Return a box of an input and its target, or None if it is unreadable.
 
-        Only the planes in the box are decoded.
+        Only the planes in the box are decoded, and of a large image only the box.
         """
         return self._part(self.pairs, number, box)
 
@@ -69,13 +85,8 @@ class WholePairs:
                 yield x, y
 
     def _all_of(self, pairs: ImagePairs) -> Iterator[Pair]:
-        for number, shape in enumerate(self.shapes):
-            boxes: list[Box] = [()]
-            if self._along:
-                most = max(MOST_VOXELS // math.prod(shape[1:]), self._cutter.depth)
-                ends = np.linspace(0, shape[0], -(-shape[0] // most) + 1).astype(int).tolist()
-                boxes = [(slice(*pair),) for pair in itertools.pairwise(ends)]
-            yield from filter(None, (self._part(pairs, number, box) for box in boxes))
+        for number in range(len(self.shapes)):
+            yield from filter(None, (self._part(pairs, number, box) for box in self.boxes(number)))
 
     def _planes(self, number: int, box: Box) -> tuple[list[int], Box]:
         """Return the planes in a box, and its rows and columns."""
@@ -87,5 +98,19 @@ class WholePairs:
         if (pair := pairs.window(planes, *within)) is None:
             return None
         x, y = (side[None] if self._along else side for side in pair)
-        x, y = self._preprocessing.apply(x, y, FIXED_SEED, planes[0])
+        position, noise = planes[0], None
+        if pairs.is_large:
+            position = pairs.volumes.planes[number][0]
+            noise = self._noise(number, box, x.shape[-1]) if self._preprocessing.noise else None
+        x, y = self._preprocessing.apply(x, y, FIXED_SEED, position, noise=noise)
         return x[0], y[0]
+
+    def _noise(self, number: int, box: Box, channels: int) -> np.ndarray:
+        """Return a box of the normal numbers that the whole input would get."""
+        shape, position = self.shapes[number], self.pairs.volumes.planes[number][0]
+        *lines, columns = (
+            range(n)[s] for n, s in zip(shape, (*box, *[slice(None)] * 3), strict=False)
+        )
+        firsts = np.ravel_multi_index(np.ix_(*lines, columns[:1]), shape).ravel() * channels
+        where, count = (FIXED_SEED, random.Purpose.NOISE, position), len(columns) * channels
+        return np.concatenate([random.normal(*where, count, first) for first in firsts.tolist()])

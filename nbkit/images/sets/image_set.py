@@ -128,11 +128,18 @@ class IndexedImages:
         return is_own or (self.targets is not None and self.targets.is_large)
 
     def has_windows(self, entry: Entry) -> bool:
-        """Return whether an image's stack is large, and in a format that gives any box of it."""
+        """Return whether an image's stack is large, and its windows can be read by themselves.
+
+        The numbers of a mask's colours depend on all of it, unless they are 8-bit RGB.
+        """
         if (page := self._page_if_known(entry)) is None or not page.stack.series.read_box:
             return False
-        stack = page.stack
-        return mosaic.is_large(stack.count, stack.height, stack.width, stack.channels)
+        stack, sides = page.stack, (page.stack.height, page.stack.width)
+        if not mosaic.is_large(stack.count, *sides, stack.channels):
+            return False
+        is_one_chunk = stack.chunks and stack.chunks[1:] == sides and mosaic.is_large(1, *sides, 1)
+        is_plain = stack.samples == 1 or (stack.samples, stack.dtype) == (3, np.uint8)
+        return not is_one_chunk and (is_plain or self.mode != "labels")
 
     def stored_window(self, planes: Sequence[int], window: Window) -> list[np.ndarray]:
         """Return `stored_pixels(index)[window]` for some planes.
@@ -469,16 +476,19 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
             start = checks.integer(f"{name}' start", ends[0], at_least=0, below=side)
             return start, checks.integer(f"{name}' stop", ends[1], at_least=start + 1, at_most=side)
 
-        def part(entry: Entry) -> Entry:
-            top, bottom = span("region: rows", rows, entry.height)
-            left, right = span("region: columns", columns, entry.width)
-            return entry.within(np.s_[top:bottom, left:right])
+        def part(entry: Entry, like: Entry) -> Entry:
+            scale = max(entry.height // like.height, 1)
+            if (entry.height // scale, entry.width // scale) != (like.height, like.width):
+                raise ValueError(
+                    "region needs targets of the same size as their inputs, or a multiple of it."
+                )
+            top, bottom = span("region: rows", rows, like.height)
+            left, right = span("region: columns", columns, like.width)
+            return entry.within(np.s_[top * scale : bottom * scale, left * scale : right * scale])
 
         sides = [side for side in (self, self.targets) if side is not None]
-        if len({tuple((e.height, e.width) for e in side.entries) for side in sides}) > 1:
-            raise ValueError("region needs targets of the same size as their inputs.")
         ends = (each and [int(end) for end in each] for each in (rows, columns))
-        entries = [tuple(map(part, side.entries)) for side in sides]
+        entries = [tuple(map(part, side.entries, self.entries)) for side in sides]
         images = self.take(range(len(self)), derived("region", [self.lineage], *ends))
         images.entries = entries[0]
         if images.targets is not None:
@@ -495,7 +505,8 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
 
         def pixels(index: int) -> tuple[np.ndarray, np.ndarray] | None:
             with suppress(UnreadableImageError):  # It is reported when it is used.
-                return self.stored_pixels(index), aligned.stored_pixels(index)
+                x, y = (side._middle(index) for side in (self, aligned))
+                return x, y
             return None
 
         series = [(x.origin.series[0], y.origin.series[0]) for x, y in zip(*sides, strict=True)]
@@ -504,6 +515,14 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
             replace(e, flipped=True) if i in turned else e for i, e in enumerate(aligned.entries)
         )
         return aligned
+
+    def _middle(self, index: int) -> np.ndarray:
+        """Return an image or, of a large plane, a window that stays in place if it is flipped."""
+        sides = self.entries[index].height, self.entries[index].width
+        if not mosaic.is_large(1, *sides, 1):
+            return self.stored_pixels(index)
+        rows, columns = (slice(skip := max(n // 2 - 1024, 0), n - skip) for n in sides)
+        return self.stored_window([index], (rows, columns))[0]
 
     def split(self, fraction: float, seed: int = 0) -> tuple[ImageSet, ImageSet]:
         """Return a set to train on and a set to hold out, with no file in both.

@@ -60,9 +60,9 @@ def are_in_colour(masks: ImageSet, values: Collection[int]) -> bool:
     if max(values, default=0) < 256:
         return False
     deep = [entry for entry in masks.entries if masks.page_of(entry).stack.dtype != np.uint8]
-    if masks.is_large:
-        return not deep or any(masks.page_of(entry).stack.samples > 2 for entry in deep)
     for entry in deep[:COMPARED_PALETTES]:
+        if masks.has_windows(entry):  # Then it has one channel.
+            continue
         samples = entry.origin.pixels(masks.page_of(entry), Decoding.LABELS)[..., :3]
         if samples.shape[2] == 3 and (samples != samples[..., :1]).any():
             return True

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -36,6 +37,8 @@ class TrainingImages:
         self._changed: dict[int, bool] = {}
         self._conversions: dict[tuple[Origin, int], Conversion] = {}
         """Those that were fitted to a stack, under its file and each of its pages."""
+        self._of_whole: Callable[[], np.ndarray] | None = None
+        """If these are parts of large images, gives the `nodata.extremes` of those."""
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_changed": {}, "_conversions": {}}
@@ -60,6 +63,18 @@ class TrainingImages:
         twin = TrainingImages(part, self._units, self._notes, self._as_targets)
         pairs = zip(part.entries, planes, strict=True)
         twin._conversions = {(e.origin, e.page): self._conversion(index) for e, index in pairs}
+
+        def extremes() -> np.ndarray:
+            entries, origin = self._images.entries, part.entries[0].origin
+            whole = self._images.sample(
+                next(i for i, e in enumerate(entries) if e.origin is origin)
+            )
+            declared = survey.declared_nodata(part, part.entries[0])
+            every = [whole, *map(part.stored_pixels, range(len(part)))]
+            ends = [nodata.extremes(pixels, declared) for pixels in every if pixels is not None]
+            return nodata.extremes(np.concatenate(ends), declared)
+
+        twin._of_whole = functools.cache(extremes)
         return twin
 
     def key(self, index: int) -> Hashable:
@@ -71,7 +86,9 @@ class TrainingImages:
         """Return where an image holds no data, or None if it has data everywhere."""
         entry, pixels = self._images.entries[index], self._images.stored_pixels(index)
         pixels = survey.conversion_of(self._images, entry, self._units).in_order(pixels)
-        return nodata.find(pixels, survey.declared_nodata(self._images, entry))
+        return nodata.find(
+            pixels, survey.declared_nodata(self._images, entry), None, self._of_whole
+        )
 
     def _converted(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Return an image as it is stored and as it is trained on, which may be the same array."""
@@ -81,11 +98,15 @@ class TrainingImages:
         # A mask's background is often declared as no data.
         declared = None if (units.mask and declared == 0) or declared in units.classes else declared
         conversion, ignored = self._conversion(index), None
-        missing = nodata.find(pixels, declared, units.ignore if self._as_targets else None)
+        missing = nodata.find(
+            pixels, declared, units.ignore if self._as_targets else None, self._of_whole
+        )
         if self._as_targets and missing is not None:
             pixels, ignored, missing = np.where(missing, 0, pixels), missing, None
         if units.classes:
             pixels = labels.class_numbers(pixels, ignored, units, entry.name)
+        if missing is not None and self._of_whole:
+            pixels, missing = conversion.filled(pixels, missing, nodata.FILL_REACH), None
         pixels = conversion.apply(pixels, missing)
         if units.range_of_crops != units.range:
             pixels = units.range.apply(as_read(pixels).astype(np.float64, copy=False))

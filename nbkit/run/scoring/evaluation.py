@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from nbkit.batches.as_batches import as_held_out
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.held_out import HeldOut
 from nbkit.inference.noise_level import damped
-from nbkit.inference.predictor import new_predictor
+from nbkit.inference.predictor import Predictor, new_predictor
 from nbkit.nn import Layer
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import Scores
 from nbkit.run.scoring import metrics, objects
+from nbkit.run.scoring.large_images import LargeImage
 from nbkit.run.scoring.validator import shared_noise, validation_scores
 
 
@@ -48,14 +50,8 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
         return validation_scores(recipe, model, HeldOut(source, recipe.data.batch_size), device)
     with device.active():
         predictor = new_predictor(model, device)
-        least = model.image_encoding.least_noise
-        triples = ((x, damped(x, predictor.image(x), least), y) for x, y in source.whole_pairs())
-        if task.is_classifier:  # Its samples have one size, and batches are far quicker.
-            batches = HeldOut(source, recipe.data.batch_size)
-            triples = (
-                row for b in batches for row in zip(b.x, predictor.forward(b.x), b.y, strict=True)
-            )
-        scores = metrics.score(triples, task, recipe.metric_totals())
+        examples = _examples(recipe, predictor, source)
+        scores = metrics.score(examples, task, recipe.metric_totals())
         if not task.has_truth:
             pairs = source.whole_pairs()
             if isinstance(source, Crops):
@@ -64,3 +60,21 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
             scores["relative_error"] = float(np.nanmean(errors))
             scores.update(shared_noise(source))
         return scores
+
+
+def _examples(
+    recipe: Recipe, predictor: Predictor, source: Batches
+) -> Iterator[Iterable[metrics.Part]]:
+    """Yield the parts of each image or sample, with the model's output."""
+    least = predictor.model.image_encoding.least_noise
+    if recipe.task.is_classifier:  # Its samples have one size, and batches are far quicker.
+        for batch in HeldOut(source, recipe.data.batch_size):
+            rows = zip(batch.x, predictor.forward(batch.x), batch.y, strict=True)
+            yield from ([metrics.Part(*row)] for row in rows)
+    elif isinstance(source, Crops) and source.window_cutter.pairs.is_large:
+        whole = WholePairs(source.window_cutter, source.preprocessing)
+        for number in range(len(whole.shapes)):
+            yield LargeImage(whole, number, predictor).parts(recipe.task, least)
+    else:
+        for x, y in source.whole_pairs():
+            yield [metrics.Part(x, damped(x, predictor.image(x), least), y)]

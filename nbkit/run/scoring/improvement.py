@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from nbkit.backend import Device
-from nbkit.batches import Batches
+from nbkit.batches import Batches, Crops
+from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.held_out import random_subset
 from nbkit.nn import Layer
 from nbkit.run.recipe import Recipe
@@ -49,8 +50,21 @@ def measure(recipe: Recipe, model: Layer, device: Device) -> Scores:
 
 def _blank_psnr(source: Batches) -> float:
     """Return the score of an image of one shade, which beats an input that is unlike its target."""
+    if isinstance(source, Crops) and source.window_cutter.pairs.is_large:
+        whole = WholePairs(source.window_cutter, source.preprocessing)
+        return float(np.nanmean([_blank_psnr_of(whole, n) for n in range(len(whole.shapes))]))
     targets = (y for _, y in source.whole_pairs() if not np.isnan(y).all())
     return float(np.mean([metrics.psnr(np.full_like(y, np.nanmean(y)), y) for y in targets]))
+
+
+def _blank_psnr_of(whole: WholePairs, number: int) -> float:
+    """Return that score for one large image, from the sums of its parts."""
+    sums = np.zeros(3)
+    for _, y in filter(None, (whole.part(number, box) for box in whole.boxes(number))):
+        values = y[~np.isnan(y)].astype(np.float64)
+        sums += values.size, values.sum(), values @ values
+    count, total, squares = sums.tolist()
+    return metrics.decibels(max(squares / count - (total / count) ** 2, 0)) if count else math.nan
 
 
 def has_objects(scores: Mapping[str, float]) -> bool:
