@@ -23,16 +23,24 @@ class Labelling(NamedTuple):
     """The images that an earlier run may have left out."""
 
     def parts(
-        self, images: ImageSet, along: str | None, earlier: EarlierRun | None, holds_out: bool
+        self,
+        images: ImageSet,
+        along: str | None,
+        earlier: EarlierRun | None,
+        holds_out: bool,
+        least: int,
     ) -> tuple[ImageSet, ImageSet | None]:
-        """Divide some of the images into training and held-out ones, as any earlier run did."""
+        """Divide some of the images into training and held-out ones, as any earlier run did.
+
+        `least` is the number of pixels that a crop spans.
+        """
         if found := earlier and earlier.parts(images, self.spare, holds_out):
             return found
         if not holds_out:
             return images, None
         if self.objects:
             return instances.parts(images, self.objects.labelled, along)
-        return split.by_scenes(images, self.drawn and self.drawn.held, along)
+        return split.by_scenes(images, self.drawn and self.drawn.held, along, least=least)
 
 
 def read(

@@ -189,7 +189,8 @@ def preset(
     train, _ = large_enough(images, sides, scale, stride)
     if along == "Z":
         volumes.check_voxel_sizes(train)
-    train, held_out = found.parts(train, along, earlier, "validation" not in options)
+    span = max(sides[-2:]) * stride * (scale if train.targets is None else 1)
+    train, held_out = found.parts(train, along, earlier, "validation" not in options, span)
     options.setdefault("validation", held_out)
     if size is None and train.entries[0].top is not None:  # A strip has been cut off.
         sides = volumes.crop_size(train, along, size, defaults, batch_size, scale, stride)

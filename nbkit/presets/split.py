@@ -31,13 +31,14 @@ def by_scenes(
     classes: Mapping[Entry, frozenset[int]] | None = None,
     along: str | None = None,
     count: Callable[[ImageSet], list[np.ndarray]] = census.of,
+    least: int = 0,
 ) -> tuple[ImageSet, ImageSet | None]:
     """Return the training and the held-out images: whole scenes, or the end of the only one.
 
     Training gets every class, and colour where that is mixed with grey. The held-out part gets
     every class that training can spare a scene of. `classes` has those of each image. `along`
     is the axis of the volumes, which are held out whole unless there is only one. Of a single large
-    image a strip is held out, by what `count` finds in any masks.
+    image a strip of at least `least` pixels is held out, by what `count` finds in any masks.
     """
     found, needs = scenes.find(images), _needs(images, classes)
     if len(found) > 1:
@@ -54,7 +55,7 @@ def by_scenes(
     sides = {(entry.height, entry.width) for entry in images.entries}
     if not chosen and images.is_large and len(sides) == 1 and mosaic.is_large(1, *sides.pop(), 1):
         tables = count(images.targets) if classes and images.targets is not None else None
-        return strip.parts(images, tables, frozenset[int]().union(*(classes or {}).values()))
+        return strip.parts(images, tables, frozenset[int]().union(*(classes or {}).values()), least)
     if along and not chosen:
         return parts(images, _end_of_volumes(images, needs, along))
     return parts(images, sorted(index for place in chosen for index in found[place]))

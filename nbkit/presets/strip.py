@@ -18,12 +18,13 @@ PIXELS = 2**26
 
 
 def parts(
-    images: ImageSet, tables: list[np.ndarray] | None = None, classes: Collection[int] = ()
+    images: ImageSet, tables: list[np.ndarray] | None, classes: Collection[int], least: int
 ) -> tuple[ImageSet, ImageSet | None]:
     """Return the training and the held-out region of some planes of one size.
 
     `tables` are the census of any masks. Training keeps at least half of each class, and the strip
-    gets as many classes as it can. An empty margin beyond the strip is in neither.
+    gets as many classes as it can. An empty margin beyond the strip is in neither. Both are at
+    least `least` pixels wide.
     """
     entry, step = images.entries[0], census.TILE
     sides, starts = (entry.height, entry.width), (entry.top or 0, entry.left)
@@ -50,7 +51,8 @@ def parts(
         for last in used[(shown[used] <= MOST_SHARE) & (shares[:, used] <= 0.5).all(axis=0)]:
             rank = np.count_nonzero(shares[:, last]), -abs(np.log(shown[last] / wanted))
             kept, held = (sorted(edges[[last + 1, end]].tolist()) for end in (-1, used[0]))
-            options.append((rank, ("rows", "columns")[axis], tuple(kept), tuple(held)))
+            if min(np.ptp(kept), np.ptp(held)) >= least:
+                options.append((rank, ("rows", "columns")[axis], tuple(kept), tuple(held)))
     if not options:
         return images, None
     _, name, *spans = max(options, key=lambda option: option[0])

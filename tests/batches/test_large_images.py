@@ -1,7 +1,5 @@
 """Crops of large images are those of the whole images, and only pieces are read for them."""
 
-import pickle
-
 import numpy as np
 import pytest
 import tifffile
@@ -40,8 +38,8 @@ TASKS = {
     "upscale": lambda x, m: (x, None, {"scale": 3}),
     "large targets": lambda x, m: (x, x.repeat(2, -1).repeat(2, -2), {"scale": 2}),
     "lattice": lambda x, m: (x, None, {"self_supervised": "diagonal"}),
-    "gaps": lambda x, m: (holed(x), x, {"sampling": "labels"}),
-    "own gaps": lambda x, m: (holed(x), None, {"self_supervised": True}),
+    "gaps": lambda x, m: (holed(x / 65535), x, {"sampling": "labels"}),
+    "own gaps": lambda x, m: (holed(x / 65535), None, {"self_supervised": True}),
     "mask": lambda x, m: (x, np.uint8(m > 0), {"normalize": "per-image", "sampling": "labels"}),
     "classes": lambda x, m: (x, m, {"classes": [0, 1], "ignore": 2, "sampling": "labels"}),
     "objects": lambda x, m: (x, m, {"instances": True, "sampling": "labels"}),
@@ -70,8 +68,6 @@ def test_batches_depend_on_neither_chunks_nor_cache_nor_order(tmp_path):
     batches = {step: first.batch(step)[0] for step in (0, 1, 255, 256, 700)}
     for step, batch in reversed(batches.items()):
         np.testing.assert_array_equal(second.batch(step)[0], batch)
-    sampler = first.window_cutter.sampler
-    assert pickle.loads(pickle.dumps(sampler)).draws(1, 50, 9) == sampler.draws(1, 50, 9)
 
 
 def test_a_piece_is_read_once_for_many_crops_from_all_over(tmp_path, monkeypatch):

@@ -41,11 +41,13 @@ def scores_of_whole(run, images, monkeypatch):
 )
 def test_scores_are_those_of_the_whole_image(tmp_path, monkeypatch, task, depth):
     x, mask = large.scene(depth)
-    targets = {"segment": mask, "pairs": np.float32(1000 + 900.0 * mask)}.get(task)
+    targets = {"segment": mask, "pairs": np.float32(10_000 + 9000.0 * mask)}.get(task)
     if targets is not None:
         targets[..., :70, :90] = 255 if task == "segment" else np.nan
         targets = large.tiled(tmp_path / "y.tif", targets)
-    run = nk.preset(task, large.tiled(tmp_path / "x.tif", x), targets=targets, batch_size=2)
+    run = nk.preset(
+        task, large.tiled(tmp_path / "x.tif", x), targets=targets, size=16, batch_size=2
+    )
     run.step(3)
     images = nk.get_images(tmp_path / "x.tif", "auto")
     if targets is not None:
@@ -54,10 +56,11 @@ def test_scores_are_those_of_the_whole_image(tmp_path, monkeypatch, task, depth)
     assert run.evaluate(images) == pytest.approx(dict(expected), rel=1e-4, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_self_denoise_measures_and_simulates_shared_noise_in_pieces(tmp_path, rng):
     from scipy import ndimage
 
-    noise = ndimage.uniform_filter1d(rng.normal(0, 300, (200, 260)), 3)
+    noise = ndimage.uniform_filter1d(rng.normal(0, 300, (200, 900)), 3)
     x = np.uint16(2000 + 900.0 * large.scene(sides=noise.shape)[1] + noise)
     run = nk.preset("self-denoise", large.tiled(tmp_path / "x.tif", x), size=16, batch_size=2)
     run.step(2)
@@ -106,7 +109,7 @@ def test_a_run_from_before_pieces_goes_on_with_its_batches(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("task", ["denoise", "segment"])
 def test_the_strip_of_a_mostly_empty_slide_is_on_its_tissue(tmp_path, rng, task):
-    x, mask = np.uint16(rng.normal(1000, 60, (512, 640))), np.zeros((512, 640), np.uint8)
+    x, mask = np.uint16(rng.normal(10_000, 600, (512, 640))), np.zeros((512, 640), np.uint8)
     x[160:384, 200:424], mask[160:384, 200:424] = large.scene(sides=(224, 224))
     targets = large.tiled(tmp_path / "y.tif", mask) if task == "segment" else None
     run = nk.preset(task, large.tiled(tmp_path / "x.tif", x), targets=targets, size=16)

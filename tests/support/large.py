@@ -27,7 +27,7 @@ def scene(depth=(), sides=(150, 200), seed=0):
     for number, (y, x) in enumerate(rng.random((mask.size // 700, 2)) * sides):
         mask[np.hypot(rows - y, columns - x) < 6] = 1 + number % 2
     mask = np.broadcast_to(mask, (*depth, *sides)).copy()
-    return np.uint16(1000 + 900.0 * mask + rng.normal(0, 60, mask.shape)), mask
+    return np.uint16(10_000 + 9000.0 * mask + rng.normal(0, 600, mask.shape)), mask
 
 
 def tiled(path, array):

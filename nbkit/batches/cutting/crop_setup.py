@@ -12,9 +12,9 @@ from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.batches.cutting.image_pairs import usable_sizes
 from nbkit.batches.preprocessing import Preprocessing
-from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import ImageSet, leave_out
 from nbkit.images.sets.names import split_page
+from nbkit.images.sets.pairs import as_targets
 from nbkit.images.units import labels, normalization, survey
 from nbkit.images.units.units import OBJECTS, Units
 
@@ -71,7 +71,7 @@ def paired(images: ImageSet, targets: Any, are_classes: bool) -> ImageSet:
         raise ValueError("Crops: images is empty. Give a set with at least one image.")
     if targets is not None:
         mode = "labels" if are_classes else images.mode
-        images = images.with_targets(as_images(targets, mode, images.axes))
+        images = images.with_targets(as_targets(targets, mode, images.axes))
     if are_classes and (images.targets is None or images.targets.mode != "labels"):
         raise ValueError(
             "Crops: classes and instances need masks that keep their own numbers. Read them with "
