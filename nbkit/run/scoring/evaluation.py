@@ -64,17 +64,17 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
 
 def _examples(
     recipe: Recipe, predictor: Predictor, source: Batches
-) -> Iterator[Iterable[metrics.Part]]:
+) -> Iterator[Iterable[metrics.Outcome]]:
     """Yield the parts of each image or sample, with the model's output."""
     least = predictor.model.image_encoding.least_noise
     if recipe.task.is_classifier:  # Its samples have one size, and batches are far quicker.
         for batch in HeldOut(source, recipe.data.batch_size):
             rows = zip(batch.x, predictor.forward(batch.x), batch.y, strict=True)
-            yield from ([metrics.Part(*row)] for row in rows)
+            yield from ([metrics.Outcome(*row)] for row in rows)
     elif isinstance(source, Crops) and source.window_cutter.pairs.is_large:
         whole = WholePairs(source.window_cutter, source.preprocessing)
         for number in range(len(whole.shapes)):
             yield LargeImage(whole, number, predictor).parts(recipe.task, least)
     else:
         for x, y in source.whole_pairs():
-            yield [metrics.Part(x, damped(x, predictor.image(x), least), y)]
+            yield [metrics.Outcome(x, damped(x, predictor.image(x), least), y)]

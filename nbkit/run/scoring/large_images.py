@@ -49,7 +49,7 @@ class LargeImage:
         x, _, around = self._read(box)
         return self._output(x)[self._scaled(within(box, around))]
 
-    def parts(self, task: Task, least_noise: float) -> Iterator[metrics.Part]:
+    def parts(self, task: Task, least_noise: float) -> Iterator[metrics.Outcome]:
         """Yield each box for scoring. Those that have no labelled pixel are not predicted."""
         limits = self._limits() if task.metric == "psnr" else None
         effect = self._effect(least_noise) if least_noise and self._scales == (1, 1) else None
@@ -58,7 +58,7 @@ class LargeImage:
             x, y, around = self._read(box, metrics.SSIM_REACH)
             core = self._scaled(within(box, around))
             if np.isnan(y[core]).all():
-                yield metrics.Part(x, y[core], y[core])
+                yield metrics.Outcome(x, y[core], y[core])
                 continue
             output = self._output(x)
             if effect is not None:
@@ -67,7 +67,7 @@ class LargeImage:
                 x = metrics.enlarged(x, y)
             ends = zip(core, margins, y.shape, strict=False)
             kept = tuple(slice(max(s.start - m, 0), min(s.stop + m, n)) for s, m, n in ends)
-            yield metrics.Part(x[kept], output[kept], y[kept], within(core, kept), limits)
+            yield metrics.Outcome(x[kept], output[kept], y[kept], within(core, kept), limits)
 
     def _read(self, box: Box, margin: int = 0) -> tuple[np.ndarray, np.ndarray, Box]:
         """Return the input and the target of all that a box and a margin depend on, and its box."""

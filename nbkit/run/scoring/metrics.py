@@ -45,7 +45,7 @@ class Limits(NamedTuple):
         return cls(low, high)
 
 
-class Part(NamedTuple):
+class Outcome(NamedTuple):
     """An input, a model's own output and the target: of a whole example, or of a box in one."""
 
     x: np.ndarray
@@ -157,7 +157,7 @@ def accuracy(output: np.ndarray, target: np.ndarray, task: Task) -> float:
     return float((found == true)[counted].mean()) if counted.any() else math.nan
 
 
-def _means(part: Part, task: Task) -> Iterator[tuple[str, float, int]]:
+def _means(part: Outcome, task: Task) -> Iterator[tuple[str, float, int]]:
     """Yield the means that a part's scores are made from, each with its number of values."""
     x, output, target = (side[part.core] for side in part[:3])
     counted = ~np.isnan(target)
@@ -200,7 +200,7 @@ def _finished(sums: dict[str, np.ndarray]) -> dict[str, float]:
     return scores
 
 
-def score(examples: Iterable[Iterable[Part]], task: Task, own: MetricTotals) -> Scores:
+def score(examples: Iterable[Iterable[Outcome]], task: Task, own: MetricTotals) -> Scores:
     """Return each score's mean over some examples, each of which comes in one part or more.
 
     IoU and Dice are of all their pixels together, as a small class may be in few images.
