@@ -254,7 +254,7 @@ def _of_objects(pairs: ImageSet) -> tuple[str, list[str]]:
                 raise
             found, along = instances.read(pairs, "auto", "auto", None), None
             notes.append(str(error))
-    least = "at least " * (len(pairs.volumes(along)) > instances.MEASURED)
+    least = "at least " * (pairs.is_large or len(pairs.volumes(along)) > instances.MEASURED)
     text = f"They hold {least}{counted(found.number, 'object')}."
     return text, list(map(plain, notes))
 

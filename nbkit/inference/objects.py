@@ -6,7 +6,6 @@ when all are. So the basins of each block wait in a store, and become labels as 
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,11 +35,11 @@ class StackObjects:
         """For each volume, the object of each basin."""
         thresholds = stack.planned.back.encoding.thresholds or Thresholds()
         for index in range(len(stack.volumes)):
-            shape, read = self.shape(index), functools.partial(stack.output, maps, index)
+            found = Watershed(shape := self.shape(index), thresholds)
             self._firsts.append(len(basins))
-            found = Watershed(read, shape, thresholds)
             for block in grid.blocks(shape):
-                basins.add(len(basins), found.basins(block)[..., None])
+                levels = stack.output(maps, index, found.window(block))
+                basins.add(len(basins), found.basins(block, levels)[..., None])
                 on_block(math.prod(grid.sides_of(block)) / math.prod(shape[1:]))
             self._objects.append(found.objects())
         self.counts = [int(objects.max()) for objects in self._objects]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,19 +13,20 @@ import numpy as np
 from nbkit.base import checks
 from nbkit.batches import Crops
 from nbkit.images import ImageSet, mask_colours
-from nbkit.images.objects import label_files
-from nbkit.images.objects.grid import neighbours
-from nbkit.images.objects.numbering import UNLABELLED, boxes
+from nbkit.images.formats.series import Box, Window
+from nbkit.images.objects import grid, label_files
+from nbkit.images.objects.numbering import UNLABELLED, boxes, numbered
 from nbkit.images.sets.names import split_page
 from nbkit.images.sets.pairs import check_sizes
 from nbkit.images.units.statistics import spread
 from nbkit.images.volumes import Volume
 from nbkit.nn import BatchNorm, Conv, Layer, PixelShuffle, ReLU, Sequential
 from nbkit.presets import masks, models, split, volumes
+from nbkit.presets.mask_values import MaskValues
 from nbkit.presets.sizes import LARGE, SMALL, Defaults
 
-MEASURED = 32
-"""The objects in up to so many images or volumes are measured and checked."""
+MEASURED, BLOCKS = 32, 8
+"""The objects in up to so many images or volumes are measured. Large ones share so many blocks."""
 WIDEST = {SMALL: 48, LARGE: 96}
 """For each doubling of the objects' width beyond this, the network gets one more level."""
 THINNEST = 12, 7
@@ -78,23 +81,37 @@ def read(pairs: ImageSet, ignore: Any, blank: str, along: str | None) -> Objects
             "preset: for 'instances' 0 is the background, which the model must see. Give the parts "
             "that you did not label another value, and pass that as ignore=."
         )
-    held, entries = list[frozenset[int]](), pairs.entries
-    for index in range(len(pairs)):
-        values = label_files.values_of(pairs.targets, [index], ignore)
-        held.append(frozenset(np.unique(np.sign(values)).tolist()) - {UNLABELLED})
+    tables = label_files.counted(pairs.targets, ignore) if pairs.is_large else None
+    if tables is None:
+        every = (label_files.values_of(pairs.targets, [i], ignore) for i in range(len(pairs)))
+    else:
+        every = (table["value"].astype(int) for table in tables)
+    held = [frozenset(np.unique(np.sign(values)).tolist()) - {UNLABELLED} for values in every]
+    entries = pairs.entries
     if not any(1 in each for each in held):
-        masks.values_of(pairs)  # It raises if no file can be read.
+        _values(pairs, tables)  # It raises if no file can be read.
         raise ValueError("The label images hold no object. Give each one a number above 0.")
     blanks = {index for index, each in enumerate(held) if each == {0}}
     undrawn = blanks if blank == "unlabelled" else set()
     if blank == "auto" and blanks:
-        undrawn = masks.undrawn(pairs, masks.values_of(pairs), blanks)
+        undrawn = masks.undrawn(pairs, _values(pairs, tables), blanks, tables)
     kept = [index for index, each in enumerate(held) if each and index not in undrawn]
     used = pairs if len(kept) == len(pairs) else pairs[kept]
     by_entry = dict(zip(entries, held, strict=True))
     labelled = masks.Masks(used, [], ignore, by_entry, {entries[index] for index in blanks})
     full = [v for v in pairs.volumes(along) if any(1 in held[index] for index in v)]
-    measured = [_measured(pairs.targets, full[at], ignore) for at in spread(len(full), MEASURED)]
+    chosen = [full[at] for at in spread(len(full), MEASURED)]
+    measured = [
+        _measured(
+            pairs.targets,
+            planes[box[0]],
+            (box[1], box[2]),
+            ignore,
+            any(0 in held[i] for i in planes),
+        )
+        for planes in chosen
+        for box in _blocks(pairs, planes, tables, max(BLOCKS // len(chosen), 1))
+    ]
     if all(each.values == 1 for each in measured) and any(each.widths[1:] for each in measured):
         checks.warn(
             "The label images are masks of one value, so each separate piece is taken as one "
@@ -106,6 +123,26 @@ def read(pairs: ImageSet, ignore: Any, blank: str, along: str | None) -> Objects
     return Objects(labelled, len(widths), float(np.percentile(widths, 90)), float(thickness))
 
 
+def _values(pairs: ImageSet, tables: list[np.ndarray] | None) -> MaskValues:
+    """Return the values of the label images, or of large ones those of their census."""
+    if tables is None or pairs.targets is None:
+        return masks.values_of(pairs)
+    sums = (np.bincount(table["value"].astype(int), table["count"]).astype(int) for table in tables)
+    return MaskValues(pairs.targets, [+Counter(dict(enumerate(each.tolist()))) for each in sums])
+
+
+def _blocks(
+    pairs: ImageSet, planes: Volume, tables: list[np.ndarray] | None, most: int
+) -> list[Box]:
+    """Return all of a volume or, given the census of a large set, some blocks that have objects."""
+    shape = len(planes), pairs.entries[planes[0]].height, pairs.entries[planes[0]].width
+    if tables is None:
+        return [grid.whole(shape)]
+    spots = label_files.spots([tables[index] for index in planes], (np.arange(most) + 0.5) / most)
+    pixels = (tuple(slice(at, at + 1) for at in spot) for spot in spots.tolist())
+    return list(dict(next(grid.touching(pixel, shape)) for pixel in pixels).values())
+
+
 class _Measured(NamedTuple):
     values: int
     """The number of different values that the objects have."""
@@ -113,12 +150,12 @@ class _Measured(NamedTuple):
     thicknesses: list[float]
 
 
-def _measured(targets: ImageSet, planes: Volume, ignore: int | None) -> _Measured:
-    """Measure the objects of one image or volume. Raise if it seems to hold something else."""
+def _measured(
+    targets: ImageSet, planes: Volume, window: Window, ignore: int | None, has_zero: bool
+) -> _Measured:
+    """Measure the objects in a window of a volume. Raise if it seems to hold something else."""
     name = split_page(targets.entries[planes[0]].name)[0]
-    labels = label_files.read(targets, planes, ignore)
-    every = (label_files.values_of(targets, [index], ignore) for index in planes)
-    values = np.unique(np.concatenate([np.unique(each) for each in every]))
+    labels = numbered(values := label_files.values_of(targets, planes, ignore, window))
     sizes, found = np.bincount(labels[labels > 0])[1:], [box for _, box in boxes(labels, 0)]
     both = (labels[1:] > 0) & (labels[:-1] > 0)
     if np.median(sizes) <= 2:
@@ -134,19 +171,19 @@ def _measured(targets: ImageSet, planes: Volume, ignore: int | None) -> _Measure
         )
     largest = labels[found[sizes.argmax()]]
     is_around = largest.shape == labels.shape and sizes.max() > labels.size / 3
-    if is_around and len(sizes) > 3 and 0 not in values:
+    if is_around and len(sizes) > 3 and not has_zero:
         raise ValueError(
             f"{name} has no 0, and one value lies all around the other objects. Give the "
             "background the value 0, or in a colour picture make it black."
         )
     widths = [min(side.stop - side.start for side in box[-2:]) for box in found]
-    return _Measured(int(np.count_nonzero(values > 0)), widths, _thicknesses(labels, sizes))
+    return _Measured(len(np.unique(values[values > 0])), widths, _thicknesses(labels, sizes))
 
 
 def _thicknesses(labels: np.ndarray, sizes: np.ndarray) -> list[float]:
     """Return for whole objects five times the size over the outline: a disc's diameter."""
     outlines = np.zeros(len(sizes) + 1)
-    for first, second in list(neighbours(labels.ndim))[-2:]:
+    for first, second in list(grid.neighbours(labels.ndim))[-2:]:
         for side in labels[first], labels[second]:
             edge = side[(labels[first] != labels[second]) & (side > 0)]
             outlines += np.bincount(edge, minlength=len(outlines))
@@ -177,9 +214,15 @@ def network(data: Crops, large: bool, scale: ObjectScale) -> Layer:
 
 
 def parts(
-    pairs: ImageSet, labelled: masks.Masks, along: str | None
+    pairs: ImageSet, labelled: masks.Masks, along: str | None, least: int
 ) -> tuple[ImageSet, ImageSet | None]:
-    """Return the training and the held-out pairs, both with objects if that can be."""
+    """Return the training and the held-out pairs, both with objects if that can be.
+
+    A strip of a large image is at least `least` pixels wide.
+    """
+    if pairs.is_large:
+        count = functools.partial(label_files.counted, ignore=labelled.ignore)
+        return split.by_scenes(pairs, labelled.held, along, count, least)
     entries = pairs.entries
     full = [v for v in pairs.volumes(along) if any(1 in labelled.held[entries[i]] for i in v)]
     if len(full) > 1 and (found := split.by_scenes(pairs, labelled.held, along))[1] is not None:

@@ -39,7 +39,7 @@ class Labelling(NamedTuple):
         if not holds_out:
             return images, None
         if self.objects:
-            return instances.parts(images, self.objects.labelled, along)
+            return instances.parts(images, self.objects.labelled, along, least)
         return split.by_scenes(images, self.drawn and self.drawn.held, along, least=least)
 
 

@@ -41,7 +41,9 @@ class Region(NamedTuple):
     """Its size, shape and brightness, each in units of a difference that is plain to see."""
 
 
-def sample(images: ImageSet, indices: Sequence[int]) -> list[MaskedImage]:
+def sample(
+    images: ImageSet, indices: Sequence[int], tables: list[np.ndarray] | None = None
+) -> list[MaskedImage]:
     """Decode some of the pairs at `indices`, or of large ones some windows on what is drawn."""
     from scipy import ndimage
 
@@ -51,7 +53,7 @@ def sample(images: ImageSet, indices: Sequence[int]) -> list[MaskedImage]:
     count = int(np.clip(MOST_PIXELS // largest, 3, MOST_MASKS))
     found = [(indices[position], np.s_[:, :]) for position in spread(len(indices), count)]
     if images.is_large and indices:
-        found = census.examples(masks, indices, MOST_MASKS)
+        found = census.examples(masks, indices, MOST_MASKS, tables and [tables[i] for i in indices])
     for index, window in found:
         if not images.is_large:
             image, mask = images.readable_pixels(index), masks.readable_pixels(index)

@@ -314,8 +314,13 @@ def _check_not_scribbles(
         )
 
 
-def undrawn(images: ImageSet, values: MaskValues, blanks: set[int]) -> set[int]:
-    """Return the positions of those blank masks that nobody has labelled."""
+def undrawn(
+    images: ImageSet, values: MaskValues, blanks: set[int], objects: list[np.ndarray] | None = None
+) -> set[int]:
+    """Return the positions of those blank masks that nobody has labelled.
+
+    `objects` is the census of large label images, which have too many values to count each.
+    """
     counts = values.counts
     stacks = [group for group in scenes.series(images) if len(group) > 1]
     doubtful = [stack for stack in stacks if not blanks.isdisjoint(stack)]
@@ -324,8 +329,10 @@ def undrawn(images: ImageSet, values: MaskValues, blanks: set[int]) -> set[int]:
         facts = f"The masks of {len(found):,} of {sum(map(len, stacks)):,} slices are blank"
     else:
         drawn = [index for index, each in enumerate(counts) if len(each) > 1]
-        blank_pairs, pairs = (mask_regions.sample(images, s) for s in (sorted(blanks), drawn))
-        paper = values.total.most_common(1)[0][0]
+        blank_pairs, pairs = (
+            mask_regions.sample(images, s, objects) for s in (sorted(blanks), drawn)
+        )
+        paper = 0 if objects else values.total.most_common(1)[0][0]
         have_objects = mask_regions.show_objects(blank_pairs, pairs, paper)
         facts = f"{len(blanks):,} of the {len(counts):,} masks are blank"
         if have_objects is None and 2 * len(blanks) > len(counts):

@@ -15,6 +15,7 @@ from nbkit.images import ImageSet
 from nbkit.images.formats.voxels import are_unlike, proportions
 from nbkit.images.objects import label_files
 from nbkit.images.sets.names import split_page
+from nbkit.images.units import census
 from nbkit.images.volumes import typical_voxel_size
 from nbkit.nn.models.levels import for_voxels
 from nbkit.presets import sizes
@@ -76,7 +77,14 @@ def check_for_objects_across_pages(pairs: ImageSet, ignore: float | None) -> Non
         if len(pages) < FEWEST_SLICES:
             continue
         middle = pages[len(pages) // 2 :][:2]
-        first, second = label_files.values_of(pairs.targets.sampled(middle), [0, -1], ignore)
+        window = np.s_[:, :]
+        if pairs.is_large:
+            tables = label_files.counted(pairs.targets.take(middle), ignore)
+            if not len(spots := label_files.spots(tables, [0.5])):
+                continue
+            top, left = (spots[0, 1:] - census.TILE // 2).clip(0).tolist()
+            window = np.s_[top : top + census.TILE, left : left + census.TILE]
+        first, second = label_files.values_of(pairs.targets, middle, ignore, window)
         if np.count_nonzero((first == second) & (first > 0)) > np.count_nonzero(first > 0) / 2:
             checks.warn(
                 f"The objects in {split_page(pairs.entries[pages[0]].name)[0]} go on from page to "

@@ -46,7 +46,6 @@ def test_windows_have_the_maps_of_the_whole(spacing, is_mask, rng, monkeypatch):
     for box in [np.s_[:1, 15:25, -5:], *(random_window(shape, rng) for _ in range(3))]:
         planes = range(shape[0])[box[0]]
         np.testing.assert_array_equal(large.window(planes, *box[1:]), whole[box])
-        np.testing.assert_array_equal(large.foreground(planes, *box[1:]), whole[box][..., :1])
 
 
 def test_only_a_thin_object_that_leaves_the_largest_window_has_other_depths(monkeypatch):

@@ -19,31 +19,12 @@ from nbkit.images.objects import grid, watershed
 from nbkit.images.objects.matching import match
 from nbkit.images.objects.measuring import Sums
 from nbkit.images.sets.result_records import ResultRecord
-from nbkit.images.units.units import OBJECTS, Units
 from nbkit.inference.blocks import layout, task
 from nbkit.inference.restore import restore
 from nbkit.inference.tiles import tiled_model
-from nbkit.nn.encoding import Encoding
-from tests.support.objects import are_same_objects, balls, true_maps
+from tests.support.objects import are_same_objects, balls, drawing, finder
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
-
-
-def finder(rank, channels=1):
-    """A model that reads both maps off the first channel of a `drawing`."""
-    model = nk.Sequential(nk.Conv(2, 1))
-    model.build((*[8] * rank, channels))
-    state = {key: np.zeros_like(value) for key, value in model.state_dict().items()}
-    weight, bias = state.values()
-    weight[:, 0], bias[:] = np.reshape([100, 8], (2, *[1] * rank)), [-10, -5]
-    model.load_state_dict(state)
-    targets = Units(dtype="float32", kind=OBJECTS, mask=True)
-    vars(model)["image_encoding"] = Encoding(targets=targets, head="sigmoid", paired=True)
-    return model
-
-
-def drawing(labels):
-    return np.uint16(65535 * (0.2 * (labels > 0) + 0.8 * true_maps(labels)[..., 1]))
 
 
 def table(name):

@@ -4,7 +4,10 @@ import numpy as np
 from scipy import ndimage
 from scipy.optimize import linear_sum_assignment
 
+import nbkit as nk
 from nbkit.images.objects import maps
+from nbkit.images.units.units import OBJECTS, Units
+from nbkit.nn.encoding import Encoding
 
 
 def balls(shape, count, radius, seed=0, spacing=None):
@@ -24,6 +27,23 @@ def picture(labels, seed=0):
     rng, depth = np.random.default_rng(seed), true_maps(labels)[..., 1]
     clean = 300 + (labels > 0) * 600 + 1500 * depth
     return rng.normal(ndimage.gaussian_filter(clean, 0.5), 40).astype(np.uint16)
+
+
+def finder(rank, channels=1):
+    """A model that reads both maps off the first channel of a `drawing`."""
+    model = nk.Sequential(nk.Conv(2, 1))
+    model.build((*[8] * rank, channels))
+    state = {key: np.zeros_like(value) for key, value in model.state_dict().items()}
+    weight, bias = state.values()
+    weight[:, 0], bias[:] = np.reshape([100, 8], (2, *[1] * rank)), [-10, -5]
+    model.load_state_dict(state)
+    targets = Units(dtype="float32", kind=OBJECTS, mask=True)
+    vars(model)["image_encoding"] = Encoding(targets=targets, head="sigmoid", paired=True)
+    return model
+
+
+def drawing(labels):
+    return np.uint16(65535 * (0.2 * (labels > 0) + 0.8 * true_maps(labels)[..., 1]))
 
 
 def true_maps(labels, spacing=None):

@@ -9,8 +9,8 @@ import numpy as np
 
 from nbkit.batches.cutting.anchors import ALL_ANCHORS, Anchors
 from nbkit.batches.cutting.large_pairs import LargePairs
-from nbkit.batches.cutting.object_targets import ObjectTargets
 from nbkit.images.formats.series import Window
+from nbkit.images.objects import label_files
 from nbkit.images.units import census, labels
 from nbkit.images.units.units import Units
 
@@ -81,10 +81,10 @@ def _classes(values: np.ndarray, units: Units, pairs: LargePairs) -> np.ndarray:
 
 def _labelled(pairs: LargePairs, units: Units) -> list[np.ndarray]:
     """Return a census, in the inputs' pixels, of where targets count and of any objects."""
+    if pairs.has_objects:
+        return label_files.counted(pairs.targets, units.ignore)
 
     def read(planes: Sequence[int], window: Window) -> Iterable[np.ndarray]:
-        if isinstance(objects := pairs._targets, ObjectTargets):
-            return objects.foreground(planes, *window)[..., 0]
         # Planes that are counted together need not be of one volume.
         return (labelled(pairs.as_recorded().window([index], *window)[1][0]) for index in planes)
 
@@ -98,6 +98,4 @@ def _labelled(pairs: LargePairs, units: Units) -> list[np.ndarray]:
         entry.within(np.s_[:rows, :columns])
         for entry, (rows, columns) in zip(images.entries, pairs.sizes, strict=True)
     )
-    if pairs.has_objects:
-        return census.of(pairs.targets, read, ("objects", units.ignore))
     return census.of(inputs, read, (units, scale, *map(weakref.ref, pairs.targets.entries)))

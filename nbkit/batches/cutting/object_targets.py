@@ -47,11 +47,6 @@ class ObjectTargets:
         )
         return maps.unpacked(codes[positions - first])
 
-    def foreground(self, planes: Sequence[int], rows: slice, columns: slice) -> np.ndarray:
-        """Return only the first map of `window`, which takes much less work."""
-        values = label_files.values_of(self._masks, planes, self._ignore, (rows, columns))
-        return np.where(values < 0, np.float32(np.nan), values > 0)[..., None]
-
     def key(self, index: int) -> Hashable:
         """Return what the cache knows a plane's maps by. They depend on the rest of its volume."""
         planes, entries = self._volumes.of(index), self._masks.entries

@@ -16,8 +16,9 @@ from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.self_supervision import DIAGONAL
 from nbkit.batches.cutting.volumes import tile_starts
 from nbkit.batches.preprocessing import Preprocessing
+from nbkit.images.formats.series import Box
 from nbkit.images.objects import label_files
-from nbkit.images.objects.numbering import UNLABELLED, Box
+from nbkit.images.objects.numbering import UNLABELLED, numbered
 
 MOST_VOXELS = 2**24
 """A larger volume is scored in parts of whole planes, so that it need not fit in memory."""
@@ -63,13 +64,23 @@ class WholePairs:
         """
         return self._part(self.pairs, number, box)
 
+    def values(self, number: int, box: Box) -> np.ndarray:
+        """Return the `label_files.values_of` a box of the label images."""
+        planes, within = self._planes(number, box)
+        ignore = self._preprocessing.targets.ignore
+        values = label_files.values_of(self.pairs.targets, planes, ignore, (within[0], within[1]))
+        return values if self._along else values[0]
+
     def labels(self, number: int, box: Box, target: np.ndarray) -> np.ndarray:
         """Return the files' numbered objects in a box, given the `target` that `part` gives."""
-        planes, within = self._planes(number, box)
-        ignore, unlabelled = self._preprocessing.targets.ignore, np.isnan(target[..., 0])
-        true = label_files.read(self.pairs.targets, planes, ignore, within)
-        true[unlabelled.reshape(true.shape)] = UNLABELLED
-        return true.reshape(unlabelled.shape)
+        true = numbered(self.values(number, box))
+        true[np.isnan(target[..., 0]).reshape(true.shape)] = UNLABELLED
+        return true.reshape(target.shape[:-1])
+
+    def counted(self, number: int) -> list[np.ndarray]:
+        """Return `label_files.counted` for the planes of a large image or volume."""
+        masks = self.pairs.targets.take(self.pairs.volumes.planes[number])
+        return label_files.counted(masks, self._preprocessing.targets.ignore)
 
     def self_supervised(self) -> Iterator[Pair]:
         """Yield the largest crops that cover each image, with the pixels that training takes."""

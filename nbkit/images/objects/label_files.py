@@ -10,7 +10,7 @@ from nbkit.images import mask_colours, nodata
 from nbkit.images.formats.series import Window
 from nbkit.images.objects.numbering import UNLABELLED, numbered
 from nbkit.images.sets.image_set import ImageSet
-from nbkit.images.units import labels, survey
+from nbkit.images.units import census, labels, survey
 
 _WHITE = 255
 _FILLS = 255, 65535
@@ -23,14 +23,15 @@ def values_of(
     """Return a window of a volume's planes as integers: 0 for the background, below if unlabelled.
 
     In a colour picture the background is black or clear, or if it has neither, white. A plane
-    that is damaged, or filled with 255 or 65535, is unlabelled.
+    that is filled with 255 or 65535 is unlabelled, and so is a damaged one, unless it is large.
     """
     drawn = [index for index in planes if not masks.entries[index].unlabelled]
     held = masks.within(drawn, window) if drawn else masks
+    decoded = held.stored_pixels if masks.is_large else held.readable_pixels
     read = {
         index: _meant(masks, index, pixels, ignore)
         for at, index in enumerate(drawn)
-        if (pixels := held.readable_pixels(at)) is not None
+        if (pixels := decoded(at)) is not None
     }
     size = masks.entries[planes[0]].within(window)
     unlabelled = np.broadcast_to(np.int8(UNLABELLED), (size.height, size.width))
@@ -42,6 +43,29 @@ def read(
 ) -> np.ndarray:
     """Return the `numbered` objects in a window of some planes, as (planes, rows, columns)."""
     return numbered(values_of(masks, planes, ignore, window))
+
+
+def counted(masks: ImageSet, ignore: float | None) -> list[np.ndarray]:
+    """Return the `census` of large label images, in which all objects have the value 1."""
+
+    def signs(planes: Sequence[int], window: Window) -> np.ndarray:
+        values = values_of(masks, planes, ignore, window)
+        return np.where(values < 0, np.float32(np.nan), values > 0)
+
+    return census.of(masks, signs, ("objects", ignore))
+
+
+def spots(tables: Sequence[np.ndarray], shares: Sequence[float]) -> np.ndarray:
+    """Return pixels of a volume's objects, or if it has none, labelled ones, given it `counted`.
+
+    Each is a row of its plane, row and column, and lies about at a share (0 to 1) of all of them.
+    """
+    table, planes = np.concatenate(tables), np.arange(len(tables)).repeat(list(map(len, tables)))
+    if not len(rows := np.flatnonzero(table["value"] == table["value"].max(initial=0))):
+        return np.empty((0, 3), int)
+    ends = table["count"][rows].cumsum()
+    rows = rows[ends.searchsorted(np.multiply(shares, ends[-1]))]
+    return np.column_stack([planes[rows], table["corner"][rows] + table["spots"][rows, 0]])
 
 
 def _meant(masks: ImageSet, index: int, pixels: np.ndarray, ignore: float | None) -> np.ndarray:

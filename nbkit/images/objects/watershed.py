@@ -7,7 +7,7 @@ any number of blocks, and no pixel's label depends on where those meet.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -112,20 +112,21 @@ class Basins(NamedTuple):
 
 
 class Watershed:
-    """Finds the objects of one image or volume, given the `levels_of` any box of its maps."""
+    """Finds the objects of one image or volume, whose `grid.blocks` it is given in their order."""
 
-    def __init__(
-        self, read: Callable[[Box], np.ndarray], shape: Sequence[int], thresholds: Thresholds
-    ) -> None:
-        self._read, self._shape, self._thresholds = read, shape, thresholds
+    def __init__(self, shape: Sequence[int], thresholds: Thresholds) -> None:
+        self._shape, self._thresholds = shape, thresholds
         self._basins, self._saddles, self._count = list[Basins](), list[Saddles](), 0
         self._faces: dict[tuple[int, ...], np.ndarray] = {}
         """The basins in the last layer of a block, under the axis and the next block's corner."""
 
-    def basins(self, block: Box) -> np.ndarray:
-        """Return the basin of each pixel of a block. The `grid.blocks` must come in their order."""
-        shape, thresholds = self._shape, self._thresholds
-        levels = self._read(window := grid.widened(block, MARGIN, shape))
+    def window(self, block: Box) -> Box:
+        """Return the box of the maps that is needed for a block."""
+        return grid.widened(block, MARGIN, self._shape)
+
+    def basins(self, block: Box, levels: np.ndarray) -> np.ndarray:
+        """Return the basin of each pixel of a block, given the `levels_of` its `window`."""
+        shape, thresholds, window = self._shape, self._thresholds, self.window(block)
         depth, core = np.ascontiguousarray(levels[..., 1]), within(block, window)
         basins = divided(depth, window, shape, thresholds.split)[core]
         own = Basins.of(basins, levels[core], block, shape)
@@ -174,7 +175,7 @@ def labels_of(maps: np.ndarray, thresholds: Thresholds | None = None) -> np.ndar
         [[0, 1, 1, 1, 1, 2]]
     """
     chosen, labels = thresholds or Thresholds(), np.empty(maps.shape[:-1], np.int32)
-    found = Watershed(lambda box: levels_of(maps[box], chosen.foreground), labels.shape, chosen)
+    found = Watershed(labels.shape, chosen)
     for block in grid.blocks(labels.shape):
-        labels[block] = found.basins(block)
+        labels[block] = found.basins(block, levels_of(maps[found.window(block)], chosen.foreground))
     return found.objects()[labels]

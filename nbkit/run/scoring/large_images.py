@@ -44,10 +44,11 @@ class LargeImage:
                 "result depends on all of it at once. Score a part: evaluate(images.region(...))."
             )
 
-    def output(self, box: Box) -> np.ndarray:
-        """Return the model's own output in a box."""
-        x, _, around = self._read(box)
-        return self._output(x)[self._scaled(within(box, around))]
+    def outcome(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
+        """Return the model's own output in a box, and its target."""
+        x, y, around = self._read(box)
+        core = self._scaled(within(box, around))
+        return self._output(x)[core], y[core]
 
     def parts(self, task: Task, least_noise: float) -> Iterator[metrics.Outcome]:
         """Yield each box for scoring. Those that have no labelled pixel are not predicted."""

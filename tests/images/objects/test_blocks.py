@@ -95,9 +95,9 @@ def test_a_small_part_goes_to_the_neighbour_across_its_highest_saddle():
 
 
 def count_of_basins(maps, thresholds):
-    found = Watershed(levels_of(maps, 0.5).__getitem__, maps.shape[:-1], thresholds)
+    found = Watershed(maps.shape[:-1], thresholds)
     for block in grid.blocks(maps.shape[:-1]):
-        found.basins(block)
+        found.basins(block, levels_of(maps[found.window(block)], 0.5))
     return len(found.objects()) - 1
 
 
