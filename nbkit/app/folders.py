@@ -102,7 +102,7 @@ def read(path: str, axes: str | None, apart: Iterable[Path]) -> Folder:
     if any(min(pictures.shown_shares(images, [i])) < 1 for i in spread(len(images), THUMBNAILS)):
         side = f"{pictures.MIDDLE_SIDE:,}"
         notes.append(f"The picture of a large image shows only its middle {side} × {side} pixels.")
-    if len(images) == 1:
+    if len(images) == 1 and not images.is_large:  # A strip of a large one is held out.
         notes.append(
             "There is only one image, so none can be kept back to test the model on. Training "
             f"works, but its scores will be too kind. Only “{TASKS['instances'].title}” keeps "

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 import tifffile
 from PIL import Image
 
@@ -16,6 +17,7 @@ from tests.support.cells import cells, photon_counts
 __all__ = ["opened", "short_runs"]
 
 
+@pytest.mark.slow
 def test_a_plane_over_the_limit_is_never_read_whole(opened, monkeypatch):
     monkeypatch.setattr(mosaic, "LARGE_PLANE", 10_000)
     monkeypatch.setattr(origins, "MOST_PIXELS", 10_000)
@@ -25,7 +27,7 @@ def test_a_plane_over_the_limit_is_never_read_whole(opened, monkeypatch):
     tifffile.imwrite("images/a.tif", image, tile=(32, 32))
     workspace = opened()
     shown = settled(workspace)["images"]
-    assert "shows only its middle 64 × 64 pixels" in shown["notes"][0]
+    assert shown["notes"] == ["The picture of a large image shows only its middle 64 × 64 pixels."]
     thumbnail = np.array(Image.open(io.BytesIO(workspace._images().thumbnails[0])))
     assert np.corrcoef(thumbnail[..., 0].ravel(), image[48:112, 48:112].ravel())[0, 1] > 0.95
     assert not trained(workspace)["run"]["problem"]
@@ -34,6 +36,7 @@ def test_a_plane_over_the_limit_is_never_read_whole(opened, monkeypatch):
     assert made["pictures"] == ["Before, the middle only", "After, the middle only"]
 
 
+@pytest.mark.slow
 def test_a_dataset_is_chosen_by_its_path(opened):
     with h5py.File("a.h5", "w") as file:
         file["raw"] = 50 * photon_counts(cells(1, 32)[0], 20)[0].squeeze()
