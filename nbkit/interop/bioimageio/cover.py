@@ -38,7 +38,7 @@ def cover(sample: Example, tensors: Tensors, is_simulated: bool) -> bytes:
     sheet, font = Image.new("RGB", (2 * SIDE, SIDE)), ImageFont.load_default(TEXT)
     halves = (left, "Simulated input" if is_simulated else "Input"), (right, caption)
     for number, (picture, text) in enumerate(halves):
-        half = ImageOps.pad(Image.fromarray(picture), (SIDE, SIDE), Image.Resampling.NEAREST)
+        half = ImageOps.pad(Image.fromarray(picture), (SIDE, SIDE))
         ImageDraw.Draw(half).text((8, 6), text, "white", font, stroke_width=2, stroke_fill="black")
         sheet.paste(half, (number * SIDE, 0))
     sheet.save(file := io.BytesIO(), "JPEG", quality=90)

@@ -88,6 +88,7 @@ def readme(
 ) -> bytes:
     """Return the package's documentation, in Markdown."""
     names = ", ".join(_text(author["name"]) for author in credits.authors)
+    shown = "a simulated image, and no real data" if is_simulated else "a piece of one real image"
     parts = [
         f"# {_text(credits.name)}",
         summary(tensors),
@@ -103,13 +104,8 @@ def readme(
         "## Validation",
         *_validation(tensors, scores),
         "## The images in this package",
-        "The cover, the sample images and the test tensors show "
-        + (
-            "a simulated image, and none"
-            if is_simulated
-            else "an image that was chosen, and no other"
-        )
-        + " of the data. Their outputs were computed by nbkit.",
+        f"The cover, the sample images and the test tensors show {shown}. Their outputs were "
+        "computed by nbkit.",
     ]
     return ("\n\n".join(parts) + "\n").encode()
 
@@ -162,7 +158,7 @@ def _left_to_the_tool(tensors: Tensors) -> Iterator[str]:
 def _tiles(tensors: Tensors) -> Iterator[str]:
     axes, encoding = tensors.axes, tensors.encoding
     if axes[0].reach is None:
-        yield "Give this model whole images. In tiles its result would have seams."
+        yield "Give this model whole images, and not tiles."
         return
     halos, reaches = (", ".join(str(getattr(a, key)) for a in axes) for key in ("halo", "reach"))
     yield (

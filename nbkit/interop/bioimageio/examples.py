@@ -23,7 +23,7 @@ from nbkit.nn.layer import Layer
 
 SIDES = {2: (256, 256), 3: (16, 96, 96)}
 """By rank, those of a sample image."""
-RADIUS, COVERED, NOISE = 9, 0.25, 0.08
+RADIUS, COVERED, NOISE = 9, 0.1, 0.04
 """Of the simulated image: its balls' radius in pixels, their share of it, and its noise."""
 
 
@@ -71,9 +71,9 @@ def _simulated(tensors: Tensors, sides: list[int]) -> np.ndarray:
         if is_free and np.mean(balls > 0) < COVERED:
             centres.append(centre)
             depth = 1 - np.square(grid - centre).sum(axis=-1, keepdims=True) / RADIUS**2
-            balls += rng.uniform(0.5, 0.85, channels) * np.maximum(depth, 0) ** 0.25
-    shares = 0.1 + ndimage.gaussian_filter(balls, [*(0.7 / spacing), 0])
-    units, noise = encoding.inputs, min(encoding.noise, NOISE) or NOISE * (shares - 0.05)
+            balls += rng.uniform(0.3, 0.85, channels) * np.sqrt(np.maximum(depth, 0))
+    shares = 0.1 + ndimage.gaussian_filter(balls, [*(1.5 / spacing), 0])
+    units, noise = encoding.inputs, min(encoding.noise, 2 * NOISE) or NOISE
     if units.exposure is not None:
         shares = np.where(np.greater(units.exposure.background, 0.5), 1 - shares, shares)
     low, high = map(np.array, units.seen if units.range == UNIT and units.seen else units.range)

@@ -103,6 +103,8 @@ class Tensors:
 
     @property
     def output_names(self) -> list[str]:
+        if self.encoding.targets.labels and self.encoding.head == "sigmoid":
+            return list(self.encoding.targets.labels[1:])  # One output stands for the second class.
         if self.gives_probabilities:
             return self.encoding.class_names(self.output_shape[-1])
         return _channel_names(self.encoding.targets, self.output_shape[-1])

@@ -32,6 +32,14 @@ def model():
     return nk.Conv(3, 3).build((8, 8, 3))
 
 
+def labelled(names):
+    for name in names:
+        Path("classes", name).mkdir(parents=True)
+        for number, pixels in enumerate(small.pictures(2, 8, 8, seed=len(name))):
+            Image.fromarray(pixels).save(Path("classes", name, f"{number}.png"))
+    return nk.LabelledImages(nk.get_images("classes"), 8, 2, classes=names)
+
+
 def psnr_at(run, step):
     return run.history["validation/psnr"][step // 5]
 
@@ -154,11 +162,7 @@ def test_an_example_goes_in_as_its_own_counts():
 
 def test_users_text_stays_text():
     names = ["no", "1e3", "<img src=x onerror=a> | **b** [c](d) `e`", "größer: {f} #g"]
-    for name in names:
-        Path("classes", name).mkdir(parents=True)
-        for number, pixels in enumerate(small.pictures(2, 8, 8, seed=len(name))):
-            Image.fromarray(pixels).save(Path("classes", name, f"{number}.png"))
-    data = nk.LabelledImages(nk.get_images("classes"), 8, 2, classes=names)
+    data = labelled(names)
     classifier = nk.Sequential(nk.GlobalAvgPool(), nk.Dense(4))
     run = nk.Run(classifier, data, nk.Adam(), loss="cross_entropy")
     authors = ["A\n# b\nlicense: MIT <script>", {"name": "yes", "github_user": "no"}]
@@ -173,6 +177,13 @@ def test_users_text_stays_text():
     assert not any(tag in page for tag in ("<img", "<script", "<a ", "<code", "<em", "<strong>b"))
     assert page.count("<h1") == 1
     assert "**b** [c](d) `e`, größer: {f} #g</td>" in page
+
+
+def test_a_single_output_is_named_after_the_second_class():
+    data = labelled(["healthy", "sick"])
+    run = nk.Run(nk.Sequential(nk.GlobalAvgPool(), nk.Dense(1)), data, nk.Adam(), loss="bce")
+    run.to_bioimageio("model.zip")
+    assert packages.rdf("model.zip")["outputs"][0]["axes"][1]["channel_names"] == ["sick"]
 
 
 @pytest.mark.parametrize(

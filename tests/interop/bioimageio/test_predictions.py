@@ -83,6 +83,10 @@ def test_a_presets_package_passes_and_predicts_as_nbkit_does(task, dims, size, m
     model = trained(task, dims, size).model
     model.to_bioimageio("model.zip")
     packages.assert_passes("model.zip")
+    if dims == 3:
+        fields = packages.rdf("model.zip")
+        assert fields["inputs"][0]["axes"][2]["description"] == "Trained at 2 µm a pixel"
+        assert fields["config"]["nbkit"]["voxel_size"]["x"] == (1 if task == "upscale" else 0.5)
 
     full = {"pairs": 255, "segment": 1, "instances": 1}.get(task, 65535)
     image = scene((5, 37, 51)[-dims:], seed=7)[0][..., None]
