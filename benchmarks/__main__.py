@@ -17,6 +17,7 @@ ANYWHERE = [
     "memory",
     "sweep",
     "prediction",
+    "large_data",
     "pytorch_models",
     "pytorch_steps",
     "sharing",

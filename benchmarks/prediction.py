@@ -1,36 +1,25 @@
-"""Prediction beside ONNX Runtime, and the memory that `restore` takes for large stacks.
+"""Prediction beside ONNX Runtime.
 
-python -m benchmarks.prediction [images] [volume] [memory]
+python -m benchmarks.prediction [images] [volume]
 
 Both get one float32 array. nbkit is timed through `predict`, tiling included. ONNX Runtime gets the
-whole array in its own layout, a graph of fixed size, and all of its optimisations. Each figure for
-memory comes from a new process, and needs Linux.
+whole array in its own layout, a graph of fixed size, and all of its optimisations.
 """
 
 import argparse
 import io
-import math
-import subprocess
-import sys
-import tempfile
-import time
 import warnings
-from pathlib import Path
 
 import numpy as np
-import tifffile
 
 import nbkit as nk
-from benchmarks.memory import resident
 from benchmarks.timing import race
 from benchmarks.workloads import denoiser
 from nbkit.backend.cpu.threads import get_threads
-from nbkit.inference.restore import restore
 
 SIDE = 1024
 CASES = [(32, 1), (48, 3), (50, 1), (64, 1), (128, 1)]
 VOLUME = 48, 320, 320
-STACKS = [(64, 512, 512), (512, 512, 512), (64, 2048, 2048)]
 
 
 def compare(model: nk.Layer, shape: tuple[int, ...]) -> str:
@@ -73,28 +62,8 @@ def volume() -> None:
     print(f"{VOLUME} voxels: {compare(model.build((20, 40, 40, 1)), (*VOLUME, 1))}", flush=True)
 
 
-def restore_one(path: str) -> None:
-    model, before = nk.UNet([4, 8], 1).build((16, 32, 32, 1)), resident("VmRSS:")
-    start = time.perf_counter()
-    assert restore(model, path, Path(path).parent / "out", "cpu", None, lambda *_: None).written
-    peak, took = resident("VmHWM:"), time.perf_counter() - start
-    print(f"peak {peak:.0f} MB, of which restore added {peak - before:.0f}; {took:.0f} s")
-
-
-def memory() -> None:
-    rng = np.random.default_rng(0)
-    for shape in STACKS:
-        with tempfile.TemporaryDirectory() as folder:
-            path = f"{folder}/stack.tif"
-            planes = (rng.integers(0, 4096, shape[1:], np.uint16) for _ in range(shape[0]))
-            tifffile.imwrite(path, planes, shape=shape, dtype="u2", metadata={"axes": "ZYX"})
-            print(f"{shape} voxels, {2 * math.prod(shape) / 1e6:.0f} MB:", end=" ", flush=True)
-            code = f"from benchmarks.prediction import restore_one; restore_one({path!r})"
-            subprocess.run([sys.executable, "-c", code], check=True)
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (images, volume, memory)}
+    parts = {part.__name__: part for part in (images, volume)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     print(f"{get_threads()} threads")

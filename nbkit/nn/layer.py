@@ -188,8 +188,8 @@ class Layer(LayerBase):
         predictions.csv, or the file `out` if that ends in ".csv". One from "instances" writes label
         images, and beside each a CSV table of its objects.
 
-        A model of planes takes a stack slice by slice. A model of volumes takes it slab by slab, so
-        that it may be larger than the memory.
+        A model of planes takes a stack slice by slice. Planes and volumes go block by block, so
+        they may be larger than the memory. After an interruption, a new call goes on where it was.
 
         Args:
             source: Whatever `get_images` takes, or a set. Files are read with their own channels,

@@ -30,6 +30,8 @@ from nbkit.inference import write
 from nbkit.inference.tiles.tiling import Box
 
 NAME, VERSION = ".nbkit-*.blocks", 1
+CACHED_BYTES = 2**25
+"""For decoded pieces of which a box took only a part."""
 _ROWS, _COLUMNS = 64, 512
 _HEAD = struct.Struct("<6Q4sI")
 """A block's number, its shape, and the length of its body. Then its type, and the body's CRC-32."""
@@ -65,7 +67,7 @@ class FileStore(Store):
 
     def __init__(self, file: BinaryIO, provenance: Provenance, plan: str) -> None:
         super().__init__()
-        self._file, self._reading, self._pieces = file, threading.Lock(), Cache(2**25, 2**11)
+        self._file, self._reading, self._pieces = file, threading.Lock(), Cache(CACHED_BYTES, 2**11)
         line, old, old_plan = _header(file)
         if old is not None and old_plan == plan and write.is_same(old, provenance):
             self._seed = zlib.crc32(line)
