@@ -219,7 +219,7 @@ class GraphPredictor(Predictor):
 
         return start
 
-    def _local_fields(self, shape: Shape) -> Fields | None:
+    def local_fields(self, shape: Shape) -> Fields | None:
         is_small = math.prod(shape[:-1]) <= SMALL_IMAGE
         if is_small and max(shape[:-1]) <= self._core(self._result_shape(shape)[-1]):
             return None

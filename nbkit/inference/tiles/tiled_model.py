@@ -65,7 +65,7 @@ class TiledModel(ABC):
     def _result_shape(self, shape: Shape) -> Shape: ...
 
     @abstractmethod
-    def _local_fields(self, shape: Shape) -> Fields | None:
+    def local_fields(self, shape: Shape) -> Fields | None:
         """Return the fields by which an image of `shape` may be tiled, or None to take it whole."""
 
     def _core(self, outputs: int) -> int:
@@ -166,7 +166,7 @@ class TiledModel(ABC):
             ends = zip(shape[:-1], self._result_shape(shape), strict=False)
             return [[Span(slice(0, old), 0, slice(0, new), slice(0, new))] for old, new in ends]
         whole = *(side.padded for side in sides), shape[-1]
-        fields = self._local_fields(whole)
+        fields = self.local_fields(whole)
         if fields is not None and all(field.halo < EVERYWHERE for field in fields):
             local = [side._replace(field=own) for side, own in zip(sides, fields, strict=True)]
             sizes = self._tile_sizes(local, whole, always_alike)

@@ -204,7 +204,7 @@ class TorchPredictor(Predictor):
     def _core(self, outputs: int) -> int:
         return CORE
 
-    def _local_fields(self, shape: Shape) -> Fields | None:
+    def local_fields(self, shape: Shape) -> Fields | None:
         if (pixels := math.prod(shape[:-1])) <= SMALL_IMAGE:
             return None
         if pixels <= 4 * CORE**2 and self._bytes_for(shape) <= self._tile_bytes():

@@ -31,7 +31,7 @@ class LargeImage:
         self._scales = *[1] * (len(shape) - 2), whole.pairs.scale, whole.pairs.scale
         multiples = [field.multiple for field in predictor.field or ()]
         padded = (side + -side % n for side, n in zip(shape, multiples, strict=False))
-        fields = predictor._local_fields((*padded, predictor.channels)) if multiples else None
+        fields = predictor.local_fields((*padded, predictor.channels)) if multiples else None
         self._steps = [(side, 1) for side in shape]
         """How far an output pixel looks along each axis, and where a model's input may start."""
         self.boxes = [tuple(slice(0, side) for side in shape)]
