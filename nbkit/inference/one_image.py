@@ -89,7 +89,7 @@ def through(
 
     @functools.cache
     def reach() -> int | None:
-        return predict.FILL_REACH if scale is not None and outline(sample).is_tiled else None
+        return nodata.FILL_REACH if scale is not None and outline(sample).is_tiled else None
 
     with _predicting(name):
         conversion, doubt = convert.fitted(encoding, conversion, source)

@@ -14,9 +14,6 @@ from nbkit.nn.encoding import Encoding
 
 Forward = Callable[[np.ndarray], np.ndarray]
 """Gives a model's decoded output for stored pixels, here or on a worker."""
-FILL_REACH = 128
-"""In an image that goes in tiles, missing data is filled from no further away, so that a tile
-depends only on its surroundings."""
 
 
 def forward_of(predictor: Predictor) -> Forward:

@@ -13,7 +13,7 @@ from scipy import ndimage
 import nbkit as nk
 from nbkit.images import chunks, nodata, origins
 from nbkit.images.writing import pieces
-from nbkit.inference import noise_level, one_image, predict
+from nbkit.inference import noise_level, one_image
 from nbkit.inference.blocks import layout, source, spool, task
 from nbkit.inference.tiles import memory, tiled_model
 from tests.inference.test_tiling import random_model
@@ -27,8 +27,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(tiled_model, "TILE", 12)
     monkeypatch.setattr(layout, "BLOCK", 900)
     monkeypatch.setattr(source, "READ_PIXELS", 500)
-    for module in predict, source:
-        monkeypatch.setattr(module, "FILL_REACH", 9)
+    monkeypatch.setattr(nodata, "FILL_REACH", 9)
 
 
 def blurring(channels=1, rank=2, side=5):
@@ -253,3 +252,10 @@ def test_predict_refers_to_restore_for_what_has_no_room(monkeypatch, decoded):
     with pytest.raises(ValueError, match="too large to read whole: use restore"):
         identity().predict("a.tif")
     assert not decoded
+
+
+def test_a_picture_that_is_enlarged_past_the_limit_becomes_a_tiff(monkeypatch):
+    monkeypatch.setattr(origins, "MOST_PIXELS", 10**6)
+    picture = counts(300, 300, high=256, dtype="u1")
+    result = restored(enlarging(1, 4), write("a.png", picture))
+    np.testing.assert_array_equal(result, picture.repeat(4, 0).repeat(4, 1))

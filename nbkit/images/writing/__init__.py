@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from nbkit.images import origins
 from nbkit.images.formats.hdf5 import Hdf5Metadata
 from nbkit.images.formats.nifti import NiftiMetadata
 from nbkit.images.writing import arrays, descriptions, hdf5, nifti, pictures, tiff, zarr_groups
@@ -29,7 +30,8 @@ def name_for(name: str, results: Sequence[ResultStack]) -> str:
             return name if name.lower().endswith(suffixes) else name + suffixes[0]
     if suffix in (*tiff.SUFFIXES, ".npy") or (_is_mrc(results) and suffix not in pictures.SUFFIXES):
         return name
-    if len(results) == first.count == 1 and suffix in pictures.SUFFIXES:
+    is_small = first.height * first.width <= origins.MOST_PIXELS  # A picture is written whole.
+    if len(results) == first.count == 1 and suffix in pictures.SUFFIXES and is_small:
         for ending in "", ".png":
             if pictures.holds(ending or suffix, first):
                 return name + ending

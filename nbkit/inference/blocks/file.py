@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nbkit.images import digests
 from nbkit.images.sets.result_records import Provenance
 from nbkit.inference import convert, convert_back
 from nbkit.inference.blocks import store as stores
@@ -39,6 +40,8 @@ class FileBlocks:
             self.stacks.append(StackBlocks(source, own, planned, count))
             warning, count = warning or doubt, self.stacks[-1].numbers.stop
         self.count, self.warning = count, convert.joined(file.warning, warning)
+        self._origin = file.origin
+        self._digest: str | None = None
 
     @contextmanager
     def store(self, path: Path, target: str, provenance: Provenance) -> Iterator[Store]:
@@ -50,10 +53,9 @@ class FileBlocks:
             yield Store()
             stores.remove(path)
             return
-        plan = json.dumps([stack.plan() for stack in self.stacks]).encode()
-        with stores.opened(
-            path, target, provenance, hashlib.sha256(plan).hexdigest()[:16]
-        ) as store:
+        plan = json.dumps([stack.plan() for stack in self.stacks])
+        plan, self._digest = hashlib.sha256(plan.encode()).hexdigest()[:16], provenance.input
+        with stores.opened(path, target, provenance, plan) as store:
             _check_room(self.stacks, 1 - len(store) / self.count, path.parent)
             yield store
 
@@ -72,6 +74,14 @@ class FileBlocks:
             for number, block in executor(tasks):
                 store.add(number, block)
                 advance(done := done + float(shares[number]))
+        self._check_input(store)
+
+    def _check_input(self, store: Store) -> None:
+        """Raise, and drop the blocks, if they may come from two versions of a file."""
+        is_file = self._digest is not None and self._origin.location() is not None
+        if is_file and digests.of_origin(self._origin) not in (self._digest, None):
+            store.clear()
+            raise ValueError("it was changed while it was being read: try again")
 
 
 def _check_room(stacks: Sequence[StackBlocks], missing: float, folder: Path) -> None:

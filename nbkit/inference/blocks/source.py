@@ -21,7 +21,6 @@ from nbkit.images.pixels import as_read
 from nbkit.images.units.conversion import Conversion
 from nbkit.inference import noise_level
 from nbkit.inference.blocks.spool import CELL, READ_PIXELS, Read, Spool
-from nbkit.inference.predict import FILL_REACH
 from nbkit.inference.read import InputFile, InputImage
 
 
@@ -67,7 +66,7 @@ class Source:
             return
         cell = rows * max(CELL // (rows * columns), 1), columns
         counts = (
-            min((own + 2 * FILL_REACH) // n + 2, -(-side // n))
+            min((own + 2 * nodata.FILL_REACH) // n + 2, -(-side // n))
             for own, n, side in zip(window, cell, self._sides, strict=True)
         )
         with tempfile.TemporaryFile(dir=folder) as file:
@@ -145,8 +144,10 @@ class Source:
         """Return the pixels of an `image`, with its missing data filled as `predict` does."""
         if image.missing is None:
             return image.pixels
+        reach = nodata.FILL_REACH if is_tiled else None
+        margin = reach or max(self._sides)
         rows, columns = (
-            slice(max(part.start - FILL_REACH, 0), min(part.stop + FILL_REACH, side))
+            slice(max(part.start - margin, 0), min(part.stop + margin, side))
             for part, side in zip(window, self._sides, strict=True)
         )
         wider, filled = (rows, columns), image.pixels.copy()
@@ -158,7 +159,7 @@ class Source:
             else:
                 pixels, missing, _ = self.image([pages[index] for index in some], wider)
             for index, plane, gaps in zip(some, pixels, missing, strict=True):
-                plane = conversion.filled(plane, gaps, FILL_REACH if is_tiled else None)
+                plane = conversion.filled(plane, gaps, reach)
                 filled[index] = plane[within(window, wider)]
         return filled
 

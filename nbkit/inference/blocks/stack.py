@@ -96,7 +96,7 @@ class StackBlocks:
         pages, window = self.volumes[index][block.read[0]], (block.read[1], block.read[2])
         image = source.image(pages, window)
         filled = source.filled(pages, window, image, back.conversion, layout.is_tiled)
-        if back.damps and pages[0] not in self._effects:
+        if back.damps and len(layout) > 1 and pages[0] not in self._effects:
             least = back.encoding.least_noise_as_read
             self._effects = source.noise_effects(pages[0], back.conversion, layout.is_tiled, least)
         effect = self._effects.get(pages[0])

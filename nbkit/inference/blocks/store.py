@@ -57,6 +57,9 @@ class Store:
     def add(self, number: int, block: np.ndarray) -> None:
         self._blocks[number] = block
 
+    def clear(self) -> None:
+        self._blocks.clear()
+
     def read(self, number: int, box: Box) -> np.ndarray:
         """Return some planes, rows and columns of a block. Do not change them."""
         return self._blocks[number][box]
@@ -183,7 +186,9 @@ def opened(path: Path, target: str, provenance: Provenance, plan: str) -> Iterat
     store = None
     try:
         with files.writing_to(path.parent / target), _locked(path, "a+b") as file:
-            yield (store := FileStore(file, provenance, plan))
+            if store := FileStore(file, provenance, plan):  # Half a result may take up the disk.
+                files.remove_partial((path.parent / target).parent)
+            yield store
         store = None
     except BlockingIOError:
         raise FileExistsError(write.ANOTHER_RESTORE.format(target)) from None

@@ -30,7 +30,7 @@ class Task(NamedTuple):
     filled: np.ndarray
     """Its pixels, with no data missing."""
     effect: np.ndarray | None
-    """For a denoiser that leaves clean images alone, the `noise_level.effects` of the plane."""
+    """If `back.damps`, the `noise_level.effects` of a plane that has more blocks than this."""
 
 
 Executor = Callable[[Iterable[Task]], Iterable[tuple[int, np.ndarray]]]
@@ -49,13 +49,20 @@ def in_turn(predictor: Predictor, tasks: Iterable[Task]) -> Iterator[tuple[int, 
 def compute(predictor: Predictor, task: Task) -> np.ndarray:
     """Return the box `block.put` of the result, as (planes, rows, columns, samples)."""
     block, back, result = task.block, task.back, None
+
+    def converted(window: Box) -> np.ndarray:
+        return as_read(back.conversion.apply(task.filled[0][window], None))
+
+    if (effect := task.effect) is None and back.damps:
+        least = back.encoding.least_noise_as_read
+        (effect,) = noise_level.effects(lambda at: [converted(at)], task.filled.shape[:3], least)
     for tile in block.tiles:
         read, put = _in_block(tile.read, block.read), _in_block(tile.put, block.put)
         planes = _output(predictor, task, tile, task.filled[read])
         for index, output in zip(range(put[0].start, put[0].stop), planes, strict=True):
-            if task.effect is not None:
-                x = back.conversion.apply(task.filled[_in_block(tile.put, block.read)][0], None)
-                output = noise_level.moved_back(as_read(x), output, task.effect)
+            if effect is not None:
+                x = converted(within(tile.put, block.read[1:]))
+                output = noise_level.moved_back(x, output, effect)
             image = back.apply(output, _source(task, index, put[1:]))
             if result is None:
                 result = np.empty((*map(len, block.indices), image.shape[-1]), image.dtype)

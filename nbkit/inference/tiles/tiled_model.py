@@ -117,7 +117,7 @@ class TiledModel(ABC):
         self._release()
         self._fitting.clear()
 
-    @property
+    @cached_property
     def channels(self) -> int:
         """The number of channels that the model takes."""
         return self.model.built_input_shape()[-1]
