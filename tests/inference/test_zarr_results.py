@@ -94,6 +94,21 @@ def test_classes_are_a_label_image_and_probabilities_are_named_channels(version)
     np.testing.assert_array_equal(np.argmax(shares.images[0].data, 0) * 9, full[0])
 
 
+def test_axes_in_another_order_come_back_in_the_standard_one():
+    stores.image("a.zarr", STACK[0].T, "xyzc")
+    restored(identity(2), "a.zarr")
+    full, half = stores.validated("out/a.zarr", "0.5").images
+    np.testing.assert_array_equal(full.data, STACK[0])
+    assert (full.translation["x"], half.data.shape) == (10, (2, 3, 10, 18))
+
+
+def test_a_model_without_padding_moves_the_first_voxel():
+    stores.image("a.zarr", counts(9, 20, 24), "zyx")
+    restored(nk.Conv(1, 3, padding=0).build((8, 8, 8, 1)), "a.zarr")
+    full = stores.validated("out/a.zarr", "0.5").images[0]
+    assert (full.data.shape, full.translation) == ((7, 18, 22), {"z": 2, "y": 0.5, "x": 10.5})
+
+
 def test_new_channels_and_some_planes_make_valid_images():
     stores.image("a.zarr", counts(3, 20, 24), "tyx", names=["DAPI"])
     restored(linear([[1], [0.5]]), "a.zarr", "two")

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from nbkit.base import checks
 from nbkit.images import origins, stores
-from nbkit.images.formats.zarr_arrays import MARKERS
+from nbkit.images.formats.zarr_arrays import DOCUMENTS, MARKERS
 from nbkit.images.sets import names, result_records
 
 _WILD = re.compile(r"[*?[]")
@@ -40,6 +40,8 @@ class Found(NamedTuple):
 
 
 def on_disk(path: Path) -> list[Found]:
+    if path.name in DOCUMENTS and path.is_file():  # All of a store that a file dialog can pick.
+        path = path.parent
     if not path.is_file() and (inside := _selected(path)):
         return inside
     if path.is_dir():

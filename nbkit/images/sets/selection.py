@@ -64,6 +64,8 @@ def _matching(named: Named, wanted: tuple[str, ...]) -> tuple[list[str], bool]:
     steps = {name: _steps(name) for name in named}
     if exact := [name for name in named if steps[name] == wanted]:
         return exact, True
+    if "" in named and {*wanted} <= {"*", "**"}:  # The rest are its own levels and labels.
+        return [""], True
     outright: list[str] = []
     if not (inside := [name for name in named if steps[name][: len(wanted)] == wanted]):
         outright = [name for name in named if name and _fits(steps[name], wanted)]

@@ -34,8 +34,8 @@ def write(folder: Path, result: ResultStack) -> Json:
         axes, shape = f"C{axes}", (1, *shape)
     values = result.array(axes, shape)
     axes = axes.replace("S", "C").replace("Q", "Z" if result.is_part else "Q")
-    # OME-Zarr has time first, and space last.
-    order = sorted(range(len(axes)), key=lambda i: (axes[i] != "T") + (axes[i] in "ZYX"))
+    # OME-Zarr has this order, with any other axis beside the channels.
+    order = sorted(range(len(axes)), key=lambda i: abs("TCZYX".find(axes[i])))
     axes, shape = "".join(axes[i] for i in order), tuple(shape[i] for i in order)
     ranges = _Ranges(axes, shape)
 
@@ -81,21 +81,20 @@ def _levels(
     result: ResultStack, axes: str, shape: tuple[int, ...], full: Grid
 ) -> Iterator[tuple[tuple[int, ...], list[int], Grid]]:
     """Yield each level's shape, its factors from the one before, and its grid."""
-    grids, totals = result.metadata.multiscale.grids, np.ones(len(axes), int)
-    yield shape, [1] * len(axes), full
-    levels = zip(result.metadata.pyramid[-len(grids) :], grids, strict=True)
-    for (fine, fine_grid), (coarse, coarse_grid) in itertools.pairwise(levels):
-        factors, sides = [], []
-        for axis, side in zip(axes, shape, strict=True):
-            at, factor, is_floor = result.source.axes.find(axis), 1, False
-            if at >= 0 and axis != "C" and (old := fine.shape[at]) > (new := coarse.shape[at]) > 0:
-                factor = round(coarse_grid.scale[at] / (fine_grid.scale[at] or math.inf))
-                if factor < 2 or new not in (old // factor, -(-old // factor)):
-                    factor = max(round(old / new), 2)
-                is_floor = new * factor < old
-            factors.append(factor)
-            sides.append(max(side // factor, 1) if is_floor else -(-side // factor))
-        shape, totals = tuple(sides), totals * factors
+    grids = result.metadata.multiscale.grids
+    shapes = [level.shape for level in result.metadata.pyramid[-len(grids) :]]
+    steps, rounds_down = [[1] * len(axes) for _ in shapes], False
+    for (i, axis), level in itertools.product(enumerate(axes), range(1, len(shapes))):
+        at = result.source.axes.find(axis)
+        old, new = shapes[level - 1][at], shapes[level][at]
+        if at >= 0 and old > new > 0 and (axis in "YX" or not (axis == "C" or result.is_part)):
+            factor = round(grids[level].scale[at] / (grids[level - 1].scale[at] or math.inf))
+            if factor < 2 or new not in (old // factor, -(-old // factor)):
+                factor = max(round(old / new), 2)
+            steps[level][i], rounds_down = factor, rounds_down or new * factor < old
+    for factors, totals in zip(steps, np.cumprod(steps, axis=0), strict=True):
+        pairs = zip(shape, factors, strict=True)
+        shape = tuple(max(n // f, 1) if rounds_down else -(-n // f) for n, f in pairs)
         scale = totals * full.scale
         shift = full.translation + (scale - full.scale) / 2
         yield shape, factors, Grid(tuple(scale.tolist()), tuple(shift.tolist()))

@@ -222,7 +222,8 @@ def test_raw_beside_label_must_be_chosen_and_then_pairs():
         ("in/*", ["a.zarr", "c.zarr.zip", "d.ozx"]),
         ("in/**/*", ["a.zarr", "c.zarr.zip", "d.ozx", "deep/b"]),
         ("in/*/*", ["deep/b"]),
-        ("in/a.zarr/", ["a.zarr"]),
+        ("in/a.zarr/**", ["a.zarr"]),
+        ("in/deep/b/zarr.json", ["b"]),
         ("all.zip", ["a.zarr", "deep/b"]),
     ],
 )
