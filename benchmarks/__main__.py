@@ -22,6 +22,7 @@ ANYWHERE = [
     "pytorch_steps",
     "sharing",
     "loading",
+    "stores",
     "long_run",
     "scaling",
     "self_denoising spots",
