@@ -1,4 +1,4 @@
-"""The cost of a crop from a Zarr array, and of telling whether a store of many chunks has changed."""
+"""The cost of a crop from a Zarr array, and of hashing a store of many chunks."""
 
 import tempfile
 import time

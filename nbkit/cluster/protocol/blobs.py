@@ -54,7 +54,7 @@ class _Chunks:
     @cached_property
     def _files(self) -> tuple[list[str], list[int]]:
         """Their keys, and where each starts and the last one ends."""
-        sizes = {}
+        sizes: dict[str, int] = {}
         for record in map(zarr_groups.metadata_of, self.origin.series):
             for key in record.documents:
                 with suppress(FileNotFoundError):

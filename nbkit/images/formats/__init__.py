@@ -12,7 +12,7 @@ from nbkit.images.formats import czi, hdf5, heif, jpeg, lif, mrc, nd2, nifti, np
 from nbkit.images.formats.series import Series, UnknownFormatError
 
 # They would print from our background threads.
-for _library in "czifile", "imagecodecs", "liffile", "tifffile":
+for _library in "czifile", "imagecodecs", "liffile", "ngff_zarr", "tifffile":
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
 

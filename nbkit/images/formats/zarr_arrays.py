@@ -61,10 +61,12 @@ class StoredArray:
         """The name and the configuration of each codec, also of those in a shard."""
 
         def flat(codecs: list[Any]) -> Iterator[Json]:
-            for codec in ({"name": c} if isinstance(c, str) else c for c in codecs):
-                yield {"configuration": {}} | codec
+            for given in codecs:
+                codec: Json = {"configuration": {}}
+                codec |= {"name": given} if isinstance(given, str) else given
+                yield codec
                 for inner in "codecs", "index_codecs":
-                    yield from flat(codec.get("configuration", {}).get(inner, []))
+                    yield from flat(codec["configuration"].get(inner, []))
 
         if self.zarr_format == 3:
             return list(flat(self.described["codecs"]))

@@ -218,7 +218,7 @@ def _members(path: Path) -> Iterator[Found]:
     members = [(posixpath.normpath(m.filename.replace("\\", "/")), m) for m in archive.infolist()]
     zipped, results = stores.in_zip(origins.File(path.absolute()), archive), set[str]()
     if "" in zipped or (len(zipped) == 1 and path.name.lower().endswith(stores.ZIP_ENDINGS)):
-        yield Found(path.name, *zipped.values())
+        yield Found(path.name, next(iter(zipped.values())))
         return
     for name, member in members:
         if posixpath.basename(name) == result_records.NAME:

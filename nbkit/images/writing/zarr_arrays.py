@@ -39,7 +39,7 @@ def create(
             "/" if result.metadata.multiscale else source.opened.metadata.dimension_separator
         )
         options["chunk_key_encoding"] = {"name": "v2", "separator": separator}
-    fill_value = result.nodata if result.nodata is not None else 0
+    fill_value: float | None = result.nodata if result.nodata is not None else 0
     if source.zarr_format == 2 and source.described.get("fill_value") is None:
         fill_value = None  # xarray would take a 0 for missing data.
     elif "_ARRAY_DIMENSIONS" in result.metadata.attributes and result.nodata is None:
