@@ -156,7 +156,7 @@ class GraphPredictor(Predictor):
     @property
     def _slab(self) -> int:
         """The values in a slab of a trimmed graph, of which a few are alive at a time."""
-        return self._tile_bytes() // 32
+        return self.tile_bytes // 32
 
     def _box(self, shape: Shape, keep: Box) -> primitives.Box | None:
         """Return the box to which a large tile is trimmed if it is mostly halo, or has no room."""
@@ -165,7 +165,7 @@ class GraphPredictor(Predictor):
         *sides, channels = self._result_shape(shape)
         box = range(1), *(range(part.start, part.stop) for part in keep), range(channels)
         is_halo = math.prod(map(len, box[:-1])) < MOSTLY_HALO * math.prod(sides)
-        return box if is_halo or self._bytes_for(shape) > self._tile_bytes() else None
+        return box if is_halo or self._bytes_for(shape) > self.tile_bytes else None
 
     def _release(self) -> None:
         self._compiled.cache_clear()

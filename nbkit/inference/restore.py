@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +24,7 @@ from nbkit.images.sets.result_records import Provenance
 from nbkit.inference import convert, convert_back, read, table, write
 from nbkit.inference.blocks import store
 from nbkit.inference.blocks.file import FileBlocks
-from nbkit.inference.blocks.task import Executor, in_turn
+from nbkit.inference.executor import Executor, ExecutorLostError
 from nbkit.inference.object_table import ObjectTable
 from nbkit.inference.objects import StackObjects
 from nbkit.inference.predictor import new_predictor
@@ -64,11 +65,13 @@ def restore(
     advance: Advance | None = None,
     home: Path | None = None,
     probabilities: bool = False,
+    workers: Callable[[], Executor] | None = None,
 ) -> Restored:
     """Write a result to `out` for each file of `source`, or for a classifier one table of them all.
 
     Results that are up to date are skipped, and a file that fails does not stop the others. With
     `advance` there is no progress bar. `home` is a folder above `out` that takes the records.
+    `workers` makes the executor that computes in the place of `device`.
     """
     shape, encoding = model.sample_shape(), model.image_encoding
     is_classifier = bool(encoding.targets.labels and encoding.head)
@@ -87,16 +90,15 @@ def restore(
     folder, images = write.ResultFolder(out, home), read.index(source, axes, shape, encoding)
     inputs = entries_by_file(images)
     inputs = inputs if is_classifier else folder.without_results(inputs)
-    total, chosen = sum(map(len, inputs.values())), get_device(device)
-    with chosen.active(), progress.bar(total, disable=bool(advance), **_BAR) as bar:
+    total, chosen = sum(map(len, inputs.values())), get_device("cpu" if workers else device)
+    with (
+        chosen.active(),
+        workers() if workers else Executor(new_predictor(model, chosen)) as executor,
+        progress.bar(total, disable=bool(advance), **_BAR) as bar,
+    ):
         tell = advance or (lambda done, _: bar.update(round(done, 3) - bar.n))
         job = _Job(
-            model,
-            chosen,
-            images,
-            inputs,
-            folder,
-            lambda done: tell(min(round(done, 6), total), total),
+            executor, images, inputs, folder, lambda done: tell(min(round(done, 6), total), total)
         )
         job.write_table(table_name) if table_name else job.write_images(probabilities)
         bar.update(total - bar.n)
@@ -109,33 +111,49 @@ class _Job:
 
     def __init__(
         self,
-        model: Layer,
-        device: Device,
+        executor: Executor,
         images: ImageSet,
         inputs: dict[str, list[Entry]],
         folder: write.ResultFolder,
         advance: Callable[[float], object],
     ) -> None:
-        self._predictor, self._encoding = new_predictor(model, device), model.image_encoding
+        self._executor, self._predictor = executor, executor.predictor
+        self._encoding = (model := self._predictor.model).image_encoding
         self._images, self._inputs, self._folder = images, inputs, folder
         self._identity = write.identify(model, self._predictor)
-        self._advance, self._done = advance, 0
-        self._executor: Executor = functools.partial(in_turn, self._predictor)
+        self._tell, self._total, self._done = advance, 0.0, dict[str, float]()
         self._warnings: dict[str, str] = {}
         self.report = Restored(failed=faults(images.skipped))
 
     def write_images(self, probabilities: bool) -> None:
         hashes = digests.of_origins([entries[0].origin for entries in self._inputs.values()])
-        for name, digest in zip(self._inputs, hashes, strict=True):
-            with self._working_on(name):
-                self._write_result(name, digest, probabilities)
+        # The files that wait for blocks while later ones are read, and for how many.
+        begun = deque[tuple[Generator[int, None, None], int]]()
+        try:
+            for name, digest in zip(self._inputs, hashes, strict=True):
+                steps = self._restoring(name, digest, probabilities)
+                begun.append((steps, max(next(steps, 0), 1)))
+                while sum(count for _, count in begun) > self._executor.ahead:
+                    next(begun.popleft()[0], None)
+            while begun:
+                next(begun.popleft()[0], None)
+        finally:
+            for steps, _ in begun:
+                steps.close()
         store.remove_orphans(self._folder.path)
         for target, name in self._folder.lost().items():
             self.report.written.remove(target)
             self.report.failed[name] = write.ANOTHER_RESTORE.format(target)
 
-    def _write_result(self, name: str, digest: str | None, probabilities: bool) -> None:
-        file, folder, start = self._read(name), self._folder, self._done
+    def _restoring(
+        self, name: str, digest: str | None, probabilities: bool
+    ) -> Generator[int, None, None]:
+        """Restore a file, with at most one pause, at which its blocks are under way."""
+        with self._working_on(name):
+            yield from self._write_result(name, digest, probabilities)
+
+    def _write_result(self, name: str, digest: str | None, probabilities: bool) -> Iterator[int]:
+        file, folder = self._read(name), self._folder
         target = folder.name_for(name, self._outline(file, probabilities), self._inputs)
         provenance = folder.provenance(self._identity, file, digest, probabilities)
         has_table = self._encoding.targets.are_objects and not probabilities
@@ -148,12 +166,12 @@ class _Job:
         blocks = FileBlocks(self._predictor, file, probabilities)
         share = 1 - 2 * _PASS_SHARE * has_table
         with blocks.store(work, target, provenance) as kept:
-            blocks.compute(
-                kept, self._executor, folder.path, lambda n: self._advance(start + share * n)
+            yield from blocks.compute(
+                kept, self._executor, folder.path, lambda n: self._advance(name, share * n)
             )
             warning = blocks.warning
             if has_table:
-                found = self._write_objects(file, blocks, kept, targets, provenance)
+                found = self._write_objects(name, file, blocks, kept, targets, provenance)
                 warning = convert.joined(warning, found)
             else:
                 results = [s.result(functools.partial(s.output, kept)) for s in blocks.stacks]
@@ -163,6 +181,7 @@ class _Job:
 
     def _write_objects(
         self,
+        name: str,
         file: read.InputFile,
         blocks: FileBlocks,
         kept: store.Store,
@@ -171,11 +190,9 @@ class _Job:
     ) -> str | None:
         """Write a file's label images and their table. Return any warning about the table."""
         (labels_name, table_name), folder = targets, self._folder.path
-        done = self._done + (1 - 2 * _PASS_SHARE) * sum(map(len, file.stacks))
 
         def on_block(images: float) -> None:
-            nonlocal done
-            self._advance(done := done + _PASS_SHARE * images)
+            self._advance(name, self._done[name] + _PASS_SHARE * images)
 
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as spool:
@@ -216,14 +233,18 @@ class _Job:
             self.report.skipped.append(target)
             return
         rows, waiting, unread = list[table.Row](), list[table.Row](), len(self.report.failed)
+        under_way = deque[Callable[[], list[table.Row]]]()
         for name, entries in self._inputs.items():
             with self._working_on(name):
                 warn = functools.partial(self._warnings.setdefault, name)
                 waiting += list(table.inputs(self._predictor, self._read(name), entries, warn))
             if len(waiting) >= table.BATCH:
-                rows += table.classified(self._predictor, waiting)
-                waiting.clear()
-        rows += table.classified(self._predictor, waiting)
+                under_way.append(self._executor.submit(table.classified, waiting))
+                waiting = []
+            while len(under_way) > self._executor.ahead:
+                rows += under_way.popleft()()
+        under_way.append(self._executor.submit(table.classified, waiting))
+        rows += (row for result in under_way for row in result())
         wrong = {name for name, shares in rows if not np.isfinite(shares).all()}
         self.report.failed.update(dict.fromkeys(sorted(wrong), "the model's output is not finite"))
         rows = [row for row in rows if row[0] not in wrong]
@@ -234,15 +255,23 @@ class _Job:
             fill = write.into_file(lambda file: table.write(file, classes, rows))
             self._write(target, fill, provenance)
 
+    def _advance(self, name: str, done: float) -> None:
+        """Tell the progress, given how many images' worth of one file is done."""
+        self._total += done - self._done.get(name, 0)
+        self._done[name] = done
+        self._tell(self._total)
+
     @contextmanager
     def _working_on(self, name: str) -> Iterator[None]:
         """Count a file's images as done afterwards, and report any error as that file's failure."""
-        self._advance(start := self._done)
+        self._advance(name, 0)
         try:
             yield
+        except ExecutorLostError:
+            raise
         except Exception as error:  # Decoders raise all kinds of errors on damaged files.
             self.report.failed[name] = describe(error)
-        self._done = start + len(self._inputs[name])
+        self._total += len(self._inputs[name]) - self._done.pop(name)
 
     def warn(self) -> None:
         for name, warning in itertools.islice(self._warnings.items(), 3):

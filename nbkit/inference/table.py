@@ -71,15 +71,16 @@ def inputs(
         yield name, resized(pixels, size)
 
 
-def classified(predictor: Predictor, images: Sequence[Row]) -> Iterator[Row]:
-    """Yield the row for each of the `inputs`."""
-    encoding = predictor.model.image_encoding
+def classified(predictor: Predictor, images: Sequence[Row]) -> list[Row]:
+    """Return the row for each of the `inputs`."""
+    encoding, rows = predictor.model.image_encoding, list[Row]()
     for first in range(0, len(images), BATCH):
         names, pixels = zip(*images[first : first + BATCH], strict=True)
         batch = np.stack([encoding.inputs.range.normalised(each) for each in pixels])
         shares = encoding.decode(predictor.forward(batch))
         shares = np.hstack([1 - shares, shares]) if shares.shape[1] == 1 else shares
-        yield from zip(names, shares, strict=True)
+        rows += zip(names, shares, strict=True)
+    return rows
 
 
 def write(file: IO[bytes], classes: Sequence[str], table: Sequence[Row]) -> None:

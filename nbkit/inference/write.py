@@ -54,11 +54,15 @@ def identify(model: Layer, predictor: Predictor) -> tuple[str, list[float]]:
     return digest.hexdigest()[:16], [float(f"{value:.7g}") for value in sums]
 
 
+def probes_agree(old: list[float], new: list[float]) -> bool:
+    """Return whether two models' outputs differ only by rounding."""
+    return bool(np.abs(np.subtract(old, new)).max() <= _TOLERANCE * np.abs(new).max())
+
+
 def is_same(old: Provenance, new: Provenance) -> bool:
     """Return whether two results come from the same model, input and options."""
-    apart = np.abs(np.subtract(old.probe, new.probe)).max()
     alike = old._replace(probe=new.probe, path=new.path) == new and new.input is not None
-    return alike and bool(apart <= _TOLERANCE * np.abs(new.probe).max())
+    return alike and probes_agree(old.probe, new.probe)
 
 
 class ResultFolder:

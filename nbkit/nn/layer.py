@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -178,6 +179,7 @@ class Layer(LayerBase):
         axes: str | None = None,
         probabilities: bool = False,
         device: str | Device = "auto",
+        on: Any = None,
     ) -> Restored:
         """Predict many images, and write the results to a folder.
 
@@ -200,7 +202,9 @@ class Layer(LayerBase):
                 training files of the same layout were.
             probabilities: Write each class's probability as a float32 channel, in the place of the
                 masks. The model must give classes or masks.
-            device: Where to compute, as for `Run`.
+            device: Where to compute, as for `Run`. With `on`, it is each worker's.
+            on: A cluster, whose workers then share the files and the blocks of large ones. For some
+                of its workers, give a session on each. Files are read and written on this machine.
 
         Example:
             >>> len(run.model.restore(images, "restored").written)
@@ -208,7 +212,14 @@ class Layer(LayerBase):
         """
         from nbkit.inference import restore
 
-        return restore.restore(self, source, out, device, axes, probabilities=probabilities)
+        workers = None
+        if on is not None:
+            from nbkit.cluster.executor import WorkerExecutor
+
+            workers = functools.partial(WorkerExecutor, on, self, device)
+        return restore.restore(
+            self, source, out, device, axes, probabilities=probabilities, workers=workers
+        )
 
     def to_torch(self) -> Any:
         """Return a `torch.nn.Module` that computes what `predict` does, normalisation included.

@@ -535,6 +535,7 @@ class Run:
         *,
         axes: str | None = None,
         probabilities: bool = False,
+        on: Any = None,
     ) -> Restored:
         """Write the present model's output for each image to a folder, as `Layer.restore` does.
 
@@ -543,14 +544,16 @@ class Run:
             out: The folder for the results.
             axes: What the files' axes are, such as "ZYX", where that is ambiguous.
             probabilities: Write each class's probability as a float32 channel, not the masks.
+            on: A cluster, or sessions on some of its workers, to share the work among.
 
         Example:
             >>> len(run.restore(images, "restored").written)
             2
         """
+        device = self._view.device if on is None else "auto"
         with self._view.predicting():
             return self._view.model().restore(
-                source, out, axes=axes, probabilities=probabilities, device=self._view.device
+                source, out, axes=axes, probabilities=probabilities, device=device, on=on
             )
 
     def evaluate(self, images: Any = None) -> dict[str, float]:

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbkit.backend import Device, Shape
 from nbkit.inference.predict import forward_of
-from nbkit.inference.predictor import new_predictor
+from nbkit.inference.predictor import Predictor, new_predictor
 from nbkit.inference.tiles.tiled_model import Outline
+from nbkit.inference.write import identify
 from nbkit.nn import Layer
+
+
+class Behaviour(NamedTuple):
+    """What decides the bits that a worker's copy of a model gives."""
+
+    arithmetic: str
+    tile_bytes: int
+    probe: list[float]
 
 
 class ResidentModel:
@@ -31,3 +42,12 @@ class ResidentModel:
     def outline(self, shape: Shape) -> Outline:
         with self._using, self._device.active():
             return self._predictor.outline(shape)
+
+    def apply(self, function: Callable[[Predictor, Any], Any], argument: Any) -> Any:
+        with self._using, self._device.active():
+            return function(self._predictor, argument)
+
+    def behaviour(self) -> Behaviour:
+        with self._using, self._device.active():
+            _, probe = identify(self._predictor.model, self._predictor)
+            return Behaviour(self._device.arithmetic, self._predictor.tile_bytes, probe)

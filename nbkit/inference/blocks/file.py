@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -16,10 +17,11 @@ from nbkit.images import digests
 from nbkit.images.sets.result_records import Provenance
 from nbkit.inference import convert, convert_back
 from nbkit.inference.blocks import store as stores
+from nbkit.inference.blocks import task
 from nbkit.inference.blocks.source import Source
 from nbkit.inference.blocks.stack import StackBlocks, layouts
 from nbkit.inference.blocks.store import Store
-from nbkit.inference.blocks.task import Executor, Task
+from nbkit.inference.executor import Executor
 from nbkit.inference.predictor import Predictor
 from nbkit.inference.read import InputFile
 
@@ -61,19 +63,30 @@ class FileBlocks:
 
     def compute(
         self, store: Store, executor: Executor, folder: Path, advance: Callable[[float], object]
-    ) -> None:
-        """Add the missing blocks to `store`. `advance` is told how many images' worth it has."""
+    ) -> Iterator[int]:
+        """Add the missing blocks to `store`. `advance` is told how many images' worth it has.
+
+        Once all are submitted, this yields the number that are under way, before it waits for them.
+        """
         shares = np.fromiter(itertools.chain(*(stack.shares() for stack in self.stacks)), float)
         advance(done := sum(float(shares[n]) for n in range(self.count) if n in store))
+        under_way = deque[tuple[int, Callable[[], np.ndarray]]]()
 
-        def missing() -> Iterator[Task]:
-            for stack in self.stacks:
-                yield from stack.tasks(store, folder)
-
-        with closing(missing()) as tasks:  # type: ignore[type-var]
-            for number, block in executor(tasks):
-                store.add(number, block)
+        def collect(leaving: int) -> None:
+            nonlocal done
+            while len(under_way) > leaving:
+                number, result = under_way.popleft()
+                store.add(number, result())
                 advance(done := done + float(shares[number]))
+
+        for stack in self.stacks:
+            with closing(stack.tasks(store, folder)) as tasks:  # type: ignore[type-var]
+                for one in tasks:
+                    under_way.append((one.number, executor.submit(task.compute, one)))
+                    del one  # Or it would stay while the next is read.
+                    collect(executor.ahead)
+        yield len(under_way)
+        collect(0)
         self._check_input(store)
 
     def _check_input(self, store: Store) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -31,19 +30,6 @@ class Task(NamedTuple):
     """Its pixels, with no data missing."""
     effect: np.ndarray | None
     """If `back.damps`, the `noise_level.effects` of a plane that has more blocks than this."""
-
-
-Executor = Callable[[Iterable[Task]], Iterable[tuple[int, np.ndarray]]]
-"""Gives the number and the `compute` of each task, in any order. It takes few tasks ahead, since
-each is read from the input when it is taken."""
-
-
-def in_turn(predictor: Predictor, tasks: Iterable[Task]) -> Iterator[tuple[int, np.ndarray]]:
-    """Compute tasks in this thread. With its first argument bound, this is an `Executor`."""
-    for task in tasks:
-        done = task.number, compute(predictor, task)
-        del task  # Or it would stay while the next is read.
-        yield done
 
 
 def compute(predictor: Predictor, task: Task) -> np.ndarray:

@@ -92,7 +92,9 @@ class TiledModel(ABC):
         """The memory for each large shape that has been run since the last release."""
         return {}
 
-    def _tile_bytes(self) -> int:
+    @cached_property
+    def tile_bytes(self) -> int:
+        """The memory for one tile. For tiles that another device computes, assign its."""
         own = None if self._device is None else self._device.memory()
         return max(TILE_BYTES, own[1] // 8 if own else 0)
 
@@ -103,7 +105,7 @@ class TiledModel(ABC):
         needed = self._bytes_for(shape) if keep is None else self._part_bytes(shape, keep)
         held = sum([*self._fitting.values()][-PLANS:])
         is_short = needed > memory.SHARE * memory.free_bytes(self._device)
-        if is_short or (held and held + needed > self._tile_bytes()):
+        if is_short or (held and held + needed > self.tile_bytes):
             self.release()
         if is_short and needed > memory.SHARE * (free := memory.free_bytes(self._device)):
             if is_tiled:
@@ -180,7 +182,7 @@ class TiledModel(ABC):
         if (pixels := math.prod(sizes)) <= SMALL_IMAGE:
             return sizes
         each = self._bytes_for((*sizes, whole[-1])) / pixels
-        room, most = self._tile_bytes(), math.inf
+        room, most = self.tile_bytes, math.inf
         if pixels <= min(SMALL_TILE, room / each):
             return sizes
         if not always_alike:

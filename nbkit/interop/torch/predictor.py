@@ -207,7 +207,7 @@ class TorchPredictor(Predictor):
     def local_fields(self, shape: Shape) -> Fields | None:
         if (pixels := math.prod(shape[:-1])) <= SMALL_IMAGE:
             return None
-        if pixels <= 4 * CORE**2 and self._bytes_for(shape) <= self._tile_bytes():
+        if pixels <= 4 * CORE**2 and self._bytes_for(shape) <= self.tile_bytes:
             return None
         return self._measured_fields
 
