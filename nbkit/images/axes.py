@@ -162,7 +162,8 @@ class Stack:
         """Return a window of some images, with the values that `read` gives. Do not change them."""
         series, orientation = self.series, self.series.orientation
         if series.read_box is None or (self.colour and self.colour.decode):
-            nbytes = self.height * self.width * self.samples * self.dtype.itemsize
+            size = self.dtype.itemsize if self.dtype.kind == "u" else max(self.dtype.itemsize, 4)
+            nbytes = self.height * self.width * self.samples * size
             reads = (functools.partial(self.read, file, index, decoding) for index in indices)
             return [
                 chunks.kept(self, (index, decoding), nbytes, read)[window]  # Files share a series.
@@ -243,7 +244,7 @@ class Stack:
                 where = within([part[axis] for axis in self.image_axes], wanted)
                 piece = piece.transpose(*others, *self.image_axes)
                 for number, place in zip(numbers, (at - first).tolist(), strict=True):
-                    result[number, *where] = piece[tuple(place)]
+                    result[number][where] = piece[tuple(place)]
         return result.reshape(*result.shape[:3], self.samples)
 
     def selection(self, index: int) -> list[Any]:

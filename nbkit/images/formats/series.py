@@ -217,7 +217,7 @@ def flat_index(indices: tuple[int, ...], shape: tuple[int, ...]) -> int:
     return sum(index * math.prod(shape[i + 1 : len(indices)]) for i, index in enumerate(indices))
 
 
-def overlap(box: Box, other: Box) -> Box:
+def overlap(box: Sequence[slice], other: Sequence[slice]) -> Box:
     pairs = zip(box, other, strict=True)
     return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
 

@@ -169,8 +169,8 @@ class Pages:
             _, rows, columns, _ = box
             packed = self._shaped[1], -(-self._shaped[2] // 8)
             span = slice(columns.start // 8, -(-columns.stop // 8))
-            data = contiguous(frame.dataoffsets[0], packed, np.dtype("B"))(file, (rows, span))
-            bits = np.unpackbits(data, axis=1)[:, columns.start % 8 :]
+            raw = contiguous(frame.dataoffsets[0], packed, np.dtype("B"))(file, (rows, span))
+            bits = np.unpackbits(raw, axis=1)[:, columns.start % 8 :]
             return bits[None, :, : columns.stop - columns.start, None].astype(bool)
         if self._tile is None:
             return contiguous(frame.dataoffsets[0], self._shaped, self._dtype)(file, box)
