@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from nbkit.backend import Shape
 from nbkit.images import mosaic
 
-SIDE = 2048
+SIDE = 1024
 MOST_VALUES = 10**8
 """In one image that is shown whole, which is held as floats several times over."""
 
