@@ -64,6 +64,7 @@ nav:
           - guides/pairs.md
           - guides/images.md
           - guides/volumes.md
+          - guides/large-data.md
       - Without code:
           - guides/web-page.md
           - guides/command-line.md

@@ -68,6 +68,14 @@ def volumes(names):
     yield "volumes.jpg", side_by_side(titled)
 
 
+def large_data(names):
+    titled = {
+        "Slide": names["counts"][400:] / 12,
+        "Found": np.asarray(names["found"].images[0].data),
+    }
+    yield "large-data.jpg", side_by_side(titled | {"True": names["truth"][400:]}, np.s_[:240, :240])
+
+
 def instances(names):
     image, found = names["images"][-1], names["found"]
     titled = {
@@ -158,6 +166,7 @@ DRAWINGS = {
     "guides/self-denoise": self_denoise,
     "guides/segment": segment,
     "guides/volumes": volumes,
+    "guides/large-data": large_data,
     "guides/instances": instances,
     "guides/classify": panel("classify.png", 3),
     "guides/upscale": upscale,
