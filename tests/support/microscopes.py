@@ -10,21 +10,17 @@ import imagecodecs
 import numpy as np
 
 PIXEL_TYPES = {"u1": 0, "u2": 1, "f4": 2, "3u1": 3, "3u2": 4, "4u1": 9, "c8": 10}
-COMPRESSIONS = {"raw": 0, "jpeg": 1, "lzw": 2, "jpeg xr": 4, "zstd": 5, "zstd, by byte": 6}
+COMPRESSIONS = {"raw": 0, "jpeg xr": 4, "zstd": 5, "zstd, by byte": 6}
 MASK = bytes.fromhex("67eae3cbfc5b2b49a16aece378031448")
 
 
-def block(pixels, compression="raw", covers=None, pyramid=0, mask=None, part=0, **start):
+def block(pixels, compression="raw", covers=None, pyramid=0, masked=False, part=0, **start):
     """A CZI block of grey or RGB pixels. `covers` has its sizes, where they are not the array's."""
     samples = pixels.shape[2] if pixels.ndim == 3 and not covers else 1
     bgr = np.dstack([pixels[..., 2::-1], pixels[..., 3:]]) if samples > 1 else pixels
     data, code = bgr.tobytes(), COMPRESSIONS.get(compression, compression)
-    if code in (1, 4):
-        data = (
-            imagecodecs.jpegxr_encode(pixels) if code == 4 else imagecodecs.jpeg_encode(pixels, 99)
-        )
-    elif code in (2, 5):
-        data = imagecodecs.lzw_encode(data) if code == 2 else imagecodecs.zstd_encode(data)
+    if code in (4, 5):
+        data = imagecodecs.jpegxr_encode(pixels) if code == 4 else imagecodecs.zstd_encode(data)
     elif code == 6:
         data = np.frombuffer(data, "u1").reshape(-1, pixels.itemsize).T.tobytes()
         data = bytes([3, 1, pixels.itemsize == 2]) + imagecodecs.zstd_encode(data)
@@ -35,16 +31,11 @@ def block(pixels, compression="raw", covers=None, pyramid=0, mask=None, part=0, 
         for a, at in start.items()
     )
     kind = PIXEL_TYPES[f"{samples}" * (samples > 1) + pixels.dtype.str[1:]]
-    attached = b""
-    if mask is not None:
-        bits = np.packbits(mask, axis=1)
-        attached = struct.pack("<4I", *mask.shape[::-1], 0, bits.shape[1]) + bits.tobytes()
-        attached = MASK + struct.pack("<I", len(attached)) + attached
 
     def entry(at):
         return struct.pack("<2siqiiB5xi", b"DV", kind, at, part, code, pyramid, len(start)) + axes
 
-    return entry, data, attached
+    return entry, data, MASK * masked
 
 
 def planes(array, axes, **options):

@@ -1,75 +1,92 @@
-"""Zeiss's CZI: which blocks make up each scene, and where in it they lie."""
+"""Zeiss's CZI, through czifile: which subblocks make up each scene, and where in it they lie."""
 
 from __future__ import annotations
 
 import bisect
 import functools
-import itertools
 import math
+import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 
 from nbkit.images.cache import Cache
-from nbkit.images.formats import czi_blocks, scenes
-from nbkit.images.formats.czi_blocks import Block
+from nbkit.images.formats import scenes
+from nbkit.images.formats.extra import library
+from nbkit.images.formats.opened import Opened
 from nbkit.images.formats.scenes import Scene, Spans
-from nbkit.images.formats.series import Series, overlap, within
+from nbkit.images.formats.series import DAMAGED, FormatError, Series, overlap, within
 
 MAGIC = b"ZISRAWFILE"
 _AXES = {"B": "block", "V": "view", "I": "illumination", "R": "rotation", "H": "phase", "M": "tile"}
-_AXES |= {axis: axis for axis in "TZC"}
+_AXES |= {axis: axis for axis in "TZCYX"}
 _IMAGE = "Metadata/Information/Image"
-_overlapping = Cache(2**27)
-"""Decoded tiles that lie on no grid, and so cannot be chunks."""
+_RAW, _JPEG_XR, _ZSTD, _ZSTD_WITH_HEADER = _COMPRESSIONS = 0, 4, 5, 6
+_MASK = uuid.UUID("cbe3ea67-5bfc-492b-a16a-ece378031448").bytes_le
+_off_grid = Cache(2**27)
+"""Decoded subblocks that lie on no grid, and so cannot be chunks."""
 
 
 class _Tile(NamedTuple):
-    """One plane of a block."""
+    """A subblock, with its place and size in stored pixels by the letters of its axes."""
 
-    block: Block
-    plane: int
-    at: tuple[int, ...]
-    """Its place along `_AXES`."""
-    top: int
-    left: int
-    """In stored pixels."""
+    number: int
+    entry: Any
+    start: Counter[str]
+    size: dict[str, int]
+    scale: tuple[float, float]
+    """The stored pixels for each of the scene's, down and across."""
+
+
+def _parse(file: Any) -> Any:
+    czifile = library("czifile", "Zeiss CZI")
+    header = czifile.Segment(file, 0).data()
+    if header.update_pending or not header.directory_position:
+        raise FormatError("it was not saved to the end: open it in ZEN, and save it again")
+    for kind, at in (
+        ("DIRECTORY", header.directory_position),
+        ("METADATA", header.metadata_position),
+    ):
+        if at and czifile.Segment(file, at).sid != f"ZISRAW{kind}":  # `CziFile` would only warn.
+            raise FormatError(DAMAGED)
+    file.seek(0)
+    entries = (czi := czifile.CziFile(file, multifile=False)).subblock_directory
+    if header.file_part or any(entry.file_part for entry in entries):
+        raise FormatError("it is one of several files of an image: save that as one file in ZEN")
+    if entries:
+        last = max(entries, key=lambda entry: entry.file_position).data_segment()
+        if len(last.data(raw=True)) < last.data_size:
+            raise EOFError
+    return czi
 
 
 def read_series(file: IO[bytes]) -> list[Series]:
-    header = czi_blocks.segment(file, 0, "FILE")
-    by_scene = defaultdict[int, list[Block]](list)
-    for block in czi_blocks.listed(file, header):
-        by_scene[block.start["S"]].append(block)
-    position = header.metadata_position
-    text = position and czi_blocks.segment(file, position, "METADATA").data()
+    czi, by_scene = (opened := Opened(_parse)).through(file), defaultdict[int, list[_Tile]](list)
+    for number, entry in enumerate(czi.subblock_directory):
+        if not entry.pyramid_type:
+            tile = _tile(number, entry)
+            by_scene[tile.start["S"]].append(tile)
+    text = czi.header.metadata_position and czi.metadata()
     xml = ElementTree.fromstring((text or "<ImageDocument/>").rstrip("\0"))
-    steps = {
-        distance.get("Id", ""): float(distance.findtext("Value") or 0) * 1e6
-        for distance in xml.iterfind("Metadata/Scaling/Items/Distance")
+    distances = xml.iterfind("Metadata/Scaling/Items/Distance")
+    steps: dict[str, Any] = {
+        d.get("Id", ""): float(d.findtext("Value") or 0) * 1e6 for d in distances
     }
-    channels = [
-        one.get("Name", "") for one in xml.iterfind(f"{_IMAGE}/Dimensions/Channels/Channel")
-    ]
-    described = Scene(
-        "",
-        steps=steps | {"T": _time_step(file, header, xml)},
-        labels={"C": channels},
-        bits=max(
-            (int(e.text or 0) for e in xml.iterfind(f"{_IMAGE}//ComponentBitCount")), default=0
-        ),
-    )
+    steps["T"] = float(xml.findtext(f"{_IMAGE}/Dimensions/T/Positions/Interval/Increment") or 0)
+    for entry in czi.attachment_directory if czi.header.attachment_directory_position else ():
+        if entry.content_file_type == "CZTIMS":
+            steps["T"] = scenes.usual_step(entry.data_segment().data())
+    channels = [c.get("Name", "") for c in xml.iterfind(f"{_IMAGE}/Dimensions/Channels/Channel")]
+    bits = max((int(e.text or 0) for e in xml.iterfind(f"{_IMAGE}//ComponentBitCount")), default=0)
     names = {int(s.get("Index", -1)): _name(s) for s in xml.iterfind(f"{_IMAGE}/*/S/Scenes/Scene")}
-    return scenes.series_of(
-        scene
-        for number, blocks in sorted(by_scene.items())
-        for name in [names.get(number) or f"scene {number + 1}" * (len(by_scene) > 1)]
-        for scene in _scenes(replace(described, name=name), blocks)
-    )
+    found = list[Scene]()
+    for number, tiles in sorted(by_scene.items()):
+        name = names.get(number) or f"scene {number + 1}" * (len(by_scene) > 1)
+        found += _scenes(opened, Scene(name, steps=steps, labels={"C": channels}, bits=bits), tiles)
+    return scenes.series_of(found)
 
 
 def _name(scene: ElementTree.Element) -> str:
@@ -79,150 +96,131 @@ def _name(scene: ElementTree.Element) -> str:
     return "/".join(dict.fromkeys(filter(None, names)))
 
 
-def _time_step(file: IO[bytes], header: Any, xml: ElementTree.Element) -> float | None:
-    if position := header.attachment_directory_position:
-        for entry in czi_blocks.segment(file, position, "ATTDIR").entries:
-            if entry.name == "TimeStamps":
-                stamps = czi_blocks.segment(file, entry.file_position, "ATTACH").data()
-                return scenes.usual_step(stamps)
-    return float(xml.findtext(f"{_IMAGE}/Dimensions/T/Positions/Interval/Increment") or 0)
+def _tile(number: int, entry: Any) -> _Tile:
+    axes = {axis.dimension: axis for axis in entry.dimension_entries}
+    scales = {a: axes[a].stored_size / axes[a].size if a in "YX" else 1 for a in axes}
+    start = Counter({a: round(axis.start * scales[a]) for a, axis in axes.items()})
+    size = {a: axes[a].stored_size if a in axes and a != "M" else 1 for a in _AXES}
+    if (
+        math.prod(scenes.plane_sizes(size).values()) > 1
+        and entry.data_segment().shape != entry.shape
+    ):
+        raise FormatError(DAMAGED)
+    return _Tile(number, entry, start, size, (scales.get("Y", 1), scales.get("X", 1)))
 
 
-def _scenes(described: Scene, blocks: Sequence[Block]) -> Iterator[Scene]:
-    """Yield a scene, or one for each group of its channels if they were recorded differently."""
-    if refusal := next(filter(None, map(_why_not, blocks)), None):
-        yield replace(described, refusal=f"nbkit does not read {refusal}: export it as TIFF")
-        return
-    by_channel = defaultdict[tuple[Any, ...], list[_Tile]](list)
-    for tile in (tiles := _tiles(blocks)):
-        by_channel[tile.at[-1], tile.block.pixel_type, _scales(tile.block)].append(tile)
-    # The last time point, which may lack planes, tells nothing of how a channel was recorded.
-    times = {tile.at[-3] for tile in tiles}
-    last = max(times) if len(times) > 1 else None
-    groups = defaultdict[tuple[Any, ...], list[_Tile]](list)
-    for (_, *kind), own in sorted(by_channel.items()):
-        planes = Counter(tile.at[:-1] for tile in own if tile.at[-3] != last)
-        groups[*kind, frozenset(planes.items())] += own
-    for own in groups.values():
-        scene = _scene(described, own)
-        if len(groups) > 1:
-            numbers = sorted({tile.at[-1] for tile in own})
-            pairs = zip(scene.labels["C"], numbers, strict=True)
-            channels = " + ".join(name or f"channel {number + 1}" for name, number in pairs)
-            scene = replace(scene, name=f"{scene.name}/{channels}")
-        yield scene
-
-
-def _why_not(block: Block) -> str | None:
-    if block.pixel_type not in czi_blocks.PIXEL_TYPES:
-        return f"CZI of the pixel type {block.pixel_type}"
-    if block.compression not in czi_blocks.COMPRESSIONS:
-        return f"CZI with the compression {block.compression}"
-    long = "".join(axis for axis, length in block.size.items() if length > 1)
-    if block.size.keys() - {*_AXES, "Y", "X"} or long.lstrip("".join(_AXES)) not in "YX":
-        return f"CZI with blocks of the axes {''.join(block.size)}"
+def _why_not(entry: Any) -> str | None:
+    if "Complex" in entry.pixel_type or entry.pixel_type == "Gray64":
+        return f"CZI of the pixel type {entry.pixel_type}"
+    if entry.compression not in _COMPRESSIONS:
+        kind = {1: "JPEG", 2: "LZW"}.get(entry.compression, entry.compression)
+        return f"CZI with the compression {kind}"
+    long = [axis for axis, n in zip(entry.axes[:-1], entry.shape, strict=False) if n > 1]
+    if set(entry.axes) - {*_AXES, *"S0"} or long != [axis for axis in _AXES if axis in long]:
+        return f"CZI with blocks of the axes {entry.axes[:-1]}"
     return None
 
 
-def _scales(block: Block) -> tuple[float, float]:
-    """Return the stored pixels for each of the scene's, down and across."""
-    return block.height / block.size.get("Y", 1), block.width / block.size.get("X", 1)
+def _scenes(opened: Opened, described: Scene, tiles: list[_Tile]) -> Iterator[Scene]:
+    """Yield a scene, or one for each group of its channels if they were recorded differently."""
+    if reason := next(filter(None, (_why_not(tile.entry) for tile in tiles)), None):
+        yield described._replace(refusal=scenes.not_read(reason))
+        return
 
+    def place(tile: _Tile, axes: str) -> tuple[int, ...]:
+        return tuple(tile.start[axis] for axis in axes)
 
-def _tiles(blocks: Sequence[Block]) -> list[_Tile]:
-    """Return the planes of a scene's blocks, with those of a mosaic that lie on top last."""
-    tiles = []
-    for block in sorted(blocks, key=lambda block: block.start["M"]):
-        planes, scales = scenes.plane_sizes(block.size), _scales(block)
-        top, left = (round(block.start.get(a, 0) * s) for a, s in zip("YX", scales, strict=True))
-        for plane, steps in enumerate(itertools.product(*map(range, planes.values()))):
-            inside = dict(zip(planes, steps, strict=True))
-            at = (0 if a == "M" else block.start.get(a, 0) + inside.get(a, 0) for a in _AXES)
-            tiles.append(_Tile(block, plane, tuple(at), top, left))
     # Some programs do not mark the smaller levels of a pyramid.
-    whole = {tile.at for tile in tiles if _scales(tile.block) == (1, 1)}
-    tiles = [tile for tile in tiles if min(_scales(tile.block)) >= 1 or tile.at not in whole]
-    if len({tile[2:] for tile in tiles}) == len({(*t[2:], t.block.start["M"]) for t in tiles}):
-        return tiles
+    whole = {place(tile, "BVIRHTZC") for tile in tiles if tile.scale == (1, 1)}
+    tiles = [t for t in tiles if min(t.scale) >= 1 or place(t, "BVIRHTZC") not in whole]
+    tiles.sort(key=lambda tile: tile.start["M"])
     # Tiles at one place would hide each other: the file does not say how to stitch them.
-    return [_Tile(b, plane, (*at[:5], b.start["M"], *at[6:]), 0, 0) for b, plane, at, *_ in tiles]
+    places = [len({place(tile, axes) for tile in tiles}) for axes in ("BVIRHTZCYX", "BVIRHTZCYXM")]
+    # The last time point, which may lack planes, tells nothing of how a channel was recorded.
+    times = {tile.start["T"] for tile in tiles}
+    last = max(times) if len(times) > 1 else None
+    by_channel, groups = defaultdict[Any, list[_Tile]](list), defaultdict[Any, list[_Tile]](list)
+    for tile in tiles:
+        for axis in "M" if places[0] == places[1] else "YX":
+            tile.start[axis] = 0
+        by_channel[tile.start["C"], tile.entry.dtype, tile.scale].append(tile)
+    for (_, *kind), own in sorted(by_channel.items()):
+        planes = Counter(place(tile, "BVIRHMTZ") for tile in own if tile.start["T"] != last)
+        groups[*kind, frozenset(planes.items())] += own
+    for own in groups.values():
+        yield _scene(opened, described, own, is_one_of_several=len(groups) > 1)
 
 
-def _scene(described: Scene, tiles: Sequence[_Tile]) -> Scene:
-    """Return the array of tiles that have one type and one scale."""
-    first = tiles[0].block
-    places: dict[str, Sequence[int]] = {}
-    steps = dict(described.steps)
-    for number, axis in enumerate(_AXES.values()):
-        places[axis] = found = sorted({tile.at[number] for tile in tiles})
-        if axis in ("T", "Z"):  # A channel may be taken at every other place, but must miss none.
+def _scene(opened: Opened, described: Scene, tiles: list[_Tile], is_one_of_several: bool) -> Scene:
+    """Return the array of tiles that have one type and one scale. Between them it is zero."""
+    steps, pixel = dict(described.steps), np.dtype(tiles[0].entry.dtype)
+    for axis, scale in zip("YX", tiles[0].scale, strict=True):
+        steps[axis] = (steps.get(axis) or 0) / scale
+    places, starts = dict[str, Any](), []
+    for axis in _AXES:
+        ends = {(tile.start[axis], tile.size[axis]) for tile in tiles}
+        places[axis] = range(min(ends)[0], max(map(sum, ends)))
+        if axis not in "YX":
+            places[axis] = found = sorted({at + i for at, n in ends for i in range(n)})
+        if axis in "TZ":  # A channel may be taken at every other place, but must miss none.
             every = math.gcd(*(place - found[0] for place in found)) or 1
             places[axis] = range(found[0], found[-1] + 1, every)
             steps[axis] = every * (steps.get(axis) or 0)
-    for axis, scale in zip("YX", _scales(first), strict=True):
-        steps[axis] = (steps.get(axis) or 0) / scale
-    top, left = min(tile.top for tile in tiles), min(tile.left for tile in tiles)
-    dtype, samples = czi_blocks.PIXEL_TYPES[first.pixel_type]
-    sizes = {axis: len(along) for axis, along in places.items()}
-    sizes["Y"] = max(tile.top + tile.block.height for tile in tiles) - top
-    sizes["X"] = max(tile.left + tile.block.width for tile in tiles) - left
-    sizes["S"] = min(samples, 3)
+        starts.append([bisect.bisect_left(places[axis], tile.start[axis]) for tile in tiles])
+    first, sides = np.array(starts), np.array([[t.size[axis] for t in tiles] for axis in _AXES])
+    last, largest, numbers = first + sides, sides.max(axis=1), [tile.number for tile in tiles]
+    sizes = {_AXES[axis]: len(along) for axis, along in places.items()}
+    sizes["S"] = 3 if pixel.shape else 1  # ZEN makes no use of a fourth.
     counts = np.zeros(list(scenes.plane_sizes(sizes).values()), np.int32)
-    planes = defaultdict[tuple[int, ...], list[_Tile]](list)
-    for tile in tiles:
-        at = tuple(map(bisect.bisect_left, places.values(), tile.at))
-        planes[at].append(tile._replace(top=tile.top - top, left=tile.left - left))
-        counts[at] += 1
-    height, width = (max(getattr(t.block, side) for t in tiles) for side in ("height", "width"))
-    is_chunked = any(tile.block.compression for tile in tiles) and not any(
-        (tile.top - top) % height or (tile.left - left) % width or tile.plane for tile in tiles
-    )
-    names = dict(enumerate(described.labels["C"]))
-    return replace(
-        described,
-        sizes=sizes,
-        dtype=np.dtype(dtype),
-        read=_Mosaic(planes, np.dtype(dtype), is_chunked).read,
-        recorded=counts == counts.max(),
-        chunks={"Y": height, "X": width, "S": 3} if is_chunked else None,
-        steps=steps,
-        bits=min(described.bits or 0, 8 * np.dtype(dtype).itemsize),
-        labels={"C": [names.get(number, "") for number in places["C"]]},
-    )
+    for start, stop in zip(first[:-2].T.tolist(), last[:-2].T.tolist(), strict=True):
+        counts[*map(slice, start, stop)] += 1
+    is_on_grid = not (first % largest[:, None]).any()
 
-
-class _Mosaic:
-    """Lays the tiles of each plane on one another. Where there is none, it is zero."""
-
-    def __init__(self, planes: dict[Any, list[_Tile]], dtype: np.dtype, is_chunked: bool) -> None:
-        self._planes, self._dtype, self._is_chunked = planes, dtype, is_chunked
-        self._key = object()
-
-    def read(self, file: IO[bytes], spans: Spans) -> np.ndarray:
-        *leading, rows, columns, samples = spans.values()
-        array = np.zeros([span.stop - span.start for span in spans.values()], self._dtype)
-        for at in np.ndindex(array.shape[:-3]):
-            plane = tuple(span.start + i for span, i in zip(leading, at, strict=True))
-            for tile in self._planes[plane]:
-                bottom, right = tile.top + tile.block.height, tile.left + tile.block.width
-                is_level = rows.start < bottom and tile.top < rows.stop
-                if is_level and columns.start < right and tile.left < columns.stop:
-                    own = slice(tile.top, bottom), slice(tile.left, right)
-                    part = overlap(own, (rows, columns))
-                    target = array[at][within(part, (rows, columns))]
-                    self._paste(file, tile, within(part, own), samples, target)
+    def read(file: IO[bytes], spans: Spans) -> np.ndarray:
+        entries, (*box, samples) = opened.through(file).subblock_directory, spans.values()
+        array = np.zeros([span.stop - span.start for span in spans.values()], pixel.base)
+        low, high = np.array([(span.start, span.stop) for span in box]).T[..., None]
+        for i in np.flatnonzero(((first < high) & (low < last)).all(axis=0)):
+            own, entry = tuple(map(slice, first[:, i], last[:, i])), entries[numbers[i]]
+            part, decode = overlap(own, tuple(box)), functools.partial(_pixels, entry)
+            target = array[within(part, box)]
+            if not is_on_grid and target.any() and _MASK in entry.data_segment().attachments():
+                raise FormatError(scenes.not_read("CZI whose overlapping tiles have masks"))
+            pixels = decode() if is_on_grid else _off_grid.get((key, i), decode)
+            target[...] = pixels.reshape(*sides[:, i], -1)[*within(part, own), samples]
         return array
 
-    def _paste(
-        self, file: IO[bytes], tile: _Tile, window: Any, samples: slice, target: np.ndarray
-    ) -> None:
-        block, found = tile.block, czi_blocks.segment(file, tile.block.position, "SUBBLOCK")
-        if block.compression == czi_blocks.RAW:
-            pixels = czi_blocks.raw_window(file, found, block, tile.plane, window)
-        else:
-            decode = functools.partial(czi_blocks.decoded, found, block)
-            key = self._key, block.position
-            pixels = decode() if self._is_chunked else _overlapping.get(key, decode)
-            pixels = pixels[tile.plane][window]
-        valid = czi_blocks.validity(file, found)
-        np.copyto(target, pixels[..., samples], where=valid is None or valid[window][..., None])
+    key, named = object(), dict(enumerate(described.labels["C"]))
+    channels = " + ".join(named.get(n) or f"channel {n + 1}" for n in places["C"])
+    return described._replace(
+        name=f"{described.name}/{channels}" if is_one_of_several else described.name,
+        sizes=sizes,
+        dtype=pixel.base,
+        read=read,
+        recorded=counts == counts.max(),
+        chunks=dict(zip(sizes, [*largest.tolist(), 3], strict=True)) if is_on_grid else None,
+        steps=steps,
+        labels={"C": [named.get(n, "") for n in places["C"]]},
+        bits=min(described.bits or 0, 8 * pixel.base.itemsize),
+        is_compressed=any(tile.entry.compression for tile in tiles),
+    )
+
+
+def _pixels(entry: Any) -> np.ndarray:
+    """Return a subblock as grey or RGB. Zstandard is newer than czifile, and is decoded here."""
+    import imagecodecs
+
+    subblock, pixel = entry.data_segment(), np.dtype(entry.dtype)
+    if (subblock.dtype, subblock.stored_shape) != (entry.dtype, entry.stored_shape):
+        raise FormatError(DAMAGED)
+    nbytes = math.prod(entry.stored_shape) * pixel.base.itemsize
+    if subblock.data_size == nbytes:  # ZEN stores it as it is, if that is no larger.
+        subblock.directory_entry.compression = _RAW
+    if subblock.compression not in (_ZSTD, _ZSTD_WITH_HEADER):
+        return subblock.data(resize=False)
+    data = subblock.data(raw=True)
+    header = data[: data[0]] if entry.compression == _ZSTD_WITH_HEADER else b""
+    values = np.frombuffer(imagecodecs.zstd_decode(data[len(header) :], out=nbytes), np.uint8)
+    if header == b"\3\1\1" and pixel.base.itemsize == 2:  # All the low bytes come first.
+        values = np.stack(np.split(values, 2), axis=1)
+    return values.view(pixel.base).reshape(entry.stored_shape)[..., 2::-1]

@@ -1,163 +1,142 @@
-"""Leica's LIF and LOF, through liffile, which finds the description and the blocks of pixels.
-
-The images are listed here, since liffile's own list opens other files that this one names, and in
-some releases keeps only the last image of each name.
-"""
+"""Leica's LIF and LOF, through liffile."""
 
 from __future__ import annotations
 
+import io
+import math
 import os
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import IO, Any
-from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from nbkit.images.formats import scenes, voxels
+from nbkit.images.cache import Latest
+from nbkit.images.formats import scenes
 from nbkit.images.formats.extra import library
+from nbkit.images.formats.opened import Opened
 from nbkit.images.formats.scenes import Scene, Spans
 from nbkit.images.formats.series import CUT_SHORT, FormatError, Series, UnknownFormatError
 
-_AXES = {
-    **dict(enumerate("XYZT", 1)),
-    **{5: "emission", 6: "rotation", 7: "line", 8: "time slice", 9: "excitation", 10: "tile"},
-    11: "loop",
-}
-_UNITS = voxels.MICROMETRES | {"s": 1, "ms": 1e-3, "Ks": 1e3}
-_RGB_TAGS = ["1", "2", "3"]
+_AXES = {"λ": "emission", "Λ": "excitation", "A": "rotation", "M": "tile", "L": "loop"}
+_AXES |= {"N": "line", "Q": "time slice"}
+_DESCRIPTION = "Data/Image/ImageDescription"
 _COARSEST_STEP = 1e4
-"""In µm. LAS X gives some computed images pixels of 1 m."""
+"""In µm. LAS X gives uncalibrated images pixels of 1 m."""
+WHOLE_BYTES = 2**30
+"""The most that is read of a series that liffile gives only whole."""
+_whole = Latest[Any]()
 
 
 def is_lif(start: bytes) -> bool:
     return start[:4] == b"p\0\0\0" and start[8:9] == b"*"
 
 
-def read_series(file: IO[bytes]) -> list[Series]:
-    liffile, size = library("liffile", "Leica LIF"), file.seek(0, os.SEEK_END)
-    file.seek(0)
-    try:
-        lif = liffile.LifFile(file)
-    except (ValueError, SyntaxError):
-        if file.tell() < size:
-            raise
-        raise FormatError(CUT_SHORT) from None
+def _parse(file: Any) -> list[Any]:
+    lif = library("liffile", "Leica LIF").LifFile(file)
     if lif.type.name == "LIFEXT":  # Smaller copies and histograms of the images in a LIF.
         raise UnknownFormatError
-    blocks = {key: b for key, b in lif.memory_blocks.items() if b.offset + b.size <= size}
-    if lif.type.name == "LOF":
-        image = next(lif.xml_element.iterfind(".//Data/Image"))
-        return scenes.series_of([_scene("", image, next(iter(blocks.values()), None))])
-    top = lif.xml_element.find("Element")
-    return scenes.series_of(_scenes(top, "", blocks))
+    if lif.xml_element.find(".//Children/Reference") is not None:  # `images` would open them.
+        raise FormatError("it refers to other files, which nbkit does not open: save it as one LIF")
+    for number, element in enumerate(lif.xml_element.iter("Element")):
+        element.set("Name", f"{element.get('Name', '')}\0{number}")  # It keeps one of each name.
+    return list(lif.images)
 
 
-def _scenes(element: Element, name: str, blocks: Mapping[str, Any]) -> Iterator[Scene]:
-    """Yield the image in an element of the project's tree, and those below it."""
-    is_flim = element.find("Data/SingleMoleculeDetection[@IsImage='true']") is not None
-    if is_flim:
+def read_series(file: IO[bytes]) -> list[Series]:
+    images, size = (opened := Opened(_parse)).through(file), file.seek(0, os.SEEK_END)
+    found, of_flim = [], tuple(f"{image.path}/" for image in images if image.is_flim)
+    for number, image in enumerate(images):
+        try:
+            scene = _scene(opened, number, image, size)
+        except FormatError as error:
+            scene = Scene("", refusal=str(error))
+        name = re.sub(r"\x00\d+", "", image.path) if image.parent.type.name == "LIF" else ""
+        is_aside = re.search(r"(^|/)Preview\d*$", name) or image.path.startswith(of_flim)
+        found.append(scene._replace(name=name, by_name_only=bool(is_aside)))
+    return scenes.series_of(found)
+
+
+def _scene(opened: Opened, number: int, image: Any, size: int) -> Scene:
+    if image.is_flim:
         cause = "nbkit does not read the photon counts of FLIM"
-        yield Scene(name, refusal=f"{cause}: name an image made of them, such as its '/Intensity'")
-    elif (image := element.find("Data/Image")) is not None:
-        block = next((blocks.get(m.get("MemoryBlockID", "")) for m in element.findall("Memory")), 0)
-        is_preview = re.fullmatch(r"Preview\d*", element.get("Name", ""))
-        yield replace(_scene(name, image, block), by_name_only=bool(is_preview))
-    for child in element.iterfind("Children/Element"):
-        for scene in _scenes(child, f"{name}/{child.get('Name', '')}", blocks):
-            yield replace(scene, by_name_only=True) if is_flim else scene
-
-
-def _scene(name: str, image: Element, block: Any) -> Scene:
-    if not block:
-        return Scene(name, refusal=CUT_SHORT)
-    described = image.findall("ImageDescription/Dimensions/DimensionDescription")
-    channels = image.findall("ImageDescription/Channels/ChannelDescription")
-    channels.sort(key=_offset)
-    kinds = {(c.get("DataType"), int(c.attrib["Resolution"])) for c in channels}
-    types = {f"<{'f' if kind == '1' else 'u'}{_bytes_for(bits)}" for kind, bits in kinds}
-    if len(types) != 1 or "<u8" in types or any(int(e.get("BitInc", 0)) for e in channels):
-        return Scene(name, refusal="nbkit does not read its kind of channels: export it as TIFF")
-    dtype, axes = np.dtype(types.pop()), dict[str, Element]()
-    for element in described:
-        number = int(element.attrib["DimID"])
-        axis = _AXES.get(number, f"axis {number}")
-        axes[f"further {axis}" if axis in axes else axis] = element
-    labels = {"C": _channel_names(image, channels)}
-    for axis in {"emission", "excitation"} & axes.keys():
-        labels[axis] = _wavelengths(axes[axis])
-    if len(channels) == 1 and "emission" in axes:  # The bands of a spectrum are its channels.
-        axes["C"], labels["C"] = axes.pop("emission"), labels.pop("emission")
-    sizes = {axis: int(element.attrib["NumberOfElements"]) for axis, element in axes.items()}
-    strides = {axis: _offset(element) for axis, element in axes.items()}
-    colours = _colours(channels, dtype) if "C" not in axes else []
-    starts = [_offset(channel) for channel in channels[:: len(colours) or 1]]
-    sizes = {"C": len(starts), "Y": 1, "X": 1} | sizes | {"S": len(colours) or 1}
-    strides = {"C": 0, "Y": 0, "X": 0} | strides | {"S": dtype.itemsize}
-    if min(sizes.values()) < 1:
-        return Scene(name, refusal="it is empty")
+        raise FormatError(f"{cause}: name an image made of them, such as its '/Intensity'")
+    try:
+        block, shape, dtype = image.memory_block, image.shape, image.dtype
+    except LookupError:
+        raise FormatError(CUT_SHORT) from None
+    except (ValueError, AssertionError):
+        raise FormatError(scenes.not_read("its kind of channels or rows")) from None
+    if block.offset + block.size > size:
+        raise FormatError(CUT_SHORT)
+    axes = image.xml_element.findall(f"{_DESCRIPTION}/Dimensions/DimensionDescription")
+    if not shape or not block.size or any(axis.get("NumberOfElements") == "0" for axis in axes):
+        raise FormatError("it is empty")
+    channels = image.xml_element.findall(f"{_DESCRIPTION}/Channels/ChannelDescription")
+    channels.sort(key=lambda channel: int(channel.get("BytesInc")))
+    tags = "".join(channel.get("ChannelTag") for channel in channels[:3])
+    is_rgb = image.sizes.get("S") == 3 and tags in ("123", "321")
+    # liffile takes any gaps between the rows for pixels, except in `asarray` of colours.
+    dense = {str(math.prod(shape[n + 1 :]) * dtype.itemsize) for n in range(len(shape))}
+    has_gaps = any(a.get("BytesInc") not in dense for a in axes if a.get("NumberOfElements") != "1")
+    if has_gaps and not (is_rgb and image.nbytes < block.size <= WHOLE_BYTES):
+        raise FormatError(scenes.not_read("its padded rows"))
+    if dtype == np.uint64 or ("S" in image.sizes and "C" in image.sizes and not is_rgb):
+        raise FormatError(scenes.not_read("its kind of channels"))
+    names = _AXES | ({} if is_rgb else {"S": "C"})
+    if len(channels) == 1:  # The bands of a spectrum are its channels.
+        names["λ"] = "C"
+    sizes = {names.get(axis, axis): n for axis, n in image.sizes.items()}
+    sizes |= {axis: 1 for axis in "YX" if axis not in sizes}
     planes = scenes.plane_sizes(sizes)
-    starts, first = starts * (sizes["C"] // len(starts)), block.offset
+    count = min(shape[0], block.size * shape[0] // image.nbytes)  # Fewer if it was stopped early.
+    if count < shape[0] and image.dims[0] in "YX":
+        raise FormatError("it was stopped early, within its first plane")
+    recorded = np.ones(list(planes.values()), bool)
+    if count < shape[0]:
+        recorded[count:] = False
+    stored = (count, *shape[1:])
 
     def read(file: IO[bytes], spans: Spans) -> np.ndarray:
-        box, steps = [*spans.values()][1:-1], [*strides.values()][1:]
-        box.append(slice(0, sizes["S"]))
-        offsets = (first + starts[c] + c * strides["C"] for c in range(sizes["C"])[spans["C"]])
-        array = np.stack([scenes.strided(file, at, box, steps, dtype) for at in offsets])
-        return array[..., colours[spans["S"]]] if colours else array
+        array = _array(opened.through(file)[number], file, stored, has_gaps)
+        array = array[..., ::-1] if is_rgb and tags == "321" and not has_gaps else array
+        return np.array(
+            np.expand_dims(array, tuple(range(len(shape), len(sizes))))[*spans.values()]
+        )
 
-    # A plane was recorded if its last byte is within the block.
-    places = np.ix_(*(np.arange(n, dtype=float) * strides[axis] for axis, n in planes.items()))
-    ends = sum(places[1:], places[0] + np.reshape(starts, places[0].shape))
-    room = block.size - sum((sizes[axis] - 1) * strides[axis] for axis in "YXS") - dtype.itemsize
-    steps = {axis: _step(axes[axis]) for axis in "TZYX" if axis in axes}
-    bits = max(bits for _, bits in kinds)
-    return Scene(name, sizes, dtype, read, ends <= room, None, steps, labels, bits)
-
-
-def _offset(element: Element) -> int:
-    """Return the bytes to a channel's first value, or from one place on an axis to the next."""
-    return abs(int(element.attrib["BytesInc"]))
-
-
-def _bytes_for(bits: int) -> int:
-    return next((size for size in (1, 2, 4) if bits <= 8 * size), 8)
-
-
-def _colours(channels: list[Element], dtype: np.dtype) -> list[int]:
-    """Return where red, green and blue are in a pixel, or nothing for measured channels."""
-    tags, first = [channel.get("ChannelTag", "") for channel in channels], _offset(channels[0])
-    is_rgb = sorted(tags[:3]) == _RGB_TAGS and tags == tags[:3] * (len(tags) // 3)
-    if is_rgb and _offset(channels[2]) - first == 2 * dtype.itemsize:
-        return [tags.index(tag) for tag in _RGB_TAGS]
-    return []
+    is_one_each = len(channels) == sizes.get("C", 1)
+    steps, labels = {}, {"C": _channel_names(image.xml_element, channels) if is_one_each else []}
+    for axis, at in image.coords.items() if count else ():
+        if axis in "λΛ":
+            labels[names[axis]] = [f"{metres * 1e9:.5g} nm" for metres in at]
+        elif axis == "T":
+            steps[axis] = at[1] - at[0]
+        elif axis in "ZYX" and (step := abs(at[-1] - at[0]) / (len(at) - 1) * 1e6) < _COARSEST_STEP:
+            steps[axis] = step
+    if {axis.get("Unit") for axis in axes} - {"m", "s", ""}:  # `coords` has no units.
+        steps = {}
+    for settings in image.xml_element.iterfind("Data/Image/Attachment"):
+        settings.clear()  # They are most of what stays in memory.
+    bits = max(int(channel.get("Resolution")) for channel in channels)
+    return Scene("", sizes, dtype, read, recorded, None, steps, labels, bits)
 
 
-def _step(axis: Element) -> float | None:
-    """Return the µm or seconds between two places. `Length` is from the first to the last."""
-    gaps, unit = int(axis.attrib["NumberOfElements"]) - 1, axis.get("Unit", "")
-    if gaps < 1 or unit not in _UNITS:
-        return None
-    step = float(axis.get("Length", 0)) / gaps * _UNITS[unit]
-    return None if unit in voxels.MICROMETRES and abs(step) >= _COARSEST_STEP else step
+def _array(image: Any, file: IO[bytes], shape: tuple[int, ...], has_gaps: bool) -> np.ndarray:
+    """Return a series as it is stored, or with gaps as RGB. Keep no map: it counts as memory."""
+    if has_gaps:
+        return _whole.get(image, image.shape, image.asarray)
+    if isinstance(file, io.BytesIO):
+        return np.ndarray(shape, image.dtype, _whole.get(image, None, image.memory_block.read))
+    return image.memory_block.read_array(shape, image.dtype, out="memmap")
 
 
-def _wavelengths(axis: Element) -> list[str]:
-    if not (step := _step(axis)) or (count := int(axis.attrib["NumberOfElements"])) > 4096:
-        return []
-    first = float(axis.get("Origin", 0)) * _UNITS[axis.attrib["Unit"]]
-    return [f"{1000 * (first + n * step):.5g} nm" for n in range(count)]
-
-
-def _channel_names(image: Element, channels: list[Element]) -> list[str]:
+def _channel_names(xml: Any, channels: list[Any]) -> list[str]:
     """Return each channel's dye or filter, from the first record that has one for each."""
     dyes = [c.findtext("ChannelProperty[Key='DyeName']/Value") or "" for c in channels]
-    setting = "Attachment[@Name='HardwareSetting']/"
-    scans = image.findall(f"{setting}*/LDM_Block_Sequential_List/ATLConfocalSettingDefinition")
+    setting = "Data/Image/Attachment[@Name='HardwareSetting']/"
+    scans = xml.findall(f"{setting}*/LDM_Block_Sequential_List/ATLConfocalSettingDefinition")
     detectors = [
         (scan.find(f"Spectro/MultiBand[@Channel='{int(one.get('Channel', 0))}']"), one.get("Name"))
-        for scan in scans or image.findall(f"{setting}ATLConfocalSettingDefinition")
+        for scan in scans or xml.findall(f"{setting}ATLConfocalSettingDefinition")
         for one in scan.iterfind("DetectorList/Detector[@IsActive='1']")
     ]
     # The detector of transmitted light has no band.
@@ -166,7 +145,7 @@ def _channel_names(image: Element, channels: list[Element]) -> list[str]:
     filters = [
         one.get("UserDefName")
         or one.get("FluoCubeName" if "FLUO" in one.attrib.values() else "ContrastingMethodName")
-        for one in image.iterfind(cameras)
+        for one in xml.iterfind(cameras)
     ]
     for names in dyes, bands, filters:
         if len(names) == len(channels) and all(names):

@@ -8,12 +8,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import IO, Any
+from dataclasses import replace
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from nbkit.images.formats.series import CUT_SHORT, DAMAGED, Box, Colour, FormatError, Series
+from nbkit.images.formats.series import DAMAGED, Box, Colour, FormatError, Series
 from nbkit.images.formats.tiff_metadata import SCENE, TiffMetadata
 from nbkit.images.formats.voxels import VoxelSize
 
@@ -23,32 +23,31 @@ SLIDE_SIDE, _TOP_SIDE = 8192, 1024
 """The result of a scene with a longer side is a pyramid, down to a level of so many pixels."""
 _UNCOMPRESSED, _DEFLATE = 1, 8
 _AXES = tuple("TZCYXS")
-_SKIPPED_BYTES, _READ_BYTES = 4096, 2**24
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 
 Spans = Mapping[str, slice]
 """A slice with a start and a stop for each axis of a scene, in the order of its `sizes`."""
 
 
-@dataclass(frozen=True)
-class Scene:
+class Scene(NamedTuple):
     """An array in a microscope's file, or the reason why it cannot be read."""
 
     name: str
-    sizes: Mapping[str, int] = field(default_factory=dict)
+    sizes: Mapping[str, int] = {}
     """By a letter of TZCYXS, or by a word such as "tile" for an axis that divides the scene."""
-    dtype: np.dtype = field(default_factory=lambda: np.dtype(np.uint8))
+    dtype: np.dtype = np.dtype(np.uint8)
     read: Callable[[IO[bytes], Spans], np.ndarray] | None = None
     recorded: np.ndarray | None = None
     """Whether the file holds each plane, over the axes other than Y, X and S."""
     chunks: Mapping[str, int] | None = None
     """The sides of what is decoded whole, along any axes for which they are over 1."""
-    steps: Mapping[str, float | None] = field(default_factory=dict)
+    steps: Mapping[str, float | None] = {}
     """Along each axis, in µm or seconds."""
-    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    labels: Mapping[str, Sequence[str]] = {}
     """Names along C and along the axes that divide the scene. Empty where there is none."""
     bits: int | None = None
     """Those that the detector fills, such as 12 of 16."""
+    is_compressed: bool = False
     by_name_only: bool = False
     refusal: str | None = None
 
@@ -64,6 +63,11 @@ def series_of(scenes: Iterable[Scene]) -> list[Series]:
         raise FormatError((found and found[0].refusal) or "it holds no image")
     names = _distinct(series.name for series in found)
     return [replace(series, name=name) for series, name in zip(found, names, strict=True)]
+
+
+def not_read(what: str) -> str:
+    """Return the refusal of something that its library cannot give."""
+    return f"nbkit does not read {what}: export it as TIFF"
 
 
 def _path(*names: str) -> str:
@@ -87,19 +91,10 @@ def _distinct(names: Iterable[str]) -> list[str]:
     return names
 
 
-def _refused(name: str, reason: str, by_name_only: bool) -> Series:
-    def read(*_: Any) -> np.ndarray:
-        raise FormatError(reason)
-
-    return Series(
-        (), "", np.dtype("u1"), read, name=name, by_name_only=by_name_only, refusal=reason
-    )
-
-
 def _divided(scene: Scene, name: str) -> Iterator[Series]:
     """Yield a series for each position, tile, phase or the like, without its missing planes."""
     if scene.refusal:
-        yield _refused(name, scene.refusal, scene.by_name_only)
+        yield Series.refused(name, scene.refusal, by_name_only=scene.by_name_only)
         return
     dividing = {axis: n for axis, n in scene.sizes.items() if axis not in _AXES and n > 1}
     if math.prod(dividing.values()) > MOST_SERIES or min(scene.sizes.values()) < 1:
@@ -132,7 +127,7 @@ def _as_recorded(scene: Scene, spans: Spans, name: str) -> Iterator[Series]:
             unit = "time point" if axis == "T" else "slice"
             reason += f": those up to {unit} {count} are read as {_path(name, 'complete')!r}"
             name = _path(name, "incomplete")
-    yield _refused(name, reason, scene.by_name_only)
+    yield Series.refused(name, reason, by_name_only=scene.by_name_only)
 
 
 def _series(scene: Scene, spans: Spans, name: str) -> Series:
@@ -177,7 +172,7 @@ def _record(scene: Scene, seconds: float | None) -> TiffMetadata:
     side = max(scene.sizes["Y"], scene.sizes["X"])
     is_slide = min(scene.sizes["Y"], scene.sizes["X"]) > _TOP_SIDE and side > SLIDE_SIDE
     levels = (2,) * math.ceil(math.log2(side / _TOP_SIDE)) if is_slide else ()
-    compression = _DEFLATE if is_slide or scene.chunks else _UNCOMPRESSED
+    compression = _DEFLATE if is_slide or scene.is_compressed else _UNCOMPRESSED
     return TiffMetadata(
         SCENE, fields=fields, compression=compression, predictor=True, levels=levels
     )
@@ -203,28 +198,3 @@ def usual_step(times: np.ndarray) -> float | None:
         return None
     short, usual, long = np.quantile(steps, [0.1, 0.5, 0.9])
     return float(usual) if long / 1.5 < short else None
-
-
-def strided(
-    file: Any, offset: int, box: Sequence[slice], strides: Sequence[int], dtype: np.dtype
-) -> np.ndarray:
-    """Return a box of an uncompressed array whose axes are so many bytes apart, in any order."""
-    result = np.empty([part.stop - part.start for part in box], dtype)
-    offset += sum(part.start * stride for part, stride in zip(box, strides, strict=True))
-    order = sorted(range(result.ndim), key=lambda axis: -strides[axis])
-    target, steps = result.transpose(order), [strides[axis] for axis in order]
-    outer, length = result.ndim, dtype.itemsize
-    while outer:  # One call reads all that lies close together.
-        longer = length + (target.shape[outer - 1] - 1) * steps[outer - 1]
-        is_far = steps[outer - 1] - length > _SKIPPED_BYTES or longer > result.nbytes + _READ_BYTES
-        if is_far and longer > length:
-            break
-        outer, length = outer - 1, longer
-    raw = np.empty(length, np.uint8)
-    values = np.ndarray(target.shape[outer:], dtype, raw, strides=steps[outer:])
-    for at in np.ndindex(target.shape[:outer]):
-        file.seek(offset + sum(index * step for index, step in zip(at, steps, strict=False)))
-        if file.readinto(raw) < length:
-            raise FormatError(CUT_SHORT)
-        target[at] = values
-    return result

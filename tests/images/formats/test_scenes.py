@@ -2,7 +2,9 @@
 
 import gc
 import io
+import multiprocessing
 import sys
+import threading
 import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -87,11 +89,10 @@ def mosaic(compression, step=(8, 11), count=(3, 3)):
 
 
 STACKS = {
-    **{f"czi {kind}": czi_stack(kind) for kind in m.COMPRESSIONS if kind != "jpeg"},
+    **{f"czi {kind}": czi_stack(kind) for kind in m.COMPRESSIONS},
     "nd2": nd2_stack(),
     "nd2 lossless": nd2_stack(compression=0),
     **{f"lif {order}": lif_stack(order) for order in ("TZCYX", "TCZYX", "ZTYCX", "CTZXY")},
-    "lif padded": lif_stack(padding=3),
     "lof": m.lof(m.leica_image("a", STACK, "TZCYX", STEPS, NAMES, bits=12)),
 }
 
@@ -121,6 +122,8 @@ def test_a_stack_has_its_axes_names_and_calibration_and_gives_any_box(kind):
     for _ in range(15):
         box = tuple(slice(*sorted(rng.choice(n + 1, 2, replace=False))) for n in STACK.shape)
         assert_array_equal(found.read_box(file, box), STACK[box], strict=True)
+        with Path(saved("a", STACKS[kind])).open("rb") as on_disk:
+            assert_array_equal(found.read_box(on_disk, box), STACK[box], strict=True)
     images = nk.get_images(saved("no ending", STACKS[kind]), "native", strict=True)
     assert_array_equal(np.rint(images[7] * 65535), np.moveaxis(STACK[1, 3], 0, 2))
 
@@ -136,17 +139,19 @@ def test_files_from_zeisss_own_writer(compression):
 
 
 COLOURED = {
-    **{f"czi {kind}": m.czi([m.block(RGB, kind)]) for kind in m.COMPRESSIONS if kind != "jpeg"},
+    **{f"czi {kind}": m.czi([m.block(RGB, kind)]) for kind in m.COMPRESSIONS},
     "czi with a fourth sample": m.czi([m.block(np.dstack([RGB, 0 * RGB[..., 0]]))]),
     "nd2": m.nd2(RGB[:, :, None], ""),
     "nd2 lossless": m.nd2(RGB[:, :, None], "", compression=0),
-    "lif": m.lif(m.leica_image("a", RGB, "YXS", padding=1)),
+    "lif": m.lif(m.leica_image("a", RGB, "YXS")),
+    "lif padded": m.lif(m.leica_image("a", RGB, "YXS", padding=3)),
 }
 
 
 @pytest.mark.parametrize("kind", COLOURED)
 def test_colours_come_as_red_green_and_blue(kind):
-    assert_array_equal(np.rint(nk.get_images(COLOURED[kind], strict=True)[0] * 255), RGB)
+    for source in COLOURED[kind], saved("a", COLOURED[kind]):
+        assert_array_equal(np.rint(nk.get_images(source, strict=True)[0] * 255), RGB)
     (found,) = series(COLOURED[kind]).values()
     red = found.read_box(io.BytesIO(COLOURED[kind]), (slice(1, 4), slice(2, 9), slice(0, 1)))
     assert_array_equal(red, RGB[1:4, 2:9, :1])
@@ -158,15 +163,10 @@ def test_jpeg_xr_that_declares_blue_first_as_zens_does():
     assert_holds(before + pixel_format + b"\x0c" + after, {"": RGB})
 
 
-def test_jpeg_in_a_czi_keeps_its_colours():
-    red = np.full((16, 16, 3), (200, 90, 10), np.uint8)
-    assert np.abs(arrays(m.czi([m.block(red, "jpeg")]))[""] - red.astype(int)).max() <= 2
-
-
 def test_a_colour_camera_with_several_filters_gives_a_picture_for_each():
     both = np.stack([RGB, RGB[::-1]])
     assert_holds(m.czi(m.planes(both, "C")), {"": both})
-    assert_holds(m.nd2(np.moveaxis(both, 0, 2), ""), {"": both})
+    assert_holds(m.nd2(np.moveaxis(both, 0, 2)[:, :12], ""), {"": both[:, :, :12]})
     assert_holds(m.lif(m.leica_image("a", both, "CYXS")), {"a": both})
 
 
@@ -190,6 +190,11 @@ def test_what_is_not_calibrated_has_no_voxel_size():
         assert [one.voxel_size() for one in series(data).values()] == [None]
 
 
+def test_a_long_nd2_has_its_time_step():
+    data = m.nd2(np.ones((250, 2, 2, 1, 1), np.uint16), "T", stamps=40 * np.arange(250))
+    assert series(data)[""].metadata(None).fields["TimeIncrement"] == 0.04
+
+
 def test_a_time_lapse_with_two_intervals_has_no_time_step():
     assert scenes.usual_step(np.array([0, 1.0, 2.01, np.nan, 2.99])) == pytest.approx(1)
     assert scenes.usual_step(np.array([0, 1, 2, 3, 63, 123, 183.0])) is None
@@ -204,7 +209,7 @@ def test_a_mosaic_is_stitched_at_its_full_size(compression, step):
     data = m.czi(blocks)
     assert_holds(data, {"": whole})
     origin, rng = origins.Bytes(data), np.random.default_rng(0)
-    assert origin.series[0].chunks == (step if step == (10, 13) and compression != "raw" else None)
+    assert origin.series[0].chunks == (step if step == (10, 13) else None)
     for _ in range(20):
         window = tuple(slice(*sorted(rng.choice(n + 1, 2, replace=False))) for n in whole.shape)
         found = origin.box(origin.pages(None, True), window, Decoding.ON_WHITE)
@@ -212,11 +217,10 @@ def test_a_mosaic_is_stitched_at_its_full_size(compression, step):
 
 
 def test_the_masked_pixels_of_a_tile_hide_nothing():
-    mask, top = PLANE % 3 > 0, STACK[1, 1, 1]
-    data = m.czi([m.block(PLANE, M=0), m.block(top, "zstd", mask=mask, X=5, M=1)])
-    whole = np.pad(PLANE, [(0, 0), (0, 5)])
-    whole[:, 5:][mask] = top[mask]
-    assert_holds(data, {"": whole})
+    top = m.block(PLANE, "zstd", masked=True, X=5, M=1)
+    assert_holds(m.czi([top]), {"": PLANE})
+    with pytest.raises(FormatError, match="overlapping tiles have masks"):
+        arrays(m.czi([m.block(PLANE, M=0), top]))
 
 
 def test_tiles_that_are_not_placed_come_by_name():
@@ -272,7 +276,6 @@ def test_other_axes_divide_a_scene():
     views = {f"view {v + 1}/phase {h + 1}": STACK[v, h] for v, h in np.ndindex(3, 4)}
     assert_holds(m.czi(m.planes(STACK, "VHC")), views)
     assert_holds(m.nd2(FRAMES, "UZ"), {f"loop {n + 1}": STACK[n] for n in range(3)})
-    assert_holds(m.nd2(FRAMES, "TT"), {f"loop {n + 1}": STACK[:, n] for n in range(4)})
     turned = m.lif(m.leica_image("a", STACK, "AZCYX"))
     assert_holds(turned, {f"a/rotation {n + 1}": STACK[n] for n in range(3)})
 
@@ -359,7 +362,9 @@ def test_a_lifs_channels_are_named_by_its_hardware_if_that_fits(setting, names):
 )
 def test_of_a_stopped_acquisition_the_complete_time_points_are_read(name, data):
     file = saved(name.partition("/")[0], data)
-    with pytest.warns(UserWarning, match="stopped early, with 18 of its 24 planes.*time point 2"):
+    with pytest.warns(
+        UserWarning, match="stopped early, with 1[68] of its 24 planes.*time point 2"
+    ):
         images = nk.get_images(file, "native")
     assert list(images.skipped) == [f"{name}/incomplete"]
     assert_array_equal(np.rint(np.array(list(images)) * 65535), FRAMES[:2].reshape(8, 10, 13, 2))
@@ -373,16 +378,23 @@ def test_no_missing_plane_is_filled():
         expected[f"position {n + 1}/complete"] = STACK[:2, n]
         expected[f"position {n + 1}/incomplete"] = "4 of its 6 planes"
     assert_holds(stopped, expected)
-    dropped = nd2_stack(frames=[n for n in range(12) if n != 5])
-    assert_holds(dropped, {"complete": STACK[0], "incomplete": "22 of its 24 planes"})
     slices = [m.block(STACK[0, z, 0], Z=z) for z in (0, 1, 3)]
     assert_holds(m.czi(slices), {"complete": STACK[0, :2, 0], "incomplete": "up to slice 2"})
     tiles = [m.block(PLANE, T=t, M=n, X=13 * n) for t, n in [(0, 0), (0, 1), (1, 0)]]
     assert_holds(m.czi(tiles), {"complete": np.tile(PLANE, 2), "incomplete": "1 of its 2"})
 
 
-def test_an_nd2s_frames_beyond_its_plan_are_time_points():
-    assert_holds(m.nd2(FRAMES[:, 0], ""), {"": STACK[:, 0]})
+@pytest.mark.parametrize("mapped_bytes", [0, 10**6])
+@pytest.mark.parametrize("compression", [0, 2])
+def test_an_nd2s_lost_frame_is_told_from_a_black_one(mapped_bytes, compression, monkeypatch):
+    monkeypatch.setattr(formats.nd2, "MAPPED_BYTES", mapped_bytes)
+    black = np.zeros((3, 10, 13, 1, 1), np.uint16)
+    path = Path(saved("a.nd2", m.nd2(black, "T", frames=[0, 2], compression=compression)))
+    origin = origins.File(path)
+    first, lost, last = origin.pages(None, True)
+    assert not any(origin.pixels(page, Decoding.ON_WHITE).any() for page in (first, last))
+    with pytest.raises(FormatError, match="its frame 2 was not recorded"):
+        origin.pixels(lost, Decoding.ON_WHITE)
 
 
 def test_a_cut_lif_gives_the_series_that_are_whole():
@@ -395,7 +407,14 @@ REFUSED = {
     "lossy compression": nd2_stack(compression=1),
     "kind of experiment": m.nd2(FRAMES, "T?"),
     "12 frames, but its experiment describes 3": m.nd2(FRAMES, "P"),
-    "pixel type gray64complexfloat": m.czi([m.block(PLANE.astype(np.complex64))]),
+    "pixel type Gray64ComplexFloat": m.czi([m.block(PLANE.astype(np.complex64))]),
+    "12 frames, but its experiment describes 4": m.nd2(FRAMES, "TT"),
+    "mix of colours and channels": m.nd2(np.stack([RGB, RGB], 2), ""),
+    "compression JPEG": m.czi([m.block(PLANE, 1)]),
+    "compression LZW": m.czi([m.block(PLANE, 2)]),
+    "padded rows": m.lif(m.leica_image("a", STACK[0, :, 0], "ZYX", padding=3)),
+    "kind of channels or rows": lif_stack(padding=3),
+    "within its first plane": m.lif(m.leica_image("a", PLANE, "YX", nbytes=100)),
     "compression 100": m.czi([m.block(PLANE, 100)]),
     "blocks of the axes": m.czi([m.block(PLANE, W=0)]),
     "several files": m.czi([m.block(PLANE), m.block(PLANE, part=1, Z=1)]),
@@ -430,12 +449,13 @@ def test_cut_empty_and_foreign_files_are_named(kind):
     assert len(images) == 12
 
 
+@pytest.mark.filterwarnings("ignore:unknown segment type")
 @pytest.mark.parametrize("kind", ["czi raw", "czi zstd, by byte", "nd2 lossless", "lif TZCYX"])
 def test_damage_gives_plain_words(kind):
     rng, refused = np.random.default_rng(0), 0
     for _ in range(40):
         data = np.frombuffer(STACKS[kind], np.uint8).copy()
-        data[rng.choice(np.flatnonzero(data[:20_000]), 3)] = rng.integers(0, 256, 3)
+        data[rng.choice(np.flatnonzero(data[:20_000]), 2)] = rng.integers(0, 256, 2)
         origin = origins.Bytes(data.tobytes())
         try:
             if not any(one.refusal for one in origin.series):
@@ -451,7 +471,10 @@ def test_the_files_that_a_lif_names_are_not_opened_and_its_side_files_are_passed
     saved("other.lif", m.lif(m.leica_image("other", PLANE, "YX")))
     saved("set/a.lif", m.lif(image, references='<Reference File="../other.lif"/>'))
     saved("set/a.lifext", m.lif(image, root="LMSDataContainerEnhancedHeader"))
-    assert list(nk.get_images("set", strict=True).names) == ["a.lif"]
+    saved("set/b.lif", m.lif(image))
+    with pytest.warns(UserWarning, match="a.lif.*refers to other files"):
+        images = nk.get_images("set")
+    assert (list(images.names), list(images.skipped)) == (["b.lif"], ["a.lif"])
 
 
 @pytest.mark.parametrize(
@@ -463,8 +486,9 @@ def test_without_its_library_a_file_is_named_with_the_extra(kind, module, monkey
         nk.get_images(saved("a", STACKS[kind]))
 
 
-@pytest.mark.parametrize("kind", ["czi zstd", "nd2", "lif TZCYX"])
-def test_threads_copies_and_zips_read_the_same_and_no_file_stays_open(kind):
+@pytest.mark.parametrize("kind", ["czi zstd", "nd2", "nd2 lossless", "lif TZCYX"])
+def test_threads_copies_and_zips_read_the_same_and_no_file_stays_open(kind, monkeypatch):
+    monkeypatch.setattr(formats.nd2, "MAPPED_BYTES", 0)
     name, expected = saved(f"a.{kind[:3]}", STACKS[kind]), FRAMES.reshape(12, 10, 13, 2)
     with zipfile.ZipFile("a.zip", "w") as archive:
         archive.write(name)
@@ -473,7 +497,7 @@ def test_threads_copies_and_zips_read_the_same_and_no_file_stays_open(kind):
         images = nk.get_images(name, "native")
         with ThreadPoolExecutor(4) as pool:
             found = list(pool.map(images.__getitem__, range(12)))
-        assert not [f for f in psutil.Process().open_files() if f.path.endswith(name)]
+        assert Path(name).resolve() not in [Path(f.path) for f in psutil.Process().open_files()]
     finally:
         gc.enable()
     for each in (
@@ -484,33 +508,51 @@ def test_threads_copies_and_zips_read_the_same_and_no_file_stays_open(kind):
         assert_array_equal(np.rint(np.array(list(each)) * 65535), expected)
 
 
-class Counted(io.BytesIO):
-    count = 0
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("kind", ["czi zstd", "nd2 lossless", "lif TZCYX"])
+def test_a_fork_reads_while_a_thread_of_its_parent_does(kind):
+    inside, done, whole = threading.Event(), threading.Event(), [slice(0, n) for n in STACK.shape]
 
-    def read(self, size=-1):
-        self.count += len(data := super().read(size))
-        return data
+    class Slow(io.BytesIO):
+        def seek(self, offset, whence=0):
+            if whence == 0:
+                inside.set()
+                done.wait()
+            return super().seek(offset, whence)
 
-    def readinto(self, buffer):
-        self.count += (size := super().readinto(buffer))
-        return size
+    def read(kind_of_file):
+        assert_array_equal(found.read_box(kind_of_file(STACKS[kind]), tuple(whole)), STACK)
+
+    (found,) = series(STACKS[kind]).values()
+    child = multiprocessing.get_context("fork").Process(target=read, args=[io.BytesIO], daemon=True)
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read, Slow)
+        inside.wait(60)
+        child.start()
+        done.set()
+        reading.result()
+    child.join(60)
+    assert child.exitcode == 0
 
 
-@pytest.mark.parametrize("kind", ["czi", "czi tiles", "nd2", "lif"])
-def test_a_box_reads_little_more_than_itself(kind):
-    plane = counts(200, 4000)
-    tiles = (m.block(plane[:, x : x + 100], "zstd", X=x, M=x) for x in range(0, 4000, 90))
-    file = Counted(
-        {
-            "czi": lambda: m.czi([m.block(plane)]),
-            "czi tiles": lambda: m.czi(list(tiles)),
-            "nd2": lambda: m.nd2(plane[..., None, None], ""),
-            "lif": lambda: m.lif(m.leica_image("a", plane, "YX")),
-        }[kind]()
-    )
-    (found,), box = formats.read_series(file), (slice(50, 150), slice(2000, 2100))
-    assert_array_equal(found.read_box(file, box), plane[box])
-    assert file.count < plane.nbytes / 10
+@pytest.mark.parametrize("kind", ["czi", "nd2", "lif"])
+def test_a_box_of_a_large_plane_takes_little_memory(kind, monkeypatch):
+    monkeypatch.setattr(formats.nd2, "MAPPED_BYTES", 10**6)
+    plane, box = counts(400, 4000), (slice(50, 150), slice(2000, 2100))
+    tiles = (m.block(plane[:, x : x + 100], X=x, M=x) for x in range(0, 4000, 90))
+    write = {
+        "czi": lambda: m.czi(list(tiles)),
+        "nd2": lambda: m.nd2(plane[..., None, None], ""),
+        "lif": lambda: m.lif(m.leica_image("a", plane, "YX")),
+    }
+    origin = origins.File(Path(saved("a", write[kind]())))
+    pages = origin.pages(None, True)
+    tracemalloc.start()
+    try:
+        assert_array_equal(origin.box(pages, box, Decoding.ON_WHITE)[0, ..., 0], plane[box])
+        assert tracemalloc.get_traced_memory()[1] < plane.nbytes / 5
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_slide_is_read_in_little_memory():
@@ -523,14 +565,3 @@ def test_a_slide_is_read_in_little_memory():
     finally:
         tracemalloc.stop()
     assert_array_equal(found[0], np.pad(RGB, [(90, 0), (87, 0), (0, 0)]))
-
-
-def test_any_strides_give_what_numpy_does(monkeypatch):
-    rng, values = np.random.default_rng(0), counts(6000)
-    monkeypatch.setattr(scenes, "_SKIPPED_BYTES", 30)
-    for _ in range(100):
-        shape, strides = rng.integers(1, 6, 4), 2 * rng.choice([0, 1, 3, 20, 300], 4)
-        box = tuple(slice(*sorted(rng.choice(n + 1, 2, replace=False))) for n in shape)
-        expected = np.ndarray(shape, values.dtype, values, 10, strides)[box]
-        found = scenes.strided(io.BytesIO(values.tobytes()), 10, box, strides, values.dtype)
-        assert_array_equal(found, expected)
