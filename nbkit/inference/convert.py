@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -114,6 +115,21 @@ class FileConversions:
         encoding, file, channels = self._encoding, self._file, self._channels
         if file.labels:
             return for_model(encoding, channels), None
+        try:
+            conversion = from_header(encoding, channels, page.stack, file.axes is not None)
+        except ValueError as error:
+            if len(file.origin.series) < 2 or not (name := page.stack.series.name):
+                raise
+            raise ValueError(f"in {name!r}, {error}{self._selection()}") from None
         if header_only:
-            return from_header(encoding, channels, page.stack, file.axes is not None), None
+            return conversion, None
         return self._stacks.of(file.origin, page, file.pages, channels)
+
+    def _selection(self) -> str:
+        """Return how to restore only the file's series that do fit, if it has any."""
+        for stack in dict.fromkeys(page.stack for page in self._file.pages):
+            with suppress(ValueError):
+                from_header(self._encoding, self._channels, stack, self._file.axes is not None)
+                path = f"{self._file.name}/{stack.series.name}"
+                return f". To restore only the series that fit, name them, as in {path!r}"
+        return ""

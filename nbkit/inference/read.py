@@ -135,10 +135,10 @@ class InputFile:
     """The images of one file that a set has, for a model whose samples are like `sample`."""
 
     def __init__(
-        self, images: ImageSet, entries: list[Entry], sample: Shape, encoding: Encoding
+        self, name: str, images: ImageSet, entries: list[Entry], sample: Shape, encoding: Encoding
     ) -> None:
         self._encoding, self.has_volumes = encoding, len(sample) > 3
-        self.origin, self.axes = entries[0].origin, images.axes
+        self.name, self.origin, self.axes = name, entries[0].origin, images.axes
         self.labels = images.mode == "labels"
         """Whether the model gets the file's own numbers."""
         reading = volume_pages if self.has_volumes else pages_for

@@ -215,7 +215,7 @@ class _Job:
 
     def _read(self, name: str) -> read.InputFile:
         sample = self._predictor.model.built_input_shape()
-        return read.InputFile(self._images, self._inputs[name], sample, self._encoding)
+        return read.InputFile(name, self._images, self._inputs[name], sample, self._encoding)
 
     def _outline(self, file: read.InputFile, probabilities: bool) -> list[writing.ResultStack]:
         """Return a file's results as far as its header tells, which is enough to name them."""

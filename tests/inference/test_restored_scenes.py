@@ -74,6 +74,15 @@ def test_a_result_has_the_same_bytes_each_time_and_is_not_made_again():
     assert identity(2).restore(source, "out").written == []
 
 
+def test_a_series_that_does_not_fit_is_named_with_the_way_round_it():
+    three, two = WELLS[0, 0, :, 0], WELLS[0, 0, 0]
+    images = m.leica_image("three", three, "CYX"), m.leica_image("two", two, "CYX")
+    Path("a.lif").write_bytes(m.lif(*images))
+    with pytest.warns(UserWarning, match="in 'three', it has 3 channels.*as in 'a.lif/two'"):
+        assert identity(2).restore("a.lif", "out").written == []
+    assert_array_equal(result(identity(2), "a.lif/two")[1], [two])
+
+
 def test_other_channels_lose_the_names():
     _, (array,), (image,) = result(linear([[1, 0]]), f"{write('nd2')}/{NAMES[1]}")
     assert_array_equal(array, WELLS[1, :, :, 0])
