@@ -89,19 +89,17 @@ def _scene(opened: Opened, number: int, image: Any, size: int) -> Scene:
     sizes |= {axis: 1 for axis in "YX" if axis not in sizes}
     planes = scenes.plane_sizes(sizes)
     count = min(shape[0], block.size * shape[0] // image.nbytes)  # Fewer if it was stopped early.
-    if count < shape[0] and image.dims[0] in "YX":
-        raise FormatError("it was stopped early, within its first plane")
     recorded = np.ones(list(planes.values()), bool)
     if count < shape[0]:
+        if image.dims[0] in "YX":
+            raise FormatError("it was stopped early, within its first plane")
         recorded[count:] = False
     stored = (count, *shape[1:])
 
     def read(file: IO[bytes], spans: Spans) -> np.ndarray:
         array = _array(opened.through(file)[number], file, stored, has_gaps)
         array = array[..., ::-1] if is_rgb and tags == "321" and not has_gaps else array
-        return np.array(
-            np.expand_dims(array, tuple(range(len(shape), len(sizes))))[*spans.values()]
-        )
+        return np.array(array.reshape(count, *[*sizes.values()][1:])[*spans.values()])
 
     is_one_each = len(channels) == sizes.get("C", 1)
     steps, labels = {}, {"C": _channel_names(image.xml_element, channels) if is_one_each else []}
@@ -112,8 +110,8 @@ def _scene(opened: Opened, number: int, image: Any, size: int) -> Scene:
             steps[axis] = at[1] - at[0]
         elif axis in "ZYX" and (step := abs(at[-1] - at[0]) / (len(at) - 1) * 1e6) < _COARSEST_STEP:
             steps[axis] = step
-    if {axis.get("Unit") for axis in axes} - {"m", "s", ""}:  # `coords` has no units.
-        steps = {}
+    if {axis.get("Unit") for axis in axes if int(axis.get("DimID")) < 5} - {"m", "s", ""}:
+        steps = {}  # `coords` does not convert other units of X, Y, Z and T.
     for settings in image.xml_element.iterfind("Data/Image/Attachment"):
         settings.clear()  # They are most of what stays in memory.
     bits = max(int(channel.get("Resolution")) for channel in channels)

@@ -186,7 +186,9 @@ def test_an_nd2_in_jpeg_2000():
 
 def test_what_is_not_calibrated_has_no_voxel_size():
     in_metres = m.leica_image("a", PLANE, "YX", {"Y": 1e6, "X": 1e6})
-    for data in m.czi([m.block(PLANE)]), m.nd2(FRAMES, "TZ", microns=(2.0, 0.0)), m.lif(in_metres):
+    name, xml, *rest = m.leica_image("a", PLANE, "YX", STEPS)
+    lifs = m.lif(in_metres), m.lif((name, xml.replace('Unit="m"', 'Unit="in"'), *rest))
+    for data in m.czi([m.block(PLANE)]), m.nd2(FRAMES, "TZ", microns=(2.0, 0.0)), *lifs:
         assert [one.voxel_size() for one in series(data).values()] == [None]
 
 
