@@ -102,6 +102,16 @@ def test_axes_in_another_order_come_back_in_the_standard_one():
     assert (full.translation["x"], half.data.shape) == (10, (2, 3, 10, 18))
 
 
+def test_channels_that_lack_what_the_schema_wants_are_completed():
+    stores.image("a.zarr", STACK[0, :, 0], "cyx", "0.4", names="ab")
+    sloppy = [{"label": 488}, {"color": "#ff00ff", "window": {"start": None, "end": 7}}]
+    stores.edit("a.zarr/.zattrs", lambda own: own["omero"].update(channels=sloppy))
+    restored(identity(2), "a.zarr")
+    first, second = stores.validated("out/a.zarr", "0.4").metadata.omero.channels
+    assert (first.label, first.window.end) == ("488", STACK[0, 0, 0].max())
+    assert (second.color, second.window.end) == ("ff00ff", 7)
+
+
 def test_a_model_without_padding_moves_the_first_voxel():
     stores.image("a.zarr", counts(9, 20, 24), "zyx")
     restored(nk.Conv(1, 3, padding=0).build((8, 8, 8, 1)), "a.zarr")
@@ -223,6 +233,7 @@ def test_a_result_is_skipped_made_again_or_kept_as_a_file_is():
         identity().restore("in", "in")
 
 
+@pytest.mark.slow
 def test_a_pyramid_is_built_in_pieces(monkeypatch):
     values = counts(700, 900)
     stores.image("a.zarr", values, "yx", levels=3, chunks=(700, 900), shards=(700, 900))

@@ -58,11 +58,15 @@ def write(folder: Path, result: ResultStack) -> Json:
     return _attributes(result, described, levels, ranges)
 
 
+def margins(result: ResultStack) -> dict[str, float]:
+    """Return what a model cut off each end of the axes whose length it may change."""
+    along = {result.stretch.axis: result.stretch.margin} if result.stretch else {}
+    return dict(zip("YX", result.margins, strict=True)) | along
+
+
 def _axes(result: ResultStack, axes: str) -> tuple[list[Json], Grid]:
     """Return what is said of each axis, and where the result's pixels are."""
     before, source = result.metadata.multiscale, result.source
-    margins = dict(zip("YX", result.margins, strict=True))
-    margins |= {result.stretch.axis: result.stretch.margin} if result.stretch else {}
     described, scales, shifts = [], [], []
     for axis in axes:
         at, scale, shift = source.axes.find(axis), 1.0, 0.0
@@ -73,7 +77,7 @@ def _axes(result: ResultStack, axes: str) -> tuple[list[Json], Grid]:
             described.append({"name": axis.lower(), "type": _TYPES.get(axis, "other")})
         scales.append(scale / result.scale_along(axis))
         # A coordinate is that of a pixel's centre, and the result covers what its source did.
-        shifts.append(shift + margins.get(axis, 0) * scale + (scales[-1] - scale) / 2)
+        shifts.append(shift + margins(result).get(axis, 0) * scale + (scales[-1] - scale) / 2)
     return described, Grid(tuple(scales), tuple(shifts))
 
 
@@ -192,8 +196,9 @@ def _omero(result: ResultStack, ranges: _Ranges) -> Json | None:
         colour = str(channel.get("color")).lstrip("#")
         if not re.fullmatch("[0-9A-Fa-f]{6}", colour):
             colour = bytes(map(round, rgb)).hex().upper()
-        given = {k: v for k, v in (channel.get("window") or {}).items() if v is not None}
-        kept = {key: value for key, value in channel.items() if value is not None}
+        window = channel["window"] if isinstance(channel.get("window"), dict) else {}
+        given = {key: end for key, end in window.items() if isinstance(end, int | float)}
+        kept = {k: str(v) if k == "label" else v for k, v in channel.items() if v is not None}
         return {"active": True} | kept | {"color": colour, "window": ranges.window(number) | given}
 
     return omero | {"channels": list(itertools.starmap(complete, enumerate(channels)))}

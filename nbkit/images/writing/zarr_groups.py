@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import copy
 import json
-import posixpath
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -64,11 +63,10 @@ def _write_folder(root: Path, results: Sequence[ResultStack]) -> None:
         listed = {"series": names} | ({"version": top["version"]} if "version" in top else {})
         groups["OME/"] = {"ome": listed} if "version" in top else listed
         _copy_xml(root, results)
-    for array in list(by_folder.values()):  # A level may be in a group of its own.
-        for level in array.metadata.pyramid:
-            folder = posixpath.dirname(level.folder[:-1])
-            while folder and (root / folder).is_dir() and f"{folder}/" not in groups:
-                groups[f"{folder}/"], folder = {}, posixpath.dirname(folder)
+    for level in (level for result in results for level in result.metadata.pyramid):
+        for parent in PurePosixPath(level.folder).parents[:-1]:  # As "scale0" in "scale0/image".
+            if (root / parent).is_dir():
+                groups.setdefault(f"{parent}/", {})
     for folder, attributes in groups.items():
         zarr.create_group(root / folder, zarr_format=first.array.zarr_format, attributes=attributes)
 
@@ -82,18 +80,18 @@ def _group(result: ResultStack, folder: str, held: set[str]) -> Json:
     """Return the attributes of a group above a result. It lists only what the results hold."""
     before = result.metadata.groups[folder]
     kept = {key: copy.deepcopy(value) for key, value in own(before).items() if key in _OF_A_GROUP}
+    absent = KeyError, TypeError, ValueError  # A group is one of these at most, and may be sloppy.
     for key, part in ("plate", "wells"), ("well", "images"):
-        if isinstance(described := kept.get(key), dict):
-            described[part] = [one for one in described[part] if folder + one["path"] in held]
-            described |= {} if "ome" in before else {"version": ome_zarr.OLDEST}
-    if isinstance(plate := kept.get("plate"), dict):  # Early versions leave these out.
-        rows, columns = ([one["name"] for one in plate[key]] for key in ("rows", "columns"))
-        for well in plate["wells"]:
-            with suppress(ValueError):
-                row, column = well["path"].split("/")
-                well |= {"rowIndex": rows.index(row), "columnIndex": columns.index(column)}
-    if isinstance(kept.get("labels"), list):
-        kept["labels"] = [name for name in kept["labels"] if f"{folder}{name}" in held]
+        with suppress(*absent):
+            kept[key][part] = [one for one in kept[key][part] if folder + one["path"] in held]
+            kept[key] |= {} if "ome" in before else {"version": ome_zarr.OLDEST}
+    with suppress(*absent):  # Early versions leave out the indices.
+        rows, columns = ([one["name"] for one in kept["plate"][key]] for key in ("rows", "columns"))
+        for well in kept["plate"]["wells"]:
+            row, column = well["path"].split("/")
+            well |= {"rowIndex": rows.index(row), "columnIndex": columns.index(column)}
+    with suppress(*absent):
+        kept["labels"] = [name for name in kept["labels"] if folder + name in held]
     if kept and "ome" in before:
         kept = {"ome": {"version": own(before).get("version", "0.5")} | kept}
     return _other_attributes(result, before) | kept
@@ -146,8 +144,7 @@ def _write_coordinates(
 ) -> None:
     """Write the arrays beside a result that have the names of its axes, as xarray's do."""
     files, group = result.metadata.array.files, [*result.metadata.groups][-1]
-    margins = dict(zip("YX", result.margins, strict=True))
-    margins |= {result.stretch.axis: result.stretch.margin} if result.stretch else {}
+    margins = ome_zarr.margins(result)
     for (name, axis), length in zip(axes.items(), shape, strict=False):
         if not files.entries(group).get(name) or (root / group / name).exists():
             continue
