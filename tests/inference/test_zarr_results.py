@@ -168,10 +168,12 @@ def test_the_xml_of_bioformats2raw_stays_while_it_holds():
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_xarray_opens_a_result_with_its_coordinates(zarr_format):
-    values = counts(3, 20, 24, low=0, high=9)
+    values = counts(3, 20, 24, low=0, high=9, dtype=float)
+    values[0, 0, 0] = np.nan
     places = {"time": np.arange(3).astype("M8[D]"), "y": np.arange(20) * 10, "x": np.arange(24.0)}
     data = xarray.Dataset({"rain": (("time", "y", "x"), values, {"units": "mm"})}, places)
-    data.to_zarr("a.zarr", zarr_format=zarr_format)
+    packing = {"dtype": "u2", "scale_factor": 0.5, "add_offset": -1.0, "_FillValue": 999}
+    data.to_zarr("a.zarr", zarr_format=zarr_format, encoding={"rain": packing})
     restored(identity(), "a.zarr", "same"), restored(enlarging(), "a.zarr", "large")
     same, large = (
         xarray.open_zarr(f"{out}/a.zarr", consolidated=False) for out in ("same", "large")

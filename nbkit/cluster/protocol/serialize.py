@@ -38,7 +38,7 @@ from nbkit.cluster.protocol import own_modules
 from nbkit.cluster.protocol.blobs import Payload
 from nbkit.cluster.protocol.messages import PROCESS
 from nbkit.cluster.protocol.store import BlobStore
-from nbkit.images import ImageSet, origins, parts, stores
+from nbkit.images import ImageSet, digests, origins, parts, stores
 from nbkit.run import Run
 
 _Mark = tuple[str, str]
@@ -69,6 +69,10 @@ def _empty_class(mark: _Mark, scope: str, name: str, bases: Any, meta: type, mod
     return _classes.setdefault((mark, scope), made)
 
 
+def _is_in_store(value: Any) -> bool:
+    return isinstance(parts.whole_of(value), stores.Store)
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(
         self, file: io.BytesIO, receiver: str, known: Mapping[str, object], scope: str
@@ -89,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, type):
             process, class_id = _marks.get(value, (None, ""))
             return ("class", class_id) if process == self._receiver else None
-        if isinstance(value, origins.Origin) and isinstance(parts.whole_of(value), stores.Store):
+        if _is_in_store(value):
             return "blob", self.payload.add_chunks(value)
         if isinstance(value, origins.EncodedFile):
             return "blob", self.payload.add_file(value)
@@ -105,6 +109,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, Arrays):
             self._data |= set(map(id, leaves((value.x, value.y)).values()))
         elif isinstance(value, ImageSet):
+            # Their keys are hashes. Only together are those of small wells worth storing.
+            found = {entry.origin for entry in value.entries}
+            digests.of_origins([one for one in found if _is_in_store(one)])
             entries = [tuple(vars(entry).values()) for entry in value.entries]
             names = "mode", "skipped", "axes", "as_planes", "strict", "targets", "lineage"
             rest = {name: getattr(value, name) for name in names}

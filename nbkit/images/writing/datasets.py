@@ -90,6 +90,8 @@ def still_true(result: ResultStack, attributes: Attributes) -> dict[str, Any]:
     stale += ["shape"] * (not result.same_planes)
 
     def holds(key: str) -> bool:
+        if key in ("scale_factor", "add_offset"):  # netCDF's and xarray's, which are of values.
+            return result.same_units
         words = re.findall(r"[A-Z]?[a-z\d]+|[A-Z\d]+(?![a-z])", key)
         return not any(re.fullmatch("|".join(stale), word, re.I) for word in words)
 

@@ -10,7 +10,6 @@ import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
@@ -114,10 +113,7 @@ def _copy_xml(root: Path, results: Sequence[ResultStack]) -> None:
 def _write_array(root: Path, result: ResultStack) -> None:
     source, (axes, shape) = result.metadata, datasets.layout(result)
     key = "dimension_names" if source.array.zarr_format == 3 else "_ARRAY_DIMENSIONS"
-    attributes, options = (
-        datasets.attributes(result, source.attributes, axes, key),
-        dict[str, Any](),
-    )
+    attributes = datasets.attributes(result, source.attributes, axes, key)
     names = list(source.attributes.get(key) or ())
     if key in attributes:
         before = dict(zip(result.source.axes, names, strict=False))
@@ -131,8 +127,7 @@ def _write_array(root: Path, result: ResultStack) -> None:
             attributes[key] = names
         if source.folder:
             _write_coordinates(root, result, dict(zip(attributes[key], axes, strict=True)), shape)
-    if source.array.zarr_format == 3:
-        options[key] = attributes.pop(key, None)
+    options = {key: attributes.pop(key, None)} if source.array.zarr_format == 3 else {}
     array = zarr_arrays.create(
         root / source.folder, result, axes, shape, attributes=attributes, **options
     )
