@@ -76,6 +76,18 @@ def test_after_ctrl_c_only_the_missing_blocks_are_computed(computed, kind):
     assert finishes_as_if_alone(identity(), computed) == list(range(5, BLOCKS))
 
 
+def test_ctrl_c_while_the_blocks_are_checked_keeps_them(computed, monkeypatch):
+    def impatient(*arguments):
+        raise KeyboardInterrupt
+
+    write("in/a.tif", VALUES)
+    interrupt(identity())
+    with monkeypatch.context() as patch:
+        patch.setattr(store.FileStore, "_head_at", impatient)
+        interrupt(identity())
+    assert finishes_as_if_alone(identity(), computed) == list(range(5, BLOCKS))
+
+
 def test_progress_moves_within_a_plane_and_starts_where_it_was():
     write("in/a.tif", VALUES)
     interrupt(identity())

@@ -87,6 +87,7 @@ class FileBlocks:
                     collect(executor.ahead)
         yield len(under_way)
         collect(0)
+        executor.predictor.make_way()
         self._check_input(store)
 
     def _check_input(self, store: Store) -> None:

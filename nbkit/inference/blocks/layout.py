@@ -45,7 +45,7 @@ class Layout:
         self._rank, flat = len(shape) - 1, len(shape) == 3
         (*sides, outputs), self.is_tiled = model.outline(shape, always_alike=True)
         self.sides, self.output_sides = (*[1] * flat, *shape[:-1]), (*[1] * flat, *sides)
-        self._scales = [None] * flat + list(model.scale or [None] * self._rank)
+        self._scales = (None,) * flat + (model.scale or (None,) * self._rank)
         self.spans = [[_ONE_PLANE]] * flat + model.spans(shape, always_alike=True)
         weight = max(weight, outputs * math.prod(sides) // math.prod(shape[:-1]))
         counts = _tiles_in_block(self.spans, BLOCK // weight)

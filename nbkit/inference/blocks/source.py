@@ -154,10 +154,8 @@ class Source:
         holed = np.flatnonzero(image.missing.any(axis=(1, 2, 3)))
         step = max(READ_PIXELS // math.prod(part.stop - part.start for part in wider), 1)
         for some in np.split(holed, range(step, len(holed), step)):
-            if wider == window:
-                pixels, missing = image.pixels[some], image.missing[some]
-            else:
-                pixels, missing, _ = self.image([pages[index] for index in some], wider)
+            pixels, missing, _ = self.image([pages[index] for index in some], wider)
+            assert missing is not None
             for index, plane, gaps in zip(some, pixels, missing, strict=True):
                 plane = conversion.filled(plane, gaps, reach)
                 filled[index] = plane[within(window, wider)]

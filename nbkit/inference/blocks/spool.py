@@ -32,7 +32,7 @@ class Spool:
     def __init__(self, read: Read, sides: Shape, cell: Shape, capacity: int, file: IO[bytes]):
         self._read, self._sides, self._cell, self._capacity = read, sides, cell, capacity
         self._file: Any = file
-        self._kept = OrderedDict[tuple[Page, int, int], tuple[int, Shape, np.dtype]]()
+        self._kept = OrderedDict[tuple[Page, Shape], tuple[int, Shape, np.dtype]]()
         self._free = defaultdict[int, list[int]](list)
         """The offsets of the cells that were dropped, by their number of bytes."""
 
@@ -42,26 +42,26 @@ class Spool:
         )
         corners, images = list(itertools.product(*starts)), None
         for key in itertools.product(pages, corners):
-            if (key[0], *key[1]) in self._kept:
-                self._kept.move_to_end((key[0], *key[1]))
+            if key in self._kept:
+                self._kept.move_to_end(key)
         for top, left in corners:
             ends = zip((top, left), self._cell, self._sides, strict=True)
             rows, columns = (slice(at, min(at + n, side)) for at, n, side in ends)
             self._load(pages, (rows, columns))
             part = overlap(window, (rows, columns))
             for index, page in enumerate(pages):
-                values = self._recall((page, top, left), within(part, (rows, columns)))
+                values = self._recall((page, (top, left)), within(part, (rows, columns)))
                 if images is None:
                     sides = (each.stop - each.start for each in window)
                     images = np.empty((len(pages), *sides, values.shape[-1]), values.dtype)
                 images = images.astype(np.promote_types(images.dtype, values.dtype), copy=False)
-                images[index, *within(part, window)] = values
+                images[index][within(part, window)] = values
         assert images is not None
         return images
 
     def _load(self, pages: Sequence[Page], cell: Window) -> None:
         corner = cell[0].start, cell[1].start
-        new = [page for page in pages if (page, *corner) not in self._kept]
+        new = [page for page in pages if (page, corner) not in self._kept]
         step = max(READ_PIXELS // math.prod(self._cell), 1)
         for some in (new[at : at + step] for at in range(0, len(new), step)):
             for page, values in zip(some, self._read(some, cell), strict=True):
@@ -71,9 +71,9 @@ class Spool:
                 free = self._free[values.nbytes]
                 offset = self._file.seek(free.pop()) if free else self._file.seek(0, 2)
                 self._file.write(np.ascontiguousarray(values).data)
-                self._kept[page, *corner] = offset, values.shape, values.dtype
+                self._kept[page, corner] = offset, values.shape, values.dtype
 
-    def _recall(self, key: tuple[Page, int, int], part: Sequence[slice]) -> np.ndarray:
+    def _recall(self, key: tuple[Page, Shape], part: Sequence[slice]) -> np.ndarray:
         (offset, shape, dtype), (rows, columns) = self._kept[key], part
         band = np.empty((rows.stop - rows.start, *shape[1:]), dtype)
         self._file.seek(offset + rows.start * band[0].nbytes)

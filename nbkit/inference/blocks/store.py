@@ -122,7 +122,7 @@ class FileStore(Store):
         if head is None or head[0] != number:  # Not every file system has locks.
             raise FileExistsError(write.ANOTHER_RESTORE.format("its result"))
         _, _, height, width, samples, _, kind, _ = head
-        dtype, (planes, *window) = np.dtype(kind.rstrip(b"\0").decode()), box
+        dtype, planes, window = np.dtype(kind.rstrip(b"\0").decode()), box[0], box[1:]
         values = np.empty((*(part.stop - part.start for part in box), samples), dtype)
         down, across = -(-height // _ROWS), -(-width // _COLUMNS)
         for y in range(window[0].start // _ROWS, -(-window[0].stop // _ROWS)):
@@ -183,17 +183,18 @@ def _locked(path: Path, mode: str) -> Iterator[Any]:
 def opened(path: Path, target: str, provenance: Provenance, plan: str) -> Iterator[Store]:
     """Give the store for the result `target`. It stays if an error leaves blocks in it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    store = None
+    store: Store | None = None
     try:
         with files.writing_to(path.parent / target), _locked(path, "a+b") as file:
-            if store := FileStore(file, provenance, plan):  # Half a result may take up the disk.
+            store = FileStore(file, provenance, plan)
+            if len(store):  # Half a result may take up the disk.
                 files.remove_partial((path.parent / target).parent)
             yield store
-        store = None
+        store.clear()
     except BlockingIOError:
         raise FileExistsError(write.ANOTHER_RESTORE.format(target)) from None
     finally:
-        if not store:
+        if store is not None and not len(store):
             remove(path)
 
 

@@ -52,7 +52,7 @@ def compute(predictor: Predictor, task: Task) -> np.ndarray:
             image = back.apply(output, _source(task, index, put[1:]))
             if result is None:
                 result = np.empty((*map(len, block.indices), image.shape[-1]), image.dtype)
-            result[index, *put[1:]] = image
+            result[index][put[1:]] = image
     assert result is not None
     return result
 

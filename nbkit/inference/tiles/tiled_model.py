@@ -106,7 +106,8 @@ class TiledModel(ABC):
         held = sum([*self._fitting.values()][-PLANS:])
         is_short = needed > memory.SHARE * memory.free_bytes(self._device)
         if is_short or (held and held + needed > self.tile_bytes):
-            self.release()
+            self._release()
+            self._fitting.clear()
         if is_short and needed > memory.SHARE * (free := memory.free_bytes(self._device)):
             if is_tiled:
                 raise memory.tile_refusal(shape, needed, free)
@@ -114,10 +115,11 @@ class TiledModel(ABC):
             raise memory.refusal(shape, self._bytes_for, free, multiple)
         self._fitting[shape] = needed
 
-    def release(self) -> None:
-        """Free the memory that is kept for the next image."""
-        self._release()
-        self._fitting.clear()
+    def make_way(self) -> None:
+        """Free what is kept for the next image if that is much, as other work needs the memory."""
+        if 2 * sum([*self._fitting.values()][-PLANS:]) > self.tile_bytes:
+            self._release()
+            self._fitting.clear()
 
     @cached_property
     def channels(self) -> int:
