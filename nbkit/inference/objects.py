@@ -18,7 +18,7 @@ from nbkit.images.objects import grid
 from nbkit.images.objects.watershed import Thresholds, Watershed
 from nbkit.images.writing import ResultStack
 from nbkit.inference.blocks.stack import StackBlocks
-from nbkit.inference.blocks.store import Store
+from nbkit.inference.blocks.store import BlockStore
 
 
 class StackObjects:
@@ -28,7 +28,11 @@ class StackObjects:
     """
 
     def __init__(
-        self, stack: StackBlocks, maps: Store, basins: Store, on_block: Callable[[float], object]
+        self,
+        stack: StackBlocks,
+        maps: BlockStore,
+        basins: BlockStore,
+        on_block: Callable[[float], object],
     ) -> None:
         self.stack, self._basins, self._firsts = stack, basins, list[int]()
         self._objects: list[np.ndarray] = []

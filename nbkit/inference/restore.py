@@ -184,7 +184,7 @@ class _Job:
         name: str,
         file: read.InputFile,
         blocks: FileBlocks,
-        kept: store.Store,
+        kept: store.BlockStore,
         targets: list[str],
         provenance: Provenance,
     ) -> str | None:

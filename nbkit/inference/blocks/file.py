@@ -20,7 +20,7 @@ from nbkit.inference.blocks import store as stores
 from nbkit.inference.blocks import task
 from nbkit.inference.blocks.source import Source
 from nbkit.inference.blocks.stack import StackBlocks, layouts
-from nbkit.inference.blocks.store import Store
+from nbkit.inference.blocks.store import BlockStore
 from nbkit.inference.executor import Executor
 from nbkit.inference.predictor import Predictor
 from nbkit.inference.read import InputFile
@@ -46,13 +46,13 @@ class FileBlocks:
         self._digest: str | None = None
 
     @contextmanager
-    def store(self, path: Path, target: str, provenance: Provenance) -> Iterator[Store]:
+    def store(self, path: Path, target: str, provenance: Provenance) -> Iterator[BlockStore]:
         """Give the store, with the blocks that an earlier call left at `path`.
 
         Leaving it without an error deletes them. A single block stays in memory.
         """
         if self.count == 1:
-            yield Store()
+            yield BlockStore()
             stores.remove(path)
             return
         plan = json.dumps([stack.plan() for stack in self.stacks])
@@ -62,7 +62,11 @@ class FileBlocks:
             yield store
 
     def compute(
-        self, store: Store, executor: Executor, folder: Path, advance: Callable[[float], object]
+        self,
+        store: BlockStore,
+        executor: Executor,
+        folder: Path,
+        advance: Callable[[float], object],
     ) -> Iterator[int]:
         """Add the missing blocks to `store`. `advance` is told how many images' worth it has.
 
@@ -90,7 +94,7 @@ class FileBlocks:
         executor.predictor.make_way()
         self._check_input(store)
 
-    def _check_input(self, store: Store) -> None:
+    def _check_input(self, store: BlockStore) -> None:
         """Raise, and drop the blocks, if they may come from two versions of a file."""
         is_file = self._digest is not None and self._origin.location() is not None
         if is_file and digests.of_origin(self._origin) not in (self._digest, None):

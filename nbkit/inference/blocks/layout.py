@@ -21,7 +21,7 @@ BLOCK = 2**22
 _ONE_PLANE = Span(slice(0, 1), 0, slice(0, 1), slice(0, 1))
 
 
-class Block(NamedTuple):
+class TileBlock(NamedTuple):
     """Some tiles that are next to each other. Its boxes are (planes, rows, columns)."""
 
     read: Box
@@ -34,7 +34,7 @@ class Block(NamedTuple):
     """Along each axis, the place in `read` of the input that is nearest to each pixel of `put`."""
 
 
-class Layout:
+class BlockLayout:
     """The blocks for an input of `shape`, which has the model's number of axes and channels.
 
     The tiles depend on the model and the shape alone. Their grouping changes no value, and gives
@@ -60,11 +60,11 @@ class Layout:
     def __len__(self) -> int:
         return math.prod(self._counts)
 
-    def __getitem__(self, number: int) -> Block:
+    def __getitem__(self, number: int) -> TileBlock:
         place = np.unravel_index(number, self._counts)
         groups = [along[at] for along, at in zip(self._groups, place, strict=True)]
         read, put, indices = zip(*map(self._along, range(3), groups), strict=True)
-        return Block(read, put, tiling.tiles(groups[-self._rank :]), list(indices))
+        return TileBlock(read, put, tiling.tiles(groups[-self._rank :]), list(indices))
 
     def _along(self, axis: int, group: Sequence[Span]) -> tuple[slice, slice, np.ndarray]:
         old, new = self.sides[axis], self.output_sides[axis]

@@ -15,24 +15,24 @@ import numpy as np
 from nbkit.images.formats.series import Window, overlap, within
 from nbkit.images.origins import Page
 from nbkit.images.writing import ResultStack
-from nbkit.inference.blocks.layout import Layout
+from nbkit.inference.blocks.layout import BlockLayout
 from nbkit.inference.blocks.source import Source
-from nbkit.inference.blocks.store import Store
-from nbkit.inference.blocks.task import Task
+from nbkit.inference.blocks.store import BlockStore
+from nbkit.inference.blocks.task import BlockTask
 from nbkit.inference.convert_back import Planned
 from nbkit.inference.predictor import Predictor
 from nbkit.inference.read import InputFile, InputImage
 from nbkit.inference.tiles.tiling import Box
 
 
-def layouts(predictor: Predictor, file: InputFile, source: Source) -> dict[int, Layout]:
+def layouts(predictor: Predictor, file: InputFile, source: Source) -> dict[int, BlockLayout]:
     """Return the layout for each depth of a stack's volumes. Raise if a tile has no room."""
     stack, found = source.pages[0].stack, {}
     # A model of planes takes a block of all those that are compressed together, one after another.
     shared = 1 if file.has_volumes else max(map(len, source.together.values()))
     for depth in set(map(len, source.volumes)):
         shape = *[depth] * file.has_volumes, stack.height, stack.width, predictor.channels
-        found[depth] = Layout(predictor, shape, shared * stack.samples)
+        found[depth] = BlockLayout(predictor, shape, shared * stack.samples)
     return found
 
 
@@ -43,7 +43,7 @@ class StackBlocks:
     """
 
     def __init__(
-        self, source: Source, layouts: dict[int, Layout], planned: Planned, first: int
+        self, source: Source, layouts: dict[int, BlockLayout], planned: Planned, first: int
     ) -> None:
         self.volumes, self.planned, self.source = source.volumes, planned, source
         """The pages of each volume."""
@@ -72,7 +72,7 @@ class StackBlocks:
         for volume, layout in zip(self.volumes, self._layouts, strict=True):
             yield from itertools.repeat(len(volume) / len(layout), len(layout))
 
-    def tasks(self, store: Store, folder: Path) -> Iterator[Task]:
+    def tasks(self, store: BlockStore, folder: Path) -> Iterator[BlockTask]:
         """Yield a task for each block that `store` lacks, in the order that decodes least.
 
         Decoded input may wait in a temporary file in `folder`.
@@ -90,7 +90,7 @@ class StackBlocks:
             for *_, number, index in waiting:
                 yield self._task(index, number)
 
-    def _task(self, index: int, number: int) -> Task:
+    def _task(self, index: int, number: int) -> BlockTask:
         layout, back, source = self._layouts[index], self.planned.back, self.source
         block = layout[number]
         pages, window = self.volumes[index][block.read[0]], (block.read[1], block.read[2])
@@ -100,13 +100,13 @@ class StackBlocks:
             least = back.encoding.least_noise_as_read
             self._effects = source.noise_effects(pages[0], back.conversion, layout.is_tiled, least)
         effect = self._effects.get(pages[0])
-        return Task(self._firsts[index] + number, block, back, image, filled, effect)
+        return BlockTask(self._firsts[index] + number, block, back, image, filled, effect)
 
     def input(self, index: int, box: Box) -> InputImage:
         """Return the planes, rows and columns `box` of the input's volume with this index."""
         return self.source.image(self.volumes[index][box[0]], (box[1], box[2]))
 
-    def output(self, store: Store, index: int, box: Box) -> np.ndarray:
+    def output(self, store: BlockStore, index: int, box: Box) -> np.ndarray:
         """Return the planes, rows and columns `box` of the result's volume with this index."""
         values = None
         for number, put in self._layouts[index].touching(box):

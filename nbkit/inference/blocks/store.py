@@ -42,7 +42,7 @@ _ENDS = struct.Struct("<2Q")
 _LONGEST_LINE = 2**25
 
 
-class Store:
+class BlockStore:
     """The blocks of a result, by their numbers. This one keeps them in memory."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Store:
         return self._blocks[number][box]
 
 
-class FileStore(Store):
+class FileStore(BlockStore):
     """Keeps the blocks in a file, and has those that it held for the same provenance and plan."""
 
     def __init__(self, file: BinaryIO, provenance: Provenance, plan: str) -> None:
@@ -180,10 +180,10 @@ def _locked(path: Path, mode: str) -> Iterator[Any]:
 
 
 @contextmanager
-def opened(path: Path, target: str, provenance: Provenance, plan: str) -> Iterator[Store]:
+def opened(path: Path, target: str, provenance: Provenance, plan: str) -> Iterator[BlockStore]:
     """Give the store for the result `target`. It stays if an error leaves blocks in it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    store: Store | None = None
+    store: BlockStore | None = None
     try:
         with files.writing_to(path.parent / target), _locked(path, "a+b") as file:
             store = FileStore(file, provenance, plan)

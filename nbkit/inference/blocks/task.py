@@ -10,19 +10,19 @@ import numpy as np
 from nbkit.images.formats.series import within
 from nbkit.images.pixels import as_read, full_scale, resize
 from nbkit.inference import noise_level, predict
-from nbkit.inference.blocks.layout import Block
+from nbkit.inference.blocks.layout import TileBlock
 from nbkit.inference.convert_back import BackConversion
 from nbkit.inference.predictor import Predictor
 from nbkit.inference.read import InputImage
 from nbkit.inference.tiles.tiling import Box, Tile
 
 
-class Task(NamedTuple):
+class BlockTask(NamedTuple):
     """All that a block of a result depends on, apart from the model."""
 
     number: int
     """Among the blocks of its file."""
-    block: Block
+    block: TileBlock
     back: BackConversion
     image: InputImage
     """The box `block.read` of the input, as (planes, rows, columns, channels)."""
@@ -32,7 +32,7 @@ class Task(NamedTuple):
     """If `back.damps`, the `noise_level.effects` of a plane that has more blocks than this."""
 
 
-def compute(predictor: Predictor, task: Task) -> np.ndarray:
+def compute(predictor: Predictor, task: BlockTask) -> np.ndarray:
     """Return the box `block.put` of the result, as (planes, rows, columns, samples)."""
     block, back, result = task.block, task.back, None
 
@@ -61,7 +61,7 @@ def _in_block(part: Box, box: Box) -> Box:
     return (slice(0, 1),) * (3 - len(part)) + within(part, box[-len(part) :])
 
 
-def _output(predictor: Predictor, task: Task, tile: Tile, pixels: np.ndarray) -> np.ndarray:
+def _output(predictor: Predictor, task: BlockTask, tile: Tile, pixels: np.ndarray) -> np.ndarray:
     """Return the planes of a tile's `tile_values`, given the planes that it reads."""
     back, is_volume = task.back, len(tile.read) == 3
     planes = (back.conversion.apply(plane, None) for plane in pixels)
@@ -77,7 +77,7 @@ def _output(predictor: Predictor, task: Task, tile: Tile, pixels: np.ndarray) ->
     return predict.by_channel(through, x, back.conversion)
 
 
-def _source(task: Task, index: int, window: Box) -> InputImage | None:
+def _source(task: BlockTask, index: int, window: Box) -> InputImage | None:
     """Return the input at the pixels of a window of one output plane, if the result needs it."""
     (pixels, missing, opacity), block, back = task.image, task.block, task.back
     if missing is None and not back.alpha:
