@@ -74,13 +74,14 @@ def _meant(masks: ImageSet, index: int, pixels: np.ndarray, ignore: float | None
         _integers(masks, index, pixels, ignore),
         masks.page_of(masks.entries[index]).stack,
     )
-    if not values.all() or not np.isin(values, _FILLS).any():
+    is_filled = values.flat[0] in _FILLS and (values == values.flat[0]).all()
+    if not (is_filled or (stack.dtype == np.uint8 and values.all() and _WHITE in values)):
         return values
     sample = masks.sample(index)
     plane = values if sample is None else _integers(masks, index, sample, ignore)
     if stack.dtype == np.uint8 and (stack.channels == 3 or plane.max() > _WHITE) and plane.all():
         return np.where(values == _WHITE, 0, values)
-    is_filled = all((each == values.flat[0]).all() for each in (values, plane))
+    is_filled = is_filled and (plane == values.flat[0]).all()
     return np.full_like(values, UNLABELLED) if is_filled else values
 
 

@@ -70,9 +70,11 @@ class Overlaps(NamedTuple):
 
     @classmethod
     def of(cls, found: np.ndarray, true: np.ndarray) -> Overlaps:
-        """Count the pixels of two label images."""
-        used = (found > 0) | (true > 0)
-        return cls(found[used], true[used], np.ones(np.count_nonzero(used), np.int64)).summed()
+        """Count the pixels of two label images, by their runs, of which there are far fewer."""
+        found, true = found.ravel(), true.ravel()
+        starts = np.flatnonzero(np.r_[True, (found[1:] != found[:-1]) | (true[1:] != true[:-1])])
+        runs = found[starts], true[starts], np.diff(starts, append=len(found))
+        return cls(*(column[(runs[0] > 0) | (runs[1] > 0)] for column in runs)).summed()
 
     def summed(self) -> Overlaps:
         """Return the same with each pair listed once."""

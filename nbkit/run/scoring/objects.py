@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -27,6 +27,8 @@ from nbkit.run.scoring.large_images import LargeImage
 from nbkit.run.user_metrics import MetricTotals
 
 TUNING_IMAGES = 32
+_WEIGHTS = {2: 4, 3: 2}
+"""Scored blocks are so many times smaller, to leave room for training. In 3-D halos cost more."""
 Predict = Callable[[np.ndarray], np.ndarray]
 """Gives a model's own output for a whole image or volume."""
 
@@ -65,20 +67,28 @@ def _examples(
     yield from ((maps[start:stop], true[start:stop]) for start, stop in ends.reshape(-1, 2))
 
 
-def _window(whole: WholePairs, number: int, sides: Shape) -> Box:
-    """Return a box around a pixel of an object, or if there is none, around a labelled one."""
+def _windows(whole: WholePairs, number: int, sides: Shape) -> Iterator[Box]:
+    """Yield a box around a pixel of an object, or if there is none, around a labelled one.
+
+    Large data gets four with half the rows and columns, which show more of it in less memory.
+    """
     shape = whole.shapes[number]
-    spot = None if sides == shape else _spot(whole, number)
-    middle = np.floor_divide(shape, 2) if spot is None else spot[-len(shape) :]
-    starts = (middle - np.floor_divide(sides, 2)).clip(0, np.subtract(shape, sides)).tolist()
-    return tuple(slice(start, start + side) for start, side in zip(starts, sides, strict=True))
-
-
-def _spot(whole: WholePairs, number: int) -> np.ndarray | None:
-    """Return the plane, the row and the column of the pixel for a `_window`, if there is one."""
     share = random.uniform(FIXED_SEED, random.Purpose.WINDOWS, number, 1)[0]
-    if whole.pairs.is_large:
-        return next(iter(label_files.spots(whole.counted(number), [share])), None)
+    spots: Iterable[np.ndarray | None] = [None]
+    if sides != shape and whole.pairs.is_large:
+        sides = *sides[:-2], *(-(-side // 2) for side in sides[-2:])
+        shares = (np.arange(4) + share) / 4
+        spots = np.unique(label_files.spots(whole.counted(number), shares), axis=0)
+    elif sides != shape:
+        spots = [_spot(whole, number, share)]
+    for spot in spots:
+        middle = np.floor_divide(shape, 2) if spot is None else spot[-len(shape) :]
+        starts = (middle - np.floor_divide(sides, 2)).clip(0, np.subtract(shape, sides)).tolist()
+        yield tuple(slice(start, start + side) for start, side in zip(starts, sides, strict=True))
+
+
+def _spot(whole: WholePairs, number: int, share: float) -> np.ndarray | None:
+    """Return the plane, row and column of a pixel for `_windows`, in a plane near the middle."""
     planes, spot, best = whole.pairs.volumes.planes[number], None, -1
     for position in sorted(range(len(planes)), key=lambda at: abs(2 * at - len(planes))):
         if best < 1 and (target := whole.pairs.readable_target(planes[position])) is not None:
@@ -91,11 +101,12 @@ def _spot(whole: WholePairs, number: int) -> np.ndarray | None:
 
 
 def validation(held_out: HeldOut, predict: Predict) -> Iterator[dict[str, float] | None]:
-    """Yield None after each image, and then the tuned thresholds with the scores they give."""
+    """Yield None after each window, and then the tuned thresholds with the scores they give."""
     whole, examples = _whole(held_out.data), list[tuning.Example]()
     for number, sides in held_out.object_windows.items():
-        examples += _examples(whole, number, _window(whole, number, sides), predict)
-        yield None
+        for window in _windows(whole, number, sides):
+            examples += _examples(whole, number, window, predict)
+            yield None
     thresholds, counts = tuning.tuned(examples)
     yield counts.scores() | thresholds.as_scores()
 
@@ -145,7 +156,7 @@ def _counts(
     # No object is followed across a slice without labels.
     in_run = np.broadcast_to(planes.reshape(-1, *[1] * (len(shape) - 1)), shape)
     overlaps, labelled = list[Overlaps](), 0
-    for block in grid.blocks(shape):
+    for block in grid.blocks(shape, _WEIGHTS[len(shape)]):
         core = within(block, window := found.window(block))
         if at_once:
             output, target = (side[window] for side in at_once)
