@@ -80,7 +80,7 @@ def check_for_objects_across_pages(pairs: ImageSet, ignore: float | None) -> Non
         window = np.s_[:, :]
         if pairs.is_large:
             tables = label_files.counted(pairs.targets.take(middle), ignore)
-            if not len(spots := label_files.spots(tables, [0.5])):
+            if not len(spots := label_files.spots(tables, np.array([0.5]))):
                 continue
             top, left = (spots[0, 1:] - census.TILE // 2).clip(0).tolist()
             window = np.s_[top : top + census.TILE, left : left + census.TILE]

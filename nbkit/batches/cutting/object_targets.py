@@ -40,7 +40,9 @@ class ObjectTargets:
         shape = len(volume), entry.height, entry.width
         spans = slice(first, int(positions.max()) + 1), rows, columns
         codes = maps.packed_box(
-            lambda box: label_files.values_of(self._masks, volume[box[0]], self._ignore, box[1:]),
+            lambda box: label_files.values_of(
+                self._masks, volume[box[0]], self._ignore, (box[1], box[2])
+            ),
             tuple(slice(*s.indices(side)[:2]) for s, side in zip(spans, shape, strict=True)),
             shape,
             proportions(self._pairs.voxel_size(planes[0])),

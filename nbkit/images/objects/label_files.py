@@ -55,7 +55,7 @@ def counted(masks: ImageSet, ignore: float | None) -> list[np.ndarray]:
     return census.of(masks, signs, ("objects", ignore))
 
 
-def spots(tables: Sequence[np.ndarray], shares: Sequence[float]) -> np.ndarray:
+def spots(tables: Sequence[np.ndarray], shares: np.ndarray) -> np.ndarray:
     """Return pixels of a volume's objects, or if it has none, labelled ones, given it `counted`.
 
     Each is a row of its plane, row and column, and lies about at a share (0 to 1) of all of them.
@@ -64,7 +64,7 @@ def spots(tables: Sequence[np.ndarray], shares: Sequence[float]) -> np.ndarray:
     if not len(rows := np.flatnonzero(table["value"] == table["value"].max(initial=0))):
         return np.empty((0, 3), int)
     ends = table["count"][rows].cumsum()
-    rows = rows[ends.searchsorted(np.multiply(shares, ends[-1]))]
+    rows = rows[ends.searchsorted(shares * ends[-1])]
     return np.column_stack([planes[rows], table["corner"][rows] + table["spots"][rows, 0]])
 
 

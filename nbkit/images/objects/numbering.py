@@ -75,7 +75,8 @@ class Numbering:
 
     def objects(self) -> np.ndarray:
         """Return each piece's object, once all blocks are done. `UNLABELLED` indexes itself."""
-        whole = components(*np.hstack(self._same), self._count + 1)
+        first, second = np.hstack(self._same)
+        whole = components(first, second, self._count + 1)
         sizes = np.bincount(whole, np.concatenate(self._sizes))
         crumbs, others = whole[np.hstack(self._near)]
         order = np.argsort(-sizes[others], kind="stable")
