@@ -31,7 +31,7 @@ def checksum(model: Any) -> int:
     ]
     total = zlib.crc32(ascii((settings, model.image_encoding)).encode())
     for values in model.state_views().values():
-        total = zlib.crc32(np.ascontiguousarray(values), total)
+        total = zlib.crc32(np.ascontiguousarray(values).data, total)
     return total
 
 

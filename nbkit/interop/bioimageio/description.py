@@ -41,7 +41,7 @@ def describe(
     def tensor(role: str, text: str, channels: list[str], axes: list[Fields]) -> Fields:
         first: list[Fields] = [{"type": "batch"}]
         first += [{"type": "channel", "id": "channel", "channel_names": channels}]
-        fields = {"id": role, "description": text, "axes": first + axes}
+        fields: Fields = {"id": role, "description": text, "axes": first + axes}
         fields |= {"data": {"type": "float32"}, "test_tensor": file(f"test_{role}.npy")}
         sample = f"sample_{role}.tif"
         return fields | ({"sample_tensor": file(sample)} if sample in files else {})
