@@ -10,9 +10,9 @@ dependencies:
   - cryptography>=42
   - cupy>=14  # Harmless without a GPU. On macOS, remove this line. For several GPUs, add nccl, and nccl4py under pip.
   - cxx-compiler
-  - dask-core>=2025.9
-  - distributed>=2025.9
-  - filelock>=3.12
+  - dask-core>=2026.1.2
+  - distributed>=2026.1.2
+  - filelock>=3.16.1
   - imagecodecs>=2026.3.6
   - ipykernel>=6.17.1,!=7.0.0,!=7.0.1
   - ipython>=7.34
