@@ -47,9 +47,8 @@ class ObjectTable:
         for own in self._found:
             for index, volume in enumerate(own.stack.volumes):
                 places |= self._place(volume)
-                measured |= self._columns(
-                    volume, Sums(own.shape(index), 0, volume[0].stack.channels)
-                )
+                empty = Sums(own.shape(index), 0, volume[0].stack.channels)
+                measured |= self._columns(volume, empty)
         # Without the byte order mark, Excel takes UTF-8 for another encoding.
         text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
         (writer := csv.writer(text)).writerow([*places, *measured])

@@ -168,8 +168,7 @@ class ResultFolder:
             record = ResultRecord.of(path, self._prefix + name, provenance)
             add = until_renamed.enter_context(self._records.locked())
             self.is_done(name, provenance)  # Something may have come meanwhile.
-            table = self._records.find(record.name + TABLE)
-            if table is not None and not is_same(table.provenance, provenance):
+            if self._records.find(record.name + TABLE) is not None:
                 (self.path / (name + TABLE)).unlink()
             add(record)
         self._written[name] = record

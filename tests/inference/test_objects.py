@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+import zarr
 from PIL import Image
 from scipy import ndimage
 from skimage.measure import regionprops_table
@@ -22,6 +23,7 @@ from nbkit.images.sets.result_records import ResultRecord
 from nbkit.inference.blocks import layout, task
 from nbkit.inference.restore import restore
 from nbkit.inference.tiles import tiled_model
+from tests.support import stores
 from tests.support.objects import are_same_objects, balls, drawing, finder
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -278,3 +280,18 @@ def test_the_progress_ends_when_the_objects_are_measured(monkeypatch):
     restore(finder(2), "a.tif", "out", "cpu", None, lambda done, _: told.append(done))
     assert told == sorted(told)
     assert 0.8 < seen[0] < seen[-1] < told[-1] == 1
+
+
+def test_a_plate_gives_one_table_with_its_wells_channels_and_units():
+    truths = {"A/1/0": balls((6, 30, 34), 2, 5), "B/2/0": balls((6, 30, 34), 4, 5)}
+    fields = {name: np.stack([drawing(true), np.uint16(true > 0)]) for name, true in truths.items()}
+    stores.plate("plate.ome.zarr", fields, "czyx", names=["DAPI", "GFP"])
+    finder(3, 2).restore("plate.ome.zarr", "out")
+    rows = table("plate.ome.zarr")
+    assert rows["series"].tolist() == ["A/1/0"] * 2 + ["B/2/0"] * 4
+    assert rows["mean (GFP)"].tolist() == [1] * 6
+    for name, true in truths.items():
+        labels = zarr.open_array(f"out/plate.ome.zarr/{name}/0")[...].reshape(true.shape)
+        assert match(labels, true).counts.scores()["f1"] == 1
+        volumes = np.bincount(labels.ravel())[1:] * 2 * 0.5 * 0.5
+        assert rows[rows["series"] == name]["volume (µm³)"].tolist() == volumes.tolist()

@@ -171,9 +171,8 @@ def _counts(
         overlaps.append(Overlaps.of(basins, pieces))
         labelled += int(np.count_nonzero(pieces != UNLABELLED))
     basins, pieces, pixels = map(np.concatenate, zip(*overlaps, strict=True))
-    return Overlaps(
-        found.objects()[basins], true.objects()[pieces], pixels
-    ).matches().counts, labelled
+    matches = Overlaps(found.objects()[basins], true.objects()[pieces], pixels).matches()
+    return matches.counts, labelled
 
 
 def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> Scores:
