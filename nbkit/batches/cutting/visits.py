@@ -23,7 +23,7 @@ from nbkit.batches.cutting.sampler import BLOCK, Sampler
 from nbkit.batches.cutting.volumes import Volumes
 
 FLAT_CELL, DEEP_CELL = (1, 256, 256), (8, 48, 48)
-OPEN_VALUES, FEWEST_OPEN, MOST_OPEN = 2**25, 8, 128
+OPEN_VALUES, FEWEST_OPEN, MOST_OPEN = 2**24, 8, 128
 """Crops are drawn from as many visits as have about so many values in their pieces."""
 COVERINGS, FEWEST_CROPS = 2, 32
 """A visit gives enough crops to cover its piece so many times."""

@@ -22,7 +22,7 @@ from nbkit.images.formats.series import Window
 from nbkit.images.sets.image_set import Entry, ImageSet
 
 TILE, SPOTS = 512, 16
-BLOCK_PIXELS = 2**23
+BLOCK_PIXELS = 2**22
 """So many are read at once."""
 MOST_VALUES = 4096
 ROW = np.dtype([("corner", "i4", 2), ("value", "f8"), ("count", "i4"), ("spots", "u2", (SPOTS, 2))])
@@ -111,10 +111,12 @@ def _count(
 ) -> dict[int, np.ndarray]:
     """Count the same region of some planes of a stack, in an order that suits its chunks."""
     entry, found = masks.entries[planes[0]], {index: list[np.ndarray]() for index in planes}
-    depth, *chunk = masks.page_of(entry).stack.chunks or (1, TILE, 16 * TILE)
-    across = min(math.ceil(chunk[1] / TILE), BLOCK_PIXELS // TILE**2)
-    down = min(math.ceil(chunk[0] / TILE), BLOCK_PIXELS // TILE**2 // across)
-    at_once, values = max(BLOCK_PIXELS // TILE**2 // (across * down), 1), set[float]()
+    depth, *chunk = masks.page_of(entry).stack.chunks or (1, TILE, TILE)
+    tiles, values = BLOCK_PIXELS // TILE**2, set[float]()
+    down, across = (min(math.ceil(side / TILE), tiles) for side in chunk)
+    across *= max(tiles // (min(depth, len(planes)) * down * across), 1)
+    down = min(down, tiles // across)
+    at_once = tiles // (across * down)
     (top, left), (bottom, right) = (end.tolist() for end in _ends(entry))
     blocks = list(
         itertools.product(_spans(top, bottom, down * TILE), _spans(left, right, across * TILE))
