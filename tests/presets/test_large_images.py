@@ -6,6 +6,7 @@ import pytest
 import nbkit as nk
 from nbkit.images import mosaic, origins
 from nbkit.images.units import survey
+from nbkit.inference.tiles import tiled_model
 from nbkit.run import view_of
 from tests.support import large
 
@@ -40,7 +41,7 @@ def scores_of_whole(run, images, monkeypatch):
     ],
 )
 def test_scores_are_those_of_the_whole_image(tmp_path, monkeypatch, task, depth):
-    x, mask = large.scene(depth)
+    x, mask = large.scene(depth, (121, 450 if task in ("segment", "pairs") else 203))
     targets = {"segment": mask, "pairs": np.float32(10_000 + 9000.0 * mask)}.get(task)
     if targets is not None:
         targets[..., :70, :90] = 255 if task == "segment" else np.nan
@@ -53,7 +54,11 @@ def test_scores_are_those_of_the_whole_image(tmp_path, monkeypatch, task, depth)
     if targets is not None:
         images = images.with_targets(nk.get_images(targets, {"pairs": "auto"}.get(task, "labels")))
     expected = scores_of_whole(run, images, monkeypatch)
+    monkeypatch.setattr(tiled_model, "TILE", 48)
+    monkeypatch.setattr(tiled_model, "SMALL_IMAGE", 0)
+    boxes = large.watch_boxes(monkeypatch)
     assert run.evaluate(images) == pytest.approx(dict(expected), rel=1e-4, abs=1e-6)
+    assert sum(size > 1000 for size in boxes) > 2
 
 
 @pytest.mark.slow

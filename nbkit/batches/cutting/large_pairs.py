@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.backend.windows import to_float
+from nbkit.base import heap
 from nbkit.batches.cutting.image_pairs import ImagePairs, in_parallel
 from nbkit.batches.cutting.object_targets import ObjectTargets
 from nbkit.batches.cutting.simulated_noise import SimulatedPairs
@@ -97,6 +98,7 @@ class LargePairs(ImagePairs):
 
     def read(self, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
         """Return the input and the target as floats, each (planes, rows, columns, channels)."""
+        heap.release_freed()
         part, corner = self._around(piece, MARGIN)
         places = range(len(piece.planes))
         if self._may_lack_data and any(part._inputs.gaps(at) is not None for at in places):

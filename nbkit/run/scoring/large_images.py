@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from nbkit.base import interrupts, progress
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.graph.receptive_field import EVERYWHERE
 from nbkit.images.formats.series import within
 from nbkit.images.units.statistics import ValueSample, spread
 from nbkit.inference import noise_level
 from nbkit.inference.predictor import Predictor
-from nbkit.inference.tiles.tiling import Box
+from nbkit.inference.tiles import tiled_model
+from nbkit.inference.tiles.tiling import Box, Tile
 from nbkit.run.scoring import metrics
 from nbkit.run.task import Task
 
 MOST_UNTILED = 2**26
 """A model that must see all of an image at once is given up to so many pixels."""
 SAMPLED_BOXES = 64
+TILE_BYTES = 2**28
+"""Less than for `restore`, as the run is in memory too."""
+
+
+def _with_progress(tiles: list[Tile]) -> Iterator[Tile]:
+    shown = {"desc": "Scoring", "unit": "tile", "leave": False, "delay": 2}
+    with progress.bar(len(tiles), disable=not interrupts.in_foreground(), **shown) as bar:
+        for tile in tiles:
+            interrupts.check()
+            yield tile
+            bar.update()
 
 
 class LargeImage:
@@ -29,15 +43,18 @@ class LargeImage:
         self._whole, self._number, self._predictor = whole, number, predictor
         self._shape = shape = whole.shapes[number]
         self._scales = *[1] * (len(shape) - 2), whole.pairs.scale, whole.pairs.scale
+        if predictor.tile_bytes == tiled_model.TILE_BYTES:
+            predictor.tile_bytes = TILE_BYTES
+        output = predictor.output_shape((*shape, predictor.channels))
+        if output[:-1] != (sides := tuple(map(operator.mul, shape, self._scales))):
+            raise ValueError(f"The model's output has shape {output}, but its target {sides}.")
         multiples = [field.multiple for field in predictor.field or ()]
         padded = (side + -side % n for side, n in zip(shape, multiples, strict=False))
         fields = predictor.local_fields((*padded, predictor.channels)) if multiples else None
-        self._steps = [(side, 1) for side in shape]
+        self._steps = [(side, n) for side, n in zip(shape, multiples or shape, strict=True)]
         """How far an output pixel looks along each axis, and where a model's input may start."""
-        self.boxes = [tuple(slice(0, side) for side in shape)]
         if fields and all(field.halo < EVERYWHERE for field in fields):
-            self._steps = [(max(math.ceil(field.halo), 2), field.multiple) for field in fields]
-            self.boxes = whole.boxes(number)
+            self._steps = [(math.ceil(field.halo), field.multiple) for field in fields]
         elif math.prod(shape) > MOST_UNTILED:
             raise ValueError(
                 f"An image of {'×'.join(map(str, shape))} pixels cannot be scored, as the model's "
@@ -46,40 +63,44 @@ class LargeImage:
 
     def outcome(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """Return the model's own output in a box, and its target."""
-        x, y, around = self._read(box)
-        core = self._scaled(within(box, around))
-        return self._output(x)[core], y[core]
+        around = self._widened(box, [halo for halo, _ in self._steps])
+        (x, y), core = self._pair(around), self._scaled(within(box, around))
+        return self._predictor.image(x)[core], y[core]
 
     def parts(self, task: Task, least_noise: float) -> Iterator[metrics.Outcome]:
-        """Yield each box for scoring. Those that have no labelled pixel are not predicted."""
-        limits = self._limits() if task.metric == "psnr" else None
+        """Yield each of the model's tiles for scoring. Those without a label are not predicted."""
+        has_ssim = task.metric == "psnr"
+        limits, margin = self._limits() if has_ssim else None, metrics.SSIM_REACH * has_ssim
         effect = self._effect(least_noise) if least_noise and self._scales == (1, 1) else None
-        margins = [metrics.SSIM_REACH * (task.metric == "psnr")] * len(self._shape)
-        for box in self.boxes:
-            x, y, around = self._read(box, metrics.SSIM_REACH)
-            core = self._scaled(within(box, around))
+        tiles = self._predictor.tiles((*self._shape, self._predictor.channels))
+        for tile in _with_progress(tiles):
+            around = self._widened(tile.read, [margin] * len(self._shape)) if margin else tile.read
+            (x, y), core = self._pair(around), within(tile.put, self._scaled(around))
             if np.isnan(y[core]).all():
                 yield metrics.Outcome(x, y[core], y[core])
                 continue
-            output = self._output(x)
+            ends = zip(core, y.shape, strict=False)
+            kept = tuple(slice(max(s.start - margin, 0), min(s.stop + margin, n)) for s, n in ends)
+            if margin:
+                mirrored = (-n % unit for n, (_, unit) in zip(x.shape, self._steps, strict=False))
+                tile = Tile(around, tuple(mirrored), kept, tile.put)
+            output = self._predictor.tile_output(x, tile)
+            x = (x if x.shape[:-1] == y.shape[:-1] else metrics.enlarged(x, y))[kept]
             if effect is not None:
                 output = noise_level.moved_back(x, output, effect)
-            if x.shape[:-1] != y.shape[:-1]:
-                x = metrics.enlarged(x, y)
-            ends = zip(core, margins, y.shape, strict=False)
-            kept = tuple(slice(max(s.start - m, 0), min(s.stop + m, n)) for s, m, n in ends)
-            yield metrics.Outcome(x[kept], output[kept], y[kept], within(core, kept), limits)
+            yield metrics.Outcome(x, output, y[kept], within(core, kept), limits)
 
-    def _read(self, box: Box, margin: int = 0) -> tuple[np.ndarray, np.ndarray, Box]:
-        """Return the input and the target of all that a box and a margin depend on, and its box."""
-        around = tuple(
+    def _widened(self, box: Box, margins: Sequence[int]) -> Box:
+        """Return a box with margins, at places where the model treats it as it does the whole."""
+        return tuple(
             slice(
-                max(part.start - margin - halo, 0) // unit * unit,
-                min(-(-(part.stop + margin + halo) // unit) * unit, side),
+                max(part.start - margin, 0) // unit * unit,
+                min(-(-(part.stop + margin) // unit) * unit, side),
             )
-            for part, (halo, unit), side in zip(box, self._steps, self._shape, strict=True)
+            for part, margin, (_, unit), side in zip(
+                box, margins, self._steps, self._shape, strict=True
+            )
         )
-        return *self._pair(around), around
 
     def _pair(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         pair = self._whole.part(self._number, box)
@@ -89,16 +110,10 @@ class LargeImage:
     def _scaled(self, box: Box) -> Box:
         return tuple(slice(s.start * n, s.stop * n) for s, n in zip(box, self._scales, strict=True))
 
-    def _output(self, x: np.ndarray) -> np.ndarray:
-        output = self._predictor.image(x)
-        if output.shape[:-1] != (sides := tuple(np.multiply(x.shape[:-1], self._scales).tolist())):
-            raise ValueError(f"The model's output has shape {output.shape}, its target {sides}.")
-        return output
-
     def _limits(self) -> metrics.Limits:
         low, high, samples = 0.0, 1.0, []
-        sampled = spread(len(self.boxes), SAMPLED_BOXES)
-        for number, box in enumerate(self.boxes):
+        sampled = spread(len(boxes := self._whole.boxes(self._number)), SAMPLED_BOXES)
+        for number, box in enumerate(boxes):
             y = self._pair(box)[1]
             low, high = float(np.nanmin(y, initial=low)), float(np.nanmax(y, initial=high))
             samples += [metrics.sample_of(y)] if number in sampled else []
