@@ -18,6 +18,7 @@ ANYWHERE = [
     "sweep",
     "prediction",
     "large_data",
+    "large_training",
     "pytorch_models",
     "pytorch_steps",
     "sharing",

@@ -31,6 +31,11 @@ class Cache:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._arrays
 
+    def clear(self) -> None:
+        with shared_lock:
+            self._arrays.clear()
+            self.nbytes = 0
+
     def get(self, key: Hashable, make: Callable[[], np.ndarray]) -> np.ndarray:
         with shared_lock:
             if (array := self._arrays.get(key)) is not None:

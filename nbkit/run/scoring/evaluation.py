@@ -11,6 +11,7 @@ from nbkit.backend import Device
 from nbkit.base import checks
 from nbkit.batches import Batches, Crops
 from nbkit.batches.as_batches import as_held_out
+from nbkit.batches.cutting.large_pairs import LargePairs
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.held_out import HeldOut
 from nbkit.inference.noise_level import damped
@@ -40,7 +41,9 @@ def evaluate(recipe: Recipe, model: Layer, source: Batches, device: Device) -> S
 
     Where there is no prediction to score in that way, they are those of a validation on it all.
     """
-    task = recipe.task
+    task, data = recipe.task, recipe.data
+    if isinstance(data, Crops) and isinstance(trained := data.window_cutter.pairs, LargePairs):
+        trained.cache.clear()  # The model's tiles need the room, and training reads them again.
     if task.finds_objects:
         return objects.evaluate(recipe, model, source, device)
     is_unscored = task.metric is None and (

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nbkit.base import interrupts, progress
+from nbkit.base import heap, interrupts, progress
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.graph.receptive_field import EVERYWHERE
+from nbkit.images import chunks
 from nbkit.images.formats.series import within
 from nbkit.images.units.statistics import ValueSample, spread
 from nbkit.inference import noise_level
@@ -104,6 +105,9 @@ class LargeImage:
 
     def _pair(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         pair = self._whole.part(self._number, box)
+        if len(self._shape) == 3:  # A volume's tile takes much memory, and long beside its reading.
+            chunks.decoded.clear()
+            heap.release_freed()
         assert pair is not None  # A damaged part of a large image raises.
         return pair
 

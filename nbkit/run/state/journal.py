@@ -26,7 +26,8 @@ class Journal:
         self.step = record.step
         self.edits: tuple[Edit, ...] = record.edits
         self.log = Log(record.history)
-        self.snapshots = Snapshots(record.snapshots)
+        images = record.recipe.data.image_set
+        self.snapshots = Snapshots(record.snapshots, images is not None and images.is_large)
         self.best = record.best
         self.goal = record.goal
         self.called_at = record.called_at

@@ -14,6 +14,8 @@ from nbkit.run.state.edits import Edit
 BUDGET = 256 * 2**20
 """Bytes of host memory for a run's snapshots."""
 MOST = 64
+MOST_BESIDE_LARGE_DATA = 8
+"""Its chunks and pieces need the memory."""
 SHARE = 0.01
 """The share of the training time that snapshots may take."""
 SHORTEST_GAP = 0.25
@@ -40,7 +42,8 @@ class Snapshot:
 class Snapshots:
     """A run's snapshots, sparser with age. They affect no result, so the clock times them."""
 
-    def __init__(self, kept: Iterable[Snapshot] = ()) -> None:
+    def __init__(self, kept: Iterable[Snapshot] = (), has_large_data: bool = False) -> None:
+        self._most = MOST_BESIDE_LARGE_DATA if has_large_data else MOST
         self.kept: tuple[Snapshot, ...] = ()
         self.seconds = 0.0
         """The time spent on taking snapshots."""
@@ -67,7 +70,9 @@ class Snapshots:
     def _make_room(self, newest: int, nbytes: int) -> bool:
         """Thin out the snapshots for one more, and return whether that one fits."""
         kept = [shot for shot in self.kept if shot.step < newest]
-        while kept and (len(kept) >= MOST or sum(s.state.nbytes for s in kept) + nbytes > BUDGET):
+        while kept and (
+            len(kept) >= self._most or sum(s.state.nbytes for s in kept) + nbytes > BUDGET
+        ):
             steps = [0, *(shot.step for shot in kept), newest]  # The recipe is the state at step 0.
             # The gap that dropping one would leave, for its age.
             costs = [
