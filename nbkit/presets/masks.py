@@ -11,7 +11,7 @@ import numpy as np
 from nbkit.base import checks
 from nbkit.images import ImageSet, mask_colours
 from nbkit.images.sets.image_set import Entry, list_skipped
-from nbkit.images.units import labels, survey
+from nbkit.images.units import census, labels, survey
 from nbkit.images.units.statistics import mask_peak
 from nbkit.presets import mask_regions, scenes
 from nbkit.presets.earlier_run import EarlierRun
@@ -120,7 +120,10 @@ def for_pairs(images: ImageSet, ignore: Any, blank: Any, are_pictures: bool) -> 
                 _check_is_picture(entry.name, pixels)
             return None
         has_blanks |= pixels.min() == pixels.max()
-    if not has_blanks or len((values := values_of(images)).total) < 2:
+    try:
+        if not has_blanks or len((values := values_of(images)).total) < 2:
+            return None
+    except census.TooManyValuesError:  # The mosaic of a large picture showed none of its objects.
         return None
     if not values.total.keys() <= {0, 1, *WHITES, ignore}:
         return None

@@ -74,7 +74,9 @@ class VisitSampler(Sampler):
         return VisitSampler, (*self._own, *self._given)
 
     def without(self, excluded: Collection[int]) -> VisitSampler:
-        return VisitSampler(*self._own, *self._given[:3], excluded) if excluded else self
+        return (
+            VisitSampler(*self._own, *self._given[:2], self.anchors, excluded) if excluded else self
+        )
 
     def _draw_block(self, seed: int, block: int) -> tuple[np.ndarray, ...]:
         numbers = random.uniform(seed, Purpose.WINDOWS, block, 8 * BLOCK).reshape(8, BLOCK)

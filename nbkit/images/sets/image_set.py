@@ -381,11 +381,15 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
     def preload(self) -> None:
         """Decode as many images as the cache holds now, in parallel and with a progress bar.
 
+        Large images, which are read in pieces, are left out.
+
         Example:
             >>> nk.sample_images().preload()
         """
 
         def attempt(index: int) -> int:
+            if self.has_windows(self.entries[index]):
+                return 0
             with suppress(UnreadableImageError):  # It is reported when it is used.
                 return self.stored_pixels(index).nbytes
             return 0

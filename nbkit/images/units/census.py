@@ -11,7 +11,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,12 +66,17 @@ def of(masks: ImageSet, read: Read | None = None, kind: Hashable = None) -> list
         if _known(entry, kept(entry)) is None:
             alike[masks.page_of(entry).stack, *np.ravel(_ends(entry))].append(index)
     total = sum(entries[i].height * entries[i].width for planes in alike.values() for i in planes)
-    shown = {"unit": "pixel", "unit_scale": True, "desc": "Reading the masks", "leave": False}
+    shown: dict[str, Any] = {
+        "unit": "pixel",
+        "unit_scale": True,
+        "desc": "Reading the masks",
+        "leave": False,
+    }
     with progress.bar(total, delay=2, disable=not interrupts.in_foreground(), **shown) as bar:
         for planes in alike.values():
             for index, table in _count(masks, planes, read, bar.update).items():
                 kept(entries[index]).append(_Counted(*_ends(entries[index]), table))
-    return [_known(entry, kept(entry)) for entry in entries]  # type: ignore[misc]
+    return [table for entry in entries if (table := _known(entry, kept(entry))) is not None]
 
 
 def of_signs(masks: ImageSet) -> list[np.ndarray]:

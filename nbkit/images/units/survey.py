@@ -245,14 +245,10 @@ def _large_examples(
     tables = census.of_signs(masks) if are_objects else census.of(masks)
     for index, window in census.examples(masks, range(len(masks)), TYPICAL_IMAGES, tables):
         scale = max(round(masks.entries[index].height / images.entries[index].height), 1)
-        own = tuple(
-            slice(s.start // scale, s.start // scale + census.TILE // scale) for s in window
-        )
-        (pixels,), (mask,) = (
-            images.stored_window([index], own),
-            masks.stored_window([index], window),
-        )
-        found[index].append((pixels, mask[::scale, ::scale][: len(pixels)]))
+        (top, left), side = (part.start // scale for part in window), census.TILE // scale
+        (pixels,) = images.stored_window([index], np.s_[top : top + side, left : left + side])
+        (mask,) = masks.stored_window([index], window)
+        found[index].append((pixels, mask[::scale, ::scale][: len(pixels), : pixels.shape[1]]))
     return found
 
 

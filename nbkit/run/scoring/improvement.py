@@ -62,7 +62,7 @@ def _blank_psnr_of(whole: WholePairs, number: int) -> float:
     sums = np.zeros(3)
     for _, y in filter(None, (whole.part(number, box) for box in whole.boxes(number))):
         values = y[~np.isnan(y)].astype(np.float64)
-        sums += values.size, values.sum(), values @ values
+        sums += np.array([values.size, values.sum(), values @ values])
     count, total, squares = sums.tolist()
     return metrics.decibels(max(squares / count - (total / count) ** 2, 0)) if count else math.nan
 

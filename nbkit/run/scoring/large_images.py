@@ -29,8 +29,10 @@ TILE_BYTES = 2**28
 
 
 def _with_progress(tiles: list[Tile]) -> Iterator[Tile]:
-    shown = {"desc": "Scoring", "unit": "tile", "leave": False, "delay": 2}
-    with progress.bar(len(tiles), disable=not interrupts.in_foreground(), **shown) as bar:
+    is_hidden = not interrupts.in_foreground()
+    with progress.bar(
+        len(tiles), desc="Scoring", unit="tile", leave=False, delay=2, disable=is_hidden
+    ) as bar:
         for tile in tiles:
             interrupts.check()
             yield tile
