@@ -18,6 +18,8 @@ IN_TWO = OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(1)/pytest \
   -n 2 --dist loadscope --no-loadscope-reorder --durations=10
 # The tests start many Pythons, and none should compile nbkit again.
 unexport PYTHONDONTWRITEBYTECODE
+# The benchmarks and the pictures use ONNX Runtime too, which would report to its makers.
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: lab test test-full test-oldest lint docs browser gpu benchmarks notebooks screenshots clean
 

@@ -1,6 +1,7 @@
 """Which notebooks `make test` runs, and what docstrings' examples may use without making it."""
 
 import functools
+import os
 import re
 from pathlib import Path
 
@@ -15,6 +16,11 @@ QUICK_NOTEBOOKS = "01-", "03-", "07-"
 """The others train for much longer."""
 collect_ignore = ["notebooks/17-fine-tuning-with-timm.ipynb"]
 """`make test-full` names it, in the environment that has timm."""
+
+
+def pytest_configure():
+    """ONNX Runtime would report to its makers from native code, and keep an ID in the home."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_itemcollected(item):
