@@ -32,7 +32,7 @@ from nbkit.inference.restore import restore
 from nbkit.nn.tracing import receptive_field
 
 PLANES = (12_500, 12_500), (50_000, 50_000)
-VOLUMES = (500, 1_000, 1_000), (1_250, 2_000, 2_000)
+VOLUMES = (500, 1_000, 1_000), (1_252, 2_000, 2_000)
 TASKS = "autoencode", "denoise", "self-denoise", "upscale", "pairs", "segment", "instances"
 PERIOD = {2: 512, 3: 64}
 """The side of a chunk. All have the same cells, and noise of their own."""
@@ -160,7 +160,7 @@ def with_dask(folder: Path, source: str, rank: int) -> None:
         return np.rint(65535 * y[0, 0].clip(0, 1)).astype(np.uint16)
 
     array = dask.array.from_zarr(f"{source}/0").rechunk(2 * PERIOD[rank])
-    result = array.map_overlap(through, depth=depth, boundary="none", dtype="u2")
+    result = array.map_overlap(through, depth=depth, boundary="none", meta=np.empty(0, "u2"))
     with dask.config.set(scheduler="synchronous"):  # ONNX Runtime has the threads.
         result.rechunk(2 * PERIOD[rank]).to_zarr(folder / "out" / "a.zarr")
 
@@ -214,7 +214,8 @@ def main() -> None:
     print(f"{get_threads()} threads")
     for part in arguments.parts:
         for full, ending, tasks in cases(part):
-            shape = tuple(round(side * arguments.scale) for side in full)
+            # Whole strides, or the peer's last block would be shifted against the others.
+            shape = tuple(max(round(side * arguments.scale) // 4 * 4, 64) for side in full)
             with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
                 source = write(Path(folder, f"a{ending}"), shape)
                 for task in arguments.tasks or tasks:

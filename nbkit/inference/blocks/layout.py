@@ -43,10 +43,11 @@ class BlockLayout:
 
     def __init__(self, model: TiledModel, shape: Shape, weight: int) -> None:
         self._rank, flat = len(shape) - 1, len(shape) == 3
-        (*sides, outputs), self.is_tiled = model.outline(shape, always_alike=True)
+        outline = model.outline(shape, always_alike=True)
+        (*sides, outputs), self.is_tiled = outline.output_shape, outline.is_tiled
         self.sides, self.output_sides = (*[1] * flat, *shape[:-1]), (*[1] * flat, *sides)
         self._scales = (None,) * flat + (model.scale or (None,) * self._rank)
-        self.spans = [[_ONE_PLANE]] * flat + model.spans(shape, always_alike=True)
+        self.spans = [[_ONE_PLANE]] * flat + outline.spans
         weight = max(weight, outputs * math.prod(sides) // math.prod(shape[:-1]))
         counts = _tiles_in_block(self.spans, BLOCK // weight)
         self._groups = [

@@ -42,7 +42,11 @@ class Outline(NamedTuple):
     """What a model would do with an image."""
 
     output_shape: Shape
-    is_tiled: bool
+    spans: list[list[Span]]
+
+    @property
+    def is_tiled(self) -> bool:
+        return any(len(along) > 1 for along in self.spans)
 
 
 class TiledModel(ABC):
@@ -151,11 +155,10 @@ class TiledModel(ABC):
 
     def outline(self, shape: Shape, always_alike: bool = False) -> Outline:
         """Return what the `spans` make of an image of `shape`, or raise if a tile has no room."""
-        spans = self.spans(shape, always_alike)
-        (first,) = tiling.tiles([along[:1] for along in spans])
-        is_tiled = any(len(along) > 1 for along in spans)
-        self._make_room((*first.sides, shape[-1]), first.keep, is_tiled)
-        return Outline(self.output_shape(shape), is_tiled)
+        outline = Outline(self.output_shape(shape), self.spans(shape, always_alike))
+        (first,) = tiling.tiles([along[:1] for along in outline.spans])
+        self._make_room((*first.sides, shape[-1]), first.keep, outline.is_tiled)
+        return outline
 
     def tiles(self, shape: Shape) -> list[Tile]:
         """Return the tiles for an image: one, unless more give the same result."""
