@@ -102,6 +102,9 @@ def test_a_model_is_sent_once_and_run_by_its_handle(session, rng):
     for _ in range(3):
         np.testing.assert_array_equal(handle.predict(image), run.predict(image))
         np.testing.assert_array_equal(handle(batch), run.model(batch))
+    holed = image / np.float32(255)
+    holed[:9, :9] = np.nan
+    np.testing.assert_array_equal(handle.predict(holed), run.predict(holed))
     assert held(session) == 1
     with pytest.raises(ValueError, match="takes a sample like"):
         handle(np.zeros(3))
