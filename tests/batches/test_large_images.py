@@ -116,6 +116,17 @@ def test_a_census_counts_every_pixel_once_for_all_regions(tmp_path, monkeypatch,
     assert not boxes  # The last region is made of tiles that were counted.
 
 
+def test_the_same_seed_draws_the_crops_that_stored_runs_had(tmp_path):
+    x, mask = large.scene((9,))
+    paths = large.tiled(tmp_path / "x.tif", x), large.tiled(tmp_path / "y.tif", mask)
+    pairs, found = nk.get_pairs(*paths, "auto", target_mode="labels"), []
+    for size, sampling in (12, "area"), ((3, 12, 12), "labels"):
+        cutter = nk.Crops(pairs, size, 2, classes=[0, 1, 2], sampling=sampling).window_cutter
+        for index, down, across, turn, *_ in cutter.sampler.draws(7, 5000, 2):
+            found.append((index, *cutter.corner(index, down, across, 12, 12), turn))
+    assert found == [(7, 116, 152, 6), (3, 86, 17, 3), (6, 42, 182, 37), (0, 94, 105, 22)]
+
+
 def test_excluded_planes_are_in_no_crop(tmp_path):
     volume = np.arange(1, 13, dtype=np.uint8)[:, None, None] * np.ones((70, 70), np.uint8)
     crops = nk.Crops(nk.get_images(large.tiled(tmp_path / "a.tif", volume), "L"), (3, 8, 8), 64)

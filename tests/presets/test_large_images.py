@@ -136,6 +136,16 @@ def test_scribbles_on_a_large_plane_are_found_and_all_crops_have_some(tmp_path):
     assert not any(np.isnan(y).all() for step in (0, 90) for y in data.batch(step)[1])
 
 
+def test_a_target_that_is_blank_wherever_it_is_sampled_is_no_mask(tmp_path, monkeypatch):
+    monkeypatch.setattr(mosaic, "WINDOWS", 1)
+    x, _ = large.scene()
+    target = np.zeros_like(x)
+    target[128:, 160:192] = x[128:, 160:192]  # Past the last whole window.
+    paths = large.tiled(tmp_path / "x.tif", x), large.tiled(tmp_path / "y.tif", target)
+    run = nk.preset("pairs", paths[0], targets=paths[1], size=16)
+    assert not view_of(run).recipe.data.preprocessing.targets.mask
+
+
 def test_a_picture_is_refused_as_a_mask_before_it_is_all_read(tmp_path, monkeypatch):
     path = large.tiled(tmp_path / "x.tif", large.scene()[0])
     other, boxes = (

@@ -224,4 +224,6 @@ class ImagePairs:
     def _shrink(self, index: int, image: np.ndarray) -> np.ndarray:
         height, width = self.sizes[index]
         whole = to_float(image[: height * self.scale, : width * self.scale])
-        return resize(whole, (height, width)).clip(min(whole.min(), 0), max(whole.max(), 1))
+        # Pillow orders its two passes by the image's shape, which would round a piece another way.
+        narrow = resize(whole, (len(whole), width)) if self._units.version > 2 else whole
+        return resize(narrow, (height, width)).clip(min(whole.min(), 0), max(whole.max(), 1))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nbkit.batches import Crops
 from nbkit.run.engine.engine import Engine
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import Scores
@@ -26,8 +27,9 @@ class Journal:
         self.step = record.step
         self.edits: tuple[Edit, ...] = record.edits
         self.log = Log(record.history)
-        images = record.recipe.data.image_set
-        self.snapshots = Snapshots(record.snapshots, images is not None and images.is_large)
+        data = record.recipe.data
+        is_large = isinstance(data, Crops) and data.window_cutter.pairs.is_large
+        self.snapshots = Snapshots(record.snapshots, is_large)
         self.best = record.best
         self.goal = record.goal
         self.called_at = record.called_at
