@@ -71,7 +71,7 @@ def why_empty(path: str, images: ImageSet, others: Sequence[str]) -> str:
     return f"There are no files in {path}. Choose another folder, or put images there."
 
 
-class Folder(NamedTuple):
+class ImageFolder(NamedTuple):
     path: str
     axes: str | None
     images: ImageSet
@@ -80,7 +80,7 @@ class Folder(NamedTuple):
     thumbnails: list[bytes]
 
 
-def read(path: str, axes: str | None, apart: Iterable[Path]) -> Folder:
+def read(path: str, axes: str | None, apart: Iterable[Path]) -> ImageFolder:
     axes = checked_axes("Axes", axes)
     found, others = scan(path, "auto", axes, apart)
     left_out = _unusable(found)
@@ -122,7 +122,7 @@ def read(path: str, axes: str | None, apart: Iterable[Path]) -> Folder:
         "left_out_count": len(reasons),
         "asks_axes": bool(axes or doubts or any("the axes" in r for r in reasons.values())),
     }
-    return Folder(path, axes, images, shown, _thumbnails(images))
+    return ImageFolder(path, axes, images, shown, _thumbnails(images))
 
 
 def _unusable(images: ImageSet) -> dict[str, str]:
@@ -203,7 +203,7 @@ class Targets(NamedTuple):
     shown: Json
 
 
-def read_targets(folder: Folder, task: str, path: str, apart: Iterable[Path]) -> Targets:
+def read_targets(folder: ImageFolder, task: str, path: str, apart: Iterable[Path]) -> Targets:
     noun = {"segment": "mask", "instances": "label image"}.get(task, "partner")
     if not path or path == folder.path:
         raise ValueError(f"Choose the folder of the {noun}s. They need one of their own.")

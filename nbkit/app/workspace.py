@@ -96,7 +96,7 @@ class Workspace:
         if not _standing(self._starting)["working"]:
             self._starting = None
 
-    def _images(self) -> folders.Folder:
+    def _images(self) -> folders.ImageFolder:
         if (folder := self._folder.result) is None or not folder.images:
             raise ValueError("Open a folder with images first.")
         return folder

@@ -41,7 +41,7 @@ class Pyramid:
         return np.array(image.resize(size, method, corners))
 
 
-class Scene(NamedTuple):
+class ViewerScene(NamedTuple):
     """An input, a result and any target of one size, and the two pictures that are compared."""
 
     name: str
@@ -101,7 +101,7 @@ class ImagePosition(NamedTuple):
 
 
 class ViewerData(NamedTuple):
-    scene: Scene | None
+    scene: ViewerScene | None
     look: Look
     working: bool
     """Whether another image than this one has been chosen, and is being computed."""
@@ -162,7 +162,7 @@ class ViewerDrawing(Drawing[ViewerData]):
         self._range.set_text(range_caption(*scene.scales))
         self._draw_pictures(scene, place, data.look.split)
 
-    def _draw_pictures(self, scene: Scene, place: ImagePosition, split: float | None) -> None:
+    def _draw_pictures(self, scene: ViewerScene, place: ImagePosition, split: float | None) -> None:
         start = place.corner.clip(0)
         end = np.minimum(place.corner + place.size * place.zoom, place.room).round()
         span, ratio = (end - start).clip(1), self.sheet.figure.dpi / DPI

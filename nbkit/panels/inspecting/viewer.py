@@ -25,7 +25,7 @@ from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots.rendering.pictures import Display, Scale
 from nbkit.plots.rendering.section import MIDDLE, Section
 from nbkit.plots.rendering.sheet import Box
-from nbkit.plots.viewer import ImagePosition, Look, Pyramid, Scene, ViewerData, ViewerDrawing
+from nbkit.plots.viewer import ImagePosition, Look, Pyramid, ViewerData, ViewerDrawing, ViewerScene
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
@@ -36,7 +36,7 @@ SHARE = 0.02
 """The share of the time that goes on predicting the same image again while a run trains."""
 
 
-class Place(NamedTuple):
+class ShownImage(NamedTuple):
     """One of a collection's files and a slice of it, or one of its volumes and a block of that."""
 
     collection: Collection
@@ -55,7 +55,7 @@ class Place(NamedTuple):
 class Request(NamedTuple):
     """All that a scene depends on. Each stage of the work needs one more field."""
 
-    image: Place
+    image: ShownImage
     time: float
     """The place of the *time* slider, from 0 to 1."""
     weights: Hashable
@@ -88,7 +88,7 @@ class Viewer:
         self._prediction: prediction.Prediction | None = None
         self._scales = Scale(), Scale()
         self._backdrop: tuple[Hashable, np.ndarray] | None = None
-        self._scene: Scene | None = None
+        self._scene: ViewerScene | None = None
         self._rest_until = 0.0
         self.error = ""
         """Why the chosen image cannot be shown."""
@@ -151,18 +151,18 @@ class Viewer:
         number = self.slices.section._replace(axis=0).number(collection.shapes[file])
         return collection.image_shape(file, number)
 
-    def _place(self) -> Place | None:
+    def _place(self) -> ShownImage | None:
         if (chosen := self._chosen()) is None:
             return None
         shape, section = chosen[0].shapes[chosen[1]], self.slices.section
         region = self.regions.chosen(self._image_shape(*chosen))
         if len(shape) == 1:
-            return Place(*chosen, section._replace(axis=0).number(shape), region)
+            return ShownImage(*chosen, section._replace(axis=0).number(shape), region)
         shape = (shape[0], *map(len, region)) if region else shape
         shares = zip(self.look.centre[::-1], (shape[1 - section.axis], shape[2]), strict=True)
         centre = tuple(int(share * side) for share, side in shares)
         block = Block.around(shape, section, centre, self._field_of_view, self._size)
-        return Place(*chosen, block, region)
+        return ShownImage(*chosen, block, region)
 
     def _offer(self) -> None:
         if (chosen := self._chosen()) is None:
@@ -247,7 +247,7 @@ class Viewer:
         if not self.is_open:
             self.close()
 
-    def _make_scene(self, request: Request) -> Scene:
+    def _make_scene(self, request: Request) -> ViewerScene:
         done, view, (*_, part, region) = self._done, view_of(self._run()), request.image
         block = part if isinstance(part, Block) else None
         if self._image is None or done is None or done.image != request.image:
@@ -287,7 +287,7 @@ class Viewer:
         self.beside.layout.display = None if is_offered else "none"
         if done is None or done[:3] != request[:3]:
             self._rest_until = start + (time.monotonic() - start) / SHARE
-        scene = Scene(
+        scene = ViewerScene(
             image.name, step, x, result, target, score, scales, beside, pictures, tally, volume
         )
         if not region:
