@@ -4,7 +4,7 @@ python -m benchmarks.large_data [planes] [volumes] [presets] [peer] [--scale 0.1
 
 Each figure is that of a whole new process, and needs Linux. The models are the presets' own,
 trained briefly. Windows of each result are first checked against `predict`. At the full scale this
-takes hours, and 30 GB in the folder.
+takes over an hour, and 30 GB in the folder.
 
 The peer is Dask's `map_overlap` with ONNX Runtime, from Zarr to Zarr, with the exported model.
 """
@@ -197,7 +197,8 @@ def cases(part: str) -> Iterator[tuple[tuple[int, ...], str, tuple[str, ...]]]:
     if part == "planes":
         yield from itertools.product(PLANES, (".tif", ".zarr"), [("denoise",)])
     elif part == "volumes":
-        yield from itertools.product(VOLUMES, (".h5", ".zarr"), [("denoise", "segment")])
+        yield from ((shape, ".zarr", ("denoise",)) for shape in VOLUMES)
+        yield VOLUMES[0], ".h5", ("denoise",)
     elif part == "presets":
         yield from ((shape, ".zarr", TASKS) for shape in [(6_000, 6_000), (400, 500, 500)])
     else:
