@@ -212,6 +212,8 @@ def remove_orphans(folder: Path) -> None:
             with path.open("rb") as file:
                 _, provenance, _ = _header(file)
             if provenance and provenance.path:
-                source = Path(os.path.normpath(folder / provenance.path))
-                if source.parent.is_dir() and not os.path.lexists(source):
+                # The path of several arrays in a store lists them with commas.
+                names = provenance.path, provenance.path.partition(",")[0]
+                sources = [Path(os.path.normpath(folder / name)) for name in names]
+                if sources[0].parent.is_dir() and not any(map(os.path.lexists, sources)):
                     remove(path)
