@@ -19,7 +19,7 @@ from nbkit.cluster.client.membership import WorkerProcess
 from nbkit.cluster.client.placement import device_name
 from nbkit.cluster.client.sessions import Session, SessionPool
 from nbkit.cluster.cluster import KEEP_ALIVE, Cluster, pool_of
-from nbkit.cluster.protocol.messages import SessionOptions
+from nbkit.cluster.protocol.messages import LostError, SessionOptions, UnreachableError
 from nbkit.cluster.protocol.serialize import naming_unsendable
 from nbkit.cluster.session import WorkerSession, session_of
 from nbkit.cluster.worker.models import Behaviour, ResidentModel
@@ -52,7 +52,7 @@ class WorkerExecutor(Executor):
         self._pool, self._chosen = _pool_and_sessions(on)
         self._resident = model, device_name(device), get_tf32()
         super().__init__(new_predictor(model, get_device("cpu")))
-        _, self._probe = write.identify(model, self.predictor)
+        _, self._probe = write.identify(model)
         self._calls, self._closed = queue.SimpleQueue[_Call](), threading.Event()
         self._threads: dict[WorkerProcess, threading.Thread] = {}
         self._sessions: dict[WorkerProcess, Session] = {}
@@ -165,8 +165,9 @@ class WorkerExecutor(Executor):
                 continue
             try:
                 call.result.set_result(model.apply(call.function, call.argument))
-            except ConnectionError:
-                call.lost.update([] if (worker := session.current.member).usable else [worker])
+            except (LostError, UnreachableError):  # Any other is an error of the model's own code.
+                if not (worker := session.current.member).usable:
+                    call.lost.add(worker)
                 if len(call.lost) == ATTEMPTS:
                     reason = f"{ATTEMPTS} workers were lost on it: they may lack the memory"
                     call.result.set_exception(RuntimeError(reason))

@@ -97,9 +97,8 @@ def restore(
         progress.bar(total, disable=bool(advance), **_BAR) as bar,
     ):
         tell = advance or (lambda done, _: bar.update(round(done, 3) - bar.n))
-        job = _Job(
-            executor, images, inputs, folder, lambda done: tell(min(round(done, 6), total), total)
-        )
+        given = executor, write.identify(model), images, inputs, folder
+        job = _Job(*given, lambda done: tell(min(round(done, 6), total), total))
         job.write_table(table_name) if table_name else job.write_images(probabilities)
         bar.update(total - bar.n)
     job.warn()
@@ -112,15 +111,16 @@ class _Job:
     def __init__(
         self,
         executor: Executor,
+        identity: tuple[str, list[float]],
         images: ImageSet,
         inputs: dict[str, list[Entry]],
         folder: write.ResultFolder,
         advance: Callable[[float], object],
     ) -> None:
         self._executor, self._predictor = executor, executor.predictor
-        self._encoding = (model := self._predictor.model).image_encoding
+        self._encoding = self._predictor.model.image_encoding
         self._images, self._inputs, self._folder = images, inputs, folder
-        self._identity = write.identify(model, self._predictor)
+        self._identity = identity
         self._tell, self._total, self._done = advance, 0.0, dict[str, float]()
         self._warnings: dict[str, str] = {}
         self.report = Restored(failed=faults(images.skipped))

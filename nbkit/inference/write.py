@@ -13,17 +13,18 @@ from typing import BinaryIO
 
 import numpy as np
 
+from nbkit.backend import get_device
 from nbkit.base import files
 from nbkit.images import parts, writing
 from nbkit.images.sets import names
 from nbkit.images.sets.image_set import Entry
 from nbkit.images.sets.result_records import Provenance, ResultRecord, ResultRecords
-from nbkit.inference.predictor import Predictor
+from nbkit.inference.predictor import new_predictor
 from nbkit.inference.read import InputFile
 from nbkit.nn.layer import Layer
 
 _PROBED, _TOLERANCE = 8, 1e-4
-"""So many numbers stand for a model's output. Devices round it differently by less than this."""
+"""So many numbers stand for a model's output. Processors round it differently by less than this."""
 TABLE = ".csv"
 """The table of the objects in a result has its name with this ending."""
 ANOTHER_RESTORE = "another restore is writing {} too: give each its own folder"
@@ -42,14 +43,19 @@ def into_file(write: Callable[[BinaryIO], None]) -> Fill:
     return fill
 
 
-def identify(model: Layer, predictor: Predictor) -> tuple[str, list[float]]:
-    """Return the `model` and the `probe` of a `Provenance`."""
+def identify(model: Layer) -> tuple[str, list[float]]:
+    """Return the `model` and the `probe` of a `Provenance`.
+
+    The probe is computed on the CPU, as a GPU's TF32 would make it that of another model.
+    """
     digest = hashlib.sha256(json.dumps(model.image_encoding.to_json(), sort_keys=True).encode())
     for value in model.state_dict().values():
         digest.update(np.ascontiguousarray(value).tobytes())
     rng = np.random.RandomState(0)  # Unlike a Generator's, its numbers never change.
     batch = rng.normal(0.5, 0.5, (1, *model.built_input_shape())).astype(np.float32)
-    output = np.nan_to_num(predictor.forward(batch).ravel().astype(np.float64), False, 0, 0, 0)
+    with (cpu := get_device("cpu")).active():
+        output = new_predictor(model, cpu).forward(batch)
+    output = np.nan_to_num(output.ravel().astype(np.float64), False, 0, 0, 0)
     sums = (output @ rng.uniform(-1, 1, output.size) for _ in range(_PROBED))
     return digest.hexdigest()[:16], [float(f"{value:.7g}") for value in sums]
 

@@ -111,14 +111,15 @@ def test_all_workers_take_part_or_those_of_the_sessions(
         assert set(map(int, log.read_text().split())) == {everyone[name] for name in wanted}
 
 
-def test_a_file_that_fails_stops_no_other(cluster, before_each_block):
+@pytest.mark.parametrize("error", [MemoryError, BrokenPipeError])
+def test_a_file_that_fails_stops_no_other(cluster, before_each_block, error):
     for name in "abcd":
         write(f"in/{name}.tif", counts(20, 24 + 16 * (name == "c")))
     Path("in/b.tif").write_bytes(Path("in/b.tif").read_bytes()[:600])
 
     def picky(given):
         if given.filled.shape[2] > 24:
-            raise MemoryError("no room")
+            raise error("no room")
 
     before_each_block(picky)
     with pytest.warns(UserWarning, match="Could not restore"):

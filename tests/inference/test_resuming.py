@@ -11,12 +11,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+import zarr
 
 import nbkit as nk
+from nbkit.cluster.worker.models import ResidentModel
 from nbkit.images import writing
 from nbkit.inference import restore
 from nbkit.inference.blocks import layout, store, task
 from nbkit.inference.tiles import tiled_model
+from nbkit.inference.write import identify
+from tests.support import devices
 from tests.support.files import counts, identity, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -181,6 +185,25 @@ def test_blocks_that_are_of_no_more_use_are_removed(why):
         os.remove("in/a.tif") if why == "gone" else write("in/a.tif", VALUES[:5, :5])
     identity().restore("in", "out")
     assert not path.exists()
+
+
+def test_the_blocks_of_several_arrays_in_a_store_outlast_another_restore():
+    for name in "ab":
+        zarr.create_array("a.zarr", name=name, data=VALUES)
+    interrupt(identity(), "a.zarr/*")
+    (path,) = Path("out").iterdir()
+    write("b.tif", VALUES)
+    identity().restore("b.tif", "out")
+    assert path.exists()
+
+
+def test_a_gpu_s_rounding_does_not_make_it_another_model():
+    model = nk.Sequential([nk.Conv(16, 3), nk.Conv(16, 3), nk.Conv(1, 3)]).build((8, 8, 1))
+    write("in/a.tif", VALUES[:8, :8])
+    with devices.use("emulated") as gpu:
+        assert model.restore("in", "out", device=gpu).written == ["a.tif"]
+        assert ResidentModel(model, gpu).behaviour().probe == identify(model)[1]
+    assert model.restore("in", "out", device="cpu").skipped == ["a.tif"]
 
 
 def test_the_blocks_of_version_1_are_used(computed):

@@ -26,7 +26,7 @@ class Behaviour(NamedTuple):
 
 class ResidentModel:
     def __init__(self, model: Layer, device: Device) -> None:
-        self._device = device
+        self._model, self._device = model, device
         self._using = threading.Lock()
         with device.active():
             self._predictor = new_predictor(model, device)
@@ -49,5 +49,5 @@ class ResidentModel:
 
     def behaviour(self) -> Behaviour:
         with self._using, self._device.active():
-            _, probe = identify(self._predictor.model, self._predictor)
+            _, probe = identify(self._model)
             return Behaviour(self._device.arithmetic, self._predictor.tile_bytes, probe)
