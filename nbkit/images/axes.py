@@ -13,9 +13,10 @@ from typing import IO, Any
 import numpy as np
 
 from nbkit.images import chunks
+from nbkit.images.boxes import Window, within
 from nbkit.images.cache import Latest
 from nbkit.images.formats import colour
-from nbkit.images.formats.series import Colour, Decoding, Series, Window, within
+from nbkit.images.formats.series import Colour, Decoding, Series
 from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.pixels import (
     is_wide,

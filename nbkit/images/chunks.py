@@ -10,8 +10,9 @@ from typing import IO
 
 import numpy as np
 
+from nbkit.images.boxes import Box, overlap, within
 from nbkit.images.cache import Cache, Latest
-from nbkit.images.formats.series import DAMAGED, Box, FormatError, Series, overlap, within
+from nbkit.images.formats.series import DAMAGED, FormatError, Series
 
 READ_BYTES = 2**24
 """Neighbouring chunks are read in one call, up to this size."""

@@ -22,7 +22,7 @@ import numpy as np
 from nbkit.backend.cpu.threads import get_threads
 from nbkit.base import files, interrupts, progress
 from nbkit.images import origins, stores
-from nbkit.images.formats import zarr_groups
+from nbkit.images.formats.hierarchical import zarr_groups
 from nbkit.images.formats.series import FormatError
 from nbkit.images.origins import Origin
 from nbkit.images.parts import Part, names_of, whole_of

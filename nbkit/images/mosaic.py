@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nbkit.base import random
-from nbkit.images.formats.series import Window
+from nbkit.images.boxes import Window
 
 LARGE_PLANE, LARGE_STACK = 2**25, 2**28
 """The most pixels of a plane, and values of a stack, that are read in whole planes."""

@@ -7,7 +7,8 @@ from typing import IO
 
 import numpy as np
 
-from nbkit.images.formats.series import Box, Series
+from nbkit.images.boxes import Box
+from nbkit.images.formats.series import Series
 from nbkit.images.formats.voxels import VoxelSize
 
 AS_STORED = "XYZ"

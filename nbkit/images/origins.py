@@ -23,16 +23,15 @@ import numpy as np
 from nbkit.base.threads import cached_property
 from nbkit.images import formats
 from nbkit.images.axes import Stack
+from nbkit.images.boxes import Box, Window
 from nbkit.images.cache import Latest
 from nbkit.images.formats import npy, ome
 from nbkit.images.formats.series import (
     CUT_SHORT,
     DAMAGED,
-    Box,
     Decoding,
     FormatError,
     Series,
-    Window,
     flat_index,
     read_indexed,
 )

@@ -19,9 +19,9 @@ from typing import IO, Any, NamedTuple
 
 from nbkit.base.threads import cached_property
 from nbkit.images import origins
-from nbkit.images.formats import zarr_groups
+from nbkit.images.formats.hierarchical import zarr_groups
+from nbkit.images.formats.hierarchical.zarr_arrays import DOCUMENTS, MARKERS
 from nbkit.images.formats.series import FormatError, Series
-from nbkit.images.formats.zarr_arrays import DOCUMENTS, MARKERS
 
 ENDINGS, ZIP_ENDINGS = (".zarr", ".n5"), (".zarr.zip", ".ozx")
 _ENDING = re.compile(r".*?\.(zarr|n5)/", re.I)

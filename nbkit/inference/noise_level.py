@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.backend import Shape
-from nbkit.images.formats.series import Window
+from nbkit.images.boxes import Window
 
 THRESHOLD = 1.2 * 6 * math.sqrt(2 / math.pi)
 """The mean size of the difference for Gaussian noise of 1.2 times the least noise."""

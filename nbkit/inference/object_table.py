@@ -14,6 +14,7 @@ import numpy as np
 
 from nbkit.base.tables import as_text_cell
 from nbkit.images.axes import Stack
+from nbkit.images.boxes import sides_of
 from nbkit.images.formats.tiff_metadata import TiffMetadata
 from nbkit.images.formats.voxels import PIXEL, VoxelSize
 from nbkit.images.objects import grid
@@ -69,7 +70,7 @@ class ObjectTable:
             sums = {index: Sums(shape, found.counts[index], channels) for index, _ in group}
             weight = len(sums) * channels
             blocks = sorted(grid.blocks(shape, weight), key=lambda box: [s.start for s in box])
-            with source.spooled(grid.sides_of(blocks[0]), self._folder):
+            with source.spooled(sides_of(blocks[0]), self._folder):
                 for block, index in itertools.product(blocks, sums):
                     if (labels := found.labels(index, block)[..., 0]).any():
                         sums[index].add(labels, stack.input(index, block).pixels, block)

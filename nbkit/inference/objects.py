@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from nbkit.backend import Shape
-from nbkit.images.formats.series import Box, overlap, within
+from nbkit.images.boxes import Box, overlap, sides_of, within
 from nbkit.images.objects import grid
 from nbkit.images.objects.watershed import Thresholds, Watershed
 from nbkit.images.writing import ResultStack
@@ -44,7 +44,7 @@ class StackObjects:
             for block in grid.blocks(shape):
                 levels = stack.output(maps, index, found.window(block))
                 basins.add(len(basins), found.basins(block, levels)[..., None])
-                on_block(math.prod(grid.sides_of(block)) / math.prod(shape[1:]))
+                on_block(math.prod(sides_of(block)) / math.prod(shape[1:]))
             self._objects.append(found.objects())
         self.counts = [int(objects.max()) for objects in self._objects]
         """The number of objects in each volume."""
@@ -57,7 +57,7 @@ class StackObjects:
 
     def labels(self, index: int, box: Box) -> np.ndarray:
         """Return a box of a volume's labels, with an axis for their one channel."""
-        labels = np.empty((*grid.sides_of(box), 1), self._dtype)
+        labels = np.empty((*sides_of(box), 1), self._dtype)
         for number, block in grid.touching(box, self.shape(index)):
             part = overlap(box, block)
             basins = self._basins.read(self._firsts[index] + number, within(part, block))

@@ -22,9 +22,9 @@ from nbkit.graph.lowering import lower
 from nbkit.graph.node import Node, placeholder
 from nbkit.graph.receptive_field import Fields
 from nbkit.graph.trimming import trimmed
+from nbkit.images.boxes import Box
 from nbkit.inference.tiles import tiled_model
 from nbkit.inference.tiles.tiled_model import PLANS, SMALL_IMAGE, TiledModel
-from nbkit.inference.tiles.tiling import Box
 from nbkit.nn import tracing
 from nbkit.nn.layer import Layer
 from nbkit.nn.losses import Loss

@@ -13,7 +13,7 @@ import numpy as np
 from nbkit.base import checks
 from nbkit.batches import Crops
 from nbkit.images import ImageSet, mask_colours
-from nbkit.images.formats.series import Box, Window
+from nbkit.images.boxes import Box, Window, whole_box
 from nbkit.images.objects import grid, label_files
 from nbkit.images.objects.numbering import UNLABELLED, boxes, numbered
 from nbkit.images.sets.names import split_page
@@ -137,7 +137,7 @@ def _blocks(
     """Return all of a volume or, given the census of a large set, some blocks that have objects."""
     shape = len(planes), pairs.entries[planes[0]].height, pairs.entries[planes[0]].width
     if tables is None:
-        return [grid.whole(shape)]
+        return [whole_box(shape)]
     spots = label_files.spots([tables[index] for index in planes], (np.arange(most) + 0.5) / most)
     pixels = (tuple(slice(at, at + 1) for at in spot) for spot in spots.tolist())
     return list(dict(next(grid.touching(pixel, shape)) for pixel in pixels).values())

@@ -11,7 +11,7 @@ import xmlschema
 from numpy.testing import assert_array_equal
 
 import nbkit as nk
-from nbkit.images.formats import scenes
+from nbkit.images.formats.microscopes import scenes
 from tests.support import microscopes as m
 from tests.support.files import counts, enlarging, identity, linear
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkit.batches.cutting.anchors import ALL_ANCHORS, Anchors
 from nbkit.batches.cutting.large_pairs import LargePairs
-from nbkit.images.formats.series import Window
+from nbkit.images.boxes import Window
 from nbkit.images.objects import label_files
 from nbkit.images.units import census, labels
 from nbkit.images.units.units import Units

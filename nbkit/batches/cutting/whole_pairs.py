@@ -16,7 +16,7 @@ from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.self_supervision import DIAGONAL
 from nbkit.batches.cutting.volumes import tile_starts
 from nbkit.batches.preprocessing import Preprocessing
-from nbkit.images.formats.series import Box
+from nbkit.images.boxes import Box
 from nbkit.images.objects import label_files
 from nbkit.images.objects.numbering import UNLABELLED, numbered
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from nbkit.base.threads import cached_property
 from nbkit.images import digests, origins
-from nbkit.images.formats import zarr_groups
+from nbkit.images.formats.hierarchical import zarr_groups
 from nbkit.images.parts import names_of, whole_of
 
 CHUNK = 8 * 2**20

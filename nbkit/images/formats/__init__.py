@@ -8,7 +8,10 @@ from __future__ import annotations
 import logging
 from typing import IO
 
-from nbkit.images.formats import czi, hdf5, heif, jpeg, lif, mrc, nd2, nifti, npy, pillow, tiff
+from nbkit.images.formats import mrc, nifti, npy, tiff
+from nbkit.images.formats.hierarchical import hdf5
+from nbkit.images.formats.microscopes import czi, lif, nd2
+from nbkit.images.formats.pictures import heif, jpeg, pillow
 from nbkit.images.formats.series import Series, UnknownFormatError
 
 # They would print from our background threads.

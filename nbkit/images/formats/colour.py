@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.images.formats.series import Decoding, FormatError, Window
+from nbkit.images.boxes import Window
+from nbkit.images.formats.series import Decoding, FormatError
 from nbkit.images.pixels import onto_white
 
 

@@ -12,9 +12,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from nbkit.images.boxes import Box
 from nbkit.images.formats import gzipped
 from nbkit.images.formats.extra import library
-from nbkit.images.formats.series import CUT_SHORT, Box, Colour, FormatError, Series, contiguous
+from nbkit.images.formats.series import CUT_SHORT, Colour, FormatError, Series, contiguous
 from nbkit.images.formats.voxels import VoxelSize
 
 AXES = "XYZTCQQ"

@@ -6,24 +6,19 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from nbkit.images.boxes import Box
 from nbkit.images.formats.voxels import VoxelSize
 
 ReadArray = Callable[[IO[bytes], tuple[int, ...]], np.ndarray]
 """Takes the open file and indices along the leading axes, and returns `array[indices]`."""
-Box = tuple[slice, ...]
 ReadBox = Callable[[IO[bytes], Box], np.ndarray]
-"""Takes the open file and a slice for each axis, and returns `array[slices]`.
-
-Each slice has a start and a stop within its axis, and no step. Only what they touch is read.
-"""
-Window = tuple[slice, slice]
-"""Some rows and columns of an upright image, as slices of that kind."""
+"""Takes the open file and a box, and returns `array[box]`. Only what that touches is read."""
 
 CUT_SHORT, DAMAGED = "it is cut short", "it is damaged"
 _SKIPPED_BYTES = 4096
@@ -215,17 +210,6 @@ def picture(
 def flat_index(indices: tuple[int, ...], shape: tuple[int, ...]) -> int:
     """Return the position of `indices` among all indices along as many leading axes."""
     return sum(index * math.prod(shape[i + 1 : len(indices)]) for i, index in enumerate(indices))
-
-
-def overlap(box: Sequence[slice], other: Sequence[slice]) -> Box:
-    pairs = zip(box, other, strict=True)
-    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-
-
-def within(part: Sequence[slice], box: Sequence[slice]) -> Box:
-    """Return the subscript of a part in an array that holds just `box`."""
-    pairs = zip(part, box, strict=True)
-    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
 
 def contiguous(offset: int, shape: tuple[int, ...], dtype: np.dtype) -> ReadBox:

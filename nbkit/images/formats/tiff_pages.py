@@ -13,16 +13,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from nbkit.images.boxes import overlap, within
 from nbkit.images.formats import ome, tiff_checks
-from nbkit.images.formats.series import (
-    CUT_SHORT,
-    FormatError,
-    contiguous,
-    flat_index,
-    overlap,
-    read_indexed,
-    within,
-)
+from nbkit.images.formats.series import CUT_SHORT, FormatError, contiguous, flat_index, read_indexed
 from nbkit.images.formats.tiff_metadata import is_false_level
 
 _KEPT = 2**22

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.images.formats.series import Box
+from nbkit.images.boxes import Box
 from nbkit.images.objects import grid
 
 TOP = 2**16 - 1

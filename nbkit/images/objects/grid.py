@@ -6,9 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from nbkit.images.formats.series import Box
+from nbkit.images.boxes import Box, whole_box
 
 BLOCK_PIXELS = 2**21
 
@@ -27,7 +25,7 @@ def block_sides(shape: Sequence[int], weight: int = 1) -> list[int]:
 
 def blocks(shape: Sequence[int], weight: int = 1) -> Iterator[Box]:
     """Yield the blocks of an image or a volume, each after those that lie before it on any axis."""
-    return (block for _, block in touching(whole(shape), shape, weight))
+    return (block for _, block in touching(whole_box(shape), shape, weight))
 
 
 def touching(box: Box, shape: Sequence[int], weight: int = 1) -> Iterator[tuple[int, Box]]:
@@ -43,23 +41,6 @@ def touching(box: Box, shape: Sequence[int], weight: int = 1) -> Iterator[tuple[
             position = position * -(-shape[axis] // sides[axis]) + at
             block[axis] = slice(at * sides[axis], min((at + 1) * sides[axis], shape[axis]))
         yield position, tuple(block)
-
-
-def whole(shape: Sequence[int]) -> Box:
-    return tuple(slice(0, side) for side in shape)
-
-
-def sides_of(box: Box) -> tuple[int, ...]:
-    return tuple(span.stop - span.start for span in box)
-
-
-def widened(box: Box, margin: int | np.ndarray, shape: Sequence[int]) -> Box:
-    """Return a box with a margin, or with one for each axis, as far as that lies within `shape`."""
-    margins = margin.tolist() if isinstance(margin, np.ndarray) else [margin] * len(box)
-    return tuple(
-        slice(max(span.start - own, 0), min(span.stop + own, side))
-        for span, own, side in zip(box, margins, shape, strict=True)
-    )
 
 
 def cuts(window: Box, shape: Sequence[int], depth: int = 1) -> Iterator[Box]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbkit.images import mask_colours, nodata
-from nbkit.images.formats.series import Window
+from nbkit.images.boxes import Window
 from nbkit.images.objects.numbering import UNLABELLED, numbered
 from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.units import census, labels, survey

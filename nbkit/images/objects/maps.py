@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nbkit.images.formats.series import Box, within
+from nbkit.images.boxes import Box, sides_of, widened, within
 from nbkit.images.objects import grid
 from nbkit.images.objects.numbering import CRUMB_REACH, UNLABELLED, boxes, numbered
 
@@ -66,18 +66,15 @@ def packed_box(
     """
     steps = np.divide(spacing, min(spacing[shape[0] == 1 :]))
     windows = [
-        grid.widened(box, np.ceil(margin / steps).astype(int) + CRUMB_REACH, shape)
-        for margin in MARGINS
+        widened(box, np.ceil(margin / steps).astype(int) + CRUMB_REACH, shape) for margin in MARGINS
     ]
-    for window in windows[:1] + [
-        w for w in windows[1:] if np.prod(grid.sides_of(w)) <= WINDOW_PIXELS
-    ]:
+    for window in windows[:1] + [w for w in windows[1:] if np.prod(sides_of(w)) <= WINDOW_PIXELS]:
         labels, inner = numbered(read(window)), within(box, window)
         is_cut = np.zeros(labels.max(initial=0) + 2, bool)
         for layers in grid.cuts(window, shape, CRUMB_REACH):
             is_cut[labels[layers]] = True
         is_cut[[0, UNLABELLED]] = False
-        if not is_cut[labels[grid.widened(inner, CRUMB_REACH, labels.shape)]].any():
+        if not is_cut[labels[widened(inner, CRUMB_REACH, labels.shape)]].any():
             break
     return packed(labels, spacing, inner)
 

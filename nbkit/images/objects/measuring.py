@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbkit.images.formats.series import Box
+from nbkit.images.boxes import Box
 from nbkit.images.formats.voxels import PIXEL, VoxelSize
 
 Columns = dict[str, np.ndarray]

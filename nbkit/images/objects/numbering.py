@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from nbkit.images.formats.series import Box, within
+from nbkit.images.boxes import Box, widened, within
 from nbkit.images.objects import grid
 from nbkit.images.objects.basins import components
 
@@ -21,7 +21,7 @@ def boxes(labels: np.ndarray, margin: int) -> Iterator[tuple[int, Box]]:
 
     for number, box in enumerate(ndimage.find_objects(labels), 1):
         if box is not None:
-            yield number, grid.widened(box, margin, labels.shape)
+            yield number, widened(box, margin, labels.shape)
 
 
 class Numbering:
@@ -43,7 +43,7 @@ class Numbering:
         """Return the piece of each pixel of a block. The `grid.blocks` must come in their order."""
         from skimage import measure
 
-        values = self._read(window := grid.widened(block, CRUMB_REACH, self._shape))
+        values = self._read(window := widened(block, CRUMB_REACH, self._shape))
         own, count = measure.label(np.maximum(values, 0), return_num=True)
         own, core = own.astype(np.int32, copy=False), within(block, window)
         self._sizes.append(sizes := np.bincount(own[core].ravel(), minlength=count + 1)[1:])
@@ -59,7 +59,7 @@ class Numbering:
         corner = [span.start for span in block]
 
         def face(axis: int, at: int) -> np.ndarray:
-            box = grid.widened(
+            box = widened(
                 (*block[:axis], slice(at, at), *block[axis + 1 :]), CRUMB_REACH, self._shape
             )
             return pieces[within(box, window)].flatten()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbkit.images.objects import grid
+from nbkit.images.boxes import whole_box
 from nbkit.images.objects.basins import Saddles, divided
 from nbkit.images.objects.matching import Counts, Overlaps
 from nbkit.images.objects.watershed import Basins, Thresholds, levels_of
@@ -37,7 +37,7 @@ def _foreground(examples: Sequence[Example], objects: int) -> float:
 
 def _described(levels: np.ndarray, true: np.ndarray) -> tuple[Basins, Saddles, Overlaps]:
     """Return all that is needed of an example to count its objects with any of the `SPLITS`."""
-    depth, place = np.ascontiguousarray(levels[..., 1]), (grid.whole(true.shape), true.shape)
+    depth, place = np.ascontiguousarray(levels[..., 1]), (whole_box(true.shape), true.shape)
     basins = divided(depth, *place, max(SPLITS))
     saddles = Saddles.of(basins, depth, *place)
     return Basins.of(basins, levels, *place), saddles, Overlaps.of(basins, true)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.images.formats.series import Box, within
+from nbkit.images.boxes import Box, widened, within
 from nbkit.images.objects import grid
 from nbkit.images.objects.basins import TOP, Saddles, divided, reduced
 
@@ -122,7 +122,7 @@ class Watershed:
 
     def window(self, block: Box) -> Box:
         """Return the box of the maps that is needed for a block."""
-        return grid.widened(block, MARGIN, self._shape)
+        return widened(block, MARGIN, self._shape)
 
     def basins(self, block: Box, levels: np.ndarray) -> np.ndarray:
         """Return the basin of each pixel of a block, given the `levels_of` its `window`."""

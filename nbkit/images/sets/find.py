@@ -17,7 +17,7 @@ from nbkit.base import checks, progress
 from nbkit.images import origins, stores
 from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.cache import DEFAULT_BYTES, Cache
-from nbkit.images.formats.pillow import pixels_of
+from nbkit.images.formats.pictures.pillow import pixels_of
 from nbkit.images.formats.series import ONE_FRAME, Decoding, UnknownFormatError
 from nbkit.images.pixels import MODES, own_copy
 from nbkit.images.sets import listing, names, ome_sets, selection, unread

@@ -18,8 +18,9 @@ from nbkit.base import checks, files, interrupts, progress, random
 from nbkit.base.threads import cached_property
 from nbkit.images import mosaic, nodata, orientation, parts, row_order
 from nbkit.images.axes import Stack
+from nbkit.images.boxes import Window
 from nbkit.images.cache import Cache
-from nbkit.images.formats.series import Decoding, Window
+from nbkit.images.formats.series import Decoding
 from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.mask_colours import as_labels
 from nbkit.images.origins import Origin, Page, TooLargeError, is_damage

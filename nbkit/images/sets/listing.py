@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from nbkit.base import checks
 from nbkit.images import origins, stores
-from nbkit.images.formats.zarr_arrays import DOCUMENTS, MARKERS
+from nbkit.images.formats.hierarchical.zarr_arrays import DOCUMENTS, MARKERS
 from nbkit.images.sets import names, result_records
 
 _WILD = re.compile(r"[*?[]")

@@ -18,7 +18,7 @@ import numpy as np
 from nbkit.base import interrupts, progress, random
 from nbkit.images import nodata
 from nbkit.images.axes import Stack
-from nbkit.images.formats.series import Window
+from nbkit.images.boxes import Window
 from nbkit.images.sets.image_set import Entry, ImageSet
 
 TILE, SPOTS = 512, 16

@@ -12,8 +12,9 @@ import numpy as np
 
 from nbkit.base.threads import cached_property
 from nbkit.images import mosaic, nodata
+from nbkit.images.boxes import Window
 from nbkit.images.cache import Cache
-from nbkit.images.formats.series import Decoding, Window
+from nbkit.images.formats.series import Decoding
 from nbkit.images.origins import Origin, Page, is_damage
 from nbkit.images.pixels import full_scale, stored_exactly, with_channels
 from nbkit.images.units.exposure import Levels

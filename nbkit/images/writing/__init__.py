@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nbkit.images import origins
-from nbkit.images.formats.hdf5 import Hdf5Metadata
+from nbkit.images.formats.hierarchical.hdf5 import Hdf5Metadata
 from nbkit.images.formats.nifti import NiftiMetadata
 from nbkit.images.writing import arrays, descriptions, hdf5, nifti, pictures, tiff, zarr_groups
 from nbkit.images.writing.result import ResultStack, Stretch

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.images.formats import datasets
-from nbkit.images.formats.datasets import Attributes
+from nbkit.images.formats.hierarchical import datasets
+from nbkit.images.formats.hierarchical.datasets import Attributes
 from nbkit.images.writing.result import ResultStack
 
 PIECE_BYTES = 2**24

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.images.formats import ome_zarr
-from nbkit.images.formats.ome_zarr import Grid
-from nbkit.images.formats.series import Box
-from nbkit.images.formats.zarr_arrays import Json
+from nbkit.images.boxes import Box
+from nbkit.images.formats.hierarchical import ome_zarr
+from nbkit.images.formats.hierarchical.ome_zarr import Grid
+from nbkit.images.formats.hierarchical.zarr_arrays import Json
 from nbkit.images.writing import datasets, pyramids, zarr_arrays
 from nbkit.images.writing.result import ResultStack
 

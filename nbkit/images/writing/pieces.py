@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.images.formats.series import Box
+from nbkit.images.boxes import Box
 from nbkit.images.writing.result import ResultStack
 
 MOST_VALUES = 2**21

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.images.axes import Stack
+from nbkit.images.boxes import Window
 from nbkit.images.formats import colour
-from nbkit.images.formats.series import Window
 
 
 class Stretch(NamedTuple):

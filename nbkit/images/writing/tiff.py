@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from nbkit.images import origins
+from nbkit.images.boxes import Window
 from nbkit.images.formats import tiff_metadata
-from nbkit.images.formats.series import Window
 from nbkit.images.formats.tiff_metadata import GDAL_NODATA, ORIENTATION, TiffMetadata
 from nbkit.images.writing import descriptions, exif, geotiff, pyramids
 from nbkit.images.writing.pieces import Pieces

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from nbkit.images.boxes import Box
 from nbkit.images.formats.extra import library
-from nbkit.images.formats.series import Box
-from nbkit.images.formats.zarr_arrays import COMPRESSORS, StoredArray
+from nbkit.images.formats.hierarchical.zarr_arrays import COMPRESSORS, StoredArray
 from nbkit.images.writing import datasets
 from nbkit.images.writing.result import ResultStack
 

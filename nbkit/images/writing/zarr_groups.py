@@ -13,11 +13,12 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from nbkit.images.formats import ome, zarr_groups
+from nbkit.images.formats import ome
 from nbkit.images.formats.extra import library
-from nbkit.images.formats.ome_zarr import own
-from nbkit.images.formats.zarr_arrays import Json
-from nbkit.images.formats.zarr_groups import OME_XML, ZarrMetadata
+from nbkit.images.formats.hierarchical import zarr_groups
+from nbkit.images.formats.hierarchical.ome_zarr import own
+from nbkit.images.formats.hierarchical.zarr_arrays import Json
+from nbkit.images.formats.hierarchical.zarr_groups import OME_XML, ZarrMetadata
 from nbkit.images.writing import datasets, ome_zarr, zarr_arrays
 from nbkit.images.writing.result import ResultStack
 

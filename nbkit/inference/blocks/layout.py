@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.backend import Shape
+from nbkit.images.boxes import Box
 from nbkit.inference.convert_back import nearest
 from nbkit.inference.tiles import tiling
 from nbkit.inference.tiles.tiled_model import TiledModel
-from nbkit.inference.tiles.tiling import Box, Span, Tile
+from nbkit.inference.tiles.tiling import Span, Tile
 
 BLOCK = 2**22
 """The most values in a block's input or in its output, unless one tile has more."""

@@ -15,7 +15,8 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.images import chunks, mask_colours, nodata
-from nbkit.images.formats.series import Decoding, Window, within
+from nbkit.images.boxes import Window, within
+from nbkit.images.formats.series import Decoding
 from nbkit.images.origins import Page
 from nbkit.images.pixels import as_read
 from nbkit.images.units.conversion import Conversion

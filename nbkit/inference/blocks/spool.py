@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from nbkit.backend import Shape
-from nbkit.images.formats.series import Window, overlap, within
+from nbkit.images.boxes import Window, overlap, within
 from nbkit.images.origins import Page
 
 Read = Callable[[Sequence[Page], Window], np.ndarray]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.images.formats.series import Window, overlap, within
+from nbkit.images.boxes import Box, Window, overlap, within
 from nbkit.images.origins import Page
 from nbkit.images.writing import ResultStack
 from nbkit.inference.blocks.layout import BlockLayout
@@ -22,7 +22,6 @@ from nbkit.inference.blocks.task import BlockTask
 from nbkit.inference.convert_back import Planned
 from nbkit.inference.predictor import Predictor
 from nbkit.inference.read import InputFile, InputImage
-from nbkit.inference.tiles.tiling import Box
 
 
 def layouts(predictor: Predictor, file: InputFile, source: Source) -> dict[int, BlockLayout]:

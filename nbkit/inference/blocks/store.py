@@ -23,11 +23,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from nbkit.base import files
+from nbkit.images.boxes import Box, overlap, within
 from nbkit.images.cache import Cache
-from nbkit.images.formats.series import overlap, within
 from nbkit.images.sets.result_records import Provenance
 from nbkit.inference import write
-from nbkit.inference.tiles.tiling import Box
 
 NAME, VERSION = ".nbkit-*.blocks", 1
 CACHED_BYTES = 2**25

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.images.formats.series import within
+from nbkit.images.boxes import Box, within
 from nbkit.images.pixels import as_read, full_scale, resize
 from nbkit.inference import noise_level, predict
 from nbkit.inference.blocks.layout import TileBlock
 from nbkit.inference.convert_back import BackConversion
 from nbkit.inference.predictor import Predictor
 from nbkit.inference.read import InputImage
-from nbkit.inference.tiles.tiling import Box, Tile
+from nbkit.inference.tiles.tiling import Tile
 
 
 class BlockTask(NamedTuple):

@@ -14,8 +14,9 @@ from nbkit.backend.windows import to_float
 from nbkit.base.threads import cached_property
 from nbkit.graph.receptive_field import EVERYWHERE, Fields
 from nbkit.graph.spatial import is_image, written
+from nbkit.images.boxes import Box
 from nbkit.inference.tiles import memory, tiling
-from nbkit.inference.tiles.tiling import Box, Side, Span, Tile
+from nbkit.inference.tiles.tiling import Side, Span, Tile
 from nbkit.nn import tracing
 from nbkit.nn.layer import Layer
 

@@ -12,9 +12,7 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.graph.receptive_field import ReceptiveField
-
-Box = tuple[slice, ...]
-"""A part of an image, with a slice for each spatial axis."""
+from nbkit.images.boxes import Box
 
 MEMORY_WEIGHT = 1 / 3
 """A tile's cost is its work times its pixels to this power: twice the memory must save 20%."""

@@ -17,7 +17,8 @@ from nbkit.batches import Batches, Crops
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.images import nodata
 from nbkit.images.axes import Stack
-from nbkit.images.formats.series import Decoding, Window
+from nbkit.images.boxes import Window
+from nbkit.images.formats.series import Decoding
 from nbkit.images.origins import Origin, Page
 from nbkit.images.pixels import full_scale
 from nbkit.images.sets import find

@@ -12,12 +12,12 @@ from nbkit.base import heap, interrupts, progress
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.graph.receptive_field import EVERYWHERE
 from nbkit.images import chunks
-from nbkit.images.formats.series import within
+from nbkit.images.boxes import Box, within
 from nbkit.images.units.statistics import ValueSample, spread
 from nbkit.inference import noise_level
 from nbkit.inference.predictor import Predictor
 from nbkit.inference.tiles import tiled_model
-from nbkit.inference.tiles.tiling import Box, Tile
+from nbkit.inference.tiles.tiling import Tile
 from nbkit.run.scoring import metrics
 from nbkit.run.task import Task
 

@@ -13,7 +13,7 @@ from nbkit.batches import Batches, Crops
 from nbkit.batches.batches import FIXED_SEED
 from nbkit.batches.cutting.whole_pairs import Pair, WholePairs
 from nbkit.batches.held_out import HeldOut
-from nbkit.images.formats.series import Box, within
+from nbkit.images.boxes import Box, sides_of, within
 from nbkit.images.objects import grid, label_files, tuning
 from nbkit.images.objects.matching import Counts, Overlaps
 from nbkit.images.objects.numbering import UNLABELLED, Numbering
@@ -164,7 +164,7 @@ def _counts(
             output, target = large.outcome(window)
             own.add(output[core][None], target[core][None])
         else:
-            output = target = np.full((*grid.sides_of(window), 2), np.nan, np.float32)
+            output = target = np.full((*sides_of(window), 2), np.nan, np.float32)
         levels = levels_of(probabilities(output.copy(), "sigmoid"), thresholds.foreground)
         basins = found.basins(block, levels * in_run[window][..., None])
         pieces = np.where(np.isnan(target[core][..., 0]), UNLABELLED, true.pieces(block))

@@ -21,7 +21,7 @@ from numpy.testing import assert_array_equal
 
 import nbkit as nk
 from nbkit.images import formats, origins
-from nbkit.images.formats import scenes
+from nbkit.images.formats.microscopes import scenes
 from nbkit.images.formats.series import Decoding, FormatError
 from tests.files.czi import make
 from tests.support import microscopes as m

@@ -11,7 +11,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageFile
 
-from nbkit.images.formats import colour, jpeg
+from nbkit.images.formats import colour
+from nbkit.images.formats.pictures import jpeg
 from nbkit.images.formats.series import (
     CUT_SHORT,
     Colour,

@@ -13,12 +13,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from nbkit.images.boxes import overlap, within
 from nbkit.images.cache import Cache
-from nbkit.images.formats import scenes
 from nbkit.images.formats.extra import library
+from nbkit.images.formats.microscopes import scenes
+from nbkit.images.formats.microscopes.scenes import Scene, Spans
 from nbkit.images.formats.opened import Opened
-from nbkit.images.formats.scenes import Scene, Spans
-from nbkit.images.formats.series import DAMAGED, FormatError, Series, overlap, within
+from nbkit.images.formats.series import DAMAGED, FormatError, Series
 
 MAGIC = b"ZISRAWFILE"
 _AXES = {"B": "block", "V": "view", "I": "illumination", "R": "rotation", "H": "phase", "M": "tile"}

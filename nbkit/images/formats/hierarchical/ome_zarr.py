@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.images.formats.extra import library
+from nbkit.images.formats.hierarchical.zarr_arrays import Json
 from nbkit.images.formats.series import FormatError
 from nbkit.images.formats.voxels import VoxelSize
-from nbkit.images.formats.zarr_arrays import Json
 
 _STAND_IN = {"zarr_format": 2, "dtype": "|u1", "shape": [1], "chunks": [1], "order": "C"} | {
     "compressor": None,

@@ -13,7 +13,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from nbkit.images.formats.series import DAMAGED, Box, Colour, FormatError, Series
+from nbkit.images.boxes import Box
+from nbkit.images.formats.series import DAMAGED, Colour, FormatError, Series
 from nbkit.images.formats.tiff_metadata import SCENE, TiffMetadata
 from nbkit.images.formats.voxels import VoxelSize
 

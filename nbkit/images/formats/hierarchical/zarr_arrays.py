@@ -14,8 +14,9 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from nbkit.base.threads import cached_property
+from nbkit.images.boxes import Box
 from nbkit.images.formats.extra import library
-from nbkit.images.formats.series import Box, FormatError
+from nbkit.images.formats.series import FormatError
 
 MARKERS = ("zarr.json", ".zarray", ".zgroup")
 """A folder with one of these files is an array or a group."""

@@ -9,8 +9,9 @@ from typing import IO
 
 import numpy as np
 
-from nbkit.images.formats.datasets import Attributes, text
-from nbkit.images.formats.series import Box, FormatError, Series
+from nbkit.images.boxes import Box
+from nbkit.images.formats.hierarchical.datasets import Attributes, text
+from nbkit.images.formats.series import FormatError, Series
 from nbkit.images.formats.tiff_metadata import SCENE, TiffMetadata
 from nbkit.images.formats.voxels import VoxelSize
 

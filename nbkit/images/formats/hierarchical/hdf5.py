@@ -13,9 +13,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from nbkit.images.formats import datasets, imaris
+from nbkit.images.boxes import Box
 from nbkit.images.formats.extra import library
-from nbkit.images.formats.series import Box, FormatError, Series
+from nbkit.images.formats.hierarchical import datasets, imaris
+from nbkit.images.formats.series import FormatError, Series
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _ELSEWHERE = "another file, which nbkit does not follow: give that file"

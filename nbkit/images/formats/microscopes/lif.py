@@ -11,10 +11,10 @@ from typing import IO, Any
 import numpy as np
 
 from nbkit.images.cache import Latest
-from nbkit.images.formats import scenes
 from nbkit.images.formats.extra import library
+from nbkit.images.formats.microscopes import scenes
+from nbkit.images.formats.microscopes.scenes import Scene, Spans
 from nbkit.images.formats.opened import Opened
-from nbkit.images.formats.scenes import Scene, Spans
 from nbkit.images.formats.series import CUT_SHORT, FormatError, Series, UnknownFormatError
 
 _AXES = {"λ": "emission", "Λ": "excitation", "A": "rotation", "M": "tile", "L": "loop"}

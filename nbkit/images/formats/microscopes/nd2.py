@@ -9,10 +9,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from nbkit.images.formats import scenes
 from nbkit.images.formats.extra import library
+from nbkit.images.formats.microscopes import scenes
+from nbkit.images.formats.microscopes.scenes import Scene, Spans
 from nbkit.images.formats.opened import Opened
-from nbkit.images.formats.scenes import Scene, Spans
 from nbkit.images.formats.series import CUT_SHORT, FormatError, Series, flat_index
 
 _MAGIC, _JPEG_2000 = b"\xda\xce\xbe\x0a", b"\0\0\0\x0cjP  "

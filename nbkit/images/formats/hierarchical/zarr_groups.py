@@ -10,10 +10,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nbkit.images.formats import datasets, ome, ome_zarr
+from nbkit.images.formats import ome
 from nbkit.images.formats.extra import library
+from nbkit.images.formats.hierarchical import datasets, ome_zarr
+from nbkit.images.formats.hierarchical.zarr_arrays import (
+    DOCUMENTS,
+    MARKERS,
+    Files,
+    Json,
+    StoredArray,
+    document,
+)
 from nbkit.images.formats.series import FormatError, Series
-from nbkit.images.formats.zarr_arrays import DOCUMENTS, MARKERS, Files, Json, StoredArray, document
 
 OME_XML = "OME/METADATA.ome.xml"
 """Where bioformats2raw keeps the OME-XML of a store's images."""

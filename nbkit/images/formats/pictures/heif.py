@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from nbkit.images.formats import colour
-from nbkit.images.formats.pillow import SPARE_ZEROS, coded_end
+from nbkit.images.formats.pictures.pillow import SPARE_ZEROS, coded_end
 from nbkit.images.formats.series import (
     CUT_SHORT,
     Colour,

@@ -1,0 +1,1 @@
+"""HDF5 and Zarr, which hold named arrays in groups."""

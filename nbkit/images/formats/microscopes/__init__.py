@@ -1,0 +1,1 @@
+"""The formats of microscope makers, whose files hold scenes."""

@@ -1,0 +1,1 @@
+"""Formats that hold one picture, such as PNG, JPEG and HEIC."""
