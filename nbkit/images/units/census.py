@@ -76,7 +76,7 @@ def of(masks: ImageSet, read: Read | None = None, kind: Hashable = None) -> list
         for planes in alike.values():
             for index, table in _count(masks, planes, read, bar.update).items():
                 kept(entries[index]).append(_Counted(*_ends(entries[index]), table))
-    return [table for entry in entries if (table := _known(entry, kept(entry))) is not None]
+    return [known for entry in entries if (known := _known(entry, kept(entry))) is not None]
 
 
 def of_signs(masks: ImageSet) -> list[np.ndarray]:
