@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gzip
 import io
 import math
 import os
@@ -48,9 +49,15 @@ class Gzipped:
     def _index(self, file: IO[bytes]) -> np.ndarray:
         with self._unpacked(file) as unpacked:
             unpacked.build_full_index()
-            if unpacked.seek(0, os.SEEK_END) < self._size:
+            if (size := unpacked.seek(0, os.SEEK_END)) < self._size:
                 raise FormatError(CUT_SHORT)
             unpacked.export_index(fileobj=(index := io.BytesIO()))
+        # Zeros in the place of a stream's end unpack to something, and never reach the checksum.
+        # gzip raises for that, but indexed_gzip does not.
+        if size > self._size:
+            file.seek(0)
+            with gzip.GzipFile(fileobj=file, mode="rb") as checked:
+                checked.seek(0, os.SEEK_END)
         return np.frombuffer(index.getvalue(), np.uint8)
 
 

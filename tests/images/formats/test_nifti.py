@@ -270,6 +270,30 @@ def test_one_wrong_bit_in_a_compressed_scan_is_noticed():
         nk.get_images(data, "L")[0]
 
 
+@pytest.mark.parametrize("kept", [0, 8])
+def test_zeros_in_the_place_of_a_compressed_scans_end_are_noticed(kept):
+    save("a.nii.gz", counts(40, 40, 20, low=0, high=8, dtype="u1"))
+    whole = Path("a.nii.gz").read_bytes()
+    for share in 0.5, 0.7, 0.9:
+        start, stop = int(share * len(whole)), len(whole) - kept
+        with pytest.raises(ValueError, match=r"it is (damaged|cut short)"):
+            nk.get_images(whole[:start] + bytes(stop - start) + whole[stop:], "L")[19]
+
+
+def test_bytes_after_the_voxels_of_a_compressed_scan_are_passed_over():
+    save("a.nii", SCAN)
+    padded = gzip.compress(Path("a.nii").read_bytes() + bytes(100))
+    np.testing.assert_array_equal(stored(nk.get_images(padded, "L"))[0], SCAN)
+
+
+def test_masks_with_fewer_axes_get_the_axes_to_pass():
+    save("scans/a.nii", np.stack([SCAN] * 4, axis=3))
+    save("masks/a.nii", SCAN)
+    with pytest.raises(ValueError, match=r"axes TZYX .* but its target .*pass axes='CZYX'"):
+        nk.get_pairs("scans", "masks", "auto")
+    assert nk.get_pairs("scans", "masks", "auto", axes="CZYX")[0].shape[2] == 4
+
+
 def test_what_is_not_read_is_named(monkeypatch):
     save("data/a.nii", SCAN)
     save("data/complex.nii", SCAN.astype("c8"))
