@@ -25,6 +25,8 @@ from nbkit.images.sets.image_set import A_RESULT, Entry, ImageSet, describe, lea
 from nbkit.images.sets.lineage import Lineage
 from nbkit.images.sets.listing import Found
 
+_LONG_REASON = 100
+"""A reason of more letters, such as a list of datasets, is given only for the first file."""
 _FOR_SETS = "give all the set's files, or pass axes='ZYX' to take each file's pages as they are"
 
 
@@ -107,8 +109,10 @@ def index(source: Any, mode: str, axes: str | None, cache_bytes: int, **options:
     images, _ = scan(source, mode, axes, cache_bytes, **options)
     if not images:
         where = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the source"
-        advice = "Give a folder with JPEG, PNG, TIFF or WebP files, or try nk.sample_images()."
-        detail = f"Could not read {list_skipped(images.skipped)}." if images.skipped else advice
+        detail = "Give a folder with JPEG, PNG, TIFF or WebP files, or try nk.sample_images()."
+        if skipped := images.skipped:
+            most = 1 if min(map(len, skipped.values())) > _LONG_REASON else 5
+            detail = f"Could not read {list_skipped(skipped, most)}."
         raise ValueError(f"No images in {where}. {detail}")
     return images
 

@@ -125,6 +125,9 @@ def _keys(inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[str], lis
     renumbered = len({re.sub(r"\d+", "0", stem) for stem in stems[0] | stems[1]}) == 1
     if set(plain[0]) == set(plain[1]) or (renumbered and len(stems[0]) == len(stems[1]) == 1):
         return plain
+    if len(stems[0]) == len(stems[1]) == 1 < len({folder for folder, _, _ in sides[0]}):
+        # Only the folders tell them apart, as in "case 1/scan.nii" and "case 1/mask.nii".
+        return keys(0, _Cut(len(stems[0].pop()))), keys(1, _Cut(len(stems[1].pop())))
     left, right = (
         {cut: set(keys(side, cut)) for cut in _cuts([stem for _, stem, _ in sides[side]])}
         for side in (0, 1)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from nbkit.base import checks
 from nbkit.images import parts
+from nbkit.images.axes import Stack
 from nbkit.images.sets import names
-from nbkit.images.sets.find import as_images
+from nbkit.images.sets.find import as_images, scan
 from nbkit.images.sets.image_set import Entry, ImageSet
 from nbkit.images.sets.lineage import derived
 
@@ -67,20 +69,58 @@ def get_pairs(
     if (oriented := right.oriented_like(partners)) is not right:
         right, keys = oriented, _keys(left, oriented, numbers)
     ins, outs = (_positions(*side, key is not None) for side in ((left, keys[0]), (right, keys[1])))
-    for images, own, other, side in (left, ins, outs, "target"), (right, outs, ins, "input"):
-        if lonely := [images.entries[i].name for shared, i in own.items() if shared not in other]:
-            more = f" and {len(lonely) - 5} more" if len(lonely) > 5 else ""
-            raise ValueError(
-                f"There is no {side} for {', '.join(lonely[:5])}{more}. Partners need the same "
-                "name, apart from the extension and a prefix or suffix, and stacks the same "
-                "length: add, rename or remove files, or say what partners share with key=."
-            )
+    if ins.keys() != outs.keys():
+        raise ValueError(_without_partner((left, right), (ins, outs)))
     lineage = derived("pairs", [left.lineage, right.lineage], *filter(None, [numbers]))
     right = right.take(outs[shared] for shared in ins)
     pairs = left.paired_with(right, lineage)
     check_sizes(pairs, scale_of(pairs))
     _check_page_order(pairs)
     return left.paired_with(left._aligned(right), lineage)
+
+
+def _without_partner(sides: Sequence[ImageSet], positions: Sequence[dict[Any, int]]) -> str:
+    """Return the message for inputs and targets whose keys are not the same."""
+    lonely = [
+        {key: images.entries[i] for key, i in own.items() if key not in other}
+        for images, own, other in zip(sides, positions, positions[::-1], strict=True)
+    ]
+    side = 0 if lonely[0] else 1
+    roles, file = ("target", "input"), next(iter(lonely[side]))[0]
+    start = f"There is no {roles[side]} for"
+    firsts = [next((i for key, i in own.items() if key[0] == file), None) for own in positions]
+    if None not in firsts:
+        entries = [images.entries[i or 0] for images, i in zip(sides, firsts, strict=True)]
+        x, y = (images.page_of(entry).stack for images, entry in zip(sides, entries, strict=True))
+        advice = "Stacks need the same length"
+        extra = {*dict(x.separate_axes)} - {*y.axes}
+        if x.samples == 1 and len(extra) == 1 and len(x.axes) > len(y.axes) and "C" not in x.axes:
+            axes = x.axes.replace(axis := extra.pop(), "C")
+            advice += f". If {axis} holds channels, pass axes={axes!r}"
+        return (
+            f"{start} {_some(e.name for e in lonely[side].values())}. {_both(entries[0], x, y)} "
+            f"{advice}."
+        )
+    files = [[names.split_page(e.name)[0] for e in each.values()] for each in lonely]
+    spare = f", and no input for {_some(files[1])}" if all(files) else ""
+    return (
+        f"{start} {_some(files[side])}{spare}. Partners need the same name, apart from the "
+        "extension and a prefix or suffix: add, rename or remove files, or say what partners "
+        "share with key=."
+    )
+
+
+def _some(items: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(items))
+    return ", ".join(distinct[:5]) + f" and {len(distinct) - 5} more" * (len(distinct) > 5)
+
+
+def _both(entry: Entry, x: Stack, y: Stack) -> str:
+    """Return a sentence with the axes of an input and of its target."""
+    return (
+        f"{names.split_page(entry.name)[0]} has the axes {x.axes} of sizes {x.series.shape}, but "
+        f"its target has {y.axes} of sizes {y.series.shape}."
+    )
 
 
 def _keys(
@@ -99,10 +139,9 @@ def _sides(
 ) -> tuple[ImageSet, ImageSet]:
     """Return the inputs and the targets. A file that both find is on the side that has fewer."""
     apart = _inside(inputs, targets), _inside(targets, inputs)
-    sides = [
-        as_images(inputs, modes[0], axes[0], apart[0]),
-        as_targets(targets, modes[1], axes[1], apart[1]),
-    ]
+    left = as_images(inputs, modes[0], axes[0], apart[0])
+    target_axes = axes[1] or _shared_axes(left, targets, modes[1], apart[1])
+    sides = [left, as_targets(targets, modes[1], target_axes, apart[1])]
     places = [_places(side) for side in sides]
     own = [{place for place in side if place} for side in places]
     converts = sides[1].mode not in (sides[0].mode, "labels")  # As from grey to colour.
@@ -117,6 +156,29 @@ def _sides(
             kept = [i for i, at in enumerate(places[wide]) if at not in own[1 - wide]]
             sides[wide] = sides[wide][kept]
     return sides[0], sides[1]
+
+
+def _shared_axes(inputs: ImageSet, targets: Any, mode: str, apart: Sequence[Path]) -> str | None:
+    """Return the axes of datasets for their targets, if those name none and have their shape.
+
+    It is common that only "raw" has attributes, and not the "label" beside it.
+    """
+
+    def stacks(images: ImageSet) -> set[Stack]:
+        return {images.page_of(entry).stack for entry in images.entries}
+
+    own = stacks(inputs)
+    letters = {stack.axes if stack.series.is_dataset else "YX" for stack in own}
+    if not isinstance(targets, str | os.PathLike) or len(letters) != 1 or "YX" in letters:
+        return None
+    full = letters.pop()
+    for axes in dict.fromkeys([full, mask_axes(full) or ""]):
+        shapes = {tuple(compress(s.series.shape, map(axes.__contains__, full))) for s in own}
+        found = [stack.series for stack in stacks(scan(targets, mode, axes, 0, apart)[0])]
+        fits = all(one.shape in shapes and (one.is_bare or one.axes == axes) for one in found)
+        if fits and any(one.is_bare for one in found):
+            return axes
+    return None
 
 
 def as_targets(source: Any, mode: str, axes: str | None, apart: Sequence[Path] = ()) -> ImageSet:
@@ -188,9 +250,7 @@ def _check_page_order(pairs: ImageSet) -> None:
         reordered = letters[0] != letters[1] and sorted(letters[0]) == sorted(letters[1])
         if min(len(x), len(y)) > 1 and (reordered or sizes[0] != sizes[1]):
             raise ValueError(
-                f"{names.split_page(entries[0].name)[0]} has the axes {stacks[0].axes} of sizes "
-                f"{stacks[0].series.shape}, but its target has {stacks[1].axes} of sizes "
-                f"{stacks[1].series.shape}. Save both with their axes in the same order."
+                f"{_both(entries[0], *stacks)} Save both with their axes in the same order."
             )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
+from posixpath import dirname
 
 import numpy as np
 
@@ -41,7 +42,9 @@ def chosen(file: str, origin: Origin, selection: str) -> dict[str, Origin]:
     if not names:
         near = checks.suggest(selection, filter(None, named))
         hint = f". {near}" * near.startswith("Did")
-        raise FormatError(f"it has no {selection!r}, but holds {_listed(named, [*named])}{hint}")
+        # A plate's wells come first, and the levels of its pyramids last.
+        held = sorted(named, key=lambda n: (named[n][0].by_name_only, dirname(n) in named))
+        raise FormatError(f"it has no {selection!r}, but holds {_listed(named, held)}{hint}")
     if not is_outright and _differ(origin, [named[name][0] for name in names]):
         likely = next((name for name in names if re.search("(?i)raw|image", name)), names[0])
         raise FormatError(

@@ -273,3 +273,52 @@ def test_the_command_line_takes_a_selection(inputs, targets):
     assert main(["train", inputs, *options, "--directory=run"]) == 0
     assert main(["restore", "run", inputs, "out"]) == 0
     assert list(inside("out/a.h5")) == ["raw"]
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "label_axes"),
+    [
+        ("xy", (20, 20), "xy"),
+        ("xy", (20, 24), "yx"),
+        ("xyz", (20, 20, 20), "xyz"),
+        ("zyx", (5, 20, 24), "zyx"),
+        ("czxy", (2, 5, 20, 20), "zxy"),
+        ("zyxc", (5, 20, 24, 1), "zyxc"),
+    ],
+)
+def test_a_label_without_attributes_has_the_axes_of_its_image(axes, shape, label_axes):
+    raw = counts(*shape, low=0, high=200)
+    if "c" in axes:
+        raw = raw.take([0] * shape[axes.index("c")], axes.index("c"))
+    label = np.einsum(f"{axes}->{label_axes}", raw) // (raw.shape[0] if axes[0] == "c" else 1)
+    with h5py.File("a.h5", "w") as file:
+        file["raw"], file["label"] = raw, label
+        file["raw"].attrs["axes"] = axes
+    pairs = nk.get_pairs("a.h5/raw", "a.h5/label", "auto", target_mode="labels")
+    for each in pairs, eval(lineage.as_code(pairs.lineage)):
+        for index in range(len(each)):
+            image, mask = (side.stored_pixels(index) for side in (each, each.targets))
+            np.testing.assert_array_equal(mask[..., 0], image[..., 0])
+
+
+def test_masks_beside_an_array_of_colour_pictures_need_no_axes():
+    photos = counts(6, 20, 24, 3, low=0, high=200, dtype="u1")
+    save("a.h5", {"images": photos, "masks": photos[..., 0]})
+    pairs = nk.get_pairs("a.h5/images", "a.h5/masks", target_mode="labels")
+    np.testing.assert_array_equal(pairs.targets.stored_pixels(4)[..., 0], photos[4, ..., 0])
+
+
+def test_files_of_one_name_are_paired_by_their_folders():
+    for case in 1, 2, 10:
+        write(f"cases/{case}/imaging.png", np.full((8, 8), case, "u1"))
+        write(f"cases/{case}/segmentation.png", np.full((8, 8), case + 100, "u1"))
+    pairs = nk.get_pairs("cases/*/imaging.png", "cases/*/segmentation.png", "L")
+    assert (marks(pairs), marks(pairs.targets)) == ([1, 2, 10], [101, 102, 110])
+
+
+def test_messages_are_short_and_name_both_sides():
+    labelled(files="abc")
+    assert why_not("data").count("say which to use") == 1
+    marked("b.h5", ["raw", "labels/cells", "labels/nuclei"])
+    with pytest.raises(ValueError, match=r"no target for b\.h5/raw, and no input for b\.h5/labels"):
+        nk.get_pairs("b.h5/raw", "b.h5/labels")
