@@ -110,6 +110,14 @@ def test_volumes(full, monkeypatch):
     assert names["own"].steps_done == 10
 
 
+def test_large_data(full):
+    names = guide("large-data")
+    levels = names["found"].images
+    assert [level.scale["x"] for level in levels] == [0.65, 1.3, 2.6]
+    is_right = (np.asarray(levels[0].data) > 0) == names["truth"][400:]
+    assert is_right.mean() > (0.94 if full else 0.85)
+
+
 def test_instances(full):
     names = guide("instances")
     scores = assigned_scores([(names["found"], names["labels"][-1])])
@@ -287,7 +295,7 @@ def test_every_page_is_in_the_menu_and_every_picture_on_a_page():
     menu = re.findall(r"[\w/-]+\.md", (manual.ROOT / "mkdocs.yml").read_text())
     pages = list(manual.DOCS.rglob("*.md"))
     assert sorted(manual.DOCS / name for name in menu) == sorted(pages)
-    shown = {name for path in pages for name in re.findall(r"images/(\S+)\)", path.read_text())}
+    shown = {name for path in pages for name in re.findall(r"images/([\w.-]+)\)", path.read_text())}
     assert shown == {path.name for path in manual.DOCS.glob("images/*")}
 
 
@@ -299,4 +307,6 @@ def test_links_into_the_manual_lead_somewhere():
             assert (manual.DOCS / name).exists(), f"{file} links to {name}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", (manual.DOCS / name).read_text(), re.M)
-                assert anchor in [h.lower().replace(" ", "-") for h in headings], file
+                assert anchor in [
+                    re.sub("[`,]", "", h).lower().replace(" ", "-") for h in headings
+                ], file
