@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from nbkit.images import chunks
-from nbkit.images.boxes import Window, within
+from nbkit.images.boxes import Window, sides_of, within
 from nbkit.images.cache import Latest
 from nbkit.images.formats import colour
 from nbkit.images.formats.series import Colour, Decoding, Series
@@ -226,7 +226,7 @@ class Stack:
         """Return a window of some images' samples, as (images, stored rows, columns, samples)."""
         series, others = self.series, self.other_axes
         box = dict(zip(self.image_axes, (*window, slice(0, self.samples)), strict=False))
-        result = np.empty((len(indices), *(s.stop - s.start for s in box.values())), series.dtype)
+        result = np.empty((len(indices), *sides_of(box.values())), series.dtype)
         sizes = [series.shape[axis] for axis in others]
         places = np.transpose(np.unravel_index(indices, [1, *sizes]))[:, 1:]
         if series.chunks:

@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from nbkit.images.boxes import Box, overlap, within
+from nbkit.images.boxes import Box, cell_box, cell_ranges, overlap, sides_of, within
 from nbkit.images.cache import Cache, Latest
 from nbkit.images.formats.series import DAMAGED, FormatError, Series
 
@@ -32,8 +32,7 @@ def pieces(series: Series, file: IO[bytes], box: Box) -> Iterator[tuple[Box, np.
     if (sides := series.chunks) is None:
         yield box, _read(series, file, box)
         return
-    cells = [range(s.start // n, -(-s.stop // n)) for s, n in zip(box, sides, strict=True)]
-    for whole, chunk in _chunks(series, file, sides, cells):
+    for whole, chunk in _chunks(series, file, sides, cell_ranges(box, sides)):
         part = overlap(box, whole)
         yield part, chunk[within(part, whole)]
 
@@ -41,7 +40,7 @@ def pieces(series: Series, file: IO[bytes], box: Box) -> Iterator[tuple[Box, np.
 def _read(series: Series, file: IO[bytes], box: Box) -> np.ndarray:
     assert series.read_box is not None
     array = series.read_box(file, box)
-    if array.shape != tuple(s.stop - s.start for s in box):  # The file has shrunk.
+    if array.shape != sides_of(box):  # The file has shrunk.
         raise FormatError(DAMAGED)
     return array
 
@@ -50,13 +49,9 @@ def _chunks(
     series: Series, file: IO[bytes], sides: Sequence[int], cells: Sequence[range]
 ) -> Iterator[tuple[Box, np.ndarray]]:
     """Yield the chunks at a grid of positions, halving it until none is cached and it is small."""
-
-    def box_of(first: Sequence[int], last: Sequence[int]) -> Box:
-        ends = zip(first, last, sides, series.shape, strict=True)
-        return tuple(slice(a * n, min((b + 1) * n, length)) for a, b, n, length in ends)
-
-    box, owner = box_of([c[0] for c in cells], [c[-1] for c in cells]), weakref.ref(series)
-    nbytes = math.prod(s.stop - s.start for s in box) * series.dtype.itemsize
+    first, last = (cell_box([c[end] for c in cells], sides, series.shape) for end in (0, -1))
+    box = tuple(slice(a.start, b.stop) for a, b in zip(first, last, strict=True))
+    nbytes, owner = math.prod(sides_of(box)) * series.dtype.itemsize, weakref.ref(series)
     axis = next((i for i, along in enumerate(cells) if len(along) > 1), None)
     if axis is None:
         cell = tuple(along[0] for along in cells)
@@ -68,5 +63,5 @@ def _chunks(
     else:
         array = _read(series, file, box)
         for cell in itertools.product(*cells):
-            decoded.get((owner, cell), array[within(box_of(cell, cell), box)].copy)
+            decoded.get((owner, cell), array[within(cell_box(cell, sides, series.shape), box)].copy)
         yield box, array

@@ -23,7 +23,7 @@ import numpy as np
 from nbkit.base.threads import cached_property
 from nbkit.images import formats
 from nbkit.images.axes import Stack
-from nbkit.images.boxes import Box, Window
+from nbkit.images.boxes import Box, Window, sides_of
 from nbkit.images.cache import Latest
 from nbkit.images.formats import npy, ome
 from nbkit.images.formats.series import (
@@ -316,7 +316,7 @@ class Joined(Origin):
             with self.parts[number].open() as file:
                 own = (slice(page, page + 1), *box[-2:])[-len(series.shape) :]
                 planes.append(series.read_box(file, own).reshape(-1))
-        return np.stack(planes).reshape([s.stop - s.start for s in box])
+        return np.stack(planes).reshape(sides_of(box))
 
     def _metadata(self, _: IO[bytes]) -> TiffMetadata:
         with self.parts[0].open() as file:

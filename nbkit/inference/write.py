@@ -96,7 +96,7 @@ class ResultFolder:
                 raise ValueError(
                     f"Writing to {self.path} would overwrite the input {name}. Use another folder."
                 )
-        endings = itertools.product(inputs, ("", ".png", ".tif", ".ome.tif"))
+        endings = itertools.product(inputs, ("", *writing.ADDED_ENDINGS))
         outputs = {(self.path / f"{name}{ending}").resolve() for name, ending in endings}
         return {name: entries for name, entries in inputs.items() if paths.get(name) not in outputs}
 

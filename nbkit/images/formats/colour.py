@@ -26,9 +26,14 @@ def upright(pixels: np.ndarray, orientation: Any) -> np.ndarray:
     ]
 
 
+def inverse(orientation: Any) -> Any:
+    """Return the orientation that undoes another."""
+    return {6: 8, 8: 6}.get(orientation, orientation)
+
+
 def as_stored(pixels: np.ndarray, orientation: Any) -> np.ndarray:
     """Undo `upright`."""
-    return upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))
+    return upright(pixels, inverse(orientation))
 
 
 def stored_window(window: Window, height: int, width: int, orientation: Any) -> Window:

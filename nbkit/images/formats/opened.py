@@ -11,8 +11,8 @@ from typing import IO, Any
 from nbkit.images.formats.series import CUT_SHORT, FormatError
 
 
-class _Handle(threading.local):
-    """Stands for the file that the present thread has open."""
+class ThreadsFile(threading.local):
+    """Stands for whichever open file the calling thread has put in `file`."""
 
     file: IO[bytes] = io.BytesIO()
 
@@ -24,7 +24,7 @@ class Opened:
     """What `parse` returns for a file. Each process makes its own, since it may hold a lock."""
 
     def __init__(self, parse: Callable[[Any], Any]) -> None:
-        self._parse, self._handle, self._process = parse, _Handle(), 0
+        self._parse, self._handle, self._process = parse, ThreadsFile(), 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Opened, (self._parse,)

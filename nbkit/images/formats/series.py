@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from nbkit.images.boxes import Box
+from nbkit.images.boxes import Box, sides_of, whole_box
 from nbkit.images.formats.voxels import VoxelSize
 
 ReadArray = Callable[[IO[bytes], tuple[int, ...]], np.ndarray]
@@ -164,7 +164,7 @@ def read_indexed(
 ) -> np.ndarray:
     """Return `array[indices]` for an array of which boxes can be read."""
     rest = shape[len(indices) :]
-    box = *(slice(i, i + 1) for i in indices), *(slice(0, side) for side in rest)
+    box = *(slice(i, i + 1) for i in indices), *whole_box(rest)
     return read_box(file, box).reshape(rest)
 
 
@@ -219,8 +219,8 @@ def contiguous(offset: int, shape: tuple[int, ...], dtype: np.dtype) -> ReadBox:
     """
     strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
 
-    def read(file: Any, box: tuple[slice, ...]) -> np.ndarray:
-        result = np.empty([s.stop - s.start for s in box], dtype)
+    def read(file: Any, box: Box) -> np.ndarray:
+        result = np.empty(sides_of(box), dtype)
         # Each call reads a stretch of this axis, with all of the axes after it.
         axis = next(
             i

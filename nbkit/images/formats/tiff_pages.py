@@ -6,29 +6,20 @@ import functools
 import itertools
 import math
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
 
-from nbkit.images.boxes import overlap, within
+from nbkit.images.boxes import Box, cells, overlap, sides_of, within
 from nbkit.images.formats import ome, tiff_checks
+from nbkit.images.formats.opened import ThreadsFile
 from nbkit.images.formats.series import CUT_SHORT, FormatError, contiguous, flat_index, read_indexed
 from nbkit.images.formats.tiff_metadata import is_false_level
 
 _KEPT = 2**22
 """The header of a single page is parsed anew for each use, unless it has more samples than this."""
-
-
-class _ThreadsFile(threading.local):
-    """Stands for whichever open file the calling thread has put in `file`."""
-
-    file: IO[bytes] | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.file, name)
 
 
 class Directory:
@@ -38,7 +29,7 @@ class Directory:
     """
 
     def __init__(self) -> None:
-        self._stream = _ThreadsFile()
+        self._stream = ThreadsFile()
         self._kept: list[Any] | None = None
 
     @contextmanager
@@ -132,13 +123,13 @@ class Pages:
             return {"read": read}  # Its description gives the pages another shape.
         axes = dict(zip(places, own, strict=True))
 
-        def read_box(file: IO[bytes], box: tuple[slice, ...]) -> np.ndarray:
+        def read_box(file: IO[bytes], box: Box) -> np.ndarray:
             inner = tuple(box[axes[place]] if place in axes else slice(0, 1) for place in range(4))
             leading = itertools.product(*(range(s.start, s.stop) for s in box[:indexable]))
             with self.opened(file) as series:
                 parts = [self._part(file, series[flat_index(at, shape)], inner) for at in leading]
             whole = np.stack(parts) if len(parts) > 1 else parts[0]
-            return whole.reshape([s.stop - s.start for s in box])
+            return whole.reshape(sides_of(box))
 
         sides = {axis: self._tile[place] for place, axis in axes.items()} if self._tile else None
         chunks = None if sides is None else tuple(sides.get(i, 1) for i in range(len(shape)))
@@ -156,7 +147,7 @@ class Pages:
         tiff_checks.check_jpeg(frame, file)
         return frame.asarray(maxworkers=None if self.count == 1 else 1)
 
-    def _part(self, file: IO[bytes], frame: Any, box: tuple[slice, ...]) -> np.ndarray:
+    def _part(self, file: IO[bytes], frame: Any, box: Box) -> np.ndarray:
         """Return a box of one page, along the axes of `_shaped`."""
         if self._is_bitmap:
             _, rows, columns, _ = box
@@ -168,12 +159,10 @@ class Pages:
         if self._tile is None:
             return contiguous(frame.dataoffsets[0], self._shaped, self._dtype)(file, box)
         page, tile = frame.keyframe, self._tile
-        result = np.empty([s.stop - s.start for s in box], page.dtype)
+        result = np.empty(sides_of(box), page.dtype)
         grid = tuple(-(-side // n) for side, n in zip(self._shaped, tile, strict=True))
-        cells = (range(s.start // n, -(-s.stop // n)) for s, n in zip(box, tile, strict=True))
-        for cell in itertools.product(*cells):
+        for cell, whole in cells(box, tile, self._shaped):
             number = flat_index(cell, grid)
-            whole = tuple(slice(i * n, (i + 1) * n) for i, n in zip(cell, tile, strict=True))
             part, data = overlap(box, whole), tiff_checks.read_strip(frame, number, file)
             decoded = page.decode(
                 data, number, jpegtables=frame.jpegtables, jpegheader=page.jpegheader

@@ -12,9 +12,9 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nbkit.base import checks
+from nbkit.base import checks, sorting
 from nbkit.images import origins, stores
 from nbkit.images.formats.hierarchical.zarr_arrays import DOCUMENTS, MARKERS
 from nbkit.images.sets import names, result_records
@@ -245,12 +245,7 @@ def _tidy(name: str) -> str:
 
 
 def _in_order(files: Iterable[Found]) -> list[Found]:
-    """Sorted as a person would, with 2 before 10, and not by the machine's locale."""
-
-    def key(found: Found) -> tuple[list[Any], str]:
-        parts = re.split(r"([0-9]+)", found.name.casefold())
-        return [int(part) if i % 2 else part for i, part in enumerate(parts)], found.name
-
+    """Return the files that are not hidden, with 2 before 10."""
     shown = (found for found in files if not _hidden(found.name))
     tidied = (f if f.name.isascii() else f._replace(name=_tidy(f.name)) for f in shown)
-    return sorted(tidied, key=key)
+    return sorted(tidied, key=lambda found: sorting.natural(found.name))

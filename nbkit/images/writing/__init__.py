@@ -11,7 +11,10 @@ from nbkit.images.formats.nifti import NiftiMetadata
 from nbkit.images.writing import arrays, descriptions, hdf5, nifti, pictures, tiff, zarr_groups
 from nbkit.images.writing.result import ResultStack, Stretch
 
-__all__ = ["ResultStack", "Stretch", "name_for", "write"]
+__all__ = ["ADDED_ENDINGS", "ResultStack", "Stretch", "name_for", "write"]
+
+ADDED_ENDINGS = ".png", ".tif", ".ome.tif", hdf5.SUFFIXES[0], nifti.SUFFIXES[0]
+"""Those that `name_for` may add to an input's name."""
 
 
 def _is_mrc(results: Sequence[ResultStack]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import re
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nbkit.images.boxes import Box, cells, whole_box
 from nbkit.images.formats.hierarchical import datasets
 from nbkit.images.formats.hierarchical.datasets import Attributes
 from nbkit.images.writing.result import ResultStack
@@ -64,9 +64,7 @@ def chunks(result: ResultStack, axes: str, shape: Sequence[int]) -> tuple[int, .
     return tuple(map(min, stored, shape))
 
 
-def boxes(
-    shape: Sequence[int], chunks: Sequence[int] | None, itemsize: int
-) -> Iterator[tuple[slice, ...]]:
+def boxes(shape: Sequence[int], chunks: Sequence[int] | None, itemsize: int) -> Iterator[Box]:
     """Yield boxes of whole chunks that cover an array. Without chunks they follow in C order."""
     sides = list(chunks or [1] * len(shape))
     for axis in reversed(range(len(shape))):
@@ -74,11 +72,7 @@ def boxes(
         if sides[axis] < shape[axis]:
             break
         sides[axis] = shape[axis]
-    spans = (
-        [slice(start, min(start + side, length)) for start in range(0, length, side)]
-        for side, length in zip(sides, shape, strict=True)
-    )
-    return itertools.product(*spans)
+    return (box for _, box in cells(whole_box(shape), sides, shape))
 
 
 def still_true(result: ResultStack, attributes: Attributes) -> dict[str, Any]:
@@ -114,8 +108,9 @@ def attributes(result: ResultStack, before: Attributes, axes: str, key: str) -> 
         sides = {own: said.sides[axis] / result.scale_along(own) for axis, own in letters.items()}
         if said.key != "axistags":
             values = [sides.get(axis, 1.0) for axis in letters.values()]
-            if len(values) > len(re.sub("[^ZYX]", "", series.axes)) and said.key[0] != "e":
-                values = [sides.get(axis, 1.0) for axis in axes]  # It has one for every axis.
+            has_every_axis = len(values) > len(re.sub("[^ZYX]", "", series.axes))
+            if has_every_axis and said.key != "element_size_um":
+                values = [sides.get(axis, 1.0) for axis in axes]
             is_same = values == list(said.sides.values())
             after[said.key] = before[said.key] if is_same else values
     is_new = axes != series.axes

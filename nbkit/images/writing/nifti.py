@@ -100,9 +100,7 @@ def _resample(header: Any, result: ResultStack) -> None:
     """Give a header the result's voxels, which fill the same space as the source's."""
     own = nifti.stored_axes(result.metadata.header)
     letters = {2: "Z"} | dict(zip(own, result.source.axes, strict=False))
-    margins = dict(zip("YX", result.margins, strict=True))
-    if result.stretch:
-        margins[result.stretch.axis] = result.stretch.margin
+    margins = result.margins_by_axis
     to_source, pixdim = np.eye(4), header["pixdim"].copy()
     for dimension, axis in letters.items():
         pixdim[dimension + 1] *= (step := 1 / result.scale_along(axis))

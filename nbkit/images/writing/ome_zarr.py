@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.images.boxes import Box
+from nbkit.images.boxes import Box, sides_of
 from nbkit.images.formats.hierarchical import ome_zarr
 from nbkit.images.formats.hierarchical.ome_zarr import Grid
 from nbkit.images.formats.hierarchical.zarr_arrays import Json
@@ -58,12 +58,6 @@ def write(folder: Path, result: ResultStack) -> Json:
     return _attributes(result, described, levels, ranges)
 
 
-def margins(result: ResultStack) -> dict[str, float]:
-    """Return what a model cut off each end of the axes whose length it may change."""
-    along = {result.stretch.axis: result.stretch.margin} if result.stretch else {}
-    return dict(zip("YX", result.margins, strict=True)) | along
-
-
 def _axes(result: ResultStack, axes: str) -> tuple[list[Json], Grid]:
     """Return what is said of each axis, and where the result's pixels are."""
     before, source = result.metadata.multiscale, result.source
@@ -77,7 +71,8 @@ def _axes(result: ResultStack, axes: str) -> tuple[list[Json], Grid]:
             described.append({"name": axis.lower(), "type": _TYPES.get(axis, "other")})
         scales.append(scale / result.scale_along(axis))
         # A coordinate is that of a pixel's centre, and the result covers what its source did.
-        shifts.append(shift + margins(result).get(axis, 0) * scale + (scales[-1] - scale) / 2)
+        margin = result.margins_by_axis.get(axis, 0)
+        shifts.append(shift + margin * scale + (scales[-1] - scale) / 2)
     return described, Grid(tuple(scales), tuple(shifts))
 
 
@@ -106,7 +101,7 @@ def _levels(
 
 def _shrunk(finer: Any, factors: Sequence[int], result: ResultStack, box: Box) -> np.ndarray:
     """Return a box of the level after `finer`."""
-    sides = [part.stop - part.start for part in box]
+    sides = sides_of(box)
     if math.prod(sides) * math.prod(factors) <= _SHRUNK_VALUES or max(sides) == 1:
         wide = (slice(s.start * f, s.stop * f) for s, f in zip(box, factors, strict=True))
         return pyramids.shrunk(finer[tuple(wide)], factors, result)

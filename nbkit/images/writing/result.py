@@ -98,6 +98,12 @@ class ResultStack:
         )
         return down, across
 
+    @property
+    def margins_by_axis(self) -> dict[str, float]:
+        """What a model cut off each end of the axes whose length it may change."""
+        along = {self.stretch.axis: self.stretch.margin} if self.stretch else {}
+        return dict(zip("YX", self.margins, strict=True)) | along
+
     def layout(self, channels_last: bool = False) -> tuple[str, tuple[int, ...]]:
         """Return the axes and the shape to write: the source's, as far as they still fit."""
         source, size = self.source, dict(zip("YX", self.stored_size, strict=True))
@@ -153,21 +159,12 @@ class ResultArray:
         for axis in self._others:
             positions = [at * self.shape[axis] + index for at in positions for index in spans[axis]]
         rows, columns, *samples = (spans[axis] for axis in self._own)
-        images = self._result.box(positions, self._upright(rows, columns))
-        orientation = self._result.source.series.orientation
+        result, orientation = self._result, self._result.source.series.orientation
+        stored = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+        window = colour.stored_window(stored, *result.stored_size, colour.inverse(orientation))
+        images = result.box(positions, window)
         values = colour.as_stored(np.moveaxis(images, 0, 3), orientation)
         values = values[:, :, samples[0].start : samples[0].stop] if samples else values
         order = self._own + self._others
         values = values.reshape([len(spans[axis]) for axis in order]).transpose(np.argsort(order))
         return np.ascontiguousarray(values).reshape(shape)
-
-    def _upright(self, rows: range, columns: range) -> Window:
-        """Return where some stored rows and columns are in the upright images."""
-        result, orientation = self._result, self._result.source.series.orientation
-        spans = (columns, rows) if orientation in (5, 6, 7, 8) else (rows, columns)
-        flipped = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
-        down, across = (
-            slice(side - span.stop, side - span.start) if flip else slice(span.start, span.stop)
-            for span, side, flip in zip(spans, (result.height, result.width), flipped, strict=True)
-        )
-        return down, across

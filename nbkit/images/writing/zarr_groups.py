@@ -140,7 +140,7 @@ def _write_coordinates(
 ) -> None:
     """Write the arrays beside a result that have the names of its axes, as xarray's do."""
     files, group = result.metadata.array.files, [*result.metadata.groups][-1]
-    margins = ome_zarr.margins(result)
+    margins = result.margins_by_axis
     for (name, axis), length in zip(axes.items(), shape, strict=False):
         if not files.entries(group).get(name) or (root / group / name).exists():
             continue

@@ -15,7 +15,7 @@ import numpy as np
 
 from nbkit.backend import Shape
 from nbkit.images import chunks, mask_colours, nodata
-from nbkit.images.boxes import Window, within
+from nbkit.images.boxes import Window, cells, sides_of, whole_box, widened, within
 from nbkit.images.formats.series import Decoding
 from nbkit.images.origins import Page
 from nbkit.images.pixels import as_read
@@ -123,10 +123,9 @@ class Source:
         columns *= max(min(READ_PIXELS // (len(pages) * rows), width) // columns, 1)
         rows *= max(READ_PIXELS // (len(pages) * rows * columns), 1)
         step = max(READ_PIXELS // (min(rows, height) * columns), 1)
-        starts = range(0, height, rows), range(0, width, columns), range(0, len(pages), step)
-        for top, left, first in itertools.product(*starts):
-            window = slice(top, min(top + rows, height)), slice(left, min(left + columns, width))
-            yield (some := pages[first : first + step]), self._decoded(some, window)
+        shape = height, width, len(pages)
+        for _, (down, across, some) in cells(whole_box(shape), (rows, columns, step), shape):
+            yield pages[some], self._decoded(pages[some], (down, across))
 
     def has_gaps(self) -> bool:
         """Return whether any page of a stack without a no-data tag lacks data."""
@@ -146,14 +145,10 @@ class Source:
         if image.missing is None:
             return image.pixels
         reach = nodata.FILL_REACH if is_tiled else None
-        margin = reach or max(self._sides)
-        rows, columns = (
-            slice(max(part.start - margin, 0), min(part.stop + margin, side))
-            for part, side in zip(window, self._sides, strict=True)
-        )
+        rows, columns = widened(window, reach or max(self._sides), self._sides)
         wider, filled = (rows, columns), image.pixels.copy()
         holed = np.flatnonzero(image.missing.any(axis=(1, 2, 3)))
-        step = max(READ_PIXELS // math.prod(part.stop - part.start for part in wider), 1)
+        step = max(READ_PIXELS // math.prod(sides_of(wider)), 1)
         for some in np.split(holed, range(step, len(holed), step)):
             pixels, missing, _ = self.image([pages[index] for index in some], wider)
             assert missing is not None

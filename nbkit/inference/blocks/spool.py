@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from nbkit.backend import Shape
-from nbkit.images.boxes import Window, overlap, within
+from nbkit.images.boxes import Window, cells, overlap, sides_of, within
 from nbkit.images.origins import Page
 
 Read = Callable[[Sequence[Page], Window], np.ndarray]
@@ -37,31 +37,25 @@ class Spool:
         """The offsets of the cells that were dropped, by their number of bytes."""
 
     def read(self, pages: Sequence[Page], window: Window) -> np.ndarray:
-        starts = (
-            range(s.start // n * n, s.stop, n) for s, n in zip(window, self._cell, strict=True)
-        )
-        corners, images = list(itertools.product(*starts)), None
-        for key in itertools.product(pages, corners):
+        touched, images = dict(cells(window, self._cell, self._sides)), None
+        for key in itertools.product(pages, touched):
             if key in self._kept:
                 self._kept.move_to_end(key)
-        for top, left in corners:
-            ends = zip((top, left), self._cell, self._sides, strict=True)
-            rows, columns = (slice(at, min(at + n, side)) for at, n, side in ends)
-            self._load(pages, (rows, columns))
+        for place, (rows, columns) in touched.items():
+            self._load(pages, place, (rows, columns))
             part = overlap(window, (rows, columns))
             for index, page in enumerate(pages):
-                values = self._recall((page, (top, left)), within(part, (rows, columns)))
+                values = self._recall((page, place), within(part, (rows, columns)))
                 if images is None:
-                    sides = (each.stop - each.start for each in window)
-                    images = np.empty((len(pages), *sides, values.shape[-1]), values.dtype)
+                    shape = len(pages), *sides_of(window), values.shape[-1]
+                    images = np.empty(shape, values.dtype)
                 images = images.astype(np.promote_types(images.dtype, values.dtype), copy=False)
                 images[index][within(part, window)] = values
         assert images is not None
         return images
 
-    def _load(self, pages: Sequence[Page], cell: Window) -> None:
-        corner = cell[0].start, cell[1].start
-        new = [page for page in pages if (page, corner) not in self._kept]
+    def _load(self, pages: Sequence[Page], place: Shape, cell: Window) -> None:
+        new = [page for page in pages if (page, place) not in self._kept]
         step = max(READ_PIXELS // math.prod(self._cell), 1)
         for some in (new[at : at + step] for at in range(0, len(new), step)):
             for page, values in zip(some, self._read(some, cell), strict=True):
@@ -71,7 +65,7 @@ class Spool:
                 free = self._free[values.nbytes]
                 offset = self._file.seek(free.pop()) if free else self._file.seek(0, 2)
                 self._file.write(np.ascontiguousarray(values).data)
-                self._kept[page, corner] = offset, values.shape, values.dtype
+                self._kept[page, place] = offset, values.shape, values.dtype
 
     def _recall(self, key: tuple[Page, Shape], part: Sequence[slice]) -> np.ndarray:
         (offset, shape, dtype), (rows, columns) = self._kept[key], part

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.images.boxes import Box, Window, overlap, within
+from nbkit.images.boxes import Box, Window, overlap, sides_of, within
 from nbkit.images.origins import Page
 from nbkit.images.writing import ResultStack
 from nbkit.inference.blocks.layout import BlockLayout
@@ -112,8 +112,7 @@ class StackBlocks:
             part = overlap(box, put)
             piece = store.read(self._firsts[index] + number, within(part, put))
             if values is None:
-                sides = (each.stop - each.start for each in box)
-                values = np.empty((*sides, piece.shape[-1]), piece.dtype)
+                values = np.empty((*sides_of(box), piece.shape[-1]), piece.dtype)
             values[within(part, box)] = piece
         assert values is not None
         return values

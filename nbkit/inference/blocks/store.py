@@ -23,7 +23,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from nbkit.base import files
-from nbkit.images.boxes import Box, overlap, within
+from nbkit.images.boxes import Box, cells, overlap, sides_of, within
 from nbkit.images.cache import Cache
 from nbkit.images.sets.result_records import Provenance
 from nbkit.inference import write
@@ -122,20 +122,16 @@ class FileStore(BlockStore):
             raise FileExistsError(write.ANOTHER_RESTORE.format("its result"))
         _, _, height, width, samples, _, kind, _ = head
         dtype, planes, window = np.dtype(kind.rstrip(b"\0").decode()), box[0], box[1:]
-        values = np.empty((*(part.stop - part.start for part in box), samples), dtype)
+        values = np.empty((*sides_of(box), samples), dtype)
         down, across = -(-height // _ROWS), -(-width // _COLUMNS)
-        for y in range(window[0].start // _ROWS, -(-window[0].stop // _ROWS)):
-            for x in range(window[1].start // _COLUMNS, -(-window[1].stop // _COLUMNS)):
-                rows = slice(y * _ROWS, min((y + 1) * _ROWS, height))
-                cell = rows, slice(x * _COLUMNS, (x + 1) * _COLUMNS)
-                part, shape = overlap(window, cell), (rows.stop - rows.start, -1, samples)
-                inside, target = within(part, cell), within(part, window)
-                is_whole = part == (rows, slice(cell[1].start, min(cell[1].stop, width)))
-                for z, plane in enumerate(values, planes.start):
-                    key = number, (z * down + y) * across + x
-                    decode = functools.partial(self._piece, *key)
-                    piece = decode() if is_whole else self._pieces.get(key, decode)
-                    plane[target] = piece.view(dtype).reshape(shape)[inside]
+        for (y, x), cell in cells(window, (_ROWS, _COLUMNS), (height, width)):
+            part, shape = overlap(window, cell), (*sides_of(cell), samples)
+            inside, target = within(part, cell), within(part, window)
+            for z, plane in enumerate(values, planes.start):
+                key = number, (z * down + y) * across + x
+                decode = functools.partial(self._piece, *key)
+                piece = decode() if part == cell else self._pieces.get(key, decode)
+                plane[target] = piece.view(dtype).reshape(shape)[inside]
         return values
 
     def _piece(self, number: int, index: int) -> np.ndarray:

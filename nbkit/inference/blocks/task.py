@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.images.boxes import Box, within
+from nbkit.images.boxes import Box, sides_of, within
 from nbkit.images.pixels import as_read, full_scale, resize
 from nbkit.inference import noise_level, predict
 from nbkit.inference.blocks.layout import TileBlock
@@ -96,7 +96,7 @@ def _source(task: BlockTask, index: int, window: Box) -> InputImage | None:
             )
         )
         whole = opacity[planes[index]] / np.float32(full_scale(opacity.dtype))
-        height, width = (part.stop - part.start for part in window)
+        height, width = sides_of(window)
         box = across[0], down[0], min(across[1], whole.shape[1]), min(down[1], whole.shape[0])
         shares = resize(whole, (height, width), "bilinear", box)
     return InputImage(at(pixels), None if missing is None else at(missing), shares)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbkit.base import sorting
 from nbkit.images.formats import npy
 from nbkit.images.formats.series import Ambiguity, Colour, ReadBox, Series
 from nbkit.images.formats.voxels import VoxelSize
@@ -164,7 +165,7 @@ def mark_extras(found: Sequence[Series]) -> list[Series]:
             for m in _LEVEL.finditer(one.name)
         )
 
-    ordered = sorted(found, key=lambda one: re.sub(r"\d+", lambda n: n[0].zfill(20), one.name))
+    ordered = sorted(found, key=lambda one: sorting.natural(one.name))
     return [replace(one, by_name_only=True) if is_extra(one) else one for one in ordered]
 
 

@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from nbkit.images.boxes import Box
+from nbkit.images.boxes import Box, sides_of
 from nbkit.images.formats.hierarchical.datasets import Attributes, text
 from nbkit.images.formats.series import FormatError, Series
 from nbkit.images.formats.tiff_metadata import SCENE, TiffMetadata
@@ -49,7 +49,7 @@ def series(found: Mapping[str, Series], attributes: Callable[[str], Attributes])
         along = dict.fromkeys("TC", slice(0, 1)) | dict(zip(leading, box, strict=False))
         chosen = (each for row in readers[along["T"]] for each in row[along["C"]] if each)
         parts = np.stack([each(file, box[-3:]) for each in chosen])
-        return parts.reshape([part.stop - part.start for part in box])
+        return parts.reshape(sides_of(box))
 
     return Series.of_boxes(
         (*leading.values(), *sides),

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from nbkit.base import sorting
 from nbkit.images.formats import ome
 from nbkit.images.formats.extra import library
 from nbkit.images.formats.hierarchical import datasets, ome_zarr
@@ -110,7 +111,7 @@ def _found(files: Files, folder: str, groups: Groups) -> Iterator[Series]:
             yield from _plain(ZarrMetadata(array, groups, attributes or {}, folder=folder))
             return
         entries, own = files.entries(folder), ome_zarr.own(attributes or {})
-        children = sorted((name for name in entries if entries[name]), key=_by_number)
+        children = sorted((name for name in entries if entries[name]), key=sorting.natural)
         if "multiscales" in own:
             yield from _reported(folder, lambda: _image(files, folder, groups, attributes or {}))
             children = [name for name in children if name == "labels"]
@@ -134,11 +135,6 @@ def _found(files: Files, folder: str, groups: Groups) -> Iterator[Series]:
 
 def _is_ome(attributes: Json) -> bool:
     return bool({"multiscales", "spatialdata_attrs"} & {*attributes, *ome_zarr.own(attributes)})
-
-
-def _by_number(name: str) -> tuple[list[Any], str]:
-    pieces = re.split(r"([0-9]+)", name.casefold())
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
 
 
 def _is_image(array: StoredArray) -> bool:

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from nbkit.images.boxes import overlap, within
+from nbkit.images.boxes import overlap, sides_of, within
 from nbkit.images.cache import Cache
 from nbkit.images.formats.extra import library
 from nbkit.images.formats.microscopes import scenes
@@ -179,7 +179,7 @@ def _scene(opened: Opened, described: Scene, tiles: list[_Tile], is_one_of_sever
 
     def read(file: IO[bytes], spans: Spans) -> np.ndarray:
         entries, (*box, samples) = opened.through(file).subblock_directory, spans.values()
-        array = np.zeros([span.stop - span.start for span in spans.values()], pixel.base)
+        array = np.zeros(sides_of(spans.values()), pixel.base)
         low, high = np.array([(span.start, span.stop) for span in box]).T[..., None]
         for i in np.flatnonzero(((first < high) & (low < last)).all(axis=0)):
             own, entry = tuple(map(slice, first[:, i], last[:, i])), entries[numbers[i]]

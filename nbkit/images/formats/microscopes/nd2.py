@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from nbkit.images.boxes import sides_of
 from nbkit.images.formats.extra import library
 from nbkit.images.formats.microscopes import scenes
 from nbkit.images.formats.microscopes.scenes import Scene, Spans
@@ -57,7 +58,7 @@ def read_series(file: IO[bytes]) -> list[Series]:
 
     def read(file: IO[bytes], spans: Spans) -> np.ndarray:
         nd2 = _parse(file) if is_mapped else opened.through(file)
-        array = np.empty([span.stop - span.start for span in spans.values()], dtype)
+        array = np.empty(sides_of(spans.values()), dtype)
         for at in np.ndindex(array.shape[: len(loops)]):
             indices = tuple(spans[axis].start + i for axis, i in zip(loops, at, strict=True))
             pixels = _frame(nd2, file, flat_index(indices, tuple(loops.values())))

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from nbkit.images.boxes import Box
+from nbkit.images.boxes import Box, sides_of
 from nbkit.images.formats.series import DAMAGED, Colour, FormatError, Series
 from nbkit.images.formats.tiff_metadata import SCENE, TiffMetadata
 from nbkit.images.formats.voxels import VoxelSize
@@ -144,7 +144,7 @@ def _series(scene: Scene, spans: Spans, name: str) -> Series:
         assert scene.read is not None
         array = scene.read(file, {**spans, **dict(zip(stored, box, strict=True))})
         array = np.ascontiguousarray(array.transpose(order), dtype)
-        return array.reshape([part.stop - part.start for part in box])
+        return array.reshape(sides_of(box))
 
     steps = {axis: _rounded(scene.steps.get(source)) for axis, source in kept.items()}
     sides = [None if kept.get(axis) == "T" else steps.get(axis) for axis in "ZYX"]
