@@ -71,7 +71,7 @@ def paired(images: ImageSet, targets: Any, are_classes: bool) -> ImageSet:
         raise ValueError("Crops: images is empty. Give a set with at least one image.")
     if targets is not None:
         mode = "labels" if are_classes else images.mode
-        images = images.with_targets(as_targets(targets, mode, images.axes))
+        images = images.with_targets(as_targets(targets, images, mode, images.axes))
     if are_classes and (images.targets is None or images.targets.mode != "labels"):
         raise ValueError(
             "Crops: classes and instances need masks that keep their own numbers. Read them with "

@@ -285,6 +285,13 @@ def _find(source: Any, decoding: Decoding, axes: str | None, position: int = 0) 
         yield Found(name, origins.Decoded(np.ascontiguousarray(pixels_of(source, decoding))))
     elif isinstance(source, np.ndarray) and (source.ndim != 4 or len(axes or "") == 4):
         yield Found(unnamed, origins.Decoded(own_copy(source, unnamed, axes)))
+    elif not isinstance(source, np.ndarray) and (
+        len(getattr(source, "shape", ())) > 1 or hasattr(source, "create_group")
+    ):  # Going through it would give its rows, or its members' names.
+        raise TypeError(
+            f"get_images takes no {type(source).__name__}. Give its path, such as 'a.h5/raw' or "
+            "'a.zarr', which keeps its axes and voxel size, or else a NumPy array."
+        )
     elif hasattr(source, "read"):
         yield _read_open_file(source, unnamed)
     elif isinstance(source, Iterable):

@@ -140,8 +140,7 @@ def _sides(
     """Return the inputs and the targets. A file that both find is on the side that has fewer."""
     apart = _inside(inputs, targets), _inside(targets, inputs)
     left = as_images(inputs, modes[0], axes[0], apart[0])
-    target_axes = axes[1] or _shared_axes(left, targets, modes[1], apart[1])
-    sides = [left, as_targets(targets, modes[1], target_axes, apart[1])]
+    sides = [left, as_targets(targets, left, modes[1], axes[1], apart[1])]
     places = [_places(side) for side in sides]
     own = [{place for place in side if place} for side in places]
     converts = sides[1].mode not in (sides[0].mode, "labels")  # As from grey to colour.
@@ -181,8 +180,11 @@ def _shared_axes(inputs: ImageSet, targets: Any, mode: str, apart: Sequence[Path
     return None
 
 
-def as_targets(source: Any, mode: str, axes: str | None, apart: Sequence[Path] = ()) -> ImageSet:
+def as_targets(
+    source: Any, inputs: ImageSet, mode: str, axes: str | None, apart: Sequence[Path] = ()
+) -> ImageSet:
     """Return the targets for inputs with these axes. They may all lack that of the channels."""
+    axes = axes or _shared_axes(inputs, source, mode, apart)
     try:
         return as_images(source, mode, axes, apart)
     except ValueError:

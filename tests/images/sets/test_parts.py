@@ -295,7 +295,8 @@ def test_a_label_without_attributes_has_the_axes_of_its_image(axes, shape, label
         file["raw"], file["label"] = raw, label
         file["raw"].attrs["axes"] = axes
     pairs = nk.get_pairs("a.h5/raw", "a.h5/label", "auto", target_mode="labels")
-    for each in pairs, eval(lineage.as_code(pairs.lineage)):
+    crops = nk.Crops(nk.get_images("a.h5/raw", "auto"), 8, 1, targets="a.h5/label")
+    for each in pairs, eval(lineage.as_code(pairs.lineage)), crops.images:
         for index in range(len(each)):
             image, mask = (side.stored_pixels(index) for side in (each, each.targets))
             np.testing.assert_array_equal(mask[..., 0], image[..., 0])
@@ -322,3 +323,12 @@ def test_messages_are_short_and_name_both_sides():
     marked("b.h5", ["raw", "labels/cells", "labels/nuclei"])
     with pytest.raises(ValueError, match=r"no target for b\.h5/raw, and no input for b\.h5/labels"):
         nk.get_pairs("b.h5/raw", "b.h5/labels")
+
+
+def test_open_datasets_and_groups_are_not_taken_for_lists():
+    write("raw/a.png", counts(20, 24, low=0, high=200, dtype="u1"))
+    save("a.h5", {"raw": counts(20, 24, 3, low=0, high=200, dtype="u1")})
+    with h5py.File("a.h5") as file:
+        for source in file, file["raw"], [file["raw"]]:
+            with pytest.raises(TypeError, match=r"takes no (File|Dataset)\. Give its path"):
+                nk.get_images(source)
