@@ -20,7 +20,7 @@ from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.cache import DEFAULT_BYTES
 from nbkit.images.formats.series import ONE_FRAME
 from nbkit.images.sets import find, names
-from nbkit.images.sets.image_set import UnreadableImageError
+from nbkit.images.sets.indexed import UnreadableImageError
 from nbkit.images.sets.pairs import check_sizes, mask_axes
 from nbkit.images.units import labels
 from nbkit.images.units.statistics import spread

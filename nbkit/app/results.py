@@ -18,7 +18,7 @@ from nbkit.base import checks, files, threads
 from nbkit.images import ImageSet
 from nbkit.images.sets import find, names, result_records
 from nbkit.images.sets.by_file import file_name
-from nbkit.images.sets.image_set import faults
+from nbkit.images.sets.skipping import faults
 from nbkit.inference import restore, table
 from nbkit.nn import Layer
 from nbkit.run import view_of

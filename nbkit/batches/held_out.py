@@ -25,7 +25,7 @@ from nbkit.batches.layout import BatchArrays
 from nbkit.batches.rows import Rows
 from nbkit.images.origins import Decoded
 from nbkit.images.parts import names_of
-from nbkit.images.sets.image_set import Entry
+from nbkit.images.sets.indexed import Entry
 
 WINDOW_BATCHES = 10
 """Images share so many batches of windows equally, but each has at least one window."""

@@ -27,7 +27,8 @@ from nbkit.images.cache import Cache
 from nbkit.images.pixels import resized
 from nbkit.images.sets import class_folders
 from nbkit.images.sets.find import as_images
-from nbkit.images.sets.image_set import ImageSet, UnreadableImageError
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import UnreadableImageError
 from nbkit.images.units import normalization, survey
 from nbkit.images.units.training_images import TrainingImages
 from nbkit.images.units.units import LABELS, Units

@@ -29,7 +29,8 @@ from nbkit.images import digests, origins, stores
 from nbkit.images.cache import Cache
 from nbkit.images.parts import names_of, selected
 from nbkit.images.sets import samples
-from nbkit.images.sets.image_set import Entry, ImageSet
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import Entry
 
 Json = dict[str, Any]
 _REBUILT = {"Crops": Crops, "LabelledImages": LabelledImages}

@@ -19,7 +19,7 @@ from nbkit.images.origins import Decoded
 from nbkit.images.pixels import own_copy, stored, stored_exactly
 from nbkit.images.sets import find
 from nbkit.images.sets.by_file import entries_by_file
-from nbkit.images.sets.image_set import describe
+from nbkit.images.sets.skipping import describe
 from nbkit.images.units.conversion import Conversion, StackPixels
 from nbkit.images.volumes import group_planes
 from nbkit.inference import convert, convert_back, predict, read

@@ -13,7 +13,8 @@ from nbkit.images.formats.npy import MANY_CHANNELS
 from nbkit.images.formats.series import ONE_FRAME
 from nbkit.images.origins import Origin, Page
 from nbkit.images.sets import find
-from nbkit.images.sets.image_set import Entry, ImageSet
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import Entry
 from nbkit.images.volumes import group_planes
 from nbkit.nn.encoding import Encoding
 

@@ -19,8 +19,10 @@ from nbkit.base import checks, files, progress
 from nbkit.graph.spatial import is_image
 from nbkit.images import digests, writing
 from nbkit.images.sets.by_file import entries_by_file
-from nbkit.images.sets.image_set import Entry, ImageSet, describe, faults, list_skipped
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import Entry
 from nbkit.images.sets.result_records import Provenance
+from nbkit.images.sets.skipping import describe, faults, list_skipped
 from nbkit.inference import convert, convert_back, read, table, write
 from nbkit.inference.blocks import store
 from nbkit.inference.blocks.file import FileBlocks

@@ -16,7 +16,8 @@ from nbkit.images import digests, nodata
 from nbkit.images.formats.series import Decoding
 from nbkit.images.pixels import resized
 from nbkit.images.sets.by_file import file_name
-from nbkit.images.sets.image_set import Entry, ImageSet
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import Entry
 from nbkit.images.sets.names import split_page
 from nbkit.images.sets.result_records import Provenance
 from nbkit.inference import convert, read

@@ -17,7 +17,7 @@ from nbkit.backend import get_device
 from nbkit.base import files
 from nbkit.images import parts, writing
 from nbkit.images.sets import names
-from nbkit.images.sets.image_set import Entry
+from nbkit.images.sets.indexed import Entry
 from nbkit.images.sets.result_records import Provenance, ResultRecord, ResultRecords
 from nbkit.inference.predictor import new_predictor
 from nbkit.inference.read import InputFile

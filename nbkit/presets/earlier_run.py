@@ -12,7 +12,7 @@ import numpy as np
 from nbkit.base import files
 from nbkit.batches import manifest
 from nbkit.images import ImageSet
-from nbkit.images.sets.image_set import Entry
+from nbkit.images.sets.indexed import Entry
 from nbkit.presets import split
 from nbkit.run.io.autosave import latest_in
 from nbkit.run.io.checkpoint import Checkpoint

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from nbkit.images import ImageSet
-from nbkit.images.sets.image_set import Entry
+from nbkit.images.sets.indexed import Entry
 from nbkit.presets import instances, masks, split
 from nbkit.presets.earlier_run import EarlierRun
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from nbkit.base import checks
 from nbkit.images import ImageSet, mask_colours
-from nbkit.images.sets.image_set import Entry, list_skipped
+from nbkit.images.sets.indexed import Entry
+from nbkit.images.sets.skipping import list_skipped
 from nbkit.images.units import census, labels, survey
 from nbkit.images.units.statistics import mask_peak
 from nbkit.presets import mask_regions, scenes

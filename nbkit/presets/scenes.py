@@ -15,7 +15,7 @@ import numpy as np
 
 from nbkit.images import ImageSet, digests
 from nbkit.images.pixels import resize
-from nbkit.images.sets.image_set import Entry
+from nbkit.images.sets.indexed import Entry
 from nbkit.images.units.statistics import spread
 
 Group = list[int]

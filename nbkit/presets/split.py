@@ -12,7 +12,7 @@ import numpy as np
 
 from nbkit.base import random
 from nbkit.images import ImageSet, mosaic
-from nbkit.images.sets.image_set import Entry
+from nbkit.images.sets.indexed import Entry
 from nbkit.images.units import census
 from nbkit.images.volumes import Volume
 from nbkit.presets import scenes, strip

@@ -12,9 +12,10 @@ from nbkit.backend import Shape
 from nbkit.base import checks
 from nbkit.batches.cutting.image_pairs import usable_sizes
 from nbkit.batches.preprocessing import Preprocessing
-from nbkit.images.sets.image_set import ImageSet, leave_out
+from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.sets.names import split_page
 from nbkit.images.sets.pairs import as_targets
+from nbkit.images.sets.skipping import leave_out
 from nbkit.images.units import labels, normalization, survey
 from nbkit.images.units.units import OBJECTS, Units
 

@@ -19,7 +19,8 @@ from nbkit.batches.cutting.simulated_noise import SimulatedPairs
 from nbkit.batches.cutting.volumes import Volumes
 from nbkit.batches.stage_timer import stage
 from nbkit.images.pixels import resize
-from nbkit.images.sets.image_set import ImageSet, UnreadableImageError
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import UnreadableImageError
 from nbkit.images.sets.pairs import check_sizes
 from nbkit.images.units import survey
 from nbkit.images.units.training_images import TrainingImages

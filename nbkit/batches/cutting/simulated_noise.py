@@ -19,7 +19,8 @@ from nbkit.backend.windows import to_float
 from nbkit.base import random
 from nbkit.batches.cutting.self_supervision import Lattice
 from nbkit.batches.cutting.volumes import Volumes
-from nbkit.images.sets.image_set import ImageSet, UnreadableImageError
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import UnreadableImageError
 from nbkit.images.units import noise_correlation
 from nbkit.images.units.noise_correlation import DCT, SIDE, ChannelNoise, CorrelatedNoise
 from nbkit.images.units.statistics import spread

@@ -16,7 +16,7 @@ from nbkit.batches import stage_timer
 from nbkit.batches.batches import Batches
 from nbkit.batches.crops import Crops
 from nbkit.batches.loading.loader import GPULoader, Part, Slot, Usage
-from nbkit.images.sets.image_set import UnreadableImageError
+from nbkit.images.sets.indexed import UnreadableImageError
 from nbkit.images.units import exposure
 
 MEMORY_SHARE = 0.25

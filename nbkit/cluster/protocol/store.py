@@ -18,7 +18,7 @@ from nbkit.base.progress import bar
 from nbkit.cluster.protocol.blobs import CHUNK, Blob, Chunk, Payload, in_messages
 from nbkit.images import ImageSet, digests, origins, parts, stores
 from nbkit.images.cache import Cache
-from nbkit.images.sets.image_set import Entry
+from nbkit.images.sets.indexed import Entry
 
 MAPPED_BYTES = 256 * 2**20
 """A larger array stays on the disk."""

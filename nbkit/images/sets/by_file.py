@@ -9,7 +9,8 @@ from dataclasses import replace
 from nbkit.images import parts
 from nbkit.images.origins import Origin
 from nbkit.images.sets import names
-from nbkit.images.sets.image_set import Entry, ImageSet
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import Entry
 
 
 def file_name(entry: Entry) -> str:

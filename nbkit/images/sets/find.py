@@ -21,9 +21,11 @@ from nbkit.images.formats.pictures.pillow import pixels_of
 from nbkit.images.formats.series import ONE_FRAME, Decoding, UnknownFormatError
 from nbkit.images.pixels import MODES, own_copy
 from nbkit.images.sets import listing, names, ome_sets, selection, unread
-from nbkit.images.sets.image_set import A_RESULT, Entry, ImageSet, describe, leave_out, list_skipped
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import Entry
 from nbkit.images.sets.lineage import Lineage
 from nbkit.images.sets.listing import Found
+from nbkit.images.sets.skipping import A_RESULT, describe, leave_out, list_skipped
 
 _LONG_REASON = 100
 """A reason of more letters, such as a list of datasets, is given only for the first file."""

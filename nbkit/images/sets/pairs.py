@@ -15,7 +15,8 @@ from nbkit.images import parts
 from nbkit.images.axes import Stack
 from nbkit.images.sets import names
 from nbkit.images.sets.find import as_images, scan
-from nbkit.images.sets.image_set import Entry, ImageSet
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import Entry
 from nbkit.images.sets.lineage import derived
 
 

@@ -19,7 +19,8 @@ from nbkit.base import interrupts, progress, random
 from nbkit.images import nodata
 from nbkit.images.axes import Stack
 from nbkit.images.boxes import Window
-from nbkit.images.sets.image_set import Entry, ImageSet
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import Entry
 
 TILE, SPOTS = 512, 16
 BLOCK_PIXELS = 2**22

@@ -15,7 +15,8 @@ from nbkit.base import checks
 from nbkit.images import mosaic, nodata
 from nbkit.images.formats.series import FormatError
 from nbkit.images.pixels import as_read
-from nbkit.images.sets.image_set import Entry, ImageSet
+from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.sets.indexed import Entry
 from nbkit.images.units import census, channel_order, exposure, normalization
 from nbkit.images.units.conversion import Conversion, StackPixels
 from nbkit.images.units.statistics import ValueSample, mask_peak, spread
