@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO, Any, NamedTuple
 
 from nbkit.base.threads import cached_property
@@ -154,7 +154,9 @@ class ZippedFolder(Store):
     @cached_property
     def _folders(self) -> dict[str, dict[str, bool]]:
         folders = defaultdict[str, dict[str, bool]](dict)
-        for steps in sorted(key.split("/") for key in self.members):
+        # A result or a worker's copy has each file under its key, which must not lead elsewhere.
+        keys = (key for key in self.members if not PureWindowsPath(key).anchor)
+        for steps in sorted(key.split("/") for key in keys):
             if all(map(_is_data, steps)) and steps[0] != "__MACOSX":
                 for depth, name in enumerate(steps):
                     folders["/".join([*steps[:depth], ""])][name] = depth < len(steps) - 1

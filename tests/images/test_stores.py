@@ -3,17 +3,19 @@
 import os
 import shutil
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 
 import nbkit as nk
 from nbkit.cluster.protocol import blobs, serialize, store
 from nbkit.images import digests
 from nbkit.images.stores import Folder
 from tests.support import stores
-from tests.support.files import counts, untrained
+from tests.support.files import counts, identity, untrained
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 STACK = counts(2, 40, 36)
@@ -100,3 +102,13 @@ def test_a_worker_gets_only_the_chunks_that_it_needs(source, is_shared, monkeypa
     assert digests.of_origin(theirs) == digests.of_origin(ours)
     sent = [path.parts[2:6] for path in Path().glob("nbkit-*/**/c")]
     assert sent == ([] if is_shared else [("A", "2", "0", "0")])
+
+
+def test_a_zip_s_member_with_an_absolute_name_is_written_nowhere(tmp_path):
+    zarr.create_array("a.zarr", name="raw", data=STACK[0])
+    stores.zipped("a.zarr", "a.ozx")
+    with zipfile.ZipFile("a.ozx", "a") as archive:
+        for key, data in stores.contents("a.zarr/raw").items():
+            archive.writestr(f"{tmp_path.as_posix()}/elsewhere/{key}", data)
+    assert identity().restore("a.ozx/**", "out").written == ["a.ozx"]
+    assert not Path("elsewhere").exists()
