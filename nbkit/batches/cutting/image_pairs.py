@@ -226,5 +226,5 @@ class ImagePairs:
         height, width = self.sizes[index]
         whole = to_float(image[: height * self.scale, : width * self.scale])
         # Pillow orders its two passes by the image's shape, which would round a piece another way.
-        narrow = resize(whole, (len(whole), width)) if self._units.version > 2 else whole
+        narrow = resize(whole, (len(whole), width)) if self._units.allows_pieces else whole
         return resize(narrow, (height, width)).clip(min(whole.min(), 0), max(whole.max(), 1))

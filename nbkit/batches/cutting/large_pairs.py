@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
 def by_windows(images: ImageSet, inputs: Units) -> bool:
     """Return whether a set is read in pieces. An earlier release's run takes what it can whole."""
-    if not images.is_large or inputs.version > 2:
+    if not images.is_large or inputs.allows_pieces:
         return images.is_large
     sides = filter(None, [images, images.targets])
     return any(e.height * e.width > origins.MOST_PIXELS for side in sides for e in side.entries)

@@ -126,17 +126,12 @@ class TrainingImages:
         conversion = survey.conversion_of(images, entry, units)
         if not units.may_differ_from(survey.stored_type(images, entry)) and units.exposure is None:
             return conversion
-        pages = images.pages_of(entry)
-        if len(stack := stack_around(images.page_of(entry), pages)) > 1 or images.has_windows(
-            entry
-        ):
+        page, pages = images.page_of(entry), images.pages_of(entry)
+        if len(stack := stack_around(page, pages)) > 1 or images.has_windows(entry):
             measured = StackPixels.of_pages(entry.origin, stack)
         else:
             measured = survey.as_stack(images, entry, images.stored_pixels(index))
-        if (
-            units.version < 3
-            and stack[0].stack.height * stack[0].stack.width <= origins.MOST_PIXELS
-        ):
+        if not units.allows_pieces and page.stack.height * page.stack.width <= origins.MOST_PIXELS:
             measured.read_mosaic = None
         conversion, members = conversion.fitted(measured), set(stack)
         numbers = [entry.page, *(n for n, page in enumerate(pages) if page in members)]

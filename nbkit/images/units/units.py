@@ -149,6 +149,11 @@ class Units:
         return is_long and bool((np.abs(offset) > 256 * width).any())
 
     @property
+    def allows_pieces(self) -> bool:
+        """Whether large images are measured on mosaics and read in pieces. Older runs' were not."""
+        return self.version > 2
+
+    @property
     def range_of_crops(self) -> Range:
         """What is left to apply to crops. Doubles are normalised before they are cut."""
         return UNIT if self.version > 1 and self.needs_doubles else self.range

@@ -128,7 +128,8 @@ def _keeps_stored_units(data: Batches, stored: Encoding) -> bool:
     if stored.inputs.dtype is not None:
         is_rounded = any(now.needs_doubles and now.version > old.version for now, old in sides)
         is_large = data.image_set is not None and data.image_set.is_large
-        is_sampled = is_large and stored.inputs.version < 3 <= data.preprocessing.inputs.version
+        has_changed = data.preprocessing.inputs.allows_pieces and not stored.inputs.allows_pieces
+        is_sampled = is_large and has_changed
         return (is_rounded or is_sampled) and all(
             np.allclose(*ends, 2**-22, is_sampled * np.max(old.range.width) / 4)
             for now, old in sides
