@@ -15,7 +15,7 @@ from nbkit.cluster.protocol import blobs, serialize, store
 from nbkit.images import digests
 from nbkit.images.stores import Folder
 from tests.support import stores
-from tests.support.files import counts, identity, untrained
+from tests.support.files import counts, untrained, write
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 STACK = counts(2, 40, 36)
@@ -104,11 +104,17 @@ def test_a_worker_gets_only_the_chunks_that_it_needs(source, is_shared, monkeypa
     assert sent == ([] if is_shared else [("A", "2", "0", "0")])
 
 
-def test_a_zip_s_member_with_an_absolute_name_is_written_nowhere(tmp_path):
+def test_a_zip_s_member_with_an_absolute_name_is_passed_over():
     zarr.create_array("a.zarr", name="raw", data=STACK[0])
     stores.zipped("a.zarr", "a.ozx")
     with zipfile.ZipFile("a.ozx", "a") as archive:
         for key, data in stores.contents("a.zarr/raw").items():
-            archive.writestr(f"{tmp_path.as_posix()}/elsewhere/{key}", data)
-    assert identity().restore("a.ozx/**", "out").written == ["a.ozx"]
-    assert not Path("elsewhere").exists()
+            archive.writestr(f"/elsewhere/{key}", data)
+    assert nk.get_images("a.ozx/**", "auto").names == ["a.ozx/raw"]
+
+
+@pytest.mark.parametrize("source", ["home/photos", "home/photos/*.tif", "home/photos/a.tif"])
+def test_a_stray_group_above_a_folder_does_not_hide_it(source):
+    zarr.create_group("home")
+    write("home/photos/a.tif", STACK[0])
+    assert nk.get_images(source, "auto").names == ["a.tif"]

@@ -69,8 +69,11 @@ def on_disk(path: Path) -> list[Found]:
 
 def _selected(path: Path) -> list[Found]:
     """Return the files that a path such as "a.h5/raw" or "data/*.h5/raw" leads into, if any."""
+    # A stray zarr.json in a home folder does not make a store of the plain folders below it.
+    is_marked = _is_store(next(filter(os.path.exists, (path, *path.parents)), path))
     for file in reversed(path.parents):
-        if file.is_file() or _is_store(file):
+        may_be_store = is_marked or file.name.lower().endswith(stores.ENDINGS)
+        if file.is_file() or (may_be_store and _is_store(file)):
             found = on_disk(file)
         elif _WILD.search(str(file)) and names.is_container(file.name):
             found = _in_order(_matches(file))
