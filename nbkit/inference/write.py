@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
@@ -78,8 +79,9 @@ class ResultFolder:
     """
 
     def __init__(self, path: Path, home: Path | None) -> None:
-        if (path := path.resolve()).exists() and not path.is_dir():
-            raise NotADirectoryError(f"out must be a folder, but {path} is a file.")
+        path = path.resolve()
+        if not (there := next(one for one in (path, *path.parents) if one.exists())).is_dir():
+            raise NotADirectoryError(f"out must be a folder, but {there} is a file.")
         top = path if home is None else home.resolve()
         self.path, self._records = path, ResultRecords(top)
         self._prefix = f"{path.relative_to(top).as_posix()}/" if top != path else ""
@@ -96,6 +98,8 @@ class ResultFolder:
                 raise ValueError(
                     f"Writing to {self.path} would overwrite the input {name}. Use another folder."
                 )
+            if self.path.is_relative_to(path):
+                raise ValueError(f"{self.path} is inside the input {name}. Use another folder.")
         endings = itertools.product(inputs, ("", *writing.ADDED_ENDINGS))
         outputs = {(self.path / f"{name}{ending}").resolve() for name, ending in endings}
         return {name: entries for name, entries in inputs.items() if paths.get(name) not in outputs}
@@ -161,6 +165,7 @@ class ResultFolder:
         )
         if not same_file or provenance.pages not in (None, old.pages):
             other = "other pages" if same_file else old.path or "another image"
+            other = re.sub(r"(?<=^.{200}).+", "…", other)  # A plate's has each of its fields.
             raise FileExistsError(f"{name} is the result for {other}: give another folder")
         return False
 
