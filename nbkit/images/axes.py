@@ -283,6 +283,15 @@ def _fitted(series: Series, axes: str) -> str:
     """Return the user's `axes` for this series, or raise if they do not fit it."""
     if len(series.shape) == 2 and len(axes) > 2:  # A stack of one image.
         return re.sub("[^YX]", "", axes)
+    long = [i for i, length in enumerate(series.shape) if length > 1]
+    if len(axes) == len(long) < len(series.shape) and not series.is_bare:
+        # Axes of length 1 need no letter. One whose own is taken gets that of another, or none.
+        stated, taken = dict(zip(long, axes, strict=True)), re.sub("[CS]", "CS", axes)
+        free = (series.axes[i] for i in long if series.axes[i] not in f"{taken}CS")
+        axes = "".join(
+            stated.get(i) or (next(free, "Q") if own in taken else own)
+            for i, own in enumerate(series.axes)
+        )
     if len(axes) != len(series.shape):
         raise ValueError(
             f"it has the {len(series.shape)} axes {series.axes} of sizes {series.shape}, but "

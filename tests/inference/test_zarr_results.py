@@ -257,3 +257,34 @@ def test_a_pyramid_is_built_in_pieces(monkeypatch):
     for level in stores.validated("out.zarr", "0.5").images:
         np.testing.assert_array_equal(level.data, values)
         values = np.rint(block_reduce(values, 2, np.mean))
+
+
+def test_no_result_is_put_inside_an_input():
+    stores.image("a.zarr", PLANE, "yx")
+    np.save("b.npy", PLANE)
+    before = sorted(Path().rglob("*"))
+    with pytest.raises(ValueError, match=r"labels is inside the input a\.zarr"):
+        identity().restore("a.zarr", "a.zarr/labels")
+    with pytest.raises(NotADirectoryError, match=r"b\.npy is a file"):
+        identity().restore("b.npy", "b.npy/found")
+    assert sorted(Path().rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "after"),
+    [
+        ((5, 1, 1), "ZYX", (1, 1, 5)),
+        ((1, 1, 5), "ZYX", (1, 1, 5)),
+        ((1, 1, 5), "TYX", (5, 1, 1)),
+        ((1, 1, 2), "CYX", (1, 2, 1)),
+        ((1, 2, 1), "ZYX", (1, 1, 2)),
+    ],
+)
+def test_axes_of_length_one_need_no_letter(shape, axes, after):
+    values = counts(*shape, 20, 36)
+    stores.image("a.zarr", values, "tczyx")
+    restored(identity(), "a.zarr", axes=axes)
+    result = stores.validated("out/a.zarr", "0.5").images[0]
+    sides = dict(zip(result.dims, result.data.shape, strict=True))
+    assert tuple(sides.get(axis, 1) for axis in "tcz") == after
+    np.testing.assert_array_equal(np.squeeze(result.data), values.squeeze())
