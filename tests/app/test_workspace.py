@@ -393,7 +393,7 @@ def test_a_stack_of_masks_with_fewer_slices_is_not_paired_with_the_first_ones(op
     images, labels = cells(8, 32)
     write("images/a.tif", photon_counts(images, 50)), write("masks/a.tif", labels[3:])
     (workspace := opened()).choose_targets("segment", "masks")
-    assert "stacks the same length" in settled(workspace)["targets"]["problem"]
+    assert "Stacks need the same length" in settled(workspace)["targets"]["problem"]
 
 
 def test_unfinished_results_without_records_are_kept_aside_and_made_again(opened):
