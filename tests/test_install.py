@@ -76,6 +76,7 @@ def test_every_imported_library_is_declared_and_conda_has_the_same_floors():
     text = "\n".join(path.read_text() for path in ROOT.glob("nbkit/**/*.py"))
     imported = set(re.findall(r"^ *(?:import|from) (\w+)[\w.]*(?: import | as |$)", text, re.M))
     renamed = {"PIL": "pillow", "skimage": "scikit-image", "cupy": "cupy-cuda13x"}
+    renamed["bioimageio"] = "bioimageio.spec"
     libraries = imported - sys.stdlib_module_names - {"nbkit"}
     assert {canonicalize_name(renamed.get(name, name)) for name in libraries} <= declared.keys()
 
