@@ -8,11 +8,17 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+PLAIN_ENDINGS = (
+    "jpg jpeg jpe jfif png apng tif tiff btf tf8 lsm stk svs webp bmp gif avif heic heif hif pbm "
+    "pgm ppm pnm pfm mrc mrcs npy nii nii.gz"
+)
+"""Those of the formats that nbkit reads, without the ones that hold scenes, wells or datasets."""
 _ENDING = r"(?i:\.nii\.gz|(?:\.ome)?\.zarr(?:\.zip)?|\.\w+)"
 _NAME = re.compile(rf"(.*/)?(.*?){_ENDING}?(\[\d+\])?", re.S)
 _CONTAINER = r"(?i:\.(?:h5|hdf5?|he5|ims|emd|nxs|zarr|zarr\.zip|ozx|czi|nd2|lif))"
 # A folder of exported pictures is often named after the file that they came from.
-_PART = re.compile(rf"(.*?{_CONTAINER})/(?!.*(?i:\.(?:tiff?|png|jpe?g|npy))$)(.*)", re.S)
+_PLAIN = "|".join(map(re.escape, PLAIN_ENDINGS.split()))
+_PART = re.compile(rf"(.*?{_CONTAINER})/(?!.*(?i:\.(?:{_PLAIN}))$)(.*)", re.S)
 _UNNAMED = re.compile(r"image \d+( \(\d+\))?(\[\d+\])?")
 
 

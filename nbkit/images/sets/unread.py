@@ -10,11 +10,9 @@ from contextlib import suppress
 from nbkit.images import origins, stores
 from nbkit.images.formats import npy
 from nbkit.images.formats.series import CUT_SHORT
+from nbkit.images.sets.names import PLAIN_ENDINGS
 
-_READ = (
-    "jpg jpeg jpe jfif png apng tif tiff btf tf8 lsm stk svs webp bmp gif avif heic heif hif pbm "
-    "pgm ppm pnm pfm mrc mrcs npy czi nd2 lif lof h5 hdf5 hdf he5 ims emd nxs nii nii.gz ozx"
-)
+_READ = f"{PLAIN_ENDINGS} czi nd2 lif lof h5 hdf5 hdf he5 ims emd nxs ozx"
 _OTHER_FORMATS = {
     "pairs of .hdr and .img": "hdr img",
     "DICOM": "dcm dicom",

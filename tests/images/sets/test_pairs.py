@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import nbkit as nk
+from nbkit.images.sets.names import split_part
 from nbkit.run.control import commands
 from tests.support.files import counts, identity, write
 
@@ -161,3 +163,15 @@ def test_targets_that_are_nearly_masks_are_pointed_out():
     red = MASK[0, ..., None] * np.uint8([128, 0, 0])
     with pytest.warns(UserWarning, match="one colour on black.*target_mode='labels'"):
         nk.Crops(images[:1], 8, 2, targets=[red])
+
+
+@pytest.mark.parametrize("ending", ["png", "bmp", "webp", "pgm"])
+def test_a_folder_that_is_named_after_a_microscopes_file_is_a_folder(tmp_path, ending):
+    for side, suffix in ("in", ""), ("out", "_mask"):
+        (folder := tmp_path / side / "day 1.lif").mkdir(parents=True)
+        for number, name in enumerate("ab"):
+            kind = "png" if suffix else ending
+            Image.new("L", (8, 8), 200 * number).save(folder / f"{name}{suffix}.{kind}")
+    pairs = nk.get_pairs(tmp_path / "in", tmp_path / "out")
+    assert pairs.targets.names == ["day 1.lif/a_mask.png", "day 1.lif/b_mask.png"]
+    assert split_part(pairs.names[0]) == (f"day 1.lif/a.{ending}", "")
