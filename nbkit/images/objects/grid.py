@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from nbkit.images.boxes import Box, whole_box
+from nbkit.images.boxes import Box, cell_ranges, whole_box
 
 BLOCK_PIXELS = 2**21
 
@@ -34,8 +34,8 @@ def touching(box: Box, shape: Sequence[int], weight: int = 1) -> Iterator[tuple[
     The longest axis changes last, so that few finished blocks border on unfinished ones.
     """
     sides, axes = block_sides(shape, weight), sorted(range(len(shape)), key=lambda a: -shape[a])
-    cells = (range(box[a].start // sides[a], -(-box[a].stop // sides[a])) for a in axes)
-    for cell in itertools.product(*cells):
+    ranges = cell_ranges(box, sides)
+    for cell in itertools.product(*(ranges[axis] for axis in axes)):
         position, block = 0, list(box)
         for axis, at in zip(axes, cell, strict=True):
             position = position * -(-shape[axis] // sides[axis]) + at

@@ -12,7 +12,7 @@ from nbkit.base import heap, interrupts, progress
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.graph.receptive_field import EVERYWHERE
 from nbkit.images import chunks
-from nbkit.images.boxes import Box, within
+from nbkit.images.boxes import Box, widened, within
 from nbkit.images.units.statistics import ValueSample, spread
 from nbkit.inference import noise_level
 from nbkit.inference.predictor import Predictor
@@ -82,8 +82,7 @@ class LargeImage:
             if np.isnan(y[core]).all():
                 yield metrics.Outcome(x, y[core], y[core])
                 continue
-            ends = zip(core, y.shape, strict=False)
-            kept = tuple(slice(max(s.start - margin, 0), min(s.stop + margin, n)) for s, n in ends)
+            kept = widened(core, margin, y.shape[:-1])
             if margin:
                 mirrored = (-n % unit for n, (_, unit) in zip(x.shape, self._steps, strict=False))
                 tile = Tile(around, tuple(mirrored), kept, tile.put)
