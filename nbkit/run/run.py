@@ -495,6 +495,44 @@ class Run:
         """
         self._steering.edit(edits.Include(names))
 
+    def label(self, name: Any, strokes: Any) -> None:
+        """Paint on one image or slice of a run that segments. It is learnt from the next step on.
+
+        Args:
+            name: The image's name, as in `images.names`, or its position.
+            strokes: A list of `(value, radius, [(y, x), ...])`. Each paints the pixels within
+                `radius` of its line. The value is a position in `classes`, and None erases.
+
+        Example:
+            >>> masks = [(image[..., 0] > 0.5).astype(np.uint8) for image in images]
+            >>> run = nk.preset("segment", list(images), targets=masks)
+            >>> run.label(0, [(1, 3, [(10, 10), (10, 25)])])
+        """
+        self._steering.edit(edits.Label(name, strokes))
+
+    def undo_label(self) -> None:
+        """Take back the latest call of `label` that is still in force. This is an edit too.
+
+        Example:
+            >>> masks = [(image[..., 0] > 0.5).astype(np.uint8) for image in images]
+            >>> run = nk.preset("segment", list(images), targets=masks)
+            >>> run.label(0, [(1, 3, [(10, 10), (10, 25)])])
+            >>> run.undo_label()
+        """
+        self._steering.edit(edits.UndoLabel())
+
+    def redo_label(self) -> None:
+        """Paint again what `undo_label` took back last, unless `label` was called since.
+
+        Example:
+            >>> masks = [(image[..., 0] > 0.5).astype(np.uint8) for image in images]
+            >>> run = nk.preset("segment", list(images), targets=masks)
+            >>> run.label(0, [(1, 3, [(10, 10), (10, 25)])])
+            >>> run.undo_label()
+            >>> run.redo_label()
+        """
+        self._steering.edit(edits.RedoLabel())
+
     def set_loader(self, *, buffers: int | None = None, workers: int | None = None) -> None:
         """Change how batches are loaded. No result depends on these settings.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbkit.batches import Batches
+from nbkit.images.strokes import Labelling
 from nbkit.optim.multi import parameters_by_group
 from nbkit.run.recipe import Recipe
 
@@ -22,6 +23,12 @@ class Overrides:
     """Batch n starts at sample `offset + n * batch_size`, so a new size repeats no sample."""
     held: frozenset[str] = frozenset()
     """The groups that are frozen with their running statistics."""
+    labels: tuple[Labelling, ...] = ()
+    """Those in force, oldest first."""
+    undone: tuple[Labelling, ...] = ()
+    """Those that can be redone. The last was undone last."""
+    labelled_at: int | None = None
+    """The step at which `labels` last changed."""
 
     def has_data_of(self, other: Overrides) -> bool:
         return replace(self, loss_weights=other.loss_weights, held=other.held) == other

@@ -15,6 +15,8 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 from nbkit.base import checks
 from nbkit.base.arguments import Argument, changed, from_config
+from nbkit.batches.names import ImageNames
+from nbkit.images.strokes import Labelling, checked_strokes
 from nbkit.optim import Optimizer
 from nbkit.optim.multi import check_not_fixed
 from nbkit.optim.torch_optimizer import refuse_unwrapped
@@ -328,6 +330,55 @@ class Include(_OfImages):
 
     def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
         return replace(overrides, excluded=overrides.excluded.difference(self.names))
+
+
+# Edits of the labels.
+
+
+class Label(Edit):
+    action = "label"
+    name: Any
+    """An image's name or position. Once checked, its name."""
+    strokes: Any
+    """Once checked, a tuple of `Stroke`."""
+
+    def checked(self, recipe: Recipe, optimizers: Optimizers) -> Self:
+        images, classes = recipe.data.image_set, recipe.data.preprocessing.targets.class_names
+        if images is None or not recipe.data.has_classes():
+            raise ValueError("label needs a run that segments.")
+        entry = images.entries[ImageNames(images.names, images.names).find(self.name)[0]]
+        strokes = checked_strokes(self.strokes, classes or "01", (entry.height, entry.width))
+        return replace(self, name=entry.name, strokes=strokes)
+
+    def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
+        labels = (*overrides.labels, Labelling(self.step, self.name, self.strokes))
+        return replace(overrides, labels=labels, undone=(), labelled_at=self.step)
+
+    def _written_arguments(self, group: list[str], write: Write) -> list[str]:
+        return [write(self.name), write(self.strokes)]
+
+    def __str__(self) -> str:
+        return f"label({self.name!r}, {len(self.strokes):,} stroke{'s' * (len(self.strokes) > 1)})"
+
+
+class UndoLabel(Edit):
+    action = "undo_label"
+
+    def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
+        if not (labels := overrides.labels):
+            raise ValueError("There is no label to undo.")
+        undone = (*overrides.undone, labels[-1])
+        return replace(overrides, labels=labels[:-1], undone=undone, labelled_at=self.step)
+
+
+class RedoLabel(Edit):
+    action = "redo_label"
+
+    def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
+        if not (undone := overrides.undone):
+            raise ValueError("There is no label to redo: none was undone since the last was made.")
+        labels = (*overrides.labels, undone[-1]._replace(step=self.step))
+        return replace(overrides, labels=labels, undone=undone[:-1], labelled_at=self.step)
 
 
 class EarlyStop(Edit):
