@@ -38,22 +38,26 @@ export function images(state) {
   ];
 }
 
-export function partners(state) {
+/** `chosen` holds the answers that the selected run was given, if it learns from these masks. */
+export function partners([state, chosen]) {
   if (state.working) return [paragraph("Reading the folder…", "faint")];
   if (!state.values?.length) return [problem(state.problem), paragraph(state.text), notes(state.notes)];
   const percent = (share) => (share < 0.001 ? "under 0.1" : (100 * share).toFixed(1));
   const described = state.values.map(([value, name, share]) => [value, `${name} (${percent(share)}%)`]);
+  const ignore = "ignore" in chosen ? chosen.ignore : state.ignore;
   const option = ([value, text]) =>
-    element("option", { value, selected: value === state.ignore }, `Those with the value ${text}`);
-  const all = element("option", { value: "" }, "None: every value is a class");
+    element("option", { value, selected: value === ignore }, `Those with the value ${text}`);
+  const all = element("option", { value: "", selected: ignore === null }, "None: every value is a class");
   const listed = described.slice(0, 12).map(([, text]) => text).join(", ") + (described[12] ? ", …" : "");
   const open = state.ignore === "auto" && element("option", { value: "auto" }, "Choose…");
   const choice = element("select", { id: "ignore" }, open, all, described.map(option));
   const meaning = ([value, text]) =>
-    element("option", value === state.blank ? { value: "auto", selected: true } : { value }, text);
-  const meanings = Object.entries({ unlabelled: "Were not drawn on", background: "Show only background" });
-  const blank = element("label", {}, "Blank masks", element("select", { id: "blank" }, meanings.map(meaning)));
-  const confirmation = element("input", { id: "classes", type: "checkbox" });
+    element("option", value === state.blank ? { value: "auto" } : { value }, text);
+  const meanings = { unlabelled: "Were not drawn on", background: "Show only background" };
+  const blanks = element("select", { id: "blank" }, Object.entries(meanings).map(meaning));
+  blanks.value = chosen.blank in meanings && chosen.blank !== state.blank ? chosen.blank : "auto";
+  const blank = element("label", {}, "Blank masks", blanks);
+  const confirmation = element("input", { id: "classes", type: "checkbox", checked: Boolean(chosen.classes) });
   return [
     paragraph(`${state.text} They hold the values ${listed}.`),
     notes(state.notes),

@@ -63,9 +63,12 @@ def scan(
 
 def why_empty(path: str, images: ImageSet, others: Sequence[str]) -> str:
     if any("axes=" in reason for reason in images.skipped.values()):
-        return (
-            f"The files in {path} do not say what their axes are. Open it in step 1 to give them."
-        )
+        if images.axes:
+            return (
+                f"The files in {path} do not have the axes {images.axes}. Correct or empty “Axes” "
+                "in step 1."
+            )
+        return f"The files in {path} do not say what their axes are. Give them as “Axes” in step 1."
     if images.skipped or others:
         return f"None of the files in {path} can be used. {FORMATS}"
     return f"There are no files in {path}. Choose another folder, or put images there."

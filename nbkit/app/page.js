@@ -21,9 +21,12 @@ function fill(target, data, build) {
   if (changed(target, data)) target.replaceChildren(...build(data).flat().filter(Boolean));
 }
 
-function follow(input, value) {
-  if (changed(input, value)) input.value = value;
+/** Sets a field when its value changes, or what it belongs to. Until then, what is typed stays. */
+function follow(input, value, ...owners) {
+  if (changed(input, [value, owners])) input[input.type === "checkbox" ? "checked" : "value"] = value;
 }
+
+const problemIn = (control) => control.closest("section").querySelector(":scope > .problem");
 
 /** Sends a request. Any error shows in the section of the control that it came from. */
 async function ask(name, body = {}, control = null) {
@@ -40,7 +43,7 @@ async function ask(name, body = {}, control = null) {
     return null;
   }
   const reply = await response.json();
-  const place = control?.closest("section").querySelector(":scope > .problem") ?? $("connection");
+  const place = control ? problemIn(control) : $("connection");
   place.textContent = reply.error ?? reply.notice ?? "";
   if (reply.state && number > shown) {
     [state, shown] = [reply.state, number];
@@ -51,8 +54,12 @@ async function ask(name, body = {}, control = null) {
 
 const chosenTask = () => state.tasks.find(({ name }) => name === document.querySelector("#tasks :checked").value);
 
+/** Shows the choices of each run as it is selected. An entry goes with its folder and its task. */
 function showTask() {
-  const card = ({ name, title, text }, index) =>
+  const { id, choices = {} } = state.run ?? {};
+  const isOfFolder = choices.folder === state.images.path;
+  const first = (!isOfFolder && Object.keys(state.targets).at(-1)) || choices.task || state.tasks[0].name;
+  const card = ({ name, title, text }) =>
     make.element(
       "label",
       {},
@@ -60,25 +67,32 @@ function showTask() {
         type: "radio",
         name: "task",
         value: name,
-        checked: state.targets.task ? name === state.targets.task : index === 0,
+        checked: name === first,
         onchange: showTask,
       }),
       make.element("strong", {}, ` ${title}`),
       make.element("span", { className: "faint" }, text),
     );
-  fill($("tasks"), state.tasks, (tasks) => tasks.map(card));
+  fill($("tasks"), [id], () => state.tasks.map(card));
+  follow($("length"), choices.length ?? "Normal", id);
+  follow($("model-size"), choices.model_size ?? "auto", id);
   const task = chosenTask();
-  const targets = state.targets.task === task.name ? state.targets : {};
+  const owners = [id, state.images.path, task.name];
+  const own = isOfFolder && choices.task === task.name ? choices : {};
+  const targets = state.targets[task.name] ?? {};
+  if (changed($("train"), owners)) problemIn($("train")).textContent = "";
   $("open-targets").hidden = !task.targets;
   $("targets-label").textContent = task.targets;
-  if (state.targets.path) follow($("targets"), state.targets.path);
-  fill($("partners"), targets, make.partners);
+  follow($("targets"), targets.path ?? "", owners);
+  fill($("partners"), [targets, own.targets === targets.path ? own : {}, owners], make.partners);
+  follow($("dims"), own.dims ?? "", owners);
   const axes = { classify: [], "self-denoise": ["Z", "T"] }[task.name] ?? ["Z"];
   $("dims-field").hidden = !state.images.stack_axes?.some((axis) => axes.includes(axis));
   const isReady = state.images.facts?.length && (!task.targets || targets.text);
   $("start").disabled = !isReady || state.starting.working;
   const text = state.starting.working ? "Getting ready…" : "";
-  fill($("starting"), { ...state.starting, text }, make.progress);
+  const problem = state.starting.task === task.name && state.starting.problem;
+  fill($("starting"), { text, problem }, make.progress);
 }
 
 function showRun({ run, runs }) {
@@ -87,6 +101,7 @@ function showRun({ run, runs }) {
   if (!run) return;
   const option = ([value, text]) => make.element("option", { value, selected: value === run.id }, text);
   fill($("runs"), [runs, run.id], () => runs.map(option));
+  if (changed($("planes"), run.id)) [places[0], places[1], $("side-view").checked] = [0.5, 0.5, false];
   $("pause").hidden = run.state !== "training";
   $("resume").hidden = run.state !== "paused";
   $("dashboard").hidden = run.share === undefined;
@@ -119,7 +134,8 @@ function showPlane({ id, serial, planes }) {
 
 function showResults({ run, applying, results }) {
   $("which-model").options[0].disabled = !run;
-  follow($("which-model"), run ? "run" : "file");
+  follow($("which-model"), run ? "run" : "file", run?.id);
+  follow($("probabilities"), false, run?.id, $("which-model").value);
   $("model-field").hidden = $("browse-model").hidden = $("which-model").value === "run";
   $("probabilities-field").hidden = $("which-model").value === "run" && !run.has_probabilities;
   $("apply-button").disabled = applying.working;
@@ -133,14 +149,21 @@ function showResults({ run, applying, results }) {
   });
 }
 
+/** The axes are those of the open folder, so they go when another is typed. */
+function showAxes() {
+  const { path, axes, asks_axes: areAsked } = state.images;
+  const isOpen = $("folder").value === path;
+  follow($("axes"), axes, path, isOpen);
+  $("axes-field").hidden = !isOpen || !(areAsked || axes);
+}
+
 function show() {
   document.querySelector("main").hidden = false;
   const where = `${state.unsaved.length ? "Not all of your" : "Your"} work is saved in ${state.directory}${state.unsaved.length + state.damaged.length ? "." : ""}`;
   $("where").textContent = [where, ...state.unsaved, ...state.damaged].join(" ");
-  follow($("folder"), state.images.path);
+  follow($("folder"), state.images.path, state.images.serial);
   follow($("source"), state.images.path);
-  follow($("axes"), state.images.axes);
-  $("axes-field").hidden = !state.images.asks_axes && !state.images.axes;
+  showAxes();
   fill($("images"), state.images, make.images);
   showTask();
   showRun(state);
@@ -155,6 +178,7 @@ async function browse(button, path) {
   if (!listing) return $("browser").close();
   const choose = (chosen) => {
     input.value = chosen;
+    showAxes();
     $("browser").close();
     if (input.form?.id.startsWith("open")) input.form.requestSubmit();
   };
@@ -174,7 +198,7 @@ function maskChoices() {
   if (!$("ignore")) return {};
   const chosen = $("ignore").value;
   const ignore = chosen === "auto" ? chosen : chosen ? Number(chosen) : null;
-  const values = state.targets.values.map(([value]) => value).filter((value) => value !== ignore);
+  const values = state.targets.segment.values.map(([value]) => value).filter((value) => value !== ignore);
   return { ignore, classes: $("classes")?.checked ? values : null, blank: $("blank")?.value ?? "auto" };
 }
 
@@ -185,7 +209,10 @@ function onSubmit(id, name, body) {
   };
 }
 
-onSubmit("open", "choose_folder", () => ({ path: $("folder").value, axes: $("axes").value }));
+onSubmit("open", "choose_folder", () => ({
+  path: $("folder").value,
+  axes: $("axes-field").hidden ? null : $("axes").value,
+}));
 onSubmit("open-targets", "choose_targets", () => ({ task: chosenTask().name, path: $("targets").value }));
 onSubmit("train", "train", () => ({
   task: chosenTask().name,
@@ -199,6 +226,7 @@ onSubmit("apply", "apply", () => ({
   model: $("which-model").value === "file" ? $("model").value : null,
   probabilities: $("probabilities").checked && !$("probabilities-field").hidden,
 }));
+$("folder").oninput = showAxes;
 $("runs").onchange = ({ target }) => ask("select", { name: target.value }, target);
 $("pause").onclick = ({ target }) => ask("pause", {}, target);
 $("resume").onclick = ({ target }) => ask("resume", {}, target);
@@ -211,7 +239,8 @@ $("which-model").onchange = () => showResults(state);
 for (const button of document.querySelectorAll("[data-browse]")) button.onclick = () => browse(button);
 
 history.replaceState(null, "", "/"); // A cookie has taken the token's place.
+await ask("open_tab");
 while (!isRefused) {
-  await ask("state");
   await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+  await ask("state");
 }

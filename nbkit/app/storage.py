@@ -9,7 +9,7 @@ from typing import Any
 
 from nbkit.base import files
 
-VERSION = 1
+VERSION = 2
 Json = dict[str, Any]
 
 

@@ -72,7 +72,7 @@ class Training:
 
     def __init__(self, directory: Path, run: Run | None = None) -> None:
         self.directory, self.run = directory, run
-        self.description = storage.read(directory / DESCRIPTION)
+        self.description = {"axes": None, "asked": {}} | storage.read(directory / DESCRIPTION)
         self.task: str = self.description["task"]
         self.assessment: Assessment | None = None
         self._opening: Job[None] | None = None
@@ -119,6 +119,20 @@ class Training:
         deep = ["in 3-D"] * (self.description.get("dims") == 3)
         parts = TASKS[self.task].title, *deep, *large, folder, self.description["made"]
         return f"{storage.number_of(self.directory)}. {', '.join(parts)}"
+
+    @property
+    def source(self) -> tuple[str, str | None]:
+        """The folder of the images and the axes given for it, which format 1 does not have."""
+        return self.description["folder"], self.description["axes"]
+
+    def is_of(self, folder: str, axes: str) -> bool:
+        return self.source in ((folder, axes), (folder, None))
+
+    @property
+    def choices(self) -> Json:
+        """What the form held when the run was started."""
+        kept = "folder", "task", "length", "targets", "model_size"
+        return {key: self.description.get(key) for key in kept} | self.description["asked"]
 
     @property
     def is_training(self) -> bool:
@@ -193,7 +207,7 @@ class Training:
 
     def shown(self) -> Json:
         shown: Json = {"id": self.directory.name, "notes": self.description["notes"], "problem": ""}
-        shown["has_probabilities"] = self.task in masks.LABELLED
+        shown |= {"choices": self.choices, "has_probabilities": self.task in masks.LABELLED}
         if self.run is None:
             if self._is_opening or self._opening is None:
                 return shown | {"state": "opening", "text": "Opening…"}

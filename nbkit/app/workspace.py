@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from nbkit.app import folders, report, results, storage, training
 from nbkit.app.job import Job
@@ -27,6 +27,21 @@ def _standing(job: Job[Any] | None) -> Json:
     return {"working": bool(job and job.is_working), "problem": job.problem if job else ""}
 
 
+def _with_images(reading: Job[folders.ImageFolder]) -> folders.ImageFolder:
+    if (folder := reading.result) is None or not folder.images:
+        raise ValueError("Open a folder with images first.")
+    return folder
+
+
+class _ChosenTargets(NamedTuple):
+    path: str
+    reading: Job[folders.Targets]
+
+    def shown(self) -> Json:
+        shown = _standing(self.reading) | {"path": self.path}
+        return shown | (self.reading.result.shown if self.reading.result else {})
+
+
 class Workspace:
     """The methods in `ACTIONS` are the page's requests. They return at once.
 
@@ -36,27 +51,30 @@ class Workspace:
 
     ACTIONS = frozenset(
         {"browse", "choose_folder", "choose_targets", "train", "select", "pause", "resume"}
-        | {"apply", "stop_applying", "go_on_applying"}
+        | {"open_tab", "apply", "stop_applying", "go_on_applying"}
     )
 
     def __init__(self, directory: Path, folder: str) -> None:
         self.directory, self._lock, self._serials = directory, threading.RLock(), itertools.count()
-        self._settings: Json = {"started_with": None, "selected": None}
+        self._settings: Json = {"started_with": None, "selected": None, "axes_of": {}}
         self._damaged: list[str] = []
         if (directory / SETTINGS).exists():
             self._settings |= self._unless_damaged(storage.read, directory / SETTINGS) or {}
+        if axes := self._settings.pop("axes", ""):  # Format 1 has those of the open folder alone.
+            self._settings["axes_of"] = {self._settings["folder"]: axes}
         self._runs = self._stored(RUNS, training.DESCRIPTION, Training)
         self._results = self._stored(
             RESULTS, results.DESCRIPTION, lambda path: Results(path, [directory])
         )
         self._starting: Job[None] | None = None
+        self._starting_task = ""
         self._applying: Job[None] | None = None
         if self._settings["started_with"] != folder:
-            self._settings |= {"started_with": folder, "folder": folder, "axes": ""}
-        self.choose_folder(self._settings["folder"], self._settings["axes"])
+            self._settings |= {"started_with": folder, "folder": folder}
+        self.choose_folder(self._settings["folder"])
         if self._runs:
             selected = self._settings["selected"]
-            self.select(selected if selected in self._runs else list(self._runs)[-1])
+            self._select(selected if selected in self._runs else list(self._runs)[-1])
 
     def _unless_damaged(self, read: Callable[[Path], T], path: Path) -> T | None:
         try:
@@ -83,28 +101,35 @@ class Workspace:
     def browse(self, path: str, ending: str) -> Json:
         return folders.listing(path, ending)
 
-    def choose_folder(self, path: str, axes: str) -> None:
-        path, axes = folders.resolved(path), axes.strip()
-        self._remember(folder=path, axes=axes)
+    @property
+    def _source(self) -> tuple[str, str]:
+        """The open folder, and the axes that were given for it."""
+        return self._settings["folder"], self._settings["axes_of"].get(self._settings["folder"], "")
+
+    def choose_folder(self, path: str, axes: str | None = None) -> None:
+        """Open a folder. Without `axes`, it has any that were given for it before."""
+        path, known = folders.resolved(path), self._settings["axes_of"]
+        axes = known.get(path, "") if axes is None else axes.strip().upper()
+        given = {folder: own for folder, own in (known | {path: axes}).items() if own}
+        self._remember(folder=path, axes_of=given)
         self._folder = Job(lambda: folders.read(path, axes or None, [self.directory]))
         self._folder_serial = next(self._serials)
-        self._targets: Job[folders.Targets] | None = None
-        self._targets_for = ["", ""]
+        self._targets: dict[str, _ChosenTargets] = {}
         self._forget_failed_start()
 
     def _forget_failed_start(self) -> None:
         if not _standing(self._starting)["working"]:
             self._starting = None
 
-    def _images(self) -> folders.ImageFolder:
-        if (folder := self._folder.result) is None or not folder.images:
-            raise ValueError("Open a folder with images first.")
-        return folder
-
     def choose_targets(self, task: str, path: str) -> None:
-        folder, path = self._images(), folders.resolved(path)
-        self._targets = Job(lambda: folders.read_targets(folder, task, path, [self.directory]))
-        self._targets_for = [task, path]
+        """Open the masks or partners of the open folder, for one task."""
+        reading, path = self._folder, folders.resolved(path)
+
+        def read() -> folders.Targets:
+            reading.wait()
+            return folders.read_targets(_with_images(reading), task, path, [self.directory])
+
+        self._targets[checks.choice("The task", task, TASKS)] = _ChosenTargets(path, Job(read))
         self._forget_failed_start()
 
     # Training.
@@ -124,33 +149,51 @@ class Workspace:
         `ignore`, `classes` and `blank` say how masks are read, and `dims` how stacks are, as for
         `preset`.
         """
-        wording, folder = TASKS[checks.choice("The task", task, TASKS)], self._images()
+        wording, folder = TASKS[checks.choice("The task", task, TASKS)], _with_images(self._folder)
         length, images = checks.choice("The length", length, LENGTHS), folder.images
         options: dict[str, Any] = {"dims": dims}
-        description = {"task": task, "length": length, "folder": folder.path, "targets": None}
+        description: Json = {"task": task, "length": length, "targets": None}
+        description |= {"folder": folder.path, "axes": self._source[1]}
         description["model_size"] = checks.choice("The model's size", model_size, MODEL_SIZES)
         if wording.targets:
-            targets = (
-                self._targets.result if self._targets and self._targets_for[0] == task else None
-            )
-            if targets is None:
+            if (chosen := self._targets.get(task)) is None or not (
+                targets := chosen.reading.result
+            ):
                 raise ValueError(f"Open the {wording.targets.lower()} first.")
-            images, description["targets"] = targets.images, self._targets_for[1]
+            images, description["targets"] = targets.images, chosen.path
             options["targets"] = targets.targets
         if task == "segment":
             options |= {"ignore": ignore, "classes": classes, "blank": blank}
+        description["asked"] = {k: v for k, v in options.items() if k != "targets"}
+        description["asked"]["model_size"] = model_size
 
         def start() -> None:
             new = Training.create(self.directory / RUNS, description, images, **options)
             with self._lock:
                 self._runs = self._runs | {new.directory.name: new}
-                self.select(new.directory.name)
+                self._select(new.directory.name)
                 self.resume()
 
         if not _standing(self._starting)["working"]:
-            self._starting = Job(start)
+            self._starting, self._starting_task = Job(start), task
+
+    def open_tab(self) -> None:
+        """Show the run that is training, or else the selected one if it is of the open folder."""
+        for run in [*(run for run in self._runs.values() if run.is_training), self.selected]:
+            if run is not None and (run.is_training or run.is_of(*self._source)):
+                return self.select(run.directory.name)
 
     def select(self, name: str) -> None:
+        """Show a run, and open the folders that it learns from."""
+        self._select(name)
+        run = self._run()
+        if not run.is_of(*self._source):
+            self.choose_folder(*run.source)
+        chosen, path = self._targets.get(run.task), run.description["targets"]
+        if path and (chosen is None or chosen.path != path):
+            self.choose_targets(run.task, path)
+
+    def _select(self, name: str) -> None:
         """Show a run. Of the others, only one that is training stays in memory."""
         with self._lock:
             self._runs[checks.choice("The run", name, self._runs)].open()
@@ -186,7 +229,7 @@ class Workspace:
             raise ValueError("Choose the model's file first. Its name ends in .nbkit.")
         source = self._run() if model is None else Path(folders.resolved(model))
         folder, apart = folders.resolved(folder), [self.directory]
-        axes = self._settings["axes"] or None if folder == self._settings["folder"] else None
+        axes = self._settings["axes_of"].get(folder)
 
         def start() -> None:
             new = Results.create(
@@ -208,24 +251,19 @@ class Workspace:
 
     def shown(self) -> Json:
         # A job's standing is read before what it makes, so that no finished job seems to lack that.
-        images, targets = _standing(self._folder), _standing(self._targets)
+        images = _standing(self._folder) | dict(zip(("path", "axes"), self._source, strict=True))
         starting, applying = _standing(self._starting), _standing(self._applying)
-        images |= {"path": self._settings["folder"], "axes": self._settings["axes"]}
+        images["serial"] = self._folder_serial
         if (folder := self._folder.result) is not None:
-            images |= folder.shown | {
-                "thumbnails": len(folder.thumbnails),
-                "serial": self._folder_serial,
-            }
-        if self._targets is not None and self._targets.result is not None:
-            targets |= self._targets.result.shown
+            images |= folder.shown | {"thumbnails": len(folder.thumbnails)}
         return {
             "directory": str(self.directory),
             "damaged": self._damaged,
             "unsaved": list(filter(None, (run.unsaved() for run in self._runs.values()))),
             "tasks": [{"name": name, **wording._asdict()} for name, wording in TASKS.items()],
             "images": images,
-            "targets": targets | dict(zip(("task", "path"), self._targets_for, strict=True)),
-            "starting": starting,
+            "targets": {task: chosen.shown() for task, chosen in self._targets.items()},
+            "starting": starting | {"task": self._starting_task},
             "runs": [
                 (name, run.label + " (training)" * run.is_training)
                 for name, run in self._runs.items()
@@ -243,7 +281,7 @@ class Workspace:
         `axis` and `place` are those of a `Section` through a run's volumes.
         """
         if owner == "images":
-            return self._images().thumbnails[column]
+            return _with_images(self._folder).thumbnails[column]
         if (made := self._results.get(owner.removeprefix("results-"))) and owner not in self._runs:
             return (made.directory / report.picture(report.EXAMPLE, column)).read_bytes()
         assessment = self._runs[owner].assessment

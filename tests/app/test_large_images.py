@@ -11,10 +11,8 @@ from PIL import Image
 
 from nbkit.app import folders, pictures, results
 from nbkit.images import mosaic, origins
-from tests.app.test_workspace import PYTHON, opened, settled, short_runs, trained
 from tests.support.cells import cells, photon_counts
-
-__all__ = ["opened", "short_runs"]
+from tests.support.workspace import PYTHON, settled, trained
 
 
 @pytest.mark.slow

@@ -14,7 +14,6 @@ from PIL import Image
 
 import nbkit as nk
 from nbkit.app import pictures, results, training, verdict
-from nbkit.app.workspace import Workspace
 from nbkit.images.units.units import Units
 from nbkit.nn.encoding import Encoding
 from nbkit.plots.rendering.pictures import NO_VALUE, label_colours
@@ -25,55 +24,9 @@ from tests.support import small
 from tests.support.balls import write_balls
 from tests.support.cells import cells, photon_counts, scribbles
 from tests.support.files import write
+from tests.support.workspace import PYTHON, noisy_folder, settled, trained
 
 FILES = Path(__file__).parent.parent / "files"
-PYTHON = re.compile(r"\w=|nk\.|`|preset|Crops|get_images|run\.\w+\(")
-
-
-@pytest.fixture(autouse=True)
-def short_runs(monkeypatch, in_tmp_path):
-    for by_size in sizes.TASKS.values():
-        for size, defaults in by_size.items():
-            monkeypatch.setitem(by_size, size, defaults._replace(steps=1000, size=8))
-
-
-@pytest.fixture
-def opened():
-    made = []
-
-    def open_workspace(folder="images", directory="work"):
-        made.append(Workspace(Path(directory).absolute(), str(Path(folder).absolute())))
-        settled(made[-1])
-        return made[-1]
-
-    yield open_workspace
-    for workspace in made:
-        workspace.close()
-
-
-def settled(workspace):
-    """Return what the page shows once nothing is under way."""
-    shown = {}
-
-    def is_settled():
-        shown.update(json.loads(json.dumps(workspace.shown(), allow_nan=False)))
-        run, jobs = shown["run"], ("images", "targets", "starting", "applying")
-        is_known = not run or run.get("is_final") or run["problem"]
-        is_busy = any(shown[job]["working"] for job in jobs)
-        return is_known and not is_busy and all(r["state"] != "working" for r in shown["results"])
-
-    small.eventually(is_settled, 90)
-    return shown
-
-
-def noisy_folder(name="images", count=3):
-    for index, image in enumerate(photon_counts(cells(count, 32)[0], 20)):
-        write(f"{name}/{index}.tif", 50 * image)
-
-
-def trained(workspace, task="self-denoise"):
-    workspace.train(task, "Quick")
-    return settled(workspace)
 
 
 def test_the_large_model_is_chosen_by_hand_and_has_a_length_of_its_own(opened):
@@ -161,7 +114,7 @@ def test_wrong_masks_are_explained_and_leave_no_run(opened, masks, message):
     workspace = opened()
     workspace.choose_targets("segment", "masks")
     problem = (
-        settled(workspace)["targets"]["problem"]
+        settled(workspace)["targets"]["segment"]["problem"]
         or trained(workspace, "segment")["starting"]["problem"]
     )
     assert re.search(message, problem)
@@ -174,7 +127,7 @@ def test_a_model_that_is_no_better_than_doing_nothing_is_called_so(opened):
     noisy_folder(), noisy_folder("images/partners")
     workspace = opened()
     workspace.choose_targets("pairs", "images/partners")
-    assert settled(workspace)["targets"]["text"].startswith("3 of 3 images")
+    assert settled(workspace)["targets"]["pairs"]["text"].startswith("3 of 3 images")
     said = trained(workspace, "pairs")["run"]["verdict"]
     assert (said["good"], said["headline"]) == (False, "The model is no better than doing nothing.")
     workspace.apply("images")
@@ -337,7 +290,7 @@ def with_masks(opened, masks):
     for index, (image, mask) in enumerate(zip(cells(len(masks))[0], masks, strict=True)):
         write(f"images/{index}.tif", photon_counts(image, 50)), write(f"masks/{index}.png", mask)
     (workspace := opened()).choose_targets("segment", "masks")
-    return workspace, settled(workspace)["targets"]
+    return workspace, settled(workspace)["targets"]["segment"]
 
 
 def test_scribbles_are_asked_about_and_their_score_is_called_that(opened):
@@ -393,7 +346,7 @@ def test_a_stack_of_masks_with_fewer_slices_is_not_paired_with_the_first_ones(op
     images, labels = cells(8, 32)
     write("images/a.tif", photon_counts(images, 50)), write("masks/a.tif", labels[3:])
     (workspace := opened()).choose_targets("segment", "masks")
-    assert "Stacks need the same length" in settled(workspace)["targets"]["problem"]
+    assert "Stacks need the same length" in settled(workspace)["targets"]["segment"]["problem"]
 
 
 def test_unfinished_results_without_records_are_kept_aside_and_made_again(opened):
@@ -442,7 +395,7 @@ def test_objects_in_stacks_from_the_labels_to_the_tables(opened, monkeypatch):
     assert dict(shown["images"]["facts"])["Voxel"] == "0.25 × 0.25 × 0.5 µm"
     assert (
         f"hold {sum(len(np.unique(each)) - 1 for each in labels)} objects"
-        in shown["targets"]["text"]
+        in shown["targets"]["instances"]["text"]
     )
     shown = trained(workspace, "instances")
     run, (depth, height) = shown["run"], shown["run"]["planes"]["counts"]
@@ -485,7 +438,10 @@ def test_choices_that_do_not_apply_are_refused_by_their_names_on_the_page(opened
     noisy_folder()
     workspace = opened()
     workspace.choose_targets("instances", shutil.copytree("images", "pictures"))
-    assert "If it is a picture, give the label images." in settled(workspace)["targets"]["problem"]
+    assert (
+        "If it is a picture, give the label images."
+        in settled(workspace)["targets"]["instances"]["problem"]
+    )
     workspace.train("denoise", "Quick", dims=3)
     problem = settled(workspace)["starting"]["problem"]
     assert problem.startswith("“As volumes” needs slices")
