@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     ANCHORS = 11
     EXPOSURE = 12
     PROBE = 13
+    STROKES = 14
     COLLATE = 20
     UPDATE = 21
 

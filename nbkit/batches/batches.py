@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from nbkit.batches.names import Names
 from nbkit.batches.preprocessing import DryRun, Preprocessing
 from nbkit.images.formats.voxels import VoxelSize
 from nbkit.images.sets.image_set import ImageSet
+from nbkit.images.strokes import Labelling
 from nbkit.images.units.units import Units
 
 FIXED_SEED = 2**63
@@ -209,6 +210,10 @@ class Batches(ABC):
         vars(twin).update(settings, _offset=offset)
         return twin
 
+    def with_labels(self, labels: Sequence[Labelling]) -> Self:
+        """Return a copy with strokes over its targets. Their steps count batches."""
+        raise NotImplementedError
+
     @abstractmethod
     def applied_to(self, held_out: Any, label: str) -> Batches:
         """Return the same task on other data. `label` names the argument in errors."""
@@ -223,6 +228,11 @@ class Batches(ABC):
     def image_set(self) -> ImageSet | None:
         """The images that the samples are cut from, if they are."""
         return None
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether there is anything to learn from. Data that is painted on may have nothing yet."""
+        return True
 
     @abstractmethod
     def trained_names(self) -> Names:

@@ -31,21 +31,25 @@ from nbkit.batches.cutting.crop_setup import (
     large_enough,
     paired,
     unnamed_stack_hints,
+    with_blank_masks,
     with_one_depth,
 )
 from nbkit.batches.cutting.cutter import Cutter
 from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.large_anchors import LargeAnchors
-from nbkit.batches.cutting.large_pairs import LargePairs, by_windows
-from nbkit.batches.cutting.sampler import Sampler
+from nbkit.batches.cutting.large_pairs import LargePairs, Piece, by_windows
+from nbkit.batches.cutting.painting import Painting
+from nbkit.batches.cutting.sampler import Draw, Sampler
 from nbkit.batches.cutting.visits import VisitSampler
 from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.names import ImageNames
 from nbkit.batches.preprocessing import Noise, Preprocessing, Transform, checked_noise
+from nbkit.images import mask_colours
 from nbkit.images.objects import maps
 from nbkit.images.sets.find import as_images
 from nbkit.images.sets.image_set import ImageSet
-from nbkit.images.units import normalization, survey
+from nbkit.images.strokes import Labelling
+from nbkit.images.units import labels, normalization, survey
 from nbkit.images.units.units import Units
 from nbkit.images.volumes import typical_voxel_size
 
@@ -58,6 +62,7 @@ _RARE_DEFAULTS = {
     "sampling": "area",
     "ignore": None,
     "classes": None,
+    "class_names": None,
     "self_supervised": False,
     "simulate_noise": False,
     "instances": False,
@@ -96,7 +101,10 @@ class Crops(Batches):
         ignore: A count in the targets' files, such as 255, that marks a pixel as unlabelled. It
             becomes NaN, and a NaN in a target counts in no loss and no score.
         classes: The values in the masks, such as `[0, 128, 255]`. They are trained on as classes
-            0, 1 and 2, and `restore` writes the values again.
+            0, 1 and 2, and `restore` writes the values again. A run with classes can be painted
+            on, and so needs no `targets`.
+        class_names: What to call each of the `classes`.
+        unlabelled: Further images, which have no mask. They are trained on where they are painted.
         instances: The targets give each object its own number. They are trained on as two maps
             in 0..1, the foreground and the depth inside the object, for `loss="bce"`. Held-out
             images then get no `noise`.
@@ -126,7 +134,7 @@ class Crops(Batches):
     _fixed_settings = frozenset(
         {"images", "size", "targets", "noise", "noise_power", "scale", "shuffle_channels"}
         | {"sampling", "ignore", "classes", "self_supervised", "normalize", "transform"}
-        | {"simulate_noise", "along", "instances"}
+        | {"simulate_noise", "along", "instances", "class_names", "unlabelled"}
     )
     changeable_settings: ClassVar[Mapping[str, Argument]] = {
         "noise": Argument(check=checked_noise),
@@ -149,6 +157,8 @@ class Crops(Batches):
         sampling: str = "area",
         ignore: float | None = None,
         classes: Sequence[int | str] | None = None,
+        class_names: Sequence[str] | None = None,
+        unlabelled: Any = None,
         instances: bool = False,
         self_supervised: bool | str = False,
         simulate_noise: bool = False,
@@ -176,8 +186,16 @@ class Crops(Batches):
         self.instances = checks.flag("Crops: instances", instances)
         if self.instances and (classes is not None or self.scale > 1 or transform is not None):
             raise ValueError("Crops: instances takes no classes, scale or transform.")
-        self.images = paired(as_images(images), targets, classes is not None or self.instances)
-        if self.self_supervised and (self.images.targets is not None or self.scale > 1):
+        self.images = paired(as_images(images), targets, classes is not None, self.instances)
+        self.has_targets = self.images.targets is not None or classes is not None
+        self.unlabelled: ImageSet | None = None
+        if unlabelled is not None:
+            self.unlabelled = as_images(unlabelled, self.images.mode, self.images.axes)
+        if classes is None and (class_names is not None or unlabelled is not None):
+            raise ValueError("Crops: class_names and unlabelled need classes, such as [0, 1].")
+        if self.scale > 1 and classes is not None and (self.unlabelled or not self.images.targets):
+            raise ValueError("Crops: images without masks can be painted on only at a scale of 1.")
+        if self.self_supervised and (self.has_targets or self.scale > 1):
             raise ValueError("Crops: self_supervised makes its own targets, at a scale of 1.")
         self.simulate_noise = checks.flag("Crops: simulate_noise", simulate_noise)
         if self.simulate_noise and not self.self_supervised:
@@ -195,6 +213,9 @@ class Crops(Batches):
         self._has_own_task = given is None
         if self.along and given is None:
             check_depth(usable, self.size[0], self.along)
+        count = len(usable)
+        if classes is not None:
+            usable = with_blank_masks(usable, self.unlabelled, self.size)
         usable = with_one_depth(usable, given)
         self._x_shape = *self.size, channels_of(usable)
         outputs = len(maps.CHANNELS) if self.instances else channels_of(usable.targets or usable)
@@ -204,10 +225,17 @@ class Crops(Batches):
                 f"Crops: shuffle_channels needs as many channels in the targets as in the inputs, "
                 f"but they have {self._y_shape[-1]} and {self._x_shape[-1]}. Leave it out."
             )
-        units = given.units if given else fit_units(usable, normalize, ignore, classes, instances)
+        fitted = usable.subset(range(count))  # Units go by the images that have masks, if any do.
+        fitted = fitted if self.images.targets else fitted.paired_with(None, None)
+        units = given.units if given else fit_units(fitted, normalize, ignore, classes, instances)
+        if class_names is not None:
+            names = labels.checked_names("Crops: class_names", class_names, len(units[1].classes))
+            units = units[0], replace(units[1], names=names)
         for side, own in zip((usable, usable.targets or usable), units, strict=True):
             survey.check_names(side, own.names)
         self.ignore, self.classes = units[1].ignore, list(units[1].classes) or None
+        self.class_names = (self.classes and list(units[1].names)) or None
+        self._painting: Painting | None = None
         self._pairs = self._paired(usable, *units)
         volumes = self._pairs.volumes
         self._turns = volumes.turns(self.size, self.scale == stride == 1).tolist()
@@ -215,13 +243,12 @@ class Crops(Batches):
         if voxel := typical_voxel_size(volumes.voxel_sizes):
             factor = self.scale if usable.targets is None else 1
             self.input_voxel_size = voxel._replace(y=voxel.y * factor, x=voxel.x * factor)
-        self._has_gaps = self._pairs.has_gaps
+        self._has_gaps = self._pairs.has_gaps or classes is not None  # Erasing leaves gaps.
         self.preprocessing = Preprocessing(
             *units, self.noise, transform, self.noise_power, self.shuffle_channels, is_cut=True
         )
         self.dry_run = self.preprocessing.dry_run(self._x_shape, self._y_shape)
         self.x_shape, self.y_shape = self.dry_run[:2]
-        self.has_targets = usable.targets is not None
         self.workers = get_threads()
         """Threads that decode. It may be changed at any time, and affects no result."""
         hint = normalization.hint("images", units[0]) or normalization.hint("targets", units[1])
@@ -247,6 +274,12 @@ class Crops(Batches):
         areas, on_labels = list(map(math.prod, pairs.sizes)), self.sampling == "labels"
         if self.sampling != "area":
             areas = [sum(areas) // len(areas)] * len(areas)
+        if not self.has_labels:
+            return Sampler(areas, span)
+        if self.unlabelled and not on_labels:
+            raise ValueError(
+                "Crops: unlabelled needs sampling='labels', to leave those images out."
+            )
         if not isinstance(pairs, LargePairs):
             return Sampler(areas, span, Anchors(pairs, self.has_classes()) if on_labels else None)
         units = self.preprocessing.targets
@@ -259,7 +292,7 @@ class Crops(Batches):
     def _fill_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:
         x, y = out
         cutter = self.window_cutter
-        draws = cutter.sampler.draws(seed, self.stream_position(n) + first, len(x))
+        draws = self._draws(n, seed, first, len(x))
         in_place = self.preprocessing.transform is None  # A transform may change the shapes.
         cut = (x, y) if in_place else cutter.empty(len(x))
         cutter.cut(draws, *cut)
@@ -267,12 +300,18 @@ class Crops(Batches):
         if not in_place:
             x[...], y[...] = finished
 
+    def _draws(self, n: int, seed: int, first: int, count: int) -> list[Draw]:
+        draws = self._sampler.draws(seed, self.stream_position(n) + first, count)
+        if self._painting is None:
+            return draws
+        return self._painting.redrawn(draws, seed, n, first, self.batch_size, self.size)
+
     @property
     def window_cutter(self) -> Cutter:
         """What cuts the samples, for validation and for a device that holds the images."""
         shapes = self._x_shape, self._y_shape
         turns = self._turns if self.augment else self._no_turns
-        return Cutter(self._pairs, self._sampler, *shapes, turns, self.workers)
+        return Cutter(self._pairs, self._sampler, *shapes, turns, self.workers, self._painting)
 
     # Changed copies.
 
@@ -280,7 +319,7 @@ class Crops(Batches):
         crops = copy.copy(self)
         crops.preprocessing = replace(self.preprocessing, inputs=inputs, targets=targets)
         crops._pairs = self._paired(self._pairs.images, inputs, targets)
-        crops._has_gaps = crops._pairs.has_gaps
+        crops._has_gaps = crops._pairs.has_gaps or self.classes is not None
         if crops._pairs.is_large != self._pairs.is_large:
             crops._sampler = crops._new_sampler()
         return crops
@@ -290,6 +329,12 @@ class Crops(Batches):
         twin.preprocessing = replace(self.preprocessing, noise=twin.noise)
         twin._sampler, twin._pairs = self._sampler.without(excluded), copy.copy(self._pairs)
         twin._pairs.excluded = excluded
+        return twin
+
+    def with_labels(self, labels: Sequence[Labelling]) -> Self:
+        twin, pairs = copy.copy(self), self._pairs
+        kept = (e for i, e in enumerate(pairs.targets.entries) if i not in pairs.excluded)
+        twin._painting = Painting(labels, pairs, sum(not entry.unlabelled for entry in kept))
         return twin
 
     def applied_to(self, held_out: Any, label: str) -> Batches:
@@ -305,7 +350,7 @@ class Crops(Batches):
             self._check_same_task(held_out, label)
             images = held_out.images
         images = as_images(images, self.images.mode, self.images.axes)
-        if self.images.targets is not None and images.targets is None:
+        if self.has_targets and images.targets is None:
             raise ValueError(
                 f"{label} has no targets, but the training images have. Make it with "
                 "nk.get_pairs(inputs, targets), or split the pairs."
@@ -345,6 +390,11 @@ class Crops(Batches):
         return self.images
 
     @property
+    def has_labels(self) -> bool:
+        has_masks = self.classes is None or self.images.targets is not None
+        return has_masks or not (self._painting is None or self._painting.is_empty)
+
+    @property
     def skipped(self) -> dict[str, str]:
         """The images that are not trained on, with the reasons."""
         return self.images.skipped | self._pairs.targets.skipped | self._too_small
@@ -352,11 +402,14 @@ class Crops(Batches):
     def constructor_arguments(self) -> dict[str, Any]:
         names = "batch_size", "noise", "scale", "augment", "steps_per_epoch"
         size = self.size[0] if self.size == (self.size[0],) * 2 else list(self.size)
+        units = self.preprocessing.targets
+        has_colours = units.in_colour and self.images.targets is None  # No mask would tell.
         return (
             {"size": size}
             | {name: getattr(self, name) for name in names}
             | {k: getattr(self, k) for k, v in _RARE_DEFAULTS.items() if getattr(self, k) != v}
             | ({} if self.along in (None, "Z") else {"along": self.along})
+            | ({"classes": mask_colours.names(units.classes, True)} if has_colours else {})
             | self.preprocessing.settings()
         )
 
@@ -371,7 +424,7 @@ class Crops(Batches):
         return {stack.series.axes: stack.axes for stack in stacks}
 
     def has_classes(self) -> bool:
-        targets = self.images.targets
+        targets = self._pairs.images.targets
         return self.preprocessing.targets.mask or (targets is not None and targets.mode == "labels")
 
     def read_stats(self) -> ReadStats:
@@ -394,9 +447,8 @@ class Crops(Batches):
     def fixed_batch_of(
         self, index: int, all_slices: bool = False
     ) -> tuple[np.ndarray, np.ndarray] | None:
-        if self._pairs.targets.entries[index].unlabelled:
+        if not (draws := fixed_draws.on_image(self.window_cutter, index, self._grid)):
             return None
-        draws = fixed_draws.on_image(self.window_cutter, index, self._grid)
         x, y = self.window_cutter.empty(len(draws))
         if self.window_cutter.cut(draws, x, y)[0] != index:
             return None
@@ -427,13 +479,13 @@ class Crops(Batches):
         return iter(WholePairs(self.window_cutter, self.preprocessing))
 
     def crop_provenance(self, n: int, seed: int, sample: int) -> CropSource:
-        index, down, across, _, _, *pieces = self._sampler.draws(
-            seed, self.stream_position(n) + sample, 1
-        )[0]
+        index, down, across, _, _, *pieces = self._draws(n, seed, sample, 1)[0]
         pairs, corner = self._pairs.as_recorded(), (0, 0)
         if isinstance(pairs, LargePairs):  # The piece stands for the image.
-            pixels = pairs.read(pieces[0]._replace(planes=(index,)))[0][0]
-            corner = pieces[0].rows.start, pieces[0].columns.start
+            start = self.window_cutter.corner(index, down, across, *self._span)
+            rows, columns = (range(at, at + n) for at, n in zip(start, self._span, strict=True))
+            piece = (pieces[0] if pieces else Piece((), rows, columns))._replace(planes=(index,))
+            pixels, corner = pairs.read(piece)[0][0], (piece.rows.start, piece.columns.start)
         else:
             index, pixels, _ = pairs.readable(index)
         if pixels.dtype != np.uint8:

@@ -34,6 +34,7 @@ from nbkit.images.sets.indexed import Entry
 
 Json = dict[str, Any]
 _REBUILT = {"Crops": Crops, "LabelledImages": LabelledImages}
+_SETS = {"images": "images", "targets": "targets", "unlabelled": "images without masks"}
 
 
 class DataNeededError(ValueError):
@@ -49,7 +50,7 @@ def compressed(data: Batches) -> bytes:
         return packed
     described = _describe(data)
     packed = zlib.compress(json.dumps(described, separators=(",", ":")).encode(), 1)
-    sets = [described["content"].get(role) or {"entries": []} for role in ("images", "targets")]
+    sets = [described["content"].get(role) or {"entries": []} for role in _SETS]
     if all(entry[1] is not None for images in sets for entry in images["entries"]):
         _described[data] = packed
     return packed
@@ -70,6 +71,7 @@ def _describe(data: Batches) -> Json:
     if not isinstance(data, Crops | LabelledImages):
         return {"content": content, "place": None}
     sets = {"images": data.images, "targets": data.images.targets}
+    sets["unlabelled"] = data.unlabelled if isinstance(data, Crops) else None
     present = {role: images for role, images in sets.items() if images is not None}
     content |= {"sampler": sampler.VERSION} | {
         r: content_of(images) for r, images in present.items()
@@ -182,6 +184,7 @@ def rebuild(manifest: Json, label: str, types: Mapping[str, Any], units: Preproc
     images = sets["images"]
     images.targets = sets.get("targets")
     settings = {k: v for k, v in content.items() if k not in ("type", "sampler", "counts", *sets)}
+    settings |= {"unlabelled": sets["unlabelled"]} if "unlabelled" in sets else {}
     if (name := settings.get("transform")) is not None:
         if types.get(name) is None:
             raise TypeError(
@@ -234,8 +237,8 @@ def differences(stored: Json | None, now: Json | None, label: str) -> list[str]:
     before, after = stored["content"], now["content"]
     for key in dict.fromkeys([*before, *after]):
         old, new = before.get(key), after.get(key)
-        if key in ("images", "targets") and old and new:
-            found += _image_differences(old, new, f"{label}'s {key}")
+        if key in _SETS and old and new:
+            found += _image_differences(old, new, f"{label}'s {_SETS[key]}")
         elif key == "means":  # Transforms may round differently on another machine.
             if old and new and len(old) == len(new) and not np.allclose(old, new, 1e-4, 1e-6):
                 found.append(f"{label}'s samples changed")
@@ -249,7 +252,7 @@ def differences(stored: Json | None, now: Json | None, label: str) -> list[str]:
             continue
         elif old != new and key.startswith("x[") and None in (old, new):
             found.append(f"{label}'s {key} is {'new' if old is None else 'gone'}")
-        elif old != new and key.partition("[")[0] in ("x", "y", "targets", "images"):
+        elif old != new and key.partition("[")[0] in ("x", "y", *_SETS):
             found.append(f"{label}'s {key} changed")
         elif old != new:
             found.append(f"{label}'s {key} was {old!r} and is now {new!r}")

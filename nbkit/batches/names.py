@@ -51,10 +51,15 @@ class SampleNames:
 
 
 class ImageNames:
-    """The names of the `used` images. A position counts among all the `given` ones."""
+    """The names of the `used` images. A position counts among all the `given` ones.
 
-    def __init__(self, used: Sequence[str], given: Sequence[str]) -> None:
-        self._used, self._given = used, given
+    `which` describes the used ones in an error.
+    """
+
+    def __init__(
+        self, used: Sequence[str], given: Sequence[str], which: str = " that are trained on"
+    ) -> None:
+        self._used, self._given, self._which = used, given, which
         self._indices = defaultdict[str, list[int]](list)
         for index, name in enumerate(used):
             for key in {name, split_page(name)[0]}:  # A stack's name stands for all its pages.
@@ -75,4 +80,4 @@ class ImageNames:
         close = [known for known in self._indices if str(name).endswith(f"/{known}")]
         close = close or difflib.get_close_matches(str(name), self._indices, n=1)
         fix = f"Did you mean {close[0]!r}?" if close else f"They have names like {self._used[0]!r}."
-        raise ValueError(f"{name!r} is not among the images that are trained on. {fix}")
+        raise ValueError(f"{name!r} is not among the images{self._which}. {fix}")

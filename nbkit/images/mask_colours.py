@@ -6,6 +6,7 @@ is 0xRRGGBB, except that the pure blues, which would collide with the greys, tak
 
 from __future__ import annotations
 
+import colorsys
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,10 @@ from nbkit.images.formats.series import Colour
 
 BLACK_PAINT = 2**24
 """Opaque black in a file that has clear pixels, as those are 0."""
+FOR_BLACK = np.array([0x78, 0x5E, 0xF0], np.uint8)
+"""A violet, in which a class that has no colour is painted."""
 _GREY = 0x010101
+_DISTINCT = "000000 e69f00 56b4e9 009e73 f0e442 0072b2 d55e00 cc79a7 ffffff"
 
 
 def as_labels(pixels: np.ndarray, colour: Colour | None) -> np.ndarray:
@@ -78,6 +82,13 @@ def rgb(numbers: Any) -> np.ndarray:
 def palette(classes: Sequence[int]) -> np.ndarray:
     """Return the colour in which each class is written. Beside black paint, clear is white."""
     return rgb([255 if value == 0 and BLACK_PAINT in classes else value for value in classes])
+
+
+def distinct(count: int) -> np.ndarray:
+    """Return colours that are easy to tell apart, as (count, 3) uint8. The first is black."""
+    named = [tuple(bytes.fromhex(colour)) for colour in _DISTINCT.split()]
+    further = (colorsys.hsv_to_rgb(0.618 * n % 1, 0.7, 255 - 60 * (n % 3)) for n in range(count))
+    return np.array([*named, *further], np.uint8)[:count]
 
 
 def names(values: Sequence[int], in_colour: bool) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nbkit.images import ImageSet
 from nbkit.images.sets.indexed import Entry
-from nbkit.presets import instances, masks, split
+from nbkit.presets import class_names, instances, masks, split
 from nbkit.presets.earlier_run import EarlierRun
 
 
@@ -21,6 +21,8 @@ class Labelling(NamedTuple):
     objects: instances.Objects | None
     spare: set[Entry]
     """The images that an earlier run may have left out."""
+    names: tuple[str, ...] | None = None
+    """Those of the classes, if they have any."""
 
     def parts(
         self,
@@ -36,7 +38,7 @@ class Labelling(NamedTuple):
         """
         if found := earlier and earlier.parts(images, self.spare, holds_out):
             return found
-        if not holds_out:
+        if not holds_out or (self.classes and images.targets is None):
             return images, None
         if self.objects:
             return instances.parts(images, self.objects.labelled, along, least)
@@ -54,6 +56,15 @@ def read(
     earlier: EarlierRun | None,
 ) -> Labelling:
     """Look at a task's targets, for these arguments of `preset`. Raise for mistakes in them."""
+    names, classes = class_names.split(classes)
+    if task == "segment" and images.targets is None:
+        if names is None and classes is None:
+            raise ValueError(
+                "preset: the task 'segment' needs masks as targets=, or to start without any and "
+                "paint, the names of the classes, as in classes=['background', 'cell']."
+            )
+        values = list(range(len(names or ()))) if classes is None else classes
+        return Labelling(images, values, None, None, None, set(), names)
     # An earlier run tells which of the blank masks it used, so all are kept for now.
     follows = earlier if blank == "auto" else None
     blank = "background" if follows else blank
@@ -62,7 +73,7 @@ def read(
         objects = instances.read(images, ignore, blank, along)
         drawn, ignore = objects.labelled, objects.labelled.ignore
     elif task == "segment":
-        drawn = masks.for_segment(images, classes, ignore, blank, earlier)
+        drawn = masks.for_segment(images, names, classes, ignore, blank, earlier)
         classes, ignore = drawn.classes, drawn.ignore
     elif masks.is_auto(ignore):
         ignore = None
@@ -74,4 +85,4 @@ def read(
     if follows:
         images = follows.with_its_unlabelled(images)
         spare = drawn.blank | (set(images.entries) - set(drawn.images.entries)) if drawn else spare
-    return Labelling(images, classes, ignore, drawn, objects, spare)
+    return Labelling(images, classes, ignore, drawn, objects, spare, names)

@@ -14,7 +14,7 @@ from nbkit.images.sets.indexed import Entry
 from nbkit.images.sets.skipping import list_skipped
 from nbkit.images.units import census, labels, survey
 from nbkit.images.units.statistics import mask_peak
-from nbkit.presets import mask_regions, scenes
+from nbkit.presets import class_names, mask_regions, scenes
 from nbkit.presets.earlier_run import EarlierRun
 from nbkit.presets.mask_regions import MaskedImage
 from nbkit.presets.mask_values import (
@@ -68,7 +68,12 @@ def values_of(images: ImageSet) -> MaskValues:
 
 
 def for_segment(
-    images: ImageSet, classes: Any, ignore: Any, blank: str, earlier: EarlierRun | None
+    images: ImageSet,
+    names: tuple[str, ...] | None,
+    classes: Any,
+    ignore: Any,
+    blank: str,
+    earlier: EarlierRun | None,
 ) -> Masks:
     """Read the masks. What the arguments leave open is as it was for an earlier run."""
     if earlier is not None and (before := earlier.data.get("classes")):
@@ -77,7 +82,10 @@ def for_segment(
             ignore = None if ignored is None else int(ignored)
         if classes is None and mask_colours.parsed(ignore) == ignored:
             classes = before
-    return read(images, values_of(images), classes, ignore, blank)
+    values = values_of(images)
+    if names and classes is None:
+        classes = class_names.values_for(names, values, mask_colours.parsed(ignore))
+    return read(images, values, classes, ignore, blank)
 
 
 def read(images: ImageSet, values: MaskValues, classes: Any, ignore: Any, blank: Any) -> Masks:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from nbkit.base import checks
 from nbkit.batches import Batches, Crops
@@ -15,7 +17,7 @@ from nbkit.batches.cutting.crop_setup import large_enough, with_one_depth
 from nbkit.batches.preprocessing import Noise, checked_noise
 from nbkit.images import ImageSet, get_pairs
 from nbkit.images.sets.find import as_images
-from nbkit.images.sets.pairs import labelled_pairs, scale_of
+from nbkit.images.sets.pairs import pairs_and_inputs, scale_of
 from nbkit.images.units import survey
 from nbkit.images.units.units import UNIT
 from nbkit.optim import Adam, AdamW, PolySchedule, Schedule, WarmupSchedule
@@ -25,6 +27,7 @@ from nbkit.presets import (
     labelling,
     masks,
     models,
+    painting,
     scaling,
     self_denoise,
     sizes,
@@ -53,7 +56,7 @@ def preset(
     steps: int | None = None,
     noise: Noise | None = None,
     scale: int | None = None,
-    classes: Sequence[int | str] | None = None,
+    classes: Sequence[int | str] | Mapping[str, int | str] | None = None,
     ignore: Any = "auto",
     blank: str = "auto",
     normalize: Any = "auto",
@@ -140,7 +143,7 @@ def preset(
     options.setdefault("precision", precision)
     if task == "classify":
         defaults = sizes.TASKS[task][model_size] if model is None else sizes.FINE_TUNING
-        images = _images(task, source, None, axes, classify.mode_for(model))
+        images, _ = _images(task, source, None, axes, classify.mode_for(model))
         volumes.axis_for(task, images, dims)
         classes, train, held_out = classify.parts(
             images, classes, earlier, "validation" not in options
@@ -157,7 +160,10 @@ def preset(
             model, labels, model_size == sizes.LARGE, rate, _schedule(steps, labels, options)
         )
         return _ready(model, labels, optimizer, "cross_entropy", steps, options)
-    images = _images(task, source, targets, axes)
+    images, every = _images(task, source, targets, axes)
+    is_painted = task == "segment" and images.targets is None
+    if is_painted and dims is None and earlier is None and np.size(size) != 3:
+        dims = 2
     along = volumes.axis_for(task, images, dims, size, earlier)
     found = labelling.read(task, images, along, classes, ignore, blank, normalize, earlier)
     images, classes, ignore = found.images, found.classes, found.ignore
@@ -169,7 +175,7 @@ def preset(
         defaults = of_objects.defaults(defaults, along)
     elif task == "self-denoise" and earlier and not earlier.data.get("simulate_noise"):
         defaults = self_denoise.EARLIER_DEFAULTS
-    elif task == "segment" and along and 4 * len(images.labelled()) <= len(images):
+    elif task == "segment" and along and (is_painted or 4 * len(images.labelled()) <= len(images)):
         defaults = volumes.for_few_slices(defaults)
     if along and earlier and earlier.along:  # It may have left out stacks that count here.
         size = earlier.data["size"] if size is None else size
@@ -200,6 +206,9 @@ def preset(
         sides = tuple(side - side % 2**of_objects.skipped or side for side in sides)
     normalize, level = scaling.choose(task, train.labelled(), noise, ignore, normalize, earlier)
     supervision = self_denoise.supervision(train, sides, earlier) if task == "self-denoise" else {}
+    if task == "segment":
+        others = painting.others(every, images, [train, held_out], earlier)
+        supervision = {"class_names": found.names, "unlabelled": None if is_painted else others}
     has_labels = ignore is not None or task in masks.LABELLED or train.labelled() is not train
     data = Crops(
         train,
@@ -208,7 +217,7 @@ def preset(
         noise=level,
         noise_power=NOISE_POWER if noise == ANY_NOISE else 1,
         scale=scale,
-        shuffle_channels=_has_few_colours(train),
+        shuffle_channels=not is_painted and _has_few_colours(train),
         sampling="labels" if has_labels else "uniform",
         ignore=ignore,
         classes=classes,
@@ -221,8 +230,12 @@ def preset(
     if data.simulate_noise:
         self_denoise.check_for_stripes(data)
 
-    steps = sizes.default_steps(task, model_size, train, defaults) if steps is None else steps
-    schedule = _schedule(steps, data, options)
+    if is_painted and steps is None:
+        schedule: Schedule = WarmupSchedule(0.1)
+        options.setdefault("ema", painting.EMA)
+    else:
+        steps = sizes.default_steps(task, model_size, train, defaults) if steps is None else steps
+        schedule = _schedule(steps, data, options)
     learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
     # With Adam's usual 0.999, one large gradient throws these networks back by several decibels.
     # The gradients deep inside a large one are as small as Adam's usual eps, which would damp them.
@@ -245,31 +258,34 @@ def _schedule(steps: int, data: Batches, options: dict[str, Any]) -> Schedule:
 
 
 def _ready(
-    model: Any, data: Batches, optimizer: Any, loss: Any, steps: int, options: dict[str, Any]
+    model: Any, data: Batches, optimizer: Any, loss: Any, steps: int | None, options: dict[str, Any]
 ) -> Run:
-    """Return the run, with `steps` as its target."""
+    """Return the run, with any `steps` as its target."""
     if options.get("training_step") is None:
         options.setdefault("loss", loss)
     if "validate_every" not in options:
-        options["validate_every"] = max(steps // 40, 25, _least_interval(data, options))
+        options["validate_every"] = max((steps or 0) // 40, 25, _least_interval(data, options))
     run = Run(model, data, optimizer, **options)
-    if view_of(run).status.end is None and run.steps_done <= steps:
+    if steps is not None and view_of(run).status.end is None and run.steps_done <= steps:
         view_of(run).call(commands.SetTarget(steps))
     return run
 
 
-def _images(task: str, source: Any, targets: Any, axes: str | None, mode: str = "auto") -> ImageSet:
+def _images(
+    task: str, source: Any, targets: Any, axes: str | None, mode: str = "auto"
+) -> tuple[ImageSet, ImageSet]:
+    """Return the images with any targets, and every image, also if it has no mask."""
     if isinstance(source, ImageSet) and axes not in (None, source.axes):
         raise ValueError("preset: an ImageSet has its axes already. Pass axes= to get_images.")
     if targets is None:
-        images = as_images(source, mode, axes)
+        images = every = as_images(source, mode, axes)
     elif task in masks.LABELLED:
-        images = labelled_pairs(source, targets, axes)
+        images, every = pairs_and_inputs(source, targets, axes)
     else:
-        images = get_pairs(source, targets, "auto", axes=axes)
+        images = every = get_pairs(source, targets, "auto", axes=axes)
     if len(images) == 0:
         raise ValueError("preset: source is empty. Give a set with at least one image.")
-    if images.targets is None and task in ("pairs", *masks.LABELLED):
+    if images.targets is None and task in ("pairs", "instances"):
         raise ValueError(f"preset: the task {task!r} needs targets=, or a source from get_pairs.")
     if task in masks.LABELLED and images.targets is not None and images.targets.mode != "labels":
         raise ValueError(
@@ -278,7 +294,7 @@ def _images(task: str, source: Any, targets: Any, axes: str | None, mode: str = 
         )
     if images.targets is not None and task in ("autoencode", "denoise", "self-denoise"):
         raise ValueError(f"preset: {task!r} makes its own targets. With yours, use 'pairs'.")
-    return images
+    return images, every
 
 
 def _has_few_colours(images: ImageSet) -> bool:

@@ -15,6 +15,7 @@ from nbkit.base import checks, threads
 from nbkit.batches import Batches
 from nbkit.batches.as_batches import as_held_out
 from nbkit.batches.held_out import HeldOut, shared_samples
+from nbkit.batches.label_set import LabelSet
 from nbkit.images.objects.watershed import Thresholds
 from nbkit.interop.torch.user_model import is_torch_module, model_to_train
 from nbkit.nn import Layer, Loss, attributes
@@ -215,6 +216,11 @@ class Recipe:
         """Whether a validation leaves out parts of large images."""
         sizes = self.data.batch_size, self.validation_samples
         return self.validation is not None and HeldOut(self.validation, *sizes).leaves_out_windows
+
+    @threads.cached_property
+    def label_set(self) -> LabelSet | None:
+        """The images that can be painted on, or None if the run has no classes for pixels."""
+        return LabelSet.of(self.data, self.validation)
 
     @threads.cached_property
     def assignments(self) -> list[attributes.Assignment]:

@@ -26,7 +26,8 @@ class Anchors:
         self._pixels = np.zeros((len(self._sizes), count), np.int32)
         self.unlabelled = set[int]()
         for index, (rows, columns) in enumerate(pairs.sizes):
-            if (target := pairs.readable_target(index)) is None:
+            is_blank = pairs.targets.entries[index].unlabelled
+            if is_blank or (target := pairs.readable_target(index)) is None:
                 self.unlabelled.add(index)
                 continue
             if (scale := pairs.scale) > 1:  # One value for each input pixel, if any is labelled.

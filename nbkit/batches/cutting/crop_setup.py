@@ -66,19 +66,38 @@ def unnamed_stack_hints(images: ImageSet, along: str) -> list[str]:
     return []
 
 
-def paired(images: ImageSet, targets: Any, are_classes: bool) -> ImageSet:
-    """Return the images with any targets."""
+def paired(images: ImageSet, targets: Any, are_classes: bool, are_objects: bool) -> ImageSet:
+    """Return the images with any targets. Classes may do without, as they can be painted."""
     if len(images) == 0:
         raise ValueError("Crops: images is empty. Give a set with at least one image.")
     if targets is not None:
-        mode = "labels" if are_classes else images.mode
+        mode = "labels" if are_classes or are_objects else images.mode
         images = images.with_targets(as_targets(targets, images, mode, images.axes))
-    if are_classes and (images.targets is None or images.targets.mode != "labels"):
+    masks = images.targets
+    if (are_objects or (are_classes and masks)) and (masks is None or masks.mode != "labels"):
         raise ValueError(
             "Crops: classes and instances need masks that keep their own numbers. Read them with "
             "nk.get_pairs(images, masks, target_mode='labels')."
         )
     return images
+
+
+def with_blank_masks(images: ImageSet, others: ImageSet | None, size: Shape) -> ImageSet:
+    """Return the images and then any `others` that hold a crop, each with a target.
+
+    That of an image without a mask is marked as unlabelled, and so is never read.
+    """
+    if images.targets is not None and others is None:
+        return images
+    entries = others.entries if others else ()
+    entries = tuple(e for e in entries if e.height >= size[-2] and e.width >= size[-1])
+    joined = images.take(range(len(images)))
+    joined.entries += entries
+    masks = joined.targets or ImageSet([], "labels", images.cache, {}, axes=images.axes)
+    blank = joined.entries[len(masks) :]
+    masks.entries += tuple(replace(entry, channels=1, unlabelled=True) for entry in blank)
+    joined.targets = masks
+    return joined
 
 
 def large_enough(
@@ -130,18 +149,21 @@ def fit_units(
     label, images = "Crops: normalize", images.labelled()
     ignore = None if ignore is None else checks.number("Crops: ignore", ignore)
     for_inputs, for_targets = normalization.parse(label, normalize)
-    if for_inputs == normalization.PER_IMAGE and images.targets is not None:
+    masks = images.targets
+    if for_inputs == normalization.PER_IMAGE and (masks or classes is not None):
         inputs, targets = fit_units(images, None, ignore, classes, instances)
-        if targets.mask or images.targets.mode == "labels":
+        if masks is None or targets.mask or masks.mode == "labels":
             return survey.with_exposure(inputs, images, ignore, instances), targets
     inputs = survey.fit_units(label, images, for_inputs)
     if instances:
         return inputs, Units(dtype="float32", kind=OBJECTS, mask=True, ignore=ignore)
     if classes is not None:
-        if ignore in (classes := labels.checked_classes("Crops: classes", classes)):
+        if ignore in (values := labels.checked_classes("Crops: classes", classes)):
             raise ValueError(f"Crops: {ignore:g} is both ignored and one of the classes.")
-        kind = "colour" if labels.are_in_colour(images.targets or images, classes) else "grey"
-        return inputs, Units(dtype="float32", kind=kind, ignore=ignore, classes=classes)
+        are_colours = max(values) > 255 and any(isinstance(each, str) for each in classes)
+        in_colour = labels.are_in_colour(masks, values) if masks else are_colours
+        kind = "colour" if in_colour else "grey"
+        return inputs, Units(dtype="float32", kind=kind, ignore=ignore, classes=values)
     if images.targets is not None:
         return inputs, survey.fit_units(label, images.targets, for_targets, True, ignore)
     targets = inputs if for_targets == for_inputs else survey.fit_units(label, images, for_targets)

@@ -13,6 +13,7 @@ from nbkit.backend.windows import Window, cut_windows, turn_volumes
 from nbkit.batches.cutting import self_supervision
 from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.large_pairs import LargePairs, Piece
+from nbkit.batches.cutting.painting import PIECE_BYTES, Painting
 from nbkit.batches.cutting.sampler import Draw, Sampler
 
 
@@ -27,6 +28,7 @@ class Cutter(NamedTuple):
     turns: list[int]
     """For each image, the bits of a drawn turn that are used."""
     workers: int
+    painting: Painting | None = None
 
     @property
     def span(self) -> Shape:
@@ -77,8 +79,13 @@ class Cutter(NamedTuple):
             cut_windows(x, inputs, twin=y)
         else:
             cut_windows(x, inputs)
-            places = zip(planes, inputs, strict=True)
-            cut_windows(y, [(pairs[p][2], w[1] * scale, w[2] * scale, w[3]) for p, w in places])
+            targets = [
+                self._painted((target, top * scale, left * scale, turn), index, y.shape[1:3])
+                for (index, _, target), (_, top, left, turn) in zip(
+                    map(pairs.__getitem__, planes), inputs, strict=True
+                )
+            ]
+            cut_windows(y, targets)
         for side in sides if whole_turns else ():
             turn_volumes(side, whole_turns)
         return images
@@ -88,7 +95,8 @@ class Cutter(NamedTuple):
     ) -> list[int]:
         """Cut each window from the piece that its draw names, or else read just that window."""
         depth, (height, width), scale = math.prod(x.shape[1:-3]), x.shape[-3:-1], pairs.scale
-        found = pairs.pieces({p for d in draws for p in d[5:]}, self.workers, self.sampler.nbytes)
+        budget = self.sampler.nbytes + PIECE_BYTES * (self.painting is not None)
+        found = pairs.pieces({p for d in draws for p in d[5:]}, self.workers, budget)
         inputs, targets, turns = list[Window](), list[Window](), []
         for index, down, across, turn, deep, *named in draws:
             slab = pairs.volumes.slab(index, deep, depth)
@@ -99,15 +107,27 @@ class Cutter(NamedTuple):
             piece, (source, target) = (
                 (named[0], found[named[0]]) if named else (own, pairs.read(own))
             )
-            top, left = top - piece.rows.start, left - piece.columns.start
+            corner = piece.rows.start, piece.columns.start
+            top, left = top - corner[0], left - corner[1]
             turns.append(turn := turn & self.turns[index])
-            for at in map(piece.planes.index, slab):
-                inputs.append((source[at], top, left, turn))
-                targets.append((target[at], top * scale, left * scale, turn))
+            for plane in slab:
+                inputs.append((source[at := piece.planes.index(plane)], top, left, turn))
+                window = target[at], top * scale, left * scale, turn
+                targets.append(self._painted(window, plane, y.shape[-3:-1], corner))
         for side, windows in (x, inputs), (y, targets):
             cut_windows(side.reshape(-1, *side.shape[-3:]), windows)
             turn_volumes(side, turns)
         return [draw[0] for draw in draws]
+
+    def _painted(self, window: Window, index: int, sides: Shape, corner: Shape = (0, 0)) -> Window:
+        """Return a window on a target with any strokes. Its pixels start at `corner` in a pair."""
+        target, top, left, turn = window
+        if self.painting is None and target.flags.c_contiguous:  # One without labels is not.
+            return window
+        part = target[top : top + sides[0], left : left + sides[1]].copy()
+        if self.painting is not None:
+            self.painting.lay_over(part, index, top + corner[0], left + corner[1])
+        return part, 0, 0, turn
 
     def corner(
         self, index: int, down: float, across: float, height: int, width: int

@@ -28,9 +28,15 @@ def grid(cutter: Cutter) -> np.ndarray:
 
 
 def on_image(cutter: Cutter, index: int, places: np.ndarray) -> list[Draw]:
-    """Return windows at the places of a `grid` on one image, or as many on its labels."""
-    if (anchors := cutter.sampler.anchors) is not None:
-        which = (np.arange(len(places)) + 0.5) / len(places)
+    """Return windows at the places of a `grid` on one image, or as many on its labels.
+
+    An image without labels has none.
+    """
+    which = (np.arange(len(places)) + 0.5) / len(places)
+    if cutter.pairs.targets.entries[index].unlabelled:
+        painting = cutter.painting
+        places = painting.windows(index, which, cutter.span) if painting else places[:0]
+    elif (anchors := cutter.sampler.anchors) is not None:
         places = anchors.windows(np.full(len(places), index), which, places, cutter.span)
     return [(index, down, across, 0, 0.5) for down, across in places.tolist()]
 

@@ -183,8 +183,7 @@ class ImagePairs:
         """Return a pair's target, or None if the pair is damaged, without converting its input."""
         if self.targets is not self.images and index not in self.failed:
             with suppress(UnreadableImageError):  # `readable` notes it.
-                if not self.targets.entries[index].unlabelled:
-                    self.images.stored_pixels(index)
+                self.images.stored_pixels(index)
                 return self._target(index)
         readable, _, target = self.readable(index)
         return target if readable == index else None
@@ -205,6 +204,8 @@ class ImagePairs:
 
     def _target(self, index: int) -> np.ndarray:
         target = self._targets[index]
+        if self.targets.entries[index].unlabelled:
+            return target
         if self._follows_gaps and index not in self._input_has_gaps:
             self._input_has_gaps[index] = self._inputs.gaps(index) is not None
         if not self._input_has_gaps.get(index):

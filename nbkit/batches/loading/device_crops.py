@@ -46,11 +46,16 @@ def cropping_of(data: Batches, x: Array, y: Array, first_sample: int) -> Croppin
     return Cropping(x, y, _words(data), np.concatenate(ranges), first_sample)
 
 
+def is_painted(data: Crops) -> bool:
+    """Return whether the targets are, or wait to be, strokes. Those are drawn on the host."""
+    return data.window_cutter.painting is not None or not data.has_labels
+
+
 def fits(data: Batches, device: Device) -> TypeGuard[Crops]:
     """Return whether the images may go to a device, if all are stored like the first."""
     if not _is_plain(data) or (memory := device.memory()) is None:
         return False
-    if (pairs := data.window_cutter.pairs).is_large:
+    if (pairs := data.window_cutter.pairs).is_large or is_painted(data):
         return False
     try:
         source, target = pairs.pair(0)

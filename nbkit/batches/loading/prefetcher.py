@@ -15,7 +15,7 @@ from nbkit.batches import stage_timer
 from nbkit.batches.batches import Batches
 from nbkit.batches.crops import Crops
 from nbkit.batches.loading.device_batch import DeviceBatch
-from nbkit.batches.loading.device_crops import DeviceCrops, WindowLoader, fits
+from nbkit.batches.loading.device_crops import DeviceCrops, WindowLoader, fits, is_painted
 from nbkit.batches.loading.loader import GPULoader, LoaderClosedError
 
 BUFFERS = 8
@@ -160,6 +160,8 @@ class Prefetcher:
         self._data, self._rows, self._most_cropped = data, rows, most_cropped
         if self._crops is not None and isinstance(data, Crops):
             self._crops.use(data, rows)
+            if is_painted(data):
+                self._crop_on_host()
         if len(rows) == self._ring_rows:
             self.loader._clear(used=True)
         else:

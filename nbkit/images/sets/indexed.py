@@ -56,6 +56,12 @@ class Entry:
     """Its first row in the page, if it is only a region of that."""
     left: int = 0
 
+    @property
+    def window(self) -> Window:
+        """This image's rows and columns in its upright page."""
+        top = self.top or 0
+        return slice(top, top + self.height), slice(self.left, self.left + self.width)
+
     def part_of(self, page: np.ndarray) -> np.ndarray:
         """Return this image's rows and columns of a whole page, in its own order."""
         page = page[::-1] if self.flipped else page
@@ -153,7 +159,10 @@ class IndexedImages:
     def within(self, planes: Sequence[int], window: Window) -> Self:
         """Return one window of some planes, without targets, as a set in memory."""
         entries = [self.entries[index].within(window) for index in planes]
-        return self._holding(entries, self.stored_window(planes, window))
+        drawn = [index for index in planes if not self.entries[index].unlabelled]
+        read = iter(self.stored_window(drawn, window))
+        arrays = [np.empty(0) if entry.unlabelled else next(read) for entry in entries]
+        return self._holding(entries, arrays)
 
     def sampled(self, planes: Sequence[int]) -> Self:
         """Return mosaics of the same places in some planes of a stack, as a set in memory."""
@@ -269,7 +278,7 @@ class IndexedImages:
             lineage=lineage,
         )
 
-    def paired_with(self, targets: Self, lineage: Lineage | None) -> Self:
+    def paired_with(self, targets: Self | None, lineage: Lineage | None) -> Self:
         """Return the same images with these targets, which are in their order."""
         paired = self.take(range(len(self.entries)), lineage)
         paired.targets = targets

@@ -224,6 +224,11 @@ def mask_axes(axes: str | None) -> str | None:
 
 def labelled_pairs(inputs: Any, masks: Any, axes: str | None) -> ImageSet:
     """Return the pairs of the inputs that have a mask, and warn of any that have none."""
+    return pairs_and_inputs(inputs, masks, axes)[0]
+
+
+def pairs_and_inputs(inputs: Any, masks: Any, axes: str | None) -> tuple[ImageSet, ImageSet]:
+    """Return the `labelled_pairs`, and all of the inputs."""
     left, right = _sides(inputs, masks, ("auto", "labels"), (axes, mask_axes(axes)))
     if isinstance(inputs, ImageSet) and inputs.lineage and inputs.lineage[0] == "files":
         inputs = inputs.lineage[1]
@@ -234,10 +239,11 @@ def labelled_pairs(inputs: Any, masks: Any, axes: str | None) -> ImageSet:
     partnered = set(others)
     kept = [index for index, each in enumerate(own) if each in partnered]
     if not 0 < len(kept) < len(left):
-        return get_pairs(left, right, key=key)
+        pairs = get_pairs(left, right, key=key)
+        return pairs, pairs
     pairs = get_pairs(left.take(kept), right, key=key)
     checks.warn(f"Only the {len(kept):,} of {len(left):,} images that have a mask are trained on.")
-    return pairs
+    return pairs, left
 
 
 def _check_page_order(pairs: ImageSet) -> None:

@@ -57,6 +57,8 @@ def of(masks: ImageSet, read: Read | None = None, kind: Hashable = None) -> list
     """
 
     def kept(entry: Entry) -> list[_Counted]:
+        if entry.unlabelled:
+            return []
         stack, position = masks.page_of(entry)
         key = position, entry.flipped, masks.mode, kind
         return _counted.setdefault(stack, {}).setdefault(key, [])

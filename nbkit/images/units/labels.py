@@ -33,6 +33,18 @@ def checked_classes(label: str, classes: Any) -> tuple[int, ...]:
     return values
 
 
+def checked_names(label: str, names: Any, count: int) -> tuple[str, ...]:
+    """Return a name for each of so many classes."""
+    names = tuple(checks.sequence(label, names, "['background', 'cell']"))
+    are_texts = all(isinstance(name, str) and name.strip() for name in names)
+    if not are_texts or not len(set(names)) == len(names) == count:
+        raise ValueError(
+            f"{label} must give each of the {count} classes a name of its own, as text that is "
+            f"not blank, but got {list(names)!r:.80}."
+        )
+    return tuple(map(str, names))
+
+
 def count_values(masks: ImageSet) -> list[Counter[int]]:
     """Return for each mask how many pixels hold each value. One that cannot be read has none."""
     counts, tables = [], census.of(masks) if masks.is_large else None
@@ -123,8 +135,8 @@ def unlisted(value: float, units: Units, name: str) -> ValueError:
     shown = mask_colours.names([int(value)], True)[0] if units.in_colour else f"{value:g}"
     return ValueError(
         f"The mask {name} has the value {shown}, which is not one of the classes "
-        f"[{', '.join(units.class_names)}]. Repair it or, if it means unlabelled, pass it as "
-        "ignore=."
+        f"[{', '.join(mask_colours.names(units.classes, units.in_colour))}]. Repair it or, if it "
+        "means unlabelled, pass it as ignore=."
     )
 
 

@@ -193,18 +193,20 @@ def with_exposure(
 ) -> Units:
     """Return the inputs' units with the range and the exposure of a typical image with objects.
 
+    Without targets, every image counts as one with objects.
     The range takes in the mean of each class, however few pixels that has. Where the labels
     `are_objects`, an empty field gets the level of their background, however little of that shows.
     """
-    assert images.targets is not None
     with_objects, others, seen = list[exposure.Levels](), list[exposure.Levels](), 0
-    drawn = _large_examples(images, are_objects) if images.is_large else {}
+    masks = images.targets
+    drawn = _large_examples(images, are_objects) if masks and images.is_large else {}
     order = sorted(enumerate(spread(len(images), MOST_IMAGES)), key=lambda pair: pair[0] % 4)
     for index in drawn or [index for _, index in order]:
         if (pixels := images.sample(index)) is None:
             continue
         entry, pairs = images.entries[index], drawn.get(index)
-        if pairs is None and (mask := images.targets.readable_pixels(index)) is None:
+        mask = masks.readable_pixels(index) if masks and pairs is None else None
+        if masks and pairs is None and mask is None:
             continue
         conversion = conversion_of(images, entry, units).fitted(as_stack(images, entry, pixels))
         values, missing = _converted(conversion, pixels, declared_nodata(images, entry))
@@ -212,12 +214,11 @@ def with_exposure(
         if pairs is not None:
             pixels, mask = (np.concatenate(side) for side in zip(*pairs, strict=True))
             values, _ = _converted(conversion, pixels, declared_nodata(images, entry))
-        assert mask is not None
-        means = _class_means(values, mask, ignore)
+        means = [] if mask is None else _class_means(values, mask, ignore)
         low, high = np.min([levels.low, *means], axis=0), np.max([levels.high, *means], axis=0)
-        if are_objects and len(empty := values[mask[..., 0] == 0]):
+        if are_objects and mask is not None and len(empty := values[mask[..., 0] == 0]):
             levels = levels._replace(middle=np.median(empty, axis=0))
-        has_objects = len(means) > 1 or mask[mask != ignore].any()
+        has_objects = mask is None or len(means) > 1 or mask[mask != ignore].any()
         (with_objects if has_objects else others).append(levels._replace(low=low, high=high))
         seen += pixels.size
         if len(with_objects) >= (TYPICAL_IMAGES if seen < MOST_PIXELS // 8 else 3):

@@ -46,8 +46,7 @@ class TrainingImages:
     def __getitem__(self, index: int) -> np.ndarray:
         images = self._images
         if (entry := images.entries[index]).unlabelled and self._as_targets:
-            shape = entry.height, entry.width, entry.channels
-            return images.cache.get(shape, lambda: np.full(shape, np.nan, np.float32))
+            return _without_labels((entry.height, entry.width, entry.channels))
         if self._units.dtype is None:
             return _as_float32(images.stored_pixels(index))
         if self._changed.get(index) is False:
@@ -158,6 +157,12 @@ class TrainingImages:
                 raise ValueError(f"{problem}. {fix}")
             self._note(f"{problem}, and is taken as a picture. {fix}")
         return pixels
+
+
+@functools.lru_cache(64)
+def _without_labels(shape: tuple[int, ...]) -> np.ndarray:
+    """Return a target of NaN that takes no memory. Being one object, it is uploaded only once."""
+    return np.broadcast_to(np.float32(np.nan), shape)
 
 
 def _as_float32(pixels: np.ndarray) -> np.ndarray:

@@ -112,7 +112,7 @@ class Units:
     exposure: Exposure | None = None
     """If given, each image or stack is first brought to `range` by its own percentiles."""
     names: tuple[str, ...] = ()
-    """The names of the channels, if the files had any."""
+    """The names of the channels if the files had any, or those that were given to the classes."""
     full_count: int | None = None
     """For floats that were made from counts, such as x / 4095, the count that became 1.0."""
     version: int = 1
@@ -130,7 +130,25 @@ class Units:
     @property
     def class_names(self) -> list[str]:
         """What users call each class."""
-        return list(self.labels) or mask_colours.names(self.classes, self.in_colour)
+        names = self.names if self.classes else self.labels
+        return list(names) or mask_colours.names(self.classes, self.in_colour)
+
+    @property
+    def class_colours(self) -> np.ndarray:
+        """Each listed class's colour as 8-bit RGB: that in the masks, if they are in colour.
+
+        Otherwise only a class 0 that is first is black, which overlays leave clear.
+        """
+        if self.in_colour:
+            return mask_colours.rgb(self.classes)
+        skipped = int(any(self.classes[:1]))
+        return mask_colours.distinct(len(self.classes) + skipped)[skipped:]
+
+    @property
+    def brush_colours(self) -> np.ndarray:
+        """The `class_colours` with another in place of black, so that every stroke shows."""
+        colours = self.class_colours
+        return np.where(colours.any(axis=1, keepdims=True), colours, mask_colours.FOR_BLACK)
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import colorsys
 import functools
 import math
 from dataclasses import replace
@@ -12,6 +11,7 @@ import numpy as np
 from matplotlib import colormaps
 
 from nbkit.batches import Batches
+from nbkit.images import mask_colours
 from nbkit.images.units.statistics import ValueSample
 from nbkit.images.units.units import UNIT, Range, Units
 from nbkit.plots.rendering import outlines
@@ -29,7 +29,6 @@ MOST_APART = 8
 """Two sides share a range unless it is this many times too wide or narrow for one of them."""
 
 Limits = tuple[float, float]
-_CLASSES = "000000", "e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7", "ffffff"
 
 
 def as_image(values: np.ndarray, section: Section = MIDDLE) -> np.ndarray:
@@ -48,9 +47,7 @@ def as_image(values: np.ndarray, section: Section = MIDDLE) -> np.ndarray:
 @functools.cache
 def class_colours(count: int) -> np.ndarray:
     """Return a colour for each class, of which the first is black, and then `NO_VALUE`."""
-    named = [tuple(bytes.fromhex(colour)) for colour in _CLASSES]
-    further = (colorsys.hsv_to_rgb(0.618 * n % 1, 0.7, 255 - 60 * (n % 3)) for n in range(count))
-    return np.array([*[*named, *further][:count], NO_VALUE], np.uint8)
+    return np.array([*mask_colours.distinct(count), NO_VALUE], np.uint8)
 
 
 def label_colours(labels: np.ndarray) -> np.ndarray:
@@ -162,9 +159,10 @@ class Scale(NamedTuple):
         )
 
     def colours(self) -> np.ndarray:
-        """Return each class's colour and then `NO_VALUE`. Only a class 0 that is first is black."""
-        skipped = int(any(self.units.classes[:1]))
-        return class_colours(self.classes + skipped)[skipped:]
+        """Return each class's colour and then `NO_VALUE`."""
+        if not self.units.classes:
+            return class_colours(self.classes)
+        return np.array([*self.units.class_colours, NO_VALUE], np.uint8)
 
     def _labels(self, values: np.ndarray) -> np.ndarray:
         """Return each pixel's class, or the number of classes where it has none."""

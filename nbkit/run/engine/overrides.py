@@ -55,4 +55,6 @@ class Overrides:
         """Return the data that the run trains on."""
         if self.has_data_of(Overrides()):
             return recipe.data
-        return recipe.data.with_overrides(self.data_settings, self.excluded, self.offset)
+        data = recipe.data.with_overrides(self.data_settings, self.excluded, self.offset)
+        by_batch = [each._replace(step=each.step * recipe.accumulate) for each in self.labels]
+        return data.with_labels(by_batch) if by_batch else data

@@ -114,4 +114,7 @@ def data_code(data: Batches, role: str, arrays: dict[str, np.ndarray], top: Defi
         for k, v in data.constructor_arguments().items()
         if v != defaults[k].default
     ]
+    if isinstance(data, Crops) and data.unlabelled:
+        others = images_code(data.unlabelled, f"{role}_unlabelled", arrays, data.along)
+        settings.append(f"unlabelled={others}")
     return call(class_name(type(data)), given + settings, 13)

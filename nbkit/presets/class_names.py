@@ -1,0 +1,49 @@
+"""The names in a preset's `classes`, and the value in the masks that each stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from nbkit.base import checks
+from nbkit.images import mask_colours
+from nbkit.images.units import labels
+from nbkit.presets.mask_values import WHITES, AmbiguousMasksError, MaskValues
+
+LABEL = "preset: classes"
+
+
+def split(classes: Any) -> tuple[tuple[str, ...] | None, Any]:
+    """Return the classes' names and their values. Either is None if it is not given."""
+    if classes is None:
+        return None, None
+    if isinstance(classes, Mapping):
+        return labels.checked_names(LABEL, list(classes), len(classes)), list(classes.values())
+    given = checks.sequence(LABEL, classes, "['background', 'cell'] or [0, 128, 255]")
+    if not any(isinstance(mask_colours.parsed(each), str) for each in given):
+        return None, list(given)
+    if not 2 <= len(given) <= labels.MOST_CLASSES:
+        raise ValueError(
+            f"{LABEL} must name 2 to {labels.MOST_CLASSES} classes, of which one may be the "
+            f"background, but got {list(given)!r:.80}."
+        )
+    return labels.checked_names(LABEL, given, len(given)), None
+
+
+def values_for(names: tuple[str, ...], values: MaskValues, ignore: Any) -> list[int]:
+    """Return the value of each named class: its position, or else the masks' values in order."""
+    meant = [value for value in values.meant() if value != ignore and value >= 0]
+    positions = list(range(len(names)))
+    if len(meant) > 2 and meant[-1] in WHITES and not labels.are_shades(meant, values.in_colour):
+        meant.pop()  # Beside class numbers it means unlabelled.
+    if ignore not in positions and set(meant) <= set(positions):
+        return positions
+    if len(meant) == len(names) and not values.in_colour:  # Colours have no order.
+        return meant
+    pairs = (f"{n!r}: {values.written([v], True)}" for n, v in zip(names, meant, strict=False))
+    raise AmbiguousMasksError(
+        "classes",
+        f"The masks hold {values.written(meant)}, which does not tell the value of each of the "
+        f"{len(names)} named classes. Pair the names with their values, as in "
+        f"classes={{{', '.join(pairs)}}}, and pass any value that means unlabelled as ignore=.",
+    )
