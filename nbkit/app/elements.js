@@ -78,15 +78,14 @@ export const legend = (entries) => [
   entries.map(([colour, text]) => element("span", {}, swatch(colour), text)),
 ];
 
-export function verdict([state, isFinal]) {
+export function verdict(state) {
   if (!state) return [];
-  const headline = isFinal ? state.headline : `So far: ${state.headline}`;
-  const className = state.good ? "good" : isFinal && state.good !== null ? "problem" : "note";
+  const className = state.good ? "good" : state.good === false ? "problem" : "note";
   const name = ({ name, colour }) => [colour && swatch(colour), name];
   const headings = ["Class", ...state.columns];
   const classes = state.table.map((each) => row("td", [name(each), ...each.scores]));
   return [
-    element("p", { className }, element("strong", {}, headline), ` ${state.text}`),
+    element("p", { className }, element("strong", {}, state.headline), ` ${state.text}`),
     classes.length > 0 && element("table", {}, row("th", headings), classes),
   ];
 }

@@ -106,7 +106,7 @@ function showRun({ run, runs }) {
   $("resume").hidden = run.state !== "paused";
   $("dashboard").hidden = run.share === undefined;
   fill($("progress"), run, make.progress);
-  fill($("verdict"), [run.verdict, run.is_final], make.verdict);
+  fill($("verdict"), run.verdict ?? null, make.verdict);
   fill($("comparison"), [run.headings, run.names, run.id], make.comparison);
   fill($("legend"), run.legend ?? [], make.legend);
   showPlane(run);

@@ -17,6 +17,7 @@ td { padding: .2em .8em .2em 0; vertical-align: top; overflow-wrap: anywhere }
 i { display: inline-block; width: .8em; height: .8em; margin: 0 .3em; border: 1px solid #888 }
 img { width: 240px; max-width: 100%; image-rendering: pixelated }
 """
+OF_TRAINING = "training.html"
 EXAMPLE = "result"
 """The row of pictures that shows an input and its result. The model's own rows have numbers."""
 
@@ -91,6 +92,9 @@ def write(directory: Path, description: Json) -> None:
         classes = [(each["name"], *each["scores"]) for each in verdict["table"]]
         columns = verdict.get("columns", OF_MASKS)
         parts.append(_table([("Class", *columns), *classes]) if classes else "")
+    if (directory / OF_TRAINING).exists():
+        link = f'<a href="{OF_TRAINING}">{OF_TRAINING}</a>'
+        parts.append(f"<p>{link} lists the same scores in full, and shows how it was trained.</p>")
     for row, name in enumerate(description["names"]):
         parts.append(_pictures(name, row, description["headings"]))
     if legend := description.get("legend"):

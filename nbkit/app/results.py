@@ -24,7 +24,9 @@ from nbkit.nn import Layer
 from nbkit.run import view_of
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.io.loading import self_contained_model
+from nbkit.run.reporting import report as run_report
 from nbkit.run.scoring.improvement import is_better_than_nothing
+from nbkit.run.state.history import validation_at
 
 DESCRIPTION, EARLIER = "results.json", "earlier-images"
 
@@ -259,8 +261,8 @@ def _take_from_run(training: Training, directory: Path) -> Json:
         if not fork.steps_done:
             raise ValueError("This model has not been trained yet. Press Continue first.")
         fork.save(directory / AUTOSAVE)
-        fork.report(directory / "training.html")
-        seen = assess(training.task, view_of(fork), on_whole_images=True)
+        seen = assess(training.task, view_of(fork), is_judged=True)
+        run_report.write(view_of(fork), directory / report.OF_TRAINING, seen.scores)
     shown, named = seen.comparison, list[str]()
     for row, name in enumerate(shown.names):
         for view in shown.section.views(shown.shape):
@@ -291,22 +293,13 @@ def _take_from_file(path: Path, directory: Path, task: str | None) -> Json:
 
 def _stored_verdict(checkpoint: Checkpoint, path: Path, task: str | None) -> Json:
     """Return what was said of a model with its earlier results, or what its validation proves."""
+    step = checkpoint.document["step"]
     if path.name == AUTOSAVE and (beside := path.with_name(DESCRIPTION)).is_file():
         earlier = storage.read(beside)
-        if earlier["step"] == checkpoint.document["step"]:
+        if earlier["step"] == step:
             return earlier["verdict"]
-    scores = {
-        key.removeprefix("validation/"): float(values[-1])
-        for key, values in checkpoint.arrays("history").items()
-        if key.startswith("validation/") and len(values)
-    }
-    if is_better_than_nothing(scores) is False and (
-        said := verdict.of(task, scores, held_out=True, on_whole_images=False)
-    ):
-        return said
-    return {
-        "good": None,
-        "headline": "This saved model was not scored here.",
-        "text": "Compare some results with their originals.",
-        "table": [],
-    }
+    scores = validation_at(checkpoint.history(), step)  # An earlier one is of other weights.
+    if is_better_than_nothing(scores) is False:
+        said = verdict.of(task, scores, True, step, checkpoint.document["goal"], on_windows=True)
+        return said or verdict.unscored()
+    return verdict.unscored()

@@ -21,8 +21,8 @@ from nbkit.run import Run, runs, view_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
 from nbkit.run.io.autosave import SaveError
+from nbkit.run.scores import Scores
 from nbkit.run.scoring import confusion, improvement
-from nbkit.run.state.history import latest_validation
 
 DESCRIPTION = "task.json"
 REST_SECONDS, REST_FACTOR = 2.0, 20
@@ -32,12 +32,13 @@ REST_SECONDS, REST_FACTOR = 2.0, 20
 class Assessment(NamedTuple):
     step: int
     comparison: pictures.Comparison
+    scores: Scores
     verdict: Json | None
 
 
-def assess(task: str, run: RunView, on_whole_images: bool) -> Assessment:
-    """Look at a run's present model. Without whole images, the scores are the last validation's."""
-    (status, history), model, recipe = run.snapshot(), run.model(tuned=on_whole_images), run.recipe
+def assess(task: str, run: RunView, is_judged: bool) -> Assessment:
+    """Draw a run's present model and, if it `is_judged`, score those weights on whole images."""
+    (status, history), model, recipe = run.snapshot(), run.model(tuned=is_judged), run.recipe
     if recipe.is_classifier:
         found = confusion.measure(recipe, model, run.device, status.steps_done)
         comparison = pictures.worst_mistakes(found)
@@ -47,13 +48,10 @@ def assess(task: str, run: RunView, on_whole_images: bool) -> Assessment:
             comparison = pictures.before_and_after(
                 task, recipe, predictor, status.steps_done, history
             )
-    scores = (
-        improvement.measure(recipe, model, run.device)
-        if on_whole_images
-        else latest_validation(history)
-    )
-    said = verdict.of(task, scores, recipe.validation is not None, on_whole_images)
-    return Assessment(status.steps_done, comparison, said)
+    scores = improvement.measure(recipe, model, run.device) if is_judged else Scores()
+    end = None if status.state == "diverged" else status.end
+    said = verdict.of(task, scores, recipe.validation is not None, status.steps_done, end)
+    return Assessment(status.steps_done, comparison, scores, said)
 
 
 def _rested(start: float) -> float:
@@ -244,6 +242,6 @@ class Training:
         if (seen := self.assessment) is not None:
             shown |= seen.comparison.shown()
             shown["serial"] = f"{seen.step}-{self._serial}"
-            shown["verdict"] = seen.verdict
             shown["is_final"] = is_current and state != "training"
+            shown["verdict"] = (shown["is_final"] and seen.verdict) or verdict.pending(seen.step)
         return shown

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 from nbkit.app.storage import Json
+from nbkit.app.words import counted
 from nbkit.images import mask_colours
 from nbkit.plots.rendering.pictures import Scale
 from nbkit.run.scores import caveats, written
@@ -32,8 +33,6 @@ def headline(task: str | None, scores: Mapping[str, float]) -> tuple[bool | None
         return None, "The model cannot be scored on every class."
     if better is None and "baseline_accuracy" in scores:
         return None, "Too few images were scored to tell the model from guessing."
-    if better is None and task == "classify":
-        return None, "The model is judged when training stops."
     if better is None:
         return False, "There is nothing to compare this model with."
     if "baseline_accuracy" in scores:
@@ -72,10 +71,39 @@ def advice(scores: Mapping[str, float]) -> list[str]:
     return [text] if is_better_than_nothing(scores) is False else []
 
 
+def pending(step: int) -> Json:
+    """Return what stands in the place of a verdict, above pictures that have not been scored."""
+    text = f"These pictures show it after {counted(step, 'step')}."
+    return _said(None, "The model is judged when training stops.", text)
+
+
+def unscored() -> Json:
+    text = "Compare some results with their originals."
+    return _said(None, "This saved model was not scored here.", text)
+
+
+def _said(good: bool | None, sentence: str, text: str) -> Json:
+    return {"good": good, "headline": sentence, "text": text, "table": [], "columns": OF_MASKS}
+
+
 def of(
-    task: str | None, scores: Mapping[str, float], held_out: bool, on_whole_images: bool = True
+    task: str | None,
+    scores: Mapping[str, float],
+    held_out: bool,
+    step: int = 0,
+    end: int | None = None,
+    on_windows: bool = False,
 ) -> Json | None:
-    """Return whether the scores are `good`, a `headline`, a `text` and any `table` of classes."""
+    """Return whether the scores are `good`, a `headline`, a `text` and any `table` of classes.
+
+    They are of the weights at `step`. Before the `end` of its training, a model has not failed.
+    """
+    if not held_out and scores.get("labelled", 1) < SCRIBBLES and "iou" in scores:
+        text = (
+            f"It fits {scores['accuracy']:.0%} of the labelled pixels, but those are what it "
+            "learnt from. Nothing was kept back to test it on, so look at the rest."
+        )
+        return _said(None, "Only you can judge this model.", text)
     table = list[Json]()
     columns: tuple[str, ...] = OF_MASKS
     if has_objects(scores):
@@ -88,16 +116,20 @@ def of(
         text = _of_images(task, scores)
     elif "accuracy" in scores:
         (text, table), columns = of_labels(scores), OF_LABELS
-        on_whole_images = True
+        on_windows = False
     else:
         return None
     where = "on images that the model did not train on"
     if not held_out:
         where = "on the training images, as none could be kept back, so it is too kind"
-    limits = caveats(scores, on_windows=not on_whole_images)
-    text = " ".join([text, f"This was measured {where}.", *limits, *advice(scores)])
-    good, sentence = headline(task, scores)
-    return {"good": good, "headline": sentence, "text": text, "table": table, "columns": columns}
+    (good, sentence), tips = headline(task, scores), advice(scores)
+    can_improve = task != "autoencode" and "noise_correlation" not in scores
+    if end and step < end and good is False and can_improve:
+        good, tips = None, ["Let it finish training before you use its results."]
+        sentence = f"The model is not ready, with {100 * step // end}% of its training done."
+    limits = caveats(scores, on_windows=on_windows)
+    text = " ".join([text, f"This was measured {where}.", *limits, *tips])
+    return _said(good, sentence, text) | {"table": table, "columns": columns}
 
 
 def _of_images(task: str | None, scores: Mapping[str, float]) -> str:

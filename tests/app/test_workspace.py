@@ -18,7 +18,6 @@ from nbkit.images.units.units import Units
 from nbkit.nn.encoding import Encoding
 from nbkit.plots.rendering.pictures import NO_VALUE, label_colours
 from nbkit.presets import sizes
-from nbkit.run import view_of
 from nbkit.run.io import storage
 from tests.support import small
 from tests.support.balls import write_balls
@@ -158,14 +157,6 @@ def test_a_model_that_is_no_better_than_doing_nothing_is_called_so(opened):
 )
 def test_a_high_score_alone_is_no_success(task, scores, good):
     assert verdict.of(task, scores, held_out=True)["good"] is good
-
-
-def test_a_verdict_says_if_it_is_from_windows_of_the_images():
-    with small.run(validation=small.held_out()) as run:
-        run.fit(steps=1, progress=False)
-        for is_whole in False, True:
-            said = training.assess("denoise", view_of(run), is_whole).verdict
-            assert ("only some windows" in said["text"]) is not is_whole
 
 
 def test_images_model_and_report_are_of_one_step_while_training_goes_on(opened):

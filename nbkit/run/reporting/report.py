@@ -26,7 +26,7 @@ from nbkit.run.io.expressions import as_code
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting import figures
 from nbkit.run.reporting.series import BinnedSeries
-from nbkit.run.scores import QUALIFIERS, caveats, written
+from nbkit.run.scores import QUALIFIERS, Scores, caveats, written
 from nbkit.run.scoring import confusion
 from nbkit.run.state.history import History, images_in, latest_validation
 from nbkit.run.state.status import Status
@@ -103,14 +103,44 @@ def results(run: RunView, count: int) -> list[Results]:
     return [(ReconstructionDrawing, shown.at(view), "Reconstructions") for view in views]
 
 
-def write(run: RunView, path: Path) -> None:
-    text = _page(run.spec.name, run.recipe, *run.snapshot(), results(run, 3))
+def write(run: RunView, path: Path, scores: Scores | None = None) -> None:
+    """Write the page. The present model's `scores` on whole images replace the validation's."""
+    text = _page(run.spec.name, run.recipe, *run.snapshot(), results(run, 3), scores)
     with files.replacing(path) as file:
         file.write(text.encode())
 
 
+def _of_validation(recipe: Recipe, history: History) -> list[tuple[str, str]]:
+    if not (scores := latest_validation(history)):
+        return []
+    on_windows = recipe.validates_on_windows
+    notes = caveats(scores, on_windows=on_windows)
+    notes += ["run.evaluate() scores every pixel."] * on_windows
+    notes += ["Validation includes samples that are trained on."] * (not recipe.is_held_out)
+    return [
+        ("validated at step", f"{history.steps('validation/loss')[-1]:,}"),
+        *((f"validation/{k}", written(v)) for k, v in scores.items() if k not in QUALIFIERS),
+        *(("note", note) for note in notes),
+    ]
+
+
+def _of_whole_images(recipe: Recipe, scores: Scores) -> list[tuple[str, str]]:
+    which = "held-out images" if recipe.is_held_out else "images that it was trained on"
+    pictured = "A number beside a picture is of that picture alone, and the loss is that on crops."
+    return [
+        ("scored", f"at this step, on whole {which}"),
+        *((key, written(value)) for key, value in scores.items() if key not in QUALIFIERS),
+        *(("note", note) for note in [*caveats(scores), pictured]),
+    ]
+
+
 def _page(
-    name: str | None, recipe: Recipe, status: Status, history: History, shown: list[Results]
+    name: str | None,
+    recipe: Recipe,
+    status: Status,
+    history: History,
+    shown: list[Results],
+    scores: Scores | None,
 ) -> str:
     title = html.escape(name or "An nbkit run")
     results = [("steps", f"{status.steps_done:,} ({status.epoch:.1f} epochs), {status.state}")]
@@ -119,14 +149,7 @@ def _page(
         for key, values in history.items()
         if len(values) and key.startswith("loss")
     ]
-    if scores := latest_validation(history):
-        results.append(("validated at step", f"{history.steps('validation/loss')[-1]:,}"))
-    results += [(f"validation/{k}", written(v)) for k, v in scores.items() if k not in QUALIFIERS]
-    on_windows = bool(scores) and recipe.validates_on_windows
-    results += [("note", sentence) for sentence in caveats(scores, on_windows=on_windows)]
-    results += [("note", "run.evaluate() scores every pixel.")] * on_windows
-    if scores and not recipe.is_held_out:
-        results.append(("note", "Validation includes samples that are trained on."))
+    results += _of_whole_images(recipe, scores) if scores else _of_validation(recipe, history)
     settings = {
         name: value
         for name, value in recipe.data.constructor_arguments().items()

@@ -13,6 +13,7 @@ from tests.support import small
 from tests.support.processes.lab import stop
 
 KEPT_VARIABLES = "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES"
+JUDGED = re.compile("^(?!The model is judged when)")
 WAIT = {"timeout": 120_000}
 
 
@@ -67,7 +68,7 @@ class Page:
 
     def finish(self):
         self.shows("Training has finished.")
-        expect(self.page.locator("#verdict strong")).to_have_text(re.compile("^(?!So far)"), **WAIT)
+        expect(self.page.locator("#verdict strong")).to_have_text(JUDGED, **WAIT)
 
     def apply(self, folder):
         count = self.page.locator("article").count()
