@@ -251,8 +251,8 @@ class Run:
     ) -> None:
         """Start training in the background, and return at once.
 
-        With no amount, the run goes on to the target that it has, or else until it is stopped.
-        The first call on a run restored by autosave finishes the saved target.
+        With no amount, the run goes on to the target that it has, or else until its schedules end
+        or it is stopped. The first call on a run restored by autosave finishes the saved target.
 
         Args:
             steps: The number of steps to add.
@@ -292,6 +292,27 @@ class Run:
         """
         checks.no_other_arguments(Run.fit, unknown)
         self._steering.fit(self._steering.amount(steps, epochs, until_epoch), progress)
+
+    def extend(self, steps: int | None = None, epochs: float | None = None) -> None:
+        """Make the run longer than planned, with schedules that fit. Then call `fit` or `start`.
+
+        A schedule that would end too soon is stretched to end at the new target, and its momentum
+        schedule with it. Others stay as they are. Early stopping starts its patience again. This is
+        an edit, so a rewind to before it brings back the earlier schedules and target.
+
+        Args:
+            steps: The number of steps to add to the target or, without one, to the present step.
+            epochs: The number of epochs to add.
+
+        Example:
+            >>> run = nk.Run(model, data, nk.Adam(schedule=nk.CosineSchedule(2)))
+            >>> run.fit(epochs=2)
+            >>> run.extend(epochs=1)
+            >>> run.fit()
+            >>> run.epoch, run.optimizers["default"].schedule
+            (3.0, CosineSchedule(3.0))
+        """
+        self._steering.extend(steps, epochs)
 
     def step(self, n: int = 1) -> None:
         """Take `n` steps and then halt, keeping the target.

@@ -20,7 +20,7 @@ from nbkit.run.control import commands
 from nbkit.run.control.placement import DeviceKind, making_trial
 from nbkit.run.reporting.recovery import explosion
 from nbkit.run.scores import Scores
-from nbkit.run.state.edits import stopped_at
+from nbkit.run.state.extension import stopped_at
 
 TICK = 0.02
 

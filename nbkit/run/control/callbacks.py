@@ -21,6 +21,7 @@ from nbkit.run.monitor import known_mode
 from nbkit.run.recipe import Recipe
 from nbkit.run.scoring.objects import tuned_model
 from nbkit.run.state.edits import EarlyStop, Edit, SetArguments, SetData, SetLoss
+from nbkit.run.state.extension import Extend
 from nbkit.run.state.history import comparable
 from nbkit.run.state.journal import Journal
 from nbkit.run.state.logged_images import LoggedImage, checked_pixels, with_image
@@ -371,7 +372,7 @@ def early_stopping(
     plateau = _Plateau.checked(metric, patience, threshold, mode)
 
     def stop(moment: Moment) -> None:
-        stops = (edit.step for edit in moment.edits if isinstance(edit, EarlyStop))
+        stops = (edit.step for edit in moment.edits if isinstance(edit, EarlyStop | Extend))
         if plateau.reached(moment, max(stops, default=-1)):
             moment.stop()
 

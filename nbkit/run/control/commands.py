@@ -10,6 +10,7 @@ import numpy as np
 
 from nbkit.batches import GPULoader
 from nbkit.batches.batches import ReadStats
+from nbkit.optim.stretching import fitted_schedules
 from nbkit.run.control import rate_search
 from nbkit.run.control.loop import Loop, LoopState
 from nbkit.run.engine.meters import LayerSample, sample_layers
@@ -17,6 +18,7 @@ from nbkit.run.engine.profile import Profile
 from nbkit.run.own_code import code_check
 from nbkit.run.scoring import preview
 from nbkit.run.state.edits import Edit
+from nbkit.run.state.extension import Extend
 from nbkit.run.state.journal import add_branch
 from nbkit.run.state.recompute import Recomputation
 from nbkit.run.state.record import Best, Record
@@ -52,7 +54,10 @@ class Command(Generic[R]):
 
 
 class Start(Command[None]):
-    """Train `steps` more steps, or `until` a step, or else to the present target."""
+    """Train `steps` more steps, or `until` a step, or else to the present target.
+
+    Without any of those, train for as long as the schedules last.
+    """
 
     steps: int | None = None
     until: int | None = None
@@ -68,7 +73,11 @@ class Start(Command[None]):
     def apply(self, loop: Loop) -> None:
         journal, amount = loop.journal, (self.steps, self.until)
         end = self.end(journal.step, loop.target)
-        target = max(ENDLESS if end is None else end, journal.step)
+        if end is None or end == ENDLESS:
+            end = loop.status().schedules_end
+            if end <= journal.step:
+                return loop.check_open()
+        target = max(end, journal.step)
         loop.run_until(target)
         loop.target = journal.goal = target
         if not self.repeated and amount != (None, None):
@@ -77,10 +86,31 @@ class Start(Command[None]):
 
 
 class TakeSteps(Command[None]):
+    """Take some steps and halt. They come after any such steps that are still to be taken."""
+
     count: int
 
     def apply(self, loop: Loop) -> None:
-        loop.run_until(loop.journal.step + self.count)
+        is_stepping = loop.state == "running" and loop.halt_at != loop.target
+        loop.run_until((loop.halt_at if is_stepping else loop.journal.step) + self.count)
+
+
+class MoveTarget(Command[None]):
+    """Add steps to the target, or to the present step without one, and fit the schedules to it."""
+
+    steps: int
+
+    def apply(self, loop: Loop) -> None:
+        status = loop.status()
+        planned, epoch = max(status.end or 0, status.steps_done), status.steps_per_epoch
+        target = planned + self.steps
+        schedules = fitted_schedules(status.optimizers, planned / epoch, target / epoch)
+        loop.edit(Extend(self.steps, status.goal, schedules))
+        if loop.state == "running" and loop.halt_at == loop.target:
+            loop.halt_at = target
+        loop.target = loop.journal.goal = target
+        loop.state = "paused" if loop.state == "idle" else loop.state
+        loop.save()
 
 
 class Resume(Command[None]):

@@ -49,7 +49,13 @@ class Steering:
     def fit(self, amount: Amount, progress: bool) -> None:
         status = self.view.status
         if amount == (None, None) and status.end is None:
-            raise ValueError("Say how long to train, as in fit(epochs=10) or fit(steps=1000).")
+            if self._resumption is not None and status.is_finished:
+                return print("nbkit: the saved run has reached its target.")
+            raise ValueError(
+                "Say how long to train, as in fit(epochs=10) or fit(steps=1000)."
+                + " This run is finished: to fit its schedule to more, first call extend(epochs=5)."
+                * status.is_finished
+            )
         start, done = self._start_command(amount), status.steps_done
         end = start.end(done, status.end) or 0
         with waiting.progress_bar(self.view.recipe, done, max(end, done), progress) as show:
@@ -63,9 +69,29 @@ class Steering:
             if (start.until or 0) <= status.steps_done:
                 print("nbkit: the saved run has reached this target. For more, call it again.")
         else:
-            start, self._resumption = commands.Start(*amount), None
-        status.warn_of_zero_rates(start.end(status.steps_done, status.end))
+            start = commands.Start(*amount)
+            if amount != (None, None):
+                self._resumption = None
+        end = start.end(status.steps_done, status.end)
+        if end is None and (last := status.schedules_end) <= status.steps_done:
+            checks.warn(
+                f"The schedule ended at step {last:,}, so there is nothing to train. To train "
+                "longer, call run.extend(epochs=...) first."
+            )
+        else:
+            status.warn_of_zero_rates(end)
         return start
+
+    @uninterrupted
+    def extend(self, steps: int | None, epochs: float | None) -> None:
+        if (steps is None) == (epochs is None) or not (
+            steps := self.amount(steps, epochs, None)[0]
+        ):
+            raise ValueError("Say how much longer, as in extend(epochs=5) or extend(steps=1000).")
+        if self._resumption is not None and self._resumption.has_extension(steps):
+            return print("nbkit: the saved run has had this extension. For more, call it again.")
+        self._resumption = None
+        self.view.call(commands.MoveTarget(steps))
 
     def _prepare_training(self) -> None:
         checks.no_autocast()

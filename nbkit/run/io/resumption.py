@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import replace
 
 from nbkit.run.state.edits import Edit, Freeze
+from nbkit.run.state.extension import Extend
 from nbkit.run.state.record import Amount, Record
 from nbkit.run.state.status import ENDLESS
 
@@ -22,6 +23,7 @@ class Resumption:
         self._amounts = list(saved.amounts)
         self._edits = deque(map(_written, saved.edits))
         self._goal = None if saved.goal == ENDLESS else saved.step if saved.stopped else saved.goal
+        self._extensions = deque(edit.steps for edit in saved.edits if isinstance(edit, Extend))
         self._first = True
 
     def amount(self, asked: Amount) -> Amount | None:
@@ -34,9 +36,13 @@ class Resumption:
             return None
         return None, self._goal if until is None else until
 
+    def has_extension(self, steps: int) -> bool:
+        """Return whether the saved run's next extension was by so many steps, and pass it."""
+        return bool(self._extensions) and self._extensions.popleft() == steps
+
     def has(self, edit: Edit) -> bool:
         """Return whether the saved run made this edit, before a phase still to be repeated."""
-        if not self._amounts or _written(edit) not in self._edits:
+        if not (self._amounts or self._extensions) or _written(edit) not in self._edits:
             return False
         while self._edits.popleft() != _written(edit):
             pass

@@ -398,8 +398,3 @@ def overrides_after(edits: Iterable[Edit], recipe: Recipe) -> Overrides:
     for edit in edits:
         overrides = edit.new_overrides(overrides, recipe)
     return overrides
-
-
-def stopped_at(edits: Iterable[Edit], step: int) -> bool:
-    """Return whether a callback ended training at a step."""
-    return any(isinstance(edit, EarlyStop) and edit.step == step for edit in edits)

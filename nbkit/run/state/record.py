@@ -13,7 +13,8 @@ from nbkit.nn import Layer
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import attach, caveats
-from nbkit.run.state.edits import Edit, stopped_at
+from nbkit.run.state.edits import Edit
+from nbkit.run.state.extension import Extend, stopped_at
 from nbkit.run.state.history import History, before
 from nbkit.run.state.snapshots import Snapshot
 
@@ -98,8 +99,10 @@ class Record:
         if step > self.step:
             raise ValueError(f"step must be at most {self.step}, where the run is, but got {step}.")
         edits = tuple(edit for edit in self.edits if edit.step < step)
+        undone = (e for e in self.edits if e.step >= step and isinstance(e, Extend))
         return replace(
             self,
+            goal=next((extension.earlier_goal for extension in undone), self.goal),
             step=int(step),
             edits=edits,
             history=before(self.history, step),

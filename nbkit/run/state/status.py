@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from nbkit.base import checks
 from nbkit.optim import Optimizer
+from nbkit.optim.stretching import last_epoch
 from nbkit.run.state.edits import Edit
 
 ENDLESS = 2**62
@@ -59,17 +61,34 @@ class Status(NamedTuple):
         """The step at which training will stop by itself, if there is one."""
         return None if self.target == ENDLESS else self.target
 
+    @property
+    def schedules_end(self) -> int:
+        """The step at which the schedules of all groups that train have ended, or ENDLESS."""
+        ends = [last_epoch(each) for g, each in self.optimizers.items() if g not in self.frozen]
+        return math.ceil(min(max(ends, default=math.inf) * self.steps_per_epoch - 1e-6, ENDLESS))
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has halted with its target, or the end of its schedules, behind it."""
+        if self.state not in ("idle", "paused") or not self.steps_done:
+            return False
+        if self.target is None and self.goal is not None:
+            return True
+        return self.steps_done >= (self.schedules_end if self.end is None else self.end)
+
     def warn_of_zero_rates(self, end: int | None) -> None:
         """Warn if the steps up to `end` finish at rate zero. One such step is a curve's start."""
         end = self.steps_done + 2 if end is None else end
         epochs = [step / self.steps_per_epoch for step in (end - 1, end)]
         for group, optimizer in self.optimizers.items() if end > self.steps_done else ():
-            if group not in self.frozen and not any(map(optimizer.rate, epochs)):
+            is_zero = not any(map(optimizer.rate, epochs))
+            if group not in self.frozen and (is_zero or epochs[0] >= last_epoch(optimizer)):
                 whose = "The learning rate" if len(self.optimizers) == 1 else f"{group!r}'s rate"
                 checks.warn(
-                    f"{whose} is zero by epoch {epochs[0]:.3g}, so training changes nothing there. "
-                    f"It comes from {optimizer!r}: lengthen the schedule or raise the rate with "
-                    "run.set(...)."
+                    f"{whose} is {'zero' if is_zero else 'almost zero'} by epoch {epochs[0]:.3g}, "
+                    f"so training changes nothing there. It comes from {optimizer!r}. To train "
+                    "longer than a schedule lasts, call run.extend(epochs=...) and then run.fit(). "
+                    "Or raise the rate with run.set(...)."
                 )
 
     def warn_of_other_arithmetic(self) -> None:
