@@ -38,7 +38,7 @@ class Assessment(NamedTuple):
 
 def assess(task: str, run: RunView, is_judged: bool) -> Assessment:
     """Draw a run's present model and, if it `is_judged`, score those weights on whole images."""
-    (status, history), model, recipe = run.snapshot(), run.model(tuned=is_judged), run.recipe
+    (status, history), model, recipe = run.snapshot(), run.model(tuned=is_judged), run.scored
     if recipe.is_classifier:
         found = confusion.measure(recipe, model, run.device, status.steps_done)
         comparison = pictures.worst_mistakes(found)

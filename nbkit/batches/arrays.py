@@ -285,7 +285,7 @@ class Arrays(Rows):
         )
 
     def whole_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for row in range(self._length):
+        for row in self.scored_rows().tolist():
             arrays = self._rows([row], position=row)
             yield arrays[0][0], arrays[-1][0]
 

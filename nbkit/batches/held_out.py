@@ -67,7 +67,8 @@ class HeldOut:
         if cutter:  # A volume counts as the slabs that cover it.
             every = np.array(cutter.pairs.volumes.covering(cutter.depth))
         else:
-            every = np.arange(len(data.trained_names()))
+            assert isinstance(data, Rows)
+            every = data.scored_rows()
         self._chosen = every if samples is None else every[random_subset(len(every), samples)]
         self.share = len(self._chosen) / len(every)
         self._most_windows = max(WINDOW_BATCHES * batch_size // len(self._chosen), 1)

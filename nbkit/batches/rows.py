@@ -24,6 +24,7 @@ class Rows(Batches):
     _name: str
     _layout: BatchLayout | None = None
     """That of batches which are more than float32 inputs and targets."""
+    _unscored: Collection[int] = ()
 
     def __init__(
         self, length: int, batch_size: Any, label: str, order: RowOrder | None = None
@@ -55,6 +56,15 @@ class Rows(Batches):
         twin._shuffler = self._shuffler.without(excluded)
         return twin
 
+    def without_rows(self, rows: Collection[int]) -> Self:
+        """Return held-out data in which some rows are not scored. The others keep their names."""
+        twin = self._changed({}, (), 0)
+        twin._unscored = rows
+        return twin
+
+    def scored_rows(self) -> np.ndarray:
+        return np.delete(np.arange(self._length), list(self._unscored))
+
     def trained_names(self) -> SampleNames:
         return SampleNames(self._length)
 
@@ -66,8 +76,9 @@ class Rows(Batches):
         return self.preview_examples(min(count, MOST_EXAMPLES), None)
 
     def preview_examples(self, count: int, side: int | None, multiple: int = 1) -> Examples:
-        count, names = min(count, self._length), self.trained_names()
-        rows = np.arange(count) * self._length // count
+        every, names = self.scored_rows(), self.trained_names()
+        count = min(count, len(every))
+        rows = every[np.arange(count) * len(every) // count]
         arrays = self._rows(rows)
         return Examples(arrays[0], arrays[-1], tuple(names[row] for row in rows.tolist()))
 

@@ -287,7 +287,7 @@ def _train(run: nk.Run, found: int, options: argparse.Namespace) -> int:
         return 1
     _draw(run, picture := options.out or run.directory / PICTURE)
     view = view_of(run)
-    scores = improvement.measure(view.recipe, view.model(), view.device)
+    scores = improvement.measure(view.scored, view.model(), view.device)
     label = "Held out" if recipe.is_held_out else "Training image"
     print(f"{label}: {_in_words(scores)}", *caveats(scores), sep="\n")
     print(verdict.headline(options.task, scores)[1], *verdict.advice(scores))

@@ -21,9 +21,9 @@ from nbkit.run.io.checkpoint import Checkpoint
 from nbkit.run.io.loading import load_record
 from nbkit.run.io.settings import RunSettings, grouped
 from nbkit.run.recipe import Recipe
-from nbkit.run.reporting.series import MOST_POINTS
+from nbkit.run.reporting.series import MOST_POINTS, with_gaps
 from nbkit.run.run import Run, made_from, view_of
-from nbkit.run.scores import caveats
+from nbkit.run.scores import caveats, coverage
 from nbkit.run.scoring.preview import Preview
 from nbkit.run.state.edits import EarlyStop, Edit, SetLoss
 from nbkit.run.state.history import History, is_sparse, latest_validation
@@ -113,7 +113,7 @@ def _difference(members: Sequence[RunAtStep], key: str) -> str:
     if reweighted or (key in ("loss", "validation/loss") and _losses_differ(members)):
         return "the losses differ"
     held_out = {member.settings.held_out for member in members if member.settings}
-    subsets = {latest_validation(member.history).get("subset") for member in members}
+    subsets = {coverage(latest_validation(member.history)) for member in members}
     if key.startswith("validation/") and max(len(held_out), len(subsets)) > 1:
         return "the held-out examples differ"
     return ""
@@ -159,7 +159,11 @@ def spread(histories: Sequence[History], key: str) -> Spread:
     with np.errstate(invalid="ignore"):
         rows = np.stack(list(map(_binned, shared)))
         mean = Curve(_binned(steps), rows.mean(axis=0))
-    return Spread(mean, rows.min(axis=0), rows.max(axis=0), tuple(rest))
+    mean, low, high = (
+        with_gaps(Curve(mean.epochs, values), histories[0], key)
+        for values in (mean.values, rows.min(axis=0), rows.max(axis=0))
+    )
+    return Spread(mean, low.values, high.values, tuple(rest))
 
 
 def saved_preview(experiment: Experiment) -> tuple[Preview, Recipe] | None:

@@ -87,7 +87,8 @@ class LossDrawing(Drawing[LossData]):
         ):
             training.set_data(*loss.training)
             validation.set_data(*loss.validation)
-            validation.set_marker("o" if len(loss.validation.values) < 3 else "")
+            gaps = np.pad(np.isnan(loss.validation.values), 1, constant_values=True)
+            validation.set(marker="o", markevery=(gaps[:-2] & gaps[2:]) | (len(gaps) < 5))
         for line, (_, curve) in zip(self._terms, data.terms, strict=True):
             line.set_data(*curve)
         self._edits.update(data.edits)

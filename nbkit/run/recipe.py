@@ -76,6 +76,8 @@ class Recipe:
     """The largest norm of all the gradients that one update uses, if there is a limit."""
     is_held_out: bool = False
     """Whether there is validation data, and none of it is trained on."""
+    unscored: tuple[int, ...] = ()
+    """In a copy for scoring, the positions of the held-out images that have been excluded."""
 
     def dtype_on(self, device: Device) -> DType:
         """Return the type of a training step's activations on a device."""

@@ -220,8 +220,8 @@ class Run:
 
     @property
     def excluded(self) -> list[str]:
-        """The names of the images that `exclude` has taken out of training."""
-        return sorted(self._view.overrides.excluded)
+        """The names of the images that `exclude` has taken out of training or of the scores."""
+        return sorted(self._view.overrides.all_excluded)
 
     @property
     def classes(self) -> list[str]:
@@ -489,13 +489,15 @@ class Run:
         self._steering.edit(edits.SetData(settings))
 
     def exclude(self, names: Any) -> None:
-        """Leave some images out of training, from the next step on.
+        """Leave some images out of training, or held-out ones out of the scores, from now on.
 
-        The normalisation stays as it was fitted.
+        The normalisation stays as it was fitted. `evaluate` leaves a held-out image out at once.
+        The next step's validation does too, and scores the `best` model again.
 
         Args:
             names: One name or several, as in `images.names` and `hardest`, or positions in the
-                training data. A stack's file name stands for all its slices.
+                training data. A stack's file name stands for all its slices. If both sets have an
+                "a.png", that is the training image, and "held out: a.png" is the other.
 
         Example:
             >>> run.exclude(images.names[0])
@@ -505,7 +507,7 @@ class Run:
         self._steering.edit(edits.Exclude(names))
 
     def include(self, names: Any) -> None:
-        """Train on excluded images again, from the next step on.
+        """Train on excluded images again, or score them, from the next step on.
 
         Args:
             names: As for `exclude`.
@@ -633,9 +635,9 @@ class Run:
             ['baseline_psnr', 'baseline_ssim', 'psnr', 'ssim']
         """
         view = self._view
-        return evaluate_held_out(view.recipe, view.model(), images, view.device)
+        return evaluate_held_out(view.scored, view.model(), images, view.device)
 
-    def hardest(self, n: int = 10) -> list[tuple[str, float]]:
+    def hardest(self, n: int = 10, *, held_out: bool = False) -> list[tuple[str, float]]:
         """Return the training images with the highest loss now, each as `(name, loss)`.
 
         A wrong or misaligned target is usually among them. Every image that is not excluded is
@@ -643,14 +645,15 @@ class Run:
 
         Args:
             n: How many to return, hardest first.
+            held_out: Measure the held-out images instead. Their names start with "held out: ".
 
         Example:
             >>> name, loss = run.hardest(1)[0]
         """
         n = checks.integer("hardest: n", n, at_least=1)
-        view = self._view
-        ranking = hardest.HardestImages(view.recipe, view.overrides, view.model(), view.device)
-        return ranking.losses()[:n]
+        view, held_out = self._view, checks.flag("hardest: held_out", held_out)
+        given = view.recipe, view.overrides, view.model(), view.device
+        return hardest.HardestImages(*given, held_out).losses()[:n]
 
     def find_learning_rate(
         self, group: str | None = None, *, low: float = 1e-6, high: float = 10.0, steps: int = 100

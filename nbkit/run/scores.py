@@ -6,14 +6,18 @@ A few entries beside the scores record it, so that it is kept in histories, chec
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Mapping
 
 from nbkit.images.objects.watershed import Thresholds
 from nbkit.nn import Layer
 from nbkit.nn.held_out_scores import HeldOutScores, checksum
 
+COVERAGE = "subset", "excluded_checksum"
+"""The entries that tell which held-out samples were scored. Scores compare if these are equal."""
 QUALIFIERS = (
-    "subset",
+    *COVERAGE,
+    "excluded_samples",
     "labelled",
     "absent_classes",
     "noise_correlation",
@@ -23,6 +27,7 @@ QUALIFIERS = (
 """The entries that are no scores. Each is there only if it limits the scores:
 
 - "subset": the share of the held-out samples that was scored, or `UNKNOWN_SHARE`.
+- "excluded_samples", "excluded_checksum": how many held-out samples were excluded, and which.
 - "labelled": the share of the scored masks' pixels that have a label.
 - "absent_classes": the number of classes that the scored targets lack.
 - "noise_correlation": how far neighbouring pixels share their noise, for a self-supervised run
@@ -31,6 +36,16 @@ QUALIFIERS = (
 - "threshold/…": the thresholds that were tuned, and with which objects were then counted.
 """
 UNKNOWN_SHARE = 0.0
+
+
+def coverage(scores: Mapping[str, float]) -> tuple[float | None, ...]:
+    return tuple(map(scores.get, COVERAGE))
+
+
+def of_exclusions(positions: tuple[int, ...]) -> dict[str, float]:
+    """Return the entries for scores that leave out the held-out samples at some positions."""
+    digest = zlib.crc32(repr(positions).encode())
+    return {"excluded_samples": len(positions), "excluded_checksum": digest} if positions else {}
 
 
 def _percent(share: float) -> str:
@@ -51,6 +66,9 @@ def caveats(
     elif subset is not None:
         sentence = f"Only a random subset was scored, {_percent(subset)} of the samples."
         found.append((f"on a {_percent(subset)} subset", sentence))
+    if excluded := int(scores.get("excluded_samples", 0)):
+        samples = f"{excluded:,} held-out sample{'s were' if excluded > 1 else ' was'}"
+        found.append((f"{excluded:,} excluded", f"{samples} excluded, and not scored."))
     if (labelled := scores.get("labelled")) is not None:
         sentence = f"Only labelled pixels were scored, {_percent(labelled)} of those looked at."
         sentence += " Scribbles can score far higher than whole images would." * (labelled < 0.5)

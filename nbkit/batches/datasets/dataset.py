@@ -361,9 +361,9 @@ class DatasetBatches(Rows):
         return twin
 
     def whole_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for start in range(0, self._length, self.batch_size):
-            indices = range(self._length)[start : start + self.batch_size]
-            arrays = self._rows(indices, first=start)
+        rows = self.scored_rows().tolist()
+        for start in range(0, len(rows), self.batch_size):
+            arrays = self._rows(rows[start : start + self.batch_size], first=start)
             yield from zip(arrays[0], arrays[-1], strict=True)
 
     def read_stats(self) -> ReadStats:

@@ -98,7 +98,7 @@ class Criterion:
     def on_common_windows(self, run: Run) -> Scores:
         """Validate a run on the windows that the largest batch size gets, if its own are others."""
         view, most = view_of(run), self._batch_size
-        recipe, samples = view.recipe, view.recipe.validation_samples
+        recipe, samples = view.scored, view.recipe.validation_samples
         if recipe.validation is None or not (self.key or "").startswith("validation/"):
             return Scores()
         own, common = (

@@ -15,7 +15,7 @@ from nbkit.experiments.sweeps.criterion import Criterion
 from nbkit.experiments.sweeps.scheduler import TrialScheduler
 from nbkit.experiments.sweeps.slots import slots_for
 from nbkit.experiments.sweeps.space import Combination, combinations
-from nbkit.experiments.sweeps.trial import Trial, caveat_of, steps_trained, subset_of
+from nbkit.experiments.sweeps.trial import Trial, caveat_of, coverage_of, steps_trained
 from nbkit.run import Run, view_of
 from nbkit.run.control import waiting
 from nbkit.run.control.driver import check_all_saved
@@ -61,11 +61,12 @@ class Sweep:
         self.wait()
         self._criterion.check_comparable()
         best = self.ranking[0]
-        if len({subset_of(t) for t in self.trials if not math.isnan(t.score)}) > 1:
+        if len({coverage_of(t) for t in self.trials if not math.isnan(t.score)}) > 1:
             raise ValueError(
                 "The trials were scored on different held-out samples, so none can be called best. "
-                "Give all the same validation_samples, and train any that an earlier release of "
-                'nbkit saved for some more steps. to_dict()["covers"] tells them apart.'
+                "Give all the same validation_samples and exclusions, and train any that an "
+                'earlier release of nbkit saved for some more steps. to_dict()["covers"] tells '
+                "them apart."
             )
         if best.state in ("failed", "diverged") or math.isnan(best.score):
             raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 from nbkit.base import checks
 from nbkit.experiments.sweeps.criterion import Criterion
 from nbkit.run import Run
-from nbkit.run.scores import Scores, caveats
+from nbkit.run.scores import Scores, caveats, coverage
 from nbkit.run.state.history import History, latest, validation_at
 
 
@@ -100,9 +100,9 @@ def caveat_of(trial: Trial) -> str:
     return ", ".join([*caveats(_validation(trial), brief=True), *trial._criterion.caveats])
 
 
-def subset_of(trial: Trial) -> float:
-    """Return the share of the held-out samples that a trial's score is from."""
-    return _validation(trial).get("subset", 1)
+def coverage_of(trial: Trial) -> object:
+    """Return what tells which held-out samples a trial's score is from."""
+    return coverage(_validation(trial))
 
 
 def steps_trained(trial: Trial) -> int:

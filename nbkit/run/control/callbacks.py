@@ -79,7 +79,7 @@ class Moment:
     def model(self) -> Any:
         """A copy of the model at this step, as `Run.model`. Nothing done to it affects training."""
         recipe, engine = self._live.journal.recipe, self._live.engine
-        return tuned_model(recipe, engine.get_weights(recipe.ema is None), engine.device).for_user()
+        return self._model_with(engine.get_weights(recipe.ema is None))
 
     @property
     def ema_model(self) -> Any:
@@ -87,7 +87,11 @@ class Moment:
         recipe, engine = self._live.journal.recipe, self._live.engine
         if recipe.ema is None:
             return None
-        return tuned_model(recipe, engine.get_weights(averaged=True), engine.device).for_user()
+        return self._model_with(engine.get_weights(averaged=True))
+
+    def _model_with(self, weights: dict[str, np.ndarray]) -> Any:
+        recipe, engine = self._live.journal.recipe, self._live.engine
+        return tuned_model(engine.overrides.scored(recipe), weights, engine.device).for_user()
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -104,7 +108,7 @@ class Moment:
         Example:
             >>> callback = nk.every(5, lambda moment: moment.log("epoch", moment.epoch))
         """
-        taken = ("loss", "step", "validation", "learning_rate", "gradient_norm")
+        taken = ("loss", "step", "validation", "rescored", "learning_rate", "gradient_norm")
         if not isinstance(key, str) or not key or key.partition("/")[0] in taken:
             raise ValueError(f"log cannot use the key {key!r}. Give it a name of your own.")
         self._live.journal.log.add(key, self.step, float(value))

@@ -369,9 +369,9 @@ class GetPreview(Query[preview.Preview]):
     count: int
 
     def apply(self, loop: Loop) -> Any:
-        step = loop.journal.step + loop.engine.pending
+        step, unscored = loop.journal.step + loop.engine.pending, loop.engine.overrides.unscored
         with loop.engine.averaged_weights():
-            return loop.previewer.start(loop.engine.predictor, step, self.count)
+            return loop.previewer.start(loop.engine.predictor, step, self.count, unscored)
 
 
 class Prefetch(Query[None]):

@@ -22,6 +22,7 @@ from nbkit.run.engine.overrides import Overrides
 from nbkit.run.io import checkpoint
 from nbkit.run.io.autosave import Autosave
 from nbkit.run.own_code import code_check
+from nbkit.run.recipe import Recipe
 from nbkit.run.scoring.objects import tuned_model
 from nbkit.run.state.edits import Edit, overrides_after
 from nbkit.run.state.history import History, validation_at
@@ -47,6 +48,7 @@ class RunView:
         self._autosave: Autosave | None = None
         self._notes_shown = 0
         self._overrides: tuple[object, Overrides] = None, Overrides()
+        self._scored: tuple[frozenset[str], Recipe] = frozenset(), self.recipe
         self._tuned: tuple[object, Mapping[str, float]] = None, {}
 
     @property
@@ -82,13 +84,14 @@ class RunView:
         status, history = self.snapshot()
         here, there = _place(before), _place(status)
         if here != there or status.state == "running":  # The weights' step is not known.
-            return tuned_model(self.recipe, weights, self.device)
+            return tuned_model(self.scored, weights, self.device)
         scores: Mapping[str, float] = validation_at(history, status.steps_done)
-        if self._tuned[0] == (here, averaged):
+        key = here, averaged, self.overrides.unscored
+        if self._tuned[0] == key:
             scores = self._tuned[1]
         elif not scores or not (averaged or self.recipe.ema is None):
-            found = tuned_model(self.recipe, weights, self.device).image_encoding.thresholds
-            self._tuned = (here, averaged), (scores := found.as_scores() if found else {})
+            found = tuned_model(self.scored, weights, self.device).image_encoding.thresholds
+            self._tuned = key, (scores := found.as_scores() if found else {})
         return self.recipe.model_with(weights, scores)
 
     def users_model(self, averaged: bool) -> Any:
@@ -137,6 +140,14 @@ class RunView:
             overrides = overrides_after(status.edits, self.recipe)
             self._overrides = status.revision, overrides
         return overrides
+
+    @property
+    def scored(self) -> Recipe:
+        """The recipe without the held-out images that are excluded."""
+        overrides, (names, recipe) = self.overrides, self._scored
+        if names != overrides.unscored:
+            self._scored = _, recipe = overrides.unscored, overrides.scored(self.recipe)
+        return recipe
 
     def call(self, command: Command[R]) -> R:
         """Have the loop carry out a command between two steps. Return its result, or raise."""

@@ -9,16 +9,19 @@ from typing import Any
 from nbkit.batches import Batches
 from nbkit.images.strokes import Labelling
 from nbkit.optim.multi import parameters_by_group
+from nbkit.run.exclusions import without_held_out
 from nbkit.run.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """The differences from the recipe. Training uses them, and validation does not."""
+    """The differences from the recipe. Validation uses only `unscored`, and training the rest."""
 
     loss_weights: Mapping[str, float] = field(default_factory=dict)
     data_settings: Mapping[str, Any] = field(default_factory=dict)
     excluded: frozenset[str] = frozenset()
+    unscored: frozenset[str] = frozenset()
+    """The excluded held-out images, by their full names."""
     offset: int = 0
     """Batch n starts at sample `offset + n * batch_size`, so a new size repeats no sample."""
     held: frozenset[str] = frozenset()
@@ -30,8 +33,17 @@ class Overrides:
     labelled_at: int | None = None
     """The step at which `labels` last changed."""
 
+    @property
+    def all_excluded(self) -> frozenset[str]:
+        return self.excluded | self.unscored
+
+    def scored(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with the held-out data that is scored."""
+        return without_held_out(recipe, self.unscored)
+
     def has_data_of(self, other: Overrides) -> bool:
-        return replace(self, loss_weights=other.loss_weights, held=other.held) == other
+        rest = {name: getattr(other, name) for name in ("loss_weights", "held", "unscored")}
+        return replace(self, **rest) == other
 
     def held_layers(self, recipe: Recipe) -> frozenset[str]:
         """Return the paths of the layers whose running statistics must not move.

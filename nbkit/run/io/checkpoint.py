@@ -152,7 +152,8 @@ def _thresholds(record: Record, in_passing: bool) -> dict[str, float]:
     if not (in_passing or validation_at(record.history, record.step)):
         weights = record.snapshots[-1].state.get_weights(averaged=True)
         with suppress(OSError, ValueError):  # The run must be saved even if its images are gone.
-            model = tuned_model(record.recipe, weights, get_device("cpu"))
+            scored = record.snapshots[-1].state.overrides.scored(record.recipe)
+            model = tuned_model(scored, weights, get_device("cpu"))
             thresholds = model.image_encoding.thresholds
     return thresholds.as_scores() if thresholds else {}
 

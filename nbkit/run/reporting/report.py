@@ -91,7 +91,7 @@ def results(run: RunView, count: int) -> list[Results]:
     Volumes get two, of their middle XY and XZ planes.
     """
     if run.recipe.is_classifier:
-        found = confusion.measure(run.recipe, run.model(), run.device, run.status.steps_done)
+        found = confusion.measure(run.scored, run.model(), run.device, run.status.steps_done)
         alt = "The confusion matrix and the worst mistakes"
         views = MIDDLE.views(found.sample_shape)
         return [(ConfusionDrawing, ConfusionData(found, 0, view), alt) for view in views]

@@ -6,7 +6,7 @@ import numpy as np
 
 from nbkit.optim import Schedule
 from nbkit.plots.rendering.curves import Curve, round_up
-from nbkit.run.state.history import History
+from nbkit.run.state.history import History, coverage_changes
 from nbkit.run.state.status import Status
 
 MOST_POINTS = 512
@@ -36,7 +36,8 @@ class BinnedSeries:
         means = self._sums / self._width
         if left := self._read % self._width:
             means = np.column_stack([means, self._rest / left])
-        return Curve(means[0] / status.steps_per_epoch, means[1])
+        steps, values = with_gaps(Curve(means[0], means[1]), history, self._key)
+        return Curve(steps / status.steps_per_epoch, values)
 
     def _add(self, new: np.ndarray) -> None:
         total = self._read + new.shape[1]
@@ -50,6 +51,16 @@ class BinnedSeries:
         sums[:, 0] += self._rest
         self._sums, self._rest = np.hstack([self._sums, sums[:, :full]]), sums[:, full]
         self._read = total
+
+
+def with_gaps(curve: Curve, history: History, key: str) -> Curve:
+    """Return a key's curve over steps, broken where its scores begin to be of other samples."""
+    if not key.startswith("validation/"):
+        return curve
+    places = np.unique(curve.epochs.searchsorted(coverage_changes(history)))
+    places = places[(places > 0) & (places < len(curve.epochs))]
+    steps = np.insert(curve.epochs, places, curve.epochs[places])
+    return Curve(steps, np.insert(curve.values, places, np.nan))
 
 
 def horizon(status: Status) -> float:

@@ -61,4 +61,5 @@ def measure(
     classes = task.class_names or tuple(map(str, range(max(task.channels, 2))))
     what = "held out" if recipe.is_held_out else "trained on"
     what += ", a subset" * (held_out.share < 1)
+    what += f", {len(recipe.unscored):,} excluded" * bool(recipe.unscored)
     return Confusion(step, what, classes, np.concatenate(pairs), mistakes, display)

@@ -18,7 +18,7 @@ from nbkit.inference.noise_level import damped
 from nbkit.inference.predictor import Predictor, new_predictor
 from nbkit.nn import Layer
 from nbkit.run.recipe import Recipe
-from nbkit.run.scores import Scores
+from nbkit.run.scores import Scores, of_exclusions
 from nbkit.run.scoring import metrics, objects
 from nbkit.run.scoring.large_images import LargeImage
 from nbkit.run.scoring.validator import shared_noise, validation_scores
@@ -31,6 +31,7 @@ def evaluate_held_out(recipe: Recipe, model: Layer, images: Any, device: Device)
     if source is None:
         raise ValueError("This run has no validation images: call evaluate(images).")
     scores = evaluate(recipe, model, source, device)
+    scores.update(of_exclusions(recipe.unscored) if images is None else {})
     for message in source.take_warnings():
         checks.warn(message)
     return scores

@@ -1,9 +1,10 @@
-"""Finds the training images on which a run's model has the highest loss."""
+"""Finds the training or held-out images on which a run's model has the highest loss."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,21 +13,33 @@ from nbkit.batches import Crops
 from nbkit.inference.predictor import new_predictor
 from nbkit.nn import Layer
 from nbkit.run.engine.overrides import Overrides
+from nbkit.run.exclusions import HELD_OUT
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
+
+Row = TypeVar("Row", bound=tuple[Any, ...])
 
 
 def _rank(loss: float) -> float:
     return math.inf if math.isnan(loss) else loss
 
 
-class HardestImages:
-    """Measures a copy of a run's present model, with the loss and the data that it trains on."""
+def hardest_first(rows: Iterable[Row]) -> list[Row]:
+    """Sort rows that begin with a name and a loss."""
+    return sorted(rows, key=lambda row: -_rank(row[1]))
 
-    def __init__(self, recipe: Recipe, overrides: Overrides, model: Layer, device: Device) -> None:
+
+class HardestImages:
+    """Measures a copy of a run's present model, with the loss that it trains on."""
+
+    def __init__(
+        self, recipe: Recipe, overrides: Overrides, model: Layer, device: Device, held_out: bool
+    ) -> None:
         code_check.check(recipe)
-        self._recipe, self._device = recipe, device
-        self._data, self._excluded = overrides.data(recipe), overrides.excluded
+        if (data := recipe.validation if held_out else overrides.data(recipe)) is None:
+            raise ValueError("This run has no held-out images: give it validation=.")
+        self._recipe, self._device, self._prefix = recipe, device, HELD_OUT * held_out
+        self._data, self._excluded = data, overrides.all_excluded
         self._names = self._data.trained_names()
         self._weights = tuple(overrides.loss_weights.items())
         with device.active():
@@ -44,20 +57,20 @@ class HardestImages:
         losses = []
         for index in range(len(self._names)):
             progress(index, len(self._names))
-            name = self._names[index]
+            name = self._prefix + self._names[index]
             if (
                 name not in self._excluded
                 and (parts := self._data.fixed_batch_of(index)) is not None
             ):
                 losses.append((name, self._scored(*parts)[1]))
-        return sorted(losses, key=lambda row: -_rank(row[1]))
+        return hardest_first(losses)
 
     def worst_crop(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
         """Return the input, the prediction and the target where an image's loss is highest.
 
         A slice comes with the crop of a volume around it, and with how deep it lies there: 0 to 1.
         """
-        data, index, depth = self._data, self._names.find(name)[0], 0.5
+        data, index, depth = self._data, self._names.find(name.removeprefix(self._prefix))[0], 0.5
         parts = data.fixed_batch_of(index)
         assert parts is not None
         scored = [self._scored(x[None], y[None]) for x, y in zip(*parts, strict=True)]

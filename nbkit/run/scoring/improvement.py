@@ -13,7 +13,7 @@ from nbkit.batches.cutting.whole_pairs import WholePairs
 from nbkit.batches.held_out import random_subset
 from nbkit.nn import Layer
 from nbkit.run.recipe import Recipe
-from nbkit.run.scores import Scores
+from nbkit.run.scores import Scores, of_exclusions
 from nbkit.run.scoring import metrics
 from nbkit.run.scoring.evaluation import evaluate
 
@@ -39,6 +39,7 @@ def measure(recipe: Recipe, model: Layer, device: Device) -> Scores:
     chosen = sorted(i for at in random_subset(len(parts), count).tolist() for i in parts[at])
     source = recipe.data.applied_to(images.subset(chosen), "validation")
     scores = evaluate(recipe, model, source, device)
+    scores.update(of_exclusions(recipe.unscored))
     if count < len(parts):
         scores["subset"] = count / len(parts)
     if source.has_targets and "psnr" in scores:

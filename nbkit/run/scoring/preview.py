@@ -13,6 +13,7 @@ from nbkit.batches import Batches
 from nbkit.batches.batches import Examples
 from nbkit.inference.predictor import Predictor, Resident
 from nbkit.nn.tracing import receptive_field
+from nbkit.run.exclusions import without_held_out
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
 from nbkit.run.scoring import metrics
@@ -97,14 +98,19 @@ class Previewer:
     """Predicts the same few examples again and again, which stay on the device."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._source = recipe, recipe.validation or recipe.data
+        self._recipe, self._unscored = recipe, frozenset[str]()
         self._previews: dict[int, tuple[Examples, Resident]] = {}
 
-    def start(self, predictor: Predictor, step: int, count: int) -> Callable[[], Preview]:
+    def start(
+        self, predictor: Predictor, step: int, count: int, unscored: frozenset[str]
+    ) -> Callable[[], Preview]:
         """Start predicting a few examples. Return a function that waits for the result."""
+        if unscored != self._unscored:
+            self._unscored, self._previews = unscored, {}
         if count not in self._previews:
             code_check.check_predictions(self._recipe)
-            examples = previews_of(self._recipe, self._source, count)
+            source = without_held_out(self._recipe, unscored).validation or self._recipe.data
+            examples = previews_of(self._recipe, source, count)
             self._previews[count] = examples, predictor.resident(examples.x)
         (x, y, names), predict = self._previews[count]
         began = time.monotonic()

@@ -21,12 +21,15 @@ from nbkit.inference.predictor import Scored, new_predictor
 from nbkit.nn import Layer
 from nbkit.nn.losses import NAMES
 from nbkit.run.engine.engine import Engine
+from nbkit.run.exclusions import without_held_out
 from nbkit.run.recipe import VALIDATE_EVERY, Recipe
-from nbkit.run.scores import Scores
+from nbkit.run.scores import Scores, coverage, of_exclusions
 from nbkit.run.scoring import metrics, objects
 from nbkit.run.scoring.overlap import Overlap
-from nbkit.run.state.history import latest_validation
+from nbkit.run.state.edits import overrides_after
+from nbkit.run.state.history import RESCORED, latest_validation
 from nbkit.run.state.journal import Journal
+from nbkit.run.state.record import Best
 
 MOST_CORRELATION = 0.4
 """Above this, a denoiser that learns from interpolated targets gains a third of what it could."""
@@ -196,22 +199,53 @@ def validation_scores(recipe: Recipe, model: Layer, held_out: HeldOut, device: D
     return scores
 
 
-class Validator:
-    """Validates a loop's model, and logs the scores."""
+class _ScoredSet:
+    """A recipe's held-out data, with what is kept of it from one validation to the next."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._source = recipe.validation or recipe.data
-        self._pending: tuple[Journal, int, Pending] | None = None
+        self._recipe, self._source = recipe, recipe.validation or recipe.data
 
     @cached_property
-    def _held_out(self) -> HeldOut:
+    def held_out(self) -> HeldOut:
         recipe = self._recipe
         return HeldOut(self._source, recipe.data.batch_size, recipe.validation_samples)
 
     @cached_property
     def _shared_noise(self) -> dict[str, float]:
         return {} if self._recipe.task.has_truth else shared_noise(self._source)
+
+    def measure(self, engine: Engine) -> Pending:
+        totals = _Totals(self._recipe)
+        for number, batch in enumerate(self.held_out):
+            self._recipe.check_targets(batch.y)
+            totals.add(batch, engine.score(batch.arrays, _seed_of(number)))
+            yield None
+        scores = totals.scores(functools.partial(engine.score, seed=0))
+        scores.update(self._shared_noise)
+        if self._recipe.task.finds_objects:
+            for found in objects.validation(self.held_out, engine.predictor.image):
+                scores.update(found or {})
+                yield None
+        if self.held_out.share < 1:
+            scores["subset"] = self.held_out.share
+        scores.update(of_exclusions(self._recipe.unscored))
+        yield scores
+
+
+class Validator:
+    """Validates a loop's model, and logs the scores."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._whole = recipe, _ScoredSet(recipe)
+        self._reduced: tuple[frozenset[str], _ScoredSet] = frozenset(), self._whole
+        self._pending: tuple[Journal, int, Pending] | None = None
+
+    def _set_for(self, journal: Journal) -> _ScoredSet:
+        """Return what a step is scored on. Edits made there count from the next step on."""
+        earlier = (edit for edit in journal.edits if edit.step < journal.step)
+        if (names := overrides_after(earlier, self._recipe).unscored) != self._reduced[0]:
+            self._reduced = names, _ScoredSet(without_held_out(self._recipe, names))
+        return self._reduced[1]
 
     def is_regular(self, step: int) -> bool:
         """Return whether a step is one of every `validate_every`.
@@ -221,7 +255,7 @@ class Validator:
         every = self._recipe.validate_every
         if step or every <= VALIDATE_EVERY or self._recipe.validation is None:
             return step % every == 0
-        return self._held_out.batch_count <= WINDOW_BATCHES
+        return self._whole.held_out.batch_count <= WINDOW_BATCHES
 
     def validate(self, journal: Journal, engine: Engine, seconds: float = math.inf) -> bool:
         """Work on the present step's validation for about so long. Return whether it is logged."""
@@ -229,42 +263,27 @@ class Validator:
             return True
         earlier, self._pending = self._pending, None
         is_begun = earlier is not None and earlier[:2] == (journal, journal.step)
-        pending = earlier[2] if earlier and is_begun else self._measure(engine)
+        pending = earlier[2] if earlier and is_begun else self._set_for(journal).measure(engine)
         deadline = time.monotonic() + seconds
         with engine.averaged_weights():
             while (scores := next(pending)) is None:
                 if time.monotonic() > deadline:
                     self._pending = journal, journal.step, pending
                     return False
-        before = latest_validation(journal.log.until(journal.step))
-        if before.get("subset") != scores.get("subset"):
-            self._score_best_again(journal, engine)
+        best, before = journal.best, latest_validation(journal.log.until(journal.step))
+        if best and not coverage(scores) == coverage(before) == coverage(best.metrics):
+            self._score_again(best, journal, engine)
         journal.validated(scores, engine)
         return True
 
-    def _measure(self, engine: Engine) -> Pending:
-        totals = _Totals(self._recipe)
-        for number, batch in enumerate(self._held_out):
-            self._recipe.check_targets(batch.y)
-            totals.add(batch, engine.score(batch.arrays, _seed_of(number)))
-            yield None
-        scores = totals.scores(functools.partial(engine.score, seed=0))
-        scores.update(self._shared_noise)
-        if self._recipe.task.finds_objects:
-            for found in objects.validation(self._held_out, engine.predictor.image):
-                scores.update(found or {})
-                yield None
-        if self._held_out.share < 1:
-            scores["subset"] = self._held_out.share
-        yield scores
-
-    def _score_best_again(self, journal: Journal, engine: Engine) -> None:
+    def _score_again(self, best: Best, journal: Journal, engine: Engine) -> None:
         """Give a best model that was scored on other samples a score that new ones compare with."""
-        if (best := journal.best) is None:
-            return
         state = engine.get_state()
         try:
             engine.set_state(replace(state, weights=dict(best._weights), averages={}))
-            journal.best = replace(best, metrics=next(filter(None, self._measure(engine))))
+            scores = next(filter(None, self._set_for(journal).measure(engine)))
         finally:
             engine.set_state(state)
+        journal.best = replace(best, metrics=scores)
+        for name, value in {"step": best.step, **scores}.items():
+            journal.log.add(RESCORED + name, journal.step, value)

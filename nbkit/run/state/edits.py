@@ -20,6 +20,7 @@ from nbkit.images.strokes import Labelling, checked_strokes
 from nbkit.optim import Optimizer
 from nbkit.optim.multi import check_not_fixed
 from nbkit.optim.torch_optimizer import refuse_unwrapped
+from nbkit.run import exclusions
 from nbkit.run.engine.engine import Engine
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.recipe import Recipe
@@ -296,40 +297,44 @@ class _OfImages(Edit):
 
     def checked(self, recipe: Recipe, optimizers: Optimizers) -> Self:
         is_one = isinstance(self.names, str) or not isinstance(self.names, Iterable)
-        known, indices = recipe.data.trained_names(), set[int]()
+        given = []
         for item in [self.names] if is_one else self.names:
             # A pair is a row of `hardest`.
             name = item[0] if isinstance(item, tuple) and len(item) == 2 else item
-            name = os.fspath(name) if isinstance(name, os.PathLike) else name
-            try:
-                indices.update(known.find(name))
-            except ValueError as error:
-                raise ValueError(f"{self.action}: {error}") from None
-        return replace(self, names=[known[index] for index in sorted(indices)])
+            given.append(os.fspath(name) if isinstance(name, os.PathLike) else name)
+        try:
+            return replace(self, names=exclusions.full_names(recipe, given))
+        except ValueError as error:
+            raise ValueError(f"{self.action}: {error}") from None
+
+    def _with_excluded(self, overrides: Overrides, names: frozenset[str]) -> Overrides:
+        unscored = frozenset(filter(exclusions.is_held_out, names))
+        return replace(overrides, excluded=names - unscored, unscored=unscored)
 
     def _written_arguments(self, group: list[str], write: Write) -> list[str]:
         return [write(self.names)]
 
     def script_line(self, recipe: Recipe, write: Write) -> str | None:
-        """Name images by position if the script gets them as arrays, which have other names."""
-        edit, images, names = self, recipe.data.image_set, set(self.names)
-        if images is not None and not images.lineage:
-            edit = replace(self, names=[i for i, name in enumerate(images.names) if name in names])
-        return f"run.{edit.call(write)}"
+        return f"run.{replace(self, names=exclusions.in_script(recipe, self.names)).call(write)}"
 
 
 class Exclude(_OfImages):
     action = "exclude"
 
     def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
-        return replace(overrides, excluded=overrides.excluded.union(self.names))
+        return self._with_excluded(overrides, overrides.all_excluded.union(self.names))
+
+    def apply(self, engine: Engine, recipe: Recipe) -> None:
+        if any(map(exclusions.is_held_out, self.names)):  # Raise if the rest cannot be scored.
+            self.new_overrides(engine.overrides, recipe).scored(recipe)
+        super().apply(engine, recipe)
 
 
 class Include(_OfImages):
     action = "include"
 
     def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
-        return replace(overrides, excluded=overrides.excluded.difference(self.names))
+        return self._with_excluded(overrides, overrides.all_excluded.difference(self.names))
 
 
 # Edits of the labels.

@@ -13,11 +13,13 @@ import numpy as np
 from nbkit.base import checks, files
 from nbkit.base.tables import as_text_cell
 from nbkit.run.monitor import Monitor
-from nbkit.run.scores import Scores
+from nbkit.run.scores import COVERAGE, Scores
 from nbkit.run.state.logged_images import LoggedImages, up_to
 
 SMOOTHING = 20
 """A key that has a value at every step is scored as the mean of its last few."""
+RESCORED = "rescored/"
+"""Starts the keys of the best model's "step" and scores, where the held-out samples changed."""
 
 
 class History(Mapping[str, np.ndarray]):
@@ -148,7 +150,7 @@ def before(history: History, step: int) -> History:
         if key not in history._steps:
             values[key] = series[:step]
             continue
-        last = step if key.startswith("validation/") else step - 1
+        last = step if key.startswith(("validation/", RESCORED)) else step - 1
         if count := int(np.searchsorted(history._steps[key], last, "right")):
             values[key], steps[key] = series[:count], history._steps[key][:count]
     return History(values, steps, up_to(history._images, step - 1))
@@ -163,14 +165,21 @@ def tail(history: History, counts: Mapping[str, int]) -> History:
     return History(values, steps)
 
 
+def coverage_changes(history: History) -> np.ndarray:
+    """Return the steps whose validation was of other samples than the one before."""
+    steps = history._steps.get("validation/loss", np.empty(0, int))
+    changes = np.zeros(max(len(steps) - 1, 0), bool)
+    for key in (f"validation/{name}" for name in COVERAGE if f"validation/{name}" in history):
+        values = np.full(len(steps), -1.0)
+        values[steps.searchsorted(history.steps(key))] = history[key]
+        changes |= np.diff(values) != 0
+    return steps[1:][changes]
+
+
 def comparable(history: History, key: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the steps and values of a validation's key that cover the same as its last."""
-    steps, values = history.steps(key), history[key]
-    if (subsets := history.get("validation/subset")) is None:
-        return steps, values
-    by_step = dict(zip(history.steps("validation/subset").tolist(), subsets, strict=True))
-    shares = np.array([by_step.get(step, 1) for step in steps.tolist()])
-    return steps[shares == shares[-1]], values[shares == shares[-1]]
+    """Return the steps and values of a validation's key since the scored samples last changed."""
+    first = history.steps(key).searchsorted(coverage_changes(history).max(initial=0))
+    return history.steps(key)[first:], history[key][first:]
 
 
 def best_step(history: History, monitor: Monitor) -> int | None:
@@ -179,16 +188,34 @@ def best_step(history: History, monitor: Monitor) -> int | None:
         return None
     steps, values = comparable(history, monitor.key)
     losses = history["validation/loss"][history.steps("validation/loss").searchsorted(steps)]
-    ranks = map(monitor.rank_of, values.tolist(), losses.tolist())
-    judged = [(rank, step) for rank, step in zip(ranks, steps.tolist(), strict=True) if rank]
+    rows = list(zip(values.tolist(), losses.tolist(), steps.tolist(), strict=True))
+    if earlier := _rescored(history):
+        value = earlier.get(monitor.key.removeprefix("validation/"), math.nan)
+        rows.append((value, earlier["loss"], int(earlier["step"])))
+    judged = [(rank, step) for value, loss, step in rows if (rank := monitor.rank_of(value, loss))]
     return min(judged)[1] if judged else None
 
 
+def _rescored(history: History) -> Scores:
+    """Return the step and the new scores of the model that was best when the samples changed."""
+    return _scores_at(history, RESCORED, int(coverage_changes(history).max(initial=-1)))
+
+
+def latest_scores_of(history: History, step: int) -> Scores:
+    """Return a step's validation or, if its model was scored again on other samples, that."""
+    scores = _rescored(history)
+    return scores if scores.pop("step", None) == step else validation_at(history, step)
+
+
 def validation_at(history: History, step: int) -> Scores:
+    return _scores_at(history, "validation/", step)
+
+
+def _scores_at(history: History, prefix: str, step: int) -> Scores:
     return Scores(
-        (key.removeprefix("validation/"), float(history[key][steps == step][0]))
+        (key.removeprefix(prefix), float(history[key][steps == step][0]))
         for key, steps in history._steps.items()
-        if key.startswith("validation/") and step in steps
+        if key.startswith(prefix) and step in steps
     )
 
 

@@ -17,7 +17,7 @@ from nbkit.nn.attributes import own_types
 from nbkit.run.engine.state import Group, State, StepResult
 from nbkit.run.engine.stepper import Stepper
 from nbkit.run.state.edits import overrides_after
-from nbkit.run.state.history import best_step, validation_at
+from nbkit.run.state.history import best_step, latest_scores_of
 from nbkit.run.state.record import Best, Record
 from nbkit.run.state.snapshots import Snapshot, Snapshots, least_bytes
 
@@ -59,7 +59,7 @@ class Recomputation:
         step = None if record.best else best_step(record.history, record.recipe.monitor)
         if step is not None:
             passed = self._run(record.at(step))
-            metrics = validation_at(record.history, step)
+            metrics = latest_scores_of(record.history, step)
             best = Best(step, metrics, self._engine.get_weights(averaged=True), record.recipe)
             record = replace(record, best=best, snapshots=_merged(record.snapshots, passed))
         return replace(record, snapshots=_merged(record.snapshots, self._run(record)))

@@ -15,7 +15,7 @@ from nbkit.run.recipe import Recipe
 from nbkit.run.scores import attach, caveats
 from nbkit.run.state.edits import Edit
 from nbkit.run.state.extension import Extend, stopped_at
-from nbkit.run.state.history import History, before
+from nbkit.run.state.history import History, before, latest_scores_of
 from nbkit.run.state.snapshots import Snapshot
 
 SHORTCUT_BYTES = 16 * 2**20
@@ -100,14 +100,17 @@ class Record:
             raise ValueError(f"step must be at most {self.step}, where the run is, but got {step}.")
         edits = tuple(edit for edit in self.edits if edit.step < step)
         undone = (e for e in self.edits if e.step >= step and isinstance(e, Extend))
+        history = before(self.history, step)
+        if best := self.best if self.best and self.best.step <= step else None:
+            best = replace(best, metrics=latest_scores_of(history, best.step) or best.metrics)
         return replace(
             self,
             goal=next((extension.earlier_goal for extension in undone), self.goal),
             step=int(step),
             edits=edits,
-            history=before(self.history, step),
+            history=history,
             snapshots=tuple(shot for shot in self.snapshots if shot.leads_to(edits, step)),
-            best=self.best if self.best and self.best.step <= step else None,
+            best=best,
             keyframes={at: weights for at, weights in self.keyframes.items() if at <= step},
             called_at=min(self.called_at, step - 1),
         )
