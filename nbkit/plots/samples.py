@@ -1,4 +1,4 @@
-"""The training images with the highest loss, each above its target and its error."""
+"""The images with the highest loss, each above its target and its error."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ class Sample(NamedTuple):
     target: np.ndarray
     depth: float = 0.5
     """Where the image lies in a volume. That plane is drawn in the place of the middle one."""
+    prefix: str = ""
+    """The start of a held-out image's name, which is drawn beside its loss."""
 
 
 class SamplesData(NamedTuple):
@@ -66,8 +68,8 @@ class SamplesDrawing(Drawing[SamplesData]):
                     sheet.picture(Box(middle - side / 2, top, side, side)).pixels = shown
                 if column == 0:
                     sheet.note(9, top + side / 2, label, ha="center", rotation=90)
-            name = shorten_middle(sample.name, int(pitch / 6.2))
-            loss = f"loss {number(sample.loss)}"
+            name = shorten_middle(sample.name.removeprefix(sample.prefix), int(pitch / 6.2))
+            loss = f"{sample.prefix}loss {number(sample.loss)}"
             sheet.text(middle, tops[3] + 7, name, ha="center", size=SMALL)
             if sample.name in data.excluded:
                 sheet.text(middle, tops[3] + 20, "excluded", ha="center", size=SMALL, weight="bold")

@@ -51,7 +51,9 @@ class ConfusionPanel(Panel):
             )
         super().__init__(run, height)
         self._confusion: Confusion | None = None
-        self._measured: Hashable = None
+        self._measured: tuple[Hashable, int] = None, 0
+        self._shown_for: Hashable = None
+        """The branch and the exclusions that `_confusion` is of."""
         self._first, self._count, self._next_at = 0, 0, 0.0
         self.back = button("Worse", "chevron-left", partial(self._turn, -1))
         self.next = button("Milder", "chevron-right", partial(self._turn, 1))
@@ -60,9 +62,10 @@ class ConfusionPanel(Panel):
         controls = [self.slices, self.back, self.next]
         self._open(self.surface, widgets.HBox(controls, layout={"justify_content": "flex-end"}))
 
-    def _position(self) -> tuple[int, int]:
-        status = view_of(self._live).status
-        return status.branch, status.steps_done
+    def _position(self) -> tuple[Hashable, int]:
+        """Return what a rewind or an exclusion changes, and the step."""
+        view = view_of(self._live)
+        return (view.status.branch, view.overrides.unscored), view.status.steps_done
 
     def _measure(self) -> None:
         def progress(done: int, total: int) -> None:
@@ -71,17 +74,19 @@ class ConfusionPanel(Panel):
 
         with suppress(CancelledError):
             run, began = view_of(self._live), time.monotonic()
-            self._measured = _, step = self._position()
-            found = confusion.measure(run.recipe, run.model(), run.device, step, progress)
+            self._measured = line, step = self._position()
+            found = confusion.measure(run.scored, run.model(), run.device, step, progress)
             seconds = time.monotonic() - began if self._count else 0  # The first reads the files.
             self._confusion, self._first, self._count = found, 0, self._count + 1
+            self._shown_for = line
             self._next_at = time.monotonic() + max(REST * seconds, 1)
             self._request_redraw()
 
     def _is_stale(self) -> bool:
         """Whether to measure again. While it trains, pages that somebody has turned stay put."""
         is_resting = self._is_training() and (self._first or time.monotonic() < self._next_at)
-        return self._measured != self._position() and not is_resting
+        now, then = self._position(), self._measured
+        return now[0] != then[0] or (now != then and not is_resting)
 
     def _finish_work(self) -> None:
         for _ in range(2 if self._is_open else 0):  # One that is under way may be of an old step.
@@ -96,7 +101,8 @@ class ConfusionPanel(Panel):
         return self._count, self._first, is_wanted and not is_working, self.surface.viewport
 
     def _data(self) -> ConfusionData:
-        if (found := self._confusion) is not None:
+        found = self._confusion if self._shown_for == self._position()[0] else None
+        if found is not None:
             self.slices.offer(found.sample_shape, found.display.section)
         return ConfusionData(found, self._first, self.slices.section)
 

@@ -149,7 +149,7 @@ class LayerPanel(Panel):
         """Add the steps that the loop has measured, and the dead units at the present step."""
         view = view_of(self._live)
         if status.branch != self._branch:
-            self._branch, self._samples = status.branch, []
+            self._branch, self._samples, self.timings.value = status.branch, [], ""
         new = view.call(commands.MeasureLayers(self._samples[-1][0] if self._samples else 0))
         self._samples = thinned([*self._samples, *((s[0], self._values(s)) for s in new)])
         last = self._samples[-1][0] if self._samples else -1

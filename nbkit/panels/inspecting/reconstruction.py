@@ -66,7 +66,7 @@ class ReconstructionPanel(Panel):
         given = None if images is None else whole_images.given_images(recipe, images)
         super().__init__(run, height or 40 + 145 * count)
         self._count, self._given = count, given
-        self._worst: Examples | None = None
+        self._worst: tuple[Hashable, Examples] | None = None
         self._centre, self._split = (0.5, 0.5), 0.5
         self._pointer: Pointer | None = None
         self._notice = Message("notice")
@@ -209,7 +209,7 @@ class ReconstructionPanel(Panel):
 
     def _own_preview(self, run: Run) -> Preview:
         """Predict here: other examples than the run's own, or with an earlier step's weights."""
-        recipe = view_of(run).recipe
+        recipe = view_of(run).scored
         source, held_out = recipe.validation or recipe.data, recipe.is_held_out
         with view_of(run).device.active():
             step, predictor = predictor_at(view_of(run), self._time())
@@ -228,7 +228,9 @@ class ReconstructionPanel(Panel):
 
             if not self.worst.value:
                 return look(*previews_of(recipe, source, self._count))
-            if self._worst is None:  # Chosen once, so that the rows do not jump about.
+            # They are chosen once for each branch, so that the rows do not jump about.
+            key = view_of(run).status.branch, recipe.unscored
+            if self._worst is None or self._worst[0] != key:
                 x, y, names = previews_of(recipe, source, CANDIDATES)
                 losses = [
                     predictor.scored(recipe.loss, source.layout, (a[None], b[None])).loss
@@ -237,5 +239,5 @@ class ReconstructionPanel(Panel):
                 ranked = np.argsort(losses)[::-1].tolist()
                 each_once = {names[i]: i for i in ranked[::-1]}.values()
                 order = sorted(ranked, key=lambda i: i not in each_once)[: self._count]
-                self._worst = Examples(x[order], y[order], tuple(names[i] for i in order))
-            return look(*self._worst)
+                self._worst = key, Examples(x[order], y[order], tuple(names[i] for i in order))
+            return look(*self._worst[1])
