@@ -53,8 +53,12 @@ def _has(names: Names | None, name: Any) -> bool:
 
 
 def _positions(known: Names, names: Iterable[str]) -> list[int]:
-    plain = (name.removeprefix(HELD_OUT) for name in names)
-    return sorted({i for name in plain for i in known.find(int(name) if name.isdigit() else name)})
+    found = set[int]()
+    for name in (name.removeprefix(HELD_OUT) for name in names):
+        if not _has(known, given := int(name) if name.isdecimal() else name):
+            raise ValueError(f"{name!r} is not held out. Those have names like {known[0]!r}.")
+        found.update(known.find(given))
+    return sorted(found)
 
 
 def _refuse(recipe: Recipe, given: Any) -> None:
@@ -65,7 +69,7 @@ def _refuse(recipe: Recipe, given: Any) -> None:
     every = list[str]()
     for data in filter(None, [recipe.data, recipe.validation]):
         every += [*(data.image_set.names if data.image_set else ()), *data.read_stats().skipped]
-    name = every[ImageNames(every, images.names).find(given)[0]]
+    name = every[ImageNames(every, images.names, " of the run").find(given)[0]]
     raise ValueError(f"{name!r} is skipped: it is neither trained on nor scored.")
 
 

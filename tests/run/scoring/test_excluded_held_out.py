@@ -108,6 +108,7 @@ def test_names_are_looked_for_in_both_sets(tmp_path):
         ("cell_3.pgn", "Did you mean 'cell_3.png'"),
         ("cell_2.png", "'cell_2.png' is skipped"),
         (2, "'cell_2.png' is skipped"),
+        ("held out: cell_0.png", "'cell_0.png' is not held out"),
         ("cell_3.png", "nothing to score"),
     ]:
         with pytest.raises(ValueError, match=words):
