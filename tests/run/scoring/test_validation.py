@@ -278,7 +278,7 @@ def test_scores_of_an_earlier_releases_sample_are_not_compared_with_new_ones(rat
     assert run.steps_done == 6
     assert run.best.step == best
     assert run.best.metrics["loss"] == (last(run) if best else true[0])
-    assert best_step(run.history, view_of(run).recipe.monitor) == (best or 3)
+    assert best_step(run.history, view_of(run).recipe.monitor) == best
 
 
 def test_held_out_files_that_are_trained_on_are_named(tmp_path):
