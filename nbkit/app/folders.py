@@ -296,12 +296,13 @@ def _first_reason(images: ImageSet) -> str:
 def listing(path: str, ending: str) -> Json:
     """Return the folders in the nearest folder to `path`, and the files there that can be chosen.
 
-    Those have the `ending`, or without one may hold several scenes or datasets.
+    Those have one of the words of `ending`, or without any may hold several scenes or datasets.
     """
     start = Path(resolved(path) or Path.home())
     folder = next(place for place in (start, *start.parents) if os.path.isdir(place))
     items = sorted(item for item in folder.iterdir() if not item.name.startswith("."))
-    files = (i for i in items if (i.suffix == ending if ending else names.is_container(i.name)))
+    ends = ending.split()
+    files = (i for i in items if (i.suffix in ends if ending else names.is_container(i.name)))
     return {
         "path": str(folder),
         "parent": str(folder.parent),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,16 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from nbkit.app.previews import in_colours
 from nbkit.app.storage import Json
 from nbkit.backend.windows import to_float
 from nbkit.images import ImageSet, nodata
+from nbkit.images.formats.pictures import preview_files
 from nbkit.images.pixels import full_scale
 from nbkit.images.units.units import Units
 from nbkit.inference.predictor import Predictor
 from nbkit.nn.encoding import Encoding
 from nbkit.plots.confusion import Confusion
 from nbkit.plots.rendering import outlines
-from nbkit.plots.rendering.pictures import Display, Scale, label_colours
+from nbkit.plots.rendering.pictures import Display, Scale
 from nbkit.plots.rendering.section import MIDDLE, Section, nearest
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting import figures
@@ -37,8 +38,7 @@ _TRUTH = {"segment": "Your mask", "pairs": "Its partner", "instances": "Compared
 
 
 def _png(pixels: np.ndarray) -> bytes:
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=1)
-    return file.getvalue()
+    return preview_files.png(Image.fromarray(pixels))
 
 
 def _small(pixels: np.ndarray) -> np.ndarray:
@@ -93,16 +93,7 @@ def of_file(
     planes_of_numbers = (
         np.rint(to_float(v.of(pixels))[..., 0] * full_scale(pixels.dtype)) for v in views
     )
-    return [_png(_in_colours(numbers, made_by.targets.classes)) for numbers in planes_of_numbers]
-
-
-def _in_colours(numbers: np.ndarray, classes: tuple[int, ...]) -> np.ndarray:
-    """Return a plane of labels as RGB. Listed classes have the colours of the table of scores."""
-    if not classes:
-        return label_colours(numbers)
-    matches = numbers[..., None] == classes
-    places = np.where(matches.any(axis=-1), matches.argmax(axis=-1), len(classes))
-    return Scale.of_classes(classes).colours()[places]
+    return [_png(in_colours(numbers, made_by.targets)) for numbers in planes_of_numbers]
 
 
 class Comparison(NamedTuple):

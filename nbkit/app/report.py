@@ -8,8 +8,9 @@ from pathlib import Path
 
 from nbkit.app.storage import Json
 from nbkit.app.verdict import OF_MASKS
-from nbkit.app.words import counted
+from nbkit.app.words import about_previews, counted
 from nbkit.base import files
+from nbkit.images.formats.pictures import preview_files
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 50em; margin: 2em auto; padding: 0 1em }
@@ -44,14 +45,19 @@ def example_headings(description: Json) -> list[str]:
 
 def about_files(description: Json) -> str:
     """Return what the files hold, if that is more than an image for each input."""
+    sentences = [description.get("resized", "")]
     if "tables" in description:
         objects, tables = counted(description["objects"], "object"), description["tables"]
         listed = "Its table lists" if tables == 1 else "Their tables list"
         where = counted(tables, "file")
-        return f"It found {objects} in {where}. {listed} each one's size, place and brightness."
+        sentences.append(
+            f"It found {objects} in {where}. {listed} each one's size, place and brightness."
+        )
     if description.get("probabilities") and "classified" not in description:
-        return "They hold probabilities, from 0 to 1."
-    return ""
+        sentences.append("They hold probabilities, from 0 to 1.")
+    if description.get("has_previews"):
+        sentences.append(about_previews(f"the folder {preview_files.FOLDER}"))
+    return " ".join(filter(None, sentences))
 
 
 def _legend(entries: Iterable[tuple[str, str]]) -> str:

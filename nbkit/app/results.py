@@ -7,21 +7,24 @@ import re
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from nbkit.app import folders, pictures, report, storage, verdict
+from nbkit.app import folders, pictures, previews, report, storage, verdict, words
 from nbkit.app.job import Job
 from nbkit.app.storage import Json
 from nbkit.app.training import Training, assess
 from nbkit.app.words import counted, plain
 from nbkit.base import checks, files, threads
 from nbkit.images import ImageSet
+from nbkit.images.formats.pictures import preview_files
 from nbkit.images.sets import find, names, result_records
 from nbkit.images.sets.by_file import file_name
 from nbkit.images.sets.skipping import faults
 from nbkit.inference import restore, table
 from nbkit.nn import Layer
 from nbkit.run import view_of
+from nbkit.run.io import zipped
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.io.loading import self_contained_model
 from nbkit.run.reporting import report as run_report
@@ -146,9 +149,8 @@ class Results:
             out.rename(self.directory / EARLIER)  # Nothing tells which inputs they are from.
         try:
             with checks.collected_warnings() as warnings:
-                done = restore.restore(
-                    model, images, out, "auto", None, self._advance, self.directory, probabilities
-                )
+                given = model, images, out, "auto", None, self._advance, self.directory
+                done = restore.restore(*given, probabilities, draw=previews.draw)
         except _Stopped:
             return
         failed = {name: plain(reason) for name, reason in done.failed.items()}
@@ -161,6 +163,8 @@ class Results:
             "written": written,
             "failed": failed,
             "notes": notes,
+            "resized": words.resized(done.resized),
+            "has_previews": (self.directory / preview_files.FOLDER).is_dir(),
         }
         for partial in list(self.directory.rglob(files.PARTIAL)):  # From a server that was killed.
             partial.unlink()
@@ -274,30 +278,31 @@ def _take_from_run(training: Training, directory: Path) -> Json:
 
 
 def _take_from_file(path: Path, directory: Path, task: str | None) -> Json:
-    path = path / AUTOSAVE if path.is_dir() else path
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no model {path}. Choose a file that ends in .nbkit.")
-    Checkpoint.read(path)  # So that an error names the file that was chosen.
-    with path.open("rb") as source, files.replacing(directory / AUTOSAVE) as copy:
-        shutil.copyfileobj(source, copy)
+    with zipped.found(path, DESCRIPTION) as file:
+        if not file.is_file():
+            raise FileNotFoundError(
+                f"There is no model {file}. Choose a .nbkit file, or a zip of results."
+            )
+        checkpoint = Checkpoint.read(file)
+        said = _stored_verdict(checkpoint, file, task)
+        with file.open("rb") as source, files.replacing(directory / AUTOSAVE) as copy:
+            shutil.copyfileobj(source, copy)
     try:
         self_contained_model(directory)
     except TypeError:
         raise ValueError(
             f"{path.name} needs its author's Python code, so the page cannot use it."
         ) from None
-    checkpoint = Checkpoint.read(directory)
-    said, step = _stored_verdict(checkpoint, path, task), checkpoint.document["step"]
-    return {"step": step, "verdict": said, "headings": [], "names": []}
+    return {"step": checkpoint.document["step"], "verdict": said, "headings": [], "names": []}
 
 
 def _stored_verdict(checkpoint: Checkpoint, path: Path, task: str | None) -> Json:
     """Return what was said of a model with its earlier results, or what its validation proves."""
     step = checkpoint.document["step"]
     if path.name == AUTOSAVE and (beside := path.with_name(DESCRIPTION)).is_file():
-        earlier = storage.read(beside)
-        if earlier["step"] == step:
-            return earlier["verdict"]
+        with suppress(ValueError, KeyError):  # The model is of use without it.
+            if (earlier := storage.read(beside))["step"] == step:
+                return earlier["verdict"]
     scores = validation_at(checkpoint.history(), step)  # An earlier one is of other weights.
     if is_better_than_nothing(scores) is False:
         said = verdict.of(task, scores, True, step, checkpoint.document["goal"], on_windows=True)

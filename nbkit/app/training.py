@@ -50,7 +50,8 @@ def assess(task: str, run: RunView, is_judged: bool) -> Assessment:
             )
     scores = improvement.measure(recipe, model, run.device) if is_judged else Scores()
     end = None if status.state == "diverged" else status.end
-    said = verdict.of(task, scores, recipe.validation is not None, status.steps_done, end)
+    held_out, targets = recipe.validation is not None, recipe.data.preprocessing.targets
+    said = verdict.of(task, scores, held_out, status.steps_done, end, targets=targets)
     return Assessment(status.steps_done, comparison, scores, said)
 
 

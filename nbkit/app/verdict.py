@@ -7,8 +7,7 @@ from collections.abc import Mapping
 
 from nbkit.app.storage import Json
 from nbkit.app.words import counted
-from nbkit.images import mask_colours
-from nbkit.plots.rendering.pictures import Scale
+from nbkit.images.units.units import Units
 from nbkit.run.scores import caveats, written
 from nbkit.run.scoring.improvement import has_objects, is_better_than_nothing
 
@@ -93,10 +92,12 @@ def of(
     step: int = 0,
     end: int | None = None,
     on_windows: bool = False,
+    targets: Units | None = None,
 ) -> Json | None:
     """Return whether the scores are `good`, a `headline`, a `text` and any `table` of classes.
 
     They are of the weights at `step`. Before the `end` of its training, a model has not failed.
+    `targets` has the colours of the classes.
     """
     if not held_out and scores.get("labelled", 1) < SCRIBBLES and "iou" in scores:
         text = (
@@ -109,7 +110,7 @@ def of(
     if has_objects(scores):
         text = _of_objects(scores)
     elif "iou" in scores:
-        text, table = _of_classes(scores)
+        text, table = _of_classes(scores, targets)
     elif "relative_error" in scores:
         text = _of_noise(scores)
     elif "psnr" in scores:
@@ -198,24 +199,19 @@ def of_labels(scores: Mapping[str, float]) -> tuple[str, list[Json]]:
     return text, table
 
 
-def _number(colour: str) -> int:
-    return 0 if colour == "clear" else mask_colours.parsed(colour)
-
-
-def _of_classes(scores: Mapping[str, float]) -> tuple[str, list[Json]]:
+def _of_classes(scores: Mapping[str, float], targets: Units | None) -> tuple[str, list[Json]]:
     names = [key.removeprefix("iou/") for key in scores if key.startswith("iou/")]
-    values = tuple(int(name) if name.lstrip("-").isdigit() else _number(name) for name in names)
-    colours = Scale.of_classes(values).colours()
+    colours = dict(zip(names, targets.class_colours if targets else (), strict=False))
     table = [
         {
             "name": name,
-            "colour": "#" + colour.tobytes().hex(),
+            "colour": "#" + colours[name].tobytes().hex() if name in colours else None,
             "scores": [
                 written(scores[f"{key}/{name}"], ".0%")
                 for key in ("iou", "dice", "baseline_iou", "baseline_dice")
             ],
         }
-        for name, colour in zip(names, colours, strict=False)
+        for name in names
     ]
     text = (
         f"Its regions overlap yours by {scores['iou']:.0%}, as a mean over the classes. Always "

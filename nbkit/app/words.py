@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from nbkit.backend import Shape
 from nbkit.base import files
 
 
@@ -82,6 +84,22 @@ def plain(message: object) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def about_previews(place: str) -> str:
+    return f"Label images look black in most viewers, so {place} shows them in colour."
+
+
+def resized(sizes: Mapping[str, tuple[Shape, Shape]]) -> str:
+    """Return a sentence on results of another size than their inputs, given `Restored.resized`."""
+    if not sizes:
+        return ""
+    name, shapes = next(iter(sizes.items()))
+    before, after = (f"{width:,} × {height:,}" for height, width in shapes)
+    if len(set(sizes.values())) == 1 < len(sizes):
+        return f"Each is {after} pixels, from {before}."
+    others = " The others are resized in the same way." * (len(sizes) > 1)
+    return f"{name} is {after} pixels, from {before}.{others}"
 
 
 def duration(seconds: float) -> str:

@@ -226,7 +226,7 @@ class Workspace:
     def apply(self, folder: str, model: str | None = None, probabilities: bool = False) -> None:
         """Apply the selected run's model, or the one in a file."""
         if model is not None and not folders.resolved(model):
-            raise ValueError("Choose the model's file first. Its name ends in .nbkit.")
+            raise ValueError("Choose the model's file first. Its name ends in .nbkit or .zip.")
         source = self._run() if model is None else Path(folders.resolved(model))
         folder, apart = folders.resolved(folder), [self.directory]
         axes = self._settings["axes_of"].get(folder)

@@ -10,7 +10,7 @@ from nbkit.presets.sizes import TASKS
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    text = "a .nbkit file, or the folder that a run saved itself in"
+    text = "a .nbkit file, the folder that a run saved itself in, or the web page's zip"
     parser.add_argument("model", metavar="MODEL", help=text)
 
 

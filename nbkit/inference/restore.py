@@ -6,7 +6,7 @@ import functools
 import itertools
 import tempfile
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.backend import Device, get_device
+from nbkit.backend import Device, Shape, get_device
 from nbkit.base import checks, files, progress
 from nbkit.graph.spatial import is_image
 from nbkit.images import digests, writing
@@ -23,6 +23,7 @@ from nbkit.images.sets.image_set import ImageSet
 from nbkit.images.sets.indexed import Entry
 from nbkit.images.sets.result_records import Provenance
 from nbkit.images.sets.skipping import describe, faults, list_skipped
+from nbkit.images.units.units import Units
 from nbkit.inference import convert, convert_back, read, table, write
 from nbkit.inference.blocks import store
 from nbkit.inference.blocks.file import FileBlocks
@@ -35,6 +36,8 @@ from nbkit.nn.layer import Layer
 Advance = Callable[[float, int], object]
 """Is told the number of images that are done, with the share of one that is begun, and
  the number of all."""
+Draw = Callable[[Sequence[writing.ResultStack], Units], bytes]
+"""Gives a coloured preview of a file's label images, as a PNG."""
 
 
 _BAR: Any = {
@@ -47,11 +50,15 @@ _PASS_SHARE = 0.1
 
 @dataclass(frozen=True, repr=False)
 class Restored:
-    """File names. `skipped` were up to date, and `failed` has the reason for each input."""
+    """File names. `skipped` were up to date, and `failed` has the reason for each input.
+
+    `resized` has, for each result of another size than its input, the height and width of both.
+    """
 
     written: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
+    resized: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         done = f"{len(self.written)} written, {len(self.skipped)} done before"
@@ -68,12 +75,14 @@ def restore(
     home: Path | None = None,
     probabilities: bool = False,
     workers: Callable[[], Executor] | None = None,
+    draw: Draw | None = None,
 ) -> Restored:
     """Write a result to `out` for each file of `source`, or for a classifier one table of them all.
 
     Results that are up to date are skipped, and a file that fails does not stop the others. With
     `advance` there is no progress bar. `home` is a folder above `out` that takes the records.
-    `workers` makes the executor that computes in the place of `device`.
+    `workers` makes the executor that computes in the place of `device`. With `draw`, label images
+    get previews.
     """
     shape, encoding = model.sample_shape(), model.image_encoding
     is_classifier = bool(encoding.targets.labels and encoding.head)
@@ -99,7 +108,7 @@ def restore(
         progress.bar(total, disable=bool(advance), **_BAR) as bar,
     ):
         tell = advance or (lambda done, _: bar.update(round(done, 3) - bar.n))
-        given = executor, write.identify(model), images, inputs, folder
+        given = executor, write.identify(model), images, inputs, folder, draw
         job = _Job(*given, lambda done: tell(min(round(done, 6), total), total))
         job.write_table(table_name) if table_name else job.write_images(probabilities)
         bar.update(total - bar.n)
@@ -117,12 +126,13 @@ class _Job:
         images: ImageSet,
         inputs: dict[str, list[Entry]],
         folder: write.ResultFolder,
+        draw: Draw | None,
         advance: Callable[[float], object],
     ) -> None:
         self._executor, self._predictor = executor, executor.predictor
         self._encoding = self._predictor.model.image_encoding
         self._images, self._inputs, self._folder = images, inputs, folder
-        self._identity = identity
+        self._identity, self._draw = identity, draw
         self._tell, self._total, self._done = advance, 0.0, dict[str, float]()
         self._warnings: dict[str, str] = {}
         self.report = Restored(failed=faults(images.skipped))
@@ -156,13 +166,15 @@ class _Job:
 
     def _write_result(self, name: str, digest: str | None, probabilities: bool) -> Iterator[int]:
         file, folder = self._read(name), self._folder
-        target = folder.name_for(name, self._outline(file, probabilities), self._inputs)
+        outline = self._outline(file, probabilities)
+        target = folder.name_for(name, outline, self._inputs)
         provenance = folder.provenance(self._identity, file, digest, probabilities)
         has_table = self._encoding.targets.are_objects and not probabilities
         targets = [target, folder.name_beside(target, write.TABLE)] if has_table else [target]
         work = store.path_for(folder.path, name)
         if sum(folder.is_done(each, provenance) for each in targets) == len(targets):
             self.report.skipped.extend(targets)
+            self._note_size(target, outline[0])
             store.remove(work)
             return
         blocks = FileBlocks(self._predictor, file, probabilities)
@@ -177,7 +189,7 @@ class _Job:
                 warning = convert.joined(warning, found)
             else:
                 results = [s.result(functools.partial(s.output, kept)) for s in blocks.stacks]
-                self._write(target, lambda out: writing.write(out, target, results), provenance)
+                self._write_images(target, results, provenance)
         if warning:
             self._warnings[name] = warning
 
@@ -204,15 +216,29 @@ class _Job:
 
             def fill(out: Any) -> None:  # Neither gets its name until both are complete.
                 rows.write(out)
-                self._write(
-                    labels_name, lambda to: writing.write(to, labels_name, results), provenance
-                )
+                self._write_images(labels_name, results, provenance)
 
             self._write(table_name, write.into_file(fill), provenance)
         return rows.warning
 
-    def _write(self, target: str, fill: write.Fill, provenance: Provenance) -> None:
-        self._folder.write(target, fill, provenance)
+    def _write_images(
+        self, target: str, results: list[writing.ResultStack], provenance: Provenance
+    ) -> None:
+        preview, targets = None, self._encoding.targets
+        if self._draw and results[0].is_labels and not targets.in_colour:
+            preview = self._draw(results, targets)
+        self._write(target, lambda out: writing.write(out, target, results), provenance, preview)
+        self._note_size(target, results[0])
+
+    def _note_size(self, target: str, result: writing.ResultStack) -> None:
+        if not result.same_size:
+            before = result.source.height, result.source.width
+            self.report.resized[target] = before, (result.height, result.width)
+
+    def _write(
+        self, target: str, fill: write.Fill, provenance: Provenance, preview: bytes | None = None
+    ) -> None:
+        self._folder.write(target, fill, provenance, preview)
         self.report.written.append(target)
 
     def _read(self, name: str) -> read.InputFile:

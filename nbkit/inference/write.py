@@ -17,6 +17,7 @@ import numpy as np
 from nbkit.backend import get_device
 from nbkit.base import files
 from nbkit.images import parts, writing
+from nbkit.images.formats.pictures import preview_files
 from nbkit.images.sets import names
 from nbkit.images.sets.indexed import Entry
 from nbkit.images.sets.result_records import Provenance, ResultRecord, ResultRecords
@@ -84,6 +85,7 @@ class ResultFolder:
             raise NotADirectoryError(f"out must be a folder, but {there} is a file.")
         top = path if home is None else home.resolve()
         self.path, self._records = path, ResultRecords(top)
+        self._previews = top / preview_files.FOLDER
         self._prefix = f"{path.relative_to(top).as_posix()}/" if top != path else ""
         self._written: dict[str, ResultRecord] = {}
         self._input_names: dict[str, str] = {}
@@ -121,6 +123,9 @@ class ResultFolder:
         """Return the name of a further file that belongs to a result, such as a table."""
         self._input_names[result + ending] = self._input_names[result]
         return result + ending
+
+    def preview_of(self, result: str) -> Path:
+        return self._previews / (result + preview_files.ENDING)
 
     def provenance(
         self,
@@ -169,10 +174,12 @@ class ResultFolder:
             raise FileExistsError(f"{name} is the result for {other}: give another folder")
         return False
 
-    def write(self, name: str, fill: Fill, provenance: Provenance) -> None:
+    def write(
+        self, name: str, fill: Fill, provenance: Provenance, preview: bytes | None = None
+    ) -> None:
         """Write all of a result, or nothing. Its record comes first, so no crash leaves it out.
 
-        The table of the result that it replaces is removed before, so that the two never disagree.
+        The table and the preview of the result that it replaces go before, so that none disagree.
         """
         with ExitStack() as until_renamed, files.replacing_path(self.path / name) as path:
             fill(path)
@@ -181,6 +188,11 @@ class ResultFolder:
             self.is_done(name, provenance)  # Something may have come meanwhile.
             if self._records.find(record.name + TABLE) is not None:
                 (self.path / (name + TABLE)).unlink()
+            if preview is not None:
+                with files.replacing(self.preview_of(name)) as file:
+                    file.write(preview)
+            elif os.path.isfile(self.preview_of(name)):
+                self.preview_of(name).unlink()
             add(record)
         self._written[name] = record
 

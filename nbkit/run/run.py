@@ -878,7 +878,7 @@ class Run:
         """Return the run in a checkpoint, halted. No code in the file is executed.
 
         Args:
-            path: A file from `save`, or an autosave directory.
+            path: A file from `save`, an autosave directory, or the web page's zip of results.
             data: The training data, if it did not come from files or they have moved.
             types: Your own classes, and any function that is the loss or the data's transform.
             model: For a run of a PyTorch module, one that is made in the same way. It is copied.

@@ -1,6 +1,7 @@
 """What the page and its reports say of a model, and of which weights."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,7 @@ def test_trained_weights_are_not_judged_by_the_validation_of_untrained_ones(open
     assert "judged when" in page.shown()["verdict"]["headline"]
 
 
+@pytest.mark.slow
 def test_a_saved_model_is_not_judged_by_the_validation_of_an_earlier_step(opened):
     noisy_folder()
     with nk.preset("self-denoise", "images", steps=200, validate_every=1000) as run:
@@ -97,3 +99,20 @@ def test_a_fit_to_the_only_scribbles_is_no_verdict():
         seen = training.assess("segment", view_of(run), is_judged=True)
     assert (seen.verdict["good"], seen.verdict["table"]) == (None, [])
     assert f"It fits {seen.scores['accuracy']:.0%} of the labelled pixels" in seen.verdict["text"]
+
+
+@pytest.mark.slow
+def test_the_download_is_a_saved_model_with_its_verdict(opened):
+    noisy_folder()
+    said = trained(workspace := opened())["run"]["verdict"]
+    workspace.apply("images")
+    first = Path(settled(workspace)["results"][0]["path"])
+    download = shutil.make_archive("nbkit-results", "zip", first)
+    assert workspace.browse(".", ".nbkit .zip")["files"] == [("nbkit-results.zip", download)]
+    shutil.unpack_archive(download, "unpacked/nbkit-results")
+    for model in download, "unpacked":
+        workspace.apply("images", model)
+        result = settled(workspace)["results"][0]
+        assert (result["verdict"], result["path"] != str(first)) == (said, True)
+        for name in "images/0.tif", "run.nbkit":
+            assert Path(result["path"], name).read_bytes() == (first / name).read_bytes()

@@ -419,7 +419,8 @@ def test_a_result_of_classes_is_drawn_in_the_colours_of_their_scores():
         for k in ("iou", "dice", "baseline_iou", "baseline_dice")
         for c in (0, 3, 200)
     }
-    table = verdict.of("segment", scores | {"iou": 0.5, "baseline_iou": 0.1}, True)["table"]
+    scores |= {"iou": 0.5, "baseline_iou": 0.1}
+    table = verdict.of("segment", scores, True, targets=made_by.targets)["table"]
     *drawn, other = np.asarray(Image.open(io.BytesIO(png)))[0]
     assert ["#" + colour.tobytes().hex() for colour in drawn] == [row["colour"] for row in table]
     assert tuple(other) == NO_VALUE

@@ -17,6 +17,7 @@ from nbkit.base import checks, progress
 from nbkit.images import origins, stores
 from nbkit.images.axes import Stack, checked_axes
 from nbkit.images.cache import DEFAULT_BYTES, Cache
+from nbkit.images.formats.pictures import preview_files
 from nbkit.images.formats.pictures.pillow import pixels_of
 from nbkit.images.formats.series import ONE_FRAME, Decoding, UnknownFormatError
 from nbkit.images.pixels import MODES, own_copy
@@ -136,6 +137,7 @@ def scan(
     entries: dict[str, list[Entry]] = {}
     skipped: dict[str, str] = {}
     others: dict[str, origins.Origin] = {}
+    previews: dict[str, str] = {}
     decoding = Decoding.LABELS if mode == "labels" else Decoding.ON_WHITE
     found = list(_find(source, decoding, axes))
     kept = [item for item in found if not _is_under(item.origin, apart)] if apart else found
@@ -146,6 +148,8 @@ def scan(
     def reporting(name: str, item: Found) -> Iterator[None]:
         try:
             yield
+        except preview_files.PreviewError as error:
+            previews[name] = str(error)
         except Exception as error:  # Decoders raise all kinds of errors on damaged files.
             if reason := _why_left_out(item, error, beside):
                 skipped[name] = reason
@@ -168,6 +172,9 @@ def scan(
     else:  # A folder of nothing but results is meant as it is.
         for item in _with_progress(results):
             add(item)
+    # Among other images, those of a report are passed over without a word.
+    meant = {item.name for item in named if item.is_named or not entries}
+    skipped |= {name: reason for name, reason in previews.items() if name in meant}
     doubts = {}
     if axes is None:
         companions = {name: o for name, o in others.items() if name.endswith(ome_sets.COMPANION)}

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from nbkit.base import checks, sorting
 from nbkit.images import origins, stores
 from nbkit.images.formats.hierarchical.zarr_arrays import DOCUMENTS, MARKERS
+from nbkit.images.formats.pictures import preview_files
 from nbkit.images.sets import names, result_records
 
 _WILD = re.compile(r"[*?[]")
@@ -248,7 +249,7 @@ def _tidy(name: str) -> str:
 
 
 def _in_order(files: Iterable[Found]) -> list[Found]:
-    """Return the files that are not hidden, with 2 before 10."""
-    shown = (found for found in files if not _hidden(found.name))
+    """Return the files that are neither hidden nor previews, with 2 before 10."""
+    shown = (f for f in files if not (_hidden(f.name) or f.name.endswith(preview_files.ENDING)))
     tidied = (f if f.name.isascii() else f._replace(name=_tidy(f.name)) for f in shown)
     return sorted(tidied, key=lambda found: sorting.natural(found.name))

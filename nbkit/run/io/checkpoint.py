@@ -15,7 +15,7 @@ from nbkit.batches import manifest
 from nbkit.images.objects.watershed import Thresholds
 from nbkit.nn.encoding import Encoding
 from nbkit.nn.layer_base import OTHER_STATE
-from nbkit.run.io import description, migration, storage
+from nbkit.run.io import description, migration, storage, zipped
 from nbkit.run.io.description import Json
 from nbkit.run.own_code import probe
 from nbkit.run.scoring.objects import tuned_model
@@ -23,7 +23,7 @@ from nbkit.run.state.history import History, images_in, latest_validation, valid
 from nbkit.run.state.logged_images import LoggedImage
 from nbkit.run.state.record import Record
 
-AUTOSAVE = "run.nbkit"
+AUTOSAVE = zipped.AUTOSAVE
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,11 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: files.PathLike) -> Checkpoint:
-        """Read a file of any format, or the autosave in a directory."""
+        """Read a file of any format, or the one in a directory or in a zip of results."""
         path = files.as_path("path", path)
-        path = path / AUTOSAVE if path.is_dir() else path
-        document, tensors, version = storage.read(path)
+        with zipped.found(path) as file:
+            document, tensors, version = storage.read(file)
+        path = file if path.is_dir() else path
         try:
             migration.upgrade(document, tensors, version)
             stored = cls(

@@ -50,7 +50,8 @@ def load_model(
     If the run had `ema`, the model has the averaged weights, and so predicts as the run did.
 
     Args:
-        path: A file from `Run.save`, or a run's autosave directory.
+        path: A file from `Run.save`, a run's autosave directory, or the web page's zip of
+            results.
         types: Your own module and layer classes, if the model has any.
         best: Take the weights of `Run.best` instead of the last.
         model: For a run of a PyTorch module, one that is made in the same way. The result is then

@@ -121,7 +121,7 @@ def _version_of(path: Path) -> int:
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint at {path}. Check the path.")
     size = path.stat().st_size
-    foreign = CheckpointError(f"{path} is not an nbkit checkpoint. Give a file from run.save().")
+    foreign = CheckpointError(f"{path} is not an nbkit checkpoint. Give a run's .nbkit file.")
     truncated = CheckpointError(
         f"{path} is truncated: it is cut short at {size:,} bytes. Copy or download it again."
     )

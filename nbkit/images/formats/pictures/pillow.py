@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from nbkit.images.formats import colour
-from nbkit.images.formats.pictures import jpeg
+from nbkit.images.formats.pictures import jpeg, preview_files
 from nbkit.images.formats.series import (
     CUT_SHORT,
     Colour,
@@ -86,7 +86,7 @@ def _colour_codes(file: IO[bytes]) -> tuple[int, int]:
 
 
 def read_series(file: IO[bytes]) -> Series:
-    image = _open(file)
+    preview_files.refuse(image := _open(file))
     if image.format == "AVIF":
         colour.check_transfer(_colour_codes(file)[1])
     orientation = _orientation(image)
