@@ -22,7 +22,7 @@ from nbkit.panels.steering.loader import LoaderPanel
 from nbkit.panels.steering.schedule import SchedulePanel
 from nbkit.panels.steering.timeline import TimelinePanel
 from nbkit.panels.steering.toolbar import Toolbar
-from nbkit.panels.view import Panel, View, check_run, close_all
+from nbkit.panels.view import Panel, View, check_run
 from nbkit.panels.widgets.reveal import Reveal
 from nbkit.plots.rendering.drawing import figure_box, still
 from nbkit.plots.rendering.sheet import Box
@@ -301,8 +301,6 @@ class Dashboard(View):
     def _release(self) -> None:
         self._family, self._makers = [], {}
         del self._root
-        for view in self._views:
-            close_all(view)
 
 
 def _column(*parts: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 from nbkit.base import threads
 from nbkit.base.cells import cells
 from nbkit.panels.refresher import refresher
+from nbkit.panels.widgets.closing import close_all
 from nbkit.panels.widgets.message import Message
 from nbkit.panels.widgets.surface import Surface
 from nbkit.plots.rendering.drawing import Drawing, FrameRenderer, figure_box, still
@@ -24,16 +26,6 @@ T = TypeVar("T")
 MODEL_SHARE, LONGEST_REST = 0.02, 30.0
 """The share of a training run's time in which a panel may run the model, unless that leaves more
 than so many seconds between frames."""
-
-
-def close_all(widget: Any) -> None:
-    """ipywidgets' own `close` leaves children, layouts and styles open."""
-    for child in getattr(widget, "children", ()):
-        close_all(child)
-    for name in "layout", "style":
-        if widget.has_trait(name) and widget.trait_has_value(name):
-            getattr(widget, name).close()
-    widget.close()
 
 
 def button(label: str, icon: str, clicked: Callable[[], object]) -> Any:
@@ -104,6 +96,21 @@ class View(widgets.VBox):
         if self.run is None:
             raise RuntimeError(f"This {type(self).__name__} is closed.")
         return self.run
+
+    @property
+    def _rewinds(self) -> int:
+        """Changes whenever the run goes back, after which no field keeps a refused entry."""
+        run = self.run
+        return 0 if run is None else view_of(run).status.branch
+
+    @property
+    def model_id(self) -> str:
+        """How a box names this widget to the browser. A closed one passes for an empty box."""
+        return str((self._stand_in if self.comm is None else super()).model_id)
+
+    @functools.cached_property
+    def _stand_in(self) -> Any:
+        return widgets.Box()
 
     def _shows(self, run: Run) -> bool:
         return run is self.run

@@ -209,14 +209,14 @@ def test_the_windows_read_out_counts_and_take_a_typed_range(opened, tmp_path):
     assert panel.display.channel.layout.display == "none"
 
     panel.display.contrast.value = "own range"
-    assert 100 < panel.display.black.value < panel.display.white.value < 3000
+    assert 100 < float(panel.display.black.value) < float(panel.display.white.value) < 3000
     panel.display.black.value, panel.display.white.value = 1000, 2000
     np.testing.assert_allclose(
         drawn(panel)[2][..., 0], ((counts - 1e3) * 0.255).clip(0, 255), atol=0.51
     )
     assert "1000 to 2000" in viewer.texts(panel.figure())
     panel.display.white.value = 10
-    assert "white (10) must be above black (1000)" in panel._problem.value
+    assert "white (10) must be above black (1000)" in panel.display._ends["white"].message.value
     assert "1000 to 2000" in viewer.texts(panel.figure())
     viewer.upload(panel, "floats.tif", tiff(counts / np.float32(65535)))
     assert panel.display.contrast.value == "auto"

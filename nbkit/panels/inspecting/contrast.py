@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import ipywidgets as widgets
 import numpy as np
 
-from nbkit.panels.widgets.message import Message
+from nbkit.base import checks
+from nbkit.panels.widgets.control import Entry
 from nbkit.plots.rendering.pictures import CONTRASTS, Display, Limits, Scale, as_image
 
 OWN = "own range"
@@ -20,39 +20,51 @@ class DisplayControls:
     `shown_limits` gives the range now drawn, in the file's units, from which a typed one starts.
     """
 
-    def __init__(
-        self, changed: Callable[[], None], shown_limits: Callable[[], Limits], problem: Message
-    ) -> None:
-        self._changed, self._shown_limits, self._problem = changed, shown_limits, problem
+    def __init__(self, changed: Callable[[], None], shown_limits: Callable[[], Limits]) -> None:
+        self._changed, self._shown_limits = changed, shown_limits
+        self._occasion: Hashable = None
         self._contrast: str | Limits = CONTRASTS[0]
         self.contrast = widgets.Dropdown(options=[*CONTRASTS, OWN], description="contrast")
         self.channel = widgets.Dropdown(options=["all"], description="channel")
-        self.black, self.white = (widgets.FloatText(description=end) for end in ("black", "white"))
-        parts = self.contrast, self.channel, self.black, self.white
+        self._ends = {
+            end: Entry("float", lambda _: self._take_range(), "130px", description=end)
+            for end in ("black", "white")
+        }
+        self.black, self.white = (entry.field for entry in self._ends.values())
+        parts = self.contrast, self.channel, *self._ends.values()
         for part, width in zip(parts, (160, 115, 130, 130), strict=True):
             part.layout.width, part.layout.flex = f"{width}px", "none"
         self.row = widgets.HBox(parts, layout={"flex_flow": "row wrap", "display": "none"})
         self.contrast.observe(lambda _: self._choose(), "value")
         self.channel.observe(lambda _: changed(), "value")
-        for end in self.black, self.white:
-            end.observe(lambda _: self._take(), "value")
-            end.layout.display = "none"
+        self.show(None)
 
     def _choose(self) -> None:
-        is_own = self.contrast.value == OWN
-        if is_own:
-            self.black.value, self.white.value = (float(f"{v:.6g}") for v in self._shown_limits())
-        for end in self.black, self.white:
-            end.layout.display = None if is_own else "none"
-        self._take()
+        if self.contrast.value == OWN:
+            black, white = (float(f"{end:.6g}") for end in self._shown_limits())
+            self._set((black, white))
+        else:
+            self._set(self.contrast.value)
 
-    def _take(self) -> None:
-        black, white = self.black.value, self.white.value
-        if self.contrast.value == OWN and not 0 < white - black < math.inf:
-            return self._problem.say(f"white ({white:g}) must be above black ({black:g}).")
-        self._problem.say("")
-        self._contrast = (black, white) if self.contrast.value == OWN else self.contrast.value
+    def _take_range(self) -> None:
+        """Take both fields, since the one may have been refused only because of the other."""
+        black, white = (checks.number(end, entry.typed) for end, entry in self._ends.items())
+        if not white > black:
+            raise ValueError(f"white ({white:g}) must be above black ({black:g}).")
+        self._set((black, white))
+
+    def _set(self, contrast: str | Limits) -> None:
+        self._contrast = contrast
+        self.show(self._occasion)
         self._changed()
+
+    def show(self, occasion: Hashable) -> None:
+        """Show the range in force, if it is a typed one. `occasion` is as in `Control.show`."""
+        self._occasion, contrast = occasion, self._contrast
+        ends = (None, None) if isinstance(contrast, str) else contrast
+        for entry, end in zip(self._ends.values(), ends, strict=True):
+            entry.layout.display = "none" if end is None else None
+            entry.show(end, (contrast, occasion))
 
     def forget_range(self) -> None:
         """Drop a typed range, since another file may be in other units."""

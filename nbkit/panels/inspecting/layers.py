@@ -14,8 +14,8 @@ import numpy as np
 from nbkit.inference.inspection import dead_shares
 from nbkit.nn import Conv, Layer, Parameter
 from nbkit.optim.multi import parameters_by_group
-from nbkit.panels.steering.controls import Control
 from nbkit.panels.view import Panel, button, check_run, plain
+from nbkit.panels.widgets.control import Control
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots import layers
 from nbkit.plots.gallery import mosaic, stretched
@@ -170,7 +170,7 @@ class LayerPanel(Panel):
     def _data(self) -> LayersData:
         status = view_of(self._live).status
         for group, switch in self._switches.items():
-            switch.show(group in status.frozen)
+            switch.show(group in status.frozen, status.branch)
         moment = status.steps_done, status.state, status.revision
         if self._present is None or self._present[0] != moment:  # Scrolling measures nothing.
             self._present = moment, self._measure(status)

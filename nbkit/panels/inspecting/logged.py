@@ -7,8 +7,8 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
-from nbkit.panels.steering.controls import Control
 from nbkit.panels.view import Panel, button, plain
+from nbkit.panels.widgets.control import Control
 from nbkit.panels.widgets.slices import SliceControls
 from nbkit.plots.logged import LoggedData, LoggedDrawing, as_batch
 from nbkit.plots.rendering.section import Section
@@ -69,7 +69,7 @@ class ImagesPanel(Panel):
     def _data(self) -> LoggedData:
         images, held = self._live.images, self._held
         name = self._name if self._name in images else next(iter(images), None)
-        self._menu.show_changed((tuple(images), name))
+        self._menu.show((tuple(images), name))
         self._menu.layout.display = None if len(images) > 1 else "none"
         self.rewind.disabled = name is None
         series = [] if name is None else images[name]

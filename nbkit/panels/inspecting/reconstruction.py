@@ -76,7 +76,7 @@ class ReconstructionPanel(Panel):
         self.upload = Upload(self._take_upload, self._problem)
         self.leave = icon_button("times", "Back to the run's own images", self._leave_upload)
         self.adjust = icon_button("adjust", "Contrast and channel", self._toggle_adjusting)
-        self.display = DisplayControls(self._request_redraw, self._shown_limits, self._problem)
+        self.display = DisplayControls(self._request_redraw, self._shown_limits)
         self.slices = SliceControls(self._request_redraw)
         self.viewer = Viewer(lambda: self._live, self.display, self._time, self._request_redraw)
         self.worst.observe(lambda _: self._choose_worst_anew(), "value")
@@ -172,6 +172,7 @@ class ReconstructionPanel(Panel):
         super()._update()
         drawing, shown = self._renderer.drawing, self.shown
         self._read_out()
+        self.display.show(self._rewinds)
         if isinstance(drawing, ViewerDrawing):
             self.viewer.drawing = drawing
             if (scene := shown.scene) is not None:

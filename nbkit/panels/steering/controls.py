@@ -2,78 +2,26 @@
 
 from __future__ import annotations
 
-import ast
 import math
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
-from nbkit.base.arguments import (
-    REQUIRED,
-    Argument,
-    declared_arguments,
-    rebuilt,
-    subclasses,
-    to_json,
-)
+from nbkit.base.arguments import REQUIRED, Argument, declared_arguments, rebuilt, subclasses
 from nbkit.optim import Optimizer, Schedule
-from nbkit.panels.view import close_all, plain
-from nbkit.panels.widgets.message import Message
+from nbkit.panels.view import plain
+from nbkit.panels.widgets import numbers
+from nbkit.panels.widgets.closing import close_all
+from nbkit.panels.widgets.control import Change, Control, Entry, TextField
 from nbkit.run import RunView
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.state.edits import LOSS_WEIGHT, SetData, SetLoss
 
-Change = Callable[[Any], None]
-"""Applies a new value, or raises."""
-
 _LABELS = {"learning_rate": "rate", "rate_scale": "rate ×", "momentum_coef": "momentum"}
 _MOMENTA = "momentum_coef", "beta1", "momentum"
 _DECADES = {"learning_rate": (-6, 0), "rate_scale": (-2, 2)}
-
-
-class _Showing(threading.local):
-    """Set while this thread makes controls show a value, which is not a person's change."""
-
-    active = False
-
-
-_showing = _Showing()
-
-
-class Control(widgets.VBox):
-    """One argument: a field, and under it what was wrong with the last entry."""
-
-    def __init__(self, field: Any, change: Change, width: str) -> None:
-        self.field, self.message, self._change = field, Message(), change
-        field.layout.width = "auto"
-        super().__init__([field, self.message], layout={"flex": f"1 1 {width}", "min_width": "0"})
-        field.observe(self._entered, "value")
-
-    def _entered(self, event: Any) -> None:
-        if not _showing.active:
-            self.message.attempt(lambda: self._change(self._read(event["new"])))
-
-    def _read(self, entry: Any) -> Any:
-        return entry
-
-    def show(self, value: Any) -> None:
-        earlier, _showing.active = _showing.active, True
-        try:
-            self._write(value)
-        finally:
-            _showing.active = earlier
-
-    def show_changed(self, value: Any) -> None:
-        """Leave alone what somebody is typing, unless the value itself has changed."""
-        if value != getattr(self, "_last_shown", None):
-            self._last_shown = value
-            self.show(value)
-
-    def _write(self, value: Any) -> None:
-        self.field.value = value
 
 
 class _Slider(Control):
@@ -81,52 +29,20 @@ class _Slider(Control):
 
     def __init__(self, slider: Any, change: Change) -> None:
         super().__init__(slider, change, "100%")
-        self.entry = widgets.Text(
-            continuous_update=False, layout={"flex": "0 0 70px", "width": "70px"}
-        )
-        self.entry.observe(self._typed, "value")
+        self.entry = TextField(layout={"flex": "0 0 70px", "width": "70px"})
+        self._listen(self.entry, partial(numbers.read, kind="float"))
         slider.readout, slider.layout.flex = False, "1 1 0"
         self.children = widgets.HBox([slider, self.entry]), self.message
-
-    def _typed(self, event: Any) -> None:
-        if not _showing.active:
-            self.message.attempt(lambda: self._change(_parsed(event["new"])))
 
     def _read(self, entry: float) -> float:
         return float(f"{entry:.3g}")
 
     def _write(self, value: float) -> None:
-        self.entry.value = _literal(value)
+        self.entry.value = numbers.written(value)
         if value > 0 and isinstance(self.field, widgets.FloatLogSlider):
             self.field.min = min(self.field.min, math.floor(math.log10(value)))
             self.field.max = max(self.field.max, math.ceil(math.log10(value)))
         self.field.value = value
-
-
-def _parsed(entry: str) -> Any:
-    if entry.strip().lower() in ("", "none"):
-        return None
-    try:
-        return ast.literal_eval(entry.strip())
-    except (ValueError, SyntaxError):
-        return entry  # The argument's own check says what it wants instead.
-
-
-class _Entry(Control):
-    """A Python literal, so that lists and "none" can be typed as well as numbers."""
-
-    def _read(self, entry: str) -> Any:
-        return _parsed(entry)
-
-    def _write(self, value: Any) -> None:
-        self.field.value = "" if value is None else _literal(to_json(value), outermost=True)
-
-
-def _literal(value: Any, outermost: bool = False) -> str:
-    if isinstance(value, list):
-        items = ", ".join(map(_literal, value))
-        return items if outermost and len(value) > 1 else f"[{items}]"
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 class ScheduleControl(Control):
@@ -160,7 +76,7 @@ class ScheduleControl(Control):
         self._schedule = schedule
         self.field.value = "none" if schedule is None else type(schedule).__name__
         for name, control in self.controls.items():
-            control.show(getattr(schedule, name))
+            control.show(getattr(schedule, name), self._shown)
 
     def _rebuild(self, schedule: Schedule | None) -> None:
         names = ["none"] * self._optional + list(subclasses(Schedule))
@@ -183,12 +99,9 @@ class ScheduleControl(Control):
                 schedule = rebuilt(self._schedule, {name: value})
             except ValueError:
                 # Arguments that must fit each other are typed one by one: try all that is typed.
-                typed = {k: c for k, c in self.controls.items() if isinstance(c, _Entry)}
-                arguments = {k: c._read(c.field.value) for k, c in typed.items()}
-                schedule = rebuilt(self._schedule, arguments | {name: value})
+                typed = {k: c.typed for k, c in self.controls.items() if isinstance(c, Entry)}
+                schedule = rebuilt(self._schedule, typed | {name: value})
             self._change(schedule)
-            for control in self.controls.values():
-                control.message.say("")
 
         return change
 
@@ -215,11 +128,8 @@ def control_for(
         return _Slider(widgets.FloatLogSlider(1, min=low, max=high, step=0.05, **shared), change)
     if name in _MOMENTA and declared.kind == "float":
         return _Slider(widgets.FloatSlider(min=0, max=0.999, step=0.005, **shared), change)
-    return _Entry(
-        widgets.Text(placeholder="none" * declared.optional, **shared),
-        change,
-        f"{max(60 + 7 * len(label), 106)}px",
-    )
+    width, hint = f"{max(60 + 7 * len(label), 106)}px", "none" * declared.optional
+    return Entry(declared.kind, change, width, description=label, tooltip=name, placeholder=hint)
 
 
 class OptimizerControls(widgets.VBox):
@@ -244,9 +154,9 @@ class OptimizerControls(widgets.VBox):
         has_arguments = self.controls.keys() == declared_arguments(optimizer).keys()
         return self.kind is optimizer.class_in_use and has_arguments
 
-    def show(self, optimizer: Optimizer) -> None:
+    def show(self, optimizer: Optimizer, occasion: Hashable) -> None:
         for name, control in self.controls.items():
-            control.show(getattr(optimizer, name))
+            control.show(getattr(optimizer, name), occasion)
 
 
 class TrainingControls(widgets.VBox):
@@ -282,10 +192,10 @@ class TrainingControls(widgets.VBox):
         self._run = None
         super().close()
 
-    def show(self, overrides: Overrides) -> None:
+    def show(self, overrides: Overrides, occasion: Hashable) -> None:
         changes = overrides.loss_weights, overrides.data_settings
         for controls, start, new in zip(
             (self.loss, self.data), self._starting, changes, strict=True
         ):
             for name, control in controls.items():
-                control.show_changed(new.get(name, start.get(name)))
+                control.show(new.get(name, start.get(name)), occasion)

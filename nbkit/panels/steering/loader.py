@@ -11,8 +11,8 @@ import numpy as np
 from nbkit.batches import GPULoader
 from nbkit.batches.batches import ReadStats
 from nbkit.batches.loading.loader import Loader, Slot
-from nbkit.panels.steering.controls import Control
 from nbkit.panels.view import Panel, check_run, version_of
+from nbkit.panels.widgets.control import Entry
 from nbkit.panels.widgets.slices import SliceControls
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots.fields import FieldsData, FieldsDrawing, is_picture
@@ -68,12 +68,12 @@ class LoaderPanel(Panel):
         self.slices.offer(shape, self._display.section)
         self._open(self.surface, widgets.HBox([self.slot, *self._settings.values()]), self.slices)
 
-    def _setting(self, name: str) -> Control:
+    def _setting(self, name: str) -> Entry:
         def change(value: int) -> None:
             self._live.set_loader(**{name: value})
             self._request_redraw()
 
-        return Control(widgets.IntText(description=name), change, "110px")
+        return Entry("int", change, "110px", description=name)
 
     @property
     def _loader(self) -> Loader:
@@ -147,7 +147,7 @@ class LoaderPanel(Panel):
             self.slot.options = ["all", *range(loader.n_buffers)]
         values = {"buffers": loader.n_buffers, "workers": supply.workers}
         for name, control in self._settings.items():
-            control.show_changed(values[name])
+            control.show(values[name], self._rewinds)
         section = self.slices.section
         if isinstance(close_up := self._close_up, SlotData):
             return close_up._replace(display=close_up.display.at(section))

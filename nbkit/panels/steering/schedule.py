@@ -15,7 +15,8 @@ from nbkit.optim.multi import as_multi
 from nbkit.panels.steering.controls import OptimizerControls, TrainingControls
 from nbkit.panels.steering.dragging import dragged, handles
 from nbkit.panels.steering.setting_curves import SettingCurves, momentum
-from nbkit.panels.view import Panel, button, close_all, toggle
+from nbkit.panels.view import Panel, button, toggle
+from nbkit.panels.widgets.closing import close_all
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots.rate_search import RateSearchDrawing
 from nbkit.plots.rendering.curves import NOTHING, Curve
@@ -82,7 +83,6 @@ class SchedulePanel(Panel):
         if self.run is not None:
             self._settings = SettingCurves(view_of(self.run).recipe)
             self._training = TrainingControls(view_of(self.run), self._request_redraw)
-        self._in_controls: Hashable = None
         self.group.observe(lambda _: setattr(self, "_search", None), "value")
         for control in self.group, self.log_axis, self.more:
             control.observe(self._chosen, "value")
@@ -96,6 +96,7 @@ class SchedulePanel(Panel):
         self.find = button("Find rate", "search", lambda: self._in_background(self._find))
         self.find.layout.display = "none" if self.run is None else None
         self.use = button("Use it", "check", lambda: self._problem.attempt(self._use))
+        self._in_code = ""
         self.code = widgets.HTML().add_class("nbkit-code")
         self.surface.listen(self._pointed, "moves")
         row = [self.group, self._title, self.use, self.find, self.log_axis, self.more]
@@ -183,23 +184,21 @@ class SchedulePanel(Panel):
         with self._lock:
             optimizer = self._optimizers()[self.group.value]
             if self._editor is None or not self._editor.fits(optimizer):
-                earlier, self._in_controls = self._editor, None
+                earlier = self._editor
                 self._editor = OptimizerControls(optimizer, self._change, self._horizon)
                 self._holder.children = (self._editor,)
                 self._title.value = html.escape(optimizer.class_in_use.__name__)
                 if earlier is not None:
                     close_all(earlier)
             self._editor.rest.layout.display = None if self.more.value else "none"
-            # Only on a change, or each frame would undo what somebody is typing.
-            if (described := (self.group.value, repr(optimizer))) != self._in_controls:
-                self._in_controls = described
-                self._editor.show(optimizer)
-                self.code.value = (
-                    f'<code title="Click to select">{html.escape(_code(optimizer))}</code>'
-                )
+            occasion = self.group.value, self._rewinds
+            self._editor.show(optimizer, occasion)
+            if (described := repr(optimizer)) != self._in_code:
+                self._in_code, code = described, html.escape(_code(optimizer))
+                self.code.value = f'<code title="Click to select">{code}</code>'
             if self._training is not None:
                 self._training.layout.display = None if self.more.value else "none"
-                self._training.show(view_of(self._live).overrides)
+                self._training.show(view_of(self._live).overrides, occasion)
             self.use.layout.display = None if self._search else "none"
             self.use.disabled = self._search is None or self._search.suggestion is None
             self.find.description = "Back" if self._search else "Find rate"

@@ -7,7 +7,9 @@ from contextlib import suppress
 
 import ipywidgets as widgets
 
+from nbkit.base import checks
 from nbkit.panels.view import Panel, button
+from nbkit.panels.widgets import numbers
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots.timeline import MARGIN, TimelineData, TimelineDrawing
 from nbkit.run import Run, view_of
@@ -29,6 +31,7 @@ class TimelinePanel(Panel):
         super().__init__(run, 34)
         self.layout.max_width = None
         self._make_fork, self._acted = fork, acted
+        self._rewinds_seen = self._rewinds
         self.step = widgets.Text(description="step", placeholder="now", continuous_update=False)
         self.step.layout.flex, self.step.layout.width = "none", "125px"
         self.step.observe(lambda _: self._request_redraw(), "value")
@@ -41,10 +44,8 @@ class TimelinePanel(Panel):
         self._open(row)
 
     def _chosen(self) -> int | None:
-        text = self.step.value.strip().replace(",", "")
-        if text and not text.isdecimal():
-            raise ValueError(f"The step must be a whole number, but is {text!r}.")
-        return int(text) if text else None
+        step = numbers.read(self.step.value, "int")
+        return None if step is None else checks.integer("The step", step, at_least=0)
 
     def _pointed(self, pointer: Pointer) -> None:
         if pointer.phase in ("down", "drag"):
@@ -74,6 +75,11 @@ class TimelinePanel(Panel):
         end = max(round(horizon(status) * status.steps_per_epoch), 1)
         edits = tuple((edit.step, str(edit)) for edit in status.edits[-200:])
         chosen = None
-        with suppress(ValueError):  # The buttons say what is wrong with it.
+        with suppress(TypeError, ValueError):  # The buttons say what is wrong with it.
             chosen = self._chosen()
+        if status.branch != self._rewinds_seen:
+            self._rewinds_seen = status.branch
+            if self.step.value and (chosen is None or chosen > status.steps_done):
+                self.step.value, chosen = "", None
+                self._problem.say("")
         return TimelineData(status.steps_done, end, edits, best, chosen)

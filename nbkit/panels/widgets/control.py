@@ -1,0 +1,102 @@
+"""A field that changes one value, and says why if an entry is refused."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import ipywidgets as widgets
+import traitlets
+
+from nbkit.panels.widgets import numbers
+from nbkit.panels.widgets.message import Message
+
+Change = Callable[[Any], None]
+"""Applies a new value, or raises."""
+
+
+class _Showing(threading.local):
+    """Entered while this thread makes controls show a value, which is not a person's change."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.depth -= 1
+
+
+_showing = _Showing()
+
+
+class Control(widgets.VBox):
+    """One value: a field, and under it what was wrong with the last entry."""
+
+    def __init__(self, field: Any, change: Change, width: str) -> None:
+        self.field, self.message, self._change = field, Message(), change
+        self._shown: Hashable = None
+        field.layout.width = "auto"
+        super().__init__([field, self.message], layout={"flex": f"1 1 {width}", "min_width": "0"})
+        self._listen(field, self._read)
+
+    def _listen(self, field: Any, read: Callable[[Any], Any]) -> None:
+        def entered(event: Any) -> None:
+            if _showing.depth:
+                return
+            earlier = self._shown
+            if self.message.attempt(lambda: self._change(read(event["new"]))):
+                if self._shown == earlier:  # The value may be the same, and typed in another way.
+                    self._shown = None
+            elif not isinstance(field, TextField):  # Only text can be corrected where it stands.
+                with _showing:
+                    field.value = event["old"]
+
+        field.observe(entered, "value")
+
+    def _read(self, entry: Any) -> Any:
+        return entry
+
+    def show(self, value: Any, occasion: Hashable = None) -> None:
+        """Show the value in force. A refused entry stays until that or the `occasion` changes."""
+        if (shown := (repr(value), occasion)) == self._shown:
+            return
+        self._shown = shown
+        self.message.say("")
+        with _showing:
+            self._write(value)
+
+    def _write(self, value: Any) -> None:
+        self.field.value = value
+
+
+class TextField(widgets.Text):
+    """A field for numbers too. The browser's own would drop the comma of 0,2 and send 2."""
+
+    value = traitlets.CUnicode().tag(sync=True)
+
+    def __init__(self, **traits: Any) -> None:
+        super().__init__(continuous_update=False, **traits)
+
+
+class Entry(Control):
+    """A Python literal, so that lists and "none" can be typed as well as numbers.
+
+    `kind` is as in `numbers.read`, and `traits` are the field's.
+    """
+
+    def __init__(self, kind: str, change: Change, width: str, **traits: Any) -> None:
+        self._kind = kind
+        super().__init__(TextField(**traits), change, width)
+
+    @property
+    def typed(self) -> Any:
+        """What is in the field, whether or not it was accepted."""
+        return self._read(self.field.value)
+
+    def _read(self, entry: str) -> Any:
+        return numbers.read(entry, self._kind)
+
+    def _write(self, value: Any) -> None:
+        self.field.value = numbers.written(value)
