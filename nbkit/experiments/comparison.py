@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.base.arguments import to_json
+from nbkit.experiments.relatives import Unopened
 from nbkit.experiments.saved_runs import Experiment, settings_of
 from nbkit.plots.rendering.curves import NOTHING, Curve
 from nbkit.run.control import commands
@@ -33,7 +34,7 @@ class RunAtStep(NamedTuple):
     """A live or a saved run at one moment."""
 
     label: str
-    source: Run | Experiment
+    source: Run | Experiment | Unopened
     settings: RunSettings | None
     """None if they are not needed, or cannot be described."""
     steps_done: int
@@ -44,6 +45,8 @@ class RunAtStep(NamedTuple):
     def seed(self) -> int:
         if isinstance(self.source, Run):
             return view_of(self.source).recipe.seed
+        if isinstance(self.source, Unopened):
+            return self.source.recipe.seed
         return self.source.settings["seed"]
 
 
@@ -97,7 +100,8 @@ def fair_key(members: Sequence[RunAtStep]) -> str:
     """Return the history's key to compare by. Losses that are defined differently are avoided."""
     scores = ["psnr", "iou", "accuracy", "f1", "relative_error"] if _losses_differ(members) else []
     keys = (f"validation/{name}" for name in [*scores, "loss"])
-    return next((key for key in keys if all(key in m.history for m in members)), "loss")
+    trained = [member for member in members if member.steps_done] or members
+    return next((key for key in keys if all(key in m.history for m in trained)), "loss")
 
 
 def caveat(members: Sequence[RunAtStep], key: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,3 +30,9 @@ def cell(value: Any, most: int = 32) -> str:
     """Return a setting's value for a table or a label."""
     text = value if isinstance(value, str) else as_typed(value)
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def natural_key(name: str) -> list[Any]:
+    """Return a sort key under which "run 2" comes before "run 10"."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", name.removesuffix(".nbkit"))
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import html
 import os
-import re
 import shutil
 import zlib
 from collections import Counter
@@ -17,9 +16,9 @@ import numpy as np
 
 from nbkit.base import checks, files
 from nbkit.base.tables import html_table, one_line, text_table
-from nbkit.experiments import forks, labels
+from nbkit.experiments import labels
 from nbkit.run.control import registry
-from nbkit.run.io import settings
+from nbkit.run.io import branch_files, settings
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.io.settings import RunSettings
 from nbkit.run.io.storage import CheckpointError
@@ -152,7 +151,7 @@ class Experiments(Sequence[Experiment]):
     def _parent(self, row: Experiment) -> str | None:
         """Return the name of the run beside which a fork saved itself."""
         folder = row.path.parent.parent
-        if folder.name != forks.FOLDER or row.path.name != AUTOSAVE:
+        if folder.name != branch_files.FORKS or row.path.name != AUTOSAVE:
             return None
         path = folder.parent / AUTOSAVE
         return next((other.name for other in self._rows if other.path == path), None)
@@ -262,23 +261,19 @@ def _checkpoints(folder: Path, skipped: dict[str, str]) -> Iterator[Path]:
         skipped[place] = f"{place} cannot be listed: {error.strerror}."
 
     for parent, folders, names in os.walk(folder, onerror=skip):
-        folders[:] = sorted((name for name in folders if name[0] != "."), key=_natural)
+        unlisted = branch_files.ABANDONED if AUTOSAVE in names else None
+        listed = (name for name in folders if name[0] != "." and name != unlisted)
+        folders[:] = sorted(listed, key=labels.natural_key)
         found = (name for name in names if name.endswith(SUFFIX) and name[0] != ".")
-        yield from (Path(parent, name) for name in sorted(found, key=_natural))
-
-
-def _natural(name: str) -> list[Any]:
-    """Return a sort key under which "run 2" comes before "run 10"."""
-    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", name.removesuffix(SUFFIX))
-    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
+        yield from (Path(parent, name) for name in sorted(found, key=labels.natural_key))
 
 
 def experiments(folder: files.PathLike = ".") -> Experiments:
     """Return a table of the runs and forks saved under a folder, with what differs between them.
 
     It reads every ".nbkit" file, autosaves included, and needs neither their images nor your
-    classes. A file that cannot be read is named in a warning and in the table's `skipped`. A
-    branch that a rewind left behind is listed only if you saved it.
+    classes. A file that cannot be read is named in a warning and in the table's `skipped`. The
+    branches that a run's rewinds left behind are listed if `folder` is its "abandoned" folder.
 
     Args:
         folder: Where to look. Hidden folders under it are left out.

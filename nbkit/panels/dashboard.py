@@ -9,8 +9,8 @@ from typing import Any, cast
 import ipywidgets as widgets
 from matplotlib.figure import Figure
 
-from nbkit.experiments import forks
-from nbkit.panels.inspecting.compare import ComparePanel, labelled
+from nbkit.experiments.relatives import Relatives, Unopened
+from nbkit.panels.inspecting.compare import MOST_PICTURES, ComparePanel
 from nbkit.panels.inspecting.confusion import ConfusionPanel
 from nbkit.panels.inspecting.latent import LatentPanel
 from nbkit.panels.inspecting.layers import LayerPanel
@@ -26,13 +26,11 @@ from nbkit.panels.view import Panel, View, check_run
 from nbkit.panels.widgets.reveal import Reveal
 from nbkit.plots.rendering.drawing import figure_box, still
 from nbkit.plots.rendering.sheet import Box
-from nbkit.run import Run, runs, view_of
-from nbkit.run.run import branch_of
+from nbkit.run import Run, view_of
 from nbkit.run.state.history import images_in
 
 COLUMN = 465
 """A guess at a column's width, until the browser says."""
-MOST_COMPARED = 11
 RESULTS_HEIGHT, TAB_HEIGHT = 276, 208
 TABS = "Images", "Loader", "Samples", "Layers", "Latent", "Branches"
 
@@ -54,7 +52,7 @@ class Dashboard(View):
     def __init__(self, run: Run) -> None:
         super().__init__(check_run("Dashboard", run))
         self.layout.max_width = "1300px"
-        self._family, self._root, self._saved = [run], run, forks.saved_forks(run)
+        self._relatives, self._choices = Relatives(run), dict[str, Run | Path]()
         self._views: list[View] = []
         self.tabs = widgets.ToggleButtons(options=self._tabs_that_apply())
         self._is_tab_chosen = False
@@ -184,22 +182,20 @@ class Dashboard(View):
 
     # The run's relatives.
 
-    def _relatives(self) -> list[Run]:
-        listed = [run for run in runs() if view_of(run).family is view_of(self._live).family]
-        return list(dict.fromkeys([*self._family, *listed]))
-
-    def _compared(self) -> dict[str, Run]:
-        run = self._live
-        count = view_of(run).status.abandoned
-        abandoned = [branch_of(run, index) for index in range(max(count - 2, 0), count)]
-        others = [other for other in self._relatives() if other is not run]
-        return labelled([run, *[*abandoned, *others][1 - MOST_COMPARED :]])
+    def _compared(self) -> dict[str, Run | Unopened]:
+        """Return the whole family. The earliest go last, where there are too many to picture."""
+        members = self._relatives.compared()
+        others = [name for name, member in members.items() if member is not self.run]
+        others.sort(key=self._choices.__contains__)
+        for name in others[: 1 - MOST_PICTURES]:
+            members[name] = members.pop(name)
+        return members
 
     def _version(self) -> Any:
         return (
-            tuple(map(id, self._relatives())),
+            self.run
+            and [(id(r), r.name, view_of(r).status.abandoned) for r in self._relatives.live()],
             id(self.run),
-            self.run and view_of(self.run).status.abandoned,
             self.run and bool(images_in(self.run.history)),
         )
 
@@ -208,9 +204,9 @@ class Dashboard(View):
 
     def _update(self) -> None:
         self._add_images_tab()
-        choices = labelled(self._relatives())
+        self._choices = choices = self._relatives.steerable()
         self.steering.unobserve(self._steer, "value")
-        self.steering.options = [*choices, *self._unopened()]
+        self.steering.options = list(choices)
         self.steering.value = next(label for label, run in choices.items() if run is self.run)
         self.steering.observe(self._steer, "value")
         self.steering.layout.display = None if len(self.steering.options) > 1 else "none"
@@ -219,38 +215,35 @@ class Dashboard(View):
             self.branches._request_redraw()
 
     def _steer(self, event: Any) -> None:
-        if (saved := self._unopened().get(event["new"])) is not None:
-            self._in_background(lambda: self._switch(forks.open_fork(self._root, saved)))
+        if isinstance(chosen := self._choices[event["new"]], Path):
+            self._in_background(lambda: self._switch(self._relatives.open(chosen)))
         else:
-            self._problem.attempt(lambda: self._switch(labelled(self._relatives())[event["new"]]))
-
-    def _unopened(self) -> dict[str, Path]:
-        """Return the forks that an earlier kernel saved, by label."""
-        opened = {run.directory for run in self._relatives()}
-        return {path.name: path for path in self._saved if path not in opened}
+            self._problem.attempt(lambda: self._switch(chosen))
 
     def _label(self) -> str | None:
         """Return what the toolbar calls the run, unless it has no name and no relatives."""
-        labels = {run: label for label, run in labelled(self._relatives()).items()}
-        return labels[self._live] if len(labels) > 1 else self._live.name
+        run = self._live
+        has_relatives = len(self._choices) > 1
+        names = (name for name, member in self._choices.items() if member is run and has_relatives)
+        return next(names, run.name)
 
     def _switch(self, run: Run) -> None:
         with self._lock:
-            if run not in self._family:
-                self._family.append(run)
-            self.run = run
+            self.run = self._relatives.hold(run)
+            self._choices = self._relatives.steerable()
             self._fill()
             self._update()
 
     def _fork(self, step: int | None) -> None:
-        self._switch(forks.fork_beside(self._root, self._live, step))
+        self._switch(self._relatives.fork(self._live, step))
         self.tabs.value = "Branches"
 
     def _shows(self, run: Run) -> bool:
-        return run is self._family[0] or run is self.run
+        return run is self._relatives.first or run is self.run
 
     def _forget(self, run: Run) -> None:
-        self._family = [member for member in self._family if member is not run]
+        if self._is_open:
+            self._relatives.forget(run)
 
     def _watched(self) -> bool:
         return any(panel.surface.watched for panel in self._panels)
@@ -299,8 +292,8 @@ class Dashboard(View):
         return still([(kind, data, box) for (kind, data), box in zip(parts, boxes, strict=True)])
 
     def _release(self) -> None:
-        self._family, self._makers = [], {}
-        del self._root
+        self._choices, self._makers = {}, {}
+        del self._relatives
 
 
 def _column(*parts: Any) -> Any:

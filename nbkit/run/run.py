@@ -28,7 +28,7 @@ from nbkit.run.control.rate_search import RateSearch
 from nbkit.run.control.startup import Startup
 from nbkit.run.control.view import RunView
 from nbkit.run.engine.profile import Profile
-from nbkit.run.io import checkpoint, loading, script, weights_file
+from nbkit.run.io import branch_files, checkpoint, loading, script, weights_file
 from nbkit.run.io.autosave import Autosave
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
@@ -236,8 +236,12 @@ class Run:
 
     @property
     def branches(self) -> list[Run]:
-        """The runs that rewinds have left behind, oldest first."""
-        return [branch_of(self, index) for index in range(self._view.status.abandoned)]
+        """The runs that rewinds have left behind, oldest first. A `directory` keeps them."""
+        indices = range(len(self._view.status.abandoned))
+        for index in indices:
+            if index not in self._branches:
+                self._branches.setdefault(index, made_from(Startup.branch(self._view, index)))
+        return [self._branches[index] for index in indices]
 
     # Starting and halting.
 
@@ -741,7 +745,8 @@ class Run:
             >>> np.array_equal(run.replay().history["loss"], run.history["loss"])
             True
         """
-        new = made_from(Startup.related_to(self._view, "replay", name=name, callbacks=()))
+        startup = Startup.related_to(self._view, "replay", name=name, callbacks=())
+        new = made_from(startup.named_anew())
         replay.repeat(self._view, new._view, progress)
         return new
 
@@ -902,7 +907,8 @@ class Run:
             stored, data, types, model=model, loss=loss, validation=validation, metrics=metrics
         )
         spec = RunSpec(record.recipe, place(device, on)).changed(callbacks=callbacks)
-        run = cast(Self, made_from(Startup(spec, record), cls))
+        abandoned = branch_files.abandoned_by(stored, record.recipe)
+        run = cast(Self, made_from(Startup(spec, record, abandoned=abandoned), cls))
         run.name = stored.document["name"]
         return run
 
@@ -934,13 +940,6 @@ def save_to(run: Run, directory: Path) -> None:
 def view_of(run: Run) -> RunView:
     """Return the interface that nbkit's other packages use."""
     return run._view
-
-
-def branch_of(run: Run, index: int) -> Run:
-    """Return one of the runs that rewinds have left behind."""
-    if index not in run._branches:
-        run._branches.setdefault(index, made_from(Startup.branch(run._view, index)))
-    return run._branches[index]
 
 
 def runs() -> list[Run]:

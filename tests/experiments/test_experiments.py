@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import nbkit as nk
-from nbkit.experiments import forks
 from nbkit.experiments.comparison import RunAtStep, by_seed, described
+from nbkit.experiments.relatives import Relatives
 from tests.support import modules, small
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -21,7 +21,7 @@ def test_runs_and_forks_are_listed_with_their_scores_and_can_be_loaded():
     runs = [small.run(nk.Adam(r), directory=f"runs/{r}", **options) for r in (0.01, 0.002)]
     for run in runs:
         run.fit(10, progress=False)
-    fork = forks.fork_beside(runs[0], runs[0], 5)
+    fork = Relatives(runs[0]).fork(runs[0], 5)
     fork.set(rate_scale=0.5)
     fork.step(2)
     fork.set_data(noise=0.2)  # Saving this edit is put off.

@@ -95,7 +95,7 @@ def test_a_fork_is_saved_beside_its_run_and_found_again(opened, tmp_path):
     fork.step(5)
     dashboard.refresh()
     assert "fork at 20 (2): idle" in dashboard.toolbar.status.value
-    for each in dashboard._relatives():
+    for each in dashboard._relatives.live():
         each.close()
 
     again = opened(nk.Dashboard(small.run(directory=tmp_path)))

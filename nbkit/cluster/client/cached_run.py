@@ -82,7 +82,7 @@ class CachedRun:
         ours = self.status.edits
         usable = (s for s in record.snapshots if s.leads_to(record.edits, record.step))
         snapshots = tuple(replace(shot, edits=ours[: len(shot.edits)]) for shot in usable)
-        branches = self.kept.branches[: status.abandoned - len(branches)] + branches
+        branches = self.kept.branches[: len(status.abandoned) - len(branches)] + branches
         self.kept = LoopState(status, replace(record, snapshots=snapshots), branches)
 
     @property
@@ -111,4 +111,5 @@ class CachedRun:
             arithmetics=status.arithmetics,
         )
         branches = self.kept.branches
-        return LoopState(status._replace(abandoned=len(branches)), record, branches)
+        names = tuple(branch.name for branch in branches)
+        return LoopState(status._replace(abandoned=names), record, branches)

@@ -368,16 +368,16 @@ class RemoteDriver(HostedDriver):
                 self._replica.note(problem)
 
     def _save(self, autosave: Autosave) -> list[str]:
-        @functools.cache
-        def record() -> Record:
+        def ask(query: Command[R]) -> R:
             if (deployment := self._replica.deployment) is None:
-                return self._local_copy().call(commands.GetRecord())
-            return self._replica.command(deployment, commands.GetRecord())
+                return self._local_copy().call(query)
+            return self._replica.command(deployment, query)
 
+        record = functools.cache(lambda: ask(commands.GetRecord()))
         with self._saving:
             status = self.status
             is_last = status.state != "running" and not autosave.is_for_edit(status)
-            problems = autosave.save(record, status)
+            problems = autosave.save(record, status, lambda index: ask(commands.GetBranch(index)))
             if is_last and autosave.error is None:
                 self.note_saved(record(), autosave.path)
             return problems

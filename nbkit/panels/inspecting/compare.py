@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from nbkit.base import checks, files
 from nbkit.experiments import comparison
 from nbkit.experiments.comparison import RunAtStep
 from nbkit.experiments.labels import cell, short_names
+from nbkit.experiments.relatives import Unopened, by_name
 from nbkit.experiments.saved_runs import Experiment, experiments
 from nbkit.panels.view import Panel, version_of
 from nbkit.panels.widgets.slices import SliceControls
@@ -33,27 +34,14 @@ from nbkit.run.reporting.series import horizon
 from nbkit.run.state.history import images_in
 
 Source = Run | Experiment
+Member = Source | Unopened
 Shown = ReconstructionData | np.ndarray | None
 """What stands for a run: a result, or a logged image."""
-S = TypeVar("S", Run, Source)
 
 MOST_PICTURES = 11
 """Further runs have only their curves."""
 MOST_TILES = 16
 """Of a logged batch."""
-
-
-def _distinct(pairs: Iterable[tuple[str, S]]) -> dict[str, S]:
-    """Return the runs by label, with a number after each label that has come before."""
-    result: dict[str, S] = {}
-    for label, source in pairs:
-        labels = itertools.chain([label], (f"{label} ({n})" for n in itertools.count(2)))
-        result[next(each for each in labels if each not in result)] = source
-    return result
-
-
-def labelled(runs: Iterable[Run]) -> dict[str, Run]:
-    return _distinct((run.name or view_of(run).label, run) for run in runs)
 
 
 def _shared_label(labels: Sequence[str]) -> str:
@@ -70,17 +58,17 @@ class ComparePanel(Panel):
 
     def __init__(
         self,
-        runs: Callable[[], Mapping[str, Source]],
+        runs: Callable[[], Mapping[str, Member]],
         height: int,
         metric: str | None = None,
         average_seeds: bool = False,
-        described: Mapping[Source, RunSettings | None] | None = None,
+        described: Mapping[Any, RunSettings | None] | None = None,
     ) -> None:
         super().__init__(None, height)
         self._sources, self._least_height = runs, height
         self._metric, self._average_seeds, self._described = metric, average_seeds, described or {}
         self._drawn_runs: list[Run] = []
-        self._previews: dict[Source, tuple[Hashable, ReconstructionData | None]] = {}
+        self._previews: dict[Member, tuple[Hashable, ReconstructionData | None]] = {}
         self.slices = SliceControls(self._request_redraw)
         self._open(self.surface, self.slices)
 
@@ -97,14 +85,14 @@ class ComparePanel(Panel):
     def _version(self) -> Hashable:
         return super()._version(), tuple(map(version_of, self._drawn_runs))
 
-    def _member(self, label: str, source: Source) -> RunAtStep:
+    def _member(self, label: str, source: Member) -> RunAtStep:
         known = self._described.get(source)
-        if isinstance(source, Experiment):
+        if not isinstance(source, Run):
             return RunAtStep(label, source, known, source.steps_done, source.history, source.edits)
         status, history = view_of(source).snapshot()
         return RunAtStep(label, source, known, status.steps_done, history, status.edits)
 
-    def _preview(self, source: Source, keep: bool) -> tuple[Hashable, ReconstructionData | None]:
+    def _preview(self, source: Member, keep: bool) -> tuple[Hashable, ReconstructionData | None]:
         """Return a run's version and its result, which is predicted again only after a change.
 
         With `keep`, any earlier result will do.
@@ -115,6 +103,9 @@ class ComparePanel(Panel):
         if isinstance(source, Experiment):
             saved = comparison.saved_preview(source)
             return version, saved and figures.reconstructions(*saved, source.history)
+        if isinstance(source, Unopened):
+            last = source.preview()
+            return version, last and figures.reconstructions(last, source.recipe, source.history)
         if not view_of(source).recipe.predicts:
             return version, None
         preview = view_of(source).call(commands.GetPreview(1))
@@ -123,12 +114,12 @@ class ComparePanel(Panel):
 
     def _data(self) -> CompareData:
         sources = self._sources()
-        self._drawn_runs = live = [run for run in sources.values() if isinstance(run, Run)]
+        self._drawn_runs = [run for run in sources.values() if isinstance(run, Run)]
         members = [self._member(label, source) for label, source in sources.items()]
         groups = comparison.by_seed(members) if self._average_seeds else [[m] for m in members]
         key = self._metric or comparison.fair_key(members)
         # A checkpoint does not always say how long an epoch is.
-        in_epochs = len(live) == len(members)
+        in_epochs = not any(isinstance(member.source, Experiment) for member in members)
         pictured = (group[0].source for group in groups[:MOST_PICTURES])
         is_resting = self._is_resting()
         self._previews = {source: self._preview(source, is_resting) for source in pictured}
@@ -139,9 +130,7 @@ class ComparePanel(Panel):
             _with_picture(_compared(label, group, key, in_epochs), what, section)
             for label, group, what in itertools.zip_longest(_labels(groups), groups, shown)
         )
-        statuses = [view_of(run).status for run in live]
-        ends = [horizon(s) * (1 if in_epochs else s.steps_per_epoch) for s in statuses]
-        ends += [max(m.steps_done, 1) for m in members if isinstance(m.source, Experiment)]
+        ends = (_end(member, in_epochs) for member in members)
         data = CompareData(
             compared,
             _shared_target([preview for preview in previews if preview], section),
@@ -178,9 +167,23 @@ def _labels(groups: Sequence[Sequence[RunAtStep]]) -> list[str]:
     ]
 
 
+def _unit(source: Member, in_epochs: bool) -> int:
+    """Return the steps in one unit of the time axis."""
+    if not in_epochs or isinstance(source, Experiment):
+        return 1
+    return (view_of(source) if isinstance(source, Run) else source).recipe.steps_per_epoch
+
+
+def _end(member: RunAtStep, in_epochs: bool) -> float:
+    """Return how far a run needs the time axis to go."""
+    if isinstance(member.source, Run):
+        status = view_of(member.source).status
+        return horizon(status) * (1 if in_epochs else status.steps_per_epoch)
+    return max(member.steps_done, 1) / _unit(member.source, in_epochs)
+
+
 def _compared(label: str, group: Sequence[RunAtStep], key: str, in_epochs: bool) -> ComparedRun:
-    first = group[0].source
-    unit = view_of(first).status.steps_per_epoch if in_epochs and isinstance(first, Run) else 1
+    unit = _unit(group[0].source, in_epochs)
     spread = comparison.spread([member.history for member in group], key)
     mean, *rest = (Curve(steps / unit, values) for steps, values in (spread.mean, *spread.rest))
     return ComparedRun(label, mean, (spread.low, spread.high), tuple(rest), [m.seed for m in group])
@@ -258,7 +261,7 @@ def _by_difference(
             # Forks have their run's settings, and are better told apart by their labels.
             if len(set(texts)) == len(texts) or alike is not unnamed:
                 labels.update(zip(alike, texts, strict=True))
-    return _distinct((labels[source], source) for source in sources)
+    return by_name((labels[source], source) for source in sources)
 
 
 def _written(run: RunSettings, names: Sequence[str]) -> str:
@@ -312,7 +315,7 @@ def compare(
     recipes = {id(view_of(s).recipe if isinstance(s, Run) else s) for s in sources}
     described = {source: comparison.described(source) for source in sources if len(recipes) > 1}
     if isinstance(runs, Mapping):
-        chosen = _distinct(zip(map(str, runs), sources, strict=True))
+        chosen = by_name(zip(map(str, runs), sources, strict=True))
     else:
         chosen = _by_difference(sources, described)
     return ComparePanel(lambda: chosen, height, metric, average_seeds, described)

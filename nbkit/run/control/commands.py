@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar, dataclass_transform
@@ -17,9 +18,9 @@ from nbkit.run.engine.meters import LayerSample, sample_layers
 from nbkit.run.engine.profile import Profile
 from nbkit.run.own_code import code_check
 from nbkit.run.scoring import preview
+from nbkit.run.state.branches import Branch, add_branch, unused_name
 from nbkit.run.state.edits import Edit
 from nbkit.run.state.extension import Extend
-from nbkit.run.state.journal import add_branch
 from nbkit.run.state.recompute import Recomputation
 from nbkit.run.state.record import Best, Record
 from nbkit.run.state.status import ENDLESS
@@ -162,7 +163,8 @@ class Retire(Command[None]):
         goal, autosave, loop.autosave = loop.journal.goal, loop.autosave, None
         Stop(validates=False).apply(loop)
         if autosave is not None:
-            autosave.save(lambda: replace(loop.record(), goal=goal), loop.status())
+            branch = loop.branches.__getitem__
+            autosave.save(lambda: replace(loop.record(), goal=goal), loop.status(), branch)
             autosave.release()
             autosave.check()
 
@@ -216,10 +218,13 @@ class Restore(Command[None]):
 
     long = True
     record: Record
+    abandoned: tuple[Branch, ...] = ()
+    """To add to the run's branches."""
 
     def apply(self, loop: Loop) -> None:
         loop.check_open()
         record, warnings = self.record, loop.restore(self.record)
+        loop.branches = functools.reduce(add_branch, self.abandoned, loop.branches)
         ahead = record.goal is not None and record.goal > record.step and not record.stopped
         loop.target, loop.error, loop.notice = record.goal if ahead else None, None, ""
         loop.note(*warnings)
@@ -229,13 +234,16 @@ class Restore(Command[None]):
 class Rewind(Command[None]):
     long = True
     step: int
+    taken: frozenset[str] = frozenset()
+    """The names that the abandoned branch must not get."""
 
     def apply(self, loop: Loop) -> None:
         here = loop.record()
         there = here.at(self.step)
-        Restore(there).apply(loop)
-        if (there.step, len(there.edits)) != (here.step, len(here.edits)):
-            loop.branches = add_branch(loop.branches, here)
+        name = unused_name(f"abandoned at {here.step:,}", {*self.taken, *loop.status().abandoned})
+        has_moved = (there.step, there.edits) != (here.step, here.edits)
+        Restore(there, (Branch(name, here),) if has_moved else ()).apply(loop)
+        if has_moved:
             for each in loop.event_files:
                 each.note_rewind(loop.journal, here.step)
             loop.write_events()
@@ -314,12 +322,14 @@ class GetRecord(Query[Record]):
         return loop.record() if self.step is None else loop.record().at(self.step)
 
 
-class GetBranch(Query[Record]):
+class GetBranch(Query[Branch]):
     index: int
 
-    def apply(self, loop: Loop) -> Record:
-        record = loop.branches[self.index]
-        return replace(record, snapshots=loop.journal.snapshots.kept + record.snapshots, goal=None)
+    def apply(self, loop: Loop) -> Branch:
+        name, record = loop.branches[self.index]
+        shared = (s for s in loop.journal.snapshots.kept if s.leads_to(record.edits, record.step))
+        record = replace(record, snapshots=(*shared, *record.snapshots), goal=None)
+        return Branch(name, record.thinned())
 
 
 class GetWeights(Query[dict[str, np.ndarray]]):

@@ -105,7 +105,7 @@ class LocalDriver(Driver):
             if isinstance(loop, Loop):
                 self.call(_Save())
             else:
-                autosave.save(lambda: loop.record, loop.status)
+                autosave.save(lambda: loop.record, loop.status, loop.branches.__getitem__)
             autosave.check()
 
     def set_autosave(self, autosave: Autosave | None) -> None:

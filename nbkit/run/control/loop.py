@@ -28,6 +28,7 @@ from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
 from nbkit.run.scoring.preview import Previewer
 from nbkit.run.scoring.validator import Validator
+from nbkit.run.state.branches import Branch
 from nbkit.run.state.edits import EarlyStop, Edit
 from nbkit.run.state.journal import Journal
 from nbkit.run.state.recompute import Recomputation
@@ -46,7 +47,7 @@ class LoopState(NamedTuple):
 
     status: Status
     record: Record
-    branches: tuple[Record, ...]
+    branches: tuple[Branch, ...]
 
 
 class Loop:
@@ -68,7 +69,7 @@ class Loop:
         self.notice = ""
         self.error: BaseException | None = None
         self.closed = False
-        self.branches: tuple[Record, ...] = ()
+        self.branches: tuple[Branch, ...] = ()
         self.branch = 0
         self.measure_next = False
         self.measured: list[LayerSample] = []
@@ -113,7 +114,7 @@ class Loop:
             self.error,
             self.closed,
             self.branch,
-            len(self.branches),
+            tuple(branch.name for branch in self.branches),
         )
 
     def advance(self) -> None:
@@ -259,7 +260,8 @@ class Loop:
         if (autosave := self.autosave) is not None:
             if self.notice == str(autosave.error):
                 self.notice = ""
-            self.note(*(problems := autosave.save(self.record, self.status())))
+            problems = autosave.save(self.record, self.status(), self.branches.__getitem__)
+            self.note(*problems)
             if autosave.error is not None and self.state != "running" and not problems:
                 self.notice = str(autosave.error)
 

@@ -92,5 +92,10 @@ def stop_replaced(new: RunSpec, spare: RunView | None) -> None:
             on_calling_thread(functools.partial(hook, run))
         if training:
             print(f"nbkit: stopped the run {reason}, at step {view.status.steps_done:,}.")
+        if view.spec.directory is None and (names := view.status.abandoned):
+            print(
+                f"nbkit: the branches of the run {reason} go with it: {'; '.join(names)}. "
+                "To keep such branches, give the run a directory=."
+            )
     if unsaved:
         raise unsaved[0]

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from nbkit.backend import Device
 from nbkit.run.control import commands, registry
+from nbkit.run.control.family import MAIN, label_in
 from nbkit.run.control.placement import RunSpec, is_trial, place
 from nbkit.run.control.steering import Steering
 from nbkit.run.control.view import RunView
-from nbkit.run.io import checkpoint
-from nbkit.run.io.autosave import Autosave, as_saved_in, saved_in
+from nbkit.run.io import branch_files, checkpoint
+from nbkit.run.io.autosave import Autosave, as_saved_in, latest_in, saved_in
 from nbkit.run.io.resumption import Resumption
 from nbkit.run.own_code import code_check, probe
+from nbkit.run.state.branches import Branch
 from nbkit.run.state.record import Record
 
 
@@ -25,9 +27,11 @@ class Startup(NamedTuple):
     record: Record | None = None
     """The state to start from, if not step 0."""
     parent: RunView | None = None
-    label: str = "main"
+    label: str = MAIN
     listed: bool = True
     """Whether the run is registered, and replaces earlier runs."""
+    abandoned: tuple[Branch, ...] = ()
+    """The branches that go with `record`."""
 
     @classmethod
     def new(cls, spec: RunSpec) -> Startup:
@@ -59,12 +63,17 @@ class Startup(NamedTuple):
         if step is not None:
             parent.status.warn_of_other_arithmetic()
         record = parent.call(commands.GetRecord(step))
-        return cls.related_to(parent, f"fork at {record.step:,}", record, **changes)
+        return cls.related_to(parent, f"fork at {record.step:,}", record, **changes).named_anew()
+
+    def named_anew(self) -> Startup:
+        """Return the description of a new relative, with a label that none has had."""
+        if self.parent is None or self.spec.name is not None:
+            return self
+        return self._replace(label=self.parent.family.new_name(self.label))
 
     @classmethod
     def branch(cls, parent: RunView, index: int) -> Startup:
-        record = parent.call(commands.GetBranch(index))
-        return cls.related_to(parent, f"abandoned at {record.step:,}", record, listed=False)
+        return cls.related_to(parent, *parent.branch(index), listed=False)
 
     def carry_out(self, owner: object) -> Steering:
         """Make the run's loop. If its directory holds the run already, go on from there."""
@@ -77,16 +86,21 @@ class Startup(NamedTuple):
         if listed:
             spec.placement.attach_replaced(spec.name, directory)
             registry.stop_replaced(spec, spare=self.parent)
-        label = spec.name or self.label
-        spec = replace(spec, callbacks=tuple(c.for_run(label, directory) for c in spec.callbacks))
-        view, autosave, saved = RunView(spec, owner, self.label, self.parent), None, None
+        label, abandoned = (directory and label_in(directory)) or self.label, self.abandoned
+        callbacks = tuple(c.for_run(spec.name or label, directory) for c in spec.callbacks)
+        spec = replace(spec, callbacks=callbacks)
+        view, autosave, saved = RunView(spec, owner, label, self.parent), None, None
         with ExitStack() as on_failure:
             if directory is not None:
                 autosave = Autosave(directory, spec.name)
                 on_failure.callback(autosave.release)
                 saved = saved_in(directory, spec.recipe)
+                if saved is not None and branch_files.abandoned_files(directory):
+                    stored = cast(checkpoint.Checkpoint, latest_in(directory))
+                    abandoned = branch_files.abandoned_by(stored, spec.recipe)
             if (start := self.record or saved) is not None:
-                view.long_call("recomputing", commands.Restore(start))
+                view.long_call("recomputing", commands.Restore(start, abandoned))
+                view.family.add_names(view.status.abandoned)
             on_failure.pop_all()
         if autosave is not None:
             view.keep_saving(autosave)

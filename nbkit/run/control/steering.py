@@ -121,7 +121,9 @@ class Steering:
     def rewind(self, step: int) -> None:
         self.view.status.warn_of_other_arithmetic()
         self._resumption = None
-        self.view.long_call("recomputing", commands.Rewind(step))
+        family = self.view.family
+        self.view.long_call("recomputing", commands.Rewind(step, family.names()))
+        family.add_names(self.view.status.abandoned)
         self.view.show_notes()
         self.view.driver.check_saved()
 

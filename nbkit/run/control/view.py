@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,15 @@ from nbkit.interop.torch.user_model import from_torch
 from nbkit.nn import Layer
 from nbkit.run.control import commands, waiting
 from nbkit.run.control.commands import Command, R
+from nbkit.run.control.family import Family
 from nbkit.run.control.placement import RunSpec
 from nbkit.run.engine.overrides import Overrides
-from nbkit.run.io import checkpoint
+from nbkit.run.io import branch_files, checkpoint
 from nbkit.run.io.autosave import Autosave
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
 from nbkit.run.scoring.objects import tuned_model
+from nbkit.run.state.branches import Branch
 from nbkit.run.state.edits import Edit, overrides_after
 from nbkit.run.state.history import History, validation_at
 from nbkit.run.state.record import with_scores
@@ -40,9 +43,8 @@ class RunView:
     def __init__(self, spec: RunSpec, owner: object, label: str, parent: RunView | None) -> None:
         self.spec, self.recipe = spec, spec.recipe
         self.label = label
-        """What plots call the run if it has no name."""
-        self.family: object = object() if parent is None else parent.family
-        """Shared with the run's forks, replays and branches."""
+        """What the run is called if it has no name. No relative has the same."""
+        self.family: Family = Family() if parent is None else parent.family
         code_check.problem(self.recipe)  # So that it knows the present values.
         self.driver = spec.placement.new_driver(spec, owner)
         self._autosave: Autosave | None = None
@@ -203,13 +205,24 @@ class RunView:
     def keep_saving(self, autosave: Autosave) -> None:
         """Have the run save itself from now on."""
         self._autosave, self.spec.directory = autosave, autosave.path.parent
+        self.family.add_directory(autosave.path.parent, self.label)
         autosave.start_from(self.status)
         self.driver.set_autosave(autosave)
 
     def rename(self, name: Any) -> None:
         self.spec.name = self.spec.changed(name=name).name
-        if self._autosave is not None:
-            self._autosave.name = name
+        if self._autosave is not None and name != self._autosave.name:
+            self._autosave.rename(name)
+            self.driver.flush_autosave()
+
+    def branch(self, index: int) -> Branch:
+        """Return an abandoned branch. A last state that is no longer in memory is read again."""
+        name, record = self.call(commands.GetBranch(index))
+        if record.present is None and (directory := self.spec.directory) is not None:
+            with suppress(KeyError, OSError, ValueError):  # It can also be computed again.
+                stored = checkpoint.Checkpoint.read(branch_files.abandoned_files(directory)[name])
+                record = replace(branch_files.record_in(stored, self.recipe), goal=None)
+        return Branch(name, record)
 
     @uninterrupted
     def save(self, path: Path) -> None:

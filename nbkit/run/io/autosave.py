@@ -8,12 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from nbkit.base import code, files, threads
-from nbkit.base.arguments import Configurable, subclasses
-from nbkit.optim.torch_optimizer import imported_classes
-from nbkit.run.io import description, loading, sameness
+from nbkit.base import files, threads
+from nbkit.run.io import branch_files, description, loading, sameness
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.recipe import Recipe
+from nbkit.run.state.branches import Branch
 from nbkit.run.state.record import Record
 from nbkit.run.state.status import Status
 
@@ -104,6 +103,7 @@ class Autosave:
         self._repaid_at = 0.0
         self._warned = False
         self._saved = _Mark(None, (0, 0), 0)
+        self._saved_branches = set(branch_files.abandoned_files(directory))
         self.error: SaveError | None = None
 
     @classmethod
@@ -115,6 +115,10 @@ class Autosave:
     def start_from(self, status: Status) -> None:
         """Take a run as it is now to need no saving."""
         self._saved = _Mark.of(status)
+
+    def rename(self, name: str | None) -> None:
+        """Have the name saved as an edit would be."""
+        self.name, self._saved = name, self._saved._replace(edits=-1)
 
     def is_behind(self, status: Status) -> bool:
         """Return whether the run has changed since the latest save, even if that failed."""
@@ -139,16 +143,24 @@ class Autosave:
         can_afford = time.monotonic() >= self._repaid_at - BURST / EDIT_SHARE
         return can_afford or not self.is_for_edit(status)
 
-    def save(self, record: Callable[[], Record], status: Status) -> list[str]:
+    def save(
+        self, record: Callable[[], Record], status: Status, branch: Callable[[int], Branch]
+    ) -> list[str]:
         """Save, and never raise: `check` does. Return a warning for the first of some failures.
 
         There is none for the save of a run that has just halted, as nothing will try again.
+        `branch` gives one of those that the status lists as abandoned.
         """
         for_edit, self._saved = self.is_for_edit(status), _Mark.of(status)
         is_last = status.state != "running" and not for_edit
         start, stored, problems = time.monotonic(), None, []
         try:
             stored = Checkpoint.of(record(), self.name, self.path, status.state == "running")
+            # These come first: until then, the run's own file is all that holds their steps.
+            for index, name in enumerate(status.abandoned):
+                if name not in self._saved_branches and (left := branch(index)).record.present:
+                    branch_files.write(self.path.parent, left)
+                self._saved_branches.add(name)
             stored.write()
             _unsaved.pop(self.path, None)
             self.error, self._warned = None, False
@@ -199,9 +211,6 @@ def saved_in(directory: Path, recipe: Recipe) -> Record | None:
     description.of_recipe(recipe)  # Raises now if the run could never be saved.
     if (stored := latest_in(directory)) is None:
         return None
-    # Classes that only edits use are not in the recipe, so they are looked up by name.
-    own = {code.name_of(kind): kind for kind in description.own_types(recipe)}
-    defined = imported_classes() | subclasses(Configurable) | own
-    types = {name: defined.get(name) for name in stored.document["types"]}
+    types = loading.types_by_name(stored, recipe)
     sameness.check_resumed(stored, recipe, types)
     return loading.record_of(stored, recipe, types)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.base import checks, code, files, limits
-from nbkit.base.arguments import from_config, only_types
+from nbkit.base.arguments import Configurable, from_config, only_types, subclasses
 from nbkit.batches import Batches, manifest
 from nbkit.batches.as_batches import as_batches
 from nbkit.batches.datasets.dataset import is_data_loader
@@ -23,6 +23,7 @@ from nbkit.nn.layer import build_with_weights
 from nbkit.nn.losses import to_loss
 from nbkit.optim import Optimizer
 from nbkit.optim.multi import as_multi
+from nbkit.optim.torch_optimizer import imported_classes
 from nbkit.run.engine.state import Group, State
 from nbkit.run.io import description, migration, sameness, storage
 from nbkit.run.io.checkpoint import Checkpoint
@@ -142,6 +143,13 @@ def _types(stored: Checkpoint, given: Iterable[Any]) -> Types:
     listed = [given] if callable(given) else checks.sequence("types", given, "[MyLayer]")
     named = {code.name_of(cls): cls for cls in listed}
     return {name: named.get(name) for name in stored.document["types"]}
+
+
+def types_by_name(stored: Checkpoint, recipe: Recipe) -> Types:
+    """Return a recipe's types. Those that only edits use are not in it, so they are looked up."""
+    own = {code.name_of(kind): kind for kind in description.own_types(recipe)}
+    defined = imported_classes() | subclasses(Configurable) | own
+    return {name: defined.get(name) for name in stored.document["types"]}
 
 
 def _model(stored: Checkpoint, weights: dict[str, np.ndarray], types: Types, module: Any) -> Layer:

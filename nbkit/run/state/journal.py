@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from nbkit.run.engine.engine import Engine
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import Scores
 from nbkit.run.state.edits import Edit
-from nbkit.run.state.history import Log, without_images
+from nbkit.run.state.history import Log
 from nbkit.run.state.record import Best, Record
 from nbkit.run.state.snapshots import Snapshot, Snapshots, least_bytes
 
@@ -97,16 +96,3 @@ class Journal:
             self.best = Best(
                 self.step, Scores(metrics), engine.get_weights(averaged=True), self.recipe
             )
-
-
-BRANCHES_WITH_STATE = 4
-
-
-def add_branch(branches: tuple[Record, ...], record: Record) -> tuple[Record, ...]:
-    """Add an abandoned branch. Only the latest branches keep their last state, and their images."""
-    added = (*branches, replace(record, snapshots=record.snapshots[-1:], keyframes={}))
-    older = [
-        replace(branch, snapshots=(), best=None, history=without_images(branch.history))
-        for branch in added[:-BRANCHES_WITH_STATE]
-    ]
-    return (*older, *added[-BRANCHES_WITH_STATE:])

@@ -45,8 +45,8 @@ class Status(NamedTuple):
     closed: bool
     branch: int
     """Changes when the history stops being an extension of what it was."""
-    abandoned: int
-    """How many branches rewinds have left."""
+    abandoned: tuple[str, ...]
+    """The names of the branches that rewinds have left."""
 
     @property
     def revision(self) -> tuple[int, int, int, bool]:

@@ -84,7 +84,8 @@ def test_the_images_of_a_stored_run_open():
     small.assert_same_images(loaded.images, run.images)
 
 
-def test_only_the_latest_branches_keep_their_images():
+def test_only_the_latest_branches_keep_their_images(monkeypatch):
+    monkeypatch.setattr("nbkit.run.state.branches.BUDGET", 0)
     run = sampling_run()
     for _ in range(5):
         run.step(4)

@@ -105,7 +105,8 @@ def test_many_more_sequences(frequent_snapshots, tmp_path, seed):
     wander(seed, "cpu", tmp_path / "run.nbkit", 50)
 
 
-def test_a_rewind_keeps_the_target_and_every_abandoned_branch():
+def test_a_rewind_keeps_the_target_and_every_abandoned_branch(monkeypatch):
+    monkeypatch.setattr("nbkit.run.state.branches.BUDGET", 0)  # So that some are computed again.
     run, models = small.run(validation=small.held_out(), validate_every=3), []
     for rate in range(1, 7):
         run.set(learning_rate=rate * 1e-3)
