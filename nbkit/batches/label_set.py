@@ -75,6 +75,10 @@ class LabelSet:
         """Return whether a mask was loaded for an image."""
         return self._masks[index] is not None
 
+    def mask(self, index: int) -> Entry | None:
+        """Return the mask that was loaded for an image."""
+        return masks.entries[0] if (masks := self._rows[index][1]) else None
+
     def why_unused(self, index: int) -> str | None:
         """Return why an image's strokes are only kept, and not learnt from, if that is so.
 

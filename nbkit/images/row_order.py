@@ -34,10 +34,12 @@ def turned_over(
         pixels: Reads the input and the target at a position, or gives None if it cannot.
     """
     groups = defaultdict[bool | None, list[int]](list)
-    for index, sides in enumerate(series):
-        if len(others := [side for side in sides if not side.is_mrc]) == 1:
-            groups[others[0].from_viewer].append(index)
     turned = []
+    for index, sides in enumerate(series):
+        if sides[1].legend:  # Its order is known, and a few strokes may fit the other by chance.
+            turned += [index] * (sides[0].is_mrc and bool(sides[1].from_viewer))
+        elif len(others := [side for side in sides if not side.is_mrc]) == 1:
+            groups[others[0].from_viewer].append(index)
     for from_viewer, indices in groups.items():
         pairs = map(pixels, indices[:: -(-len(indices) // _COMPARED)])
         seen = _by_pixels([pair for pair in pairs if pair is not None])

@@ -50,6 +50,12 @@ class Labelling(NamedTuple):
     strokes: tuple[Stroke, ...]
 
 
+def common_start(first: Sequence[Labelling], second: Sequence[Labelling]) -> int:
+    """Return how many labellings two lists begin with alike, whatever their steps."""
+    differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a[1:] != b[1:])
+    return next(differing, min(len(first), len(second)))
+
+
 def paint(mask: np.ndarray, strokes: Iterable[Stroke], corner: Sequence[int] = (0, 0)) -> None:
     """Draw strokes, in order, into a box of a mask whose first pixel is at (y, x) = `corner`.
 

@@ -21,7 +21,7 @@ from nbkit.nn import Loss
 from nbkit.nn.losses.training_step import DEFAULT_LOSS, loss_or_step
 from nbkit.optim import MultiOptimizer, Optimizer
 from nbkit.optim.assignment import read_only_copies
-from nbkit.run.control import commands, registry, replay
+from nbkit.run.control import commands, label_keeper, registry, replay
 from nbkit.run.control.callbacks import Callback
 from nbkit.run.control.placement import RunSpec, place
 from nbkit.run.control.rate_search import RateSearch
@@ -155,7 +155,11 @@ class Run:
 
     @property
     def state(self) -> str:
-        """One of "idle", "running", "paused", "diverged" and "failed"."""
+        """One of "idle", "running", "paused", "diverged" and "failed".
+
+        A run that is painted on may also be "waiting" for its first label, or "resting" once it
+        has learnt them all.
+        """
         return self._view.status.state
 
     @property
@@ -525,14 +529,16 @@ class Run:
     def label(self, name: Any, strokes: Any) -> None:
         """Paint on one image or slice of a run that segments. It is learnt from the next step on.
 
+        A run that waits or rests goes on by itself. With `directory`, the strokes are on the disk
+        when this returns.
+
         Args:
-            name: The image's name, as in `images.names`, or its position.
+            name: The image's name, as in `images.names`, or its position in the order of names.
             strokes: A list of `(value, radius, [(y, x), ...])`. Each paints the pixels within
                 `radius` of its line. The value is a position in `classes`, and None erases.
 
         Example:
-            >>> masks = [(image[..., 0] > 0.5).astype(np.uint8) for image in images]
-            >>> run = nk.preset("segment", list(images), targets=masks)
+            >>> run = nk.preset("segment", images, classes=["background", "cell"])
             >>> run.label(0, [(1, 3, [(10, 10), (10, 25)])])
         """
         self._steering.edit(edits.Label(name, strokes))
@@ -541,8 +547,7 @@ class Run:
         """Take back the latest call of `label` that is still in force. This is an edit too.
 
         Example:
-            >>> masks = [(image[..., 0] > 0.5).astype(np.uint8) for image in images]
-            >>> run = nk.preset("segment", list(images), targets=masks)
+            >>> run = nk.preset("segment", images, classes=["background", "cell"])
             >>> run.label(0, [(1, 3, [(10, 10), (10, 25)])])
             >>> run.undo_label()
         """
@@ -552,8 +557,7 @@ class Run:
         """Paint again what `undo_label` took back last, unless `label` was called since.
 
         Example:
-            >>> masks = [(image[..., 0] > 0.5).astype(np.uint8) for image in images]
-            >>> run = nk.preset("segment", list(images), targets=masks)
+            >>> run = nk.preset("segment", images, classes=["background", "cell"])
             >>> run.label(0, [(1, 3, [(10, 10), (10, 25)])])
             >>> run.undo_label()
             >>> run.redo_label()
@@ -691,7 +695,7 @@ class Run:
 
     # Going back.
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, *, keep_labels: bool = True) -> None:
         """Go back to an earlier step, as the run was before any edit made there, and halt.
 
         The run keeps its target, and what came after stays available in `branches`. Interrupting a
@@ -699,13 +703,15 @@ class Run:
 
         Args:
             step: Any step from 0 to the present one.
+            keep_labels: Keep what has been painted since, as edits at that step. With False the
+                labels go back too, and the later ones are left in the branch.
 
         Example:
             >>> run.rewind(5)
             >>> run.steps_done, run.branches[0].steps_done
             (5, 20)
         """
-        self._steering.rewind(step)
+        self._steering.rewind(step, checks.flag("rewind: keep_labels", keep_labels))
 
     def fork(
         self,
@@ -715,6 +721,7 @@ class Run:
         directory: files.PathLike | None = None,
         device: str | Device | None = None,
         on: Any = None,
+        keep_labels: bool = False,
     ) -> Run:
         """Return a new, halted run that is this one as it is now, or as it was at an earlier step.
 
@@ -724,13 +731,15 @@ class Run:
             directory: A new folder for the fork to save itself in.
             device: As for `Run`. Without `device` and `on`, the fork trains where this run does.
             on: As for `Run`.
+            keep_labels: Give the fork what has been painted since `step` too.
 
         Example:
             >>> slower = run.fork(10, name="slower")
             >>> slower.set(rate_scale=0.1)
             >>> slower.fit(steps=10)
         """
-        return made_from(Startup.fork(self._view, step, device, on, name=name, directory=directory))
+        place = step, checks.flag("fork: keep_labels", keep_labels), device, on
+        return made_from(Startup.fork(self._view, *place, name=name, directory=directory))
 
     def replay(self, *, name: str | None = None, progress: bool = True) -> Run:
         """Train a new run from step 0 with this run's edits, and warn if any loss differs.
@@ -795,6 +804,27 @@ class Run:
             >>> run.save("denoiser.nbkit")
         """
         self._view.save(files.as_path("path", path))
+
+    def save_labels(self, folder: files.PathLike, *, overwrite: bool = False) -> None:
+        """Write the labels as masks that `targets=` takes, also once the run is closed.
+
+        Each file of images gets a TIFF of its name, with the strokes over any mask that was loaded.
+        It says which value is which class, and which means unlabelled.
+
+        Args:
+            folder: Where to write. It cannot be one that the run reads from.
+            overwrite: Replace files that this run did not write. By default they are an error.
+
+        Example:
+            >>> run = nk.preset("segment", images, classes=["background", "cell"])
+            >>> for name in images.names:
+            ...     run.label(name, [(0, 3, [(10, 10), (10, 25)]), (1, 3, [(40, 40)])])
+            >>> run.save_labels("labels")
+            >>> nk.preset("segment", images, targets="labels").classes
+            ['background', 'cell']
+        """
+        flag = checks.flag("save_labels: overwrite", overwrite)
+        self._view.save_labels(files.as_path("folder", folder), flag)
 
     @uninterrupted
     def save_weights(self, path: files.PathLike) -> None:
@@ -942,11 +972,16 @@ def view_of(run: Run) -> RunView:
     return run._view
 
 
-def runs() -> list[Run]:
+def runs(*, unsaved: bool = False) -> list[Run]:
     """Return the runs of this process that have been neither closed nor replaced, oldest first.
+
+    Args:
+        unsaved: Return instead those with painted labels that no file has, closed ones too.
 
     Example:
         >>> run in nk.runs()
         True
     """
+    if checks.flag("runs: unsaved", unsaved):
+        return list(label_keeper.unsaved.values())
     return registry.owners()

@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from nbkit.images.boxes import Box, sides_of, whole_box
+from nbkit.images.formats.mask_legend import MaskLegend
 from nbkit.images.formats.voxels import VoxelSize
 
 ReadArray = Callable[[IO[bytes], tuple[int, ...]], np.ndarray]
@@ -136,6 +137,8 @@ class Series:
     is_mrc: bool = False
     from_viewer: bool | None = None
     """True if Fiji or its like saved it, False if it was saved from an array, or else None."""
+    legend: MaskLegend | None = None
+    """What the values mean, in a mask from `save_labels`."""
     at_eight_bits: Series | None = None
     """A deeper AVIF or PPM as Pillow reads it, which is what some stored runs were trained on."""
     has_more_frames: bool = False

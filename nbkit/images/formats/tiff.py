@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from nbkit.images.formats import colour, npy, ome, tiff_metadata, voxels
+from nbkit.images.formats.mask_legend import MaskLegend
 from nbkit.images.formats.series import (
     Ambiguity,
     Colour,
@@ -92,6 +93,7 @@ def _describe(directory: Directory, number: int, series: Any) -> Series:
         voxel_size=_voxel_size(series, number),
         in_ome_set=in_set,
         from_viewer=_is_from_viewer(series),
+        legend=MaskLegend.in_fields(tiff_metadata.fields_of(series)),
     )
 
 

@@ -102,6 +102,13 @@ def _as_file(file: str, part: str) -> str:
     return f"{''.join(_parts(file))}/{part}.tif" if part else file
 
 
+def for_targets(inputs: Sequence[str]) -> list[str]:
+    """Return for each name of a file, a scene or a dataset that of a TIFF that is its partner."""
+    inner = part_keys(inputs, ["mask.tif"])[0]
+    files = (_as_file(split_part(name)[0], part) for name, part in zip(inputs, inner, strict=True))
+    return [f"{''.join(_parts(file))}.tif" for file in files]
+
+
 def part_keys(inputs: Sequence[str], targets: Sequence[str]) -> tuple[list[str], list[str]]:
     """Return what each name's part shares with its partner's, such as "t0" of "a.h5/t0/raw"."""
     split = [[split_part(name) for name in side] for side in (inputs, targets)]

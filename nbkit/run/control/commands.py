@@ -23,7 +23,7 @@ from nbkit.run.state.edits import Edit
 from nbkit.run.state.extension import Extend
 from nbkit.run.state.recompute import Recomputation
 from nbkit.run.state.record import Best, Record
-from nbkit.run.state.status import ENDLESS
+from nbkit.run.state.status import ENDLESS, UNTIL_LABELLED
 
 R = TypeVar("R")
 
@@ -57,7 +57,8 @@ class Command(Generic[R]):
 class Start(Command[None]):
     """Train `steps` more steps, or `until` a step, or else to the present target.
 
-    Without any of those, train for as long as the schedules last.
+    Without any of those, train for as long as the schedules last. A run that is given no length
+    follows its labels: it goes on until it has learnt them, and rests.
     """
 
     steps: int | None = None
@@ -74,13 +75,18 @@ class Start(Command[None]):
     def apply(self, loop: Loop) -> None:
         journal, amount = loop.journal, (self.steps, self.until)
         end = self.end(journal.step, loop.target)
+        status = loop.status()
+        loop.check_open()
         if end is None or end == ENDLESS:
-            end = loop.status().schedules_end
-            if end <= journal.step:
-                return loop.check_open()
-        target = max(end, journal.step)
+            has_end = journal.step < status.schedules_end < ENDLESS
+            if end is not None or has_end or not status.is_painted:  # Else the labels decide.
+                if (end := status.schedules_end) <= journal.step:
+                    return
+        loop.follows_labels, loop.is_held = amount == (None, None), False
+        target = max(end or 0, journal.step)
+        if end is not None:
+            loop.target = journal.goal = target
         loop.run_until(target)
-        loop.target = journal.goal = target
         if not self.repeated and amount != (None, None):
             journal.amounts = (*journal.amounts[-MOST_AMOUNTS:], amount)
         loop.save()
@@ -92,7 +98,10 @@ class TakeSteps(Command[None]):
     count: int
 
     def apply(self, loop: Loop) -> None:
+        if self.count:
+            loop.check_labelled()
         is_stepping = loop.state == "running" and loop.halt_at != loop.target
+        is_stepping, loop.follows_labels = is_stepping and not loop.follows_labels, False
         loop.run_until((loop.halt_at if is_stepping else loop.journal.step) + self.count)
 
 
@@ -107,18 +116,19 @@ class MoveTarget(Command[None]):
         target = planned + self.steps
         schedules = fitted_schedules(status.optimizers, planned / epoch, target / epoch)
         loop.edit(Extend(self.steps, status.goal, schedules))
-        if loop.state == "running" and loop.halt_at == loop.target:
+        if loop.state == "running" and (loop.halt_at == loop.target or loop.follows_labels):
             loop.halt_at = target
         loop.target = loop.journal.goal = target
-        loop.state = "paused" if loop.state == "idle" else loop.state
+        loop.state = "paused" if loop.state in ("idle", "resting") else loop.state
         loop.save()
 
 
 class Resume(Command[None]):
     def apply(self, loop: Loop) -> None:
         loop.check_open()
-        if loop.state != "running" and loop.target is not None:
-            Start().apply(loop)
+        if loop.state != "running" and (loop.target is not None or loop.status().is_painted):
+            keeps_length = loop.target is not None and not loop.follows_labels
+            Start(until=loop.target if keeps_length else None, repeated=True).apply(loop)
         elif loop.state == "failed":
             loop.run_until(max(loop.halt_at, loop.journal.step))
 
@@ -136,6 +146,9 @@ class SetTarget(Command[None]):
 class Pause(Command[None]):
     def apply(self, loop: Loop) -> None:
         loop.pause()
+        loop.is_held = True
+        if loop.state in UNTIL_LABELLED:
+            loop.state = "paused"
 
 
 class Stop(Command[None]):
@@ -143,9 +156,10 @@ class Stop(Command[None]):
     """Whether the step that training ends at is validated."""
 
     def apply(self, loop: Loop) -> None:
+        loop.follows_labels, loop.is_held = False, True
         if loop.target is not None:
             loop.target = loop.journal.goal = None
-        if loop.state in ("running", "paused"):
+        if loop.state in ("running", "paused", *UNTIL_LABELLED):
             try:
                 if self.validates and loop.journal.step and not code_check.problem(loop.recipe):
                     loop.validate()
@@ -188,6 +202,22 @@ class MakeEdit(Command[None]):
         loop.edit(self.edit)
 
 
+class Paint(MakeEdit):
+    """Edit the labels, and have the run learn them unless somebody has paused it."""
+
+    def apply(self, loop: Loop) -> None:
+        loop.edit(self.edit, wakes=True)
+
+
+class EditLabels(Command[None]):
+    """Make many edits of the labels at the cost of one."""
+
+    edits: tuple[Edit, ...]
+
+    def apply(self, loop: Loop) -> None:
+        loop.edit(*self.edits)
+
+
 class SetLoader(Command[None]):
     buffers: int | None
     workers: int | None
@@ -227,6 +257,7 @@ class Restore(Command[None]):
         loop.branches = functools.reduce(add_branch, self.abandoned, loop.branches)
         ahead = record.goal is not None and record.goal > record.step and not record.stopped
         loop.target, loop.error, loop.notice = record.goal if ahead else None, None, ""
+        loop.follows_labels = False
         loop.note(*warnings)
         loop.halt("paused" if ahead else "idle")
 
@@ -234,12 +265,13 @@ class Restore(Command[None]):
 class Rewind(Command[None]):
     long = True
     step: int
+    keep_labels: bool = True
     taken: frozenset[str] = frozenset()
     """The names that the abandoned branch must not get."""
 
     def apply(self, loop: Loop) -> None:
         here = loop.record()
-        there = here.at(self.step)
+        there = here.at(self.step, self.keep_labels)
         name = unused_name(f"abandoned at {here.step:,}", {*self.taken, *loop.status().abandoned})
         has_moved = (there.step, there.edits) != (here.step, here.edits)
         Restore(there, (Branch(name, here),) if has_moved else ()).apply(loop)
@@ -258,6 +290,7 @@ class LoadState(Command[None]):
     def apply(self, loop: Loop) -> None:
         status, record, loop.branches = self.state
         warnings = loop.restore(record)
+        loop.follows_labels, loop.is_held = status.follows_labels, status.is_held
         if status.state == "running":
             loop.run_until(status.halt_at)
         loop.state, loop.target, loop.halt_at = status.state, status.target, status.halt_at
@@ -288,6 +321,7 @@ class FindLearningRate(Command[rate_search.RateSearch]):
 
     def apply(self, loop: Loop) -> rate_search.RateSearch:
         loop.check_open()
+        loop.check_labelled()
         with loop.borrowing_engine() as here:
             now = here.snapshots[-1]
             return rate_search.search(loop.stepper, loop.recipe, now, self.group, self.rates)
@@ -317,9 +351,11 @@ class Query(Command[R]):
 
 class GetRecord(Query[Record]):
     step: int | None = None
+    keep_labels: bool = False
 
     def apply(self, loop: Loop) -> Record:
-        return loop.record() if self.step is None else loop.record().at(self.step)
+        record = loop.record()
+        return record if self.step is None else record.at(self.step, self.keep_labels)
 
 
 class GetBranch(Query[Branch]):

@@ -29,11 +29,11 @@ from nbkit.run.recipe import Recipe
 from nbkit.run.scoring.preview import Previewer
 from nbkit.run.scoring.validator import Validator
 from nbkit.run.state.branches import Branch
-from nbkit.run.state.edits import EarlyStop, Edit
+from nbkit.run.state.edits import EarlyStop, Edit, LabelEdit, apply_all
 from nbkit.run.state.journal import Journal
 from nbkit.run.state.recompute import Recomputation
 from nbkit.run.state.record import Record
-from nbkit.run.state.status import Status
+from nbkit.run.state.status import NO_LABELS, Status
 
 UNLABELLED_STEPS = 100
 SECONDS_A_CALL, SECONDS_IN_FLIGHT = 0.01, 0.02
@@ -65,6 +65,7 @@ class Loop:
         self.state = "idle"
         self.target: int | None = None
         self.halt_at = 0
+        self.follows_labels = self.is_held = False
         self.notes: tuple[str, ...] = ()
         self.notice = ""
         self.error: BaseException | None = None
@@ -115,6 +116,10 @@ class Loop:
             self.closed,
             self.branch,
             tuple(branch.name for branch in self.branches),
+            self.engine.data.has_labels,
+            self.engine.overrides.labelled_at,
+            self.follows_labels,
+            self.is_held,
         )
 
     def advance(self) -> None:
@@ -133,7 +138,8 @@ class Loop:
             self.synchronize()
             if self.state == "running" and step == self.halt_at and not self._is_finite():
                 self._diverge(math.nan)
-            is_due = self.validator.is_regular(step) or step == self.target
+            ends = self.halt_at if self.follows_labels else self.target
+            is_due = self.validator.is_regular(step) or step == ends
             if self.state == "running" and is_due and not self.validate(SECONDS_VALIDATING):
                 return
             if self.state == "running":
@@ -169,7 +175,8 @@ class Loop:
             self._uncalled.popleft().call(Moment(journal, self.engine, self.edit))
         self.write_events()
         if self.state == "running" and step == self.halt_at:
-            self.halt("paused" if step < (self.target or 0) else "idle")
+            rests = self.follows_labels and self.engine.overrides.labelled_at is not None
+            self.halt("paused" if step < (self.target or 0) else "resting" if rests else "idle")
         elif self.autosave is not None and self.autosave.interval_is_over:
             self.save()
 
@@ -241,11 +248,12 @@ class Loop:
 
     def pause(self) -> None:
         if self.state == "running":
-            self.halt("idle" if self.target is None else "paused")
+            can_go_on = self.target is not None or self.follows_labels
+            self.halt("paused" if can_go_on else "idle")
 
     def halt(self, state: str) -> None:
         self.state = state
-        if state == "idle":
+        if state in ("idle", "resting"):
             self.target = None
         self.prefetcher.rest()
         self.note(*self.recipe.data.take_warnings())
@@ -289,14 +297,31 @@ class Loop:
                 "had another value. Set that back, and go on with run.fork()."
             )
 
+    def check_labelled(self) -> None:
+        if not self.engine.data.has_labels:
+            raise ValueError(NO_LABELS)
+
     def run_until(self, halt_at: int) -> None:
+        """Train until a step or, if the run follows its labels, until it rests."""
         self.check_open()
         self.state, self.halt_at, self.error, self.notice = "running", halt_at, None, ""
+        self._follow_labels()
         self._speedometer.restart()
         for each in self.event_files:
             each.is_wanted = True
-        if halt_at > self.journal.step and self.engine.arithmetic not in self.journal.arithmetics:
+        if (
+            self.halt_at > self.journal.step
+            and self.engine.arithmetic not in self.journal.arithmetics
+        ):
             self.journal.arithmetics += (self.engine.arithmetic,)
+
+    def _follow_labels(self) -> None:
+        """Have a running loop go on for new labels, and wait if it has none."""
+        if self.follows_labels:
+            self.halt_at = self.status().rest_at
+        wants_steps = self.follows_labels or self.halt_at > self.journal.step
+        if wants_steps and not self.engine.data.has_labels:
+            self.halt("waiting")
 
     @contextmanager
     def borrowing_engine(self, comes_back: bool = True) -> Iterator[Record]:
@@ -323,17 +348,29 @@ class Loop:
             each.go_on_from(record.step)
         return recomputation.warnings
 
-    def edit(self, edit: Edit) -> None:
-        """Make and log an edit at the present step, or raise and change nothing."""
+    def edit(self, *edits: Edit, wakes: bool = False) -> None:
+        """Make and log an edit, or several of the labels, or raise and change nothing.
+
+        Labels start a halted run that follows them or, if this `wakes` it, any that is not held.
+        """
         self.check_open()
-        journal = self.journal
-        edit = replace(edit, step=journal.step).checked(self.recipe, self.engine.optimizers)
-        edit.apply(self.engine, self.recipe)
-        journal.edits += (edit,)
+        journal, optimizers = self.journal, self.engine.optimizers
+        edits = tuple(replace(e, step=journal.step).checked(self.recipe, optimizers) for e in edits)
+        apply_all(edits, self.engine, self.recipe)
+        journal.edits += edits
         self.stepper.follow_data(journal.step)
+        are_labels = isinstance(edits[0], LabelEdit)
+        wakes = are_labels and (wakes or self.follows_labels) and not self.is_held
+        if self.state == "running":
+            self._follow_labels()
+        elif self.state == "waiting":
+            self.run_until(self.halt_at)
+        elif wakes and self.state not in ("diverged", "failed"):
+            self.follows_labels = True
+            self.run_until(journal.step)
         if self.state != "running":
             self.write_events()
-        if isinstance(edit, EarlyStop):
+        if isinstance(edits[0], EarlyStop):
             self.validate()
             self.halt("idle")
         self.save_edits()

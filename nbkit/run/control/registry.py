@@ -97,5 +97,6 @@ def stop_replaced(new: RunSpec, spare: RunView | None) -> None:
                 f"nbkit: the branches of the run {reason} go with it: {'; '.join(names)}. "
                 "To keep such branches, give the run a directory=."
             )
+        view.label_keeper.end(f"the run {reason}")
     if unsaved:
         raise unsaved[0]

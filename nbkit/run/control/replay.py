@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from nbkit.base import checks
 from nbkit.base.interrupts import uninterrupted
 from nbkit.run.control import commands, waiting
@@ -9,6 +11,7 @@ from nbkit.run.control.local import in_callback
 from nbkit.run.control.startup import Startup
 from nbkit.run.control.view import RunView
 from nbkit.run.state import recompute
+from nbkit.run.state.edits import LabelEdit
 
 VERIFY_SECONDS = 1.0
 """How long `check_first_steps` spends on them."""
@@ -19,9 +22,16 @@ def repeat(original: RunView, new: RunView, progress: bool) -> None:
     original.status.warn_of_other_arithmetic()
     record = original.call(commands.GetRecord())
     with waiting.progress_bar(new.recipe, 0, record.step, progress) as show:
-        for edit in record.edits:
-            new.train(commands.TakeSteps(edit.step - new.status.steps_done), show)
-            new.edit(edit)
+        for (step, are_labels), edits in itertools.groupby(
+            record.edits, lambda edit: (edit.step, isinstance(edit, LabelEdit))
+        ):
+            new.train(commands.TakeSteps(step - new.status.steps_done), show)
+            if are_labels:
+                new.call(commands.EditLabels(tuple(edits)))
+                new.keep_labels(saved=new.overrides.labels)
+            else:
+                for edit in edits:
+                    new.edit(edit)
         new.train(commands.Start(until=record.step), show)
     status, history = new.snapshot()
     for message in recompute.compare(record, 0, history["loss"], status.arithmetic):

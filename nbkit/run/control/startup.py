@@ -12,8 +12,8 @@ from nbkit.run.control.family import MAIN, label_in
 from nbkit.run.control.placement import RunSpec, is_trial, place
 from nbkit.run.control.steering import Steering
 from nbkit.run.control.view import RunView
-from nbkit.run.io import branch_files, checkpoint
-from nbkit.run.io.autosave import Autosave, as_saved_in, latest_in, saved_in
+from nbkit.run.io import branch_files, checkpoint, label_file, succession
+from nbkit.run.io.autosave import Autosave, as_saved_in, latest_in
 from nbkit.run.io.resumption import Resumption
 from nbkit.run.own_code import code_check, probe
 from nbkit.run.state.branches import Branch
@@ -56,13 +56,19 @@ class Startup(NamedTuple):
 
     @classmethod
     def fork(
-        cls, parent: RunView, step: int | None, device: str | Device | None, on: Any, **changes: Any
+        cls,
+        parent: RunView,
+        step: int | None,
+        keep_labels: bool,
+        device: str | Device | None,
+        on: Any,
+        **changes: Any,
     ) -> Startup:
         if device is not None or on is not None:
             changes["placement"] = place("auto" if device is None else device, on)
         if step is not None:
             parent.status.warn_of_other_arithmetic()
-        record = parent.call(commands.GetRecord(step))
+        record = parent.call(commands.GetRecord(step, keep_labels))
         return cls.related_to(parent, f"fork at {record.step:,}", record, **changes).named_anew()
 
     def named_anew(self) -> Startup:
@@ -80,9 +86,10 @@ class Startup(NamedTuple):
         spec, directory, listed = self.spec, self.spec.directory, self.listed and not is_trial()
         probe.take(spec.recipe)  # Now, before a later cell can change what its code reads.
         if directory is not None:  # A run that will be refused must not stop another.
-            if self.record is not None and (directory / checkpoint.AUTOSAVE).exists():
+            held = directory / checkpoint.AUTOSAVE, directory / label_file.NAME
+            if self.record is not None and any(path.exists() for path in held):
                 raise FileExistsError(f"{directory} holds a run already. Use a new directory.")
-            saved_in(directory, spec.recipe)
+            succession.check(directory, spec.recipe)
         if listed:
             spec.placement.attach_replaced(spec.name, directory)
             registry.stop_replaced(spec, spare=self.parent)
@@ -94,18 +101,21 @@ class Startup(NamedTuple):
             if directory is not None:
                 autosave = Autosave(directory, spec.name)
                 on_failure.callback(autosave.release)
-                saved = saved_in(directory, spec.recipe)
+                saved = succession.to_go_on_from(directory, spec.recipe)
                 if saved is not None and branch_files.abandoned_files(directory):
                     stored = cast(checkpoint.Checkpoint, latest_in(directory))
                     abandoned = branch_files.abandoned_by(stored, spec.recipe)
             if (start := self.record or saved) is not None:
                 view.long_call("recomputing", commands.Restore(start, abandoned))
                 view.family.add_names(view.status.abandoned)
+                view.keep_labels(saved=view.overrides.labels)
+            if autosave is not None:
+                view.keep_saving(autosave)
             on_failure.pop_all()
-        if autosave is not None:
-            view.keep_saving(autosave)
         if saved is not None:
             print(f"nbkit: going on from step {saved.step:,}, as saved in {directory}.")
+        elif self.record is None and (count := len(view.overrides.labels)):
+            print(f"nbkit: starting with the labels saved in {directory} ({count:,}).")
         if listed:
             registry.add(view)
-        return Steering(view, None if saved is None else Resumption(saved))
+        return Steering(view, None if saved is None else Resumption(saved), self.record is None)

@@ -11,9 +11,10 @@ from nbkit.base.interrupts import on_calling_thread, uninterrupted
 from nbkit.optim.momentum import warn_of_idle_nesterov
 from nbkit.run.control import commands, registry, waiting
 from nbkit.run.control.view import RunView
-from nbkit.run.io.resumption import Resumption
+from nbkit.run.io.resumption import RepeatedLabels, Resumption
 from nbkit.run.state.edits import Edit, SetArguments
 from nbkit.run.state.record import Amount
+from nbkit.run.state.status import ENDLESS, NO_LABELS
 
 
 class Steering:
@@ -23,8 +24,9 @@ class Steering:
     one asks for something new. Sweeps and most controls of panels use the view instead.
     """
 
-    def __init__(self, view: RunView, resumption: Resumption | None) -> None:
+    def __init__(self, view: RunView, resumption: Resumption | None, is_resumed: bool) -> None:
         self.view, self._resumption = view, resumption
+        self._repeated_labels = RepeatedLabels(view.status.edits if is_resumed else ())
 
     def amount(self, steps: int | None, epochs: float | None, until_epoch: float | None) -> Amount:
         """Return how long to train, in steps, given the arguments of `start` or `fit`."""
@@ -48,7 +50,10 @@ class Steering:
     @uninterrupted
     def fit(self, amount: Amount, progress: bool) -> None:
         status = self.view.status
-        if amount == (None, None) and status.end is None:
+        if not status.has_labels:
+            raise ValueError(NO_LABELS)
+        rests = amount == (None, None) and status.is_painted and status.target != ENDLESS
+        if amount == (None, None) and status.end is None and not rests:
             if self._resumption is not None and status.is_finished:
                 return print("nbkit: the saved run has reached its target.")
             raise ValueError(
@@ -57,7 +62,7 @@ class Steering:
                 * status.is_finished
             )
         start, done = self._start_command(amount), status.steps_done
-        end = start.end(done, status.end) or 0
+        end = status.rest_at if rests else start.end(done, status.end) or 0
         with waiting.progress_bar(self.view.recipe, done, max(end, done), progress) as show:
             self.view.train(start, show)
 
@@ -72,6 +77,8 @@ class Steering:
             start = commands.Start(*amount)
             if amount != (None, None):
                 self._resumption = None
+        if amount == (None, None) and status.is_painted:
+            return start
         end = start.end(status.steps_done, status.end)
         if end is None and (last := status.schedules_end) <= status.steps_done:
             checks.warn(
@@ -118,11 +125,11 @@ class Steering:
         self.view.call(commands.Stop())
         self.view.driver.check_saved()
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, keep_labels: bool) -> None:
         self.view.status.warn_of_other_arithmetic()
         self._resumption = None
         family = self.view.family
-        self.view.long_call("recomputing", commands.Rewind(step, family.names()))
+        self.view.long_call("recomputing", commands.Rewind(step, keep_labels, family.names()))
         family.add_names(self.view.status.abandoned)
         self.view.show_notes()
         self.view.driver.check_saved()
@@ -133,11 +140,14 @@ class Steering:
             self.view.call(commands.Close())
         finally:
             registry.remove(self.view)
+            self.view.label_keeper.end("this run")
         self.view.show_notes()
 
     @uninterrupted
     def edit(self, edit: Edit) -> None:
         edit = edit.checked(self.view.recipe, self.view.status.optimizers)
+        if self._repeated_labels.has(edit):
+            return None
         if self._resumption is not None and self._resumption.has(edit):
             return print(f"nbkit: the saved run has had {edit} already.")
         self.view.edit(edit)

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nbkit.backend import Device
-from nbkit.base import checks
+from nbkit.base import checks, files
 from nbkit.base.interrupts import TICK, uninterrupted
 from nbkit.batches.loading.loader import Loader
+from nbkit.images.strokes import Labelling
 from nbkit.interop.torch.user_model import from_torch
 from nbkit.nn import Layer
 from nbkit.run.control import commands, waiting
 from nbkit.run.control.commands import Command, R
 from nbkit.run.control.family import Family
+from nbkit.run.control.label_keeper import LabelKeeper
 from nbkit.run.control.placement import RunSpec
 from nbkit.run.engine.overrides import Overrides
-from nbkit.run.io import branch_files, checkpoint
+from nbkit.run.io import branch_files, checkpoint, mask_files
 from nbkit.run.io.autosave import Autosave
+from nbkit.run.io.label_file import LabelFile
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
 from nbkit.run.scoring.objects import tuned_model
 from nbkit.run.state.branches import Branch
-from nbkit.run.state.edits import Edit, overrides_after
+from nbkit.run.state.edits import Edit, Label, label_set_of, overrides_after, relabelling
 from nbkit.run.state.history import History, validation_at
 from nbkit.run.state.record import with_scores
 from nbkit.run.state.status import Status
@@ -49,7 +52,9 @@ class RunView:
         self.driver = spec.placement.new_driver(spec, owner)
         self._autosave: Autosave | None = None
         self._notes_shown = 0
-        self._overrides: tuple[object, Overrides] = None, Overrides()
+        self._overrides = -1, 0, Overrides()
+        """Those after so many edits of a branch."""
+        self.label_keeper = LabelKeeper(self.driver.owner)
         self._scored: tuple[frozenset[str], Recipe] = frozenset(), self.recipe
         self._tuned: tuple[object, Mapping[str, float]] = None, {}
 
@@ -137,10 +142,11 @@ class RunView:
     @property
     def overrides(self) -> Overrides:
         """What the edits so far have changed about the loss and the data."""
-        status, (revision, overrides) = self.status, self._overrides
-        if revision != status.revision:
-            overrides = overrides_after(status.edits, self.recipe)
-            self._overrides = status.revision, overrides
+        (branch, count, overrides), status = self._overrides, self.status
+        if branch != status.branch or count > len(status.edits):
+            count, overrides = 0, Overrides()
+        overrides = overrides_after(status.edits[count:], self.recipe, overrides)
+        self._overrides = status.branch, len(status.edits), overrides
         return overrides
 
     @property
@@ -153,14 +159,39 @@ class RunView:
 
     def call(self, command: Command[R]) -> R:
         """Have the loop carry out a command between two steps. Return its result, or raise."""
-        return self.driver.call(command)
+        result = self.driver.call(command)
+        self._keep_labels_after(command)
+        return result
 
     @uninterrupted
     def long_call(self, label: str, command: Command[R]) -> R:
         """Carry out a command that may take many steps. An interrupt leaves the run as it was."""
         self._refuse_own_callback()
         with waiting.late_progress_bar(self.driver, label) as show:
-            return self.driver.result(self.driver.submit(command), show)
+            try:
+                return self.driver.result(self.driver.submit(command), show)
+            finally:  # An interrupt may come too late to cancel it.
+                self._keep_labels_after(command)
+
+    def _keep_labels_after(self, command: Command[Any]) -> None:
+        if command.read_only or self.overrides.labels is self.label_keeper.followed:
+            return
+        try:
+            self.keep_labels()
+        except OSError as error:
+            if isinstance(command, commands.MakeEdit | commands.EditLabels):
+                raise files.WriteError.caused_by(
+                    error,
+                    f"The run has the change, but its labels could not be saved to "
+                    f"{self.spec.directory}: {files.reason(error)}. The next label tries again, "
+                    "and run.save_labels(folder) writes them elsewhere.",
+                ) from error
+
+    def keep_labels(self, saved: Sequence[Labelling] | None = None) -> None:
+        """Write the labels to any directory that the run has, and note any `saved` elsewhere."""
+        if self._autosave is not None and not self._autosave.is_locked:
+            self.label_keeper.file = None
+        self.label_keeper.follow(lambda: self.overrides.labels, saved)
 
     def edit(self, edit: Edit) -> None:
         """Make and log an edit between two steps, or raise and change nothing."""
@@ -203,10 +234,16 @@ class RunView:
             )
 
     def keep_saving(self, autosave: Autosave) -> None:
-        """Have the run save itself from now on."""
+        """Have the run save itself from now on, and give it the labels in that directory."""
         self._autosave, self.spec.directory = autosave, autosave.path.parent
         self.family.add_directory(autosave.path.parent, self.label)
         autosave.start_from(self.status)
+        if self.recipe.label_set is not None:
+            file = LabelFile(autosave.path.parent, self.recipe.label_set)
+            if edits := relabelling(labels := self.overrides.labels, file.merged(labels)):
+                self.driver.call(commands.EditLabels(tuple(edits)))
+            self.label_keeper.file = file
+            self.keep_labels()
         self.driver.set_autosave(autosave)
 
     def rename(self, name: Any) -> None:
@@ -232,6 +269,16 @@ class RunView:
         record = self.call(commands.GetRecord())
         checkpoint.save(path, record, self.spec.name)
         self.driver.note_saved(record, path)
+        with suppress(OSError):  # The run's own directory may be what is full.
+            self.keep_labels(saved=record.snapshots[-1].state.overrides.labels)
+
+    @uninterrupted
+    def save_labels(self, folder: Path, overwrite: bool) -> None:
+        label_set, labels = label_set_of(self.recipe, "save_labels"), self.overrides.labels
+        made = (Labelling(0, e.name, e.strokes) for e in self.status.edits if isinstance(e, Label))
+        mask_files.save(label_set, labels, made, folder, overwrite)
+        with suppress(OSError):  # The run's own directory may be what is full.
+            self.keep_labels(saved=labels)
 
     def show_notes(self) -> None:
         """Warn of what the loop has noted since the last call."""

@@ -25,6 +25,7 @@ from nbkit.optim.clipping import record_joint_clipping
 from nbkit.optim.multi import parameters_by_group
 from nbkit.run.engine.averaging import MovingAverage
 from nbkit.run.engine.backup import Backup
+from nbkit.run.engine.label_rate import rate_at
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.engine.profile import Timing, time_each
 from nbkit.run.engine.state import Group, State, StepResult
@@ -322,6 +323,12 @@ class Engine:
             else optimizer.settings_of_update(epoch, self._counts[name] + ahead + 1)
             for name, optimizer in self.optimizers.items()
         ]
+        if labelled_at := self.overrides.labelled_at:
+            place = step, recipe.steps_per_epoch, labelled_at
+            self._sent = [
+                sent if sent is _INACTIVE else sent._replace(rate=rate_at(optimizer, *place))
+                for sent, optimizer in zip(self._sent, self.optimizers.values(), strict=True)
+            ]
         share = [self._average.share(step)] if self._average else []
         return [*itertools.chain(*self._sent, share, keys)]
 

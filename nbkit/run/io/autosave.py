@@ -187,6 +187,10 @@ class Autosave:
             _unraised.pop(self.path, None)
             raise error
 
+    @property
+    def is_locked(self) -> bool:
+        return self._lock.is_locked
+
     def release(self) -> None:
         self._lock.release(force=True)
 

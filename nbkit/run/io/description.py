@@ -12,14 +12,18 @@ from nbkit.batches import Batches, manifest
 from nbkit.nn import attributes, building
 from nbkit.run.monitor import Monitor
 from nbkit.run.recipe import Recipe
-from nbkit.run.state.edits import Edit
+from nbkit.run.state.edits import Edit, Label
 
 Json = dict[str, Any]
 
 
 def own_types(recipe: Recipe, edits: Iterable[Edit] = ()) -> list[Any]:
     """Return the user's own classes and functions that a run is made of."""
-    parts = [recipe.optimizer, recipe.loss, [edit.arguments for edit in edits]]
+    parts = [
+        recipe.optimizer,
+        recipe.loss,
+        [e.arguments for e in edits if not isinstance(e, Label)],
+    ]
     used: dict[str, Any] = {}
     for cls in [*attributes.own_types(recipe.model), *types_in(parts)]:
         other, used[name] = used.get(name := code.name_of(cls), cls), cls

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
 
-from nbkit.run.state.edits import Edit, Freeze
+from nbkit.run.state.edits import Edit, Freeze, LabelEdit
 from nbkit.run.state.extension import Extend
 from nbkit.run.state.record import Amount, Record
 from nbkit.run.state.status import ENDLESS
@@ -21,7 +22,7 @@ class Resumption:
 
     def __init__(self, saved: Record) -> None:
         self._amounts = list(saved.amounts)
-        self._edits = deque(map(_written, saved.edits))
+        self._edits = deque(_written(e) for e in saved.edits if not isinstance(e, LabelEdit))
         self._goal = None if saved.goal == ENDLESS else saved.step if saved.stopped else saved.goal
         self._extensions = deque(edit.steps for edit in saved.edits if isinstance(edit, Extend))
         self._first = True
@@ -46,4 +47,27 @@ class Resumption:
             return False
         while self._edits.popleft() != _written(edit):
             pass
+        return True
+
+
+class RepeatedLabels:
+    """Follows a cell's edits of the labels through a saved run's, from the first to a new one.
+
+    Made again, they would be painted over whatever was painted since.
+    """
+
+    def __init__(self, saved: Iterable[Edit]) -> None:
+        self._edits = [edit for edit in saved if isinstance(edit, LabelEdit)]
+        self._followed = 0
+
+    def has(self, edit: Edit) -> bool:
+        """Return whether an edit is the next that the saved run had, and say so for the first."""
+        if not isinstance(edit, LabelEdit) or self._followed == len(self._edits):
+            return False
+        if replace(self._edits[self._followed], step=edit.step) != edit:
+            self._followed = len(self._edits)
+            return False
+        if not self._followed:
+            print("nbkit: the saved run has these labels already.")
+        self._followed += 1
         return True

@@ -7,16 +7,19 @@ logged, rewound, replayed, saved, shown on the timeline and written into scripts
 from __future__ import annotations
 
 import copy
+import itertools
+import json
 import keyword
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from nbkit.base import checks
 from nbkit.base.arguments import Argument, changed, from_config
-from nbkit.batches.names import ImageNames
-from nbkit.images.strokes import Labelling, checked_strokes
+from nbkit.base.threads import cached_property
+from nbkit.batches.label_set import LabelSet
+from nbkit.images.strokes import Labelling, checked_strokes, common_start
 from nbkit.optim import Optimizer
 from nbkit.optim.multi import check_not_fixed
 from nbkit.optim.torch_optimizer import refuse_unwrapped
@@ -103,9 +106,12 @@ class Edit:
         step: int, action: str, group: str | None, arguments: Mapping[str, Any]
     ) -> Edit:
         """Return the edit that has these `stored` fields. It is not yet checked."""
-        kind: Any = _kinds[checks.choice("An edit's action", action, _kinds)]
-        edit = kind(arguments) if issubclass(kind, _NamedValues) else kind(**arguments)
-        return replace(edit, step=int(step), group=group)
+        kind = _kinds[checks.choice("An edit's action", action, _kinds)]
+        return replace(kind._from_arguments(arguments), step=int(step), group=group)
+
+    @classmethod
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        return cls(**arguments)
 
     # How it is written.
 
@@ -143,6 +149,10 @@ class _NamedValues(Edit):
     @property
     def arguments(self) -> Mapping[str, Any]:
         return self.values
+
+    @classmethod
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        return cls(arguments)
 
 
 # Edits of the optimizers.
@@ -340,33 +350,85 @@ class Include(_OfImages):
 # Edits of the labels.
 
 
-class Label(Edit):
+def label_set_of(recipe: Recipe, action: str) -> LabelSet:
+    """Return the images that can be painted on, or raise if a run has none."""
+    if recipe.label_set is None:
+        raise ValueError(
+            f"{action} is for a run that sorts pixels into classes, and this run does not. Make "
+            "one with nk.preset('segment', images, classes=['background', 'cell']), or give its "
+            "Crops classes=."
+        )
+    return recipe.label_set
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+class LabelEdit(Edit):
+    """A change to the painted labels, and to nothing else."""
+
+    def checked(self, recipe: Recipe, optimizers: Optimizers) -> Self:
+        label_set_of(recipe, self.action)
+        return self
+
+
+class Label(LabelEdit):
     action = "label"
     name: Any
     """An image's name or position. Once checked, its name."""
     strokes: Any
-    """Once checked, a tuple of `Stroke`."""
+    """Once checked, a tuple of `Stroke`. A checkpoint has their JSON as one text."""
 
     def checked(self, recipe: Recipe, optimizers: Optimizers) -> Self:
-        images, classes = recipe.data.image_set, recipe.data.preprocessing.targets.class_names
-        if images is None or not recipe.data.has_classes():
-            raise ValueError("label needs a run that segments.")
-        entry = images.entries[ImageNames(images.names, images.names).find(self.name)[0]]
-        strokes = checked_strokes(self.strokes, classes or "01", (entry.height, entry.width))
+        known = label_set_of(recipe, self.action)
+        name = os.fspath(self.name) if isinstance(self.name, os.PathLike) else self.name
+        try:
+            entry = known.images.entries[known.index(name)]
+            strokes = checked_strokes(self.strokes, known.class_names, (entry.height, entry.width))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"label: {error}") from None
         return replace(self, name=entry.name, strokes=strokes)
 
     def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
         labels = (*overrides.labels, Labelling(self.step, self.name, self.strokes))
         return replace(overrides, labels=labels, undone=(), labelled_at=self.step)
 
-    def _written_arguments(self, group: list[str], write: Write) -> list[str]:
-        return [write(self.name), write(self.strokes)]
+    @cached_property
+    def _json(self) -> str:
+        """Made once, since a run may have millions of points, and is saved again and again."""
+        return json.dumps(self.strokes, separators=(",", ":"))
 
-    def __str__(self) -> str:
-        return f"label({self.name!r}, {len(self.strokes):,} stroke{'s' * (len(self.strokes) > 1)})"
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        return {"name": self.name, "strokes": self.strokes}
+
+    def stored(self) -> dict[str, Any]:
+        return super().stored() | {"arguments": {"name": self.name, "strokes": self._json}}
+
+    @classmethod
+    def _from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        return cls(arguments["name"], json.loads(arguments["strokes"]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def call(self, write: Write) -> str:
+        return f"label({self.name!r}, {_counted(len(self.strokes), 'stroke')})"
+
+    def __repr__(self) -> str:
+        return f"Edit(step={self.step}, {self})"
+
+    def script_line(self, recipe: Recipe, write: Write) -> str:
+        """Name the image by position if the script gets it as an array, with another name."""
+        name, images = self.name, recipe.data.image_set
+        if images is not None and not images.lineage:
+            name = label_set_of(recipe, self.action).index(name)
+        strokes = [(value, radius, list(points)) for value, radius, points in self.strokes]
+        return f"run.label({name!r}, {strokes!r})"
 
 
-class UndoLabel(Edit):
+class UndoLabel(LabelEdit):
     action = "undo_label"
 
     def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
@@ -376,7 +438,7 @@ class UndoLabel(Edit):
         return replace(overrides, labels=labels[:-1], undone=undone, labelled_at=self.step)
 
 
-class RedoLabel(Edit):
+class RedoLabel(LabelEdit):
     action = "redo_label"
 
     def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
@@ -398,8 +460,42 @@ class EarlyStop(Edit):
 # What a series of edits comes to.
 
 
-def overrides_after(edits: Iterable[Edit], recipe: Recipe) -> Overrides:
-    overrides = Overrides()
+def overrides_after(
+    edits: Iterable[Edit], recipe: Recipe, before: Overrides | None = None
+) -> Overrides:
+    overrides = before or Overrides()
     for edit in edits:
         overrides = edit.new_overrides(overrides, recipe)
     return overrides
+
+
+def _by_kind(edits: Iterable[Edit]) -> Iterator[tuple[bool, Iterator[Edit]]]:
+    """Yield each series of edits of the labels, after True, and of other edits, after False."""
+    return itertools.groupby(edits, lambda edit: isinstance(edit, LabelEdit))
+
+
+def apply_all(edits: Iterable[Edit], engine: Engine, recipe: Recipe) -> None:
+    """Make some edits of one step. A series of labels changes the data only once."""
+    for are_labels, series in _by_kind(edits):
+        if are_labels:
+            engine.override(overrides_after(series, recipe, engine.overrides))
+        else:
+            for edit in series:
+                edit.apply(engine, recipe)
+
+
+def relabelling(labels: Sequence[Labelling], wanted: Sequence[Labelling]) -> list[Edit]:
+    """Return the edits that turn some labels into others."""
+    kept = common_start(labels, wanted)
+    undoing: list[Edit] = [UndoLabel()] * (len(labels) - kept)
+    return undoing + [Label(name, strokes) for _, name, strokes in wanted[kept:]]
+
+
+def in_brief(edits: Iterable[Edit]) -> Iterator[tuple[int, str]]:
+    """Yield each edit's step and words, with one entry for a whole series of labels."""
+    for are_labels, series in _by_kind(edits):
+        if len(own := list(series)) > 1 and are_labels:
+            until = f", until step {own[-1].step:,}" * (own[-1].step > own[0].step)
+            yield own[0].step, f"{len(own):,} changes to the labels{until}"
+        else:
+            yield from ((edit.step, str(edit)) for edit in own)

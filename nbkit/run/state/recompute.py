@@ -16,7 +16,7 @@ from nbkit.batches.manifest import why_batches_differ
 from nbkit.nn.attributes import own_types
 from nbkit.run.engine.state import Group, State, StepResult
 from nbkit.run.engine.stepper import Stepper
-from nbkit.run.state.edits import overrides_after
+from nbkit.run.state.edits import apply_all, overrides_after
 from nbkit.run.state.history import best_step, latest_scores_of
 from nbkit.run.state.record import Best, Record
 from nbkit.run.state.snapshots import Snapshot, Snapshots, least_bytes
@@ -98,8 +98,10 @@ class Recomputation:
                 take(engine.results(wait=True))
                 if step > start.step and (step == record.step or passed.due()):
                     passed.take(step, least_bytes(record.recipe, engine), partial(snapshot, step))
+            due = []
             while ahead and ahead[0].step == step:
-                ahead.popleft().apply(engine, record.recipe)
+                due.append(ahead.popleft())
+            apply_all(due, engine, record.recipe)
             if last:
                 break
             take(stepper.step(step, wait=False))

@@ -13,7 +13,7 @@ from nbkit.nn import Layer
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
 from nbkit.run.scores import attach, caveats
-from nbkit.run.state.edits import Edit
+from nbkit.run.state.edits import Edit, LabelEdit
 from nbkit.run.state.extension import Extend, stopped_at
 from nbkit.run.state.history import History, before, latest_scores_of
 from nbkit.run.state.snapshots import Snapshot
@@ -93,12 +93,19 @@ class Record:
             keyframes = keyframes[1::2]
         return replace(self, snapshots=snapshots, keyframes=dict(keyframes))
 
-    def at(self, step: int) -> Record:
-        """Return the record as it was on reaching `step`, before any edit made there."""
+    def at(self, step: int, keep_labels: bool = False) -> Record:
+        """Return the record as it was on reaching `step`, before any edit made there.
+
+        With `keep_labels`, all later edits of the labels are made at that step.
+        """
         checks.integer("step", step, at_least=0)
         if step > self.step:
             raise ValueError(f"step must be at most {self.step}, where the run is, but got {step}.")
-        edits = tuple(edit for edit in self.edits if edit.step < step)
+        edits = tuple(
+            edit if edit.step < step else replace(edit, step=int(step))
+            for edit in self.edits
+            if edit.step < step or (keep_labels and isinstance(edit, LabelEdit))
+        )
         undone = (e for e in self.edits if e.step >= step and isinstance(e, Extend))
         history = before(self.history, step)
         if best := self.best if self.best and self.best.step <= step else None:

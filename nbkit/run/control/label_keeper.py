@@ -1,0 +1,59 @@
+"""Sees that painted labels are not lost: they go to the run's directory, or the run stays."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbkit.base.interrupts import uninterrupted
+from nbkit.images.strokes import Labelling, common_start
+from nbkit.run.io.label_file import LabelFile
+
+Labels = Sequence[Labelling]
+
+unsaved: dict[LabelKeeper, Any] = {}
+"""The runs with labels that are in no file. This keeps them from being collected."""
+
+
+class LabelKeeper:
+    """Follows the labels of the run that a weak reference gives."""
+
+    def __init__(self, run: Callable[[], Any]) -> None:
+        self._run = run
+        self.file: LabelFile | None = None
+        self.followed: Labels = ()
+        self._saved: Labels = ()
+        self._lock = threading.Lock()
+
+    @uninterrupted
+    def follow(self, present: Callable[[], Labels], saved: Labels | None = None) -> None:
+        """Take note of the labels, and of any that were saved. Raise if the `file` is not."""
+        with self._lock:
+            labels, self._saved = present(), self._saved if saved is None else saved
+            try:
+                if self.file is not None:
+                    self.file.follow(labels)
+                    self._saved = labels
+                self.followed = labels
+            finally:
+                if common_start(self._saved, labels) < len(labels):
+                    unsaved[self] = self._run()
+                else:
+                    unsaved.pop(self, None)
+
+    def end(self, which: str) -> None:
+        """Let go of the directory, and say how to save any labels that no file has."""
+        with self._lock:
+            self.file = None
+            if self in unsaved:
+                unsaved[self] = unsaved.pop(self)  # So that it is the last.
+                folders = (f"labels-{n}" if n > 1 else "labels" for n in itertools.count(1))
+                folder = next(each for each in folders if not os.path.lexists(each))
+                print(
+                    f"nbkit: the labels painted on {which} are not saved. Until Python ends, "
+                    f'nk.runs(unsaved=True)[-1].save_labels("{folder}") writes them as masks. With '
+                    "directory=, a run saves each stroke at once."
+                )

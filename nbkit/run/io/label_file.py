@@ -1,0 +1,200 @@
+"""The painted labels in a run's directory: a file to which each change is added at once.
+
+It depends on no checkpoint, and names classes and images in ways that outlast the run's recipe.
+See docs/reference/files.md.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.base import checks, files
+from nbkit.batches.label_set import LabelSet
+from nbkit.images.strokes import Labelling, Stroke, common_start
+
+NAME = "labels.jsonl"
+FORMAT, VERSION = "nbkit-labels", 1
+MIDDLE = 512
+"""An image is recognised by its size, and by a square of this side in its middle."""
+
+
+class StoredLabelling(NamedTuple):
+    """A line of the file. A stroke's value is its class's name, or None."""
+
+    id: int
+    image: str
+    fingerprint: str
+    strokes: tuple[tuple[str | None, float, tuple[tuple[float, float], ...]], ...]
+
+
+class LabelFile:
+    """Reads a directory's labels, and then keeps the file in step with one run's."""
+
+    def __init__(self, directory: Path, label_set: LabelSet | None = None) -> None:
+        self.path, self._set = directory / NAME, label_set
+        self.in_force: dict[int, StoredLabelling] = {}
+        """As they were read, by id and oldest first."""
+        self._ever = set[object]()
+        """The strokes of every line that was read, also of those that were taken back."""
+        self._next = self._end = 0
+        """The next id, and the number of bytes up to the end of the last whole line."""
+        self._followed: list[tuple[int, Labelling]] = []
+        self._fingerprints: dict[int, str] = {}
+        self.damaged: list[int] = []
+        """The numbers of the lines that could not be read, but for a last one that is cut short."""
+        if self.path.exists():
+            self._read(self.path.read_bytes())
+
+    def _read(self, content: bytes) -> None:
+        head, *lines = content.split(b"\n")
+        try:
+            header = json.loads(head)
+            version = int(header["version"]) if header["format"] == FORMAT else None
+        except (ValueError, KeyError, TypeError):
+            version = None
+        if version is None:
+            raise ValueError(f"{self.path} is not a file of nbkit's labels. Move it elsewhere.")
+        if version > VERSION:
+            raise ValueError(
+                f"{self.path} is from a newer nbkit: its format is version {version}, and this "
+                f"one reads up to {VERSION}. Update nbkit."
+            )
+        self._end = len(content)
+        for number, line in enumerate(lines, 2):
+            try:
+                self._take(json.loads(line) if line.strip() else {"drop": []})
+            except (ValueError, KeyError, TypeError):
+                if number <= len(lines):
+                    self.damaged.append(number)
+                else:  # Its writer was killed, and so never said that it was saved.
+                    self._end -= len(line) + 1
+
+    def _take(self, fields: dict[str, Any]) -> None:
+        if "drop" in fields:
+            for each in fields["drop"]:
+                self.in_force.pop(each, None)
+                self._next = max(self._next, each + 1)
+            return
+        strokes = tuple(
+            (value, float(radius), tuple((float(y), float(x)) for y, x in points))
+            for value, radius, points in fields["strokes"]
+        )
+        line = StoredLabelling(int(fields["id"]), fields["image"], fields["fingerprint"], strokes)
+        self.in_force[line.id], self._next = line, max(self._next, line.id + 1)
+        self._ever.add(strokes)
+
+    # Giving the labels to a run.
+
+    @property
+    def _label_set(self) -> LabelSet:
+        assert self._set is not None
+        return self._set
+
+    def _fingerprint(self, index: int) -> str:
+        if index not in self._fingerprints:
+            images = self._label_set.images
+            sides = images.entries[index].height, images.entries[index].width
+            starts = [max(side - MIDDLE, 0) // 2 for side in sides]
+            rows, columns = (slice(start, start + MIDDLE) for start in starts)
+            # Only which pixels exceed their neighbours, as other images may change its bit depth.
+            pixels = images.stored_window([index], (rows, columns))[0][..., 0]
+            order = np.greater(pixels[:, 1:], pixels[:, :-1])
+            self._fingerprints[index] = "{}x{}:{:08x}".format(*sides, zlib.crc32(order.tobytes()))
+        return self._fingerprints[index]
+
+    def _present_name(self, name: str, fingerprint: str) -> str | None:
+        """Return what an image is called now, if it is there and has not changed."""
+        entries = self._label_set.images.entries
+        alike = [
+            i for i, e in enumerate(entries) if fingerprint.startswith(f"{e.height}x{e.width}:")
+        ]
+        for candidates in [i for i in alike if entries[i].name == name], alike:
+            if len(same := [i for i in candidates if self._fingerprint(i) == fingerprint]) == 1:
+                return entries[same[0]].name
+        return None
+
+    def match(self) -> tuple[list[Labelling], str]:
+        """Return the labels that fit the run's images and classes, and a message about the rest."""
+        if self._set is None:
+            return [], ""
+        lines, reasons = self.in_force.values(), dict[str, None]()
+        names = {key: self._present_name(*key) for key in {line[1:3] for line in lines}}
+        values = {None: None} | {name: place for place, name in enumerate(self._set.class_names)}
+        self._followed = []
+        for line in lines:
+            if (name := names[line[1:3]]) is None:
+                reasons[f"the image {line.image!r} is gone or has changed"] = None
+            elif gone := [value for value, _, _ in line.strokes if value not in values]:
+                reasons[f"there is no class {gone[0]!r}"] = None
+            else:
+                strokes = tuple(Stroke(values[value], *rest) for value, *rest in line.strokes)
+                self._followed.append((line.id, Labelling(0, name, strokes)))
+        message = (
+            f"{len(lines) - len(self._followed):,} of the {len(lines):,} labels in {self.path} do "
+            f"not fit this run: {'; '.join(list(reasons)[:3])}. They stay in that file, and come "
+            "back in a run that they fit."
+        )
+        return [labelling for _, labelling in self._followed], message * bool(reasons)
+
+    def merged(self, labels: Sequence[Labelling]) -> list[Labelling]:
+        """Return the labels of a run that was restored with these, and warn of any left out.
+
+        They are the file's, and then those of the run's that never reached it.
+        """
+        fitting, message = self.match()
+        if message:
+            checks.warn(message)
+        if self.damaged:
+            checks.warn(f"Line {self.damaged[0]:,} of {self.path} is damaged, and is left out.")
+        return fitting + [each for each in labels if self._stored(each) not in self._ever]
+
+    # Writing.
+
+    def _stored(self, labelling: Labelling) -> tuple[Any, ...]:
+        names = self._label_set.class_names
+        return tuple(
+            (None if value is None else names[value], *rest) for value, *rest in labelling.strokes
+        )
+
+    def follow(self, labels: Sequence[Labelling]) -> None:
+        """Make the run's labels those of the file, on the disk, or raise and change nothing."""
+        kept = common_start([labelling for _, labelling in self._followed], labels)
+        dropped, new = self._followed[kept:], list(enumerate(labels[kept:], self._next))
+        # The drop comes last, so that a write which is cut short loses nothing.
+        lines: list[Any] = [
+            StoredLabelling(
+                number,
+                each.name,
+                self._fingerprint(self._label_set.index(each.name)),
+                self._stored(each),
+            )._asdict()
+            for number, each in new
+        ]
+        if lines := lines + [{"drop": [number for number, _ in dropped]}] * bool(dropped):
+            self._append("".join(f"\n{json.dumps(line, separators=(',', ':'))}" for line in lines))
+        ids = [number for number, _ in self._followed[:kept] + new]
+        self._followed, self._next = list(zip(ids, labels, strict=True)), self._next + len(new)
+
+    def _append(self, text: str) -> None:
+        if not self._end:
+            with files.replacing(self.path) as file:
+                size = file.write(json.dumps({"format": FORMAT, "version": VERSION}).encode())
+            self._end = size
+        with files.writing_to(self.path), self.path.open("r+b") as file:
+            file.truncate(file.seek(self._end))
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        self._end += len(text)
+
+
+def read(directory: Path) -> list[StoredLabelling]:
+    """Return the labels in force in a run's directory, oldest first. No image is opened."""
+    return list(LabelFile(directory).in_force.values())

@@ -1,0 +1,40 @@
+"""What a new run does with the run that its directory holds: go on from it, or set it aside."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+
+from nbkit.run.io.autosave import saved_in
+from nbkit.run.io.checkpoint import AUTOSAVE
+from nbkit.run.io.label_file import LabelFile
+from nbkit.run.recipe import Recipe
+from nbkit.run.state.record import Record
+
+
+def check(directory: Path, recipe: Recipe) -> Record | ValueError | None:
+    """Return the run in a directory or, if only its labels fit the recipe, what differs.
+
+    Raise if it is another run, none of whose labels fit.
+    """
+    try:
+        return saved_in(directory, recipe)
+    except ValueError as error:
+        fitting, message = LabelFile(directory, recipe.label_set).match()
+        if fitting:
+            return error
+        if message:
+            error.add_note(message)
+        raise
+
+
+def to_go_on_from(directory: Path, recipe: Recipe) -> Record | None:
+    """As `check`, for the holder of the directory's lock. Another run moves to a subfolder."""
+    if not isinstance(found := check(directory, recipe), ValueError):
+        return found
+    folders = (directory / f"earlier-{number}" for number in itertools.count(1))
+    (folder := next(each for each in folders if not each.exists())).mkdir()
+    (directory / AUTOSAVE).rename(folder / AUTOSAVE)
+    reason = str(found).partition(" Nothing was changed.")[0]
+    print(f"nbkit: {reason} That run is now in {folder}, and a new one learns its labels.")
+    return None
