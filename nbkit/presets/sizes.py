@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkit.base import checks
+from nbkit.base import checks, files
 from nbkit.batches.cutting.image_pairs import usable_sizes
 from nbkit.images import ImageSet
 from nbkit.presets.earlier_run import EarlierRun
 from nbkit.run.control.placement import training_device
+from nbkit.run.io import label_file
 
 SMALL, LARGE = "small", "large"
 MODEL_SIZES = "auto", SMALL, LARGE
@@ -98,12 +99,13 @@ def choose(
     if earlier is not None:
         recipe, directory = earlier.recipe, options["directory"]
         found = LARGE if recipe["model"].get("name") == LARGE else SMALL
-        if model_size not in ("auto", found):
+        if model_size in ("auto", found):
+            return found, recipe["precision"]
+        if not label_file.read(files.as_path("directory", directory)):  # They go to the new run.
             raise ValueError(
                 f"{directory} holds a different run, which does not have model_size="
                 f"{model_size!r}. Nothing was changed. Use another directory."
             )
-        return found, recipe["precision"]
     if model_size == SMALL:
         return SMALL, "fp32"
     device = training_device(options.get("device", "auto"), options.get("on"))

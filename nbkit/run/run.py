@@ -940,6 +940,8 @@ class Run:
         abandoned = branch_files.abandoned_by(stored, record.recipe)
         run = cast(Self, made_from(Startup(spec, record, abandoned=abandoned), cls))
         run.name = stored.document["name"]
+        if stored.path.name == checkpoint.AUTOSAVE:
+            run._view.take_labels(stored.path.parent)
         return run
 
     def __enter__(self) -> Self:

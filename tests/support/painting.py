@@ -1,6 +1,35 @@
-"""Strokes for tests, and a slow and plain way to draw them."""
+"""Strokes for tests, runs to paint on, and a slow and plain way to draw strokes."""
 
 import numpy as np
+
+import nbkit as nk
+from nbkit.run import view_of
+from tests.support import small
+
+FIRST = [(0, 2, [(3, 3), (4, 20)]), (1, 1.5, [(15, 5), (18.5, 22.25)])]
+SECOND = [(1, 3, [(10, 10)]), (None, 1, [(0, 10), (20, 10)])]
+THIRD = [(0, 2, [(20, 2), (12, 6)])]
+
+
+def crops(images=None, names=("background", "cell"), **arguments):
+    images = nk.get_images(small.pictures() if images is None else images)
+    classes = {"classes": list(range(len(names))), "class_names": names}
+    return nk.Crops(images, 8, 4, sampling="labels", steps_per_epoch=5, **classes, **arguments)
+
+
+def run(data=None, optimizer=None, width=4, **arguments):
+    """Return a run without masks, unless the data has some."""
+    data = data or crops()
+    model = nk.Sequential(nk.Conv(width, 3), nk.ReLU(), nk.Conv(len(data.classes), 1))
+    return nk.Run(model, data, optimizer or nk.Adam(1e-2), loss="cross_entropy", **arguments)
+
+
+def labels(run):
+    """Return the labels in force, as each was given to `label`."""
+    return [
+        (name, [(value, radius, list(points)) for value, radius, points in strokes])
+        for _, name, strokes in view_of(run).overrides.labels
+    ]
 
 
 def drawn(mask, strokes):

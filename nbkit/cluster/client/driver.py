@@ -41,7 +41,7 @@ from nbkit.run.control.placement import RunSpec
 from nbkit.run.io.autosave import Autosave
 from nbkit.run.state.history import History
 from nbkit.run.state.record import Record
-from nbkit.run.state.status import Status
+from nbkit.run.state.status import UNTIL_LABELLED, Status
 
 WAITING = "No worker is left, so the run is waiting for one. It goes on as soon as one joins."
 _TRAINS = commands.Start | commands.TakeSteps | commands.Resume
@@ -204,15 +204,17 @@ class RemoteDriver(HostedDriver):
             if self.is_deployed:  # It has found a worker meanwhile.
                 return self.call(command)
             self._replica.halt()
+            is_ready = self.status.state in UNTIL_LABELLED
+            self._replica.change(is_held=True, state="paused" if is_ready else self.status.state)
             if isinstance(command, commands.Stop):
                 self._drop_target()
         return cast(R, self._save_if_due())
 
     def _drop_target(self) -> None:
         status = self.status
-        if status.target is not None:
-            state = "idle" if status.state == "paused" else status.state
-            self._replica.change(state=state, target=None, goal=None)
+        state = "idle" if status.state in ("paused", *UNTIL_LABELLED) else status.state
+        goal = status.goal if status.target is None else None
+        self._replica.change(state=state, target=None, goal=goal, follows_labels=False)
 
     def _local_copy(self) -> LocalDriver:
         """Return the driver of a halted copy of the run on this machine."""

@@ -116,7 +116,7 @@ class Replica:
             if (deployment := self.deployment) is not None:
                 with suppress(ConnectionError, SupersededError):
                     if not deployment.is_lost:
-                        self.command(deployment, Pause())
+                        self.command(deployment, Pause(holds=False))
                         self.keep(deployment, full=True)
                 self._release(deployment)
             self.halt()
@@ -135,7 +135,7 @@ class Replica:
     def halt(self) -> None:
         """Mark a suspended run as halted."""
         if (status := self.cached.status).state == "running":
-            self.change(state="idle" if status.target is None else "paused")
+            self.change(state=status.state_when_paused)
 
     def _release(self, deployment: Deployment) -> str | None:
         """End a deployment. If its lease had run out, return the worker's message about that."""

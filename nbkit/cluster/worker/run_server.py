@@ -91,7 +91,7 @@ class RunServer:
             serial, (status, history) = next(self._serials), self.driver.snapshot()
         if isinstance(status.error, GroupBrokenError):  # It has not failed: it needs other workers.
             reached = self._commanded.state == "running" and status.steps_done < status.halt_at
-            state = "running" if reached else "idle" if status.target is None else "paused"
+            state = "running" if reached else status.state_when_paused
             status = status._replace(state=state, error=None)
         elif status.error is not None:
             status = status._replace(error=with_traceback(status.error, self._where))
@@ -170,7 +170,7 @@ class RunServer:
         """Pause, even if the loop is waiting for a rank that will never answer."""
         for future in list(self._long.values()):
             self.driver.cancel(future)
-        if not futures.wait([self.driver.submit(Pause())], PATIENCE).done:
+        if not futures.wait([self.driver.submit(Pause(holds=False))], PATIENCE).done:
             self.close_group()
         self._commanded = self._commanded._replace(state="paused")
 

@@ -21,7 +21,7 @@ from nbkit.run.exclusions import HELD_OUT, is_held_out
 from nbkit.run.reporting.figures import as_drawn, display_of, thresholds_at
 from nbkit.run.scoring.hardest import HardestImages, hardest_first
 from nbkit.run.scoring.preview import check_predicts
-from nbkit.run.state.edits import EarlyStop, Exclude, Include
+from nbkit.run.state.edits import EarlyStop, Exclude, Include, LabelEdit
 
 PAGES = 6
 MOST_LISTED = 200
@@ -220,7 +220,7 @@ def _rewind_without(run: Run, name: str) -> None:
     Exclude(names).new_overrides(view.overrides, view.recipe).data(view.recipe)
     run.rewind(0)
     for edit in status.edits:
-        if edit.step == 0 and not isinstance(edit, Exclude | Include | EarlyStop):
+        if edit.step == 0 and not isinstance(edit, Exclude | Include | EarlyStop | LabelEdit):
             view.edit(edit)
     run.exclude(names)
     if status.state == "running":

@@ -144,10 +144,13 @@ class SetTarget(Command[None]):
 
 
 class Pause(Command[None]):
+    holds: bool = True
+    """Whether a person asks for it, so that labels must not start the run again."""
+
     def apply(self, loop: Loop) -> None:
         loop.pause()
-        loop.is_held = True
-        if loop.state in UNTIL_LABELLED:
+        loop.is_held |= self.holds
+        if self.holds and loop.state in UNTIL_LABELLED:
             loop.state = "paused"
 
 

@@ -165,7 +165,8 @@ class Loop:
         if step >= journal.next_keyframe:
             journal.keep_keyframe(self.engine)
             self.measure_next |= bool(journal.keyframes)  # Not if the model is too large for them.
-        if (regular or step == self.halt_at) and step and self.recipe.data.may_ignore:
+        data = self.recipe.data  # One without masks has labels whenever it trains.
+        if (regular or step == self.halt_at) and step and data.may_ignore and data.has_labels:
             self._check_labels()
         if step > max(journal.called_at, 0):
             journal.called_at = step
@@ -248,8 +249,7 @@ class Loop:
 
     def pause(self) -> None:
         if self.state == "running":
-            can_go_on = self.target is not None or self.follows_labels
-            self.halt("paused" if can_go_on else "idle")
+            self.halt(self.status().state_when_paused)
 
     def halt(self, state: str) -> None:
         self.state = state

@@ -238,13 +238,19 @@ class RunView:
         self._autosave, self.spec.directory = autosave, autosave.path.parent
         self.family.add_directory(autosave.path.parent, self.label)
         autosave.start_from(self.status)
-        if self.recipe.label_set is not None:
-            file = LabelFile(autosave.path.parent, self.recipe.label_set)
-            if edits := relabelling(labels := self.overrides.labels, file.merged(labels)):
-                self.driver.call(commands.EditLabels(tuple(edits)))
-            self.label_keeper.file = file
-            self.keep_labels()
+        self.label_keeper.file = self.take_labels(autosave.path.parent)
         self.driver.set_autosave(autosave)
+        self.keep_labels()
+
+    def take_labels(self, directory: Path) -> LabelFile | None:
+        """Give the run the labels in a directory, which may be later than its checkpoint."""
+        if self.recipe.label_set is None:
+            return None
+        file = LabelFile(directory, self.recipe.label_set)
+        if edits := relabelling(labels := self.overrides.labels, file.merged(labels)):
+            self.call(commands.EditLabels(tuple(edits)))
+            self.keep_labels(saved=self.overrides.labels)
+        return file
 
     def rename(self, name: Any) -> None:
         self.spec.name = self.spec.changed(name=name).name

@@ -22,6 +22,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from nbkit.base import files
 from nbkit.plots.logged import all_views
 from nbkit.plots.rendering.section import Section
+from nbkit.run.state.edits import in_brief
 from nbkit.run.state.history import History, images_in
 from nbkit.run.state.journal import Journal
 
@@ -152,6 +153,6 @@ class EventFiles:
             steps.add(rewind[0])
         for step in steps:
             lines = [rewind[1]] if rewind is not None and rewind[0] == step else []
-            lines += [str(edit) for edit in journal.edits if edit.step == step]
+            lines += [words for _, words in in_brief(e for e in journal.edits if e.step == step)]
             # As a block of code, it is not read as Markdown.
             yield step, text_pb("edits", textwrap.indent("\n".join(lines), "    ")).value[0]

@@ -146,14 +146,17 @@ class LabelFile:
     def merged(self, labels: Sequence[Labelling]) -> list[Labelling]:
         """Return the labels of a run that was restored with these, and warn of any left out.
 
-        They are the file's, and then those of the run's that never reached it.
+        They are the file's, and any of the run's that the file knows nothing of.
         """
         fitting, message = self.match()
         if message:
             checks.warn(message)
         if self.damaged:
             checks.warn(f"Line {self.damaged[0]:,} of {self.path} is damaged, and is left out.")
-        return fitting + [each for each in labels if self._stored(each) not in self._ever]
+        for place, each in enumerate(labels):
+            if self._stored(each) not in self._ever:
+                fitting.insert(place, each)
+        return fitting
 
     # Writing.
 

@@ -28,6 +28,7 @@ from nbkit.run.reporting import figures
 from nbkit.run.reporting.series import BinnedSeries
 from nbkit.run.scores import QUALIFIERS, Scores, caveats, written
 from nbkit.run.scoring import confusion
+from nbkit.run.state.edits import in_brief
 from nbkit.run.state.history import History, images_in, latest_validation
 from nbkit.run.state.status import Status
 
@@ -169,7 +170,7 @@ def _page(
         ("device", status.device),
         ("arithmetic", "; ".join(status.arithmetics) or status.arithmetic),
     ]
-    edits = [(f"step {edit.step:,}", edit) for edit in status.edits]
+    edits = [(f"step {step:,}", words) for step, words in in_brief(status.edits)]
     pictures = _pictures(recipe, status, history, shown)
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'

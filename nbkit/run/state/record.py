@@ -98,11 +98,11 @@ class Record:
 
         With `keep_labels`, all later edits of the labels are made at that step.
         """
-        checks.integer("step", step, at_least=0)
+        step = checks.integer("step", step, at_least=0)
         if step > self.step:
             raise ValueError(f"step must be at most {self.step}, where the run is, but got {step}.")
         edits = tuple(
-            edit if edit.step < step else replace(edit, step=int(step))
+            edit if edit.step < step else replace(edit, step=step)
             for edit in self.edits
             if edit.step < step or (keep_labels and isinstance(edit, LabelEdit))
         )
@@ -113,7 +113,7 @@ class Record:
         return replace(
             self,
             goal=next((extension.earlier_goal for extension in undone), self.goal),
-            step=int(step),
+            step=step,
             edits=edits,
             history=history,
             snapshots=tuple(shot for shot in self.snapshots if shot.leads_to(edits, step)),

@@ -78,6 +78,10 @@ class Status(NamedTuple):
         return None if end == ENDLESS else end
 
     @property
+    def state_when_paused(self) -> str:
+        return "paused" if self.target is not None or self.follows_labels else "idle"
+
+    @property
     def is_painted(self) -> bool:
         """Whether the run has had painted labels, or needs some."""
         return self.labelled_at is not None or not self.has_labels
