@@ -79,9 +79,9 @@ class Start(Command[None]):
         loop.check_open()
         if end is None or end == ENDLESS:
             has_end = journal.step < status.schedules_end < ENDLESS
-            if end is not None or has_end or not status.is_painted:  # Else the labels decide.
-                if (end := status.schedules_end) <= journal.step:
-                    return
+            labels_decide = end is None and status.is_painted and not has_end
+            if not labels_decide and (end := status.schedules_end) <= journal.step:
+                return
         loop.follows_labels, loop.is_held = amount == (None, None), False
         target = max(end or 0, journal.step)
         if end is not None:
