@@ -103,7 +103,7 @@ class Autosave:
         self._repaid_at = 0.0
         self._warned = False
         self._saved = _Mark(None, (0, 0), 0)
-        self._saved_branches = set(branch_files.abandoned_files(directory))
+        self._saved_branches = set[str]()
         self.error: SaveError | None = None
 
     @classmethod
@@ -115,6 +115,7 @@ class Autosave:
     def start_from(self, status: Status) -> None:
         """Take a run as it is now to need no saving."""
         self._saved = _Mark.of(status)
+        self._saved_branches = set(branch_files.abandoned_files(self.path.parent))
 
     def rename(self, name: str | None) -> None:
         """Have the name saved as an edit would be."""

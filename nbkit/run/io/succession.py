@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+from contextlib import suppress
 from pathlib import Path
 
-from nbkit.run.io.autosave import saved_in
+from nbkit.run.io.autosave import Autosave, saved_in
+from nbkit.run.io.branch_files import ABANDONED, FORKS, fork_directories
 from nbkit.run.io.checkpoint import AUTOSAVE
 from nbkit.run.io.label_file import LabelFile
 from nbkit.run.recipe import Recipe
@@ -34,7 +36,11 @@ def to_go_on_from(directory: Path, recipe: Recipe) -> Record | None:
         return found
     folders = (directory / f"earlier-{number}" for number in itertools.count(1))
     (folder := next(each for each in folders if not each.exists())).mkdir()
-    (directory / AUTOSAVE).rename(folder / AUTOSAVE)
+    for name in ABANDONED, FORKS, AUTOSAVE:
+        with suppress(FileNotFoundError, RuntimeError):  # A fork that is still saving stays.
+            for fork in fork_directories(directory) if name == FORKS else ():
+                Autosave.check_free(fork)
+            (directory / name).rename(folder / name)
     reason = str(found).partition(" Nothing was changed.")[0]
     print(f"nbkit: {reason} That run is now in {folder}, and a new one learns its labels.")
     return None

@@ -133,12 +133,15 @@ def test_a_cell_that_is_run_again_does_not_paint_over_later_work(tmp_path):
 )
 def test_another_run_takes_the_labels_and_the_earlier_one_is_kept(tmp_path, capsys, changes):
     saved(tmp_path)
+    with painting.run(directory=tmp_path) as run:
+        run.rewind(2)
     arguments = dict(changes)
     width = arguments.pop("width", 4)
     run = painting.run(painting.crops(**arguments), width=width, directory=tmp_path)
     assert (run.steps_done, [strokes for _, strokes in labels(run)]) == (0, [FIRST, SECOND])
     assert f"That run is now in {tmp_path / 'earlier-1'}" in capsys.readouterr().out
-    assert nk.Run.load(tmp_path / "earlier-1", painting.crops()).steps_done == 3
+    earlier = nk.Run.load(tmp_path / "earlier-1", painting.crops())
+    assert (earlier.steps_done, earlier.branches[0].steps_done, run.branches) == (2, 3, [])
 
 
 def test_a_preset_of_another_size_takes_the_labels(tmp_path):
