@@ -11,7 +11,7 @@ import numpy as np
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Scale, full_limits
 from nbkit.plots.rendering.section import MIDDLE, Section
-from nbkit.plots.rendering.sheet import Box, Sheet, shorten
+from nbkit.plots.rendering.sheet import Box, Sheet
 
 
 class GalleryData(NamedTuple):
@@ -74,4 +74,4 @@ class GalleryDrawing(Drawing[GalleryData]):
     def update(self, data: GalleryData) -> None:
         for (picture, text), label, pixels in zip(self._cells, *data[1:], strict=True):
             picture.pixels = pixels
-            text.set_text(shorten(label, int(self._pitch / 5.5)))
+            text.set_text(self.sheet.fit(label, self._pitch - 6))

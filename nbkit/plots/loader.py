@@ -14,7 +14,7 @@ from nbkit.batches.loading.loader import Slot, Usage
 from nbkit.plots.fields import is_picture
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Scale, side_by_side
-from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, byte_size, shorten
+from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, byte_size
 
 THUMBNAILS = 5
 MOST_ROWS = 12
@@ -22,7 +22,7 @@ READS = 256
 """So many of the latest reads are charted."""
 STARVED = 0.1
 """The share of its time that training may wait before the loader is blamed."""
-_FOOT = 44
+_FOOT, _LINE = 44, 13
 _LEFT = 170
 """Where the list of slots starts."""
 
@@ -46,13 +46,15 @@ class LoaderData(NamedTuple):
         return f"Training waits for data {usage.waiting:.0%} of the time{blame}."
 
 
-def describe(slot: Slot) -> str:
+def descriptions(slot: Slot) -> list[str]:
+    """Return what a slot holds, in ever fewer words."""
     if slot.batch is None:
-        return slot.state
+        return [slot.state]
     device = f", GPU {slot.device_state}" if slot.device_state else ""
+    full = f"batch {slot.batch:,} · {byte_size(slot.nbytes)} · {slot.state}{device}"
     if slot.batches > 1:
-        return f"batches {slot.batch:,} to {slot.batch + slot.batches - 1:,} · {slot.state}"
-    return f"batch {slot.batch:,} · {byte_size(slot.nbytes)} · {slot.state}{device}"
+        full = f"batches {slot.batch:,} to {slot.batch + slot.batches - 1:,} · {slot.state}"
+    return [full, f"{slot.batch:,} · {slot.state}{device}", f"{slot.batch:,}"]
 
 
 def shown_samples(slot: Slot) -> np.ndarray | None:
@@ -90,17 +92,18 @@ class LoaderDrawing(Drawing[LoaderData]):
         self._make_rows(len(data.slots), 270 if on_gpu else 215)
         if on_gpu:
             sides = [("host", sheet.theme.colour(0)), ("GPU", sheet.theme.colour(2))]
-            sheet.legend(end, sides, end + 160)
+            end = sheet.legend(end, sides, sheet.width).end
+        self._memory_room = sheet.width - 22 - end
         colour = sheet.theme.colour(0)
         # Without an Axes, which would take longer to make than all the rest.
-        self._chart = chart = Box(20, sheet.height - _FOOT - 33, _LEFT - 40, 19)
+        self._chart = chart = Box(26, sheet.height - _FOOT - 33, _LEFT - 46, 19)
         for y, count in (chart.top, len(data.slots)), (chart.top + chart.height, 0):
             ends = [chart.left, chart.left + chart.width]
             sheet.add(Line2D(ends, [y, y], color=sheet.theme.grid, lw=0.75))
-            sheet.note(16, y, str(count), ha="right")
+            sheet.note(22, y, str(count), ha="right")
         self._fullness = sheet.moves(sheet.add(Line2D([], [], color=colour, lw=1)))
         label = "ready at each recent read"
-        sheet.note(20, sheet.height - _FOOT - 7, label)
+        sheet.note(chart.left, sheet.height - _FOOT - 7, label)
         self._footer = [
             sheet.moves(sheet.text(4, sheet.height - _FOOT + 8 + 14 * line, size=SMALL, color=ink))
             for line, ink in enumerate([sheet.theme.ink, sheet.theme.faint, sheet.theme.faint])
@@ -109,19 +112,20 @@ class LoaderDrawing(Drawing[LoaderData]):
     def _make_ring(self, count: int, on_gpu: bool) -> None:
         sheet = self.sheet
         radius = min((sheet.height - _FOOT - 68) / 2, _LEFT / 2 - 36)
-        x, y, turn = _LEFT / 2, 26 + radius, 360 / count
+        x, y, turn = _LEFT / 2, 28 + radius, 360 / count
+        gap = min(1.5, radius * math.radians(turn) / 6)  # Thin wedges keep their colour.
         self._ring = x, y, radius
         self._positions = [sheet.moves(sheet.text(x, y, size=SMALL, ha="center")) for _ in "rw"]
         self._wedges, self._device_wedges = [], []
         for index in range(count):
             start = index * turn - 90
             wedge = Wedge((x, y), radius, start, start + turn, width=radius * 0.36)
-            wedge.set(edgecolor=sheet.theme.paper, linewidth=1.5)
+            wedge.set(edgecolor=sheet.theme.paper, linewidth=gap)
             self._wedges.append(sheet.moves(sheet.add(wedge)))
             if on_gpu:  # The outer ring is the host side, and this the device side.
                 wedge.set_width(radius * 0.18)
                 side = Wedge((x, y), radius * 0.82, start, start + turn, width=radius * 0.18)
-                side.set(edgecolor=sheet.theme.paper, linewidth=1.5)
+                side.set(edgecolor=sheet.theme.paper, linewidth=gap)
                 self._device_wedges.append(sheet.moves(sheet.add(side)))
             if count <= MOST_ROWS and radius > 45:
                 angle, inner = math.radians(start + turn / 2), radius * 0.52
@@ -130,10 +134,12 @@ class LoaderDrawing(Drawing[LoaderData]):
         self._ready = sheet.moves(sheet.text(x, y, ha="center", weight="bold"))
 
     def _make_rows(self, count: int, text_width: int) -> None:
-        sheet, shown = self.sheet, min(count, MOST_ROWS)
-        pitch = min((sheet.height - _FOOT - 24) / (shown + (count > shown)), 40)
+        sheet, height = self.sheet, self.sheet.height - _FOOT - 24
+        lines = int(height // _LINE)
+        shown = count if count <= min(lines, MOST_ROWS) else min(lines - 1, MOST_ROWS)
+        pitch = min(height / (shown + (count > shown)), 40)
         strip = min(THUMBNAILS * (pitch - 2), max(sheet.width - _LEFT - text_width, pitch))
-        self._rows, self._pitch = [], pitch
+        self._rows, self._pitch, self._label_room = [], pitch, sheet.width - _LEFT - 26 - strip
         for index in range(shown):
             top = 24 + index * pitch
             middle = top + pitch / 2 - 1
@@ -153,14 +159,18 @@ class LoaderDrawing(Drawing[LoaderData]):
         row = int((y - 24) // self._pitch)
         return row if x >= _LEFT and 0 <= row < len(self._rows) else None
 
+    def _update_positions(self, data: LoaderData) -> None:
+        """Label the slots that are read and written next. Close neighbours share one label."""
+        x, y, radius = self._ring
+        angles = [(slot + 0.5) / len(data.slots) * math.tau for slot in data.usage.positions]
+        xs = [x + (radius + 4) * math.sin(angle) for angle in angles]
+        ys = [y - (radius + 6) * math.cos(angle) for angle in angles]
+        is_near = abs(ys[0] - ys[1]) < _LINE and ((xs[0] > x) == (xs[1] > x) or np.ptp(xs) < 6)
+        labels = ("r/w", "") if is_near else ("read", "write")
+        for text, label, across, down in zip(self._positions, labels, xs, ys, strict=True):
+            text.set(x=across, y=down, text=label, ha="left" if across > x else "right")
+
     def _update_notes(self, data: LoaderData) -> None:
-        (x, y, radius), (read, write) = self._ring, data.usage.positions
-        labels = ("r/w", "") if read == write else ("read", "write")
-        for text, label, slot in zip(self._positions, labels, (read, write), strict=True):
-            angle = (slot + 0.5) / len(data.slots) * math.tau
-            side = math.sin(angle)
-            text.set(x=x + (radius + 4) * side, y=y - (radius + 6) * math.cos(angle))
-            text.set(text=label, ha="left" if side > 0 else "right")
         times = ", ".join(
             f"{name} {1000 * value:.2f}" for name, value in data.usage.seconds.items()
         )
@@ -175,9 +185,10 @@ class LoaderDrawing(Drawing[LoaderData]):
         )
         lines = data.verdict, f"ms a batch: {times}", " · ".join(facts)
         for text, line in zip(self._footer, lines, strict=True):
-            text.set_text(shorten(line, int(self.sheet.width / 5.4)))
+            text.set_text(self.sheet.fit(line, self.sheet.width - 8))
 
     def update(self, data: LoaderData) -> None:
+        self._update_positions(data)
         self._update_notes(data)
         theme = self.sheet.theme
         colours = {"ready": theme.colour(0), "filling": theme.colour(1)}
@@ -189,9 +200,8 @@ class LoaderDrawing(Drawing[LoaderData]):
         for (picture, label), slot in zip(self._rows, data.slots, strict=False):
             count = max(int(picture.box.width // picture.box.height), 1)
             picture.pixels = thumbnails(slot, count, data.scale)
-            label.set(
-                text=describe(slot), color=theme.ink if slot.state in colours else theme.faint
-            )
+            label.set_text(self.sheet.first_that_fits(descriptions(slot), self._label_room))
+            label.set_color(theme.ink if slot.state in colours else theme.faint)
         ready = sum(slot.state == "ready" for slot in data.slots)
         self._ready.set_text(f"{ready}/{len(data.slots)}")
         shares, chart = np.divide(data.usage.fullness[-READS:], len(data.slots)), self._chart
@@ -201,4 +211,5 @@ class LoaderDrawing(Drawing[LoaderData]):
         )
         if data.usage.memory:
             used, total = map(byte_size, data.usage.memory)
-            self._memory.set_text(f"GPU memory: {used} of {total}")
+            texts = f"GPU memory: {used} of {total}", f"{used} of {total}", used
+            self._memory.set_text(self.sheet.first_that_fits(texts, self._memory_room))

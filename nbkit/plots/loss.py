@@ -67,7 +67,8 @@ class LossDrawing(Drawing[LossData]):
         shown = [held_out or (data.label, theme.colour(1))] * (len(data.validation.values) > 0)
         first = max(len(losses), 2)
         terms = [(name, theme.colour(first + index)) for index, (name, _) in enumerate(data.terms)]
-        sheet.legend(left := sheet.title("Loss"), entries + shown, sheet.width - 100)
+        end = sheet.legend(left := sheet.title("Loss"), entries + shown, sheet.width - 100).end
+        self._room = sheet.width - 22 - end
         sheet.legend(left, terms, sheet.width, y=25)
         axes = time_axes(sheet, data.horizon, _limits(data), _is_log(data), top=38 if terms else 26)
         self._terms = [sheet.curve(axes, color=c, lw=0.8, alpha=0.8) for _, c in terms]
@@ -93,4 +94,5 @@ class LossDrawing(Drawing[LossData]):
             line.set_data(*curve)
         self._edits.update(data.edits)
         curves = [phase.training for phase in data.phases] or data[:2]
-        self._now.set_text(" / ".join(number(c.values[-1]) for c in curves if len(c.values)))
+        latest = " / ".join(number(c.values[-1]) for c in curves if len(c.values))
+        self._now.set_text(self.sheet.fit(latest, self._room))

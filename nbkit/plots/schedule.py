@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkit.plots.rendering.curves import Curve, EditMarks, limits, round_up, time_axes
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten
+from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten_middle
 
 STRIP = 56
 """The height of each small plot under the rates."""
@@ -63,7 +63,10 @@ class _StripDrawing:
         sheet.text(4, top + 8, strip.title, weight="bold", size=SMALL)
         colours = [theme.colour(strip.first_colour + i) for i in range(len(strip.curves))]
         entries = list(zip(strip.curves, colours, strict=True)) if len(colours) > 1 else []
-        sheet.legend(4 + 6.5 * len(strip.title), entries, sheet.width - 130, top + 8)
+        left = 4 + sheet.measure(strip.title, bold=True)
+        right = sheet.width - 22 - min(36 * len(colours), sheet.width / 4)
+        end = sheet.legend(left, entries, right, top + 8, shorten_middle).end
+        self._sheet, self._room = sheet, sheet.width - 22 - end
         axes = sheet.axes(Box(52, top + 19, sheet.width - 66, STRIP - 24))
         axes.set(xlim=(0, horizon), ylim=(-0.08 * strip.top, 1.08 * strip.top))
         axes.set_yticks([0, strip.top])
@@ -77,7 +80,7 @@ class _StripDrawing:
         for line, curve in zip(self._lines, strip.curves.values(), strict=True):
             line.set_data(*curve)
         values = (number(float(np.interp(shown, *curve))) for curve in strip.curves.values())
-        self._values.set_text(shorten(", ".join(values), 22))
+        self._values.set_text(self._sheet.fit(", ".join(values), self._room))
 
 
 class ScheduleDrawing(Drawing[ScheduleData]):
@@ -92,9 +95,10 @@ class ScheduleDrawing(Drawing[ScheduleData]):
         theme, end = sheet.theme, sheet.title("Learning rate")
         colours = {name: theme.colour(index) for index, name in enumerate(data.groups)}
         entries = list(colours.items()) if len(colours) > 1 else []
-        sheet.legend(
-            end, entries + [("loss", theme.faint)] * bool(len(data.loss.values)), sheet.width - 90
-        )
+        entries += [("loss", theme.faint)] * bool(len(data.loss.values))
+        self._legend = sheet.legend(end, entries, sheet.width - 90, cut=shorten_middle)
+        sheet.moving += self._legend.artists
+        self._room = sheet.width - 22 - end
         bottom = sheet.height - STRIP * len(data.strips)
         self.axes = axes = time_axes(sheet, data.horizon, _span(data), data.log, bottom=bottom)
         self._strips = [
@@ -132,7 +136,9 @@ class ScheduleDrawing(Drawing[ScheduleData]):
         heights = (logs - logs.min(initial=np.inf)) / (np.ptp(logs) or 1) if len(logs) else logs
         self._loss.set_data(data.loss.epochs, 0.05 + 0.9 * heights)
         self._hover.set(xdata=[data.hover or 0] * 2, visible=data.hover is not None)
-        self._now.set_text(readout(data))
+        self._now.set_text(text := self.sheet.fit(readout(data), self._room))
+        for artist in self._legend.artists:  # The pointer's readout may need the legend's place.
+            artist.set_visible(self._legend.end + self.sheet.measure(text) <= self.sheet.width - 20)
 
     def to_data(self, x: float, y: float) -> tuple[float, float]:
         """The epoch and rate at a place in the frame."""

@@ -53,7 +53,7 @@ def test_a_box_outlives_the_panels_of_a_replaced_run_and_keeps_neither(container
     small.eventually(lambda: gc.collect() is None or old() is None)
 
 
-def test_tabs_keep_their_titles_and_their_choice_when_one_closes():
+def test_tabs_keep_their_titles_and_places_when_one_closes():
     run = small.run()
     first, second = nk.LossPanel(run), nk.SchedulePanel(run)
     tabs = widgets.Tab([first, second], titles=["loss", "rate"], selected_index=1)

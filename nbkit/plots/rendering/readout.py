@@ -35,6 +35,11 @@ class Readout(Text):
         context.restore()
 
 
+def line_width(text: str, size: int, bold: bool) -> int:
+    """Return the pixels that a `Readout` takes, with a font of `size` pixels."""
+    return sum(_glyph(character, size, bold).shape[1] for character in text)
+
+
 @functools.lru_cache(256)
 def _line(text: str, size: int, bold: bool, colour: tuple[float, float, float]) -> np.ndarray:
     """Return a line as RGBA, with its bottom row first."""

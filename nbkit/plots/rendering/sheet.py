@@ -5,7 +5,9 @@ Fixed positions cost nothing, where matplotlib's layout engines cost more than t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import bisect
+import textwrap
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,14 +20,26 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from matplotlib.transforms import Affine2D, Transform
 from PIL import Image
 
-from nbkit.plots.rendering.readout import FONT, Readout, printable
+from nbkit.plots.rendering.readout import FONT, Readout, line_width, printable
 from nbkit.plots.rendering.theme import Theme
 
 DPI = 96
 """At this resolution one of the figure's pixels is a CSS pixel."""
-SMALL, NORMAL = 7.5, 8.5
+SMALL, NORMAL, TITLE_SIZE = 7.5, 8.5, 9
+_KEY, _FEWEST_LETTERS = 27, 6
+"""In a legend: the pixels before each label, and how short one may be cut."""
 
 A = TypeVar("A", bound=Artist)
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: max(most - 1, 1)] + "…"
+
+
+def shorten_middle(text: str, most: int) -> str:
+    """Return a name with both its ends, since files and runs tend to begin alike."""
+    head = max(most // 3, 1)
+    return text if len(text) <= most else f"{text[:head]}…{text[head + 1 - max(most, 4) :]}"
 
 
 class Box(NamedTuple):
@@ -36,6 +50,11 @@ class Box(NamedTuple):
 
     def contains(self, x: float, y: float) -> bool:
         return 0 <= x - self.left <= self.width and 0 <= y - self.top <= self.height
+
+
+class Legend(NamedTuple):
+    artists: list[Artist]
+    end: float
 
 
 class Sheet:
@@ -74,27 +93,76 @@ class Sheet:
         """Add a line whose points are set for each frame."""
         return self.moves(axes.plot([], [], **style)[0])
 
-    def title(self, text: str) -> float:
+    def measure(self, text: str, size: float = SMALL, bold: bool = False) -> float:
+        """Return the width of a line of text."""
+        if not self._live:  # It may be saved at any resolution, and hinting widens some letters.
+            return 1.03 * line_width(text, 48, bold) * size / 72 * DPI / 48 + 1
+        pixels = round(size / 72 * self.figure.dpi)
+        return line_width(text, pixels, bold) * DPI / self.figure.dpi
+
+    def fit(
+        self,
+        text: str,
+        room: float,
+        size: float = SMALL,
+        bold: bool = False,
+        cut: Callable[[str, int], str] = shorten,
+    ) -> str:
+        """Return as much of a text as is at most `room` wide."""
+        if self.measure(text := printable(text), size, bold) <= room:
+            return text
+        lengths = range(1, len(text))
+        most = bisect.bisect(lengths, room, key=lambda n: self.measure(cut(text, n), size, bold))
+        return cut(text, most) if most else ""
+
+    def first_that_fits(self, texts: Sequence[str], room: float) -> str:
+        """Return the first of some small texts that is at most `room` wide, or the last one cut."""
+        return self.fit(next((t for t in texts if self.measure(t) <= room), texts[-1]), room)
+
+    def title(self, text: str, room: float | None = None) -> float:
         """Return the x at which the title ends."""
-        self.text(4, 11, text, weight="bold", size=9)
-        return 4 + 7.7 * len(text)
+        text = self.fit(text, self.width - 8 if room is None else room, TITLE_SIZE, bold=True)
+        self.text(4, 11, text, weight="bold", size=TITLE_SIZE)
+        return 4 + self.measure(text, TITLE_SIZE, bold=True)
 
     def message(self, text: str) -> None:
-        self.text(self.width / 2, self.height / 2, text, ha="center", color=self.theme.faint)
+        """Write in the middle, on as many lines as it takes."""
+        lines = textwrap.wrap(text, int(len(text) * (self.width - 40) / self.measure(text, NORMAL)))
+        for index, line in enumerate(lines):
+            y = self.height / 2 + 15 * (index - (len(lines) - 1) / 2)
+            self.text(self.width / 2, y, line, ha="center", color=self.theme.faint)
 
     def legend(
-        self, left: float, entries: Sequence[tuple[str, str]], right: float, y: float = 11
-    ) -> None:
-        """Draw labels and their colours in a row, by default on the title's line."""
-        letters, lengths = (right - left - 30 * len(entries)) / 6, [len(e[0]) for e in entries]
-        room = max(lengths, default=0)
-        while room > 4 and sum(min(length, room) for length in lengths) > letters:
-            room -= 1  # Short labels leave their room to long ones.
-        for label, colour in entries:
-            shown = shorten(label, room)
-            self.add(Line2D([left + 10, left + 22], [y, y], color=colour, linewidth=2))
-            self.note(left + 27, y, shown)
-            left += 27 + 5.9 * len(shown)
+        self,
+        left: float,
+        entries: Sequence[tuple[str, str]],
+        right: float,
+        y: float = 11,
+        cut: Callable[[str, int], str] = shorten,
+    ) -> Legend:
+        """Draw labels and their colours in a row, by default on the title's line.
+
+        The longest labels are cut first. Those for which there is still no room are counted.
+        """
+
+        def width(count: int, letters: int) -> float:
+            labels = (cut(label, letters) for label, _ in entries[:count])
+            rest = 10 + self.measure(f"+{len(entries) - count}") if count < len(entries) else 0
+            return sum(_KEY + self.measure(printable(label)) for label in labels) + rest
+
+        counts = range(len(entries), 0, -1)
+        count = next((n for n in counts if width(n, _FEWEST_LETTERS) <= right - left), 0)
+        more = range(_FEWEST_LETTERS + 1, max((len(e[0]) for e in entries), default=0) + 1)
+        letters = _FEWEST_LETTERS + bisect.bisect(more, right - left, key=lambda n: width(count, n))
+        artists: list[Artist] = []
+        for label, colour in entries[:count]:
+            key = Line2D([left + 10, left + 22], [y, y], color=colour, linewidth=2)
+            artists += self.add(key), (text := self.note(left + _KEY, y, cut(label, letters)))
+            left += _KEY + self.measure(text.get_text())
+        if 0 < count < len(entries):
+            artists.append(text := self.note(left + 10, y, f"+{len(entries) - count}"))
+            left += 10 + self.measure(text.get_text())
+        return Legend(artists, left)
 
     def axes(self, box: Box, log: bool = False) -> Axes:
         corners = [(box.left, box.top + box.height), (box.left + box.width, box.top)]
@@ -163,13 +231,3 @@ def byte_size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} GB"
-
-
-def shorten(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: max(most - 1, 1)] + "…"
-
-
-def shorten_middle(text: str, most: int) -> str:
-    """Return a name with both its ends, since files and runs tend to begin alike."""
-    head = max(most // 3, 1)
-    return text if len(text) <= most else f"{text[:head]}…{text[head + 1 - max(most, 4) :]}"
