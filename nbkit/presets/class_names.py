@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbkit.base import checks
 from nbkit.images import mask_colours
+from nbkit.images.formats.mask_legend import MaskLegend
 from nbkit.images.units import labels
 from nbkit.presets.mask_values import WHITES, AmbiguousMasksError, MaskValues
 
@@ -28,6 +30,32 @@ def split(classes: Any) -> tuple[tuple[str, ...] | None, Any]:
             f"background, but got {list(given)!r:.80}."
         )
     return labels.checked_names(LABEL, given, len(given)), None
+
+
+def in_legends(
+    legends: Iterable[MaskLegend], names: tuple[str, ...] | None
+) -> tuple[tuple[str, ...] | None, list[Any] | None]:
+    """Return the names and the values of the classes of masks from `save_labels`.
+
+    Any `names` are matched with the masks' own. The values are None if that does not give them.
+    """
+    meanings: dict[Any, str | None] = {}
+    for legend in legends:
+        for value, name in itertools.zip_longest(legend.classes, legend.names):
+            if meanings.setdefault(value, name) != name:
+                raise AmbiguousMasksError(
+                    "classes",
+                    f"{value} stands for {meanings[value]!r} in some masks and for {name!r} in "
+                    "others. Keep the labels of different runs in different folders or, to go by "
+                    "the values, list them in classes=.",
+                )
+    values = {name: value for value, name in meanings.items() if name is not None}
+    if names is None:
+        return tuple(values) if len(values) == len(meanings) else None, list(meanings)
+    if values and values.keys() <= set(names):
+        free = (value for value in itertools.count() if value not in meanings)
+        return names, [values[name] if name in values else next(free) for name in names]
+    return names, list(meanings) if len(names) == len(meanings) else None
 
 
 def values_for(names: tuple[str, ...], values: MaskValues, ignore: Any) -> list[int]:

@@ -73,6 +73,11 @@ def read(
         objects = instances.read(images, ignore, blank, along)
         drawn, ignore = objects.labelled, objects.labelled.ignore
     elif task == "segment":
+        legends = masks.legends_of(images)
+        if classes is None and any(legends):
+            names, classes = class_names.in_legends(filter(None, legends), names)
+        if blank == "auto" and all(legends):  # They say themselves what is unlabelled.
+            blank = "background"
         drawn = masks.for_segment(images, names, classes, ignore, blank, earlier)
         classes, ignore = drawn.classes, drawn.ignore
     elif masks.is_auto(ignore):

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbkit.base import checks
 from nbkit.images import ImageSet, mask_colours
+from nbkit.images.formats.mask_legend import MaskLegend
 from nbkit.images.sets.indexed import Entry
 from nbkit.images.sets.skipping import list_skipped
 from nbkit.images.units import census, labels, survey
@@ -65,6 +66,13 @@ def values_of(images: ImageSet) -> MaskValues:
     if not values.total and (unreadable := images.targets.skipped):
         raise ValueError(f"None of the masks can be read: {list_skipped(unreadable, 1)}.")
     return values
+
+
+def legends_of(images: ImageSet) -> list[MaskLegend | None]:
+    """Return the legend of each file of some pairs' masks. Only `save_labels` writes one."""
+    assert images.targets is not None
+    origins = dict.fromkeys(entry.origin for entry in images.targets.entries)
+    return [origin.series[0].legend for origin in origins]
 
 
 def for_segment(

@@ -230,13 +230,20 @@ def labelled_pairs(inputs: Any, masks: Any, axes: str | None) -> ImageSet:
 def pairs_and_inputs(inputs: Any, masks: Any, axes: str | None) -> tuple[ImageSet, ImageSet]:
     """Return the `labelled_pairs`, and all of the inputs."""
     left, right = _sides(inputs, masks, ("auto", "labels"), (axes, mask_axes(axes)))
-    if isinstance(inputs, ImageSet) and inputs.lineage and inputs.lineage[0] == "files":
+    if isinstance(given := inputs, ImageSet) and inputs.lineage and inputs.lineage[0] == "files":
         inputs = inputs.lineage[1]
     is_outright = _is_one_file(inputs, left) and _is_one_file(masks, right)
     key = _by_part(left, right) if is_outright else None
     keys = (names.part_keys if is_outright else names.shared_keys)(left.names, right.names)
     own, others = ([names.split_page(each)[0] for each in side] for side in keys)
-    partnered = set(others)
+    partnered, wanted = set(others), set(keys[0])
+    # `save_labels` writes whole stacks, also for a set that has only some of their slices.
+    spare = [
+        k not in wanted and e.origin.series[0].legend
+        for k, e in zip(keys[1], right.entries, strict=True)
+    ]
+    if isinstance(given, ImageSet) and any(spare) and not all(spare):
+        right = right[[index for index, is_spare in enumerate(spare) if not is_spare]]
     kept = [index for index, each in enumerate(own) if each in partnered]
     if not 0 < len(kept) < len(left):
         pairs = get_pairs(left, right, key=key)

@@ -78,8 +78,8 @@ def _check_apart(label_set: LabelSet, paths: Iterable[Path], folder: Path) -> No
 
 
 def _hash(source: Any) -> str:
-    """Return what stands in a legend for a labelling's strokes, or for a loaded mask's place."""
-    text = repr(source.strokes if isinstance(source, Labelling) else source)
+    """Return what stands in a legend for a labelling, or for a loaded mask's place."""
+    text = repr(source[1:] if isinstance(source, Labelling) else source)
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
