@@ -83,6 +83,7 @@ if TYPE_CHECKING:
     from nbkit.cluster.connect import connect
     from nbkit.experiments.sweeps.sweep import sweep
     from nbkit.panels import (
+        Annotate,
         ConfusionPanel,
         Dashboard,
         LatentPanel,
@@ -104,6 +105,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Annotate",
     "Arrays",
     "Attention",
     "Autoencoder",

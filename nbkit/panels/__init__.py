@@ -7,10 +7,12 @@ from nbkit.panels.inspecting.latent import LatentPanel
 from nbkit.panels.inspecting.layers import LayerPanel
 from nbkit.panels.inspecting.loss import LossPanel
 from nbkit.panels.inspecting.reconstruction import ReconstructionPanel
+from nbkit.panels.steering.annotate import Annotate
 from nbkit.panels.steering.loader import LoaderPanel
 from nbkit.panels.steering.schedule import SchedulePanel
 
 __all__ = [
+    "Annotate",
     "ConfusionPanel",
     "Dashboard",
     "LatentPanel",

@@ -1,0 +1,88 @@
+"""Gives a run the edits that browsers send: in order, and once however often each arrives."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbkit.batches.label_set import LabelSet
+from nbkit.images import strokes
+from nbkit.painting.stacks import SliceStack
+from nbkit.painting.tiles import find_plane
+from nbkit.run.control import commands
+from nbkit.run.control.view import RunView
+from nbkit.run.state.edits import Edit, Label, RedoLabel, UndoLabel
+
+_deliveries = weakref.WeakKeyDictionary[RunView, "Delivery"]()
+
+
+class Delivery:
+    """What has reached one run from any of its panels."""
+
+    def __init__(self, view: RunView) -> None:
+        self.token = secrets.token_hex(8)
+        self._done: set[str] = set()
+        self._earlier = dict(enumerate(view.status.edits))
+        """The run's edits from before this object, such as those of a kernel that was killed."""
+        self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, view: RunView) -> Delivery:
+        return _deliveries.setdefault(view, cls(view))
+
+    def take(
+        self,
+        view: RunView,
+        label_set: LabelSet,
+        stacks: Sequence[SliceStack],
+        request: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        """Make a request's edits, and return the ids of those that need not be sent again."""
+        reply: dict[str, Any] = {"done": []}
+        with self._lock:
+            if request.get("after") not in (None, *self._done):
+                return reply
+            for sent in request["edits"]:
+                count = len(view.status.edits)
+                try:
+                    if sent["id"] not in self._done:
+                        self._make(view, _as_edit(sent, view, label_set, stacks), *sent["made"])
+                except Exception as error:
+                    is_wrong = isinstance(error, ValueError | TypeError | LookupError)
+                    is_made = len(view.status.edits) > count
+                    if not is_made and (isinstance(error, OSError) or not is_wrong):
+                        return reply | {"problem": str(error)}
+                    reply["refused"] = str(error)
+                self._done.add(sent["id"])
+                reply["done"].append(sent["id"])
+        return reply
+
+    def _make(self, view: RunView, edit: Edit | None, token: str, count: int) -> None:
+        """Make an edit that was drawn when the run had `count` edits, unless it is there."""
+        if edit is None:
+            return
+        for position, earlier in self._earlier.items() if token != self.token else ():
+            if position >= count and replace(earlier, step=edit.step) == edit:
+                del self._earlier[position]
+                return
+        view.call(commands.Paint(edit))
+
+
+def _as_edit(
+    sent: Mapping[str, Any], view: RunView, label_set: LabelSet, stacks: Sequence[SliceStack]
+) -> Edit | None:
+    """Return the edit for a browser's message, or None if it would change nothing."""
+    if sent["kind"] == "undo":
+        return UndoLabel() if view.overrides.labels else None
+    if sent["kind"] == "redo":
+        return RedoLabel() if view.overrides.undone else None
+    stack, number = find_plane(sent["plane"], stacks)
+    points = tuple((float(y), float(x)) for y, x in sent["points"])
+    stroke = strokes.Stroke(sent["value"], float(sent["radius"]), points)
+    if next(strokes.spans(stroke, stroke.box((stack.height, stack.width))), None) is None:
+        return None
+    return Label(label_set.images.entries[stack.planes[number]].name, (stroke,))

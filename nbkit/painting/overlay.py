@@ -1,0 +1,186 @@
+"""Keeps the prediction for what is in view up to date, within a share of the training's time."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkit.backend import Shape
+from nbkit.batches.label_set import LabelSet
+from nbkit.images import boxes
+from nbkit.images.boxes import Box, Window
+from nbkit.inference.predictor import new_predictor
+from nbkit.painting.prediction import BoxPredictor
+from nbkit.painting.stacks import SliceStack
+from nbkit.painting.tiles import Failures, Sight, Worker
+from nbkit.run.control.view import RunView
+
+SHARE = 0.25
+"""Of the time while a run trains, in which its model may predict."""
+MOST_CREDIT = 1.0
+"""The seconds of predicting that can be saved up, so that a new stroke or slice need not wait."""
+NEEDED_CREDIT = {"stroke": -1.0, "missing": 0.0, "stale": 0.6}
+STROKE_SECONDS, STROKE_PAUSE = 2.5, 0.3
+"""For so long after a stroke its block comes first, with such pauses for the model to learn."""
+KEPT_BYTES = 2**28
+
+
+class Predicted(NamedTuple):
+    """The likeliest class of each pixel of a block, or -1 where there is none."""
+
+    classes: np.ndarray
+    step: int
+    time: float
+
+
+class Block(NamedTuple):
+    stack: SliceStack
+    box: Box
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.stack.name, *(span.start for span in self.box)
+
+
+class Overlay:
+    """Predicts at full resolution, block by block on a thread, from the latest stroke outwards."""
+
+    def __init__(self, view: RunView, label_set: LabelSet) -> None:
+        self._view, self._label_set = view, label_set
+        self._sights: dict[str, Sight] = {}
+        self._sides: dict[str, Shape] = {}
+        """Of each stack's blocks."""
+        self._kept = OrderedDict[object, Predicted]()
+        self._model: BoxPredictor | None = None
+        self._branch, self._step = view.status.branch, -1
+        """Where in the run the model's weights are from."""
+        self._credit, self._credit_at = MOST_CREDIT, time.monotonic()
+        self._edits, self._edited_at = len(view.status.edits), -np.inf
+        self._turns = itertools.cycle([True, False, False])
+        """Every third block is the one at the focus."""
+        self._lock, self._model_lock = threading.Lock(), threading.Lock()
+        self._worker = Worker("overlay", self._predict_next)
+        self.failures = Failures()
+        """By plane."""
+
+    def follow(self, client: str, sight: Sight) -> bool:
+        """Keep a browser's view up to date for a moment. Return whether some of it is not."""
+        status, now = self._view.status, time.monotonic()
+        if len(status.edits) != self._edits:
+            self._edits, self._edited_at = len(status.edits), now
+        sights = self._sights | {client: sight}
+        self._sights = {name: s for name, s in sights.items() if s.is_watched and s.predicts}
+        if not (sight.predicts and status.steps_done) or self.failures.is_recent(sight.plane):
+            return False
+        steps = [kept.step for _, kept in self.known(sight)]
+        if steps and steps == [status.steps_done] * len(self._blocks(sight)):
+            return False
+        self._worker.wake()
+        return True
+
+    def known(self, sight: Sight, completes: bool = False) -> list[tuple[Block, Predicted]]:
+        """Return what is known of the blocks in view. If it `completes`, predict them first."""
+        status = self._view.status
+        with self._lock:
+            if status.branch != self._branch:
+                self._kept.clear()
+                self._branch, self._step = status.branch, -1
+        if not (sight.predicts and status.steps_done):
+            return []
+        if completes:
+            self._lay_out(sight.stack)
+            for block in self._blocks(sight):
+                if (kept := self._kept.get(block.key)) is None or kept.step != self._step:
+                    self._predict(block, is_latest=False)
+        found = [(block, self._kept.get(block.key)) for block in self._blocks(sight)]
+        return [(block, kept) for block, kept in found if kept]
+
+    def probabilities(self, stack: SliceStack, number: int, window: Window) -> np.ndarray:
+        """Return each class's probability in a window of a slice, by the weights last taken."""
+        with self._model_lock, self._view.device.active():
+            model = self._model or self._take_weights()
+            return model.probabilities(stack, (slice(number, number + 1), *window))[0]
+
+    def take_weights(self) -> None:
+        with self._model_lock, self._view.device.active():
+            self._take_weights()
+
+    def _take_weights(self) -> BoxPredictor:
+        view, status = self._view, self._view.status
+        if self._model is None or self._step != status.steps_done:
+            predictor = new_predictor(view.model(tuned=False), view.device)
+            self._model = self._model or BoxPredictor(
+                view.recipe, self._label_set.images, predictor
+            )
+            self._model.predictor = predictor
+            self._step = status.steps_done if status.branch == self._branch else -1
+        return self._model
+
+    def _blocks(self, sight: Sight) -> list[Block]:
+        if (sides := self._sides.get(sight.stack.name)) is None:
+            return []
+        slices = boxes.cell_box([sight.number // sides[0]], sides[:1], [len(sight.stack.planes)])
+        return [Block(sight.stack, (*slices, *cell)) for cell in sight.cells(sides[1:])]
+
+    def _predict_next(self) -> bool:
+        if self._view.driver.busy:
+            return False
+        for sight in sorted(self._sights.values(), key=lambda sight: -sight.time):
+            if not sight.is_watched or self.failures.is_recent(sight.plane):
+                continue
+            if sight.stack.name not in self._sides:
+                self.failures.attempt(sight.plane, lambda: self._lay_out(sight.stack))  # noqa: B023
+                return True
+            if chosen := self._choose(sight):
+                self.failures.attempt(sight.plane, lambda: self._predict(*chosen))
+                return True
+        return False
+
+    def _lay_out(self, stack: SliceStack) -> None:
+        with self._model_lock, self._view.device.active():
+            self._sides[stack.name] = self._take_weights().block(stack)
+
+    def _choose(self, sight: Sight) -> tuple[Block, bool] | None:
+        """Return the block to predict now, if any, and whether it needs the latest weights."""
+        status, now, blocks = self._view.status, time.monotonic(), self._blocks(sight)
+        self._credit = min(self._credit + SHARE * (now - self._credit_at), MOST_CREDIT)
+        self._credit_at = now
+        never = Predicted(np.empty(0), -1, -np.inf)
+        found = [(block, self._kept.get(block.key, never)) for block in blocks]
+        if not (old := [each for each in found if each[1].step != status.steps_done]):
+            return None
+        block, kept = min(old, key=lambda each: each[1].time)
+        if status.state != "running":
+            return old[0][0], True
+        reason = "missing" if kept is never else "stale"
+        if now - self._edited_at < STROKE_SECONDS:
+            if now - max(old[0][1].time, self._edited_at) < STROKE_PAUSE:
+                return None
+            reason = "stroke"
+        if self._credit < NEEDED_CREDIT[reason]:
+            return None
+        if reason == "stroke" or next(self._turns):
+            return old[0][0], True
+        return block, kept.step >= self._step
+
+    def _predict(self, block: Block, is_latest: bool) -> None:
+        began, branch = time.monotonic(), self._branch
+        with self._model_lock, self._view.device.active():
+            model = self._model if self._model and not is_latest else self._take_weights()
+            step, found = self._step, model.probabilities(*block)
+        classes = np.where(np.isnan(found[..., 0]), -1, found.argmax(axis=-1)).astype(np.int16)
+        if self._view.status.state == "running":
+            self._credit -= time.monotonic() - began
+        with self._lock:
+            if branch == self._branch:
+                self._kept[block.key] = Predicted(classes, step, time.monotonic())
+                self._kept.move_to_end(block.key)
+            while sum(kept.classes.nbytes for kept in self._kept.values()) > KEPT_BYTES:
+                if len(self._kept) == 1:
+                    break
+                self._kept.popitem(last=False)
