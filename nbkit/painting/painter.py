@@ -108,7 +108,7 @@ class Painter:
             return {"problem": str(error) or type(error).__name__}
 
     def start(self) -> tuple[int, int]:
-        """Return the stack and the slice to show first: the latest painted, or one in the middle."""
+        """Return the stack and the slice to show first: the latest painted, or a middle one."""
         if labels := self._view.overrides.labels:
             return self._places[self.label_set.index(labels[-1].name)]
         used = [index for index in self._places if not self.label_set.why_unused(index)]

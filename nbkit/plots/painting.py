@@ -35,7 +35,7 @@ class PaintingDrawing(Drawing[PaintingData]):
             if (right := left + 24 + 6.5 * len(name)) > sheet.width - 70:
                 sheet.note(left, 30, f"and {len(data.classes) - number} more")
                 break
-            sheet.note(left, 30, "■").set_color(colour)
+            sheet.text(left, 30, "■", color=colour)
             sheet.note(left + 13, 30, name)
             left = right
 
