@@ -1,0 +1,227 @@
+"""Painting in JupyterLab with a mouse, a pen, fingers and keys."""
+
+import numpy as np
+import pytest
+
+from nbkit.images.strokes import Stroke, paint
+
+SIDES = 90, 120
+CELL = f"""
+import time
+
+import numpy as np
+
+import nbkit as nk
+from nbkit.run import view_of
+
+images = list(np.random.default_rng(0).integers(0, 256, (2, *{SIDES}), np.uint8))
+classes = ["background", "<b>cell</b>"]
+model = nk.Sequential(nk.Conv(4, 3), nk.ReLU(), nk.Conv(2, 1))
+run = nk.preset("segment", images, classes=classes, model=model, size=32)
+labels = lambda: [(each.name, *each.strokes) for each in view_of(run).overrides.labels]
+panel = nk.Annotate(run, height=300)
+panel
+"""
+PAUSED = CELL + "run.pause()\npanel"
+PIXELS = """(canvas, points) => points.map(([y, x]) => {
+    const scale = canvas.width / canvas.clientWidth;
+    return [...canvas.getContext("2d").getImageData(x * scale, y * scale, 1, 1).data];
+})"""
+
+
+class Easel:
+    """One view of the panel, which shows all of an image."""
+
+    def __init__(self, notebook, number=0, sides=SIDES):
+        self.notebook, self.page, self.sides = notebook, notebook.page, np.array(sides)
+        self.panel = self.page.locator(".nbkit-paint").nth(number)
+        self.canvas = self.panel.locator("canvas").first
+        self.canvas.evaluate("canvas => canvas.scrollIntoView({block: 'center'})")
+        self.devices = self.page.context.new_cdp_session(self.page)
+        self.zoom, self.centre = None, (self.sides - 1) / 2
+        self.until(lambda: self.colours([self.centre])[0, 3] == 255)
+
+    def within(self, points):
+        box = self.canvas.bounding_box()
+        room = np.array([box["height"], box["width"]])
+        return (points - self.centre) * (self.zoom or min(room / self.sides)) + room / 2
+
+    def at(self, *point):
+        """Returns x and y on the page."""
+        box, (y, x) = self.canvas.bounding_box(), self.within(np.array(point))
+        return x + box["x"], y + box["y"]
+
+    def colours(self, points):
+        return np.array(self.canvas.evaluate(PIXELS, self.within(np.array(points)).tolist()))
+
+    def until(self, condition):
+        for _ in range(600):
+            if condition():
+                return
+            self.page.wait_for_timeout(100)
+        raise AssertionError(self.panel.inner_text())
+
+    def drag(self, first, *others, button="left"):
+        mouse = self.page.mouse
+        mouse.move(*self.at(*first))
+        mouse.down(button=button)
+        for point in others:
+            mouse.move(*self.at(*point))
+        mouse.up(button=button)
+
+    def pen(self, kind, *point):
+        x, y = self.at(*point)
+        event = {"type": f"mouse{kind}", "x": x, "y": y, "pointerType": "pen", "button": "left"}
+        self.devices.send("Input.dispatchMouseEvent", event | {"buttons": int(kind != "Released")})
+
+    def touch(self, kind, *points):
+        places = [dict(zip("xy", self.at(*point), strict=True)) for point in points]
+        self.devices.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": places})
+
+    def press(self, *keys):
+        for key in keys:
+            self.page.keyboard.press(key)
+
+    def labels(self, count):
+        self.notebook.until(f"len(labels()) == {count}")
+        return self.notebook.value("labels()")
+
+    def is_coloured(self, *point):
+        return len(set(self.colours([point])[0, :3])) > 1
+
+    def coloured(self, rows, columns):
+        grid = np.stack(np.meshgrid(rows, columns, indexing="ij"), axis=-1)
+        return np.ptp(self.colours(grid.reshape(-1, 2))[:, :3], axis=1).reshape(grid.shape[:2]) > 0
+
+
+def test_paint_with_a_mouse_a_pen_and_keys(lab):
+    with lab.open(lab.write(CELL, "'the last cell'"), ratio=2) as notebook:
+        notebook.run("import nbkit")
+        easel = Easel(notebook)
+        assert "<b>cell</b>" in easel.panel.inner_text()
+        assert "waits for the first stroke" in easel.panel.inner_text()
+
+        # Keys count as soon as the pointer is over the image, and JupyterLab gets none.
+        easel.page.mouse.move(*easel.at(10, 10))
+        easel.press("2", "]", "a", "d", "d", "z", "x", "b")
+        easel.drag((10, 10), (20, 40))
+        easel.press("1", "[", "[", "a", "d", "d", "m")
+        easel.drag((60.4, 70.6))
+        first, second = easel.labels(2)
+        assert first[1:] == [[1, 3.5, [[10, 10], [20, 40]]]]
+        assert second[1:] == [[0, 2, [[60.5, 70.5]]]]
+        assert easel.page.locator(".jp-CodeCell").count() == 2
+        easel.until(lambda: easel.is_coloured(80, 110))
+        easel.press("v")
+        easel.until(lambda: not easel.is_coloured(80, 110))
+
+        easel.press("Control+z", "Control+z", "Control+Shift+z")
+        assert easel.labels(1) == [first]
+        easel.until(lambda: not easel.is_coloured(60, 70))
+
+        # A palm rests on the screen before and while the pen draws.
+        easel.touch("Start", (80, 100))
+        easel.pen("Pressed", 40.5, 10.5)
+        easel.touch("Move", (70, 90))
+        easel.pen("Moved", 40.5, 30.5)
+        easel.pen("Released", 40.5, 30.5)
+        easel.touch("End")
+        assert easel.labels(2)[1][1:] == [[0, 2, [[40.5, 10.5], [40.5, 30.5]]]]
+
+        # The image changes right after a stroke.
+        easel.press("e", "]")
+        easel.drag((15, 25))
+        easel.press("ArrowDown", "b")
+        easel.drag((50, 50))
+        *_, erased, other = easel.labels(4)
+        assert erased == [first[0], [None, 2.5, [[15, 25]]]]
+        assert other[0] != first[0]
+        assert notebook.errors() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ratio", [1, 1.5])
+def test_a_stroke_shows_its_exact_pixels_while_the_kernel_is_busy(lab, ratio):
+    busy = "while not __import__('os').path.exists('go'): time.sleep(0.05)"
+    (lab.folder / "go").unlink(missing_ok=True)
+    with lab.open(lab.write(PAUSED, busy), ratio=ratio) as notebook:
+        notebook.run("import nbkit")
+        easel = Easel(notebook)
+        easel.page.mouse.move(*easel.at(*easel.centre))
+        fitted = easel.canvas.bounding_box()["height"] / SIDES[0]
+        easel.press("+", "+")
+        easel.zoom = 2 * fitted
+        easel.page.keyboard.down("Space")
+        easel.drag((40, 60), (45, 50))
+        easel.page.keyboard.up("Space")
+        easel.centre += (-5, 10)
+
+        notebook.run("exists")
+        easel.canvas.evaluate("canvas => canvas.scrollIntoView({block: 'center'})")
+        easel.drag((25, 55), (33, 80), (50, 62))
+        easel.drag((30, 90))
+        easel.press("Control+z", "e")
+        easel.drag((22, 70), (40, 66))
+        easel.until(lambda: "4 changes have not reached the run" in easel.panel.inner_text())
+        expected = np.full(SIDES, -1)
+        strokes = (0, 2.5, ((25, 55), (33, 80), (50, 62))), (None, 2.5, ((22, 70), (40, 66)))
+        paint(expected, [Stroke(*stroke) for stroke in strokes])
+        rows, columns = np.arange(20, 56), np.arange(50, 95)
+        expected = expected[np.ix_(rows, columns)] >= 0
+        np.testing.assert_array_equal(easel.coloured(rows, columns), expected)
+
+        easel.page.wait_for_timeout(3000)  # They are sent again meanwhile.
+        (lab.folder / "go").touch()
+        easel.until(lambda: "not reached" not in easel.panel.inner_text())
+        assert notebook.value("[edit.action for edit in run.edits]") == [
+            *("label", "label", "undo_label", "label")
+        ]
+        easel.page.wait_for_timeout(500)
+        np.testing.assert_array_equal(easel.coloured(rows, columns), expected)
+
+
+@pytest.mark.slow
+def test_a_stroke_that_was_never_sent_arrives_once_after_a_reload_in_two_views(lab):
+    with lab.open(lab.write(PAUSED, "display(panel)"), height=1400) as notebook:
+        notebook.command("notebook:run-all-cells")
+        other, easel = Easel(notebook, 1), Easel(notebook)
+        easel.drag((10, 10), (10, 30))
+        other.until(lambda: other.is_coloured(10, 20))
+        notebook.command("docmanager:save")
+        notebook.page.wait_for_function(f"!{notebook.PANEL}.context.model.dirty")
+
+        notebook.page.evaluate("() => { WebSocket.prototype.send = () => {}; }")
+        easel.drag((50, 10), (50, 30))
+        easel.until(lambda: "1 change has not reached the run" in easel.panel.inner_text())
+        notebook.page.reload()
+        notebook.wait_for_kernel()
+        for view in Easel(notebook, 1), (easel := Easel(notebook)):
+            view.until(lambda view=view: view.is_coloured(50, 20))
+        assert [stroke[2][0] for _, stroke in easel.labels(2)] == [[10, 10], [50, 10]]
+
+        notebook.value("run.undo_label()")
+        easel.until(lambda: not easel.is_coloured(50, 20))
+        assert len(notebook.value("[edit.action for edit in run.edits]")) == 3
+
+
+@pytest.mark.slow
+def test_fingers_pinch_and_a_pens_other_end_erases(lab):
+    with lab.open(lab.write(PAUSED)) as notebook:
+        notebook.run("import nbkit")
+        easel = Easel(notebook)
+        y, x = easel.centre
+        easel.touch("Start", (y, x - 10), (y, x + 10))
+        easel.touch("Move", (y, x - 20), (y, x + 20))
+        easel.touch("End")
+        easel.zoom = 2 * easel.canvas.bounding_box()["height"] / SIDES[0]
+        # Chromium's protocol has no eraser, so the real pen's event is given its buttons.
+        easel.page.evaluate(
+            """() => addEventListener("pointerdown", event => Object.defineProperties(
+                event, {button: {value: 5}, buttons: {value: 32}}), {capture: true, once: true})"""
+        )
+        for _ in range(2):
+            easel.pen("Pressed", 30, 40)
+            easel.pen("Released", 30, 40)
+        assert [stroke for _, stroke in easel.labels(2)] == [
+            [value, 2.5, [[30, 40]]] for value in (None, 0)
+        ]
