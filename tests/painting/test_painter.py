@@ -1,0 +1,302 @@
+"""What a `Painter` answers, against `predict` and the labels' own reader."""
+
+import time
+
+import numpy as np
+import pytest
+import tifffile
+
+import nbkit as nk
+from nbkit.images.strokes import Stroke, paint
+from nbkit.painting import Painter, overlay, prediction, tiles
+from nbkit.run import view_of
+from tests.support import small
+from tests.support.large import all_is_large, scene, tiled, watch_boxes  # noqa: F401
+from tests.support.painting import Client
+
+CLASSES = ["background", "cell", "debris"]
+
+
+def tiny():
+    halved = nk.Sequential(nk.MaxPool(2), nk.Conv(4, 3), nk.ReLU(), nk.Upsample(2))
+    return nk.Sequential(nk.Conv(4, 3), nk.Residual(halved), nk.Conv(3, 3))
+
+
+def paused(images=None, **options):
+    images = [scene(seed=seed)[0] for seed in range(2)] if images is None else images
+    run = nk.preset("segment", images, classes=CLASSES, **{"model": tiny(), "size": 16} | options)
+    run.pause()
+    return run
+
+
+def taught(run, name=0, steps=12):
+    """Paints one pixel in 25 of the top left with the truth, and trains a little."""
+    mask = scene()[1][:100:5, :100:5]
+    run.label(name, [(int(v), 0.5, [(5 * y, 5 * x)]) for (y, x), v in np.ndenumerate(mask)])
+    run.set(learning_rate=0.05)
+    run.step(steps)
+    return run
+
+
+def actions(run):
+    return [edit.action for edit in run.edits]
+
+
+def assert_is_prediction(found, probabilities):
+    assert len(np.unique(found)) > 1
+    assert found.min() >= 0
+    chosen = np.take_along_axis(probabilities, found[..., None], -1)[..., 0]
+    np.testing.assert_allclose(chosen, probabilities.max(axis=-1), atol=1e-5)
+
+
+# Pictures.
+
+
+@pytest.mark.parametrize("sides", [(150, 200), (131, 107)])
+def test_the_overlay_is_the_prediction_for_the_whole_image_at_any_zoom(monkeypatch, sides):
+    monkeypatch.setitem(prediction.BLOCK, 2, (1, 64, 64))
+    monkeypatch.setattr("nbkit.inference.predictor.GraphPredictor._core", lambda *_: 64)
+    image = scene()[0][: sides[0], : sides[1]]
+    run = taught(paused([image]))
+    (client := Client(run)).settle()
+    assert sum(tile["layer"] == "prediction" for tile in client.tiles.values()) > 4
+    assert_is_prediction(whole := client.classes("prediction"), run.predict(image))
+    client.show(level=2).settle()
+    np.testing.assert_array_equal(client.classes("prediction")[:-1, :-1], whole[2::4, 2::4][
+        : -(-sides[0] // 4) - 1, : -(-sides[1] // 4) - 1
+    ])
+
+
+def test_a_model_of_volumes_sees_the_neighbouring_slices(monkeypatch, tmp_path):
+    monkeypatch.setitem(prediction.BLOCK, 3, (2, 64, 64))
+    monkeypatch.setattr("nbkit.inference.predictor.GraphPredictor._core", lambda *_: 64)
+    volume = scene((15,), (100, 102))[0] + np.arange(15, dtype=np.uint16)[:, None, None] % 4 * 2000
+    run = paused(tiled(tmp_path / "a.tif", volume), size=(4, 16, 16))
+    client = Client(taught(run, "a.tif[7]", 3))
+    assert [(s["name"], s["count"]) for s in client.setup["stacks"]] == [("a.tif", 15)]
+    assert client.setup["start"] == [0, 7]
+    expected = run.predict(volume[..., None])
+    for number in 0, 7, 14:
+        client.show(0, number).settle()
+        assert_is_prediction(client.classes("prediction"), expected[number])
+
+
+@pytest.mark.usefixtures("all_is_large")
+def test_of_large_data_only_what_is_in_view_is_read(monkeypatch, tmp_path):
+    monkeypatch.setitem(prediction.BLOCK, 2, (1, 128, 128))
+    image = np.tile(scene()[0], (8, 8))
+    run = taught(paused(tiled(tmp_path / "a.tif", image)))
+    client = Client(run)
+    client.show(box=[0, 0, 10, 10]).settle()
+    sizes = watch_boxes(monkeypatch)
+    client.show(box=[520, 520, 600, 630]).settle()
+    assert 0 < sum(sizes) < image.size / 8
+    expected = run.predict(image[400:720, 400:720])[120:200, 120:230]
+    assert_is_prediction(client.classes("prediction"), expected)
+
+
+def test_nothing_is_predicted_for_a_run_at_rest_or_a_hidden_overlay(monkeypatch):
+    calls, predict = [], prediction.BoxPredictor.probabilities
+    monkeypatch.setattr(
+        prediction.BoxPredictor, "probabilities", lambda *a: calls.append(a[2]) or predict(*a)
+    )
+    client = Client(run := taught(paused()))
+    client.show(predicts=False).settle()
+    assert calls == []
+    client.show().settle()
+    assert (client.poll()["tiles"], len(calls)) == ([], 1)
+    run.step(1)
+    assert len(calls) == 1
+    client.settle()
+    assert len(calls) == 2
+    run.rewind(0)
+    client.show().settle()
+    assert client.status["model"] is None
+    assert client.classes("prediction").max() == -1
+
+
+def test_blocks_are_predicted_from_the_latest_stroke_outwards(monkeypatch):
+    monkeypatch.setitem(prediction.BLOCK, 2, (1, 64, 64))
+    monkeypatch.setattr("nbkit.inference.predictor.GraphPredictor._core", lambda *_: 64)
+    calls, predict = [], prediction.BoxPredictor.probabilities
+    monkeypatch.setattr(
+        prediction.BoxPredictor, "probabilities", lambda *a: calls.append(a[2]) or predict(*a)
+    )
+    Client(taught(paused())).show(focus=[140, 70]).settle()
+    assert [(rows.start, columns.start) for _, rows, columns in calls[:2]] == [(128, 64), (128, 0)]
+
+
+def test_predicting_leaves_three_quarters_of_the_time_to_training(monkeypatch):
+    """The clock is made up: a block takes half a second, and the browser asks every tenth."""
+    clock, spent, predict = [0.0], [], prediction.BoxPredictor.probabilities
+
+    def slowly(*arguments):
+        spent.append(0.5)
+        clock[0] += 0.5
+        return predict(*arguments)
+
+    for module in overlay, tiles:
+        monkeypatch.setattr(module, "time", type("time", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr(prediction.BoxPredictor, "probabilities", slowly)
+    client = Client(run := taught(paused([scene()[0][:100, :100]])))
+    run.start(steps=10**6)
+    while clock[0] < 20:
+        client.poll()
+        small.eventually(lambda: "nbkit-overlay" not in small.our_threads())
+        clock[0] += 0.25
+        time.sleep(0.005)
+    run.close()
+    assert 0.1 < sum(spent) / clock[0] < 0.33
+
+
+def test_labels_are_masks_with_strokes_over_them_and_follow_the_run():
+    images, masks = zip(*(scene(seed=seed) for seed in range(2)), strict=True)
+    client = Client(run := paused(list(images), targets=list(masks), holdout=0))
+    client.show(1).settle()
+    np.testing.assert_array_equal(client.classes("labels"), masks[1])
+    strokes = [Stroke(2, 4, ((10, 10), (140, 190))), Stroke(None, 2.5, ((70, 20), (70, 180)))]
+    client.send(*(client.stroke(*stroke) for stroke in strokes))
+    paint(expected := masks[1].astype(int), strokes)
+    client.settle()
+    np.testing.assert_array_equal(client.classes("labels"), expected)
+    run.step(1)
+    run.label(1, [(1, 300, [(0, 0)])])
+    client.settle()
+    assert (client.classes("labels") == 1).all()
+    run.rewind(0, keep_labels=False)
+    client.settle()
+    assert (client.classes("labels") != 1).any()
+
+
+def test_a_thin_stroke_shows_from_afar_and_only_its_tile_is_sent():
+    client = Client(paused([np.tile(scene()[0], (8, 6))])).show(level=2)
+    client.settle()
+    client.send(client.stroke(1, 0.5, [(4, 0), (4, 99)]))
+    sent = []
+    small.eventually(lambda: sent.extend(client.poll()["tiles"]) or sent)
+    assert [tile["key"] for tile in sent] == ["labels/0/0/2/0/0"]
+    assert np.argwhere(client.classes("labels") == 1).tolist() == [[1, x] for x in range(25)]
+
+
+def test_contrast_spans_the_data_without_hot_pixels_and_gaps():
+    image = np.tile(np.linspace(1000, 1100, 200, dtype=np.float32), (150, 1))
+    image[3, 3], image[100:110, 100:110] = 60000, np.nan
+    (client := Client(paused([image]))).settle()
+    np.testing.assert_allclose(client.status["limits"], [1000, 1100], atol=1)
+    np.testing.assert_allclose(client.layer("image")[0, :, 0], np.linspace(0, 255, 200), atol=2)
+    assert client.layer("image")[105, 105].tolist() == [96, 96, 128]
+    client.show(black=0.5, white=0.75, level=1).settle()
+    expected = np.linspace(-510, 510, 100).clip(0, 255)
+    np.testing.assert_allclose(client.layer("image")[20, :, 0], expected, atol=8)
+
+
+def test_every_one_of_many_channels_is_drawn(tmp_path):
+    planes = np.zeros((6, 40, 60), np.uint16)
+    for channel, plane in enumerate(planes):
+        plane[:, 10 * channel : 10 * channel + 10] = 10 ** (1 + channel / 2)
+    tifffile.imwrite(tmp_path / "a.tif", planes, imagej=True, metadata={"axes": "CYX"})
+    (client := Client(paused(tmp_path / "a.tif"))).settle()
+    colours = client.layer("image")[0, 5::10]
+    assert len(np.unique(colours, axis=0)) == 6
+    assert colours.max(axis=1).min() > 64
+    client.show(channel=4).settle()
+    assert client.layer("image")[0, 5::10, 0].tolist() == [0, 0, 0, 0, 255, 0]
+    assert client.status["limits"] == [0, 1000]
+
+
+def test_an_image_that_cannot_be_read_is_named_and_the_others_show(tmp_path):
+    for seed in range(2):
+        tiled(tmp_path / f"{seed}.tif", scene(seed=seed)[0])
+    client = Client(run := paused(tmp_path))
+    run.data.images.cache.clear()
+    (tmp_path / "1.tif").write_bytes((tmp_path / "1.tif").read_bytes()[:2000])
+    assert "1.tif cannot be read" in client.show(1).settle()["problem"]
+    assert client.show(0).settle()["problem"] == ""
+
+
+# Edits.
+
+
+def test_edits_arrive_once_and_in_order_through_any_panel():
+    client = Client(run := paused())
+    first, second = (client.stroke(1, 2, [(5, 5)]) for _ in range(2))
+    undo = client.edit("undo")
+    assert client.send(second, after=first["id"]) == {"done": []}
+    assert client.send(first) == {"done": [first["id"]]}
+    for sender in client, Client(run):
+        assert len(sender.send(first, second, undo)["done"]) == 3
+    assert actions(run) == ["label", "label", "undo_label"]
+
+
+def test_strokes_are_not_doubled_after_a_restart(tmp_path):
+    client = Client(run := paused(directory=tmp_path))
+    arrived, lost = client.stroke(1, 2, [(5, 5)]), client.stroke(0, 2, [(9, 9)])
+    client.send(arrived)
+    run.close()
+    again = Client(run := paused(directory=tmp_path))
+    assert again.key == client.key
+    again.send(arrived, lost)
+    assert [each.strokes[0].value for each in view_of(run).overrides.labels] == [1, 0]
+
+
+def test_edits_for_another_run_or_a_closed_one_are_kept_by_the_browser():
+    client, other = Client(run := paused()), Client(paused())
+    other.key = client.key
+    assert "no longer here" in other.send(other.stroke(1, 2, [(5, 5)]))["problem"]
+    run.close()
+    reply = client.send(client.stroke(1, 2, [(5, 5)]))
+    assert reply["done"] == []
+    assert "closed" in reply["problem"]
+
+
+def test_edits_that_change_nothing_or_are_wrong_hold_up_no_other():
+    client = Client(run := paused())
+    edits = [client.edit("undo"), client.edit("redo"), client.stroke(1, 2, [(-9, -9)])]
+    reply = client.send(*edits, client.stroke(7, 2, [(5, 5)]), client.stroke(1, 2, [(5, 5)]))
+    assert len(reply["done"]) == 5
+    assert "position in the classes" in reply["refused"]
+    assert actions(run) == ["label"]
+
+
+def test_the_first_stroke_starts_the_run_and_the_panel_says_what_it_does(monkeypatch):
+    monkeypatch.setattr("nbkit.run.engine.label_rate.STEPS_TO_LEARN", 5)
+    run = nk.preset("segment", [scene()[0]], classes=CLASSES, model=tiny(), size=16)
+    client = Client(run)
+    assert "waits" in client.status["text"]
+    assert "learnt nothing" in client.do("next")["note"]
+    client.send(client.stroke(1, 2, [(5, 5)]))
+    client.settle()
+    assert ("rests" in client.status["text"], run.steps_done) == (True, 5)
+    client.do("pause")
+    client.send(client.stroke(0, 2, [(50, 50)]))
+    client.settle()
+    assert ("paused" in client.status["text"], run.steps_done) == (True, 5)
+    client.do("resume")
+    small.eventually(lambda: run.steps_done == 10)
+
+
+# Jobs.
+
+
+def test_next_goes_to_new_unlabelled_places_where_the_model_is_unsure():
+    images = [scene(seed=seed)[0] for seed in range(2)]
+    client = Client(run := taught(paused(images)))
+    places = [client.do("next")["place"] for _ in range(2)]
+    assert places[0] != places[1]
+    stack, _, y, x = places[0]
+    margins = np.diff(np.sort(run.predict(images[stack]))[..., -2:])[..., 0]
+    assert margins[y, x] < np.percentile(margins, 20)
+
+
+def test_saving_writes_masks_and_replaces_no_file_of_another_origin(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    client = Client(paused())
+    client.send(client.stroke(1, 2, [(5, 5)]))
+    assert str(tmp_path / "labels") in client.do("save")["note"]
+    assert nk.get_images(tmp_path / "labels", mode="labels")[0][5, 5, 0] == 1
+
+
+def test_a_run_without_classes_for_pixels_is_refused():
+    assert not Painter.applies(small.run())
+    with pytest.raises(ValueError, match=r'cannot be painted on.*nk\.preset\("segment"'):
+        Painter(small.run())
