@@ -17,7 +17,8 @@ from nbkit.run import view_of
 images = list(np.random.default_rng(0).integers(0, 256, (2, *{SIDES}), np.uint8))
 classes = ["background", "<b>cell</b>"]
 model = nk.Sequential(nk.Conv(4, 3), nk.ReLU(), nk.Conv(2, 1))
-run = nk.preset("segment", images, classes=classes, model=model, size=32)
+data = nk.Crops(images, 16, 4, classes=[0, 1], class_names=classes)
+run = nk.Run(model, data, nk.Adam(), loss="cross_entropy")
 labels = lambda: [(each.name, *each.strokes) for each in view_of(run).overrides.labels]
 panel = nk.Annotate(run, height=300)
 panel
@@ -76,7 +77,9 @@ class Easel:
 
     def touch(self, kind, *points):
         places = [dict(zip("xy", self.at(*point), strict=True)) for point in points]
-        self.devices.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": places})
+        self.devices.send(
+            "Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": places}
+        )
 
     def press(self, *keys):
         for key in keys:

@@ -12,7 +12,7 @@ from nbkit.painting import Painter, overlay, prediction, tiles
 from nbkit.run import view_of
 from tests.support import small
 from tests.support.large import all_is_large, scene, tiled, watch_boxes  # noqa: F401
-from tests.support.painting import Client
+from tests.support.painter_client import Client
 
 CLASSES = ["background", "cell", "debris"]
 
@@ -22,10 +22,15 @@ def tiny():
     return nk.Sequential(nk.Conv(4, 3), nk.Residual(halved), nk.Conv(3, 3))
 
 
-def paused(images=None, **options):
+def new_run(images=None, targets=None, size=16, **options):
     images = [scene(seed=seed)[0] for seed in range(2)] if images is None else images
-    run = nk.preset("segment", images, classes=CLASSES, **{"model": tiny(), "size": 16} | options)
-    run.pause()
+    images = nk.get_images(images, mode="auto")
+    data = nk.Crops(images, size, 4, targets=targets, classes=[0, 1, 2], class_names=CLASSES)
+    return nk.Run(tiny(), data, nk.Adam(0.02), loss="cross_entropy", **options)
+
+
+def paused(*arguments, **options):
+    (run := new_run(*arguments, **options)).pause()
     return run
 
 
@@ -33,7 +38,6 @@ def taught(run, name=0, steps=12):
     """Paints one pixel in 25 of the top left with the truth, and trains a little."""
     mask = scene()[1][:100:5, :100:5]
     run.label(name, [(int(v), 0.5, [(5 * y, 5 * x)]) for (y, x), v in np.ndenumerate(mask)])
-    run.set(learning_rate=0.05)
     run.step(steps)
     return run
 
@@ -62,9 +66,10 @@ def test_the_overlay_is_the_prediction_for_the_whole_image_at_any_zoom(monkeypat
     assert sum(tile["layer"] == "prediction" for tile in client.tiles.values()) > 4
     assert_is_prediction(whole := client.classes("prediction"), run.predict(image))
     client.show(level=2).settle()
-    np.testing.assert_array_equal(client.classes("prediction")[:-1, :-1], whole[2::4, 2::4][
-        : -(-sides[0] // 4) - 1, : -(-sides[1] // 4) - 1
-    ])
+    np.testing.assert_array_equal(
+        client.classes("prediction")[:-1, :-1],
+        whole[2::4, 2::4][: -(-sides[0] // 4) - 1, : -(-sides[1] // 4) - 1],
+    )
 
 
 def test_a_model_of_volumes_sees_the_neighbouring_slices(monkeypatch, tmp_path):
@@ -151,7 +156,7 @@ def test_predicting_leaves_three_quarters_of_the_time_to_training(monkeypatch):
 
 def test_labels_are_masks_with_strokes_over_them_and_follow_the_run():
     images, masks = zip(*(scene(seed=seed) for seed in range(2)), strict=True)
-    client = Client(run := paused(list(images), targets=list(masks), holdout=0))
+    client = Client(run := paused(list(images), targets=list(masks)))
     client.show(1).settle()
     np.testing.assert_array_equal(client.classes("labels"), masks[1])
     strokes = [Stroke(2, 4, ((10, 10), (140, 190))), Stroke(None, 2.5, ((70, 20), (70, 180)))]
@@ -208,7 +213,7 @@ def test_an_image_that_cannot_be_read_is_named_and_the_others_show(tmp_path):
     for seed in range(2):
         tiled(tmp_path / f"{seed}.tif", scene(seed=seed)[0])
     client = Client(run := paused(tmp_path))
-    run.data.images.cache.clear()
+    view_of(run).recipe.data.images.cache.clear()
     (tmp_path / "1.tif").write_bytes((tmp_path / "1.tif").read_bytes()[:2000])
     assert "1.tif cannot be read" in client.show(1).settle()["problem"]
     assert client.show(0).settle()["problem"] == ""
@@ -260,7 +265,7 @@ def test_edits_that_change_nothing_or_are_wrong_hold_up_no_other():
 
 def test_the_first_stroke_starts_the_run_and_the_panel_says_what_it_does(monkeypatch):
     monkeypatch.setattr("nbkit.run.engine.label_rate.STEPS_TO_LEARN", 5)
-    run = nk.preset("segment", [scene()[0]], classes=CLASSES, model=tiny(), size=16)
+    run = new_run()
     client = Client(run)
     assert "waits" in client.status["text"]
     assert "learnt nothing" in client.do("next")["note"]
