@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,8 +44,8 @@ class LabelSet:
             for index, entry in enumerate(images.entries):
                 if entry.name not in found:
                     has_mask = masks is not None and not masks.entries[index].unlabelled
-                    mask = _whole(masks, index) if masks and has_mask else None
-                    found[entry.name] = _whole(images, index).entries[0], mask, reason
+                    mask = masks.take([index]).uncropped() if masks and has_mask else None
+                    found[entry.name] = images.take([index]).uncropped().entries[0], mask, reason
         rows = [found[name] for name in sorted(found, key=sorting.natural)]
         images = data.images.take([])
         images.entries, images.targets = tuple(row[0] for row in rows), None
@@ -105,12 +104,3 @@ class LabelSet:
         strokes = [stroke for _, name, own in labels if name == entry.name for stroke in own]
         PaintedTiles(strokes, entry.window).lay_over(found, (rows.start, columns.start))
         return found
-
-
-def _whole(images: ImageSet, index: int) -> ImageSet:
-    """Return a set of one image, or of the whole page that it is a region of."""
-    one = images.take([index])
-    if (entry := one.entries[0]).top is not None:
-        stack = images.page_of(entry).stack
-        one.entries = (replace(entry, height=stack.height, width=stack.width, top=None, left=0),)
-    return one

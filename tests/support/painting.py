@@ -12,7 +12,7 @@ THIRD = [(0, 2, [(20, 2), (12, 6)])]
 
 
 def crops(images=None, names=("background", "cell"), **arguments):
-    images = nk.get_images(small.pictures() if images is None else images)
+    images = small.pictures() if images is None else images
     classes = {"classes": list(range(len(names))), "class_names": names}
     return nk.Crops(images, 8, 4, sampling="labels", steps_per_epoch=5, **classes, **arguments)
 

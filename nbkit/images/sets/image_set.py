@@ -145,6 +145,25 @@ class ImageSet(IndexedImages, Sequence[np.ndarray]):
         )
         return self.paired_with(targets, derived("unlabelled", [self.lineage], sorted(chosen)))
 
+    def with_names(self, names: Sequence[str]) -> ImageSet:
+        """Return the same images under other names, as for arrays that are to be painted on.
+
+        Args:
+            names: A name of its own for each image.
+
+        Example:
+            >>> images.with_names(["before", "after"]).names
+            ['before', 'after']
+        """
+        names = checks.sequence("with_names: names", names, "['a', 'b']")
+        if not len(names) == len({n for n in names if isinstance(n, str)}) == len(self):
+            raise ValueError(
+                f"with_names needs a text of its own for each of {len(self):,} images."
+            )
+        images = self.take(range(len(self)))
+        images.entries = tuple(replace(e, name=n) for e, n in zip(self.entries, names, strict=True))
+        return images
+
     def region(
         self, rows: tuple[int, int] | None = None, columns: tuple[int, int] | None = None
     ) -> ImageSet:

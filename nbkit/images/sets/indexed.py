@@ -278,6 +278,20 @@ class IndexedImages:
             lineage=lineage,
         )
 
+    def uncropped(self) -> Self:
+        """Return the whole pages that these images, and any targets, are regions of."""
+
+        def whole(entry: Entry) -> Entry:
+            if entry.top is None:
+                return entry
+            stack = self.page_of(entry).stack
+            return replace(entry, height=stack.height, width=stack.width, top=None, left=0)
+
+        images = self.take([])
+        images.entries = tuple(map(whole, self.entries))
+        images.targets = self.targets and self.targets.uncropped()
+        return images
+
     def paired_with(self, targets: Self | None, lineage: Lineage | None) -> Self:
         """Return the same images with these targets, which are in their order."""
         paired = self.take(range(len(self.entries)), lineage)

@@ -12,7 +12,7 @@ from nbkit.optim.momentum import warn_of_idle_nesterov
 from nbkit.run.control import commands, registry, waiting
 from nbkit.run.control.view import RunView
 from nbkit.run.io.resumption import RepeatedLabels, Resumption
-from nbkit.run.state.edits import Edit, SetArguments
+from nbkit.run.state.edits import Edit, Label, SetArguments, label_set_of
 from nbkit.run.state.record import Amount
 from nbkit.run.state.status import ENDLESS, NO_LABELS
 
@@ -153,6 +153,10 @@ class Steering:
         self.view.edit(edit)
         if isinstance(edit, SetArguments):
             self._warn_of_idle_arguments(edit)
+        elif isinstance(edit, Label):
+            known = label_set_of(self.view.recipe, edit.action)
+            if reason := known.why_unused(known.index(edit.name)):
+                checks.warn(f"{edit.name} {reason}, so its strokes are kept but not learnt from.")
 
     def _warn_of_idle_arguments(self, edit: SetArguments) -> None:
         status = self.view.status

@@ -31,7 +31,7 @@ class Overrides:
     undone: tuple[Labelling, ...] = ()
     """Those that can be redone. The last was undone last."""
     labelled_at: int | None = None
-    """The step at which `labels` last changed."""
+    """The step at which the `labels` that are trained on last changed."""
 
     @property
     def all_excluded(self) -> frozenset[str]:

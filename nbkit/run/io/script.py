@@ -28,7 +28,7 @@ from nbkit.run.io.expressions import (
     call,
     wrapped,
 )
-from nbkit.run.io.script_data import data_code, images_code, needs_batch_size
+from nbkit.run.io.script_data import data_code, images_of, needs_batch_size
 from nbkit.run.monitor import Monitor
 from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
@@ -172,7 +172,7 @@ def _run(recipe: Recipe, device: str, arrays: dict[str, np.ndarray], top: Defini
     lines = []
     if (held_out := recipe.validation) is not None:
         given = (
-            images_code(held_out.images, "validation", arrays, held_out.along)
+            images_of(held_out, held_out.images, "validation", arrays)
             if type(held_out) is Crops
             else None
         )

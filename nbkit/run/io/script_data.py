@@ -42,6 +42,18 @@ def images_code(
     return text
 
 
+def images_of(data: Batches, images: ImageSet, role: str, arrays: dict[str, np.ndarray]) -> str:
+    """As `images_code`. Arrays that can be painted on keep their names and their whole pages."""
+    if images.lineage is not None or not (isinstance(data, Crops) and data.classes):
+        return images_code(images, role, arrays, data.along)
+    windows = {tuple((span.start, span.stop) for span in e.window) for e in images.entries}
+    is_region = images.entries[0].top is not None and len(windows) == 1
+    text = images_code(images.uncropped() if is_region else images, role, arrays, data.along)
+    if data.along or images.names != [f"image {index}" for index in range(len(images))]:
+        text += f".with_names({images.names!r})"
+    return f"{text}.region{windows.pop()}" if is_region else text
+
+
 def _as_tiff(images: ImageSet, planes: list[int], along: str) -> np.ndarray:
     """Return the bytes of a file with a volume and its voxel size, which decides how it turns."""
     import tifffile
@@ -96,7 +108,7 @@ def data_code(data: Batches, role: str, arrays: dict[str, np.ndarray], top: Defi
         return _dataset(data, role, top)
     is_labelled = isinstance(data, LabelledImages)
     if isinstance(data, Crops) or (isinstance(data, LabelledImages) and data.images.lineage):
-        given = [images_code(data.images, role, arrays, data.along)]
+        given = [images_of(data, data.images, role, arrays)]
     elif isinstance(data, Arrays):
         sides = {f"{role}/x": data.x} | ({f"{role}/y": data.y} if data.has_targets else {})
         given = [
@@ -115,6 +127,6 @@ def data_code(data: Batches, role: str, arrays: dict[str, np.ndarray], top: Defi
         if v != defaults[k].default
     ]
     if isinstance(data, Crops) and data.unlabelled:
-        others = images_code(data.unlabelled, f"{role}_unlabelled", arrays, data.along)
+        others = images_of(data, data.unlabelled, f"{role}_unlabelled", arrays)
         settings.append(f"unlabelled={others}")
     return call(class_name(type(data)), given + settings, 13)

@@ -372,6 +372,12 @@ class LabelEdit(Edit):
         label_set_of(recipe, self.action)
         return self
 
+    def _learnt_from(self, name: str, overrides: Overrides, recipe: Recipe) -> Overrides:
+        """Note that there is something new to learn, unless the image is not trained on."""
+        known = label_set_of(recipe, self.action)
+        is_unused = name in overrides.excluded or known.why_unused(known.index(name))
+        return overrides if is_unused else replace(overrides, labelled_at=self.step)
+
 
 class Label(LabelEdit):
     action = "label"
@@ -392,7 +398,7 @@ class Label(LabelEdit):
 
     def new_overrides(self, overrides: Overrides, recipe: Recipe) -> Overrides:
         labels = (*overrides.labels, Labelling(self.step, self.name, self.strokes))
-        return replace(overrides, labels=labels, undone=(), labelled_at=self.step)
+        return self._learnt_from(self.name, replace(overrides, labels=labels, undone=()), recipe)
 
     @cached_property
     def _json(self) -> str:
@@ -420,12 +426,8 @@ class Label(LabelEdit):
         return f"Edit(step={self.step}, {self})"
 
     def script_line(self, recipe: Recipe, write: Write) -> str:
-        """Name the image by position if the script gets it as an array, with another name."""
-        name, images = self.name, recipe.data.image_set
-        if images is not None and not images.lineage:
-            name = label_set_of(recipe, self.action).index(name)
         strokes = [(value, radius, list(points)) for value, radius, points in self.strokes]
-        return f"run.label({name!r}, {strokes!r})"
+        return f"run.label({self.name!r}, {strokes!r})"
 
 
 class UndoLabel(LabelEdit):
@@ -435,7 +437,8 @@ class UndoLabel(LabelEdit):
         if not (labels := overrides.labels):
             raise ValueError("There is no label to undo.")
         undone = (*overrides.undone, labels[-1])
-        return replace(overrides, labels=labels[:-1], undone=undone, labelled_at=self.step)
+        overrides = replace(overrides, labels=labels[:-1], undone=undone)
+        return self._learnt_from(labels[-1].name, overrides, recipe)
 
 
 class RedoLabel(LabelEdit):
@@ -445,7 +448,8 @@ class RedoLabel(LabelEdit):
         if not (undone := overrides.undone):
             raise ValueError("There is no label to redo: none was undone since the last was made.")
         labels = (*overrides.labels, undone[-1]._replace(step=self.step))
-        return replace(overrides, labels=labels, undone=undone[:-1], labelled_at=self.step)
+        overrides = replace(overrides, labels=labels, undone=undone[:-1])
+        return self._learnt_from(labels[-1].name, overrides, recipe)
 
 
 class EarlyStop(Edit):

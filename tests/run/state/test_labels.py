@@ -60,6 +60,37 @@ def test_a_painted_run_is_replayed_loaded_and_scripted_bit_for_bit(tmp_path):
     small.assert_same_run(loaded, run)
 
 
+@pytest.mark.parametrize("part", ["images", "strip", "volumes"])
+def test_a_script_paints_on_the_same_pixels_of_arrays(part, tmp_path):
+    images = nk.get_images(small.pictures())
+    pairs = images.with_targets(nk.get_images([np.eye(24, 28)] * 4, "labels"))
+    if part == "images":
+        data = painting.crops(pairs[[3, 1]], unlabelled=images[[0]])
+        run = painting.run(data, validation=pairs[[2]])
+    elif part == "strip":
+        run = painting.run(painting.crops(pairs.region((9, 24))), validation=pairs.region((0, 9)))
+    else:
+        stacks = nk.get_images([small.stack((3, 24, 28), seed=seed) for seed in range(2)], "auto")
+        run = painting.run(nk.Crops(stacks, (2, 8, 8), 2, classes=[0, 1], sampling="labels"))
+    for index in 3, 0:
+        run.label(index, FIRST)
+        run.fit(steps=3, progress=False)
+    run.to_script(tmp_path / "script.py")
+    small.assert_same_run(runpy.run_path(str(tmp_path / "script.py"))["run"], run)
+
+
+def test_strokes_on_a_held_out_image_are_kept_and_start_no_training():
+    pairs = nk.get_images(small.pictures()).with_targets(
+        nk.get_images([np.eye(24, 28)] * 4, "labels")
+    )
+    run = painting.run(painting.crops(pairs[:3]), validation=pairs[3:])
+    with pytest.warns(UserWarning, match="image 3 is held out .* kept but not learnt from"):
+        run.label(3, FIRST)
+    view_of(run).call(commands.Paint(edits.Label(3, SECOND)))
+    run.wait(20)
+    assert (run.steps_done, len(labels(run))) == (0, 2)
+
+
 def test_a_stored_run_with_labels_opens():
     loaded = nk.Run.load(FILES / "version-4-labels.nbkit", painting.crops())
     assert labels(loaded) == [("image 0", FIRST), ("image 2", THIRD)]
