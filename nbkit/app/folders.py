@@ -111,6 +111,7 @@ def read(path: str, axes: str | None, apart: Iterable[Path]) -> ImageFolder:
             f"works, but its scores will be too kind. Only “{TASKS['instances'].title}” keeps "
             "back a strip of it."
         )
+    has_axes = any(s.count > 1 or (s.channels > 1 and not s.colour) for s in stacks)
     problem = "" if images else why_empty(path, found, others)
     if found and not images and all("smaller" in reason for reason in left_out.values()):
         problem = (
@@ -123,7 +124,9 @@ def read(path: str, axes: str | None, apart: Iterable[Path]) -> ImageFolder:
         "notes": notes[:4],
         "left_out": list(reasons.items())[:MOST_LISTED],
         "left_out_count": len(reasons),
-        "asks_axes": bool(axes or doubts or any("the axes" in r for r in reasons.values())),
+        "asks_axes": bool(
+            axes or doubts or has_axes or any("the axes" in r for r in reasons.values())
+        ),
     }
     return ImageFolder(path, axes, images, shown, _thumbnails(images))
 
@@ -273,9 +276,7 @@ def _of_masks(pairs: ImageSet) -> Json:
         except AmbiguousMasksError as error:
             is_listed = len(listed) == len(values.total)
             shown["asks_classes"] = error.argument == "classes" and is_listed
-            notes += [str(error)] + ["Choose the unlabelled pixels below."] * (
-                error.argument == "ignore"
-            )
+            notes.append(str(error))
         else:
             listed = sorted(found.classes + [value for value in listed if value == found.ignore])
             shown["ignore"] = found.ignore
@@ -286,7 +287,8 @@ def _of_masks(pairs: ImageSet) -> Json:
                 name = values.name(found.ignore)
                 notes.append(f"{name} is taken to mean unlabelled. If it is a class, say so below.")
     shares = [(v, values.name(v), values.total[v] / values.total.total()) for v in listed]
-    return shown | {"values": shares, "notes": list(map(plain, notes))}
+    fields = ["ignore", *["blank"] * bool(shown["blank"]), *["classes"] * shown["asks_classes"]]
+    return shown | {"values": shares, "notes": [plain(note, fields) for note in notes]}
 
 
 def _first_reason(images: ImageSet) -> str:

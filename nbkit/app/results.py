@@ -153,11 +153,11 @@ class Results:
                 done = restore.restore(*given, probabilities, draw=previews.draw)
         except _Stopped:
             return
-        failed = {name: plain(reason) for name, reason in done.failed.items()}
+        failed = {name: _in_words(reason) for name, reason in done.failed.items()}
         if not (written := len(done.written) + len(done.skipped)):
             name, reason = next(iter(failed.items()))
             raise ValueError(f"The model could not be applied to any file. For {name}, {reason}")
-        notes = self.description["notes"] + list(map(plain, warnings[: -1 if failed else None]))
+        notes = self.description["notes"] + list(map(_in_words, warnings[: -1 if failed else None]))
         description = self.description | {
             "state": "done",
             "written": written,
@@ -216,6 +216,11 @@ class Results:
             "failed": failed[: folders.MOST_LISTED],
             "failed_count": len(failed),
         }
+
+
+def _in_words(message: str) -> str:
+    text = plain(message)
+    return text + " To give axes, open that folder in step 1." * ("give the axes" in text)
 
 
 def _images(source: Json, apart: Sequence[Path]) -> tuple[ImageSet, list[str]]:

@@ -65,6 +65,8 @@ def advice(scores: Mapping[str, float]) -> list[str]:
     if "noise_correlation" in scores:
         return ["Use the camera's raw images, or partner images."]
     text = "Keep your originals. Longer training, more images or another task may help."
+    if "iou" in scores:
+        text = "Longer training or more labels may help. Check that the masks fit their images."
     if "baseline_accuracy" in scores:
         text = "Longer training or more images may help. Check that each is in the right folder."
     return [text] if is_better_than_nothing(scores) is False else []

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from nbkit.app.rewording import Phrase, reworded
 from nbkit.backend import Shape
-from nbkit.base import files
 
 
 class Wording(NamedTuple):
@@ -56,30 +55,48 @@ STACKS = {2: "Slice by slice", 3: "As volumes"}
 LENGTHS = {"Quick": 0.25, "Normal": 1.0, "Thorough": 4.0}
 """Multiples of a preset's own number of steps."""
 
-_ARGUMENTS = (
-    "axes|mode|target_mode|key|size|classes|ignore|blank|normalize|strict|scale|types|model|data|"
-    "device|overwrite|validation|dims|along|probabilities|targets"
-)
-_PYTHON = re.compile(rf"\b({_ARGUMENTS})=|\bnk\.\w|\b[rR]un\.\w+\(|`|\bget_(images|pairs)\b")
+PHRASES: list[Phrase] = [
+    (r"run\.resume\(\) goes on", "“Continue” goes on"),
+    (r"^Training with batch_size=\w+", "Training"),
+    (r"(Use|Try) a smaller batch_size( or smaller crops)?", "Choose the small “Network”"),
+    (r"has precision='bf16'", "was made for bfloat16"),
+    (r"^probabilities=True needs", "“Write probabilities” needs"),
+    (r"(?<=the label images) as targets=|, or write elsewhere", ""),
+    (r", and otherwise dims=2", ""),
+    (r"restore wrote it: to use such results, give", "nbkit wrote it: to use such results, open"),
+    (r"\b(data|validation)'s (?=images|targets)", "the "),
+    (r"^restore needs", "“Apply” needs"),
+]
+_CONFIRMING = r"\bpass classes=\[.*?\]", "tick “Each value is a kind of region”"
+BLANKS = {"'unlabelled'": "Were not drawn on", "'background'": "Show only background"}
 
 
-def plain(message: object) -> str:
-    """Return one of nbkit's errors or warnings without its advice on Python's arguments."""
-    text = getattr(message, "facts", "") or str(message) or type(message).__name__
-    if isinstance(message, OSError) and text.startswith("[Errno"):
-        text = f"{message.filename or 'A file'} cannot be used: {files.reason(message)}"
-    text = re.sub(r"^(preset|Crops|LabelledImages|get_images|restore|validation): ", "", text)
-    text = re.sub(r"at scale=\d+ | and the scale", "", text)
-    text = re.sub(r"axes='(\w*)'", r"the axes \1", text).replace("pass the axes", "give the axes")
-    named = rf"(?:(?<=the task )|^)'({'|'.join(TASKS)})'"
-    text = re.sub(named, lambda task: f"“{TASKS[task[1]].title}”", text)
-    text = re.sub(r"\bpass (?=dims=)", "choose ", text).replace(" as targets=", "")
-    text = re.sub(r"\bdims=([23])", lambda dims: f"“{STACKS[int(dims[1])]}”", text)
-    text = re.sub(r"\bprobabilities=True", "“Write probabilities”", text)
-    text = re.sub(r"'([A-Z]{3,})' for", r"\1 for", text)
-    clauses = re.split(r"(?<=[.:;]) |(?<=,) (?=or )", text)
-    kept = " ".join(clause for clause in clauses if not _PYTHON.search(clause))
-    return (kept or "It cannot be used for this").rstrip(".:;, ") + "."
+def _field(argument: str, value: str) -> str | None:
+    """Return the label of the field that sets an argument of `preset`, with any choice in it."""
+    shown = value.strip("'")
+    match argument:
+        case "task":
+            return f"“{TASKS[value].title}”"
+        case "axes":
+            return f"the axes {shown}".rstrip()
+        case "dims" if value in ("2", "3"):
+            return f"“{STACKS[int(value)]}”"
+        case "ignore":
+            return f"“{shown}” under " * bool(shown) + "“Unlabelled pixels”"
+        case "blank" if value in BLANKS:
+            return f"“{BLANKS[value]}” under “Blank masks”"
+    return None
+
+
+def plain(message: object, of_masks: Collection[str] = ()) -> str:
+    """Return one of nbkit's errors or warnings in the terms of the page.
+
+    `of_masks` has those of "ignore", "blank" and "classes" whose fields are beside the message.
+    """
+    fields = {"task", "axes", "dims", *of_masks}
+    phrases = PHRASES + [_CONFIRMING] * ("classes" in fields)
+    text = reworded(message, lambda a, value: _field(a, value) if a in fields else None, phrases)
+    return text.rstrip(".:;, ") + "."
 
 
 def counted(count: int, noun: str) -> str:

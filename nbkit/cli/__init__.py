@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 import warnings
 from collections.abc import Sequence
 
 import nbkit
 from nbkit.cli import dashboard, doctor, export, lab, restore, train
-from nbkit.cli.flags import with_flags
+from nbkit.cli.flags import flags_of, with_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,8 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for module in lab, train, restore, export, dashboard, doctor:
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(command=module.main)
         module.add_arguments(command)
+        reword = functools.partial(with_flags, flags=flags_of(command))
+        command.set_defaults(command=module.main, reword=reword)
     given = list(sys.argv[1:] if arguments is None else arguments)
     ours = given.index("--") if "--" in given and given[0] == "lab" else len(given)
     options = parser.parse_args(given[:ours])
@@ -29,11 +31,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: print(
-                with_flags(message), file=sys.stderr
+                options.reword(message), file=sys.stderr
             )
             return options.command(options)
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError, ImportError) as error:
-        print(f"nbkit: {with_flags(error)}", file=sys.stderr)
+        print(f"nbkit: {options.reword(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -55,7 +55,7 @@ def main(options: argparse.Namespace) -> int:
             if isinstance(device, CudaDevice):
                 failed |= not _try_cudnn(device)
         device = get_device("auto")
-    print(f"device='auto' will use {device.name!r} ({device.description}).")
+    print(f"--device auto will use {device.name!r} ({device.description}).")
     return int(failed)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 from pathlib import Path
 
 from nbkit.base import checks
@@ -43,10 +42,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _write_package(model: Layer, path: Path, given: dict[str, str]) -> None:
-    try:
-        model.to_bioimageio(path, **given)
-    except ValueError as error:
-        raise ValueError(re.sub(rf"^({'|'.join(FOR_PACKAGES)}) ", r"--\1 ", str(error))) from None
+    model.to_bioimageio(path, **given)
     scores = scores_of(model)
     held = f"the held-out scores of step {scores.step:,}" if scores else "no held-out scores"
     image = f"the middle of {given['example']}" if "example" in given else "none of your images"

@@ -5,8 +5,19 @@ from __future__ import annotations
 import argparse
 import re
 import shlex
+from collections.abc import Collection
 
-from nbkit.presets.sizes import TASKS
+from nbkit.app.rewording import Phrase, reworded
+
+PHRASES: list[Phrase] = [
+    (r"([Uu]se another) directory", r"\1 directory="),
+    (r"Rewind, and lower the learning rate\..*", "Train again, with a lower learning_rate=."),
+    (r"Close it or shut its kernel down", "Stop it"),
+    (r"run\.resume\(\) goes on", "the same command goes on"),
+    (r"smaller batch_size or smaller crops", "smaller batch_size= or size="),
+    (r"smaller batch_size\.", "smaller batch_size=."),
+    (r"\(height, width\), but got", "two, as in 64x48, but got"),
+]
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -20,23 +31,21 @@ def add_axes_and_device(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="auto, cuda, cpu or reference (default: %(default)s)")
 
 
-def with_flags(message: object) -> str:
-    text = re.sub(r" `\.\w+` lists them all\.", "", str(message))
-    text = re.sub(r"^(preset|Crops|LabelledImages|get_images|restore): ", "", text)
-    text = text.replace("ignore=None", "--ignore none")
-    text = text.replace("probabilities=True", "--probabilities")
-    text = re.sub(
-        r"\bsize=[([](\d+(, \d+)+)[])]", lambda m: f"--size {m[1].replace(', ', 'x')}", text
-    )
-    text = re.sub(rf"(?:the task |^|(?<=for ))'({'|'.join(TASKS)})'", r"--task \1", text)
-    text = re.sub(r"\bclasses=\[([^]]*)\]", lambda m: f"--classes {m[1].replace(',', '')}", text)
-    return re.sub(
-        r"""\b(axes|mode|ignore|size|classes|blank|normalize|dims|targets)=(?:['"]([\w#-]+)['"]|(\d+))?""",
-        _flag,
-        text,
-    )
+def flags_of(parser: argparse.ArgumentParser) -> set[str]:
+    return set(re.findall(r"--[\w-]+", parser.format_usage()))
 
 
-def _flag(match: re.Match[str]) -> str:
-    value = match[2] or match[3]
-    return f"--{match[1]} {shlex.quote(value)}" if value else f"--{match[1]}"
+def with_flags(message: object, flags: Collection[str]) -> str:
+    """Return an error or a warning for a command that has these flags."""
+
+    def term(argument: str, value: str) -> str | None:
+        if argument == "out" and "--out" not in flags:
+            return "OUTPUT"
+        if (flag := f"--{argument.replace('_', '-')}") not in flags or value.startswith("{"):
+            return None
+        if value in ("", "True"):
+            return flag if not value or argument == "probabilities" else None
+        parts = re.findall(r"[^][(), ']+", "none" if value == "None" else value)
+        return f"{flag} {'x'.join(parts) if flag == '--size' else shlex.join(parts)}"
+
+    return reworded(message, term, PHRASES)

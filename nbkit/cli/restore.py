@@ -37,9 +37,9 @@ def main(options: argparse.Namespace) -> int:
         draw = None if options.no_previews else previews.draw
         report = restore(*given, probabilities=options.probabilities, draw=draw)
     for message in warnings[: -1 if report.failed else None]:  # The last lists a few failures.
-        print(flags.with_flags(message), file=sys.stderr)
+        print(options.reword(message), file=sys.stderr)
     for name, reason in report.failed.items():
-        print(f"nbkit: could not restore {name}: {flags.with_flags(reason)}.", file=sys.stderr)
+        print(f"nbkit: could not restore {name}: {options.reword(reason)}.", file=sys.stderr)
     print(f"{len(report.written):,} written to {options.output}, {len(report.failed):,} failed.")
     if report.skipped:
         print(f"{len(report.skipped):,} already there, from this model and the same inputs.")

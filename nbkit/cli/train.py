@@ -6,6 +6,7 @@ import argparse
 import hashlib
 import math
 import re
+import shlex
 import signal
 import sys
 import tempfile
@@ -16,10 +17,11 @@ from typing import Any
 
 import nbkit as nk
 from nbkit.app import verdict
+from nbkit.app.words import TASKS
 from nbkit.base import checks, files
 from nbkit.base.tables import one_line
 from nbkit.batches import manifest
-from nbkit.cli import flags
+from nbkit.cli import different_run, flags
 from nbkit.images.sets.pairs import labelled_pairs
 from nbkit.presets import sizes
 from nbkit.presets.masks import LABELLED
@@ -135,6 +137,11 @@ def _check_flags(options: argparse.Namespace) -> None:
             raise ValueError("--classes takes the masks' numbers, or '#rrggbb' colours.") from None
     if options.steps is not None:
         checks.integer("--steps", options.steps, at_least=1)
+    if options.targets is None and task == "segment":
+        raise ValueError(
+            "--task segment needs --targets FOLDER, with the masks. If you have none, paint them: "
+            f"run nbkit dashboard {shlex.quote(options.folder)} and choose “{TASKS[task].title}”."
+        )
     if options.targets is None and task in ("pairs", *LABELLED):
         raise ValueError(f"--task {task} needs --targets FOLDER.")
     if options.targets is not None and task not in ("pairs", *LABELLED, "upscale"):
@@ -187,7 +194,10 @@ def _make_run(options: argparse.Namespace, images: nk.ImageSet) -> nk.Run:
     chosen = {"model_size": options.model_size, "precision": options.precision}
     given |= {name: value for name, value in chosen.items() if value not in (None, "auto")}
     directory = options.directory or _default_directory(options.task, images, given)
-    return nk.preset(options.task, images, directory=directory, device=options.device, **given)
+    try:
+        return nk.preset(options.task, images, directory=directory, device=options.device, **given)
+    except ValueError as error:
+        raise different_run.in_flags(error, directory) from None
 
 
 def _draw(run: nk.Run, path: Path) -> None:
@@ -281,7 +291,7 @@ def _train(run: nk.Run, found: int, options: argparse.Namespace) -> int:
     print(f"Training on {len(train)} of {found} {what} {where}.", flush=True)
     if recipe.model.name == sizes.LARGE:
         print("The model is the large one. --model-size small is quicker.", flush=True)
-    if run.steps_done < (status.end or 0):
+    if is_training := run.steps_done < (status.end or 0):
         run.fit()
     if run.state == "diverged":
         return 1
@@ -290,6 +300,8 @@ def _train(run: nk.Run, found: int, options: argparse.Namespace) -> int:
     scores = improvement.measure(view.scored, view.model(), view.device)
     label = "Held out" if recipe.is_held_out else "Training image"
     print(f"{label}: {_in_words(scores)}", *caveats(scores), sep="\n")
+    if is_training and recipe.is_held_out and not recipe.is_classifier and recipe.task.has_truth:
+        print("These scores are of whole images. The progress bar's are of crops, and so differ.")
     print(verdict.headline(options.task, scores)[1], *verdict.advice(scores))
     print(f"Wrote {picture}.")
     print(f"The model is {run.directory / AUTOSAVE}. Apply it with nbkit restore.")

@@ -111,7 +111,7 @@ def _held_out(images: ImageSet, classes: list[str]) -> list[int]:
         if not groups:
             raise ValueError(
                 f"preset: the class {name!r} has only one image, so it cannot be both trained on "
-                "and scored. Add images, list the other classes as classes=, or pass "
+                "and scored. Add images, or list the other classes as classes=, or pass "
                 "validation=None."
             )
         taken = list[int]()

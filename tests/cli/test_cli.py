@@ -12,7 +12,6 @@ from PIL import Image
 
 import nbkit as nk
 from nbkit.cli import lab, main
-from nbkit.cli.flags import with_flags
 from nbkit.images import digests
 from nbkit.run.io.checkpoint import Checkpoint
 from tests.support import small
@@ -176,12 +175,6 @@ def test_one_corrected_pixel_in_a_large_set_starts_a_run_of_its_own(in_tmp_path,
         write("images/a.tif", image)
         assert main(["train", "images", "--task=denoise", "--steps=1", "--size=8"]) == 0
     assert len(list(Path("nbkit-runs").iterdir())) == 2
-
-
-def test_advice_is_given_in_flags_that_a_shell_takes():
-    advice = "Use the task 'segment', with ignore='#ffffff' or classes=[0, 1], or give axes=."
-    flags = "Use --task segment, with --ignore '#ffffff' or --classes 0 1, or give --axes."
-    assert with_flags(advice) == flags
 
 
 def test_probabilities_are_written_in_place_of_classes(labelled, capsys):

@@ -94,7 +94,7 @@ def test_without_a_gpu_the_command_fails_and_says_why(tmp_path, monkeypatch, cap
     monkeypatch.setattr(gpu_checks, "REPORT", tmp_path / "report.txt")
     assert gpu_checks.main() == 1
     assert "FAILED: finding a GPU." in capsys.readouterr().out
-    assert "device='auto' will use 'cpu'" in gpu_checks.REPORT.read_text()
+    assert "--device auto will use 'cpu'" in gpu_checks.REPORT.read_text()
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_the_doctor_and_the_error_name_the_cause_and_the_fix(
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert said in printed
-    assert "device='auto' will use 'cpu'" in printed
+    assert "--device auto will use 'cpu'" in printed
     with pytest.raises(RuntimeError, match="device='cuda' needs a working GPU") as caught:
         small.run(device="cuda")
     assert said in str(caught.value)

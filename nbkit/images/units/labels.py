@@ -135,7 +135,7 @@ def unlisted(value: float, units: Units, name: str) -> ValueError:
     shown = mask_colours.names([int(value)], True)[0] if units.in_colour else f"{value:g}"
     return ValueError(
         f"The mask {name} has the value {shown}, which is not one of the classes "
-        f"[{', '.join(mask_colours.names(units.classes, units.in_colour))}]. Repair it or, if it "
+        f"[{', '.join(mask_colours.names(units.classes, units.in_colour))}]. Repair it, or if it "
         "means unlabelled, pass it as ignore=."
     )
 

@@ -87,10 +87,10 @@ def self_contained_model(path: files.PathLike) -> Layer:
     path = files.as_path("path", path)
     try:
         return load_model(path)
-    except TypeError as error:
+    except TypeError:
         raise TypeError(
             f"The model in {path.name} is made of its author's own code, which a saved "
-            f"file does not hold, so only Python can apply it. With nk.load_model: {error}"
+            "file does not hold, so only Python can apply it. Ask its author for that code."
         ) from None
 
 
