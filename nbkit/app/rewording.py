@@ -20,7 +20,7 @@ Phrase = tuple[str, str]
 ARGUMENTS = (
     "along|axes|batch_size|blank|classes|data|device|dims|directory|ignore|key|learning_rate|mode|"
     "model|model_size|noise|normalize|out|precision|probabilities|scale|seed|size|steps|strict|"
-    "target_mode|targets|task|types|validation|authors|license|name|example"
+    "target_mode|targets|task|types|validation|authors|license|name|example|overwrite"
 )
 _VALUE = r"""'[^']*'|\[[^]]*\]|\{[^}]*\}|\([^)]*\)|\w+(?:\.\d+)?|-\d+|"""
 # The look-arounds pass over a file's name, such as "a/size=3.tif".
@@ -45,6 +45,7 @@ PHRASES: list[Phrase] = [
     (r"take a part, as with images\.region\(.*?\)\)", "cut it into smaller files"),
     (r"read them from their new place and pass Run\.load\(.*?\)", "put them back"),
     (r"(?<=left out) of run\.branches", ""),
+    (r"^save_labels(?= needs| cannot)", "Saving labels"),
     (r"`(nbkit doctor)`", r"\1"),
 ]
 

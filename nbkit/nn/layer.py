@@ -186,9 +186,9 @@ class Layer(LayerBase):
         Names, axes, calibration and transparency are kept. A name gets a further ending if its
         format cannot hold the result. The values are in the units of the training targets or, if
         the images were their own targets, in each input's. What is returned lists the files that
-        were `written`, `skipped` and `failed`. A model from "classify" writes one table,
-        predictions.csv, or the file `out` if that ends in ".csv". One from "instances" writes label
-        images, and beside each a CSV table of its objects.
+        were `written`, `skipped` and `failed`, and the sizes of those that were `resized`. A model
+        from "classify" writes one table, predictions.csv, or the file `out` if that ends in ".csv".
+        One from "instances" writes label images, and beside each a CSV table of its objects.
 
         A model of planes takes a stack slice by slice. Planes and volumes go block by block, so
         they may be larger than the memory. After an interruption, a new call goes on where it was.

@@ -68,8 +68,8 @@ def _folder_of_model(path: Path, names: list[str]) -> str:
     models = [name for name in names if f"/{name}".endswith(f"/{AUTOSAVE}")]
     if not models:
         raise CheckpointError(
-            f"{path} holds no {AUTOSAVE}. Give a zip of results from nbkit's web page, or a "
-            ".nbkit file."
+            f"{path} is not an nbkit checkpoint, and holds no {AUTOSAVE}. Give a .nbkit file, or a "
+            "zip of results from nbkit's web page."
         )
     if len(models) > 1:
         raise CheckpointError(

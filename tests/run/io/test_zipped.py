@@ -57,8 +57,8 @@ def test_a_checkpoint_that_is_only_named_like_a_zip_opens(model):
 def test_what_is_wrong_with_a_zip_is_said_of_that_zip(model, monkeypatch):
     monkeypatch.setattr(zipped, "ANY_BYTES", 10**5)
     for members, message in [
-        ({}, r"a\.zip holds no run\.nbkit"),
-        ({"rdf.yaml": b""}, r"a\.zip holds no run\.nbkit"),
+        ({}, r"a\.zip .* holds no run\.nbkit"),
+        ({"rdf.yaml": b""}, r"a\.zip .* holds no run\.nbkit"),
         ({"a/run.nbkit": model, "b/run.nbkit": model}, r"a\.zip holds 2 models"),
         ({"run.nbkit": model[:-9]}, r"The run\.nbkit in \S+a\.zip is truncated"),
         ({"run.nbkit": bytes(2 * 10**6)}, r"a\.zip would unpack to 2 MB"),
