@@ -96,7 +96,7 @@ def plain(message: object, of_masks: Collection[str] = ()) -> str:
     fields = {"task", "axes", "dims", *of_masks}
     phrases = PHRASES + [_CONFIRMING] * ("classes" in fields)
     text = reworded(message, lambda a, value: _field(a, value) if a in fields else None, phrases)
-    return text.rstrip(".:;, ") + "."
+    return text if text.endswith("?") else text.rstrip(".:;, ") + "."
 
 
 def counted(count: int, noun: str) -> str:

@@ -32,6 +32,7 @@ REACHED = (
 ONLY_IN_PYTHON = (
     "must be True,|get_images takes|an ImageSet has|must be a torch|the Dataset('s samples| is)"
     "|state_dict|call evaluate|no predictions to show|^model= is for|^open that run|None to erase"
+    "|cannot be painted on, as"
     "|=True scales|reaches above 1|^preset: 2= is for|chooses its best step by"
 )
 """Messages about arguments that neither passes."""
