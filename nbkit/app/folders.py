@@ -185,7 +185,8 @@ def _depth(dtype: np.dtype) -> str:
 def _channels(stack: Stack) -> str:
     if stack.channels == 1:
         return "grey"
-    return "colour" if stack.colour else f"{stack.channels} channels"
+    drawn = " (the pictures show the first three)" * (stack.channels > 3)
+    return "colour" if stack.colour else f"{stack.channels} channels{drawn}"
 
 
 def _tally(kinds: Iterable[str]) -> str:

@@ -20,7 +20,7 @@ from nbkit.inference.predictor import Predictor
 from nbkit.nn.encoding import Encoding
 from nbkit.plots.confusion import Confusion
 from nbkit.plots.rendering import outlines
-from nbkit.plots.rendering.pictures import Display, Scale
+from nbkit.plots.rendering.pictures import Display, Scale, channels_caption
 from nbkit.plots.rendering.section import MIDDLE, Section, nearest
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting import figures
@@ -122,7 +122,7 @@ def worst_mistakes(shown: Confusion) -> Comparison:
     """Return one row with a classifier's worst mistakes, or no row if it makes none."""
     worst, names = shown.mistakes[:MISTAKES], shown.classes
     headings = [f"{names[m.true]}, taken for {names[m.found]} ({m.probability:.0%})" for m in worst]
-    row = [", ".join(m.name for m in worst)] * bool(worst)
+    row = [", ".join(filter(None, [*(m.name for m in worst), shown.channels]))] * bool(worst)
     return Comparison(
         headings, row, lambda _, column, at: np.asarray(shown.picture(worst[column], at))
     )
@@ -156,6 +156,8 @@ def before_and_after(
 
     last = _TRUTH.get(task, "The original") if has_truth else "What was removed"
     headings = [_BEFORE.get(task, "Before"), "Objects found" if data.tallies else "After", last]
+    notes = (channels_caption(scales[0][side]) for side in (0, 1, 1))
+    headings = [", ".join(filter(None, pair)) for pair in zip(headings, notes, strict=True)]
     words = outlines.in_words(*data.tallies) if data.tallies else []
     legend = list(zip(outlines.COLOURS.values(), words, strict=False))
     return Comparison(headings, list(names), draw, x.shape[1:], data.display.section, legend)

@@ -11,6 +11,7 @@ from nbkit.app.verdict import OF_MASKS
 from nbkit.app.words import about_previews, counted
 from nbkit.base import files
 from nbkit.images.formats.pictures import preview_files
+from nbkit.plots.rendering.pictures import Scale, channels_caption
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 50em; margin: 2em auto; padding: 0 1em }
@@ -36,6 +37,8 @@ def write_pictures(directory: Path, row: int | str, pictures: Iterable[bytes]) -
 def example_headings(description: Json) -> list[str]:
     """Return the heading of each picture in the row `EXAMPLE`."""
     headings = ["Before", "After"] * bool(description.get("example"))
+    for side, count in enumerate(description.get("channels", ())):
+        headings[side] += f", {channels_caption(Scale(depth=count))}" * (count > 3)
     if description.get("only_middle"):
         headings = [f"{heading}, the middle only" for heading in headings]
     if view := description.get("side_view"):

@@ -258,6 +258,8 @@ def _write_example(
         return {"example": None}
     report.write_pictures(directory, report.EXAMPLE, (png for view in views for png in view))
     about: Json = {"only_middle": True} if min(shares) < 1 else {}
+    if any(images.entries[planes[0]].channels > 3 for images, planes in sides):
+        about["channels"] = [images.entries[planes[0]].channels for images, planes in sides]
     if len(views) == 1:
         return about | {"example": inputs.names[planes[0]]}
     return about | {"example": file, "side_view": f"X{along}"}

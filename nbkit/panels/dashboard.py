@@ -158,7 +158,7 @@ class Dashboard(View):
 
     @property
     def samples(self) -> SamplesPanel:
-        """The panel of the hardest training images."""
+        """The panel of the hardest training and held-out images."""
         return self._panel("Samples")
 
     @property

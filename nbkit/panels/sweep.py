@@ -56,6 +56,8 @@ class SweepPanel(Panel):
         self.ranking = Table(lambda key: self._problem.attempt(lambda: self._clicked(int(key))))
         self.dashboard: Dashboard | None = None
         self._opened: Trial | None = None
+        self._followed: Hashable = None
+        """The opened trial's state, as its heading and its dashboard show it."""
         self._heading, self._holder = widgets.HTML(layout={"flex": "1 1 0"}), widgets.VBox()
         self.back = button("Close", "times", lambda: self._problem.attempt(self._close_trial))
         self._title = widgets.HBox([self._heading, self.back], layout={"display": "none"})
@@ -64,23 +66,43 @@ class SweepPanel(Panel):
 
     def _clicked(self, number: int) -> None:
         """Open a trial, or close it if it is open."""
-        trial = self._sweep.trials[number]
-        was_open = trial is self._opened and self.dashboard is not None
-        self._close_trial()
-        if was_open:
+        with self._lock:
+            trial, earlier = self._sweep.trials[number], self._opened
+            self._close_trial()
+            if trial is not earlier:
+                self._opened, self.ranking.chosen = trial, str(number)
+                self._title.layout.display = None
+                self._follow_trial()
+
+    def _opened_state(self) -> Hashable:
+        trial = self._opened
+        return trial and (_state(trial), trial.run is None)
+
+    def _follow_trial(self) -> None:
+        """Say how the opened trial stands, and give it a dashboard once it has a run."""
+        trial, self._followed = self._opened, self._opened_state()
+        if trial is None:
             return
-        if trial.run is not None:
+        state = _state(trial) if trial.error is None else _failure(trial.error)
+        words = html.escape(f"{label_of(trial)} · {state}")
+        self._heading.value = f"<b>Trial {trial.number}</b> · {words}"
+        if trial.run is not None and self.dashboard is None:
             self.dashboard = Dashboard(trial.run)
             self.dashboard._owned = True
             self._holder.children = (self.dashboard,)
-        remark = " · it had not begun" * (trial.run is None)
-        remark = remark if trial.error is None else f" · {_failure(trial.error)}"
-        self._heading.value = f"<b>Trial {number}</b> · {html.escape(label_of(trial) + remark)}"
-        self._opened, self.ranking.chosen, self._title.layout.display = trial, str(number), None
+
+    def _is_due(self) -> bool:
+        """The opened trial is followed also while the curves are scrolled out of sight."""
+        return self._opened_state() != self._followed or super()._is_due()
+
+    def _update(self) -> None:
+        self._follow_trial()
+        super()._update()
 
     def _close_trial(self) -> None:
-        trial, dashboard = self._opened, self.dashboard
-        self._opened = self.dashboard = self.ranking.chosen = None
+        with self._lock:
+            trial, dashboard = self._opened, self.dashboard
+            self._opened = self._followed = self.dashboard = self.ranking.chosen = None
         self._holder.children, self._title.layout.display = (), "none"
         if dashboard is not None:
             dashboard.close()
@@ -113,7 +135,7 @@ class SweepPanel(Panel):
         ranking, key = sweep.ranking, status_of(sweep).metric
         self._describe(ranking, key or "score")
         trials = tuple(
-            TrialCurve(t.number, label_of(t), t.score, self._curve(t, key) if key else NOTHING)
+            TrialCurve(t.number, label_of(t), _standing(t), self._curve(t, key) if key else NOTHING)
             for t in ranking
         )
         return SweepData(trials, key or "loss", status_of(sweep).steps)
@@ -141,6 +163,11 @@ class SweepPanel(Panel):
             for trial in ranking[:MOST_ROWS]
         )
         self.ranking.value = html_table(["trial", metric, *names, "steps", "state"], rows)
+
+
+def _standing(trial: Trial) -> float:
+    """Return the score with which a trial competes. One that has broken down is out."""
+    return math.nan if trial.state in ("diverged", "failed") else trial.score
 
 
 def _failure(error: BaseException) -> str:

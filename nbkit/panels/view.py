@@ -223,6 +223,7 @@ class Panel(View):
         self.shown: Any = None
         self._visible = True
         self._rest_until = 0.0
+        self._rested_on: Hashable = None
         self._kept: tuple[Hashable, Hashable, Any] | None = None
         self._renderer = FrameRenderer[Any](self._drawing)
 
@@ -239,7 +240,13 @@ class Panel(View):
         return wanted and (self._urgent or not self._is_resting()) and super()._is_due()
 
     def _is_resting(self) -> bool:
-        return time.monotonic() < self._rest_until and self._is_training()
+        is_rewound = self._rested_on != self._branches()
+        return time.monotonic() < self._rest_until and self._is_training() and not is_rewound
+
+    def _branches(self) -> Hashable:
+        """Return what changes when a run that is shown goes back. That ends a rest."""
+        run = self.run
+        return None if run is None else view_of(run).status.branch
 
     def _finish_work(self) -> None:
         self._rest_until = 0.0
@@ -258,6 +265,7 @@ class Panel(View):
     def _rest_after(self, seconds: float) -> None:
         """Put off the next frame during training, after the model has run for so long."""
         self._rest_until = time.monotonic() + min(seconds / MODEL_SHARE, LONGEST_REST)
+        self._rested_on = self._branches()
 
     def _set_visible(self, visible: bool) -> None:
         self._visible, self.layout.display = visible, None if visible else "none"

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.colors import to_rgb
 
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.pictures import Display
+from nbkit.plots.rendering.pictures import Display, Scale, channels_caption
 from nbkit.plots.rendering.section import MIDDLE, Section
 from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, shorten_middle
 
@@ -52,6 +52,11 @@ class Confusion(NamedTuple):
     def sample_shape(self) -> tuple[int, ...]:
         return next((m.sample.shape for m in self.mistakes if m.sample is not None), ())
 
+    @property
+    def channels(self) -> str:
+        """Which channels the pictures show, unless that is all of them."""
+        return channels_caption(Scale(depth=self.sample_shape[-1] if self.sample_shape else 0))
+
     def matrix(self, most: int = MOST_CLASSES) -> tuple[list[str], np.ndarray]:
         """Return some names, and the counts with a row for each true class."""
         count, names = len(self.classes), list(self.classes)
@@ -88,13 +93,14 @@ class ConfusionDrawing(Drawing[ConfusionData]):
         self._readouts: list[tuple[Box, str]] = []
         self.page = 1
         """The number of mistakes that there is room for."""
-        sheet.title("Classes")
+        end = sheet.title("Classes")
         if (shown := data.confusion) is None:
             sheet.message("Classifying…")
             return
         right, total = int((shown.pairs[:, 0] == shown.pairs[:, 1]).sum()), len(shown.pairs)
         score = f"{right:,} of {total:,} right, {shown.samples}, step {shown.step:,}"
         sheet.note(sheet.width - 14, 11, score, ha="right")
+        sheet.note(end + 8, 11, shown.channels)
         self.detail = f": {score}"
         left = self._draw_matrix(*shown.matrix())
         self._draw_mistakes(shown, data.first, data.section, left + 14)

@@ -11,7 +11,14 @@ from matplotlib.lines import Line2D
 from nbkit.batches.layout import Field
 from nbkit.batches.loading.loader import Slot
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.pictures import Display, Scale, full_limits, side_by_side
+from nbkit.plots.rendering.pictures import (
+    Display,
+    Scale,
+    as_image,
+    channels_caption,
+    full_limits,
+    side_by_side,
+)
 from nbkit.plots.rendering.section import MIDDLE, Section
 from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten, shorten_middle
 
@@ -112,6 +119,8 @@ class FieldsDrawing(Drawing[FieldsData]):
             scale = Display(section=section).fitted(Scale(), side_by_side(samples))
         for sample, box in zip(samples, boxes, strict=False):
             self.sheet.picture(box).pixels = scale.rgb(sample)
+        depth = as_image(samples[0]).shape[2]
+        self.sheet.note(4, boxes[0].top + 31, channels_caption(Scale(depth=depth)))
 
     def update(self, data: FieldsData) -> None:
         pass

@@ -38,10 +38,16 @@ class LayerRow(NamedTuple):
     """For each step, a column for each of the three headings. NaN where there is no value."""
 
 
+class Filters(NamedTuple):
+    pixels: np.ndarray
+    channels: str
+    """Which input channels are drawn, unless that is all of them."""
+
+
 class LayersData(NamedTuple):
     rows: tuple[LayerRow, ...]
     steps: np.ndarray
-    filters: np.ndarray | None
+    filters: Filters | None
     first: int
     """The first row to show, if they do not all fit."""
     updated: int = -1
@@ -170,11 +176,12 @@ class LayersDrawing(Drawing[LayersData]):
         self._filters = sheet.moves(
             sheet.picture(Box(70, sheet.height - strip + 2, sheet.width - 76, strip - 4))
         )
-        if strip:
-            sheet.note(4, sheet.height - strip / 2, "first filters")
+        if data.filters is not None:
+            label = "\n".join(["first filters", *data.filters.channels.split(maxsplit=1)])
+            sheet.note(4, sheet.height - strip / 2, label)
 
     def update(self, data: LayersData) -> None:
-        self._filters.pixels = data.filters
+        self._filters.pixels = data.filters and data.filters.pixels
         shown = len(self._rows)
         first = min(data.first, len(data.rows) - shown)
         if self._bars:

@@ -13,7 +13,7 @@ from matplotlib.patches import Wedge
 from nbkit.batches.loading.loader import Slot, Usage
 from nbkit.plots.fields import is_picture
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.pictures import Scale, side_by_side
+from nbkit.plots.rendering.pictures import Scale, channels_caption, side_by_side
 from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, byte_size
 
 THUMBNAILS = 5
@@ -177,6 +177,7 @@ class LoaderDrawing(Drawing[LoaderData]):
         facts = [] if data.hit_rate is None else [f"cache hits {data.hit_rate:.1%}"]
         if (nbytes := data.usage.images_on_device) is not None:
             facts = [f"cut on the GPU, from {byte_size(nbytes)} of images there"]
+        facts += filter(None, [channels_caption(data.scale)])
         names = next(([field.name for field in s.fields] for s in data.slots if s.fields), [])
         if names and names != ["x", "y"]:
             facts += [f"Click a slot to see each field of its batch: {', '.join(names)}"]

@@ -17,6 +17,9 @@ class RateSearchData(Protocol):
     def groups(self) -> Mapping[str, Any]:
         """Each group's `rates`, the `losses` at them and a `suggestion` or None."""
 
+    @property
+    def step(self) -> int: ...
+
 
 class RateSearchDrawing(Drawing[RateSearchData]):
     @staticmethod
@@ -45,7 +48,7 @@ class RateSearchDrawing(Drawing[RateSearchData]):
                 advice = f"try {number(sweep.suggestion)}"
             whose = f"{group}: " if len(sweeps) > 1 else ""
             entries.append((whose + advice, theme.colour(index)))
-        sheet.legend(sheet.title("Loss by rate"), entries, sheet.width)
+        sheet.legend(sheet.title(f"Loss by rate, at step {data.step:,}"), entries, sheet.width)
         sheet.note(4, sheet.height - 10, "rate")
 
     def update(self, data: RateSearchData) -> None:

@@ -11,7 +11,7 @@ from matplotlib.text import Text
 
 from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.pictures import Display, Scale, as_image, values_at
+from nbkit.plots.rendering.pictures import Display, Scale, as_image, channels_caption, values_at
 from nbkit.plots.rendering.section import Section, resampled
 from nbkit.plots.rendering.sheet import SMALL, Box, Picture, Sheet, shorten
 
@@ -94,9 +94,13 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
     def __init__(self, sheet: Sheet, data: ReconstructionData) -> None:
         super().__init__(sheet, data)
         end = sheet.title("Held-out images" if data.held_out else "Training images")
-        sheet.note(end + 8, 11, data.display.section.label(data.inputs.shape[1:]))
         self._step = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
         self._scales = [data.scales(row) for row in range(len(data.names))]
+        notes = (
+            data.display.section.label(data.inputs.shape[1:]),
+            channels_caption(*self._scales[0]),
+        )
+        sheet.note(end + 8, 11, ", ".join(filter(None, notes)))
         self._whole_inputs = [
             scale.rgb(_input_of(data, row)) for row, (scale, _) in enumerate(self._scales)
         ]

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.pictures import Display
+from nbkit.plots.rendering.pictures import Display, channels_caption
 from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten_middle
 
 COLUMNS = 4
@@ -48,7 +48,9 @@ class SamplesDrawing(Drawing[SamplesData]):
 
     def __init__(self, sheet: Sheet, data: SamplesData) -> None:
         super().__init__(sheet, data)
-        sheet.title("Hardest images")
+        end = sheet.title("Hardest images")
+        for sample in data.samples[:1]:
+            sheet.note(end + 8, 11, channels_caption(*data.display.scales(sample.x, sample.target)))
         self._caption = sheet.moves(sheet.note(sheet.width - 14, 11, ha="right"))
         pitch = (sheet.width - MARGIN) / COLUMNS
         has_objects = data.display.targets.objects and bool(data.samples)

@@ -14,7 +14,7 @@ from nbkit.backend.windows import to_float
 from nbkit.batches.batches import CropSource
 from nbkit.batches.loading.loader import Slot
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.pictures import Display, side_by_side
+from nbkit.plots.rendering.pictures import Display, channels_caption, side_by_side
 from nbkit.plots.rendering.sheet import DPI, SMALL, Box, Sheet, number, shorten
 
 CROPS = 8
@@ -38,7 +38,7 @@ class SlotDrawing(Drawing[SlotData]):
     def __init__(self, sheet: Sheet, data: SlotData) -> None:
         super().__init__(sheet, data)
         slot, theme, half = data.slot, sheet.theme, 0.6 * sheet.width
-        sheet.title(f"Slot {slot.index}, batch {slot.batch:,}")
+        end = sheet.title(f"Slot {slot.index}, batch {slot.batch:,}")
         side = min((half - 50) / CROPS, (sheet.height - 90) / 2)
         self.crops = [
             Box(44 + i * side, 24, side - 2, 2 * side)
@@ -47,6 +47,7 @@ class SlotDrawing(Drawing[SlotData]):
         ranges, histograms = [], []
         strips = [side_by_side(samples[:CROPS]) for samples in slot.samples]
         scales = data.display.scales(strips[0], strips[1] if len(strips) > 1 else None)
+        sheet.note(end + 8, 11, channels_caption(*scales))
         for row, (label, samples) in enumerate(
             zip(("input", "target"), slot.samples, strict=False)
         ):

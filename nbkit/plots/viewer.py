@@ -14,7 +14,7 @@ from nbkit.backend import Shape
 from nbkit.plots.reconstruction import range_caption
 from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.pictures import Scale, values_at
+from nbkit.plots.rendering.pictures import Scale, channels_caption, values_at
 from nbkit.plots.rendering.readout import printable
 from nbkit.plots.rendering.section import Section
 from nbkit.plots.rendering.sheet import DPI, SMALL, Box, Sheet, shorten
@@ -52,13 +52,15 @@ class ViewerScene(NamedTuple):
     score: str
     scales: tuple[Scale, Scale]
     beside: str
-    """What the first picture is: "input", "target" or "error". The second is the result."""
+    """The first picture: "input", "target", "error" or "removed". The second is the result."""
     pictures: tuple[Pyramid, Pyramid]
     tally: outlines.Tally = ()
     volume: tuple[Section, Shape] | None = None
     """If these are planes, where they are cut and the shape of their volume."""
     corner: tuple[int, int] = 0, 0
     """The first row and column, if these are a part of a large image."""
+    role: str = ""
+    """Such as "held out" or "trained on", for one of a run's own images."""
 
 
 class Look(NamedTuple):
@@ -146,13 +148,18 @@ class ViewerDrawing(Drawing[ViewerData]):
             artist.set_visible(scene is not None or artist is self._step)
         if scene is None:
             return
-        self._title.set_text(printable(shorten(scene.name, int((self.sheet.width - 100) / 7.7))))
+        role = f" · {scene.role}" * bool(scene.role)
+        name = shorten(scene.name, int((self.sheet.width - 100) / 7.7) - len(role))
+        self._title.set_text(printable(name + role))
         place = ImagePosition.of(data.look, scene.x.shape, self.panes[0])
         section, shape = scene.volume or (Section(), scene.x.shape)
         error = f", 0 to {scene.scales[1].full_error:.0%}" * (
             not (scene.scales[1].classes or scene.tally)
         )
-        self._labels[0].set_text(scene.beside + error * (scene.beside == "error"))
+        beside = scene.beside + error * (scene.beside == "error")
+        self._labels[0].set_text(
+            " · ".join(filter(None, [beside, channels_caption(*scene.scales)]))
+        )
         self._labels[1].set_text(", ".join(filter(None, ["result", scene.score])))
         sides = " × ".join(f"{side:,}" for side in shape[-2::-1])
         size = f"{sides} at {place.zoom:.0%}"

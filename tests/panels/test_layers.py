@@ -55,7 +55,7 @@ def test_the_filters_are_the_trained_weights_and_not_their_average(opened):
     runs = [small.run(nk.Adam(0.05), ema=ema) for ema in (None, 0.99)]
     for run in runs:
         run.step(20)
-    np.testing.assert_array_equal(*(opened(nk.LayerPanel(run)).shown.filters for run in runs))
+    np.testing.assert_equal(*(opened(nk.LayerPanel(run)).shown.filters for run in runs))
 
 
 @pytest.mark.parametrize("count", [16, 60])

@@ -133,7 +133,9 @@ def test_every_tab_follows_its_slider_and_a_flat_run_has_none(opened, tmp_path):
     np.testing.assert_array_equal(drawn(board.loader)[0][..., :1], grey(x[0, :, 7]).repeat(3, 0))
     for board.latent.view.value in "blend", "directions", "map":
         assert len(drawn(board.latent)[-1]) == (300 if board.latent.view.value == "map" else 12)
-    assert board.layers.shown.filters.shape[1] > 4 * 27  # Three planes of each of four kernels.
+    assert (
+        board.layers.shown.filters.pixels.shape[1] > 4 * 27
+    )  # Three planes of each of four kernels.
     flat = opened(nk.Dashboard(small.run()))
     assert {p.slices.layout.display for p in (flat.reconstructions, flat.loader)} == {"none"}
 
@@ -235,6 +237,7 @@ def test_of_a_large_volume_only_a_block_is_read_and_predicted(opened, tmp_path, 
 def test_a_hard_slice_is_shown_with_those_around_it(opened, tmp_path):
     run, volume = volume_run(tmp_path, shape=(5, 8, 8)), stack((5, 8, 8))
     panel = opened(nk.Dashboard(run)).samples
+    panel.which.value = "training"
     panel._set_visible(True)
     targets = drawn(panel)[1::3]
     for sample, picture in zip(panel._data().samples, targets, strict=True):

@@ -36,13 +36,20 @@ def cover(sample: Example, tensors: Tensors, is_simulated: bool) -> bytes:
         limits = np.percentile(_plane(y), (0.2, 99.8), axis=(0, 1)) if encoding.paired else limits
         right = _picture(_plane(y), limits, encoding.targets.kind != "measured")
     sheet, font = Image.new("RGB", (2 * SIDE, SIDE)), ImageFont.load_default(TEXT)
-    halves = (left, "Simulated input" if is_simulated else "Input"), (right, caption)
+    if caption == "Output":
+        caption += _left_out(y)
+    first = ("Simulated input" if is_simulated else "Input") + _left_out(x)
+    halves = (left, first), (right, caption)
     for number, (picture, text) in enumerate(halves):
         half = ImageOps.pad(Image.fromarray(picture), (SIDE, SIDE))
         ImageDraw.Draw(half).text((8, 6), text, "white", font, stroke_width=2, stroke_fill="black")
         sheet.paste(half, (number * SIDE, 0))
     sheet.save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()
+
+
+def _left_out(values: np.ndarray) -> str:
+    return f", channels 0-2 of {values.shape[-1]}" * (values.shape[-1] > 3)
 
 
 def _plane(values: np.ndarray) -> np.ndarray:

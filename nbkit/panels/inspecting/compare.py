@@ -23,6 +23,7 @@ from nbkit.plots import logged
 from nbkit.plots.compare import CompareData, CompareDrawing, ComparedRun, needed_height
 from nbkit.plots.reconstruction import ReconstructionData
 from nbkit.plots.rendering.curves import Curve
+from nbkit.plots.rendering.pictures import channels_caption
 from nbkit.plots.rendering.section import Section
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
@@ -78,6 +79,9 @@ class ComparePanel(Panel):
     def _is_training(self) -> bool:
         return any(run.state == "running" for run in self._drawn_runs)
 
+    def _branches(self) -> Hashable:
+        return tuple(view_of(run).status.branch for run in self._drawn_runs)
+
     def _is_due(self) -> bool:
         waiting = any(view_of(run).driver.busy for run in self._drawn_runs)
         return not waiting and super()._is_due()
@@ -131,11 +135,12 @@ class ComparePanel(Panel):
             for label, group, what in itertools.zip_longest(_labels(groups), groups, shown)
         )
         ends = (_end(member, in_epochs) for member in members)
+        channels = dict.fromkeys(channels_caption(each.scales(0)[1]) for each in previews if each)
         data = CompareData(
             compared,
             _shared_target([preview for preview in previews if preview], section),
             key,
-            comparison.caveat(members, key),
+            " · ".join(filter(None, [comparison.caveat(members, key), *channels])),
             "epoch" if in_epochs else "step",
             max(ends),
         )

@@ -77,12 +77,12 @@ class DisplayControls:
         """List the channels of an input or its result, if there are several."""
         sides = zip(scales, (x, result), strict=True)
         count = max(as_image(values).shape[2] if side.has_range else 1 for side, values in sides)
-        options = ("all", *range(count if count > 1 else 0))
+        options = ("all" if count <= 3 else "0–2", *range(count if count > 1 else 0))
         if options != self.channel.options:
-            self.channel.options, self.channel.value = options, "all"
+            self.channel.options, self.channel.value = options, options[0]
         self.channel.layout.display = None if count > 1 else "none"
 
     def applied_to(self, display: Display) -> Display:
         """Return a display with the present choices."""
-        channel = None if self.channel.value == "all" else self.channel.value
+        channel = None if isinstance(self.channel.value, str) else self.channel.value
         return display._replace(contrast=self._contrast, channel=channel)

@@ -16,7 +16,7 @@ from nbkit.nn.encoding import probabilities
 from nbkit.panels.view import Panel, check_run, slider
 from nbkit.panels.widgets.slices import SliceControls
 from nbkit.plots.gallery import GalleryData, GalleryDrawing, mosaic, scattered, stretched
-from nbkit.plots.rendering.pictures import side_by_side
+from nbkit.plots.rendering.pictures import channels_caption, side_by_side
 from nbkit.plots.rendering.section import Section
 from nbkit.run import Run, view_of
 from nbkit.run.reporting.figures import display_of
@@ -86,6 +86,7 @@ class LatentPanel(Panel):
             control.layout.display = None if control in self._needed[view] else "none"
         choices = view, *(control.value for control in self._sliders)
         title, pictures = self._from_model(choices, self._pictures)
+        title = ", ".join(filter(None, [title, channels_caption(*self._scales) * bool(pictures)]))
         return GalleryData(title, tuple(pictures), tuple(p(section) for p in pictures.values()))
 
     def _pictures(self) -> tuple[str, dict[str, Picture]]:

@@ -19,7 +19,8 @@ from nbkit.panels.widgets.control import Control
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots import layers
 from nbkit.plots.gallery import mosaic, stretched
-from nbkit.plots.layers import LayerRow, LayersData, LayersDrawing
+from nbkit.plots.layers import Filters, LayerRow, LayersData, LayersDrawing
+from nbkit.plots.rendering.pictures import Scale, channels_caption
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
 from nbkit.run.engine.meters import LayerSample, thinned
@@ -46,7 +47,7 @@ class _Present(NamedTuple):
 
     values: np.ndarray | None
     """A row for each layer, if the step that led here was not measured."""
-    filters: np.ndarray | None
+    filters: Filters | None
 
 
 def _rows(model: Layer, assigned: dict[str, list[Parameter]]) -> list[_Row]:
@@ -199,7 +200,7 @@ def _of_row(row: _Row, squares: dict[str, tuple[float, ...]]) -> tuple[float, fl
     return gradient, update / weight if weight else math.nan
 
 
-def _filters(model: Layer) -> np.ndarray | None:
+def _filters(model: Layer) -> Filters | None:
     made = (
         p for p in model.walk_layers() if p.layer.params.keys() - p.layer.attribute_parameters()
     )
@@ -212,6 +213,6 @@ def _filters(model: Layer) -> np.ndarray | None:
     # A kernel for volumes has few planes, so they all lie side by side. One for signals is a row.
     planes = kernels.reshape(len(kernels), -1, *(1, *kernels.shape[1:])[-3:])
     kernels = np.concatenate(list(planes.swapaxes(0, 1)), axis=2)
-    return mosaic(
-        [stretched(kernel).repeat(3, 0).repeat(3, 1) for kernel in kernels], 10 / planes.shape[1]
-    )
+    tiles = [stretched(kernel).repeat(3, 0).repeat(3, 1) for kernel in kernels]
+    channels = channels_caption(Scale(depth=kernels.shape[-1]))
+    return Filters(mosaic(tiles, 10 / planes.shape[1]), channels)

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbkit.base import checks
 from nbkit.batches.batches import Examples
+from nbkit.images import ImageSet
 from nbkit.panels.inspecting import whole_images
 from nbkit.panels.inspecting.contrast import DisplayControls
 from nbkit.panels.inspecting.viewer import Viewer, predictor_at
@@ -47,6 +48,7 @@ class ReconstructionPanel(Panel):
         count: The number of images.
         height: The drawing's height in pixels.
         images: Other images to show whole, as anything that `get_images` takes.
+        axes: What their axes are, such as "ZYX", where that is ambiguous.
 
     Example:
         >>> nk.ReconstructionPanel(run, count=2)
@@ -58,14 +60,20 @@ class ReconstructionPanel(Panel):
     _priority = 2.0
 
     def __init__(
-        self, run: Run, *, count: int = 3, height: int | None = None, images: Any = None
+        self,
+        run: Run,
+        *,
+        count: int = 3,
+        height: int | None = None,
+        images: Any = None,
+        axes: str | None = None,
     ) -> None:
         count = checks.integer("ReconstructionPanel: count", count, at_least=1, at_most=16)
         recipe = view_of(check_run("ReconstructionPanel", run)).recipe
         check_predicts(recipe)
-        given = None if images is None else whole_images.given_images(recipe, images)
+        given = None if images is None else whole_images.given_images(recipe, images, axes)
         super().__init__(run, height or 40 + 145 * count)
-        self._count, self._given = count, given
+        self._count, self._given, self._source = count, given, images
         self._worst: tuple[Hashable, Examples] | None = None
         self._centre, self._split = (0.5, 0.5), 0.5
         self._pointer: Pointer | None = None
@@ -73,7 +81,10 @@ class ReconstructionPanel(Panel):
         self.scrub = slider("time", 0, LIVE, 1, LIVE)
         self.worst, self.wipe = toggle("worst", False), toggle("wipe", False)
         self.zoom, self.whole = toggle("zoom", False), toggle("whole", False)
-        self.upload = Upload(self._take_upload, self._problem)
+        self.upload = Upload(self._take_upload, self._leave_upload, self._problem)
+        self.axes = widgets.Text(axes or "", description="axes=", continuous_update=False)
+        self.axes.placeholder, self.axes.layout.width = "as the file says, or such as ZYX", "300px"
+        self.axes.observe(self._axes_typed, "value")
         self.leave = icon_button("times", "Back to the run's own images", self._leave_upload)
         self.adjust = icon_button("adjust", "Contrast and channel", self._toggle_adjusting)
         self.display = DisplayControls(self._request_redraw, self._shown_limits)
@@ -87,7 +98,7 @@ class ReconstructionPanel(Panel):
         self._show_mode()
         toggles = self.worst, self.zoom, self.wipe, self.whole
         controls = widgets.HBox([self.scrub, *toggles, self.upload, self.leave, self.adjust])
-        rows = self.slices, self.viewer.row, self.display.row
+        rows = self.slices, self.viewer.row, self.display.row, self.axes
         self._open(self.surface, controls, *rows, self._notice)
 
     def _choose_worst_anew(self) -> None:
@@ -105,19 +116,48 @@ class ReconstructionPanel(Panel):
         else:
             self.viewer.close()
         self.worst.layout.display = self.zoom.layout.display = "none" if whole else None
-        self.leave.layout.display = None if whole and self._given else "none"
+        self._show_file_controls()
         self.surface.listen(self._pointed, "wheel" if whole else "moves")
         self._request_redraw()
 
+    def _show_file_controls(self) -> None:
+        """Offer `axes` and the way back while a user's file is shown, or has been refused."""
+        has_file = self._source is not None and (self.whole.value or self._given is None)
+        self.leave.layout.display = None if has_file else "none"
+        has_file = has_file and not isinstance(self._source, ImageSet)
+        self.axes.layout.display = None if has_file else "none"
+
     def _take_upload(self, file: io.BytesIO) -> None:
-        self._given = whole_images.given_images(view_of(self._live).recipe, file)
+        self._source, self.axes.value = None, ""
+        self._source = file
+        self._read_source()
+
+    def _axes_typed(self, event: object) -> None:
+        if self._source is not None:
+            self._problem.attempt(self._read_source)
+
+    def _read_source(self) -> None:
+        """Show the user's file. If it is refused, keep it for other axes, and show none."""
+        recipe, axes = view_of(self._live).recipe, self.axes.value.strip(" '\"").upper() or None
+        try:
+            self._given = whole_images.given_images(recipe, self._source, axes)
+        except Exception:
+            self._hide_file()
+            raise
         self.display.forget_range()
         self.whole.value = True
         self._show_mode()
 
-    def _leave_upload(self) -> None:
-        self._given, self.whole.value = None, False
+    def _hide_file(self) -> None:
+        with self._lock:  # The next frame must not clear a new error in the place of an old one.
+            self._given, self.whole.value, self._failed = None, False, False
         self.display.forget_range()
+        self._show_file_controls()
+
+    def _leave_upload(self) -> None:
+        self._source = None
+        self._hide_file()
+        self._problem.say("")
 
     def _toggle_adjusting(self) -> None:
         layout = self.display.row.layout
@@ -184,7 +224,7 @@ class ReconstructionPanel(Panel):
             raise ValueError(self.viewer.error)
 
     def _release(self) -> None:
-        self._given = None
+        self._given = self._source = None
         self.viewer.close()
         super()._release()
 

@@ -14,7 +14,7 @@ from nbkit.backend import Shape
 from nbkit.base import threads
 from nbkit.inference.predictor import Predictor, new_predictor
 from nbkit.nn.tracing import receptive_field
-from nbkit.panels.inspecting import prediction
+from nbkit.panels.inspecting import prediction, roles
 from nbkit.panels.inspecting.blocks import Block, Ranges
 from nbkit.panels.inspecting.contrast import DisplayControls
 from nbkit.panels.inspecting.whole_images import Collection, WholeImage
@@ -29,6 +29,7 @@ from nbkit.plots.viewer import ImagePosition, Look, Pyramid, ViewerData, ViewerD
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
+from nbkit.run.exclusions import is_held_out
 from nbkit.run.own_code import code_check
 from nbkit.run.reporting.figures import thresholds_at
 
@@ -58,7 +59,8 @@ class Request(NamedTuple):
     image: ShownImage
     time: float
     """The place of the *time* slider, from 0 to 1."""
-    weights: Hashable
+    weights: tuple[int, int, Hashable]
+    """The run's branch, step and revision."""
     display: Display
     """Only its contrast and its channel matter."""
     beside: str
@@ -103,8 +105,10 @@ class Viewer:
         self.file.layout.flex, self.slices.layout.flex = "1 1 180px", "1 1 220px"
         self.plain = toggle("as it is", False)
         self.plain.tooltip = "Give the model the image itself, without the training task"
-        others = ["target", "error"] if recipe.task.has_truth else ["removed"]
-        self.beside = widgets.Dropdown(options=["input", *others], layout={"width": "86px"})
+        is_alike = recipe.task.metric in ("psnr", "relative_error")
+        self._can_subtract = is_alike and recipe.data.x_shape == recipe.task.output_shape
+        options = self._besides(recipe.task.has_truth)
+        self.beside = widgets.Dropdown(options=options, layout={"width": "96px"})
         self.beside.value = "error" if recipe.task.finds_objects else "input"
         self.beside.tooltip = "What the result is compared with"
         self.zoom_in = icon_button("search-plus", "Zoom in", lambda: self._zoom_by(2))
@@ -120,12 +124,19 @@ class Viewer:
         for control in self.file, self.plain, self.beside:
             control.observe(lambda _: changed(), "value")
 
+    def _besides(self, has_target: bool) -> tuple[str, ...]:
+        return "input", *["target", "error"] * has_target, *["removed"] * self._can_subtract
+
     def open(self, collections: list[Collection]) -> None:
         """Show the first of some collections. A second holds the same images as they are."""
         self._collections, self.look = collections, Look()
         self.file.value = 0
         self._offer()
         self.slices.centre()
+        first = collections[0].roles.get(0, [])
+        held_out = [n for n, role in enumerate(first) if is_held_out(role.name) and role.has_target]
+        if 0 < len(held_out) < len(first) and not self.slices.section.axis:
+            self.slice.value = held_out[len(held_out) // 2]
         self.row.layout.display = None
         self._changed()
 
@@ -185,10 +196,10 @@ class Viewer:
         if (image := self._place()) is None:
             return None
         status, done, moment = view_of(self._run()).status, self._done, self._time()
-        weights: Hashable = status.steps_done, status.revision
+        weights: tuple[int, int, Hashable] = status.branch, status.steps_done, status.revision
         is_resting = status.state == "running" and time.monotonic() < self._rest_until
         if done is not None and done[:2] == (image, moment) and is_resting and not eager:
-            weights = done.weights
+            weights = done.weights if done.weights[0] == status.branch else weights
         display = self._display.applied_to(Display())
         return Request(image, moment, weights, display, self.beside.value, self.slices.section)
 
@@ -201,15 +212,18 @@ class Viewer:
         if request != done and not self._working:
             self._working = True
             threads.start("viewer", self._work)
-        working = done is None or request is None or done[:2] != request[:2]
+        is_rewound = done and request and done.weights[0] != request.weights[0]
+        working = done is None or request is None or done[:2] != request[:2] or bool(is_rewound)
         look = self.look._replace(split=self.split if wipe else None)
-        return ViewerData(self._scene, look, working)
+        return ViewerData(None if is_rewound else self._scene, look, working)
 
     @property
     def warning(self) -> str:
         if (image := self._image) is None or (done := self._done) is None:
             return ""
-        notes = [image.warning]
+        notes = [image.warning, mixed := roles.summary(self._roles(done.image))]
+        if mixed and isinstance(done.image.part, Block):
+            notes.append("The score is of slices of either kind, so it may be too good.")
         if region := done.image.region:
             height, width, _ = self._image_shape(*done.image[:2])
             y, x = (f"{side[0]:,} to {side[-1]:,}" for side in region)
@@ -225,6 +239,17 @@ class Viewer:
             )
             notes.append("Its result for all of it may differ a little." * (not block.is_exact))
         return " ".join(filter(None, notes))
+
+    def _roles(self, image: ShownImage) -> list[str]:
+        """Return what the run does with each slice of an image, if that is one of its own."""
+        overrides = view_of(self._run()).overrides
+        return [role.words(overrides) for role in image.collection.roles.get(image.file, [])]
+
+    def _role(self, request: Request) -> str:
+        """Return that of the plane that is shown, if it has only one."""
+        if len(every := self._roles(request.image)) > 1 and not request.section.axis:
+            return every[request.section.number((len(every),))]
+        return every[0] if len(set(every)) == 1 else ""
 
     def _work(self) -> None:
         try:
@@ -283,13 +308,15 @@ class Viewer:
         else:
             first = source if beside == "input" else scales[1].over(source, target)
         pictures = Pyramid(first), Pyramid(scales[1].over(source, result))
-        is_offered = target is not None or image.display.shows_removed
-        self.beside.layout.display = None if is_offered else "none"
+        if (options := self._besides(target is not None)) != self.beside.options:
+            self.beside.options = options
+            self.beside.value = beside
+        self.beside.layout.display = None if options[1:] else "none"
         if done is None or done[:3] != request[:3]:
             self._rest_until = start + (time.monotonic() - start) / SHARE
         scene = ViewerScene(
             image.name, step, x, result, target, score, scales, beside, pictures, tally, volume
-        )
+        )._replace(role=self._role(request))
         if not region:
             return scene
         scale = max(round((volume[1] if volume else x.shape)[-2] / len(region[1])), 1)

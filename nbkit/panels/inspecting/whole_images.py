@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
@@ -19,7 +20,7 @@ from nbkit.images import nodata
 from nbkit.images.axes import Stack
 from nbkit.images.boxes import Window
 from nbkit.images.formats.series import Decoding
-from nbkit.images.origins import Origin, Page
+from nbkit.images.origins import Page
 from nbkit.images.pixels import full_scale
 from nbkit.images.sets import find
 from nbkit.images.sets.image_set import ImageSet
@@ -29,8 +30,10 @@ from nbkit.images.volumes import group_planes
 from nbkit.inference import convert, read
 from nbkit.nn.tracing import receptive_field
 from nbkit.panels.inspecting.blocks import Block, Ranges, as_slices
+from nbkit.panels.inspecting.roles import Role, region_of, whole_files
 from nbkit.plots.rendering.pictures import Display
 from nbkit.plots.rendering.section import Section
+from nbkit.run.exclusions import HELD_OUT
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting.figures import display_of
 
@@ -59,6 +62,8 @@ class Collection(ABC):
         self._recipe = recipe
         self.shapes = shapes
         """For each file the number of its slices, or for each volume its three sides."""
+        self.roles: dict[int, list[Role]] = {}
+        """For each file or volume, that of each slice. Other images than the run's have none."""
 
     @abstractmethod
     def load(self, file: int, box: Ranges) -> WholeImage:
@@ -75,6 +80,8 @@ class Samples(Collection):
     def __init__(self, recipe: Recipe, source: Batches) -> None:
         self._examples = x, _, _ = source.fixed_examples()
         super().__init__(recipe, [x.shape[1:-1] if x.ndim == 5 else (1,)] * len(x))
+        prefix = HELD_OUT * recipe.is_held_out
+        self.roles = {n: [Role(prefix + name)] for n, name in enumerate(self._examples.names)}
 
     def load(self, file: int, box: Ranges) -> WholeImage:
         examples = self._examples
@@ -89,13 +96,20 @@ class _Files(Collection):
     def __init__(self, recipe: Recipe, images: ImageSet) -> None:
         self._images, self._encoding = images, recipe.model.image_encoding
         self._entries = images.entries
-        indices: dict[Origin, list[int]] = {}
+        indices: dict[Hashable, list[int]] = {}
         for index, entry in enumerate(self._entries):
-            indices.setdefault(entry.origin, []).append(index)
+            indices.setdefault(region_of(entry), []).append(index)
         self._indices = list(indices.values())
         self._conversions = convert.StackConversions(self._encoding, images.axes is not None)
         self._along = self._encoding.volume_axis if len(recipe.data.x_shape) == 4 else None
         super().__init__(recipe, [(len(indices),) for indices in self._indices])
+
+    def with_roles(self, roles: dict[Hashable, Role]) -> Collection:
+        entries = ([self._entries[index] for index in indices] for indices in self._indices)
+        self.roles = dict(
+            enumerate([roles[region_of(e), e.page] for e in each] for each in entries)
+        )
+        return self
 
     def _name(self, index: int, page: Page, number: int, pages: int) -> str:
         """Return the name of a slice or of its volume.
@@ -162,8 +176,10 @@ class TaskImages(_Files):
         index = self._indices[file][box[0].start]
         name, display, warning = self._described(index)
         with _reading(name):
-            gaps = self._missing([index], box) if isinstance(self._recipe.data, Crops) else None
-            source = self._recipe.data.applied_to(self._images[index : index + 1], "The image")
+            gaps, data = None, copy.copy(self._recipe.data)
+            if isinstance(data, Crops):  # No crop is drawn, so the image need not have a label.
+                gaps, vars(data)["sampling"] = self._missing([index], box), "area"
+            source = data.applied_to(self._images[index : index + 1], "The image")
         if receptive_field(self._recipe.model) is None:
             x, y, _ = source.preview_examples(1, None)
             return WholeImage(name, x[0], y[0], display, warning=_ONE_SIZE)
@@ -299,23 +315,28 @@ def _middle(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def own_images(recipe: Recipe) -> Collection:
-    """Return a run's held-out images, or without any its training images."""
+    """Return all of a run's files that have a held-out part, or without any its training images."""
     source = recipe.validation or recipe.data
     if source.image_set is None or recipe.data.image_set is None:
         return Samples(recipe, source)
-    if isinstance(source, Crops) and source.along:
-        return TaskVolumes(recipe, source)
-    return TaskImages(recipe, source.image_set)
+    images, roles = whole_files(recipe)
+    if not (isinstance(source, Crops) and source.along):
+        return TaskImages(recipe, images).with_roles(roles)
+    if len(images) > len(source.trained_names()):
+        source = cast(Crops, recipe.data.applied_to(images, "The volume"))
+    return TaskVolumes(recipe, source).with_roles(roles)
 
 
-def given_images(recipe: Recipe, source: Any) -> list[Collection]:
+def given_images(recipe: Recipe, source: Any, axes: str | None = None) -> list[Collection]:
     """Return a user's images with the training task, if it suits them, and then as they are."""
     if len(recipe.data.x_shape) not in (3, 4):
         raise ValueError(
             "The model's samples are not images or volumes, so it cannot be given one."
         )
+    if isinstance(source, ImageSet) and axes is not None:
+        raise ValueError("An ImageSet has its axes already. Pass axes= to get_images.")
     index = functools.partial(find.index, source, cache_bytes=CACHE_BYTES)
-    images = source if isinstance(source, ImageSet) else index("native", None)
+    images = source if isinstance(source, ImageSet) else index("native", axes)
     plain = PlainImages(recipe, images)
     if (trained_on := recipe.data.image_set) is None:
         return [plain]
@@ -324,7 +345,7 @@ def given_images(recipe: Recipe, source: Any) -> list[Collection]:
         if not isinstance(source, ImageSet):
             is_picture = encoding.inputs.kind != "measured"
             mode = {1: "L", 3: "RGB"}.get(depth, "native") if is_picture else "native"
-            images = index(mode, encoding.axes.get(images.entries[0].origin.series[0].axes))
+            images = index(mode, axes or encoding.axes.get(images.entries[0].origin.series[0].axes))
         source = recipe.data.applied_to(images if recipe.data.along else images[:1], "The image")
         if source.x_shape == recipe.data.x_shape:
             if not (isinstance(source, Crops) and source.along):

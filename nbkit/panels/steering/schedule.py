@@ -28,7 +28,8 @@ from nbkit.run.io.expressions import as_code
 from nbkit.run.reporting import figures
 from nbkit.run.reporting.recovery import peaking_at
 from nbkit.run.reporting.series import BinnedSeries, edit_epochs, horizon, natural_length
-from nbkit.run.state.edits import SetArguments
+from nbkit.run.state.edits import SetArguments, SwapOptimizer
+from nbkit.run.state.status import Status
 
 GRIP = 12
 """How many pixels from a point a press still takes hold of it."""
@@ -93,6 +94,7 @@ class SchedulePanel(Panel):
         self._held: tuple[float, float] | None = None
         self._gripped_at = 0.0
         self._search: RateSearch | None = None
+        self._searched_at: Status | None = None
         self.find = button("Find rate", "search", lambda: self._in_background(self._find))
         self.find.layout.display = "none" if self.run is None else None
         self.use = button("Use it", "check", lambda: self._problem.attempt(self._use))
@@ -120,13 +122,24 @@ class SchedulePanel(Panel):
 
     def _find(self) -> None:
         """The same button goes back to the schedule."""
-        group = self.group.value
+        group, self._searched_at = self.group.value, view_of(self._live).status
         search = None if self._search else self._live.find_learning_rate(group)
         self.group.value = group  # Another may have been chosen meanwhile.
         self._search = search
         self._chosen(None)
 
+    def _drop_stale_search(self) -> None:
+        """A search holds for its optimizer and weights, or for the training that it interrupted."""
+        if (search := self._search) is None or (then := self._searched_at) is None:
+            return
+        now = view_of(self._live).status
+        is_swapped = any(isinstance(e, SwapOptimizer) for e in now.edits[len(then.edits) :])
+        holds = now.steps_done == search.step or then.state == now.state == "running"
+        if now.branch != then.branch or is_swapped or not holds:
+            self._search = None
+
     def _use(self) -> None:
+        self._drop_stale_search()
         if self._search is not None:
             ((group, rate),), status = self._search.suggestions.items(), view_of(self._live).status
             if rate is None:
@@ -182,6 +195,7 @@ class SchedulePanel(Panel):
 
     def _show_controls(self) -> None:
         with self._lock:
+            self._drop_stale_search()
             optimizer = self._optimizers()[self.group.value]
             if self._editor is None or not self._editor.fits(optimizer):
                 earlier = self._editor
@@ -224,6 +238,7 @@ class SchedulePanel(Panel):
         ]
 
     def _data(self) -> ScheduleData | RateSearch:
+        self._drop_stale_search()
         if (search := self._search) is not None:
             return search
         loss = NOTHING

@@ -89,6 +89,8 @@ class Scale(NamedTuple):
     """Whether values are marked label images, as `outlines` has them."""
     section: Section = MIDDLE
     """The plane that is drawn of a volume."""
+    depth: int = 0
+    """The number of channels of the sample that it was fitted to."""
 
     @classmethod
     def of_classes(cls, values: tuple[int, ...]) -> Scale:
@@ -235,6 +237,18 @@ class Scale(NamedTuple):
         return " to ".join(f"{round(v)}" if is_count else f"{v:.3g}" for v in self.file_limits())
 
 
+def channels_caption(*scales: Scale) -> str:
+    """Return which channels are drawn of an input and any target, unless that is all of them."""
+
+    def words(scale: Scale) -> str:
+        if scale.channel is not None:
+            return f"channel {scale.channel} of {scale.depth}"
+        return f"channels 0–2 of {scale.depth}" if scale.depth > 3 else ""
+
+    every = [words(scale) for scale in scales if scale.has_range]
+    return " → ".join(dict.fromkeys(each or "all" for each in every)) if any(every) else ""
+
+
 def robust_limits(image: np.ndarray) -> Limits:
     """Return a range that holds nearly all of an image, whatever hot pixels or NaN it has."""
     ends = ValueSample.of(np.asarray(image, np.float32), np.dtype(np.float32)).percentiles()
@@ -330,7 +344,7 @@ class Display(NamedTuple):
             side = side._replace(units=Units())
         if self.channel is not None and self.channel < depth > 1:
             side = side._replace(channel=self.channel)
-        low, high = self._limits(side, side.drawn(values))
+        low, high = self._limits(side := side._replace(depth=depth), side.drawn(values))
         if not high - low > 1e-6 * max(abs(low), abs(high)):  # A flat image.
             low, high = min(low, 0.0), max(high, 1.0)
         return side._replace(low=low, high=high)

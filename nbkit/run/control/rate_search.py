@@ -37,6 +37,8 @@ class RateSearch:
     """The result of `Run.find_learning_rate`, which a notebook shows as a plot."""
 
     groups: Mapping[str, RateCurve]
+    step: int
+    """That whose weights the rates were tried on."""
 
     @property
     def suggestions(self) -> dict[str, float | None]:
@@ -134,7 +136,7 @@ def search(
         # Without a gradient, only weight decay has moved the loss.
         suggestion = _suggest(rates, response, start) if has_gradient else None
         curves[name] = RateCurve(rates[: len(losses)], np.array(losses), suggestion)
-    return RateSearch(curves)
+    return RateSearch(curves, now.step)
 
 
 def _suggest(rates: np.ndarray, losses: np.ndarray, start: float) -> float | None:

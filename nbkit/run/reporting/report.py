@@ -26,9 +26,9 @@ from nbkit.run.io.expressions import as_code
 from nbkit.run.recipe import Recipe
 from nbkit.run.reporting import figures
 from nbkit.run.reporting.series import BinnedSeries
-from nbkit.run.scores import QUALIFIERS, Scores, caveats, written
+from nbkit.run.scores import QUALIFIERS, Scores, caveats, of_exclusions, written
 from nbkit.run.scoring import confusion
-from nbkit.run.state.edits import in_brief
+from nbkit.run.state.edits import in_brief, overrides_after
 from nbkit.run.state.history import History, images_in, latest_validation
 from nbkit.run.state.status import Status
 
@@ -118,6 +118,8 @@ def _of_validation(recipe: Recipe, history: History) -> list[tuple[str, str]]:
     notes = caveats(scores, on_windows=on_windows)
     notes += ["run.evaluate() scores every pixel."] * on_windows
     notes += ["Validation includes samples that are trained on."] * (not recipe.is_held_out)
+    if scores.get("excluded_checksum") != of_exclusions(recipe.unscored).get("excluded_checksum"):
+        notes += ["Held-out samples have been excluded or put back since. See run.evaluate()."]
     return [
         ("validated at step", f"{history.steps('validation/loss')[-1]:,}"),
         *((f"validation/{k}", written(v)) for k, v in scores.items() if k not in QUALIFIERS),
@@ -150,7 +152,11 @@ def _page(
         for key, values in history.items()
         if len(values) and key.startswith("loss")
     ]
-    results += _of_whole_images(recipe, scores) if scores else _of_validation(recipe, history)
+    results += (
+        _of_whole_images(recipe, scores)
+        if scores
+        else _of_validation(overrides_after(status.edits, recipe).scored(recipe), history)
+    )
     settings = {
         name: value
         for name, value in recipe.data.constructor_arguments().items()

@@ -49,6 +49,15 @@ def test_a_wrong_held_out_pair_is_found_and_leaves_the_scores():
     assert run.evaluate() == whole.evaluate()
 
 
+def test_a_report_says_if_its_scores_are_from_before_an_exclusion(tmp_path):
+    (run := pairs_run()).fit(5, progress=False)
+    run.exclude(WRONG)
+    for words in "excluded or put back since", "1 held-out sample was excluded":
+        run.report(tmp_path / "report.html")
+        assert words in (tmp_path / "report.html").read_text()
+        run.step(5)
+
+
 def test_the_best_model_is_scored_again_and_every_way_back_finds_it(tmp_path):
     run, clean = pairs_run(), pairs_run((0, 2))
     run.fit(30, progress=False)
