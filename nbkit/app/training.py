@@ -199,7 +199,8 @@ class Training:
                 start = time.monotonic()
                 self.assessment = assess(self.task, run, halted and status.steps_done > 0)
                 self._serial += 1
-                self._rest_until = time.monotonic() + REST_SECONDS if halted else _rested(start)
+                is_usual = not halted and self._serial > 1  # The first waits for the run's start.
+                self._rest_until = _rested(start) if is_usual else time.monotonic() + REST_SECONDS
 
             self._assessed, self._assessing = version, Job(look)
         return version == self._assessed and not (self._assessing and self._assessing.is_working)

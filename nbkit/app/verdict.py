@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 
 from nbkit.app.storage import Json
-from nbkit.app.words import counted
 from nbkit.images.units.units import Units
 from nbkit.run.scores import caveats, written
 from nbkit.run.scoring.improvement import has_objects, is_better_than_nothing
@@ -74,7 +73,7 @@ def advice(scores: Mapping[str, float]) -> list[str]:
 
 def pending(step: int) -> Json:
     """Return what stands in the place of a verdict, above pictures that have not been scored."""
-    text = f"These pictures show it after {counted(step, 'step')}."
+    text = f"These pictures are from about step {step:,}."
     return _said(None, "The model is judged when training stops.", text)
 
 

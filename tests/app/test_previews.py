@@ -108,6 +108,17 @@ def test_objects_in_a_stack_have_their_colours_in_the_preview():
     assert_shows(picture[2 * down + previews.LINE :, across:][:24, :24], labels[9])
 
 
+def test_painted_classes_have_their_colours_in_the_preview_of_an_array():
+    write("images/a.npy", photon_counts(cells(2, 40)[0], 50))
+    with nk.preset("segment", "images", axes="ZYX", classes=["rest", "cell"], size=16) as run:
+        run.save("model.nbkit")
+    assert main(["restore", "model.nbkit", "images", "out", "--axes=ZYX"]) == 0
+    colours = nk.load_model("model.nbkit").image_encoding.targets.class_colours
+    picture = np.asarray(Image.open(Path("out", PREVIEW.format("a.npy"))))
+    second = picture[previews.LINE :, previews.LEAST_CELL + previews.GAP :][:40, :40]
+    np.testing.assert_array_equal(second, colours[np.load("out/a.npy")[1]])
+
+
 def test_an_enlarged_result_states_its_size(opened, capsys):
     noisy_folder()
     model = saved("upscale", steps=1)

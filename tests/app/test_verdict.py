@@ -51,7 +51,7 @@ def test_trained_weights_are_not_judged_by_the_validation_of_untrained_ones(open
     small.eventually(lambda: "verdict" in page.shown())
     said = page.shown()["verdict"]
     assert (said["good"], said["headline"]) == (None, "The model is judged when training stops.")
-    assert re.fullmatch(r"These pictures show it after [\d,]+ steps?\.", said["text"])
+    assert re.fullmatch(r"These pictures are from about step [\d,]+\.", said["text"])
     workspace.pause()
     assert "not ready, with 0%" in settled(workspace)["run"]["verdict"]["headline"]
     workspace.apply("images")
@@ -87,6 +87,17 @@ def test_both_reports_give_the_score_of_the_saved_weights_on_whole_images(opened
     table = (folder / "training.html").read_text().partition("</table>")[0]
     assert re.findall(r"<td>(?:validation/)?psnr</td><td>(.*?)<", table) == [f"{whole:.4g}"]
     assert not PYTHON.search(re.sub("<.*?>", " ", table.partition("</style>")[2]))
+
+
+def test_a_slow_first_look_does_not_leave_the_untrained_model_on_show(opened, monkeypatch):
+    noisy_folder()
+    trained(workspace := opened())
+    (run := workspace.selected.run).set(schedule=None)
+    run.start()
+    monkeypatch.setattr(training, "REST_SECONDS", 0)
+    monkeypatch.setattr(training, "REST_FACTOR", 10**6)
+    page = training.Training(workspace.selected.directory, run)
+    small.eventually(lambda: page.shown().get("serial", "").endswith("-2"))
 
 
 def test_a_fit_to_the_only_scribbles_is_no_verdict():
