@@ -187,7 +187,7 @@ def test_the_latent_views(opened, rng):
     )
     panel.view.value = "directions"
     panel.refresh()
-    np.testing.assert_array_equal(*panel.shown.pictures)
+    np.testing.assert_array_equal(*panel.shown.pictures[1:])
     for panel.view.value in "channels", "map":
         assert viewer.pixels(panel).std() > 10
     assert (
@@ -198,6 +198,30 @@ def test_the_latent_views(opened, rng):
     np.testing.assert_allclose(
         abs(main_directions(codes)[1]), np.diag([1, 5, 0.1, 2])[[1, 3, 0]], rtol=0.1, atol=0.1
     )
+
+
+def test_any_crop_moves_along_the_latent_directions_by_the_values_shown(opened):
+    (run := small.run()).fit(60, progress=False)
+    panel, model = opened(nk.LatentPanel(run)), run.model
+    panel.view.value, panel.first.value, panel.directions[0].value = "directions", 2, 1.5
+    sliders = panel._sliders
+    sliders["axis 3"].entry.value, sliders["axis 2"].entry.value = "-0,5", "7"
+    panel.refresh()
+    shown = {name: s.entry.value for name, s in sliders.items() if s.layout.display is None}
+    assert shown == {"crop": "2", "axis 1": "1.5", "axis 2": "7", "axis 3": "-0.5"}
+    assert "at most 3" in sliders["axis 2"].message.value
+    assert panel.shown.labels == ("crop 2", "decoded", "moved 1.5, 0, -0.5 SD")
+
+    codes = np.asarray(model.encode(panel._crops), np.float64)
+    flat = codes.reshape(len(codes), -1)
+    places, lengths, axes = np.linalg.svd(flat - flat.mean(axis=0), full_matrices=False)
+    shares = ", ".join(f"{share:.0%}" for share in lengths[:3] ** 2 / np.sum(lengths**2))
+    assert panel.shown.title == f"Directions with {shares} of the variance"
+    steps = np.sign(places[0, :3]) * lengths[:3] / np.sqrt(len(codes)) * [1.5, 0, -0.5]
+    moved = codes[2] + (steps @ axes[:3]).reshape(codes[2].shape)
+    expected = np.asarray(model.decode(np.float32([codes[2], moved]))).clip(0, 1) * 255
+    np.testing.assert_allclose(panel.shown.pictures[1:], expected, atol=0.6)
+    assert np.abs(expected[0] - expected[1]).max() > 5
 
 
 def test_layer_figures_are_right_and_the_switch_freezes(opened):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
@@ -12,9 +11,8 @@ import ipywidgets as widgets
 from nbkit.base.arguments import REQUIRED, Argument, declared_arguments, rebuilt, subclasses
 from nbkit.optim import Optimizer, Schedule
 from nbkit.panels.view import plain
-from nbkit.panels.widgets import numbers
 from nbkit.panels.widgets.closing import close_all
-from nbkit.panels.widgets.control import Change, Control, Entry, TextField
+from nbkit.panels.widgets.control import Change, Control, Entry, Slider
 from nbkit.run import RunView
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.state.edits import LOSS_WEIGHT, SetData, SetLoss
@@ -22,27 +20,6 @@ from nbkit.run.state.edits import LOSS_WEIGHT, SetData, SetLoss
 _LABELS = {"learning_rate": "rate", "rate_scale": "rate ×", "momentum_coef": "momentum"}
 _MOMENTA = "momentum_coef", "beta1", "momentum"
 _DECADES = {"learning_rate": (-6, 0), "rate_scale": (-2, 2)}
-
-
-class _Slider(Control):
-    """A slider with a field to type in. Its own readout would clamp a typed value in silence."""
-
-    def __init__(self, slider: Any, change: Change) -> None:
-        super().__init__(slider, change, "100%")
-        self.entry = TextField(layout={"flex": "0 0 70px", "width": "70px"})
-        self._listen(self.entry, partial(numbers.read, kind="float"))
-        slider.readout, slider.layout.flex = False, "1 1 0"
-        self.children = widgets.HBox([slider, self.entry]), self.message
-
-    def _read(self, entry: float) -> float:
-        return float(f"{entry:.3g}")
-
-    def _write(self, value: float) -> None:
-        self.entry.value = numbers.written(value)
-        if value > 0 and isinstance(self.field, widgets.FloatLogSlider):
-            self.field.min = min(self.field.min, math.floor(math.log10(value)))
-            self.field.max = max(self.field.max, math.ceil(math.log10(value)))
-        self.field.value = value
 
 
 class ScheduleControl(Control):
@@ -125,9 +102,9 @@ def control_for(
         return Control(widgets.Checkbox(description=label, indent=False), change, "130px")
     if name in _DECADES:
         low, high = _DECADES[name]
-        return _Slider(widgets.FloatLogSlider(1, min=low, max=high, step=0.05, **shared), change)
+        return Slider(widgets.FloatLogSlider(1, min=low, max=high, step=0.05, **shared), change)
     if name in _MOMENTA and declared.kind == "float":
-        return _Slider(widgets.FloatSlider(min=0, max=0.999, step=0.005, **shared), change)
+        return Slider(widgets.FloatSlider(min=0, max=0.999, step=0.005, **shared), change)
     width, hint = f"{max(60 + 7 * len(label), 106)}px", "none" * declared.optional
     return Entry(declared.kind, change, width, description=label, tooltip=name, placeholder=hint)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -100,3 +102,24 @@ class Entry(Control):
 
     def _write(self, value: Any) -> None:
         self.field.value = numbers.written(value)
+
+
+class Slider(Control):
+    """A slider with a field to type in. Its own readout would clamp a typed value in silence."""
+
+    def __init__(self, slider: Any, change: Change, width: str = "100%", field: int = 70) -> None:
+        super().__init__(slider, change, width)
+        self.entry = TextField(layout={"flex": f"0 0 {field}px", "width": f"{field}px"})
+        self._listen(self.entry, partial(numbers.read, kind="float"))
+        slider.readout, slider.layout.flex = False, "1 1 0"
+        self.children = widgets.HBox([slider, self.entry]), self.message
+
+    def _read(self, entry: float) -> float:
+        return float(f"{entry:.3g}") if isinstance(entry, float) else entry
+
+    def _write(self, value: float) -> None:
+        self.entry.value = numbers.written(value)
+        if value > 0 and isinstance(self.field, widgets.FloatLogSlider):
+            self.field.min = min(self.field.min, math.floor(math.log10(value)))
+            self.field.max = max(self.field.max, math.ceil(math.log10(value)))
+        self.field.value = value
