@@ -154,7 +154,7 @@ class Relatives:
     def fork(self, run: Run, step: int | None) -> Run:
         """Fork a member. The fork is saved among the others, if the family has a directory."""
         view = view_of(run)
-        startup = Startup.fork(view, step, None, None)
+        startup = Startup.fork(view, step, False, None, None)
         main = branch_files.main_directory(run.directory) if run.directory else None
         if (main := main or view.family.main_directory) is not None:
             directory = main / branch_files.FORKS / startup.label
