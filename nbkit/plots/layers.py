@@ -177,8 +177,9 @@ class LayersDrawing(Drawing[LayersData]):
             sheet.picture(Box(70, sheet.height - strip + 2, sheet.width - 76, strip - 4))
         )
         if data.filters is not None:
-            label = "\n".join(["first filters", *data.filters.channels.split(maxsplit=1)])
-            sheet.note(4, sheet.height - strip / 2, label)
+            words = ["first filters", *data.filters.channels.split(maxsplit=1)]
+            for index, line in enumerate(words):
+                sheet.note(4, sheet.height - strip / 2 + 12 * index - 6 * (len(words) - 1), line)
 
     def update(self, data: LayersData) -> None:
         self._filters.pixels = data.filters and data.filters.pixels

@@ -78,7 +78,7 @@ def in_script(recipe: Recipe, names: Iterable[str]) -> list[str | int]:
     renamed: dict[str, str | int] = {}
     if (images := recipe.data.image_set) and not images.lineage:
         renamed |= {name: index for index, name in enumerate(images.names)}
-    if (images := recipe.validation and recipe.validation.image_set) and not images.lineage:
+    if recipe.validation and (images := recipe.validation.image_set) and not images.lineage:
         renamed |= {HELD_OUT + name: f"{HELD_OUT}{i}" for i, name in enumerate(images.names)}
     return [renamed.get(name, name) for name in names]
 

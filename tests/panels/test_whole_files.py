@@ -7,7 +7,10 @@ import pytest
 import tifffile
 
 import nbkit as nk
+from nbkit.app import pictures, report
+from nbkit.inference.predictor import new_predictor
 from nbkit.plots.rendering.pictures import Scale
+from nbkit.run import view_of
 from tests.panels.test_steering import finished
 from tests.panels.test_viewer import png, tiff
 from tests.support import small, viewer
@@ -135,3 +138,12 @@ def test_every_picture_says_so_if_it_leaves_channels_out(opened, rng, count):
     assert menu.value == ("all" if count == 3 else "0–2")
     menu.value = 2
     assert says_so(board.reconstructions, f"channel 2 of {count}")
+
+
+def test_the_pages_headings_say_so_too(rng):
+    view = view_of(run := channels_run(5, rng))
+    predictor = new_predictor(view.model(), view.device)
+    shown = pictures.before_and_after("pairs", view.recipe, predictor, 0, run.history)
+    assert shown.headings[:2] == ["Before, channels 0–2 of 5", "After, channels 0–2 of 5"]
+    headings = report.example_headings({"example": "a.tif", "channels": [5, 1]})
+    assert headings == ["Before, channels 0–2 of 5", "After"]

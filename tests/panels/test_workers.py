@@ -164,3 +164,15 @@ def test_volumes_on_a_worker_are_cut_there_and_drawn_as_here(cluster, opened):
         here, there = (board.loader.refresh() or board.loader.shown.slots[-1] for board in boards)
         assert there.samples[0].shape == (4, 6, 6, 1)
         np.testing.assert_array_equal(here.samples[0], there.samples[0])
+
+
+def test_a_held_out_image_is_excluded_on_a_worker_as_here(cluster):
+    with cluster.session("held out") as session:
+        runs = [small.run(validation=small.held_out(), on=on) for on in (None, session)]
+        for run in runs:
+            run.fit(3, progress=False)
+            run.exclude("held out: 1")
+            run.fit(3, progress=False)
+        small.assert_same_run(*runs)
+        assert runs[1].best.metrics == runs[0].best.metrics
+        assert runs[1].evaluate()["excluded_samples"] == 1

@@ -86,6 +86,22 @@ def test_the_best_model_is_scored_again_and_every_way_back_finds_it(tmp_path):
         assert nk.Run.load(tmp_path / "run.nbkit", recipe.data).excluded == [WRONG]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_best_model_follows_from_the_edits_whatever_was_rewound(seed):
+    rng, run = np.random.default_rng(seed), pairs_run()
+    for _ in range(10):
+        run.step(int(rng.integers(1, 12)))
+        run.set(learning_rate=float(rng.choice([0.01, 1])))
+        (run.include if rng.random() < 0.4 else run.exclude)(f"held out: {rng.integers(2)}")
+        if rng.random() < 0.4:
+            run.rewind(max(run.steps_done - int(rng.integers(12)), 0))
+    run.fit(1, progress=False)
+    again = run.replay(progress=False)
+    small.assert_same_run(run, again)
+    assert (run.best.step, run.best.metrics) == (again.best.step, again.best.metrics)
+    small.assert_same_weights(run.best, again.best)
+
+
 def test_early_stopping_and_the_plots_keep_scores_of_other_images_apart():
     run = pairs_run(callbacks=[nk.early_stopping(patience=3)])
     run.set(learning_rate=0.003)
