@@ -77,6 +77,7 @@ class Painter:
         self._strokes: tuple[object, int, list[Stroke], np.ndarray] | None = None
         self._jobs: dict[str, dict[str, Any] | None] = {}
         self._shown: list[Place] = []
+        self._folder: Path | None = None
         self.seen: Sight | None = None
         """The latest view for which a browser was sent pictures."""
         self._lock, self._is_closed = threading.Lock(), False
@@ -244,9 +245,12 @@ class Painter:
         return {}
 
     def _save_beside_the_run(self) -> str:
-        folder = (self._run.directory or Path.cwd()) / "labels"
-        self._run.save_labels(folder)
-        return f"The labels are saved as masks in {folder}."
+        """Write to a new folder, and to that one again from then on."""
+        home = self._run.directory or Path.cwd()
+        names = itertools.chain(["labels"], map("labels-{}".format, itertools.count(2)))
+        self._folder = self._folder or next(home / n for n in names if not (home / n).exists())
+        self._run.save_labels(self._folder)
+        return f"The labels are saved as masks in {self._folder}."
 
     def _next(self) -> dict[str, Any]:
         if not self._view.status.steps_done:

@@ -18,6 +18,7 @@ from nbkit.panels.inspecting.logged import ImagesPanel
 from nbkit.panels.inspecting.loss import LossPanel
 from nbkit.panels.inspecting.reconstruction import ReconstructionPanel
 from nbkit.panels.inspecting.samples import SamplesPanel
+from nbkit.panels.steering.annotate import Annotate
 from nbkit.panels.steering.loader import LoaderPanel
 from nbkit.panels.steering.schedule import SchedulePanel
 from nbkit.panels.steering.timeline import TimelinePanel
@@ -32,14 +33,15 @@ from nbkit.run.state.history import images_in
 COLUMN = 465
 """A guess at a column's width, until the browser says."""
 RESULTS_HEIGHT, TAB_HEIGHT = 276, 208
-TABS = "Images", "Loader", "Samples", "Layers", "Latent", "Branches"
+TABS = "Images", "Loader", "Samples", "Layers", "Latent", "Paint", "Branches"
 
 
 class Dashboard(View):
     """All of a run's panels in one widget, under buttons that steer it and its timeline.
 
     The attribute `run` is the run being steered, which a fork or a choice in the menu changes.
-    What does not apply is absent: `reconstructions` is None for a model that predicts nothing.
+    What does not apply is absent: `reconstructions` is None for a model that predicts nothing,
+    and for a run without masks, whose first tab is the one to paint in.
 
     Args:
         run: The run to show.
@@ -55,7 +57,7 @@ class Dashboard(View):
         self._relatives, self._choices = Relatives(run), dict[str, Run | Path]()
         self._views: list[View] = []
         self.tabs = widgets.ToggleButtons(options=self._tabs_that_apply())
-        self._is_tab_chosen = False
+        self._is_tab_chosen = self.tabs.value == "Paint"
         self.tabs.add_class("nbkit-tabs")
         self.tabs.observe(self._choose_tab, "value")
         self.steering = widgets.Dropdown(description="steering", layout={"flex": "1 1 150px"})
@@ -75,7 +77,7 @@ class Dashboard(View):
         self.reconstructions: Any = None
         if recipe.is_classifier:
             self.reconstructions = self._keep(ConfusionPanel(run, height=RESULTS_HEIGHT))
-        elif recipe.predicts:
+        elif recipe.predicts and recipe.data.has_labels:
             panel = ReconstructionPanel(run, count=2, height=RESULTS_HEIGHT)
             self.reconstructions = self._keep(panel)
         height = TAB_HEIGHT + RESULTS_HEIGHT * (self.reconstructions is None)
@@ -89,6 +91,7 @@ class Dashboard(View):
             "Samples": lambda: SamplesPanel(run),
             "Layers": lambda: LayerPanel(run, height=height if height == TAB_HEIGHT else None),
             "Latent": lambda: LatentPanel(run, height=TAB_HEIGHT),
+            "Paint": lambda: Annotate(run, height=360),
             "Branches": lambda: ComparePanel(self._compared, height),
         }
         self._made: dict[str, Any] = {}
@@ -125,8 +128,10 @@ class Dashboard(View):
             "Images": bool(images_in(view.snapshot()[1])),
             "Samples": recipe.predicts,
             "Latent": has_code and recipe.data.layout.is_plain,
+            "Paint": recipe.label_set is not None,
         }
-        return tuple(tab for tab in TABS if applies.get(tab, True))
+        first = () if recipe.data.has_labels else ("Paint",)
+        return tuple(tab for tab in dict.fromkeys(first + TABS) if applies.get(tab, True))
 
     def _add_images_tab(self) -> None:
         """Add that tab once there are images, and open it unless another has been chosen."""
@@ -170,6 +175,11 @@ class Dashboard(View):
     def latent(self) -> LatentPanel:
         """The `LatentPanel`."""
         return self._panel("Latent")
+
+    @property
+    def paint(self) -> Annotate:
+        """The `Annotate` panel."""
+        return self._panel("Paint")
 
     @property
     def branches(self) -> ComparePanel:

@@ -75,15 +75,17 @@ def test_the_overlay_is_the_prediction_for_the_whole_image_at_any_zoom(monkeypat
 def test_a_model_of_volumes_sees_the_neighbouring_slices(monkeypatch, tmp_path):
     monkeypatch.setitem(prediction.BLOCK, 3, (2, 64, 64))
     monkeypatch.setattr("nbkit.inference.predictor.GraphPredictor._core", lambda *_: 64)
-    volume = scene((15,), (100, 102))[0] + np.arange(15, dtype=np.uint16)[:, None, None] % 4 * 2000
+    volume = scene((15,), (100, 102))[0] + np.arange(15, dtype=np.uint16)[:, None, None] % 4 * 500
     run = paused(tiled(tmp_path / "a.tif", volume), size=(4, 16, 16))
-    client = Client(taught(run, "a.tif[7]", 3))
+    client = Client(taught(run, "a.tif[7]", 30))
     assert [(s["name"], s["count"]) for s in client.setup["stacks"]] == [("a.tif", 15)]
     assert client.setup["start"] == [0, 7]
     expected = run.predict(volume[..., None])
-    for number in 0, 7, 14:
+    found = []
+    for number in (numbers := [0, 4, 7, 14]):
         client.show(0, number).settle()
-        assert_is_prediction(client.classes("prediction"), expected[number])
+        found.append(client.classes("prediction"))
+    assert_is_prediction(np.stack(found), expected[numbers])
 
 
 @pytest.mark.usefixtures("all_is_large")
@@ -295,10 +297,13 @@ def test_next_goes_to_new_unlabelled_places_where_the_model_is_unsure():
 
 def test_saving_writes_masks_and_replaces_no_file_of_another_origin(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "labels").mkdir()
     client = Client(paused())
-    client.send(client.stroke(1, 2, [(5, 5)]))
-    assert str(tmp_path / "labels") in client.do("save")["note"]
-    assert nk.get_images(tmp_path / "labels", mode="labels")[0][5, 5, 0] == 1
+    for value in 1, 2:
+        client.send(client.stroke(value, 2, [(5, 5)]))
+        assert str(tmp_path / "labels-2") in client.do("save")["note"]
+        assert tifffile.imread(min((tmp_path / "labels-2").glob("*.tif")))[5, 5] == value
+    assert not any((tmp_path / "labels").iterdir())
 
 
 def test_a_run_without_classes_for_pixels_is_refused():
