@@ -44,7 +44,7 @@ class Delivery:
         """Make a request's edits, and return the ids of those that need not be sent again."""
         reply: dict[str, Any] = {"done": []}
         with self._lock:
-            if request.get("after") not in (None, *self._done):
+            if (after := request.get("after")) and after not in self._done:
                 return reply
             for sent in request["edits"]:
                 count = len(view.status.edits)

@@ -68,6 +68,9 @@ class Painter:
             for number, index in enumerate(stack.planes)
         }
         self._pictures = ImagePictures(images, recipe.data.preprocessing.inputs.kind != "measured")
+        # Strokes should stand out from the prediction, and whole masks must not hide the image.
+        of_labels = 0.4 if recipe.data.has_labels else 0.9
+        self._opacities = {"image": 1.0, "prediction": 0.3, "labels": of_labels}
         self._tiles, self._overlay = Tiles(), Overlay(self._view, label_set)
         self._delivery = Delivery.of(self._view)
         # With a directory, strokes that a kernel never got are for the next run there.
@@ -124,6 +127,7 @@ class Painter:
             "classes": [{"name": name, "colour": colour} for name, colour in classes],
             "stacks": [stack.described() for stack in self.stacks],
             "start": self.start(),
+            "opacities": self._opacities,
             "tile": TILE,
             "widest": WIDEST,
         }
@@ -181,12 +185,12 @@ class Painter:
     def _images_and_labels(self, sight: Sight) -> Iterator[Wanted]:
         stack, step, labels = sight.stack, 2**sight.level, self._view.overrides.labels
         index, cells = stack.planes[sight.number], sight.cells([TILE * step] * 2)
-        if self._strokes is None or self._strokes[0] is not labels or self._strokes[1] != index:
+        if (known := self._strokes) is None or known[0] is not labels or known[1] != index:
             name = self.label_set.images.entries[index].name
             own = [stroke for each in labels if each.name == name for stroke in each.strokes]
             ends = [[(s.start, s.stop) for s in each.box(stack[2:4])] for each in own]
-            self._strokes = labels, index, own, np.reshape(ends, (-1, 2, 2))
-        _, _, strokes, extents = self._strokes
+            self._strokes = known = labels, index, own, np.reshape(ends, (-1, 2, 2))
+        _, _, strokes, extents = known
 
         def labelled(cell: Window) -> np.ndarray | None:
             classes = self.label_set.read(labels, index, cell)
@@ -217,7 +221,8 @@ class Painter:
         wanted = [*self._images_and_labels(sight), *self._predictions(sight, completes)]
         name = self.label_set.images.entries[sight.stack.planes[sight.number]].name
         classes = tuple(zip(self.label_set.class_names, self.label_set.colours, strict=True))
-        return PaintingData(name, self._view.status.steps_done, classes, combined(sight, wanted))
+        picture = combined(sight, wanted, self._opacities)
+        return PaintingData(name, self._view.status.steps_done, classes, picture)
 
     # Jobs.
 

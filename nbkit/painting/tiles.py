@@ -23,8 +23,6 @@ TILE = 256
 WIDEST = 8192
 """The most pixels of an image that are in view along a side, as each is read and predicted."""
 FIRST_SIDE, KEPT_TILES = 1024, 2048
-OPACITIES = {"image": 1.0, "prediction": 0.35, "labels": 0.7}
-"""Of the layers in a still picture, from the lowest."""
 WATCHED_SECONDS = 1.0
 """Nothing more is computed for a browser that has been silent for so long."""
 RETRY_SECONDS = 5.0
@@ -120,15 +118,15 @@ class Wanted(NamedTuple):
         }
 
 
-def combined(sight: Sight, wanted: Sequence[Wanted]) -> np.ndarray:
-    """Draw the pictures of a view, and return them as one."""
+def combined(sight: Sight, wanted: Sequence[Wanted], opacities: Mapping[str, float]) -> np.ndarray:
+    """Draw the pictures of a view, and return them as one. `opacities` start at the lowest."""
 
     def reduced(box: Sequence[slice]) -> boxes.Box:
         return tuple(slice(s.start >> sight.level, -(-s.stop >> sight.level)) for s in box)
 
     whole = reduced(sight.box)
     picture = np.zeros((*boxes.sides_of(whole), 3), np.float32)
-    for layer, opacity in OPACITIES.items():
+    for layer, opacity in opacities.items():
         for each in wanted:
             if each.layer == layer and (pixels := each.draw()) is not None:
                 shared = boxes.overlap(own := reduced(each.box), whole)

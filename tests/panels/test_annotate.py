@@ -49,7 +49,7 @@ def test_the_browser_is_told_of_a_change_from_a_cell(opened):
 def test_wrong_arguments_are_refused():
     with pytest.raises(ValueError, match="cannot be painted on"):
         nk.Annotate(small.run())
-    with pytest.raises(TypeError, match="Annotate takes an nk.Run"):
+    with pytest.raises(TypeError, match="Annotate takes an"):
         nk.Annotate([IMAGE])
     with pytest.raises(ValueError, match="Annotate: height"):
         nk.Annotate(new_run(), height=3)

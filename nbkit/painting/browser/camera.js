@@ -26,7 +26,8 @@ class Camera {
 
   // Pictures of this level have one pixel for 2 ** level of the image's, along each side.
   get level() {
-    return clamp(Math.round(-Math.log2(this.zoom * Math.min(this.ratio, 2))), 0, COARSEST_LEVEL);
+    const halvings = -Math.log2(this.zoom * Math.min(this.ratio, 2));
+    return clamp(Math.floor(halvings + 0.25), 0, COARSEST_LEVEL);
   }
 
   // The first row and column in view, and those after the last.
@@ -67,6 +68,15 @@ class Camera {
 
   lookAt(point, zoom = this.zoom) {
     this.hold(point, [this.room[0] / 2, this.room[1] / 2], zoom);
+  }
+
+  // Brings a point as near to the middle as it can be without much room left empty.
+  reveal(point, zoom) {
+    const centre = point.map((at, axis) => {
+      const [side, half] = [this.sides[axis], (this.room[axis] / 2 - 20) / zoom];
+      return side > 2 * half ? clamp(at, half, side - half) : (side - 1) / 2;
+    });
+    this.lookAt(centre, zoom);
   }
 
   // Puts a point of the image at a point of the screen.

@@ -63,9 +63,14 @@ function makeControls(painting) {
     return live(select, state);
   };
   const tool = (name, key) =>
-    button(name, `${name} (${key})`, () => painting.choose({ tool: name.toLowerCase() }), () => ({
-      ariaPressed: `${painting.tool === name.toLowerCase()}`,
-    }));
+    button(
+      name,
+      `${name} (${key})`,
+      () => painting.choose({ tool: name.toLowerCase() }),
+      () => ({
+        ariaPressed: `${painting.tool === name.toLowerCase()}`,
+      }),
+    );
   const layer = (name, key, shows, opacity) => {
     const box = element("input", { type: "checkbox" });
     box.onchange = () => painting.choose({ [shows]: box.checked });
@@ -78,15 +83,25 @@ function makeControls(painting) {
   };
   const history = (name, keys) => {
     const kind = name.toLowerCase();
-    return button(name, `${name} (${keys})`, () => painting.edit({ kind }), () => ({
-      disabled: !painting.status[kind] && !painting.outbox.edits.length,
-    }));
+    return button(
+      name,
+      `${name} (${keys})`,
+      () => painting.edit({ kind }),
+      () => ({
+        disabled: !painting.status[kind] && !painting.outbox.edits.length,
+      }),
+    );
   };
   const job = (name, title, kind, state = () => ({})) =>
-    button(name, title, () => painting.start(kind), () => ({
-      disabled: Boolean(painting.job),
-      ...state(),
-    }));
+    button(
+      name,
+      title,
+      () => painting.start(kind),
+      () => ({
+        disabled: Boolean(painting.job),
+        ...state(),
+      }),
+    );
 
   const classButtons = classes.map(({ name, colour }, value) => {
     const swatch = element("i");
@@ -96,19 +111,35 @@ function makeControls(painting) {
     made.onclick = () => painting.chooseClass(value);
     return live(made, () => ({ ariaPressed: `${painting.value === value}` }));
   });
-  const size = slider("Brush size", [0, SIZES.length - 1, 1], (at) => painting.choose({ size: SIZES[at] }), () => ({
-    value: SIZES.indexOf(painting.size),
-  }));
-  const slice = slider("Slice", [0, 0, 1], (at) => painting.open(painting.stack, at), () => ({
-    max: painting.shape.count - 1,
-    value: painting.slice,
-  }));
-  const slices = group("slice", slice, text(() => `${painting.slice}`));
+  const size = slider(
+    "Brush size",
+    [0, SIZES.length - 1, 1],
+    (at) => painting.choose({ size: SIZES[at] }),
+    () => ({
+      value: SIZES.indexOf(painting.size),
+    }),
+  );
+  const slice = slider(
+    "Slice",
+    [0, 0, 1],
+    (at) => painting.open(painting.stack, at),
+    () => ({
+      max: painting.shape.count - 1,
+      value: painting.slice,
+    }),
+  );
+  const slices = group(
+    "slice",
+    slice,
+    text(() => `${painting.slice}`),
+  );
   slices.classList.add("nbkit-paint-wide");
   const channels = Array.from({ length: stacks[0].channels }, (_, at) => `channel ${at}`);
   // Contrast is counted from 0 to 1 over the automatic range, so it suits the next image too.
-  const setBlack = (black) => painting.choose({ black, white: Math.max(painting.white, black + 0.02) });
-  const setWhite = (white) => painting.choose({ white, black: Math.min(painting.black, white - 0.02) });
+  const setBlack = (black) =>
+    painting.choose({ black, white: Math.max(painting.white, black + 0.02) });
+  const setWhite = (white) =>
+    painting.choose({ white, black: Math.min(painting.black, white - 0.02) });
   const limits = () => {
     const [low, high] = painting.status.limits ?? [];
     const shown = (share) => Number((low + share * (high - low)).toPrecision(4));
@@ -116,42 +147,64 @@ function makeControls(painting) {
   };
 
   const above = [
-    row(element("span", { className: "nbkit-paint-classes" }, ...classButtons)),
+    row(
+      element("span", { className: "nbkit-paint-classes" }, ...classButtons),
+      job("Next", "Go to where the model is least sure (N)", "next"),
+    ),
     row(
       group(tool("Brush", "B"), tool("Eraser", "E"), tool("Pan", "H, or hold Space")),
-      group(element("span", { title: "[ and ]" }, "size"), size, text(() => `${painting.size}`)),
+      group(
+        element("span", { title: "[ and ]" }, "size"),
+        size,
+        text(() => `${painting.size}`),
+      ),
       group(history("Undo", "Ctrl+Z"), history("Redo", "Ctrl+Shift+Z")),
       group(
         button("Zoom out", "Zoom out (-)", () => painting.zoomBy(Math.SQRT1_2)),
         button("Zoom in", "Zoom in (+)", () => painting.zoomBy(Math.SQRT2)),
         button("Fit", "Show the whole image (0)", () => painting.move(() => painting.camera.fit())),
       ),
-      job("Next", "Go to where the model is least sure (N)", "next"),
     ),
   ];
   const state = live(element("span", { className: "nbkit-paint-state" }), () => ({
-    textContent: painting.job ? `${{ next: "Searching", save: "Saving" }[painting.job.kind] ?? ""}…` : painting.status.text,
+    textContent:
+      { next: "Searching…", save: "Saving…" }[painting.job?.kind] ?? painting.status.text,
   }));
   const below = [
     row(
-      menu("Image", stacks.map(({ name }) => name), (at) => painting.open(at), () => ({
-        selectedIndex: painting.stack,
-      })),
+      menu(
+        "Image",
+        stacks.map(({ name }) => name),
+        (at) => painting.open(at),
+        () => ({
+          selectedIndex: painting.stack,
+        }),
+      ),
       live(slices, () => ({ hidden: painting.shape.count < 2 })),
     ),
     row(
       layer("prediction", "V", "showsPrediction", "predictionOpacity"),
       layer("labels", "L", "showsLabels", "labelsOpacity"),
-      menu("Channel", ["all channels", ...channels], (at) => painting.choose({ channel: at ? at - 1 : null }), () => ({
-        hidden: channels.length < 2,
-      })),
+      menu(
+        "Channel",
+        ["all channels", ...channels],
+        (at) => painting.choose({ channel: at ? at - 1 : null }),
+        () => ({
+          hidden: channels.length < 2,
+        }),
+      ),
       group(
         "black",
         slider("Black", [-1, 1, 0.01], setBlack, () => ({ value: painting.black })),
         "white",
-        slider("White", [-4, 4, 0.05], (at) => setWhite(2 ** at), () => ({
-          value: Math.log2(painting.white),
-        })),
+        slider(
+          "White",
+          [-4, 4, 0.05],
+          (at) => setWhite(2 ** at),
+          () => ({
+            value: Math.log2(painting.white),
+          }),
+        ),
         button("Auto", "Automatic contrast", () => painting.choose({ black: 0, white: 1 })),
         text(limits),
       ),

@@ -44,7 +44,9 @@ function followPointers(painting, surface, signal) {
       const [before, spread] = grip();
       fingers.set(event.pointerId, point);
       const [after, wider] = grip();
-      painting.move(() => camera.hold(camera.toImage(before), after, (camera.zoom * wider) / spread));
+      painting.move(() =>
+        camera.hold(camera.toImage(before), after, (camera.zoom * wider) / spread),
+      );
     }
     if (event.pointerType === "touch") return;
     painting.hover(point);
@@ -83,7 +85,8 @@ function followPointers(painting, surface, signal) {
 function shortcutFor(painting, event) {
   const key = event.key.toLowerCase();
   // Some keyboards need AltGr or Option for the brackets.
-  if ((event.ctrlKey || event.metaKey || event.altKey) && !"[]".includes(key)) {
+  const isBracket = event.altKey && "[]".includes(key);
+  if ((event.ctrlKey || event.metaKey || event.altKey) && !isBracket) {
     if (event.altKey || !"zy".includes(key)) return null;
     return () => painting.edit({ kind: key === "y" || event.shiftKey ? "redo" : "undo" });
   }
@@ -111,10 +114,11 @@ function shortcutFor(painting, event) {
   if (action) return action;
   if (/^[1-9]$/.test(key)) return () => painting.chooseClass(key - 1);
   // In JupyterLab almost any letter is a command, and two d's delete the cell.
-  return key.length === 1 ? () => {} : null;
+  const isCommand = key.length === 1 || (/^(home|end|enter)$/.test(key) && !event.shiftKey);
+  return isCommand ? () => {} : null;
 }
 
-// Keys count while the panel has the focus, or the pointer is over the image and nobody is typing
+// Keys count while the panel has the focus, or the pointer is over it and nobody is typing
 // elsewhere. They are caught at the window, before JupyterLab's listener on the document.
 function followKeys(painting, root, signal) {
   const options = { signal, capture: true };
@@ -122,12 +126,12 @@ function followKeys(painting, root, signal) {
     const target = event.composedPath()[0];
     const isInside = root.contains(target);
     const isField = target.isContentEditable || target.matches?.("input, textarea, select");
-    if (!isInside && (!painting.pointer || isField)) return;
+    if (!isInside && (isField || !(painting.pointer || root.matches(":hover")))) return;
     const action = shortcutFor(painting, event);
     if (!action) return;
     event.stopImmediatePropagation();
     const isControl = isInside && target.matches("input, select, button") && !painting.pointer;
-    if (isControl && /^(Arrow|Page| )/.test(event.key)) return;
+    if (isControl && /^(Arrow|Page|Home|End|Enter| )/.test(event.key)) return;
     event.preventDefault();
     action();
   };

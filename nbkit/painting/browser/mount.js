@@ -31,8 +31,10 @@ export function mount(parent, ask, { idleMs = 1000 } = {}) {
 
   function open(reply) {
     close();
+    const isLeft = painting?.outbox.waiting.length;
     listening = new AbortController();
     painting = new Painting(root, { send, poke, alert }, reply);
+    if (isLeft) painting.note = "Your last strokes did not arrive before the run was replaced.";
     painting.stage.resize();
     followPointers(painting, painting.surface, listening.signal);
     followKeys(painting, root, listening.signal);
@@ -40,7 +42,7 @@ export function mount(parent, ask, { idleMs = 1000 } = {}) {
 
   async function poll() {
     clearTimeout(timer);
-    if (isOver || !isInView || document.hidden) return;
+    if (isOver || (painting && (!isInView || document.hidden))) return;
     const began = (askedAt = performance.now());
     isPoked = false;
     const reply = await send({ key: painting?.setup.key, ...painting?.request() });
@@ -72,7 +74,9 @@ export function mount(parent, ask, { idleMs = 1000 } = {}) {
     const text = [
       isStuck && `${count} not reached the run yet. This browser keeps trying.`,
       reason || ((isStuck || isLate) && "Waiting for Python, which may be busy with other code."),
-    ].filter(Boolean).join(" ");
+    ]
+      .filter(Boolean)
+      .join(" ");
     if (alert.textContent !== text) alert.textContent = text;
   }
 
@@ -91,6 +95,7 @@ export function mount(parent, ask, { idleMs = 1000 } = {}) {
   size.observe(root);
   sight.observe(root);
   document.addEventListener("visibilitychange", poke);
+  poke();
 
   function dispose() {
     isOver = true;

@@ -15,8 +15,6 @@ class Painting {
   white = 1;
   showsPrediction = true;
   showsLabels = true;
-  predictionOpacity = 0.35;
-  labelsOpacity = 0.7;
   isSpaceDown = false;
   pointer = null; // On the screen, while a mouse or a pen is over the image.
   stroke = null; // While it is being drawn.
@@ -27,6 +25,8 @@ class Painting {
 
   constructor(root, link, { setup, status }) {
     Object.assign(this, { link, setup, status, tiles: new Tiles(setup) });
+    this.predictionOpacity = setup.opacities.prediction;
+    this.labelsOpacity = setup.opacities.labels;
     const [canvas, cursor] = [element("canvas"), element("canvas")];
     this.surface = element("div", { className: "nbkit-paint-stage", tabIndex: 0 }, canvas, cursor);
     this.surface.role = "application";
@@ -197,8 +197,8 @@ class Painting {
   visit(stack, slice, y, x) {
     this.open(stack, slice);
     this.last = { plane: this.plane, point: [y, x], isMarked: true };
-    const isSmall = this.camera.fittingZoom >= 1;
-    if (!(isSmall && this.camera.isFitted)) this.camera.lookAt([y, x], Math.max(this.camera.zoom, 1));
+    const { camera } = this;
+    if (!camera.isFitted || camera.zoom < 0.7) camera.reveal([y, x], Math.max(camera.zoom, 1));
   }
 
   // Drawing.
@@ -227,12 +227,13 @@ class Painting {
   drawCursor() {
     const { pointer, last, camera } = this;
     const value = this.stroke ? this.stroke.value : this.tool === "brush" ? this.value : null;
-    const brush = pointer && !this.pans && {
-      point: this.snapped(camera.toImage(pointer)),
-      radius: this.size / 2,
-      colour: this.setup.classes[value]?.colour ?? "#fff",
-      width: 1.5,
-    };
+    const brush = pointer &&
+      !this.pans && {
+        point: this.snapped(camera.toImage(pointer)),
+        radius: this.size / 2,
+        colour: this.setup.classes[value]?.colour ?? "#fff",
+        width: 1.5,
+      };
     const isMarked = last?.isMarked && last.plane === this.plane;
     const mark = isMarked && { point: last.point, radius: MARK_RADIUS, colour: "#fff", width: 2.5 };
     this.stage.drawCursor(brush, mark);

@@ -17,7 +17,10 @@ class Stage {
       return false;
     }
     for (const canvas of [this.canvas, this.cursor, this.layer]) {
-      Object.assign(canvas, { width: Math.round(width * ratio), height: Math.round(height * ratio) });
+      Object.assign(canvas, {
+        width: Math.round(width * ratio),
+        height: Math.round(height * ratio),
+      });
     }
     this.camera.resize([height, width], ratio);
     return true;
@@ -57,7 +60,10 @@ class Stage {
       own.clearRect(...whole);
       const inView = tiles.filter((tile) => overlaps(tile.box, box));
       for (const tile of inView.sort((a, b) => (a.level === level) - (b.level === level))) {
-        const { picture, box: [top, left] } = tile;
+        const {
+          picture,
+          box: [top, left],
+        } = tile;
         const step = 2 ** tile.level;
         own.clearRect(...this.rectangle(tile.box));
         if (!picture) continue;
@@ -75,7 +81,9 @@ class Stage {
   get map() {
     const { sides, room, widest } = this.camera;
     if (Math.max(...sides) <= widest) return null;
-    const [height, width] = sides.map((side) => Math.max((MAP_SIDE * side) / Math.max(...sides), 8));
+    const [height, width] = sides.map((side) =>
+      Math.max((MAP_SIDE * side) / Math.max(...sides), 8),
+    );
     return [room[1] - width - 8, room[0] - height - 8, width, height];
   }
 
@@ -96,7 +104,10 @@ class Stage {
     const outline = (colour, width, trace) => {
       context.beginPath();
       trace();
-      for (const [strokeStyle, lineWidth] of [["#000a", width + 2], [colour, width]]) {
+      for (const [strokeStyle, lineWidth] of [
+        ["#000a", width + 2],
+        [colour, width],
+      ]) {
         Object.assign(context, { strokeStyle, lineWidth }).stroke();
       }
     };

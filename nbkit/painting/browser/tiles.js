@@ -61,7 +61,8 @@ class Tiles {
 
   // What Python need not send again for a view.
   versions({ plane, level, box }) {
-    const inView = (tile) => tile.plane === plane && tile.level === level && overlaps(tile.box, box);
+    const inView = (tile) =>
+      tile.plane === plane && tile.level === level && overlaps(tile.box, box);
     const tiles = [...this.kept.values()].filter(inView);
     tiles.forEach((tile) => this.keep(tile));
     return Object.fromEntries(tiles.map((tile) => [tile.key, tile.version]));
@@ -96,7 +97,8 @@ class Tiles {
       for (let x = left - (left % side); x < right; x += side) {
         const key = `labels/${stroke.plane}/${level}/${y}/${x}`;
         const box = [y, x, y + side, x + side];
-        if (!this.kept.has(key)) this.keep({ key, layer: "labels", plane: stroke.plane, level, box });
+        if (!this.kept.has(key))
+          this.keep({ key, layer: "labels", plane: stroke.plane, level, box });
       }
     }
   }
