@@ -65,6 +65,7 @@ class Stack:
 
     def __init__(self, series: Series, axes: str | None = None, as_planes: bool = False) -> None:
         self.series = series
+        axes = None if series.legend else axes  # A saved mask may differ from its image.
         self.axes = series.axes if axes is None else _fitted(series, axes)
         ambiguity = series.ambiguity if axes is None else None
         self.ambiguity = None if ambiguity and ambiguity.if_blended else ambiguity

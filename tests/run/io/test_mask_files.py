@@ -102,6 +102,14 @@ def test_the_masks_are_read_back_as_the_strokes(make, tmp_path, rng):
     np.testing.assert_array_equal(read_all(again), expected)
 
 
+def test_the_axes_that_are_given_for_an_image_do_not_turn_its_mask(tmp_path):
+    cube = np.random.default_rng(0).integers(0, 255, (24, 24, 24), np.uint8)
+    run = preset(cube, classes=NAMES, axes="YXZ")
+    run.label(5, FIRST)
+    run.save_labels(tmp_path)
+    np.testing.assert_array_equal(read_all(preset(cube, targets=tmp_path, axes="YXZ")), read_all(run))
+
+
 @pytest.mark.parametrize(
     "classes",
     [[0, 255], [7, -2, 1000], {"leaf": "#00ff00", "sky": "#0000ff", "cloud": "#ffffff"}],
