@@ -100,6 +100,7 @@ nav:
           - reference/prediction.md
           - reference/units.md
           - reference/masks.md
+          - reference/labels.md
           - reference/objects.md
           - reference/presets.md
           - reference/scores.md

@@ -88,7 +88,8 @@ def for_segment(
         ignored = earlier.data.get("ignore")
         if is_auto(ignore):
             ignore = None if ignored is None else int(ignored)
-        if classes is None and mask_colours.parsed(ignore) == ignored:
+        is_alike = names is None or len(names) == len(before)
+        if classes is None and is_alike and mask_colours.parsed(ignore) == ignored:
             classes = before
     values = values_of(images)
     if names and classes is None:

@@ -244,9 +244,9 @@ class RunView:
 
     def take_labels(self, directory: Path) -> LabelFile | None:
         """Give the run the labels in a directory, which may be later than its checkpoint."""
-        if self.recipe.label_set is None:
+        if not self.recipe.data.preprocessing.targets.classes:
             return None
-        file = LabelFile(directory, self.recipe.label_set)
+        file = LabelFile(directory, self.recipe)
         if edits := relabelling(labels := self.overrides.labels, file.merged(labels)):
             self.call(commands.EditLabels(tuple(edits)))
             self.keep_labels(saved=self.overrides.labels)

@@ -17,7 +17,10 @@ import numpy as np
 
 from nbkit.base import checks, files
 from nbkit.batches.label_set import LabelSet
+from nbkit.images import mask_colours
 from nbkit.images.strokes import Labelling, Stroke, common_start
+from nbkit.run.recipe import Recipe
+from nbkit.run.state.edits import label_set_of
 
 NAME = "labels.jsonl"
 FORMAT, VERSION = "nbkit-labels", 1
@@ -37,8 +40,8 @@ class StoredLabelling(NamedTuple):
 class LabelFile:
     """Reads a directory's labels, and then keeps the file in step with one run's."""
 
-    def __init__(self, directory: Path, label_set: LabelSet | None = None) -> None:
-        self.path, self._set = directory / NAME, label_set
+    def __init__(self, directory: Path, recipe: Recipe | None = None) -> None:
+        self.path, self._recipe = directory / NAME, recipe
         self.in_force: dict[int, StoredLabelling] = {}
         """As they were read, by id and oldest first."""
         self._ever = set[object]()
@@ -94,8 +97,8 @@ class LabelFile:
 
     @property
     def _label_set(self) -> LabelSet:
-        assert self._set is not None
-        return self._set
+        assert self._recipe is not None
+        return label_set_of(self._recipe, "label")
 
     def _fingerprint(self, index: int) -> str:
         if index not in self._fingerprints:
@@ -122,11 +125,14 @@ class LabelFile:
 
     def match(self) -> tuple[list[Labelling], str]:
         """Return the labels that fit the run's images and classes, and a message about the rest."""
-        if self._set is None:
+        if not (self.in_force and self._recipe and self._recipe.label_set):
             return [], ""
         lines, reasons = self.in_force.values(), dict[str, None]()
         names = {key: self._present_name(*key) for key in {line[1:3] for line in lines}}
-        values = {None: None} | {name: place for place, name in enumerate(self._set.class_names)}
+        values: dict[str | None, int | None] = {None: None}
+        units = self._label_set.units  # A class that had no name was called by its value.
+        for known in mask_colours.names(units.classes, units.in_colour), units.class_names:
+            values |= {name: place for place, name in enumerate(known)}
         self._followed = []
         for line in lines:
             if (name := names[line[1:3]]) is None:
@@ -134,7 +140,7 @@ class LabelFile:
             elif gone := [value for value, _, _ in line.strokes if value not in values]:
                 reasons[f"there is no class {gone[0]!r}"] = None
             else:
-                strokes = tuple(Stroke(values[value], *rest) for value, *rest in line.strokes)
+                strokes = tuple(Stroke(values[own[0]], *own[1:]) for own in line.strokes)
                 self._followed.append((line.id, Labelling(0, name, strokes)))
         message = (
             f"{len(lines) - len(self._followed):,} of the {len(lines):,} labels in {self.path} do "

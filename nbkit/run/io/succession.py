@@ -22,7 +22,7 @@ def check(directory: Path, recipe: Recipe) -> Record | ValueError | None:
     try:
         return saved_in(directory, recipe)
     except ValueError as error:
-        fitting, message = LabelFile(directory, recipe.label_set).match()
+        fitting, message = LabelFile(directory, recipe).match()
         if fitting:
             return error
         if message:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -149,6 +150,14 @@ def test_a_preset_of_another_size_takes_the_labels(tmp_path):
     nk.preset("segment", small.pictures(), **arguments).label(0, FIRST)
     run = nk.preset("segment", small.pictures(), model_size="large", **arguments)
     assert labels(run) == BOTH[:1]
+
+
+def test_corrections_of_masks_outlast_naming_the_classes_and_adding_one(tmp_path):
+    masks = [(image[..., 0] > 127).astype(np.uint8) for image in small.pictures()]
+    arguments = {"targets": masks, "directory": tmp_path, "validation": None, "size": 8}
+    nk.preset("segment", small.pictures(), **arguments).label(0, FIRST)
+    run = nk.preset("segment", small.pictures(), classes=["dark", "light", "dirt"], **arguments)
+    assert (run.classes, labels(run)) == (["dark", "light", "dirt"], BOTH[:1])
 
 
 def test_labels_follow_their_classes_names_and_their_images_pixels(tmp_path):

@@ -107,7 +107,9 @@ def test_the_axes_that_are_given_for_an_image_do_not_turn_its_mask(tmp_path):
     run = preset(cube, classes=NAMES, axes="YXZ")
     run.label(5, FIRST)
     run.save_labels(tmp_path)
-    np.testing.assert_array_equal(read_all(preset(cube, targets=tmp_path, axes="YXZ")), read_all(run))
+    np.testing.assert_array_equal(
+        read_all(preset(cube, targets=tmp_path, axes="YXZ")), read_all(run)
+    )
 
 
 @pytest.mark.parametrize(
