@@ -83,8 +83,12 @@ class Dashboard(View):
         height = TAB_HEIGHT + RESULTS_HEIGHT * (self.reconstructions is None)
         self.loss = self._keep(LossPanel(run, height=165))
         self.schedule = self._keep(SchedulePanel(run, height=200, loss=False))
-        self.timeline = self._keep(TimelinePanel(run, self._fork, self._acted), 620)
-        self.toolbar = self._keep(Toolbar(run, self._watched, self._acted, self._label))
+        self.timeline = self._keep(TimelinePanel(run, self._steered, self._fork, self._acted), 620)
+        self.toolbar = self._keep(
+            Toolbar(run, self._steered, self._watched, self._acted, self._label)
+        )
+        # So that Play, clicked straight after Rewind or Fork, acts on the result.
+        self.timeline._actions = self.toolbar._actions = self._actions
         self._makers: dict[str, Callable[[], Panel]] = {
             "Images": lambda: ImagesPanel(run, height),
             "Loader": lambda: LoaderPanel(run, height=max(TAB_HEIGHT, height * 2 // 3)),
@@ -226,9 +230,12 @@ class Dashboard(View):
 
     def _steer(self, event: Any) -> None:
         if isinstance(chosen := self._choices[event["new"]], Path):
-            self._in_background(lambda: self._switch(self._relatives.open(chosen)))
+            self._in_background(self._open_saved, chosen)
         else:
             self._problem.attempt(lambda: self._switch(chosen))
+
+    def _open_saved(self, directory: Path) -> None:
+        self._switch(self._relatives.open(directory))
 
     def _label(self) -> str | None:
         """Return what the toolbar calls the run, unless it has no name and no relatives."""
@@ -254,6 +261,9 @@ class Dashboard(View):
     def _forget(self, run: Run) -> None:
         if self._is_open:
             self._relatives.forget(run)
+
+    def _steered(self) -> Run:
+        return self._live
 
     def _watched(self) -> bool:
         return any(panel.surface.watched for panel in self._panels)

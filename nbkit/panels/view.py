@@ -6,13 +6,14 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import ipywidgets as widgets
 from matplotlib.figure import Figure
 
-from nbkit.base import threads
 from nbkit.base.cells import cells
+from nbkit.panels.actions import ActionQueue
 from nbkit.panels.refresher import refresher
 from nbkit.panels.widgets.closing import close_all
 from nbkit.panels.widgets.message import Message
@@ -85,6 +86,7 @@ class View(widgets.VBox):
         self._drawn: Hashable = None
         self._lock = threading.RLock()
         self._failed = False
+        self._actions = ActionQueue()
         self._worker: threading.Thread | None = None
         self._problem = Message()
         self._execution = cells().execution()
@@ -118,10 +120,10 @@ class View(widgets.VBox):
     def _forget(self, run: Run) -> None:
         """Let go of a run that has been replaced, and that this view can do without."""
 
-    def _in_background(self, action: Callable[[], object]) -> None:
-        """Run a long action on a thread. The kernel stays free, and a second click is ignored."""
-        if self._worker is None or not self._worker.is_alive():
-            self._worker = threads.start("action", self._problem.attempt, action)
+    def _in_background(self, action: Callable[..., object], *arguments: object) -> None:
+        """Run a long action on a thread, after any others. A double click runs it once."""
+        attempt = partial(self._problem.attempt, partial(action, *arguments))
+        self._worker = self._actions.add(attempt, key=repr((action.__name__, arguments)))
 
     def _open(self, *children: Any) -> None:
         self.children = (*children, self._problem)

@@ -140,7 +140,7 @@ def test_buttons_play_pause_and_step(opened):
     run.wait()
     assert run.steps_done == 1
     toolbar.play.click()
-    small.eventually(lambda: run.steps_done > 5 and toolbar.play.disabled)
+    small.eventually(lambda: run.steps_done > 5 and toolbar.play.style.text_color)
     toolbar.pause.click()
     toolbar.refresh()
     assert f"<b>paused</b> · step {run.steps_done:,}" in toolbar.status.value

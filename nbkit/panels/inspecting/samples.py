@@ -157,7 +157,7 @@ class SamplesPanel(Panel):
 
     def _rewind(self, column: int) -> None:
         for sample in self.shown.samples[column : column + 1]:
-            self._in_background(partial(_rewind_without, self._live, sample.name))
+            self._in_background(_rewind_without, self._live, sample.name)
 
     def _put_back(self, event: dict[str, str | None]) -> None:
         if event["new"] is not None:

@@ -26,17 +26,21 @@ class TimelinePanel(Panel):
     _priority = 0.7
 
     def __init__(
-        self, run: Run, fork: Callable[[int | None], None], acted: Callable[[], None]
+        self,
+        run: Run,
+        steered: Callable[[], Run],
+        fork: Callable[[int | None], None],
+        acted: Callable[[], None],
     ) -> None:
         super().__init__(run, 34)
         self.layout.max_width = None
-        self._make_fork, self._acted = fork, acted
+        self._steered, self._make_fork, self._acted = steered, fork, acted
         self._rewinds_seen = self._rewinds
         self.step = widgets.Text(description="step", placeholder="now", continuous_update=False)
         self.step.layout.flex, self.step.layout.width = "none", "125px"
         self.step.observe(lambda _: self._request_redraw(), "value")
-        self.rewind = button("Rewind", "undo", lambda: self._in_background(self._rewind))
-        self.fork = button("Fork", "code-fork", lambda: self._in_background(self._fork))
+        self.rewind = button("Rewind", "undo", lambda: self._at_step(self._rewind))
+        self.fork = button("Fork", "code-fork", lambda: self._at_step(self._make_fork))
         self.surface.listen(self._pointed, "drags")
         self.surface.layout.flex, self.surface.layout.min_width = "1 1 280px", "0"
         row = widgets.HBox([self.surface, self.step, self.rewind, self.fork])
@@ -57,14 +61,15 @@ class TimelinePanel(Panel):
             step = nearest if abs(nearest - step) <= SNAP * per_pixel else step
             self.step.value = str(min(max(step, 0), shown.steps_done))
 
-    def _rewind(self) -> None:
-        if (step := self._chosen()) is None:
-            raise ValueError("Click the timeline, or type a step, to say where to go back to.")
-        self._live.rewind(step)
-        self._acted()
+    def _at_step(self, action: Callable[[int | None], None]) -> None:
+        if self._problem.attempt(self._chosen):
+            self._in_background(action, self._chosen())
 
-    def _fork(self) -> None:
-        self._make_fork(self._chosen())
+    def _rewind(self, step: int | None) -> None:
+        if step is None:
+            raise ValueError("Click the timeline, or type a step, to say where to go back to.")
+        self._steered().rewind(step)
+        self._acted()
 
     def _version(self) -> Hashable:
         return super()._version(), self.step.value
