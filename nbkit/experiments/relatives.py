@@ -151,10 +151,10 @@ class Relatives:
         paths = branch_files.abandoned_files(directory)
         yield from ((each, unopened(left, paths[each])) for each, left in branches)
 
-    def fork(self, run: Run, step: int | None) -> Run:
+    def fork(self, run: Run, step: int | None, keep_labels: bool) -> Run:
         """Fork a member. The fork is saved among the others, if the family has a directory."""
         view = view_of(run)
-        startup = Startup.fork(view, step, False, None, None)
+        startup = Startup.fork(view, step, keep_labels, None, None)
         main = branch_files.main_directory(run.directory) if run.directory else None
         if (main := main or view.family.main_directory) is not None:
             directory = main / branch_files.FORKS / startup.label

@@ -251,8 +251,8 @@ class Dashboard(View):
             self._fill()
             self._update()
 
-    def _fork(self, step: int | None) -> None:
-        self._switch(self._relatives.fork(self._live, step))
+    def _fork(self, step: int | None, keep_labels: bool) -> None:
+        self._switch(self._relatives.fork(self._live, step, keep_labels))
         self.tabs.value = "Branches"
 
     def _shows(self, run: Run) -> bool:

@@ -21,7 +21,7 @@ def test_runs_and_forks_are_listed_with_their_scores_and_can_be_loaded():
     runs = [small.run(nk.Adam(r), directory=f"runs/{r}", **options) for r in (0.01, 0.002)]
     for run in runs:
         run.fit(10, progress=False)
-    fork = Relatives(runs[0]).fork(runs[0], 5)
+    fork = Relatives(runs[0]).fork(runs[0], 5, keep_labels=False)
     fork.set(rate_scale=0.5)
     fork.step(2)
     fork.set_data(noise=0.2)  # Saving this edit is put off.

@@ -7,7 +7,7 @@ import pytest
 import nbkit as nk
 from nbkit.run import view_of
 from nbkit.run.control import commands
-from tests.support import small
+from tests.support import painting, small, viewer
 
 
 def finished(schedule=None):
@@ -41,14 +41,12 @@ def test_the_length_on_offer_finishes_a_longer_schedule(opened, schedule, length
     assert opened(nk.Dashboard(finished(schedule))).toolbar.length.value == length
 
 
-def test_play_does_not_extend_a_run_by_a_length_that_nobody_saw(opened):
+def test_play_does_not_extend_a_run_by_a_length_that_nobody_saw(opened, monkeypatch):
     run = small.run(nk.Adam(schedule=nk.CosineSchedule(1)))
     toolbar = opened(nk.Dashboard(run)).toolbar
-    with toolbar._lock:  # No frame is drawn meanwhile.
-        toolbar.play.click()
-        run.wait(20)
-        toolbar._offered_at = None
-        toolbar.play.click()
+    monkeypatch.setattr(toolbar, "_is_due", lambda: False)
+    run.fit(steps=5, progress=False)
+    toolbar.play.click()
     assert (run.steps_done, run.edits, toolbar.play.description) == (5, [], "Train longer")
 
 
@@ -77,3 +75,36 @@ def test_clicks_take_effect_in_order_and_on_the_run_that_is_then_steered(opened)
     go.set()
     small.eventually(lambda: dashboard.run is not run and dashboard.run.steps_done == 20)
     assert (run.steps_done, dashboard.steering.options) == (8, ("main", "fork at 4"))
+
+
+def test_a_painted_run_is_rewound_and_forked_with_or_without_its_labels(opened):
+    run = painting.run()
+    dashboard = opened(nk.Dashboard(run))
+    run.start()
+    dashboard.refresh()
+    assert "waiting for labels" in dashboard.toolbar.status.value
+    assert dashboard.timeline.keep_labels.layout.display == "none"
+    run.pause()
+    for strokes in [painting.FIRST], [painting.SECOND, painting.THIRD]:
+        for each in strokes:
+            run.label(0, each)
+        run.step(4)
+    dashboard.timeline.step.value = "4"
+    dashboard.refresh()
+    assert dashboard.timeline.keep_labels.layout.display is None
+    assert "step 4, just before 2 changes to the labels" in viewer.texts(
+        dashboard.timeline.figure()
+    )
+
+    def labels_after(button, step):
+        timeline = dashboard.timeline
+        timeline.step.value = str(step)
+        getattr(timeline, button).click()
+        timeline._worker.join()
+        return dashboard.run.steps_done, len(painting.labels(dashboard.run))
+
+    assert labels_after("rewind", 3) == (3, 3)
+    assert labels_after("fork", 2) == (2, 3)
+    dashboard.timeline.keep_labels.value = False
+    assert labels_after("rewind", 1) == (1, 1)
+    assert len(painting.labels(dashboard.run.branches[0])) == 3

@@ -22,6 +22,7 @@ from nbkit.run.reporting.figures import as_drawn, display_of, thresholds_at
 from nbkit.run.scoring.hardest import HardestImages, hardest_first
 from nbkit.run.scoring.preview import check_predicts
 from nbkit.run.state.edits import EarlyStop, Exclude, Include, LabelEdit
+from nbkit.run.state.extension import Extend
 
 PAGES = 6
 MOST_LISTED = 200
@@ -220,7 +221,9 @@ def _rewind_without(run: Run, name: str) -> None:
     Exclude(names).new_overrides(view.overrides, view.recipe).data(view.recipe)
     run.rewind(0)
     for edit in status.edits:
-        if edit.step == 0 and not isinstance(edit, Exclude | Include | EarlyStop | LabelEdit):
+        if edit.step == 0 and not isinstance(
+            edit, Exclude | Include | EarlyStop | Extend | LabelEdit
+        ):
             view.edit(edit)
     run.exclude(names)
     if status.state == "running":

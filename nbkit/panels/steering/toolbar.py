@@ -18,9 +18,10 @@ from nbkit.panels.widgets.message import Message
 from nbkit.run import Run, RunView, view_of
 from nbkit.run.control import commands
 from nbkit.run.reporting.recovery import Recovery, peaking_at, plan_recovery, planned_peak
-from nbkit.run.state.status import ENDLESS, Status
+from nbkit.run.state.status import ENDLESS, UNTIL_LABELLED, Status
 
 DIMMED = "var(--jp-ui-font-color3, #999)"
+STATES = {"waiting": "waiting for labels", "resting": "resting until the next label"}
 
 
 class Toolbar(View):
@@ -83,11 +84,10 @@ class Toolbar(View):
 
     def _show_buttons(self, status: Status) -> None:
         """A button that does not apply is only dimmed, as it may apply by the time of a click."""
-        is_running = status.state == "running"
         for each, applies in (
-            (self.play, not is_running),
-            (self.pause, is_running),
-            (self.step, True),
+            (self.play, status.state not in ("running", "waiting")),
+            (self.pause, status.state in ("running", *UNTIL_LABELLED)),
+            (self.step, status.has_labels),
         ):
             each.disabled = status.closed
             each.style.text_color = None if applies else DIMMED
@@ -124,8 +124,7 @@ class Toolbar(View):
         status = view_of(self._live).status
         self._state = status.state
         self._show_buttons(status)
-        finished = float(status.target is None and status.steps_done > 0)
-        self.progress.value = status.steps_done / status.end if status.end else finished
+        self.progress.value = _share_done(status)
         self.progress.bar_style = "danger" if status.state in ("failed", "diverged") else ""
         self.status.value = _describe(status, self._label())
         if progress := view_of(self._live).driver.progress:
@@ -149,6 +148,14 @@ def _take_step(run: RunView) -> None:
     run.call(commands.TakeSteps(1))
 
 
+def _share_done(status: Status) -> float:
+    """Return the progress to the target or, beyond that, in learning the latest labels."""
+    if not (end := status.end):
+        return float(status.target is None and status.steps_done > 0)
+    first = 0 if end == status.target else status.labelled_at or 0
+    return (status.steps_done - first) / max(end - first, 1)
+
+
 def _suggested_length(status: Status) -> int:
     """Return the steps that the schedules have left, or half as many again if that is more."""
     end, half = status.schedules_end, math.ceil(status.steps_done / 2)
@@ -167,12 +174,12 @@ def _describe(status: Status, name: str | None) -> str:
     elif status.speed:
         parts.append(f"{status.speed:,.{0 if status.speed >= 10 else 1}f} steps/s")
     parts += ["bfloat16"] * ("in bfloat16" in status.arithmetic)
-    state = f"{name}: {status.state}" if name else status.state
+    state = f"{name}: " * bool(name) + STATES.get(status.state, status.state)
     return f"<b>{html.escape(state)}</b> · {html.escape(' · '.join([*parts, status.device]))}"
 
 
 def _zero_rate(status: Status) -> str:
-    stalled = not any(o.rate(status.epoch) for o in status.optimizers.values())
+    stalled = not any(map(status.rate, status.optimizers.values()))
     if stalled and status.state == "running" and status.steps_done:
         return "The learning rate is zero, so nothing is being learnt. Choose another schedule."
     return ""
