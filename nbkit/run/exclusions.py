@@ -89,7 +89,10 @@ def without_held_out(recipe: Recipe, names: Collection[str]) -> Recipe:
         return recipe
     positions = _positions(known := held_out.trained_names(), names)
     if len(positions) == len(known):
-        raise ValueError("exclude would leave nothing to score. Keep at least one held-out image.")
+        raise ValueError(
+            "exclude would leave nothing to score. Keep at least one held-out image, or correct "
+            "its file and make a new run."
+        )
     if (images := held_out.image_set) is None:
         assert isinstance(held_out, Rows)
         rest: Batches = held_out.without_rows(positions)
