@@ -233,7 +233,8 @@ class IndexedImages:
                 pixels = (
                     as_labels(read, stack.colour) if labels else with_channels(read, entry.channels)
                 )
-                if pixels.shape[2] < read.shape[2]:
+                # In a mask with a legend, the value for no data is a grey, and not one channel's.
+                if pixels.shape[2] < read.shape[2] and not (labels and stack.series.legend):
                     nodata.carry_over(read, pixels, stack.series.nodata)
                 pixels = pixels[:: -1 if entry.flipped else 1] if is_box else entry.part_of(pixels)
                 if pixels.shape != (entry.height, entry.width, entry.channels):

@@ -114,7 +114,13 @@ def test_the_axes_that_are_given_for_an_image_do_not_turn_its_mask(tmp_path):
 
 @pytest.mark.parametrize(
     "classes",
-    [[0, 255], [7, -2, 1000], {"leaf": "#00ff00", "sky": "#0000ff", "cloud": "#ffffff"}],
+    [
+        [0, 255],
+        [7, -2, 1000],
+        ["#000000", "#ff0000"],
+        ["#808000", "#ffffff"],
+        {"leaf": "#00ff00", "sky": "#0000ff", "cloud": "#ffffff"},
+    ],
     ids=str,
 )
 def test_classes_keep_their_values_and_colours(classes, tmp_path):
