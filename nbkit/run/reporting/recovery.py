@@ -56,7 +56,9 @@ def plan_recovery(task: Task, status: Status, history: History) -> Recovery | No
     The groups to blame are those whose rates rose the most just before, or else all that train.
     """
     losses = history["loss"]
-    climb = None if task.has_phases else explosion(losses)
+    first = status.labelled_at or 0  # A new label may well raise the loss.
+    climb = None if task.has_phases else explosion(losses[first:])
+    climb = None if climb is None else first + climb
     if climb is None and status.state == "diverged":
         if task.has_phases:  # Their sum may cross zero, and has no lowest value to go by.
             (calm,) = np.nonzero(abs(losses) <= 10 * np.median(abs(losses) if len(losses) else 0))

@@ -6,6 +6,7 @@ import numpy as np
 
 from nbkit.optim import Schedule
 from nbkit.plots.rendering.curves import Curve, round_up
+from nbkit.run.state.edits import in_brief
 from nbkit.run.state.history import History, coverage_changes
 from nbkit.run.state.status import Status
 
@@ -85,4 +86,4 @@ def natural_length(schedule: Schedule) -> float:
 
 
 def edit_epochs(status: Status) -> tuple[float, ...]:
-    return tuple(edit.step / status.steps_per_epoch for edit in status.edits[-200:])
+    return tuple(step / status.steps_per_epoch for step, _ in in_brief(status.edits))[-200:]

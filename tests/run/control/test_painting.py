@@ -7,6 +7,7 @@ import nbkit as nk
 from nbkit.run import view_of
 from nbkit.run.control import commands
 from nbkit.run.engine import label_rate
+from nbkit.run.reporting import recovery
 from nbkit.run.state.edits import Label
 from tests.support import painting, small
 from tests.support.painting import FIRST, SECOND, THIRD
@@ -136,6 +137,16 @@ def test_labels_change_no_schedule_that_has_time_for_them():
         slow.label(0, strokes)
         slow.step(5)
     assert slow.history["learning_rate/default"][-1] < 0.01
+
+
+def test_the_loss_of_a_correction_is_no_explosion():
+    run = painting.run(optimizer=nk.Adam(0.05))
+    for value, steps in (0, 100), (1, 10):
+        run.label(0, [(value, 40, [(12, 14)])])
+        run.step(steps)
+    view = view_of(run)
+    assert recovery.explosion(run.history["loss"]) is not None
+    assert recovery.plan_recovery(view.recipe.task, *view.snapshot()) is None
 
 
 def test_a_frozen_group_stays_so_under_a_correction():
