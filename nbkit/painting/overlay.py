@@ -23,8 +23,9 @@ from nbkit.run.control.view import RunView
 SHARE = 0.25
 """Of the time while a run trains, in which its model may predict."""
 MOST_CREDIT = 1.0
-"""The seconds of predicting that can be saved up, so that a new stroke or slice need not wait."""
-NEEDED_CREDIT = {"stroke": -1.0, "missing": 0.0, "stale": 0.6}
+"""The seconds of predicting that can be saved up, so that a new slice need not wait."""
+OWED_BLOCKS = 4
+"""So that a stroke need not wait either, the time for so many may be taken in advance."""
 STROKE_SECONDS, STROKE_PAUSE = 2.5, 0.3
 """For so long after a stroke its block comes first, with such pauses for the model to learn."""
 KEPT_BYTES = 2**28
@@ -60,9 +61,11 @@ class Overlay:
         self._branch, self._step = view.status.branch, -1
         """Where in the run the model's weights are from."""
         self._credit, self._credit_at = MOST_CREDIT, time.monotonic()
+        self._cost = 0.0
+        """The seconds that the last block took."""
         self._edits, self._edited_at = len(view.status.edits), -np.inf
-        self._turns = itertools.cycle([True, False, False])
-        """Every third block is the one at the focus."""
+        self._turns = itertools.cycle([True, False, False, False])
+        """Every fourth block is the one at the focus."""
         self._lock, self._model_lock = threading.Lock(), threading.Lock()
         self._worker = Worker("overlay", self._predict_next)
         self.failures = Failures()
@@ -154,19 +157,17 @@ class Overlay:
         found = [(block, self._kept.get(block.key, never)) for block in blocks]
         if not (old := [each for each in found if each[1].step != status.steps_done]):
             return None
-        block, kept = min(old, key=lambda each: each[1].time)
+        (focus, at_focus), (block, kept) = old[0], min(old, key=lambda each: each[1].time)
         if status.state != "running":
-            return old[0][0], True
-        reason = "missing" if kept is never else "stale"
-        if now - self._edited_at < STROKE_SECONDS:
-            if now - max(old[0][1].time, self._edited_at) < STROKE_PAUSE:
-                return None
-            reason = "stroke"
-        if self._credit < NEEDED_CREDIT[reason]:
+            return focus, True
+        is_owed = at_focus.step <= (status.labelled_at or -1)
+        if is_owed or now - self._edited_at < STROKE_SECONDS:
+            has_learnt = now - max(at_focus.time, self._edited_at) > STROKE_PAUSE
+            least = -self._cost * (OWED_BLOCKS if is_owed else OWED_BLOCKS / 2)
+            return (focus, True) if has_learnt and self._credit >= least else None
+        if self._credit < (0 if kept is never else MOST_CREDIT / 2):
             return None
-        if reason == "stroke" or next(self._turns):
-            return old[0][0], True
-        return block, kept.step >= self._step
+        return (focus, True) if next(self._turns) else (block, kept.step >= self._step)
 
     def _predict(self, block: Block, is_latest: bool) -> None:
         began, branch = time.monotonic(), self._branch
@@ -174,13 +175,12 @@ class Overlay:
             model = self._model if self._model and not is_latest else self._take_weights()
             step, found = self._step, model.probabilities(*block)
         classes = np.where(np.isnan(found[..., 0]), -1, found.argmax(axis=-1)).astype(np.int16)
-        if self._view.status.state == "running":
-            self._credit -= time.monotonic() - began
+        self._cost = time.monotonic() - began
+        self._credit -= self._cost * (self._view.status.state == "running")
         with self._lock:
             if branch == self._branch:
                 self._kept[block.key] = Predicted(classes, step, time.monotonic())
                 self._kept.move_to_end(block.key)
-            while sum(kept.classes.nbytes for kept in self._kept.values()) > KEPT_BYTES:
-                if len(self._kept) == 1:
-                    break
-                self._kept.popitem(last=False)
+            size = sum(kept.classes.nbytes for kept in self._kept.values())
+            while size > max(KEPT_BYTES, classes.nbytes):
+                size -= self._kept.popitem(last=False)[1].classes.nbytes
