@@ -58,6 +58,7 @@ nav:
           - guides/self-denoise.md
           - guides/denoise.md
           - guides/segment.md
+          - guides/painting.md
           - guides/instances.md
           - guides/classify.md
           - guides/upscale.md

@@ -1,6 +1,6 @@
 """Takes the manual's screenshots.
 
-python -m scripts.screenshots [dashboard outlines workers page]
+python -m scripts.screenshots [dashboard outlines painting workers page]
 """
 
 import io
@@ -9,12 +9,15 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
+from scipy import ndimage
 
 from nbkit.cli.lab import FIRST
 from scripts.guide_pictures import IMAGES, store
 from tests.support import manual
 from tests.support.balls import write_balls
+from tests.support.processes.easel import Easel
 from tests.support.processes.lab import Notebook, chromium, jupyterlab
 from tests.support.processes.page import Page, dashboard
 
@@ -76,6 +79,26 @@ def take_outlines(notebook: Notebook) -> None:
     view.screenshot(path=IMAGES / "outlines.png")
 
 
+def take_painting(notebook: Notebook) -> None:
+    """Draw each stroke along a contour of the distance to the other class."""
+    notebook.command("notebook:run-all-cells")
+    easel = Easel(notebook, sides=(256, 512))
+    mask, rng = np.array(notebook.value("patches[:256, :, 0].tolist()")), np.random.default_rng(0)
+    for value in (0, 1) * 7:
+        room = ndimage.distance_transform_edt(np.pad(mask == value, 1))[1:-1, 1:-1]
+        slopes = np.stack(np.gradient(ndimage.gaussian_filter(room, 4)), axis=-1)
+        points = [rng.choice(np.argwhere((room > 9) & (room < 20))).astype(float)]
+        while len(points) < 14 and room[at := tuple(points[-1].astype(int))] > 7:
+            down, across = slopes[at] / max(np.hypot(*slopes[at]), 1e-6)
+            points.append(points[-1] + (5 * across, -5 * down))
+        easel.press(str(value + 1))
+        easel.drag(*points)
+    notebook.until("run.state == 'resting'", 600)
+    notebook.page.mouse.move(*easel.at(128, 256))
+    time.sleep(5)
+    store("painting.jpg", Image.open(io.BytesIO(easel.panel.screenshot())))
+
+
 def take_workers(notebook: Notebook) -> None:
     notebook.command("notebook:run-all-cells")
     view = notebook.page.locator(".nbkit-view", has_text="lease")
@@ -107,10 +130,12 @@ def main(parts: list[str]) -> None:
     if set(parts) - {"page"}:
         with tempfile.TemporaryDirectory() as home, jupyterlab(Path(home)) as lab:
             workers = lab.write(*manual.blocks(manual.DOCS / "guides/workers.md"))
+            painting = lab.write(*manual.blocks(manual.DOCS / "guides/painting.md"))
             write_balls(lab.folder, (20, 64, 64), radius=8, apart=1.9)
             for part, name, taker in [
                 ("dashboard", FIRST, take),
                 ("outlines", lab.write(OBJECTS), take_outlines),
+                ("painting", painting, take_painting),
                 ("workers", workers, take_workers),
             ]:
                 if part in parts:
@@ -122,4 +147,4 @@ def main(parts: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["dashboard", "outlines", "workers", "page"])
+    main(sys.argv[1:] or ["dashboard", "outlines", "painting", "workers", "page"])

@@ -97,6 +97,13 @@ def test_self_denoise(full):
     assert gain(nk.sample_images("L")[3], names["noisy"][3] / 30, clean / 30) > (7 if full else 2)
 
 
+def test_painting():
+    names = guide("painting")
+    assert names["shown"][0].run is names["run"]
+    assert names["run"].classes == ["gravel", "grass"]
+    assert set(np.unique(np.split(names["patches"], 2)[0])) == {False, True}
+
+
 def test_segment(full):
     names = guide("segment")
     assert np.mean(names["labels"] == names["masks"][3][..., 0]) > (0.85 if full else 0.62)

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import tifffile
 
 from nbkit.images.strokes import Stroke, paint
+from tests.support.processes.easel import Easel
 
 SIDES = 90, 120
 CELL = f"""
@@ -24,77 +26,6 @@ panel = nk.Annotate(run, height=300)
 panel
 """
 PAUSED = CELL + "run.pause()\npanel"
-PIXELS = """(canvas, points) => points.map(([y, x]) => {
-    const scale = canvas.width / canvas.clientWidth;
-    return [...canvas.getContext("2d").getImageData(x * scale, y * scale, 1, 1).data];
-})"""
-
-
-class Easel:
-    """One view of the panel, which shows all of an image."""
-
-    def __init__(self, notebook, number=0, sides=SIDES):
-        self.notebook, self.page, self.sides = notebook, notebook.page, np.array(sides)
-        self.panel = self.page.locator(".nbkit-paint").nth(number)
-        self.canvas = self.panel.locator("canvas").first
-        self.canvas.evaluate("canvas => canvas.scrollIntoView({block: 'center'})")
-        self.devices = self.page.context.new_cdp_session(self.page)
-        self.zoom, self.centre = None, (self.sides - 1) / 2
-        self.until(lambda: self.colours([self.centre])[0, 3] == 255)
-
-    def within(self, points):
-        box = self.canvas.bounding_box()
-        room = np.array([box["height"], box["width"]])
-        return (points - self.centre) * (self.zoom or min(room / self.sides)) + room / 2
-
-    def at(self, *point):
-        """Returns x and y on the page."""
-        box, (y, x) = self.canvas.bounding_box(), self.within(np.array(point))
-        return x + box["x"], y + box["y"]
-
-    def colours(self, points):
-        return np.array(self.canvas.evaluate(PIXELS, self.within(np.array(points)).tolist()))
-
-    def until(self, condition):
-        for _ in range(600):
-            if condition():
-                return
-            self.page.wait_for_timeout(100)
-        raise AssertionError(self.panel.inner_text())
-
-    def drag(self, first, *others, button="left"):
-        mouse = self.page.mouse
-        mouse.move(*self.at(*first))
-        mouse.down(button=button)
-        for point in others:
-            mouse.move(*self.at(*point))
-        mouse.up(button=button)
-
-    def pen(self, kind, *point):
-        x, y = self.at(*point)
-        event = {"type": f"mouse{kind}", "x": x, "y": y, "pointerType": "pen", "button": "left"}
-        self.devices.send("Input.dispatchMouseEvent", event | {"buttons": int(kind != "Released")})
-
-    def touch(self, kind, *points):
-        places = [dict(zip("xy", self.at(*point), strict=True)) for point in points]
-        self.devices.send(
-            "Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": places}
-        )
-
-    def press(self, *keys):
-        for key in keys:
-            self.page.keyboard.press(key)
-
-    def labels(self, count):
-        self.notebook.until(f"len(labels()) == {count}")
-        return self.notebook.value("labels()")
-
-    def is_coloured(self, *point):
-        return len(set(self.colours([point])[0, :3])) > 1
-
-    def coloured(self, rows, columns):
-        grid = np.stack(np.meshgrid(rows, columns, indexing="ij"), axis=-1)
-        return np.ptp(self.colours(grid.reshape(-1, 2))[:, :3], axis=1).reshape(grid.shape[:2]) > 0
 
 
 def test_paint_with_a_mouse_a_pen_and_keys(lab):
@@ -104,8 +35,8 @@ def test_paint_with_a_mouse_a_pen_and_keys(lab):
         assert "<b>cell</b>" in easel.panel.inner_text()
         assert "waits for the first stroke" in easel.panel.inner_text()
 
-        # Keys count as soon as the pointer is over the image, and JupyterLab gets none.
-        easel.page.mouse.move(*easel.at(10, 10))
+        # Keys count as soon as the pointer is over the panel, and JupyterLab gets none.
+        easel.panel.get_by_role("button", name="background").click()
         easel.press("2", "]", "a", "d", "d", "z", "x", "b")
         easel.drag((10, 10), (20, 40))
         easel.press("1", "[", "[", "a", "d", "d", "m")
@@ -228,3 +159,37 @@ def test_fingers_pinch_and_a_pens_other_end_erases(lab):
         assert [stroke for _, stroke in easel.labels(2)] == [
             [value, 2.5, [[30, 40]]] for value in (None, 0)
         ]
+
+
+@pytest.mark.slow
+def test_slices_contrast_and_next_in_the_dashboard(lab):
+    planes = np.repeat(np.uint16([1000, 2000, 3000]), 90 * 120).reshape(3, *SIDES)
+    tifffile.imwrite(lab.folder / "z.tif", planes, imagej=True, metadata={"axes": "ZYX"})
+    cell = CELL.replace("Crops(images", "Crops(nk.get_images('z.tif', 'auto')")
+    cell = cell.replace("nk.Annotate(run, height=300)", "nk.Dashboard(run)")
+    with lab.open(lab.write(cell), height=900) as notebook:
+        notebook.run("import nbkit")
+        easel = Easel(notebook)
+        easel.until(lambda: easel.colours([(5, 5)])[0, 0] == 128)
+        easel.panel.get_by_label("White").fill("1")
+        easel.until(lambda: easel.colours([(5, 5)])[0, 0] == 64)
+        assert "1000 to 5000" in easel.panel.inner_text()
+        easel.panel.get_by_label("Slice").press("End")
+        easel.until(lambda: easel.colours([(5, 5)])[0, 0] == 128)
+        easel.drag((5, 5))
+        easel.press("PageUp", "ArrowLeft", "2")
+        easel.drag((5, 5))
+        assert [name for name, _ in easel.labels(2)] == ["z.tif[2]", "z.tif[0]"]
+
+        notebook.until("run.steps_done > 0")
+        easel.press("n")
+        notebook.until("panel.paint._painter._shown")
+        number, y, x = notebook.value("panel.paint._painter._shown[0]")
+        easel.until(lambda: "Searching" not in easel.panel.inner_text())
+        assert easel.panel.get_by_label("Slice").input_value() == str(number)
+        easel.canvas = easel.panel.locator("canvas").last
+        ring = (y + (17 if y < 45 else -17), x)
+        easel.until(lambda: easel.colours([ring])[0].min() > 200)
+        easel.panel.get_by_role("button", name="Save labels").click()
+        easel.until(lambda: "saved as masks" in easel.panel.inner_text())
+        assert tifffile.imread(lab.folder / "labels/z.tif")[:, 5, 5].tolist() == [1, 255, 0]
