@@ -67,6 +67,12 @@ export function partners([state, chosen]) {
   ];
 }
 
+/** The name of a class, which has a `value` if it is in the masks. `shown` is how that is written. */
+export function classField({ value = null, name = "", was = null }, position, shown) {
+  const input = element("input", { value: name, maxLength: 60, field: { value, was } });
+  return element("label", {}, value === null ? `Class ${position + 1}` : `Value ${shown}`, input);
+}
+
 export function progress({ text, share, problem: trouble, notes: texts }) {
   const bar = share !== undefined && share < 1 && element("progress", { value: share });
   return [text && element("p", { role: "status" }, text), bar, problem(trouble), notes(texts)];

@@ -25,7 +25,7 @@ from nbkit.images.sets.pairs import check_sizes, mask_axes
 from nbkit.images.units import labels
 from nbkit.images.units.statistics import spread
 from nbkit.images.volumes import typical_voxel_size
-from nbkit.presets import instances, masks, volumes
+from nbkit.presets import class_names, instances, masks, volumes
 from nbkit.presets.mask_values import AmbiguousMasksError
 
 SMALLEST = 16
@@ -44,9 +44,13 @@ def resolved(text: str) -> str:
     return text and os.path.abspath(os.path.expanduser(text))
 
 
-def check_exists(path: str) -> None:
+def exists(path: str) -> bool:
     is_part = any(map(os.path.isfile, Path(path).parents))  # Such as "a.h5/raw".
-    if path and not (os.path.exists(path) or is_part or set(path) & set("*?[")):
+    return bool(not path or os.path.exists(path) or is_part or set(path) & set("*?["))
+
+
+def check_exists(path: str) -> None:
+    if not exists(path):
         raise FileNotFoundError(f"There is no folder {path}. Check its spelling.")
 
 
@@ -207,6 +211,8 @@ class Targets(NamedTuple):
 
     images: ImageSet
     targets: ImageSet
+    every: ImageSet
+    """The images, with those that have none."""
     shown: Json
 
 
@@ -247,7 +253,7 @@ def read_targets(folder: ImageFolder, task: str, path: str, apart: Iterable[Path
     elif task == "instances":
         found, shown["notes"] = _of_objects(pairs)
         text += f" {found}"
-    return Targets(images, partners, shown | {"text": f"{text} {_first_reason(targets)}"})
+    return Targets(images, partners, sides[0], shown | {"text": f"{text} {_first_reason(targets)}"})
 
 
 def _of_objects(pairs: ImageSet) -> tuple[str, list[str]]:
@@ -271,23 +277,28 @@ def _of_masks(pairs: ImageSet) -> Json:
     values = masks.values_of(pairs)
     shown: Json = {"ignore": "auto", "blank": None, "asks_classes": False}
     listed = sorted(value for value, _ in values.total.most_common(labels.MOST_CLASSES))
+    legends, named = masks.legends_of(pairs), dict[int, str]()
     with checks.collected_warnings() as notes:
         try:
-            found = masks.read(pairs, values, None, "auto", "auto")
+            own, classes = class_names.in_legends(filter(None, legends), None)
+            blank = "background" if all(legends) else "auto"
+            found = masks.read(pairs, values, classes or None, "auto", blank)
         except AmbiguousMasksError as error:
             is_listed = len(listed) == len(values.total)
             shown["asks_classes"] = error.argument == "classes" and is_listed
             notes.append(str(error))
         else:
             listed = sorted(found.classes + [value for value in listed if value == found.ignore])
-            shown["ignore"] = found.ignore
-            if found.blank:
+            shown["ignore"], named = found.ignore, dict(zip(found.classes, own or (), strict=False))
+            if found.blank and not all(legends):
                 is_used = found.blank.issubset(found.images.entries)
                 shown["blank"] = "background" if is_used else "unlabelled"
             if found.ignore is not None:
                 name = values.name(found.ignore)
                 notes.append(f"{name} is taken to mean unlabelled. If it is a class, say so below.")
     shares = [(v, values.name(v), values.total[v] / values.total.total()) for v in listed]
+    shown["names"] = [(value, named.get(value, name)) for value, name, _ in shares]
+    shown["in_colour"] = values.in_colour
     fields = ["ignore", *["blank"] * bool(shown["blank"]), *["classes"] * shown["asks_classes"]]
     return shown | {"values": shares, "notes": [plain(note, fields) for note in notes]}
 

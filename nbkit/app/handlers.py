@@ -14,12 +14,15 @@ from jupyter_server.base.handlers import APIHandler, JupyterHandler
 from tornado import web
 
 from nbkit.app import results
+from nbkit.app.painting import LABELS
 from nbkit.app.storage import Json
 from nbkit.app.workspace import RESULTS, Workspace
+from nbkit.painting import javascript, stylesheet
 
 Ask = Callable[[str, Json], Awaitable[Json]]
 CHUNK = 2**20
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
+_OF_PAINTING = {"painter.js": javascript, "painter.css": stylesheet}
 
 
 class _PrivateHandler(JupyterHandler):
@@ -43,7 +46,7 @@ class PageHandler(_PrivateHandler):
         self.set_header("Content-Type", f"{_TYPES[path.suffix]}; charset=utf-8")
         self.set_header("Cache-Control", "no-cache")
         self.xsrf_token  # noqa: B018 - This sets the cookie that the page's requests must repeat.
-        self.finish(path.read_bytes())
+        self.finish(_OF_PAINTING[path.name]() if path.name in _OF_PAINTING else path.read_bytes())
 
 
 class RequestHandler(APIHandler):
@@ -54,7 +57,7 @@ class RequestHandler(APIHandler):
 
     @web.authenticated
     async def post(self, name: str) -> None:
-        if name not in {"state", *Workspace.ACTIONS}:
+        if name not in {"state", "paint", *Workspace.ACTIONS}:
             raise web.HTTPError(404)
         self.finish(json.dumps(await self.ask(name, self.get_json_body() or {})))
 
@@ -86,14 +89,14 @@ class _Response(io.RawIOBase):
 
 
 class DownloadHandler(_PrivateHandler):
-    """Sends a folder of results as a zip, a chunk at a time, so that it may be of any size."""
+    """Sends a folder of results or of labels as a zip, in chunks so that it may be of any size."""
 
-    async def get(self, name: str) -> None:
-        folder = self.directory / RESULTS / name
-        if not results.is_complete(folder):
+    async def get(self, kind: str, name: str) -> None:
+        folder = self.directory / kind / name
+        if not (results.is_complete(folder) if kind == RESULTS else folder.is_dir()):
             raise web.HTTPError(404)
         self.set_header("Content-Type", "application/zip")
-        self.set_attachment_header(f"nbkit-results-{name}.zip")
+        self.set_attachment_header(f"nbkit-{kind}-{name}.zip")
         with zipfile.ZipFile(_Response(self), "w") as archive:
             for path in sorted(results.files_in(folder)):
                 member = zipfile.ZipInfo.from_file(path, path.relative_to(folder))
@@ -106,8 +109,8 @@ class DownloadHandler(_PrivateHandler):
 def routes(ask: Ask, directory: Path) -> list[Any]:
     given = {"ask": ask, "directory": directory}
     return [
-        (r"/(page\.js|page\.css|elements\.js)?", PageHandler, given),
+        (r"/((?:page|painter)\.(?:js|css)|elements\.js)?", PageHandler, given),
         (r"/page/(\w+)", RequestHandler, given),
         (r"/pictures/([\w-]+)/(\d+)/(\d+)", PictureHandler, given),
-        (r"/results/(\d+-[a-z-]+)\.zip", DownloadHandler, given),
+        (rf"/({RESULTS}|{LABELS})/(\d+-[a-z-]+)\.zip", DownloadHandler, given),
     ]

@@ -32,6 +32,8 @@ def answer(request: str) -> str:
         workspace = _workspace()
         if name == "picture":
             return json.dumps({"png": base64.b64encode(workspace.picture(**arguments)).decode()})
+        if name == "paint":
+            return json.dumps({"result": workspace.paint(**arguments)})
         if name == "close":
             workspace.close()
             return "{}"

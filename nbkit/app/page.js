@@ -1,10 +1,13 @@
 // Shows the server's state, and sends it requests. A tab keeps nothing but what is being typed.
 import * as make from "/elements.js";
+import { mount } from "/painter.js";
 
 const POLL_MILLISECONDS = 600;
 const $ = (id) => document.getElementById(id);
 const lastData = new WeakMap();
 let state = null;
+let painter = null;
+let wasStarted = false; // By this tab, which then goes to the new run's painter.
 let sent = 0;
 let shown = 0;
 let isRefused = false;
@@ -28,12 +31,15 @@ function follow(input, value, ...owners) {
 
 const problemIn = (control) => control.closest("section").querySelector(":scope > .problem");
 
+function post(name, body) {
+  const headers = { "X-XSRFToken": document.cookie.match(/\b_xsrf=([^;]*)/)?.[1] };
+  return fetch(`/page/${name}`, { method: "POST", headers, body: JSON.stringify(body) }).catch(() => null);
+}
+
 /** Sends a request. Any error shows in the section of the control that it came from. */
 async function ask(name, body = {}, control = null) {
   const number = ++sent;
-  const headers = { "X-XSRFToken": document.cookie.match(/\b_xsrf=([^;]*)/)?.[1] };
-  const options = { method: "POST", headers, body: JSON.stringify(body) };
-  const response = await fetch(`/page/${name}`, options).catch(() => null);
+  const response = await post(name, body);
   document.querySelector("main").inert = !response?.ok;
   isRefused = response?.status === 403;
   if (!response?.ok) {
@@ -88,11 +94,71 @@ function showTask() {
   follow($("dims"), own.dims ?? "", owners);
   const axes = { classify: [], "self-denoise": ["Z", "T"] }[task.name] ?? ["Z"];
   $("dims-field").hidden = !state.images.stack_axes?.some((axis) => axes.includes(axis));
-  const isReady = state.images.facts?.length && (!task.targets || targets.text);
+  const isPainted = task.name === "segment" && !targets.path;
+  $("targets").placeholder = task.name === "segment" ? "None: paint on the images here" : "";
+  $("length-field").hidden = isPainted;
+  $("start").textContent = isPainted ? "Start painting" : "Start training";
+  showClasses(task.name === "segment" && (isPainted || Boolean(targets.values)), targets, owners);
+  const isTyped = isPainted && $("targets").value.trim(); // Those masks are not open yet.
+  const isReady = state.images.facts?.length && !isTyped && (!task.targets || isPainted || targets.text);
   $("start").disabled = !isReady || state.starting.working;
   const text = state.starting.working ? "Getting ready…" : "";
   const problem = state.starting.task === task.name && state.starting.problem;
   fill($("starting"), { text, problem }, make.progress);
+}
+
+function showClasses(isShown, masks, owners) {
+  const { fields, strokes_of: earlier } = state.classes;
+  $("classes-field").hidden = !isShown;
+  $("strokes-field").hidden = !isShown || !(earlier || state.run?.can_be_painted);
+  $("strokes-field").classList.toggle("is-invisible", !earlier);
+  if (!isShown) return;
+  const written = new Map(masks.values?.map(([value, name]) => [value, name]));
+  const field = (each, position) => make.classField(each, position, written.get(each.value));
+  fill($("names"), [fields, masks.path, owners], () => fields.map(field));
+  for (const input of $("names").querySelectorAll("input")) {
+    input.parentElement.hidden = `${input.field.value}` === $("ignore")?.value;
+  }
+  if (changed($("classes-field"), [fields, masks.path, owners])) {
+    $("classes-field").open = fields.some(({ value, name }) => name !== written.get(value));
+  }
+  $("classes-help").textContent = masks.path
+    ? "Name the masks' values, or add classes to paint. A value and a class of the same name become one."
+    : "Name each kind of region, and the background. You can add more later, and keep your strokes.";
+  $("strokes-of").textContent = `run ${parseInt(earlier)}`;
+  follow($("keep-strokes"), true, earlier, owners);
+  $("go-on").classList.toggle("is-invisible", earlier === state.run?.id);
+}
+
+function classChoices() {
+  if ($("classes-field").hidden) return {};
+  const inputs = $("names").querySelectorAll("label:not([hidden]) input");
+  const names = Array.from(inputs, ({ field, value }) => ({ ...field, name: value }));
+  return { names, strokes_of: $("keep-strokes").checked ? state.classes.strokes_of : null };
+}
+
+/** Carries a request of a run's painter, which sends it again if this fails. */
+async function askPainter(name, request) {
+  const response = await post("paint", { name, request });
+  const { result, error } = response?.ok ? await response.json() : {};
+  if (!result) throw new Error(error ?? "");
+  if (result.download) make.element("a", { href: `/labels/${result.download}.zip`, download: "" }).click();
+  return result;
+}
+
+function showPainter() {
+  const { id, can_be_painted: isOffered = false, is_painted: isFixed = false, advice = "" } = state.run ?? {};
+  $("painting").hidden = !isOffered;
+  $("painting").classList.toggle("is-fixed", isFixed);
+  if (isOffered && changed($("painting"), id)) $("painting").open = isFixed;
+  $("advice").textContent = advice;
+  $("painter").inert = state.starting.working; // A new run is taking the strokes so far.
+  const name = isOffered && $("painting").open && id;
+  if (!changed($("painter"), name)) return;
+  painter?.dispose();
+  painter = name ? mount($("painter"), (request) => askPainter(name, request), { server: "nbkit" }) : null;
+  if (painter && wasStarted) $("training").scrollIntoView();
+  wasStarted = false;
 }
 
 function showRun({ run, runs }) {
@@ -167,6 +233,7 @@ function show() {
   fill($("images"), state.images, make.images);
   showTask();
   showRun(state);
+  showPainter();
   showResults(state);
 }
 
@@ -220,12 +287,22 @@ onSubmit("train", "train", () => ({
   model_size: $("model-size").value,
   dims: $("dims-field").hidden ? null : Number($("dims").value) || null,
   ...maskChoices(),
+  ...classChoices(),
 }));
 onSubmit("apply", "apply", () => ({
   folder: $("source").value,
   model: $("which-model").value === "file" ? $("model").value : null,
   probabilities: $("probabilities").checked && !$("probabilities-field").hidden,
 }));
+$("targets").oninput = $("partners").onchange = showTask;
+$("targets").onchange = ({ target }) => target.value.trim() || target.form.requestSubmit();
+$("start").onclick = () => (wasStarted = true);
+$("add-class").onclick = () => {
+  $("names").append(make.classField({}, $("names").children.length));
+  $("names").lastChild.lastChild.focus();
+};
+$("go-on").onclick = ({ target }) => ask("select", { name: state.classes.strokes_of }, target);
+$("painting").ontoggle = showPainter;
 $("folder").oninput = showAxes;
 $("runs").onchange = ({ target }) => ask("select", { name: target.value }, target);
 $("pause").onclick = ({ target }) => ask("pause", {}, target);

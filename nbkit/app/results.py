@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from nbkit.app import folders, pictures, previews, report, storage, verdict, words
+from nbkit.app import folders, painting, pictures, previews, report, storage, verdict, words
 from nbkit.app.job import Job
 from nbkit.app.storage import Json
 from nbkit.app.training import Training, assess
@@ -91,7 +91,7 @@ class Results:
         except BaseException:
             shutil.rmtree(directory)
             raise
-        notes = []
+        notes = description.pop("notes", [])
         if others:
             notes.append(
                 f"Passed over {counted(len(others), 'file')} in no format that nbkit reads, such "
@@ -270,8 +270,14 @@ def _take_from_run(training: Training, directory: Path) -> Json:
     assert training.run is not None
     with training.run.fork() as fork:
         if not fork.steps_done:
-            raise ValueError("This model has not been trained yet. Press Continue first.")
+            first = "Press Continue" if view_of(fork).status.has_labels else "Paint some strokes"
+            raise ValueError(f"This model has not been trained yet. {first} first.")
         fork.save(directory / AUTOSAVE)
+        notes = painting.save_beside_results(fork, directory)
+        if training.is_painted:
+            run_report.write(view_of(fork), directory / report.OF_TRAINING)
+            unscored = {"verdict": verdict.of_strokes(), "headings": [], "names": []}
+            return {"step": fork.steps_done, "notes": notes} | unscored
         seen = assess(training.task, view_of(fork), is_judged=True)
         run_report.write(view_of(fork), directory / report.OF_TRAINING, seen.scores)
     shown, named = seen.comparison, list[str]()
@@ -280,7 +286,7 @@ def _take_from_run(training: Training, directory: Path) -> Json:
             drawn = (shown.png(row, column, view) for column in range(len(shown.headings)))
             report.write_pictures(directory, len(named), drawn)
             named.append(", ".join(filter(None, [name, view.label(shown.shape)])))
-    about = {"headings": shown.headings, "names": named, "legend": shown.legend}
+    about = {"headings": shown.headings, "names": named, "legend": shown.legend, "notes": notes}
     return {"step": seen.step, "verdict": seen.verdict} | about
 
 

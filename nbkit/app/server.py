@@ -86,7 +86,7 @@ class Connection:
     async def ask(self, name: str, arguments: Json) -> Json:
         request = json.dumps([name, arguments])
         code = {"reply": f"__import__('nbkit.app.kernel').app.kernel.answer({request!r})"}
-        if name not in ("state", "picture"):
+        if name not in ("state", "picture", "paint"):
             self._notice = {}
         async with self._lock:
             if self._is_closed:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import shutil
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nbkit.app import pictures, storage, verdict
+from nbkit.app import painting, pictures, progress, storage, verdict
 from nbkit.app.job import Job
 from nbkit.app.storage import Json
-from nbkit.app.words import LENGTHS, TASKS, duration, plain
+from nbkit.app.words import LENGTHS, TASKS, plain
 from nbkit.base import checks
 from nbkit.experiments import forks
 from nbkit.images import ImageSet, mask_colours
@@ -20,11 +21,13 @@ from nbkit.presets import masks, preset, sizes, volumes
 from nbkit.run import Run, runs, view_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
+from nbkit.run.io import label_file
 from nbkit.run.io.autosave import SaveError
 from nbkit.run.scores import Scores
 from nbkit.run.scoring import confusion, improvement
 
 DESCRIPTION = "task.json"
+_NOT_IN_FORMAT_1: Json = {"axes": None, "asked": {}, "classes": []}
 REST_SECONDS, REST_FACTOR = 2.0, 20
 """While training, pictures are made this rarely: in seconds, and as a multiple of their time."""
 
@@ -71,28 +74,43 @@ class Training:
 
     def __init__(self, directory: Path, run: Run | None = None) -> None:
         self.directory, self.run = directory, run
-        self.description = {"axes": None, "asked": {}} | storage.read(directory / DESCRIPTION)
+        self.description = _NOT_IN_FORMAT_1 | storage.read(directory / DESCRIPTION)
         self.task: str = self.description["task"]
         self.assessment: Assessment | None = None
         self._opening: Job[None] | None = None
         self._assessing: Job[None] | None = None
         self._assessed: object = None
+        self._painter: painting.PagePainter | None = None
         self._rest_until, self._serial = 0.0, 0
         self._save_problem, self._retry_at = "", 0.0
 
     @classmethod
-    def create(cls, parent: Path, description: Json, images: ImageSet, **options: Any) -> Training:
-        """Make a run that has not started. `description` has the user's choices and the folders."""
+    def create(
+        cls,
+        parent: Path,
+        description: Json,
+        images: ImageSet,
+        options: Json,
+        strokes: tuple[Path, Mapping[str, str]] | None = None,
+    ) -> Training:
+        """Make a run that has not started. `description` has the user's choices and the folders.
+
+        Its length suits the `images`, which `options` may replace by a larger `source`. `strokes`
+        is the folder of the run whose labels it takes, with any new names of their classes.
+        """
         task, factor = description["task"], LENGTHS[description["length"]]
         directory = storage.new_folder(parent, task)
         try:
+            if strokes is not None:
+                label_file.copy(strokes[0], directory, strokes[1])
             with checks.collected_warnings() as warnings:
-                size, _ = sizes.choose(description["model_size"], {})
-                along = volumes.axis_for(task, images, options.get("dims"))
-                defaults = sizes.defaults_for(task, size, along)
-                steps = round(factor * sizes.default_steps(task, size, images, defaults))
-                options |= {"model_size": size, "steps": steps, "directory": directory}
-                run = preset(task, images, **options)
+                size, steps = sizes.choose(description["model_size"], {})[0], None
+                if task != "segment" or description["targets"]:
+                    along = volumes.axis_for(task, images, options.get("dims"))
+                    defaults = sizes.defaults_for(task, size, along)
+                    steps = round(factor * sizes.default_steps(task, size, images, defaults))
+                given = {"source": images, "model_size": size, "steps": steps} | options
+                run = preset(task, directory=directory, **given)
             view_of(run).driver.flush_autosave()
         except BaseException:
             shutil.rmtree(directory)
@@ -101,13 +119,16 @@ class Training:
             values = [int(targets.ignore), *targets.classes]
             name = mask_colours.names(values, targets.in_colour)[0]
             warnings.append(f"Pixels with the value {name} count as unlabelled.")
-        more = {
+        more: Json = {
             "model_size": size,
-            "dims": 3 if along else 2,
+            "dims": 3 if view_of(run).recipe.data.along else 2,
             "steps": steps,
             "made": time.strftime("%Y-%m-%d %H:%M"),
             "notes": list(map(plain, warnings)),
         }
+        if task == "segment":
+            named = zip(targets.classes, targets.class_names, strict=True)
+            more["classes"] = [{"value": int(value), "name": name} for value, name in named]
         storage.write(directory / DESCRIPTION, description | more)
         return cls(directory, run)
 
@@ -132,6 +153,17 @@ class Training:
         """What the form held when the run was started."""
         kept = "folder", "task", "length", "targets", "model_size"
         return {key: self.description.get(key) for key in kept} | self.description["asked"]
+
+    @property
+    def is_painted(self) -> bool:
+        """Whether the run learns from strokes alone, and so has no length and no scores."""
+        return self.description["steps"] is None
+
+    @property
+    def painted_at(self) -> float:
+        """The time at which the labels last changed, or 0 if it was never painted on."""
+        path = self.directory / label_file.NAME
+        return path.stat().st_mtime if path.exists() else 0
 
     @property
     def is_training(self) -> bool:
@@ -169,6 +201,7 @@ class Training:
         if self._opening is not None:
             self._opening.wait()
         run, self.run, self._opening, self._assessed = self.run, None, None, None
+        self._painter = None
         with checks.collected_warnings(), ExitStack() as closing:  # The page has shown them.
             for relative in _family(run) if run else ():
                 closing.callback(relative.close)
@@ -180,7 +213,15 @@ class Training:
 
     def resume(self) -> None:
         run = self._live()
-        run.call(commands.Start(None, run.status.end or self.description["steps"]))
+        has_end = run.status.end or run.status.is_painted
+        run.call(commands.Start(None, None if has_end else self.description["steps"]))
+
+    def paint(self, request: Json, saved_masks: Path) -> Json:
+        """Answer a request of the painter in the browser."""
+        if self.run is None:
+            return {"problem": "This run is not open."}
+        self._painter = self._painter or painting.PagePainter(self.run, saved_masks)
+        return self._painter.answer(request)
 
     def pause(self) -> None:
         if self.is_training:
@@ -214,24 +255,17 @@ class Training:
             problem = (
                 f"This run cannot go on, but its model can be applied. {self._opening.problem}"
             )
+            problem += " Start again to give a new run its strokes." * bool(self.painted_at)
             return shown | {"state": "unopened", "text": "", "problem": problem}
         run = view_of(self.run)
         shown["has_probabilities"] = bool(run.recipe.task.head and run.recipe.task.has_images)
-        status, is_current = run.status, self._keep_assessed(run)
-        done, steps = status.steps_done, status.end or self.description["steps"]
-        share, unsaved = min(done / max(steps, 1), 1), self.unsaved()
-        if status.state == "running":
-            state, text = "training", f"Training: {share:.0%} done."
-            if status.speed and status.end:
-                text += f" About {duration((steps - done) / status.speed)} left."
-        elif status.state == "diverged":
-            state = "failed"
-            text = "Training went wrong, and has stopped. Start again, with more images."
-        elif done >= steps:
-            state = "finished"
-            text = f"Training has finished{', but is not saved' * bool(unsaved)}."
-        else:
-            state, text = "paused", f"Paused, with {share:.0%} done."
+        status, unsaved = run.status, self.unsaved()
+        state, text, share = progress.of(status, self.description["steps"], not unsaved)
+        shown["can_be_painted"] = self.task == "segment"
+        if self.is_painted:  # The painter shows the model.
+            shown |= {"is_painted": True, "is_final": state != "training"}
+            shown["advice"] = painting.what_to_do(run, state) * (state != "failed")
+        is_current = not self.is_painted and self._keep_assessed(run)
         if unsaved:
             shown["problem"] = unsaved
         elif status.state == "failed":

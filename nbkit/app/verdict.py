@@ -82,6 +82,11 @@ def unscored() -> Json:
     return _said(None, "This saved model was not scored here.", text)
 
 
+def of_strokes() -> Json:
+    text = "It learnt from strokes alone, with nothing to test it on. Look at some of its results."
+    return _said(None, "Only you can judge this model.", text)
+
+
 def _said(good: bool | None, sentence: str, text: str) -> Json:
     return {"good": good, "headline": sentence, "text": text, "table": [], "columns": OF_MASKS}
 

@@ -22,7 +22,7 @@ TASKS = {
     ),
     "segment": Wording(
         "Mark regions",
-        "It learns from your masks to label every pixel. Scribbles on a few images will do.",
+        "Paint a few strokes here, or bring masks. It learns to label every pixel.",
         "Folder of masks",
     ),
     "instances": Wording(
@@ -65,6 +65,7 @@ PHRASES: list[Phrase] = [
     (r", and otherwise dims=2", ""),
     (r"restore wrote it: to use such results, give", "nbkit wrote it: to use such results, open"),
     (r"\b(data|validation)'s (?=images|targets)", "the "),
+    (r"rewind the run to go on", "start again in step 2 to go on"),
     (r"^restore needs", "“Apply” needs"),
 ]
 _CONFIRMING = r"\bpass classes=\[.*?\]", "tick “Each value is a kind of region”"

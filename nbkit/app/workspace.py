@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from nbkit.app import folders, report, results, storage, training
+from nbkit.app import class_fields, folders, report, results, storage, training
 from nbkit.app.job import Job
+from nbkit.app.painting import LABELS
 from nbkit.app.results import Results
 from nbkit.app.storage import Json
 from nbkit.app.training import Training
@@ -122,14 +123,16 @@ class Workspace:
             self._starting = None
 
     def choose_targets(self, task: str, path: str) -> None:
-        """Open the masks or partners of the open folder, for one task."""
+        """Open the masks or partners of the open folder, for one task. Regions need no masks."""
         reading, path = self._folder, folders.resolved(path)
 
         def read() -> folders.Targets:
             reading.wait()
             return folders.read_targets(_with_images(reading), task, path, [self.directory])
 
-        self._targets[checks.choice("The task", task, TASKS)] = _ChosenTargets(path, Job(read))
+        self._targets.pop(checks.choice("The task", task, TASKS), None)
+        if path or task != "segment":
+            self._targets[task] = _ChosenTargets(path, Job(read))
         self._forget_failed_start()
 
     # Training.
@@ -143,32 +146,46 @@ class Workspace:
         classes: list[int] | None = None,
         blank: str = "auto",
         dims: int | None = None,
+        names: Sequence[Json] = (),
+        strokes_of: str | None = None,
     ) -> None:
         """Start a new run. Any other that is training is paused, and all are kept.
 
         `ignore`, `classes` and `blank` say how masks are read, and `dims` how stacks are, as for
-        `preset`.
+        `preset`. `names` are the fields of the classes, and `strokes_of` is the run whose painted
+        labels the new one starts with.
         """
         wording, folder = TASKS[checks.choice("The task", task, TASKS)], _with_images(self._folder)
-        length, images = checks.choice("The length", length, LENGTHS), folder.images
-        options: dict[str, Any] = {"dims": dims}
-        description: Json = {"task": task, "length": length, "targets": None}
-        description |= {"folder": folder.path, "axes": self._source[1]}
-        description["model_size"] = checks.choice("The model's size", model_size, MODEL_SIZES)
-        if wording.targets:
-            if (chosen := self._targets.get(task)) is None or not (
-                targets := chosen.reading.result
-            ):
-                raise ValueError(f"Open the {wording.targets.lower()} first.")
-            images, description["targets"] = targets.images, chosen.path
-            options["targets"] = targets.targets
-        if task == "segment":
-            options |= {"ignore": ignore, "classes": classes, "blank": blank}
-        description["asked"] = {k: v for k, v in options.items() if k != "targets"}
-        description["asked"]["model_size"] = model_size
+        targets = (chosen := self._targets.get(task)) and chosen.reading.result
+        if wording.targets and not targets and (chosen or task != "segment"):
+            raise ValueError(f"Open the {wording.targets.lower()} first.")
+        asked: Json = {"dims": dims}
+        if task == "segment" and targets:
+            asked |= {"ignore": ignore, "classes": classes, "blank": blank}
+        description = {
+            "task": task,
+            "length": checks.choice("The length", length, LENGTHS),
+            "model_size": checks.choice("The model's size", model_size, MODEL_SIZES),
+            "folder": folder.path,
+            "axes": self._source[1],
+            "targets": chosen and chosen.path,
+            "asked": asked | {"model_size": model_size},
+        }
+        fields, strokes = class_fields.tidied(names), None
+        if strokes_of is not None:
+            earlier = self._runs[checks.choice("The run", strokes_of, self._runs)]
+            strokes = earlier.directory, {f["was"]: f["name"] for f in fields if f["was"]}
 
         def start() -> None:
-            new = Training.create(self.directory / RUNS, description, images, **options)
+            options = asked | ({"targets": targets.targets} if targets else {})
+            if task == "segment" and targets:
+                options |= {"source": targets.every} | class_fields.with_masks(
+                    fields, targets, asked
+                )
+            elif task == "segment":
+                options |= class_fields.to_paint(fields)
+            images = (targets or folder).images
+            new = Training.create(self.directory / RUNS, description, images, options, strokes)
             with self._lock:
                 self._runs = self._runs | {new.directory.name: new}
                 self._select(new.directory.name)
@@ -190,8 +207,8 @@ class Workspace:
         if not run.is_of(*self._source):
             self.choose_folder(*run.source)
         chosen, path = self._targets.get(run.task), run.description["targets"]
-        if path and (chosen is None or chosen.path != path):
-            self.choose_targets(run.task, path)
+        if (chosen and chosen.path) != path:
+            self.choose_targets(run.task, path or "")
 
     def _select(self, name: str) -> None:
         """Show a run. Of the others, only one that is training stays in memory."""
@@ -220,6 +237,38 @@ class Workspace:
         with self._lock:
             self._close_others(but_training=False)
             self._run().resume()
+
+    # Painting.
+
+    def paint(self, name: str, request: Json) -> Json:
+        """Answer the painter of a run. A stroke makes that the one run that trains."""
+        with self._lock:
+            run = self._runs[checks.choice("The run", name, self._runs)]
+            reply = run.paint(request, self.directory / LABELS)
+            if reply.get("done") and run is self.selected:
+                self._close_others(but_training=False)
+        return reply
+
+    def _classes_shown(self) -> Json:
+        """Return the fields for the open folder's classes, and the run that they are from.
+
+        That is the selected run, or else the one painted on last. Its images may have moved here.
+        """
+        runs = [
+            run
+            for run in reversed(self._runs.values())
+            if (run.task == "segment" and run.source[0] == self._source[0])
+            or (run.painted_at and not folders.exists(run.source[0]))
+        ]
+        run = max(runs, key=lambda run: (run is self.selected, run.painted_at), default=None)
+        masks = (chosen := self._targets.get("segment")) and chosen.reading.result
+        earlier = run.description["classes"] if run else []
+        if run and not (chosen and chosen.path == run.description["targets"]):
+            earlier = [each | {"value": None} for each in earlier if run.painted_at or not chosen]
+        return {
+            "fields": class_fields.proposed(masks.shown["names"] if masks else [], earlier),
+            "strokes_of": run.directory.name if run and run.painted_at else None,
+        }
 
     # Applying.
 
@@ -263,6 +312,7 @@ class Workspace:
             "tasks": [{"name": name, **wording._asdict()} for name, wording in TASKS.items()],
             "images": images,
             "targets": {task: chosen.shown() for task, chosen in self._targets.items()},
+            "classes": self._classes_shown(),
             "starting": starting | {"task": self._starting_task},
             "runs": [
                 (name, run.label + " (training)" * run.is_training)

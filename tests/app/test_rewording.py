@@ -10,6 +10,7 @@ import pytest
 
 from nbkit.app import rewording, words
 from nbkit.cli import export, flags, main, restore, train
+from nbkit.painting import javascript
 from tests.support import small
 from tests.support.cells import cells, photon_counts
 from tests.support.files import write
@@ -82,7 +83,7 @@ def test_no_message_in_the_source_has_python_or_an_unknown_field_on_the_page(mes
     said = [(name, words.plain(text, fields)) for name, text in reached]
     assert_none(pair for pair in said if PYTHON.search(pair[1]) or " --" in pair[1])
     page = "".join(path.read_text() for path in ROOT.glob("app/*.[hj]*"))
-    page += str(words.TASKS)
+    page += str(words.TASKS) + javascript()
     named = {label for _, text in said for label in re.findall("“([A-Z][^”]+)”", text)}
     assert ("Unlabelled pixels" in named) == bool(fields)
     assert [label for label in named if label not in page] == []

@@ -3,8 +3,6 @@
 import json
 import re
 import signal
-import urllib.error
-import urllib.request
 import zipfile
 
 import numpy as np
@@ -20,7 +18,7 @@ from tests.support.cells import cells, photon_counts, scribbles
 from tests.support.files import write
 from tests.support.marks import first_quick
 from tests.support.processes.lab import chromium
-from tests.support.processes.page import Page, dashboard
+from tests.support.processes.page import Page, dashboard, fetch
 
 CLEAN, LABELS = cells(4)
 NOISY = 100 * photon_counts(CLEAN, 20)
@@ -55,14 +53,6 @@ def page(browser, server):
     yield page
     assert page.errors == []
     page.page.context.close()
-
-
-def fetch(address, data=None, **headers):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        return opener.open(urllib.request.Request(address, data, headers), timeout=90)
-    except urllib.error.HTTPError as error:
-        return error
 
 
 def test_the_printed_address_opens_the_page_and_no_other_does(server, page, home):

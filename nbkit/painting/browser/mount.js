@@ -6,7 +6,8 @@ const LOST_MS = 15000;
 
 // Shows the panel in an element. `ask` takes a request and gives a promise of `Painter.answer`'s
 // reply. With nothing going on it is asked every `idleMs`, or if that is null only after `poke`.
-export function mount(parent, ask, { idleMs = 1000 } = {}) {
+// `server` is what messages call the other end.
+export function mount(parent, ask, { idleMs = 1000, server = "Python" } = {}) {
   const alert = element("div", { className: "nbkit-paint-alert", role: "alert" });
   const root = element("div", { className: "nbkit-paint" }, alert);
   const client = newId();
@@ -19,7 +20,7 @@ export function mount(parent, ask, { idleMs = 1000 } = {}) {
     try {
       return await ask({ ...request, client });
     } catch (error) {
-      return { problem: `There is no connection to Python. ${error?.message ?? ""}` };
+      return { problem: `There is no connection to ${server}. ${error?.message ?? ""}` };
     }
   }
 
@@ -73,7 +74,7 @@ export function mount(parent, ask, { idleMs = 1000 } = {}) {
     const count = waiting.length > 1 ? `${waiting.length} changes have` : "1 change has";
     const text = [
       isStuck && `${count} not reached the run yet. This browser keeps trying.`,
-      reason || ((isStuck || isLate) && "Waiting for Python, which may be busy with other code."),
+      reason || ((isStuck || isLate) && `Waiting for ${server}, which may be busy with other work.`),
     ]
       .filter(Boolean)
       .join(" ");

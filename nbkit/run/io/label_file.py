@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -207,3 +207,13 @@ class LabelFile:
 def read(directory: Path) -> list[StoredLabelling]:
     """Return the labels in force in a run's directory, oldest first. No image is opened."""
     return list(LabelFile(directory).in_force.values())
+
+
+def copy(source: Path, target: Path, renamed: Mapping[str, str]) -> None:
+    """Give a new directory the labels in force in another, with some of their classes renamed."""
+    lines = [{"format": FORMAT, "version": VERSION}]
+    for line in read(source):
+        strokes = [(value and renamed.get(value, value), *rest) for value, *rest in line.strokes]
+        lines.append(line._asdict() | {"strokes": strokes})
+    with files.replacing(target / NAME) as file:
+        file.write("\n".join(json.dumps(line, separators=(",", ":")) for line in lines).encode())

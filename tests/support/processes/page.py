@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 import zipfile
 
 from playwright.sync_api import expect
@@ -32,6 +34,14 @@ def dashboard(home, *arguments):
         yield process, re.search(r"http://\S+", log.read_text())[0]
     finally:
         stop(process, 60)
+
+
+def fetch(address, data=None, **headers):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        return opener.open(urllib.request.Request(address, data, headers), timeout=90)
+    except urllib.error.HTTPError as error:
+        return error
 
 
 class Page:
