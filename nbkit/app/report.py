@@ -103,7 +103,7 @@ def write(directory: Path, description: Json) -> None:
         parts.append(_table([("Class", *columns), *classes]) if classes else "")
     if (directory / OF_TRAINING).exists():
         link = f'<a href="{OF_TRAINING}">{OF_TRAINING}</a>'
-        parts.append(f"<p>{link} lists the same scores in full, and shows how it was trained.</p>")
+        parts.append(f"<p>{link} shows how it was trained. Any scores there are the same.</p>")
     for row, name in enumerate(description["names"]):
         parts.append(_pictures(name, row, description["headings"]))
     if legend := description.get("legend"):
