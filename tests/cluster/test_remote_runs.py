@@ -17,6 +17,8 @@ from PIL import Image
 
 import nbkit as nk
 import nbkit.functional as F
+from nbkit.experiments.relatives import Relatives
+from nbkit.run import view_of
 from nbkit.run.control import commands
 from tests.support import small
 from tests.support.marks import first_quick
@@ -448,3 +450,27 @@ def test_an_argument_that_cannot_be_sent_is_named(session):
     for name, attempt in attempts.items():
         with pytest.raises(TypeError, match=f"^{name} cannot be sent to a worker: .*lock"):
             attempt()
+
+
+def test_a_run_on_a_worker_is_extended_and_its_branches_are_saved_and_shown(session, tmp_path):
+    def made(**options):
+        return small.run(nk.Adam(schedule=nk.CosineSchedule(1)), **options)
+
+    remote, local = made(on=session, directory=tmp_path), made()
+    for run in remote, local:
+        run.start()
+        run.wait(60)
+        with pytest.warns(UserWarning, match="schedule ended at step 5"):
+            run.start()
+        run.extend(steps=5)
+        run.fit(progress=False)
+        run.rewind(3)
+    assert view_of(remote).status.target == 5
+    again = made(on=session, directory=tmp_path)
+    shown = Relatives(again).compared()
+    assert (list(shown), shown["abandoned at 10"].preview().step) == (
+        ["main", "abandoned at 10"],
+        10,
+    )
+    assert view_of(again).driver.is_deployed
+    small.assert_same_run(again.branches[0], local.branches[0])

@@ -13,6 +13,7 @@ import torch
 
 import nbkit as nk
 from nbkit import Dense
+from nbkit.experiments.relatives import Relatives
 from nbkit.functional import relu
 from nbkit.run.io import storage
 from nbkit.run.io.checkpoint import Checkpoint
@@ -100,3 +101,23 @@ def test_a_script_imports_only_public_names():
         "from nbkit import Dense",
         "from nbkit.functional import relu",
     }
+
+
+def extended_cell(directory):
+    """With a rewind from step 6 and a fork at step 2, this made the files of a family."""
+    data, optimizer = nk.Arrays(X, 3 * X, batch_size=4), nk.SGD(0.1, schedule=nk.CosineSchedule(1))
+    run = nk.Run(Dense(4), data, optimizer, device="reference", directory=directory)
+    run.fit(steps=4, progress=False)
+    run.extend(steps=4)
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:Part of this run was computed", "ignore:Computed again")
+def test_a_stored_family_has_its_extension_and_its_branches(tmp_path):
+    run = extended_cell(shutil.copytree(FILES / "version-4-family", tmp_path / "run"))
+    assert (run.steps_done, run.optimizers["default"].schedule) == (8, nk.CosineSchedule(2))
+    assert list(Relatives(run).compared()) == ["main", "fork at 2", "abandoned at 6"]
+    np.testing.assert_allclose(run.branches[0].history["loss"], run.history["loss"][:6], 1e-5)
+    run.rewind(2)
+    run.fit(progress=False)
+    assert run.steps_done == 4
