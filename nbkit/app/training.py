@@ -14,15 +14,19 @@ from nbkit.app.job import Job
 from nbkit.app.storage import Json
 from nbkit.app.words import LENGTHS, TASKS, plain
 from nbkit.base import checks
-from nbkit.experiments import forks
 from nbkit.images import ImageSet, mask_colours
 from nbkit.inference.predictor import new_predictor
 from nbkit.presets import masks, preset, sizes, volumes
 from nbkit.run import Run, runs, view_of
 from nbkit.run.control import commands
+from nbkit.run.control.placement import RunSpec, place
+from nbkit.run.control.startup import Startup
 from nbkit.run.control.view import RunView
 from nbkit.run.io import label_file
 from nbkit.run.io.autosave import SaveError
+from nbkit.run.io.checkpoint import Checkpoint
+from nbkit.run.io.loading import load_record
+from nbkit.run.run import made_from
 from nbkit.run.scores import Scores
 from nbkit.run.scoring import confusion, improvement
 
@@ -62,6 +66,12 @@ def _rested(start: float) -> float:
     """Return the time at which work that began at `start`, and has just ended, may be repeated."""
     now = time.monotonic()
     return now + max(REST_SECONDS, REST_FACTOR * (now - start))
+
+
+def _reopen(directory: Path) -> Run:
+    """Return the run that a directory holds, halted, and saving itself there again."""
+    recipe = load_record(Checkpoint.read(directory)).recipe
+    return made_from(Startup(RunSpec(recipe, place("auto", None)).changed(directory=directory)))
 
 
 def _family(run: Run) -> list[Run]:
@@ -173,7 +183,7 @@ class Training:
         """Start loading the run, unless it is in memory or on its way."""
 
         def load() -> None:
-            self.run = forks.reopen(self.directory)
+            self.run = _reopen(self.directory)
 
         if self.run is None and not self._is_opening:
             self._opening = Job(load)

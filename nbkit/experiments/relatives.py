@@ -155,8 +155,7 @@ class Relatives:
         """Fork a member. The fork is saved among the others, if the family has a directory."""
         view = view_of(run)
         startup = Startup.fork(view, step, keep_labels, None, None)
-        main = branch_files.main_directory(run.directory) if run.directory else None
-        if (main := main or view.family.main_directory) is not None:
+        if (main := view.family.main_directory) is not None:
             directory = main / branch_files.FORKS / startup.label
             startup = startup._replace(spec=startup.spec.changed(directory=directory))
         return self._made(startup)

@@ -107,6 +107,13 @@ def test_the_family_is_found_again_from_any_directory(opened, tmp_path):
     assert list(scores(again))[-1] == "abandoned at 8 (3)"
 
 
+def test_a_fork_is_saved_before_it_is_trained(opened, tmp_path):
+    dashboard = opened(nk.Dashboard(made(tmp_path)))
+    for _ in range(2):
+        press(dashboard, "fork", 0)
+    assert nk.experiments(tmp_path / "forks").to_dict()["name"] == ["fork at 0", "fork at 0 (2)"]
+
+
 def test_ten_abandoned_branches_have_pictures_and_the_rest_their_curves(opened):
     run = made()
     for steps in range(1, 13):

@@ -43,8 +43,8 @@ class Toolbar(View):
         self.play = self._button("Train longer", "play", self._play)  # As wide as its longer label.
         self.pause = self._button("Pause", "pause", lambda run: run.call(commands.Pause()))
         self.step = self._button("Step", "step-forward", _take_step)
-        self.length = TextField(description="steps", tooltip="How many more steps to train for")
-        self.length.layout.flex, self.length.layout.width = "none", "125px"
+        self.length = TextField(description="more steps")
+        self.length.layout.flex, self.length.layout.width = "none", "160px"
         self.progress = widgets.FloatProgress(max=1, layout={"flex": "1 1 60px", "height": "14px"})
         self.status = widgets.HTML(layout={"flex": "8 1 340px", "max_width": "520px"})
         self.status.add_class("nbkit-status")

@@ -116,6 +116,8 @@ class Startup(NamedTuple):
             print(f"nbkit: going on from step {saved.step:,}, as saved in {directory}.")
         elif self.record is None and (count := len(view.overrides.labels)):
             print(f"nbkit: starting with the labels saved in {directory} ({count:,}).")
+        if self.record is not None:
+            view.autosave_now()
         if listed:
             registry.add(view)
         return Steering(view, None if saved is None else Resumption(saved), self.record is None)

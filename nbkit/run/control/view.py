@@ -255,7 +255,13 @@ class RunView:
     def rename(self, name: Any) -> None:
         self.spec.name = self.spec.changed(name=name).name
         if self._autosave is not None and name != self._autosave.name:
-            self._autosave.rename(name)
+            self._autosave.name = name
+            self.autosave_now()
+
+    def autosave_now(self) -> None:
+        """Save to the run's directory, if it has one, whether or not it has been trained since."""
+        if self._autosave is not None and self._autosave.is_locked:
+            self._autosave.mark_unsaved()
             self.driver.flush_autosave()
 
     def branch(self, index: int) -> Branch:

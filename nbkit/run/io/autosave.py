@@ -117,9 +117,9 @@ class Autosave:
         self._saved = _Mark.of(status)
         self._saved_branches = set(branch_files.abandoned_files(self.path.parent))
 
-    def rename(self, name: str | None) -> None:
-        """Have the name saved as an edit would be."""
-        self.name, self._saved = name, self._saved._replace(edits=-1)
+    def mark_unsaved(self) -> None:
+        """Have the run saved as after an edit, though it has had none."""
+        self._saved = self._saved._replace(edits=-1)
 
     def is_behind(self, status: Status) -> bool:
         """Return whether the run has changed since the latest save, even if that failed."""
