@@ -192,7 +192,8 @@ def test_dashboard():
 def test_steering():
     names = guide("steering")
     run, tuned = names["run"], names["tuned"]
-    assert [edit.step for edit in run.edits] == [200, 400]
+    assert [edit.step for edit in run.edits] == [200, 400, 600]
+    assert (run.steps_done, run.optimizers["default"].schedule) == (800, nk.CosineSchedule(8))
     assert run.history["learning_rate/default"][[199, 200]] == pytest.approx([1e-3, 0.75 * 5e-3])
     unchanged = {key for key, value in weights(tuned).items() if value == weights(run)[key]}
     assert unchanged == {key for key in weights(run) if key.startswith("encoder")}

@@ -90,7 +90,7 @@ def test_neither_classes_nor_images_are_needed_and_every_format_is_read():
     nk.Run(modules.VAE(1), small.crops(), nk.Adam()).save("old/own.nbkit")
     table = nk.experiments("old")
     assert {row.name for row in table} >= {"own", "version-1", "version-3-pytorch"}
-    assert len(table) == len(list(FILES.glob("*.nbkit"))) + 1
+    assert len(table) == len([*FILES.glob("*.nbkit"), *FILES.glob("*/**/run.nbkit")]) + 1
     assert "Differences not shown" in repr(table)
     assert len(pd.DataFrame(table.to_dict())) == len(table)
 
