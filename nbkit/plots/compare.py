@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.curves import Curve, limits, time_axes
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten, shorten_middle
+from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten_middle
 from nbkit.plots.rendering.theme import DISTINCT
 
 LEAST_SIDE, MOST_SIDE = 140, 256
@@ -22,7 +22,6 @@ LEAST_SIDE, MOST_SIDE = 140, 256
 GAP, CAPTION, KEY_HEIGHT, KEY_WIDTH = 6, 32, 16, 220
 LEAST_PLOT = 300, 170
 """The width and the height that are kept for the curves."""
-LETTER = 5.6
 
 _TITLES = {
     "loss": "Training loss",
@@ -181,10 +180,10 @@ class CompareDrawing(Drawing[CompareData]):
         (width, height), boxes, keys = _arranged(*_counts(data), sheet.width, sheet.height - foot)
         if foot:
             outlines.Legend(sheet, 4, sheet.height - foot / 2).show(outlines.NAMES)
-        left = sheet.title(shorten(_TITLES.get(data.metric, data.metric), int(width / 8))) + 6
+        left = sheet.title(_TITLES.get(data.metric, data.metric), width - 8) + 6
         has_bands = any(len(run.seeds) > 1 for run in data.runs)
         remarks = filter(None, [data.caveat, "mean and range of seeds" * has_bands])
-        sheet.note(left, 11, shorten(" · ".join(remarks), int((width - left) / LETTER)))
+        sheet.note(left, 11, sheet.fit(" · ".join(remarks), width - left - 4))
         span = _span(data)
         axes = time_axes(sheet, data.horizon, span, _is_log(data), width, data.unit, bottom=height)
         free_boxes, free_keys = iter(boxes), iter(keys)
@@ -207,7 +206,7 @@ class CompareDrawing(Drawing[CompareData]):
                 score = sheet.note(box.left + 20, y + 12)
             ends = [box.left + 1, box.left + 15]
             sheet.add(Line2D(ends, [y, y], c=colour, lw=2.5, dashes=dashes and (1.7, 0.8)))
-            label = shorten_middle(run.label, int(room / LETTER) - len(seeds))
+            label = sheet.fit(run.label, room - sheet.measure(seeds), cut=shorten_middle)
             sheet.text(box.left + 20, y, label + seeds, size=SMALL)
             band = PolyCollection([], facecolors=colour, linewidths=0, alpha=0.22)
             rest = LineCollection([], colors=colour, linewidths=0.7)
@@ -215,7 +214,9 @@ class CompareDrawing(Drawing[CompareData]):
                 axes.add_collection(sheet.moves(collection), autolim=False)
             line = sheet.curve(axes, color=colour, lw=1.4, dashes=dashes, ms=3)
             if run.tally:
-                self._legends[index] = outlines.Legend(sheet, box.left + 20, y + 12)
+                self._legends[index] = outlines.Legend(
+                    sheet, box.left + 2, y + 12, box.left + box.width
+                )
                 score.set(x=box.left + box.width, y=y, ha="right")
             self._parts.append((line, band, rest, picture, sheet.moves(score)))
 

@@ -15,7 +15,7 @@ from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, shorten_middle
 
 MOST_CLASSES = 12
 """Of more classes, those that are most often confused are shown, and the rest as one."""
-_TOP, _LETTER, _CAPTION, _LEAST_SIDE = 40, 5.8, 27, 64
+_TOP, _LINE, _CAPTION, _LEAST_SIDE = 40, 12, 27, 64
 
 
 class Mistake(NamedTuple):
@@ -99,20 +99,24 @@ class ConfusionDrawing(Drawing[ConfusionData]):
             return
         right, total = int((shown.pairs[:, 0] == shown.pairs[:, 1]).sum()), len(shown.pairs)
         score = f"{right:,} of {total:,} right, {shown.samples}, step {shown.step:,}"
-        sheet.note(sheet.width - 14, 11, score, ha="right")
-        sheet.note(end + 8, 11, shown.channels)
+        fitted = sheet.fit(score, room := sheet.width - end - 22)
+        sheet.note(sheet.width - 14, 11, fitted, ha="right")
+        sheet.note(end + 8, 11, sheet.fit(shown.channels, room - sheet.measure(fitted) - 8))
         self.detail = f": {score}"
-        left = self._draw_matrix(*shown.matrix())
+        left = self._draw_matrix(shown)
         self._draw_mistakes(shown, data.first, data.section, left + 14)
 
-    def _draw_matrix(self, names: list[str], counts: np.ndarray) -> float:
+    def _draw_matrix(self, shown: Confusion) -> float:
         """Shade each count by its share of its row. Return the x at which the matrix ends."""
         sheet, theme = self.sheet, self.sheet.theme
-        letters = min(max(map(len, names)), int(sheet.width / 42))
-        margin = 8 + _LETTER * letters
-        side = min(0.53 * sheet.width - margin - 14, sheet.height - _TOP - margin, 64 * len(names))
-        left, cell = margin + 14, max(side, len(names)) / len(names)
-        is_upright = _LETTER * letters < cell
+        longest = min(max(map(sheet.measure, shown.classes)), sheet.width / 7, sheet.height / 4)
+        margin = 8 + max(longest, sheet.measure("others"))
+        side = min(0.53 * sheet.width - margin - 14, sheet.height - _TOP - margin)
+        names, counts = shown.matrix(int(np.clip(side // _LINE, 2, MOST_CLASSES)))
+        side = min(max(side, len(names)), 64 * len(names))
+        left, cell = margin + 16, side / len(names)
+        labels = [sheet.fit(name, margin - 6, cut=shorten_middle) for name in names]
+        is_upright = max(map(sheet.measure, labels)) < cell - 3
         shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
         paper, hit, miss = (np.array(to_rgb(c)) for c in (theme.grid, *theme.series[:2]))
         hues = np.where(np.eye(len(names), dtype=bool)[..., None], hit, miss)
@@ -121,8 +125,8 @@ class ConfusionDrawing(Drawing[ConfusionData]):
         sheet.picture(Box(left, _TOP, side, side)).pixels = (255 * colours).astype(np.uint8)
         sheet.note(left + side / 2, _TOP - 10, "predicted", ha="center")
         sheet.note(8, _TOP + side / 2, "true", ha="center", rotation=90)
-        for row, name in enumerate(names):
-            label, middle = shorten_middle(name, letters), (row + 0.5) * cell
+        for row, (name, label) in enumerate(zip(names, labels, strict=True)):
+            middle = (row + 0.5) * cell
             sheet.text(left - 4, _TOP + middle, label, ha="right", size=SMALL)
             below = left + middle, _TOP + side + 4, label
             sheet.text(*below, ha="center", va="top", size=SMALL, rotation=0 if is_upright else 90)
@@ -130,7 +134,7 @@ class ConfusionDrawing(Drawing[ConfusionData]):
                 box = Box(left + column * cell, _TOP + row * cell, cell, cell)
                 words = f"{count:,} of {counts[row].sum():,} {name} predicted as {names[column]}"
                 self._readouts.append((box, words))
-                if count and _LETTER * len(str(count)) < cell + 2:
+                if count and sheet.measure(str(count)) < cell:
                     ink = "#000000" if colours[row, column] @ (0.3, 0.6, 0.1) > 0.5 else "#ffffff"
                     at = box.left + cell / 2, box.top + cell / 2
                     sheet.text(*at, str(count), ha="center", size=SMALL, color=ink)
@@ -145,24 +149,24 @@ class ConfusionDrawing(Drawing[ConfusionData]):
         columns = int(np.clip(width // 100, 1, 6))
         rows = max(int(height // (max(_LEAST_SIDE, 0.8 * width / columns) + _CAPTION)), 1)
         pitch, down, self.page = width / columns, height / rows, rows * columns
-        side, letters = min(pitch - 6, down - _CAPTION - 3), int(pitch / _LETTER)
+        side, room = min(pitch - 6, down - _CAPTION - 3), pitch - 4
         mistakes = shown.mistakes[first:][: self.page]
         heading = f"worst mistakes, {first + 1} to {first + len(mistakes)}"
         plane = shown.display.at(section).section.label(shown.sample_shape)
-        sheet.note(left, _TOP - 10, ", ".join(filter(None, [heading, plane])))
+        sheet.note(left, _TOP - 10, sheet.fit(", ".join(filter(None, [heading, plane])), width))
         for index, mistake in enumerate(mistakes):
             x, y = left + index % columns * pitch, _TOP + index // columns * down
             box, picture = Box(x, y, side, side), shown.picture(mistake, section)
             tall, wide = (1, 6) if picture is None else picture.shape[:2]
             if picture is None:
-                sheet.text(
-                    x, y + 8, shorten_middle(mistake.name, letters), size=SMALL, weight="bold"
-                )
+                name = sheet.fit(mistake.name, room, bold=True, cut=shorten_middle)
+                sheet.text(x, y + 8, name, size=SMALL, weight="bold")
             sheet.picture(box).pixels = picture
             true, found = shown.classes[mistake.true], shown.classes[mistake.found]
             y, sure = y + side * min(tall / wide, 1), f"{mistake.probability:.0%}"
-            sheet.text(x, y + 8, shorten_middle(true, letters), size=SMALL)
-            sheet.note(x, y + 20, f"→ {shorten_middle(found, letters - 5 - len(sure))} ({sure})")
+            sheet.text(x, y + 8, sheet.fit(true, room, cut=shorten_middle), size=SMALL)
+            name = sheet.fit(found, room - sheet.measure(f"→  ({sure})"), cut=shorten_middle)
+            sheet.note(x, y + 20, f"→ {name} ({sure})")
             self._readouts.append((box, f"{mistake.name}: {true} predicted as {found} ({sure})"))
 
     def update(self, data: ConfusionData) -> None:

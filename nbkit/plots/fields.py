@@ -82,7 +82,7 @@ class FieldsDrawing(Drawing[FieldsData]):
             room -= 14
             rows, rest = rows[: int(room // _TEXT_ROW)], rows[int(room // _TEXT_ROW) :]
             more = f"and {len(rest)} more: {', '.join(field.name for field, _ in rest)}"
-            sheet.note(4, sheet.height - 8, shorten(more, int(sheet.width / _LETTER)))
+            sheet.note(4, sheet.height - 8, sheet.fit(more, sheet.width - 8))
         left = min(240, 0.4 * sheet.width)
         lengths = [len(values) for field, values in rows if field.has_rows]
         count = min(SAMPLES, int((sheet.width - left) // 60) or 1, *lengths)
@@ -94,9 +94,9 @@ class FieldsDrawing(Drawing[FieldsData]):
         top: float = _TOP
         for field, values in rows:
             sheet.add(Line2D([4, sheet.width - 4], [top, top], color=sheet.theme.grid, lw=0.75))
-            letters = int(left / _LETTER) - 1
-            sheet.text(4, top + 9, shorten_middle(field.name, letters), size=SMALL, weight="bold")
-            sheet.note(4, top + 21, shorten(summary(field, values), letters))
+            name = sheet.fit(field.name, left - 10, bold=True, cut=shorten_middle)
+            sheet.text(4, top + 9, name, size=SMALL, weight="bold")
+            sheet.note(4, top + 21, sheet.fit(summary(field, values), left - 10))
             boxes = [Box(left + i * pitch, top + 2, pitch - 6, side - 4) for i in range(count)]
             if not field.has_rows:
                 self._write(field, values, boxes[0]._replace(width=sheet.width - left))
@@ -109,6 +109,7 @@ class FieldsDrawing(Drawing[FieldsData]):
 
     def _write(self, field: Field, values: np.ndarray, box: Box) -> None:
         for index, line in enumerate(_lines(field, values, box.width)):
+            line = self.sheet.fit(line, box.width + 3)
             self.sheet.text(box.left, box.top + 7 + 12 * index, line, size=SMALL)
 
     def _draw(self, field: Field, samples: np.ndarray, boxes: list[Box], section: Section) -> None:

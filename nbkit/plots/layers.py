@@ -14,8 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.readout import printable
-from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number, shorten
+from nbkit.plots.rendering.sheet import SMALL, Box, Sheet, number
 
 _HEADINGS = "gradient norm", "update / weight", "dead units"
 _SHORT_HEADINGS = "gradient", "update", "dead units"
@@ -28,7 +27,6 @@ ALWAYS_SHOWN = 16
 """A live panel grows to show up to this many rows at once."""
 _ABOVE_ROWS = TITLE + 3 * BAR + 22
 """Where the rows begin, under the bars."""
-LETTER = 5.7
 
 
 class LayerRow(NamedTuple):
@@ -147,10 +145,11 @@ class LayersDrawing(Drawing[LayersData]):
         remarks += [f"all {count:,}, from the input on the left"] * (shown < count)
         left = max(0.36 * sheet.width, min(sheet.width - 300, 0.45 * sheet.width))
         room = (sheet.width if self._bars else left) - after_title
-        sheet.note(after_title, 11, shorten(" · ".join(remarks), int(room / LETTER)))
-        self._optimizer_room = 0 if len(optimizers) == 1 else min(max(map(len, optimizers)), 10)
-        names_end = left - 11 - self._optimizer_room * LETTER
-        self._name_room = int((names_end - 8) / LETTER)
+        sheet.note(after_title, 11, sheet.fit(" · ".join(remarks), room - 4))
+        widest = min(max(map(sheet.measure, optimizers)), 60, left / 3)
+        self._optimizer_room = 0 if len(optimizers) == 1 else widest
+        names_end = left - 11 - self._optimizer_room
+        self._name_room = names_end - 8
         width, pitch = (
             (sheet.width - left) / 3,
             min((sheet.height - top - strip) / shown, MOST_PITCH),
@@ -193,9 +192,9 @@ class LayersDrawing(Drawing[LayersData]):
         for row, (boxes, (name, optimizer, *texts)) in zip(
             data.rows[first:], self._rows, strict=False
         ):
-            name.set_text(printable(_tail(row.name, self._name_room)))
+            name.set_text(self.sheet.fit(row.name, self._name_room, cut=_tail))
             if self._optimizer_room:
-                optimizer.set_text(printable(shorten(row.optimizer, self._optimizer_room)))
+                optimizer.set_text(self.sheet.fit(row.optimizer, self._optimizer_room))
             for column, (box, text) in enumerate(zip(boxes, texts, strict=True)):
                 values = row.series[:, column]
                 text.set_text(_text(column, data.latest(row)[column]))

@@ -54,7 +54,12 @@ def descriptions(slot: Slot) -> list[str]:
     full = f"batch {slot.batch:,} · {byte_size(slot.nbytes)} · {slot.state}{device}"
     if slot.batches > 1:
         full = f"batches {slot.batch:,} to {slot.batch + slot.batches - 1:,} · {slot.state}"
-    return [full, f"{slot.batch:,} · {slot.state}{device}", f"{slot.batch:,}"]
+    return [
+        full,
+        f"batch {slot.batch:,} · {slot.state}",
+        f"batch {slot.batch:,}",
+        f"{slot.batch:,}",
+    ]
 
 
 def shown_samples(slot: Slot) -> np.ndarray | None:

@@ -11,7 +11,7 @@ from nbkit.plots.gallery import mosaic
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Scale, robust_limits
 from nbkit.plots.rendering.section import MIDDLE, Section
-from nbkit.plots.rendering.sheet import Box, Sheet, number, shorten
+from nbkit.plots.rendering.sheet import Box, Sheet, number
 
 
 class LoggedData(NamedTuple):
@@ -77,8 +77,8 @@ class LoggedDrawing(Drawing[LoggedData]):
         if data.pixels is None:
             sheet.message("No images yet. A callback adds them with moment.log_image.")
         else:
-            taken = 290 if data.pixels.ndim == 5 else 200
-            sheet.title(shorten(data.name, int((sheet.width - taken) / 8)))
+            room = max(sheet.width - (290 if data.pixels.ndim == 5 else 200), 70)
+            self._room = sheet.width - 22 - sheet.title(data.name, room)
         self._caption = sheet.moves(sheet.note(sheet.width - 14, 11, ha="right"))
         self._picture = sheet.moves(sheet.picture(Box(4, 24, sheet.width - 18, sheet.height - 28)))
 
@@ -89,4 +89,4 @@ class LoggedDrawing(Drawing[LoggedData]):
             shown = f"{number(scale.low)} to {number(scale.high)}"
             plane = data.section.label(as_batch(data.pixels).shape[1:])
             parts = plane, f"step {data.step:,}", f"drawn from {shown}"
-            self._caption.set_text(", ".join(filter(None, parts)))
+            self._caption.set_text(self.sheet.fit(", ".join(filter(None, parts)), self._room))

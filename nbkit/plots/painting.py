@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.sheet import Box, Sheet, shorten
+from nbkit.plots.rendering.sheet import Box, Sheet
 
 
 class PaintingData(NamedTuple):
@@ -26,13 +26,13 @@ class PaintingDrawing(Drawing[PaintingData]):
 
     def __init__(self, sheet: Sheet, data: PaintingData) -> None:
         super().__init__(sheet, data)
-        sheet.title(shorten(data.name, int((sheet.width - 100) / 8)))
+        sheet.title(data.name, sheet.width - 100)
         self._caption = sheet.moves(sheet.note(sheet.width - 14, 11, ha="right"))
         self._picture = sheet.moves(sheet.picture(Box(4, 42, sheet.width - 18, sheet.height - 46)))
         left = 4.0
         for number, (name, colour) in enumerate(data.classes):
-            name = shorten(name, 24)
-            if (right := left + 24 + 6.5 * len(name)) > sheet.width - 70:
+            name = sheet.fit(name, 140)
+            if (right := left + 24 + sheet.measure(name)) > sheet.width - 70:
                 sheet.note(left, 30, f"and {len(data.classes) - number} more")
                 break
             sheet.text(left, 30, "■", color=colour)

@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from nbkit.plots.rendering.curves import Curve, limits
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.sheet import Box, Sheet, number
+from nbkit.plots.rendering.sheet import Box, Sheet, number, shorten_middle
 
 
 class RateSearchData(Protocol):
@@ -48,7 +48,8 @@ class RateSearchDrawing(Drawing[RateSearchData]):
                 advice = f"try {number(sweep.suggestion)}"
             whose = f"{group}: " if len(sweeps) > 1 else ""
             entries.append((whose + advice, theme.colour(index)))
-        sheet.legend(sheet.title(f"Loss by rate, at step {data.step:,}"), entries, sheet.width)
+        end = sheet.title(f"Loss by rate, at step {data.step:,}", sheet.width - 110)
+        sheet.legend(end, entries, sheet.width - 4, cut=shorten_middle)
         sheet.note(4, sheet.height - 10, "rate")
 
     def update(self, data: RateSearchData) -> None:

@@ -13,7 +13,7 @@ from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Display, Scale, as_image, channels_caption, values_at
 from nbkit.plots.rendering.section import Section, resampled
-from nbkit.plots.rendering.sheet import SMALL, Box, Picture, Sheet, shorten
+from nbkit.plots.rendering.sheet import SMALL, Box, Picture, Sheet, shorten_middle
 
 _TOP, _GAP, _CAPTION, _LEGEND = 40, 4, 17, 15
 
@@ -100,7 +100,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
             data.display.section.label(data.inputs.shape[1:]),
             channels_caption(*self._scales[0]),
         )
-        sheet.note(end + 8, 11, ", ".join(filter(None, notes)))
+        sheet.note(end + 8, 11, sheet.fit(", ".join(filter(None, notes)), sheet.width - end - 100))
         self._whole_inputs = [
             scale.rgb(_input_of(data, row)) for row, (scale, _) in enumerate(self._scales)
         ]
@@ -128,6 +128,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         side = max(int(min((sheet.width - 14) / 4 - _GAP, tallest / self._shares[0])), 8)
         pitch = side * self._shares[0] + _CAPTION
         lefts = [4 + column * (side + _GAP) for column in range(4)]
+        self._room = side + _GAP - 3
         has_scores = any(score is not None for score in data.psnr)
         has_errors = has_scores or bool(data.tallies)
         shown = 2 + data.display.shows_removed if data.targets is None else 3 + has_errors
@@ -139,7 +140,8 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
             "wrong" if data.display.targets.classes or data.tallies else error,
         )
         for left, label in zip(lefts[:shown], columns, strict=False):
-            sheet.note(left, _TOP - 9, label)
+            room = self._room if left < lefts[3] else sheet.width - left
+            sheet.note(left, _TOP - 9, sheet.fit(label, room))
         for row, name in enumerate(data.names):
             top = _TOP + row * pitch
             source, output, *others = (self._picture(left, top, side) for left in lefts[:shown])
@@ -149,22 +151,26 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
             wrong = sheet.moves(others[-1]) if len(others) > (data.targets is not None) else None
             limits, end = range_caption(*self._scales[row]), lefts[3] + side
             below = top + source.box.height + 8
-            sheet.note(lefts[2], below, shorten(name, side // 3 - len(limits) - 1))
+            limits = sheet.fit(limits, end - lefts[2])
+            room = end - lefts[2] - sheet.measure(limits) - 6
+            sheet.note(lefts[2], below, sheet.fit(name, room, cut=shorten_middle))
             sheet.note(end, below, limits, ha="right")
             if (baseline := data.baselines[row]) is not None:
                 how = "as it is" if data.inputs.shape == data.outputs.shape else "bicubic"
-                sheet.note(lefts[0], below, f"{baseline:.1f} dB {how}")
+                texts = f"{baseline:.1f} dB {how}", f"{baseline:.1f} dB"
+                sheet.note(lefts[0], below, sheet.first_that_fits(texts, self._room))
             score = sheet.text(lefts[1], below, size=SMALL)
             self._rows.append((sheet.moves(output), wrong, sheet.moves(score)))
         if data.tallies:
             y = _TOP + len(data.names) * pitch + _LEGEND / 2 - 1
             where = "In 3-D:" if data.inputs.ndim == 5 else "Objects:"
             sheet.note(4, y, where)
-            self._legend = outlines.Legend(sheet, 10 + 5.6 * len(where), y)
+            self._legend = outlines.Legend(sheet, 10 + sheet.measure(where), y)
 
     def _make_wipes(self, data: ReconstructionData) -> None:
         sheet = self.sheet
         side = min((sheet.width - 14) / len(data.names) - _GAP, sheet.height - _TOP - _CAPTION)
+        self._room = side + _GAP - 3
         sheet.note(4, _TOP - 9, "input | reconstruction: drag the line")
         for row in range(len(data.names)):
             picture = self._picture(4 + row * (side + _GAP), _TOP, side)
@@ -189,7 +195,9 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
             elif error is not None:
                 error.pixels = data.lens.apply(scale.removed(data.inputs[row], data.outputs[row]))
             if (value := data.psnr[row]) is not None:
-                score.set_text(f"{'PSNR ' * ('dB' in data.unit)}{value:.1f}{data.unit}")
+                bare = f"{value:.1f}{data.unit}"
+                texts = "PSNR " * ("dB" in data.unit) + bare, bare
+                score.set_text(self.sheet.first_that_fits(texts, self._room))
 
     def readout(self, x: float, y: float) -> str:
         data = self._data

@@ -50,7 +50,10 @@ class SamplesDrawing(Drawing[SamplesData]):
         super().__init__(sheet, data)
         end = sheet.title("Hardest images")
         for sample in data.samples[:1]:
-            sheet.note(end + 8, 11, channels_caption(*data.display.scales(sample.x, sample.target)))
+            channels = channels_caption(*data.display.scales(sample.x, sample.target))
+            end += 8 + sheet.measure(channels := sheet.fit(channels, sheet.width - end - 100))
+            sheet.note(end, 11, channels, ha="right")
+        self._room = sheet.width - 22 - end
         self._caption = sheet.moves(sheet.note(sheet.width - 14, 11, ha="right"))
         pitch = (sheet.width - MARGIN) / COLUMNS
         has_objects = data.display.targets.objects and bool(data.samples)
@@ -64,14 +67,16 @@ class SamplesDrawing(Drawing[SamplesData]):
             middle = MARGIN + (column + 0.5) * pitch
             for top, (label, shown) in zip(tops, _rows(sample, data.display).items(), strict=False):
                 if isinstance(shown, str):
-                    text = shorten_middle(shown, int(pitch / 6))
+                    text = sheet.fit(shown, pitch - 6, cut=shorten_middle)
                     sheet.text(middle, top + side / 2, text, ha="center", size=SMALL)
                 else:
                     sheet.picture(Box(middle - side / 2, top, side, side)).pixels = shown
                 if column == 0:
                     sheet.note(9, top + side / 2, label, ha="center", rotation=90)
-            name = shorten_middle(sample.name.removeprefix(sample.prefix), int(pitch / 6.2))
-            loss = f"{sample.prefix}loss {number(sample.loss)}"
+            name = sheet.fit(sample.name.removeprefix(sample.prefix), pitch - 6, cut=shorten_middle)
+            value, prefix = number(sample.loss), sample.prefix
+            losses = f"{prefix}loss {value}", prefix + value, prefix.rstrip(": ") or value
+            loss = sheet.first_that_fits(losses, pitch - 4)
             sheet.text(middle, tops[3] + 7, name, ha="center", size=SMALL)
             if sample.name in data.excluded:
                 sheet.text(middle, tops[3] + 20, "excluded", ha="center", size=SMALL, weight="bold")
@@ -79,7 +84,7 @@ class SamplesDrawing(Drawing[SamplesData]):
                 sheet.note(middle, tops[3] + 20, loss, ha="center")
 
     def update(self, data: SamplesData) -> None:
-        self._caption.set_text(data.caption)
+        self._caption.set_text(self.sheet.fit(data.caption, self._room))
 
 
 def _rows(sample: Sample, display: Display) -> dict[str, np.ndarray | str]:

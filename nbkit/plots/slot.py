@@ -15,7 +15,7 @@ from nbkit.batches.batches import CropSource
 from nbkit.batches.loading.loader import Slot
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Display, channels_caption, side_by_side
-from nbkit.plots.rendering.sheet import DPI, SMALL, Box, Sheet, number, shorten
+from nbkit.plots.rendering.sheet import DPI, SMALL, Box, Sheet, number, shorten_middle
 
 CROPS = 8
 
@@ -38,7 +38,7 @@ class SlotDrawing(Drawing[SlotData]):
     def __init__(self, sheet: Sheet, data: SlotData) -> None:
         super().__init__(sheet, data)
         slot, theme, half = data.slot, sheet.theme, 0.6 * sheet.width
-        end = sheet.title(f"Slot {slot.index}, batch {slot.batch:,}")
+        end = sheet.title(f"Slot {slot.index}, batch {slot.batch:,}", half - 10)
         side = min((half - 50) / CROPS, (sheet.height - 90) / 2)
         self.crops = [
             Box(44 + i * side, 24, side - 2, 2 * side)
@@ -47,7 +47,7 @@ class SlotDrawing(Drawing[SlotData]):
         ranges, histograms = [], []
         strips = [side_by_side(samples[:CROPS]) for samples in slot.samples]
         scales = data.display.scales(strips[0], strips[1] if len(strips) > 1 else None)
-        sheet.note(end + 8, 11, channels_caption(*scales))
+        sheet.note(end + 8, 11, sheet.fit(channels_caption(*scales), half - end - 14))
         for row, (label, samples) in enumerate(
             zip(("input", "target"), slot.samples, strict=False)
         ):
@@ -60,7 +60,7 @@ class SlotDrawing(Drawing[SlotData]):
             ranges.append(f"{label} {number(low)} to {number(high)}")
             histograms.append(np.histogram(values, 48))
         self._chart(histograms, Box(44, 44 + 2 * side, half - 54, sheet.height - 64 - 2 * side))
-        sheet.note(4, 34 + 2 * side, shorten(", ".join(ranges), int(half / 5.4)))
+        sheet.note(4, 34 + 2 * side, sheet.fit(", ".join(ranges), half - 8))
         if data.source is not None:
             self._outline(self.crops[data.crop]._replace(height=2 * side - 2))
             self._show_source(
@@ -91,7 +91,8 @@ class SlotDrawing(Drawing[SlotData]):
         self.sheet.add(Rectangle(box[:2], box.width, box.height, fill=False, ec=colour, lw=1.5))
 
     def _show_source(self, source: CropSource, display: Display, box: Box) -> None:
-        self.sheet.text(box.left, 11, shorten(source.name, int(box.width / 5.6)), size=SMALL)
+        name = self.sheet.fit(source.name, box.width, cut=shorten_middle)
+        self.sheet.text(box.left, 11, name, size=SMALL)
         rows, columns = source.pixels.shape[:2]
         every = max(
             int(max(rows / box.height, columns / box.width) / self.sheet.figure.dpi * DPI), 1

@@ -11,8 +11,7 @@ from matplotlib.lines import Line2D
 
 from nbkit.plots.rendering.curves import NOTHING, Curve, limits, time_axes
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.readout import printable
-from nbkit.plots.rendering.sheet import Sheet, number, shorten
+from nbkit.plots.rendering.sheet import Sheet, number
 
 LEADERS = 5
 
@@ -47,12 +46,12 @@ class SweepDrawing(Drawing[SweepData]):
     def __init__(self, sheet: Sheet, data: SweepData) -> None:
         super().__init__(sheet, data)
         theme, left = sheet.theme, max(sheet.width - 250, 0.55 * sheet.width)
-        sheet.title(shorten(data.metric, 40))
+        sheet.title(data.metric, left - 12)
         sheet.text(left, 11, "Best so far", weight="bold", size=9)
         axes = time_axes(sheet, data.steps, _span(data), _is_log(data), left, "step")
         self._rest = LineCollection([], colors=theme.faint, linewidths=0.8, alpha=0.45)
         axes.add_collection(sheet.moves(self._rest), autolim=False)
-        self._room = int((sheet.width - left - 22) / 5.8)
+        self._room = sheet.width - left - 20
         self._leaders: list[tuple[Any, ...]] = []
         pitch = min((sheet.height - 34) / LEADERS, 40)
         for place in reversed(range(LEADERS)):  # The best is drawn last, on top.
@@ -76,4 +75,4 @@ class SweepDrawing(Drawing[SweepData]):
             line.set_markevery([-1] if entrant and len(entrant.curve.values) else None)
             key.set_visible(entrant is not None)
             title.set_text(f"{number(entrant.score)} · trial {entrant.number}" if entrant else "")
-            label.set_text(printable(shorten(entrant.label, self._room)) if entrant else "")
+            label.set_text(self.sheet.fit(entrant.label, self._room) if entrant else "")

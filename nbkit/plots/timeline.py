@@ -8,7 +8,7 @@ from typing import NamedTuple
 from matplotlib.lines import Line2D
 
 from nbkit.plots.rendering.drawing import Drawing
-from nbkit.plots.rendering.sheet import Sheet, shorten
+from nbkit.plots.rendering.sheet import Sheet
 
 MARGIN = 8
 _BAR = 22
@@ -63,4 +63,4 @@ class TimelineDrawing(Drawing[TimelineData]):
         for line, steps, y in zip(self._lines, marks, (_BAR, _BAR + 7, _BAR, _BAR), strict=True):
             xs = [MARGIN + scale * step for step in steps if step is not None]
             line.set_data(xs, [y] * len(xs))
-        self._caption.set_text(shorten(caption(data), int(self.sheet.width / 6)))
+        self._caption.set_text(self.sheet.fit(caption(data), self.sheet.width - 8))

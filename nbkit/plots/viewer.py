@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from PIL import Image
 
 from nbkit.backend import Shape
@@ -15,9 +16,8 @@ from nbkit.plots.reconstruction import range_caption
 from nbkit.plots.rendering import outlines
 from nbkit.plots.rendering.drawing import Drawing
 from nbkit.plots.rendering.pictures import Scale, channels_caption, values_at
-from nbkit.plots.rendering.readout import printable
 from nbkit.plots.rendering.section import Section
-from nbkit.plots.rendering.sheet import DPI, SMALL, Box, Sheet, shorten
+from nbkit.plots.rendering.sheet import DPI, SMALL, TITLE_SIZE, Box, Sheet, shorten_middle
 
 MOST_ZOOM = 64
 _TOP, _GAP, _FOOT, _LEGEND = 40, 4, 17, 15
@@ -131,7 +131,7 @@ class ViewerDrawing(Drawing[ViewerData]):
         self._pictures = [sheet.moves(sheet.picture(pane)) for pane in self.panes]
         self._line = sheet.moves(sheet.add(Line2D([], [], color="white", lw=1.5)))
         self._handle = sheet.moves(sheet.add(Line2D([], [], marker="o", mfc="white", mec="black")))
-        self._title = sheet.moves(sheet.text(4, 11, weight="bold", size=9))
+        self._title = sheet.moves(sheet.text(4, 11, weight="bold", size=TITLE_SIZE))
         self._step = sheet.moves(sheet.text(sheet.width - 14, 11, ha="right", size=SMALL))
         self._labels = [
             sheet.moves(sheet.note(4, _TOP - 9)),
@@ -149,25 +149,30 @@ class ViewerDrawing(Drawing[ViewerData]):
         if scene is None:
             return
         role = f" · {scene.role}" * bool(scene.role)
-        name = shorten(scene.name, int((self.sheet.width - 100) / 7.7) - len(role))
-        self._title.set_text(printable(name + role))
+        sheet, bold = self.sheet, (TITLE_SIZE, True)
+        room = sheet.width - 100 - sheet.measure(role, *bold)
+        self._title.set_text(sheet.fit(scene.name, room, *bold, shorten_middle) + role)
         place = ImagePosition.of(data.look, scene.x.shape, self.panes[0])
         section, shape = scene.volume or (Section(), scene.x.shape)
         error = f", 0 to {scene.scales[1].full_error:.0%}" * (
             not (scene.scales[1].classes or scene.tally)
         )
         beside = scene.beside + error * (scene.beside == "error")
-        self._labels[0].set_text(
-            " · ".join(filter(None, [beside, channels_caption(*scene.scales)]))
-        )
-        self._labels[1].set_text(", ".join(filter(None, ["result", scene.score])))
+        beside = " · ".join(filter(None, [beside, channels_caption(*scene.scales)]))
+        self._write_line(self._labels, beside, ", ".join(filter(None, ["result", scene.score])))
         sides = " × ".join(f"{side:,}" for side in shape[-2::-1])
         size = f"{sides} at {place.zoom:.0%}"
-        self._size.set_text(", ".join(filter(None, [size, section.label(shape, scene.corner[0])])))
+        size = ", ".join(filter(None, [size, section.label(shape, scene.corner[0])]))
+        self._write_line((self._size, self._range), size, range_caption(*scene.scales))
         if self._legend is not None:
             self._legend.show(outlines.in_words(scene.tally))
-        self._range.set_text(range_caption(*scene.scales))
         self._draw_pictures(scene, place, data.look.split)
+
+    def _write_line(self, ends: Sequence[Text], left: str, right: str) -> None:
+        """Set the texts at both ends of a line. The left one gives way."""
+        sheet = self.sheet
+        ends[1].set_text(right := sheet.fit(right, sheet.width - 8))
+        ends[0].set_text(sheet.fit(left, sheet.width - 16 - sheet.measure(right)))
 
     def _draw_pictures(self, scene: ViewerScene, place: ImagePosition, split: float | None) -> None:
         start = place.corner.clip(0)

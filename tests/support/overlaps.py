@@ -25,7 +25,8 @@ def _box(text, renderer):
     if isinstance(text, Readout):
         text.draw(ink := _Ink(renderer))
         return ink.box
-    return text.get_window_extent(renderer).padded(0, -1.5)  # It allows for accents.
+    accents = (-1.5, 0) if text.get_rotation() else (0, -1.5)
+    return text.get_window_extent(renderer).padded(*accents)
 
 
 def _texts(figure):

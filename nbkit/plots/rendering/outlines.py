@@ -7,12 +7,13 @@ Objects are matched in a whole image or volume, and any plane of that can then b
 from __future__ import annotations
 
 from collections.abc import Sequence
+from string import ascii_letters
 
 import numpy as np
 from matplotlib.patches import Rectangle
 
 from nbkit.images.objects.matching import Kind, match
-from nbkit.plots.rendering.sheet import SMALL, Sheet
+from nbkit.plots.rendering.sheet import SMALL, Sheet, shorten
 
 TINT = 0.4
 """The opacity of the colour that fills a wrong object, so that hue is not the only sign."""
@@ -31,7 +32,7 @@ NAMES = tuple(kind.name.lower() for kind in COLOURS)
 UNIT = "% F1"
 _OF_TRUTH = Kind.MISSED, Kind.MERGED
 """For these the true objects are drawn and counted, and for the others the found ones."""
-_LETTER, _SWATCH = 6.1, 8
+_SWATCH = 8
 
 Tally = tuple[int, ...]
 """The number of objects in each of the `COLOURS`."""
@@ -119,8 +120,8 @@ def in_words(*tallies: Tally) -> list[str]:
 class Legend:
     """A row with a swatch for each of the `COLOURS`, and a text that may change in each frame."""
 
-    def __init__(self, sheet: Sheet, left: float, y: float) -> None:
-        self._left, self._parts = left, []
+    def __init__(self, sheet: Sheet, left: float, y: float, right: float | None = None) -> None:
+        self._sheet, self._left, self._right, self._parts = sheet, left, right or sheet.width, []
         for colour in COLOURS.values():
             swatch = Rectangle((left, y - _SWATCH / 2), _SWATCH, _SWATCH, fc=colour, lw=0.5)
             swatch.set_edgecolor(sheet.theme.faint)
@@ -129,8 +130,14 @@ class Legend:
 
     def show(self, texts: Sequence[str]) -> None:
         """Take a text for each colour, or none. A colour with an empty one is left out."""
-        left = self._left
-        for (swatch, text), words in zip(self._parts, texts or [""] * len(COLOURS), strict=True):
+        sheet, left, texts = self._sheet, self._left, texts or [""] * len(COLOURS)
+        count = max(sum(map(bool, texts)), 1)
+        room = self._right - left - (_SWATCH + 3) * count
+        for most in range(max(map(len, texts)), -1, -1):  # Words are cut, and numbers are not.
+            shown = [shorten(t, max(most, len(t.rstrip(ascii_letters)) + 2)) for t in texts]
+            if (gap := (room - sum(map(sheet.measure, shown))) / count) >= 3:
+                break
+        for (swatch, text), words in zip(self._parts, shown, strict=True):
             swatch.set(x=left, visible=bool(words))
             text.set(x=left + _SWATCH + 3, text=words)
-            left += (_SWATCH + 9 + _LETTER * len(words)) * bool(words)
+            left += (_SWATCH + 3 + sheet.measure(words) + min(max(gap, 1), 7)) * bool(words)
