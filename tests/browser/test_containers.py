@@ -11,7 +11,7 @@ run = nk.Run(nk.Conv(3, 3), nk.Crops(nk.sample_images()[:2], 16, 4), nk.Adam())
 TWICE = "(row := HBox([nk.LayerPanel(run, height=120), nk.ReconstructionPanel(run, count=1)]))"
 MIXED = """
 gone, loss = nk.LoaderPanel(run), nk.LossPanel(run, height=100)
-tabs = Tab([gone, VBox([Accordion([gone]), loss])], titles=["first", "second"])
+tabs = Tab([VBox([Accordion([gone]), loss]), gone], titles=["first", "second"])
 tabs
 """
 CLOSE = """
@@ -37,10 +37,10 @@ def test_every_panel_is_live_after_a_reload_though_old_boxes_held_closed_ones(la
         notebook.wait_for_kernel()
 
         notebook.surface("reconstructions").wait_for()
-        page.get_by_role("tab", name="second").click()
         notebook.value("run.start(steps=10**8)")
         for alt in "reconstructions", "dead units", "loss":
             notebook.wait_for_frames(alt, 2)
         expect(page.get_by_text("made later", exact=True)).to_be_visible()
+        expect(page.locator(".widget-tab-bar").get_by_role("tab")).to_have_text(["first", "second"])
         assert page.get_by_text("Loading widget").count() == 0
         assert notebook.errors() == []

@@ -26,6 +26,12 @@ run.step(20)
 dashboard = nk.Dashboard(run)
 display(dashboard)
 """
+SAME_HERE = """
+here = make()
+here.step(21)
+here.set("encoder", learning_rate=0.001)
+here.step(10)
+"""
 TABS = {
     "Images": "has logged",
     "Loader": "ring of buffers",
@@ -38,7 +44,7 @@ TABS = {
 
 @pytest.fixture
 def board(lab):
-    with lab.open(lab.write(SETUP), height=1400) as notebook:
+    with lab.open(lab.write(SETUP, SAME_HERE), height=1400) as notebook:
         notebook.run("nk.connect")
         notebook.surface("reconstructions").wait_for(timeout=120_000)
         notebook.show_dashboard()
@@ -97,8 +103,9 @@ def test_a_run_on_a_worker_is_steered_rewound_and_forked(board):
     board.until("dashboard.run is not run")
     press(page, "Step")
     board.until("dashboard.run.steps_done == 31")
-    here = "(h := make(), h.step(21), h.set('encoder', learning_rate=0.001), h.step(10))[0]"
-    losses = board.value(f"[r.history['loss'].tolist() for r in (dashboard.run, {here})]")
+    board.run("here = make()")
+    board.until("'here' in globals() and here.steps_done == 31")
+    losses = board.value("[each.history['loss'].tolist() for each in (dashboard.run, here)]")
     np.testing.assert_array_equal(*losses)
     page.get_by_label("steering").select_option(index=0)
     board.until("dashboard.run is run and run.steps_done == 30")

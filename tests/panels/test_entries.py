@@ -24,7 +24,7 @@ def test_no_field_of_any_panel_keeps_a_refused_entry_after_a_rewind(opened):
     dashboard = opened(nk.Dashboard(run))
     dashboard.reconstructions.display.contrast.value = "own range"
     dashboard.refresh()
-    fields = inside(dashboard, widgets.Text)
+    fields = [field for field in inside(dashboard, widgets.Text) if field.layout.display is None]
     fields.remove(dashboard.reconstructions.axes)  # It belongs to an upload, not to the run.
     assert len(fields) > 15
     assert inside(dashboard, widgets.IntText | widgets.FloatText) == []  # They drop commas.
@@ -40,6 +40,17 @@ def test_no_field_of_any_panel_keeps_a_refused_entry_after_a_rewind(opened):
     dashboard.refresh()
     assert [field.value for field in fields] == before
     assert (messages(dashboard), run.edits) == ([], [])
+
+
+def test_a_refused_length_to_train_longer_goes_with_a_rewind(opened):
+    (run := small.run()).fit(steps=4, progress=False)
+    toolbar = opened(nk.Dashboard(run)).toolbar
+    toolbar.length.value = "2,5"
+    toolbar.play.click()
+    assert "must be a whole number, but got 2.5" in toolbar._problem.value
+    run.rewind(2)
+    toolbar.refresh()
+    assert (toolbar.length.layout.display, toolbar._problem.value) == ("none", "")
 
 
 def test_a_change_of_group_clears_refused_entries_even_if_the_groups_are_alike(opened):

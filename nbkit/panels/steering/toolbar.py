@@ -94,6 +94,8 @@ class Toolbar(View):
         offered_at = status.steps_done if status.is_finished and not status.closed else None
         if offered_at not in (None, self._offered_at):
             self.length.value = f"{_suggested_length(status):,}"
+        if self._offered_at not in (None, offered_at):  # A refused length goes with the offer.
+            self._problem.say("")
         self._offered_at = offered_at
         self.length.layout.display = "none" if offered_at is None else None
         self.play.description = "Play" if offered_at is None else "Train longer"
