@@ -11,12 +11,15 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from playwright.sync_api import expect
 from scipy import ndimage
 
 from nbkit.cli.lab import FIRST
 from scripts.guide_pictures import IMAGES, store
 from tests.support import manual
 from tests.support.balls import write_balls
+from tests.support.cells import cells, photon_counts
+from tests.support.files import write
 from tests.support.processes.easel import Easel
 from tests.support.processes.lab import Notebook, chromium, jupyterlab
 from tests.support.processes.page import Page, dashboard
@@ -109,12 +112,31 @@ def take_workers(notebook: Notebook) -> None:
 
 
 def take_page(home: Path) -> None:
-    manual.write_noisy_images(home / "noisy")
-    with dashboard(home, home / "noisy") as (_, address), chromium() as browser:
-        page = Page(browser, address, viewport={"width": 900, "height": 700})
-        page.start()
-        page.finish()
-        page.page.wait_for_timeout(1000)
+    """Paint through the middles of some discs and specks, and along the gaps between them."""
+    images, labels = cells(4, 128)
+    for index, image in enumerate(photon_counts(images, 30)):
+        write(home / f"cells/{index}.tif", image)
+    with dashboard(home, home / "cells") as (_, address), chromium() as browser:
+        page = Page(browser, address, viewport={"width": 900, "height": 900})
+        page.choose("Mark regions")
+        page.page.get_by_label("Class 2").fill("cell")
+        page.click("Add a class")
+        page.page.get_by_label("Class 3").fill("speck")
+        page.click("Start painting")
+        easel = page.easel((128, 128))
+        page.page.mouse.move(*easel.at(64, 64))
+        easel.press("[", "[")
+        for value in range(3):
+            easel.press(str(value + 1))
+            room = ndimage.distance_transform_edt(labels[0] == value)
+            rows = ndimage.label(room > (2 if value < 2 else 1), [[0, 0, 0], [1, 1, 1], [0, 0, 0]])
+            lines = sorted(
+                ndimage.find_objects(rows[0]), key=lambda box: box[1].start - box[1].stop
+            )
+            for y, x in lines[: len(lines) // 3 : max(len(lines) // 21, 1)]:
+                easel.drag((y.start, x.start), (y.start, x.stop - 1))
+        expect(page.page.locator("#progress")).to_contain_text("has learnt", timeout=900_000)
+        page.page.wait_for_timeout(3000)
         sections = page.page.locator("section")
         top, last = sections.nth(1).bounding_box(), sections.nth(2).bounding_box()
         assert top is not None

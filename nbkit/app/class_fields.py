@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from nbkit.app.folders import Targets
+from nbkit.app import folders
 from nbkit.app.storage import Json
+from nbkit.app.training import Training
 from nbkit.base import checks
 from nbkit.images import get_pairs, mask_colours
 from nbkit.images.units import labels
@@ -22,17 +23,34 @@ FIRST = "background", "object"
 LONGEST_NAME = 60
 
 
-def proposed(in_masks: Sequence[tuple[int, str]], earlier: Sequence[Json]) -> list[Json]:
-    """Return a field for each value and name in the masks, and for an earlier run's other classes.
+def earlier_run(runs: list[Training], selected: Training | None, folder: str) -> Training | None:
+    """Return the run whose classes and strokes a new one in a folder would start with.
 
-    The `earlier` classes have values only if they are of the same masks.
+    That is the selected run, or else the one painted on last. Its images may have moved here.
     """
-    names = {each["value"]: each["name"] for each in earlier}
-    fields = [(value, names.get(value, name)) for value, name in in_masks]
+    fitting = (
+        run
+        for run in reversed(runs)
+        if (run.task == "segment" and run.source[0] == folder)
+        or (run.painted_at and not folders.exists(run.source[0]))
+    )
+    return max(fitting, key=lambda run: (run is selected, run.painted_at), default=None)
+
+
+def shown(earlier: Training | None, masks: Json) -> Json:
+    """Return a field for each value in the open `masks`, and for an earlier run's other classes."""
+    has_same_masks = earlier and earlier.description["targets"] == masks.get("path")
+    has_strokes = earlier and earlier.painted_at
+    before = earlier.description["classes"] if earlier and (has_same_masks or has_strokes) else []
+    names = {each["value"]: each["name"] for each in before if has_same_masks}
+    fields = [(value, names.get(value, name)) for value, name in masks.get("names", ())]
     taken = {name for _, name in fields}
-    fields += [(None, each["name"]) for each in earlier if each["name"] not in taken]
+    fields += [(None, each["name"]) for each in before if each["name"] not in taken]
     fields = fields or [(None, name) for name in FIRST]
-    return [{"value": value, "name": name, "was": name} for value, name in fields]
+    return {
+        "fields": [{"value": value, "name": name, "was": name} for value, name in fields],
+        "strokes_of": earlier.directory.name if earlier and has_strokes else None,
+    }
 
 
 def tidied(fields: Sequence[Json]) -> list[Json]:
@@ -61,7 +79,7 @@ def to_paint(fields: Sequence[Json]) -> dict[str, Any]:
     return {"classes": {name: value for value, name in enumerate(names)}}
 
 
-def with_masks(fields: Sequence[Json], masks: Targets, asked: Json) -> dict[str, Any]:
+def with_masks(fields: Sequence[Json], masks: folders.Targets, asked: Json) -> dict[str, Any]:
     """Return the arguments of `preset` that name the masks' classes, and add the painted ones.
 
     `asked` has the `classes`, `ignore` and `blank` by which the masks are read. A painted class

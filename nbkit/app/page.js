@@ -124,7 +124,7 @@ function showClasses(isShown, masks, owners) {
   }
   $("classes-help").textContent = masks.path
     ? "Name the masks' values, or add classes to paint. A value and a class of the same name become one."
-    : "Name each kind of region, and the background. You can add more later, and keep your strokes.";
+    : "Name each kind of region, and the background. To change them later, start again: your strokes are kept.";
   $("strokes-of").textContent = `run ${parseInt(earlier)}`;
   follow($("keep-strokes"), true, earlier, owners);
   $("go-on").classList.toggle("is-invisible", earlier === state.run?.id);

@@ -18,12 +18,13 @@ class Progress(NamedTuple):
 def of(status: Status, planned: int | None, is_saved: bool) -> Progress:
     """Describe a run that was `planned` to take so many steps, or else learns only from strokes."""
     done, first, last = status.steps_done, 0, status.end or planned or 0
-    follows_strokes = planned is None or (status.is_painted and status.rest_at > planned)
+    follows_strokes = planned is None or (
+        status.is_painted and status.rest_at > (status.goal or planned)
+    )
     if status.is_painted:
         last = max(last, status.rest_at)
         first = (status.labelled_at or 0) * follows_strokes
     share = min((done - first) / max(last - first, 1), 1)
-    left = f" About {duration((last - done) / status.speed)} left." if status.speed else ""
     if status.state == "diverged":
         advice = "and keep your strokes" if status.is_painted else "with more images"
         text = f"Training went wrong, and has stopped. Start again, {advice}."
@@ -32,8 +33,12 @@ def of(status: Status, planned: int | None, is_saved: bool) -> Progress:
     if not (status.has_labels or is_held):
         return Progress("waiting", "Waiting for your first stroke.", 1)
     if status.state == "running":
-        doing = "Learning your latest strokes" if follows_strokes else "Training"
-        return Progress("training", f"{doing}: {share:.0%} done.{left * bool(status.end)}", share)
+        text = f"Training: {share:.0%} done."
+        if follows_strokes:
+            text = f"Learning your latest strokes: {share:.0%} done. You need not wait for it."
+        elif status.speed and status.end:
+            text += f" About {duration((last - done) / status.speed)} left."
+        return Progress("training", text, share)
     if done < last or is_held:
         return Progress("paused", f"Paused, with {share:.0%} done.", share)
     what = "The model has learnt your strokes" if follows_strokes else "Training has finished"

@@ -66,6 +66,7 @@ PHRASES: list[Phrase] = [
     (r"restore wrote it: to use such results, give", "nbkit wrote it: to use such results, open"),
     (r"\b(data|validation)'s (?=images|targets)", "the "),
     (r"rewind the run to go on", "start again in step 2 to go on"),
+    (r"(?<=have a mask are trained on)\.", ", until you paint on the others."),
     (r"^restore needs", "“Apply” needs"),
 ]
 _CONFIRMING = r"\bpass classes=\[.*?\]", "tick “Each value is a kind of region”"

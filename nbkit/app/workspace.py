@@ -249,27 +249,6 @@ class Workspace:
                 self._close_others(but_training=False)
         return reply
 
-    def _classes_shown(self) -> Json:
-        """Return the fields for the open folder's classes, and the run that they are from.
-
-        That is the selected run, or else the one painted on last. Its images may have moved here.
-        """
-        runs = [
-            run
-            for run in reversed(self._runs.values())
-            if (run.task == "segment" and run.source[0] == self._source[0])
-            or (run.painted_at and not folders.exists(run.source[0]))
-        ]
-        run = max(runs, key=lambda run: (run is self.selected, run.painted_at), default=None)
-        masks = (chosen := self._targets.get("segment")) and chosen.reading.result
-        earlier = run.description["classes"] if run else []
-        if run and not (chosen and chosen.path == run.description["targets"]):
-            earlier = [each | {"value": None} for each in earlier if run.painted_at or not chosen]
-        return {
-            "fields": class_fields.proposed(masks.shown["names"] if masks else [], earlier),
-            "strokes_of": run.directory.name if run and run.painted_at else None,
-        }
-
     # Applying.
 
     def apply(self, folder: str, model: str | None = None, probabilities: bool = False) -> None:
@@ -305,14 +284,16 @@ class Workspace:
         images["serial"] = self._folder_serial
         if (folder := self._folder.result) is not None:
             images |= folder.shown | {"thumbnails": len(folder.thumbnails)}
+        targets = {task: chosen.shown() for task, chosen in self._targets.items()}
+        earlier = class_fields.earlier_run(list(self._runs.values()), self.selected, images["path"])
         return {
             "directory": str(self.directory),
             "damaged": self._damaged,
             "unsaved": list(filter(None, (run.unsaved() for run in self._runs.values()))),
             "tasks": [{"name": name, **wording._asdict()} for name, wording in TASKS.items()],
             "images": images,
-            "targets": {task: chosen.shown() for task, chosen in self._targets.items()},
-            "classes": self._classes_shown(),
+            "targets": targets,
+            "classes": class_fields.shown(earlier, targets.get("segment", {})),
             "starting": starting | {"task": self._starting_task},
             "runs": [
                 (name, run.label + " (training)" * run.is_training)

@@ -15,6 +15,7 @@ from nbkit.run.engine import label_rate
 from tests.support import small
 from tests.support.cells import cells, photon_counts
 from tests.support.files import write
+from tests.support.marks import first_quick
 from tests.support.workspace import PYTHON, noisy_folder, settled, trained
 
 FILES = Path(__file__).parent.parent / "files"
@@ -140,6 +141,7 @@ def test_strokes_outlive_another_folder_another_task_and_a_restart(workspace, op
     assert workspace.selected.run.steps_done == steps + 5
 
 
+@pytest.mark.slow
 def test_strokes_follow_images_that_have_moved(workspace, opened):
     workspace.close()
     shutil.move("images", "moved")
@@ -160,7 +162,7 @@ def test_bad_names_are_refused_and_leave_no_run(opened, names, message):
     assert not list(Path("work").glob("runs/*"))
 
 
-@pytest.mark.parametrize("colours", [[0, 255], [[0, 0, 0], [255, 0, 0]]])
+@pytest.mark.parametrize("colours", first_quick([[0, 255], [[0, 0, 0], [255, 0, 0]]]))
 def test_masks_are_named_corrected_and_given_a_class(opened, colours):
     images, labels = cells(4, 32)
     for index, image in enumerate(images):
@@ -191,6 +193,7 @@ def test_masks_are_named_corrected_and_given_a_class(opened, colours):
     assert label_set.read([], 3)[[10, 20], 8].tolist() == [2, -1]
 
 
+@pytest.mark.slow
 def test_strokes_join_masks_that_are_opened_later(workspace):
     for index, mask in enumerate(cells(3, 32)[1]):
         write(f"masks/{index}.png", np.uint8(mask > 0) * 255)
@@ -202,6 +205,7 @@ def test_strokes_join_masks_that_are_opened_later(workspace):
     assert painted(workspace) == BOTH
 
 
+@pytest.mark.slow
 def test_a_stroke_pauses_any_other_run(workspace, monkeypatch):
     monkeypatch.setitem(training.LENGTHS, "Thorough", 1000)
     workspace.train("autoencode", "Thorough")
@@ -210,3 +214,11 @@ def test_a_stroke_pauses_any_other_run(workspace, monkeypatch):
     settled(workspace)
     stroke(workspace, 0, 25)
     assert "(training)" not in str(workspace.shown()["runs"])
+
+
+def test_a_folder_of_format_2_opens(opened):
+    shutil.copytree(FILES / "page-2", "work")
+    shown = settled(opened("/cells"))
+    assert (shown["images"]["axes"], shown["run"]["choices"]["dims"]) == ("ZYX", 2)
+    assert [field["name"] for field in shown["classes"]["fields"]] == ["background", "cell"]
+    assert (shown["damaged"], shown["results"][0]["state"]) == ([], "done")

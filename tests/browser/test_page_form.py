@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from tests.support import small
@@ -12,6 +13,7 @@ from tests.support.processes.lab import chromium
 from tests.support.processes.page import WAIT, Page, dashboard
 
 
+@pytest.mark.slow
 def test_entries_go_with_their_folder_task_and_run(tmp_path):
     images, labels = cells(4, 32)
     write(tmp_path / "stack/a.npy", photon_counts(images, 20))

@@ -2,7 +2,6 @@
 
 import re
 import zipfile
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,7 +13,6 @@ import nbkit as nk
 from nbkit.run.io import label_file
 from tests.support import small
 from tests.support.files import write
-from tests.support.processes.easel import Easel
 from tests.support.processes.lab import chromium
 from tests.support.processes.page import WAIT, Page, dashboard, fetch
 
@@ -36,13 +34,8 @@ def home(tmp_path, rng):
     return tmp_path
 
 
-def easel_of(page):
-    page.page.locator(".nbkit-paint canvas").first.wait_for()
-    return Easel(SimpleNamespace(page=page.page), sides=SIDES)
-
-
 def paint(page, key, *points):
-    easel = easel_of(page)
+    easel = page.easel(SIDES)
     page.page.mouse.move(*easel.at(*points[0]))
     easel.press(key)
     easel.drag(*points)
@@ -77,14 +70,14 @@ def test_from_no_masks_to_the_results_the_model_and_the_labels(browser, home):
         start(page)
         page.shows("Waiting for your first stroke", "#progress")
         page.shows("<b>bright", "#painter")
-        place = easel_of(page).canvas.bounding_box()
+        place = page.easel(SIDES).canvas.bounding_box()
         paint(page, "1", (5, 8), (5, 19), (42, 19), (42, 12))
         page.shows("Paint some <b>bright too", "#advice")
         paint(page, "2", (5, 40), (5, 28), (42, 28), (42, 35))
         page.shows("Learning your latest strokes", "#progress")
-        assert easel_of(page).canvas.bounding_box() == place
+        assert page.easel(SIDES).canvas.bounding_box() == place
 
-        easel = easel_of(page)
+        easel = page.easel(SIDES)
 
         def is_learnt():  # Away from the strokes, the overlay is violet and orange.
             (_, _, blue), (red, _, less) = easel.colours([(40, 4), (40, 44)])[:, :3]
@@ -131,7 +124,7 @@ def test_strokes_outlive_a_reload_a_new_class_and_kills(browser, home):
         expect(page.page.get_by_label("Start with the strokes of run 1")).to_be_checked(**WAIT)
         start(page)
         page.shows("edge", "#painter")
-        easel = easel_of(page)
+        easel = page.easel(SIDES)
         easel.press("3")
         psutil.Process(process.pid).children()[0].kill()
         page.page.get_by_role("button", name="edge").click()
@@ -153,7 +146,7 @@ def test_strokes_outlive_a_reload_a_new_class_and_kills(browser, home):
         expect(page.page.locator(".nbkit-paint")).to_have_count(0)
         page.choose(re.compile("^Mark regions"))
         page.click("Go back to that run")
-        easel_of(page)
+        page.easel(SIDES)
         mask = downloaded_labels(page, home / "masks")
         assert mask[[10, 10, 35, 40, 28], [8, 40, 24, 8, 40]].tolist() == [0, 1, 2, 0, 255]
         assert page.errors == []

@@ -12,6 +12,7 @@ import zipfile
 from playwright.sync_api import expect
 
 from tests.support import small
+from tests.support.processes.easel import Easel
 from tests.support.processes.lab import stop
 
 KEPT_VARIABLES = "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES"
@@ -75,6 +76,10 @@ class Page:
         self.page.get_by_label("Length").select_option(length)
         self.click("Start training")
         expect(self.page.locator("#runs option:checked")).to_contain_text(f"{count + 1}. ", **WAIT)
+
+    def easel(self, sides):
+        self.page.locator(".nbkit-paint canvas").first.wait_for()
+        return Easel(self, sides=sides)
 
     def finish(self):
         self.shows("Training has finished.")
