@@ -80,7 +80,7 @@ def test_parts_of_a_dashboard_may_be_boxed_linked_or_closed():
     widgets.jslink((rate, "value"), (widgets.FloatText(), "value"))
     for action in (
         lambda: setattr(dashboard.schedule.group, "value", "default"),
-        lambda: dashboard.timeline._fork(),
+        lambda: dashboard._fork(None, False),
         lambda: dashboard.loader.close(),
         dashboard.close,
     ):

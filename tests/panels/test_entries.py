@@ -25,7 +25,6 @@ def test_no_field_of_any_panel_keeps_a_refused_entry_after_a_rewind(opened):
     dashboard.reconstructions.display.contrast.value = "own range"
     dashboard.refresh()
     fields = [field for field in inside(dashboard, widgets.Text) if field.layout.display is None]
-    fields.remove(dashboard.reconstructions.axes)  # It belongs to an upload, not to the run.
     assert len(fields) > 15
     assert inside(dashboard, widgets.IntText | widgets.FloatText) == []  # They drop commas.
     before = [field.value for field in fields]
