@@ -28,6 +28,7 @@ class Delivery:
         self._done: set[str] = set()
         self._earlier = dict(enumerate(view.status.edits))
         """The run's edits from before this object, such as those of a kernel that was killed."""
+        self._first_count = len(self._earlier)
         self._lock = threading.Lock()
 
     @classmethod
@@ -49,8 +50,11 @@ class Delivery:
             for sent in request["edits"]:
                 count = len(view.status.edits)
                 try:
-                    if sent["id"] not in self._done:
-                        self._make(view, _as_edit(sent, view, label_set, stacks), *sent["made"])
+                    is_new = sent["id"] not in self._done
+                    edit = _as_edit(sent, view, label_set, stacks) if is_new else None
+                    token, known = sent["made"]
+                    if edit and not self._is_earlier(edit, token, known, len(request["edits"])):
+                        view.call(commands.Paint(edit))
                 except Exception as error:
                     is_wrong = isinstance(error, ValueError | TypeError | LookupError)
                     is_made = len(view.status.edits) > count
@@ -61,15 +65,18 @@ class Delivery:
                 reply["done"].append(sent["id"])
         return reply
 
-    def _make(self, view: RunView, edit: Edit | None, token: str, count: int) -> None:
-        """Make an edit that was drawn when the run had `count` edits, unless it is there."""
-        if edit is None:
-            return
+    def _is_earlier(self, edit: Edit, token: str, count: int, resent: int) -> bool:
+        """Return whether an earlier kernel has made an edit, but could not say so.
+
+        It was drawn when that kernel's run had `count` edits, and is one of `resent` that wait.
+        """
+        if isinstance(edit, Label):  # A run that has taken the labels from a file has fewer edits.
+            count = min(count, self._first_count - resent)
         for position, earlier in self._earlier.items() if token != self.token else ():
             if position >= count and replace(earlier, step=edit.step) == edit:
                 del self._earlier[position]
-                return
-        view.call(commands.Paint(edit))
+                return True
+        return False
 
 
 def _as_edit(

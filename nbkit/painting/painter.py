@@ -83,16 +83,12 @@ class Painter:
         self._folder: Path | None = None
         self.seen: Sight | None = None
         """The latest view for which a browser was sent pictures."""
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()
 
     @staticmethod
     def applies(run: Run) -> bool:
         """Return whether a run can be painted on."""
         return view_of(run).recipe.label_set is not None
-
-    def close(self) -> None:
-        """Answer no more views. Strokes that are still on their way are taken."""
-        self._is_closed = True
 
     def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """Return the reply to a request. An error is its `problem`."""
@@ -102,8 +98,6 @@ class Painter:
                 if not is_known:
                     return {"problem": "The run that was painted on is no longer here."}
                 return self._delivery.take(self._view, self.label_set, self.stacks, request)
-            if self._is_closed:
-                return {"problem": "This panel is closed."}
             if not is_known:
                 return {"setup": self._setup(), "status": self._status(self._view.status)}
             with self._lock:
@@ -188,7 +182,8 @@ class Painter:
         if (known := self._strokes) is None or known[0] is not labels or known[1] != index:
             name = self.label_set.images.entries[index].name
             own = [stroke for each in labels if each.name == name for stroke in each.strokes]
-            ends = [[(s.start, s.stop) for s in each.box(stack[2:4])] for each in own]
+            sides = stack.height, stack.width
+            ends = [[(span.start, span.stop) for span in each.box(sides)] for each in own]
             self._strokes = known = labels, index, own, np.reshape(ends, (-1, 2, 2))
         _, _, strokes, extents = known
 

@@ -1,5 +1,6 @@
 """What a `Painter` answers, against `predict` and the labels' own reader."""
 
+import errno
 import time
 
 import numpy as np
@@ -235,15 +236,31 @@ def test_edits_arrive_once_and_in_order_through_any_panel():
     assert actions(run) == ["label", "label", "undo_label"]
 
 
-def test_strokes_are_not_doubled_after_a_restart(tmp_path):
-    client = Client(run := paused(directory=tmp_path))
+@pytest.mark.parametrize("seed", [0, 1], ids=["the same run", "another run"])
+def test_strokes_are_not_doubled_after_a_restart(tmp_path, seed):
+    client = Client(run := paused(directory=tmp_path, seed=0))
+    client.send(client.stroke(2, 2, [(5, 5)]), client.edit("undo"))
+    client.poll()
     arrived, lost = client.stroke(1, 2, [(5, 5)]), client.stroke(0, 2, [(9, 9)])
     client.send(arrived)
     run.close()
-    again = Client(run := paused(directory=tmp_path))
+    again = Client(run := paused(directory=tmp_path, seed=seed))
     assert again.key == client.key
     again.send(arrived, lost)
     assert [each.strokes[0].value for each in view_of(run).overrides.labels] == [1, 0]
+
+
+def test_a_stroke_that_the_disk_refuses_is_reported_and_not_made_twice(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    client = Client(run := paused(directory=tmp_path))
+    stroke = client.stroke(1, 2, [(5, 5)])
+    with monkeypatch.context() as patch:
+        patch.setattr(view_of(run), "keep_labels", refuse)
+        assert "could not be saved" in client.send(stroke)["refused"]
+    assert client.send(stroke) == {"done": [stroke["id"]]}
+    assert actions(run) == ["label"]
 
 
 def test_edits_for_another_run_or_a_closed_one_are_kept_by_the_browser():

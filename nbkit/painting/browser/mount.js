@@ -74,7 +74,8 @@ export function mount(parent, ask, { idleMs = 1000, server = "Python" } = {}) {
     const count = waiting.length > 1 ? `${waiting.length} changes have` : "1 change has";
     const text = [
       isStuck && `${count} not reached the run yet. This browser keeps trying.`,
-      reason || ((isStuck || isLate) && `Waiting for ${server}, which may be busy with other work.`),
+      reason ||
+        ((isStuck || isLate) && `Waiting for ${server}, which may be busy with other work.`),
     ]
       .filter(Boolean)
       .join(" ");
