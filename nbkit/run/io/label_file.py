@@ -26,6 +26,8 @@ NAME = "labels.jsonl"
 FORMAT, VERSION = "nbkit-labels", 1
 MIDDLE = 512
 """An image is recognised by its size, and by a square of this side in its middle."""
+BLANK = "blank"
+"""Ends the fingerprint of an image whose middle shows nothing. It is known only by its name."""
 
 
 class StoredLabelling(NamedTuple):
@@ -109,7 +111,8 @@ class LabelFile:
             # Only which pixels exceed their neighbours, as other images may change its bit depth.
             pixels = images.stored_window([index], (rows, columns))[0][..., 0]
             order = np.greater(pixels[:, 1:], pixels[:, :-1])
-            self._fingerprints[index] = "{}x{}:{:08x}".format(*sides, zlib.crc32(order.tobytes()))
+            middle = f"{zlib.crc32(order.tobytes()):08x}" if order.any() else BLANK
+            self._fingerprints[index] = "{}x{}:{}".format(*sides, middle)
         return self._fingerprints[index]
 
     def _present_name(self, name: str, fingerprint: str) -> str | None:
@@ -118,7 +121,8 @@ class LabelFile:
         alike = [
             i for i, e in enumerate(entries) if fingerprint.startswith(f"{e.height}x{e.width}:")
         ]
-        for candidates in [i for i in alike if entries[i].name == name], alike:
+        named = [i for i in alike if entries[i].name == name]
+        for candidates in named, [] if fingerprint.endswith(BLANK) else alike:
             if len(same := [i for i in candidates if self._fingerprint(i) == fingerprint]) == 1:
                 return entries[same[0]].name
         return None

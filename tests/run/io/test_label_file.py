@@ -172,6 +172,20 @@ def test_labels_follow_their_classes_names_and_their_images_pixels(tmp_path):
     assert [value for value, *_ in labels(run)[0][1]] == [1, 0]
 
 
+def test_labels_do_not_move_between_images_that_are_blank_in_the_middle(tmp_path, monkeypatch):
+    monkeypatch.setattr(label_file, "MIDDLE", 8)
+    (folder := tmp_path / "images").mkdir()
+    for name, pixels in zip("abcd", small.pictures(), strict=True):
+        pixels = pixels.copy()
+        pixels[4:-4, 4:-4] *= name in "bd"
+        Image.fromarray(pixels).save(folder / f"{name}.png")
+    saved(tmp_path / "run", painting.crops(folder))
+    (folder / "a.png").unlink()
+    with pytest.warns(UserWarning, match="'a.png' is gone"):
+        run = painting.run(painting.crops(folder), directory=tmp_path / "run")
+    assert labels(run) == [("b.png", SECOND)]
+
+
 def test_labels_that_do_not_fit_wait_in_the_file(tmp_path):
     saved(tmp_path)
     images = small.pictures()
