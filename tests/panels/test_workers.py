@@ -54,6 +54,36 @@ def test_every_panel_draws_what_it_would_for_a_local_run(cluster, opened):
     assert there.reconstructions.shown.step == 0
 
 
+def test_the_controls_steer_a_run_on_a_worker_as_they_do_a_local_one(cluster, opened):
+    with cluster.session("controls") as session:
+        results = []
+        for on in None, session:
+            board = opened(nk.Dashboard(run := small.run(validation=small.held_out(), on=on)))
+            run.step(6)
+            board.schedule._training.data["noise"].field.value = "0.2"
+            board.tabs.value, board.samples.which.value = "Samples", "training"
+            board.samples.refresh()
+            board.samples.exclude[0].click()
+            board.toolbar.play.click()
+            small.eventually(lambda run=run: run.steps_done > 10)
+            board.toolbar.pause.click()
+            board.timeline.step.value = "8"
+            board.timeline.rewind.click()
+            board.timeline.fork.click()
+            board.toolbar.step.click()
+            small.eventually(
+                lambda board=board: board.run.steps_done == 9 and board.tabs.value == "Branches"
+            )
+            board.reconstructions.whole.value = True
+            board.refresh()
+            assert (board.run is not run, run.steps_done, len(board.run.edits)) == (True, 8, 2)
+            assert [view._problem.value for view in board._views if view._problem.value] == []
+            results.append((board.run, board.reconstructions.shown.scene.result))
+        (here, picture), (there, same) = results
+        small.assert_same_run(here, there)
+        np.testing.assert_array_equal(picture, same)
+
+
 def test_the_cluster_panel_shows_workers_sessions_and_leases(cluster, opened):
     panel = opened(nk.ClusterPanel(cluster))
     assert all(f"<td>{worker.name}</td>" in panel.workers.value for worker in cluster.workers)
