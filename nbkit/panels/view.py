@@ -108,7 +108,7 @@ class View(widgets.VBox):
     @property
     def model_id(self) -> str:
         """How a box names this widget to the browser. A closed one passes for an empty box."""
-        return str((self._stand_in if self.comm is None else super()).model_id)
+        return str(self._stand_in.model_id if self.comm is None else super().model_id)
 
     @functools.cached_property
     def _stand_in(self) -> Any:

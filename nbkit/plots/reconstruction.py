@@ -128,7 +128,7 @@ class ReconstructionDrawing(Drawing[ReconstructionData]):
         side = max(int(min((sheet.width - 14) / 4 - _GAP, tallest / self._shares[0])), 8)
         pitch = side * self._shares[0] + _CAPTION
         lefts = [4 + column * (side + _GAP) for column in range(4)]
-        self._room = side + _GAP - 3
+        self._room: float = side + _GAP - 3
         has_scores = any(score is not None for score in data.psnr)
         has_errors = has_scores or bool(data.tallies)
         shown = 2 + data.display.shows_removed if data.targets is None else 3 + has_errors
