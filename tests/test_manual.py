@@ -183,7 +183,8 @@ def test_web_page(tmp_path):
 
 
 def test_dashboard():
-    (panel,) = guide("dashboard")["shown"]
+    panel, row = guide("dashboard")["shown"]
+    assert [type(child) for child in row.children] == [nk.LayerPanel, nk.ReconstructionPanel]
     panel.refresh()
     assert len(panel.shown.rows) == 6
     assert Path("loss.pdf").read_bytes().startswith(b"%PDF")
