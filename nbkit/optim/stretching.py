@@ -35,8 +35,11 @@ def _curve(schedule: Schedule, base: float) -> Callable[[float], float]:
     return value
 
 
-def last_epoch(optimizer: Optimizer) -> float:
-    """Return the epoch at which an optimizer's schedule ends, or infinity if it never does."""
+def last_epoch(optimizer: Optimizer, fades_by: float = math.inf) -> float:
+    """Return the epoch at which an optimizer's schedule ends, or infinity if it never does.
+
+    A decay has no last epoch of its own. It ends where it is negligible, if that is by `fades_by`.
+    """
     rate = _curve(optimizer.schedule, optimizer.learning_rate)
     if (final := rate(_EPOCHS[-1])) >= optimizer.learning_rate > 0:
         return math.inf
@@ -54,7 +57,9 @@ def last_epoch(optimizer: Optimizer) -> float:
 
     # A cosine is negligible a little before it is flat. A decay is flat only when it underflows.
     faded, flat = falls_to(NEGLIGIBLE * rates.max()), falls_to(final)
-    return flat if faded <= flat <= 2 * faded < math.inf else faded
+    if faded <= flat <= 2 * faded < math.inf:
+        return flat
+    return faded if faded <= fades_by else math.inf
 
 
 def _rounded(value: float) -> float:

@@ -102,7 +102,8 @@ class Status(NamedTuple):
     @property
     def schedules_end(self) -> int:
         """The step at which the schedules of all groups that train have ended, or ENDLESS."""
-        ends = [last_epoch(each) for g, each in self.optimizers.items() if g not in self.frozen]
+        training = (each for group, each in self.optimizers.items() if group not in self.frozen)
+        ends = [last_epoch(each, fades_by=self.epoch) for each in training]
         return math.ceil(min(max(ends, default=math.inf) * self.steps_per_epoch - 1e-6, ENDLESS))
 
     @property

@@ -174,6 +174,13 @@ def test_start_ends_with_the_schedule_and_keeps_the_target():
     assert target(run) == 20
 
 
+@pytest.mark.parametrize("schedule", [nk.ExpSchedule(0.5), nk.PowerSchedule(1, 0.5)], ids=repr)
+def test_a_decay_gives_start_no_far_target(schedule):
+    with small.run(nk.Adam(schedule=schedule)) as run:
+        run.start()
+        assert (run.state, view_of(run).status.end) == ("running", None)
+
+
 def test_fit_warns_past_a_cycle_that_ends_just_above_zero():
     run = small.run(nk.Adam(schedule=nk.OneCycleSchedule(1)))
     run.fit(epochs=1, progress=False)
