@@ -11,8 +11,8 @@ from typing import Any
 
 from nbkit.batches.label_set import LabelSet
 from nbkit.images import strokes
+from nbkit.painting.sight import find_plane
 from nbkit.painting.stacks import SliceStack
-from nbkit.painting.tiles import find_plane
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
 from nbkit.run.state.edits import Edit, Label, RedoLabel, UndoLabel

@@ -15,9 +15,10 @@ from nbkit.batches.label_set import LabelSet
 from nbkit.images import boxes
 from nbkit.images.boxes import Box, Window
 from nbkit.inference.predictor import new_predictor
+from nbkit.painting.background import Failures, Worker
 from nbkit.painting.prediction import BoxPredictor
+from nbkit.painting.sight import Sight
 from nbkit.painting.stacks import SliceStack
-from nbkit.painting.tiles import Failures, Sight, Worker
 from nbkit.run.control.view import RunView
 
 SHARE = 0.25

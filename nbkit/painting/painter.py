@@ -19,8 +19,9 @@ from nbkit.images.strokes import Stroke
 from nbkit.painting.delivery import Delivery
 from nbkit.painting.overlay import Overlay
 from nbkit.painting.pictures import ImagePictures, class_picture
+from nbkit.painting.sight import WIDEST, Sight
 from nbkit.painting.stacks import stacks_of
-from nbkit.painting.tiles import TILE, WIDEST, Sight, Tiles, Wanted, combined
+from nbkit.painting.tiles import TILE, Tiles, Wanted, combined
 from nbkit.plots.painting import PaintingData
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands

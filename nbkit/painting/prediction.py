@@ -98,4 +98,5 @@ def _span(wanted: slice, length: int, field: ReceptiveField) -> Span:
     size = min(math.ceil((wanted.stop + halo) / unit) * unit - start, padded)
     start = min(max(start, 0), padded - size)
     read = slice(start, min(start + size, length))
-    return Span(read, start + size - read.stop, *boxes.within([wanted], [read]), wanted)
+    (keep,) = boxes.within([wanted], [read])
+    return Span(read, start + size - read.stop, keep, wanted)

@@ -1,88 +1,23 @@
-"""What a browser has in view, and the small pictures that it is sent of that."""
+"""The small pictures that a browser is sent of what it has in view."""
 
 from __future__ import annotations
 
 import base64
 import threading
-import time
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
 
-from nbkit.base import threads
 from nbkit.images import boxes
 from nbkit.images.boxes import Window
-from nbkit.painting.pictures import Contrast
-from nbkit.painting.stacks import SliceStack
+from nbkit.painting.background import Failures, Worker
+from nbkit.painting.sight import Sight
 
-TILE = 256
-WIDEST = 8192
-"""The most pixels of an image that are in view along a side, as each is read and predicted."""
-FIRST_SIDE, KEPT_TILES = 1024, 2048
-WATCHED_SECONDS = 1.0
-"""Nothing more is computed for a browser that has been silent for so long."""
-RETRY_SECONDS = 5.0
-
-
-class Sight(NamedTuple):
-    """The part of a slice that one browser shows."""
-
-    plane: str
-    """The browser's name for the slice: the stack's position and the slice's, as in "0/12"."""
-    stack: SliceStack
-    number: int
-    level: int
-    """A picture has one pixel for `2 ** level` of the image's, along each side."""
-    box: Window
-    focus: Sequence[float]
-    """Where the latest stroke ended, or else the middle."""
-    contrast: Contrast
-    predicts: bool
-    time: float
-
-    @classmethod
-    def of(cls, view: Mapping[str, Any], stacks: Sequence[SliceStack]) -> Sight:
-        stack, number = find_plane(view["plane"], stacks)
-        top, left, bottom, right = view["box"]
-        rows = slice(top, min(bottom, stack.height, top + WIDEST + 2))
-        box = rows, slice(left, min(right, stack.width, left + WIDEST + 2))
-        contrast = Contrast(view["channel"], view["black"], view["white"])
-        rest = view["level"], box, view["focus"], contrast, view["predicts"], time.monotonic()
-        return cls(view["plane"], stack, number, *rest)
-
-    @classmethod
-    def first(cls, stacks: Sequence[SliceStack], position: int, number: int) -> Sight:
-        """Return the middle of a slice, for as long as no browser has shown one."""
-        stack = stacks[position]
-        rows, columns = (
-            slice(skipped := max(side - FIRST_SIDE, 0) // 2, side - skipped)
-            for side in (stack.height, stack.width)
-        )
-        plane = f"{position}/{number}"
-        return cls(plane, stack, number, 0, (rows, columns), (0, 0), Contrast(), True, -np.inf)
-
-    @property
-    def is_watched(self) -> bool:
-        return time.monotonic() - self.time < WATCHED_SECONDS
-
-    def cells(self, sides: Sequence[int]) -> list[Window]:
-        """Return the cells of a grid that are in view, from the focus outwards."""
-
-        def distance(cell: Window) -> float:
-            ends = zip(cell, self.focus, strict=True)
-            return sum((min(max(at, span.start), span.stop - 1) - at) ** 2 for span, at in ends)
-
-        found = boxes.cells(self.box, sides, (self.stack.height, self.stack.width))
-        return sorted(((rows, columns) for _, (rows, columns) in found), key=distance)
-
-
-def find_plane(plane: str, stacks: Sequence[SliceStack]) -> tuple[SliceStack, int]:
-    position, number = map(int, plane.split("/"))
-    return stacks[position], number
+TILE, KEPT_TILES = 256, 2048
 
 
 class Wanted(NamedTuple):
@@ -134,42 +69,6 @@ def combined(sight: Sight, wanted: Sequence[Wanted], opacities: Mapping[str, flo
                 is_covered = over[..., 3:].all(axis=2, keepdims=True)
                 part += opacity * is_covered * (over[..., :3] - part)
     return picture.round().astype(np.uint8)
-
-
-class Failures:
-    """Errors of background work, each of which is shown for a while before it is tried again."""
-
-    def __init__(self) -> None:
-        self._latest: dict[Hashable, tuple[float, str]] = {}
-
-    def attempt(self, key: Hashable, work: Callable[[], object]) -> None:
-        try:
-            work()
-            self._latest.pop(key, None)
-        except Exception as error:  # Decoders and users' models raise all kinds of errors.
-            self._latest[key] = time.monotonic(), str(error) or type(error).__name__
-
-    def text(self, key: Hashable) -> str:
-        return self._latest.get(key, (0, ""))[1]
-
-    def is_recent(self, key: Hashable) -> bool:
-        return time.monotonic() - self._latest.get(key, (-np.inf, ""))[0] < RETRY_SECONDS
-
-
-class Worker:
-    """Calls `step` on a thread until that returns False. Each request of a browser wakes it."""
-
-    def __init__(self, name: str, step: Callable[[], bool]) -> None:
-        self._name, self._step = name, step
-        self._thread: threading.Thread | None = None
-
-    def wake(self) -> None:
-        if self._thread is None or not self._thread.is_alive():
-            self._thread = threads.start(self._name, self._work)
-
-    def _work(self) -> None:
-        while not threads.exiting.is_set() and self._step():
-            pass
 
 
 class Tiles:

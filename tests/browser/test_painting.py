@@ -193,3 +193,17 @@ def test_slices_contrast_and_next_in_the_dashboard(lab):
         easel.panel.get_by_role("button", name="Save labels").click()
         easel.until(lambda: "saved as masks" in easel.panel.inner_text())
         assert tifffile.imread(lab.folder / "labels/z.tif")[:, 5, 5].tolist() == [1, 255, 0]
+
+
+@pytest.mark.slow
+def test_the_map_of_a_large_image_leads_to_a_place_and_paints_nothing(lab):
+    narrow = "import nbkit.painting.painter\nnbkit.painting.painter.WIDEST = 60\n"
+    with lab.open(lab.write(narrow + PAUSED)) as notebook:
+        notebook.run("import nbkit")
+        easel = Easel(notebook)
+        box = easel.canvas.bounding_box()
+        # The map is 72 x 54, and 8 from the corner. This is a quarter across it and a third down.
+        easel.page.mouse.click(box["x"] + box["width"] - 62, box["y"] + box["height"] - 44)
+        easel.drag(easel.centre)
+        ((_, (_, _, [point])),) = easel.labels(1)
+        np.testing.assert_allclose(point, (30, 30), atol=2)

@@ -9,7 +9,7 @@ import tifffile
 
 import nbkit as nk
 from nbkit.images.strokes import Stroke, paint
-from nbkit.painting import Painter, overlay, prediction, tiles
+from nbkit.painting import Painter, overlay, prediction, sight
 from nbkit.run import view_of
 from tests.support import small
 from tests.support.large import all_is_large, scene, tiled, watch_boxes  # noqa: F401
@@ -143,7 +143,7 @@ def test_predicting_leaves_three_quarters_of_the_time_to_training(monkeypatch):
         clock[0] += 0.5
         return predict(*arguments)
 
-    for module in overlay, tiles:
+    for module in overlay, sight:
         monkeypatch.setattr(module, "time", type("time", (), {"monotonic": lambda: clock[0]}))
     monkeypatch.setattr(prediction.BoxPredictor, "probabilities", slowly)
     client = Client(run := taught(paused([scene()[0][:100, :100]])))
