@@ -50,7 +50,7 @@ def _ignored(text: str) -> int | str | None:
 
 def _sides(text: str) -> int | tuple[int, ...]:
     try:
-        first, *others = map(int, re.split("[x×,]", text))
+        first, *others = map(int, re.split("[x×]", text))
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"give one side, or all as in 16x64x64, not {text!r}"

@@ -140,6 +140,12 @@ def test_a_mistake_names_the_flag_or_the_file(labelled, capsys, arguments, messa
     assert message in capsys.readouterr().err
 
 
+def test_a_comma_in_a_size_is_refused(labelled, capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "images", "--task=denoise", "--size=1,024"])
+    assert "as in 16x64x64, not '1,024'" in capsys.readouterr().err
+
+
 def test_a_model_of_a_users_own_code_is_sent_to_python(labelled, capsys):
     class Own(nk.Module):
         def __init__(self):

@@ -8,7 +8,7 @@ import ipywidgets as widgets
 import numpy as np
 
 from nbkit.base import checks
-from nbkit.panels.widgets.control import Entry
+from nbkit.panels.widgets.control import LiteralField
 from nbkit.plots.rendering.pictures import CONTRASTS, Display, Limits, Scale, as_image
 
 OWN = "own range"
@@ -27,7 +27,7 @@ class DisplayControls:
         self.contrast = widgets.Dropdown(options=[*CONTRASTS, OWN], description="contrast")
         self.channel = widgets.Dropdown(options=["all"], description="channel")
         self._ends = {
-            end: Entry("float", lambda _: self._take_range(), "130px", description=end)
+            end: LiteralField("float", lambda _: self._take_range(), "130px", description=end)
             for end in ("black", "white")
         }
         self.black, self.white = (entry.field for entry in self._ends.values())

@@ -12,7 +12,7 @@ from nbkit.base.arguments import REQUIRED, Argument, declared_arguments, rebuilt
 from nbkit.optim import Optimizer, Schedule
 from nbkit.panels.view import plain
 from nbkit.panels.widgets.closing import close_all
-from nbkit.panels.widgets.control import Change, Control, Entry, Slider
+from nbkit.panels.widgets.control import Change, Control, LiteralField, Slider
 from nbkit.run import RunView
 from nbkit.run.engine.overrides import Overrides
 from nbkit.run.state.edits import LOSS_WEIGHT, SetData, SetLoss
@@ -76,7 +76,9 @@ class ScheduleControl(Control):
                 schedule = rebuilt(self._schedule, {name: value})
             except ValueError:
                 # Arguments that must fit each other are typed one by one: try all that is typed.
-                typed = {k: c.typed for k, c in self.controls.items() if isinstance(c, Entry)}
+                typed = {
+                    k: c.typed for k, c in self.controls.items() if isinstance(c, LiteralField)
+                }
                 schedule = rebuilt(self._schedule, typed | {name: value})
             self._change(schedule)
 
@@ -106,7 +108,9 @@ def control_for(
     if name in _MOMENTA and declared.kind == "float":
         return Slider(widgets.FloatSlider(min=0, max=0.999, step=0.005, **shared), change)
     width, hint = f"{max(60 + 7 * len(label), 106)}px", "none" * declared.optional
-    return Entry(declared.kind, change, width, description=label, tooltip=name, placeholder=hint)
+    return LiteralField(
+        declared.kind, change, width, description=label, tooltip=name, placeholder=hint
+    )
 
 
 class OptimizerControls(widgets.VBox):

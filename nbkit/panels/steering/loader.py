@@ -12,7 +12,7 @@ from nbkit.batches import GPULoader
 from nbkit.batches.batches import ReadStats
 from nbkit.batches.loading.loader import Loader, Slot
 from nbkit.panels.view import Panel, check_run, version_of
-from nbkit.panels.widgets.control import Entry
+from nbkit.panels.widgets.control import LiteralField
 from nbkit.panels.widgets.slices import SliceControls
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots.fields import FieldsData, FieldsDrawing, is_picture
@@ -68,12 +68,12 @@ class LoaderPanel(Panel):
         self.slices.offer(shape, self._display.section)
         self._open(self.surface, widgets.HBox([self.slot, *self._settings.values()]), self.slices)
 
-    def _setting(self, name: str) -> Entry:
+    def _setting(self, name: str) -> LiteralField:
         def change(value: int) -> None:
             self._live.set_loader(**{name: value})
             self._request_redraw()
 
-        return Entry("int", change, "110px", description=name)
+        return LiteralField("int", change, "110px", description=name)
 
     @property
     def _loader(self) -> Loader:

@@ -245,7 +245,7 @@ class SchedulePanel(Panel):
         applied = dict.fromkeys(self._applied, NOTHING)
         optimizers, now, end = self._bare, 0.0, self._epochs
         edits: tuple[float, ...] = ()
-        frozen: frozenset[str] = frozenset()
+        status = None
         if self._settings is None:
             strips = self._strips({n: momentum([(0, o)], end) for n, o in optimizers.items()}, {})
         else:
@@ -255,7 +255,7 @@ class SchedulePanel(Panel):
             }
             optimizers, now, end = status.optimizers, status.epoch, horizon(status)
             loss = self._loss.curve(history, status) if self._loss else NOTHING
-            edits, frozen = edit_epochs(status), status.frozen
+            edits = edit_epochs(status)
             strips = self._strips(*self._settings.curves(status, end))
         height = self._height + STRIP * len(strips)
         self.surface.viewport = self.surface.viewport._replace(height=height)
@@ -266,7 +266,7 @@ class SchedulePanel(Panel):
                 chosen: changed(optimizers[chosen], {"schedule": self._dragged()}),
             }
         future = np.union1d(np.linspace(now, end, figures.PLANNED_POINTS), points)
-        groups = figures.rates(optimizers, frozen, applied, future)
+        groups = figures.rates(optimizers, status, applied, future)
         grips = Curve(np.array(points), np.array([optimizers[chosen].rate(at) for at in points]))
         log = self.log_axis.value
         return ScheduleData(

@@ -82,7 +82,7 @@ class TextField(widgets.Text):
         super().__init__(continuous_update=False, **traits)
 
 
-class Entry(Control):
+class LiteralField(Control):
     """A Python literal, so that lists and "none" can be typed as well as numbers.
 
     `kind` is as in `numbers.read`, and `traits` are the field's.

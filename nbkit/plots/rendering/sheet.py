@@ -52,7 +52,7 @@ class Box(NamedTuple):
         return 0 <= x - self.left <= self.width and 0 <= y - self.top <= self.height
 
 
-class Legend(NamedTuple):
+class LegendRow(NamedTuple):
     artists: list[Artist]
     end: float
 
@@ -139,7 +139,7 @@ class Sheet:
         right: float,
         y: float = 11,
         cut: Callable[[str, int], str] = shorten,
-    ) -> Legend:
+    ) -> LegendRow:
         """Draw labels and their colours in a row, by default on the title's line.
 
         The longest labels are cut first. Those for which there is still no room are counted.
@@ -162,7 +162,7 @@ class Sheet:
         if 0 < count < len(entries):
             artists.append(text := self.note(left + 10, y, f"+{len(entries) - count}"))
             left += 10 + self.measure(text.get_text())
-        return Legend(artists, left)
+        return LegendRow(artists, left)
 
     def axes(self, box: Box, log: bool = False) -> Axes:
         corners = [(box.left, box.top + box.height), (box.left + box.width, box.top)]

@@ -11,7 +11,7 @@ SHARE = 0.5
 
 
 def rate_at(
-    optimizer: Optimizer, step: int, steps_per_epoch: int, labelled_at: int | None
+    optimizer: Optimizer, step: float, steps_per_epoch: int, labelled_at: int | None
 ) -> float:
     """Return the schedule's rate, or more if that runs out before the latest label is learnt.
 

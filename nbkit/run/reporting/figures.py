@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -56,16 +56,28 @@ class LossCurves:
 
 def rates(
     optimizers: Mapping[str, Optimizer],
-    frozen: Collection[str],
+    status: Status | None,
     applied: Mapping[str, Curve],
     epochs: np.ndarray,
 ) -> dict[str, Rates]:
-    """Return each group's rates: those applied so far, and those planned for `epochs`."""
-    groups = {}
-    for name, optimizer in optimizers.items():
-        planned = [0.0 if name in frozen else optimizer.rate(epoch) for epoch in epochs.tolist()]
-        groups[name] = Rates(applied[name], Curve(epochs, np.array(planned)))
-    return groups
+    """Return each group's rates: those applied so far, and those planned for `epochs`.
+
+    `status` is that of the run, if the optimizers belong to one.
+    """
+
+    def planned(group: str, epoch: float) -> float:
+        if status and group in status.frozen:
+            return 0.0
+        if status and status.labelled_at:
+            return status.rate(optimizers[group], epoch * status.steps_per_epoch)
+        return optimizers[group].rate(epoch)
+
+    return {
+        name: Rates(
+            applied[name], Curve(epochs, np.array([planned(name, e) for e in epochs.tolist()]))
+        )
+        for name in optimizers
+    }
 
 
 def needs_log_axis(optimizers: Mapping[str, Optimizer]) -> bool:

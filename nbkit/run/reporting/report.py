@@ -60,7 +60,7 @@ def _pictures(recipe: Recipe, status: Status, history: History, shown: list[Resu
     applied = {g: BinnedSeries(f"learning_rate/{g}").curve(history, status) for g in groups}
     ahead = np.linspace(status.epoch, loss.horizon, figures.PLANNED_POINTS)
     schedule = ScheduleData(
-        figures.rates(groups, status.frozen, applied, ahead),
+        figures.rates(groups, status, applied, ahead),
         next(iter(groups)),
         status.epoch,
         loss.horizon,

@@ -94,7 +94,7 @@ class Status(NamedTuple):
             ends.append(self.labelled_at + label_rate.STEPS_TO_LEARN)
         return max(ends)
 
-    def rate(self, optimizer: Optimizer, step: int | None = None) -> float:
+    def rate(self, optimizer: Optimizer, step: float | None = None) -> float:
         """Return an optimizer's rate at the present or a later step, given the labels so far."""
         step = self.steps_done if step is None else step
         return label_rate.rate_at(optimizer, step, self.steps_per_epoch, self.labelled_at)

@@ -127,6 +127,18 @@ def test_a_correction_of_a_finished_run_is_learnt():
     small.assert_same_run(run.replay(progress=False), run)
 
 
+def test_the_planned_rate_of_a_correction_is_the_one_that_is_applied():
+    run = with_masks()
+    run.fit(progress=False)
+    run.pause()
+    run.label(0, [(1, 40, [(12, 14)])])
+    panel = nk.SchedulePanel(run)
+    planned = panel.shown.groups["default"].planned
+    run.step(1)
+    assert planned.values[0] == pytest.approx(run.history["learning_rate/default"][10])
+    assert planned.values[0] > 0
+
+
 def test_labels_change_no_schedule_that_has_time_for_them():
     run = with_masks()
     run.label(0, FIRST)
