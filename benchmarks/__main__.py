@@ -31,6 +31,7 @@ ANYWHERE = [
     "workers",
     "first_frame",
     "panels",
+    "brush",
     "segmentation",
     "instances",
     "volumes",

@@ -40,7 +40,7 @@ class Predicted(NamedTuple):
     time: float
 
 
-class Block(NamedTuple):
+class StackBox(NamedTuple):
     stack: SliceStack
     box: Box
 
@@ -87,7 +87,7 @@ class Overlay:
         self._worker.wake()
         return True
 
-    def known(self, sight: Sight, completes: bool = False) -> list[tuple[Block, Predicted]]:
+    def known(self, sight: Sight, completes: bool = False) -> list[tuple[StackBox, Predicted]]:
         """Return what is known of the blocks in view. If it `completes`, predict them first."""
         status = self._view.status
         with self._lock:
@@ -125,11 +125,11 @@ class Overlay:
             self._step = status.steps_done if status.branch == self._branch else -1
         return self._model
 
-    def _blocks(self, sight: Sight) -> list[Block]:
+    def _blocks(self, sight: Sight) -> list[StackBox]:
         if (sides := self._sides.get(sight.stack.name)) is None:
             return []
         slices = boxes.cell_box([sight.number // sides[0]], sides[:1], [len(sight.stack.planes)])
-        return [Block(sight.stack, (*slices, *cell)) for cell in sight.cells(sides[1:])]
+        return [StackBox(sight.stack, (*slices, *cell)) for cell in sight.cells(sides[1:])]
 
     def _predict_next(self) -> bool:
         if self._view.driver.busy:
@@ -149,7 +149,7 @@ class Overlay:
         with self._model_lock, self._view.device.active():
             self._sides[stack.name] = self._take_weights().block(stack)
 
-    def _choose(self, sight: Sight) -> tuple[Block, bool] | None:
+    def _choose(self, sight: Sight) -> tuple[StackBox, bool] | None:
         """Return the block to predict now, if any, and whether it needs the latest weights."""
         status, now, blocks = self._view.status, time.monotonic(), self._blocks(sight)
         self._credit = min(self._credit + SHARE * (now - self._credit_at), MOST_CREDIT)
@@ -170,7 +170,7 @@ class Overlay:
             return None
         return (focus, True) if next(self._turns) else (block, kept.step >= self._step)
 
-    def _predict(self, block: Block, is_latest: bool) -> None:
+    def _predict(self, block: StackBox, is_latest: bool) -> None:
         began, branch = time.monotonic(), self._branch
         with self._model_lock, self._view.device.active():
             model = self._model if self._model and not is_latest else self._take_weights()

@@ -25,7 +25,7 @@ from nbkit.painting.tiles import TILE, Tiles, Wanted, combined
 from nbkit.plots.painting import PaintingData
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands
-from nbkit.run.scoring.uncertainty import Place, least_sure
+from nbkit.run.scoring.uncertainty import UnsurePixel, least_sure
 from nbkit.run.state.status import Status
 
 MOST_BYTES = 2**22
@@ -80,7 +80,7 @@ class Painter:
         self._key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
         self._strokes: tuple[object, int, list[Stroke], np.ndarray] | None = None
         self._jobs: dict[str, dict[str, Any] | None] = {}
-        self._shown: list[Place] = []
+        self._shown: list[UnsurePixel] = []
         self._folder: Path | None = None
         self.seen: Sight | None = None
         """The latest view for which a browser was sent pictures."""

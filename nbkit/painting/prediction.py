@@ -31,7 +31,7 @@ class BoxPredictor:
     def __init__(self, recipe: Recipe, images: ImageSet, predictor: Predictor) -> None:
         self._recipe, self._images, self._rank = recipe, images, len(recipe.data.x_shape) - 1
         self._inputs = TrainingImages(images, recipe.data.preprocessing.inputs, [])
-        self._fields: dict[Shape, Fields | None] = {}
+        self._fields_by_shape: dict[Shape, Fields | None] = {}
         self.predictor = predictor
         """It may be replaced by one with other weights."""
 
@@ -40,14 +40,14 @@ class BoxPredictor:
 
     def _local_fields(self, stack: SliceStack) -> Fields | None:
         """Return how far the model sees, or None if it must be given all of an image."""
-        if (shape := self._shape(stack)) not in self._fields:
+        if (shape := self._shape(stack)) not in self._fields_by_shape:
             if (fields := self.predictor.field) is None:
                 raise ValueError("The model takes only one size, so it predicts no whole image.")
             padded = (n + -n % field.multiple for n, field in zip(shape, fields, strict=True))
             fields = self.predictor.local_fields((*padded, self.predictor.channels))
             is_local = fields and all(field.halo < EVERYWHERE for field in fields)
-            self._fields[shape] = fields if is_local else None
-        return self._fields[shape]
+            self._fields_by_shape[shape] = fields if is_local else None
+        return self._fields_by_shape[shape]
 
     def block(self, stack: SliceStack) -> Shape:
         """Return the sides of the equal boxes in which a stack is best predicted."""

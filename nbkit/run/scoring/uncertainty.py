@@ -20,7 +20,7 @@ ReadWindow = Callable[[int, Window], np.ndarray]
 """Gives values for some rows and columns of the image at a position."""
 
 
-class Place(NamedTuple):
+class UnsurePixel(NamedTuple):
     image: int
     y: int
     x: int
@@ -30,9 +30,9 @@ def least_sure(
     sizes: Sequence[tuple[int, int]],
     probabilities: ReadWindow,
     labels: ReadWindow,
-    shown: Sequence[Place] = (),
+    shown: Sequence[UnsurePixel] = (),
     seconds: float = SECONDS,
-) -> Place | None:
+) -> UnsurePixel | None:
     """Return the pixel around which the two likeliest classes are closest to each other.
 
     Labelled pixels are chosen only if no others were found, and those near `shown` places never.
@@ -63,7 +63,7 @@ def least_sure(
         scores = np.where(allowed, around * uncertainty, -1)
         y, x = np.unravel_index(scores.argmax(), scores.shape)
         if (rank := (has_unlabelled, float(scores[y, x]))) > best:
-            best, found = rank, Place(image, int(rows[y, 0]), int(columns[0, x]))
+            best, found = rank, UnsurePixel(image, int(rows[y, 0]), int(columns[0, x]))
     return found
 
 

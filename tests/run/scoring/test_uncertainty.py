@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nbkit.run.scoring.uncertainty import NEIGHBOURHOOD, Place, least_sure
+from nbkit.run.scoring.uncertainty import NEIGHBOURHOOD, UnsurePixel, least_sure
 
 
 class Images:
@@ -89,4 +89,4 @@ def test_the_search_of_huge_images_ends_with_its_time_and_goes_elsewhere_next():
         sizes = [(50_000, 50_000)] * 1000
         shown.append(least_sure(sizes, probabilities, lambda i, w: np.array(-1), shown, seconds=0))
     assert len(windows) == len({place.image for place in shown}) == 3
-    assert all(isinstance(place, Place) for place in shown)
+    assert all(isinstance(place, UnsurePixel) for place in shown)
