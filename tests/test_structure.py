@@ -7,8 +7,11 @@ from pathlib import Path
 import nbkit
 
 ROOT = Path(nbkit.__file__).parent
-OF_LIBRARIES = {("interop/torch/conversion/checking.py", "_version")}
-"""Where a library's own name is used: here PyTorch's count of the writes to a tensor."""
+OF_LIBRARIES = {
+    ("interop/torch/conversion/checking.py", "_version"),
+    ("panels/widgets/closing.py", "_instances"),
+}
+"""Where a library's own name is used: PyTorch's count of writes, and ipywidgets' open widgets."""
 
 
 def is_private(name):
