@@ -29,7 +29,7 @@ def browser():
 @pytest.fixture
 def home(tmp_path, rng):
     for index, is_bright in enumerate([IS_BRIGHT, IS_BRIGHT.T]):
-        image = rng.normal(60 + 120 * is_bright, 10).astype(np.uint8)
+        image = rng.normal(60 + 110 * is_bright, 4 + 16 * is_bright).clip(0, 255).astype(np.uint8)
         write(tmp_path / f"images/{index}.tif", image)
     return tmp_path
 
@@ -71,9 +71,9 @@ def test_from_no_masks_to_the_results_the_model_and_the_labels(browser, home):
         page.shows("Waiting for your first stroke", "#progress")
         page.shows("<b>bright", "#painter")
         place = page.easel(SIDES).canvas.bounding_box()
-        paint(page, "1", (5, 8), (5, 19), (42, 19), (42, 12))
+        paint(page, "1", (5, 8), (5, 19), (24, 10), (42, 19))
         page.shows("Paint some <b>bright too", "#advice")
-        paint(page, "2", (5, 40), (5, 28), (42, 28), (42, 35))
+        paint(page, "2", (5, 40), (5, 28), (24, 38), (42, 28))
         page.shows("Learning your latest strokes", "#progress")
         assert page.easel(SIDES).canvas.bounding_box() == place
 
