@@ -26,13 +26,13 @@ LONGEST_NAME = 60
 def earlier_run(runs: list[Training], selected: Training | None, folder: str) -> Training | None:
     """Return the run whose classes and strokes a new one in a folder would start with.
 
-    That is the selected run, or else the one painted on last. Its images may have moved here.
+    That is the selected run, whose images may have moved here, or else the one painted on last.
     """
     fitting = (
         run
         for run in reversed(runs)
         if (run.task == "segment" and run.source[0] == folder)
-        or (run.painted_at and not folders.exists(run.source[0]))
+        or (run is selected and run.painted_at and not folders.exists(run.source[0]))
     )
     return max(fitting, key=lambda run: (run is selected, run.painted_at), default=None)
 

@@ -119,8 +119,8 @@ class Training:
                     along = volumes.axis_for(task, images, options.get("dims"))
                     defaults = sizes.defaults_for(task, size, along)
                     steps = round(factor * sizes.default_steps(task, size, images, defaults))
-                given = {"source": images, "model_size": size, "steps": steps} | options
-                run = preset(task, directory=directory, **given)
+                given: Json = {"source": images, "model_size": size, "steps": steps}
+                run = preset(task, directory=directory, **(given | options))
             view_of(run).driver.flush_autosave()
         except BaseException:
             shutil.rmtree(directory)

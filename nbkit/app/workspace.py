@@ -179,9 +179,8 @@ class Workspace:
         def start() -> None:
             options = asked | ({"targets": targets.targets} if targets else {})
             if task == "segment" and targets:
-                options |= {"source": targets.every} | class_fields.with_masks(
-                    fields, targets, asked
-                )
+                options["source"] = targets.every
+                options |= class_fields.with_masks(fields, targets, asked)
             elif task == "segment":
                 options |= class_fields.to_paint(fields)
             images = (targets or folder).images

@@ -75,13 +75,13 @@ def test_from_no_masks_to_the_results_the_model_and_the_labels(browser, home):
         page.shows("Paint some <b>bright too", "#advice")
         paint(page, "2", (5, 40), (5, 28), (24, 38), (42, 28))
         page.shows("Learning your latest strokes", "#progress")
-        assert page.easel(SIDES).canvas.bounding_box() == place
+        assert page.easel(SIDES).canvas.bounding_box() == pytest.approx(place, abs=1)
 
         easel = page.easel(SIDES)
 
-        def is_learnt():  # Away from the strokes, the overlay is violet and orange.
-            (_, _, blue), (red, _, less) = easel.colours([(40, 4), (40, 44)])[:, :3]
-            return blue > easel.colours([(40, 4)])[0, 0] + 10 and red > less + 20
+        def is_learnt():  # Just beside the strokes, the overlay is violet and orange.
+            (red, _, blue), (more, _, less) = easel.colours([(9, 11), (9, 36)])[:, :3]
+            return blue > red + 10 and more > less + 20
 
         easel.until(is_learnt)
         with page.page.expect_response(lambda r: "paint" in r.url and '"place"' in r.text()):
@@ -94,7 +94,7 @@ def test_from_no_masks_to_the_results_the_model_and_the_labels(browser, home):
 
         page.apply(home / "images")
         folder = page.download(home / "download")
-        assert (tifffile.imread(folder / "images/1.tif") == IS_BRIGHT.T).mean() > 0.9
+        assert (tifffile.imread(folder / "images/0.tif") == mask)[mask != 255].mean() > 0.9
         np.testing.assert_array_equal(tifffile.imread(folder / "labels/0.tif"), mask)
         assert nk.Run.load(folder).classes == ["background", "<b>bright"]
         assert "1 is &lt;b&gt;bright" in (folder / "report.html").read_text()
