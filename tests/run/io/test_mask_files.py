@@ -8,6 +8,7 @@ import mrcfile
 import numpy as np
 import pytest
 import tifffile
+import zarr
 from PIL import Image
 
 import nbkit as nk
@@ -64,6 +65,12 @@ def datasets(folder, names=("t0/raw", "t1/raw")):
     return folder
 
 
+def zarr_arrays(folder):
+    for name in "ab":
+        zarr.save_array(folder / f"{name}.zarr", grey())
+    return folder
+
+
 SOURCES = [
     subfolders,
     turned_photo,
@@ -71,6 +78,7 @@ SOURCES = [
     some_slices,
     mrc,
     datasets,
+    zarr_arrays,
     lambda folder: datasets(folder, ["raw"]),
     lambda folder: small.pictures(12),
     lambda folder: small.stack((3, *SHAPE)),
@@ -100,6 +108,18 @@ def test_the_masks_are_read_back_as_the_strokes(make, tmp_path, rng):
     again = preset(source, targets=tmp_path / "labels")
     assert again.classes == NAMES
     np.testing.assert_array_equal(read_all(again), expected)
+
+
+def test_an_image_that_is_too_small_gets_no_mask_and_changes_no_other(tmp_path):
+    source = save_pictures(tmp_path / "in", "a.png", "b.png")
+    Image.fromarray(small.pictures(1, 6, 6)[0]).save(source / "tiny.png")
+    with pytest.warns(UserWarning, match="tiny.png"):
+        run = preset(source, classes=NAMES)
+    run.label("b.png", FIRST)
+    run.save_labels(tmp_path / "labels")
+    with pytest.warns(UserWarning, match="2 of 3 images"):
+        again = preset(source, targets=tmp_path / "labels")
+    np.testing.assert_array_equal(read_all(again)[:2], read_all(run))
 
 
 def test_the_axes_that_are_given_for_an_image_do_not_turn_its_mask(tmp_path):

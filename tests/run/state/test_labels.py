@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import nbkit as nk
 from nbkit.images.strokes import Labelling
@@ -179,3 +180,18 @@ def test_a_refused_label_changes_nothing(call, words):
 def test_only_a_run_with_classes_takes_labels():
     with pytest.raises(ValueError, match=r"sorts pixels into classes.*preset\('segment'"):
         small.run().label(0, FIRST)
+
+
+def test_a_pytorch_module_is_scored_on_the_painted_pixels_and_replayed():
+    module = torch.nn.Conv2d(3, 2, 1)
+    torch.nn.init.zeros_(module.weight)
+    module.bias.data = torch.tensor([0.2, 0.8]).log()
+    run = nk.Run(module, painting.crops(), nk.Adam(1e-2), loss=torch.nn.CrossEntropyLoss())
+    run.label(0, painting.FIRST[1:])
+    run.step(4)
+    assert run.history["loss"][0] == pytest.approx(-np.log(0.8))
+    run.label(1, painting.THIRD)
+    run.rewind(2)
+    run.step(4)
+    assert len(painting.labels(run)) == 2
+    small.assert_same_weights(run.replay(progress=False), run)
