@@ -240,7 +240,7 @@ class Run:
 
     @property
     def branches(self) -> list[Run]:
-        """The runs that rewinds have left behind, oldest first. A `directory` keeps them."""
+        """The runs that rewinds have left behind, oldest first. A `directory` keeps ten."""
         indices = range(len(self._view.status.abandoned))
         for index in indices:
             if index not in self._branches:

@@ -158,11 +158,14 @@ class Autosave:
         try:
             stored = Checkpoint.of(record(), self.name, self.path, status.state == "running")
             # These come first: until then, the run's own file is all that holds their steps.
+            has_new_branch = not self._saved_branches.issuperset(status.abandoned)
             for index, name in enumerate(status.abandoned):
                 if name not in self._saved_branches and (left := branch(index)).record.present:
                     branch_files.write(self.path.parent, left)
                 self._saved_branches.add(name)
             stored.write()
+            if has_new_branch:
+                branch_files.prune(stored)
             _unsaved.pop(self.path, None)
             self.error, self._warned = None, False
         except (OSError, TypeError, ValueError, MemoryError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from nbkit.batches import manifest
 from nbkit.run.io import loading, sameness
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.recipe import Recipe
-from nbkit.run.state.branches import Branch, add_branch
+from nbkit.run.state.branches import MOST_WITH_STATE, Branch, add_branch
+from nbkit.run.state.edits import Label
 from nbkit.run.state.record import Record
 
 FORKS, ABANDONED = "forks", "abandoned"
@@ -45,6 +47,22 @@ def write(directory: Path, branch: Branch) -> None:
     (directory / ABANDONED).mkdir(exist_ok=True)
     path = directory / ABANDONED / f"{number} - {branch.name}.nbkit"
     Checkpoint.of(branch.record, branch.name, path, in_passing=True).write()
+
+
+def prune(run: Checkpoint) -> None:
+    """Delete a saved run's branches before the latest few, but none with a label that it lacks."""
+    for _, _, path in _numbered(run.path.parent)[:-MOST_WITH_STATE]:
+        with suppress(OSError, TypeError, ValueError):  # One that cannot be read stays too.
+            stored = Checkpoint.read(path)
+            if _labels(stored) <= _labels(run) and _have_one_recipe(run, stored):
+                path.unlink()
+
+
+def _labels(stored: Checkpoint) -> set[tuple[str, str]]:
+    made = (
+        edit["arguments"] for edit in stored.document["edits"] if edit["action"] == Label.action
+    )
+    return {(arguments["name"], arguments["strokes"]) for arguments in made}
 
 
 def record_in(stored: Checkpoint, recipe: Recipe) -> Record:

@@ -6,7 +6,7 @@ import pytest
 
 import nbkit as nk
 from nbkit.run.io import branch_files
-from tests.support import small
+from tests.support import painting, small
 
 
 def rewound(directory, **arguments):
@@ -66,3 +66,18 @@ def test_a_damaged_or_foreign_branch_is_left_out_and_not_written_over(tmp_path):
     run.rewind(0)
     assert len(run.branches) == 1
     assert (tmp_path / "abandoned" / "3 - abandoned at 3 (3).nbkit").exists()
+
+
+def test_the_latest_ten_are_kept_and_any_with_labels_that_the_run_lacks(tmp_path):
+    run = painting.run(directory=tmp_path)
+    run.label(0, painting.FIRST)
+    run.step(1)
+    run.label(1, painting.SECOND)
+    run.rewind(1, keep_labels=False)
+    for count in range(1, 14):
+        run.step(count)
+        run.rewind(1)
+    assert [branch.steps_done for branch in run.branches] == [*range(1, 15)]
+    again = painting.run(directory=tmp_path)
+    assert [branch.steps_done for branch in again.branches] == [1, *range(5, 15)]
+    assert len(painting.labels(again.branches[0])) == 2
