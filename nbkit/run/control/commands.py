@@ -82,6 +82,9 @@ class Start(Command[None]):
             labels_decide = end is None and status.is_painted and not has_end
             if not labels_decide and (end := status.schedules_end) <= journal.step:
                 return
+            loop.schedules_target = end
+        elif amount != (None, None) and not self.repeated:
+            loop.schedules_target = None
         loop.follows_labels, loop.is_held = amount == (None, None), False
         target = max(end or 0, journal.step)
         if end is not None:
@@ -115,6 +118,7 @@ class MoveTarget(Command[None]):
         planned, epoch = max(status.end or 0, status.steps_done), status.steps_per_epoch
         target = planned + self.steps
         schedules = fitted_schedules(status.optimizers, planned / epoch, target / epoch)
+        loop.schedules_target = None
         loop.edit(Extend(self.steps, status.goal, schedules))
         if loop.state == "running" and (loop.halt_at == loop.target or loop.follows_labels):
             loop.halt_at = target

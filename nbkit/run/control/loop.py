@@ -33,7 +33,7 @@ from nbkit.run.state.edits import EarlyStop, Edit, LabelEdit, apply_all
 from nbkit.run.state.journal import Journal
 from nbkit.run.state.recompute import Recomputation
 from nbkit.run.state.record import Record
-from nbkit.run.state.status import NO_LABELS, Status
+from nbkit.run.state.status import ENDLESS, NO_LABELS, Status
 
 UNLABELLED_STEPS = 100
 SECONDS_A_CALL, SECONDS_IN_FLIGHT = 0.01, 0.02
@@ -64,6 +64,8 @@ class Loop:
         self.autosave: Autosave | None = None
         self.state = "idle"
         self.target: int | None = None
+        self.schedules_target: int | None = None
+        """The target, if nobody gave one and it is where the schedules end."""
         self.halt_at = 0
         self.follows_labels = self.is_held = False
         self.notes: tuple[str, ...] = ()
@@ -360,6 +362,9 @@ class Loop:
         journal.edits += edits
         self.stepper.follow_data(journal.step)
         are_labels = isinstance(edits[0], LabelEdit)
+        if not are_labels and (end := self.target) and end == self.schedules_target != ENDLESS:
+            end = max(end, self.status().schedules_end)
+            self.target = self.schedules_target = journal.goal = end
         wakes = are_labels and (wakes or self.follows_labels) and not self.is_held
         if self.state == "running":
             self._follow_labels()

@@ -160,6 +160,17 @@ def test_early_stopping_is_patient_again(tmp_path):
     assert target(again) == 104
 
 
+@pytest.mark.parametrize(("amount", "expected"), [({}, 20), ({"epochs": 2}, 10)])
+def test_a_longer_schedule_moves_only_an_end_that_nobody_gave(amount, expected):
+    def lengthen(moment):
+        moment.set(schedule=nk.CosineSchedule(4))
+
+    run = small.run(nk.Adam(schedule=nk.CosineSchedule(2)), callbacks=[nk.every(10, lengthen)])
+    run.start(**amount)
+    run.wait()
+    assert run.steps_done == expected
+
+
 def test_start_ends_with_the_schedule_and_keeps_the_target():
     run = cosine_run()
     run.start()
