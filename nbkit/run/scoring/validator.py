@@ -26,7 +26,7 @@ from nbkit.run.recipe import VALIDATE_EVERY, Recipe
 from nbkit.run.scores import Scores, coverage, of_exclusions
 from nbkit.run.scoring import metrics, objects
 from nbkit.run.scoring.overlap import Overlap
-from nbkit.run.state.edits import overrides_after
+from nbkit.run.state.edits import Exclude, Include, overrides_after
 from nbkit.run.state.history import RESCORED, latest_validation
 from nbkit.run.state.journal import Journal
 from nbkit.run.state.record import Best
@@ -242,7 +242,8 @@ class Validator:
 
     def _set_for(self, journal: Journal) -> _ScoredSet:
         """Return what a step is scored on. Edits made there count from the next step on."""
-        earlier = (edit for edit in journal.edits if edit.step < journal.step)
+        made = (edit for edit in journal.edits if isinstance(edit, Exclude | Include))
+        earlier = (edit for edit in made if edit.step < journal.step)
         if (names := overrides_after(earlier, self._recipe).unscored) != self._reduced[0]:
             self._reduced = names, _ScoredSet(without_held_out(self._recipe, names))
         return self._reduced[1]
