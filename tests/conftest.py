@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
+from nbkit.run.control import label_keeper
 from tests.support import devices
 from tests.support.marks import marked_devices
 
@@ -53,6 +54,13 @@ def closing_panels():
     yield
     for panel in open_panels() - earlier:
         panel.close()
+
+
+@pytest.fixture(autouse=True)
+def dropping_unsaved_labels():
+    """They would be listed in the next test, and written out as Python exits."""
+    yield
+    label_keeper.unsaved.clear()
 
 
 @pytest.fixture(params=marked_devices(devices.BACK_ENDS))

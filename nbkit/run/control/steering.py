@@ -131,6 +131,7 @@ class Steering:
         family = self.view.family
         self.view.long_call("recomputing", commands.Rewind(step, keep_labels, family.names()))
         family.add_names(self.view.status.abandoned)
+        self._repeated_labels.rewind(self.view.status.edits)
         self.view.show_notes()
         self.view.driver.check_saved()
 

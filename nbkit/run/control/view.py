@@ -54,7 +54,7 @@ class RunView:
         self._notes_shown = 0
         self._overrides = -1, 0, Overrides()
         """Those after so many edits of a branch."""
-        self.label_keeper = LabelKeeper(self.driver.owner)
+        self.label_keeper = LabelKeeper(self.driver.owner, self.recipe)
         self._scored: tuple[frozenset[str], Recipe] = frozenset(), self.recipe
         self._tuned: tuple[object, Mapping[str, float]] = None, {}
 

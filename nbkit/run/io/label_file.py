@@ -8,26 +8,21 @@ from __future__ import annotations
 
 import json
 import os
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nbkit.base import checks, files
+from nbkit.base.threads import cached_property
 from nbkit.batches.label_set import LabelSet
 from nbkit.images import mask_colours
 from nbkit.images.strokes import Labelling, Stroke, common_start
+from nbkit.run.io.fingerprints import fingerprint_of, present_name
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.edits import label_set_of
 
 NAME = "labels.jsonl"
 FORMAT, VERSION = "nbkit-labels", 1
-MIDDLE = 512
-"""An image is recognised by its size, and by a square of this side in its middle."""
-BLANK = "blank"
-"""Ends the fingerprint of an image whose middle shows nothing. It is known only by its name."""
 
 
 class StoredLabelling(NamedTuple):
@@ -46,12 +41,11 @@ class LabelFile:
         self.path, self._recipe = directory / NAME, recipe
         self.in_force: dict[int, StoredLabelling] = {}
         """As they were read, by id and oldest first."""
-        self._ever = set[object]()
-        """The strokes of every line that was read, also of those that were taken back."""
+        self._ever = list[StoredLabelling]()
+        """Every line that was read, also those that were taken back."""
         self._next = self._end = 0
         """The next id, and the number of bytes up to the end of the last whole line."""
         self._followed: list[tuple[int, Labelling]] = []
-        self._fingerprints: dict[int, str] = {}
         self.damaged: list[int] = []
         """The numbers of the lines that could not be read, but for a last one that is cut short."""
         if self.path.exists():
@@ -93,7 +87,7 @@ class LabelFile:
         )
         line = StoredLabelling(int(fields["id"]), fields["image"], fields["fingerprint"], strokes)
         self.in_force[line.id], self._next = line, max(self._next, line.id + 1)
-        self._ever.add(strokes)
+        self._ever.append(line)
 
     # Giving the labels to a run.
 
@@ -102,50 +96,31 @@ class LabelFile:
         assert self._recipe is not None
         return label_set_of(self._recipe, "label")
 
-    def _fingerprint(self, index: int) -> str:
-        if index not in self._fingerprints:
-            images = self._label_set.images
-            sides = images.entries[index].height, images.entries[index].width
-            starts = [max(side - MIDDLE, 0) // 2 for side in sides]
-            rows, columns = (slice(start, start + MIDDLE) for start in starts)
-            # Only which pixels exceed their neighbours, as other images may change its bit depth.
-            pixels = images.stored_window([index], (rows, columns))[0][..., 0]
-            order = np.greater(pixels[:, 1:], pixels[:, :-1])
-            middle = f"{zlib.crc32(order.tobytes()):08x}" if order.any() else BLANK
-            self._fingerprints[index] = "{}x{}:{}".format(*sides, middle)
-        return self._fingerprints[index]
+    @cached_property
+    def _values(self) -> dict[str | None, int | None]:
+        """Each class's position by its name, and by its value, as it was called without one."""
+        units = self._label_set.units
+        known = mask_colours.names(units.classes, units.in_colour), units.class_names
+        return {None: None} | {name: place for each in known for place, name in enumerate(each)}
 
-    def _present_name(self, name: str, fingerprint: str) -> str | None:
-        """Return what an image is called now, if it is there and has not changed."""
-        entries = self._label_set.images.entries
-        alike = [
-            i for i, e in enumerate(entries) if fingerprint.startswith(f"{e.height}x{e.width}:")
-        ]
-        named = [i for i in alike if entries[i].name == name]
-        for candidates in named, [] if fingerprint.endswith(BLANK) else alike:
-            if len(same := [i for i in candidates if self._fingerprint(i) == fingerprint]) == 1:
-                return entries[same[0]].name
-        return None
+    def _strokes(self, line: StoredLabelling) -> tuple[Stroke, ...]:
+        """Return a line's strokes as the run has them, with -1 for a class that it lacks."""
+        return tuple(Stroke(self._values.get(own[0], -1), *own[1:]) for own in line.strokes)
 
     def match(self) -> tuple[list[Labelling], str]:
         """Return the labels that fit the run's images and classes, and a message about the rest."""
         if not (self.in_force and self._recipe and self._recipe.label_set):
             return [], ""
         lines, reasons = self.in_force.values(), dict[str, None]()
-        names = {key: self._present_name(*key) for key in {line[1:3] for line in lines}}
-        values: dict[str | None, int | None] = {None: None}
-        units = self._label_set.units  # A class that had no name was called by its value.
-        for known in mask_colours.names(units.classes, units.in_colour), units.class_names:
-            values |= {name: place for place, name in enumerate(known)}
+        names = {key: present_name(self._label_set, *key) for key in {line[1:3] for line in lines}}
         self._followed = []
         for line in lines:
             if (name := names[line[1:3]]) is None:
                 reasons[f"the image {line.image!r} is gone or has changed"] = None
-            elif gone := [value for value, _, _ in line.strokes if value not in values]:
+            elif gone := [value for value, _, _ in line.strokes if value not in self._values]:
                 reasons[f"there is no class {gone[0]!r}"] = None
             else:
-                strokes = tuple(Stroke(values[own[0]], *own[1:]) for own in line.strokes)
-                self._followed.append((line.id, Labelling(0, name, strokes)))
+                self._followed.append((line.id, Labelling(0, name, self._strokes(line))))
         message = (
             f"{len(lines) - len(self._followed):,} of the {len(lines):,} labels in {self.path} do "
             f"not fit this run: {'; '.join(list(reasons)[:3])}. They stay in that file, and come "
@@ -163,8 +138,11 @@ class LabelFile:
             checks.warn(message)
         if self.damaged:
             checks.warn(f"Line {self.damaged[0]:,} of {self.path} is damaged, and is left out.")
+        lines = self._ever if labels else ()
+        ever = {(image, self._strokes(line)) for line in lines for image in line[1:3]}
         for place, each in enumerate(labels):
-            if self._stored(each) not in self._ever:
+            images = each.name, fingerprint_of(self._label_set, each.name)
+            if ever.isdisjoint((image, each.strokes) for image in images):
                 fitting.insert(place, each)
         return fitting
 
@@ -183,10 +161,7 @@ class LabelFile:
         # The drop comes last, so that a write which is cut short loses nothing.
         lines: list[Any] = [
             StoredLabelling(
-                number,
-                each.name,
-                self._fingerprint(self._label_set.index(each.name)),
-                self._stored(each),
+                number, each.name, fingerprint_of(self._label_set, each.name), self._stored(each)
             )._asdict()
             for number, each in new
         ]

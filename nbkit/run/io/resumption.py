@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
-from nbkit.run.state.edits import Edit, Freeze, LabelEdit
+from nbkit.run.state.edits import Edit, Freeze, Label, LabelEdit
 from nbkit.run.state.extension import Extend
 from nbkit.run.state.record import Amount, Record
 from nbkit.run.state.status import ENDLESS
@@ -60,14 +60,20 @@ class RepeatedLabels:
         self._edits = [edit for edit in saved if isinstance(edit, LabelEdit)]
         self._followed = 0
 
+    def rewind(self, left: Iterable[Edit]) -> None:
+        """Forget those that are not among the edits that a rewind has left."""
+        del self._edits[sum(isinstance(edit, LabelEdit) for edit in left) :]
+
     def has(self, edit: Edit) -> bool:
-        """Return whether an edit is the next that the saved run had, and say so for the first."""
-        if not isinstance(edit, LabelEdit) or self._followed == len(self._edits):
+        """Return whether an edit is the next that the saved run had, and say so."""
+        if not isinstance(edit, LabelEdit) or self._followed >= len(self._edits):
             return False
         if replace(self._edits[self._followed], step=edit.step) != edit:
             self._followed = len(self._edits)
             return False
-        if not self._followed:
+        if not isinstance(edit, Label):
+            print(f"nbkit: the saved run has had {edit} already. For another, call it again.")
+        elif not self._followed:
             print("nbkit: the saved run has these labels already.")
         self._followed += 1
         return True

@@ -6,10 +6,10 @@ import itertools
 from contextlib import suppress
 from pathlib import Path
 
+from nbkit.run.io import label_file
 from nbkit.run.io.autosave import Autosave, saved_in
 from nbkit.run.io.branch_files import ABANDONED, FORKS, fork_directories
 from nbkit.run.io.checkpoint import AUTOSAVE
-from nbkit.run.io.label_file import LabelFile
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.record import Record
 
@@ -22,7 +22,7 @@ def check(directory: Path, recipe: Recipe) -> Record | ValueError | None:
     try:
         return saved_in(directory, recipe)
     except ValueError as error:
-        fitting, message = LabelFile(directory, recipe).match()
+        fitting, message = label_file.LabelFile(directory, recipe).match()
         if fitting:
             return error
         if message:
@@ -43,4 +43,15 @@ def to_go_on_from(directory: Path, recipe: Recipe) -> Record | None:
             (directory / name).rename(folder / name)
     reason = str(found).partition(" Nothing was changed.")[0]
     print(f"nbkit: {reason} That run is now in {folder}, and a new one learns its labels.")
+    for fork in fork_directories(folder):
+        with suppress(OSError, ValueError):
+            if not _labels_in(fork) <= _labels_in(directory):
+                print(
+                    f"nbkit: its fork {fork.name!r} has other labels, which the new run lacks. To "
+                    f"learn those, give it directory={str(fork)!r}."
+                )
     return None
+
+
+def _labels_in(directory: Path) -> set[object]:
+    return {(line.fingerprint, line.strokes) for line in label_file.read(directory)}

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from PIL import Image
 
 import nbkit as nk
-from nbkit.run.control import label_keeper
-from nbkit.run.io import label_file
+from nbkit.run.io import fingerprints, label_file
 from tests.support import painting, small
 from tests.support.painting import FIRST, SECOND, THIRD, labels
 
@@ -24,8 +24,7 @@ BOTH = [("image 0", FIRST), ("image 1", SECOND)]
 
 
 @pytest.fixture(autouse=True)
-def no_other_runs(monkeypatch):
-    monkeypatch.setattr(label_keeper, "unsaved", {})
+def no_other_runs():
     earlier = nk.runs()
     yield
     for run in nk.runs():
@@ -97,6 +96,15 @@ def test_the_checkpoint_makes_up_for_a_damaged_or_missing_file(tmp_path):
     assert len(label_file.read(tmp_path)) == 2
 
 
+def test_a_lost_line_is_made_up_for_though_another_image_has_its_strokes(tmp_path):
+    with painting.run(directory=tmp_path) as run:
+        run.label(0, FIRST)
+        run.label(1, FIRST)
+    path = tmp_path / label_file.NAME
+    path.write_bytes(path.read_bytes()[:-5])
+    assert labels(painting.run(directory=tmp_path)) == [("image 0", FIRST), ("image 1", FIRST)]
+
+
 def test_what_was_undone_or_rewound_stays_so_beside_an_older_checkpoint(tmp_path):
     saved(tmp_path)
     older = (tmp_path / "run.nbkit").read_bytes()
@@ -123,6 +131,27 @@ def test_a_cell_that_is_run_again_does_not_paint_over_later_work(tmp_path):
     assert labels(run) == [*BOTH, BOTH[0]]
 
 
+def test_a_label_that_a_rewind_took_away_is_not_skipped_as_a_repeat(tmp_path):
+    saved(tmp_path)
+    run = painting.run(directory=tmp_path)
+    run.rewind(1, keep_labels=False)
+    for name, strokes in BOTH:
+        run.label(name, strokes)
+    assert labels(run) == BOTH
+
+
+def test_an_undo_that_is_skipped_as_a_repeat_says_so(tmp_path, capsys):
+    with painting.run(directory=tmp_path) as run:
+        run.label(0, FIRST)
+        run.undo_label()
+        run.label(1, SECOND)
+    run = painting.run(directory=tmp_path)
+    run.label(0, FIRST)
+    run.undo_label()
+    assert "has had undo_label() already" in capsys.readouterr().out
+    assert labels(run) == BOTH[1:]
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -145,6 +174,18 @@ def test_another_run_takes_the_labels_and_the_earlier_one_is_kept(tmp_path, caps
     assert (earlier.steps_done, earlier.branches[0].steps_done, run.branches) == (2, 3, [])
 
 
+def test_another_run_says_where_the_labels_of_a_fork_are(tmp_path, capsys):
+    saved(tmp_path)
+    with painting.run(directory=tmp_path) as run:
+        run.fork(directory=tmp_path / "forks" / "alike").close()
+        with run.fork(directory=tmp_path / "forks" / "more") as fork:
+            fork.label(2, THIRD)
+    assert labels(painting.run(width=5, directory=tmp_path)) == BOTH
+    said, folder = capsys.readouterr().out, tmp_path / "earlier-1" / "forks" / "more"
+    assert (str(folder) in said, "alike" in said) == (True, False)
+    assert labels(painting.run(width=5, directory=folder)) == [*BOTH, ("image 2", THIRD)]
+
+
 def test_a_preset_of_another_size_takes_the_labels(tmp_path):
     arguments = {"classes": ["background", "cell"], "directory": tmp_path}
     nk.preset("segment", small.pictures(), **arguments).label(0, FIRST)
@@ -156,8 +197,10 @@ def test_corrections_of_masks_outlast_naming_the_classes_and_adding_one(tmp_path
     masks = [(image[..., 0] > 127).astype(np.uint8) for image in small.pictures()]
     arguments = {"targets": masks, "directory": tmp_path, "validation": None, "size": 8}
     nk.preset("segment", small.pictures(), **arguments).label(0, FIRST)
-    run = nk.preset("segment", small.pictures(), classes=["dark", "light", "dirt"], **arguments)
-    assert (run.classes, labels(run)) == (["dark", "light", "dirt"], BOTH[:1])
+    for _ in range(2):
+        run = nk.preset("segment", small.pictures(), classes=["dark", "light", "dirt"], **arguments)
+        assert (run.classes, labels(run)) == (["dark", "light", "dirt"], BOTH[:1])
+        run.set(rate_scale=0.5)  # So that it has a checkpoint.
 
 
 def test_labels_follow_their_classes_names_and_their_images_pixels(tmp_path):
@@ -173,7 +216,7 @@ def test_labels_follow_their_classes_names_and_their_images_pixels(tmp_path):
 
 
 def test_labels_do_not_move_between_images_that_are_blank_in_the_middle(tmp_path, monkeypatch):
-    monkeypatch.setattr(label_file, "MIDDLE", 8)
+    monkeypatch.setattr(fingerprints, "MIDDLE", 8)
     (folder := tmp_path / "images").mkdir()
     for name, pixels in zip("abcd", small.pictures(), strict=True):
         pixels = pixels.copy()
@@ -255,6 +298,24 @@ def test_an_ending_run_says_how_to_save_its_labels_and_that_works(ending, capsys
     exec(advice)
     assert len(nk.get_images("labels", "labels")) == 4
     assert not nk.runs(unsaved=True)
+
+
+UNSAVED = """
+import sys
+from tests.support.painting import *
+run(crops(sys.argv[1])).label(0, FIRST)
+"""
+
+
+def test_unsaved_labels_are_written_as_python_exits(tmp_path):
+    zarr.save_array(path := tmp_path / "a.zarr", small.pictures()[0][..., 0])  # Read by threads.
+    command, environment = [sys.executable, "-c", UNSAVED, path], {"TMPDIR": str(tmp_path)}
+    ended = subprocess.run(
+        command, cwd=TESTS.parent, env=os.environ | environment, capture_output=True, timeout=120
+    )
+    (folder,) = tmp_path.glob("nbkit-labels-*")
+    assert (ended.returncode, str(folder) in ended.stderr.decode()) == (0, True)
+    assert labels(painting.run(painting.crops(path), directory=folder)) == [("a.zarr", FIRST)]
 
 
 def test_nothing_is_said_of_labels_that_are_saved(tmp_path, capsys):
