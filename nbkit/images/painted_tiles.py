@@ -25,7 +25,7 @@ UNTOUCHED = -2
 Cell = tuple[int, ...]
 
 
-class Tile(NamedTuple):
+class PaintedTile(NamedTuple):
     """A square of `SIDE` pixels, and what is left in it of each stroke that has not erased."""
 
     values: np.ndarray
@@ -40,7 +40,7 @@ class PaintedTiles:
     """The strokes on the `region` of an image, oldest first."""
 
     def __init__(self, strokes: Sequence[Stroke], region: Window) -> None:
-        self.strokes, self._region, self._tiles = strokes, region, dict[Cell, Tile]()
+        self.strokes, self._region, self._tiles = strokes, region, dict[Cell, PaintedTile]()
         self.cells = defaultdict[Cell, list[int]](list)
         """The positions of the strokes that may touch each tile."""
         for position, stroke in enumerate(strokes):
@@ -48,7 +48,7 @@ class PaintedTiles:
             for cell in itertools.product(*boxes.cell_ranges(box, (SIDE, SIDE))):
                 self.cells[cell].append(position)
 
-    def tile(self, cell: Cell) -> Tile:
+    def tile(self, cell: Cell) -> PaintedTile:
         """Return one of the `cells`."""
         if cell not in self._tiles:
             ends = tuple((span.start, span.stop) for span in self._region)
@@ -70,7 +70,7 @@ class PaintedTiles:
 
 
 @functools.lru_cache(KEPT_TILES)
-def _drawn(strokes: tuple[Stroke, ...], cell: Cell, ends: tuple[tuple[int, int], ...]) -> Tile:
+def _drawn(strokes: tuple[Stroke, ...], cell: Cell, ends: tuple[tuple[int, int], ...]) -> PaintedTile:
     corner = np.multiply(cell, SIDE)
     starts, stops = (np.transpose(ends) - corner).clip(0, SIDE)
     owners = np.full((SIDE, SIDE), -1, np.int32)
@@ -82,4 +82,4 @@ def _drawn(strokes: tuple[Stroke, ...], cell: Cell, ends: tuple[tuple[int, int],
     pixels = pixels[owners.ravel()[pixels].argsort(kind="stable")]
     left, firsts, areas = np.unique(owners.ravel()[pixels], return_index=True, return_counts=True)
     chosen = pixels[firsts[:, None] + (2 * np.arange(SPOTS) + 1) * areas[:, None] // (2 * SPOTS)]
-    return Tile(values, left, areas, np.stack(np.divmod(chosen, SIDE), axis=-1) + corner)
+    return PaintedTile(values, left, areas, np.stack(np.divmod(chosen, SIDE), axis=-1) + corner)

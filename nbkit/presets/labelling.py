@@ -10,7 +10,7 @@ from nbkit.presets import class_names, instances, masks, split
 from nbkit.presets.earlier_run import EarlierRun
 
 
-class Labelling(NamedTuple):
+class LabelledPairs(NamedTuple):
     """The images that a preset can use, and the `classes` and the `ignore` of their targets."""
 
     images: ImageSet
@@ -54,7 +54,7 @@ def read(
     blank: str,
     normalize: Any,
     earlier: EarlierRun | None,
-) -> Labelling:
+) -> LabelledPairs:
     """Look at a task's targets, for these arguments of `preset`. Raise for mistakes in them."""
     names, classes = class_names.split(classes)
     if task == "segment" and images.targets is None:
@@ -64,7 +64,7 @@ def read(
                 "paint, the names of the classes, as in classes=['background', 'cell']."
             )
         values = list(range(len(names or ()))) if classes is None else classes
-        return Labelling(images, values, None, None, None, set(), names)
+        return LabelledPairs(images, values, None, None, None, set(), names)
     # An earlier run tells which of the blank masks it used, so all are kept for now.
     follows = earlier if blank == "auto" else None
     blank = "background" if follows else blank
@@ -90,4 +90,4 @@ def read(
     if follows:
         images = follows.with_its_unlabelled(images)
         spare = drawn.blank | (set(images.entries) - set(drawn.images.entries)) if drawn else spare
-    return Labelling(images, classes, ignore, drawn, objects, spare, names)
+    return LabelledPairs(images, classes, ignore, drawn, objects, spare, names)
