@@ -39,6 +39,7 @@ from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.large_anchors import LargeAnchors
 from nbkit.batches.cutting.large_pairs import LargePairs, Piece, by_windows
 from nbkit.batches.cutting.painting import Painting
+from nbkit.batches.cutting.rotation import Pose
 from nbkit.batches.cutting.sampler import Draw, Sampler
 from nbkit.batches.cutting.visits import VisitSampler
 from nbkit.batches.cutting.whole_pairs import WholePairs
@@ -91,7 +92,7 @@ class Crops(Batches):
         scale: How many times larger the target is. An input that is not given is made by bicubic
             shrinking. A volume keeps its number of slices.
         augment: Flip the crops, and swap axes whose sides and voxels are equal. With
-            `normalize="per-image"`, also vary their gain and offset.
+            `normalize="per-image"`, also vary their gain and offset. Crops on strokes are rotated.
         shuffle_channels: Put each crop's channels in a random order. A model then keeps colours
             that its few training photos lack.
         sampling: "area" draws from each image in proportion to its pixels, and "uniform" from all
@@ -292,18 +293,22 @@ class Crops(Batches):
     def _fill_rows(self, n: int, seed: int, first: int, *out: np.ndarray) -> None:
         x, y = out
         cutter = self.window_cutter
-        draws = self._draws(n, seed, first, len(x))
+        draws, poses = self._draws(n, seed, first, len(x))
         in_place = self.preprocessing.transform is None  # A transform may change the shapes.
         cut = (x, y) if in_place else cutter.empty(len(x))
-        cutter.cut(draws, *cut)
+        posed = len(poses) * self.augment
+        for row in range(posed):
+            cutter.cut_posed(draws[row], poses[row], cut[0][row], cut[1][row])
+        if posed < len(x):
+            cutter.cut(draws[posed:], cut[0][posed:], cut[1][posed:])
         finished = self.preprocessing.apply(*cut, seed, n, first, self.augment)
         if not in_place:
             x[...], y[...] = finished
 
-    def _draws(self, n: int, seed: int, first: int, count: int) -> list[Draw]:
+    def _draws(self, n: int, seed: int, first: int, count: int) -> tuple[list[Draw], list[Pose]]:
         draws = self._sampler.draws(seed, self.stream_position(n) + first, count)
         if self._painting is None:
-            return draws
+            return draws, []
         return self._painting.redrawn(draws, seed, n, first, self.batch_size, self.size)
 
     @property
@@ -479,7 +484,7 @@ class Crops(Batches):
         return iter(WholePairs(self.window_cutter, self.preprocessing))
 
     def crop_provenance(self, n: int, seed: int, sample: int) -> CropSource:
-        index, down, across, _, _, *pieces = self._draws(n, seed, sample, 1)[0]
+        index, down, across, _, _, *pieces = self._draws(n, seed, sample, 1)[0][0]
         pairs, corner = self._pairs.as_recorded(), (0, 0)
         if isinstance(pairs, LargePairs):  # The piece stands for the image.
             start = self.window_cutter.corner(index, down, across, *self._span)

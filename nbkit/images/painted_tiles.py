@@ -70,7 +70,9 @@ class PaintedTiles:
 
 
 @functools.lru_cache(KEPT_TILES)
-def _drawn(strokes: tuple[Stroke, ...], cell: Cell, ends: tuple[tuple[int, int], ...]) -> PaintedTile:
+def _drawn(
+    strokes: tuple[Stroke, ...], cell: Cell, ends: tuple[tuple[int, int], ...]
+) -> PaintedTile:
     corner = np.multiply(cell, SIDE)
     starts, stops = (np.transpose(ends) - corner).clip(0, SIDE)
     owners = np.full((SIDE, SIDE), -1, np.int32)

@@ -11,7 +11,7 @@ from nbkit.nn.layers.embedding import Embedding
 from nbkit.nn.layers.normalization import BatchNorm, GroupNorm, LayerNorm
 from nbkit.nn.layers.pooling import AvgPool, GlobalAvgPool, MaxPool
 from nbkit.nn.layers.rearrange import Flatten, PixelShuffle, Reshape, Upsample
-from nbkit.nn.losses import Loss
+from nbkit.nn.losses import ColourPrior, Loss
 from nbkit.nn.models.autoencoder import Autoencoder
 from nbkit.nn.models.cycle_spinning import CycleSpinning
 from nbkit.nn.models.encoder_decoder import Decoder, Encoder
@@ -25,6 +25,7 @@ __all__ = [
     "Autoencoder",
     "AvgPool",
     "BatchNorm",
+    "ColourPrior",
     "Conv",
     "ConvTranspose",
     "CycleSpinning",

@@ -109,7 +109,9 @@ class Objective:
     def _own_terms(self, group: str | None) -> tuple[Node | None, dict[str, Term]]:
         """Return a phase's terms without the model's, and the total if they are only logged."""
         if not isinstance(loss := self._loss, TrainingStep):
-            return None, loss._terms(self._forward(), Tensor(self.fields[-1]), self._may_ignore)
+            output, target = self._forward(), Tensor(self.fields[-1])
+            inputs = Tensor(self.fields[0]) if self._layout.is_plain else None
+            return None, loss._terms(output, target, self._may_ignore, inputs)
         leaves, nested = self._leaves(), self._layout.batch
         try:
             result = loss.functions[group](self._model, nested(leaves))

@@ -4,10 +4,43 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbkit.batches import Crops
 from nbkit.images import ImageSet
+from nbkit.nn import UNet
+from nbkit.nn.losses import ColourPrior
 from nbkit.presets.earlier_run import EarlierRun
+from nbkit.presets.sizes import Defaults
 
-EMA = 0.97
+DEFAULTS = Defaults(0, 40, 8, 4e-3)
+"""For the small model of images. A step takes milliseconds, so that a stroke shows at once."""
+EMA = 0.99
+WARMUP = 0.1
+"""In epochs. The rate then stays, as nobody knows when the last stroke will come."""
+PRIOR_WEIGHT = 2
+LEAST_SIDE = 16
+
+
+def is_asked_for(task: str, source: Any, targets: Any) -> bool:
+    """Return whether these arguments of `preset` start a run without masks."""
+    has_own = isinstance(source, ImageSet) and source.targets is not None
+    return task == "segment" and targets is None and not has_own
+
+
+def with_side_for(images: ImageSet, defaults: Defaults) -> Defaults:
+    """Return defaults whose crops fit even a small image, so that its strokes are learnt from."""
+    least = min(min(entry.height, entry.width) for entry in images.entries)
+    return defaults._replace(size=min(defaults.size, max(least, LEAST_SIDE)))
+
+
+def network(data: Crops) -> UNet:
+    """Return a U-Net that sees some 40 pixels across. A larger one learns strokes by heart."""
+    inputs, classes = data.x_shape[-1], len(data.classes or ())
+    width = 8 * min(-(-max(inputs, classes) // 4), 4)
+    return UNet([width, 2 * width, 3 * width], classes, batch_norm=True)
+
+
+def loss() -> dict[Any, float]:
+    return {"cross_entropy": 1, ColourPrior(): PRIOR_WEIGHT}
 
 
 def others(

@@ -81,20 +81,22 @@ def preset(
         targets: The partners of `source`, matched as by `get_pairs`. "pairs" needs them,
             and "upscale" takes them as the large images. For "segment" they are masks with one
             value or colour for each class, which only some images need have. For "instances" they
-            give each object its own number or colour, and the background 0.
+            give each object its own number or colour, and the background 0. Without any,
+            "segment" waits for strokes from `Annotate` or `Run.label`.
         model: For "classify", a PyTorch module to fine-tune. If its last layer has another number
             of outputs, the run's copy gets a new one. That layer is a group of the optimizer, and
             the rest, the group "default", learns at a tenth of its rate.
         model_size: "small", which trains in minutes on a CPU, or "large", with the crops, batch
             and length that suit a GPU, and there in bfloat16. "auto" is "large" on a GPU. A run
             that `directory` holds keeps its size, and all else that was chosen for it.
-        steps: How long to train. The schedule ends there.
+        steps: How long to train. The schedule ends there. A run without masks has no end.
         noise: For "denoise", the standard deviation as a share of the images' range or, if it is
             above 1, in counts; or `(low, high)`. By default every level up to 0.2.
         scale: For "upscale", how many times larger to make the height and width. By default 2.
         classes: For "segment", the masks' values or colours that are classes, such as `[0, 1, 2]`
-            or `["#000000", "#ff0000"]`. By default they are told from the masks. For "classify",
-            the folders to use, in order.
+            or `["#000000", "#ff0000"]`. By default they are told from the masks. Or the classes'
+            names, such as `["background", "cell"]`, or a dict from names to values or colours.
+            For "classify", the folders to use, in order.
         ignore: The count in `targets` that marks a pixel as unlabelled, or None. In label images
             it may be a colour. By default it is, for "segment", any 255 or -1 that stands beside
             class numbers, and for "instances" any negative number.
@@ -139,6 +141,9 @@ def preset(
             "preset: model_size= is for nbkit's own network. With model=, leave it out."
         )
     earlier = EarlierRun.of(options)
+    is_painted = painting.is_asked_for(task, source, targets)
+    if is_painted and earlier is None and masks.is_auto(model_size):
+        model_size = sizes.SMALL
     model_size, precision = sizes.choose(model_size, options, earlier)
     options.setdefault("precision", precision)
     if task == "classify":
@@ -161,7 +166,6 @@ def preset(
         )
         return _ready(model, labels, optimizer, "cross_entropy", steps, options)
     images, every = _images(task, source, targets, axes)
-    is_painted = task == "segment" and images.targets is None
     if is_painted and dims is None and earlier is None and np.size(size) != 3:
         dims = 2
     along = volumes.axis_for(task, images, dims, size, earlier)
@@ -177,6 +181,9 @@ def preset(
         defaults = self_denoise.EARLIER_DEFAULTS
     elif task == "segment" and along and (is_painted or 4 * len(images.labelled()) <= len(images)):
         defaults = volumes.for_few_slices(defaults)
+    elif is_painted:
+        is_small = model_size == sizes.SMALL
+        defaults = painting.with_side_for(images, painting.DEFAULTS if is_small else defaults)
     if along and earlier and earlier.along:  # It may have left out stacks that count here.
         size = earlier.data["size"] if size is None else size
         defaults = defaults._replace(batch_size=earlier.data["batch_size"])
@@ -231,8 +238,7 @@ def preset(
         self_denoise.check_for_stripes(data)
 
     if is_painted and steps is None:
-        schedule: Schedule = WarmupSchedule(0.1)
-        options.setdefault("ema", painting.EMA)
+        schedule: Schedule = WarmupSchedule(painting.WARMUP)
     else:
         steps = sizes.default_steps(task, model_size, train, defaults) if steps is None else steps
         schedule = _schedule(steps, data, options)
@@ -245,8 +251,12 @@ def preset(
     large = model_size == sizes.LARGE
     if of_objects:
         model = instances.network(data, large, of_objects)
+    elif is_painted and not (large or along):
+        model = painting.network(data)
     else:
         model = models.for_task(task, data, large)
+    if is_painted:
+        options.setdefault("ema", painting.EMA)
     return _ready(model, data, optimizer, _loss(task, data), steps, options)
 
 
@@ -323,7 +333,7 @@ def _loss(task: str, data: Crops) -> Any:
     """
     targets = data.preprocessing.targets
     if task == "segment":
-        return {"cross_entropy": 1, "dice": 1}
+        return {"cross_entropy": 1, "dice": 1} if data.images.targets else painting.loss()
     if task == "self-denoise":  # Charbonnier would learn the median, which for Poisson is darker.
         return "huber"
     if targets.mask:

@@ -102,7 +102,10 @@ def test_an_image_without_a_mask_is_trained_on_once_it_is_painted(request, tmp_p
 def test_strokes_are_placed_in_the_whole_image_if_a_region_is_trained_on(rng):
     images = nk.get_images([numbered(SIDES)], "auto")
     strokes = random_strokes(rng, 11)
-    truth, labels = painting.drawn(np.full(SIDES, -1), strokes), [labelling(images.names[0], strokes)]
+    truth, labels = (
+        painting.drawn(np.full(SIDES, -1), strokes),
+        [labelling(images.names[0], strokes)],
+    )
     data = crops(images.region((40, 150), (30, 170)))
     check_batches(data.with_labels(labels), truth)
     np.testing.assert_array_equal(LabelSet.of(data, None).read(labels, 0), truth)

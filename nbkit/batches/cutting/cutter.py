@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.backend import Shape
+from nbkit.backend.cropping import SWAP_AXES
 from nbkit.backend.windows import Window, cut_windows, turn_volumes
 from nbkit.batches.cutting import self_supervision
 from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.large_pairs import LargePairs, Piece
 from nbkit.batches.cutting.painting import PIECE_BYTES, Painting
+from nbkit.batches.cutting.rotation import Pose, rotated
 from nbkit.batches.cutting.sampler import Draw, Sampler
 
 
@@ -52,6 +54,22 @@ class Cutter(NamedTuple):
         images = self.cut_whole(draws, sources, targets)
         x[...], y[...] = lattice.taken(sources), lattice.taken(targets)
         return images
+
+    def cut_posed(self, draw: Draw, pose: Pose, x: np.ndarray, y: np.ndarray) -> None:
+        """Fill one sample with a draw on a stroke. It is rotated if its axes may be swapped."""
+        assert self.painting is not None
+        index, _, _, turn, *rest = draw
+        sides = np.minimum(np.multiply(self.span, 2), self.pairs.sizes[index]).tolist()
+        down, across = self.painting.places(index, pose.spot, sides).tolist()
+        around = [np.empty((1, *side.shape[:-3], *sides, side.shape[-1]), "f") for side in (x, y)]
+        self.cut_whole([(index, down, across, 0, *rest)], *around)
+        corner, turn = self.corner(index, down, across, *sides), turn & self.turns[index]
+        pose = pose if self.turns[index] & SWAP_AXES else pose._replace(tangent=0)
+        for side, window in zip((x, y), around, strict=True):
+            planes = np.ascontiguousarray(rotated(window[0], corner, pose, self.span))
+            planes = planes.reshape(-1, *side.shape[-3:])
+            cut_windows(side.reshape(planes.shape), [(plane, 0, 0, turn) for plane in planes])
+            turn_volumes(side[None], [turn])
 
     def cut_whole(self, draws: Sequence[Draw], x: np.ndarray, y: np.ndarray) -> list[int]:
         """As `cut`, with every pixel of each window."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from nbkit.base import random
 from nbkit.base.threads import cached_property
 from nbkit.batches.cutting.image_pairs import ImagePairs
 from nbkit.batches.cutting.large_pairs import Piece
+from nbkit.batches.cutting.rotation import Pose
 from nbkit.batches.cutting.sampler import Draw
 from nbkit.images import painted_tiles
 from nbkit.images.painted_tiles import PaintedTiles
@@ -72,12 +73,12 @@ class Painting:
         if (anchors := self._anchors) is None or index not in anchors.images:
             return np.empty((0, 2))
         spots = anchors.spots[anchors.images == index].reshape(-1, 2)
-        return self._places(index, spots[(which * len(spots)).astype(int)], 0.5, size)
+        return self.places(index, spots[(which * len(spots)).astype(int)], size)
 
-    def _places(self, index: int, spots: np.ndarray, within: Any, size: Shape) -> np.ndarray:
-        """Return how far down and across (0 to 1) windows lie that have spots so far `within`."""
+    def places(self, index: int, spots: np.ndarray, size: Shape) -> np.ndarray:
+        """Return how far down and across (0 to 1) the windows around some pixels of a pair lie."""
         room = np.subtract(self._pairs.sizes[index], size[-2:])
-        corners = spots - np.multiply(within, size[-2:]).astype(int)
+        corners = spots - np.floor_divide(size[-2:], 2)
         return (corners.clip(0, room) + 0.5) / (room + 1)
 
     @property
@@ -118,31 +119,37 @@ class Painting:
 
     def redrawn(
         self, draws: list[Draw], seed: int, n: int, first: int, batch_size: int, size: Shape
-    ) -> list[Draw]:
-        """Return the draws of batch n from row `first` on, with some moved onto strokes."""
+    ) -> tuple[list[Draw], list[Pose]]:
+        """Return the draws of batch n from row `first` on, with the first ones moved to strokes.
+
+        Those are centred on a labelled pixel, and each comes with a pose around that.
+        """
         if (anchors := self._anchors) is None:
-            return draws
-        words = random.bits(seed, random.Purpose.STROKES, n, 4 * len(draws), 4 * first)
-        numbers = random.to_uniform(words).reshape(-1, 4).astype(float)
+            return draws, []
+        words = random.bits(seed, random.Purpose.STROKES, n, 5 * len(draws), 5 * first)
+        numbers = random.to_uniform(words).reshape(-1, 5).astype(float)
         ends = self._weights(anchors, n).cumsum()
         # Each row draws from its own stretch of the weights, so every batch has its share of each.
         shares = (first + np.arange(len(draws)) + numbers[:, 0]) / batch_size
         chosen = ends.searchsorted(shares if self._masks else shares * ends[-1], "right")
-        draws = list(draws)
-        for row in np.flatnonzero(chosen < len(ends)).tolist():
-            index, (_, _, _, turn, deep, *_) = int(anchors.images[chosen[row]]), draws[row]
-            spot = anchors.spots[chosen[row], int(numbers[row, 1] * painted_tiles.SPOTS)]
-            down, across = self._places(index, spot, 0.25 + numbers[row, 2:] / 2, size).tolist()
+        draws, poses = list(draws), []
+        for row, anchor in enumerate(chosen[chosen < len(ends)].tolist()):
+            index, (_, _, _, turn, deep, *_) = int(anchors.images[anchor]), draws[row]
+            spot = anchors.spots[anchor, int(numbers[row, 1] * painted_tiles.SPOTS)]
             pieces = [self._piece(index, spot, size)] if self._pairs.is_large else []
-            draws[row] = index, down, across, turn, deep, *pieces
-        return draws
+            draws[row] = index, *self.places(index, spot, size).tolist(), turn, deep, *pieces
+            within = ((0.25 + numbers[row, 2:4] / 2) * size[-2:]).astype(int)
+            poses.append(Pose(spot, within, 2 * numbers[row, 4] - 1))
+        return draws, poses
 
     def _piece(self, index: int, spot: np.ndarray, size: Shape) -> Piece:
-        """Return a part of a large image that holds any crop on the tile that a spot is in."""
+        """Return a part of a large image that holds twice a crop around any pixel of a tile."""
         volumes, side, depth = self._pairs.volumes, painted_tiles.SIDE, (1, *size)[-3]
         planes = {*volumes.slab(index, 0, depth), *volumes.slab(index, 1 - 0.5 / depth, depth)}
         spans = zip(
             (spot // side * side).tolist(), size[-2:], self._pairs.sizes[index], strict=True
         )
-        rows, columns = (range(max(at - n, 0), min(at + side + n, end)) for at, n, end in spans)
+        rows, columns = (
+            range(max(at - 2 * n, 0), min(at + side + 2 * n, end)) for at, n, end in spans
+        )
         return Piece(tuple(sorted(planes, key=volumes.positions.__getitem__)), rows, columns)

@@ -74,14 +74,22 @@ class LossBase(Configurable):
 
         return ignoring.ignored_values(terms, output.shape[1:], target.shape[1:], head).get("")
 
-    def _terms(self, output: Any, target: Tensor, may_ignore: bool = False) -> dict[str, Term]:
+    def traced_term(
+        self, inputs: Tensor | None, output: Any, target: Tensor, head: str | None, may_ignore: bool
+    ) -> Any:
+        """Return the loss in a step, which also has the model's `inputs` if they are one array."""
+        compute = self.traced_value_ignoring if may_ignore else self.traced_value
+        return compute(output, target, head)
+
+    def _terms(
+        self, output: Any, target: Tensor, may_ignore: bool = False, inputs: Tensor | None = None
+    ) -> dict[str, Term]:
         """Return the parts of the loss by name, given a model's output or its tuple of them."""
         shape = first(output).shape[1:]
         self.check_sample_shapes(shape, target.shape[1:])
         head, terms = self.logit_head(shape[-1] if shape else 1), {}
         for name, (loss, weight) in zip(term_names(self), self.weighted_parts(), strict=True):
-            compute = loss.traced_value_ignoring if may_ignore else loss.traced_value
-            value = reshape(node(compute(output, target, head)), ())
+            value = reshape(node(loss.traced_term(inputs, output, target, head, may_ignore)), ())
             terms[name] = Term(value, value * weight, weight)
         return terms
 
