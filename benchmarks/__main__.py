@@ -1,7 +1,8 @@
 """Measures all that docs/performance.md reports: python -m benchmarks [DATA]
 
-DATA is a folder that holds the public sets Train400, Set12, T91, Set5 and FMD. Without it, the
-benchmarks that need them are left out. Each benchmark runs in a process of its own.
+DATA is a folder that holds the public sets Train400, Set12, T91, Set5 and FMD, and ISBI 2012's
+membranes. Without it, the benchmarks that need them are left out.
+Each benchmark runs in a process of its own.
 """
 
 import argparse
@@ -43,8 +44,9 @@ WITH_DATA = [
     "self_denoising microscopes FMD",
     "self_denoising correlated Set12",
     "super_resolution T91 Set5 --preset",
+    "painting membranes",
 ]
-SETS = "Train400", "Set12", "T91", "Set5", "FMD"
+SETS = "Train400", "Set12", "T91", "Set5", "FMD", "membranes"
 
 
 def main() -> None:

@@ -1,13 +1,17 @@
 """A dozen scripted strokes on one image: the preset "segment" against a random forest.
 
-python -m benchmarks.painting DATA [--seeds N ...] [--seconds S | --steps N]
+python -m benchmarks.painting DATA [--seeds N ...]
 
 DATA has the folders images and masks, in which 0 is one class and any other value the other. For
 each seed another image is painted on, and the rest are scored. The forest is scikit-learn's, on
 scikit-image's multiscale features, with the settings that score best on those very images.
+The preset was tuned on the seeds 0 to 4.
 """
 
+import argparse
 import itertools
+import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +24,8 @@ from nbkit.images.strokes import Stroke, paint
 
 CLASSES = ["zero", "other"]
 STROKES, RADIUS, LENGTH, STRIDE, MARGIN = 12, 2.0, 120, 3, 32
+STEPS_BETWEEN = 100
+"""From one stroke to the next. After the last, the run trains until it rests."""
 LARGEST_SIGMAS = 4, 8, 16
 FORESTS = [
     {},

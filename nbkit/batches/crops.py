@@ -57,6 +57,8 @@ from nbkit.images.volumes import typical_voxel_size
 EXAMPLE_BATCHES = 8
 PREVIEW_VOXELS = 2**19
 """A preview of a volume is larger than a crop only up to so many."""
+WITHOUT_MASKS = 0.5
+"""The share of the usual change of gain and offset, as a few strokes rely more on brightness."""
 _RARE_DEFAULTS = {
     "noise_power": 1,
     "shuffle_channels": False,
@@ -301,7 +303,8 @@ class Crops(Batches):
             cutter.cut_posed(draws[row], poses[row], cut[0][row], cut[1][row])
         if posed < len(x):
             cutter.cut(draws[posed:], cut[0][posed:], cut[1][posed:])
-        finished = self.preprocessing.apply(*cut, seed, n, first, self.augment)
+        strength = self.augment * (1 if self._has_masks else WITHOUT_MASKS)
+        finished = self.preprocessing.apply(*cut, seed, n, first, strength)
         if not in_place:
             x[...], y[...] = finished
 
@@ -395,9 +398,13 @@ class Crops(Batches):
         return self.images
 
     @property
+    def _has_masks(self) -> bool:
+        """False if the only targets are those that are painted."""
+        return self.classes is None or self.images.targets is not None
+
+    @property
     def has_labels(self) -> bool:
-        has_masks = self.classes is None or self.images.targets is not None
-        return has_masks or not (self._painting is None or self._painting.is_empty)
+        return self._has_masks or not (self._painting is None or self._painting.is_empty)
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -408,7 +415,7 @@ class Crops(Batches):
         names = "batch_size", "noise", "scale", "augment", "steps_per_epoch"
         size = self.size[0] if self.size == (self.size[0],) * 2 else list(self.size)
         units = self.preprocessing.targets
-        has_colours = units.in_colour and self.images.targets is None  # No mask would tell.
+        has_colours = units.in_colour and not self._has_masks  # No mask would tell.
         return (
             {"size": size}
             | {name: getattr(self, name) for name in names}

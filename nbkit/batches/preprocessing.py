@@ -78,11 +78,12 @@ class Preprocessing:
         seed: int,
         position: int,
         first: int = 0,
-        augment: bool = False,
+        augment: float = 0,
         noise: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Change a batch's rows from `first` on in place, or with a transform return new ones.
 
+        `augment` is how much of the usual change of gain and offset they get, from 0 to 1.
         `noise` takes the place of the standard normal numbers that would be drawn.
         """
         if self.inputs.exposure is not None and not self.is_cut:
@@ -94,7 +95,8 @@ class Preprocessing:
             scaling.apply(side)
         where = seed, [position], range(first, first + len(x))
         if augment and self.inputs.exposure is not None:
-            gains, offsets = exposure.changes(*where)[0].T.reshape(2, -1, *[1] * (x.ndim - 1))
+            changes = exposure.changes(*where, augment)[0]
+            gains, offsets = changes.T.reshape(2, -1, *[1] * (x.ndim - 1))
             x *= gains
             x += offsets
         if self.shuffle_channels:

@@ -63,6 +63,9 @@ def read(
                 "preset: the task 'segment' needs masks as targets=, or to start without any and "
                 "paint, the names of the classes, as in classes=['background', 'cell']."
             )
+        if not (masks.is_auto(ignore) or ignore is None) or blank != "auto":
+            name = "ignore" if blank == "auto" else "blank"
+            raise ValueError(f"preset: {name}= is for masks. Give targets=, or leave it out.")
         values = list(range(len(names or ()))) if classes is None else classes
         return LabelledPairs(images, values, None, None, None, set(), names)
     # An earlier run tells which of the blank masks it used, so all are kept for now.

@@ -17,19 +17,12 @@ EMA = 0.99
 WARMUP = 0.1
 """In epochs. The rate then stays, as nobody knows when the last stroke will come."""
 PRIOR_WEIGHT = 2
-LEAST_SIDE = 16
 
 
 def is_asked_for(task: str, source: Any, targets: Any) -> bool:
     """Return whether these arguments of `preset` start a run without masks."""
     has_own = isinstance(source, ImageSet) and source.targets is not None
     return task == "segment" and targets is None and not has_own
-
-
-def with_side_for(images: ImageSet, defaults: Defaults) -> Defaults:
-    """Return defaults whose crops fit even a small image, so that its strokes are learnt from."""
-    least = min(min(entry.height, entry.width) for entry in images.entries)
-    return defaults._replace(size=min(defaults.size, max(least, LEAST_SIDE)))
 
 
 def network(data: Crops) -> UNet:
@@ -46,9 +39,9 @@ def loss() -> dict[Any, float]:
 def others(
     every: ImageSet, pairs: ImageSet, used: list[ImageSet | None], earlier: EarlierRun | None
 ) -> ImageSet | None:
-    """Return those of `every` image that a run with masks has not `used`, but can be painted on.
+    """Return those of `every` image that a run has not `used`, but can be painted on.
 
-    `pairs` are those that have a mask. An earlier run keeps to the images that it had.
+    The `pairs` that it chose from tell the channels. An earlier run keeps to its own images.
     """
     taken = {entry.name for part in filter(None, used) for entry in part.entries}
     channels = max(entry.channels for entry in pairs.entries)

@@ -181,9 +181,8 @@ def preset(
         defaults = self_denoise.EARLIER_DEFAULTS
     elif task == "segment" and along and (is_painted or 4 * len(images.labelled()) <= len(images)):
         defaults = volumes.for_few_slices(defaults)
-    elif is_painted:
-        is_small = model_size == sizes.SMALL
-        defaults = painting.with_side_for(images, painting.DEFAULTS if is_small else defaults)
+    elif is_painted and model_size == sizes.SMALL:
+        defaults = painting.DEFAULTS
     if along and earlier and earlier.along:  # It may have left out stacks that count here.
         size = earlier.data["size"] if size is None else size
         defaults = defaults._replace(batch_size=earlier.data["batch_size"])
@@ -215,7 +214,7 @@ def preset(
     supervision = self_denoise.supervision(train, sides, earlier) if task == "self-denoise" else {}
     if task == "segment":
         others = painting.others(every, images, [train, held_out], earlier)
-        supervision = {"class_names": found.names, "unlabelled": None if is_painted else others}
+        supervision = {"class_names": found.names, "unlabelled": others}
     has_labels = ignore is not None or task in masks.LABELLED or train.labelled() is not train
     data = Crops(
         train,

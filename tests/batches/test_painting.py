@@ -140,8 +140,20 @@ def test_only_what_is_left_of_a_stroke_draws_crops():
     labels = [labelling(name, [(0, 4, line)]), labelling(name, [(None, 3.5, line)], 5)]
     assert (targets_of(data.with_labels(labels), range(5, 15)) == 0).any(axis=(1, 2, 3)).all()
     erased = data.with_labels([*labels, labelling(name, [(None, 5, line)], 6)])
-    assert not data.has_labels and not erased.has_labels
+    assert not data.has_labels
+    assert not erased.has_labels
     assert np.isnan(erased.batch(6)[1]).all()
+
+
+def test_crops_on_strokes_are_rotated_unless_augment_is_off():
+    def slopes(augment):
+        data = crops([numbered(SIDES)], augment=augment)
+        data = data.with_labels([labelling(data.images.names[0], [(0, 2, [(70, 90)])])])
+        rows = np.concatenate([places(data.batch(n)[0]) // SIDES[1] for n in range(5)])
+        return set((rows[:, 0, -1] - rows[:, 0, 0]).tolist())
+
+    assert slopes(False) == {0}
+    assert len(slopes(True)) > 12
 
 
 def test_rows_of_a_batch_do_not_depend_on_the_others(rng):
@@ -188,6 +200,7 @@ def test_erasing_from_a_complete_mask_leaves_the_loss_finite():
     assert np.isfinite(run.history["loss"]).all()
 
 
+@pytest.mark.slow
 def test_a_gpu_that_holds_the_images_trains_on_later_strokes():
     images = painting.crops().images
     masks, losses = [np.zeros(image.shape[:2], np.uint8) for image in images], []

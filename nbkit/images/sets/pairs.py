@@ -248,7 +248,7 @@ def pairs_and_inputs(inputs: Any, masks: Any, axes: str | None) -> tuple[ImageSe
     if not 0 < len(kept) < len(left):
         pairs = get_pairs(left, right, key=key)
         return pairs, pairs
-    pairs = get_pairs(left.take(kept), right, key=key)
+    pairs = get_pairs(left[kept], right, key=key)
     checks.warn(f"Only the {len(kept):,} of {len(left):,} images that have a mask are trained on.")
     return pairs, left
 

@@ -129,10 +129,11 @@ def typical(images: Sequence[Levels]) -> tuple[np.ndarray, np.ndarray, Exposure]
     return start, start + width, Exposure(*fields)
 
 
-def changes(seed: int, positions: list[int], rows: range) -> np.ndarray:
+def changes(seed: int, positions: list[int], rows: range, strength: float = 1) -> np.ndarray:
     """Return a gain and an offset for some rows of some batches, as (batch, row, 2)."""
     purpose, stretch = random.Purpose.EXPOSURE, (2 * len(rows), 2 * rows.start)
     words = np.array([random.bits(seed, purpose, at, *stretch) for at in positions])
     first, second = np.moveaxis(2 * random.to_uniform(words).reshape(-1, len(rows), 2) - 1, 2, 0)
+    first, second = strength * first, strength * second
     gain = 1 + (MOST_GAIN - 1) * np.abs(first)  # No power, which machines round differently.
     return np.stack([np.where(first < 0, 1 / gain, gain), MOST_OFFSET * second], 2).astype("f")
