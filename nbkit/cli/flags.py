@@ -6,8 +6,10 @@ import argparse
 import re
 import shlex
 from collections.abc import Collection
+from typing import Any
 
 from nbkit.app.rewording import Phrase, reworded
+from nbkit.base import typed_numbers
 
 PHRASES: list[Phrase] = [
     (r"([Uu]se another) directory", r"\1 directory="),
@@ -18,6 +20,27 @@ PHRASES: list[Phrase] = [
     (r"smaller batch_size\.", "smaller batch_size=."),
     (r"\(height, width\), but got", "two, as in 64x48, but got"),
 ]
+
+
+def number(text: str) -> float:
+    """Read a flag's value as a panel's field does, with a decimal point or a decimal comma."""
+    return float(_typed(text, "float", (int, float), "a number, such as 0.1"))
+
+
+def whole_number(text: str) -> int:
+    return int(_typed(text, "int", (int,), "a whole number"))
+
+
+def _typed(text: str, kind: str, types: tuple[type, ...], wanted: str) -> Any:
+    try:
+        value = typed_numbers.read(text, kind)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if text.isdecimal():  # Such as 007, which is no Python literal.
+        return int(text)
+    if type(value) not in types:
+        raise argparse.ArgumentTypeError(f"give {wanted}, not {text!r}")
+    return value
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

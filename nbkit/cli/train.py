@@ -45,7 +45,12 @@ def _label(text: str) -> int | str:
 
 
 def _ignored(text: str) -> int | str | None:
-    return None if text == "none" else _label(text)
+    try:
+        return None if text == "none" else _label(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"give a whole number, a '#rrggbb' colour or none, not {text!r}"
+        ) from None
 
 
 def _sides(text: str) -> int | tuple[int, ...]:
@@ -73,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--dims",
-        type=int,
+        type=flags.whole_number,
         choices=[2, 3],
         default=argparse.SUPPRESS,
         help="2 takes stacks slice by slice, and 3 as volumes (default: 3 from 16 slices on)",
@@ -86,17 +91,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--model-size", choices=sizes.MODEL_SIZES, help="default: large on a GPU, or else small")
     add("--precision", choices=PRECISIONS, help="default: bf16 for a large model on a GPU with it")
-    add("--steps", type=int, help="default: the preset's")
+    add("--steps", type=flags.whole_number, help="default: the preset's")
     add(
         "--size",
         type=_sides,
         help="a crop's side or all three, as in 16x64x64; for classify an image's side "
         "(default: the preset's)",
     )
-    add("--batch-size", type=int, help="default: the preset's")
-    add("--learning-rate", type=float, help="Adam's (default: the preset's)")
-    add("--noise", type=float, help="for denoise, the level to remove, such as 0.1")
-    add("--scale", type=int, help="for upscale, how many times to enlarge (default: 2)")
+    add("--batch-size", type=flags.whole_number, help="default: the preset's")
+    add("--learning-rate", type=flags.number, help="Adam's (default: the preset's)")
+    add("--noise", type=flags.number, help="for denoise, the level to remove, such as 0.1")
+    add(
+        "--scale",
+        type=flags.whole_number,
+        help="for upscale, how many times to enlarge (default: 2)",
+    )
     add(
         "--ignore",
         type=_ignored,
@@ -123,7 +132,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--mode", default="auto", help="auto, RGB, L or native (default: %(default)s)")
     flags.add_axes_and_device(parser)
-    add("--seed", type=int, default=0, help="default: %(default)s")
+    add("--seed", type=flags.whole_number, default=0, help="default: %(default)s")
     add("--out", type=Path, help=f"a picture of some results (default: {PICTURE}, in DIR)")
 
 

@@ -152,7 +152,7 @@ class SweepPanel(Panel):
         rows = (
             (
                 trial.number,
-                "" if math.isnan(score := trial.score) else number(score, 4),
+                "" if math.isnan(score := _standing(trial)) else number(score, 4),
                 *(
                     shorten(short_value(trial.settings[n]), 40) if n in trial.settings else ""
                     for n in names

@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from nbkit.base.cells import cells
 from nbkit.panels.actions import ActionQueue
 from nbkit.panels.refresher import refresher
-from nbkit.panels.widgets.closing import close_all
+from nbkit.panels.widgets.closing import close_all, descendants
+from nbkit.panels.widgets.control import IndexSlider
 from nbkit.panels.widgets.message import Message
 from nbkit.panels.widgets.surface import Surface
 from nbkit.plots.rendering.drawing import Drawing, FrameRenderer, figure_box, still
@@ -86,6 +87,7 @@ class View(widgets.VBox):
         self._drawn: Hashable = None
         self._lock = threading.RLock()
         self._failed = False
+        self._rewinds_seen = self._rewinds
         self._actions = ActionQueue()
         self._worker: threading.Thread | None = None
         self._problem = Message()
@@ -169,6 +171,11 @@ class View(widgets.VBox):
                 self._urgent, self._drawn_at = False, time.monotonic()
                 self._drawn = self._version()
                 self._update()
+                if self._rewinds_seen != (rewinds := self._rewinds):
+                    self._rewinds_seen = rewinds
+                    for control in descendants(self):
+                        if isinstance(control, IndexSlider):
+                            control.drop_refused_entry()
 
     def _request_redraw(self) -> None:
         self._urgent, self._drawn = True, None

@@ -56,6 +56,10 @@ def test_keys_and_a_drag_move_over_a_slide_and_an_upload_gets_its_axes(lab, tmp_
         page.mouse.move(track["x"] + track["width"] / 4, track["y"], steps=5)
         page.mouse.up()
         shows(notebook, 2048, 12_288, columns=712)
+        typed = page.locator(".nbkit-control", has=x).get_by_role("textbox")
+        typed.fill("1,536")
+        typed.press("Enter")
+        shows(notebook, 2048, 1536)
 
         with page.expect_file_chooser() as chooser:
             page.get_by_role("button", name="Upload", exact=True).click()

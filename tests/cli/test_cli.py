@@ -1,3 +1,4 @@
+import argparse
 import functools
 import os
 import re
@@ -11,7 +12,7 @@ import tifffile
 from PIL import Image
 
 import nbkit as nk
-from nbkit.cli import lab, main
+from nbkit.cli import lab, main, train
 from nbkit.images import digests
 from nbkit.run.io.checkpoint import Checkpoint
 from tests.support import small
@@ -140,10 +141,30 @@ def test_a_mistake_names_the_flag_or_the_file(labelled, capsys, arguments, messa
     assert message in capsys.readouterr().err
 
 
-def test_a_comma_in_a_size_is_refused(labelled, capsys):
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--size=1,024", "as in 16x64x64, not '1,024'"),
+        ("--noise=1,500", "--noise: 1,500 could be 1.5 or 1500. Type one of those."),
+        ("--noise=0.1,0.2", "--noise: give a number, such as 0.1, not '0.1,0.2'"),
+        ("--learning-rate=abc", "--learning-rate: give a number"),
+        ("--steps=2,5", "--steps: give a whole number, not '2,5'"),
+        ("--seed=True", "--seed: give a whole number"),
+        ("--ignore=white", "--ignore: give a whole number, a '#rrggbb' colour or none"),
+    ],
+)
+def test_a_value_that_is_not_its_flags_kind_of_number_is_refused(capsys, flag, message):
     with pytest.raises(SystemExit):
-        main(["train", "images", "--task=denoise", "--size=1,024"])
-    assert "as in 16x64x64, not '1,024'" in capsys.readouterr().err
+        main(["train", "images", "--task=denoise", flag])
+    assert message in capsys.readouterr().err
+
+
+def test_flags_take_numbers_as_the_panels_do():
+    train.add_arguments(parser := argparse.ArgumentParser())
+    given = "images --task=denoise --noise=0,2 --learning-rate=1e-3 --steps=1,500 --seed=007"
+    options = parser.parse_args(given.split())
+    assert (options.noise, options.learning_rate) == (0.2, 0.001)
+    assert (options.steps, options.seed) == (1500, 7)
 
 
 def test_a_model_of_a_users_own_code_is_sent_to_python(labelled, capsys):

@@ -4,8 +4,9 @@ import ipywidgets as widgets
 import pytest
 
 import nbkit as nk
-from nbkit.panels.widgets import numbers
-from nbkit.panels.widgets.control import Control
+from nbkit.base import typed_numbers
+from nbkit.panels.widgets.closing import close_all
+from nbkit.panels.widgets.control import Control, IndexSlider
 from tests.support import small
 
 
@@ -39,6 +40,30 @@ def test_no_field_of_any_panel_keeps_a_refused_entry_after_a_rewind(opened):
     dashboard.refresh()
     assert [field.value for field in fields] == before
     assert (messages(dashboard), run.edits) == ([], [])
+
+
+def test_no_slider_has_the_readout_that_takes_1_500_for_1(opened):
+    dashboard = opened(nk.Dashboard(small.run()))
+    for tab in dashboard.tabs.options:
+        dashboard.tabs.value = tab
+    sliders = inside(dashboard, widgets.IntSlider | widgets.FloatSlider | widgets.FloatLogSlider)
+    assert {"slice", "image", "x", "y"} <= {slider.description for slider in sliders}
+    assert [slider.description for slider in sliders if slider.readout] == []
+
+
+def test_a_typed_index_moves_its_slider_or_is_refused():
+    control = IndexSlider("x", "0", step=512)
+    slider, entry = control.field, control.entry
+    slider.max = 4096
+    for entry.value in "1,536", "1600":
+        assert (slider.value, entry.value, messages(control)) == (1536, "1536", [])
+    for entry.value in "1,5", "5000", "-1", "":
+        assert (slider.value, len(messages(control))) == (1536, 1)
+    slider.value = 2048
+    assert (entry.value, messages(control)) == ("2048", [])
+    entry.value, slider.max = "abc", 1024
+    assert (entry.value, messages(control)) == ("1024", [])
+    close_all(control)
 
 
 def test_a_refused_length_to_train_longer_goes_with_a_rewind(opened):
@@ -132,7 +157,7 @@ def test_a_decimal_comma_gives_the_right_value_or_a_message(opened):
     ],
 )
 def test_a_comma_that_has_one_meaning_is_read_so(entry, kind, value):
-    assert numbers.read(entry, kind) == value
+    assert typed_numbers.read(entry, kind) == value
 
 
 @pytest.mark.parametrize(
@@ -148,16 +173,16 @@ def test_a_comma_that_has_one_meaning_is_read_so(entry, kind, value):
 )
 def test_a_comma_that_has_two_meanings_is_refused(entry, kind, message):
     with pytest.raises(ValueError, match=message):
-        numbers.read(entry, kind)
+        typed_numbers.read(entry, kind)
 
 
 def test_what_a_field_shows_reads_back_and_no_decimal_comma_gives_another_value(rng):
     for value in rng.integers(-9999, 9999, 300) * 10.0 ** rng.integers(-9, 4, 300):
         value = float(f"{value:.6g}")
-        assert numbers.read(numbers.written([value, 2]), "") == (value, 2)
+        assert typed_numbers.read(typed_numbers.written([value, 2]), "") == (value, 2)
         for kind in "float", "":
             try:
-                result = numbers.read(numbers.written(value).replace(".", ","), kind)
+                result = typed_numbers.read(typed_numbers.written(value).replace(".", ","), kind)
             except ValueError:
                 continue
             assert result == value

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nbkit as nk
+from nbkit.plots.rendering.sheet import number
 from nbkit.run import view_of
 from tests.panels.test_advice import found
 from tests.panels.test_steering import finished, measured, names, pairs_run
@@ -115,5 +116,7 @@ def test_a_diverged_trial_is_not_among_the_best(opened):
     sweep = nk.sweep(lambda r: small.run(nk.SGD(r)), {"r": [1e-2, 30]}, steps=30)
     sweep.wait()
     assert (sweep.trials[1].state, np.isfinite(sweep.trials[1].score)) == ("diverged", True)
-    texts = viewer.texts(opened(nk.SweepPanel(sweep)).figure())
+    texts = viewer.texts((panel := opened(nk.SweepPanel(sweep))).figure())
     assert [text[-7:] for text in texts if "trial" in text] == ["trial 0"]
+    shown = [number(trial.score, 4) in panel.ranking.value for trial in sweep.trials]
+    assert shown == [True, False]  # Its score is from before it diverged.

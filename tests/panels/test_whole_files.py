@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 
 import nbkit as nk
 from nbkit.app import pictures, report
@@ -105,6 +106,16 @@ def test_a_refused_upload_shows_no_earlier_file_and_can_be_given_axes(opened, rn
     assert (panel.axes.value, panel.shown.scene.name) == ("", "next.tif")
     given = opened(nk.ReconstructionPanel(panel.run, images=unclear, axes="CYX"))
     assert finished(given).shown.scene.x.shape == (20, 30, 3)
+
+
+def test_an_upload_that_the_model_cannot_take_leaves_no_pixels_of_the_last_file(opened, rng):
+    panel = opened(nk.ReconstructionPanel(small.run()))
+    viewer.upload(panel, "good.png", png(small.pictures()[0]))
+    assert viewer.pixels(panel).std() > 10
+    options = {"imagej": True, "metadata": {"axes": "CYX"}}
+    with pytest.raises(ValueError, match=r"five\.tif cannot be shown"):
+        viewer.upload(panel, "five.tif", tiff(rng.random((5, 20, 30), np.float32), **options))
+    assert np.ptp(Image.open(io.BytesIO(panel.surface.frame["png"])).convert("L")) == 0
 
 
 def channels_run(count, rng):

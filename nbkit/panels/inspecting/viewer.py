@@ -19,6 +19,7 @@ from nbkit.panels.inspecting.blocks import Block, Ranges
 from nbkit.panels.inspecting.contrast import DisplayControls
 from nbkit.panels.inspecting.whole_images import Collection, WholeImage
 from nbkit.panels.view import icon_button, toggle
+from nbkit.panels.widgets.control import IndexSlider
 from nbkit.panels.widgets.regions import RegionControls
 from nbkit.panels.widgets.slices import SliceControls
 from nbkit.panels.widgets.surface import Pointer
@@ -99,10 +100,11 @@ class Viewer:
         recipe = view_of(run()).recipe
         self._size, self._letter = recipe.data.x_shape[:-1], recipe.data.along or "Z"
         self._field_of_view = receptive_field(recipe.model) if len(self._size) == 3 else None
-        self.file = widgets.IntSlider(description="image").add_class("nbkit-short")
+        self._files = IndexSlider("image", "180px")
+        self.file = self._files.field
         self.slices, self.regions = SliceControls(changed), RegionControls(changed)
         self.slice = self.slices.slice
-        self.file.layout.flex, self.slices.layout.flex = "1 1 180px", "1 1 220px"
+        self.slices.layout.flex = "1 1 220px"
         self.plain = toggle("as it is", False)
         self.plain.tooltip = "Give the model the image itself, without the training task"
         is_alike = recipe.task.metric in ("psnr", "relative_error")
@@ -116,7 +118,7 @@ class Viewer:
         self.fit = icon_button("expand", "Show all of the image", lambda: self._zoom_by(0))
         zooming = self.zoom_out, self.zoom_in, self.fit
         self.row = widgets.HBox(
-            [*zooming, self.beside, self.plain, self.file, self.slices, self.regions],
+            [*zooming, self.beside, self.plain, self._files, self.slices, self.regions],
             layout={"flex_flow": "row wrap", "display": "none"},
         )
         for control in self.file, self.plain, self.slice, self.regions.y:
@@ -186,8 +188,8 @@ class Viewer:
         else:
             sides = [*map(len, self.regions.chosen(image))] or shape[1:]
             self.slices.offer((shape[0], *sides, 1), MIDDLE._replace(letter=self._letter))
-        for control, is_needed in (self.file, self.file.max), (self.plain, self._collections[1:]):
-            control.layout.display = None if is_needed else "none"
+        self._files.layout.display = None if self.file.max else "none"
+        self.plain.layout.display = None if self._collections[1:] else "none"
 
     # Computing.
 

@@ -8,9 +8,8 @@ from contextlib import suppress
 
 import ipywidgets as widgets
 
-from nbkit.base import checks
+from nbkit.base import checks, typed_numbers
 from nbkit.panels.view import Panel, button, toggle
-from nbkit.panels.widgets import numbers
 from nbkit.panels.widgets.surface import Pointer
 from nbkit.plots.timeline import MARGIN, TimelineData, TimelineDrawing
 from nbkit.run import Run, view_of
@@ -54,7 +53,7 @@ class TimelinePanel(Panel):
         self._open(row)
 
     def _chosen(self) -> int | None:
-        step = numbers.read(self.step.value, "int")
+        step = typed_numbers.read(self.step.value, "int")
         return None if step is None else checks.integer("The step", step, at_least=0)
 
     def _pointed(self, pointer: Pointer) -> None:

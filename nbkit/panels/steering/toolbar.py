@@ -10,9 +10,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbkit.base import checks
+from nbkit.base import checks, typed_numbers
 from nbkit.panels.view import View, button, plain
-from nbkit.panels.widgets import numbers
 from nbkit.panels.widgets.control import TextField
 from nbkit.panels.widgets.message import Message
 from nbkit.run import Run, RunView, view_of
@@ -74,7 +73,7 @@ class Toolbar(View):
         if (status := run.status).is_finished:
             if status.steps_done != self._offered_at:
                 return
-            steps = numbers.read(self.length.value, "int")
+            steps = typed_numbers.read(self.length.value, "int")
             run.call(
                 commands.MoveTarget(
                     checks.integer("The number of steps", steps, at_least=1, below=2**53)

@@ -19,7 +19,7 @@ def close_all(widget: Any) -> None:
 
     In any other box an empty one takes each place, so that tabs keep their titles and numbers.
     """
-    family = dict.fromkeys(_family(widget))
+    family = dict.fromkeys(descendants(widget))
     parts = {part for member in family for part in _parts(member)}
     for other in list(_instances.values()):
         if isinstance(other, Link):
@@ -36,11 +36,11 @@ def close_all(widget: Any) -> None:
         each.close()
 
 
-def _family(widget: Any) -> Iterator[Any]:
+def descendants(widget: Any) -> Iterator[Any]:
     """Yield a widget and all that is inside it, each before its children."""
     yield widget
     for child in widget.children if isinstance(widget, widgets.Box) else ():
-        yield from _family(child)
+        yield from descendants(child)
 
 
 def _parts(widget: Any) -> list[Any]:

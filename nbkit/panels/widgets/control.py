@@ -11,7 +11,7 @@ from typing import Any
 import ipywidgets as widgets
 import traitlets
 
-from nbkit.panels.widgets import numbers
+from nbkit.base import checks, typed_numbers
 from nbkit.panels.widgets.message import Message
 
 Change = Callable[[Any], None]
@@ -41,6 +41,7 @@ class Control(widgets.VBox):
         self._shown: Hashable = None
         field.layout.width = "auto"
         super().__init__([field, self.message], layout={"flex": f"1 1 {width}", "min_width": "0"})
+        self.add_class("nbkit-control")
         self._listen(field, self._read)
 
     def _listen(self, field: Any, read: Callable[[Any], Any]) -> None:
@@ -85,7 +86,7 @@ class TextField(widgets.Text):
 class LiteralField(Control):
     """A Python literal, so that lists and "none" can be typed as well as numbers.
 
-    `kind` is as in `numbers.read`, and `traits` are the field's.
+    `kind` is as in `typed_numbers.read`, and `traits` are the field's.
     """
 
     def __init__(self, kind: str, change: Change, width: str, **traits: Any) -> None:
@@ -98,10 +99,10 @@ class LiteralField(Control):
         return self._read(self.field.value)
 
     def _read(self, entry: str) -> Any:
-        return numbers.read(entry, self._kind)
+        return typed_numbers.read(entry, self._kind)
 
     def _write(self, value: Any) -> None:
-        self.field.value = numbers.written(value)
+        self.field.value = typed_numbers.written(value)
 
 
 class Slider(Control):
@@ -110,7 +111,8 @@ class Slider(Control):
     def __init__(self, slider: Any, change: Change, width: str = "100%", field: int = 70) -> None:
         super().__init__(slider, change, width)
         self.entry = TextField(layout={"flex": f"0 0 {field}px", "width": f"{field}px"})
-        self._listen(self.entry, partial(numbers.read, kind="float"))
+        kind = "int" if isinstance(slider, widgets.IntSlider) else "float"
+        self._listen(self.entry, partial(typed_numbers.read, kind=kind))
         slider.readout, slider.layout.flex = False, "1 1 0"
         self.children = widgets.HBox([slider, self.entry]), self.message
 
@@ -118,8 +120,36 @@ class Slider(Control):
         return float(f"{entry:.3g}") if isinstance(entry, float) else entry
 
     def _write(self, value: float) -> None:
-        self.entry.value = numbers.written(value)
+        self.entry.value = typed_numbers.written(value)
         if value > 0 and isinstance(self.field, widgets.FloatLogSlider):
             self.field.min = min(self.field.min, math.floor(math.log10(value)))
             self.field.max = max(self.field.max, math.ceil(math.log10(value)))
         self.field.value = value
+
+
+class IndexSlider(Slider):
+    """A slider from 0 to a maximum that may change. Its `field` holds the value in force.
+
+    `traits` are the slider's.
+    """
+
+    def __init__(self, name: str, width: str, field: int = 44, **traits: Any) -> None:
+        # The End key goes to the maximum that a slider was first drawn with, if that is lower.
+        slider = widgets.IntSlider(max=2**24, description=name, **traits).add_class("nbkit-short")
+        slider.layout.min_width = "0"
+        super().__init__(slider, self._move, width, field)
+        slider.observe(lambda _: self.drop_refused_entry(), "max")
+        self.show(0)
+
+    def drop_refused_entry(self) -> None:
+        self.show(self.field.value, occasion=object())
+
+    def _move(self, entry: Any) -> None:
+        slider = self.field
+        index = checks.integer(slider.description, entry, at_least=0, at_most=slider.max)
+        slider.value = index - index % slider.step
+        with _showing:
+            self._write(slider.value)
+
+    def _write(self, value: float) -> None:
+        self.entry.value = str(value)

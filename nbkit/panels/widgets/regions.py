@@ -8,6 +8,7 @@ import ipywidgets as widgets
 
 from nbkit.backend import Shape
 from nbkit.images import mosaic
+from nbkit.panels.widgets.control import IndexSlider
 
 SIDE = 1024
 MOST_VALUES = 10**8
@@ -18,15 +19,11 @@ class RegionControls(widgets.HBox):
     """Sliders for the corner of a square part. They are hidden unless the image is large."""
 
     def __init__(self, changed: Callable[[], None]) -> None:
-        self.y, self.x = (
-            # The End key goes to the maximum that a slider was first drawn with, if that is lower.
-            widgets.IntSlider(max=2**24, step=SIDE // 2, description=name, continuous_update=False)
-            for name in "yx"
-        )
+        x, y = (IndexSlider(n, "0", 58, step=SIDE // 2, continuous_update=False) for n in "xy")
+        self.x, self.y = x.field, y.field
         for slider in self.y, self.x:
-            slider.add_class("nbkit-short").observe(lambda _: changed(), "value")
-            slider.layout.flex, slider.layout.min_width = "1 1 0", "0"
-        super().__init__([self.x, self.y], layout={"flex": "1 1 100%", "display": "none"})
+            slider.observe(lambda _: changed(), "value")
+        super().__init__([x, y], layout={"flex": "1 1 100%", "display": "none"})
         self._shape: Shape = ()
 
     def offer(self, shape: Shape) -> None:
@@ -43,7 +40,7 @@ class RegionControls(widgets.HBox):
         if not _is_large(shape):
             return ()
         sliders = zip((self.y, self.x), shape, strict=False)
-        starts = (min(s.value - s.value % (SIDE // 2), _last_start(side)) for s, side in sliders)
+        starts = (min(s.value, _last_start(side)) for s, side in sliders)
         return tuple(range(side)[at : at + SIDE] for at, side in zip(starts, shape, strict=False))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from nbkit.backend import Shape
+from nbkit.panels.widgets.control import IndexSlider
 from nbkit.plots.rendering.section import MIDDLE, Section
 
 
@@ -17,12 +18,11 @@ class SliceControls(widgets.HBox):
     """
 
     def __init__(self, changed: Callable[[], None]) -> None:
-        # The End key goes to the maximum that a slider was first drawn with, if that is lower.
-        self.slice = widgets.IntSlider(max=2**24, description="slice").add_class("nbkit-short")
-        self.slice.layout.flex, self.slice.layout.min_width = "1 1 0", "0"
+        control = IndexSlider("slice", "0")
+        self.slice = control.field
         self.xz = widgets.Checkbox(description="XZ", indent=False, tooltip="Look from the side")
         self.xz.layout.width, self.xz.layout.flex = "auto", "none"
-        super().__init__([self.slice, self.xz], layout={"flex": "1 1 auto", "display": "none"})
+        super().__init__([control, self.xz], layout={"flex": "1 1 auto", "display": "none"})
         self._counts: Shape = (1,)
         self._changed, self._places = changed, [0.5, 0.5]
         self._section, self._is_showing = MIDDLE, False

@@ -198,7 +198,7 @@ class Picture(Artist):
         self.pixels: np.ndarray | None = None
 
     def draw(self, renderer: Any) -> None:
-        if self.pixels is None:
+        if self.pixels is None or not self.get_visible():
             return
         box, transform = self.box, self.get_transform()
         assert isinstance(transform, Transform)
