@@ -142,8 +142,10 @@ def _from_array(
     array = own_copy(image, "image") if np.ma.is_masked(image) else image
     pixels = stored_exactly(array, "image")
     source = StackPixels.of_image(pixels, array.dtype, None)
-    is_picture = encoding.targets.labels and encoding.inputs.kind != "measured"
-    if pixels.shape[2] == channels or (is_picture and {pixels.shape[2], channels} == {1, 3}):
+    is_picture = bool(encoding.targets.labels) and encoding.inputs.kind != "measured"
+    is_for_photos = encoding.inputs.kind == "colour" and encoding.inputs.dtype is not None
+    converted = [(1, 3)] * (is_picture or is_for_photos) + [(3, 1)] * is_picture
+    if pixels.shape[2] == channels or (pixels.shape[2], channels) in converted:
         return source, convert.for_model(encoding, channels)
     if pixels.shape[0] == channels:
         raise ValueError(
