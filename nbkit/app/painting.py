@@ -15,6 +15,8 @@ from nbkit.run.control.view import RunView
 
 LABELS = "labels"
 """The folder of masks beside some results, and that of all saved masks in the page's directory."""
+BUTTONS = "start", "pause", "resume"
+"""Those of the panel for which the page has its own."""
 
 
 class PagePainter:
@@ -39,8 +41,8 @@ class PagePainter:
     def answer(self, request: Json) -> Json:
         """Return the painter's reply. If that ends a save, it has the name of the `download`."""
         reply = _in_words(self._painter.answer(request), "problem", "refused")
-        if status := reply.get("status"):  # The page has its own buttons.
-            reply["status"] = _in_words(status, "text") | {"pause": False, "resume": False}
+        if status := reply.get("status"):
+            reply["status"] = _in_words(status, "text") | dict.fromkeys(BUTTONS, False)
         if (job := reply.get("job")) and job.get("note") in self._saved:
             reply["download"] = self._saved[job["note"]]
         elif job:

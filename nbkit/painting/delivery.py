@@ -11,8 +11,8 @@ from typing import Any
 
 from nbkit.batches.label_set import LabelSet
 from nbkit.images import strokes
-from nbkit.painting.sight import find_plane
-from nbkit.painting.stacks import SliceStack
+from nbkit.painting.sight import corners, find_plane
+from nbkit.painting.stacks import SliceStack, place_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
 from nbkit.run.state.edits import Edit, Label, RedoLabel, UndoLabel
@@ -42,19 +42,27 @@ class Delivery:
         stacks: Sequence[SliceStack],
         request: Mapping[str, Any],
     ) -> dict[str, Any]:
-        """Make a request's edits, and return the ids of those that need not be sent again."""
+        """Make a request's edits, and return the ids of those that need not be sent again.
+
+        If the last one is an undo or a redo, the reply says where it has `changed` the labels.
+        """
         reply: dict[str, Any] = {"done": []}
         with self._lock:
             if (after := request.get("after")) and after not in self._done:
                 return reply
             for sent in request["edits"]:
                 count = len(view.status.edits)
+                reply.pop("changed", None)
                 try:
                     is_new = sent["id"] not in self._done
                     edit = _as_edit(sent, view, label_set, stacks) if is_new else None
                     token, known = sent["made"]
                     if edit and not self._is_earlier(edit, token, known, len(request["edits"])):
                         view.call(commands.Paint(edit))
+                        if not isinstance(edit, Label):
+                            now = view.overrides
+                            moved = now.undone if isinstance(edit, UndoLabel) else now.labels
+                            reply["changed"] = _place(moved[-1], label_set, stacks)
                 except Exception as error:
                     is_wrong = isinstance(error, ValueError | TypeError | LookupError)
                     is_made = len(view.status.edits) > count
@@ -77,6 +85,15 @@ class Delivery:
                 del self._earlier[position]
                 return True
         return False
+
+
+def _place(
+    labelling: strokes.Labelling, label_set: LabelSet, stacks: Sequence[SliceStack]
+) -> dict[str, Any]:
+    """Return the stack, the slice and the box of a labelling's last stroke."""
+    position, number = place_of(label_set.index(labelling.name), stacks)
+    box = labelling.strokes[-1].box((stacks[position].height, stacks[position].width))
+    return {"stack": position, "slice": number, "box": corners(box)}
 
 
 def _as_edit(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.backend import Shape
+from nbkit.base import threads
 from nbkit.batches.label_set import LabelSet
 from nbkit.images import boxes
 from nbkit.images.boxes import Box, Window
@@ -30,6 +32,8 @@ OWED_BLOCKS = 4
 STROKE_SECONDS, STROKE_PAUSE = 2.5, 0.3
 """For so long after a stroke its block comes first, with such pauses for the model to learn."""
 KEPT_BYTES = 2**28
+RECENT = 0.25
+"""A block is stale without this share of what the newest in view has learnt of the last stroke."""
 
 
 class Predicted(NamedTuple):
@@ -72,6 +76,20 @@ class Overlay:
         self.failures = Failures()
         """By plane."""
 
+    @property
+    def has_learnt(self) -> bool:
+        """Whether the model has been trained, in this run or before it."""
+        return self._view.status.steps_done > 0 or self._is_pretrained
+
+    @threads.cached_property
+    def _is_pretrained(self) -> bool:
+        """Whether the last layer has other weights than a new one's, whose prediction is noise."""
+        model = (recipe := self._view.recipe).model
+        if not recipe.has_graph or recipe.has_training_step:
+            return not recipe.has_graph  # Nothing tells of a PyTorch module's past.
+        new = copy.deepcopy(model).build(recipe.data.x_shape, recipe.seed)
+        return not np.array_equal(*(each.all_trained_params()[-1].value for each in (model, new)))
+
     def follow(self, client: str, sight: Sight) -> bool:
         """Keep a browser's view up to date for a moment. Return whether some of it is not."""
         status, now = self._view.status, time.monotonic()
@@ -79,7 +97,7 @@ class Overlay:
             self._edits, self._edited_at = len(status.edits), now
         sights = self._sights | {client: sight}
         self._sights = {name: s for name, s in sights.items() if s.is_watched and s.predicts}
-        if not (sight.predicts and status.steps_done) or self.failures.is_recent(sight.plane):
+        if not (sight.predicts and self.has_learnt) or self.failures.is_recent(sight.plane):
             return False
         steps = [kept.step for _, kept in self.known(sight)]
         if steps and steps == [status.steps_done] * len(self._blocks(sight)):
@@ -94,7 +112,7 @@ class Overlay:
             if status.branch != self._branch:
                 self._kept.clear()
                 self._branch, self._step = status.branch, -1
-        if not (sight.predicts and status.steps_done):
+        if not (sight.predicts and self.has_learnt):
             return []
         if completes:
             self._lay_out(sight.stack)
@@ -103,6 +121,13 @@ class Overlay:
                     self._predict(block, is_latest=False)
         found = [(block, self._kept.get(block.key)) for block in self._blocks(sight)]
         return [(block, kept) for block, kept in found if kept]
+
+    def progress(self, sight: Sight) -> tuple[list[Box], int, int]:
+        """Return the stale blocks in view, how many are recent, and how many there are."""
+        known, since = self.known(sight), self._view.status.labelled_at or 0
+        learnt = max((kept.step for _, kept in known), default=0) - since
+        stale = [b.box for b, kept in known if learnt > 0 and kept.step - since < RECENT * learnt]
+        return stale, len(known) - len(stale), len(self._blocks(sight))
 
     def probabilities(self, stack: SliceStack, number: int, window: Window) -> np.ndarray:
         """Return each class's probability in a window of a slice, by the weights last taken."""
@@ -158,14 +183,17 @@ class Overlay:
         found = [(block, self._kept.get(block.key, never)) for block in blocks]
         if not (old := [each for each in found if each[1].step != status.steps_done]):
             return None
-        (focus, at_focus), (block, kept) = old[0], min(old, key=lambda each: each[1].time)
+        (focus, at_focus), labelled_at = old[0], status.labelled_at or -1
         if status.state != "running":
             return focus, True
-        is_owed = at_focus.step <= (status.labelled_at or -1)
+        is_owed = at_focus.step <= labelled_at
         if is_owed or now - self._edited_at < STROKE_SECONDS:
-            has_learnt = now - max(at_focus.time, self._edited_at) > STROKE_PAUSE
+            has_paused = now - max(at_focus.time, self._edited_at) > STROKE_PAUSE
             least = -self._cost * (OWED_BLOCKS if is_owed else OWED_BLOCKS / 2)
-            return (focus, True) if has_learnt and self._credit >= least else None
+            return (focus, True) if has_paused and self._credit >= least else None
+        # The nearest that knows nothing of the last stroke, or else the oldest.
+        owed = (each for each in old if each[1].step <= labelled_at)
+        block, kept = next(owed, min(old, key=lambda each: each[1].time))
         if self._credit < (0 if kept is never else MOST_CREDIT / 2):
             return None
         return (focus, True) if next(self._turns) else (block, kept.step >= self._step)

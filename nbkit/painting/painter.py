@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +14,31 @@ import numpy as np
 
 from nbkit.base import threads
 from nbkit.images import boxes
-from nbkit.images.boxes import Window
+from nbkit.images.boxes import Box, Window
 from nbkit.images.strokes import Stroke
 from nbkit.painting.delivery import Delivery
 from nbkit.painting.overlay import Overlay
 from nbkit.painting.pictures import ImagePictures, class_picture
-from nbkit.painting.sight import WIDEST, Sight
+from nbkit.painting.sight import WIDEST, Sight, corners
 from nbkit.painting.stacks import stacks_of
 from nbkit.painting.tiles import TILE, Tiles, Wanted, combined
 from nbkit.plots.painting import PaintingData
 from nbkit.run import Run, view_of
-from nbkit.run.control import commands
+from nbkit.run.control import commands, label_keeper
 from nbkit.run.scoring.uncertainty import UnsurePixel, least_sure
 from nbkit.run.state.status import Status
 
 MOST_BYTES = 2**22
 """The pictures in one reply. Jupyter's server drops a message of over 10 MiB."""
 STILL_SIDE = 1100
+FEW_BLOCKS = 4
+"""Of a view with more, the panel says how much has a recent prediction."""
 STATES = {
     "waiting": "The model waits for the first stroke.",
     "running": "The model is learning: step {step:,}.",
     "resting": "The model has learnt the labels, and rests.",
     "idle": "The model rests, and learns from the next stroke.",
+    "ready": "The model has labels to learn, and starts with the next stroke.",
     "paused": "Learning is paused. Strokes are kept.",
     "diverged": "Training has diverged. Strokes are kept: rewind the run to go on.",
     "failed": "Training has failed, and strokes are kept. {error}",
@@ -120,6 +123,7 @@ class Painter:
         return {
             "key": self._key,
             "classes": [{"name": name, "colour": colour} for name, colour in classes],
+            "channels": self._channel_names(),
             "stacks": [stack.described() for stack in self.stacks],
             "start": self.start(),
             "opacities": self._opacities,
@@ -127,13 +131,23 @@ class Painter:
             "widest": WIDEST,
         }
 
+    def _channel_names(self) -> Sequence[str]:
+        units, count = self._view.recipe.data.preprocessing.inputs, self.stacks[0].channels
+        names = units.names or ("red", "green", "blue") * (units.kind == "colour")
+        return names if len(names) == count else [f"channel {at}" for at in range(count)]
+
     def _status(self, status: Status, sight: Sight | None = None) -> dict[str, Any]:
         overrides, state = self._view.overrides, status.state
         if state in ("idle", "paused"):
-            state = "paused" if status.is_held else "idle" if status.has_labels else "waiting"
+            state = "idle" if 0 < status.steps_done == status.rest_at else "ready"
+            state = "paused" if status.is_held else state if status.has_labels else "waiting"
         text = STATES[state].format(step=status.steps_done, error=status.error)
-        limits = None
+        limits, stale = None, list[Box]()
         if sight is not None:
+            stale, recent, count = self._overlay.progress(sight)
+            if sight.predicts and count > max(recent, FEW_BLOCKS):
+                text += f" {recent / count:.0%} of the view has a recent prediction."
+                text += " Zoom in to see it sooner." * (state == "running")
             index, channel = sight.stack.planes[sight.number], sight.contrast.channel
             if reason := self.label_set.why_unused(index):
                 text += f" This image {reason}, so its strokes are kept but not learnt."
@@ -144,12 +158,15 @@ class Painter:
         return {
             "text": "The run is closed." if status.closed else text,
             "log": [self._delivery.token, len(status.edits)],
-            "model": status.branch if status.steps_done else None,
+            "model": status.branch if self._overlay.has_learnt else None,
             "undo": bool(overrides.labels),
             "redo": bool(overrides.undone),
             "pause": state == "running",
+            "start": state == "ready" and not status.closed,
             "resume": state in ("paused", "failed") and not status.closed,
+            "unsaved": self._view.label_keeper in label_keeper.unsaved,
             "limits": limits,
+            "stale": [corners(box) for box in stale],
         }
 
     # Pictures.
@@ -242,7 +259,11 @@ class Painter:
             return self._next()
         if kind == "save":
             return {"note": self._save()}
-        self._view.call({"pause": commands.Pause, "resume": commands.Resume}[kind]())
+        status = self._view.status
+        if kind == "resume" and status.target is None and not status.is_painted:
+            self._run.start()  # It has only masks, and has not been started.
+        else:
+            self._view.call({"pause": commands.Pause, "resume": commands.Resume}[kind]())
         return {}
 
     def _save_beside_the_run(self) -> str:
@@ -254,7 +275,7 @@ class Painter:
         return f"The labels are saved as masks in {self._folder}."
 
     def _next(self) -> dict[str, Any]:
-        if not self._view.status.steps_done:
+        if not self._overlay.has_learnt:
             return {"note": "The model has learnt nothing yet. Paint a stroke of each class first."}
         label_set, labels = self.label_set, self._view.overrides.labels
         used = [index for index in self._places if not label_set.why_unused(index)]

@@ -72,6 +72,12 @@ class Sight(NamedTuple):
         return sorted(((rows, columns) for _, (rows, columns) in found), key=distance)
 
 
+def corners(box: Sequence[slice]) -> list[int]:
+    """Return a box's rows and columns as the browser takes them: top, left, bottom and right."""
+    *_, rows, columns = box
+    return [rows.start, columns.start, rows.stop, columns.stop]
+
+
 def find_plane(plane: str, stacks: Sequence[SliceStack]) -> tuple[SliceStack, int]:
     position, number = map(int, plane.split("/"))
     return stacks[position], number

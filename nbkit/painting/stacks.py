@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbkit.images import ImageSet
@@ -20,8 +21,13 @@ class SliceStack(NamedTuple):
     channels: int
 
     def described(self) -> dict[str, object]:
-        sizes = {name: getattr(self, name) for name in ("height", "width", "channels")}
+        sizes = {"height": self.height, "width": self.width}
         return {"name": self.name, "count": len(self.planes), **sizes}
+
+
+def place_of(index: int, stacks: Sequence[SliceStack]) -> tuple[int, int]:
+    """Return the positions of an image's stack, and of the image in that."""
+    return next((at, s.planes.index(index)) for at, s in enumerate(stacks) if index in s.planes)
 
 
 def stacks_of(images: ImageSet, along: str | None) -> list[SliceStack]:

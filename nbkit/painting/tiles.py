@@ -15,7 +15,7 @@ import numpy as np
 from nbkit.images import boxes
 from nbkit.images.boxes import Window
 from nbkit.painting.background import Failures, Worker
-from nbkit.painting.sight import Sight
+from nbkit.painting.sight import Sight, corners
 
 TILE, KEPT_TILES = 256, 2048
 
@@ -37,7 +37,7 @@ class Wanted(NamedTuple):
 
     def tile(self) -> dict[str, Any]:
         """Draw the picture, and return it as the browser takes it."""
-        pixels, (rows, columns), data = self.draw(), self.box, b""
+        pixels, data = self.draw(), b""
         if pixels is not None and self.layer == "image" and self.sight.level:
             data = bytes(imagecodecs.jpeg8_encode(pixels, level=92, subsampling="444"))
         elif pixels is not None:
@@ -47,7 +47,7 @@ class Wanted(NamedTuple):
             "layer": self.layer,
             "plane": self.sight.plane,
             "level": self.sight.level,
-            "box": [rows.start, columns.start, rows.stop, columns.stop],
+            "box": corners(self.box),
             "version": f"{len(data)}-{zlib.crc32(data)}",
             "data": base64.b64encode(data).decode(),
         }

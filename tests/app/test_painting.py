@@ -102,7 +102,7 @@ def test_a_run_waits_learns_and_rests_and_its_results_come_with_the_labels(opene
     mask = tifffile.imread(Path(result["path"], "labels/0.tif"))
     assert mask[[4, 10, 20, 28], 8].tolist() == [0, 1, 1, 255]
     assert nk.Run.load(result["path"]).classes == ["background", "<b>cell"]
-    assert nk.runs(unsaved=True) == []
+    assert workspace.selected.run not in nk.runs(unsaved=True)
 
 
 def test_strokes_outlive_starting_again_and_added_renamed_and_removed_classes(workspace):

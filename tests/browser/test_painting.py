@@ -70,6 +70,12 @@ def test_paint_with_a_mouse_a_pen_and_keys(lab):
         *_, erased, other = easel.labels(4)
         assert erased == [first[0], [None, 2.5, [[15, 25]]]]
         assert other[0] != first[0]
+        assert "Not saved" in easel.panel.inner_text()
+
+        # An undo goes to the image whose stroke it takes back.
+        easel.press("ArrowUp", "Control+z")
+        menu = easel.panel.get_by_label("Image", exact=True)
+        easel.until(lambda: menu.input_value() == other[0])
         assert notebook.errors() == []
 
 
@@ -139,11 +145,15 @@ def test_a_stroke_that_was_never_sent_arrives_once_after_a_reload_in_two_views(l
 
 
 @pytest.mark.slow
-def test_fingers_pinch_and_a_pens_other_end_erases(lab):
+def test_a_finger_paints_until_there_is_a_pen_whose_other_end_erases(lab):
     with lab.open(lab.write(PAUSED)) as notebook:
         notebook.run("import nbkit")
         easel = Easel(notebook)
         y, x = easel.centre
+        easel.touch("Start", (10, 10))
+        easel.touch("Move", (10, 30))
+        easel.touch("End")
+        easel.touch("Start", (y, x - 10))  # The second finger of a pinch comes a moment later.
         easel.touch("Start", (y, x - 10), (y, x + 10))
         easel.touch("Move", (y, x - 20), (y, x + 20))
         easel.touch("End")
@@ -156,8 +166,16 @@ def test_fingers_pinch_and_a_pens_other_end_erases(lab):
         for _ in range(2):
             easel.pen("Pressed", 30, 40)
             easel.pen("Released", 30, 40)
-        assert [stroke for _, stroke in easel.labels(2)] == [
-            [value, 2.5, [[30, 40]]] for value in (None, 0)
+        easel.page.wait_for_timeout(1000)
+        easel.touch("Start", (50, 50))
+        easel.touch("Move", (50, 60))
+        easel.touch("End")
+        easel.centre -= (0, 10)
+        easel.drag((40, 40))
+        assert [stroke for _, stroke in easel.labels(4)] == [
+            [0, 2.5, [[10, 10], [10, 30]]],
+            *([value, 2.5, [[30, 40]]] for value in (None, 0)),
+            [0, 2.5, [[40, 40]]],
         ]
 
 

@@ -130,8 +130,46 @@ def test_blocks_are_predicted_from_the_latest_stroke_outwards(monkeypatch):
     monkeypatch.setattr(
         prediction.BoxPredictor, "probabilities", lambda *a: calls.append(a[2]) or predict(*a)
     )
-    Client(taught(paused())).show(focus=[140, 70]).settle()
+    (client := Client(run := taught(paused()))).show(focus=[140, 70]).settle()
     assert [(rows.start, columns.start) for _, rows, columns in calls[:2]] == [(128, 64), (128, 0)]
+
+    monkeypatch.setattr(overlay, "STROKE_SECONDS", 0)
+    calls.clear()
+    taught(run, steps=1).start(steps=10**6)
+    client.show(focus=[10, 130])
+    small.eventually(lambda: client.poll() and len(set(map(str, calls))) > 1)
+    run.close()
+    corners = dict.fromkeys((rows.start, columns.start) for _, rows, columns in calls)
+    assert list(corners)[:2] == [(0, 128), (0, 64)]
+
+
+def test_a_pretrained_model_predicts_before_its_first_step_and_a_new_one_does_not(tmp_path):
+    image = scene()[0]
+    data = view_of(first := taught(paused([image]))).recipe.data
+    client = Client(nk.Run(first.model, data, nk.Adam(), loss="cross_entropy"))
+    client.settle()
+    assert_is_prediction(client.classes("prediction"), first.predict(image))
+    assert "place" in client.do("next")
+    (new := nk.preset("segment", [image], classes=CLASSES, seed=3)).save(tmp_path / "a.nbkit")
+    for run in new, nk.Run.load(tmp_path / "a.nbkit", view_of(new).recipe.data):
+        (client := Client(run)).settle()
+        assert client.classes("prediction").max() == -1
+
+
+def test_blocks_from_before_a_stroke_are_stale_until_they_are_predicted_again(monkeypatch):
+    monkeypatch.setitem(prediction.BLOCK, 2, (1, 64, 64))
+    monkeypatch.setattr("nbkit.inference.predictor.GraphPredictor._core", lambda *_: 64)
+    (client := Client(run := taught(paused()))).settle()
+    taught(run, steps=2)
+    client.show(box=[0, 0, 64, 128]).settle()
+    with monkeypatch.context() as patch:
+        patch.setattr(overlay.Overlay, "_choose", lambda *_: None)
+        client.show().poll()
+    assert sorted(client.status["stale"])[:2] == [[0, 128, 64, 192], [0, 192, 64, 200]]
+    assert len(client.status["stale"]) == 10
+    assert "17% of the view has a recent prediction" in client.status["text"]
+    client.settle()
+    assert (client.status["stale"], "%" in client.status["text"]) == ([], False)
 
 
 def test_predicting_leaves_three_quarters_of_the_time_to_training(monkeypatch):
@@ -210,6 +248,19 @@ def test_every_one_of_many_channels_is_drawn(tmp_path):
     client.show(channel=4).settle()
     assert client.layer("image")[0, 5::10, 0].tolist() == [0, 0, 0, 0, 255, 0]
     assert client.status["limits"] == [0, 1000]
+
+
+def test_channels_have_the_names_that_their_file_gives(tmp_path):
+    planes = np.stack([scene(seed=seed)[0] for seed in range(3)])
+    named = {"axes": "CYX", "Channel": {"Name": ["dapi", "actin", "gfp"]}}
+    tifffile.imwrite(tmp_path / "a.ome.tif", planes, photometric="minisblack", metadata=named)
+    tifffile.imwrite(tmp_path / "b.tif", planes, imagej=True, metadata={"axes": "CYX"})
+    tifffile.imwrite(tmp_path / "c.tif", np.dstack(planes).astype(np.uint8), photometric="rgb")
+    assert [Client(paused(file)).setup["channels"] for file in sorted(tmp_path.iterdir())] == [
+        ["dapi", "actin", "gfp"],
+        ["channel 0", "channel 1", "channel 2"],
+        ["red", "green", "blue"],
+    ]
 
 
 def test_an_image_that_cannot_be_read_is_named_and_the_others_show(tmp_path):
@@ -297,6 +348,42 @@ def test_the_first_stroke_starts_the_run_and_the_panel_says_what_it_does(monkeyp
     assert ("paused" in client.status["text"], run.steps_done) == (True, 5)
     client.do("resume")
     small.eventually(lambda: run.steps_done == 10)
+
+
+def test_an_undo_or_a_redo_says_where_it_changed_the_labels():
+    client = Client(paused()).show(1)
+    assert "changed" not in client.send(client.stroke(1, 2, [(5, 9)]))
+    for kind in "undo", "redo":
+        changed = client.show(0).send(client.edit(kind))["changed"]
+        assert changed == {"stack": 1, "slice": 0, "box": [3, 7, 8, 12]}
+    assert "changed" not in client.send(client.edit("undo"), client.stroke(1, 2, [(5, 9)]))
+
+
+@pytest.mark.parametrize("has_directory", [False, True])
+def test_the_panel_says_when_no_file_has_the_strokes(has_directory, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    client = Client(paused(directory="run" if has_directory else None))
+    assert not client.status["unsaved"]
+    client.send(client.stroke(1, 2, [(5, 5)]))
+    assert client.poll()["status"]["unsaved"] != has_directory
+    client.do("save")
+    assert not client.poll()["status"]["unsaved"]
+
+
+@pytest.mark.parametrize("source", ["masks", "masks of a paused run", "earlier strokes"])
+def test_labels_from_before_the_panel_are_learnt_without_another_stroke(source, tmp_path):
+    image, mask = scene()
+    if source == "earlier strokes":
+        taught(paused([image], directory=tmp_path, seed=1)).close()
+    run = new_run([image], None if source == "earlier strokes" else [mask], directory=tmp_path)
+    if is_paused := "paused" in source:
+        run.pause()
+    client = Client(run)
+    assert "rests" not in client.status["text"]
+    assert client.status["resume" if is_paused else "start"]
+    client.poll({"id": "j", "kind": "resume"})
+    small.eventually(lambda: run.steps_done > 0)
+    run.close()
 
 
 # Jobs.

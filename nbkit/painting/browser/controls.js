@@ -30,7 +30,7 @@ function icon(name) {
 
 // Returns the rows above and below the image, and a function that has them show the present state.
 function makeControls(painting) {
-  const { classes, stacks } = painting.setup;
+  const { classes, channels, stacks } = painting.setup;
   const updates = [];
   // `state` gives the properties that change.
   const live = (made, state) => {
@@ -134,7 +134,6 @@ function makeControls(painting) {
     text(() => `${painting.slice}`),
   );
   slices.classList.add("nbkit-paint-wide");
-  const channels = Array.from({ length: stacks[0].channels }, (_, at) => `channel ${at}`);
   // Contrast is counted from 0 to 1 over the automatic range, so it suits the next image too.
   const setBlack = (black) =>
     painting.choose({ black, white: Math.max(painting.white, black + 0.02) });
@@ -170,6 +169,11 @@ function makeControls(painting) {
     textContent:
       { next: "Searching…", save: "Saving…" }[painting.job?.kind] ?? painting.status.text,
   }));
+  const unsaved = element(
+    "span",
+    { className: "nbkit-paint-unsaved", title: "With directory=, a run saves each stroke at once." },
+    "Not saved: a restart loses your strokes.",
+  );
   const below = [
     row(
       menu(
@@ -211,6 +215,8 @@ function makeControls(painting) {
     ),
     row(
       state,
+      live(unsaved, () => ({ hidden: !painting.status.unsaved })),
+      job("Start", "Learn the labels now", "resume", () => ({ hidden: !painting.status.start })),
       job("Pause", "Stop learning for now", "pause", () => ({ hidden: !painting.status.pause })),
       job("Resume", "Go on learning", "resume", () => ({ hidden: !painting.status.resume })),
       job("Save labels", "Write the labels as mask files", "save"),

@@ -3,12 +3,20 @@
 const PALM_MS = 700; // Touches count for nothing until the pen has been away for so long.
 const PEN_ERASER = 32;
 
-// A mouse or a pen paints. Fingers only pan and pinch, so a resting palm never paints.
+let hasPen = false;
+
+// A mouse or a pen paints, and two fingers pan and pinch. One finger paints until a pen has been
+// seen, and pans from then on, so that the hand that holds the pen never paints.
 function followPointers(painting, surface, signal) {
   const { camera, stage } = painting;
   const on = (name, handler) => surface.addEventListener(name, handler, { signal, passive: false });
   const fingers = new Map();
   let held = null; // The id of the pointer that is down, and the image's point that it drags.
+  const isFingerPainting = () => fingers.has(held?.id);
+  const cancel = () => {
+    held = null;
+    painting.cancel();
+  };
   let penAt = -Infinity;
 
   const grip = () => {
@@ -17,20 +25,28 @@ function followPointers(painting, surface, signal) {
     return [middle, Math.hypot(a[0] - b[0], a[1] - b[1]) || 1];
   };
   const isPalm = (event) => {
-    if (event.pointerType === "pen") penAt = event.timeStamp;
-    const isBusy = held !== null || event.timeStamp - penAt < PALM_MS;
+    if (event.pointerType === "pen") {
+      [hasPen, penAt] = [true, event.timeStamp];
+      if (isFingerPainting()) cancel();
+    }
+    const isBusy = (held !== null && !isFingerPainting()) || event.timeStamp - penAt < PALM_MS;
     if (isBusy) fingers.clear();
     return isBusy && event.pointerType === "touch";
   };
 
   on("pointerdown", (event) => {
     event.preventDefault();
-    if (isPalm(event) || held) return;
+    if (isPalm(event)) return;
+    if (isFingerPainting()) cancel();
+    if (held) return;
     surface.focus({ preventScroll: true });
     surface.setPointerCapture(event.pointerId);
     const point = stage.pointOf(event);
     if (stage.onMap(point)) return painting.move(() => camera.lookAt(stage.onMap(point)));
-    if (event.pointerType === "touch") return fingers.set(event.pointerId, point);
+    if (event.pointerType === "touch") {
+      fingers.set(event.pointerId, point);
+      if (hasPen || painting.pans || fingers.size > 1) return;
+    }
     const erases = Boolean(event.buttons & PEN_ERASER);
     const pans = painting.pans || (event.button > 0 && !erases);
     held = { id: event.pointerId, dragged: pans ? camera.toImage(point) : null };
@@ -40,7 +56,8 @@ function followPointers(painting, surface, signal) {
   on("pointermove", (event) => {
     if (isPalm(event)) return;
     const point = stage.pointOf(event);
-    if (fingers.has(event.pointerId)) {
+    if (fingers.has(event.pointerId) && isFingerPainting()) fingers.set(event.pointerId, point);
+    else if (fingers.has(event.pointerId)) {
       const [before, spread] = grip();
       fingers.set(event.pointerId, point);
       const [after, wider] = grip();
@@ -48,8 +65,7 @@ function followPointers(painting, surface, signal) {
         camera.hold(camera.toImage(before), after, (camera.zoom * wider) / spread),
       );
     }
-    if (event.pointerType === "touch") return;
-    painting.hover(point);
+    if (event.pointerType !== "touch") painting.hover(point);
     if (held?.id !== event.pointerId) return;
     if (held.dragged) return painting.move(() => camera.hold(held.dragged, point));
     const events = [...(event.getCoalescedEvents?.() ?? []), event];
@@ -60,6 +76,8 @@ function followPointers(painting, surface, signal) {
     isPalm(event);
     fingers.delete(event.pointerId);
     if (held?.id !== event.pointerId) return;
+    // The system cancels a touch that it takes for a palm.
+    if (event.type === "pointercancel" && event.pointerType === "touch") return cancel();
     held = null;
     if (event.type === "pointerup") painting.extend([camera.toImage(stage.pointOf(event))]);
     painting.finish();

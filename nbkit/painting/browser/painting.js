@@ -18,7 +18,7 @@ class Painting {
   isSpaceDown = false;
   pointer = null; // On the screen, while a mouse or a pen is over the image.
   stroke = null; // While it is being drawn.
-  last = null; // Where the latest stroke ended, or where Next has led.
+  last = null; // Where the latest stroke ended, or where Next or an undo has led.
   job = null;
   note = "";
   camera = new Camera();
@@ -142,6 +142,13 @@ class Painting {
     this.edit(stroke);
   }
 
+  // Forgets the stroke that is being drawn.
+  cancel() {
+    this.stroke = null;
+    this.tiles.repaint(this.unsettled);
+    this.redraw();
+  }
+
   edit(content) {
     this.finish();
     this.note = "";
@@ -153,10 +160,18 @@ class Painting {
   async deliver(request) {
     const reply = await this.link.send(request);
     if (reply?.refused) this.note = reply.refused;
+    const isLatest = !this.stroke && request.edits.at(-1) === this.outbox.edits.at(-1);
+    if (reply?.changed && isLatest) this.reveal(reply.changed);
     this.undelivered = reply?.problem;
     // The outbox notes what is done before the labels are asked for.
     setTimeout(() => this.move(() => {}));
     return reply;
+  }
+
+  // Goes to a stroke that was undone or redone out of sight, so that none goes unnoticed.
+  reveal({ stack, slice, box }) {
+    if (`${stack}/${slice}` === this.plane && overlaps(box, this.camera.box)) return;
+    this.visit(stack, slice, (box[0] + box[2] - 1) / 2, (box[1] + box[3] - 1) / 2);
   }
 
   // Python.
@@ -184,6 +199,7 @@ class Painting {
     const pictures = await Promise.all(tiles.map(decoded));
     const isOtherModel = status.model !== this.status.model;
     if (isOtherModel) this.tiles.drop("prediction");
+    const isFaded = `${status.stale}` !== `${this.status.stale}`;
     this.status = status;
     this.tiles.add(pictures, this.unsettled);
     if (job && job.id === this.job?.id) {
@@ -191,7 +207,7 @@ class Painting {
       if (job.place) this.visit(...job.place);
     }
     if (isOtherModel) this.link.poke();
-    this.redraw(isOtherModel || pictures.length > 0);
+    this.redraw(isOtherModel || isFaded || pictures.length > 0);
   }
 
   visit(stack, slice, y, x) {
@@ -217,9 +233,10 @@ class Painting {
   drawTiles() {
     const isEmpty = !this.tiles.of("image", this.plane).length;
     const plane = (isEmpty && performance.now() < this.ghostUntil && this.ghost) || this.plane;
+    const { stale } = this.status;
     this.stage.draw([
       [this.tiles.of("image", plane), 1],
-      [this.tiles.of("prediction", plane), this.showsPrediction * this.predictionOpacity],
+      [this.tiles.of("prediction", plane), this.showsPrediction * this.predictionOpacity, stale],
       [this.tiles.of("labels", plane), this.showsLabels * this.labelsOpacity],
     ]);
   }

@@ -2,6 +2,7 @@
 // that shows where the view is.
 
 const MAP_SIDE = 72;
+const STALE_OPACITY = 0.4;
 
 class Stage {
   layer = document.createElement("canvas");
@@ -45,7 +46,8 @@ class Stage {
     return [x, y, endX - x, endY - y];
   }
 
-  // Each layer is its tiles and its opacity. Tiles of other levels fill in for missing ones.
+  // Each layer is its tiles, its opacity, and the boxes of any tiles that are stale and so faint.
+  // Tiles of other levels fill in for missing ones.
   draw(layers) {
     const { camera } = this;
     const [context, own] = [this.canvas, this.layer].map((canvas) => canvas.getContext("2d"));
@@ -56,7 +58,8 @@ class Stage {
     context.beginPath();
     context.rect(...this.rectangle([0, 0, ...camera.sides]));
     context.clip();
-    for (const [tiles, opacity] of layers.filter(([tiles, opacity]) => tiles.length && opacity)) {
+    for (const [tiles, opacity, stale = []] of layers) {
+      if (!tiles.length || !opacity) continue;
       own.clearRect(...whole);
       const inView = tiles.filter((tile) => overlaps(tile.box, box));
       for (const tile of inView.sort((a, b) => (a.level === level) - (b.level === level))) {
@@ -67,6 +70,7 @@ class Stage {
         const step = 2 ** tile.level;
         own.clearRect(...this.rectangle(tile.box));
         if (!picture) continue;
+        own.globalAlpha = stale.some((each) => overlaps(each, tile.box)) ? STALE_OPACITY : 1;
         own.imageSmoothingEnabled = step * camera.zoom * camera.ratio < 1;
         const ends = [top + picture.height * step, left + picture.width * step];
         own.drawImage(picture, ...this.rectangle([top, left, ...ends]));
