@@ -15,7 +15,8 @@ from nbkit.painting.sight import corners, find_plane
 from nbkit.painting.stacks import SliceStack, place_of
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
-from nbkit.run.state.edits import Edit, Label, RedoLabel, UndoLabel
+from nbkit.run.state.edits import Edit
+from nbkit.run.state.label_edits import Label, RedoLabel, UndoLabel
 
 _deliveries = weakref.WeakKeyDictionary[RunView, "Delivery"]()
 

@@ -34,7 +34,7 @@ from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
 from nbkit.run.scoring import hardest
 from nbkit.run.scoring.evaluation import evaluate_held_out
-from nbkit.run.state import edits
+from nbkit.run.state import edits, label_edits
 from nbkit.run.state.edits import Edit
 from nbkit.run.state.history import History, images_in
 from nbkit.run.state.logged_images import by_name
@@ -541,7 +541,7 @@ class Run:
             >>> run = nk.preset("segment", images, classes=["background", "cell"])
             >>> run.label(0, [(1, 3, [(10, 10), (10, 25)])])
         """
-        self._steering.edit(edits.Label(name, strokes))
+        self._steering.edit(label_edits.Label(name, strokes))
 
     def undo_label(self) -> None:
         """Take back the latest call of `label` that is still in force. This is an edit too.
@@ -551,7 +551,7 @@ class Run:
             >>> run.label(0, [(1, 3, [(10, 10), (10, 25)])])
             >>> run.undo_label()
         """
-        self._steering.edit(edits.UndoLabel())
+        self._steering.edit(label_edits.UndoLabel())
 
     def redo_label(self) -> None:
         """Paint again what `undo_label` took back last, unless `label` was called since.
@@ -562,7 +562,7 @@ class Run:
             >>> run.undo_label()
             >>> run.redo_label()
         """
-        self._steering.edit(edits.RedoLabel())
+        self._steering.edit(label_edits.RedoLabel())
 
     def set_loader(self, *, buffers: int | None = None, workers: int | None = None) -> None:
         """Change how batches are loaded. No result depends on these settings.

@@ -18,7 +18,7 @@ from nbkit.images.strokes import Labelling, common_start
 from nbkit.run.io.fingerprints import fingerprint_of
 from nbkit.run.io.label_file import LabelFile
 from nbkit.run.recipe import Recipe
-from nbkit.run.state.edits import label_set_of
+from nbkit.run.state.label_edits import label_set_of
 
 Labels = Sequence[Labelling]
 

@@ -12,7 +12,8 @@ from nbkit.optim.momentum import warn_of_idle_nesterov
 from nbkit.run.control import commands, registry, waiting
 from nbkit.run.control.view import RunView
 from nbkit.run.io.resumption import RepeatedLabels, Resumption
-from nbkit.run.state.edits import Edit, Label, SetArguments, label_set_of
+from nbkit.run.state.edits import Edit, SetArguments
+from nbkit.run.state.label_edits import Label, label_set_of
 from nbkit.run.state.record import Amount
 from nbkit.run.state.status import ENDLESS, NO_LABELS
 

@@ -30,8 +30,9 @@ from nbkit.run.own_code import code_check
 from nbkit.run.recipe import Recipe
 from nbkit.run.scoring.objects import tuned_model
 from nbkit.run.state.branches import Branch
-from nbkit.run.state.edits import Edit, Label, label_set_of, overrides_after, relabelling
+from nbkit.run.state.edits import Edit, overrides_after
 from nbkit.run.state.history import History, validation_at
+from nbkit.run.state.label_edits import Label, label_set_of, relabelling
 from nbkit.run.state.record import with_scores
 from nbkit.run.state.status import Status
 

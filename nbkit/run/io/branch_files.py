@@ -14,7 +14,7 @@ from nbkit.run.io import loading, sameness
 from nbkit.run.io.checkpoint import AUTOSAVE, Checkpoint
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.branches import MOST_WITH_STATE, Branch, add_branch
-from nbkit.run.state.edits import Label
+from nbkit.run.state.label_edits import Label
 from nbkit.run.state.record import Record
 
 FORKS, ABANDONED = "forks", "abandoned"

@@ -12,7 +12,8 @@ from nbkit.batches import Batches, manifest
 from nbkit.nn import attributes, building
 from nbkit.run.monitor import Monitor
 from nbkit.run.recipe import Recipe
-from nbkit.run.state.edits import Edit, Label
+from nbkit.run.state.edits import Edit
+from nbkit.run.state.label_edits import Label
 
 Json = dict[str, Any]
 

@@ -19,7 +19,7 @@ from nbkit.images import mask_colours
 from nbkit.images.strokes import Labelling, Stroke, common_start
 from nbkit.run.io.fingerprints import fingerprint_of, present_name
 from nbkit.run.recipe import Recipe
-from nbkit.run.state.edits import label_set_of
+from nbkit.run.state.label_edits import label_set_of
 
 NAME = "labels.jsonl"
 FORMAT, VERSION = "nbkit-labels", 1

@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
-from nbkit.run.state.edits import Edit, Freeze, Label, LabelEdit
+from nbkit.run.state.edits import Edit, Freeze, LabelEdit
 from nbkit.run.state.extension import Extend
+from nbkit.run.state.label_edits import Label
 from nbkit.run.state.record import Amount, Record
 from nbkit.run.state.status import ENDLESS
 

@@ -8,7 +8,7 @@ from nbkit.run import view_of
 from nbkit.run.control import commands
 from nbkit.run.engine import label_rate
 from nbkit.run.reporting import recovery
-from nbkit.run.state.edits import Label
+from nbkit.run.state.label_edits import Label
 from tests.support import painting, small
 from tests.support.painting import FIRST, SECOND, THIRD
 

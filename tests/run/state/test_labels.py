@@ -12,7 +12,7 @@ from nbkit.images.strokes import Labelling
 from nbkit.run import view_of
 from nbkit.run.control import commands
 from nbkit.run.engine.overrides import Overrides
-from nbkit.run.state import edits
+from nbkit.run.state import label_edits
 from tests.support import painting, small
 from tests.support.painting import FIRST, SECOND, THIRD, labels
 
@@ -87,7 +87,7 @@ def test_strokes_on_a_held_out_image_are_kept_and_start_no_training():
     run = painting.run(painting.crops(pairs[:3]), validation=pairs[3:])
     with pytest.warns(UserWarning, match="image 3 is held out .* kept but not learnt from"):
         run.label(3, FIRST)
-    view_of(run).call(commands.Paint(edits.Label(3, SECOND)))
+    view_of(run).call(commands.Paint(label_edits.Label(3, SECOND)))
     run.wait(20)
     assert (run.steps_done, len(labels(run))) == (0, 2)
 
@@ -152,7 +152,7 @@ def test_many_labels_at_one_step_change_the_data_once(monkeypatch):
     run, made, data = painting.run(), [], Overrides.data
     monkeypatch.setattr(Overrides, "data", lambda *given: made.append(1) or data(*given))
     wanted = [Labelling(0, "image 0", [(n % 2, 1, [(n % 24, 3)])]) for n in range(300)]
-    view_of(run).call(commands.EditLabels(tuple(edits.relabelling([], wanted))))
+    view_of(run).call(commands.EditLabels(tuple(label_edits.relabelling([], wanted))))
     run.step(2)
     run.replay(progress=False)
     run.rewind(0)
