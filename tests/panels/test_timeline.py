@@ -44,7 +44,8 @@ def test_forking_steers_the_fork_and_the_menu_goes_back(opened):
     small.eventually(lambda: "nbkit-action" not in small.our_threads())
     click_step(dashboard.timeline, 40)
     dashboard.timeline.fork.click()
-    small.eventually(lambda: dashboard.tabs.value == "Branches")
+    small.eventually(lambda: "nbkit-action" not in small.our_threads())  # Or Play waits its turn.
+    assert dashboard.tabs.value == "Branches"
     fork = dashboard.run
     dashboard.schedule.controls["learning_rate"].value = 0.01
     dashboard.toolbar.play.click()

@@ -141,7 +141,7 @@ def test_doubtful_masks_are_named():
         segment(np.arange(2048).reshape(labels.shape))
     with pytest.raises(ValueError, match=r"holds 0\.5, but a class is a whole number"):
         segment(labels / 2)
-    with pytest.raises(ValueError, match="needs targets="):
+    with pytest.raises(ValueError, match="needs masks as targets="):
         nk.preset("segment", list(images))
 
 
