@@ -27,7 +27,7 @@ _VALUE = r"""'[^']*'|\[[^]]*\]|\{[^}]*\}|\([^)]*\)|\w+(?:\.\d+)?|-\d+|"""
 _ARGUMENT = re.compile(rf"(?<![^ (])({ARGUMENTS})=({_VALUE})(?=[ ,;:)]|\.?$|\. )")
 _PYTHON = re.compile(
     rf"{_ARGUMENT.pattern}|(?<![^ (])(?:(?:nk|[rR]un|images|mask)\.\w+\(|nk\.get_|`\.\w+`)"
-    r"|(?<= )(?:Crops|get_images|get_pairs|predict)(?=[ (,]|$)"
+    r"|(?<= )(?:Crops|get_images|get_pairs|predict)(?=[ (),]|$)"
 )
 _CALLER = r"^(?:preset|Crops|LabelledImages|get_images|get_pairs|restore|validation|AdamW?): "
 _SUBJECT = rf"^({ARGUMENTS})(?= (?:must|cannot be|does not suit|has '))"
@@ -46,6 +46,7 @@ PHRASES: list[Phrase] = [
     (r"read them from their new place and pass Run\.load\(.*?\)", "put them back"),
     (r"(?<=left out) of run\.branches", ""),
     (r"^save_labels(?= needs| cannot)", "Saving labels"),
+    (r" It comes from .*(?= To train longer)", ""),
     (r"`(nbkit doctor)`", r"\1"),
 ]
 

@@ -69,6 +69,23 @@ def test_no_message_in_the_source_has_python_on_the_command_line(messages):
     assert_none(pair for pair in said if PYTHON.search(pair[1]))
 
 
+def test_no_reason_has_python_in_a_list_of_files(messages):
+    every = flags_of(train, restore)
+    reasons = ((name, text) for name, text in messages if re.match("it |its ", text))
+    listed = [(name, f"Could not read a.tif ({text}); b.tif ({text}).") for name, text in reasons]
+    assert len(listed) > 20
+    for reword in words.plain, lambda text: flags.with_flags(text, every):
+        said = [(name, reword(text)) for name, text in listed]
+        assert_none(pair for pair in said if PYTHON.search(pair[1]) or "b.tif (" not in pair[1])
+        assert_none(pair for pair in said if pair[1].count("(") != pair[1].count(")"))
+
+
+def test_a_rate_of_zero_is_reported_without_the_optimizers_code(command, capsys):
+    assert main(f"{command} --learning-rate 0".split()) == 0
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "rate is zero" in line]
+    assert not PYTHON.search(warning)
+
+
 @pytest.mark.parametrize("command", [train, restore, export])
 def test_a_command_advises_only_its_own_flags(messages, command):
     own = flags_of(command)
