@@ -106,6 +106,7 @@ class Viewer:
         self.slice = self.slices.slice
         self.slices.layout.flex = "1 1 220px"
         self.plain = toggle("as it is", False)
+        self.plain.layout.margin = "2px 10px 2px 2px"
         self.plain.tooltip = "Give the model the image itself, without the training task"
         is_alike = recipe.task.metric in ("psnr", "relative_error")
         self._can_subtract = is_alike and recipe.data.x_shape == recipe.task.output_shape
