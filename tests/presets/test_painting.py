@@ -160,7 +160,7 @@ def test_the_colour_prior_is_the_cross_entropy_with_the_mean_of_like_pixels():
     images = np.zeros((2, 80, 80, 1), np.float32)
     images[1] = 1
     model = nk.Conv(2, 1)
-    model.predict(images[0])
+    model.build((80, 80, 1))
     weights = model.state_dict()
     model.load_state_dict({k: 2 * np.arange(2.0).reshape(v.shape) for k, v in weights.items()})
     targets = np.full_like(images, np.nan)
