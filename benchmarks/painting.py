@@ -5,7 +5,7 @@ python -m benchmarks.painting DATA [--seeds N ...]
 DATA has the folders images and masks, in which 0 is one class and any other value the other. For
 each seed another image is painted on, and the rest are scored. The forest is scikit-learn's, on
 scikit-image's multiscale features, with the settings that score best on those very images.
-The preset was tuned on the seeds 0 to 4.
+The preset was tuned on seeds below 110.
 """
 
 import argparse
@@ -113,7 +113,7 @@ def model_ious(model: nk.Layer, images: list[np.ndarray], masks: list[np.ndarray
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 110))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(110, 120))
     options = parser.parse_args()
     names, images, masks = read(options.data)
     for seed in options.seeds:

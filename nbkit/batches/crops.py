@@ -237,7 +237,7 @@ class Crops(Batches):
         for side, own in zip((usable, usable.targets or usable), units, strict=True):
             survey.check_names(side, own.names)
         self.ignore, self.classes = units[1].ignore, list(units[1].classes) or None
-        self.class_names = (self.classes and list(units[1].names)) or None
+        self.class_names = list(units[1].names) if self.classes and units[1].names else None
         self._painting: Painting | None = None
         self._pairs = self._paired(usable, *units)
         volumes = self._pairs.volumes

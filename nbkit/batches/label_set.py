@@ -36,7 +36,7 @@ class LabelSet:
         self.class_names: list[str] = self.units.class_names
         self.colours: list[str] = [f"#{rgb.tobytes().hex()}" for rgb in self.units.brush_colours]
         found: dict[str, tuple[Entry, ImageSet | None, str | None]] = {}
-        sides = [(data.window_cutter.pairs.images, None)]
+        sides: list[tuple[ImageSet, str | None]] = [(data.window_cutter.pairs.images, None)]
         sides += [(held_out.images, HELD_OUT)] if held_out else []
         sides += [(images, TOO_SMALL) for images in (data.images, data.unlabelled) if images]
         for images, reason in sides:

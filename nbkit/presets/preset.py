@@ -7,8 +7,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from nbkit.base import checks
 from nbkit.batches import Batches, Crops
 from nbkit.batches.as_batches import as_held_out
@@ -166,7 +164,7 @@ def preset(
         )
         return _ready(model, labels, optimizer, "cross_entropy", steps, options)
     images, every = _images(task, source, targets, axes)
-    if is_painted and dims is None and earlier is None and np.size(size) != 3:
+    if is_painted and dims is None and earlier is None and not isinstance(size, tuple | list):
         dims = 2
     along = volumes.axis_for(task, images, dims, size, earlier)
     found = labelling.read(task, images, along, classes, ignore, blank, normalize, earlier)

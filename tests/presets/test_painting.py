@@ -156,7 +156,7 @@ def test_a_stroke_on_a_held_out_image_is_kept_but_changes_no_weight_and_no_score
     assert runs[0].evaluate()["iou"] == runs[1].evaluate()["iou"]
 
 
-def test_the_colour_prior_is_the_cross_entropy_with_the_mean_of_like_pixels():
+def test_the_colour_prior_is_the_cross_entropy_with_the_classes_of_like_pixels():
     images = np.zeros((2, 80, 80, 1), np.float32)
     images[1] = 1
     model = nk.Conv(2, 1)
@@ -164,11 +164,11 @@ def test_the_colour_prior_is_the_cross_entropy_with_the_mean_of_like_pixels():
     weights = model.state_dict()
     model.load_state_dict({k: 2 * np.arange(2.0).reshape(v.shape) for k, v in weights.items()})
     targets = np.full_like(images, np.nan)
-    targets[:, :20] = 0
+    targets[0, :20], targets[1, :20] = 0, 1
     run = nk.Run(model, nk.Arrays(images, targets, batch_size=2), nk.Adam(), loss=nk.ColourPrior())
     found = np.array([run.predict(image)[0, 0] for image in images])
     run.fit(steps=1, progress=False)
-    prior = 0.6 * found + 0.4 * found.mean(axis=0)
+    prior = 0.6 * (found + np.eye(2)) / 2 + 0.4 * found.mean(axis=0)
     assert abs(found[0, 0] - found[1, 0]) > 0.1
     expected = -0.75 * (prior * np.log(found)).sum(axis=1).mean()
     assert run.history["loss"][0] == pytest.approx(expected, rel=2e-3)

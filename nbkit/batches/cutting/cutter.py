@@ -58,11 +58,11 @@ class Cutter(NamedTuple):
     def cut_posed(self, draw: Draw, pose: Pose, x: np.ndarray, y: np.ndarray) -> None:
         """Fill one sample with a draw on a stroke. It is rotated if its axes may be swapped."""
         assert self.painting is not None
-        index, _, _, turn, *rest = draw
+        index, turn = draw[0], draw[3]
         sides = np.minimum(np.multiply(self.span, 2), self.pairs.sizes[index]).tolist()
         down, across = self.painting.places(index, pose.spot, sides).tolist()
         around = [np.empty((1, *side.shape[:-3], *sides, side.shape[-1]), "f") for side in (x, y)]
-        self.cut_whole([(index, down, across, 0, *rest)], *around)
+        self.cut_whole([(index, down, across, 0, *draw[4:])], *around)
         corner, turn = self.corner(index, down, across, *sides), turn & self.turns[index]
         pose = pose if self.turns[index] & SWAP_AXES else pose._replace(tangent=0)
         for side, window in zip((x, y), around, strict=True):

@@ -137,7 +137,8 @@ class Painting:
             index, (_, _, _, turn, deep, *_) = int(anchors.images[anchor]), draws[row]
             spot = anchors.spots[anchor, int(numbers[row, 1] * painted_tiles.SPOTS)]
             pieces = [self._piece(index, spot, size)] if self._pairs.is_large else []
-            draws[row] = index, *self.places(index, spot, size).tolist(), turn, deep, *pieces
+            down, across = self.places(index, spot, size).tolist()
+            draws[row] = index, down, across, turn, deep, *pieces
             within = ((0.25 + numbers[row, 2:4] / 2) * size[-2:]).astype(int)
             poses.append(Pose(spot, within, 2 * numbers[row, 4] - 1))
         return draws, poses

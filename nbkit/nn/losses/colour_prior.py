@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 import nbkit.functional as F
 from nbkit.backend import Shape
 from nbkit.functional.blur import gaussian_blur
@@ -15,17 +17,18 @@ from nbkit.nn.losses.loss import Loss, first
 COLOURS, SPREAD = 32, 0.2
 """So many pixels of a batch stand for its colours, each within this share of their variance."""
 BY_COLOUR = 0.6
-"""The rest of a pixel's prior is the mean of the whole batch."""
+"""The rest of a pixel's prior is the mean prediction for the whole batch."""
 
 
 class ColourPrior(Loss):
-    """Draws each unlabelled pixel towards the mean prediction for pixels of its colour.
+    """Draws each unlabelled pixel towards the classes that pixels of its colour have.
 
     Strokes avoid the edges of things, so a network that learns only from them puts its boundaries
     anywhere in between. This term moves them to where the brightness or the colour changes, and
-    keeps the network unsure of whatever it has not been shown. It is the cross-entropy with that
-    mean, summed over the pixels whose target is NaN and divided by the number of all. So it is
-    zero for complete masks. Use it beside "cross_entropy", with a model of nbkit's own layers.
+    keeps the network unsure of whatever it has not been shown. A colour's classes come half from the
+    batch's labels and half from its predictions. The term is the cross-entropy with those, summed
+    over the pixels whose target is NaN and divided by the number of all. So it is zero for complete
+    masks. Use it beside "cross_entropy", with a model of nbkit's own layers.
 
     Example:
         >>> data = nk.Crops(images, 16, 4, classes=[0, 1])
@@ -40,7 +43,7 @@ class ColourPrior(Loss):
         return "softmax"
 
     def check_sample_shapes(self, output: Shape, target: Shape) -> None:
-        if not is_image(output) or output[:-1] != target[:-1]:
+        if not is_image(output) or (*output[:-1], 1) != target:
             raise ValueError(
                 "ColourPrior needs a class for each pixel of an image, but the output has the "
                 f"shape {output} and the targets {target}."
@@ -60,7 +63,10 @@ class ColourPrior(Loss):
             return self.traced_value(output, target, head)
         found = F.detach(F.softmax(logits)).reshape(-1, logits.shape[-1])
         kinds = _kinds(inputs)
-        sums = F.matmul(F.permute(kinds, (1, 0)), found) + 1e-3
+        true = (target == np.arange(logits.shape[-1])).reshape(found.shape)
+        # By the predictions alone, a class with few labels would shrink to just those.
+        votes = found + true * (found.shape[0] / F.maximum(F.sum(true), 1))
+        sums = F.matmul(F.permute(kinds, (1, 0)), votes) + 1e-3
         by_colour = F.matmul(kinds, sums / F.sum(sums, 1, keepdim=True))
         prior = BY_COLOUR * by_colour + (1 - BY_COLOUR) * F.mean(found, 0, keepdim=True)
         likelihoods = prior.reshape(logits.shape) * F.log_softmax(logits)
