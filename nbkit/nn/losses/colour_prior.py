@@ -25,7 +25,7 @@ class ColourPrior(Loss):
 
     Strokes avoid the edges of things, so a network that learns only from them puts its boundaries
     anywhere in between. This term moves them to where the brightness or the colour changes, and
-    keeps the network unsure of whatever it has not been shown. A colour's classes come half from the
+    keeps the network unsure of what it has not been shown. A colour's classes come half from the
     batch's labels and half from its predictions. The term is the cross-entropy with those, summed
     over the pixels whose target is NaN and divided by the number of all. So it is zero for complete
     masks. Use it beside "cross_entropy", with a model of nbkit's own layers.
