@@ -113,7 +113,7 @@ def model_ious(model: nk.Layer, images: list[np.ndarray], masks: list[np.ndarray
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(110, 120))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(110, 115))
     options = parser.parse_args()
     names, images, masks = read(options.data)
     for seed in options.seeds:
