@@ -140,7 +140,7 @@ class Units:
         Otherwise only a class 0 that is first is black, which overlays leave clear.
         """
         if self.in_colour:
-            return mask_colours.rgb(self.classes)
+            return mask_colours.palette(self.classes)
         skipped = int(any(self.classes[:1]))
         return mask_colours.distinct(len(self.classes) + skipped)[skipped:]
 
