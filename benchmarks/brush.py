@@ -74,7 +74,7 @@ def answers(lab: Lab, side: int) -> None:
         for what, times in ("changes", changed), ("has the stroke's class", learnt):
             print(
                 f"{side} x {side}: the overlay {what} after {statistics.median(times):.1f} s "
-                f"(median), and at most {max(times):.1f} s"
+                f"(median), and at most {max(times):.1f} s, of {np.round(times, 1)}"
             )
 
 
@@ -87,7 +87,7 @@ def one_minute(lab: Lab, data: Path) -> None:
         easel, start = Easel(notebook, sides=masks[0].shape), time.monotonic()
         easel.page.mouse.move(*easel.at(0, 0))
         easel.press("[")
-        for value, _, points in painting.scripted_strokes(masks[0], seed=0):
+        for value, _, points in painting.scripted_strokes(masks[0], seed=110):
             easel.press(str(value + 1))
             easel.drag(*points)
         easel.page.wait_for_timeout(1000 * max(start + SECONDS - time.monotonic(), 0))

@@ -130,7 +130,7 @@ def main() -> None:
                 run.fit(steps=STEPS_BETWEEN, progress=False)
             run.fit(progress=False)
             took, steps = time.perf_counter() - start, run.steps_done
-            own = model_ious(run.model, *others)
+            own = model_ious(run.ema_model, *others)
             run.close()
         forests = forest_ious(images[at], strokes, *others)
         settings = max(forests, key=lambda each: forests[each].mean())

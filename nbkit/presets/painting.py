@@ -11,7 +11,7 @@ from nbkit.nn.losses import ColourPrior
 from nbkit.presets.earlier_run import EarlierRun
 from nbkit.presets.sizes import Defaults
 
-DEFAULTS = Defaults(0, 40, 8, 4e-3)
+DEFAULTS = Defaults(0, 40, 8, 1.5e-3)
 """For the small model of images. A step takes milliseconds, so that a stroke shows at once."""
 EMA = 0.99
 WARMUP = 0.1
@@ -26,10 +26,13 @@ def is_asked_for(task: str, source: Any, targets: Any) -> bool:
 
 
 def network(data: Crops) -> UNet:
-    """Return a U-Net that sees some 40 pixels across. A larger one learns strokes by heart."""
+    """Return a U-Net that sees some 40 pixels across. A larger one learns strokes by heart.
+
+    It has no BatchNorm, whose statistics jump from one small batch of strokes to the next.
+    """
     inputs, classes = data.x_shape[-1], len(data.classes or ())
-    width = 8 * min(-(-max(inputs, classes) // 4), 4)
-    return UNet([width, 2 * width, 3 * width], classes, batch_norm=True)
+    width = 16 if max(inputs, classes) <= 8 else 32
+    return UNet([width, width, 2 * width], classes)
 
 
 def loss() -> dict[Any, float]:

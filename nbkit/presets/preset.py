@@ -250,10 +250,9 @@ def preset(
         model = instances.network(data, large, of_objects)
     elif is_painted and not (large or along):
         model = painting.network(data)
+        options.setdefault("ema", painting.EMA)  # The others' BatchNorm does not suit an average.
     else:
         model = models.for_task(task, data, large)
-    if is_painted:
-        options.setdefault("ema", painting.EMA)
     return _ready(model, data, optimizer, _loss(task, data), steps, options)
 
 

@@ -168,7 +168,7 @@ def test_the_colour_prior_is_the_cross_entropy_with_the_classes_of_like_pixels()
     run = nk.Run(model, nk.Arrays(images, targets, batch_size=2), nk.Adam(), loss=nk.ColourPrior())
     found = np.array([run.predict(image)[0, 0] for image in images])
     run.fit(steps=1, progress=False)
-    prior = 0.6 * (found + np.eye(2)) / 2 + 0.4 * found.mean(axis=0)
+    prior = 0.96 * (0.6 * (found + np.eye(2)) / 2 + 0.4 * found.mean(axis=0)) + 0.02
     assert abs(found[0, 0] - found[1, 0]) > 0.1
     expected = -0.75 * (prior * np.log(found)).sum(axis=1).mean()
     assert run.history["loss"][0] == pytest.approx(expected, rel=2e-3)
@@ -197,6 +197,19 @@ def test_a_few_dabs_away_from_the_edges_give_walls_of_the_right_width():
     run.fit(steps=600, progress=False)
     found = run.predict(other).argmax(axis=-1) == 1
     assert (found & truth).sum() / (found | truth).sum() > 0.7
+
+
+@pytest.mark.slow
+def test_a_second_class_is_learnt_after_a_long_time_with_one():
+    image, mask = walls(0)
+    run, rng = nk.preset("segment", [image], classes=["cell", "wall"]), np.random.default_rng(0)
+    for value, room, radius in (0, 7, 4), (1, 1.5, 1):
+        inside = np.argwhere(ndimage.distance_transform_edt(mask == value) > room)
+        run.label(0, [(value, radius, [point]) for point in rng.choice(inside, 15).tolist()])
+        run.fit(steps=300 if value else 1000, progress=False)
+        assert value or run.predict(image)[..., 1].mean() > 0.005
+    found = run.predict(image).argmax(axis=-1) == 1
+    assert (found & mask).sum() / (found | mask).sum() > 0.6
 
 
 @pytest.mark.slow

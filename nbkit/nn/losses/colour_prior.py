@@ -18,6 +18,9 @@ COLOURS, SPREAD = 32, 0.2
 """So many pixels of a batch stand for its colours, each within this share of their variance."""
 BY_COLOUR = 0.6
 """The rest of a pixel's prior is the mean prediction for the whole batch."""
+SMOOTHING = 0.04
+"""The share that all classes get alike. Without it, the logits grow without bound while only one
+class is painted, and a second is learnt late or never."""
 
 
 class ColourPrior(Loss):
@@ -69,6 +72,7 @@ class ColourPrior(Loss):
         sums = F.matmul(F.permute(kinds, (1, 0)), votes) + 1e-3
         by_colour = F.matmul(kinds, sums / F.sum(sums, 1, keepdim=True))
         prior = BY_COLOUR * by_colour + (1 - BY_COLOUR) * F.mean(found, 0, keepdim=True)
+        prior = (1 - SMOOTHING) * prior + SMOOTHING / logits.shape[-1]
         likelihoods = prior.reshape(logits.shape) * F.log_softmax(logits)
         is_labelled = ignoring.whole_pixels(target == target)
         return F.mean(F.where(is_labelled, 0, likelihoods)) * -logits.shape[-1]
