@@ -74,7 +74,7 @@ def answers(lab: Lab, side: int) -> None:
         for what, times in ("changes", changed), ("has the stroke's class", learnt):
             print(
                 f"{side} x {side}: the overlay {what} after {statistics.median(times):.1f} s "
-                f"(median), and at most {max(times):.1f} s, of {np.round(times, 1)}"
+                f"(median), and at most {max(times):.1f} s"
             )
 
 
