@@ -45,6 +45,7 @@ PHRASES: list[Phrase] = [
     (r"take a part, as with images\.region\(.*?\)\)", "cut it into smaller files"),
     (r"read them from their new place and pass Run\.load\(.*?\)", "put them back"),
     (r"(?<=left out) of run\.branches", ""),
+    (r" If it is a class, give each name its value, as in classes=\{.*?\}\.", ""),
     (r"^save_labels(?= needs| cannot)", "Saving labels"),
     (r" It comes from .*(?= To train longer)", ""),
     (r"`(nbkit doctor)`", r"\1"),

@@ -22,7 +22,7 @@ display(dashboard)
 
 
 def rate_field(page):
-    return page.locator(".widget-hslider + .widget-text input").first
+    return page.locator(".widget-hslider:has-text('rate') + .widget-text input").first
 
 
 def test_the_quick_start_is_live_and_the_rate_slider_steers_it(lab):

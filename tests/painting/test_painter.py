@@ -78,7 +78,10 @@ def test_a_model_of_volumes_sees_the_neighbouring_slices(monkeypatch, tmp_path):
     monkeypatch.setattr("nbkit.inference.predictor.GraphPredictor._core", lambda *_: 64)
     volume = scene((15,), (100, 102))[0] + np.arange(15, dtype=np.uint16)[:, None, None] % 4 * 500
     run = paused(tiled(tmp_path / "a.tif", volume), size=(4, 16, 16))
-    client = Client(taught(run, "a.tif[7]", 120))
+    taught(run, "a.tif[7]", 120)
+    while run.steps_done < 2000 and run.predict(volume[..., None]).argmax(-1).mean() < 0.02:
+        run.step(30)  # Until there is more than the background to compare.
+    client = Client(run)
     assert [(s["name"], s["count"]) for s in client.setup["stacks"]] == [("a.tif", 15)]
     assert client.setup["start"] == [0, 7]
     expected = run.predict(volume[..., None])

@@ -134,11 +134,12 @@ def unlisted(value: float, units: Units, name: str) -> ValueError:
     """Return the error for a value in the mask `name` that is none of the classes."""
     shown = mask_colours.names([int(value)], True)[0] if units.in_colour else f"{value:g}"
     named = " If it is a class, give each name its value, as in classes={'wall': 0, 'cell': 255}."
-    return ValueError(
+    message = (
         f"The mask {name} has the value {shown}, which is not one of the classes "
         f"[{', '.join(mask_colours.names(units.classes, units.in_colour))}]. Repair it, or if it "
-        f"means unlabelled, pass it as ignore=.{named * bool(units.names)}"
+        "means unlabelled, pass it as ignore=."
     )
+    return ValueError(message + named * bool(units.names))
 
 
 def is_jpeg(name: str) -> bool:

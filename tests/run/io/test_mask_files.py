@@ -110,16 +110,16 @@ def test_the_masks_are_read_back_as_the_strokes(make, tmp_path, rng):
     np.testing.assert_array_equal(read_all(again), expected)
 
 
-def test_an_image_that_is_too_small_gets_no_mask_and_changes_no_other(tmp_path):
+def test_an_image_that_is_too_small_to_train_on_changes_no_other_mask(tmp_path):
     source = save_pictures(tmp_path / "in", "a.png", "b.png")
     Image.fromarray(small.pictures(1, 6, 6)[0]).save(source / "tiny.png")
     with pytest.warns(UserWarning, match="tiny.png"):
         run = preset(source, classes=NAMES)
     run.label("b.png", FIRST)
     run.save_labels(tmp_path / "labels")
-    with pytest.warns(UserWarning, match="2 of 3 images"):
-        again = preset(source, targets=tmp_path / "labels")
-    np.testing.assert_array_equal(read_all(again)[:2], read_all(run))
+    again = preset(source, targets=tmp_path / "labels")
+    for found, painted in zip(read_all(again), read_all(run), strict=True):
+        np.testing.assert_array_equal(found, painted)
 
 
 def test_the_axes_that_are_given_for_an_image_do_not_turn_its_mask(tmp_path):
