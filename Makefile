@@ -10,7 +10,7 @@ CUDA := $(VENV)/cuda
 # So do the lowest versions that pyproject.toml allows.
 OLDEST := $(VENV)/oldest
 CPU_EXTRAS := bioimageio cluster dashboard formats heif onnx tensorboard torch
-OLDEST_TESTS := app batches browser cli cluster images inference interop optim panels presets run
+OLDEST_TESTS := app batches browser cli cluster images inference interop optim painting panels presets run
 BUILD := pyproject.toml setup.py nbkit/backend/arithmetic.h $(shell find nbkit/backend/cpu/native -type f)
 # Two processes share the cores, so libraries' threads should not spin while they wait. They take
 # files in the order given, which has the long ones early.

@@ -26,7 +26,7 @@ def test_a_plane_over_the_limit_is_never_read_whole(opened, monkeypatch):
     workspace = opened()
     shown = settled(workspace)["images"]
     assert shown["notes"] == ["The picture of a large image shows only its middle 64 × 64 pixels."]
-    thumbnail = np.array(Image.open(io.BytesIO(workspace._images().thumbnails[0])))
+    thumbnail = np.array(Image.open(io.BytesIO(workspace._folder.result.thumbnails[0])))
     assert np.corrcoef(thumbnail[..., 0].ravel(), image[48:112, 48:112].ravel())[0, 1] > 0.95
     assert not trained(workspace)["run"]["problem"]
     workspace.apply("images")

@@ -1,6 +1,7 @@
 """The dashboard of a run that finds objects in volumes, in Chromium."""
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.support.balls import write_balls
 
@@ -35,6 +36,7 @@ def test_slide_through_a_window_a_whole_volume_and_an_upload(lab, tmp_path):
         chooser.value.set_files(tmp_path / "nuclei/well_0.tif")
         notebook.until("panel.shown.scene.x.shape[:2] == (30, 40)")
         panel.get_by_label("XZ").last.check()
+        expect(slices).to_have_attribute("aria-valuenow", "15.0")  # The kernel has moved it.
         slices.press("ArrowRight")
         notebook.until("panel.shown.scene.volume[0].label((21, 30, 40, 1)) == 'XZ at y = 16'")
         assert notebook.value("panel.shown.scene.x.shape") == [42, 40, 1]
