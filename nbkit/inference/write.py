@@ -113,8 +113,7 @@ class ResultFolder:
         if ".." in PurePosixPath(name).parts or name.startswith("/"):
             raise ValueError("its name leads out of the folder")
         wanted = writing.name_for(name, results)
-        choices = itertools.chain([wanted], (names.numbered(wanted, n) for n in itertools.count(2)))
-        unused = (one for one in choices if one not in self._input_names)
+        unused = (one for one in names.alternatives(wanted) if one not in self._input_names)
         chosen = next(one for one in unused if one == name or one not in inputs)
         self._input_names[chosen] = name
         return chosen

@@ -12,7 +12,7 @@ from typing import Any
 from nbkit.batches.label_set import LabelSet
 from nbkit.images import strokes
 from nbkit.painting.sight import corners, find_plane
-from nbkit.painting.stacks import SliceStack, place_of
+from nbkit.painting.stacks import SliceStack, places_in
 from nbkit.run.control import commands
 from nbkit.run.control.view import RunView
 from nbkit.run.state.edits import Edit
@@ -92,7 +92,7 @@ def _place(
     labelling: strokes.Labelling, label_set: LabelSet, stacks: Sequence[SliceStack]
 ) -> dict[str, Any]:
     """Return the stack, the slice and the box of a labelling's last stroke."""
-    position, number = place_of(label_set.index(labelling.name), stacks)
+    position, number = places_in(stacks)[label_set.index(labelling.name)]
     box = labelling.strokes[-1].box((stacks[position].height, stacks[position].width))
     return {"stack": position, "slice": number, "box": corners(box)}
 

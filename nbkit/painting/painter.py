@@ -20,11 +20,12 @@ from nbkit.painting.delivery import Delivery
 from nbkit.painting.overlay import Overlay
 from nbkit.painting.pictures import ImagePictures, class_picture
 from nbkit.painting.sight import WIDEST, Sight, corners
-from nbkit.painting.stacks import stacks_of
+from nbkit.painting.stacks import places_in, stacks_of
 from nbkit.painting.tiles import TILE, Tiles, Wanted, combined
 from nbkit.plots.painting import PaintingData
 from nbkit.run import Run, view_of
 from nbkit.run.control import commands, label_keeper
+from nbkit.run.io.mask_files import unused_folder
 from nbkit.run.scoring.uncertainty import UnsurePixel, least_sure
 from nbkit.run.state.status import Status
 
@@ -66,11 +67,7 @@ class Painter:
             )
         self.label_set, images = label_set, label_set.images
         self.stacks = stacks_of(images, recipe.data.along)
-        self._places = {
-            index: (position, number)
-            for position, stack in enumerate(self.stacks)
-            for number, index in enumerate(stack.planes)
-        }
+        self._places = places_in(self.stacks)
         self._pictures = ImagePictures(images, recipe.data.preprocessing.inputs.kind != "measured")
         # Strokes should stand out from the prediction, and whole masks must not hide the image.
         of_labels = 0.4 if recipe.data.has_labels else 0.9
@@ -268,9 +265,7 @@ class Painter:
 
     def _save_beside_the_run(self) -> str:
         """Write to a new folder, and to that one again from then on."""
-        home = self._run.directory or Path.cwd()
-        names = itertools.chain(["labels"], map("labels-{}".format, itertools.count(2)))
-        self._folder = self._folder or next(home / n for n in names if not (home / n).exists())
+        self._folder = self._folder or unused_folder(self._run.directory or Path.cwd())
         self._run.save_labels(self._folder)
         return f"The labels are saved as masks in {self._folder}."
 

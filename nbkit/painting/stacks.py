@@ -25,9 +25,13 @@ class SliceStack(NamedTuple):
         return {"name": self.name, "count": len(self.planes), **sizes}
 
 
-def place_of(index: int, stacks: Sequence[SliceStack]) -> tuple[int, int]:
-    """Return the positions of an image's stack, and of the image in that."""
-    return next((at, s.planes.index(index)) for at, s in enumerate(stacks) if index in s.planes)
+def places_in(stacks: Sequence[SliceStack]) -> dict[int, tuple[int, int]]:
+    """Return for each image the positions of its stack, and of the image in that."""
+    return {
+        index: (position, number)
+        for position, stack in enumerate(stacks)
+        for number, index in enumerate(stack.planes)
+    }
 
 
 def stacks_of(images: ImageSet, along: str | None) -> list[SliceStack]:

@@ -53,6 +53,11 @@ def numbered(name: str, number: int) -> str:
     return re.sub(rf"{_ENDING}?$", lambda ending: f" ({number}){ending[0]}", name, count=1)
 
 
+def alternatives(name: str) -> Iterator[str]:
+    """Yield a name, and then "a (2).png", "a (3).png" and so on."""
+    return itertools.chain([name], (numbered(name, number) for number in itertools.count(2)))
+
+
 def _parts(name: str) -> tuple[str, ...]:
     """Return a name's folder, its stem and its page."""
     match = _NAME.fullmatch(name)

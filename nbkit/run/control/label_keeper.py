@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import os
 import sys
 import tempfile
 import threading
@@ -17,6 +15,7 @@ from nbkit.base.interrupts import uninterrupted
 from nbkit.images.strokes import Labelling, common_start
 from nbkit.run.io.fingerprints import fingerprint_of
 from nbkit.run.io.label_file import LabelFile
+from nbkit.run.io.mask_files import unused_folder
 from nbkit.run.recipe import Recipe
 from nbkit.run.state.label_edits import label_set_of
 
@@ -61,8 +60,7 @@ class LabelKeeper:
             self.file = None
             if self in unsaved:
                 unsaved[self] = unsaved.pop(self)  # So that it is the last.
-                folders = (f"labels-{n}" if n > 1 else "labels" for n in itertools.count(1))
-                folder = next(each for each in folders if not os.path.lexists(each))
+                folder = unused_folder(Path())
                 print(
                     f"nbkit: the labels painted on {which} are not saved. Until Python ends, "
                     f'nk.runs(unsaved=True)[-1].save_labels("{folder}") writes them as masks. With '

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,6 +52,12 @@ def save(
             writer.write(file, indices)
 
 
+def unused_folder(home: Path) -> Path:
+    """Return the first of labels, labels-2 and so on that is not yet in a folder."""
+    folders = (home / ("labels" if n == 1 else f"labels-{n}") for n in itertools.count(1))
+    return next(folder for folder in folders if not os.path.lexists(folder))
+
+
 def _paths(label_set: LabelSet, folder: Path) -> dict[Path, list[int]]:
     """Return each mask's file, with the positions of the images that it is for."""
     by_file = defaultdict[str, list[int]](list)
@@ -59,7 +66,7 @@ def _paths(label_set: LabelSet, folder: Path) -> dict[Path, list[int]]:
     found, taken = {}, set[str]()
     for wanted, indices in zip(names.for_targets(list(by_file)), by_file.values(), strict=True):
         wanted = "/".join(part for part in PurePosixPath(wanted).parts if part not in ("/", ".."))
-        choices = itertools.chain([wanted], (names.numbered(wanted, n) for n in itertools.count(2)))
+        choices = names.alternatives(wanted)
         taken.add((name := next(c for c in choices if c.casefold() not in taken)).casefold())
         found[folder / name] = indices
     return found
